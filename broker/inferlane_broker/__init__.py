@@ -1,0 +1,1 @@
+"""The broker: admits, queues, dispatches, orders and publishes. Not public API."""

@@ -1,0 +1,1 @@
+"""What broker, worker and client share: messages, tensors, errors and configuration. Not public API."""

@@ -1,0 +1,97 @@
+"""Messages to frames and back: a version tag, a msgpack header, then one frame for each tensor."""
+
+from collections.abc import Sequence
+from typing import Generic, TypeVar
+
+import msgspec
+
+from inferlane_schemas.errors import ProtocolError, printable
+from inferlane_schemas.messages import (
+    Answers,
+    FromClient,
+    FromWorker,
+    Jobs,
+    Limits,
+    Message,
+    Outcomes,
+    Requests,
+    ToClient,
+    ToWorker,
+)
+
+TAG = b"IL1"
+Buffer = bytes | memoryview
+Frames = list[Buffer]
+M = TypeVar("M", bound=Message)
+
+_encode_header = msgspec.msgpack.Encoder().encode
+
+
+def encode(message: Message, payload: Sequence[Buffer] = ()) -> Frames:
+    return [TAG, _encode_header(message), *payload]
+
+
+def _frames_described(message: Message) -> int:
+    match message:
+        case (
+            Requests(runs=entries)
+            | Outcomes(outcomes=entries)
+            | Jobs(jobs=entries)
+            | Answers(answers=entries)
+        ):
+            total = 0
+            for entry in entries:
+                total += len(entry.tensors)
+            return total
+    return 0
+
+
+class Decoder(Generic[M]):
+    """Reads the messages of one direction. With `limits`, oversized ones are refused unparsed."""
+
+    def __init__(self, kinds: object, limits: Limits | None = None) -> None:
+        self._decode = msgspec.msgpack.Decoder(kinds).decode
+        self._limits = limits
+
+    def decode(self, frames: Frames) -> tuple[M, Frames]:
+        if len(frames) < 2 or frames[0] != TAG:
+            raise ProtocolError(
+                f"expected the version tag {TAG!r} and a header, got {len(frames)} frame(s) starting with "
+                f"{bytes(frames[0][:16]) if frames else b''!r}; send messages as docs/protocol.md describes"
+            )
+        payload = frames[2:]
+        if limits := self._limits:
+            if len(frames[1]) > limits.header_bytes:
+                raise ProtocolError(
+                    f"the header has {len(frames[1])} bytes; the limit is {limits.header_bytes}"
+                )
+            if len(payload) > limits.frames:
+                raise ProtocolError(f"the message has {len(payload)} frames; the limit is {limits.frames}")
+        try:
+            message: M = self._decode(frames[1])
+        except RecursionError:
+            raise ProtocolError("the header is nested too deeply") from None
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise ProtocolError(f"the header is malformed: {printable(str(error)[:300])}") from None
+        if (described := _frames_described(message)) != len(payload):
+            raise ProtocolError(
+                f"the header describes {described} tensor(s) but {len(payload)} payload frame(s) follow; "
+                "send one frame for each tensor of each run"
+            )
+        return message, payload
+
+
+def from_client(limits: Limits) -> Decoder[FromClient]:
+    return Decoder(FromClient, limits)
+
+
+def to_client() -> Decoder[ToClient]:
+    return Decoder(ToClient)
+
+
+def from_worker() -> Decoder[FromWorker]:
+    return Decoder(FromWorker)
+
+
+def to_worker() -> Decoder[ToWorker]:
+    return Decoder(ToWorker)

@@ -1,0 +1,169 @@
+"""The configuration file: its keys, their defaults, and reading it."""
+
+import re
+import tomllib
+import typing
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
+from inferlane_schemas.layout import check_name
+from inferlane_schemas.messages import Limits
+
+CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
+WORKER_ENDPOINT = "tcp://127.0.0.1:5571"
+METRICS_ADDRESS = "127.0.0.1:9570"
+
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
+Sizes = Annotated[list[Positive], Meta(min_length=1)]
+Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+
+
+class Section(Struct, forbid_unknown_fields=True, kw_only=True):
+    """A table of the file."""
+
+
+class PaddingConfig(Section):
+    """Lets requests of different lengths share a batch."""
+
+    axis: Positive = 1
+    value: int | float | dict[str, int | float] = 0
+    inputs: list[str] | None = None
+    trim: list[str] | dict[str, Positive] | None = None
+    buckets: Sizes | None = None
+
+
+class ModelConfig(Section):
+    path: Path
+    # An entry that is a list names devices to try in turn.
+    devices: list[str | Annotated[list[str], Meta(min_length=1)]] = []
+    provider_options: dict[str, dict[str, str | int | bool]] = {}
+    batching: Literal["auto", "on", "off"] = "auto"
+    max_batch: Positive | None = None
+    batch_sizes: Sizes | None = None
+    batch_strategy: Literal["nearest", "upper", "lower"] = "nearest"
+    max_wait_ms: Annotated[float, Meta(ge=0, le=600_000)] | None = None
+    free_batch_axis: bool = False
+    check_inputs: bool = True
+    sizes: Annotated[list[tuple[Positive, Positive]], Meta(min_length=1)] | None = None
+    padding: PaddingConfig | None = None
+    run_timeout_s: Seconds = 60.0
+
+    def __post_init__(self) -> None:
+        if self.batch_sizes and self.max_batch and max(self.batch_sizes) > self.max_batch:
+            raise ValueError(
+                f"batch_sizes goes up to {max(self.batch_sizes)} but max_batch is {self.max_batch}"
+            )
+        if self.batching == "off" and (self.batch_sizes or self.padding):
+            raise ValueError('batching = "off" runs each package as it is; remove batch_sizes and padding')
+
+
+class BrokerConfig(Section):
+    bind: str = CLIENT_ENDPOINT
+    worker_bind: str | None = None
+    metrics: str = METRICS_ADDRESS
+    max_request_mb: Positive = 512
+    max_queue_requests: Positive = 262_144
+    max_queue_mb: Positive = 1024
+    max_streams: Positive = 16_384
+    replay_results: Positive = 65_536
+    replay_mb: Positive = 32
+    unavailable_after_s: Seconds = 10.0
+    worker_timeout_s: Seconds = 2.5
+    client_timeout_s: Seconds = 10.0
+    drain_timeout_s: Seconds = 25.0
+
+    def limits(self) -> Limits:
+        return Limits(request_bytes=min(self.max_request_mb, self.max_queue_mb) << 20)
+
+
+class SecurityConfig(Section):
+    """The broker's secret key, and the public keys (files, or folders of them) that may connect."""
+
+    key: Path
+    clients: list[Path] = []
+    workers: list[Path] = []
+
+
+class Config(Section):
+    models: dict[str, ModelConfig] = {}
+    broker: BrokerConfig = field(default_factory=BrokerConfig)
+    security: SecurityConfig | None = None
+
+
+def load_sources(sources: Sequence[Path]) -> Config:
+    """Read what the commands take: model files, each named by its stem, or one configuration file."""
+    if any(source.suffix.lower() == ".toml" for source in sources):
+        if len(sources) > 1:
+            raise SetupError("give either model files or one configuration file; list the models in the file")
+        return load_config(sources[0])
+    models: dict[str, ModelConfig] = {}
+    for source in sources:
+        if source.stem in models:
+            raise SetupError(
+                f"{models[source.stem].path} and {source} would both be called {quoted(source.stem)}; "
+                "rename one, or name them in a configuration file"
+            )
+        models[source.stem] = ModelConfig(path=source.absolute())
+    return Config(models=models)
+
+
+def load_config(path: Path) -> Config:
+    def beside_file(_: type, value: Any) -> Path:
+        if not isinstance(value, str):
+            raise ValueError(f"Expected a path in quotes, got `{value}`")
+        return path.absolute().parent / Path(value).expanduser()
+
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise SetupError(f"cannot read configuration {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path} is not valid TOML: {error}") from None
+    try:
+        _check_keys(table, Config, "")
+        config = msgspec.convert(table, Config, dec_hook=beside_file)
+        for name in config.models:
+            check_name("model", name, Limits())
+    except InferenceError as error:
+        raise SetupError(f"{path}: {error.message}") from None
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return config
+
+
+def _check_keys(value: Any, kind: Any, where: str) -> None:
+    """Find faults table by table: msgspec alone names neither the model nor the nearest known key."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        if isinstance(value, str) and value not in arguments:
+            raise ValueError(f"{where} cannot be {quoted(value)}; {choices(value, arguments)}")
+    elif not isinstance(value, dict):
+        return
+    elif origin is dict:
+        for name, entry in value.items():
+            _check_keys(entry, arguments[1], f"{where}.{name}")
+    elif isinstance(kind, type) and issubclass(kind, Section):
+        _check_section(value, kind, where)
+    else:
+        for alternative in arguments:
+            _check_keys(value, alternative, where)
+
+
+def _check_section(table: dict[str, Any], kind: type[Section], where: str) -> None:
+    known = typing.get_type_hints(kind)
+    place = f"in [{where}]" if where else "at the top level"
+    for key, value in table.items():
+        if key not in known:
+            raise ValueError(f"unknown key {quoted(key)} {place}; {choices(key, known)}")
+        _check_keys(value, known[key], f"{where}.{key}".lstrip("."))
+    try:
+        msgspec.convert(table, kind, dec_hook=lambda *_: Path())
+    except msgspec.ValidationError as error:
+        raise ValueError(re.sub(r" - at `\$\.(.*)`$", r" for \1", str(error)) + f" {place}") from None

@@ -1,0 +1,103 @@
+"""How many bytes a run's tensors take, and where its packages lie. Needs no numpy."""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+from inferlane_schemas.codec import Buffer, Frames
+from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, printable, quoted
+from inferlane_schemas.messages import Limits, Signature
+
+STRING = "string"
+ITEM_BYTES = {
+    "bool": 1,
+    "int8": 1,
+    "uint8": 1,
+    "int16": 2,
+    "uint16": 2,
+    "float16": 2,
+    "int32": 4,
+    "uint32": 4,
+    "float32": 4,
+    "int64": 8,
+    "uint64": 8,
+    "float64": 8,
+    "complex64": 8,
+    "complex128": 16,
+}
+
+
+def describe(dtype: str, shape: Iterable[int | str] | None) -> str:
+    """A tensor's type as errors and tables show it: `float32 [N,3]`."""
+    return printable(f"{dtype} [{'...' if shape is None else ','.join(map(str, shape))}]")
+
+
+def check_name(kind: str, name: str, limits: Limits) -> None:
+    if (size := len(name.encode(errors="replace"))) > limits.name_bytes:
+        raise InferenceError(
+            TOO_LARGE, f"{kind} name {quoted(name)} has {size} bytes; the limit is {limits.name_bytes}"
+        )
+
+
+@lru_cache(maxsize=256)
+def package_sizes(tensors: Signature, limits: Limits) -> tuple[int | None, ...]:
+    """Check a signature, and give each tensor's bytes in one package; None for strings, which vary."""
+    if len(tensors) > limits.tensors:
+        raise InferenceError(
+            TOO_LARGE, f"a package has {len(tensors)} tensors; the limit is {limits.tensors}"
+        )
+    sizes: dict[str, int | None] = {}
+    for spec in tensors:
+        check_name("tensor", spec.name, limits)
+        where = f"tensor {quoted(spec.name)}"
+        if spec.name in sizes:
+            raise InferenceError(INVALID_INPUT, f"{where} appears twice in one package")
+        if len(spec.shape) > limits.rank:
+            raise InferenceError(TOO_LARGE, f"{where} has {len(spec.shape)} axes; the limit is {limits.rank}")
+        if any(size < 0 for size in spec.shape):
+            raise InferenceError(INVALID_INPUT, f"{where} has a negative axis: {list(spec.shape)}")
+        if spec.dtype not in ITEM_BYTES and spec.dtype != STRING:
+            advice = choices(spec.dtype[:64], [*ITEM_BYTES, STRING])
+            raise InferenceError(INVALID_INPUT, f"{where} has unknown dtype {quoted(spec.dtype)}; {advice}")
+        # An empty tensor's other axes count too: they size the model's outputs.
+        if math.prod(size or 1 for size in spec.shape) > limits.request_bytes:
+            raise InferenceError(
+                TOO_LARGE,
+                f"{where} is {describe(spec.dtype, spec.shape)}; a request may have {limits.request_bytes} bytes",
+            )
+        sizes[spec.name] = None if spec.dtype == STRING else math.prod(spec.shape) * ITEM_BYTES[spec.dtype]
+    return tuple(sizes.values())
+
+
+def check_request_bytes(size: int, limits: Limits) -> None:
+    if size > limits.request_bytes:
+        raise InferenceError(
+            TOO_LARGE,
+            f"the request has {size} bytes; the limit is {limits.request_bytes}; "
+            "send fewer rows at a time, or raise max_request_mb in the broker's configuration",
+        )
+
+
+def check_run(tensors: Signature, count: int, frames: Sequence[Buffer], limits: Limits) -> int:
+    """Check that the frames hold exactly `count` packages of this signature, and return their bytes."""
+    total = 0
+    for spec, size, frame in zip(tensors, package_sizes(tensors, limits), frames, strict=True):
+        total += len(frame)
+        if size is None:
+            if count != 1:
+                raise InferenceError(INVALID_INPUT, "a run with a string tensor must have a count of 1")
+        elif len(frame) != size * count:
+            raise InferenceError(
+                INVALID_INPUT,
+                f"tensor {quoted(spec.name)}: expected {size * count} bytes for {count} package(s) of "
+                f"{describe(spec.dtype, spec.shape)}, got {len(frame)}",
+            )
+    check_request_bytes(total // count, limits)
+    return total
+
+
+def cut_frames(frames: Frames, count: int, start: int, stop: int) -> Frames:
+    """Packages `start` to `stop` of a run of `count`, without copying."""
+    if stop - start == count:
+        return frames
+    return [memoryview(f)[len(f) // count * start : len(f) // count * stop] for f in frames]

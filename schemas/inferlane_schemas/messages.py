@@ -1,0 +1,338 @@
+"""Every message on the wire. docs/protocol.md describes the same for other languages.
+
+Fields at their default are left out, and unknown fields are ignored, so a field can always be added.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+Number = Annotated[int, Meta(ge=0, le=2**53)]
+Count = Annotated[int, Meta(ge=0, le=65_536)]
+Duration = Annotated[float, Meta(ge=0, le=1e12)]
+Token = Annotated[str, Meta(max_length=64)]
+Overflow = Literal["block", "drop_oldest", "reject"]
+
+
+class Record(Struct, omit_defaults=True, gc=False):
+    """Part of a message."""
+
+
+class Message(Struct, omit_defaults=True, gc=False, tag_field="type", tag=str.lower):
+    """A header. Its `type` on the wire is the class name in lower case."""
+
+
+class TensorSpec(Record, frozen=True):
+    """One tensor of one package. An empty name stands for a model's only input."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+Signature = tuple[TensorSpec, ...]
+
+
+class Failure(Record, frozen=True):
+    code: str
+    message: str
+
+
+class Limits(Record, frozen=True, omit_defaults=False):
+    """What a broker accepts. Clients learn it from the welcome."""
+
+    header_bytes: int = 1 << 20
+    frames: int = 4096
+    tensors: int = 256
+    rank: int = 32
+    request_bytes: int = 512 << 20
+    meta_bytes: int = 64 << 10
+    name_bytes: int = 256
+    streams: int = 4096
+    stream_requests: int = 65_536
+
+
+# Both kinds of peer
+
+
+class Welcome(Message):
+    heartbeat_ms: Duration
+    silence_ms: Duration
+    limits: Limits
+
+
+class Heartbeat(Message):
+    memory_bytes: Number = 0
+
+
+class Reset(Message):
+    """The broker holds nothing for this connection (any more): greet it again."""
+
+    error: Failure | None = None
+
+
+class Goodbye(Message):
+    """From a client: forget me. From a worker: send no more work. To a worker: none will follow."""
+
+
+# Client to broker
+
+
+class Hello(Message):
+    client: Token
+
+
+class Open(Message):
+    stream: Number
+    model: str
+    name: str = ""
+    epoch: Token = ""
+    seq: Number = 0
+    ordered: bool = True
+    results: bool = True
+    overflow: Overflow = "block"
+    max_pending: Count = 0
+    served_before: bool = False
+
+
+class Run(Record):
+    """`count` consecutive packages of one stream that agree in everything but contents and metadata."""
+
+    stream: Number
+    seq: Number
+    count: Count = 1
+    tensors: Signature = ()
+    ttl_ms: Duration | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    meta: list[bytes | None] | None = None
+    key: str | int | None = None
+    skip: bool = False
+    error: Failure | None = None
+    end: bool = False
+
+
+class Requests(Message):
+    runs: list[Run]
+
+
+class Cancel(Message):
+    stream: Number
+    seq: Number
+    count: Count = 1
+
+
+class Close(Message):
+    stream: Number
+
+
+class Subscribe(Message):
+    stream: Number
+    name: str
+    epoch: Token = ""
+    seq: Number | None = None
+    lossless: bool = False
+
+
+class Allow(Message):
+    """More credit for a subscription."""
+
+    stream: Number
+    count: Number
+    bytes: Number
+
+
+class Ask(Message):
+    id: Number
+    streams: bool = False
+
+
+# Broker to client
+
+
+class Outcome(Record):
+    """How `count` consecutive requests ended. With a count of 0 it only marks a position."""
+
+    stream: Number
+    seq: Number
+    count: Count = 1
+    tensors: Signature = ()
+    error: Failure | None = None
+    meta: list[bytes | None] | None = None
+    version: str = ""
+    epoch: str = ""
+    end: bool = False
+
+
+class Outcomes(Message):
+    outcomes: list[Outcome]
+
+
+class Pause(Message):
+    """The run at `seq`, and all sent after it, were not taken."""
+
+    stream: Number
+    seq: Number
+
+
+class Resume(Message):
+    """There is room again. The client sends this back, and then the runs that were not taken."""
+
+    stream: Number
+
+
+class Refused(Message):
+    stream: Number
+    error: Failure
+
+
+class Subscribed(Message):
+    stream: Number
+    epoch: str = ""
+    seq: Number = 0
+    ended: bool = False
+
+
+class Port(Record, frozen=True, omit_defaults=False):
+    """An input or output as a model declares it. Free axes are names; a shape of None has any rank."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    optional: bool = False
+
+
+class ModelInfo(Record, omit_defaults=False):
+    name: str
+    version: str
+    provider: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    batched: bool
+    batching_reason: str
+    max_batch: int
+    row_input: str | None = None
+
+
+class ModelStatus(Record, omit_defaults=False):
+    name: str
+    ready: bool
+    workers: int
+    queued: int
+    outcomes: dict[str, int]
+    batches: int
+    batch_rows: int
+    largest_batch: int
+    preferred_batch: int | None
+    info: ModelInfo | None
+
+
+class WorkerStatus(Record, omit_defaults=False):
+    name: str
+    pid: int
+    device: str
+    threads: int
+    providers: dict[str, str]
+    versions: dict[str, str]
+    held: int
+    answered: int
+    memory_bytes: int
+
+
+class StreamStatus(Record, omit_defaults=False):
+    name: str
+    model: str | None
+    published: int
+    pending: int
+    consumers: int
+
+
+class Status(Message, omit_defaults=False):
+    id: Number
+    ready: bool
+    uptime_s: float
+    clients: int
+    received: int
+    pending: int
+    models: list[ModelStatus]
+    workers: list[WorkerStatus]
+    streams: list[StreamStatus]
+
+
+# Worker and broker
+
+
+class Credit(Record, frozen=True):
+    """How much of one model's work a worker will hold, and what its preferred batch costs."""
+
+    rows: Annotated[int, Meta(ge=1)]
+    bytes: Annotated[int, Meta(ge=1)]
+    batch: Annotated[int, Meta(ge=1)]
+    batch_s: Duration
+
+
+class Offer(Record):
+    info: ModelInfo
+    credit: Credit
+
+
+class Register(Message):
+    """Sent on connecting, and again whenever the offers change."""
+
+    name: str
+    pid: int
+    device: str
+    threads: int
+    offers: list[Offer]
+
+
+class Job(Record):
+    id: Number
+    model: str
+    count: Count
+    tensors: Signature
+    ttl_ms: Duration | None = None
+    priority: int = 0
+    waited_ms: Duration = 0.0
+
+
+class Jobs(Message):
+    jobs: list[Job]
+
+
+class Recall(Message):
+    """These jobs are no longer wanted. The worker still answers them, to free their credit."""
+
+    ids: list[Number]
+
+
+class Answer(Record):
+    """How packages `first` to `first + count` of a job ended."""
+
+    id: Number
+    first: Count
+    count: Count
+    tensors: Signature = ()
+    error: Failure | None = None
+    version: str = ""
+
+
+class BatchReport(Record):
+    model: str
+    rows: Number
+    filler_rows: Number
+    reason: str
+    wait_s: Duration
+    prepare_s: Duration
+    run_s: Duration
+
+
+class Answers(Message):
+    answers: list[Answer]
+    batches: list[BatchReport]
+    credits: dict[str, Credit] | None = None
+
+
+FromClient = Hello | Open | Requests | Resume | Cancel | Close | Subscribe | Allow | Ask | Heartbeat | Goodbye
+ToClient = Welcome | Outcomes | Pause | Resume | Refused | Subscribed | Status | Heartbeat | Reset
+FromWorker = Register | Answers | Heartbeat | Goodbye
+ToWorker = Welcome | Jobs | Recall | Heartbeat | Goodbye | Reset

@@ -1,0 +1,47 @@
+"""A loaded model, as the batching code sees it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.messages import Port
+from inferlane_schemas.tensors import Array, Feed
+
+
+class RunError(Exception):
+    """The runtime refused or failed a run. The text is its reason."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether requests may share a run, and which tensors then carry rows on their first axis.
+
+    Inputs outside `row_inputs` must be equal for requests to share a run. Outputs outside `row_outputs`
+    do not depend on the rows, and go whole to every request.
+    """
+
+    batched: bool
+    reason: str
+    row_inputs: tuple[str, ...] = ()
+    row_outputs: tuple[str, ...] = ()
+    # A model exported for exactly this many rows; shorter batches are filled up with zeros.
+    fixed_rows: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    config: ModelConfig
+    version: str
+    device: str
+    provider: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    verdict: Verdict
+    # Returns the outputs in the order of `outputs`, as arrays that later runs leave alone; raises RunError.
+    run: Callable[[Mapping[str, Array]], list[Array]]
+    # Feeds that the model is known to accept: one for each of `config.sizes`, else one, or none if no valid
+    # input could be made up. A batched model's have one row, or `fixed_rows`.
+    samples: tuple[Feed, ...] = ()
+    # The device computes apart from the CPU, so assembling the next batch during a run gains time.
+    accelerated: bool = False
