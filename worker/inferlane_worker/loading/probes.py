@@ -1,0 +1,129 @@
+"""Runs rows alone and together, and compares the answers.
+
+The graph shows that rows are independent by the ONNX specification. Probes check that the runtime, on
+this device, agrees.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferlane_schemas.errors import quoted
+from inferlane_schemas.tensors import Array, Feed
+from inferlane_worker.loading.samples import Sample
+from inferlane_worker.loading.session import Run
+from inferlane_worker.model import RunError, Verdict
+
+_WORDS = np.array(["", "1", "2", "a", "The cat", "été"], dtype=object)
+# A row is made of floats of this scale, and of integers below this limit.
+_LOUD = (1000.0, 100)
+_QUIET = ((1.0, 8), (0.0, 1), (0.001, 3), (10.0, 2))
+
+
+@dataclass(frozen=True)
+class Prober:
+    run: Run
+    verdict: Verdict
+    outputs: Sequence[str]
+    # The difference allowed, as a share of the largest number in an answer.
+    tolerance: float
+
+    def fault(self, sample: Sample, thorough: bool, reference: Run | None = None) -> str | None:
+        """Why batching changes answers, or None. `reference` gives lone answers in place of `run`."""
+        rng = np.random.default_rng(1)
+        lone = reference or self.run
+        rows = self.verdict.row_inputs
+        height = len(sample.feed[rows[0]])
+        plain = {name: array[:1] if name in rows else array for name, array in sample.feed.items()}
+        known = [(plain, self._row(sample.outputs, 0))]
+        if fault := self._misshapen(sample.outputs, height):
+            return fault
+        for style in _QUIET if thorough else ():
+            for row in self._variants(plain, style, rng):
+                try:
+                    answer = lone(self._join([row], height))
+                except RunError:
+                    continue
+                if fault := self._misshapen(answer, height):
+                    return fault
+                known.append((row, self._row(answer, 0)))
+                break
+        limit = self.verdict.fixed_rows
+        if limit == 1:
+            return None
+        step = limit - 1 if limit else len(known)
+        groups = [known[start : start + step] for start in range(0, len(known), step)]
+        for group in [*groups, known[:1]] if len(groups[0]) > 1 else groups:
+            if fault := self._together(group, [*self._variants(plain, _LOUD, rng), plain]):
+                return fault
+        return None
+
+    def _together(self, known: Sequence[tuple[Feed, list[Array]]], neighbours: Sequence[Feed]) -> str | None:
+        """Run known rows behind a loud one, whose own answer is too sensitive to rounding to compare."""
+        height = self.verdict.fixed_rows or len(known) + 1
+        failure = ""
+        for neighbour in neighbours:
+            try:
+                answer = self.run(self._join([neighbour, *(row for row, _ in known)], height))
+            except RunError as error:
+                failure = str(error)
+                continue
+            if fault := self._misshapen(answer, height):
+                return fault
+            for index, (_, expected) in enumerate(known, 1):
+                for name, want, got in zip(self.outputs, expected, self._row(answer, index), strict=True):
+                    if not same(want, got, self.tolerance):
+                        return f"output {quoted(name)} changed when a trial row ran beside others"
+            return None
+        return f"a trial batch of {height} rows failed: {failure[:200]}"
+
+    def _misshapen(self, answer: Sequence[Array], height: int) -> str | None:
+        for name, array in zip(self.outputs, answer, strict=True):
+            if name in self.verdict.row_outputs and array.shape[:1] != (height,):
+                return f"output {quoted(name)} has shape {list(array.shape)} for {height} row(s)"
+        return None
+
+    def _row(self, answer: Sequence[Array], index: int) -> list[Array]:
+        return [
+            array[index : index + 1] if name in self.verdict.row_outputs else array
+            for name, array in zip(self.outputs, answer, strict=True)
+        ]
+
+    def _join(self, rows: Sequence[Feed], height: int) -> Feed:
+        filled = [*rows, *[rows[-1]] * (height - len(rows))]
+        return {
+            name: np.concatenate([row[name] for row in filled]) if name in self.verdict.row_inputs else array
+            for name, array in rows[0].items()
+        }
+
+    def _variants(self, plain: Feed, style: tuple[float, int], rng: np.random.Generator) -> list[Feed]:
+        """Rows of one style, boldest first: a model may refuse integers beyond 0 and 1."""
+        scale, limit = style
+        integers = any(plain[name].dtype.kind in "iu" for name in self.verdict.row_inputs)
+        return [
+            plain | {name: _varied(plain[name], scale, top, rng) for name in self.verdict.row_inputs}
+            for top in ((limit, 2) if integers and limit > 2 else (limit,))
+        ]
+
+
+def _varied(like: Array, scale: float, limit: int, rng: np.random.Generator) -> Array:
+    if like.dtype.kind == "O":
+        return np.asarray(rng.choice(_WORDS[:limit], like.shape), dtype=object)
+    if like.dtype.kind in "biu":
+        return rng.integers(0, min(limit, 2) if like.dtype.kind == "b" else limit, like.shape).astype(
+            like.dtype
+        )
+    return (rng.standard_normal(like.shape, np.float32) * scale).astype(like.dtype)
+
+
+def same(expected: Array, got: Array, tolerance: float) -> bool:
+    """Equal, or for floats equal within rounding."""
+    if expected.shape != got.shape:
+        return False
+    if expected.dtype.kind not in "fc":
+        return bool(np.array_equal(expected, got))
+    tolerance = max(tolerance, 8 * float(np.finfo(expected.dtype).eps))
+    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
+    with np.errstate(all="ignore"):
+        return bool(np.allclose(got, expected, rtol=0, atol=tolerance * max(largest, 0.01), equal_nan=True))

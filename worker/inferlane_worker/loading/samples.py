@@ -1,0 +1,84 @@
+"""Makes up inputs that a model accepts."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from inferlane_schemas.layout import STRING
+from inferlane_schemas.messages import Port
+from inferlane_schemas.tensors import Array, Feed
+from inferlane_worker.loading.session import Run
+from inferlane_worker.model import RunError
+from inferlane_worker.signature import spatial_axes
+
+Shapes = dict[str, tuple[int, ...]]
+
+# Sizes for free axes. Image models often need a multiple of 32, or the size they were trained at.
+_IMAGE_LENGTHS = (64, 32, 224, 48, 28, 256, 3, 1)
+_OTHER_LENGTHS = (16, 7, 32, 64, 128, 1024, 4, 3, 2, 1)
+_MAX_ELEMENTS = 1 << 26
+
+
+@dataclass(frozen=True)
+class Sample:
+    feed: Feed
+    outputs: list[Array]
+
+
+def find_samples(
+    run: Run, ports: Sequence[Port], row_inputs: Collection[str], size: tuple[int, int] | None = None
+) -> Iterator[Sample]:
+    """Feeds that run, each of other shapes. Free first axes of `row_inputs` have one row."""
+    required = [port for port in ports if not port.optional]
+    with contextlib.suppress(TimeoutError):
+        for shapes in _guesses(required, row_inputs, size):
+            # One is a valid id, mask, length and divisor nearly everywhere; zero is the next best guess.
+            for integer in (1, 0) if any(_is_integer(port.dtype) for port in required) else (1,):
+                rng = np.random.default_rng(0)
+                feed = {port.name: _plain(port.dtype, shapes[port.name], integer, rng) for port in required}
+                try:
+                    outputs = run(feed)
+                except RunError:
+                    continue
+                yield Sample(feed, outputs)
+                break
+
+
+def _is_integer(dtype: str) -> bool:
+    return "int" in dtype
+
+
+def _guesses(
+    ports: Sequence[Port], row_inputs: Collection[str], size: tuple[int, int] | None
+) -> list[Shapes]:
+    images = any(len(port.shape or ()) >= 4 for port in ports)
+    guesses: list[Shapes] = []
+    for length in _IMAGE_LENGTHS if images else _OTHER_LENGTHS:
+        for channels in (length, 3, 1):
+            shapes = {p.name: _shape(p, p.name in row_inputs, length, channels, size) for p in ports}
+            if shapes not in guesses and sum(map(prod, shapes.values())) <= _MAX_ELEMENTS:
+                guesses.append(shapes)
+    return guesses
+
+
+def _shape(
+    port: Port, rows: bool, length: int, channels: int, size: tuple[int, int] | None
+) -> tuple[int, ...]:
+    declared = ("?", "?") if port.shape is None else port.shape
+    guess = {0: 1} if rows else {}
+    if len(declared) == 4 and all(isinstance(axis, str) for axis in declared[1:]):
+        guess[1] = channels
+    if size and (axes := spatial_axes(port)):
+        guess.update(zip(axes, size, strict=True))
+    return tuple(axis if isinstance(axis, int) else guess.get(i, length) for i, axis in enumerate(declared))
+
+
+def _plain(dtype: str, shape: tuple[int, ...], integer: int, rng: np.random.Generator) -> Array:
+    if dtype == STRING:
+        return np.full(shape, "1", dtype=object)
+    if dtype == "bool" or _is_integer(dtype):
+        return np.full(shape, integer, dtype=dtype)
+    return np.asarray(rng.uniform(0.1, 1.0, shape), dtype=dtype)

@@ -1,0 +1,150 @@
+"""An onnxruntime session on exactly the device that was asked for, and the cheapest way to run it."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+from onnx import TensorProto, helper
+
+from inferlane_schemas.errors import SetupError, printable
+from inferlane_schemas.tensors import Array
+from inferlane_worker.devices import CPU, CUDA, TENSORRT, Device
+from inferlane_worker.loading.providers import Configured, DeviceError, Providers, providers_for
+from inferlane_worker.model import RunError
+
+Run = Callable[[Mapping[str, Array]], list[Array]]
+
+_FATAL_ONLY = 4
+# The arena gives memory back after this many runs in a row with under a quarter of the largest input.
+_SMALL_RUNS = 32
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
+)
+
+
+def reason(error: Exception) -> str:
+    """The runtime's message on one line, without its status code and C++ source locations."""
+    return printable(" ".join(_NOISE.sub("", str(error)[:4000]).split()))[:1000]
+
+
+def choose_device(
+    devices: Sequence[Device], configured: Configured, threads: int
+) -> tuple[Device, Providers]:
+    """The first device that works. It is tried with a one-node model, so a model's fault is not its fault."""
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    failures = []
+    for device in devices:
+        try:
+            providers = providers_for(device, configured, threads)
+            if providers[0][0] != CPU:
+                _try_device(device, providers)
+        except DeviceError as error:
+            failures.append(str(error))
+        else:
+            return device, providers
+    raise SetupError("; and ".join(failures))
+
+
+def _try_device(device: Device, providers: Providers) -> None:
+    if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "device", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    try:
+        _create(model.SerializeToString(), _options(1), providers)
+    except Exception as error:
+        raise DeviceError(device, reason(error).rstrip(".")) from None
+
+
+def open_session(data: bytes, path: Path, providers: Providers, threads: int, fixed_shapes: bool) -> Any:
+    options = _options(threads)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    # The runtime keeps a memory plan for every shape it has seen, for ever.
+    options.enable_mem_pattern = fixed_shapes
+    try:
+        return _create(data, options, providers)
+    except Exception as error:
+        text = reason(error).rstrip(".")
+        too_new = "IR version" in text or "opset" in text.lower()
+        fix = "export it for an older opset, or upgrade onnxruntime" if too_new else "export the model again"
+        raise SetupError(f"onnxruntime {onnxruntime.__version__} cannot load {path}: {text}; {fix}") from None
+
+
+def _options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # Threads spin between the nodes of a run, and sleep as soon as it ends.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _create(data: bytes, options: Any, providers: Providers) -> Any:
+    session = onnxruntime.InferenceSession(data, options, providers=providers, enable_fallback=0)
+    session.disable_fallback()
+    if session.get_providers()[0] != providers[0][0]:
+        raise RuntimeError(f"{providers[0][0]} did not start")
+    # Kept only for rebuilding the session on a fallback provider.
+    session._model_bytes = None
+    return session
+
+
+def plain_run(session: Any, run_options: Any = None) -> Run:
+    # The public `run` repeats in Python the checks that the runtime makes anyway.
+    run = session._sess.run
+    names = [output.name for output in session.get_outputs()]
+
+    def plain(feed: Mapping[str, Array]) -> list[Array]:
+        try:
+            outputs: list[Array] = run(names, feed, run_options)
+        except Exception as error:
+            raise RunError(reason(error)) from None
+        return outputs
+
+    return plain
+
+
+def shrinking_run(session: Any) -> Run:
+    """For inputs of any size: gives back the memory of a large request once the requests are small again."""
+    run_options = onnxruntime.RunOptions()
+    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    keep, shrink = plain_run(session), plain_run(session, run_options)
+    largest = small_runs = 0
+
+    def shrinking(feed: Mapping[str, Array]) -> list[Array]:
+        nonlocal largest, small_runs
+        size = sum([array.size for array in feed.values()])
+        if size * 4 >= largest:
+            largest, small_runs = max(largest, size), 0
+        elif (small_runs := small_runs + 1) >= _SMALL_RUNS:
+            largest = small_runs = 0
+            return shrink(feed)
+        return keep(feed)
+
+    return shrinking
+
+
+def limited_run(session: Any, limit_s: float) -> Run:
+    """For made-up inputs, on which a loop in the graph may never end."""
+
+    def limited(feed: Mapping[str, Array]) -> list[Array]:
+        run_options = onnxruntime.RunOptions()
+        timer = threading.Timer(limit_s, setattr, (run_options, "terminate", True))
+        timer.start()
+        try:
+            outputs = plain_run(session, run_options)(feed)
+        except RunError:
+            if run_options.terminate:
+                raise TimeoutError from None
+            raise
+        finally:
+            timer.cancel()
+        return outputs
+
+    return limited
