@@ -37,6 +37,25 @@ class PaddingConfig(Section):
     buckets: Sizes | None = None
 
 
+class ImageConfig(Section):
+    """How a frame becomes one input. Whatever is left unset comes from the model."""
+
+    resize: Literal["stretch", "letterbox", "center_crop"] = "stretch"
+    interpolation: Literal["linear", "area", "cubic", "nearest"] = "linear"
+    color: Literal["rgb", "bgr", "gray"] | None = None
+    layout: Literal["nchw", "nhwc"] | None = None
+    width: Positive | None = None
+    height: Positive | None = None
+    # Axes that neither the model nor this table fixes are rounded to a multiple of this.
+    multiple_of: Positive = 1
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    # The grey level of a letterbox's bars.
+    fill: Annotated[int, Meta(ge=0, le=255)] = 114
+    # How much of the largest centred box a center_crop keeps, each way.
+    crop_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
+
+
 class ModelConfig(Section):
     path: Path
     # An entry that is a list names devices to try in turn.
@@ -51,6 +70,7 @@ class ModelConfig(Section):
     check_inputs: bool = True
     sizes: Annotated[list[tuple[Positive, Positive]], Meta(min_length=1)] | None = None
     padding: PaddingConfig | None = None
+    images: dict[str, ImageConfig] = {}
     run_timeout_s: Seconds = 60.0
 
     def __post_init__(self) -> None:
