@@ -63,7 +63,8 @@ def package_sizes(tensors: Signature, limits: Limits) -> tuple[int | None, ...]:
         if math.prod(size or 1 for size in spec.shape) > limits.request_bytes:
             raise InferenceError(
                 TOO_LARGE,
-                f"{where} is {describe(spec.dtype, spec.shape)}; a request may have {limits.request_bytes} bytes",
+                f"{where} is {describe(spec.dtype, spec.shape)}; "
+                f"a request may have {limits.request_bytes} bytes",
             )
         sizes[spec.name] = None if spec.dtype == STRING else math.prod(spec.shape) * ITEM_BYTES[spec.dtype]
     return tuple(sizes.values())

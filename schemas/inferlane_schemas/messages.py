@@ -14,7 +14,7 @@ Token = Annotated[str, Meta(max_length=64)]
 Overflow = Literal["block", "drop_oldest", "reject"]
 
 
-class Record(Struct, omit_defaults=True, gc=False):
+class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     """Part of a message."""
 
 
@@ -68,8 +68,6 @@ class Heartbeat(Message):
 class Reset(Message):
     """The broker holds nothing for this connection (any more): greet it again."""
 
-    error: Failure | None = None
-
 
 class Goodbye(Message):
     """From a client: forget me. From a worker: send no more work. To a worker: none will follow."""
@@ -95,7 +93,7 @@ class Open(Message):
     served_before: bool = False
 
 
-class Run(Record):
+class Run(Record, frozen=True):
     """`count` consecutive packages of one stream that agree in everything but contents and metadata."""
 
     stream: Number
@@ -149,7 +147,7 @@ class Ask(Message):
 # Broker to client
 
 
-class Outcome(Record):
+class Outcome(Record, frozen=True):
     """How `count` consecutive requests ended. With a count of 0 it only marks a position."""
 
     stream: Number
@@ -181,8 +179,10 @@ class Resume(Message):
 
 
 class Refused(Message):
-    stream: Number
+    """The stream or subscription is closed. Without a stream: one message could not be read."""
+
     error: Failure
+    stream: Number | None = None
 
 
 class Subscribed(Message):
@@ -201,7 +201,7 @@ class Port(Record, frozen=True, omit_defaults=False):
     optional: bool = False
 
 
-class ModelInfo(Record, omit_defaults=False):
+class ModelInfo(Record, frozen=True, omit_defaults=False):
     name: str
     version: str
     provider: str
@@ -213,7 +213,7 @@ class ModelInfo(Record, omit_defaults=False):
     row_input: str | None = None
 
 
-class ModelStatus(Record, omit_defaults=False):
+class ModelStatus(Record, frozen=True, omit_defaults=False):
     name: str
     ready: bool
     workers: int
@@ -226,7 +226,7 @@ class ModelStatus(Record, omit_defaults=False):
     info: ModelInfo | None
 
 
-class WorkerStatus(Record, omit_defaults=False):
+class WorkerStatus(Record, frozen=True, omit_defaults=False):
     name: str
     pid: int
     device: str
@@ -238,7 +238,7 @@ class WorkerStatus(Record, omit_defaults=False):
     memory_bytes: int
 
 
-class StreamStatus(Record, omit_defaults=False):
+class StreamStatus(Record, frozen=True, omit_defaults=False):
     name: str
     model: str | None
     published: int
@@ -268,9 +268,11 @@ class Credit(Record, frozen=True):
     bytes: Annotated[int, Meta(ge=1)]
     batch: Annotated[int, Meta(ge=1)]
     batch_s: Duration
+    # It holds a short batch back for more rows, so rows should go to it and not to an idle worker.
+    waits: bool = False
 
 
-class Offer(Record):
+class Offer(Record, frozen=True):
     info: ModelInfo
     credit: Credit
 
@@ -285,7 +287,7 @@ class Register(Message):
     offers: list[Offer]
 
 
-class Job(Record):
+class Job(Record, frozen=True):
     id: Number
     model: str
     count: Count
@@ -293,6 +295,8 @@ class Job(Record):
     ttl_ms: Duration | None = None
     priority: int = 0
     waited_ms: Duration = 0.0
+    # Requests for this model are expiring in the broker's queue: full batches matter more than any one.
+    overload: bool = False
 
 
 class Jobs(Message):
@@ -305,7 +309,7 @@ class Recall(Message):
     ids: list[Number]
 
 
-class Answer(Record):
+class Answer(Record, frozen=True):
     """How packages `first` to `first + count` of a job ended."""
 
     id: Number
@@ -316,7 +320,7 @@ class Answer(Record):
     version: str = ""
 
 
-class BatchReport(Record):
+class BatchReport(Record, frozen=True):
     model: str
     rows: Number
     filler_rows: Number

@@ -1,0 +1,256 @@
+"""The broker without its sockets: messages and the time go in, messages come out."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from inferlane_broker.admission import Admission
+from inferlane_broker.dispatch import Dispatcher
+from inferlane_broker.models import Catalog
+from inferlane_broker.outbox import Outbox, Send
+from inferlane_broker.sessions import Session, Sessions
+from inferlane_broker.stream import Services
+from inferlane_broker.workers import Worker
+from inferlane_schemas import codec
+from inferlane_schemas import messages as m
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.errors import DROPPED, INVALID_INPUT, InferenceError, ProtocolError
+
+# While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
+# connection is found.
+BUSY_TICK_S = 0.1
+_CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
+
+
+class WorkerEvent(NamedTuple):
+    """A worker `joined`, `left` or was `lost`."""
+
+    kind: str
+    name: str
+    detail: str
+
+
+class Broker:
+    def __init__(self, config: BrokerConfig, models: Iterable[str], now: float) -> None:
+        self.config = config
+        self.catalog = Catalog(models, now)
+        self._outbox = Outbox()
+        self.dispatcher = Dispatcher(self.catalog, self._outbox)
+        limits = config.limits()
+        admission = Admission(config.max_queue_requests, config.max_queue_mb << 20, limits.stream_requests)
+        self.services = Services(limits, admission, self.dispatcher, self._outbox)
+        self.sessions = Sessions(self.services, config)
+        self.events: list[WorkerEvent] = []
+        self.malformed = 0
+        self._from_client = codec.from_client(limits)
+        self._from_worker = codec.from_worker()
+        self._worker_beat_s = config.worker_timeout_s / 5
+        self._client_beat_s = config.client_timeout_s / 10
+        self._started = self._ticked = self._swept = now
+        self._drain_until = math.inf
+
+    # Clients
+
+    def on_client(self, peer: bytes, frames: Frames, now: float) -> None:
+        try:
+            message, payload = self._from_client.decode(frames)
+        except ProtocolError as error:
+            self.malformed += 1
+            self._outbox.to_client(peer, m.Refused(m.Failure(INVALID_INPUT, str(error))))
+            return
+        if isinstance(message, m.Hello):
+            self.sessions.greet(peer, message.client, now)
+            silence_ms = self.config.client_timeout_s * 500
+            self._outbox.to_client(
+                peer, m.Welcome(self._client_beat_s * 1000, silence_ms, self.services.limits)
+            )
+        elif session := self.sessions.by_peer.get(peer):
+            session.heard = now
+            if isinstance(message, m.Requests):
+                self._on_requests(session, message, payload, now)
+            else:
+                self._on_control(session, message, now)
+        elif not isinstance(message, m.Goodbye):
+            self._outbox.to_client(peer, m.Reset())
+
+    def _on_requests(self, session: Session, message: m.Requests, payload: Frames, now: float) -> None:
+        position = 0
+        for run in message.runs:
+            frames = payload[position : position + len(run.tensors)]
+            position += len(run.tensors)
+            try:
+                if not (stream := session.streams.get(run.stream)):
+                    raise ProtocolError("it is not open; send `open` before its first run")
+                stream.on_run(run, frames, now)
+            except ProtocolError as error:
+                self.malformed += 1
+                failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
+                self.sessions.refuse(session, run.stream, failure, now)
+
+    def _on_control(self, session: Session, message: m.FromClient, now: float) -> None:
+        match message:
+            case m.Open() | m.Subscribe():
+                try:
+                    if isinstance(message, m.Open):
+                        self.sessions.open(session, message, now)
+                    else:
+                        self.sessions.subscribe(session, message, now)
+                except InferenceError as error:
+                    self.sessions.refuse(session, message.stream, m.Failure(error.code, error.message), now)
+            case m.Allow() if subscription := session.subscriptions.get(message.stream):
+                subscription.credit += message.count
+                subscription.credit_bytes += message.bytes
+                subscription.topic.feed(subscription)
+                self.sessions.unblock(subscription.topic, now)
+            case m.Resume() if stream := session.streams.get(message.stream):
+                stream.listening = stream not in self.sessions.claims
+            case m.Cancel() if stream := session.streams.get(message.stream):
+                stream.cancel(message.seq, message.count, _CANCELLED, now)
+            case m.Close():
+                self.sessions.close(session, message.stream, now)
+            case m.Ask():
+                self._outbox.to_client(session.peer, self.status(message, now))
+            case m.Goodbye():
+                self.sessions.detach(session, now)
+
+    # Workers
+
+    def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
+        worker = self.dispatcher.workers.get(peer)
+        try:
+            message, payload = self._from_worker.decode(frames)
+            if isinstance(message, m.Register):
+                self._on_register(peer, message, now)
+            elif not worker:
+                self._outbox.to_worker(peer, m.Reset())
+            elif isinstance(message, m.Answers):
+                self.dispatcher.on_answers(worker, message, payload, now)
+            elif isinstance(message, m.Heartbeat):
+                worker.memory_bytes = message.memory_bytes
+            else:
+                self.dispatcher.retire(worker, now)
+                self._outbox.to_worker(peer, m.Goodbye())
+        except ProtocolError as error:
+            self.malformed += 1
+            if worker:
+                self._lose(worker, f"it broke the protocol: {error}", now)
+            self._outbox.to_worker(peer, m.Reset())
+        if worker:
+            worker.heard = now
+
+    def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
+        if peer not in self.dispatcher.workers:
+            self.events.append(WorkerEvent("joined", registration.name, registration.device))
+            silence_ms = self.config.client_timeout_s * 1000
+            self._outbox.to_worker(
+                peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits)
+            )
+        self.dispatcher.register(peer, registration, now)
+
+    def _lose(self, worker: Worker, why: str, now: float) -> None:
+        kind = "left" if worker.leaving and not worker.holdings else "lost"
+        self.events.append(WorkerEvent(kind, worker.registration.name, why))
+        self.dispatcher.lose(worker, now)
+
+    def on_unreachable(self, send: Send, now: float) -> None:
+        """A message could not be queued: the peer is gone, or has long stopped reading."""
+        if not send.to_worker:
+            if session := self.sessions.by_peer.get(send.peer):
+                self.sessions.detach(session, now)
+        elif worker := self.dispatcher.workers.get(send.peer):
+            self._lose(worker, "its connection closed", now)
+
+    # Time
+
+    def step(self, now: float) -> list[Send]:
+        """Act on all that has come in, and on the time."""
+        self.dispatcher.expire(now)
+        if now >= self._next_tick():
+            self._tick(now)
+        self.dispatcher.dispatch(now)
+        if self.services.paused and not self.services.draining:
+            self._resume_streams()
+        return self._outbox.take()
+
+    def next_wake(self) -> float:
+        return min(self.dispatcher.next_deadline(), self._next_tick())
+
+    def _next_tick(self) -> float:
+        busy = self.services.pending or self.sessions.claims or self.services.draining
+        return self._ticked + min(BUSY_TICK_S if busy else math.inf, self._worker_beat_s, self._client_beat_s)
+
+    def _resume_streams(self) -> None:
+        promised_requests = promised_bytes = 0
+        for stream, (requests, size) in list(self.services.paused.items())[:64]:
+            if self.services.admission.has_room(
+                stream.usage, requests + promised_requests, size + promised_bytes
+            ):
+                promised_requests += requests
+                promised_bytes += size
+                stream.resume()
+            else:
+                self.services.paused[stream] = self.services.paused.pop(stream)
+
+    def _tick(self, now: float) -> None:
+        # When the broker itself stood still, nobody's silence means anything.
+        stalled = now - self._ticked > 3 * self._worker_beat_s
+        self._ticked = now
+        for worker in list(self.dispatcher.workers.values()):
+            if stalled:
+                worker.heard = now
+            if now - worker.heard > self.config.worker_timeout_s:
+                self._lose(worker, f"it was silent for {self.config.worker_timeout_s:g} s", now)
+                self._outbox.to_worker(worker.peer, m.Reset())
+            elif worker.holdings or now - worker.told >= self._worker_beat_s * 0.9:
+                worker.told = now
+                self._outbox.to_worker(worker.peer, m.Heartbeat())
+        self.sessions.settle_claims(now)
+        self.sessions.share_replay(self.services.admission.max_bytes - self.services.admission.total.bytes)
+        self.dispatcher.give_up_unserved(self.config.unavailable_after_s, now)
+        if now - self._swept >= self._client_beat_s * 0.9:
+            self._sweep_clients(stalled, now)
+
+    def _sweep_clients(self, stalled: bool, now: float) -> None:
+        self._swept = now
+        unknown = self.catalog.entries.keys() - self.catalog.known
+        for session in self.sessions.by_peer.values():
+            if stalled:
+                session.heard = now
+            self._outbox.to_client(session.peer, m.Heartbeat())
+            for stream in session.streams.values() if unknown else ():
+                if stream.opening.model in unknown and (refusal := stream.refusal(now)):
+                    stream.cancel(0, math.inf, refusal, now)
+        self.sessions.expire(now)
+
+    # Stopping and looking in
+
+    def drain(self, now: float) -> None:
+        """Take no more requests. Clients keep them, and send them to the next broker."""
+        self.services.draining = True
+        self._drain_until = min(self._drain_until, now + self.config.drain_timeout_s)
+
+    def drained(self, now: float) -> bool:
+        if not self.services.draining:
+            return False
+        unfinished = self.services.admission.total.requests or any(
+            t.behind for t in self.sessions.topics.values()
+        )
+        return not unfinished or now >= self._drain_until
+
+    @property
+    def ready(self) -> bool:
+        return self.catalog.all_served() and not self.services.draining
+
+    def status(self, ask: m.Ask, now: float) -> m.Status:
+        return m.Status(
+            id=ask.id,
+            ready=self.ready,
+            uptime_s=now - self._started,
+            clients=len(self.sessions.by_peer),
+            received=self.services.received,
+            pending=self.services.pending,
+            models=self.catalog.status(),
+            workers=[worker.status() for worker in self.dispatcher.workers.values() if not worker.leaving],
+            streams=self.sessions.status() if ask.streams else [],
+        )

@@ -1,0 +1,116 @@
+"""The broker's listening sockets, and who may connect to them."""
+
+import errno
+import fcntl
+import ipaddress
+import socket
+from contextlib import ExitStack
+from pathlib import Path
+
+import zmq
+
+from inferlane_schemas import keys
+from inferlane_schemas.config import SecurityConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.transport import LINGER_MS, Socket, check_endpoint
+
+
+class _AllowList:
+    def __init__(self, allowed: frozenset[bytes]) -> None:
+        self._allowed = allowed
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        return key in self._allowed
+
+
+class Listeners:
+    """Owns the ZeroMQ context, and undoes every bind when closed."""
+
+    def __init__(self, security: SecurityConfig | None, insecure: bool) -> None:
+        self._cleanup = ExitStack()
+        self._insecure = insecure
+        self._pair = security and keys.read_pair(security.key)
+        allowed = security and {
+            "clients": keys.read_allowed(security.clients),
+            "workers": keys.read_allowed(security.workers),
+        }
+        self._context = zmq.Context()
+        self._cleanup.callback(self._context.term)
+        if allowed:
+            from zmq.auth.thread import ThreadAuthenticator
+
+            authenticator = ThreadAuthenticator(self._context)
+            authenticator.start()
+            self._cleanup.callback(authenticator.stop)
+            for domain, public_keys in allowed.items():
+                authenticator.configure_curve_callback(domain, _AllowList(public_keys))
+
+    def router(self, max_frame_bytes: int, receive_queue: int) -> Socket:
+        router = self._context.socket(zmq.ROUTER)
+        self._cleanup.callback(router.close, LINGER_MS)
+        # A send to a full or vanished peer must fail, not drop silently.
+        router.router_mandatory = 1
+        router.sndhwm = 8192
+        router.rcvhwm = receive_queue
+        router.maxmsgsize = max_frame_bytes
+        router.backlog = 1024
+        return router
+
+    def bind(self, router: Socket, endpoint: str, domain: str | None, flag: str) -> str:
+        """Listen, and return the endpoint with any `*` filled in.
+
+        `domain` names the allow-list. A private endpoint has none, and must be bound first: security, once
+        set on a socket, holds for each later bind.
+        """
+        check_endpoint(endpoint)
+        if endpoint.startswith("ipc://"):
+            self._claim_path(Path(endpoint.removeprefix("ipc://")), flag)
+        else:
+            endpoint = self._check_reach(endpoint)
+        if self._pair and domain:
+            router.curve_publickey, router.curve_secretkey = self._pair
+            router.curve_server = True
+            # With the domain enforced, a stopped authenticator admits nobody instead of everybody.
+            router.zap_domain = domain.encode()
+            router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        router.ipv6 = "[" in endpoint
+        try:
+            router.bind(endpoint)
+        except zmq.ZMQError as error:
+            fix = "stop what uses it, or choose" if error.errno == errno.EADDRINUSE else "choose"
+            raise SetupError(
+                f"cannot listen on {endpoint}: {zmq.strerror(error.errno or 0)}; {fix} another with {flag}"
+            ) from None
+        return router.get_string(zmq.LAST_ENDPOINT)
+
+    def _check_reach(self, endpoint: str) -> str:
+        host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+        if host == "localhost":
+            host = socket.gethostbyname(host)
+        try:
+            local = ipaddress.ip_address(host.strip("[]")).is_loopback
+        except ValueError:
+            local = host in ("lo", "lo0")
+        if not (local or self._pair or self._insecure):
+            raise SetupError(
+                f"{endpoint} can be reached from other machines, and no keys are set; make keys with "
+                "`inferlane keygen` and name them under [security], or pass --insecure on a trusted network"
+            )
+        return f"tcp://{host}:{port}"
+
+    def _claim_path(self, path: Path, flag: str) -> None:
+        """ZeroMQ would replace whatever is at the path, a live broker's socket included."""
+        if path.exists() and not path.is_socket():
+            raise SetupError(f"cannot listen on {path}: a file is there; choose another path with {flag}")
+        lock_path = path.with_name(path.name + ".lock")
+        try:
+            lock = self._cleanup.enter_context(lock_path.open("a"))
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            cause = "another broker uses it" if isinstance(error, BlockingIOError) else error.strerror
+            raise SetupError(f"cannot listen on {path}: {cause}; choose another path with {flag}") from None
+        self._cleanup.callback(lock_path.unlink, missing_ok=True)
+        self._cleanup.callback(path.unlink, missing_ok=True)
+
+    def close(self) -> None:
+        self._cleanup.close()

@@ -1,0 +1,91 @@
+"""The broker's counts as Prometheus metrics.
+
+Collection runs on an HTTP thread beside the broker's loop, and takes no lock: it only reads, and copies each
+container in one step before it walks it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from inferlane_broker.core import Broker
+from inferlane_broker.stats import OK, Histogram
+from inferlane_schemas.errors import CODES
+
+
+def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+    buckets = zip(bounds, accumulate(histogram.counts.copy()), strict=True)
+    family.add_metric(labels, list(buckets), histogram.total)
+
+
+class BrokerCollector(Collector):
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._requests()
+        yield from self._queues()
+        yield from self._workers()
+
+    def _requests(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily(
+            "inferlane_requests", "Requests that ended, by outcome.", labels=["model", "outcome"]
+        )
+        duration = HistogramMetricFamily(
+            "inferlane_request_duration_seconds", "Time from admission to outcome.", labels=["model"]
+        )
+        rows = HistogramMetricFamily(
+            "inferlane_batch_rows", "Rows in each batch, without filler.", labels=["model"]
+        )
+        redeliveries = CounterMetricFamily(
+            "inferlane_redeliveries", "Requests taken back from a lost worker.", labels=["model"]
+        )
+        for name, stats in list(self._broker.catalog.stats.items()):
+            for outcome in (OK, *CODES):
+                requests.add_metric([name, outcome], stats.outcomes[outcome])
+            _add(duration, [name], stats.duration)
+            _add(rows, [name], stats.batch_rows)
+            redeliveries.add_metric([name], stats.redeliveries)
+        yield from (requests, duration, rows, redeliveries)
+        services = self._broker.services
+        yield CounterMetricFamily("inferlane_received_requests", "Requests admitted.", services.received)
+        yield GaugeMetricFamily(
+            "inferlane_pending_requests", "Requests admitted and not ended.", services.pending
+        )
+        yield CounterMetricFamily(
+            "inferlane_malformed_messages", "Messages that broke the protocol.", self._broker.malformed
+        )
+
+    def _queues(self) -> Iterator[Metric]:
+        requests = GaugeMetricFamily(
+            "inferlane_queue_requests", "Requests waiting for a worker.", labels=["model"]
+        )
+        catalog = self._broker.catalog
+        for name in list(catalog.known):
+            requests.add_metric([name], catalog.entries[name].queue.requests)
+        yield requests
+
+    def _workers(self) -> Iterator[Metric]:
+        workers = GaugeMetricFamily(
+            "inferlane_workers", "Workers that serve a model.", labels=["model", "device"]
+        )
+        info = GaugeMetricFamily(
+            "inferlane_model_workers",
+            "Workers by the provider really in use and the model's version.",
+            labels=["model", "provider", "version"],
+        )
+        catalog = self._broker.catalog
+        for name in list(catalog.known):
+            model = catalog.entries[name]
+            slots = model.slots.copy()
+            devices = Counter(slot.worker.registration.device for slot in slots)
+            for device in list(model.devices):
+                workers.add_metric([name, device], devices[device])
+            for labels, count in Counter((slot.info.provider, slot.info.version) for slot in slots).items():
+                info.add_metric([name, *labels], count)
+        yield from (workers, info)

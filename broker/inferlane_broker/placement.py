@@ -1,0 +1,61 @@
+"""Which worker gets the next requests, how many, and which are too stale to send."""
+
+import math
+
+from inferlane_broker.models import Model
+from inferlane_broker.task import Task
+from inferlane_broker.workers import Slot
+
+# Work shorter than this is not worth dividing between idle workers.
+_WORTH_SHARING_S = 0.001
+
+
+def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
+    """Of the workers with credit for this task, the one that should finish it first."""
+    best, best_s = None, math.inf
+    for slot in model.slots:
+        if slot.worker.reserved:
+            continue
+        credit = slot.credit
+        if slot.rows and (slot.rows >= credit.rows or slot.bytes + task.unit_bytes > credit.bytes):
+            continue
+        if credit.waits and slot.rows % credit.batch:
+            return slot
+        finish_s = slot.row_s
+        if slot.worker.holdings:
+            # A worker that is overdue will probably stay busy for as long again.
+            finish_s += max(slot.worker.backlog_s(), now - slot.worker.progressed)
+        if finish_s < best_s:
+            best, best_s = slot, finish_s
+    return best
+
+
+def portion(model: Model, slot: Slot, task: Task, rows_each: int) -> int:
+    """How many of the task's requests to send now; at least one."""
+    if task.count == 1:
+        return 1
+    credit = slot.credit
+    rows = min(credit.rows - slot.rows, credit.batch)
+    if len(model.slots) > 1 and not credit.waits and rows * slot.row_s > _WORTH_SHARING_S:
+        idle = sum(not other.worker.holdings for other in model.slots)
+        if idle > 1:
+            rows = min(rows, -(-model.queue.requests // idle) * rows_each)
+    room = task.flow.max_running - task.flow.running
+    return max(
+        1, int(min(task.count, rows // rows_each, (credit.bytes - slot.bytes) // task.unit_bytes, room))
+    )
+
+
+def is_stale(model: Model, slot: Slot, task: Task, now: float) -> bool:
+    """Whether the task waited so long that it would miss a full batch, which others are waiting to fill.
+
+    Sending it would make the worker choose between a small batch and a late answer; under overload that
+    choice, made every time, costs most of the capacity.
+    """
+    if task.deadline == math.inf or model.queue.requests <= slot.credit.rows - slot.rows:
+        return False
+    busy_s = (
+        max(0.0, slot.worker.backlog_s() - (now - slot.worker.progressed)) if slot.worker.holdings else 0.0
+    )
+    needed_s = busy_s + slot.credit.batch_s
+    return task.deadline - now < needed_s <= task.deadline - task.arrived

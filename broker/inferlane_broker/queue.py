@@ -1,0 +1,105 @@
+"""One model's waiting requests: by priority, then fairly between streams, then by earliest deadline.
+
+Fairness is start-time fair queueing: each stream counts the rows it was served, and the lowest count goes
+next. A stream that was idle starts level with the one served last, so it saves nothing up.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from itertools import count
+
+from inferlane_broker.task import State, Task
+
+# A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
+PATIENCE_S = 5.0
+_order = count()
+
+
+class Flow:
+    """One stream's share of one model's queue."""
+
+    __slots__ = ("entry", "heap", "max_running", "model", "priority", "queued", "running", "served")
+
+    def __init__(self, model: str, max_running: float = math.inf) -> None:
+        self.model = model
+        self.heap: list[tuple[int, float, int, Task]] = []
+        self.queued = 0
+        self.running = 0
+        self.max_running = max_running
+        self.priority = 0
+        self.served = 0
+        self.entry: tuple[int, int, float, int, Flow] | None = None
+
+
+class ModelQueue:
+    def __init__(self) -> None:
+        self.requests = 0
+        self.bytes = 0
+        self.flows: dict[Flow, None] = {}
+        self._turns: list[tuple[int, int, float, int, Flow]] = []
+        self._served: dict[int, int] = {}
+
+    def push(self, task: Task) -> None:
+        flow = task.flow
+        task.state = State.QUEUED
+        self.requests += task.count
+        self.bytes += task.count * task.unit_bytes
+        flow.queued += task.count
+        self.flows[flow] = None
+        due = task.deadline if task.deadline < math.inf else task.arrived + PATIENCE_S
+        heapq.heappush(flow.heap, (-task.priority, due, next(_order), task))
+        if flow.heap[0][3] is task:
+            self.review(flow)
+
+    def head(self) -> Task | None:
+        """The task whose turn it is."""
+        while self._turns:
+            flow = self._turns[0][4]
+            if flow.entry is self._turns[0]:
+                return flow.heap[0][3]
+            heapq.heappop(self._turns)
+        return None
+
+    def remove(self, task: Task, served_rows: int = 0) -> None:
+        """Account for a task, or a part split from one, whose state is no longer QUEUED."""
+        flow = task.flow
+        self.requests -= task.count
+        self.bytes -= task.count * task.unit_bytes
+        flow.queued -= task.count
+        if served_rows:
+            if len(self._served) > 256:
+                self._served.clear()
+            self._served[flow.priority] = flow.served
+            flow.served += served_rows
+        if not flow.queued:
+            del self.flows[flow]
+        elif len(flow.heap) > 2 * flow.queued + 64:
+            flow.heap = [entry for entry in flow.heap if entry[3].state is State.QUEUED]
+            heapq.heapify(flow.heap)
+        if not self.requests:
+            self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
+            self._turns.clear()
+        self.review(flow)
+
+    def review(self, flow: Flow) -> None:
+        """Give a flow its place among the others, after its first task or its running count changed."""
+        heap = flow.heap
+        while heap and heap[0][3].state is not State.QUEUED:
+            heapq.heappop(heap)
+        if not heap or flow.running >= flow.max_running:
+            flow.entry = None
+            return
+        rank, due, _, _ = heap[0]
+        level = self._served.get(-rank, 0)
+        flow.served = max(flow.served, level) if flow.priority == -rank else level
+        flow.priority = -rank
+        if len(self._turns) > 2 * len(self.flows) + 64:
+            self._turns = [entry for entry in self._turns if entry[4].entry is entry]
+            heapq.heapify(self._turns)
+        flow.entry = (rank, flow.served, due, next(_order), flow)
+        heapq.heappush(self._turns, flow.entry)
+
+    def tasks(self) -> list[Task]:
+        return [entry[3] for flow in self.flows for entry in flow.heap if entry[3].state is State.QUEUED]

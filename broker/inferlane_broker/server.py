@@ -1,0 +1,120 @@
+"""The broker's loop: sockets and the clock on one side, `Broker` on the other."""
+
+import logging
+import select
+import time
+from collections.abc import Callable
+
+import zmq
+
+from inferlane_broker.core import Broker, WorkerEvent
+from inferlane_broker.http import MetricsServer
+from inferlane_broker.listeners import Listeners
+from inferlane_schemas import transport
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.config import Config
+from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.wakeup import Wakeup
+
+log = logging.getLogger("inferlane.broker")
+
+# Messages read from one socket before the other socket and the timers get their turn.
+_MESSAGES_PER_TURN = 64
+_STUCK_AFTER_S = 30.0
+
+
+class BrokerServer:
+    def __init__(self, config: Config, insecure: bool = False, private_endpoint: str | None = None) -> None:
+        """Bind everything. `private_endpoint` is a second door for workers, open without keys."""
+        settings = config.broker
+        self.broker = Broker(settings, config.models, time.monotonic())
+        self.wakeup = Wakeup()
+        self._stop_requests = 0
+        self._turned = time.monotonic()
+        self._listeners = listeners = Listeners(config.security, insecure)
+        try:
+            # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
+            self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
+            self._workers = listeners.router(-1, receive_queue=1024)
+            self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
+            self.worker_endpoint: str | None = None
+            if private_endpoint:
+                listeners.bind(self._workers, private_endpoint, None, "TMPDIR")
+            if settings.worker_bind:
+                self.worker_endpoint = listeners.bind(
+                    self._workers, settings.worker_bind, "workers", "--worker-bind"
+                )
+            self.metrics_address = MetricsServer(settings.metrics, self.broker, self._is_alive).address
+        except BaseException:
+            listeners.close()
+            raise
+
+    def _is_alive(self) -> bool:
+        return time.monotonic() - self._turned < _STUCK_AFTER_S
+
+    def stop(self) -> None:
+        """Drain and stop; a second call stops at once. Safe in a signal handler or another thread."""
+        self._stop_requests += 1
+        self.wakeup.set()
+
+    def run(self, watch: Callable[[list[WorkerEvent], float], float] | None = None) -> None:
+        """Serve until stopped. `watch` hears of workers and of wake-ups, and says when to call it next."""
+        poller = select.poll()
+        for fd in (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd):
+            poller.register(fd, select.POLLIN)
+        broker, watch_at = self.broker, 0.0
+        while self._stop_requests < 2:
+            self._turned = now = time.monotonic()
+            self._read(self._workers, broker.on_worker)
+            self._read(self._clients, broker.on_client)
+            self._flush()
+            if broker.events or now >= watch_at:
+                events, broker.events = broker.events, []
+                for event in events:
+                    _log_event(event)
+                watch_at = watch(events, now) if watch else float("inf")
+            if self._stop_requests:
+                broker.drain(now)
+                if broker.drained(now):
+                    return
+            # The descriptors signal only changes, and a send may have swallowed one.
+            if not (transport.readable(self._workers) or transport.readable(self._clients)):
+                wait_s = min(broker.next_wake(), watch_at) - time.monotonic()
+                if (self.wakeup.fd, select.POLLIN) in poller.poll(transport.poll_ms(wait_s)):
+                    self.wakeup.clear()
+                    watch_at = 0.0
+
+    @staticmethod
+    def _read(router: transport.Socket, handle: Callable[[bytes, Frames, float], None]) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if not transport.readable(router):
+                return
+            peer, *frames = transport.receive(router)
+            handle(bytes(peer), frames, time.monotonic())
+
+    def _flush(self) -> None:
+        again = True
+        while again:
+            again = False
+            for send in self.broker.step(time.monotonic()):
+                try:
+                    transport.send(
+                        self._workers if send.to_worker else self._clients, [send.peer, *send.frames]
+                    )
+                except zmq.ZMQError:
+                    self.broker.on_unreachable(send, time.monotonic())
+                    again = True
+
+    def close(self) -> None:
+        self._listeners.close()
+        self.wakeup.close()
+
+
+def _log_event(event: WorkerEvent) -> None:
+    name, detail = quoted(event.name), printable(event.detail)
+    if event.kind == "lost":
+        log.warning("worker %s is lost: %s", name, detail)
+    elif event.kind == "joined":
+        log.info("worker %s joined, on %s", name, detail)
+    else:
+        log.info("worker %s left", name)

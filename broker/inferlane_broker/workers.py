@@ -1,0 +1,83 @@
+"""What the broker knows of each worker: what it offers, and what it holds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from inferlane_broker.task import Task
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.messages import Credit, Job, ModelInfo, Register, Signature, WorkerStatus
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One model on one worker."""
+
+    worker: Worker
+    info: ModelInfo
+    credit: Credit
+    rows: int = 0
+    bytes: int = 0
+
+    def rows_in(self, tensors: Signature) -> int:
+        """Rows of credit that one package takes."""
+        if self.info.row_input is not None:
+            for spec in tensors:
+                if spec.shape and spec.name in (self.info.row_input, ""):
+                    return spec.shape[0] or 1
+        return 1
+
+    @property
+    def row_s(self) -> float:
+        return self.credit.batch_s / self.credit.batch
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """A job that a worker has not answered in full. `parts` are its unanswered stretches."""
+
+    id: int
+    slot: Slot
+    first_seq: int
+    rows_each: int
+    parts: list[Task]
+    alone: bool
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    peer: bytes
+    registration: Register
+    heard: float
+    told: float
+    slots: dict[str, Slot] = field(default_factory=dict)
+    holdings: dict[int, Holding] = field(default_factory=dict)
+    # When it last answered or left idleness: about when its present batch began.
+    progressed: float = 0.0
+    # Holds a suspect, or is being emptied for one.
+    reserved: bool = False
+    leaving: bool = False
+    answered: int = 0
+    memory_bytes: int = 0
+    jobs_out: list[Job] = field(default_factory=list)
+    frames_out: Frames = field(default_factory=list)
+
+    def backlog_s(self) -> float:
+        """How long all that it holds should take."""
+        total = 0.0
+        for slot in self.slots.values():
+            total += slot.rows * slot.row_s
+        return total
+
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(
+            name=self.registration.name,
+            pid=self.registration.pid,
+            device=self.registration.device,
+            threads=self.registration.threads,
+            providers={name: slot.info.provider for name, slot in self.slots.items()},
+            versions={name: slot.info.version for name, slot in self.slots.items()},
+            held=sum(part.count for holding in self.holdings.values() for part in holding.parts),
+            answered=self.answered,
+            memory_bytes=self.memory_bytes,
+        )

@@ -1,0 +1,124 @@
+"""ZeroMQ sockets as every process uses them.
+
+ZeroMQ's own heartbeats stay off: they abort a process whose receive queue is full, and its I/O thread
+answers them for a process that has hung. Routing ids are left to the broker's socket, which makes a new one
+for each connection; so a connection that may have lost messages is never mistaken for the one before it.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import cast
+
+import zmq
+from zmq.backend import Socket as RawSocket
+from zmq.utils.monitor import parse_monitor_message
+
+from inferlane_schemas.codec import Buffer, Frames
+from inferlane_schemas.errors import SetupError, quoted
+
+Socket = zmq.Socket[bytes]
+LINGER_MS = 2000
+
+# Plain integers and the backend's own send: enum arithmetic and the wrapper cost more than the call itself.
+_NOBLOCK = int(zmq.NOBLOCK)
+_MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
+_EVENTS = int(zmq.EVENTS)
+_POLLIN = int(zmq.POLLIN)
+_POLLOUT = int(zmq.POLLOUT)
+_send: Callable[[Socket, Buffer, int, bool], object] = RawSocket.send  # type: ignore[assignment]
+# Sending without a copy wakes a helper thread, which pays only for large frames.
+_SEND_COPY_BELOW = 256 << 10
+# Small frames share the socket's read buffer, and would keep all of it alive.
+_RECEIVE_COPY_BELOW = 16 << 10
+
+_REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+
+
+def send(socket: Socket, frames: Frames) -> None:
+    """Queue a whole message, or raise zmq.ZMQError having queued none of it."""
+    for frame in frames[:-1]:
+        _send(socket, frame, _MORE, len(frame) < _SEND_COPY_BELOW)
+    _send(socket, frames[-1], _NOBLOCK, len(frames[-1]) < _SEND_COPY_BELOW)
+
+
+def readable(socket: Socket) -> bool:
+    return bool(cast(int, socket.get(_EVENTS)) & _POLLIN)
+
+
+def receive(socket: Socket) -> Frames:
+    """The next message of a readable socket."""
+    frames: Frames = []
+    while True:
+        frame = socket.recv(_NOBLOCK, False)
+        frames.append(frame.bytes if len(frame) < _RECEIVE_COPY_BELOW else frame.buffer)
+        if not frame.more:
+            return frames
+
+
+def poll_ms(seconds: float) -> int:
+    """A poll timeout: fractions would be cut off into a busy loop, and negatives wait for ever."""
+    return max(0, math.ceil(min(seconds, 3600) * 1000))
+
+
+def check_endpoint(endpoint: str) -> None:
+    scheme, _, address = endpoint.partition("://")
+    host, _, port = address.rpartition(":")
+    if scheme == "ipc" and address:
+        if len(address.encode()) > zmq.IPC_PATH_MAX_LEN:
+            raise SetupError(f"{endpoint} is too long; an ipc path may have {zmq.IPC_PATH_MAX_LEN} bytes")
+    elif not (scheme == "tcp" and host and (port == "*" or (port.isdecimal() and int(port) < 65536))):
+        raise SetupError(f"{quoted(endpoint)} is not an endpoint; write tcp://HOST:PORT or ipc://PATH")
+
+
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    """CURVE keys, as Z85 text: this peer's pair and the broker's public key."""
+
+    public: bytes
+    secret: bytes
+    broker: bytes
+
+
+class Dialer:
+    """One connection to a broker. When it breaks, the owner closes it and dials a new one."""
+
+    def __init__(
+        self, context: zmq.Context[Socket], endpoint: str, credentials: Credentials | None, send_queue: int
+    ) -> None:
+        check_endpoint(endpoint)
+        self.socket = context.socket(zmq.DEALER)
+        self.socket.sndhwm = send_queue
+        self.socket.ipv6 = "[" in endpoint
+        if credentials:
+            self.socket.curve_publickey = credentials.public
+            self.socket.curve_secretkey = credentials.secret
+            self.socket.curve_serverkey = credentials.broker
+        self.monitor = self.socket.get_monitor_socket(
+            zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSALS,
+            f"inproc://monitor-{id(self)}-{self.socket.fileno()}",
+        )
+        # Both descriptors are edge-triggered: wait on them only after `readable` and `trouble` found nothing.
+        self.fds = (self.socket.fileno(), self.monitor.fileno())
+        try:
+            self.socket.connect(endpoint)
+        except zmq.ZMQError as error:
+            self.close()
+            raise SetupError(f"cannot connect to {quoted(endpoint)}: {error.strerror}") from None
+
+    def writable(self) -> bool:
+        return bool(cast(int, self.socket.get(_EVENTS)) & _POLLOUT)
+
+    def trouble(self) -> str | None:
+        """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""
+        if not readable(self.monitor):
+            return None
+        event = parse_monitor_message(self.monitor.recv_multipart())["event"]
+        if event & _REFUSALS:
+            return "refused"
+        return "closed" if event == zmq.EVENT_DISCONNECTED else "handshake"
+
+    def close(self, linger_ms: int = 0) -> None:
+        self.socket.disable_monitor()
+        self.monitor.close(0)
+        self.socket.close(linger_ms)
