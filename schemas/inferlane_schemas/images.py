@@ -19,6 +19,8 @@ Range = Literal["limited", "full"]
 Size = Annotated[int, Meta(ge=0, le=2**31)]
 
 SUBSAMPLED = ("nv12", "i420")
+JPEG_START = b"\xff\xd8\xff"
+PNG_START = b"\x89PNG\r\n\x1a\n"
 
 
 class Box(Struct, frozen=True, array_like=True, gc=False):

@@ -1,0 +1,150 @@
+"""Files to requests, one at a time. A file that cannot be read becomes an item that says why."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferlane.files.pictures import read_image, read_video, read_yuv
+from inferlane.files.sources import expand
+from inferlane.files.tensors import Shape, raw_layout, read_numpy, read_proto, read_raw
+from inferlane.frame import Frame
+from inferlane_schemas.errors import InferenceError, SetupError, printable
+from inferlane_schemas.images import Matrix, Range, RawFormat
+from inferlane_schemas.messages import Port
+from inferlane_schemas.tensors import Array
+
+_IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".h264", ".h265", ".y4m")
+_SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".yuv", ".nv12", *_IMAGES, *_VIDEOS)
+_TEST_INPUT = re.compile(r"input_([0-9]+)\.pb")
+_FAULTS = (OSError, ValueError, MemoryError, InferenceError, SetupError)
+
+Feed = Array | Frame | dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One request's worth of a file, or the reason why there is none.
+
+    `source` is the file's path. For a frame of a video, or a part of a split tensor, `#` and the number of
+    the frame or first row follow. `feed` is a bare array or Frame unless the file names its tensors.
+    """
+
+    source: str
+    feed: Feed | None = None
+    error: str | None = None
+
+
+def read_inputs(
+    sources: Sequence[str | os.PathLike[str]],
+    inputs: Sequence[Port] | None = None,
+    *,
+    shape: Shape | None = None,
+    dtype: str | None = None,
+    rows: int | None = None,
+    size: tuple[int, int] | None = None,
+    pixel_format: RawFormat | None = None,
+    matrix: Matrix = "bt601",
+    range: Range = "limited",
+) -> Iterator[Item]:
+    """Read files, folders, globs and numbered patterns lazily and in order.
+
+    `inputs` are the model's. `shape` and `dtype` describe .bin and .raw files in its place; an axis that is
+    a name or -1 is settled by the file's size. `rows` splits tensors into requests of at most that many
+    rows. `size` (width, height), `pixel_format`, `matrix` and `range` describe raw video.
+    """
+    if rows is not None and rows < 1:
+        raise ValueError(f"rows must be at least 1, got {rows}")
+    ports = [port for port in inputs or () if not port.optional]
+
+    def read(path: Path) -> Iterator[Item]:
+        suffix = path.suffix.lower()
+        if path.is_dir():
+            yield from _tensor_items(path, _read_test_set(path, ports), ports, rows)
+        elif suffix in (".npy", ".npz"):
+            yield from _tensor_items(path, read_numpy(path), ports, rows)
+        elif suffix == ".pb":
+            yield from _tensor_items(path, {"": read_proto(path)[1]}, ports, rows)
+        elif suffix in (".bin", ".raw"):
+            layout = raw_layout(_only(ports), shape, dtype)
+            yield from _tensor_items(path, {"": read_raw(path, *layout)}, ports, rows)
+        elif suffix in _IMAGES:
+            yield Item(str(path), read_image(path))
+        elif suffix in _VIDEOS:
+            yield from _frame_items(path, read_video(path))
+        elif suffix in (".yuv", ".nv12"):
+            format = pixel_format or ("nv12" if suffix == ".nv12" else "i420")
+            yield from _frame_items(path, read_yuv(path, size, format, matrix, range))
+        else:
+            raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(_SUFFIXES)}")
+
+    for source in [sources] if isinstance(sources, str) else [os.fspath(entry) for entry in sources]:
+        try:
+            whole = (Path(source) / "input_0.pb").is_file()
+            paths = [Path(source)] if whole else expand(source, _SUFFIXES)
+        except _FAULTS as error:
+            yield _failed(source, error)
+            continue
+        for path in paths:
+            try:
+                yield from read(path)
+            except _FAULTS as error:
+                yield _failed(str(path), error)
+
+
+def _failed(source: str, error: Exception) -> Item:
+    if isinstance(error, InferenceError):
+        return Item(source, error=error.message)
+    return Item(source, error=printable((isinstance(error, OSError) and error.strerror) or str(error)))
+
+
+def _only(ports: Sequence[Port]) -> Port | None:
+    if len(ports) > 1:
+        names = ", ".join(port.name for port in ports)
+        raise ValueError(f"the file holds one tensor, but the model takes {names}; put them in one .npz file")
+    return ports[0] if ports else None
+
+
+def _read_test_set(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
+    """An ONNX test data set: input_0.pb, input_1.pb and so on make one request."""
+    files = {int(found[1]): path for path in folder.iterdir() if (found := _TEST_INPUT.fullmatch(path.name))}
+    known = [port.name for port in ports]
+    arrays = {}
+    for position, path in sorted(files.items()):
+        name, array = read_proto(path)
+        if name not in known and position < len(known):
+            name = known[position]
+        if name in arrays:
+            raise ValueError(f"{path.name} has no name of its own, and the model has no input {position}")
+        arrays[name] = array
+    return arrays
+
+
+def _frame_items(path: Path, frames: Iterator[Frame]) -> Iterator[Item]:
+    return (Item(f"{path}#{index}", frame) for index, frame in enumerate(frames))
+
+
+def _tensor_items(
+    path: Path, arrays: dict[str, Array], ports: Sequence[Port], rows: int | None
+) -> Iterator[Item]:
+    by_name = {"": _only(ports)} if "" in arrays else {port.name: port for port in ports}
+    arrays = {name: _with_batch_axis(array, by_name.get(name)) for name, array in arrays.items()}
+    counts = {len(array) if array.ndim else 0 for array in arrays.values()}
+    if rows is None or max(counts) <= rows:
+        yield Item(str(path), arrays.get("", arrays))
+        return
+    if len(counts) > 1:
+        raise ValueError(f"cannot split tensors with {' and '.join(map(str, sorted(counts)))} rows")
+    for first in range(0, max(counts), rows):
+        part = {name: array[first : first + rows] for name, array in arrays.items()}
+        yield Item(f"{path}#{first}", part.get("", part))
+
+
+def _with_batch_axis(array: Array, port: Port | None) -> Array:
+    """A tensor that is exactly one row of the input gains the axis that it lacks."""
+    if not port or not port.shape or array.ndim != len(port.shape) - 1:
+        return array
+    pairs = zip(port.shape, (1, *array.shape), strict=True)
+    return array[None] if all(isinstance(wanted, str) or wanted == size for wanted, size in pairs) else array

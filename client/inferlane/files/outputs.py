@@ -1,0 +1,77 @@
+"""Results to files. Names come from users and models, so none can leave the folder or meet another."""
+
+import hashlib
+import os
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+import numpy as np
+
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.tensors import Array, pack
+
+OutputFormat = Literal["raw", "npy", "npz"]
+
+_UNSAFE = re.compile(r"[^\w-]")
+# Two names and a suffix must fit the 255 bytes that file systems allow.
+_NAME_BYTES = 110
+
+
+def write_outputs(
+    folder: str | os.PathLike[str], name: str, outputs: Mapping[str, Array], format: OutputFormat = "npz"
+) -> list[Path]:
+    """Write one result as NAME.npz, or as NAME.OUTPUT.npy or NAME.OUTPUT.raw for each of its outputs.
+
+    Makes the folder if need be, replaces files of the same name, and returns the paths. Raises SetupError.
+    """
+    if format not in ("raw", "npy", "npz"):
+        raise SetupError(f"cannot write {format!r}; choose from raw, npy, npz")
+    folder, stem = Path(folder), _safe(name)
+    if format == "npz":
+        # Not `numpy.savez`, for which an output called "file" is an argument.
+        with _created(path := folder / f"{stem}.npz") as file, zipfile.ZipFile(file, "w") as archive:
+            for output, array in outputs.items():
+                with archive.open(f"{output}.npy", "w", force_zip64=True) as member:
+                    np.save(member, _without_objects(array))
+        return [path]
+    paths = [folder / f"{stem}.{_safe(output)}.{format}" for output in outputs]
+    for path, (output, array) in zip(paths, outputs.items(), strict=True):
+        with _created(path) as file:
+            if format == "npy":
+                np.save(file, _without_objects(array))
+            else:
+                file.write(pack(output, array)[1])
+    return paths
+
+
+def _safe(name: str) -> str:
+    """Letters, digits, `_` and `-` stay; the rest is percent-encoded, so different names stay different."""
+    safe = _UNSAFE.sub(lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%").upper(), name)
+    if len(data := safe.encode()) <= _NAME_BYTES:
+        return safe or "%"
+    return f"{data[: _NAME_BYTES - 17].decode(errors='ignore')}~{hashlib.sha256(data).hexdigest()[:16]}"
+
+
+def _without_objects(array: Array) -> Array:
+    """Strings as numpy's own dtype, which loads without pickle."""
+    return array.astype(str) if array.dtype.kind == "O" else array
+
+
+@contextmanager
+def _created(path: Path) -> Iterator[BinaryIO]:
+    """A file that has its name only once it is complete, for whoever watches the folder."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror or error}") from None

@@ -1,0 +1,132 @@
+"""One input of a request, in whatever form the caller has it, to a tensor on the wire."""
+
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from inferlane.frame import Frame, Pixels, describe_pixels, parts
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
+from inferlane_schemas.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
+from inferlane_schemas.layout import describe
+from inferlane_schemas.messages import Port, TensorSpec
+from inferlane_schemas.tensors import DTYPES, Array, pack
+
+
+def pack_value(name: str, value: object, port: Port | None) -> tuple[TensorSpec, bytes]:
+    """Describe an array, a Frame, or a list of either as one batch, and copy out its bytes once."""
+    if isinstance(value, Frame):
+        return _pack_frames(name, [value])
+    if isinstance(value, list | tuple):
+        if not value and port and port.shape:
+            # No detections, say: there is no item to take a dtype and shape from.
+            sizes = [size if isinstance(size, int) else 1 for size in port.shape[1:]]
+            return TensorSpec(name, port.dtype, (0, *sizes)), b""
+        kinds = set(map(type, value))
+        if Frame in kinds:
+            return _pack_frames(name, value)
+        if any(issubclass(kind, np.ndarray) for kind in kinds):
+            return _pack_arrays(name, value, port)
+        if value and isinstance(value[0], list | tuple) and value[0] and isinstance(value[0][0], Frame):
+            raise _mismatch(name, 0, "a list of frames", "frames do not nest; pass one flat list")
+    return pack(name, value)
+
+
+def _mismatch(name: str, index: int, got: str, advice: str) -> InferenceError:
+    where = f"input {quoted(name)}: " if name else ""
+    return InferenceError(INVALID_INPUT, f"{where}item {index} is {got}; {advice}")
+
+
+def _pack_arrays(name: str, items: Sequence[Any], port: Port | None) -> tuple[TensorSpec, bytes]:
+    first = items[0]
+    for index, item in enumerate(items):
+        if not isinstance(item, np.ndarray):
+            raise _mismatch(name, index, f"of type {type(item).__name__}", "the other items are arrays")
+        if item.shape != first.shape or _kind(item) != _kind(first):
+            advice = f"item 0 is {describe(_kind(first), first.shape)}, and a batch's items must be alike"
+            raise _mismatch(name, index, describe(_kind(item), item.shape), advice)
+    if _has_batch_axis(first, port):
+        shape = (len(items) * len(first), *first.shape[1:])
+    else:
+        shape = (len(items), *first.shape)
+    if (dtype := first.dtype.name) not in DTYPES:
+        return pack(name, np.stack(items).reshape(shape))
+    return TensorSpec(name, dtype, shape), _join(items, DTYPES[dtype])
+
+
+def _kind(array: Array) -> str:
+    return "string" if array.dtype.kind in "OUST" else array.dtype.name
+
+
+def _has_batch_axis(item: Array, port: Port | None) -> bool:
+    if port and port.shape and len(port.shape) - item.ndim in (0, 1):
+        return item.ndim == len(port.shape)
+    # Without the model's word, [1] is one class and [1,H,W] one channel.
+    return item.ndim not in (0, 1, 3) and len(item) == 1
+
+
+def _pack_frames(name: str, items: Sequence[Any]) -> tuple[TensorSpec, bytes]:
+    # Each set of pixels is sent once, however many crops share it. The value is its first frame's number.
+    sources: dict[Pixels, int] = {}
+    crops: list[Crop] = []
+    frames = 0
+    for index, item in enumerate(items):
+        if not isinstance(item, Frame):
+            raise _mismatch(name, index, f"of type {type(item).__name__}", "the other items are frames")
+        pixels, box = parts(item)
+        if pixels not in sources:
+            first = next(iter(sources), pixels)
+            if replace(pixels.spec, frames=first.spec.frames) != first.spec:
+                advice = f"item 0 is {describe_pixels(first)}, and a batch's frames must be alike"
+                raise _mismatch(name, index, describe_pixels(pixels), advice)
+            sources[pixels] = frames
+            frames += pixels.spec.frames
+        crops += (Crop(sources[pixels] + offset, box) for offset in range(pixels.spec.frames))
+
+    image = next(iter(sources)).spec
+    plain = len(crops) == frames and not any(crop.box for crop in crops)
+    image = replace(image, frames=frames, crops=() if plain else tuple(crops))
+    if image.format == "encoded":
+        pieces = [source.planes[0] for source in sources]
+        image = replace(image, lengths=tuple(map(len, pieces)))
+    else:
+        image = replace(image, window=_window(image))
+        pieces = [piece for source in sources for piece in _cut(source, image.sent)]
+    shape = (sum(piece.size for piece in pieces),)
+    check_image(name, "uint8", shape, image)
+    return TensorSpec(name, "uint8", shape, image), _join(pieces, DTYPES["uint8"])
+
+
+def _window(image: ImageSpec) -> Box | None:
+    """The smallest box around all crops that starts on a chroma sample."""
+    boxes = [crop.box or image.sent for crop in image.crops]
+    if not boxes:
+        return None
+    x, y = min(box.x for box in boxes), min(box.y for box in boxes)
+    if image.format in SUBSAMPLED:
+        x, y = x - x % 2, y - y % 2
+    return Box(x, y, max(b.x + b.width for b in boxes) - x, max(b.y + b.height for b in boxes) - y)
+
+
+def _cut(pixels: Pixels, window: Box) -> list[Array]:
+    """Views of the window in payload order: frame by frame, plane by plane."""
+    left, top, right, bottom = window.x, window.y, window.x + window.width, window.y + window.height
+    first, *chroma = pixels.planes
+    planes = [first[:, top:bottom, left:right]]
+    planes += (plane[:, top // 2 : (bottom + 1) // 2, left // 2 : (right + 1) // 2] for plane in chroma)
+    return [plane[frame] for frame in range(pixels.spec.frames) for plane in planes]
+
+
+def _join(pieces: Sequence[Array], dtype: np.dtype[Any]) -> bytes:
+    if all(piece.flags.c_contiguous and piece.dtype == dtype for piece in pieces):
+        return b"".join([piece.data for piece in pieces])
+    # BytesIO lends out its buffer and then gives it away, which fills a `bytes` with no second copy.
+    buffer = io.BytesIO(bytes(sum(piece.nbytes for piece in pieces)))
+    with buffer.getbuffer() as view:
+        offset = 0
+        for piece in pieces:
+            np.copyto(np.ndarray(piece.shape, dtype, view, offset), piece)
+            offset += piece.nbytes
+    return buffer.getvalue()

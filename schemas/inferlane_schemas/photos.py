@@ -1,0 +1,90 @@
+"""Encoded images as a viewer shows them: upright, in 8 bits, over white. Needs the vision extra."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base
+
+from inferlane_schemas.codec import Buffer
+from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, printable
+from inferlane_schemas.images import JPEG_START, MAX_PIXELS, PNG_START
+from inferlane_schemas.tensors import Array
+
+# By EXIF orientation. From 5 up, width and height change places.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class Photo:
+    """An image whose header has been read. Only with `any_format` may it be other than JPEG or PNG."""
+
+    def __init__(self, data: Buffer, *, any_format: bool = False) -> None:
+        self._image: Image.Image
+        with _decoding():
+            if data[: len(JPEG_START)] == JPEG_START:
+                self._image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
+            elif data[: len(PNG_START)] == PNG_START:
+                self._image = PngImagePlugin.PngImageFile(io.BytesIO(data))
+            elif any_format:
+                self._image = Image.open(io.BytesIO(data), formats=("BMP", "GIF", "PPM", "TIFF", "WEBP"))
+            else:
+                raise ValueError(f"expected JPEG or PNG, got bytes starting with {bytes(data[:8])!r}")
+        width, height = self._image.size
+        if width * height > MAX_PIXELS:
+            raise InferenceError(
+                TOO_LARGE, f"the image is {width}x{height}; the limit is {MAX_PIXELS} pixels; scale it down"
+            )
+        self._orientation = _orientation(self._image)
+        self.width, self.height = (height, width) if self._orientation >= 5 else (width, height)
+
+    def pixels(self) -> Array:
+        """uint8 [H,W,3] in RGB order, or [H,W,1] for a grey image."""
+        with _decoding():
+            image = _flattened(self._image)
+            if self._orientation in _UPRIGHT:
+                image = image.transpose(_UPRIGHT[self._orientation])
+            return np.atleast_3d(np.asarray(image))
+
+
+@contextmanager
+def _decoding() -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise InferenceError(INVALID_INPUT, "cannot decode the image: its format is unknown") from None
+    # Pillow's parsers meet damaged files with a dozen unrelated exception types.
+    except Exception as error:
+        reason = printable(str(error)[:200])
+        raise InferenceError(INVALID_INPUT, f"cannot decode the image: {reason}") from None
+
+
+def _orientation(image: Image.Image) -> int:
+    # Not `getexif`, which decodes all of a PNG to look for metadata behind its pixels.
+    exif = Image.Exif()
+    try:
+        with _decoding():
+            exif.load(image.info.get("exif", b""))
+            orientation = exif.get(Base.Orientation)
+    except InferenceError:
+        return 1
+    return orientation if isinstance(orientation, int) and orientation in _UPRIGHT else 1
+
+
+def _flattened(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):
+        # Pillow would clip 16-bit grey at 255, not scale it.
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)

@@ -1,0 +1,34 @@
+"""The highest scores of each row."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError
+from inferlane_schemas.tensors import Array, dtype_name
+
+
+class Ranked(NamedTuple):
+    position: int
+    score: float
+
+
+def top_k(scores: Array, k: int) -> list[list[Ranked]]:
+    """Each row's `k` highest scores, highest first, and every further one that ties with the last.
+
+    Rows lie on the first axis and the other axes are flattened; a tensor with fewer than two axes is one
+    row. Equal scores are in the order of their positions. NaN is not a score, and is left out.
+    """
+    if k < 1:
+        raise InferenceError(INVALID_INPUT, f"top must be at least 1, got {k}")
+    if scores.dtype.kind not in "biuf":
+        raise InferenceError(INVALID_INPUT, f"top needs an output of real numbers, got {dtype_name(scores)}")
+    return [_top_of_row(row.ravel(), k) for row in np.atleast_2d(scores)]
+
+
+def _top_of_row(row: Array, k: int) -> list[Ranked]:
+    positions = np.flatnonzero(~np.isnan(row))
+    if len(positions) > k:
+        positions = np.flatnonzero(row >= np.partition(row[positions], -k)[-k])
+    ranked = map(Ranked, positions.tolist(), row[positions].tolist())
+    return sorted(ranked, key=lambda entry: -entry.score)
