@@ -1,0 +1,162 @@
+"""What one kind of image package becomes for one input of a model."""
+
+import math
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from inferlane_schemas.codec import Buffer
+from inferlane_schemas.config import ImageConfig
+from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, SetupError, choices, quoted
+from inferlane_schemas.images import Box, Crop, Transform, check_image, frame_bytes, plane_shapes
+from inferlane_schemas.layout import ITEM_BYTES, describe
+from inferlane_schemas.messages import Port, TensorSpec
+from inferlane_schemas.tensors import Array
+from inferlane_schemas.vision import vision_extra
+from inferlane_worker.images.geometry import place, tensor_size
+from inferlane_worker.images.target import resolve
+
+if TYPE_CHECKING:
+    from inferlane_schemas.photos import Photo
+
+# A few bytes of header can ask for any amount of memory and time, so both are limited for each package.
+MAX_PREPARED_BYTES = 1 << 30
+MAX_SOURCE_PIXELS = 1 << 30
+
+
+def check_images(model: str, inputs: Sequence[Port], images: Mapping[str, ImageConfig]) -> None:
+    """Check a model's image tables at load, and import the libraries before a request waits for them."""
+    ports = {port.name: port for port in inputs}
+    for name, config in images.items():
+        if name not in ports:
+            raise SetupError(
+                f"model {quoted(model)} has images for unknown input {quoted(name)}; {choices(name, ports)}"
+            )
+        try:
+            resolve(ports[name], config)
+        except ValueError as error:
+            raise SetupError(f"model {quoted(model)} images for input {quoted(name)}: {error}") from None
+    if images:
+        _import_libraries()
+
+
+def _import_libraries() -> None:
+    with vision_extra("a worker that prepares images"):
+        import_module("inferlane_schemas.photos")
+        import_module("inferlane_worker.images.pixels")
+
+
+class ImagePlan:
+    """Serves every package with this TensorSpec, from any thread. Raises only InferenceError.
+
+    `rows` and `dtype` describe what one package becomes. So does `shape`, rows first, unless it depends on
+    the headers of encoded images: then it is None, and `shape_of` gives it for each package.
+    """
+
+    def __init__(self, port: Port, config: ImageConfig | None, spec: TensorSpec) -> None:
+        assert spec.image is not None
+        check_image(port.name, spec.dtype, spec.shape, spec.image)
+        self._where = f"input {quoted(port.name)}"
+        try:
+            self._target = resolve(port, config or ImageConfig())
+            _import_libraries()
+        except (ValueError, SetupError) as error:
+            raise self._refusal(f"cannot take a frame: {error}") from None
+        self._image = image = spec.image
+        self._crops = image.crops or tuple(map(Crop, range(image.frames)))
+        self._starts = (0, *accumulate(image.lengths))
+        self.rows = len(self._crops)
+        self.dtype = self._target.dtype
+        self.shape: tuple[int, ...] | None = None
+        self._transforms: tuple[Transform, ...] | None = None
+        if image.format != "encoded":
+            self.shape, self._transforms = self._lay_out([image.sent] * image.frames)
+        elif self._target.width and self._target.height:
+            self.shape = self._checked_shape(self._target.width, self._target.height)
+
+    def shape_of(self, payload: Buffer) -> tuple[int, ...]:
+        """The prepared shape of one package. Reads headers at most, and refuses faults that they show."""
+        return self._measure(payload)[0]
+
+    def write(self, payload: Buffer, out: Array, first: int = 0) -> tuple[Transform, ...]:
+        """Prepare one package's rows from `first` on, as many as `out` has, and return their transforms.
+
+        `out` is a slice of the batch buffer. After an error, as for a damaged JPEG, it holds anything.
+        """
+        from inferlane_worker.images.pixels import prepare
+
+        rows = slice(first, first + len(out))
+        transforms = self._measure(payload)[1][rows]
+        frame, planes = None, []
+        # By frame, so that each is decoded once in whatever order its crops come.
+        crops = self._crops[rows]
+        for index in sorted(range(len(out)), key=lambda index: crops[index].frame):
+            if crops[index].frame != frame:
+                frame = crops[index].frame
+                planes = self._planes(payload, frame)
+            prepare(planes, self._image, transforms[index], self._target, out[index])
+        return transforms
+
+    def _measure(self, payload: Buffer) -> tuple[tuple[int, ...], tuple[Transform, ...]]:
+        if self.shape and self._transforms:
+            return self.shape, self._transforms
+        photos = (self._photo(payload, frame) for frame in range(self._image.frames))
+        return self._lay_out([Box(0, 0, photo.width, photo.height) for photo in photos])
+
+    def _lay_out(self, frames: Sequence[Box]) -> tuple[tuple[int, ...], tuple[Transform, ...]]:
+        boxes = [crop.box or frames[crop.frame] for crop in self._crops]
+        size = tensor_size(self._target, boxes[0])
+        for row, (crop, box) in enumerate(zip(self._crops, boxes, strict=True)):
+            if not (frame := frames[crop.frame]).holds(box):
+                raise self._refusal(f"crop {row}, {box}, is outside the {frame.width}x{frame.height} image")
+            if (own := tensor_size(self._target, box)) != size:
+                raise self._refusal(
+                    f"item {row} becomes {own[0]}x{own[1]} but item 0 becomes {size[0]}x{size[1]}; "
+                    "send them apart, or set width and height in the model's images table"
+                )
+        pixels = max(sum(box.width * box.height for box in group) for group in (frames, boxes))
+        if pixels > MAX_SOURCE_PIXELS:
+            advice = f"the limit is {MAX_SOURCE_PIXELS}; send fewer at a time"
+            raise self._refusal(f"the frames or crops cover {pixels} pixels; {advice}", TOO_LARGE)
+        return self._checked_shape(*size), tuple(place(self._target, box, *size) for box in boxes)
+
+    def _checked_shape(self, width: int, height: int) -> tuple[int, ...]:
+        shape = (self.rows, *self._target.row_shape(width, height))
+        if math.prod(shape) * ITEM_BYTES[self.dtype] > MAX_PREPARED_BYTES:
+            advice = f"the limit is {MAX_PREPARED_BYTES} bytes; send fewer or smaller ones"
+            raise self._refusal(f"the images would become {describe(self.dtype, shape)}; {advice}", TOO_LARGE)
+        return shape
+
+    def _planes(self, payload: Buffer, frame: int) -> list[Array]:
+        image, sent = self._image, self._image.sent
+        if image.format == "encoded":
+            photo = self._photo(payload, frame)
+            try:
+                return [photo.pixels()]
+            except InferenceError as error:
+                raise self._about_frame(frame, error) from None
+        planes = []
+        start = frame * frame_bytes(image.format, sent.width, sent.height)
+        for shape in plane_shapes(image.format, sent.width, sent.height).values():
+            planes.append(np.frombuffer(payload, np.uint8, math.prod(shape), start).reshape(shape))
+            start += math.prod(shape)
+        return planes
+
+    def _photo(self, payload: Buffer, frame: int) -> "Photo":
+        from inferlane_schemas.photos import Photo
+
+        try:
+            return Photo(memoryview(payload)[self._starts[frame] : self._starts[frame + 1]])
+        except InferenceError as error:
+            raise self._about_frame(frame, error) from None
+
+    def _about_frame(self, frame: int, error: InferenceError) -> InferenceError:
+        return self._refusal(
+            f"{f'frame {frame}: ' if self._image.frames > 1 else ''}{error.message}", error.code
+        )
+
+    def _refusal(self, reason: str, code: str = INVALID_INPUT) -> InferenceError:
+        return InferenceError(code, f"{self._where}: {reason}")
