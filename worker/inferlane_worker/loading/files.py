@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
 from inferlane_schemas.errors import SetupError
@@ -117,7 +117,7 @@ def _parse(path: Path, data: bytes) -> ModelProto:
         raise SetupError(f"{path} is empty; copy or export it again")
     _check_not_pointer(path, data)
     try:
-        proto = ModelProto.FromString(data)
+        proto: ModelProto = ModelProto.FromString(data)
         if proto.graph.output and (proto.opset_import or proto.ir_version < 3):
             return proto
     except DecodeError:

@@ -1,45 +1,156 @@
 """Loads a model onto a device."""
 
+import contextlib
+import ctypes
+from collections.abc import Sequence
 from itertools import islice
+from typing import Any
 
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_worker.devices import parse_devices
-from inferlane_worker.loading.files import model_files, read_model
-from inferlane_worker.loading.ports import declared_outputs, input_ports, output_ports
+from inferlane_schemas.layout import STRING
+from inferlane_schemas.messages import Port
+from inferlane_worker.devices import CUDA, TENSORRT, Device, parse_devices
+from inferlane_worker.loading.binding import BoundRun
+from inferlane_worker.loading.files import model_files
+from inferlane_worker.loading.plan import Plan, make_plan
+from inferlane_worker.loading.ports import output_ports
 from inferlane_worker.loading.probes import Prober
-from inferlane_worker.loading.samples import find_samples
-from inferlane_worker.loading.session import choose_device, open_session, plain_run
-from inferlane_worker.loading.zipmap import remove_zipmaps
+from inferlane_worker.loading.providers import Providers
+from inferlane_worker.loading.samples import Sample, find_samples
+from inferlane_worker.loading.session import (
+    Run,
+    choose_device,
+    limited_run,
+    open_session,
+    plain_run,
+    shrinking_run,
+)
 from inferlane_worker.model import Model, Verdict
 
 __all__ = ["load_model", "model_files"]
+
+# Larger models get one small trial batch, as every trial row delays the start. Sizes decide this, not
+# measured time, so that all workers reach the same verdict.
+_THOROUGH_MODEL_BYTES = 4 << 20
+_THOROUGH_ROW_ELEMENTS = 16_384
+_LOOP_LIMIT_S = 5.0
+# Accelerators choose kernels by batch size, and some round to 10 bits.
+_HOST_TOLERANCE, _ACCELERATOR_TOLERANCE = 1e-3, 2e-2
 
 
 def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Model:
     """Load, judge and try a model, or raise `SetupError` with the cause and the fix."""
     chosen, providers = choose_device(parse_devices(device), config.provider_options, threads)
     try:
-        source, proto = read_model(config.path)
-        data = proto.SerializeToString() if remove_zipmaps(proto) else source.data
-        inputs, declared = input_ports(proto), declared_outputs(proto)
-        session = open_session(data, config.path, providers, threads, False)
-        outputs = output_ports(declared, session.get_outputs())
+        return _load(name, config, chosen, providers, threads)
     except SetupError as error:
         raise SetupError(f"model {quoted(name)}: {error}") from None
-    run = plain_run(session)
-    rows = tuple(port.name for port in inputs if port.shape and not port.optional)
-    names = tuple(port.name for port in outputs)
-    samples = list(islice(find_samples(run, inputs, rows), 1))
-    verdict = Verdict(False, "batching is off, or no trial input could be made up")
-    if rows and samples and config.batching != "off":
-        first = next(port.shape[0] for port in inputs if port.shape)
-        verdict = Verdict(
-            True, "rows are independent", rows, names, first if isinstance(first, int) else None
+    finally:
+        _return_freed_memory()
+
+
+def _load(name: str, config: ModelConfig, device: Device, providers: Providers, threads: int) -> Model:
+    plan = make_plan(config)
+    # Only a batched model's first axis has a limit.
+    bounded = plan.verdict.row_inputs if config.batching != "off" else ()
+    few_shapes = all(_is_fixed(port, skip=port.name in bounded) for port in plan.inputs)
+    session = open_session(plan.data, config.path, providers, threads, few_shapes)
+    outputs = output_ports(plan.outputs, session.get_outputs())
+    run = _serving_run(session, plan, outputs, device, providers, few_shapes)
+    trial = limited_run(session, min(config.run_timeout_s, _LOOP_LIMIT_S)) if plan.has_loops else run
+
+    tolerance = _HOST_TOLERANCE if device.on_host else _ACCELERATOR_TOLERANCE
+    prober = Prober(trial, plan.verdict, [port.name for port in outputs], tolerance)
+    samples, trials = _samples(trial, plan, config)
+    if plan.exported:
+        data, rows = plan.exported
+        _check_freed(
+            prober, plain_run(open_session(data, config.path, providers, threads, False)), rows, trials
         )
-        if fault := Prober(run, verdict, names, 1e-3).fault(samples[0], True):
-            verdict = Verdict(False, fault)
-    feeds = tuple(sample.feed for sample in samples)
+    verdict = _confirmed(plan, config, prober, trials)
+    plan.source.check_unchanged()
     return Model(
-        name, config, source.version, chosen.label, providers[0][0], inputs, outputs, verdict, run, feeds
+        name=name,
+        config=config,
+        version=plan.source.version,
+        device=device.label,
+        provider=providers[0][0],
+        inputs=plan.inputs,
+        outputs=outputs,
+        verdict=verdict,
+        run=run,
+        samples=tuple(sample.feed for sample in samples),
+        accelerated=not device.on_host,
     )
+
+
+def _is_fixed(port: Port, skip: bool = False) -> bool:
+    return port.shape is not None and all(isinstance(size, int) for size in port.shape[skip:])
+
+
+def _serving_run(
+    session: Any, plan: Plan, outputs: Sequence[Port], device: Device, providers: Providers, few_shapes: bool
+) -> Run:
+    provider, options = providers[0]
+    if provider in (CUDA, TENSORRT) and all(port.dtype != STRING for port in outputs):
+        rows = plan.verdict.row_outputs
+        steady = plan.verdict.batched and all(_is_fixed(port, skip=port.name in rows) for port in outputs)
+        return BoundRun(session, "cuda", int(options.get("device_id", 0)), steady)
+    return plain_run(session) if few_shapes or device.kind != "cpu" else shrinking_run(session)
+
+
+def _samples(run: Run, plan: Plan, config: ModelConfig) -> tuple[list[Sample], list[Sample]]:
+    """The feeds to warm up with, and those to probe with."""
+    rows = plan.verdict.row_inputs or [port.name for port in plan.inputs]
+    if not config.sizes:
+        found = find_samples(run, plan.inputs, rows)
+        samples = list(islice(found, 1))
+        more = plan.verdict.batched and samples and _is_small(plan, samples[0])
+        return samples, [*samples, *islice(found, 1 if more else 0)]
+    by_size = {size: next(find_samples(run, plan.inputs, rows, size), None) for size in config.sizes}
+    samples = [sample for sample in by_size.values() if sample]
+    if samples and len(samples) < len(by_size):
+        height, width = next(size for size, sample in by_size.items() if not sample)
+        raise SetupError(f"it fails at {height}x{width} but runs at other sizes; remove that one from sizes")
+    return samples, sorted(samples, key=_elements)[:2]
+
+
+def _elements(sample: Sample) -> int:
+    return sum(array.size for array in sample.feed.values())
+
+
+def _is_small(plan: Plan, sample: Sample) -> bool:
+    light = len(plan.data) <= _THOROUGH_MODEL_BYTES and not plan.source.weight_files
+    return light and _elements(sample) <= _THOROUGH_ROW_ELEMENTS
+
+
+def _check_freed(prober: Prober, exported: Run, rows: int, trials: Sequence[Sample]) -> None:
+    fault = prober.differs_from(exported, rows, trials[0]) if trials else "no trial input runs through it"
+    if fault:
+        raise SetupError(f"its batch axis cannot be freed: {fault}; remove free_batch_axis")
+
+
+def _confirmed(plan: Plan, config: ModelConfig, prober: Prober, trials: Sequence[Sample]) -> Verdict:
+    verdict = plan.verdict
+    if config.batching == "off":
+        return Verdict(False, 'batching = "off"')
+    if not verdict.batched:
+        return verdict
+    if config.batching == "on":
+        fault = prober.misshapen(trials[0].outputs, verdict.fixed_rows or 1) if trials else None
+        return Verdict(False, f'batching = "on", but {fault}') if fault else verdict
+    if not trials:
+        return Verdict(
+            False, 'no trial input runs through it; set sizes, or batching = "on" to skip the trials'
+        )
+    for sample in trials:
+        if fault := prober.fault(sample, thorough=_is_small(plan, sample)):
+            return Verdict(False, fault)
+    return verdict
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps the heap that held the file and its parsed copies, which is several times the model."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

@@ -4,6 +4,7 @@ The graph shows that rows are independent by the ONNX specification. Probes chec
 this device, agrees.
 """
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,33 +30,44 @@ class Prober:
     # The difference allowed, as a share of the largest number in an answer.
     tolerance: float
 
-    def fault(self, sample: Sample, thorough: bool, reference: Run | None = None) -> str | None:
-        """Why batching changes answers, or None. `reference` gives lone answers in place of `run`."""
-        rng = np.random.default_rng(1)
-        lone = reference or self.run
+    def fault(self, sample: Sample, thorough: bool) -> str | None:
+        """Why batching changes answers, or None."""
+        fixed = self.verdict.fixed_rows
         rows = self.verdict.row_inputs
-        height = len(sample.feed[rows[0]])
         plain = {name: array[:1] if name in rows else array for name, array in sample.feed.items()}
-        known = [(plain, self._row(sample.outputs, 0))]
-        if fault := self._misshapen(sample.outputs, height):
-            return fault
-        for style in _QUIET if thorough else ():
+        answers = [(plain, sample.outputs)]
+        if thorough:
+            answers += self._lone_answers(self.run, fixed or 1, plain, _QUIET)
+        for _, answer in answers:
+            if fault := self.misshapen(answer, fixed or 1):
+                return fault
+        return None if fixed == 1 else self._compare(answers)
+
+    def differs_from(self, exported: Run, rows: int, sample: Sample) -> str | None:
+        """Why the model does not answer as its export for a fixed number of rows does, or None."""
+        answers = self._lone_answers(exported, rows, sample.feed, _QUIET)
+        return self._compare(answers) if answers else "no trial input runs through it"
+
+    def _lone_answers(
+        self, run: Run, height: int, plain: Feed, styles: Sequence[tuple[float, int]]
+    ) -> list[tuple[Feed, list[Array]]]:
+        rng = np.random.default_rng(1)
+        answers = []
+        for style in styles:
             for row in self._variants(plain, style, rng):
-                try:
-                    answer = lone(self._join([row], height))
-                except RunError:
-                    continue
-                if fault := self._misshapen(answer, height):
-                    return fault
-                known.append((row, self._row(answer, 0)))
-                break
-        limit = self.verdict.fixed_rows
-        if limit == 1:
-            return None
-        step = limit - 1 if limit else len(known)
+                with contextlib.suppress(RunError, TimeoutError):
+                    answers.append((row, run(self._join([row], height))))
+                    break
+        return answers
+
+    def _compare(self, answers: Sequence[tuple[Feed, list[Array]]]) -> str | None:
+        known = [(row, self._row(answer, 0)) for row, answer in answers]
+        step = (self.verdict.fixed_rows or len(known) + 1) - 1
         groups = [known[start : start + step] for start in range(0, len(known), step)]
+        plain = known[0][0]
+        neighbours = [*self._variants(plain, _LOUD, np.random.default_rng(2)), plain]
         for group in [*groups, known[:1]] if len(groups[0]) > 1 else groups:
-            if fault := self._together(group, [*self._variants(plain, _LOUD, rng), plain]):
+            if fault := self._together(group, neighbours):
                 return fault
         return None
 
@@ -66,10 +78,10 @@ class Prober:
         for neighbour in neighbours:
             try:
                 answer = self.run(self._join([neighbour, *(row for row, _ in known)], height))
-            except RunError as error:
-                failure = str(error)
+            except (RunError, TimeoutError) as error:
+                failure = str(error) or "it did not end"
                 continue
-            if fault := self._misshapen(answer, height):
+            if fault := self.misshapen(answer, height):
                 return fault
             for index, (_, expected) in enumerate(known, 1):
                 for name, want, got in zip(self.outputs, expected, self._row(answer, index), strict=True):
@@ -78,7 +90,7 @@ class Prober:
             return None
         return f"a trial batch of {height} rows failed: {failure[:200]}"
 
-    def _misshapen(self, answer: Sequence[Array], height: int) -> str | None:
+    def misshapen(self, answer: Sequence[Array], height: int) -> str | None:
         for name, array in zip(self.outputs, answer, strict=True):
             if name in self.verdict.row_outputs and array.shape[:1] != (height,):
                 return f"output {quoted(name)} has shape {list(array.shape)} for {height} row(s)"

@@ -15,7 +15,7 @@ Configured = Mapping[str, Mapping[str, str | int | bool]]
 _CUDA_DEFAULTS = {"cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
 _HINTS = {
     "cuda": "check that `nvidia-smi` lists this GPU, and run `inferlane install-runtime cuda`",
-    "tensorrt": "check that `nvidia-smi` lists this GPU and that TensorRT's libraries are on the library path",
+    "tensorrt": "check that `nvidia-smi` lists this GPU and that TensorRT is on the library path",
     "openvino": "check that this device and its driver are present; openvino:CPU needs none",
 }
 

@@ -22,7 +22,8 @@ _FATAL_ONLY = 4
 _SMALL_RUNS = 32
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
-    r"|\S+\.(?:cc|cpp|cu|h):\d+ (?:[^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
+    r"|\S+\.(?:cc|cpp|cu|h):\d+ "
+    r"(?:[^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
 )
 
 

@@ -4,7 +4,7 @@ from onnx import ModelProto, TensorProto, helper
 
 
 def remove_zipmaps(proto: ModelProto) -> bool:
-    """Replace each ZipMap that feeds only an output. The output keeps its name; columns follow the classes."""
+    """Replace each ZipMap that feeds only an output. The output keeps its name, with a column a class."""
     graph = proto.graph
     outputs = {value.name: value for value in graph.output}
     changed = False
@@ -20,24 +20,11 @@ def remove_zipmaps(proto: ModelProto) -> bool:
         if not only_renamed:
             continue
         classes = sum(len(attribute.ints) + len(attribute.strings) for attribute in node.attribute)
-        shape = helper.make_tensor(f"{node.output[0]}/shape", TensorProto.INT64, [2], [-1, classes])
-        graph.initializer.append(shape)
-        if proto.ir_version < 4:
-            graph.input.append(helper.make_tensor_value_info(shape.name, TensorProto.INT64, [2]))
-        node.CopyFrom(helper.make_node("Reshape", [node.input[0], shape.name], node.output, node.name))
+        node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
         for value in (*graph.value_info, *outputs.values()):
             if value.name in names:
                 value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, ["N", classes]))
         changed = True
-    if changed:
-        _allow_reshape(proto)
-    return changed
-
-
-def _allow_reshape(proto: ModelProto) -> None:
-    """Reshape takes its target as an input from opset 5; exports that use only ai.onnx.ml state less."""
-    standard = [entry for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
-    if not standard:
+    if changed and not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid("", 9))
-    for entry in standard:
-        entry.version = max(entry.version, 7)
+    return changed

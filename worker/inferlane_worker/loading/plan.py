@@ -1,0 +1,70 @@
+"""Everything that needs the parsed graph, so that it can be let go before the runtime loads the model."""
+
+from dataclasses import dataclass
+
+from onnx import ModelProto, inliner
+
+from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.messages import Port
+from inferlane_worker.loading.files import Source, all_nodes, read_model
+from inferlane_worker.loading.free_axis import free_batch_axis
+from inferlane_worker.loading.ports import declared_outputs, input_ports
+from inferlane_worker.loading.verdict import judge
+from inferlane_worker.loading.zipmap import remove_zipmaps
+from inferlane_worker.model import Verdict
+from inferlane_worker.signature import spatial_axes
+
+
+@dataclass(frozen=True)
+class Plan:
+    source: Source
+    # The graph to serve.
+    data: bytes
+    inputs: tuple[Port, ...]
+    outputs: dict[str, Port]
+    # From the graph alone, whatever `batching` says if the axis was freed.
+    verdict: Verdict
+    has_loops: bool
+    # With `free_batch_axis`: the graph as it was exported, and its number of rows.
+    exported: tuple[bytes, int] | None = None
+
+
+def make_plan(config: ModelConfig) -> Plan:
+    source, proto = read_model(config.path)
+    data = proto.SerializeToString() if remove_zipmaps(proto) else source.data
+    inputs, outputs = input_ports(proto), declared_outputs(proto)
+    if config.sizes and not any(map(spatial_axes, inputs)):
+        raise SetupError("sizes is set, but no input has a free height and width; remove sizes")
+    has_loops = any(node.op_type == "Loop" for node in all_nodes(proto))
+    verdict, exported = Verdict(False, 'batching = "off"'), None
+    if config.batching != "off" or config.free_batch_axis:
+        proto = _inlined(proto)
+        judged = judge(proto, inputs, trusted=config.batching == "on")
+        if config.free_batch_axis and not _is_free(inputs, judged):
+            if not judged.fixed_rows:
+                raise SetupError(f"its batch axis cannot be freed: {judged.reason}; remove free_batch_axis")
+            exported = (data, judged.fixed_rows)
+            free_batch_axis(proto, inputs, judged)
+            data, inputs, outputs = proto.SerializeToString(), input_ports(proto), declared_outputs(proto)
+            reason = judged.reason.replace("; exported for", "; freed from")
+            judged = Verdict(True, reason, judged.row_inputs, judged.row_outputs)
+        verdict = judged
+    return Plan(source, data, inputs, outputs, verdict, has_loops, exported)
+
+
+def _is_free(inputs: tuple[Port, ...], verdict: Verdict) -> bool:
+    """Whether there is no fixed batch to free."""
+    if verdict.batched:
+        return verdict.fixed_rows is None
+    return not any(isinstance(port.shape[0], int) for port in inputs[:1] if port.shape)
+
+
+def _inlined(proto: ModelProto) -> ModelProto:
+    if not proto.functions:
+        return proto
+    try:
+        return inliner.inline_local_functions(proto)
+    except Exception:
+        # The calls then stay in the graph as unknown operators, and the runtime reports any real fault.
+        return proto
