@@ -10,7 +10,7 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2
 
-test-external: .venv/.installed-dev
+test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external
 
 lint: .venv/.installed-dev
@@ -29,3 +29,7 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.installed
+
+.venv/.installed-external: .venv/.installed-dev
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev,external]'
+	touch $@
