@@ -1,12 +1,11 @@
 """The work on pixels. Planes shrink first, so that colour and scaling touch only what the model will see."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import cv2
 import numpy as np
 
-from inferlane_schemas.images import Box, ImageSpec, Matrix, Range, Transform
+from inferlane_schemas.images import Box, ImageSpec, Transform
 from inferlane_schemas.tensors import Array
 from inferlane_worker.images.target import Target
 
@@ -21,10 +20,14 @@ _INTERPOLATIONS = {
 }
 # The shares of red and blue in luma.
 _WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722)}
+# The level of black, and the gains that stretch luma and chroma to 0-255.
+_RANGES = {"limited": (16, 255 / 219, 255 / 224), "full": (0, 1.0, 1.0)}
 # Looking up only moves values, so any dtype can pass as one of its size that OpenCV knows.
-_STAND_INS = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.float64}
+_STAND_INS = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.float64}
 # OpenCV's warps address pixels with 16 bits.
 _LARGEST_WARP = 32_000
+
+Size = tuple[int, int]
 
 
 def prepare(
@@ -34,91 +37,103 @@ def prepare(
     source, canvas, sent = transform.source, transform.target, image.sent
     box = Box(source.x - sent.x, source.y - sent.y, source.width, source.height)
     size, how = (canvas.width, canvas.height), _INTERPOLATIONS[target.config.interpolation]
-    luma = planes[0][box.y : box.y + box.height, box.x : box.x + box.width]
+    first = planes[0][box.y : box.y + box.height, box.x : box.x + box.width]
     if len(planes) == 1:
-        order = "gray" if luma.shape[2] == 1 else "bgr" if image.format == "bgr" else "rgb"
-        picture = _resized(luma, size, how)
-        if (order == "gray") != (target.color == "gray"):
-            picture, order = _recoloured(picture, order), target.color
-        reverse = order != target.color
+        channels = _from_packed(_resized(first, size, how), image.format == "bgr", target.color == "gray")
     else:
-        picture, reverse = _from_yuv(luma, planes[1:], box, size, how, image, target.color), False
+        channels = _from_yuv(first, () if target.color == "gray" else planes[1:], box, size, how, image)
 
     height, width = out.shape[1:] if target.channels_first else out.shape[:2]
     if size != (width, height):
         bars = (canvas.y, height - canvas.y - canvas.height, canvas.x, width - canvas.x - canvas.width)
-        picture = cv2.copyMakeBorder(picture, *bars, cv2.BORDER_CONSTANT, value=[target.config.fill] * 3)
-    _store(picture, reverse, target, out)
+        fill = [target.config.fill]
+        channels = [cv2.copyMakeBorder(c, *bars, cv2.BORDER_CONSTANT, value=fill) for c in channels]
+    _store(channels[::-1] if target.color == "bgr" else channels, target, out)
 
 
-def _resized(plane: Array, size: tuple[int, int], how: int) -> Array:
-    return plane if plane.shape[1::-1] == size else cv2.resize(plane, size, interpolation=how)
-
-
-def _recoloured(picture: Array, order: str) -> Array:
-    codes = {"gray": cv2.COLOR_GRAY2RGB, "rgb": cv2.COLOR_RGB2GRAY, "bgr": cv2.COLOR_BGR2GRAY}
-    return cv2.cvtColor(picture, codes[order])
+def _from_packed(picture: Array, blue_first: bool, gray: bool) -> Sequence[Array]:
+    """Red, green and blue, or grey alone."""
+    if picture.ndim == 2 or picture.shape[2] == 1:
+        return [picture] * (1 if gray else 3)
+    if gray:
+        return [cv2.cvtColor(picture, cv2.COLOR_BGR2GRAY if blue_first else cv2.COLOR_RGB2GRAY)]
+    return cv2.split(picture)[:: -1 if blue_first else 1]
 
 
 def _from_yuv(
-    luma: Array,
-    chroma: Sequence[Array],
-    box: Box,
-    size: tuple[int, int],
-    how: int,
-    image: ImageSpec,
-    color: str,
-) -> Array:
-    matrix = _yuv_matrix(image.matrix, image.range, color)
-    if color == "gray":
-        return cv2.transform(_resized(luma, size, how), matrix)
+    luma: Array, chroma: Sequence[Array], box: Box, size: Size, how: int, image: ImageSpec
+) -> Sequence[Array]:
+    """Red, green and blue, or without chroma, grey alone."""
+    black, gain, chroma_gain = _RANGES[image.range]
     # An image that grows is converted before it does: that is the side with fewer pixels.
-    converted = size if size[0] * size[1] < box.width * box.height else (box.width, box.height)
-    planes = [_resized(luma, converted, how), *(_chroma(plane, box, converted, how) for plane in chroma)]
-    yuv = np.empty((converted[1], converted[0], 3), np.uint8)
-    cv2.mixChannels(planes, [yuv], (0, 0, 1, 1, 2, 2))
-    return _resized(cv2.transform(yuv, matrix), size, how)
+    small = size if size[0] * size[1] < box.width * box.height else (box.width, box.height)
+    y = _resized(luma, small, how)
+
+    def with_luma(plane: Array, weight: float) -> Array:
+        weight *= chroma_gain
+        return _resized(cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128), size, how)
+
+    if not chroma:
+        return [with_luma(y, 0)]
+    u, v = (channel for plane in chroma for channel in cv2.split(_chroma(plane, box, small, how)))
+    red, blue = _WEIGHTS[image.matrix]
+    v_to_red, u_to_blue = 2 * (1 - red), 2 * (1 - blue)
+    from_u, from_v = u_to_blue * blue / (1 - red - blue), v_to_red * red / (1 - red - blue)
+    both = from_u + from_v
+    mixed = cv2.addWeighted(u, from_u / both, v, from_v / both, 0)
+    return [with_luma(v, v_to_red), with_luma(mixed, -both), with_luma(u, u_to_blue)]
 
 
-def _chroma(plane: Array, box: Box, size: tuple[int, int], how: int) -> Array:
-    """The chroma under `box` at `size`. An odd edge of the box cuts a sample in half."""
+def _chroma(plane: Array, box: Box, size: Size, how: int) -> Array:
+    """The chroma under `box`, at `size`. An odd edge of the box cuts a sample in half."""
     left, top = box.x % 2, box.y % 2
     part = plane[box.y // 2 : (box.y + box.height + 1) // 2, box.x // 2 : (box.x + box.width + 1) // 2]
-    rows, columns = part.shape[:2]
-    if size != (box.width, box.height):
-        if (2 * columns, 2 * rows) == (box.width, box.height):
-            return _resized(part, size, how)
-        if how == cv2.INTER_LINEAR and max(rows, columns, *size) < _LARGEST_WARP:
-            across, down = box.width / size[0] / 2, box.height / size[1] / 2
-            to_part = np.array([[across, 0, (across + left - 1) / 2], [0, down, (down + top - 1) / 2]])
-            flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-            return cv2.warpAffine(part, to_part, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    doubled = cv2.resize(part, (2 * columns, 2 * rows), interpolation=cv2.INTER_NEAREST)
+    rows, columns, channels = part.shape
+    # A chroma sample stands for 2x2 pixels, which is all that linear interpolation reads of each 4x4 or more.
+    nearest = how == cv2.INTER_LINEAR and box.width >= 4 * size[0] and box.height >= 4 * size[1]
+    if (2 * columns, 2 * rows) == (box.width, box.height) != size:
+        return _resized(part, size, cv2.INTER_NEAREST_EXACT if nearest else how)
+    if nearest and max(rows, columns) <= _LARGEST_WARP:
+        # Warps are slow on two channels, so U and V move as one wider value.
+        area = (left / 2, top / 2, box.width / 2, box.height / 2)
+        wide = _sampled(part.view(_STAND_INS[channels]), area, size, cv2.INTER_NEAREST)
+        return wide.view(np.uint8).reshape(size[1], size[0], channels)
+    doubled = _resized(part, (2 * columns, 2 * rows), cv2.INTER_NEAREST)
     return _resized(doubled[top : top + box.height, left : left + box.width], size, how)
 
 
-@cache
-def _yuv_matrix(matrix: Matrix, range: Range, color: str) -> Array:
-    """Takes (Y, U, V, 1) to the channels of `color`; for grey, takes (Y, 1)."""
-    black, luma_gain, chroma_gain = (16, 255 / 219, 255 / 224) if range == "limited" else (0, 1, 1)
-    if color == "gray":
-        return np.array([[luma_gain, -black * luma_gain]], np.float32)
-    red, blue = _WEIGHTS[matrix]
-    green = 1 - red - blue
-    to_red, to_blue = 2 * (1 - red), 2 * (1 - blue)
-    linear = np.array([[1, 0, to_red], [1, -to_blue * blue / green, -to_red * red / green], [1, to_blue, 0]])
-    linear *= (luma_gain, chroma_gain, chroma_gain)
-    affine = np.column_stack([linear, -linear @ (black, 128, 128)])
-    return np.ascontiguousarray(affine if color == "rgb" else affine[::-1], np.float32)
+def _resized(plane: Array, size: Size, how: int) -> Array:
+    rows, columns = plane.shape[:2]
+    if (columns, rows) == size:
+        return plane
+    # On one channel a warp does the work of a resize in half the time.
+    if (
+        how == cv2.INTER_LINEAR
+        and plane.size == rows * columns
+        and max(rows, columns, *size) <= _LARGEST_WARP
+    ):
+        return _sampled(plane, (0, 0, columns, rows), size, how)
+    return cv2.resize(plane, size, interpolation=how)
 
 
-def _store(picture: Array, reverse: bool, target: Target, out: Array) -> None:
+def _sampled(plane: Array, area: tuple[float, float, float, float], size: Size, how: int) -> Array:
+    """Resize an area (x, y, width, height) whose edges need not lie between pixels."""
+    across, down = area[2] / size[0], area[3] / size[1]
+    to_plane = np.array([[across, 0, area[0] + (across - 1) / 2], [0, down, area[1] + (down - 1) / 2]])
+    flags = how | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(plane, to_plane, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
+def _store(channels: Sequence[Array], target: Target, out: Array) -> None:
     stand_in = _STAND_INS[out.itemsize]
-    tables, out = target.values.view(stand_in), out.view(stand_in)
-    if target.channels_first:
-        channels = cv2.split(picture)
-        for channel, table, plane in zip(channels[::-1] if reverse else channels, tables, out, strict=True):
-            cv2.LUT(channel, table, plane)
-    else:
-        picture = cv2.cvtColor(picture, cv2.COLOR_BGR2RGB) if reverse else picture
-        cv2.LUT(picture, np.ascontiguousarray(tables.T[None]), out)
+    if not target.channels_first:
+        table = np.ascontiguousarray(target.values.T[None])
+        cv2.LUT(cv2.merge(channels), table.view(stand_in), out.view(stand_in))
+        return
+    for channel, table, plane in zip(channels, target.values, out, strict=True):
+        if target.dtype == "float32":
+            # The table is a straight line, and computing that is three times as fast as looking it up.
+            start, end = float(table[0]), float(table[255])
+            cv2.addWeighted(channel, (end - start) / 255, channel, 0, start, plane, cv2.CV_32F)
+        else:
+            cv2.LUT(channel, table.view(stand_in), plane.view(stand_in))
