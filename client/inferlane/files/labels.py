@@ -25,6 +25,8 @@ def read_labels(path: str | os.PathLike[str]) -> dict[int, str]:
         raise SetupError(f"cannot read labels {file}: {error.strerror}") from None
     except UnicodeError:
         raise SetupError(f"labels {file} are not UTF-8 text; save them as UTF-8") from None
+    except json.JSONDecodeError as error:
+        raise SetupError(f"labels {file} are not valid JSON: {error}") from None
     except ValueError as error:
         raise SetupError(f"cannot read labels {file}: {error}") from None
     if not labels:
@@ -33,7 +35,7 @@ def read_labels(path: str | os.PathLike[str]) -> dict[int, str]:
 
 
 def _from_lines(text: str) -> dict[int, str]:
-    lines = [line.strip() for line in text.rstrip().split("\n")] if text.strip() else []
+    lines = [" ".join(line.split()) for line in text.rstrip().split("\n")] if text.strip() else []
     matches = [_NUMBERED.fullmatch(line) for line in lines if line]
     numbered = [(int(found[1]), found[2]) for found in matches if found]
     indices = [index for index, _ in numbered]

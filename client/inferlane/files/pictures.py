@@ -58,6 +58,8 @@ def read_yuv(
 def read_video(path: Path) -> Iterator[Frame]:
     with vision_extra("reading video"):
         import av
+    if not path.stat().st_size:
+        raise ValueError("the video file is empty")
     try:
         # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it elsewhere.
         with path.open("rb") as file, av.open(file, "r", options={"protocol_whitelist": "none"}) as container:
