@@ -1,0 +1,43 @@
+"""Frames through packing and preparation, with no service in between."""
+
+import io
+
+import numpy as np
+
+from inferlane.packing import pack_value
+from inferlane_schemas.config import ImageConfig
+from inferlane_schemas.messages import Port
+from inferlane_worker.images import ImagePlan
+
+OWN_SIZE = ("N", "H", "W", 3)
+
+
+def planned(value, shape=OWN_SIZE, dtype="uint8", **config):
+    port = Port("x", dtype, shape)
+    spec, payload = pack_value("x", value, port)
+    return ImagePlan(port, ImageConfig(**config) if config else None, spec), payload
+
+
+def prepared(value, shape=OWN_SIZE, dtype="uint8", **config):
+    """By default, each row's RGB pixels as they are."""
+    plan, payload = planned(value, shape, dtype, **config)
+    out = np.full(plan.shape_of(payload), 77, plan.dtype)
+    plan.write(payload, out)
+    return out
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng(seed).integers(0, 256, shape, np.uint8)
+
+
+def distance(a, b):
+    """The largest difference, in levels."""
+    assert a.shape == b.shape
+    return np.abs(a.astype(float) - b).max()
+
+
+def saved(image, format, **options):
+    """A Pillow image as a file's bytes."""
+    file = io.BytesIO()
+    image.save(file, format, **options)
+    return file.getvalue()
