@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 
-from inferlane_schemas.errors import SetupError
+from inferlane_schemas.errors import SetupError, printable
+from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, TensorProto
 
 _LFS_POINTER = b"version https://git-lfs"
 _OTHER_FORMATS = (
@@ -22,50 +22,54 @@ _OTHER_FORMATS = (
 )
 
 
+# External tensors up to this size move into the graph, where the verdict can read them.
+_INLINE_BYTES = 256 << 10
+
+
 @dataclass(frozen=True)
 class Source:
-    """A model's bytes, and the weight files that the runtime will read by itself."""
+    """A model's files, read once.
+
+    The runtime would map external weights, and overwriting such a file would then change the answers of
+    the running model, or kill it. So it is given their bytes instead.
+    """
 
     data: bytes
+    # By the name that the graph has for each file.
+    weights: dict[str, bytes]
     version: str
-    weight_files: dict[Path, tuple[int, ...]]
-
-    def check_unchanged(self) -> None:
-        """After loading: the version must name the weights that were really read."""
-        for path, stamp in self.weight_files.items():
-            if _stamp(path) != stamp:
-                raise SetupError(f"{path} changed while it was being loaded; wait until the copy has ended")
 
 
 def read_model(path: Path) -> tuple[Source, ModelProto]:
     data = _read(path)
     proto = _parse(path, data)
     digest = hashlib.sha256(data)
-    stamps = {}
-    for file, needed in _weight_files(path, proto).items():
-        if not file.resolve().is_relative_to(path.parent.resolve()) and not path.is_symlink():
-            raise SetupError(f"{path} keeps weights in {file}, outside its folder; copy them beside it")
-        stamps[file] = _stamp(file)
-        try:
-            if not file.is_file():
-                raise SetupError(f"{path} keeps its weights in {file}, which is missing; copy that file too")
-            with file.open("rb") as stream:
-                _check_not_pointer(file, stream.peek(len(_LFS_POINTER)))
-                if (size := file.stat().st_size) < needed:
-                    raise SetupError(f"{file} has {size} bytes but the model needs {needed}; copy it again")
-                digest.update(hashlib.file_digest(stream, "sha256").digest())
-        except OSError as error:
-            raise SetupError(f"cannot read {file}: {error.strerror}; check its permissions") from None
-    return Source(data, digest.hexdigest()[:12], stamps), proto
+    weights: dict[str, bytes] = {}
+    for tensor, nested in (external := _external_tensors(proto)):
+        location, start, stop = _place(tensor)
+        if location not in weights:
+            weights[location] = _read_weights(path, location)
+            digest.update(weights[location])
+        content = memoryview(weights[location])
+        if len(content) < (needed := stop or start):
+            file = path.parent / location
+            raise SetupError(f"{file} has {len(content)} bytes but the model needs {needed}; copy it again")
+        # The runtime takes weights from memory only for the main graph's initializers.
+        if nested or len(content[start:stop]) <= _INLINE_BYTES:
+            tensor.raw_data = bytes(content[start:stop])
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+    return Source(proto.SerializeToString() if external else data, weights, digest.hexdigest()[:12]), proto
 
 
 def model_files(path: Path) -> list[Path]:
     """The model file and its external weight files; only the first if it cannot be read."""
     try:
         data = _read(path)
-        return [path, *(_weight_files(path, _parse(path, data)) if b"\n\x08location" in data else ())]
+        external = _external_tensors(_parse(path, data)) if b"\n\x08location" in data else []
     except SetupError:
         return [path]
+    return [path, *sorted({path.parent / _place(tensor)[0] for tensor, _ in external})]
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:
@@ -79,14 +83,6 @@ def all_nodes(proto: ModelProto) -> Iterator[NodeProto]:
         yield (node := pending.pop())
         for graph in subgraphs(node):
             pending += graph.node
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _read(path: Path) -> bytes:
@@ -130,17 +126,34 @@ def _parse(path: Path, data: bytes) -> ModelProto:
     raise SetupError(f"{path} is not an ONNX model, or is corrupt or partly copied; copy or export it again")
 
 
-def _weight_files(path: Path, proto: ModelProto) -> dict[Path, int]:
-    """Each external file, and the least size that it must have."""
-    tensors = list(proto.graph.initializer)
+def _external_tensors(proto: ModelProto) -> list[tuple[TensorProto, bool]]:
+    """Each tensor that is stored in another file, and whether it lies inside a node."""
+    tensors = [(tensor, False) for tensor in proto.graph.initializer]
     for node in all_nodes(proto):
-        tensors += [attribute.t for attribute in node.attribute if attribute.type == attribute.TENSOR]
-        tensors += [tensor for graph in subgraphs(node) for tensor in graph.initializer]
-    files: dict[Path, int] = {}
-    for tensor in tensors:
-        if tensor.data_location == TensorProto.EXTERNAL:
-            place = {entry.key: entry.value for entry in tensor.external_data}
-            file = path.parent / str(place.get("location", "")).replace("\0", "")
-            end = sum(int(place[key]) for key in ("offset", "length") if place.get(key, "").isdecimal())
-            files[file] = max(files.get(file, 0), end)
-    return dict(sorted(files.items()))
+        tensors += [(attribute.t, True) for attribute in node.attribute if attribute.type == attribute.TENSOR]
+        tensors += [(tensor, True) for graph in subgraphs(node) for tensor in graph.initializer]
+    return [(tensor, nested) for tensor, nested in tensors if tensor.data_location == TensorProto.EXTERNAL]
+
+
+def _place(tensor: TensorProto) -> tuple[str, int, int | None]:
+    """The file that holds a tensor, and where in it the tensor starts and stops."""
+    entries = {entry.key: str(entry.value) for entry in tensor.external_data}
+    start, length = (
+        int(text) if (text := entries.get(key, "")).isdecimal() else None for key in ("offset", "length")
+    )
+    stop = None if length is None else (start or 0) + length
+    return printable(entries.get("location", "")), start or 0, stop
+
+
+def _read_weights(path: Path, location: str) -> bytes:
+    file = path.parent / location
+    # Download caches link both the model and its weights into one other folder.
+    if not any(
+        file.resolve().is_relative_to(home) for home in (path.parent.resolve(), path.resolve().parent)
+    ):
+        raise SetupError(f"{path} keeps its weights in {file}, outside its folder; copy them beside it")
+    if not file.is_file():
+        raise SetupError(f"{path} keeps its weights in {file}, which is missing; copy that file too")
+    content = _read(file)
+    _check_not_pointer(file, content)
+    return content

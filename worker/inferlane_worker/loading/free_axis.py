@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper
-
 from inferlane_schemas.messages import Port
 from inferlane_worker.loading.files import subgraphs
+from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, make_node
 from inferlane_worker.loading.rows.trace import trace
 from inferlane_worker.loading.rows.values import Edit
 from inferlane_worker.model import Verdict
@@ -51,15 +50,13 @@ class _Editor:
         for place, added in reversed(inserts):
             graph.node.insert(place, added)
 
-    def _node(self, operator: str, *inputs: str, **attributes: object) -> str:
+    def _node(self, operator: str, *inputs: str, **attributes: int | Sequence[int]) -> str:
         name = f"{_PREFIX}{next(self.serial)}"
-        node = helper.make_node(operator, inputs, [name], name)
-        node.attribute.extend(helper.make_attribute(key, value) for key, value in attributes.items())
-        self.added.append(node)
+        self.added.append(make_node(operator, inputs, name, **attributes))
         return name
 
     def _integers(self, values: Sequence[int]) -> str:
-        return self._node("Constant", value=helper.make_tensor("", TensorProto.INT64, [len(values)], values))
+        return self._node("Constant", value=values)
 
     def _rows_at(self, edit: Edit) -> str:
         """A vector of ones, but for the number of rows at the edit's index."""

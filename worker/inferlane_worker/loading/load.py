@@ -55,7 +55,7 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     # Only a batched model's first axis has a limit.
     bounded = plan.verdict.row_inputs if config.batching != "off" else ()
     few_shapes = all(_is_fixed(port, skip=port.name in bounded) for port in plan.inputs)
-    session = open_session(plan.data, config.path, providers, threads, few_shapes)
+    session = open_session(plan.source, config.path, providers, threads, few_shapes)
     outputs = output_ports(plan.outputs, session.get_outputs())
     run = _serving_run(session, plan, outputs, device, providers, few_shapes)
     trial = limited_run(session, min(config.run_timeout_s, _LOOP_LIMIT_S)) if plan.has_loops else run
@@ -64,12 +64,11 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     prober = Prober(trial, plan.verdict, [port.name for port in outputs], tolerance)
     samples, trials = _samples(trial, plan, config)
     if plan.exported:
-        data, rows = plan.exported
+        original, rows = plan.exported
         _check_freed(
-            prober, plain_run(open_session(data, config.path, providers, threads, False)), rows, trials
+            prober, plain_run(open_session(original, config.path, providers, threads, False)), rows, trials
         )
     verdict = _confirmed(plan, config, prober, trials)
-    plan.source.check_unchanged()
     return Model(
         name=name,
         config=config,
@@ -121,8 +120,8 @@ def _elements(sample: Sample) -> int:
 
 
 def _is_small(plan: Plan, sample: Sample) -> bool:
-    light = len(plan.data) <= _THOROUGH_MODEL_BYTES and not plan.source.weight_files
-    return light and _elements(sample) <= _THOROUGH_ROW_ELEMENTS
+    size = sum(map(len, (plan.source.data, *plan.source.weights.values())))
+    return size <= _THOROUGH_MODEL_BYTES and _elements(sample) <= _THOROUGH_ROW_ELEMENTS
 
 
 def _check_freed(prober: Prober, exported: Run, rows: int, trials: Sequence[Sample]) -> None:

@@ -1,8 +1,6 @@
 """Everything that needs the parsed graph, so that it can be let go before the runtime loads the model."""
 
-from dataclasses import dataclass
-
-from onnx import ModelProto, inliner
+from dataclasses import dataclass, replace
 
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
@@ -10,6 +8,7 @@ from inferlane_schemas.messages import Port
 from inferlane_worker.loading.files import Source, all_nodes, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
 from inferlane_worker.loading.ports import declared_outputs, input_ports
+from inferlane_worker.loading.protos import ModelProto
 from inferlane_worker.loading.verdict import judge
 from inferlane_worker.loading.zipmap import remove_zipmaps
 from inferlane_worker.model import Verdict
@@ -18,21 +17,21 @@ from inferlane_worker.signature import spatial_axes
 
 @dataclass(frozen=True)
 class Plan:
+    # With the graph as it will be served.
     source: Source
-    # The graph to serve.
-    data: bytes
     inputs: tuple[Port, ...]
     outputs: dict[str, Port]
     # From the graph alone, whatever `batching` says if the axis was freed.
     verdict: Verdict
     has_loops: bool
     # With `free_batch_axis`: the graph as it was exported, and its number of rows.
-    exported: tuple[bytes, int] | None = None
+    exported: tuple[Source, int] | None = None
 
 
 def make_plan(config: ModelConfig) -> Plan:
     source, proto = read_model(config.path)
-    data = proto.SerializeToString() if remove_zipmaps(proto) else source.data
+    if remove_zipmaps(proto):
+        source = replace(source, data=proto.SerializeToString())
     inputs, outputs = input_ports(proto), declared_outputs(proto)
     if config.sizes and not any(map(spatial_axes, inputs)):
         raise SetupError("sizes is set, but no input has a free height and width; remove sizes")
@@ -44,13 +43,14 @@ def make_plan(config: ModelConfig) -> Plan:
         if config.free_batch_axis and not _is_free(inputs, judged):
             if not judged.fixed_rows:
                 raise SetupError(f"its batch axis cannot be freed: {judged.reason}; remove free_batch_axis")
-            exported = (data, judged.fixed_rows)
+            exported = (source, judged.fixed_rows)
             free_batch_axis(proto, inputs, judged)
-            data, inputs, outputs = proto.SerializeToString(), input_ports(proto), declared_outputs(proto)
+            source = replace(source, data=proto.SerializeToString())
+            inputs, outputs = input_ports(proto), declared_outputs(proto)
             reason = judged.reason.replace("; exported for", "; freed from")
-            judged = Verdict(True, reason, judged.row_inputs, judged.row_outputs)
+            judged = replace(judged, reason=reason, fixed_rows=None)
         verdict = judged
-    return Plan(source, data, inputs, outputs, verdict, has_loops, exported)
+    return Plan(source, inputs, outputs, verdict, has_loops, exported)
 
 
 def _is_free(inputs: tuple[Port, ...], verdict: Verdict) -> bool:
@@ -63,6 +63,9 @@ def _is_free(inputs: tuple[Port, ...], verdict: Verdict) -> bool:
 def _inlined(proto: ModelProto) -> ModelProto:
     if not proto.functions:
         return proto
+    # Slow to import, and few models have functions.
+    from onnx import inliner
+
     try:
         return inliner.inline_local_functions(proto)
     except Exception:

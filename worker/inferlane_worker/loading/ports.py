@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import ModelProto, TensorProto, ValueInfoProto
-
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.layout import ITEM_BYTES, STRING
 from inferlane_schemas.messages import Port
+from inferlane_worker.loading.protos import ModelProto, TensorProto, ValueInfoProto
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 _CONTAINERS = {

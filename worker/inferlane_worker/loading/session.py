@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import onnxruntime
-from onnx import TensorProto, helper
 
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.tensors import Array
 from inferlane_worker.devices import CPU, CUDA, TENSORRT, Device
+from inferlane_worker.loading.files import Source
+from inferlane_worker.loading.protos import ModelProto, declare_floats, make_node
 from inferlane_worker.loading.providers import Configured, DeviceError, Providers, providers_for
 from inferlane_worker.model import RunError
 
@@ -53,22 +54,31 @@ def choose_device(
 def _try_device(device: Device, providers: Providers) -> None:
     if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "device", [x], [y])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8)
+    model = ModelProto(ir_version=8)
+    model.opset_import.add(domain="", version=13)
+    model.graph.name = "device"
+    model.graph.node.append(make_node("Relu", ["x"], "y"))
+    for value in (model.graph.input.add(name="x"), model.graph.output.add(name="y")):
+        declare_floats(value, [1, 4])
     try:
         _create(model.SerializeToString(), _options(1), providers)
     except Exception as error:
         raise DeviceError(device, reason(error).rstrip(".")) from None
 
 
-def open_session(data: bytes, path: Path, providers: Providers, threads: int, fixed_shapes: bool) -> Any:
+def open_session(source: Source, path: Path, providers: Providers, threads: int, few_shapes: bool) -> Any:
     options = _options(threads)
+    # Older releases can only map the files.
+    if source.weights and hasattr(options, "add_external_initializers_from_files_in_memory"):
+        contents = list(source.weights.values())
+        options.add_external_initializers_from_files_in_memory(
+            list(source.weights), contents, list(map(len, contents))
+        )
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     # The runtime keeps a memory plan for every shape it has seen, for ever.
-    options.enable_mem_pattern = fixed_shapes
+    options.enable_mem_pattern = few_shapes
     try:
-        return _create(data, options, providers)
+        return _create(source.data, options, providers)
     except Exception as error:
         text = reason(error).rstrip(".")
         too_new = "IR version" in text or "opset" in text.lower()

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnx import ModelProto
-
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.messages import Port
+from inferlane_worker.loading.protos import ModelProto
 from inferlane_worker.loading.rows.sizes import N
 from inferlane_worker.loading.rows.trace import trace
 from inferlane_worker.loading.rows.values import Value

@@ -1,6 +1,6 @@
 """Turns scikit-learn's list of {class: probability} maps back into the tensor it was made from."""
 
-from onnx import ModelProto, TensorProto, helper
+from inferlane_worker.loading.protos import ModelProto, declare_floats
 
 
 def remove_zipmaps(proto: ModelProto) -> bool:
@@ -20,11 +20,12 @@ def remove_zipmaps(proto: ModelProto) -> bool:
         if not only_renamed:
             continue
         classes = sum(len(attribute.ints) + len(attribute.strings) for attribute in node.attribute)
-        node.CopyFrom(helper.make_node("Identity", node.input, node.output, node.name))
+        node.op_type, node.domain = "Identity", ""
+        node.ClearField("attribute")
         for value in (*graph.value_info, *outputs.values()):
             if value.name in names:
-                value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, ["N", classes]))
+                declare_floats(value, ["N", classes])
         changed = True
     if changed and not any(entry.domain in ("", "ai.onnx") for entry in proto.opset_import):
-        proto.opset_import.append(helper.make_opsetid("", 9))
+        proto.opset_import.add(domain="", version=9)
     return changed

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto
 
 from inferlane_schemas.tensors import Array
+from inferlane_worker.loading.protos import TensorProto
 from inferlane_worker.loading.rows.sizes import (
     Item,
     Product,
@@ -24,6 +24,7 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "Sub": operator.sub,
     "Mul": operator.mul,
     "Div": lambda a, b: abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1),
+    "Mod": operator.mod,
     "Neg": operator.neg,
     "Abs": abs,
     "Min": lambda *items: min(items),
@@ -35,7 +36,7 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "And": operator.and_,
     "Or": operator.or_,
 }
-_ELEMENTWISE = {*_ON_INTEGERS, "Where", "Cast", "Floor", "Ceil", "Round", "Sqrt", "Pow", "Mod", "Reciprocal"}
+_ELEMENTWISE = {*_ON_INTEGERS, "Where", "Cast", "Floor", "Ceil", "Round", "Sqrt", "Pow", "Reciprocal"}
 
 
 def evaluate(step: Step) -> list[Value] | None:
@@ -112,6 +113,8 @@ def _element(step: Step, items: tuple[Item, ...]) -> Item:
         return _cast(items[0], step.attribute("to"))
     if name == "Where" and isinstance(items[0], int):
         return items[1] if items[0] else items[2]
+    if step.attribute("fmod"):
+        return _unknown(items)
     if name in _ON_INTEGERS and all(isinstance(item, int) for item in items):
         result = int(_ON_INTEGERS[name](*items))
         # Beyond this the answer depends on the integer type, which is not followed.

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from onnx import GraphProto
-
+from inferlane_worker.loading.protos import GraphProto
 from inferlane_worker.loading.rows.sizes import Size, fresh
 from inferlane_worker.loading.rows.values import COUNTS, UNFOLLOWED, Doubt, Step, Value, other_axes
 

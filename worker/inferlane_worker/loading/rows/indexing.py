@@ -51,6 +51,18 @@ def _scatter_elements(step: Step) -> Value:
     return data.reshaped(data.dims)
 
 
+def _scatter_nd(step: Step) -> Value:
+    step.rows_only_in(0, 2)
+    data, (*places, depth) = step[0], step[1].dims
+    if data.axis is not None:
+        if not isinstance(depth, int) or data.axis < depth:
+            raise Doubt("writes to rows by their place in the batch")
+        step.aligned(2, len(places) + data.axis - depth, data)
+    elif step[2].axis is not None:
+        raise Doubt(ACROSS)
+    return data.reshaped(data.dims)
+
+
 def _one_hot(step: Step) -> Value:
     step.rows_only_in(0)
     shape, [depth] = list(step[0].dims), step.vector(1) or []
@@ -63,5 +75,6 @@ RULES: Rules = {
     "GatherElements": Rule(_gather_elements),
     "GatherND": Rule(_gather_nd),
     **named("Scatter ScatterElements", Rule(_scatter_elements)),
+    "ScatterND": Rule(_scatter_nd),
     "OneHot": Rule(_one_hot),
 }

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from inferlane_worker.loading.rows.algebra import MICROSOFT, unchanged
-from inferlane_worker.loading.rows.inference import inferred_shapes
 from inferlane_worker.loading.rows.layout import regrouped
-from inferlane_worker.loading.rows.sizes import Size, fresh, product
+from inferlane_worker.loading.rows.sizes import Size, fresh, product, quotient
 from inferlane_worker.loading.rows.values import (
     ACROSS,
     Doubt,
@@ -20,7 +19,7 @@ from inferlane_worker.loading.rows.values import (
 ML = "ai.onnx.ml"
 
 
-def _leading(step: Step, positions: Sequence[int] = (0,)) -> Value:
+def leading(step: Step, positions: Sequence[int] = (0,)) -> Value:
     """Check that these inputs have rows first, and no others any. Returns the first of them."""
     step.rows_only_in(*positions)
     like = step.first_with_rows(positions)
@@ -31,19 +30,8 @@ def _leading(step: Step, positions: Sequence[int] = (0,)) -> Value:
     return values[0]
 
 
-def _per_row(*positions: int) -> Rule:
-    """A layer whose first output has rows first, and the rank of its first input unless ONNX knows better."""
-
-    def apply(step: Step) -> Value:
-        source = _leading(step, positions)
-        rest = (inferred_shapes(step)[0] or [fresh() for _ in source.dims])[1:]
-        return source.reshaped([source.dims[0], *rest])
-
-    return Rule(apply)
-
-
 def _same_shape(step: Step) -> Value:
-    source = _leading(step)
+    source = leading(step)
     return source.reshaped(source.dims)
 
 
@@ -85,20 +73,25 @@ def _optional_rows(step: Step, position: int, rank: int) -> list[int]:
 
 
 def _attention(step: Step) -> list[Value]:
-    query = _leading(step, [0, 1, 2, *_optional_rows(step, 3, 4), 4, 5, 6])
+    query = leading(step, [0, 1, 2, *_optional_rows(step, 3, 4), 4, 5, 6])
     cache = [query.reshaped([query.dims[0], fresh(), fresh(), fresh()]) for _ in range(3)]
-    inferred = inferred_shapes(step)[0]
-    return [query.with_size(len(query.dims) - 1, inferred[-1] if inferred else fresh()), *cache]
+    width = step[2].dims[-1]
+    if len(query.dims) == 3:
+        width = (
+            quotient(product([width, step.attribute("q_num_heads")]), step.attribute("kv_num_heads"))
+            or fresh()
+        )
+    return [query.with_size(len(query.dims) - 1, width), *cache]
 
 
 def _rotary_embedding(step: Step) -> Value:
-    source = _leading(step, [0, 3] if step.get(3) else [0, 1, 2])
+    source = leading(step, [0, 3] if step.get(3) else [0, 1, 2])
     return source.reshaped(source.dims)
 
 
 def _fused_attention(step: Step) -> Value:
     # A vector of lengths has other layouts, in which it holds several numbers for each row.
-    source = _leading(step, [0, 3, *_optional_rows(step, 5, 4)])
+    source = leading(step, [0, 3, *_optional_rows(step, 5, 4)])
     if step.get(4):
         raise Doubt("keeps a cache in a layout that is not followed")
     widths, packed = step.attribute("qkv_hidden_sizes"), step[1].dims[-1]
@@ -106,7 +99,7 @@ def _fused_attention(step: Step) -> Value:
 
 
 def _multi_head_attention(step: Step) -> Value:
-    query = _leading(step, [0, 1, 2, 4, *_optional_rows(step, 5, 4), 6, 7])
+    query = leading(step, [0, 1, 2, 4, *_optional_rows(step, 5, 4), 6, 7])
     if step.get(8) or step.get(9):
         raise Doubt("keeps a cache in a layout that is not followed")
     value = step.get(2)
@@ -114,19 +107,19 @@ def _multi_head_attention(step: Step) -> Value:
 
 
 def _skip_normalization(step: Step) -> list[Value]:
-    source = _leading(step, [0, *_optional_rows(step, 1, len(step[0].dims))])
+    source = leading(step, [0, *_optional_rows(step, 1, len(step[0].dims))])
     result, statistics = source.reshaped(source.dims), source.with_size(len(source.dims) - 1, 1)
     return [result, statistics, statistics, result]
 
 
 def _embed_normalization(step: Step) -> list[Value]:
-    ids = _leading(step, [0, 1, 7, *_optional_rows(step, 8, 2)])
+    ids = leading(step, [0, 1, 7, *_optional_rows(step, 8, 2)])
     result = ids.reshaped([*ids.dims, step[2].dims[1]])
     return [result, ids.reshaped(ids.dims[:1]), result]
 
 
 def _table(step: Step, columns: Size) -> Value:
-    source = _leading(step)
+    source = leading(step)
     return source.reshaped([source.dims[0], columns])
 
 
@@ -164,19 +157,11 @@ def _feature_extractor(step: Step) -> Value:
 
 
 def _feature_vectorizer(step: Step) -> Value:
-    source = _leading(step, step.given())
+    source = leading(step, step.given())
     return source.reshaped([source.dims[0], sum(step.attribute("inputdimensions"))])
 
 
 RULES: Rules = {
-    **named(
-        """AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
-        GlobalMaxPool LpPool MaxPool QLinearConv SpaceToDepth""",
-        _per_row(0),
-    ),
-    **named("FusedConv QLinearAveragePool QLinearGlobalAveragePool", _per_row(0), MICROSOFT),
-    "GridSample": _per_row(0, 1),
-    "DeformConv": _per_row(0, 2, 4),
     **named("GroupNormalization InstanceNormalization LRN", Rule(_same_shape)),
     "BatchNormalization": Rule(_batch_normalization),
     "DFT": Rule(_fourier),

@@ -113,9 +113,9 @@ def _squeeze(step: Step) -> Value:
     step.rows_only_in(0)
     source = step[0]
     if not (axes := step.integers(1, "axes")):
-        if source.axis is not None and (step.fixed_rows or 1) == 1:
+        if source.axis is not None:
             raise Doubt("removes the row axis when there is one row")
-        if not all(isinstance(size, int) or counts_rows(size) for size in source.dims):
+        if not all(isinstance(size, int) for size in source.dims):
             raise Doubt(UNFOLLOWED)
         axes = [axis for axis, size in enumerate(source.dims) if size == 1]
     gone = other_axes(source, axes)
@@ -230,7 +230,7 @@ def _expand(step: Step) -> Value:
                 raise Doubt(ACROSS)
             step.note_size(1, axis - rank + len(target), len(target))
         elif counts_rows(new) and old not in (1, new):
-            raise Doubt(COUNTS)
+            old = step.aligned(0, axis - rank + len(source.dims), Value((new,))).dims[axis - rank]
         shape.append(old if counts_rows(old) else broadcast(old, new))
     return Value(
         tuple(shape), source.outer, repeated=frozenset(i for i, size in enumerate(have) if size == 1)

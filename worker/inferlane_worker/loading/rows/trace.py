@@ -1,25 +1,35 @@
 """Walks a graph, applying each operator's rule."""
 
+import contextlib
 from collections import ChainMap
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper, numpy_helper
 
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.messages import Port
 from inferlane_worker.loading.files import subgraphs
-from inferlane_worker.loading.rows import algebra, control, indexing, layers, layout
+from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, attribute_value
+from inferlane_worker.loading.rows import algebra, control, images, indexing, layers, layout
 from inferlane_worker.loading.rows.arithmetic import evaluate
-from inferlane_worker.loading.rows.inference import inferred_shapes
 from inferlane_worker.loading.rows.sizes import N, Size, fresh
-from inferlane_worker.loading.rows.values import COUNTS, UNFOLLOWED, Doubt, Edit, Step, Value, of_constant
+from inferlane_worker.loading.rows.values import (
+    COUNTS,
+    MAX_ITEMS,
+    UNFOLLOWED,
+    Doubt,
+    Edit,
+    Step,
+    Value,
+    of_constant,
+    of_items,
+)
 
 Scope = ChainMap[str, Value]
 
-_RULES = algebra.RULES | indexing.RULES | layers.RULES | layout.RULES
+_RULES = algebra.RULES | images.RULES | indexing.RULES | layers.RULES | layout.RULES
 _RANDOM = {
     "Bernoulli",
     "Multinomial",
@@ -141,14 +151,11 @@ class _Tracer:
 
 def _on_shared(operator: str, step: Step) -> list[Value]:
     """Whatever a deterministic operator makes of shared inputs is shared; only its shape is in question."""
-    try:
+    values: list[Value] = []
+    with contextlib.suppress(Doubt, *_MALFORMED):
         result = _RULES[operator].apply(step)
         values = [result] if isinstance(result, Value) else list(result)
-        if len(values) >= len(step.node.output):
-            return values
-    except (Doubt, *_MALFORMED):
-        pass
-    return [Value(shape) for shape in inferred_shapes(step)]
+    return [*values, *[Value()] * len(step.node.output)]
 
 
 def _look_up(scope: Scope, name: str) -> Value:
@@ -157,16 +164,13 @@ def _look_up(scope: Scope, name: str) -> Value:
 
 def _constant(node: NodeProto) -> Value:
     [attribute] = node.attribute
-    value = helper.get_attribute_value(attribute)
+    value = attribute_value(attribute)
     if attribute.name == "value":
         return of_constant(value)
     if attribute.name == "sparse_value":
         return Value(tuple(value.dims))
-    if "string" in attribute.name:
-        return Value(np.shape(value))
-    return of_constant(
-        numpy_helper.from_array(np.array(value, np.int64 if "int" in attribute.name else np.float32))
-    )
+    followed = "string" not in attribute.name and np.size(value) <= MAX_ITEMS
+    return of_items(value) if followed else Value(np.shape(value))
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:

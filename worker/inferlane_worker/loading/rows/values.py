@@ -7,9 +7,9 @@ from math import prod
 from typing import Any, Literal
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from inferlane_schemas.tensors import Array
+from inferlane_worker.loading.protos import NodeProto, TensorProto, attribute_value, tensor_content
 from inferlane_worker.loading.rows.sizes import (
     Item,
     N,
@@ -101,10 +101,8 @@ class Value:
     def repeats_along(self, axis: int) -> bool:
         if axis in self.repeated:
             return True
-        if self.constant is None or self.constant.data_location == TensorProto.EXTERNAL:
-            return False
-        array = numpy_helper.to_array(self.constant)
-        return bool((array == array.take([0], axis)).all())
+        array = None if self.constant is None else tensor_content(self.constant)
+        return array is not None and bool((array == array.take([0], axis)).all())
 
 
 def of_items(items: object) -> Value:
@@ -114,11 +112,8 @@ def of_items(items: object) -> Value:
 
 def of_constant(tensor: TensorProto) -> Value:
     shape = tuple(tensor.dims)
-    items = None
-    if prod(shape) <= _ITEM_LIMITS.get(tensor.data_type, -1) and tensor.data_location != TensorProto.EXTERNAL:
-        array = numpy_helper.to_array(tensor)
-        items = (array.astype(int) if array.dtype == bool else array).astype(object)
-    return Value(shape, items=items, constant=tensor)
+    array = tensor_content(tensor) if prod(shape) <= _ITEM_LIMITS.get(tensor.data_type, -1) else None
+    return Value(shape, items=None if array is None else array.astype(object), constant=tensor)
 
 
 @dataclass(frozen=True)
@@ -159,7 +154,7 @@ class Step:
     def attribute(self, name: str, default: Any = None) -> Any:
         for attribute in self.node.attribute:
             if attribute.name == name:
-                return helper.get_attribute_value(attribute)
+                return attribute_value(attribute)
         return default
 
     def vector(self, position: int, attribute: str = "") -> list[Item] | None:

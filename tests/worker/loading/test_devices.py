@@ -1,0 +1,147 @@
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import onnxruntime
+import pytest
+
+from inferlane_schemas.errors import SetupError
+from inferlane_worker import runtimes
+from inferlane_worker.devices import CPU, CUDA, TENSORRT, is_cpu, parse_devices, pinned_cpus, usable_cpus
+from inferlane_worker.loading.providers import providers_for
+from tests.support.graphs import load, mlp
+
+ALLOWED = sorted(os.sched_getaffinity(0))
+without_cuda = pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="CUDA is installed")
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", f"import json, os, sys\nfrom inferlane_worker.devices import *\n{code}"]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment))
+
+
+def test_devices_are_parsed():
+    first, second, third = parse_devices(
+        "cuda:1,gpu_mem_limit=5 | openvino:HETERO:GPU,CPU,precision=FP16|cpu:0-2,5"
+    )
+    assert (first.label, first.which, first.options) == ("cuda:1", "1", {"gpu_mem_limit": "5"})
+    assert (second.which, second.options) == ("HETERO:GPU,CPU", {"precision": "FP16"})
+    assert third.cpus == {0, 1, 2, 5}
+    assert list(map(is_cpu, ["cpu", "CPUExecutionProvider", "openvino:CPU", "cuda:0|cpu"])) == [1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "text", ["", "cpu:", "cpu:3-1", "cpu:a", "cpu:0-99999999", "cuda:x", "cuda:-1", "gpu", "cpu|"]
+)
+def test_a_malformed_device_is_refused(text):
+    with pytest.raises(SetupError, match="device"):
+        is_cpu(text)
+
+
+def test_only_allowed_cpus_can_be_pinned():
+    assert pinned_cpus("cpu") is None
+    assert pinned_cpus(f"cpu:{ALLOWED[0]}") == {ALLOWED[0]}
+    with pytest.raises(SetupError, match="may not use CPU 8000"):
+        pinned_cpus("cpu:8000")
+
+
+@pytest.mark.parametrize(
+    ("group", "files", "expected"),
+    [
+        ("0::/", {"cpu.max": "max 100000"}, 8),
+        ("0::/a/b", {"a/cpu.max": "250000 100000", "a/b/cpu.max": "max 100000"}, 2),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("4:cpu,cpuacct:/host/x", {"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+    ],
+)
+def test_usable_cpus_honours_quotas(group, files, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+    for name, text in {
+        "proc/self/cgroup": group,
+        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert usable_cpus(tmp_path) == expected
+
+
+def test_a_prepared_process_is_pinned_and_starts_no_blas_threads():
+    report = python(
+        f"""prepare_process("cpu:{ALLOWED[-1]}")
+early = [name for name in ("numpy", "onnxruntime") if name in sys.modules]
+import numpy
+threads = len(os.listdir("/proc/self/task"))
+print(json.dumps([early, list(os.sched_getaffinity(0)), usable_cpus(), threads]))"""
+    )
+    assert report == [[], [ALLOWED[-1]], 1, 1]
+
+
+@without_cuda
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [
+        (
+            "cuda:0",
+            "no CUDAExecutionProvider; run `inferlane install-runtime cuda` to install onnxruntime-gpu",
+        ),
+        ("tensorrt:0", "install-runtime cuda"),
+        ("openvino:GPU", "install-runtime openvino"),
+        ("cdua:0|cpu", 'did you mean "cuda"'),
+        ("cuda:0|openvino:NPU", "cuda:0.*openvino:NPU"),
+    ],
+)
+def test_a_missing_device_stops_the_load(device, message, tmp_path, monkeypatch):
+    monkeypatch.setenv(runtimes.FOLDER_VARIABLE, str(tmp_path))
+    with pytest.raises(SetupError, match=message):
+        load(mlp(), tmp_path, device)
+
+
+@without_cuda
+def test_a_fallback_list_reports_the_device_in_use(tmp_path):
+    model = load(mlp(), tmp_path, "cuda:0|cpu")
+    assert (model.device, model.provider) == ("cpu", CPU)
+
+
+@without_cuda
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_is_listed_but_does_not_start_is_not_replaced_by_the_cpu(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    with pytest.raises(SetupError, match='device "cuda:0" is not available'):
+        load(mlp(), tmp_path, "cuda:0")
+
+
+def test_options_come_from_the_configuration_and_the_device(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
+    configured = {"tensorrt": {"trt_fp16_enable": True, "a": 1}, CUDA: {"use_tf32": False}}
+    chosen = dict(providers_for(parse_devices("tensorrt:1,a=2")[0], configured, 1))
+    assert list(chosen) == [TENSORRT, CUDA, CPU]
+    assert chosen[TENSORRT] == {"device_id": "1", "trt_fp16_enable": "True", "a": "2"}
+    assert chosen[CUDA].items() >= {"device_id": "1", "use_tf32": "0"}.items()
+    with pytest.raises(SetupError, match='did you mean "cuda"'):
+        providers_for(parse_devices("cpu")[0], {"cudda": {}}, 1)
+
+
+def test_a_runtime_is_installed_apart_and_used_only_by_its_devices(tmp_path, monkeypatch):
+    monkeypatch.setenv(runtimes.FOLDER_VARIABLE, str(tmp_path / "runtimes"))
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    with zipfile.ZipFile(wheel := tmp_path / "other-1-py3-none-any.whl", "w") as archive:
+        archive.writestr("onnxruntime/__init__.py", "__version__ = 'other'")
+        archive.writestr("other-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: other\nVersion: 1\n")
+        archive.writestr("other-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        archive.writestr("other-1.dist-info/RECORD", "")
+    folder = runtimes.install("cuda", str(wheel))
+    with pytest.raises(SetupError, match="gave no onnxruntime"):
+        runtimes.install("cuda", str(tmp_path / "absent.whl"))
+    assert list(folder.parent.iterdir()) == [folder]
+
+    code = "prepare_process({!r}); import onnxruntime; print(json.dumps(onnxruntime.__version__))"
+    assert python(code.format("tensorrt:0|cpu")) == "other"
+    assert python(code.format("cpu")) == onnxruntime.__version__
+
+
+def test_an_unknown_runtime_is_refused():
+    with pytest.raises(SetupError, match='did you mean "openvino"'):
+        runtimes.install("openvion")
