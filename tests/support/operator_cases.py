@@ -1,6 +1,8 @@
 """ONNX's own test cases, one for each use of each operator."""
 
 import functools
+import os
+import random
 import warnings
 from dataclasses import dataclass
 
@@ -85,3 +87,9 @@ def all_cases():
         )
         for test in sorted(tests, key=lambda test: test.name)
     ]
+
+
+def chosen_cases(count):
+    """A seeded sample, or every case under `make test-operators`."""
+    cases = all_cases()
+    return cases if os.environ.get("INFERLANE_ALL_OPERATORS") else random.Random(0).sample(cases, count)

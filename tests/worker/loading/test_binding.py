@@ -13,6 +13,7 @@ from inferlane_worker.loading import binding
 from inferlane_worker.loading.binding import BoundRun
 from inferlane_worker.model import RunError
 from tests.support.graphs import assert_same, bare, mlp, normal, parse, save
+from tests.support.real_models import runtime_environment
 
 ON_DEVICE = """
 import sys
@@ -79,8 +80,6 @@ def test_cuda_answers_as_the_cpu_does(tmp_path):
 @pytest.mark.external
 @pytest.mark.timeout(900)
 def test_openvino_answers_as_the_cpu_does(tmp_path):
-    from tests.support.real_models import runtime_environment
-
     save(mlp(), tmp_path)
     np.savez(tmp_path / "sent.npz", *INPUTS)
     options = {"env": runtime_environment("openvino"), "capture_output": True, "text": True}
@@ -91,3 +90,17 @@ def test_openvino_answers_as_the_cpu_does(tmp_path):
 
     absent = subprocess.run([sys.executable, "-c", ON_DEVICE, "openvino:GPU.9", tmp_path], **options)
     assert 'device "openvino:GPU.9" is not available' in absent.stderr
+
+
+@pytest.mark.external
+@pytest.mark.timeout(900)
+def test_a_model_that_openvino_leaves_to_the_cpu_needs_a_fallback(tmp_path):
+    save(parse("(float[N,8] x) => (float[N,8] y) { y = ai.onnx.ml.Normalizer(x) }"), tmp_path)
+    np.savez(tmp_path / "sent.npz", *INPUTS)
+    options = {"env": runtime_environment("openvino"), "capture_output": True, "text": True}
+    alone, with_cpu = (
+        subprocess.run([sys.executable, "-c", ON_DEVICE, device, tmp_path], **options)
+        for device in ("openvino:CPU", "openvino:CPU|cpu")
+    )
+    assert "OpenVINOExecutionProvider runs none of its operators" in alone.stderr
+    assert with_cpu.stdout.split()[0] == "CPUExecutionProvider"

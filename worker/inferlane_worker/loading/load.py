@@ -16,11 +16,11 @@ from inferlane_worker.loading.files import model_files
 from inferlane_worker.loading.plan import Plan, make_plan
 from inferlane_worker.loading.ports import output_ports
 from inferlane_worker.loading.probes import Prober
-from inferlane_worker.loading.providers import Providers
+from inferlane_worker.loading.providers import DeviceError, Providers, providers_for
 from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.loading.session import (
     Run,
-    choose_device,
+    check_device,
     limited_run,
     open_session,
     plain_run,
@@ -41,13 +41,23 @@ _HOST_TOLERANCE, _ACCELERATOR_TOLERANCE = 1e-3, 2e-2
 
 def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Model:
     """Load, judge and try a model, or raise `SetupError` with the cause and the fix."""
-    chosen, providers = choose_device(parse_devices(device), config.provider_options, threads)
-    try:
-        return _load(name, config, chosen, providers, threads)
-    except SetupError as error:
-        raise SetupError(f"model {quoted(name)}: {error}") from None
-    finally:
-        _return_freed_memory()
+    failures = []
+    for choice in parse_devices(device):
+        providers = None
+        try:
+            providers = providers_for(choice, config.provider_options, threads)
+            check_device(choice, providers)
+            return _load(name, config, choice, providers, threads)
+        except DeviceError as error:
+            failures.append(str(error))
+        except SetupError as error:
+            # A misspelt device is a mistake, and no reason to fall back.
+            if providers is None:
+                raise
+            failures.append(f"model {quoted(name)}: {error}")
+        finally:
+            _return_freed_memory()
+    raise SetupError("; and ".join(dict.fromkeys(failures)))
 
 
 def _load(name: str, config: ModelConfig, device: Device, providers: Providers, threads: int) -> Model:

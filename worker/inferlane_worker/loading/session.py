@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from inferlane_schemas.tensors import Array
 from inferlane_worker.devices import CPU, CUDA, TENSORRT, Device
 from inferlane_worker.loading.files import Source
 from inferlane_worker.loading.protos import ModelProto, declare_floats, make_node
-from inferlane_worker.loading.providers import Configured, DeviceError, Providers, providers_for
+from inferlane_worker.loading.providers import DeviceError, Providers
 from inferlane_worker.model import RunError
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
@@ -33,25 +33,11 @@ def reason(error: Exception) -> str:
     return printable(" ".join(_NOISE.sub("", str(error)[:4000]).split()))[:1000]
 
 
-def choose_device(
-    devices: Sequence[Device], configured: Configured, threads: int
-) -> tuple[Device, Providers]:
-    """The first device that works. It is tried with a one-node model, so a model's fault is not its fault."""
+def check_device(device: Device, providers: Providers) -> None:
+    """Try a device with a one-node model, so that its faults are not taken for a model's."""
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
-    failures = []
-    for device in devices:
-        try:
-            providers = providers_for(device, configured, threads)
-            if providers[0][0] != CPU:
-                _try_device(device, providers)
-        except DeviceError as error:
-            failures.append(str(error))
-        else:
-            return device, providers
-    raise SetupError("; and ".join(failures))
-
-
-def _try_device(device: Device, providers: Providers) -> None:
+    if providers[0][0] == CPU:
+        return
     if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
     model = ModelProto(ir_version=8)
@@ -77,13 +63,24 @@ def open_session(source: Source, path: Path, providers: Providers, threads: int,
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     # The runtime keeps a memory plan for every shape it has seen, for ever.
     options.enable_mem_pattern = few_shapes
+    provider = providers[0][0]
+    if provider != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
-        return _create(source.data, options, providers)
+        session = _create(source.data, options, providers)
     except Exception as error:
         text = reason(error).rstrip(".")
         too_new = "IR version" in text or "opset" in text.lower()
         fix = "export it for an older opset, or upgrade onnxruntime" if too_new else "export the model again"
         raise SetupError(f"onnxruntime {onnxruntime.__version__} cannot load {path}: {text}; {fix}") from None
+    # Older releases cannot say where the nodes went.
+    if provider != CPU and hasattr(session, "get_provider_graph_assignment_info"):
+        placed = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        if placed == {CPU}:
+            raise SetupError(
+                f"{provider} runs none of its operators; put it on cpu, or add cpu as a fallback"
+            )
+    return session
 
 
 def _options(threads: int) -> Any:
