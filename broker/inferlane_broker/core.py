@@ -24,10 +24,11 @@ _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 
 class WorkerEvent(NamedTuple):
-    """A worker `joined`, `left` or was `lost`."""
+    """A worker `joined`, `left`, was `lost`, or fell `silent` and may still be running."""
 
     kind: str
     name: str
+    pid: int
     detail: str
 
 
@@ -141,16 +142,18 @@ class Broker:
 
     def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
         if peer not in self.dispatcher.workers:
-            self.events.append(WorkerEvent("joined", registration.name, registration.device))
+            self.events.append(
+                WorkerEvent("joined", registration.name, registration.pid, registration.device)
+            )
             silence_ms = self.config.client_timeout_s * 1000
             self._outbox.to_worker(
                 peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits)
             )
         self.dispatcher.register(peer, registration, now)
 
-    def _lose(self, worker: Worker, why: str, now: float) -> None:
-        kind = "left" if worker.leaving and not worker.holdings else "lost"
-        self.events.append(WorkerEvent(kind, worker.registration.name, why))
+    def _lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
+        kind = "left" if worker.leaving and not worker.holdings else kind
+        self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
         self.dispatcher.lose(worker, now)
 
     def on_unreachable(self, send: Send, now: float) -> None:
@@ -200,7 +203,7 @@ class Broker:
             if stalled:
                 worker.heard = now
             if now - worker.heard > self.config.worker_timeout_s:
-                self._lose(worker, f"it was silent for {self.config.worker_timeout_s:g} s", now)
+                self._lose(worker, f"it was silent for {self.config.worker_timeout_s:g} s", now, "silent")
                 self._outbox.to_worker(worker.peer, m.Reset())
             elif worker.holdings or now - worker.told >= self._worker_beat_s * 0.9:
                 worker.told = now

@@ -112,7 +112,7 @@ class BrokerServer:
 
 def _log_event(event: WorkerEvent) -> None:
     name, detail = quoted(event.name), printable(event.detail)
-    if event.kind == "lost":
+    if event.kind in ("lost", "silent"):
         log.warning("worker %s is lost: %s", name, detail)
     elif event.kind == "joined":
         log.info("worker %s joined, on %s", name, detail)

@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, printable, quoted
+from inferlane_schemas.images import check_image
 from inferlane_schemas.messages import Limits, Signature
 
 STRING = "string"
@@ -66,6 +67,8 @@ def package_sizes(tensors: Signature, limits: Limits) -> tuple[int | None, ...]:
                 f"{where} is {describe(spec.dtype, spec.shape)}; "
                 f"a request may have {limits.request_bytes} bytes",
             )
+        if spec.image:
+            check_image(spec.name, spec.dtype, spec.shape, spec.image)
         sizes[spec.name] = None if spec.dtype == STRING else math.prod(spec.shape) * ITEM_BYTES[spec.dtype]
     return tuple(sizes.values())
 

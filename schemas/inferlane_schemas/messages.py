@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from inferlane_schemas.images import ImageSpec
+
 Number = Annotated[int, Meta(ge=0, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=65_536)]
 Duration = Annotated[float, Meta(ge=0, le=1e12)]
@@ -28,6 +30,7 @@ class TensorSpec(Record, frozen=True):
     name: str
     dtype: str
     shape: tuple[int, ...]
+    image: ImageSpec | None = None
 
 
 Signature = tuple[TensorSpec, ...]

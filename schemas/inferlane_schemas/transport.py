@@ -19,13 +19,13 @@ from inferlane_schemas.errors import SetupError, quoted
 
 Socket = zmq.Socket[bytes]
 LINGER_MS = 2000
+READABLE = int(zmq.POLLIN)
+WRITABLE = int(zmq.POLLOUT)
 
 # Plain integers and the backend's own send: enum arithmetic and the wrapper cost more than the call itself.
 _NOBLOCK = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _EVENTS = int(zmq.EVENTS)
-_POLLIN = int(zmq.POLLIN)
-_POLLOUT = int(zmq.POLLOUT)
 _send: Callable[[Socket, Buffer, int, bool], object] = RawSocket.send  # type: ignore[assignment]
 # Sending without a copy wakes a helper thread, which pays only for large frames.
 _SEND_COPY_BELOW = 256 << 10
@@ -42,8 +42,12 @@ def send(socket: Socket, frames: Frames) -> None:
     _send(socket, frames[-1], _NOBLOCK, len(frames[-1]) < _SEND_COPY_BELOW)
 
 
+def events(socket: Socket) -> int:
+    return cast(int, socket.get(_EVENTS))
+
+
 def readable(socket: Socket) -> bool:
-    return bool(cast(int, socket.get(_EVENTS)) & _POLLIN)
+    return bool(events(socket) & READABLE)
 
 
 def receive(socket: Socket) -> Frames:
@@ -105,9 +109,6 @@ class Dialer:
         except zmq.ZMQError as error:
             self.close()
             raise SetupError(f"cannot connect to {quoted(endpoint)}: {error.strerror}") from None
-
-    def writable(self) -> bool:
-        return bool(cast(int, self.socket.get(_EVENTS)) & _POLLOUT)
 
     def trouble(self) -> str | None:
         """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""

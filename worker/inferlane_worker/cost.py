@@ -1,0 +1,77 @@
+"""What a batch of each size costs, from the most recent runs.
+
+Runs are kept in bins by powers of two. A bin speaks with the median of its last few, so one outlier changes
+nothing and a lasting change shows within three runs. Sizes between bins are interpolated.
+"""
+
+import math
+from bisect import bisect_left
+from collections import deque
+
+# What one more batch costs outside the worker's timing: a message each way, and the broker's work on it.
+BATCH_OVERHEAD_S = 0.00015
+# A smaller batch is preferred while each of its rows costs no more than this times the best.
+GOOD_ENOUGH = 1.07
+_KEPT = 5
+
+
+class CostModel:
+    def __init__(self) -> None:
+        self.observed = 0
+        self._bins: dict[int, deque[tuple[float, int]]] = {}
+        self._fastest: dict[int, float] = {}
+        self._rows: list[int] = []
+        self._seconds: list[float] = []
+        self._unseen_s = 0.0
+
+    def observe(self, rows: int, seconds: float) -> bool:
+        """Record a run, and say whether the estimates were worked out again."""
+        self.observed += 1
+        index = (rows - 1).bit_length()
+        runs = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
+        runs.append((seconds / rows, rows))
+        if seconds < self._fastest.get(index, math.inf):
+            self._fastest[index] = seconds
+        self._unseen_s += seconds
+        # Refitting after each run of a tiny model would cost more than the run.
+        if len(runs) < _KEPT or self._unseen_s > 0.004:
+            self._fit()
+            return True
+        return False
+
+    def _fit(self) -> None:
+        self._unseen_s = 0.0
+        self._rows, self._seconds = [], []
+        for _, runs in sorted(self._bins.items()):
+            row_s, rows = sorted(runs)[(len(runs) - 1) // 2]
+            self._rows.append(rows)
+            self._seconds.append(row_s * rows)
+
+    def expected(self, rows: int) -> float:
+        sizes, seconds = self._rows, self._seconds
+        if not sizes:
+            return 0.0
+        above = bisect_left(sizes, rows)
+        if above == 0:
+            return seconds[0]
+        if above == len(sizes):
+            return seconds[-1] * rows / sizes[-1]
+        share = (rows - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
+        return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
+
+    def at_best(self, rows: int) -> float:
+        """A time that no run of this size has beaten, or 0 when none as small has been seen."""
+        index = (rows - 1).bit_length()
+        below = [i for i in self._fastest if i < index or i == index == 0]
+        return min(seconds for i, seconds in self._fastest.items() if i >= max(below)) if below else 0.0
+
+    def preferred(self, limit: int) -> int:
+        """The smallest batch that is about as efficient as any; a size up, while growing still gains."""
+        if not self._rows:
+            return min(limit, 4)
+        largest = min(limit, 1 << (self._rows[-1] - 1).bit_length())
+        sizes = [*(1 << power for power in range((largest - 1).bit_length())), largest]
+        row_s = [(self.expected(size) + BATCH_OVERHEAD_S) / size for size in sizes]
+        good = min(row_s) * GOOD_ENOUGH
+        size = next(size for size, cost in zip(sizes, row_s, strict=True) if cost <= good)
+        return min(limit, 2 * size) if size == largest else size

@@ -1,0 +1,135 @@
+"""A worker's connection to its broker: registering, heartbeats, and starting afresh when it breaks."""
+
+import logging
+import resource
+import sys
+from collections.abc import Callable
+
+import zmq
+
+from inferlane_schemas import codec, transport
+from inferlane_schemas import messages as m
+from inferlane_schemas.errors import ProtocolError, SetupError
+from inferlane_schemas.transport import Credentials, Dialer
+from inferlane_worker.core import Worker
+
+log = logging.getLogger("inferlane.worker")
+_REDIAL_S = 0.1
+_NO_WELCOME_S = 3.0
+
+
+def _peak_memory_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+class BrokerLink:
+    def __init__(
+        self, endpoint: str, credentials: Credentials | None, new_worker: Callable[[], Worker], now: float
+    ) -> None:
+        self.endpoint = endpoint
+        self.worker = new_worker()
+        self.welcome: m.Welcome | None = None
+        # The broker has confirmed that it sends no more work.
+        self.dismissed = False
+        self._new_worker = new_worker
+        self._credentials = credentials
+        self._context = zmq.Context()
+        self._decoder = codec.to_worker()
+        self._dialer: Dialer | None = None
+        self._heard = self._beat = self._dial_at = now
+        self._complaint = ""
+        self._dial(now)
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self._dialer.fds if self._dialer else ()
+
+    @property
+    def heartbeat_s(self) -> float:
+        return self.welcome.heartbeat_ms / 1000 if self.welcome else 0.5
+
+    @property
+    def wake_at(self) -> float:
+        return self._beat + self.heartbeat_s if self._dialer else self._dial_at
+
+    def _dial(self, now: float) -> None:
+        # Credit bounds what a worker sends, so the socket needs no bound of its own.
+        self._dialer = Dialer(self._context, self.endpoint, self._credentials, send_queue=0)
+        self._heard = self._beat = now
+
+    def _drop(self, why: str, now: float) -> None:
+        """Forget the connection and all its work: the broker has given that to others, or is gone."""
+        if why != self._complaint:
+            what = "lost the broker" if self.welcome else "waiting for a broker"
+            log.warning("%s at %s: %s", what, self.endpoint, why)
+            self._complaint = why
+        if self._dialer:
+            self._dialer.close()
+        self._dialer, self._dial_at, self.welcome = None, now + _REDIAL_S, None
+        self.worker = self._new_worker()
+
+    def send(self, message: m.Message) -> None:
+        if self._dialer and self.welcome:
+            transport.send(self._dialer.socket, codec.encode(message))
+
+    def exchange(self, now: float, check: bool = False) -> None:
+        """Send what is due and take in all that has come. `check` also looks at the connection's health."""
+        if not self._dialer and now >= self._dial_at:
+            self._dial(now)
+        if not (dialer := self._dialer):
+            return
+        if now >= self._beat + self.heartbeat_s:
+            self._beat, check = now, True
+            self.send(m.Heartbeat(_peak_memory_bytes()))
+        while True:
+            for frames in self.worker.outgoing():
+                transport.send(dialer.socket, frames)
+            if not transport.readable(dialer.socket):
+                break
+            self._heard = now
+            if why := self._handle(transport.receive(dialer.socket), now):
+                self._drop(why, now)
+                return
+        if check:
+            self._check(dialer, now)
+
+    def _handle(self, frames: codec.Frames, now: float) -> str | None:
+        try:
+            message, payload = self._decoder.decode(frames)
+        except ProtocolError as error:
+            raise SetupError(
+                f"{self.endpoint} does not answer as a broker's worker endpoint does ({error}); "
+                "give the address of the broker's --worker-bind"
+            ) from None
+        match message:
+            case m.Jobs():
+                self.worker.on_jobs(message, payload, now)
+            case m.Recall():
+                self.worker.on_recall(message)
+            case m.Welcome():
+                if self._complaint:
+                    log.info("connected to the broker at %s", self.endpoint)
+                self.welcome, self._complaint = message, ""
+            case m.Goodbye():
+                self.dismissed = True
+            case m.Reset():
+                return "it no longer knows this worker"
+        return None
+
+    def _check(self, dialer: Dialer, now: float) -> None:
+        trouble = dialer.trouble()
+        if trouble == "refused":
+            raise SetupError(
+                f"unauthorized: the broker at {self.endpoint} refused this worker; give --key and "
+                "--broker-key, and list the worker's public key under [security] workers"
+            )
+        if trouble:
+            hint = "; check --key and --broker-key" if trouble == "handshake" else ""
+            self._drop("the connection closed" + hint, now)
+        elif now - self._heard > (self.welcome.silence_ms / 1000 if self.welcome else _NO_WELCOME_S):
+            self._drop("nothing answers", now)
+
+    def close(self) -> None:
+        if self._dialer:
+            self._dialer.close(transport.LINGER_MS if self.welcome else 0)
+        self._context.term()

@@ -1,0 +1,151 @@
+"""The worker's two threads.
+
+The main thread receives, runs and answers, so a lone request crosses no thread. While it is inside a model,
+the keeper has the socket: it receives, sends heartbeats, assembles the next batch for an accelerator, and
+ends the process if the run outlasts its limit. `_lock` says whose turn it is.
+"""
+
+import logging
+import os
+import select
+import threading
+import time
+from contextlib import suppress
+
+from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.messages import Goodbye
+from inferlane_schemas.wakeup import Wakeup
+from inferlane_worker.core import Worker
+from inferlane_worker.link import BrokerLink
+from inferlane_worker.runner import Staged, run, stage
+from inferlane_worker.served import Served
+from inferlane_worker.work import Batch
+
+log = logging.getLogger("inferlane.worker")
+clock = time.monotonic
+
+EXIT_STUCK = 3
+# The keeper is woken at once for a run expected to take this long; otherwise it looks in by itself.
+_LONG_RUN_S = 0.002
+# Brief runs follow one another for this long before their answers go out together.
+_ANSWER_EVERY_S = 0.0005
+
+
+class WorkerLoop:
+    def __init__(self, link: BrokerLink) -> None:
+        self.wakeup = Wakeup()
+        self._link = link
+        self._lock = threading.Lock()
+        self._keeper_wakeup = Wakeup()
+        self._running: tuple[Batch, float] | None = None
+        self._staged: tuple[Worker, Staged] | None = None
+        self._stopping = self._said_goodbye = self._stopped = False
+
+    def stop(self) -> None:
+        """Finish what is held, then return from `run`. Safe in a signal handler."""
+        self._stopping = True
+        self.wakeup.set()
+        self._keeper_wakeup.set()
+
+    def switch(self, served: Served) -> None:
+        with self._lock:
+            self._link.worker.serve(served)
+        self.wakeup.set()
+
+    def run(self) -> None:
+        keeper = threading.Thread(target=self._keep, name="keeper", daemon=True)
+        keeper.start()
+        try:
+            with self._lock:
+                self._serve()
+        finally:
+            self._stopped = True
+            self._keeper_wakeup.set()
+            keeper.join()
+
+    def _serve(self) -> None:
+        link, check = self._link, False
+        while True:
+            self._exchange(check)
+            exchanged, check = clock(), False
+            if self._run_next(exchanged):
+                while (now := clock()) - exchanged < _ANSWER_EVERY_S and self._run_next(now):
+                    pass
+                continue
+            if link.worker.has_answers:
+                continue
+            if self._stopping and link.worker.idle and (link.dismissed or not link.welcome):
+                return
+            timeout = min(link.wake_at, link.worker.wake_at) - clock()
+            fds = link.fds
+            self._lock.release()
+            try:
+                ready = select.select([*fds, self.wakeup.fd], [], [], max(0.0, timeout))[0]
+            finally:
+                self._lock.acquire()
+            check = not fds or ready != [fds[0]]
+            if self.wakeup.fd in ready:
+                self.wakeup.clear()
+
+    def _exchange(self, check: bool) -> None:
+        link = self._link
+        if self._stopping and not self._said_goodbye:
+            self._said_goodbye = True
+            link.send(Goodbye())
+        link.exchange(clock(), check)
+        if self._said_goodbye and not link.welcome:
+            link.dismissed = True
+        while link.worker.notices:
+            log.warning("%s", link.worker.notices.pop())
+
+    def _run_next(self, now: float) -> bool:
+        worker, staged = self._staged or (self._link.worker, None)
+        self._staged = None
+        if not (batch := staged.batch if staged else worker.next_batch(now, hurry=self._stopping)):
+            return False
+        kind = batch.pieces[0].plan.kind
+        long = not kind.cost.observed or kind.cost.expected(batch.rows) > _LONG_RUN_S
+        self._running = (batch, now)
+        self._lock.release()
+        try:
+            if long:
+                self._keeper_wakeup.set()
+            ran = run(staged or stage(batch, clock), clock)
+        finally:
+            self._lock.acquire()
+            self._running = None
+        worker.finish(batch, ran, clock())
+        return True
+
+    def _keep(self) -> None:
+        link = self._link
+        while not self._stopped:
+            fds, timeout = [self._keeper_wakeup.fd], link.heartbeat_s / 2
+            if self._running:
+                with self._lock:
+                    if self._running:
+                        self._attend(*self._running)
+                        fds += link.fds
+            # The main thread may close the socket meanwhile.
+            with suppress(OSError):
+                if self._keeper_wakeup.fd in select.select(fds, [], [], timeout)[0]:
+                    self._keeper_wakeup.clear()
+
+    def _attend(self, batch: Batch, started: float) -> None:
+        model = batch.served.model
+        if clock() - started > model.config.run_timeout_s:
+            # Nothing can interrupt a run inside one operator.
+            log.error(
+                "model %s has run one batch for over %g s, its run_timeout_s; ending this worker",
+                quoted(model.name),
+                model.config.run_timeout_s,
+            )
+            os._exit(EXIT_STUCK)
+        try:
+            self._exchange(check=True)
+        except SetupError as error:
+            log.error("%s", error)
+            os._exit(1)
+        worker = self._link.worker
+        if model.accelerated and not self._staged and (following := worker.full_batch(clock())):
+            self._staged = (worker, stage(following, clock))

@@ -1,0 +1,139 @@
+"""Runs one batch: assembles its inputs, calls the model, and gives each piece its own outputs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from inferlane_schemas.errors import MODEL_FAILED, SetupError, printable, quoted
+from inferlane_schemas.layout import describe
+from inferlane_schemas.messages import Failure
+from inferlane_schemas.tensors import Array, Feed, dtype_name
+from inferlane_worker.model import RunError
+from inferlane_worker.served import Served
+from inferlane_worker.work import Batch, Ran
+
+Clock = Callable[[], float]
+_CANARY_MAX_BYTES = 16 << 20
+
+
+class DeviceBroken(SetupError):
+    """A model now fails on an input that it once took. No request is to blame; the process must go."""
+
+
+@dataclass(slots=True)
+class Staged:
+    """A batch with its inputs assembled."""
+
+    batch: Batch
+    feed: Feed
+    run_rows: int
+    length: int
+    prepare_s: float
+
+
+def stage(batch: Batch, clock: Clock) -> Staged:
+    started = clock()
+    served, first = batch.served, batch.pieces[0]
+    plan = first.plan
+    if not plan.kind.batched:
+        feed = {spec.name: array[0, ...] for spec, array in zip(plan.tensors, first.arrays, strict=True)}
+        return Staged(batch, feed, 1, 0, clock() - started)
+    run_rows, length = served.filled(batch.rows), 0
+    if padding := served.padding:
+        length = plan.bucket if padding.buckets else max(piece.plan.length for piece in batch.pieces)
+    feed = {}
+    for index, spec in enumerate(plan.tensors):
+        if spec.name in served.model.verdict.row_inputs:
+            feed[spec.name] = _gather(batch, index, spec.name, run_rows, length)
+        else:
+            feed[spec.name] = first.arrays[index][0, ...]
+    return Staged(batch, feed, run_rows, length, clock() - started)
+
+
+def _gather(batch: Batch, index: int, name: str, run_rows: int, length: int) -> Array:
+    blocks = [
+        piece.arrays[index].reshape(piece.count * piece.plan.rows, *piece.arrays[index].shape[2:])
+        for piece in batch.pieces
+    ]
+    padding = batch.served.padding
+    padded = padding is not None and name in padding.values
+    if run_rows == batch.rows and not padded:
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+    shape = [run_rows, *blocks[0].shape[1:]]
+    if padding and padded:
+        shape[padding.axis] = length
+    buffer = np.full(shape, "" if blocks[0].dtype == object else 0, blocks[0].dtype)
+    if padding and padded:
+        buffer[: batch.rows] = padding.values[name]
+    row = 0
+    for block in blocks:
+        buffer[(slice(row, row + len(block)), *map(slice, block.shape[1:]))] = block
+        row += len(block)
+    return buffer
+
+
+def run(staged: Staged, clock: Clock) -> Ran:
+    batch, served = staged.batch, staged.batch.served
+    ran = Ran(run_rows=staged.run_rows, prepare_s=staged.prepare_s)
+    started = clock()
+    try:
+        outputs = served.model.run(staged.feed)
+    except RunError as error:
+        if batch.is_one_request:
+            _check_device(served)
+        ran.failure = Failure(
+            MODEL_FAILED, f"model {quoted(served.model.name)}: {printable(str(error)[:2000])}"
+        )
+        return ran
+    ran.run_s = clock() - started
+    if served.canary is None and sum(array.nbytes for array in staged.feed.values()) <= _CANARY_MAX_BYTES:
+        served.canary = {name: array.copy() for name, array in staged.feed.items()}
+    if not batch.pieces[0].plan.kind.batched:
+        ran.outputs = [[output[np.newaxis] for output in outputs]]
+    elif misshapen := _misshapen(staged, outputs):
+        ran.misshapen = misshapen
+    else:
+        ran.outputs = _split(staged, outputs)
+    ran.total_s = staged.prepare_s + clock() - started
+    return ran
+
+
+def _check_device(served: Served) -> None:
+    if served.canary is not None:
+        try:
+            served.model.run(served.canary)
+        except RunError as error:
+            raise DeviceBroken(
+                f"model {quoted(served.model.name)} now fails on an input that it took before: {error}"
+            ) from None
+
+
+def _misshapen(staged: Staged, outputs: list[Array]) -> str | None:
+    served = staged.batch.served
+    for port, output in zip(served.model.outputs, outputs, strict=True):
+        if port.name in served.model.verdict.row_outputs and output.shape[:1] != (staged.run_rows,):
+            got = describe(dtype_name(output), output.shape)
+            return f"output {quoted(port.name)} came as {got} for a batch of {staged.run_rows} row(s)"
+    return None
+
+
+def _split(staged: Staged, outputs: list[Array]) -> list[list[Array]]:
+    served = staged.batch.served
+    row_outputs, padding = served.model.verdict.row_outputs, served.padding
+    shares = []
+    row = 0
+    for piece in staged.batch.pieces:
+        end = row + piece.count * piece.plan.rows
+        share = []
+        for port, output in zip(served.model.outputs, outputs, strict=True):
+            if port.name not in row_outputs:
+                share.append(np.broadcast_to(output, (piece.count, *output.shape)))
+                continue
+            own = output[row:end]
+            if padding:
+                own = padding.trimmed(port.name, own, piece.plan.length)
+            share.append(own.reshape(piece.count, piece.plan.rows, *own.shape[1:]))
+        shares.append(share)
+        row = end
+    return shares

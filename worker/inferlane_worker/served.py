@@ -1,0 +1,160 @@
+"""One version of a model in service: how each kind of request is batched, and what that costs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import lru_cache
+
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
+from inferlane_schemas.messages import Credit, ModelInfo, Offer, Signature, TensorSpec
+from inferlane_schemas.tensors import Feed
+from inferlane_worker.cost import BATCH_OVERHEAD_S, CostModel
+from inferlane_worker.model import Model
+from inferlane_worker.padding import padding_for
+from inferlane_worker.signature import check_signature
+
+DEFAULT_MAX_BATCH = 256
+CREDIT_BYTES = 128 << 20
+# Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
+_CREDIT_S = 0.003
+_CREDIT_BATCHES = 16
+
+
+@dataclass(eq=False, slots=True)
+class Kind:
+    """Requests that cost alike, and that may share a batch if their inputs without rows are equal."""
+
+    batched: bool
+    cost: CostModel
+    # The rows (unbatched: packages) of a full batch.
+    full: int
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What to do with packages of one signature."""
+
+    tensors: Signature
+    kind: Kind
+    rows: int = 1
+    # Of the padded axis, and what it is padded to at most.
+    length: int = 0
+    bucket: int = 0
+
+
+class Served:
+    def __init__(self, model: Model) -> None:
+        config, verdict = model.config, model.verdict
+        self.model = model
+        self.batched = verdict.batched
+        self.reason = verdict.reason
+        self.padding = padding_for(model)
+        self.sizes = [verdict.fixed_rows] if verdict.fixed_rows else sorted(set(config.batch_sizes or ()))
+        self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or DEFAULT_MAX_BATCH
+        # Rows of one run that may be real; a model exported for more than max_batch gets filler for the rest.
+        self.max_rows = min(self.max_rows, config.max_batch or self.max_rows)
+        self.max_wait_s = None if config.max_wait_ms is None else config.max_wait_ms / 1000
+        # A feed that has worked, for telling a bad request from a broken device.
+        self.canary: Feed | None = model.samples[0] if model.samples else None
+        self.plan = lru_cache(maxsize=512)(self._plan)
+        self._kind = lru_cache(maxsize=256)(self._new_kind)
+        self.recent = self._new_kind((), self.batched)
+        self.kinds_waiting = 1
+        self.overloaded = False
+        # When a run last showed what the model costs.
+        self.measured = 0.0
+
+    def _plan(self, tensors: Signature) -> Plan:
+        tensors = check_signature(self.model, tensors)
+        row_inputs = self.model.verdict.row_inputs
+        with_rows = [spec for spec in tensors if spec.name in row_inputs]
+        counts = {spec.shape[0] if spec.shape else 0 for spec in with_rows}
+        if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1 or 0 in counts:
+            return Plan(tensors, self._kind(tensors, False))
+        length = self._length(with_rows)
+        bucket = self.padding.bucket(length) if self.padding else 0
+        key = frozenset(self._without_rows(spec, bucket) if spec in with_rows else spec for spec in tensors)
+        return Plan(tensors, self._kind(key, True), counts.pop(), length, bucket)
+
+    def _length(self, with_rows: list[TensorSpec]) -> int:
+        if not (padding := self.padding):
+            return 0
+        lengths = {
+            spec.name: spec.shape[padding.axis :][:1] for spec in with_rows if spec.name in padding.values
+        }
+        if len(set(lengths.values())) != 1 or () in lengths.values():
+            got = ", ".join(f"{quoted(name)} {size[0] if size else 'none'}" for name, size in lengths.items())
+            raise InferenceError(
+                INVALID_INPUT,
+                f"model {quoted(self.model.name)}: expected one length on axis {padding.axis} of the padded "
+                f"inputs, got {got}",
+            )
+        return next(iter(lengths.values()))[0]
+
+    def _without_rows(self, spec: TensorSpec, bucket: int) -> TensorSpec:
+        shape = list(spec.shape)
+        if self.padding and spec.name in self.padding.values:
+            shape[self.padding.axis] = bucket
+        return TensorSpec(spec.name, spec.dtype, tuple(shape[1:]))
+
+    def _new_kind(self, key: Hashable, batched: bool) -> Kind:
+        kind = Kind(batched, CostModel(), 1)
+        self._resize(kind)
+        return kind
+
+    def _resize(self, kind: Kind) -> None:
+        if kind.batched:
+            configured = self.sizes or self.max_wait_s
+            kind.full = self.max_rows if configured else kind.cost.preferred(self.max_rows)
+
+    def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
+        """Learn from a run, and say whether the credit may have changed."""
+        self.recent, self.measured = kind, now
+        if changed := kind.cost.observe(rows if kind.batched else 1, seconds):
+            self._resize(kind)
+        return changed
+
+    def stop_batching(self, reason: str) -> None:
+        self.batched, self.reason = False, reason
+        self.plan.cache_clear()
+
+    def size_for(self, waiting: int) -> int:
+        """The configured size to run when `waiting` rows are all there is."""
+        upper = next((size for size in self.sizes if size >= waiting), self.sizes[-1])
+        lower = next((size for size in reversed(self.sizes) if size <= waiting), self.sizes[0])
+        match self.model.config.batch_strategy:
+            case "upper":
+                return upper
+            case "lower":
+                return lower
+        return upper if upper - waiting <= waiting - lower else lower
+
+    def filled(self, rows: int) -> int:
+        """The size that a batch of this many rows really runs at."""
+        return next((size for size in self.sizes if size >= rows), rows)
+
+    def credit(self) -> Credit:
+        """The running batch and the next; more where batches are brief, or of several kinds."""
+        kind = self.recent
+        batch_s = kind.cost.expected(kind.full)
+        batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 4))))
+        batches += min(self.kinds_waiting, _CREDIT_BATCHES) - 1
+        return Credit(kind.full * batches, CREDIT_BYTES, kind.full, batch_s, bool(self.max_wait_s))
+
+    def info(self) -> ModelInfo:
+        model = self.model
+        return ModelInfo(
+            name=model.name,
+            version=model.version,
+            provider=model.provider,
+            inputs=model.inputs,
+            outputs=model.outputs,
+            batched=self.batched,
+            batching_reason=self.reason,
+            max_batch=self.max_rows if self.batched else 1,
+            row_input=model.verdict.row_inputs[0] if self.batched else None,
+        )
+
+    def offer(self) -> Offer:
+        return Offer(self.info(), self.credit())
