@@ -1,0 +1,34 @@
+"""The Inferlane client. The names in `__all__` and in `inferlane.files` are the whole public API."""
+
+from typing import TYPE_CHECKING
+
+from inferlane.client import Client
+from inferlane.frame import Frame
+from inferlane.result import Result
+from inferlane.stream import Stream, Subscription
+from inferlane_schemas.errors import InferenceError
+
+if TYPE_CHECKING:
+    from inferlane.async_client import AsyncClient
+    from inferlane.async_stream import AsyncStream, AsyncSubscription
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "AsyncSubscription",
+    "Client",
+    "Frame",
+    "InferenceError",
+    "Result",
+    "Stream",
+    "Subscription",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Programs that use only threads do not pay for importing asyncio."""
+    if name not in __all__:
+        raise AttributeError(f"module 'inferlane' has no attribute {name!r}")
+    from inferlane import async_client
+
+    return getattr(async_client, name)

@@ -1,0 +1,228 @@
+"""`AsyncClient`: what `Client` offers, under asyncio. The calls are documented on `Client`."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import weakref
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable
+from copy import deepcopy
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from inferlane.async_stream import AsyncStream, AsyncSubscription
+from inferlane.calls import MAX_BYTES, MAX_PENDING
+from inferlane.channel import Terms
+from inferlane.link import Link, clock
+from inferlane.operations import Key, deadline_of, error_of, terms_of
+from inferlane.package import FeedLike, PortsNeeded
+from inferlane.result import Result, results_of
+from inferlane.sequence import Sequence
+from inferlane.tasks import TaskRunner
+from inferlane_schemas.config import CLIENT_ENDPOINT
+from inferlane_schemas.errors import OVERLOADED, InferenceError
+from inferlane_schemas.messages import Overflow
+from inferlane_schemas.tensors import Array
+
+Outputs = dict[str, Array]
+# `submit` cannot wait for room, so it is allowed this many times the room before it refuses.
+_SUBMIT_ALLOWANCE = 8
+
+
+class AsyncClient:
+    """A connection to a broker, for the tasks of one event loop."""
+
+    def __init__(
+        self,
+        endpoint: str = CLIENT_ENDPOINT,
+        *,
+        key: str | Path | None = None,
+        broker_key: str | Path | None = None,
+        unavailable_after_s: float = 10.0,
+    ) -> None:
+        self._runner = TaskRunner(Link(endpoint, key, broker_key, unavailable_after_s))
+        self._operations = self._runner.operations
+
+    async def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
+        await self._runner.run(self._operations.wait_ready(model, timeout_s))
+
+    async def status(self, timeout_s: float | None = None) -> dict[str, Any]:
+        return await self._runner.run(self._operations.status_dict(timeout_s))
+
+    async def infer(
+        self,
+        model: str,
+        feed: FeedLike,
+        *,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+        key: Key = None,
+    ) -> Outputs:
+        return await self._call(
+            model, feed, terms_of(priority, key), deadline_of(deadline_ms, clock()), wait=True
+        )
+
+    def submit(
+        self,
+        model: str,
+        feed: FeedLike,
+        *,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+        key: Key = None,
+    ) -> asyncio.Future[Outputs]:
+        """Send now, and return a future to await. Cancelling it withdraws the request."""
+        return self._call(model, feed, terms_of(priority, key), deadline_of(deadline_ms, clock()), wait=False)
+
+    def _call(
+        self, model: str, feed: FeedLike, terms: Terms, deadline: float, wait: bool
+    ) -> asyncio.Future[Outputs]:
+        runner, operations = self._runner, self._operations
+        future = _Call(loop=runner.loop)
+        try:
+            calls = operations.calls_for(model)
+            if calls.full and wait:
+                return runner.loop.create_task(self._call_later(model, feed, terms, deadline))
+            if (
+                calls.pending >= _SUBMIT_ALLOWANCE * MAX_PENDING
+                or calls.bytes >= _SUBMIT_ALLOWANCE * MAX_BYTES
+            ):
+                raise InferenceError(OVERLOADED, f"{calls.pending} requests are pending; await some first")
+            seq = operations.call_now(calls, feed, terms, deadline, future.complete)
+            future.withdraw = partial(runner.later, partial(operations.core.cancel, calls, seq))
+            runner.flush_soon()
+        except PortsNeeded:
+            return runner.loop.create_task(self._call_later(model, deepcopy(feed), terms, deadline))
+        except InferenceError as error:
+            future.set_exception(error)
+        return future
+
+    async def _call_later(self, model: str, feed: FeedLike, terms: Terms, deadline: float) -> Outputs:
+        result = await self._runner.run(self._operations.infer(model, feed, terms, deadline))
+        if error := result.error:
+            raise error
+        return result.outputs
+
+    async def map(
+        self,
+        model: str,
+        feeds: Iterable[FeedLike] | AsyncIterable[FeedLike],
+        *,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+        max_pending: int | None = None,
+    ) -> AsyncIterator[Result]:
+        runner, operations = self._runner, self._operations
+        stream = operations.open(model, None, True, "block", max_pending)
+        taken = asyncio.Event()
+        sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, priority, taken))
+        try:
+            while block := await runner.run(operations.read_block(stream, or_room=False)):
+                taken.set()
+                for result in results_of(block):
+                    yield result
+            await sender
+        finally:
+            sender.cancel()
+            runner.later(partial(operations.abandon, stream))
+
+    async def _send_all(
+        self,
+        stream: Sequence,
+        feeds: Iterable[FeedLike] | AsyncIterable[FeedLike],
+        deadline_ms: float | None,
+        priority: int,
+        taken: asyncio.Event,
+    ) -> None:
+        runner, operations, inbox = self._runner, self._operations, stream.inbox
+        try:
+            terms = terms_of(priority, None)
+            async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
+                deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
+                await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
+                while stream.pending + inbox.unread >= stream.max_pending or inbox.bytes >= stream.max_bytes:
+                    taken.clear()
+                    await taken.wait()
+                if stream.closed:
+                    raise error_of(stream.closed)
+        finally:
+            operations.end(stream)
+            runner.flush_soon()
+
+    def stream(
+        self,
+        model: str,
+        name: str | None = None,
+        *,
+        overflow: Overflow = "block",
+        max_pending: int | None = None,
+        results: bool = True,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+    ) -> AsyncStream:
+        terms_of(priority, None)
+        deadline_of(deadline_ms, 0.0)
+        channel = self._operations.open(model, name, results, overflow, max_pending)
+        stream = AsyncStream(self._runner, channel, deadline_ms, priority)
+        weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
+        return stream
+
+    def subscribe(
+        self,
+        stream: str,
+        *,
+        from_seq: int | None = None,
+        epoch: str | None = None,
+        lossless: bool = False,
+        follow: bool = False,
+        timeout_s: float | None = None,
+    ) -> AsyncSubscription:
+        """Await the subscription, or enter it with `async with`, to know that it is active."""
+        runner, operations = self._runner, self._operations
+        following = operations.subscribe(stream, from_seq, epoch, lossless, follow)
+        subscription = AsyncSubscription(runner, following, timeout_s)
+        weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
+        runner.flush_soon()
+        return subscription
+
+    async def close(self, timeout_s: float | None = None) -> None:
+        await self._runner.close(timeout_s)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self.close(1.0 if isinstance(error, asyncio.CancelledError | KeyboardInterrupt) else None)
+
+
+class _Call(asyncio.Future[Outputs]):
+    """Overriding `cancel` spares every request the loop turn that a done-callback would take."""
+
+    withdraw: Callable[[], None]
+
+    def complete(self, result: Result) -> None:
+        if self.done():
+            return
+        if error := result.error:
+            self.set_exception(error)
+        else:
+            self.set_result(result.outputs)
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        if cancelled := super().cancel(msg):
+            self.withdraw()
+        return cancelled
+
+
+async def _as_async(feeds: Iterable[FeedLike]) -> AsyncIterator[FeedLike]:
+    """Lets the loop turn now and then, since a plain iterable never does."""
+    turned = clock()
+    for feed in feeds:
+        yield feed
+        if clock() - turned > 0.001:
+            await asyncio.sleep(0)
+            turned = clock()

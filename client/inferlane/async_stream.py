@@ -1,0 +1,103 @@
+"""`AsyncStream` and `AsyncSubscription`. The calls are documented on `Stream` and `Subscription`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Generator
+from types import TracebackType
+from typing import Any, Self
+
+from inferlane.following import Following
+from inferlane.link import clock
+from inferlane.operations import Key, deadline_of, terms_of
+from inferlane.package import FeedLike
+from inferlane.result import Result
+from inferlane.sequence import Sequence
+from inferlane.tasks import TaskRunner
+
+# A producer that never has to wait would keep the loop from sending; it gives way this often.
+_GIVE_WAY_S = 0.001
+
+
+class AsyncStream:
+    """Made by `AsyncClient.stream`."""
+
+    def __init__(
+        self, runner: TaskRunner, channel: Sequence, deadline_ms: float | None, priority: int
+    ) -> None:
+        self._runner = runner
+        self._channel = channel
+        self._deadline_ms = deadline_ms
+        self._priority = priority
+        self._gave_way = 0.0
+
+    async def send(
+        self,
+        feed: FeedLike,
+        *,
+        meta: object = None,
+        deadline_ms: float | None = None,
+        priority: int | None = None,
+        key: Key = None,
+    ) -> int:
+        terms, now = terms_of(self._priority if priority is None else priority, key), clock()
+        deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, now)
+        seq = await self._runner.run(self._runner.operations.send(self._channel, feed, terms, deadline, meta))
+        if now - self._gave_way > _GIVE_WAY_S:
+            await asyncio.sleep(0)
+            self._gave_way = clock()
+        return seq
+
+    async def skip(self, *, meta: object = None, error: str | BaseException | None = None) -> int:
+        return await self._runner.run(self._runner.operations.skip(self._channel, meta, error))
+
+    async def end(self) -> None:
+        self._runner.operations.end(self._channel)
+        self._runner.flush_soon()
+
+    async def results(self, timeout_s: float | None = None) -> AsyncIterator[Result]:
+        self._channel.check_readable()
+        while result := await self._runner.run(self._runner.operations.read(self._channel.inbox, timeout_s)):
+            yield result
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self.end()
+
+
+class AsyncSubscription:
+    """Made by `AsyncClient.subscribe`."""
+
+    def __init__(self, runner: TaskRunner, following: Following, timeout_s: float | None) -> None:
+        self._runner = runner
+        self._following = following
+        self._timeout_s = timeout_s
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        runner = self._runner
+        if not self._following.active:
+            await self
+        if result := await runner.run(runner.operations.read_followed(self._following, self._timeout_s)):
+            return result
+        raise StopAsyncIteration
+
+    async def close(self) -> None:
+        self._runner.operations.core.unfollow(self._following)
+        self._runner.flush_soon()
+
+    async def __aenter__(self) -> Self:
+        await self._runner.run(self._runner.operations.until_active(self._following))
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        await self.close()

@@ -1,0 +1,196 @@
+"""`Client`, for threads."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from inferlane.link import Link, clock
+from inferlane.operations import Key, deadline_of, error_of, terms_of
+from inferlane.package import FeedLike
+from inferlane.result import Result, results_of
+from inferlane.stream import Stream, Subscription
+from inferlane.threads import ThreadRunner
+from inferlane_schemas.config import CLIENT_ENDPOINT
+from inferlane_schemas.errors import InferenceError
+from inferlane_schemas.messages import Overflow
+from inferlane_schemas.tensors import Array
+
+
+class Client:
+    """A connection to a broker. Safe to share between threads; connects, and reconnects, by itself.
+
+    `key` is this client's secret key file and `broker_key` the broker's public one. A request with no
+    deadline ends as `unavailable` after `unavailable_after_s` without a broker.
+    """
+
+    def __init__(
+        self,
+        endpoint: str = CLIENT_ENDPOINT,
+        *,
+        key: str | Path | None = None,
+        broker_key: str | Path | None = None,
+        unavailable_after_s: float = 10.0,
+    ) -> None:
+        self._runner = ThreadRunner(Link(endpoint, key, broker_key, unavailable_after_s))
+        self._operations = self._runner.operations
+
+    def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
+        """Return once a worker serves the model (or every model), or raise InferenceError."""
+        self._runner.run(self._operations.wait_ready(model, timeout_s))
+
+    def status(self, timeout_s: float | None = None) -> dict[str, Any]:
+        """The broker's models, workers and streams, as `inferlane status --json` prints them."""
+        return self._runner.run(self._operations.status_dict(timeout_s))
+
+    def infer(
+        self,
+        model: str,
+        feed: FeedLike,
+        *,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+        key: Key = None,
+    ) -> dict[str, Array]:
+        """Run one request and return the model's outputs, or raise InferenceError."""
+        deadline = deadline_of(deadline_ms, clock())
+        result = self._runner.run(self._operations.infer(model, feed, terms_of(priority, key), deadline))
+        if error := result.error:
+            raise error
+        return result.outputs
+
+    def submit(
+        self,
+        model: str,
+        feed: FeedLike,
+        *,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+        key: Key = None,
+    ) -> Future[dict[str, Array]]:
+        """Like `infer`, without waiting. Callbacks run on the client's thread: keep them brief."""
+        runner, future = self._runner, Future[dict[str, Array]]()
+        deadline = deadline_of(deadline_ms, clock())
+
+        def reply(result: Result) -> None:
+            runner.callbacks.append(partial(_complete, future, result))
+
+        try:
+            calls, seq = runner.run(
+                self._operations.call(model, feed, terms_of(priority, key), deadline, reply)
+            )
+        except InferenceError as error:
+            future.set_exception(error)
+            return future
+
+        def on_done(done: Future[dict[str, Array]]) -> None:
+            if done.cancelled():
+                done.set_running_or_notify_cancel()
+                runner.later(partial(self._operations.core.cancel, calls, seq))
+
+        future.add_done_callback(on_done)
+        return future
+
+    def map(
+        self,
+        model: str,
+        feeds: Iterable[FeedLike],
+        *,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+        max_pending: int | None = None,
+    ) -> Iterator[Result]:
+        """Yield a result for each feed, in order, reading at most `max_pending` feeds ahead."""
+        runner, operations, terms = self._runner, self._operations, terms_of(priority, None)
+        deadline_of(deadline_ms, 0.0)
+        stream = runner.do(lambda: operations.open(model, None, True, "block", max_pending))
+        inbox, fault = stream.inbox, None
+        try:
+            source = iter(feeds)
+            while not stream.closed:
+                try:
+                    feed = next(source)
+                except StopIteration:
+                    break
+                except Exception as error:
+                    # The results so far are still owed.
+                    fault = error
+                    break
+                deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
+                runner.run(operations.send_or_fail(stream, feed, terms, deadline))
+                while inbox.unread or (stream.full and not inbox.ended):
+                    yield from results_of(runner.run(operations.read_block(stream)))
+            refusal = stream.closed
+            runner.do(lambda: operations.end(stream))
+            while inbox.unread or not inbox.ended:
+                yield from results_of(runner.run(operations.read_block(stream)))
+            if fault:
+                raise fault
+            if refusal:
+                raise error_of(refusal)
+        finally:
+            runner.later(partial(operations.abandon, stream))
+
+    def stream(
+        self,
+        model: str,
+        name: str | None = None,
+        *,
+        overflow: Overflow = "block",
+        max_pending: int | None = None,
+        results: bool = True,
+        deadline_ms: float | None = None,
+        priority: int = 0,
+    ) -> Stream:
+        """Open an ordered stream. Consumers can subscribe to one that has a name."""
+        terms_of(priority, None)
+        deadline_of(deadline_ms, 0.0)
+        channel = self._runner.do(lambda: self._operations.open(model, name, results, overflow, max_pending))
+        stream = Stream(self._runner, channel, deadline_ms, priority)
+        weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
+        return stream
+
+    def subscribe(
+        self,
+        stream: str,
+        *,
+        from_seq: int | None = None,
+        epoch: str | None = None,
+        lossless: bool = False,
+        follow: bool = False,
+        timeout_s: float | None = None,
+    ) -> Subscription:
+        """Receive a named stream's results, from now or from `from_seq`, until it ends."""
+        runner, operations = self._runner, self._operations
+        following = runner.do(lambda: operations.subscribe(stream, from_seq, epoch, lossless, follow))
+        subscription = Subscription(runner, following, timeout_s)
+        weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
+        runner.run(operations.until_active(following))
+        return subscription
+
+    def close(self, timeout_s: float | None = None) -> None:
+        """Wait for the outcomes of all that was sent, at most `timeout_s`, then disconnect."""
+        self._runner.close(timeout_s)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close(1.0 if isinstance(error, KeyboardInterrupt) else None)
+
+
+def _complete(future: Future[dict[str, Array]], result: Result) -> None:
+    with suppress(InvalidStateError):
+        if error := result.error:
+            future.set_exception(error)
+        else:
+            future.set_result(result.outputs)

@@ -1,0 +1,135 @@
+"""A client's connection: moves messages between `ClientCore` and a socket, and dials again when it breaks."""
+
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import zmq
+
+from inferlane.core import ClientCore
+from inferlane_schemas import keys, transport
+from inferlane_schemas.codec import encode
+from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
+from inferlane_schemas.messages import Failure, Goodbye
+from inferlane_schemas.transport import Dialer
+
+clock = time.monotonic
+
+_REDIAL_S = 0.05
+_REDIAL_BARRED_S = 1.0
+_NO_WELCOME_S = 3.0
+# Few, so that requests wait here, where they can still be joined or dropped.
+_SEND_QUEUE = 8
+# A wrong broker key only shows as a handshake that breaks off, and so does a broker dying at that moment.
+_BROKEN_HANDSHAKES = 3
+
+
+class Link:
+    """Not thread-safe, and never blocks. Call `pump` when one of `fds` is readable, and at `wake_at`."""
+
+    def __init__(
+        self, endpoint: str, key: str | Path | None, broker_key: str | Path | None, patience_s: float
+    ) -> None:
+        if not patience_s > 0:
+            raise ValueError(f"unavailable_after_s must be above 0, got {patience_s}")
+        self.core = ClientCore(secrets.token_hex(16), endpoint, patience_s, clock())
+        # Called while `fds` are still open, for whoever must stop watching them.
+        self.before_hangup: Callable[[], None] = lambda: None
+        self._dialer: Dialer | None = None
+        self._dialed = self._dial_at = 0.0
+        self._broken_handshakes = 0
+        try:
+            self._credentials = keys.read_credentials(key, broker_key)
+            self._dial(clock())
+        except SetupError as error:
+            raise ValueError(str(error)) from None
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self._dialer.fds if self._dialer else ()
+
+    @property
+    def wake_at(self) -> float:
+        return self.core.next_wake() if self._dialer else min(self.core.next_wake(), self._dial_at)
+
+    def _dial(self, now: float) -> None:
+        self._dialer = Dialer(zmq.Context.instance(), self.core.endpoint, self._credentials, _SEND_QUEUE)
+        self._dialed = now
+        transport.send(self._dialer.socket, self.core.hello())
+
+    def _drop(self, now: float, barred: Failure | None = None) -> None:
+        if self._dialer:
+            self.before_hangup()
+            self._dialer.close()
+        self._dialer, self._dial_at = None, now + (_REDIAL_BARRED_S if barred else _REDIAL_S)
+        self.core.on_disconnected(barred)
+
+    def pump(self, check: bool = False) -> None:
+        """Do all that can be done now. `check` also looks at the connection's health."""
+        core, now = self.core, clock()
+        if not self._dialer and now >= self._dial_at:
+            self._dial(now)
+        try:
+            # Answers that have arrived count before the clock does.
+            self._exchange(now)
+            if check or now >= core.next_wake():
+                self._check(now)
+                core.on_time(now)
+                self._exchange(now)
+        except BaseException:
+            # Ctrl-C can land between two frames of a message, which would spoil the next.
+            self._drop(now)
+            raise
+
+    def _exchange(self, now: float) -> None:
+        if not (dialer := self._dialer):
+            return
+        core, socket = self.core, dialer.socket
+        while True:
+            events = transport.events(socket)
+            if events & transport.WRITABLE and core.welcome and (core.control or core.with_unsent):
+                if frames := core.next_message(clock()):
+                    transport.send(socket, frames)
+            elif not (events & transport.READABLE and self._receive(socket, now)):
+                return
+
+    def _receive(self, socket: transport.Socket, now: float) -> bool:
+        try:
+            if self.core.on_message(transport.receive(socket), now):
+                return True
+            self._drop(now)
+        except ProtocolError as error:
+            message = f"{self.core.endpoint} does not answer as a broker's client endpoint does: {error}"
+            self._drop(now, Failure(UNAVAILABLE, message))
+        return False
+
+    def _check(self, now: float) -> None:
+        if not self._dialer:
+            return
+        core, trouble = self.core, self._dialer.trouble()
+        if core.welcome:
+            self._broken_handshakes = 0
+        elif trouble == "handshake":
+            self._broken_handshakes += 1
+        if trouble == "refused" or (trouble and self._broken_handshakes >= _BROKEN_HANDSHAKES):
+            message = (
+                f"the broker at {core.endpoint} refused the connection; check that both sides use keys or "
+                "neither does, that broker_key is this broker's, and that it lists this client's key"
+            )
+            self._drop(now, Failure(UNAUTHORIZED, message))
+        elif trouble:
+            self._drop(now)
+        elif core.welcome:
+            if now - core.heard > core.welcome.silence_ms / 1000:
+                self._drop(now)
+        elif now - self._dialed > _NO_WELCOME_S:
+            self._drop(now)
+
+    def close(self) -> None:
+        if dialer := self._dialer:
+            if self.core.welcome and transport.events(dialer.socket) & transport.WRITABLE:
+                transport.send(dialer.socket, encode(Goodbye()))
+            self.before_hangup()
+            dialer.close(transport.LINGER_MS if self.core.welcome else 0)
+        self._dialer, self._dial_at = None, float("inf")

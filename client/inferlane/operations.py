@@ -1,0 +1,321 @@
+"""What each public call does, written once for threads and for asyncio.
+
+An operation is a generator. Where it must wait, it yields a condition and a time; its runner resumes it when
+the condition holds or the time has come. Between yields it has the client's state to itself.
+"""
+
+import math
+import operator
+import secrets
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from inferlane.calls import Calls, Reply
+from inferlane.channel import PLAIN, Channel, Terms
+from inferlane.core import ClientCore
+from inferlane.following import Following
+from inferlane.inbox import Inbox
+from inferlane.package import FeedLike, PortsNeeded, check_text
+from inferlane.result import Block, Result, pack_meta
+from inferlane.sequence import Sequence
+from inferlane_schemas.errors import (
+    INVALID_INPUT,
+    OVERLOADED,
+    TOO_LARGE,
+    UNAVAILABLE,
+    UNKNOWN_MODEL,
+    UPSTREAM,
+    InferenceError,
+    choices,
+    quoted,
+)
+from inferlane_schemas.layout import check_name
+from inferlane_schemas.messages import Failure, Overflow, Status
+
+T = TypeVar("T")
+Steps = Generator[tuple[Callable[[], object], float], None, T]
+Key = str | int | None
+
+MAX_UNREAD = 1 << 20
+MAX_UNREAD_BYTES = 512 << 20
+CLOSED = Failure(UNAVAILABLE, "the client was closed")
+_READY_POLL_S = 0.02
+_MAX_ERROR_CHARACTERS = 4096
+
+
+def error_of(failure: Failure) -> InferenceError:
+    return InferenceError(failure.code, failure.message)
+
+
+def terms_of(priority: int, key: Key) -> Terms:
+    if not priority and key is None:
+        return PLAIN
+    if not -(2**31) <= (priority := operator.index(priority)) < 2**31:
+        raise ValueError(f"priority must fit in 32 bits, got {priority}")
+    if isinstance(key, str):
+        check_text("key", key)
+        if len(key.encode()) > 256:
+            raise ValueError("a key may have 256 bytes")
+    elif key is not None and not -(2**63) <= (key := int(operator.index(key))) < 2**63:
+        raise ValueError(f"a key must fit in 64 bits, got {key}")
+    return Terms(int(priority), key)
+
+
+def deadline_of(deadline_ms: float | None, now: float) -> float:
+    if deadline_ms is None or deadline_ms > 1e11:
+        return math.inf
+    if math.isnan(deadline_ms):
+        raise ValueError("deadline_ms must be a number, got nan")
+    return now + float(deadline_ms) / 1000
+
+
+class Operations:
+    def __init__(self, core: ClientCore, clock: Callable[[], float]) -> None:
+        self.core = core
+        self.clock = clock
+        # Why no more calls are taken.
+        self.closed: str | None = None
+
+    def _check(self, kind: str, name: str) -> None:
+        if self.closed:
+            raise RuntimeError(self.closed)
+        check_text(f"a {kind}'s name", name)
+        check_name(kind, name, self.core.limits)
+
+    # Sending
+
+    def calls_for(self, model: str) -> Calls:
+        if self.closed or model not in self.core.calls:
+            self._check("model", model)
+        return self.core.calls_for(model)
+
+    def call(
+        self, model: str, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
+    ) -> Steps[tuple[Calls, int]]:
+        while (calls := self.calls_for(model)).full:
+            if self.clock() >= deadline:
+                raise error_of(self.core.too_late(calls))
+            yield calls.has_room, deadline
+        try:
+            return calls, self.call_now(calls, feed, terms, deadline, reply)
+        except PortsNeeded:
+            yield from self._learn_ports(model, deadline)
+            return (yield from self.call(model, feed, terms, deadline, reply))
+
+    def call_now(self, calls: Calls, feed: FeedLike, terms: Terms, deadline: float, reply: Reply) -> int:
+        parts = calls.packer.pack(feed, self.core.limits, self.core.ports.get(calls.opening.model))
+        return calls.expect(calls.add(parts, terms, deadline, None, self.clock()), reply)
+
+    def infer(self, model: str, feed: FeedLike, terms: Terms, deadline: float) -> Steps[Result]:
+        replies: list[Result] = []
+        calls, seq = yield from self.call(model, feed, terms, deadline, replies.append)
+        try:
+            yield replies.__len__, math.inf
+        finally:
+            if not replies:
+                self.core.cancel(calls, seq)
+        return replies[0]
+
+    def _learn_ports(self, model: str, deadline: float) -> Steps[None]:
+        patience_s = self.core.patience_s
+        status = yield from self.status(min(patience_s, deadline - self.clock()), streams=False)
+        if model not in self.core.ports:
+            if status.models and all(known.name != model for known in status.models):
+                raise self._unknown(model, status)
+            yield from self.wait_ready(model, min(patience_s, deadline - self.clock()))
+
+    def open(
+        self, model: str, name: str | None, results: bool, overflow: Overflow, max_pending: int | None
+    ) -> Sequence:
+        self._check("model", model)
+        if name is not None:
+            self._check("stream", name)
+        if name == "":
+            raise ValueError("a stream's name cannot be empty; leave it out for a stream that nobody follows")
+        if overflow not in get_args(Overflow):
+            raise ValueError(f"overflow cannot be {overflow!r}; {choices(str(overflow), get_args(Overflow))}")
+        if max_pending is None:
+            max_pending = 8 if overflow == "drop_oldest" else 2048
+        if not 1 <= (max_pending := int(operator.index(max_pending))) <= self.core.limits.stream_requests:
+            raise ValueError(
+                f"max_pending must be from 1 to {self.core.limits.stream_requests}, got {max_pending}"
+            )
+        return self.core.new_sequence(
+            model, name or "", secrets.token_hex(6), bool(results), overflow, max_pending
+        )
+
+    def send(
+        self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float, meta: object
+    ) -> Steps[int]:
+        packed_meta = None if meta is None else self._pack_meta(meta)
+        inbox = stream.inbox
+        if stream.full or stream.closed or inbox.unread >= MAX_UNREAD or inbox.bytes >= MAX_UNREAD_BYTES:
+            yield from self._make_room(stream)
+        try:
+            parts = (
+                []
+                if terms.skip
+                else stream.packer.pack(feed, self.core.limits, self.core.ports.get(stream.opening.model))
+            )
+        except PortsNeeded:
+            yield from self._learn_ports(stream.opening.model, deadline)
+            return (yield from self.send(stream, feed, terms, deadline, meta))
+        stream.add(parts, terms, deadline, packed_meta, self.clock())
+        if stream.drops_oldest:
+            stream.shed()
+            stream.deliver_failures(self.core.welcome is not None)
+        return stream.next_seq - 1
+
+    def skip(self, stream: Sequence, meta: object, error: str | BaseException | None) -> Steps[int]:
+        text = str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
+        failure = None if error is None else Failure(UPSTREAM, text or type(error).__name__)
+        return self.send(stream, None, Terms(skip=True, error=failure), math.inf, meta)
+
+    def send_or_fail(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> Steps[int]:
+        """For `map`, where a feed that cannot be sent becomes an error in its place."""
+        try:
+            return (yield from self.send(stream, feed, terms, deadline, None))
+        except InferenceError as error:
+            refusal = Terms(skip=True, error=Failure(error.code, error.message))
+            return (yield from self.send(stream, None, refusal, math.inf, None))
+
+    def _pack_meta(self, meta: object) -> bytes:
+        packed, limit = pack_meta(meta), self.core.limits.meta_bytes
+        if len(packed) > limit:
+            raise InferenceError(TOO_LARGE, f"meta takes {len(packed)} bytes; the limit is {limit}")
+        return packed
+
+    def _make_room(self, stream: Sequence) -> Steps[None]:
+        inbox = stream.inbox
+        while not stream.closed:
+            if inbox.unread >= MAX_UNREAD or inbox.bytes >= MAX_UNREAD_BYTES:
+                unread = inbox.unread
+                if stream.opening.overflow == "block":
+                    yield partial(inbox.fewer_than, unread), self.clock() + self.core.patience_s
+                if inbox.unread >= unread:
+                    raise InferenceError(
+                        OVERLOADED, f"{unread} results are unread; read results(), or pass results=False"
+                    )
+            elif not stream.full:
+                return
+            elif stream.opening.overflow == "reject":
+                raise InferenceError(
+                    OVERLOADED, f"{stream.pending} requests are pending; send later, or raise max_pending"
+                )
+            else:
+                yield stream.has_room, math.inf
+        raise RuntimeError(self.closed) if self.closed else error_of(stream.closed)
+
+    def end(self, stream: Sequence) -> None:
+        if not stream.closed:
+            stream.closed = Failure(INVALID_INPUT, "the stream has ended; open a new one")
+            stream.start((), Terms(end=True), math.inf, self.clock())
+
+    def abandon(self, stream: Channel) -> None:
+        self.core.close_channel(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
+
+    # Reading
+
+    def read_block(self, stream: Sequence, or_room: bool = True) -> Steps[Block | None]:
+        """The next run of results; or None once the stream is over or, with `or_room`, can take more."""
+        inbox = stream.inbox
+        if not inbox.ready():
+            yield (lambda: inbox.ready() or (or_room and not (stream.full or stream.closed))), math.inf
+        return inbox.pop_block() if inbox.unread else None
+
+    def read(self, inbox: Inbox, timeout_s: float | None) -> Steps[Result | None]:
+        """The next result, or None after the last."""
+        if not inbox.ready():
+            until = math.inf if timeout_s is None else self.clock() + timeout_s
+            while not inbox.ready():
+                if self.clock() >= until:
+                    raise TimeoutError(f"no result came within {timeout_s:g} s")
+                yield inbox.ready, until
+        if inbox.unread:
+            return inbox.pop()
+        if inbox.failure:
+            raise error_of(inbox.failure)
+        return None
+
+    def subscribe(
+        self, name: str, from_seq: int | None, epoch: str | None, lossless: bool, follow: bool
+    ) -> Following:
+        self._check("stream", name)
+        if from_seq is not None and not 0 <= (from_seq := int(operator.index(from_seq))) <= 2**53:
+            raise ValueError(f"from_seq cannot be {from_seq}")
+        if epoch and (from_seq is None or not epoch.isascii() or len(epoch) > 64):
+            raise ValueError("epoch goes with from_seq, and is that of an earlier result")
+        following = Following(next(self.core.numbers), name, epoch or "", from_seq, bool(lossless), follow)
+        self.core.follow(following)
+        return following
+
+    def until_active(self, following: Following) -> Steps[None]:
+        yield (lambda: following.active or following.inbox.ended), self.clock() + self.core.patience_s
+        if not following.active:
+            self.core.unfollow(following, self.core.no_broker())
+            raise error_of(following.inbox.failure or CLOSED)
+
+    def read_followed(self, following: Following, timeout_s: float | None) -> Steps[Result | None]:
+        result = yield from self.read(following.inbox, timeout_s)
+        if following.wants_credit() and self.core.welcome and not following.inbox.ended:
+            self.core.control.append(following.credit())
+        return result
+
+    # Asking
+
+    def status(self, timeout_s: float, streams: bool) -> Steps[Status]:
+        if self.closed:
+            raise RuntimeError(self.closed)
+        replies: list[Status] = []
+        number = self.core.ask(streams, replies.append)
+        try:
+            yield (lambda: replies or self.core.barred or self.closed), self.clock() + timeout_s
+        finally:
+            self.core.asks.pop(number, None)
+        if not replies:
+            raise error_of(CLOSED if self.closed else self.core.no_broker())
+        return replies[0]
+
+    def status_dict(self, timeout_s: float | None) -> Steps[dict[str, Any]]:
+        status = yield from self.status(
+            self.core.patience_s if timeout_s is None else timeout_s, streams=True
+        )
+        fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(status))
+        del fields["type"], fields["id"]
+        return fields
+
+    def wait_ready(self, model: str | None, timeout_s: float) -> Steps[None]:
+        until = self.clock() + timeout_s
+        status = yield from self.status(max(timeout_s, 0.5), streams=False)
+        while not (
+            status.ready if model is None else any(m.name == model and m.ready for m in status.models)
+        ):
+            if self.clock() >= until:
+                if model is not None and status.models and all(m.name != model for m in status.models):
+                    raise self._unknown(model, status)
+                what = "every model" if model is None else f"model {quoted(model)}"
+                raise InferenceError(
+                    UNAVAILABLE, f"no worker served {what} within {timeout_s:g} s; look in the service's log"
+                )
+            yield (lambda: False), self.clock() + _READY_POLL_S
+            status = yield from self.status(max(until - self.clock(), 0.5), streams=False)
+
+    @staticmethod
+    def _unknown(model: str, status: Status) -> InferenceError:
+        advice = choices(model, (known.name for known in status.models))
+        return InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {advice}")
+
+    def close(self, timeout_s: float | None) -> Steps[None]:
+        core = self.core
+        self.closed = self.closed or "the client is closed"
+        try:
+            # Its own unread lossless subscription could hold up the tail.
+            for following in list(core.followings.values()):
+                core.unfollow(following)
+            yield (lambda: not core.pending), math.inf if timeout_s is None else self.clock() + timeout_s
+        finally:
+            for channel in list(core.channels.values()):
+                core.close_channel(channel, CLOSED)

@@ -1,0 +1,126 @@
+"""What a stream gives back for each request."""
+
+from collections.abc import Iterable
+from itertools import repeat
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError
+from inferlane_schemas.messages import Outcome
+from inferlane_schemas.tensors import Array, unpack
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"it cannot hold a value of type {type(value).__name__}")
+
+
+_encode_meta = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def pack_meta(meta: object) -> bytes:
+    try:
+        return _encode_meta(meta)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InferenceError(
+            INVALID_INPUT, f"meta: {error}; use dicts, lists, text, bytes, 64-bit numbers, booleans and None"
+        ) from None
+
+
+class Block:
+    """The outcome of a run of requests. Its payload becomes arrays only when someone looks."""
+
+    __slots__ = ("_arrays", "_frames", "missed", "outcome", "size", "stream")
+
+    def __init__(self, stream: str | None, outcome: Outcome, frames: Frames, missed: bool = False) -> None:
+        self.stream = stream
+        self.outcome = outcome
+        self.missed = missed
+        self.size = sum(map(len, frames))
+        if outcome.meta:
+            self.size += sum(map(len, filter(None, outcome.meta)))
+        self._frames = frames
+        self._arrays: list[tuple[str, Array]] | None = None
+
+    def outputs(self, index: int) -> dict[str, Array]:
+        if (arrays := self._arrays) is None:
+            # Callers may write to what they get, as they may with onnxruntime's own results.
+            arrays = self._arrays = [
+                (spec.name, unpack(spec, self.outcome.count, bytearray(f) if memoryview(f).readonly else f))
+                for spec, f in zip(self.outcome.tensors, self._frames, strict=True)
+            ]
+        return {name: array[index, ...] for name, array in arrays}
+
+    def error(self) -> InferenceError | None:
+        failure = self.outcome.error
+        return InferenceError(failure.code, failure.message) if failure else None
+
+
+class Result:
+    """The outcome of one request: `outputs`, or else an `error`. Made by the library, never by callers."""
+
+    __slots__ = ("_block", "_seq")
+
+    def __init__(self, block: Block, seq: int) -> None:
+        self._block = block
+        self._seq = seq
+
+    @property
+    def seq(self) -> int:
+        """The request's place in its stream, from 0."""
+        return self._seq
+
+    @property
+    def outputs(self) -> dict[str, Array]:
+        """The model's outputs by name. Empty after an error or a skip."""
+        return self._block.outputs(self._seq - self._block.outcome.seq)
+
+    @property
+    def error(self) -> InferenceError | None:
+        return self._block.error()
+
+    @property
+    def meta(self) -> Any:
+        """What the producer passed as `meta`."""
+        outcome = self._block.outcome
+        if not (packed := outcome.meta and outcome.meta[self._seq - outcome.seq]):
+            return None
+        try:
+            return msgspec.msgpack.decode(packed)
+        except (msgspec.DecodeError, RecursionError, TypeError, UnicodeDecodeError) as error:
+            raise InferenceError(INVALID_INPUT, f"the producer's metadata is not msgpack: {error}") from None
+
+    @property
+    def stream(self) -> str | None:
+        return self._block.stream
+
+    @property
+    def epoch(self) -> str:
+        """Tells apart the times that a stream was opened under one name; `seq` starts at 0 in each."""
+        return self._block.outcome.epoch
+
+    @property
+    def version(self) -> str | None:
+        """A hash of the model file that gave the outputs."""
+        return self._block.outcome.version or None
+
+    @property
+    def missed(self) -> bool:
+        """This consumer fell too far behind to be given the outcome. `error.code` is then `dropped`."""
+        return self._block.missed
+
+    def __repr__(self) -> str:
+        if error := self.error:
+            return f"Result(seq={self._seq}, error={error!r})"
+        outputs = ", ".join(f"{t.name!r}: {t.dtype}{list(t.shape)}" for t in self._block.outcome.tensors)
+        return f"Result(seq={self._seq}, outputs={{{outputs}}})"
+
+
+def results_of(block: Block | None) -> Iterable[Result]:
+    if block is None:
+        return ()
+    return map(Result, repeat(block), range(block.outcome.seq, block.outcome.seq + block.outcome.count))

@@ -1,0 +1,92 @@
+"""`Stream` and `Subscription`, for threads."""
+
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Self
+
+from inferlane.following import Following
+from inferlane.link import clock
+from inferlane.operations import Key, deadline_of, terms_of
+from inferlane.package import FeedLike
+from inferlane.result import Result
+from inferlane.sequence import Sequence
+from inferlane.threads import ThreadRunner
+
+
+class Stream:
+    """Requests whose outcomes keep their order. Made by `Client.stream`."""
+
+    def __init__(
+        self, runner: ThreadRunner, channel: Sequence, deadline_ms: float | None, priority: int
+    ) -> None:
+        self._runner = runner
+        self._channel = channel
+        self._deadline_ms = deadline_ms
+        self._priority = priority
+
+    def send(
+        self,
+        feed: FeedLike,
+        *,
+        meta: object = None,
+        deadline_ms: float | None = None,
+        priority: int | None = None,
+        key: Key = None,
+    ) -> int:
+        """Send one request and return its seq. If this raises InferenceError, no seq was used."""
+        terms = terms_of(self._priority if priority is None else priority, key)
+        deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, clock())
+        return self._runner.run(self._runner.operations.send(self._channel, feed, terms, deadline, meta))
+
+    def skip(self, *, meta: object = None, error: str | BaseException | None = None) -> int:
+        """Hold a place without running the model. It ends with no outputs, or with `error` as `upstream`."""
+        return self._runner.run(self._runner.operations.skip(self._channel, meta, error))
+
+    def end(self) -> None:
+        """Nothing more will be sent. `results()` and subscriptions stop after the last outcome."""
+        self._runner.do(lambda: self._runner.operations.end(self._channel))
+
+    def results(self, timeout_s: float | None = None) -> Iterator[Result]:
+        """Yield the outcomes not yet read. Waiting over `timeout_s` for one raises TimeoutError."""
+        self._channel.check_readable()
+        while result := self._runner.run(self._runner.operations.read(self._channel.inbox, timeout_s)):
+            yield result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.end()
+
+
+class Subscription:
+    """An iterator over a named stream's results. Made by `Client.subscribe`."""
+
+    def __init__(self, runner: ThreadRunner, following: Following, timeout_s: float | None) -> None:
+        self._runner = runner
+        self._following = following
+        self._timeout_s = timeout_s
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Result:
+        if result := self._runner.run(
+            self._runner.operations.read_followed(self._following, self._timeout_s)
+        ):
+            return result
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop receiving. Iteration ends after the results that have already arrived."""
+        self._runner.do(lambda: self._runner.operations.core.unfollow(self._following))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
