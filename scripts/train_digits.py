@@ -176,7 +176,7 @@ def main():
     print(f"held out: {accuracy(parameters, images[held_out], labels[held_out]):.1%}")
     onnx.save(to_onnx(parameters), DATA / "digits.onnx")
     np.savez_compressed(DATA / "digits.npz", images=images[held_out], labels=labels[held_out])
-    np.save(ROOT / "examples/digits.npy", images[held_out[:8], None].astype(np.float32) / 255)
+    np.save(ROOT / "cli/inferlane_cli/data/sample.npy", images[held_out[:8], None].astype(np.float32) / 255)
 
 
 if __name__ == "__main__":

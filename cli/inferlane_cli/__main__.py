@@ -1,0 +1,3 @@
+from inferlane_cli.main import main
+
+main()

@@ -1,0 +1,228 @@
+"""The `inferlane` command. Each command imports what it needs, so that none pays for another's libraries."""
+
+import io
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from inferlane_cli import options as o
+from inferlane_cli.logs import set_up_logs
+from inferlane_schemas.config import CLIENT_ENDPOINT, WORKER_ENDPOINT, Config, load_config, load_sources
+from inferlane_schemas.errors import InferenceError, SetupError, printable
+
+app = typer.Typer(
+    help="Serves ONNX models to streams of tensors over ZeroMQ. Start with `inferlane demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Format = Annotated[
+    Literal["npz", "npy", "raw"], Option("--format", help="The kind of file that --output writes.")
+]
+
+
+def _with_addresses(config: Config, bind: str | None, worker_bind: str | None, metrics: str | None) -> Config:
+    settings = config.broker
+    settings.bind = bind or settings.bind
+    settings.worker_bind = worker_bind or settings.worker_bind
+    settings.metrics = metrics or settings.metrics
+    return config
+
+
+@app.command()
+def demo() -> None:
+    """Run everything at once, on the bundled digit model."""
+    from inferlane_cli.demo import run_demo
+
+    run_demo()
+
+
+@app.command()
+def serve(
+    sources: o.Sources,
+    bind: o.Bind = None,
+    worker_bind: Annotated[
+        str | None, Option(metavar="EP", help="Also take workers from elsewhere here.")
+    ] = None,
+    metrics: o.Metrics = None,
+    workers: Annotated[
+        int | None,
+        Option(min=1, max=1024, metavar="N", help="Workers for each device. Default: by the usable CPUs."),
+    ] = None,
+    device: Annotated[list[str] | None, Option(metavar="D", help=o.DEVICE_HELP + " May be repeated.")] = None,
+    insecure: o.Insecure = False,
+    stop_on_eof: Annotated[bool, Option("--stop-on-eof", hidden=True)] = False,
+) -> None:
+    """Run a broker and supervised workers. Ctrl-C finishes what is pending, then stops."""
+    from inferlane_cli.serving import run_service
+
+    set_up_logs("serve")
+    config = _with_addresses(load_sources(sources), bind, worker_bind, metrics)
+    run_service(config, device or [], workers, insecure, stop_on_eof)
+
+
+@app.command()
+def broker(
+    config: Annotated[Path | None, Argument(metavar="[CONFIG.toml]")] = None,
+    bind: o.Bind = None,
+    worker_bind: Annotated[
+        str | None, Option(metavar="EP", help=f"Where workers connect. Default: {WORKER_ENDPOINT}.")
+    ] = None,
+    metrics: o.Metrics = None,
+    insecure: o.Insecure = False,
+) -> None:
+    """Run a broker alone, for workers that you start yourself."""
+    from inferlane_cli.serving import run_broker
+
+    set_up_logs("broker")
+    settings = _with_addresses(load_config(config) if config else Config(), bind, worker_bind, metrics)
+    settings.broker.worker_bind = settings.broker.worker_bind or WORKER_ENDPOINT
+    run_broker(settings, insecure)
+
+
+@app.command()
+def worker(
+    sources: o.Sources,
+    broker: Annotated[str, Option(metavar="EP", help="The broker's endpoint for workers.")] = WORKER_ENDPOINT,
+    device: Annotated[str | None, Option(metavar="D", help=o.DEVICE_HELP)] = None,
+    threads: Annotated[
+        int | None, Option(min=1, max=4096, metavar="N", help="Default: all usable CPUs.")
+    ] = None,
+    key: o.Key = None,
+    broker_key: o.BrokerKey = None,
+) -> None:
+    """Run one worker, for a broker that runs elsewhere."""
+    from inferlane_cli.lone_worker import run_lone_worker
+
+    set_up_logs("worker")
+    run_lone_worker(load_sources(sources), broker, device, threads, key, broker_key)
+
+
+@app.command()
+def send(
+    model: Annotated[str, Argument(metavar="MODEL", help="The model's name: its file's stem.")],
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="Files, folders, globs or numbered patterns.")
+    ],
+    connect: o.Connect = CLIENT_ENDPOINT,
+    stream: Annotated[str | None, Option(metavar="NAME", help="Publish the results under this name.")] = None,
+    top: o.Top = None,
+    labels: o.Labels = None,
+    output: o.Output = None,
+    file_format: Format = "npz",
+    json: o.Json = False,
+    deadline_ms: Annotated[float | None, Option(min=0, metavar="MS", help="For each request.")] = None,
+    key: o.Key = None,
+    broker_key: o.BrokerKey = None,
+) -> None:
+    """Send files to a model, and print the results in order."""
+    from inferlane_cli.connecting import connected
+    from inferlane_cli.printing import Printer
+    from inferlane_cli.sending import send_files
+
+    printer = Printer(top, labels, output, file_format, json)
+    with connected(connect, key, broker_key) as client:
+        send_files(client, model, files, stream, deadline_ms, printer)
+    raise typer.Exit(1 if printer.failures else 0)
+
+
+@app.command()
+def consume(
+    streams: Annotated[list[str], Argument(metavar="STREAM...")],
+    connect: o.Connect = CLIENT_ENDPOINT,
+    top: o.Top = None,
+    labels: o.Labels = None,
+    output: o.Output = None,
+    file_format: Format = "npz",
+    json: o.Json = False,
+    from_seq: Annotated[
+        int | None, Option(min=0, metavar="N", help="Start here, not at the present.")
+    ] = None,
+    lossless: Annotated[
+        bool, Option("--lossless", help="Slow the producer rather than miss results.")
+    ] = False,
+    follow: Annotated[bool, Option("--follow", help="Stay for later producers after a stream ends.")] = False,
+    key: o.Key = None,
+    broker_key: o.BrokerKey = None,
+) -> None:
+    """Print the results of named streams, until they end."""
+    from inferlane_cli.connecting import connected
+    from inferlane_cli.consuming import consume_streams
+    from inferlane_cli.printing import Printer
+
+    printer = Printer(top, labels, output, file_format, json)
+    with connected(connect, key, broker_key) as client:
+        consume_streams(client, streams, from_seq, lossless, follow, printer)
+
+
+@app.command()
+def status(
+    connect: o.Connect = CLIENT_ENDPOINT,
+    json: o.Json = False,
+    watch: Annotated[bool, Option("--watch", help="Refresh every second.")] = False,
+    key: o.Key = None,
+    broker_key: o.BrokerKey = None,
+) -> None:
+    """Show a running service's models, workers and streams."""
+    from inferlane_cli.connecting import connected
+    from inferlane_cli.status import show_status
+
+    with connected(connect, key, broker_key) as client:
+        show_status(client, json, watch)
+
+
+@app.command()
+def check(
+    sources: o.Sources,
+    device: Annotated[str | None, Option(metavar="D", help=o.DEVICE_HELP)] = None,
+    json: o.Json = False,
+) -> None:
+    """Load models without serving them: their inputs, outputs, and whether they batch."""
+    from inferlane_cli.checking import check_models
+
+    raise typer.Exit(0 if check_models(load_sources(sources), device, json) else 1)
+
+
+@app.command()
+def keygen(
+    names: Annotated[
+        list[str], Argument(metavar="NAME...", help="For example: broker clients/door workers/gpu1")
+    ],
+    output: Annotated[Path, Option(metavar="DIR", help="Where the keys go.")] = Path(),
+) -> None:
+    """Make CURVE key pairs: NAME.key to hand out, and NAME.key_secret to keep."""
+    from inferlane_schemas.keys import generate
+
+    for name in names:
+        public, secret = generate((output / name).parent, (output / name).name)
+        print(printable(f"public {public}  secret {secret}"))
+
+
+@app.command()
+def install_runtime(
+    kind: Annotated[str, Argument(metavar="cuda|openvino")],
+    requirement: Annotated[
+        str | None, Option(metavar="SPEC", help="Another version, or a wheel's path.")
+    ] = None,
+) -> None:
+    """Install onnxruntime for another device, beside the CPU one."""
+    from inferlane_worker.runtimes import install
+
+    print(f"installed in {install(kind, requirement)}")
+
+
+def main() -> None:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    set_up_logs("inferlane", logging.WARNING)
+    try:
+        app(prog_name="inferlane")
+    except (SetupError, InferenceError) as error:
+        sys.exit(f"error: {error}")

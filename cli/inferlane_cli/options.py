@@ -1,0 +1,29 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Sources = Annotated[
+    list[Path],
+    Argument(metavar="MODEL.onnx... | CONFIG.toml", help="Model files, or one configuration file."),
+]
+Bind = Annotated[
+    str | None, Option(metavar="EP", help="Where clients connect. Default: tcp://127.0.0.1:5570.")
+]
+Metrics = Annotated[
+    str | None,
+    Option(metavar="HOST:PORT", help="Where /metrics, /healthz and /readyz are. Default: 127.0.0.1:9570."),
+]
+Insecure = Annotated[bool, Option("--insecure", help="Listen beyond loopback without keys.")]
+Connect = Annotated[str, Option(metavar="EP", help="The broker's endpoint for clients.")]
+Key = Annotated[Path | None, Option(metavar="FILE", help="Your secret key, from `inferlane keygen`.")]
+BrokerKey = Annotated[Path | None, Option(metavar="FILE", help="The broker's public key.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+Top = Annotated[
+    int | None, Option(min=1, metavar="K", help="Show each row's K highest scores, and all that tie.")
+]
+Labels = Annotated[Path | None, Option(metavar="FILE", help="Class names for --top, one a line.")]
+Output = Annotated[Path | None, Option(metavar="DIR", help="Write each result's outputs to a file here.")]
+DEVICE_HELP = "cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's name; a|b falls back."

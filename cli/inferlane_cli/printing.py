@@ -1,0 +1,118 @@
+"""Results as `send` and `consume` show them: for people, as JSON, and as files."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferlane import InferenceError, Result
+from inferlane.files import OutputFormat, read_labels, top_k, write_outputs
+from inferlane_schemas.errors import SetupError, printable
+from inferlane_schemas.layout import describe
+from inferlane_schemas.tensors import Array, dtype_name
+
+_SHOWN_VALUES = 12
+
+
+def _jsonable(value: object) -> object:
+    return [value.real, value.imag] if isinstance(value, complex) else repr(value)
+
+
+def _ranked(rank: dict[str, Any]) -> str:
+    name = f" {printable(rank['label'])}" if rank.get("label") else ""
+    return f"{rank['index']}{name} ({rank['score']:.4g})"
+
+
+class Printer:
+    def __init__(
+        self,
+        top: int | None,
+        labels: Path | None,
+        output: Path | None,
+        file_format: OutputFormat,
+        as_json: bool,
+    ) -> None:
+        if labels and not top:
+            raise SetupError("--labels names the classes that --top shows; add --top K")
+        self.failures = 0
+        self._top = top
+        self._labels = read_labels(labels) if labels else {}
+        self._output = output
+        self._format = file_format
+        self._as_json = as_json
+        if output:
+            try:
+                output.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise SetupError(
+                    f"cannot write to {output}: {error.strerror}; choose another --output"
+                ) from None
+
+    def show(self, result: Result, source: str | None, file_stem: str) -> None:
+        """`source` is the file that was sent, where that is known."""
+        record: dict[str, Any] = {"stream": result.stream, "seq": result.seq, "error": None}
+        outputs, error = result.outputs, result.error
+        try:
+            record["meta"] = result.meta
+            if self._output and outputs:
+                record["files"] = [
+                    str(p) for p in write_outputs(self._output, file_stem, outputs, self._format)
+                ]
+            if self._top:
+                record["top"] = self._top_rows(outputs, self._top) if outputs else None
+        except InferenceError as fault:
+            error = fault
+        if error:
+            self.failures += 1
+            record["error"] = {"code": error.code, "message": error.message}
+        if self._as_json:
+            self._print_json(record, result)
+            return
+        label = printable(source or f"{result.stream} {result.seq}")
+        if error:
+            print(f"{label}: error: {printable(str(error))}", file=sys.stderr, flush=True)
+        else:
+            print("\n".join(self._lines(label, record, outputs)), flush=True)
+
+    def _top_rows(self, outputs: dict[str, Array], k: int) -> list[list[dict[str, Any]]]:
+        """Of the first output that holds real numbers."""
+        scores = next((a for a in outputs.values() if a.dtype.kind == "f"), next(iter(outputs.values())))
+        return [
+            [
+                {"index": index, "score": score}
+                | ({"label": self._labels.get(index)} if self._labels else {})
+                for index, score in row
+            ]
+            for row in top_k(scores, k)
+        ]
+
+    def _print_json(self, record: dict[str, Any], result: Result) -> None:
+        if not self._top:
+            record["outputs"] = {name: array.tolist() for name, array in result.outputs.items()}
+        record |= {"epoch": result.epoch, "version": result.version}
+        try:
+            line = msgspec.json.encode(record, enc_hook=_jsonable)
+        except TypeError:
+            # msgpack has map keys that JSON lacks.
+            line = msgspec.json.encode(record | {"meta": repr(record["meta"])}, enc_hook=_jsonable)
+        sys.stdout.buffer.write(line + b"\n")
+        sys.stdout.buffer.flush()
+
+    @staticmethod
+    def _lines(label: str, record: dict[str, Any], outputs: dict[str, Array]) -> list[str]:
+        if not outputs:
+            return [f"{label}: skipped"]
+        lines = []
+        for number, row in enumerate(record.get("top") or ()):
+            ranks = "  ".join(map(_ranked, row))
+            lines.append(f"{label}{f' row {number}' if len(record['top']) > 1 else ''}: {ranks}")
+        if "files" in record:
+            lines.append(f"{label}: wrote {printable(', '.join(record['files']))}")
+        for name, array in () if lines else outputs.items():
+            values = np.array2string(array.ravel(), 10_000, 4, threshold=_SHOWN_VALUES)
+            lines.append(
+                f"{label}: {printable(name)} {describe(dtype_name(array), array.shape)} {printable(values)}"
+            )
+        return lines

@@ -1,0 +1,100 @@
+"""`inferlane status`."""
+
+import json
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from inferlane import Client
+from inferlane_schemas.errors import printable
+from inferlane_schemas.layout import describe
+
+_SHOWN_STREAMS = 40
+
+
+def show_status(client: Client, as_json: bool, watch: bool) -> None:
+    if as_json:
+        print(json.dumps(client.status()), flush=True)
+        while watch:
+            time.sleep(1)
+            print(json.dumps(client.status()), flush=True)
+    elif watch:
+        with Live(auto_refresh=False) as live:
+            while True:
+                live.update(render(client.status()), refresh=True)
+                time.sleep(1)
+    else:
+        Console().print(render(client.status()))
+
+
+def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        # Text keeps users' names from being read as markup.
+        table.add_row(*(Text(printable("-" if cell is None else str(cell))) for cell in row))
+    return table
+
+
+def describe_model(info: dict[str, Any]) -> list[str]:
+    """The lines that `status` and `check` share."""
+    lines = [
+        f"  {kind:<8}{printable(port['name'])}: {describe(port['dtype'], port['shape'])}"
+        + (" (optional)" if port["optional"] else "")
+        for kind in ("input", "output")
+        for port in info[f"{kind}s"]
+    ]
+    verdict = f"batched, up to {info['max_batch']} rows" if info["batched"] else "unbatched"
+    return [*lines, f"  {verdict}: {printable(info['batching_reason'])}"]
+
+
+def _model_row(model: dict[str, Any]) -> list[object]:
+    ok = model["outcomes"].get("ok", 0)
+    mean = f"{model['batch_rows'] / model['batches']:.1f}" if model["batches"] else None
+    errors = sum(model["outcomes"].values()) - ok
+    return [model["name"], model["workers"], model["queued"], ok, errors, mean, model["preferred_batch"]]
+
+
+def _worker_row(worker: dict[str, Any]) -> list[object]:
+    worker = worker | {"providers": " ".join(sorted(set(worker["providers"].values())))}
+    return [worker[key] for key in ("name", "pid", "device", "providers", "threads", "held", "answered")]
+
+
+def render(status: dict[str, Any]) -> Group:
+    state = "ready" if status["ready"] else "not ready"
+    load = f"{status['clients']} client(s), {status['pending']} pending"
+    parts: list[RenderableType] = [
+        Text(f"{state}, up {status['uptime_s']:.0f} s, {load}\n"),
+        _table(
+            ("model", "workers", "queued", "ok", "errors", "mean batch", "preferred batch"),
+            map(_model_row, status["models"]),
+        ),
+        Text(),
+        _table(
+            ("worker", "pid", "device", "provider", "threads", "holds", "answered"),
+            map(_worker_row, status["workers"]),
+        ),
+    ]
+    if streams := status["streams"]:
+        columns = ("name", "model", "published", "pending", "consumers")
+        parts += (
+            Text(),
+            _table(("stream", *columns[1:]), ([s[c] for c in columns] for s in streams[:_SHOWN_STREAMS])),
+        )
+        if len(streams) > _SHOWN_STREAMS:
+            parts.append(Text(f"and {len(streams) - _SHOWN_STREAMS} more; --json lists all"))
+    for model in status["models"]:
+        if info := model["info"]:
+            errors = [f"{code} {count}" for code, count in model["outcomes"].items() if code != "ok"]
+            lines = [
+                f"\n{printable(model['name'])}, version {printable(info['version'])}",
+                *describe_model(info),
+            ]
+            parts.append(Text("\n".join([*lines, *([f"  errors: {', '.join(errors)}"] if errors else [])])))
+    return Group(*parts)

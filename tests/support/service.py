@@ -1,0 +1,138 @@
+"""Real Inferlane processes for tests, on loopback ports that the system picks."""
+
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from inferlane import Client
+
+COMMAND = [sys.executable, "-m", "inferlane_cli"]
+ANY_PORT = "tcp://127.0.0.1:*"
+
+
+def until(condition, timeout_s=30.0, what=None):
+    """Wait for a condition, and return its value."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, what() if what else f"{condition} did not come true"
+        time.sleep(0.01)
+    return value
+
+
+def cli(*arguments, timeout=60, **options):
+    """Run a command to its end."""
+    command = [*COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+class Process:
+    """A running command, with its log in a file."""
+
+    def __init__(self, *arguments, command=COMMAND, **options):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.popen = subprocess.Popen(
+                [*command, *map(str, arguments)], stdin=subprocess.PIPE, stdout=log, stderr=log, **options
+            )
+        self.pid = self.popen.pid
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def expect(self, pattern, timeout_s=90):
+        def found():
+            alive = self.popen.poll() is None
+            match = re.search(pattern, self.log)
+            assert match or alive, f"exited with {self.popen.returncode}:\n{self.log}"
+            return match
+
+        return until(found, timeout_s, lambda: f"no {pattern!r} in:\n{self.log}")
+
+    def stop(self, how=signal.SIGTERM):
+        self.popen.send_signal(how)
+        return self.popen.wait(40)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        self.popen.stdin.close()
+        try:
+            self.popen.wait(5 if "--stop-on-eof" in self.popen.args else 0)
+        except subprocess.TimeoutExpired:
+            self.popen.kill()
+            self.popen.wait()
+        log = self.log
+        self._folder.cleanup()
+        if kind:
+            print(log)
+        else:
+            assert "Traceback" not in log, log
+
+
+class Service(Process):
+    """`serve` or `broker`, once it is ready."""
+
+    def wait_listening(self):
+        found = self.expect(r"clients at (\S+?),(?: workers at (\S+),)? metrics at (\S+)/metrics")
+        self.endpoint, self.worker_endpoint, self.http = found.groups()
+        return self
+
+    def client(self, **options):
+        return Client(self.endpoint, **options)
+
+    def status(self):
+        with self.client() as client:
+            return client.status()
+
+    def worker_pids(self):
+        return [worker["pid"] for worker in self.status()["workers"]]
+
+    def get(self, path):
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        try:
+            with opener.open(self.http + path, timeout=10) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def metric(self, name, **labels):
+        """The sum of the samples with this name and these labels."""
+        families = text_string_to_metric_families(self.get("/metrics")[1])
+        samples = [
+            s for f in families for s in f.samples if s.name == name and labels.items() <= s.labels.items()
+        ]
+        assert samples, f"no sample {name} {labels}"
+        return sum(sample.value for sample in samples)
+
+
+@contextmanager
+def serve(*arguments, workers=1, bind=ANY_PORT, **options):
+    """`inferlane serve ARGUMENTS`. `workers=None` leaves the count to the command."""
+    flags = ["--bind", bind, "--metrics", "127.0.0.1:0", "--stop-on-eof"]
+    with Service(
+        "serve", *arguments, *flags, *(["--workers", workers] if workers else []), **options
+    ) as service:
+        yield service.wait_listening()
+
+
+@contextmanager
+def broker(*arguments, bind=ANY_PORT, worker_bind=ANY_PORT):
+    flags = ["--bind", bind, "--worker-bind", worker_bind, "--metrics", "127.0.0.1:0"]
+    with Service("broker", *arguments, *flags) as service:
+        yield service.wait_listening()
+
+
+def worker(service, *arguments):
+    return Process("worker", *arguments, "--broker", service.worker_endpoint, "--threads", 1)
