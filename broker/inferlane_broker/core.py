@@ -11,7 +11,7 @@ from inferlane_broker.outbox import Outbox, Send
 from inferlane_broker.sessions import Session, Sessions
 from inferlane_broker.stream import Services
 from inferlane_broker.workers import Worker
-from inferlane_schemas import codec
+from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import BrokerConfig
@@ -44,6 +44,8 @@ class Broker:
         self.sessions = Sessions(self.services, config)
         self.events: list[WorkerEvent] = []
         self.malformed = 0
+        # An empty segment, by which a worker learns whether it can map those that the broker holds.
+        self.probe: segments.Segment | None = None
         self._from_client = codec.from_client(limits)
         self._from_worker = codec.from_worker()
         self._worker_beat_s = config.worker_timeout_s / 5
@@ -83,7 +85,7 @@ class Broker:
             try:
                 if not (stream := session.streams.get(run.stream)):
                     raise ProtocolError("it is not open; send `open` before its first run")
-                stream.on_run(run, frames, now)
+                stream.on_run(run, frames, session.segment, now)
             except ProtocolError as error:
                 self.malformed += 1
                 failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
@@ -108,6 +110,9 @@ class Broker:
                 stream.listening = stream not in self.sessions.claims
             case m.Cancel() if stream := session.streams.get(message.stream):
                 stream.cancel(message.seq, message.count, _CANCELLED, now)
+            case m.Share():
+                session.segment = segments.attach(message.segment)
+                self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
             case m.Close():
                 self.sessions.close(session, message.stream, now)
             case m.Ask():
@@ -127,6 +132,8 @@ class Broker:
                 self._outbox.to_worker(peer, m.Reset())
             elif isinstance(message, m.Answers):
                 self.dispatcher.on_answers(worker, message, payload, now)
+            elif isinstance(message, m.Shared):
+                worker.shares_memory = message.accepted
             elif isinstance(message, m.Heartbeat):
                 worker.memory_bytes = message.memory_bytes
             else:
@@ -146,8 +153,9 @@ class Broker:
                 WorkerEvent("joined", registration.name, registration.pid, registration.device)
             )
             silence_ms = self.config.client_timeout_s * 1000
+            probe = self.probe.ref if self.probe else None
             self._outbox.to_worker(
-                peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits)
+                peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits, probe)
             )
         self.dispatcher.register(peer, registration, now)
 

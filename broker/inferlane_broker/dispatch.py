@@ -63,7 +63,7 @@ class Dispatcher:
 
     def end(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
         task.state = State.DONE
-        task.frames = []
+        task.frames, task.shared = [], None
         del task.owner.tasks[task]
         task.owner.settle(task, answer, frames, now)
 
@@ -275,10 +275,14 @@ class Dispatcher:
         waited_ms = (now - task.arrived) * 1000
         model = self.catalog.entries[task.flow.model]
         overload = now < model.overloaded_until
-        worker.jobs_out.append(
-            Job(holding.id, model.name, task.count, task.tensors, ttl_ms, task.priority, waited_ms, overload)
-        )
-        worker.frames_out += task.frames
+        frames, ref, offsets = task.frames, None, None
+        if task.shared and worker.shares_memory:
+            holding.segment, offsets = task.shared
+            ref = holding.segment.ref
+            frames = [frame if offset is None else b"" for frame, offset in zip(frames, offsets, strict=True)]
+        terms = (ttl_ms, task.priority, waited_ms, overload, task.top)
+        worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms, ref, offsets))
+        worker.frames_out += frames
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:
             self._send_jobs(worker, now)

@@ -3,8 +3,9 @@
 import errno
 import fcntl
 import ipaddress
+import resource
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import zmq
@@ -34,6 +35,10 @@ class Listeners:
             "clients": keys.read_allowed(security.clients),
             "workers": keys.read_allowed(security.workers),
         }
+        # Each client takes a descriptor, and two more for its shared memory.
+        with suppress(ValueError, OSError):
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self._context = zmq.Context()
         self._cleanup.callback(self._context.term)
         if allowed:

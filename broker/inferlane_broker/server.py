@@ -10,7 +10,7 @@ import zmq
 from inferlane_broker.core import Broker, WorkerEvent
 from inferlane_broker.http import MetricsServer
 from inferlane_broker.listeners import Listeners
-from inferlane_schemas import transport
+from inferlane_schemas import segments, transport
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import Config
 from inferlane_schemas.errors import printable, quoted
@@ -28,6 +28,7 @@ class BrokerServer:
         """Bind everything. `private_endpoint` is a second door for workers, open without keys."""
         settings = config.broker
         self.broker = Broker(settings, config.models, time.monotonic())
+        self.broker.probe = segments.create(0)
         self.wakeup = Wakeup()
         self._stop_requests = 0
         self._turned = time.monotonic()

@@ -16,6 +16,7 @@ from inferlane_schemas.errors import (
 )
 from inferlane_schemas.layout import check_name
 from inferlane_schemas.messages import Failure, Heartbeat, Open, Refused, StreamStatus, Subscribe
+from inferlane_schemas.segments import Segment
 
 # A name with no producer and no consumer keeps its replay buffer this long.
 TOPIC_EXPIRY_S = 300.0
@@ -29,6 +30,7 @@ class Session:
     peer: bytes
     client: str
     heard: float
+    segment: Segment | None = None
     streams: dict[int, Stream] = field(default_factory=dict)
     subscriptions: dict[int, Subscription] = field(default_factory=dict)
 

@@ -27,8 +27,9 @@ from inferlane_schemas.errors import (
     ProtocolError,
     quoted,
 )
-from inferlane_schemas.layout import check_run
+from inferlane_schemas.layout import check_run, is_joinable, package_sizes
 from inferlane_schemas.messages import Answer, Failure, Limits, Open, Outcome, Pause, Resume, Run
+from inferlane_schemas.segments import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
 _MAX_ERROR_CHARACTERS = 4096
@@ -47,6 +48,23 @@ class Services:
     received: int = 0
     pending: int = 0
     draining: bool = False
+
+
+def _view_shared(run: Run, frames: Frames, segment: Segment | None, limits: Limits) -> None:
+    """Put views of the client's shared memory in place of the frames that it left empty."""
+    offsets = run.offsets or []
+    if not segment or run.count != 1 or len(offsets) != len(frames):
+        raise InferenceError(
+            INVALID_INPUT, "offsets need an accepted segment, a count of 1, and one for each tensor"
+        )
+    for index, size in enumerate(package_sizes(run.tensors, limits)):
+        if (offset := offsets[index]) is not None:
+            spec = run.tensors[index]
+            if not (is_joinable((spec,)) and size and (view := segment.read(offset, size))):
+                raise InferenceError(
+                    INVALID_INPUT, f"tensor {quoted(spec.name)} cannot lie at offset {offset}"
+                )
+            frames[index] = view
 
 
 class Stream:
@@ -69,7 +87,7 @@ class Stream:
         self._flow = Flow(opening.model, self._keep or math.inf)
         self._droppable: deque[Task] = deque()
 
-    def on_run(self, run: Run, frames: Frames, now: float) -> None:
+    def on_run(self, run: Run, frames: Frames, segment: Segment | None, now: float) -> None:
         if not self.listening:
             return
         services, count = self.services, run.count
@@ -80,7 +98,7 @@ class Stream:
                 finished(Outcome(run.stream, run.seq, 0, epoch=self.opening.epoch, end=True), []), now
             )
             return
-        size, failure = self._check_contents(run, frames, now)
+        size, failure = self._check_contents(run, frames, segment, now)
         size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
         has_room = services.admission.has_room
         if services.draining or not has_room(self.usage, count, size):
@@ -114,6 +132,9 @@ class Stream:
         if failure or run.skip:
             self.settle(task, Answer(0, 0, count, error=failure), [], now)
             return
+        task.top = run.top
+        if segment and run.offsets:
+            task.shared = (segment, run.offsets)
         services.dispatcher.submit(task)
         if self._keep:
             self._droppable.append(task)
@@ -133,7 +154,9 @@ class Stream:
         if run.meta is not None and len(run.meta) != run.count:
             raise ProtocolError(f"a run of {run.count} has {len(run.meta)} metadata entries")
 
-    def _check_contents(self, run: Run, frames: Frames, now: float) -> tuple[int, Failure | None]:
+    def _check_contents(
+        self, run: Run, frames: Frames, segment: Segment | None, now: float
+    ) -> tuple[int, Failure | None]:
         """The run's payload bytes, or why it will not reach the model."""
         limits = self.services.limits
         if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
@@ -145,6 +168,8 @@ class Stream:
         if run.skip:
             return 0, None
         try:
+            if run.offsets is not None:
+                _view_shared(run, frames, segment, limits)
             size = check_run(run.tensors, run.count, frames, limits)
         except InferenceError as fault:
             return 0, Failure(fault.code, fault.message)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.layout import cut_frames
 from inferlane_schemas.messages import Answer, Signature
+from inferlane_schemas.segments import Segment
 
 if TYPE_CHECKING:
     from inferlane_broker.queue import Flow
@@ -45,8 +46,10 @@ class Task:
         "owner",
         "priority",
         "seq",
+        "shared",
         "state",
         "tensors",
+        "top",
         "unit_bytes",
     )
 
@@ -77,6 +80,9 @@ class Task:
         self.deadline = deadline
         self.state = State.QUEUED
         self.deaths = 0
+        self.top = 0
+        # The segment that some of `frames` are views of, and where each of those starts.
+        self.shared: tuple[Segment, list[int | None]] | None = None
         self.holding: Holding | None = None
 
     def take(self, count: int) -> Task:
@@ -94,7 +100,7 @@ class Task:
             self.arrived,
             self.deadline,
         )
-        head.state, head.deaths, head.holding = self.state, self.deaths, self.holding
+        head.state, head.deaths, head.holding, head.top = self.state, self.deaths, self.holding, self.top
         self.frames = cut_frames(self.frames, self.count, count, self.count)
         self.meta = self.meta and self.meta[count:]
         self.seq += count

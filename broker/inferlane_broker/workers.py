@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from inferlane_broker.task import Task
 from inferlane_schemas.codec import Frames
+from inferlane_schemas.images import image_rows
 from inferlane_schemas.messages import Credit, Job, ModelInfo, Register, Signature, WorkerStatus
+from inferlane_schemas.segments import Segment
 
 
 @dataclass(eq=False, slots=True)
@@ -24,7 +26,7 @@ class Slot:
         if self.info.row_input is not None:
             for spec in tensors:
                 if spec.shape and spec.name in (self.info.row_input, ""):
-                    return spec.shape[0] or 1
+                    return image_rows(spec.image) if spec.image else spec.shape[0] or 1
         return 1
 
     @property
@@ -42,6 +44,8 @@ class Holding:
     rows_each: int
     parts: list[Task]
     alone: bool
+    # Kept open for the worker to map, even if the request ends meanwhile.
+    segment: Segment | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +61,7 @@ class Worker:
     # Holds a suspect, or is being emptied for one.
     reserved: bool = False
     leaving: bool = False
+    shares_memory: bool = False
     answered: int = 0
     memory_bytes: int = 0
     jobs_out: list[Job] = field(default_factory=list)

@@ -14,6 +14,7 @@ from inferlane_cli import options as o
 from inferlane_cli.logs import set_up_logs
 from inferlane_schemas.config import CLIENT_ENDPOINT, WORKER_ENDPOINT, Config, load_config, load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
+from inferlane_schemas.images import Matrix, Range, RawFormat
 
 app = typer.Typer(
     help="Serves ONNX models to streams of tensors over ZeroMQ. Start with `inferlane demo`.",
@@ -118,17 +119,43 @@ def send(
     file_format: Format = "npz",
     json: o.Json = False,
     deadline_ms: Annotated[float | None, Option(min=0, metavar="MS", help="For each request.")] = None,
+    shape: Annotated[
+        str | None, Option(metavar="N,3,8", help="Of .bin and .raw files. Default: the model's.")
+    ] = None,
+    dtype: Annotated[
+        str | None, Option(metavar="TYPE", help="Of .bin and .raw files. Default: the model's.")
+    ] = None,
+    rows: Annotated[
+        int | None, Option(min=1, metavar="N", help="Split tensors into requests of N rows.")
+    ] = None,
+    size: Annotated[str | None, Option(metavar="WxH", help="Of the frames in raw video.")] = None,
+    pixel_format: Annotated[RawFormat | None, Option(help="Of raw video. Default: i420 for .yuv.")] = None,
+    matrix: Annotated[Matrix, Option(help="Of raw video.")] = "bt601",
+    levels: Annotated[Range, Option("--range", help="Of raw video.")] = "limited",
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Send files to a model, and print the results in order."""
+    from inferlane.files import read_inputs
     from inferlane_cli.connecting import connected
     from inferlane_cli.printing import Printer
-    from inferlane_cli.sending import send_files
+    from inferlane_cli.sending import model_inputs, parse_shape, parse_size, send_files
 
     printer = Printer(top, labels, output, file_format, json)
+    axes, frame_size = parse_shape(shape), parse_size(size)
     with connected(connect, key, broker_key) as client:
-        send_files(client, model, files, stream, deadline_ms, printer)
+        items = read_inputs(
+            files,
+            model_inputs(client, model),
+            shape=axes,
+            dtype=dtype,
+            rows=rows,
+            size=frame_size,
+            pixel_format=pixel_format,
+            matrix=matrix,
+            range=levels,
+        )
+        send_files(client, model, items, stream, deadline_ms, printer)
     raise typer.Exit(1 if printer.failures else 0)
 
 

@@ -8,10 +8,11 @@ import msgspec
 import numpy as np
 
 from inferlane import InferenceError, Result
-from inferlane.files import OutputFormat, read_labels, top_k, write_outputs
+from inferlane.files import OutputFormat, read_labels, write_outputs
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.layout import describe
 from inferlane_schemas.tensors import Array, dtype_name
+from inferlane_schemas.topk import top_tensors
 
 _SHOWN_VALUES = 12
 
@@ -38,6 +39,7 @@ class Printer:
             raise SetupError("--labels names the classes that --top shows; add --top K")
         self.failures = 0
         self._top = top
+        self._ranked_by_worker = False
         self._labels = read_labels(labels) if labels else {}
         self._output = output
         self._format = file_format
@@ -49,6 +51,11 @@ class Printer:
                 raise SetupError(
                     f"cannot write to {output}: {error.strerror}; choose another --output"
                 ) from None
+
+    def leave_top_to_worker(self) -> int | None:
+        """The `top` to ask the worker for, if nothing but the top is needed."""
+        self._ranked_by_worker = not self._output
+        return self._top if self._ranked_by_worker else None
 
     def show(self, result: Result, source: str | None, file_stem: str) -> None:
         """`source` is the file that was sent, where that is known."""
@@ -77,15 +84,15 @@ class Printer:
             print("\n".join(self._lines(label, record, outputs)), flush=True)
 
     def _top_rows(self, outputs: dict[str, Array], k: int) -> list[list[dict[str, Any]]]:
-        """Of the first output that holds real numbers."""
-        scores = next((a for a in outputs.values() if a.dtype.kind == "f"), next(iter(outputs.values())))
+        ranked = outputs if self._ranked_by_worker else top_tensors(outputs, k)
         return [
             [
                 {"index": index, "score": score}
                 | ({"label": self._labels.get(index)} if self._labels else {})
-                for index, score in row
+                for index, score in zip(*row, strict=True)
+                if index >= 0
             ]
-            for row in top_k(scores, k)
+            for row in zip(ranked["index"].tolist(), ranked["score"].tolist(), strict=True)
         ]
 
     def _print_json(self, record: dict[str, Any], result: Result) -> None:

@@ -1,19 +1,23 @@
 """`inferlane send`: files go out on one thread while results are shown on another."""
 
+import re
+import sys
 import threading
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
 
 from inferlane import Client, InferenceError, Stream
-from inferlane.files import Item, read_inputs
+from inferlane.files import Item
 from inferlane_cli.printing import Printer
-from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
+from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
 from inferlane_schemas.messages import Port
 
 # Requests sent and not yet shown.
 _AHEAD = 256
+_PROGRESS_S = 2.0
 
 
 def model_inputs(client: Client, model: str) -> tuple[Port, ...]:
@@ -27,23 +31,51 @@ def model_inputs(client: Client, model: str) -> tuple[Port, ...]:
     return msgspec.convert(info["inputs"], tuple[Port, ...])
 
 
+def parse_shape(text: str | None) -> list[int | str] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(
+        r"([0-9]{1,12}|-1|[A-Za-z])([,x]([0-9]{1,12}|-1|[A-Za-z]))*",
+        compact := re.sub(r"[\s\[\]()]", "", text),
+    ):
+        raise SetupError(
+            f"--shape {quoted(text)} is not a shape; write it as 1,3,224,224, with N for a free axis"
+        )
+    return [axis if axis.isalpha() else int(axis) for axis in re.split("[,x]", compact) if axis]
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,6})\s*[xX,]\s*([0-9]{1,6})", text.strip())):
+        raise SetupError(f"--size {quoted(text)} is not a size; write it as 1920x1080")
+    return int(found[1]), int(found[2])
+
+
 def send_files(
     client: Client,
     model: str,
-    files: Sequence[str],
+    items: Iterable[Item],
     name: str | None,
     deadline_ms: float | None,
     printer: Printer,
 ) -> None:
-    items = read_inputs(files, model_inputs(client, model))
-    stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD)
+    # Consumers and output files are owed the whole outputs.
+    top = None if name else printer.leave_top_to_worker()
+    stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
     room = threading.Semaphore(_AHEAD)
     faults: list[Exception] = []
     threading.Thread(target=_send_all, args=(stream, items, room, faults), daemon=True).start()
+    started = reported = time.monotonic()
     for result in stream.results():
         room.release()
         source = result.meta["source"]
         printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
+        # On a terminal the results themselves show the progress.
+        if (now := time.monotonic()) - reported >= _PROGRESS_S and not sys.stdout.isatty():
+            reported, done = now, result.seq + 1
+            rate = done / (now - started)
+            print(f"{done:,} done, {printer.failures:,} failed, {rate:,.1f} a second", file=sys.stderr)
     if faults:
         raise faults[0]
 

@@ -6,6 +6,7 @@ from inferlane.client import Client
 from inferlane.frame import Frame
 from inferlane.result import Result
 from inferlane.stream import Stream, Subscription
+from inferlane.transform import Transform
 from inferlane_schemas.errors import InferenceError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ __all__ = [
     "Result",
     "Stream",
     "Subscription",
+    "Transform",
 ]
 
 

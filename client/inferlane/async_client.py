@@ -41,8 +41,9 @@ class AsyncClient:
         key: str | Path | None = None,
         broker_key: str | Path | None = None,
         unavailable_after_s: float = 10.0,
+        shared_memory_mb: float = 64,
     ) -> None:
-        self._runner = TaskRunner(Link(endpoint, key, broker_key, unavailable_after_s))
+        self._runner = TaskRunner(Link(endpoint, key, broker_key, unavailable_after_s, shared_memory_mb))
         self._operations = self._runner.operations
 
     async def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
@@ -59,9 +60,10 @@ class AsyncClient:
         deadline_ms: float | None = None,
         priority: int = 0,
         key: Key = None,
+        top: int | None = None,
     ) -> Outputs:
         return await self._call(
-            model, feed, terms_of(priority, key), deadline_of(deadline_ms, clock()), wait=True
+            model, feed, terms_of(priority, key, top), deadline_of(deadline_ms, clock()), wait=True
         )
 
     def submit(
@@ -72,9 +74,12 @@ class AsyncClient:
         deadline_ms: float | None = None,
         priority: int = 0,
         key: Key = None,
+        top: int | None = None,
     ) -> asyncio.Future[Outputs]:
         """Send now, and return a future to await. Cancelling it withdraws the request."""
-        return self._call(model, feed, terms_of(priority, key), deadline_of(deadline_ms, clock()), wait=False)
+        return self._call(
+            model, feed, terms_of(priority, key, top), deadline_of(deadline_ms, clock()), wait=False
+        )
 
     def _call(
         self, model: str, feed: FeedLike, terms: Terms, deadline: float, wait: bool
@@ -112,12 +117,14 @@ class AsyncClient:
         *,
         deadline_ms: float | None = None,
         priority: int = 0,
+        top: int | None = None,
         max_pending: int | None = None,
     ) -> AsyncIterator[Result]:
         runner, operations = self._runner, self._operations
+        terms = terms_of(priority, None, top)
         stream = operations.open(model, None, True, "block", max_pending)
         taken = asyncio.Event()
-        sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, priority, taken))
+        sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms, taken))
         try:
             while block := await runner.run(operations.read_block(stream, or_room=False)):
                 taken.set()
@@ -133,12 +140,11 @@ class AsyncClient:
         stream: Sequence,
         feeds: Iterable[FeedLike] | AsyncIterable[FeedLike],
         deadline_ms: float | None,
-        priority: int,
+        terms: Terms,
         taken: asyncio.Event,
     ) -> None:
         runner, operations, inbox = self._runner, self._operations, stream.inbox
         try:
-            terms = terms_of(priority, None)
             async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
                 await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
@@ -161,11 +167,12 @@ class AsyncClient:
         results: bool = True,
         deadline_ms: float | None = None,
         priority: int = 0,
+        top: int | None = None,
     ) -> AsyncStream:
-        terms_of(priority, None)
+        terms_of(priority, None, top)
         deadline_of(deadline_ms, 0.0)
         channel = self._operations.open(model, name, results, overflow, max_pending)
-        stream = AsyncStream(self._runner, channel, deadline_ms, priority)
+        stream = AsyncStream(self._runner, channel, deadline_ms, priority, top)
         weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
         return stream
 

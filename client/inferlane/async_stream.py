@@ -21,12 +21,13 @@ class AsyncStream:
     """Made by `AsyncClient.stream`."""
 
     def __init__(
-        self, runner: TaskRunner, channel: Sequence, deadline_ms: float | None, priority: int
+        self, runner: TaskRunner, channel: Sequence, deadline_ms: float | None, priority: int, top: int | None
     ) -> None:
         self._runner = runner
         self._channel = channel
         self._deadline_ms = deadline_ms
         self._priority = priority
+        self._top = top
         self._gave_way = 0.0
 
     async def send(
@@ -38,7 +39,7 @@ class AsyncStream:
         priority: int | None = None,
         key: Key = None,
     ) -> int:
-        terms, now = terms_of(self._priority if priority is None else priority, key), clock()
+        terms, now = terms_of(self._priority if priority is None else priority, key, self._top), clock()
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, now)
         seq = await self._runner.run(self._runner.operations.send(self._channel, feed, terms, deadline, meta))
         if now - self._gave_way > _GIVE_WAY_S:

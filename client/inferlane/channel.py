@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
+from inferlane.arena import Arena, Slot
 from inferlane.package import Packer
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.messages import Failure, Open, Outcome, Run, Signature
@@ -29,6 +30,7 @@ class Terms(NamedTuple):
 
     priority: int = 0
     key: str | int | None = None
+    top: int = 0
     skip: bool = False
     error: Failure | None = None
     end: bool = False
@@ -42,7 +44,7 @@ class Entry:
 
     __slots__ = (
         *("channel", "count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
-        *("parts", "sent", "seq", "size", "tensors", "terms"),
+        *("parts", "sent", "seq", "size", "slots", "tensors", "terms"),
     )
 
     def __init__(
@@ -53,7 +55,8 @@ class Entry:
         self.count = self.left = self.size = self.meta_bytes = 0
         self.tensors = tensors
         # Each package's bytes for each tensor, package after package.
-        self.parts: list[bytes] = []
+        self.parts: Frames = []
+        self.slots: list[Slot] = []
         self.meta: list[bytes | None] | None = None
         self.terms = terms
         self.deadline = deadline
@@ -72,7 +75,7 @@ class Entry:
                 size += 128 + 32 * len(spec.image.crops) + 5 * len(spec.image.lengths)
         return size
 
-    def wire(self, now: float) -> tuple[Run, Frames]:
+    def wire(self, arena: Arena, now: float) -> tuple[Run, Frames]:
         terms, number = self.terms, self.channel.opening.stream
         if self.failure or terms.skip or terms.end:
             error = terms.error if terms.skip else self.failure
@@ -80,11 +83,22 @@ class Entry:
                 number, self.seq, self.count, meta=self.meta, skip=terms.skip, error=error, end=terms.end
             ), []
         width = len(self.tensors)
-        frames: Frames = [b"".join(self.parts[index::width]) for index in range(width)]
+        frames: Frames = (
+            self.parts if self.count == 1 else [b"".join(self.parts[i::width]) for i in range(width)]
+        )
+        offsets = None
+        if self.slots and self.slots[0].arena is arena and arena.accepted:
+            places = {id(slot.view): slot.offset for slot in self.slots}
+            offsets = [places.get(id(frame)) for frame in frames]
+            frames = [b"" if id(frame) in places else frame for frame in frames]
         ttl_ms = None if self.deadline == math.inf else max(0.0, self.deadline - now) * 1000
-        return Run(
-            number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key
-        ), frames
+        head = (number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key)
+        return Run(*head, top=terms.top, offsets=offsets), frames
+
+    def free_slots(self) -> None:
+        while self.slots:
+            slot = self.slots.pop()
+            slot.arena.give_back(slot)
 
 
 class Channel(ABC):
@@ -118,12 +132,13 @@ class Channel(ABC):
     def has_room(self) -> bool:
         return not self.full or self.closed is not None
 
-    def add(self, parts: list[bytes], terms: Terms, deadline: float, meta: bytes | None, now: float) -> Entry:
+    def add(self, parts: Frames, terms: Terms, deadline: float, meta: bytes | None, now: float) -> Entry:
         """Take the package that `packer` has just packed, or, for a skip, none."""
         packer, entry = self.packer, self._growing
         tensors, size = ((), 0) if terms.skip else (packer.tensors, packer.size)
         if not (
             entry
+            and (packer.joinable or terms.skip)
             and entry.terms == terms
             and (entry.tensors is tensors or entry.tensors == tensors)
             and entry.deadline <= deadline <= entry.deadline + _SAME_DEADLINE_S
@@ -132,7 +147,10 @@ class Channel(ABC):
             and entry.meta_bytes < RUN_META_BYTES
         ):
             entry = self.start(tensors, terms, deadline, now)
-            self._growing = entry if packer.joinable or terms.skip else None
+            if packer.joinable or terms.skip:
+                self._growing = entry
+            else:
+                entry.slots = packer.slots
         if meta is not None or entry.meta is not None:
             entry.meta = entry.meta or [None] * entry.count
             entry.meta.append(meta)
@@ -183,6 +201,9 @@ class Channel(ABC):
             self._growing = None
         self.bytes -= entry.size
         entry.parts, entry.size = [], 0
+        # A worker may read the slots of a run that was sent for as long as the broker has not answered it.
+        if not (entry.sent and entry.left):
+            entry.free_slots()
 
     def answered(self, entry: Entry, count: int) -> None:
         entry.left -= count

@@ -28,7 +28,8 @@ class Client:
     """A connection to a broker. Safe to share between threads; connects, and reconnects, by itself.
 
     `key` is this client's secret key file and `broker_key` the broker's public one. A request with no
-    deadline ends as `unavailable` after `unavailable_after_s` without a broker.
+    deadline ends as `unavailable` after `unavailable_after_s` without a broker. Large tensors reach a
+    broker on the same host through up to `shared_memory_mb` of shared memory.
     """
 
     def __init__(
@@ -38,8 +39,9 @@ class Client:
         key: str | Path | None = None,
         broker_key: str | Path | None = None,
         unavailable_after_s: float = 10.0,
+        shared_memory_mb: float = 64,
     ) -> None:
-        self._runner = ThreadRunner(Link(endpoint, key, broker_key, unavailable_after_s))
+        self._runner = ThreadRunner(Link(endpoint, key, broker_key, unavailable_after_s, shared_memory_mb))
         self._operations = self._runner.operations
 
     def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
@@ -58,10 +60,11 @@ class Client:
         deadline_ms: float | None = None,
         priority: int = 0,
         key: Key = None,
+        top: int | None = None,
     ) -> dict[str, Array]:
         """Run one request and return the model's outputs, or raise InferenceError."""
         deadline = deadline_of(deadline_ms, clock())
-        result = self._runner.run(self._operations.infer(model, feed, terms_of(priority, key), deadline))
+        result = self._runner.run(self._operations.infer(model, feed, terms_of(priority, key, top), deadline))
         if error := result.error:
             raise error
         return result.outputs
@@ -74,6 +77,7 @@ class Client:
         deadline_ms: float | None = None,
         priority: int = 0,
         key: Key = None,
+        top: int | None = None,
     ) -> Future[dict[str, Array]]:
         """Like `infer`, without waiting. Callbacks run on the client's thread: keep them brief."""
         runner, future = self._runner, Future[dict[str, Array]]()
@@ -84,7 +88,7 @@ class Client:
 
         try:
             calls, seq = runner.run(
-                self._operations.call(model, feed, terms_of(priority, key), deadline, reply)
+                self._operations.call(model, feed, terms_of(priority, key, top), deadline, reply)
             )
         except InferenceError as error:
             future.set_exception(error)
@@ -105,10 +109,11 @@ class Client:
         *,
         deadline_ms: float | None = None,
         priority: int = 0,
+        top: int | None = None,
         max_pending: int | None = None,
     ) -> Iterator[Result]:
         """Yield a result for each feed, in order, reading at most `max_pending` feeds ahead."""
-        runner, operations, terms = self._runner, self._operations, terms_of(priority, None)
+        runner, operations, terms = self._runner, self._operations, terms_of(priority, None, top)
         deadline_of(deadline_ms, 0.0)
         stream = runner.do(lambda: operations.open(model, None, True, "block", max_pending))
         inbox, fault = stream.inbox, None
@@ -148,12 +153,13 @@ class Client:
         results: bool = True,
         deadline_ms: float | None = None,
         priority: int = 0,
+        top: int | None = None,
     ) -> Stream:
         """Open an ordered stream. Consumers can subscribe to one that has a name."""
-        terms_of(priority, None)
+        terms_of(priority, None, top)
         deadline_of(deadline_ms, 0.0)
         channel = self._runner.do(lambda: self._operations.open(model, name, results, overflow, max_pending))
-        stream = Stream(self._runner, channel, deadline_ms, priority)
+        stream = Stream(self._runner, channel, deadline_ms, priority, top)
         weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
         return stream
 

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from inferlane.arena import Arena, Slot
 from inferlane.calls import Calls
 from inferlane.channel import Channel, Entry
 from inferlane.following import Following
+from inferlane.package import FeedLike
 from inferlane.sequence import Sequence
 from inferlane_schemas import codec
 from inferlane_schemas import messages as m
@@ -36,8 +38,11 @@ _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 
 class ClientCore:
-    def __init__(self, client_id: str, endpoint: str, patience_s: float, now: float) -> None:
+    def __init__(
+        self, client_id: str, endpoint: str, patience_s: float, now: float, shared_bytes: int = 0
+    ) -> None:
         self.endpoint = endpoint
+        self.arena = Arena(shared_bytes)
         self.patience_s = patience_s
         # Until the broker has named its limit on size, none is assumed.
         self.limits = m.Limits(request_bytes=1 << 62)
@@ -87,6 +92,14 @@ class ClientCore:
         self.with_unsent[entry.channel] = self._busy[entry.channel] = None
         if entry.deadline < math.inf:
             self._deadlines.add(entry.deadline + (DEADLINE_GRACE_S if self.welcome else 0), entry)
+
+    def pack(self, channel: Channel, feed: FeedLike) -> Frames:
+        return channel.packer.pack(feed, self.limits, self.ports.get(channel.opening.model), self._take_slot)
+
+    def _take_slot(self, size: int) -> Slot | None:
+        if self.welcome and size <= self.arena.size and (offer := self.arena.offer()):
+            self.control.append(offer)
+        return self.arena.take(size)
 
     def follow(self, following: Following) -> None:
         self.followings[following.number] = following
@@ -148,6 +161,7 @@ class ClientCore:
     def on_disconnected(self, barred: m.Failure | None = None) -> None:
         self.welcome, self.barred = None, barred
         self.control.clear()
+        self.arena = Arena(self.arena.size)
         for channel in self.channels.values():
             channel.opened = channel.paused = False
             channel.window = math.inf
@@ -175,6 +189,8 @@ class ClientCore:
                 channel.paused = False
                 self.control.append(message)
                 self.with_unsent[channel] = None
+            case m.Shared():
+                self.arena.on_reply(message.accepted)
             case m.Refused():
                 self._on_refused(message)
             case m.Subscribed() if subscribed := self.followings.get(message.stream):
@@ -236,7 +252,7 @@ class ClientCore:
             del self.with_unsent[channel]
             if entry := channel.take_unsent():
                 self._check_before_sending(entry, now)
-                run, frames = entry.wire(now)
+                run, frames = entry.wire(self.arena, now)
                 runs.append(run)
                 payload += frames
                 size += entry.size

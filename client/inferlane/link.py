@@ -29,11 +29,20 @@ class Link:
     """Not thread-safe, and never blocks. Call `pump` when one of `fds` is readable, and at `wake_at`."""
 
     def __init__(
-        self, endpoint: str, key: str | Path | None, broker_key: str | Path | None, patience_s: float
+        self,
+        endpoint: str,
+        key: str | Path | None,
+        broker_key: str | Path | None,
+        patience_s: float,
+        shared_mb: float,
     ) -> None:
         if not patience_s > 0:
             raise ValueError(f"unavailable_after_s must be above 0, got {patience_s}")
-        self.core = ClientCore(secrets.token_hex(16), endpoint, patience_s, clock())
+        if not 0 <= shared_mb <= 8192:
+            raise ValueError(f"shared_memory_mb must be from 0 to 8192, got {shared_mb}")
+        self.core = ClientCore(
+            secrets.token_hex(16), endpoint, patience_s, clock(), int(shared_mb * (1 << 20))
+        )
         # Called while `fds` are still open, for whoever must stop watching them.
         self.before_hangup: Callable[[], None] = lambda: None
         self._dialer: Dialer | None = None

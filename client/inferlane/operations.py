@@ -50,9 +50,11 @@ def error_of(failure: Failure) -> InferenceError:
     return InferenceError(failure.code, failure.message)
 
 
-def terms_of(priority: int, key: Key) -> Terms:
-    if not priority and key is None:
+def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
+    if not priority and key is None and top is None:
         return PLAIN
+    if top is not None and not 1 <= (top := int(operator.index(top))) <= 65_536:
+        raise ValueError(f"top must be from 1 to 65536, got {top}")
     if not -(2**31) <= (priority := operator.index(priority)) < 2**31:
         raise ValueError(f"priority must fit in 32 bits, got {priority}")
     if isinstance(key, str):
@@ -61,7 +63,7 @@ def terms_of(priority: int, key: Key) -> Terms:
             raise ValueError("a key may have 256 bytes")
     elif key is not None and not -(2**63) <= (key := int(operator.index(key))) < 2**63:
         raise ValueError(f"a key must fit in 64 bits, got {key}")
-    return Terms(int(priority), key)
+    return Terms(int(priority), key, top or 0)
 
 
 def deadline_of(deadline_ms: float | None, now: float) -> float:
@@ -106,7 +108,7 @@ class Operations:
             return (yield from self.call(model, feed, terms, deadline, reply))
 
     def call_now(self, calls: Calls, feed: FeedLike, terms: Terms, deadline: float, reply: Reply) -> int:
-        parts = calls.packer.pack(feed, self.core.limits, self.core.ports.get(calls.opening.model))
+        parts = self.core.pack(calls, feed)
         return calls.expect(calls.add(parts, terms, deadline, None, self.clock()), reply)
 
     def infer(self, model: str, feed: FeedLike, terms: Terms, deadline: float) -> Steps[Result]:
@@ -155,15 +157,14 @@ class Operations:
         if stream.full or stream.closed or inbox.unread >= MAX_UNREAD or inbox.bytes >= MAX_UNREAD_BYTES:
             yield from self._make_room(stream)
         try:
-            parts = (
-                []
-                if terms.skip
-                else stream.packer.pack(feed, self.core.limits, self.core.ports.get(stream.opening.model))
-            )
+            parts = [] if terms.skip else self.core.pack(stream, feed)
         except PortsNeeded:
             yield from self._learn_ports(stream.opening.model, deadline)
             return (yield from self.send(stream, feed, terms, deadline, meta))
         stream.add(parts, terms, deadline, packed_meta, self.clock())
+        if stream.packer.slots and stream.opening.overflow == "block" and self.core.arena.accepted:
+            # Waiting for a slot is quicker than spilling into sockets.
+            stream.max_bytes = max(1, self.core.arena.size - 2 * stream.packer.size)
         if stream.drops_oldest:
             stream.shed()
             stream.deliver_failures(self.core.welcome is not None)

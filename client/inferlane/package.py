@@ -1,17 +1,20 @@
 """A caller's feed as a signature and bytes, checked against the broker's limits before anything is sent."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from inferlane.arena import MIN_SLOT_BYTES, Slot
 from inferlane.packing import pack_value
+from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.layout import STRING, check_request_bytes, package_sizes
+from inferlane_schemas.layout import check_request_bytes, is_joinable, package_sizes
 from inferlane_schemas.messages import Limits, Port, Signature
 
 # A dict of named tensors or frames, or one alone for a model with one input.
 FeedLike = Any
+TakeSlot = Callable[[int], Slot | None]
 
 
 class PortsNeeded(Exception):
@@ -28,16 +31,20 @@ class Packer:
     def __init__(self) -> None:
         self.tensors: Signature = ()
         self.size = 0
-        # Whether packages of this signature are all of one size, and so may share a run.
+        # Whether the package may share a run with others of its signature.
         self.joinable = True
+        # Where its large tensors lie in shared memory.
+        self.slots: list[Slot] = []
         self._like: list[tuple[str, np.dtype[Any], tuple[int, ...]]] | None = None
 
-    def pack(self, feed: FeedLike, limits: Limits, ports: Sequence[Port] | None) -> list[bytes]:
-        """Copy out the feed's bytes; `tensors` and `size` then describe them."""
+    def pack(
+        self, feed: FeedLike, limits: Limits, ports: Sequence[Port] | None, take_slot: TakeSlot
+    ) -> Frames:
+        """Copy out the feed's bytes, which the attributes then describe."""
         if type(feed) is not dict:
             feed = feed if isinstance(feed, Mapping) else {"": feed}
         if (like := self._like) and len(like) == len(feed):
-            parts = []
+            parts: Frames = []
             for name, dtype, shape in like:
                 value = feed.get(name)
                 if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
@@ -47,26 +54,45 @@ class Packer:
                 return parts
         if ports is None and any(map(_is_list_of_tensors, feed.values())):
             raise PortsNeeded
-        return self._pack_anew(feed, limits, ports or ())
+        slots: list[Slot] = []
 
-    def _pack_anew(self, feed: Mapping[str, Any], limits: Limits, ports: Sequence[Port]) -> list[bytes]:
+        def allocate(size: int) -> memoryview | None:
+            if size >= MIN_SLOT_BYTES and (slot := take_slot(size)):
+                slots.append(slot)
+                return slot.view
+            return None
+
+        try:
+            return self._pack_anew(feed, limits, ports or (), allocate, slots)
+        except BaseException:
+            for slot in slots:
+                slot.arena.give_back(slot)
+            raise
+
+    def _pack_anew(
+        self,
+        feed: Mapping[str, Any],
+        limits: Limits,
+        ports: Sequence[Port],
+        allocate: Callable[[int], memoryview | None],
+        slots: list[Slot],
+    ) -> Frames:
         for name in feed:
             check_text("an input's name", name)
         check_request_bytes(sum(v.nbytes for v in feed.values() if isinstance(v, np.ndarray)), limits)
         by_name = {port.name: port for port in ports}
         if len(required := [port for port in ports if not port.optional]) == 1:
             by_name[""] = required[0]
-        packed = [pack_value(name, value, by_name.get(name)) for name, value in feed.items()]
+        packed = [pack_value(name, value, by_name.get(name), allocate) for name, value in feed.items()]
         tensors = tuple(spec for spec, _ in packed)
         package_sizes(tensors, limits)
         size = sum(len(data) for _, data in packed)
         check_request_bytes(size, limits)
-        self.tensors, self.size = tensors, size
-        self.joinable = all(spec.dtype != STRING for spec in tensors)
-        plain = self.joinable and all(type(v) is np.ndarray and v.dtype.isnative for v in feed.values())
-        self._like = (
-            [(name, v.dtype, v.shape) for name, v in feed.items()] if plain and np.little_endian else None
-        )
+        self.tensors, self.size, self.slots, self._like = tensors, size, slots, None
+        self.joinable = is_joinable(tensors) and not slots
+        plain = all(type(v) is np.ndarray and v.dtype.isnative for v in feed.values())
+        if plain and self.joinable and size < MIN_SLOT_BYTES and np.little_endian:
+            self._like = [(name, v.dtype, v.shape) for name, v in feed.items()]
         return [data for _, data in packed]
 
 

@@ -1,24 +1,32 @@
 """One input of a request, in whatever form the caller has it, to a tensor on the wire."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 
 from inferlane.frame import Frame, Pixels, describe_pixels, parts
+from inferlane_schemas.codec import Buffer
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
 from inferlane_schemas.layout import describe
 from inferlane_schemas.messages import Port, TensorSpec
-from inferlane_schemas.tensors import DTYPES, Array, pack
+from inferlane_schemas.tensors import DTYPES, Array, dtype_name, pack
+
+# Gives a place for this many bytes, or None to have them in a new `bytes`.
+Allocate = Callable[[int], memoryview | None]
 
 
-def pack_value(name: str, value: object, port: Port | None) -> tuple[TensorSpec, bytes]:
+def pack_value(
+    name: str, value: object, port: Port | None, allocate: Allocate = lambda _: None
+) -> tuple[TensorSpec, Buffer]:
     """Describe an array, a Frame, or a list of either as one batch, and copy out its bytes once."""
+    if type(value) is np.ndarray and (dtype := DTYPES.get(dtype_name(value))) is not None:
+        return TensorSpec(name, dtype_name(value), value.shape), _join([value], dtype, allocate)
     if isinstance(value, Frame):
-        return _pack_frames(name, [value])
+        return _pack_frames(name, [value], allocate)
     if isinstance(value, list | tuple):
         if not value and port and port.shape:
             # No detections, say: there is no item to take a dtype and shape from.
@@ -26,9 +34,9 @@ def pack_value(name: str, value: object, port: Port | None) -> tuple[TensorSpec,
             return TensorSpec(name, port.dtype, (0, *sizes)), b""
         kinds = set(map(type, value))
         if Frame in kinds:
-            return _pack_frames(name, value)
+            return _pack_frames(name, value, allocate)
         if any(issubclass(kind, np.ndarray) for kind in kinds):
-            return _pack_arrays(name, value, port)
+            return _pack_arrays(name, value, port, allocate)
         if value and isinstance(value[0], list | tuple) and value[0] and isinstance(value[0][0], Frame):
             raise _mismatch(name, 0, "a list of frames", "frames do not nest; pass one flat list")
     return pack(name, value)
@@ -39,7 +47,9 @@ def _mismatch(name: str, index: int, got: str, advice: str) -> InferenceError:
     return InferenceError(INVALID_INPUT, f"{where}item {index} is {got}; {advice}")
 
 
-def _pack_arrays(name: str, items: Sequence[Any], port: Port | None) -> tuple[TensorSpec, bytes]:
+def _pack_arrays(
+    name: str, items: Sequence[Any], port: Port | None, allocate: Allocate
+) -> tuple[TensorSpec, Buffer]:
     first = items[0]
     for index, item in enumerate(items):
         if not isinstance(item, np.ndarray):
@@ -53,7 +63,7 @@ def _pack_arrays(name: str, items: Sequence[Any], port: Port | None) -> tuple[Te
         shape = (len(items), *first.shape)
     if (dtype := first.dtype.name) not in DTYPES:
         return pack(name, np.stack(items).reshape(shape))
-    return TensorSpec(name, dtype, shape), _join(items, DTYPES[dtype])
+    return TensorSpec(name, dtype, shape), _join(items, DTYPES[dtype], allocate)
 
 
 def _kind(array: Array) -> str:
@@ -67,7 +77,7 @@ def _has_batch_axis(item: Array, port: Port | None) -> bool:
     return item.ndim not in (0, 1, 3) and len(item) == 1
 
 
-def _pack_frames(name: str, items: Sequence[Any]) -> tuple[TensorSpec, bytes]:
+def _pack_frames(name: str, items: Sequence[Any], allocate: Allocate) -> tuple[TensorSpec, Buffer]:
     # Each set of pixels is sent once, however many crops share it. The value is its first frame's number.
     sources: dict[Pixels, int] = {}
     crops: list[Crop] = []
@@ -96,7 +106,9 @@ def _pack_frames(name: str, items: Sequence[Any]) -> tuple[TensorSpec, bytes]:
         pieces = [piece for source in sources for piece in _cut(source, image.sent)]
     shape = (sum(piece.size for piece in pieces),)
     check_image(name, "uint8", shape, image)
-    return TensorSpec(name, "uint8", shape, image), _join(pieces, DTYPES["uint8"])
+    # A decoder must never see bytes that can change under it.
+    data = _join(pieces, DTYPES["uint8"], (lambda _: None) if image.lengths else allocate)
+    return TensorSpec(name, "uint8", shape, image), data
 
 
 def _window(image: ImageSpec) -> Box | None:
@@ -119,14 +131,24 @@ def _cut(pixels: Pixels, window: Box) -> list[Array]:
     return [plane[frame] for frame in range(pixels.spec.frames) for plane in planes]
 
 
-def _join(pieces: Sequence[Array], dtype: np.dtype[Any]) -> bytes:
+def _join(pieces: Sequence[Array], dtype: np.dtype[Any], allocate: Allocate) -> Buffer:
+    size = sum(piece.nbytes for piece in pieces)
+    if (place := allocate(size)) is not None:
+        _copy(pieces, dtype, place)
+        return place
+    if len(pieces) == 1 and pieces[0].dtype == dtype:
+        return pieces[0].tobytes()
     if all(piece.flags.c_contiguous and piece.dtype == dtype for piece in pieces):
         return b"".join([piece.data for piece in pieces])
     # BytesIO lends out its buffer and then gives it away, which fills a `bytes` with no second copy.
-    buffer = io.BytesIO(bytes(sum(piece.nbytes for piece in pieces)))
+    buffer = io.BytesIO(bytes(size))
     with buffer.getbuffer() as view:
-        offset = 0
-        for piece in pieces:
-            np.copyto(np.ndarray(piece.shape, dtype, view, offset), piece)
-            offset += piece.nbytes
+        _copy(pieces, dtype, view)
     return buffer.getvalue()
+
+
+def _copy(pieces: Sequence[Array], dtype: np.dtype[Any], view: memoryview) -> None:
+    offset = 0
+    for piece in pieces:
+        np.copyto(np.ndarray(piece.shape, dtype, view, offset), piece)
+        offset += piece.nbytes

@@ -7,9 +7,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from inferlane.transform import Transform
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.messages import Outcome
+from inferlane_schemas.messages import TRANSFORM, Outcome
 from inferlane_schemas.tensors import Array, unpack
 
 
@@ -52,8 +53,19 @@ class Block:
             arrays = self._arrays = [
                 (spec.name, unpack(spec, self.outcome.count, bytearray(f) if memoryview(f).readonly else f))
                 for spec, f in zip(self.outcome.tensors, self._frames, strict=True)
+                if not spec.role
             ]
         return {name: array[index, ...] for name, array in arrays}
+
+    def transforms(self, index: int) -> dict[str, list[Transform]]:
+        return {
+            spec.name: [
+                Transform(tuple(row[:4]), tuple(row[4:]))
+                for row in unpack(spec, self.outcome.count, f)[index].tolist()
+            ]
+            for spec, f in zip(self.outcome.tensors, self._frames, strict=True)
+            if spec.role == TRANSFORM
+        }
 
     def error(self) -> InferenceError | None:
         failure = self.outcome.error
@@ -82,6 +94,11 @@ class Result:
     @property
     def error(self) -> InferenceError | None:
         return self._block.error()
+
+    @property
+    def transforms(self) -> dict[str, list[Transform]]:
+        """For each input that was sent as frames: what preparation did to each row."""
+        return self._block.transforms(self._seq - self._block.outcome.seq)
 
     @property
     def meta(self) -> Any:
@@ -116,7 +133,9 @@ class Result:
     def __repr__(self) -> str:
         if error := self.error:
             return f"Result(seq={self._seq}, error={error!r})"
-        outputs = ", ".join(f"{t.name!r}: {t.dtype}{list(t.shape)}" for t in self._block.outcome.tensors)
+        outputs = ", ".join(
+            f"{t.name!r}: {t.dtype}{list(t.shape)}" for t in self._block.outcome.tensors if not t.role
+        )
         return f"Result(seq={self._seq}, outputs={{{outputs}}})"
 
 

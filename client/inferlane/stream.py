@@ -17,12 +17,18 @@ class Stream:
     """Requests whose outcomes keep their order. Made by `Client.stream`."""
 
     def __init__(
-        self, runner: ThreadRunner, channel: Sequence, deadline_ms: float | None, priority: int
+        self,
+        runner: ThreadRunner,
+        channel: Sequence,
+        deadline_ms: float | None,
+        priority: int,
+        top: int | None,
     ) -> None:
         self._runner = runner
         self._channel = channel
         self._deadline_ms = deadline_ms
         self._priority = priority
+        self._top = top
 
     def send(
         self,
@@ -34,7 +40,7 @@ class Stream:
         key: Key = None,
     ) -> int:
         """Send one request and return its seq. If this raises InferenceError, no seq was used."""
-        terms = terms_of(self._priority if priority is None else priority, key)
+        terms = terms_of(self._priority if priority is None else priority, key, self._top)
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, clock())
         return self._runner.run(self._runner.operations.send(self._channel, feed, terms, deadline, meta))
 

@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
-from msgspec.structs import astuple
 from numpy.typing import ArrayLike, NDArray
-
-from inferlane_schemas import images
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +32,3 @@ class Transform:
             :2
         ]
         return points.reshape(given.shape)
-
-
-def from_wire(transform: images.Transform) -> Transform:
-    return Transform(astuple(transform.source), astuple(transform.target))

@@ -7,7 +7,7 @@ from functools import lru_cache
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, printable, quoted
 from inferlane_schemas.images import check_image
-from inferlane_schemas.messages import Limits, Signature
+from inferlane_schemas.messages import Limits, Signature, TensorSpec
 
 STRING = "string"
 ITEM_BYTES = {
@@ -31,6 +31,15 @@ ITEM_BYTES = {
 def describe(dtype: str, shape: Iterable[int | str] | None) -> str:
     """A tensor's type as errors and tables show it: `float32 [N,3]`."""
     return printable(f"{dtype} [{'...' if shape is None else ','.join(map(str, shape))}]")
+
+
+def tensor_bytes(spec: TensorSpec) -> int:
+    return math.prod(spec.shape) * ITEM_BYTES[spec.dtype]
+
+
+def is_joinable(tensors: Signature) -> bool:
+    """Strings and encoded images must be read to be sized, so each such package is a run of its own."""
+    return not any(spec.dtype == STRING or (spec.image and spec.image.lengths) for spec in tensors)
 
 
 def check_name(kind: str, name: str, limits: Limits) -> None:
@@ -69,7 +78,7 @@ def package_sizes(tensors: Signature, limits: Limits) -> tuple[int | None, ...]:
             )
         if spec.image:
             check_image(spec.name, spec.dtype, spec.shape, spec.image)
-        sizes[spec.name] = None if spec.dtype == STRING else math.prod(spec.shape) * ITEM_BYTES[spec.dtype]
+        sizes[spec.name] = None if spec.dtype == STRING else tensor_bytes(spec)
     return tuple(sizes.values())
 
 
@@ -87,10 +96,9 @@ def check_run(tensors: Signature, count: int, frames: Sequence[Buffer], limits: 
     total = 0
     for spec, size, frame in zip(tensors, package_sizes(tensors, limits), frames, strict=True):
         total += len(frame)
-        if size is None:
-            if count != 1:
-                raise InferenceError(INVALID_INPUT, "a run with a string tensor must have a count of 1")
-        elif len(frame) != size * count:
+        if count > 1 and (size is None or (spec.image and spec.image.lengths)):
+            raise InferenceError(INVALID_INPUT, "a run with strings or encoded images must have a count of 1")
+        if size is not None and len(frame) != size * count:
             raise InferenceError(
                 INVALID_INPUT,
                 f"tensor {quoted(spec.name)}: expected {size * count} bytes for {count} package(s) of "

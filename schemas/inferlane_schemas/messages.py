@@ -31,9 +31,21 @@ class TensorSpec(Record, frozen=True):
     dtype: str
     shape: tuple[int, ...]
     image: ImageSpec | None = None
+    # In an outcome: what the tensor is, if not an output of the model.
+    role: str = ""
 
 
 Signature = tuple[TensorSpec, ...]
+# The role of int32 [rows,8]: for each row of the image input of that name, its source and target box.
+TRANSFORM = "transform"
+
+
+class SegmentRef(Record, frozen=True):
+    """Shared memory that process `pid` holds as descriptor `fd`, and the secret that opens it."""
+
+    pid: Number
+    fd: Number
+    secret: Token
 
 
 class Failure(Record, frozen=True):
@@ -62,6 +74,14 @@ class Welcome(Message):
     heartbeat_ms: Duration
     silence_ms: Duration
     limits: Limits
+    # For a worker to try: if it can map this, it can map the clients' shared memory too.
+    segment: SegmentRef | None = None
+
+
+class Shared(Message):
+    """Whether the segment that was offered could be mapped."""
+
+    accepted: bool
 
 
 class Heartbeat(Message):
@@ -81,6 +101,10 @@ class Goodbye(Message):
 
 class Hello(Message):
     client: Token
+
+
+class Share(Message):
+    segment: SegmentRef
 
 
 class Open(Message):
@@ -110,6 +134,9 @@ class Run(Record, frozen=True):
     skip: bool = False
     error: Failure | None = None
     end: bool = False
+    top: Count = 0
+    # For each tensor, where it lies in the client's shared memory. Its frame is then empty.
+    offsets: list[Number | None] | None = None
 
 
 class Requests(Message):
@@ -300,6 +327,9 @@ class Job(Record, frozen=True):
     waited_ms: Duration = 0.0
     # Requests for this model are expiring in the broker's queue: full batches matter more than any one.
     overload: bool = False
+    top: Count = 0
+    segment: SegmentRef | None = None
+    offsets: list[Number | None] | None = None
 
 
 class Jobs(Message):
@@ -339,7 +369,9 @@ class Answers(Message):
     credits: dict[str, Credit] | None = None
 
 
-FromClient = Hello | Open | Requests | Resume | Cancel | Close | Subscribe | Allow | Ask | Heartbeat | Goodbye
-ToClient = Welcome | Outcomes | Pause | Resume | Refused | Subscribed | Status | Heartbeat | Reset
-FromWorker = Register | Answers | Heartbeat | Goodbye
+FromClient = (
+    Hello | Share | Open | Requests | Resume | Cancel | Close | Subscribe | Allow | Ask | Heartbeat | Goodbye
+)
+ToClient = Welcome | Shared | Outcomes | Pause | Resume | Refused | Subscribed | Status | Heartbeat | Reset
+FromWorker = Register | Shared | Answers | Heartbeat | Goodbye
 ToWorker = Welcome | Jobs | Recall | Heartbeat | Goodbye | Reset

@@ -1,5 +1,6 @@
 """The highest scores of each row."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -32,3 +33,20 @@ def _top_of_row(row: Array, k: int) -> list[Ranked]:
         positions = np.flatnonzero(row >= np.partition(row[positions], -k)[-k])
     ranked = map(Ranked, positions.tolist(), row[positions].tolist())
     return sorted(ranked, key=lambda entry: -entry.score)
+
+
+def top_tensors(outputs: Mapping[str, Array], k: int) -> dict[str, Array]:
+    """The top of the first floating-point output (else the first), as `index` and `score` [rows, places].
+
+    Ties make some rows longer than others; the shorter ones end in an index of -1 and a score of NaN.
+    """
+    scores = next((a for a in outputs.values() if a.dtype.kind == "f"), next(iter(outputs.values()), None))
+    if scores is None:
+        raise InferenceError(INVALID_INPUT, "top needs an output, and there is none")
+    rows = top_k(scores, k)
+    shape = (len(rows), max(map(len, rows), default=0))
+    index, score = np.full(shape, -1, np.int64), np.full(shape, np.nan, np.result_type(scores, np.float32))
+    for number, row in enumerate(rows):
+        if row:
+            index[number, : len(row)], score[number, : len(row)] = zip(*row, strict=True)
+    return {"index": index, "score": score}

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-import numpy as np
-
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames, encode
 from inferlane_schemas.errors import (
@@ -13,9 +11,10 @@ from inferlane_schemas.errors import (
     InferenceError,
     quoted,
 )
-from inferlane_schemas.tensors import Array, pack
+from inferlane_worker.answers import AnswerBook
 from inferlane_worker.batcher import Batcher
 from inferlane_worker.intake import pieces_of
+from inferlane_worker.mappings import Mappings
 from inferlane_worker.served import Served
 from inferlane_worker.work import Batch, Piece, Ran
 
@@ -30,11 +29,11 @@ class Worker:
         self.models = {served.model.name: served for served in models}
         self.notices: list[str] = []
         self._identity = (name, pid, device, threads)
-        self._batcher = Batcher(lambda piece: self._fail(piece, _TOO_LATE))
+        self.mappings = Mappings()
+        self._book = AnswerBook()
+        self._batcher = Batcher(lambda piece: self._book.fail(piece, _TOO_LATE))
         # Halves of failed batches; the last is next.
         self._retries: list[tuple[Served, list[Piece]]] = []
-        self._answers: list[m.Answer] = []
-        self._payload: Frames = []
         self._reports: list[m.BatchReport] = []
         self._credits: dict[str, m.Credit] = {}
         self._must_register = True
@@ -45,7 +44,7 @@ class Worker:
 
     @property
     def has_answers(self) -> bool:
-        return bool(self._answers)
+        return bool(self._book.answers)
 
     @property
     def wake_at(self) -> float:
@@ -59,7 +58,7 @@ class Worker:
     def on_jobs(self, message: m.Jobs, frames: Frames, now: float) -> None:
         position = 0
         for job in message.jobs:
-            payload = frames[position : position + len(job.tensors)]
+            payload = self.mappings.fill_in(job, frames[position : position + len(job.tensors)], now)
             position += len(job.tensors)
             served = self.models[job.model]
             served.overloaded = job.overload
@@ -67,21 +66,19 @@ class Worker:
                 for piece, shared_values in pieces_of(served, job, payload, now):
                     self._batcher.add(served, piece, shared_values)
             except InferenceError as error:
-                self._answers.append(
-                    m.Answer(job.id, 0, job.count, error=m.Failure(error.code, error.message))
-                )
+                self._book.refuse(job.id, 0, job.count, m.Failure(error.code, error.message))
 
     def on_recall(self, message: m.Recall) -> None:
         ids = set(message.ids)
         for piece in self._batcher.remove(lambda piece: piece.job in ids):
-            self._fail(piece, _RECALLED)
+            self._book.fail(piece, _RECALLED)
 
     def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
         while self._retries:
             served, pieces = self._retries.pop()
             for piece in pieces:
                 if piece.deadline <= now:
-                    self._fail(piece, _TOO_LATE)
+                    self._book.fail(piece, _TOO_LATE)
             if pieces := [p for p in pieces if p.deadline > now and not (p.whole and p.whole.failed)]:
                 return Batch(served, pieces, sum(p.count * p.plan.rows for p in pieces), "retry", now)
         return self._batcher.next_batch(now, hurry)
@@ -101,12 +98,12 @@ class Worker:
         if ran.misshapen:
             self._unbatch(batch, ran.misshapen)
         elif ran.failure and batch.is_one_request:
-            self._fail(first, ran.failure)
+            self._book.fail(first, ran.failure)
         elif ran.failure:
             self._retries += ((served, half) for half in reversed(batch.halves()))
         else:
             for piece, outputs in zip(batch.pieces, ran.outputs, strict=True):
-                self._succeed(served, piece, outputs)
+                self._book.succeed(served.model, piece, outputs)
             self._learn(batch, ran, now)
 
     def _learn(self, batch: Batch, ran: Ran, now: float) -> None:
@@ -137,54 +134,10 @@ class Worker:
                 message = (
                     f"model {quoted(served.model.name)} turned out not to be batchable: {why}; send it again"
                 )
-                self._fail(piece, m.Failure(MODEL_FAILED, message))
+                self._book.fail(piece, m.Failure(MODEL_FAILED, message))
             else:
-                piece.plan = served.plan(piece.plan.tensors)
+                piece.plan = served.alone(piece.plan.tensors)
                 self._batcher.add(served, piece, None)
-
-    def _succeed(self, served: Served, piece: Piece, outputs: list[Array]) -> None:
-        if not (whole := piece.whole):
-            self._answer(served, piece.job, piece.first, piece.count, outputs)
-            return
-        whole.parts[piece.first] = outputs
-        whole.rows_left -= piece.count
-        if whole.rows_left or whole.failed:
-            return
-        parts = [whole.parts[row] for row in sorted(whole.parts)]
-        try:
-            joined = [
-                np.concatenate([part[index][:, 0] for part in parts])[np.newaxis]
-                if port.name in served.model.verdict.row_outputs
-                else parts[0][index][:1]
-                for index, port in enumerate(served.model.outputs)
-            ]
-        except ValueError:
-            message = (
-                f"model {quoted(served.model.name)}: its outputs for parts of the request differ in shape"
-            )
-            self._fail(piece, m.Failure(MODEL_FAILED, message + '; set batching = "off"'))
-        else:
-            self._answer(served, piece.job, whole.first, 1, joined)
-
-    def _answer(self, served: Served, job: int, first: int, count: int, outputs: list[Array]) -> None:
-        if count > 1 and any(output.dtype == object for output in outputs):
-            # Strings vary in size, so each package needs frames of its own.
-            for index in range(count):
-                self._answer(served, job, first + index, 1, [output[index : index + 1] for output in outputs])
-            return
-        specs = []
-        for port, output in zip(served.model.outputs, outputs, strict=True):
-            spec, data = pack(port.name, output)
-            specs.append(m.TensorSpec(port.name, spec.dtype, spec.shape[1:]))
-            self._payload.append(data)
-        self._answers.append(m.Answer(job, first, count, tuple(specs), None, served.model.version))
-
-    def _fail(self, piece: Piece, failure: m.Failure) -> None:
-        if not (whole := piece.whole):
-            self._answers.append(m.Answer(piece.job, piece.first, piece.count, error=failure))
-        elif not whole.failed:
-            whole.failed = True
-            self._answers.append(m.Answer(piece.job, whole.first, 1, error=failure))
 
     def outgoing(self) -> list[Frames]:
         """The messages that are due to the broker."""
@@ -192,9 +145,10 @@ class Worker:
         if self._must_register:
             self._must_register = False
             messages.append(encode(m.Register(*self._identity, [s.offer() for s in self.models.values()])))
-        if self._answers or self._reports:
+        if self._book.answers or self._reports:
+            book, self._book = self._book, AnswerBook()
             messages.append(
-                encode(m.Answers(self._answers, self._reports, self._credits or None), self._payload)
+                encode(m.Answers(book.answers, self._reports, self._credits or None), book.payload)
             )
-            self._answers, self._payload, self._reports, self._credits = [], [], [], {}
+            self._reports, self._credits = [], {}
         return messages

@@ -7,10 +7,12 @@ from itertools import groupby
 
 import numpy as np
 
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Job
-from inferlane_schemas.tensors import unpack
+from inferlane_schemas.codec import Buffer, Frames
+from inferlane_schemas.layout import cut_frames
+from inferlane_schemas.messages import Job, TensorSpec
+from inferlane_schemas.tensors import Array, unpack
 from inferlane_worker.served import Served
+from inferlane_worker.unprepared import Unprepared
 from inferlane_worker.work import Piece, Whole
 
 
@@ -21,21 +23,29 @@ def pieces_of(served: Served, job: Job, frames: Frames, now: float) -> list[tupl
         # One order for everyone, so that the order of a caller's dict does not keep requests apart.
         order = sorted(range(len(tensors)), key=lambda index: job.tensors[index].name)
         tensors, frames = tuple(tensors[index] for index in order), [frames[index] for index in order]
-    plan = served.plan(tensors)
-    arrays = [unpack(spec, job.count, frame) for spec, frame in zip(plan.tensors, frames, strict=True)]
+    images: dict[int, Unprepared] = {}
+    for index, spec in enumerate(tensors):
+        if spec.image:
+            prepared, image = _as_prepared(served, spec, job.count, frames[index])
+            tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
+            if image:
+                images[index] = image
+    plan, row_inputs = served.plan(tensors), served.model.verdict.row_inputs
+    if images and any(plan.tensors[index].name not in row_inputs for index in images):
+        plan = served.alone(plan.tensors)
+    shared = []
+    if plan.kind.batched and len(tensors) > len(row_inputs):
+        shared = [index for index, spec in enumerate(plan.tensors) if spec.name not in row_inputs]
+        # Neighbours will run on these bytes too, so they cannot stay in memory that their sender may reuse.
+        frames = [bytes(frame) if index in shared else frame for index, frame in enumerate(frames)]
+    arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(plan.tensors)]
     deadline = math.inf if job.ttl_ms is None else now + job.ttl_ms / 1000
-    piece = Piece(job.id, 0, job.count, plan, arrays, job.priority, deadline, now - job.waited_ms / 1000, now)
-    row_inputs = served.model.verdict.row_inputs
-    if not plan.kind.batched or (len(tensors) == len(row_inputs) and plan.rows <= served.max_rows):
+    born = now - job.waited_ms / 1000
+    piece = Piece(job.id, 0, job.count, plan, arrays, job.priority, deadline, born, now, job.top)
+    if not shared and plan.rows <= served.max_rows:
         return [(piece, None)]
-    shared = [frame for spec, frame in zip(plan.tensors, frames, strict=True) if spec.name not in row_inputs]
-    values = [
-        tuple(
-            bytes(frame[len(frame) // job.count * i : len(frame) // job.count * (i + 1)]) for frame in shared
-        )
-        or None
-        for i in range(job.count)
-    ]
+    rowless = [frames[index] for index in shared]
+    values = [tuple(map(bytes, cut_frames(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
     pieces: list[tuple[Piece, Hashable]] = []
     for value, alike in groupby(values):
         part = piece.take(len(list(alike)))
@@ -44,16 +54,29 @@ def pieces_of(served: Served, job: Job, frames: Frames, now: float) -> list[tupl
     return pieces
 
 
+def _as_prepared(
+    served: Served, spec: TensorSpec, count: int, frame: Buffer
+) -> tuple[TensorSpec, Unprepared | None]:
+    """The tensor that an image will become, and the image."""
+    if not (plan := served.image_plan(spec)):
+        return TensorSpec(spec.name, spec.dtype, spec.shape), None
+    payloads = [cut_frames([frame], count, index, index + 1)[0] for index in range(count)]
+    shape = plan.shape_of(payloads[0])
+    return TensorSpec(spec.name, plan.dtype, shape), Unprepared(plan, [(p, 0) for p in payloads], shape)
+
+
 def _as_rows(served: Served, piece: Piece) -> Iterator[Piece]:
     """Each package as a piece whose units are its rows, so that it can be spread over batches."""
     plan, row_inputs = piece.plan, served.model.verdict.row_inputs
-    by_row = replace(plan, rows=1)
+
+    def by_row(spec: TensorSpec, array: Array | Unprepared, index: int) -> Array | Unprepared:
+        if isinstance(array, Unprepared):
+            return array.rows_of(index)
+        if spec.name in row_inputs:
+            return array[index, :, np.newaxis]
+        return np.broadcast_to(array[index, ...], (plan.rows, *spec.shape))
+
     for index in range(piece.count):
-        arrays = [
-            array[index][:, None]
-            if spec.name in row_inputs
-            else np.broadcast_to(array[index], (plan.rows, *spec.shape))
-            for spec, array in zip(plan.tensors, piece.arrays, strict=True)
-        ]
+        arrays = [by_row(spec, array, index) for spec, array in zip(plan.tensors, piece.arrays, strict=True)]
         whole = Whole(piece.first + index, plan.rows)
-        yield replace(piece, first=0, count=plan.rows, plan=by_row, arrays=arrays, whole=whole)
+        yield replace(piece, first=0, count=plan.rows, plan=replace(plan, rows=1), arrays=arrays, whole=whole)

@@ -81,6 +81,7 @@ class BrokerLink:
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
             self.send(m.Heartbeat(_peak_memory_bytes()))
+            self.worker.mappings.let_go(now)
         while True:
             for frames in self.worker.outgoing():
                 transport.send(dialer.socket, frames)
@@ -103,13 +104,18 @@ class BrokerLink:
             ) from None
         match message:
             case m.Jobs():
-                self.worker.on_jobs(message, payload, now)
+                try:
+                    self.worker.on_jobs(message, payload, now)
+                except ProtocolError as error:
+                    return str(error)
             case m.Recall():
                 self.worker.on_recall(message)
             case m.Welcome():
                 if self._complaint:
                     log.info("connected to the broker at %s", self.endpoint)
                 self.welcome, self._complaint = message, ""
+                if message.segment:
+                    self.send(m.Shared(self.worker.mappings.map(message.segment, now) is not None))
             case m.Goodbye():
                 self.dismissed = True
             case m.Reset():

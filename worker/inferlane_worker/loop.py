@@ -15,9 +15,10 @@ from contextlib import suppress
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.messages import Goodbye
 from inferlane_schemas.wakeup import Wakeup
+from inferlane_worker.assembly import Staged, stage
 from inferlane_worker.core import Worker
 from inferlane_worker.link import BrokerLink
-from inferlane_worker.runner import Staged, run, stage
+from inferlane_worker.runner import run
 from inferlane_worker.served import Served
 from inferlane_worker.work import Batch
 

@@ -1,19 +1,16 @@
-"""Runs one batch: assembles its inputs, calls the model, and gives each piece its own outputs."""
-
-from collections.abc import Callable
-from dataclasses import dataclass
+"""Runs one assembled batch, and gives each piece its own outputs."""
 
 import numpy as np
 
 from inferlane_schemas.errors import MODEL_FAILED, SetupError, printable, quoted
 from inferlane_schemas.layout import describe
 from inferlane_schemas.messages import Failure
-from inferlane_schemas.tensors import Array, Feed, dtype_name
+from inferlane_schemas.tensors import Array, dtype_name
+from inferlane_worker.assembly import Clock, Staged
 from inferlane_worker.model import RunError
 from inferlane_worker.served import Served
-from inferlane_worker.work import Batch, Ran
+from inferlane_worker.work import Ran
 
-Clock = Callable[[], float]
 _CANARY_MAX_BYTES = 16 << 20
 
 
@@ -21,61 +18,11 @@ class DeviceBroken(SetupError):
     """A model now fails on an input that it once took. No request is to blame; the process must go."""
 
 
-@dataclass(slots=True)
-class Staged:
-    """A batch with its inputs assembled."""
-
-    batch: Batch
-    feed: Feed
-    run_rows: int
-    length: int
-    prepare_s: float
-
-
-def stage(batch: Batch, clock: Clock) -> Staged:
-    started = clock()
-    served, first = batch.served, batch.pieces[0]
-    plan = first.plan
-    if not plan.kind.batched:
-        feed = {spec.name: array[0, ...] for spec, array in zip(plan.tensors, first.arrays, strict=True)}
-        return Staged(batch, feed, 1, 0, clock() - started)
-    run_rows, length = served.filled(batch.rows), 0
-    if padding := served.padding:
-        length = plan.bucket if padding.buckets else max(piece.plan.length for piece in batch.pieces)
-    feed = {}
-    for index, spec in enumerate(plan.tensors):
-        if spec.name in served.model.verdict.row_inputs:
-            feed[spec.name] = _gather(batch, index, spec.name, run_rows, length)
-        else:
-            feed[spec.name] = first.arrays[index][0, ...]
-    return Staged(batch, feed, run_rows, length, clock() - started)
-
-
-def _gather(batch: Batch, index: int, name: str, run_rows: int, length: int) -> Array:
-    blocks = [
-        piece.arrays[index].reshape(piece.count * piece.plan.rows, *piece.arrays[index].shape[2:])
-        for piece in batch.pieces
-    ]
-    padding = batch.served.padding
-    padded = padding is not None and name in padding.values
-    if run_rows == batch.rows and not padded:
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    shape = [run_rows, *blocks[0].shape[1:]]
-    if padding and padded:
-        shape[padding.axis] = length
-    buffer = np.full(shape, "" if blocks[0].dtype == object else 0, blocks[0].dtype)
-    if padding and padded:
-        buffer[: batch.rows] = padding.values[name]
-    row = 0
-    for block in blocks:
-        buffer[(slice(row, row + len(block)), *map(slice, block.shape[1:]))] = block
-        row += len(block)
-    return buffer
-
-
 def run(staged: Staged, clock: Clock) -> Ran:
     batch, served = staged.batch, staged.batch.served
-    ran = Ran(run_rows=staged.run_rows, prepare_s=staged.prepare_s)
+    ran = Ran(failure=staged.failure, run_rows=staged.run_rows, prepare_s=staged.prepare_s)
+    if ran.failure:
+        return ran
     started = clock()
     try:
         outputs = served.model.run(staged.feed)
@@ -93,8 +40,11 @@ def run(staged: Staged, clock: Clock) -> Ran:
         ran.outputs = [[output[np.newaxis] for output in outputs]]
     elif misshapen := _misshapen(staged, outputs):
         ran.misshapen = misshapen
+        return ran
     else:
         ran.outputs = _split(staged, outputs)
+    for index, transforms in staged.transforms.items():
+        ran.outputs[index] += transforms
     ran.total_s = staged.prepare_s + clock() - started
     return ran
 

@@ -10,6 +10,7 @@ from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.messages import Credit, ModelInfo, Offer, Signature, TensorSpec
 from inferlane_schemas.tensors import Feed
 from inferlane_worker.cost import BATCH_OVERHEAD_S, CostModel
+from inferlane_worker.images import ImagePlan, check_images
 from inferlane_worker.model import Model
 from inferlane_worker.padding import padding_for
 from inferlane_worker.signature import check_signature
@@ -46,6 +47,7 @@ class Plan:
 class Served:
     def __init__(self, model: Model) -> None:
         config, verdict = model.config, model.verdict
+        check_images(model.name, model.inputs, config.images)
         self.model = model
         self.batched = verdict.batched
         self.reason = verdict.reason
@@ -58,6 +60,7 @@ class Served:
         # A feed that has worked, for telling a bad request from a broken device.
         self.canary: Feed | None = model.samples[0] if model.samples else None
         self.plan = lru_cache(maxsize=512)(self._plan)
+        self.image_plan = lru_cache(maxsize=256)(self._image_plan)
         self._kind = lru_cache(maxsize=256)(self._new_kind)
         self.recent = self._new_kind((), self.batched)
         self.kinds_waiting = 1
@@ -71,11 +74,26 @@ class Served:
         with_rows = [spec for spec in tensors if spec.name in row_inputs]
         counts = {spec.shape[0] if spec.shape else 0 for spec in with_rows}
         if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1 or 0 in counts:
-            return Plan(tensors, self._kind(tensors, False))
+            return self.alone(tensors)
         length = self._length(with_rows)
         bucket = self.padding.bucket(length) if self.padding else 0
         key = frozenset(self._without_rows(spec, bucket) if spec in with_rows else spec for spec in tensors)
         return Plan(tensors, self._kind(key, True), counts.pop(), length, bucket)
+
+    def alone(self, tensors: Signature) -> Plan:
+        return Plan(tensors, self._kind(tensors, False))
+
+    def _image_plan(self, spec: TensorSpec) -> ImagePlan | None:
+        """None if the name is not that of one input, which the signature check will then explain."""
+        inputs = self.model.inputs
+        ports = (
+            [p for p in inputs if p.name == spec.name] if spec.name else [p for p in inputs if not p.optional]
+        )
+        return (
+            ImagePlan(ports[0], self.model.config.images.get(ports[0].name), spec)
+            if len(ports) == 1
+            else None
+        )
 
     def _length(self, with_rows: list[TensorSpec]) -> int:
         if not (padding := self.padding):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from inferlane_schemas.messages import Failure
 from inferlane_schemas.tensors import Array
 from inferlane_worker.served import Plan, Served
+from inferlane_worker.unprepared import Unprepared
 
 # A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
 PATIENCE_S = 1.0
@@ -34,12 +35,13 @@ class Piece:
     first: int
     count: int
     plan: Plan
-    arrays: list[Array]
+    arrays: list[Array | Unprepared]
     priority: int
     deadline: float
     # When it reached the broker, and when it reached this worker.
     born: float
     arrived: float
+    top: int = 0
     whole: Whole | None = None
 
     @property
@@ -58,6 +60,7 @@ class Piece:
             self.deadline,
             self.born,
             self.arrived,
+            self.top,
             self.whole,
         )
         self.arrays = [array[count:] for array in self.arrays]

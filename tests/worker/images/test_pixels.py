@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
+from inferlane import Transform as Mapper
 from inferlane.frame import Frame
-from inferlane.transform import from_wire
 from tests.support.images import distance, noise, planned, prepared
 
 Y, U, V = noise(23, 31).clip(16, 235), noise(12, 16, seed=1), noise(12, 16, seed=2)
@@ -111,7 +112,9 @@ def test_the_transform_leads_back_to_the_source(resize):
     (transform,) = plan.write(payload, out)
 
     ys, xs = np.nonzero(out[0, 0] > 128)
-    found = from_wire(transform).to_source([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
+    found = Mapper(astuple(transform.source), astuple(transform.target)).to_source(
+        [xs.min(), ys.min(), xs.max() + 1, ys.max() + 1]
+    )
     np.testing.assert_allclose(found, [260, 150, 340, 210], atol=2)
     assert (out[0, 0, :25] == 114).all() == (out[0, 0, 75:] == 114).all() == (resize == "letterbox")
 

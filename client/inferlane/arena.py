@@ -1,0 +1,71 @@
+"""A client's shared memory: slots for large tensors, on one connection.
+
+A slot is reused only after the broker has answered its request on that connection. When the connection
+breaks, the old broker's workers may still be reading, so the whole arena is left to them and a new one made.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect
+from typing import NamedTuple
+
+from inferlane_schemas import segments
+from inferlane_schemas.messages import Share
+
+# Smaller tensors go faster in a run with their neighbours.
+MIN_SLOT_BYTES = 128 << 10
+_ALIGNMENT = 4096
+
+
+class Slot(NamedTuple):
+    arena: Arena
+    offset: int
+    view: memoryview
+
+
+class Arena:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        # The broker has mapped it.
+        self.accepted = False
+        self._segment: segments.Segment | None = None
+        self._tried = not size
+        # Free stretches as (start, end), in order.
+        self._free = [(segments.HEADER_BYTES, segments.HEADER_BYTES + size)]
+
+    def offer(self) -> Share | None:
+        """Reserve the memory, the first time only, and return the message that offers it."""
+        if self._tried:
+            return None
+        self._tried, self._segment = True, segments.create(self.size)
+        return Share(self._segment.ref) if self._segment else None
+
+    def on_reply(self, accepted: bool) -> None:
+        self.accepted = accepted and self._segment is not None
+        if not accepted:
+            self._segment = None
+
+    def take(self, size: int) -> Slot | None:
+        """The lowest slot that fits, as that is likeliest to be in the cache. It may precede the reply."""
+        if not self._segment:
+            return None
+        for index, (start, end) in enumerate(self._free):
+            if (stop := start + _rounded(size)) <= end:
+                self._free[index : index + 1] = [(stop, end)] if stop < end else []
+                return Slot(self, start, self._segment.view[start : start + size])
+        return None
+
+    def give_back(self, slot: Slot) -> None:
+        start, end = slot.offset, slot.offset + _rounded(len(slot.view))
+        first = last = bisect(self._free, (start, end))
+        if first and self._free[first - 1][1] == start:
+            first -= 1
+            start = self._free[first][0]
+        if last < len(self._free) and self._free[last][0] == end:
+            end = self._free[last][1]
+            last += 1
+        self._free[first:last] = [(start, end)]
+
+
+def _rounded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT

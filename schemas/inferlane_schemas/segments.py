@@ -1,0 +1,84 @@
+"""Shared memory between processes of one user on one Linux host.
+
+A segment is an anonymous memory file, so it is gone once its last user is, however they die. Its pages are
+reserved when it is made and it is sealed against shrinking, so touching it never raises a bus error. It is
+opened through its holder's entry in /proc, and only if it starts with the digest of a secret that the asker
+has shown: naming someone else's segment, or any other file, gets nothing.
+"""
+
+import fcntl
+import hashlib
+import hmac
+import mmap
+import os
+import secrets
+import weakref
+from contextlib import ExitStack
+
+from inferlane_schemas.messages import SegmentRef
+
+_NAME = "inferlane"
+# Payloads start after the digest, on a page of their own.
+HEADER_BYTES = 4096
+MAX_BYTES = 16 << 30
+SUPPORTED = hasattr(os, "memfd_create")
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode()).digest()
+
+
+class Segment:
+    """Closed when the last reference to it goes; unmapped when the last view of it does."""
+
+    def __init__(self, fd: int, size: int, secret: str, access: int) -> None:
+        self.ref = SegmentRef(os.getpid(), fd, secret)
+        self.view = memoryview(mmap.mmap(fd, size, access=access))
+        weakref.finalize(self, os.close, fd)
+
+    def read(self, offset: int, size: int) -> memoryview | None:
+        return self.view[offset : offset + size] if HEADER_BYTES <= offset <= len(self.view) - size else None
+
+
+def create(size: int) -> Segment | None:
+    """A segment with `size` bytes for payloads, or None where there is no such thing or no room."""
+    if not SUPPORTED:
+        return None
+    try:
+        with ExitStack() as undo:
+            fd = os.memfd_create(_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            undo.callback(os.close, fd)
+            os.posix_fallocate(fd, 0, HEADER_BYTES + size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            secret = secrets.token_hex(16)
+            os.pwrite(fd, _digest(secret), 0)
+            segment = Segment(fd, HEADER_BYTES + size, secret, mmap.ACCESS_WRITE)
+            undo.pop_all()
+            return segment
+    except OSError:
+        return None
+
+
+def attach(ref: SegmentRef) -> Segment | None:
+    """Map another process's segment for reading, or return None: it is elsewhere, or not the asker's."""
+    if not SUPPORTED:
+        return None
+    try:
+        with ExitStack() as always, ExitStack() as undo:
+            # O_PATH names the file without opening it, which for a device or a pipe would have effects.
+            handle = os.open(f"/proc/{ref.pid}/fd/{ref.fd}", os.O_PATH)
+            always.callback(os.close, handle)
+            if os.readlink(f"/proc/self/fd/{handle}") != f"/memfd:{_NAME} (deleted)":  # noqa: PTH115
+                return None
+            own = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
+            undo.callback(os.close, own)
+            sealed = fcntl.fcntl(own, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK
+            status = os.fstat(own)
+            reserved = HEADER_BYTES <= status.st_size <= min(MAX_BYTES, status.st_blocks * 512)
+            if not (sealed and reserved and hmac.compare_digest(os.pread(own, 32, 0), _digest(ref.secret))):
+                return None
+            segment = Segment(own, status.st_size, ref.secret, mmap.ACCESS_READ)
+            undo.pop_all()
+            return segment
+    except OSError:
+        return None

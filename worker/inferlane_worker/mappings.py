@@ -1,0 +1,36 @@
+"""The shared memory that a worker reads jobs from. It maps only what its broker holds open."""
+
+from inferlane_schemas import segments
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.errors import ProtocolError
+from inferlane_schemas.layout import tensor_bytes
+from inferlane_schemas.messages import Job, SegmentRef
+
+# An unused mapping is let go after this long, so that a departed client's memory is freed.
+_IDLE_S = 2.0
+
+
+class Mappings:
+    def __init__(self) -> None:
+        self._mapped: dict[SegmentRef, tuple[segments.Segment, float]] = {}
+
+    def map(self, ref: SegmentRef, now: float) -> segments.Segment | None:
+        segment = self._mapped[ref][0] if ref in self._mapped else segments.attach(ref)
+        if segment:
+            self._mapped[ref] = (segment, now)
+        return segment
+
+    def fill_in(self, job: Job, frames: Frames, now: float) -> Frames:
+        """The job's frames, with views of shared memory in place of the empty ones."""
+        if not (job.segment and job.offsets):
+            return frames
+        segment = self.map(job.segment, now)
+        for index, offset in enumerate(job.offsets):
+            if offset is not None:
+                if not (view := segment and segment.read(offset, tensor_bytes(job.tensors[index]))):
+                    raise ProtocolError("a job's shared memory cannot be read")
+                frames[index] = view
+        return frames
+
+    def let_go(self, now: float) -> None:
+        self._mapped = {ref: entry for ref, entry in self._mapped.items() if now - entry[1] < _IDLE_S}
