@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-external lint
+.PHONY: demo test test-external test-operators simulate fuzz soak lint
 
 demo: .venv/.installed
 	$(BIN)/inferlane demo
@@ -12,6 +12,20 @@ test: .venv/.installed-dev
 
 test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external
+
+test-operators: .venv/.installed-dev
+	INFERLANE_ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/service/test_operators.py tests/worker/loading/test_operator_verdicts.py
+
+simulate: .venv/.installed-dev
+	$(BIN)/python -m tests.simulation
+
+fuzz: .venv/.installed-dev
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[fuzz]'
+	mkdir -p .cache/fuzz
+	$(BIN)/python -m tests.fuzz.decode -max_total_time=600 -artifact_prefix=.cache/fuzz/
+
+soak: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.soak
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

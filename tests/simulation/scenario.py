@@ -1,0 +1,124 @@
+"""One seed: a service, its users and its faults, run until all is answered and nothing is left."""
+
+from functools import partial
+from itertools import count
+from unittest.mock import patch
+
+from inferlane import channel, following
+from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.errors import UNAVAILABLE
+from tests.simulation.checks import check_broker, leftovers
+from tests.simulation.nodes import BrokerNode, ClientNode, WorkerNode
+from tests.simulation.users import Caller, Consumer, Producer
+from tests.simulation.world import World
+
+_BATCHING = [
+    {},
+    {"max_batch": 4},
+    {"max_batch": 4, "max_wait_ms": 5},
+    {"batch_sizes": [2, 4], "batch_strategy": "lower", "max_wait_ms": 2},
+    {"batch_sizes": [1, 8]},
+]
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.world = world = World(seed)
+        choice = world.random.choice
+        self.numbers = count(1)
+        self.odd_share = choice([0, 0.05, 0.3])
+        self.run_packages, self.window = choice([3, 8, 256]), choice([4, 1024])
+        self._poisons = choice([0, 0, 1, 2])
+        self._patience_s = choice([0.3, 60, 60, 60])
+        config = BrokerConfig(
+            max_queue_requests=choice([4, 12, 1000]),
+            replay_results=choice([2, 8, 1000]),
+            unavailable_after_s=self._patience_s,
+            worker_timeout_s=0.5,
+            client_timeout_s=2,
+            drain_timeout_s=0.5,
+        )
+        self._lossless = set()
+        check = partial(check_broker, largest_run=self.run_packages, lossless=self._lossless)
+        self.hub = BrokerNode(world, config, choice([6000, 1 << 20, 1 << 20]), check)
+        batching = {"batched": choice(_BATCHING), "single": {}}
+        self.workers = [WorkerNode(self.hub, batching) for _ in range(choice([1, 2, 2, 3]))]
+        self.clients, self.senders, self.consumers = [], [], []
+
+    def new_client(self):
+        self.clients.append(ClientNode(self.hub, f"client-{len(self.clients)}", self._patience_s))
+        return self.clients[-1]
+
+    def may_poison(self):
+        self._poisons -= 1
+        return self._poisons >= 0
+
+    def excused(self):
+        """Errors that any request may end in, after what has happened so far."""
+        seen = self.world.seen
+        outage = seen["broker restart"] or seen["worker fault"] or seen["poisoned"] or seen["client cut"]
+        return {UNAVAILABLE} if outage and self._patience_s < 1 else set()
+
+    def _add_users(self):
+        world, choice = self.world, self.world.random.choice
+        for number in range(choice([1, 1, 2, 3])):
+            producer = Producer(self, choice([None, f"stream-{number}", f"stream-{number}"]))
+            self.senders.append(producer)
+            world.after(choice([0, 0.03]), producer.begin)
+            for _ in range(choice([0, 1, 1, 2]) if producer.name else 0):
+                self.consumers.append(consumer := Consumer(self, producer))
+                world.after(choice([0, 0, 0.1]), consumer.begin)
+                if consumer.lossless:
+                    self._lossless.add(producer.name)
+        if choice([True, False]):
+            self.senders.append(Caller(self))
+
+    def _inject(self):
+        choice = self.world.random.choice
+        worker, client = choice(self.workers), choice(self.clients)
+        name, fault = choice(
+            [
+                ("worker fault", worker.kill),
+                ("worker fault", worker.cut),
+                ("worker fault", partial(worker.stall, choice([0.05, 0.7]))),
+                ("client cut", client.cut),
+                ("client cut", client.cut),
+                ("broker restart", self.hub.kill),
+                ("broker restart", self.hub.drain),
+            ]
+        )
+        self.world.seen[name] += 1
+        fault()
+
+    def _leftovers(self):
+        return leftovers(self.hub.broker, self.workers) if self.hub.broker else {"broker": "down"}
+
+    def run(self):
+        world = self.world
+        self._add_users()
+        for _ in range(world.random.choice([0, 1, 2, 5])):
+            world.after(0.031 + world.random.random() * world.random.choice([0.03, 0.3]), self._inject)
+        finished = world.run_until(lambda: all(user.done for user in self.senders), 30)
+        assert finished, f"a request never ended; the broker holds {self._leftovers()}"
+        world.run_until(lambda: all(consumer.done for consumer in self.consumers), 2.5)
+        for consumer in self.consumers:
+            if not consumer.done:
+                assert consumer.may_wait_for_ever, "a consumer never saw the end of its stream"
+                consumer.node.kill()
+        for _ in range(100):
+            if not self._leftovers():
+                return
+            world.run_until(bool, 0.1)
+        raise AssertionError(f"with every client gone, the service still has {self._leftovers()}")
+
+
+def simulate(seed):
+    """Run one seed, and return the counts of what happened in it. Raises AssertionError."""
+    scenario = Scenario(seed)
+    # Smaller runs and windows, so that a few dozen requests reach their limits.
+    with (
+        patch.object(channel, "RUN_PACKAGES", scenario.run_packages),
+        patch.object(following, "WINDOW", scenario.window),
+    ):
+        scenario.run()
+    return scenario.world.seen

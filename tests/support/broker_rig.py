@@ -1,0 +1,123 @@
+"""A `Broker` on a fake clock, with clients and workers played by the test."""
+
+from collections import defaultdict
+
+from inferlane_broker.core import Broker
+from inferlane_schemas import codec
+from inferlane_schemas import messages as m
+from inferlane_schemas.config import BrokerConfig
+
+ROW = (m.TensorSpec("x", "int64", (1,)),)
+
+
+def offer(model="m", rows=8, batch=8, batch_s=0.0005, size=1 << 30):
+    info = m.ModelInfo(model, "v1", "fake", (), (), True, "", batch, "x")
+    return m.Offer(info, m.Credit(rows, size, batch, batch_s))
+
+
+class BrokerRig:
+    def __init__(self, models=("m",), **config):
+        self.now = 0.0
+        self.broker = Broker(BrokerConfig(**config), models, self.now)
+        # Those who send heartbeats as time passes.
+        self.living = []
+        self.mail = defaultdict(list)
+        self._decoders = {False: codec.to_client(), True: codec.to_worker()}
+        self._peers = 0
+
+    def new_peer(self):
+        self._peers += 1
+        return b"%d" % self._peers
+
+    def step(self):
+        for send in self.broker.step(self.now):
+            message, payload = self._decoders[send.to_worker].decode(send.frames)
+            if not isinstance(message, m.Heartbeat):
+                self.mail[send.peer].append((message, payload))
+
+    def advance_to(self, when):
+        while self.now < when:
+            self.now = max(self.now, min(when, self.broker.next_wake()))
+            for peer in self.living:
+                peer.handle(peer.peer, codec.encode(m.Heartbeat()), self.now)
+            self.step()
+
+    def status(self):
+        return self.broker.status(m.Ask(0, streams=True), self.now)
+
+
+class Peer:
+    def __init__(self, rig, handle):
+        self.rig, self.handle, self.peer = rig, handle, rig.new_peer()
+        rig.living.append(self)
+
+    def say(self, message, payload=()):
+        self.handle(self.peer, codec.encode(message, payload), self.rig.now)
+        self.rig.step()
+
+    def heard(self, kind):
+        return [message for message, _ in self.rig.mail[self.peer] if isinstance(message, kind)]
+
+    def vanish(self):
+        self.rig.living.remove(self)
+
+
+class FakeClient(Peer):
+    """Has stream 0 open. Each request's one value is its tag."""
+
+    def __init__(self, rig, model="m", **opening):
+        super().__init__(rig, rig.broker.on_client)
+        self.seq = 0
+        self.say(m.Hello(self.peer.decode()))
+        if model:
+            self.say(m.Open(0, model, epoch=self.peer.decode(), **opening))
+
+    def send(self, *tags, **terms):
+        """One run."""
+        self.send_raw(ROW, [b"".join(tag.to_bytes(8, "little") for tag in tags)], len(tags), **terms)
+
+    def send_raw(self, tensors, payload, count=1, **terms):
+        self.seq += count
+        self.say(m.Requests([m.Run(0, self.seq - count, count, tensors, **terms)]), payload)
+
+    @property
+    def outcomes(self):
+        return [outcome for message in self.heard(m.Outcomes) for outcome in message.outcomes]
+
+    @property
+    def endings(self):
+        """(seq, error code or None) for each request, as they came."""
+        return [(o.seq + i, o.error and o.error.code) for o in self.outcomes for i in range(o.count)]
+
+
+class FakeWorker(Peer):
+    """Answers each request with its own input."""
+
+    def __init__(self, rig, **credit):
+        super().__init__(rig, rig.broker.on_worker)
+        self._answered = set()
+        self.say(m.Register(self.peer.decode(), 1, "cpu", 1, [offer(**credit)]))
+
+    @property
+    def held(self):
+        """The jobs not yet answered, each with its frame."""
+        mail = [item for item in self.rig.mail[self.peer] if isinstance(item[0], m.Jobs)]
+        jobs = [pair for message, frames in mail for pair in zip(message.jobs, frames, strict=True)]
+        return [(job, frame) for job, frame in jobs if job.id not in self._answered]
+
+    @property
+    def tags(self):
+        return [tag for _, frame in self.held for tag in memoryview(frame).cast("q")]
+
+    def answer(self, index=0):
+        job, frame = self.held[index]
+        self._answered.add(job.id)
+        self.say(m.Answers([m.Answer(job.id, 0, job.count, job.tensors)], []), [frame])
+        return list(memoryview(frame).cast("q"))
+
+    def answer_all(self):
+        """Returns the tags in the order that they came."""
+        tags = []
+        while self.held:
+            tags += self.answer()
+        return tags

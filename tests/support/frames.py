@@ -1,0 +1,69 @@
+"""One example of every message, and a broker in mid-work to aim frames at."""
+
+from inferlane_broker.core import Broker
+from inferlane_schemas import messages as m
+from inferlane_schemas.codec import encode
+from inferlane_schemas.config import BrokerConfig
+from tests.support.broker_rig import ROW, offer
+
+ENDED = m.Failure("upstream", "no frame")
+TWO_ROWS = [bytes(16)]
+CLIENT_MESSAGES = [
+    encode(m.Hello("c2")),
+    encode(m.Open(5, "m", "other", "e2", 3, True, False, "drop_oldest", 2, True)),
+    encode(m.Open(6, "m", "door", "e3")),
+    encode(m.Requests([m.Run(0, 3, 2, ROW, 50.0, 1, [b"\x01", None], "key")]), TWO_ROWS),
+    encode(m.Requests([m.Run(0, 3, skip=True, error=ENDED), m.Run(0, 4, 0, end=True)])),
+    encode(m.Requests([m.Run(1, 0, 2, ROW)]), TWO_ROWS),
+    encode(m.Resume(0)),
+    encode(m.Cancel(0, 0, 3)),
+    encode(m.Close(0)),
+    encode(m.Subscribe(7, "door", "e1", 1, True)),
+    encode(m.Allow(2, 10, 1000)),
+    encode(m.Ask(1, True)),
+    encode(m.Heartbeat()),
+    encode(m.Goodbye()),
+]
+WORKER_MESSAGES = [
+    encode(m.Register("w", 1, "cpu", 1, [offer("m"), offer("other")])),
+    encode(
+        m.Answers(
+            [m.Answer(0, 0, 2, ROW, None, "v1")],
+            [m.BatchReport("m", 2, 0, "full", 0.0, 0.0, 0.001)],
+            {"m": m.Credit(4, 1000, 2, 0.001, True)},
+        ),
+        TWO_ROWS,
+    ),
+    encode(m.Answers([m.Answer(0, 1, 1, error=m.Failure("model_failed", "no"))], [])),
+    encode(m.Heartbeat(1000)),
+    encode(m.Goodbye()),
+]
+
+
+def assail(messages):
+    """Give a busy broker these (from a worker?, frames) pairs, then let all its timers run out."""
+    broker = Broker(BrokerConfig(max_queue_requests=8, replay_results=2), ["m"], 0.0)
+    broker.on_worker(b"w", encode(m.Register("w", 1, "cpu", 1, [offer("m")])), 0.0)
+    for frames in (
+        encode(m.Hello("c1")),
+        encode(m.Open(0, "m", "door", "e1")),
+        encode(m.Open(1, "m", ordered=False)),
+        encode(m.Subscribe(2, "door")),
+        encode(m.Requests([m.Run(0, 0, 3, ROW)]), [bytes(24)]),
+    ):
+        broker.on_client(b"c", frames, 0.0)
+    now = 0.0
+    broker.step(now)
+    for from_worker, frames in messages:
+        now += 0.02
+        if from_worker:
+            broker.on_worker(b"w", frames, now)
+        else:
+            broker.on_client(b"c", frames, now)
+        broker.step(now)
+    for _ in range(3):
+        now += 1.4
+        broker.step(now)
+    ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
+    assert broker.services.received == ended + broker.services.pending
+    return broker
