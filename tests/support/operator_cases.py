@@ -27,6 +27,15 @@ class Case:
         graph = self.model.graph
         return all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output))
 
+    def unservable_ports(self):
+        """The names of inputs and outputs that are no tensors, or of a dtype that numpy itself lacks."""
+        graph = self.model.graph
+        return [
+            value.name
+            for value in (*graph.input, *graph.output)
+            if not 0 < value.type.tensor_type.elem_type < onnx.TensorProto.BFLOAT16
+        ]
+
     def matches(self, outputs):
         return all(self._close(outputs[name], expected) for name, expected in self.expected.items())
 
