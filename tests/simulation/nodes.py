@@ -9,8 +9,9 @@ from inferlane.operations import Operations
 from inferlane_broker.core import Broker
 from inferlane_schemas import codec
 from inferlane_schemas import messages as m
+from inferlane_worker.assembly import stage
 from inferlane_worker.core import Worker
-from inferlane_worker.runner import run, stage
+from inferlane_worker.runner import run
 from inferlane_worker.served import Served
 from tests.simulation.world import Alarm, Connection
 from tests.support.fake_models import BY_ROWS, SINGLY, doubler, fake_model

@@ -1,7 +1,10 @@
 """One example of every message, and a broker in mid-work to aim frames at."""
 
+from unittest.mock import patch
+
 from inferlane_broker.core import Broker
 from inferlane_schemas import messages as m
+from inferlane_schemas import segments
 from inferlane_schemas.codec import encode
 from inferlane_schemas.config import BrokerConfig
 from tests.support.broker_rig import ROW, offer
@@ -15,6 +18,8 @@ CLIENT_MESSAGES = [
     encode(m.Requests([m.Run(0, 3, 2, ROW, 50.0, 1, [b"\x01", None], "key")]), TWO_ROWS),
     encode(m.Requests([m.Run(0, 3, skip=True, error=ENDED), m.Run(0, 4, 0, end=True)])),
     encode(m.Requests([m.Run(1, 0, 2, ROW)]), TWO_ROWS),
+    encode(m.Share(m.SegmentRef(0, 0, "secret"))),
+    encode(m.Requests([m.Run(1, 0, 1, ROW, top=3, offsets=[64])]), [b""]),
     encode(m.Resume(0)),
     encode(m.Cancel(0, 0, 3)),
     encode(m.Close(0)),
@@ -35,11 +40,14 @@ WORKER_MESSAGES = [
         TWO_ROWS,
     ),
     encode(m.Answers([m.Answer(0, 1, 1, error=m.Failure("model_failed", "no"))], [])),
+    encode(m.Shared(True)),
     encode(m.Heartbeat(1000)),
     encode(m.Goodbye()),
 ]
 
 
+# A made-up reference to shared memory would name a descriptor of some other process.
+@patch.object(segments, "attach", lambda reference: None)
 def assail(messages):
     """Give a busy broker these (from a worker?, frames) pairs, then let all its timers run out."""
     broker = Broker(BrokerConfig(max_queue_requests=8, replay_results=2), ["m"], 0.0)
