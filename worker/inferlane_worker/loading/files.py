@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, TensorProto
