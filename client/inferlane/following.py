@@ -63,10 +63,12 @@ class Following:
             self._next_seq, self._end_seen = 0, False
         self._epoch, expected = outcome.epoch, self._next_seq or 0
         if outcome.seq > expected:
-            message = (
-                f"this consumer missed seq {expected} to {outcome.seq - 1}: they left the broker before it "
-                "took them; read faster, raise replay_results, or subscribe with lossless=True"
-            )
+            cause = "they ended, or were lost, while there was no broker"
+            if not self._lossless:
+                cause = (
+                    f"it fell behind (read faster, raise replay_results, or pass lossless=True), or {cause}"
+                )
+            message = f"this consumer missed seq {expected} to {outcome.seq - 1}: {cause}"
             gap = Outcome(
                 0, expected, outcome.seq - expected, (), Failure(DROPPED, message), epoch=outcome.epoch
             )

@@ -16,6 +16,8 @@ from inferlane_worker.padding import padding_for
 from inferlane_worker.signature import check_signature
 
 DEFAULT_MAX_BATCH = 256
+# With a wait but no max_batch configured, a batch is not full below this.
+_WAITED_FOR_ROWS = 32
 CREDIT_BYTES = 128 << 20
 # Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
 _CREDIT_S = 0.003
@@ -122,9 +124,12 @@ class Served:
         return kind
 
     def _resize(self, kind: Kind) -> None:
-        if kind.batched:
-            configured = self.sizes or self.max_wait_s
-            kind.full = self.max_rows if configured else kind.cost.preferred(self.max_rows)
+        if not kind.batched:
+            return
+        if self.sizes or (self.max_wait_s is not None and self.model.config.max_batch):
+            kind.full = self.max_rows
+        else:
+            kind.full = max(kind.cost.preferred(self.max_rows), _WAITED_FOR_ROWS if self.max_wait_s else 1)
 
     def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
         """Learn from a run, and say whether the credit may have changed."""
