@@ -1,22 +1,27 @@
 """Real Inferlane processes for tests, on loopback ports that the system picks."""
 
+import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
+import textwrap
 import time
 import urllib.error
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from inferlane import Client
+from inferlane import Client, InferenceError
 
 COMMAND = [sys.executable, "-m", "inferlane_cli"]
 ANY_PORT = "tcp://127.0.0.1:*"
+ANY_ADDRESSES = ["--bind", ANY_PORT, "--metrics", "127.0.0.1:0"]
 
 
 def until(condition, timeout_s=30.0, what=None):
@@ -28,10 +33,59 @@ def until(condition, timeout_s=30.0, what=None):
     return value
 
 
-def cli(*arguments, timeout=60, **options):
+def cli(*arguments, timeout=60, command=COMMAND, **options):
     """Run a command to its end."""
-    command = [*COMMAND, *map(str, arguments)]
+    command = [*command, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def output(*arguments, **options):
+    """What a command prints; it must succeed."""
+    done = cli(*arguments, **options)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    return done.stdout
+
+
+def refusal(*arguments, **options):
+    """The one error line of a command that must fail."""
+    done = cli(*arguments, **options)
+    errors = [line for line in done.stderr.splitlines() if "error" in line.lower().split(": ")]
+    assert done.returncode == 1 and "Traceback" not in done.stderr and len(errors) == 1, done.stderr
+    return errors[0]
+
+
+@contextmanager
+def fails(code, pattern=None):
+    with pytest.raises(InferenceError, match=pattern) as caught:
+        yield
+    assert caught.value.code == code, caught.value
+
+
+def codes(results):
+    return [result.error.code if result.error else "ok" for result in results]
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def memory_mb(pid):
+    return psutil.Process(pid).memory_info().rss / 2**20
+
+
+@contextmanager
+def frozen(pid):
+    """Stop a process for a while."""
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        yield
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
 
 
 class Process:
@@ -61,6 +115,13 @@ class Process:
 
     def stop(self, how=signal.SIGTERM):
         self.popen.send_signal(how)
+        return self.wait()
+
+    def press_ctrl_c(self):
+        """Signal the whole group, as a terminal does. Needs `start_new_session`."""
+        os.killpg(self.pid, signal.SIGINT)
+
+    def wait(self):
         return self.popen.wait(40)
 
     def __enter__(self):
@@ -96,6 +157,14 @@ class Service(Process):
         with self.client() as client:
             return client.status()
 
+    def model(self, name):
+        return next(model for model in self.status()["models"] if model["name"] == name)
+
+    def cpu_seconds(self):
+        """Of this process and its children."""
+        parent = psutil.Process(self.pid)
+        return sum(sum(process.cpu_times()[:2]) for process in (parent, *parent.children()))
+
     def worker_pids(self):
         return [worker["pid"] for worker in self.status()["workers"]]
 
@@ -128,11 +197,16 @@ def serve(*arguments, workers=1, bind=ANY_PORT, **options):
 
 
 @contextmanager
-def broker(*arguments, bind=ANY_PORT, worker_bind=ANY_PORT):
+def broker(*arguments, bind=ANY_PORT, worker_bind=ANY_PORT, **options):
     flags = ["--bind", bind, "--worker-bind", worker_bind, "--metrics", "127.0.0.1:0"]
-    with Service("broker", *arguments, *flags) as service:
+    with Service("broker", *arguments, *flags, **options) as service:
         yield service.wait_listening()
 
 
-def worker(service, *arguments):
-    return Process("worker", *arguments, "--broker", service.worker_endpoint, "--threads", 1)
+def worker(service, *arguments, **options):
+    return Process("worker", *arguments, "--broker", service.worker_endpoint, "--threads", 1, **options)
+
+
+def script(source, *arguments, **options):
+    """A Python program in a process of its own."""
+    return Process(*arguments, command=[sys.executable, "-u", "-c", textwrap.dedent(source)], **options)

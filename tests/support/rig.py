@@ -1,0 +1,68 @@
+"""Steers and observes the workers of `rigged_command.py`."""
+
+import json
+import sys
+from contextlib import contextmanager
+from itertools import count
+
+import numpy as np
+
+from tests.support import rigged_command
+from tests.support.graphs import bare
+from tests.support.models import affine, configure
+from tests.support.service import serve, until
+
+_numbers = count(100_000)
+run_affine = bare(affine())
+
+
+def request(order=0, amount=0):
+    """An input for `models.affine` that no other request equals."""
+    return np.array([[next(_numbers), order, amount]], np.float32)
+
+
+def requests(count):
+    return [request() for _ in range(count)]
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "journal").touch()
+        self.command = [sys.executable, "-P", rigged_command.__file__, str(folder)]
+
+    def serve(self, models=None, workers=1, **broker):
+        """By default, of `models.affine` as "puppet"."""
+        config = configure(self.folder, models or {"puppet": affine()}, broker=broker)
+        return serve(config, workers=workers, command=self.command)
+
+    def runs(self, model):
+        """Every run so far, those of the warm-up included."""
+        *lines, _unfinished = (self.folder / "journal").read_text().split("\n")
+        return [json.loads(line) for line in lines if line.startswith(f'{{"model": "{model}"')]
+
+    def runs_of(self, x, model="puppet"):
+        return [run for run in self.runs(model) if x[0].tolist() in run["rows"]]
+
+    def runner_of(self, x, attempt=0):
+        """Wait until a request has begun to run, and return its worker's pid."""
+        return until(lambda: self.runs_of(x)[attempt:])[0]["pid"]
+
+    def release(self, x):
+        (self.folder / f"release-{x[0, 0]:.0f}").touch()
+
+    @contextmanager
+    def blocker(self):
+        """A request whose run lasts until it is released, or the block ends."""
+        x = request(rigged_command.HOLD)
+        try:
+            yield x
+        finally:
+            self.release(x)
+
+    @contextmanager
+    def busy(self, service):
+        """Keep one worker inside a run, and give its pid."""
+        with service.client() as client, self.blocker() as x:
+            client.submit("puppet", x)
+            yield self.runner_of(x)
