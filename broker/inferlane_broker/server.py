@@ -24,8 +24,14 @@ _STUCK_AFTER_S = 30.0
 
 
 class BrokerServer:
-    def __init__(self, config: Config, insecure: bool = False, private_endpoint: str | None = None) -> None:
-        """Bind everything. `private_endpoint` is a second door for workers, open without keys."""
+    def __init__(
+        self,
+        config: Config,
+        insecure: bool = False,
+        private_endpoint: str | None = None,
+        private_client_endpoint: str | None = None,
+    ) -> None:
+        """Bind everything. The private endpoints, for workers and for clients, are open without keys."""
         settings = config.broker
         self.broker = Broker(settings, config.models, time.monotonic())
         self.broker.probe = segments.create(0)
@@ -37,6 +43,8 @@ class BrokerServer:
             # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
             self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
             self._workers = listeners.router(-1, receive_queue=1024)
+            if private_client_endpoint:
+                listeners.bind(self._clients, private_client_endpoint, None, "TMPDIR")
             self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
             self.worker_endpoint: str | None = None
             if private_endpoint:

@@ -10,6 +10,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from inferlane_cli import gateway
 from inferlane_cli import options as o
 from inferlane_cli.logs import set_up_logs
 from inferlane_schemas.config import CLIENT_ENDPOINT, WORKER_ENDPOINT, Config, load_config, load_sources
@@ -57,6 +58,10 @@ def serve(
         Option(min=1, max=1024, metavar="N", help="Workers for each device. Default: by the usable CPUs."),
     ] = None,
     device: Annotated[list[str] | None, Option(metavar="D", help=o.DEVICE_HELP + " May be repeated.")] = None,
+    http: gateway.Http = None,
+    grpc: gateway.Grpc = None,
+    frigate: gateway.Frigate = None,
+    imagezmq: gateway.ImageZmq = None,
     insecure: o.Insecure = False,
     stop_on_eof: Annotated[bool, Option("--stop-on-eof", hidden=True)] = False,
 ) -> None:
@@ -65,6 +70,9 @@ def serve(
 
     set_up_logs("serve")
     config = _with_addresses(load_sources(sources), bind, worker_bind, metrics)
+    config.gateway = gateway.with_flags(
+        config.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq
+    )
     run_service(config, device or [], workers, insecure, stop_on_eof)
 
 
@@ -103,6 +111,9 @@ def worker(
 
     set_up_logs("worker")
     run_lone_worker(load_sources(sources), broker, device, threads, key, broker_key)
+
+
+app.command()(gateway.gateway)
 
 
 @app.command()

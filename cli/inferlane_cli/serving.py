@@ -6,15 +6,17 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from inferlane_broker.core import WorkerEvent
 from inferlane_broker.server import BrokerServer
-from inferlane_cli.sizing import plan_workers
+from inferlane_cli import gateway
+from inferlane_cli.child import NEWS
+from inferlane_cli.sizing import WorkerPlan, default_threads, plan_workers
 from inferlane_cli.supervisor import Supervisor
-from inferlane_schemas.config import Config
+from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_worker.devices import usable_cpus
 
@@ -62,28 +64,63 @@ def run_broker(config: Config, insecure: bool) -> None:
             signal.set_wakeup_fd(-1)
 
 
+class _UploadFolder:
+    """Gives each model that Frigate has uploaded a worker of its own."""
+
+    def __init__(self, folder: Path, device: str, configured: Iterable[str]) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"cannot use {folder} for frigate_uploads: {error.strerror}") from None
+        self._folder = folder
+        self._device = device
+        self._served = set(configured)
+
+    def new_plans(self) -> Iterator[WorkerPlan]:
+        for path in sorted(self._folder.glob("*.onnx")):
+            if path.stem not in self._served:
+                self._served.add(path.stem)
+                threads = default_threads(self._device, usable_cpus())
+                yield WorkerPlan(
+                    f"worker-for-{path.stem}", self._device, threads, {path.stem: ModelConfig(path=path)}
+                )
+
+
 def run_service(
     config: Config, devices: Sequence[str], workers: int | None, insecure: bool, stop_on_eof: bool
 ) -> None:
-    if not config.models:
+    settings, upload_device = config.gateway, devices[0] if devices else "cpu"
+    gateway.check_extra(settings)
+    uploads = None
+    if settings.frigate and settings.frigate_uploads:
+        uploads = _UploadFolder(settings.frigate_uploads, upload_device, config.models)
+    if not (config.models or uploads):
         raise SetupError("the configuration names no model; add a [models.NAME] table with its path")
     plans = plan_workers(config.models, devices, workers, usable_cpus())
     with short_temporary_folder() as folder:
         private = f"ipc://{folder}/workers"
-        with closing(BrokerServer(config, insecure, private)) as server:
+        for_gateway = f"ipc://{folder}/clients" if settings.wanted else None
+        with closing(BrokerServer(config, insecure, private, for_gateway)) as server:
             supervisor = Supervisor(plans, private, Path(folder))
+            if for_gateway:
+                supervisor.add_gateway(settings, for_gateway, insecure, upload_device)
             _handle_signals(server, stop_on_eof)
             # A handler, even an empty one, makes the signal wake the loop.
             signal.signal(signal.SIGCHLD, lambda *_: None)
+            signal.signal(NEWS, lambda *_: None)
             signal.signal(signal.SIGHUP, lambda *_: supervisor.reload())
 
             def watch(events: list[WorkerEvent], now: float) -> float:
                 if server.broker.services.draining and not server.broker.services.pending:
                     return math.inf
+                for plan in uploads.new_plans() if uploads else ():
+                    supervisor.add_worker(plan, required=False)
                 was_ready = supervisor.all_joined
                 look_again = supervisor.watch(events, now)
                 if supervisor.all_joined and not was_ready:
-                    log.info("ready: %s; %s", ", ".join(map(quoted, config.models)), _addresses(server))
+                    places = (_addresses(server), gateway.describe(settings, supervisor.gateway_addresses))
+                    names = ", ".join(map(quoted, config.models)) or "for uploads"
+                    log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
                 return look_again
 
             try:

@@ -1,7 +1,8 @@
-"""Keeps `serve`'s workers running: starts them, replaces the lost, and stops them."""
+"""Keeps `serve`'s workers and gateway running: starts them, replaces the lost, and stops them."""
 
 import logging
 import math
+import os
 import signal
 import subprocess
 import sys
@@ -10,10 +11,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from inferlane_broker.core import WorkerEvent
-from inferlane_cli.child import Orders, encode
+from inferlane_cli.child import GATEWAY, LISTENING, GatewayOrders, Orders, WorkerOrders, encode
 from inferlane_cli.sizing import WorkerPlan
 from inferlane_schemas.errors import SetupError
+from inferlane_schemas.gateway_config import GatewayConfig
 
 log = logging.getLogger("inferlane.serve")
 
@@ -27,7 +31,9 @@ _STOP_TIMEOUT_S = 3.0
 
 @dataclass
 class Child:
-    plan: WorkerPlan
+    orders: Orders
+    # Whether `serve` waits for it to join, and fails if it cannot.
+    required: bool = True
     process: subprocess.Popen[bytes] | None = None
     start_at: float = 0.0
     # When the present process registered, if it has.
@@ -38,29 +44,54 @@ class Child:
 
 class Supervisor:
     def __init__(self, plans: list[WorkerPlan], endpoint: str, folder: Path) -> None:
-        self._children = [Child(plan) for plan in plans]
+        self.gateway_addresses: dict[str, str] = {}
+        self._children: list[Child] = []
         self._endpoint = endpoint
         self._folder = folder
+        for plan in plans:
+            self.add_worker(plan)
+
+    def add_worker(self, plan: WorkerPlan, required: bool = True) -> None:
+        orders = WorkerOrders(plan.name, self._endpoint, self._folder, log.getEffectiveLevel(), plan)
+        self._children.append(Child(orders, required))
+
+    def add_gateway(self, settings: GatewayConfig, endpoint: str, insecure: bool, device: str) -> None:
+        level = log.getEffectiveLevel()
+        orders = GatewayOrders(
+            GATEWAY, endpoint, self._folder, level, settings, insecure, device, os.getpid()
+        )
+        self._children.append(Child(orders))
 
     @property
     def all_joined(self) -> bool:
-        return all(child.ever_joined for child in self._children)
+        return all(child.ever_joined for child in self._children if child.required)
 
     def watch(self, events: list[WorkerEvent], now: float) -> float:
         """Act on what has happened, and say when to look again. Raises SetupError if a first start fails."""
         for child in self._children:
             if process := child.process:
                 for event in events:
-                    if (event.name, event.pid) == (child.plan.name, process.pid):
+                    if (event.name, event.pid) == (child.orders.name, process.pid):
                         if event.kind == "joined":
                             child.joined_at, child.ever_joined = now, True
                         elif event.kind == "silent":
                             process.kill()
+                if isinstance(child.orders, GatewayOrders) and self._hear_from_gateway(child.orders):
+                    child.joined_at, child.ever_joined = now, True
                 if process.poll() is not None:
                     self._bury(child, process, now)
             if not child.process and now >= child.start_at:
                 self._start(child)
         return min((child.start_at for child in self._children if not child.process), default=math.inf)
+
+    def _hear_from_gateway(self, orders: GatewayOrders) -> bool:
+        if not (note := self._folder / LISTENING).exists():
+            return False
+        self.gateway_addresses = msgspec.json.decode(note.read_bytes(), type=dict[str, str])
+        note.unlink()
+        # A replacement listens on the same ports, also where the system chose them.
+        orders.settings = msgspec.structs.replace(orders.settings, **self.gateway_addresses)
+        return True
 
     def _start(self, child: Child) -> None:
         # A group of its own keeps Ctrl-C from reaching the worker before the broker has drained.
@@ -69,14 +100,13 @@ class Supervisor:
         )
         assert process.stdin
         with suppress(BrokenPipeError):
-            process.stdin.write(
-                encode(Orders(child.plan, self._endpoint, self._folder, log.getEffectiveLevel()))
-            )
+            process.stdin.write(encode(child.orders))
             process.stdin.flush()
 
     def _bury(self, child: Child, process: subprocess.Popen[bytes], now: float) -> None:
         _close_input(process)
-        code, note = process.returncode, self._folder / child.plan.name
+        name = child.orders.name
+        code, note = process.returncode, self._folder / name
         explained = note.exists()
         why = (
             f"it exited with status {code}"
@@ -87,16 +117,19 @@ class Supervisor:
             why = note.read_text(encoding="utf-8")
             note.unlink()
         child.failures = 1 if now - child.joined_at >= HEALTHY_AFTER_S else child.failures + 1
-        if not child.ever_joined and explained:
-            raise SetupError(why)
-        if not child.ever_joined and child.failures >= _CRASHES_AT_START:
-            raise SetupError(
-                f"{child.plan.name} crashed {child.failures} times while loading: {why}; "
-                "check that the models fit in memory, and try each with `inferlane check`"
-            )
+        child.process, child.joined_at, child.start_at = None, math.inf, math.inf
+        if not child.ever_joined and (explained or child.failures >= _CRASHES_AT_START):
+            if not explained:
+                why = f"{name} crashed {child.failures} times while loading: {why}"
+                if name != GATEWAY:
+                    why += "; check that the models fit in memory, and try each with `inferlane check`"
+            if child.required:
+                raise SetupError(why)
+            log.error("%s", why)
+            return
         delay = min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2 ** min(child.failures - 1, 16))
-        log.warning("%s stopped: %s; starting another in %.2f s", child.plan.name, why, delay)
-        child.process, child.joined_at, child.start_at = None, math.inf, now + delay
+        log.warning("%s stopped: %s; starting another in %.2f s", name, why, delay)
+        child.start_at = now + delay
 
     def reload(self) -> None:
         for child in self._children:
@@ -106,12 +139,16 @@ class Supervisor:
     def stop(self) -> None:
         """For after the broker has drained, when no worker holds anything worth keeping."""
         processes = [child.process for child in self._children if child.process]
-        for process in processes:
-            process.kill()
+        for child in self._children:
+            if child.process:
+                # The gateway may still have replies to write.
+                gently = child.orders.name == GATEWAY and child.joined_at < math.inf
+                child.process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
         until = time.monotonic() + _STOP_TIMEOUT_S
         for process in processes:
             with suppress(subprocess.TimeoutExpired):
                 process.wait(max(0.0, until - time.monotonic()))
+            process.kill()
             _close_input(process)
 
 

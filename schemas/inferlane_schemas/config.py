@@ -8,23 +8,20 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 
 from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
+from inferlane_schemas.gateway_config import GatewayConfig
 from inferlane_schemas.layout import check_name
 from inferlane_schemas.messages import Limits
+from inferlane_schemas.section import Positive, Section
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
 WORKER_ENDPOINT = "tcp://127.0.0.1:5571"
 METRICS_ADDRESS = "127.0.0.1:9570"
 
-Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Sizes = Annotated[list[Positive], Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
-
-
-class Section(Struct, forbid_unknown_fields=True, kw_only=True):
-    """A table of the file."""
 
 
 class PaddingConfig(Section):
@@ -112,6 +109,7 @@ class SecurityConfig(Section):
 class Config(Section):
     models: dict[str, ModelConfig] = {}
     broker: BrokerConfig = field(default_factory=BrokerConfig)
+    gateway: GatewayConfig = field(default_factory=GatewayConfig)
     security: SecurityConfig | None = None
 
 

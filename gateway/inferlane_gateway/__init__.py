@@ -1,0 +1,1 @@
+"""Serves clients that speak other protocols, as an ordinary client of the broker."""

@@ -1,0 +1,185 @@
+"""Frigate's `zmq` detector.
+
+Frigate goes blind after one failed handshake, so that reply waits for the model. It restarts when a
+detection has any shape but [20,6], so every error is answered with zeros.
+"""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+import msgspec
+import numpy as np
+
+from inferlane import InferenceError
+from inferlane.detection import decode
+from inferlane_gateway.backend import Backend
+from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
+from inferlane_gateway.streams import Entry
+from inferlane_gateway.uploads import Uploads
+from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, UNKNOWN_MODEL, printable, quoted
+from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.tensors import Array
+
+log = logging.getLogger("inferlane.gateway")
+
+ROWS = 20
+_REPLY_HEADER = b'{"shape":[20,6],"dtype":"float32"}'
+_NOTHING = [_REPLY_HEADER, bytes(ROWS * 6 * 4)]
+# Frigate waits 30 s for a handshake, and its watchdog 10 s for a detection.
+_HANDSHAKE_S = 28.0
+_DETECTION_MS = 5000.0
+_POLL_S = 0.05
+_MAX_CONNECTIONS = 4096
+_SIZES_INPUT = "orig_target_sizes"
+
+
+class _Header(msgspec.Struct):
+    model_request: bool = False
+    model_data: bool = False
+    model_name: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: str = "uint8"
+    model_type: str = "ssd"
+
+
+class Frigate:
+    def __init__(self, backend: Backend, config: GatewayConfig, uploads: Uploads | None) -> None:
+        self._backend = backend
+        self._config = config
+        self._uploads = uploads
+        self._faults = Faults("Frigate")
+        # Detections name no model. By connection, least recently used first; "" if it has named none.
+        self._models: dict[bytes, str] = {}
+
+    async def answer(self, peer: bytes, frames: list[memoryview]) -> list[bytes] | None:
+        model = self._models.get(peer) or self._config.frigate_model
+        try:
+            header = read_header(frames, _Header)
+            if header.model_request or header.model_data:
+                return [msgspec.json.encode(await self._handshake(peer, header, frames))]
+            self._backend.room.check_size(size := sum(map(len, frames)))
+            with self._backend.room.claim(size):
+                if not (model := model or await self._only_model(peer)):
+                    return None
+                self._remember(peer, model)
+                return await self._detect(model, header, read_payload(frames))
+        except InferenceError as error:
+            self._faults.note(error)
+            self._count(model or next(iter(self._backend.catalog.models), None), error)
+            return _NOTHING
+
+    def _remember(self, peer: bytes, model: str) -> None:
+        self._models.pop(peer, None)
+        self._models[peer] = model
+        if len(self._models) > _MAX_CONNECTIONS:
+            del self._models[next(iter(self._models))]
+
+    def _count(self, model: str | None, error: InferenceError) -> None:
+        """Puts an error that the broker has not seen into its metrics, as an outcome of `upstream`."""
+        if model in self._backend.catalog.models:
+            with suppress(InferenceError):
+                claim = self._backend.room.claim()
+                try:
+                    outcome = self._backend.streams.lane(model, "").submit(Entry(error))
+                except InferenceError:
+                    claim.release()
+                else:
+                    outcome.add_done_callback(lambda done: (done.exception(), claim.release()))
+
+    async def _only_model(self, peer: bytes) -> str | None:
+        """For a connection without a handshake: an old Frigate, or one that outlived the last gateway."""
+        try:
+            return await self._backend.catalog.only_model("frigate_model")
+        except InferenceError as error:
+            if error.code != UNKNOWN_MODEL or peer in self._models:
+                raise
+            # Zeros would blind it for good. With no reply it times out, and names its model again.
+            self._faults.note(error)
+            self._remember(peer, "")
+            return None
+
+    async def _handshake(self, peer: bytes, header: _Header, frames: list[memoryview]) -> dict[str, object]:
+        had = "model_saved" if header.model_data else "model_available"
+        name = header.model_name[:-5] if header.model_name.lower().endswith(".onnx") else header.model_name
+        try:
+            with self._backend.room.claim():
+                try:
+                    async with asyncio.timeout(_HANDSHAKE_S):
+                        await self._until_loaded(name, read_payload(frames) if header.model_data else None)
+                except TimeoutError:
+                    text = f"it was not loaded within {_HANDSHAKE_S:g} s; look in the service's log"
+                    raise InferenceError(UNAVAILABLE, text) from None
+        except InferenceError as error:
+            if header.model_data or not self._uploads:
+                log.error("Frigate cannot use model %s: %s", quoted(name), printable(error.message))
+            return {had: False, "model_loaded": False, "message": error.message}
+        self._remember(peer, name)
+        return {had: True, "model_loaded": True}
+
+    async def _until_loaded(self, name: str, upload: memoryview | None) -> None:
+        while True:
+            try:
+                if (await self._backend.catalog.find(name, fresh=True)).ready:
+                    return
+            except InferenceError as error:
+                # Uploads come with `serve`, whose broker knows all its other models from the start.
+                unknown = error.code == UNKNOWN_MODEL or (self._uploads and not self._backend.catalog.models)
+                if unknown and not (self._uploads and self._uploads.has(name)):
+                    if upload is None:
+                        raise
+                    if not self._uploads:
+                        text = f"{error.message}; serve its file, or set frigate_uploads under [gateway]"
+                        raise InferenceError(UNKNOWN_MODEL, text) from None
+                    await self._uploads.save(name, upload)
+            await asyncio.sleep(_POLL_S)
+
+    async def _detect(self, model: str, header: _Header, data: memoryview) -> list[bytes]:
+        image = read_array(header.dtype, header.shape, data)
+        width, height = _size_of(image)
+        status = await self._backend.catalog.find(model)
+        info = status.info or (await self._backend.catalog.find(model, fresh=True)).info
+        names = [port.name for port in info.inputs if not port.optional] if info else []
+        feed: Array | dict[str, Array] = image
+        if _SIZES_INPUT in names:
+            # D-FINE multiplies its x, y pairs by this, so the width comes first.
+            feed = {name: np.array([[width, height]]) if name == _SIZES_INPUT else image for name in names}
+        try:
+            outputs = await self._backend.client.submit(model, feed, deadline_ms=_DETECTION_MS)
+        except InferenceError as error:
+            self._faults.note(error)
+            return _NOTHING
+        kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
+        try:
+            return [_REPLY_HEADER, _rows(kind, outputs, width, height).tobytes()]
+        except ValueError as error:
+            advice = "set model_type in Frigate, or frigate_types under [gateway]"
+            raise InferenceError(INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
+
+
+def _size_of(image: Array) -> tuple[int, int]:
+    """The header names no layout; it is one of NCHW, NHWC, HWNC and HWCN, with a batch of 1."""
+    match image.shape:
+        case (1, height, width, 1 | 3) | (1, 1 | 3, height, width):
+            return width, height
+        case (height, width, 1, 1 | 3) | (height, width, 3, 1):
+            return width, height
+    raise InferenceError(INVALID_INPUT, f"expected one image, got shape {list(image.shape)}")
+
+
+def _rows(kind: str, outputs: dict[str, Array], width: int, height: int) -> Array:
+    """Class, score, y1, x1, y2 and x2, from 0 to 1."""
+    if kind == "ssd":
+        first = next(iter(outputs.values()))
+        if len(outputs) > 1 or first.shape[-1:] != (6,):
+            raise ValueError("model_type ssd stands for one output [boxes,6] of finished detections")
+        found = first.reshape(-1, 6).astype(np.float32)
+        found = found[np.isfinite(found).all(axis=1) & (found[:, 0] >= 0)]
+        found = found[np.argsort(-found[:, 1], kind="stable")[:ROWS]]
+    else:
+        # Frigate's own detectors suppress across classes too, so that one vehicle is not a car and a truck.
+        [boxes] = decode(kind, outputs, width, height, per_class=False, limit=ROWS)
+        found = boxes[:, [5, 4, 1, 0, 3, 2]] / [1, 1, height, width, height, width]
+    rows = np.zeros((ROWS, 6), "<f4")
+    rows[: len(found)] = found
+    return rows

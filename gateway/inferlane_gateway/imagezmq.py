@@ -1,0 +1,128 @@
+"""imagezmq senders. A sender's name is its stream, and a REQ sender waits for ever for its one reply."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+import msgspec
+import zmq
+
+from inferlane import Frame, InferenceError, Result
+from inferlane_gateway.backend import Backend
+from inferlane_gateway.room import Claim
+from inferlane_gateway.sockets import Faults, new_socket, read_array, read_header, read_payload
+from inferlane_gateway.streams import Entry
+from inferlane_schemas.errors import DROPPED, SetupError, quoted
+from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.tensors import Array
+from inferlane_schemas.transport import check_endpoint
+
+# Larger outputs are for consumers of the stream: as text they would cost more than the model.
+_MAX_REPLY_VALUES = 16_384
+
+
+class _Header(msgspec.Struct):
+    msg: object = ""
+    dtype: str | None = None
+    shape: tuple[int, ...] = ()
+
+    @property
+    def stream(self) -> str:
+        """Senders put anything in `msg`. Only a name or a camera's number makes a stream."""
+        return str(self.msg) if isinstance(self.msg, str | int) else ""
+
+
+class ImageZmq:
+    def __init__(self, backend: Backend, config: GatewayConfig) -> None:
+        self._backend = backend
+        self._config = config
+        self._faults = Faults("imagezmq")
+
+    async def answer(self, peer: bytes, frames: list[memoryview]) -> list[bytes]:
+        reply: dict[str, object] = {"stream": None, "seq": None, "error": None, "outputs": {}}
+        try:
+            header = read_header(frames, _Header)
+            reply["stream"] = header.stream or None
+            with self._backend.room.claim(sum(map(len, frames))):
+                entry = self._entry(header, frames)
+                result = await self._backend.streams.lane(await self._model(), header.stream).submit(entry)
+            reply["seq"] = result.seq
+            if error := entry.feed if isinstance(entry.feed, InferenceError) else result.error:
+                raise error
+            reply["outputs"] = {name: _listed(array) for name, array in result.outputs.items()}
+        except InferenceError as error:
+            self._faults.note(error)
+            reply["error"] = {"code": error.code, "message": error.message}
+        return [msgspec.json.encode(reply)]
+
+    @asynccontextmanager
+    async def follow(self, endpoint: str) -> AsyncIterator[None]:
+        """Take a PUB sender's images while the block runs."""
+        check_endpoint(endpoint)
+        with new_socket(zmq.SUB, self._backend.room.request_bytes) as subscriber:
+            subscriber.ipv6 = "[" in endpoint
+            # A sender that loses power never closes its connection, and a subscriber never writes to it.
+            subscriber.tcp_keepalive, subscriber.tcp_keepalive_idle = 1, 10
+            subscriber.tcp_keepalive_intvl, subscriber.tcp_keepalive_cnt = 5, 3
+            subscriber.linger = 0
+            subscriber.subscribe(b"")
+            try:
+                subscriber.connect(endpoint)
+            except zmq.ZMQError as error:
+                raise SetupError(f"cannot connect to {quoted(endpoint)}: {error.strerror}") from None
+
+            async def receive() -> None:
+                while True:
+                    await self._publish([f.buffer for f in await subscriber.recv_multipart(copy=False)])
+                    await asyncio.sleep(0)
+
+            receiver = asyncio.create_task(receive())
+            try:
+                yield
+            finally:
+                receiver.cancel()
+
+    async def _publish(self, frames: list[memoryview]) -> None:
+        """Nothing can slow a PUB sender, so its newest images win."""
+        try:
+            header = read_header(frames, _Header)
+            lane = self._backend.streams.lane(await self._model(), header.stream, "drop_oldest")
+            claim = self._backend.room.claim(sum(map(len, frames)))
+            lane.submit(self._entry(header, frames)).add_done_callback(partial(self._published, claim))
+        except InferenceError as error:
+            self._faults.note(error)
+
+    def _published(self, claim: Claim, outcome: asyncio.Future[Result]) -> None:
+        claim.release()
+        error = outcome.exception() or outcome.result().error
+        if isinstance(error, InferenceError) and error.code != DROPPED:
+            self._faults.note(error)
+
+    async def _model(self) -> str:
+        if name := self._config.imagezmq_model:
+            return (await self._backend.catalog.find(name)).name
+        return await self._backend.catalog.only_model("imagezmq_model")
+
+    def _entry(self, header: _Header, frames: list[memoryview]) -> Entry:
+        try:
+            data = read_payload(frames)
+            self._backend.room.check_size(len(data), "the image")
+            if header.dtype is None:
+                return Entry(Frame.encoded(data))
+            return Entry(self._feed(read_array(header.dtype, header.shape, data)))
+        except InferenceError as error:
+            return Entry(error)
+
+    def _feed(self, array: Array) -> Frame | Array:
+        """An image becomes a frame for the worker to prepare. Any other array is the model's input."""
+        match array.dtype.name, array.shape:
+            case "uint8", (_, _) | (_, _, 1):
+                return Frame.gray(array)
+            case "uint8", (_, _, 3 | 4):
+                return (Frame.bgr if self._config.imagezmq_color == "bgr" else Frame.rgb)(array[..., :3])
+        return array
+
+
+def _listed(array: Array) -> object:
+    return array.tolist() if array.size <= _MAX_REPLY_VALUES and array.dtype.kind != "c" else None

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol (KServe v2), with the parts of Triton's dialect that its clients need."""

@@ -1,0 +1,214 @@
+"""The protocol over HTTP."""
+
+import asyncio
+import logging
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from inferlane import InferenceError
+from inferlane_gateway.access import NO_TOKEN, Access, address_of
+from inferlane_gateway.oip.bodies import Request
+from inferlane_gateway.oip.service import Service, chosen, statuses
+from inferlane_gateway.oip.tensors import invalid
+from inferlane_gateway.room import Claim
+from inferlane_schemas.errors import printable, quoted
+
+log = logging.getLogger("inferlane.gateway")
+
+Handler = Callable[[web.Request], Awaitable[web.Response]]
+JSON_LENGTH = "Inference-Header-Content-Length"
+_WINDOW_BITS = {"gzip": 31, "deflate": 15}
+_STALLED_S = 30.0
+_PIECE_BYTES = 1 << 20
+# Text or compression of more than this goes to a thread, so that other callers are served meanwhile.
+_INLINE_BYTES = 1 << 18
+
+
+class _IndexRequest(msgspec.Struct):
+    ready: bool = False
+
+
+@asynccontextmanager
+async def serve_http(address: str, service: Service, access: Access) -> AsyncIterator[str]:
+    """Serve while the block runs, and give the address with its real port."""
+    application = web.Application()
+    application.add_routes(_Routes(service, access).table())
+    # aiohttp logs a traceback for each malformed request; `_guarded` logs what is the gateway's fault.
+    quiet = logging.Logger("aiohttp", logging.CRITICAL)
+    runner = web.AppRunner(
+        application,
+        access_log=None,
+        logger=quiet,
+        handler_cancellation=True,
+        auto_decompress=False,
+        read_bufsize=_PIECE_BYTES // 4,
+        shutdown_timeout=0.5,
+    )
+    with access.listen(address, "--http") as listener:
+        await runner.setup()
+        try:
+            context = access.tls.context if access.tls else None
+            await web.SockSite(runner, listener, ssl_context=context, backlog=1024).start()
+            yield address_of(listener)
+        finally:
+            await runner.cleanup()
+
+
+def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    body = msgspec.json.encode(value)
+    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
+
+
+def _model(request: web.Request) -> tuple[str, str]:
+    return request.match_info["name"], request.match_info.get("version", "")
+
+
+class _Routes:
+    def __init__(self, service: Service, access: Access) -> None:
+        self._service = service
+        self._access = access
+
+    def table(self) -> list[web.RouteDef]:
+        guarded = self._guarded
+        routes = [
+            web.get("/v2/health/live", self._live),
+            web.get("/v2/health/ready", self._ready),
+            web.get("/v2", guarded(self._server_metadata)),
+            web.get("/v2/", guarded(self._server_metadata)),
+            web.post("/v2/repository/index", guarded(self._index)),
+        ]
+        for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+            routes += (
+                web.post(f"{model}/infer", guarded(self._infer)),
+                web.get(model, guarded(self._model_metadata)),
+                web.get(f"{model}/ready", guarded(self._model_ready)),
+                web.get(f"{model}/config", guarded(self._model_config)),
+            )
+        return [*routes, web.route("*", "/{path:.*}", guarded(self._no_route))]
+
+    def _guarded(self, handler: Handler) -> Handler:
+        async def guarded(request: web.Request) -> web.Response:
+            if not self._access.admits(request.headers.get("Authorization", "")):
+                return _json({"error": f"unauthorized: {NO_TOKEN}"}, 401, {"WWW-Authenticate": "Bearer"})
+            try:
+                return await handler(request)
+            except InferenceError as error:
+                return _json({"error": printable(str(error))}, statuses(error)[0])
+            except Exception:
+                log.exception("cannot answer %s", quoted(request.path))
+                return _json({"error": "the gateway failed; look in its log"}, 500)
+
+        return guarded
+
+    async def _no_route(self, request: web.Request) -> web.Response:
+        text = f"no route is {request.method} {quoted(request.path)}; to infer, POST /v2/models/NAME/infer"
+        return _json({"error": text}, 404)
+
+    async def _live(self, request: web.Request) -> web.Response:
+        return _json({"live": True})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        ready = await self._service.is_ready()
+        return _json({"ready": ready}, 200 if ready else 503)
+
+    async def _server_metadata(self, request: web.Request) -> web.Response:
+        return _json(self._service.metadata)
+
+    async def _model_ready(self, request: web.Request) -> web.Response:
+        model = await self._service.find(*_model(request), fresh=True)
+        return _json({"name": model.name, "ready": model.ready}, 200 if model.ready else 503)
+
+    async def _model_metadata(self, request: web.Request) -> web.Response:
+        return _json(await self._service.model_metadata(*_model(request)))
+
+    async def _model_config(self, request: web.Request) -> web.Response:
+        return _json(await self._service.model_config(*_model(request)))
+
+    async def _index(self, request: web.Request) -> web.Response:
+        with self._service.room.claim() as claim:
+            body = await self._read(request, claim)
+            try:
+                asked = msgspec.json.decode(body or b"{}", type=_IndexRequest)
+            except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+                raise invalid('expected an empty body, or {"ready": true}') from None
+        return _json(await self._service.index(asked.ready))
+
+    async def _infer(self, request: web.Request) -> web.Response:
+        service = self._service
+        model = (await service.find(*_model(request))).name
+        with service.room.claim() as claim:
+            call = await self._decode(request, claim)
+            outputs = chosen(await service.start(model, call.feed, call.parameters), list(call.outputs))
+            if sum(a.nbytes for name, a in outputs.items() if not call.is_binary(name)) > _INLINE_BYTES:
+                parts = await asyncio.to_thread(call.answer, model, outputs)
+            else:
+                parts = call.answer(model, outputs)
+            return await _respond(parts, request.headers.get("Accept-Encoding", ""))
+
+    async def _decode(self, request: web.Request, claim: Claim) -> Request:
+        body, room = memoryview(await self._read(request, claim)), self._service.room
+        length = request.headers.get(JSON_LENGTH, str(len(body)))
+        if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
+            raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
+        if int(length) > _INLINE_BYTES:
+            call = await asyncio.to_thread(Request, body, int(length), room)
+        else:
+            call = Request(body, int(length), room)
+        claim.grow(max(0, sum(array.nbytes for array in call.feed.values()) - len(body)))
+        return call
+
+    async def _read(self, request: web.Request, claim: Claim) -> bytes:
+        room, pieces, size = self._service.room, [], 0
+        room.check_size(request.content_length or 0)
+        coding = request.headers.get("Content-Encoding", "identity").strip().lower()
+        if coding != "identity" and coding not in _WINDOW_BITS:
+            raise invalid(f"Content-Encoding cannot be {quoted(coding)}; use gzip or deflate")
+        inflater = zlib.decompressobj(_WINDOW_BITS[coding]) if coding in _WINDOW_BITS else None
+        while data := await _next_chunk(request):
+            while data:
+                piece, data = data, b""
+                if inflater:
+                    try:
+                        piece, data = inflater.decompress(piece, _PIECE_BYTES), inflater.unconsumed_tail
+                    except zlib.error:
+                        raise invalid(f"the body is not {coding} data") from None
+                    if inflater.unused_data:
+                        raise invalid(f"the body goes on after its {coding} data")
+                    await asyncio.sleep(0)
+                room.check_size(size := size + len(piece))
+                claim.grow(len(piece))
+                pieces.append(piece)
+        if inflater and not inflater.eof:
+            raise invalid(f"the body ends in the middle of its {coding} data")
+        return b"".join(pieces)
+
+
+async def _next_chunk(request: web.Request) -> bytes:
+    content = request.content
+    try:
+        if (data := content.read_nowait()) or content.at_eof():
+            return data
+        async with asyncio.timeout(_STALLED_S):
+            return await content.readany()
+    except (OSError, HttpProcessingError, web.RequestPayloadError):
+        raise invalid("the body broke off before its end") from None
+
+
+async def _respond(parts: list[bytes], accepted: str) -> web.Response:
+    headers = {"Content-Type": "application/json"}
+    if len(parts) > 1:
+        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(parts[0]))}
+    body = b"".join(parts)
+    # HTTP libraries offer a list of codings unasked, and compressing tensors costs more than it saves.
+    if bits := _WINDOW_BITS.get(accepted):
+        headers["Content-Encoding"] = accepted
+        if len(body) > _INLINE_BYTES:
+            body = await asyncio.to_thread(zlib.compress, body, 1, bits)
+        else:
+            body = zlib.compress(body, 1, bits)
+    return web.Response(body=body, headers=headers)

@@ -1,0 +1,112 @@
+"""The messages of a gRPC inference."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from google.protobuf.message import DecodeError
+
+from inferlane_gateway.oip.schema import MESSAGES
+from inferlane_gateway.oip.service import VERSION, Outputs, Parameters, unsupported
+from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
+from inferlane_gateway.room import Room
+from inferlane_schemas.errors import quoted
+from inferlane_schemas.tensors import Array
+
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(("INT8", "INT16", "INT32"), "int_contents"),
+    **dict.fromkeys(("UINT8", "UINT16", "UINT32"), "uint_contents"),
+    **{kind: f"{kind.lower()}_contents" for kind in ("INT64", "UINT64", "FP32", "FP64", "BYTES")},
+}
+_PLAIN = Parameters()
+_MAX_FIELDS = 2048
+_SMALL_BYTES = 1 << 18
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    try:
+        if len(data) > _SMALL_BYTES:
+            _check_field_count(data)
+        return kind.FromString(data)
+    except (DecodeError, IndexError):
+        raise invalid("the request is not a message of this method, or is cut short") from None
+
+
+def _check_field_count(data: bytes) -> None:
+    """An empty tensor takes two bytes on the wire and dozens once parsed, so count them first."""
+    position = 0
+
+    def number() -> int:
+        nonlocal position
+        value = 0
+        for shift in range(0, 70, 7):
+            position += 1
+            value |= (data[position - 1] & 127) << shift
+            if data[position - 1] < 128:
+                return value
+        raise DecodeError
+
+    for _ in range(_MAX_FIELDS):
+        if position >= len(data):
+            return
+        wire_type = number() & 7
+        if wire_type in (0, 2):
+            value = number()
+            position += value if wire_type else 0
+        elif wire_type in (1, 5):
+            position += 8 if wire_type == 1 else 4
+        else:
+            raise DecodeError
+    raise invalid(f"the request has more than {_MAX_FIELDS} tensors and parameters")
+
+
+def parameters_of(request: Any) -> Parameters:
+    if not request.parameters:
+        return _PLAIN
+    values = {
+        key: getattr(value, choice)
+        for key, value in request.parameters.items()
+        if (choice := value.WhichOneof("parameter_choice"))
+    }
+    try:
+        return msgspec.convert(values, Parameters)
+    except msgspec.ValidationError as error:
+        raise invalid(f"parameters: {error}") from None
+
+
+def feed_from(request: Any, room: Room) -> dict[str, Array]:
+    for tensor in (*request.inputs, *request.outputs):
+        if parameters := tensor.parameters:
+            if "shared_memory_region" in parameters:
+                raise unsupported(tensor.name, "shared memory")
+            if "classification" in parameters:
+                raise unsupported(tensor.name, "classification")
+    return feed_of([tensor.name for tensor in request.inputs], _arrays(request, room))
+
+
+def _arrays(request: Any, room: Room) -> Iterator[Array]:
+    raw, total = request.raw_input_contents, 0
+    if raw and len(raw) != len(request.inputs):
+        raise invalid(f"the request has {len(request.inputs)} inputs, but {len(raw)} raw_input_contents")
+    for index, tensor in enumerate(request.inputs):
+        declared = Input(tensor.name, tensor.datatype, tensor.shape, room.request_bytes)
+        if raw:
+            array = declared.from_bytes(raw[index])
+        elif field := _CONTENTS.get(tensor.datatype):
+            array = declared.from_values(getattr(tensor.contents, field))
+        else:
+            raise invalid(f"input {quoted(tensor.name)}: {tensor.datatype} goes in raw_input_contents")
+        room.check_size(total := total + array.nbytes)
+        yield array
+
+
+def empty_answer(request: Any) -> Any:
+    return MESSAGES["InferAnswer"](model_name=request.model_name, model_version=VERSION, id=request.id)
+
+
+def fill(answer: Any, outputs: Outputs) -> None:
+    datatypes = [datatype_of(name, array) for name, array in outputs.items()]
+    for datatype, (name, array) in zip(datatypes, outputs.items(), strict=True):
+        answer.outputs.add(name=name, datatype=datatype, shape=array.shape)
+        answer.raw_output_contents.append(bytes_of(name, array))

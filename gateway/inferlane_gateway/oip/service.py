@@ -1,0 +1,176 @@
+"""What the protocol's calls mean, over either transport. Answers are in the protocol's JSON form."""
+
+import asyncio
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from inferlane import InferenceError, Result
+from inferlane_gateway.backend import Backend
+from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
+from inferlane_gateway.streams import Entry
+from inferlane_schemas import errors
+from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.messages import ModelInfo, ModelStatus, Port
+from inferlane_schemas.tensors import Array
+
+# The protocol's versions are numbers. A model has one in service, whatever its file holds now.
+VERSION = "1"
+PLATFORM = "onnxruntime_onnx"
+# The protocol's priority 1 is its highest, and 0 its default.
+_TOP_PRIORITY = 100
+
+# For each error code: the HTTP status, and the name of the gRPC one.
+_STATUSES = {
+    errors.INVALID_INPUT: (400, "INVALID_ARGUMENT"),
+    errors.NOT_ALIGNED: (400, "INVALID_ARGUMENT"),
+    errors.UNAUTHORIZED: (403, "PERMISSION_DENIED"),
+    errors.UNKNOWN_MODEL: (404, "NOT_FOUND"),
+    errors.TOO_LARGE: (413, "RESOURCE_EXHAUSTED"),
+    errors.OVERLOADED: (429, "RESOURCE_EXHAUSTED"),
+    errors.DROPPED: (503, "UNAVAILABLE"),
+    errors.WORKER_LOST: (503, "UNAVAILABLE"),
+    errors.UNAVAILABLE: (503, "UNAVAILABLE"),
+    errors.DEADLINE_EXCEEDED: (504, "DEADLINE_EXCEEDED"),
+}
+
+Unsigned = Annotated[int, Meta(ge=0)]
+Outputs = dict[str, Array]
+Pending = asyncio.Future[Outputs] | asyncio.Future[Result]
+Json = dict[str, Any]
+
+
+class Parameters(Struct, frozen=True):
+    """Those of a request. Others are ignored."""
+
+    timeout: Unsigned = 0
+    priority: Unsigned = 0
+    sequence_id: Unsigned | str = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
+    binary_data_output: bool = False
+
+
+def statuses(error: InferenceError) -> tuple[int, str]:
+    return _STATUSES.get(error.code, (500, "INTERNAL"))
+
+
+def unsupported(name: str, extension: str) -> InferenceError:
+    return invalid(f"tensor {quoted(name)} uses the {extension} extension, which this server does not have")
+
+
+class Service:
+    def __init__(self, backend: Backend) -> None:
+        self.room = backend.room
+        self._backend = backend
+        self._catalog = backend.catalog
+        self.metadata = {
+            "name": "inferlane",
+            "version": version("inferlane"),
+            "extensions": ["binary_tensor_data", "model_configuration", "schedule_policy", "sequence"],
+        }
+
+    async def is_ready(self) -> bool:
+        try:
+            await self._catalog.refresh()
+        except InferenceError:
+            return False
+        return self._catalog.ready and not self.room.closing
+
+    async def find(self, name: str, version: str, fresh: bool = False) -> ModelStatus:
+        model = await self._catalog.find(name, fresh)
+        if version and version != VERSION:
+            raise InferenceError(
+                errors.UNKNOWN_MODEL, f"model {quoted(name)} has no version {quoted(version)}; leave it out"
+            )
+        return model
+
+    async def _info(self, name: str, version: str) -> ModelInfo:
+        if not (info := (await self.find(name, version, fresh=True)).info):
+            raise InferenceError(errors.UNAVAILABLE, f"no worker has loaded model {quoted(name)} yet")
+        return info
+
+    async def model_metadata(self, name: str, version: str) -> Json:
+        def tensor(port: Port) -> Json:
+            return {
+                "name": port.name,
+                "datatype": THEIR_TYPES.get(port.dtype, "INVALID"),
+                "shape": _dims(port),
+            }
+
+        info = await self._info(name, version)
+        return {
+            "name": name,
+            "versions": [VERSION],
+            "platform": PLATFORM,
+            "inputs": [tensor(port) for port in info.inputs if not port.optional],
+            "outputs": [tensor(port) for port in info.outputs],
+        }
+
+    async def model_config(self, name: str, version: str) -> Json:
+        info = await self._info(name, version)
+        # With a max_batch_size, the dims of every tensor leave out a free first axis.
+        ports = (*info.inputs, *info.outputs)
+        batched = info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+
+        def tensor(port: Port) -> Json:
+            kind = "STRING" if port.dtype == "string" else THEIR_TYPES.get(port.dtype, "INVALID")
+            return {"name": port.name, "data_type": f"TYPE_{kind}", "dims": _dims(port)[int(batched) :]}
+
+        return {
+            "name": name,
+            "platform": PLATFORM,
+            "backend": "onnxruntime",
+            "max_batch_size": min(info.max_batch, 2**31 - 1) if batched else 0,
+            "input": [tensor(port) | {"optional": port.optional} for port in info.inputs],
+            "output": [tensor(port) for port in info.outputs],
+        }
+
+    async def index(self, only_ready: bool) -> list[Json]:
+        await self._catalog.refresh()
+        states = {True: {"state": "READY"}, False: {"state": "UNAVAILABLE", "reason": "no worker serves it"}}
+        return [
+            {"name": model.name, "version": VERSION, **states[model.ready]}
+            for model in self._catalog.models.values()
+            if model.ready or not only_ready
+        ]
+
+    def start(
+        self, model: str, feed: Outputs, parameters: Parameters, left_s: float | None = None
+    ) -> Pending:
+        """Send a request to a model that `find` has found. Cancelling the answer withdraws the request."""
+        if self.room.closing:
+            raise InferenceError(errors.UNAVAILABLE, "the gateway is stopping")
+        deadline_ms = min(parameters.timeout, 2**63) / 1000 or None
+        if left_s is not None and (deadline_ms is None or left_s * 1000 < deadline_ms):
+            deadline_ms = left_s * 1000
+        priority = parameters.priority and max(_TOP_PRIORITY + 1 - parameters.priority, -(2**31))
+        if not parameters.sequence_id:
+            return self._backend.client.submit(model, feed, deadline_ms=deadline_ms, priority=priority)
+        lane = self._backend.streams.lane(
+            model, str(parameters.sequence_id), restart=parameters.sequence_start
+        )
+        pending = lane.submit(Entry(feed, None, deadline_ms, priority))
+        if parameters.sequence_end:
+            lane.end()
+        return pending
+
+
+def chosen(answer: Outputs | Result, names: Sequence[str]) -> Outputs:
+    """The outputs that were asked for, in that order; all of them if none was."""
+    if isinstance(answer, Result):
+        if error := answer.error:
+            raise error
+        answer = answer.outputs
+    if len(names) > MAX_TENSORS:
+        raise invalid(f"a request may choose {MAX_TENSORS} outputs, got {len(names)}")
+    for name in names:
+        if name not in answer:
+            raise invalid(f"the model has no output {quoted(name)}; {choices(name[:256], answer)}")
+    return {name: answer[name] for name in names} if names else answer
+
+
+def _dims(port: Port) -> list[int]:
+    return [-1] if port.shape is None else [size if isinstance(size, int) else -1 for size in port.shape]

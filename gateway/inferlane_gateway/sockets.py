@@ -1,0 +1,140 @@
+"""What Frigate and imagezmq have in common: ZeroMQ requests of a JSON header and one frame of bytes."""
+
+import asyncio
+import errno
+import logging
+import math
+import socket
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import zmq
+import zmq.asyncio
+
+from inferlane import InferenceError
+from inferlane_gateway.access import Access, cannot_listen
+from inferlane_schemas.errors import INVALID_INPUT, SetupError, printable, quoted
+from inferlane_schemas.layout import describe
+from inferlane_schemas.tensors import DTYPES, Array
+from inferlane_schemas.transport import check_endpoint
+
+log = logging.getLogger("inferlane.gateway")
+
+T = TypeVar("T")
+# From a connection's identity and its request to the reply; None sends nothing.
+Answerer = Callable[[bytes, list[memoryview]], Awaitable[list[bytes] | None]]
+
+_MAX_HEADER_BYTES = 1 << 16
+_LOG_EVERY_S = 10.0
+
+
+class Faults:
+    """Logs errors that a sender may repeat many times a second."""
+
+    def __init__(self, protocol: str) -> None:
+        self._protocol = protocol
+        self._count = 0
+        self._logged: dict[str, float] = {}
+
+    def note(self, error: InferenceError) -> None:
+        self._count += 1
+        if (now := time.monotonic()) - self._logged.get(error.code, -math.inf) >= _LOG_EVERY_S:
+            self._logged[error.code] = now
+            log.warning("%s error %d: %s", self._protocol, self._count, printable(str(error)))
+
+
+def read_header(frames: Sequence[memoryview], kind: type[T]) -> T:
+    if not frames or len(frames[0]) > _MAX_HEADER_BYTES:
+        raise InferenceError(INVALID_INPUT, f"expected a JSON header of at most {_MAX_HEADER_BYTES} bytes")
+    try:
+        return msgspec.json.decode(frames[0], type=kind)
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise InferenceError(INVALID_INPUT, f"cannot read the header: {error}") from None
+
+
+def read_payload(frames: Sequence[memoryview]) -> memoryview:
+    if len(frames) != 2:
+        raise InferenceError(INVALID_INPUT, f"expected a header and one frame, got {len(frames)} frame(s)")
+    return frames[1]
+
+
+def read_array(dtype: str, shape: Sequence[int], data: memoryview) -> Array:
+    if dtype not in DTYPES:
+        raise InferenceError(INVALID_INPUT, f"dtype cannot be {quoted(dtype)}; send uint8 or float32")
+    if not 0 < len(shape) <= 8 or min(shape) < 1 or math.prod(shape) * DTYPES[dtype].itemsize != len(data):
+        raise InferenceError(INVALID_INPUT, f"{len(data)} bytes are not {describe(dtype, shape[:9])[:200]}")
+    return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
+
+
+def new_socket(kind: int, request_bytes: int) -> zmq.asyncio.Socket:
+    made = zmq.asyncio.Context.instance().socket(kind)
+    # Twice the limit, so that a request somewhat too large gets a reply and not a closed connection.
+    made.maxmsgsize = 2 * request_bytes
+    made.rcvhwm = 4
+    made.linger = 500
+    return made
+
+
+@asynccontextmanager
+async def serve_requests(
+    endpoint: str, flag: str, access: Access, request_bytes: int, answer: Answerer
+) -> AsyncIterator[str]:
+    """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port."""
+    tasks: set[asyncio.Task[None]] = set()
+
+    async def reply(frames: list[zmq.Frame]) -> None:
+        # The envelope ends with an empty frame, which only a DEALER may leave out.
+        start = next((i + 1 for i, frame in enumerate(frames[:3]) if not len(frame)), 1)
+        if parts := await answer(frames[0].bytes, [frame.buffer for frame in frames[start:]]):
+            await router.send_multipart([*(frame.bytes for frame in frames[:start]), *parts])
+
+    async def receive() -> None:
+        while True:
+            task = asyncio.create_task(reply(await router.recv_multipart(copy=False)))
+            tasks.add(task)
+            task.add_done_callback(tasks.discard)
+            await asyncio.sleep(0)
+
+    with new_socket(zmq.ROUTER, request_bytes) as router:
+        bound = _bind(router, endpoint, flag, access)
+        receiver = asyncio.create_task(receive())
+        try:
+            yield bound
+        finally:
+            receiver.cancel()
+            if tasks:
+                await asyncio.wait(tasks, timeout=0.5)
+            for task in tasks:
+                task.cancel()
+            if bound.startswith("ipc://"):
+                Path(bound.removeprefix("ipc://")).unlink(missing_ok=True)
+
+
+def _bind(router: zmq.asyncio.Socket, endpoint: str, flag: str, access: Access) -> str:
+    check_endpoint(endpoint)
+    endpoint = endpoint.replace("tcp://localhost:", "tcp://127.0.0.1:")
+    if endpoint.startswith("ipc://"):
+        _check_path_is_free(Path(endpoint.removeprefix("ipc://")), flag)
+    else:
+        access.check_open_endpoint(endpoint, flag)
+    router.ipv6 = "[" in endpoint
+    try:
+        router.bind(endpoint)
+    except zmq.ZMQError as error:
+        raise cannot_listen(endpoint, error, flag) from None
+    return router.get_string(zmq.LAST_ENDPOINT)
+
+
+def _check_path_is_free(path: Path, flag: str) -> None:
+    """ZeroMQ would replace whatever is there, a live server's socket included."""
+    if path.exists() and not path.is_socket():
+        raise SetupError(f"cannot listen on {path}: a file is there; choose another path with {flag}")
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(str(path)) in (0, errno.EAGAIN):
+            raise cannot_listen(str(path), OSError(errno.EADDRINUSE, ""), flag)

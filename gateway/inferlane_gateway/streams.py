@@ -1,0 +1,145 @@
+"""Ordered streams for callers that send one request at a time and each want its own outcome."""
+
+import asyncio
+from collections import deque
+from dataclasses import dataclass
+
+from inferlane import AsyncClient, AsyncStream, InferenceError, Result
+from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
+from inferlane_schemas.messages import Overflow
+
+MAX_STREAMS = 2048
+IDLE_S = 60.0
+
+
+@dataclass(slots=True)
+class Entry:
+    """A request; or, with an InferenceError for its feed, a place in the stream for one that was bad."""
+
+    feed: object
+    meta: object = None
+    deadline_ms: float | None = None
+    priority: int = 0
+
+
+class Lane:
+    """One stream. A single task sends, so entries keep their order whichever callers go away."""
+
+    def __init__(self) -> None:
+        self.ended = False
+        self._unsent: asyncio.Queue[tuple[Entry, asyncio.Future[Result]] | None] = asyncio.Queue()
+        self._unanswered: deque[asyncio.Future[Result]] = deque()
+
+    def submit(self, entry: Entry) -> asyncio.Future[Result]:
+        future = asyncio.get_running_loop().create_future()
+        self._unsent.put_nowait((entry, future))
+        return future
+
+    def end(self) -> None:
+        if not self.ended:
+            self.ended = True
+            self._unsent.put_nowait(None)
+
+    async def run(self, stream: AsyncStream) -> None:
+        sender = asyncio.create_task(self._send_all(stream))
+        try:
+            async for result in stream.results():
+                if not (future := self._unanswered.popleft()).done():
+                    future.set_result(result)
+        finally:
+            # If the broker closed the stream, what is left to send fails with the broker's reason.
+            self.end()
+            await sender
+
+    async def _send_all(self, stream: AsyncStream) -> None:
+        idle = asyncio.get_running_loop().call_later
+        while True:
+            timer = idle(IDLE_S, self.end)
+            waiting = await self._unsent.get()
+            timer.cancel()
+            if not waiting:
+                await stream.end()
+                return
+            await self._send(stream, *waiting)
+            del waiting
+
+    async def _send(self, stream: AsyncStream, entry: Entry, future: asyncio.Future[Result]) -> None:
+        if future.done():
+            return
+        self._unanswered.append(future)
+        try:
+            if isinstance(entry.feed, InferenceError):
+                await stream.skip(meta=entry.meta, error=entry.feed)
+            else:
+                await stream.send(
+                    entry.feed, meta=entry.meta, deadline_ms=entry.deadline_ms, priority=entry.priority
+                )
+        except (InferenceError, RuntimeError) as error:
+            _fail(self._unanswered.pop(), error)
+
+    def fail(self, error: Exception) -> None:
+        self.ended = True
+        while self._unanswered:
+            _fail(self._unanswered.pop(), error)
+        while not self._unsent.empty():
+            if waiting := self._unsent.get_nowait():
+                _fail(waiting[1], error)
+
+
+class Streams:
+    def __init__(self, client: AsyncClient) -> None:
+        self._client = client
+        self._lanes: dict[tuple[str, str], tuple[Lane, asyncio.Task[None]]] = {}
+        self._published: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def lane(self, model: str, name: str, overflow: Overflow = "block", restart: bool = False) -> Lane:
+        """The open stream of this model and name, or a new one. An empty name is not published."""
+        lane, before = self._lanes.get((model, name), (None, None))
+        if lane and restart:
+            lane.end()
+        if lane and not lane.ended:
+            return lane
+        if len(self._tasks) >= MAX_STREAMS:
+            raise InferenceError(OVERLOADED, f"the gateway has {MAX_STREAMS} streams open; end some")
+        lane = Lane()
+        task = asyncio.create_task(self._run(lane, model, name, overflow, before))
+        self._lanes[model, name] = lane, task
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return lane
+
+    async def _run(
+        self, lane: Lane, model: str, name: str, overflow: Overflow, before: asyncio.Task[None] | None
+    ) -> None:
+        if before:
+            # Opening a name again would drop what its last stream still has pending.
+            await before
+        # Callers may use one sequence id with several models, but a name has one producer: the first.
+        published = name if name and name not in self._published else None
+        if published:
+            self._published.add(published)
+        cause: Exception = InferenceError(UNAVAILABLE, "the stream was closed")
+        try:
+            await lane.run(self._client.stream(model, published, overflow=overflow))
+        except (InferenceError, RuntimeError) as error:
+            cause = error
+        finally:
+            lane.fail(cause)
+            if published:
+                self._published.remove(published)
+            if self._lanes[model, name][0] is lane:
+                del self._lanes[model, name]
+
+    async def end_all(self, timeout_s: float) -> None:
+        for lane, _ in self._lanes.values():
+            lane.end()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)
+
+
+def _fail(future: asyncio.Future[Result], error: Exception) -> None:
+    if not future.done():
+        future.set_exception(
+            error if isinstance(error, InferenceError) else InferenceError(UNAVAILABLE, str(error))
+        )
