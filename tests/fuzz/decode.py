@@ -15,11 +15,10 @@ with atheris.instrument_imports(include=["inferlane_schemas", "inferlane_broker"
     from inferlane_schemas import codec
     from inferlane_schemas.errors import ProtocolError
     from inferlane_schemas.messages import Limits
-    from tests.support.frames import CLIENT_MESSAGES, WORKER_MESSAGES, assail
+    from tests.support.frames import CLIENT_MESSAGES, FROM_BROKER, WORKER_MESSAGES, assail
 
 NEXT_MESSAGE, NEXT_FRAME = b"\xc1\xc1", b"\xc1|"
 _TO_BROKER = (codec.from_client(Limits()), codec.from_worker())
-_FROM_BROKER = (codec.to_client(), codec.to_worker())
 
 
 def try_input(data):
@@ -27,7 +26,7 @@ def try_input(data):
     for part in data.split(NEXT_MESSAGE):
         from_worker, frames = part[:1] == b"w", [codec.TAG, *part[1:].split(NEXT_FRAME)]
         with suppress(ProtocolError):
-            _FROM_BROKER[from_worker].decode(frames)
+            FROM_BROKER[from_worker].decode(frames)
         with suppress(ProtocolError):
             _TO_BROKER[from_worker].decode(frames)
             readable.append((from_worker, frames))

@@ -1,15 +1,16 @@
-"""One example of every message, and a broker in mid-work to aim frames at."""
+"""An example of every message to the broker, and a broker in mid-work to aim frames at."""
 
 from unittest.mock import patch
 
 from inferlane_broker.core import Broker
+from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
-from inferlane_schemas import segments
 from inferlane_schemas.codec import encode
 from inferlane_schemas.config import BrokerConfig
 from tests.support.broker_rig import ROW, offer
 
 ENDED = m.Failure("upstream", "no frame")
+FROM_BROKER = (codec.to_client(), codec.to_worker())
 TWO_ROWS = [bytes(16)]
 CLIENT_MESSAGES = [
     encode(m.Hello("c2")),
@@ -49,7 +50,10 @@ WORKER_MESSAGES = [
 # A made-up reference to shared memory would name a descriptor of some other process.
 @patch.object(segments, "attach", lambda reference: None)
 def assail(messages):
-    """Give a busy broker these (from a worker?, frames) pairs, then let all its timers run out."""
+    """Give a busy broker these (from a worker?, frames) pairs, and then some seconds.
+
+    It must not raise, send what its peers cannot read, or lose count.
+    """
     broker = Broker(BrokerConfig(max_queue_requests=8, replay_results=2), ["m"], 0.0)
     broker.on_worker(b"w", encode(m.Register("w", 1, "cpu", 1, [offer("m")])), 0.0)
     for frames in (
@@ -68,7 +72,8 @@ def assail(messages):
             broker.on_worker(b"w", frames, now)
         else:
             broker.on_client(b"c", frames, now)
-        broker.step(now)
+        for send in broker.step(now):
+            FROM_BROKER[send.to_worker].decode(send.frames)
     for _ in range(3):
         now += 1.4
         broker.step(now)

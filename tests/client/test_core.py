@@ -1,0 +1,214 @@
+"""The client's decisions on a fake clock, with the broker played by the test."""
+
+import math
+
+import numpy as np
+import pytest
+
+from inferlane.core import DEADLINE_GRACE_S, ClientCore
+from inferlane.operations import Operations, terms_of
+from inferlane_schemas import codec
+from inferlane_schemas import messages as m
+from inferlane_schemas.errors import InferenceError
+
+PLAIN = terms_of(0, None)
+VALUE = (m.TensorSpec("y", "uint8", ()),)
+
+
+def at_once(steps):
+    with pytest.raises(StopIteration) as done:
+        next(steps)
+    return done.value.value
+
+
+def drain(inbox):
+    """(seq, value or error code) of all that is unread."""
+    results = [inbox.pop() for _ in range(inbox.unread)]
+    return [(r.seq, r.error.code if r.error else int(r.outputs["y"])) for r in results]
+
+
+class ClientRig:
+    def __init__(self):
+        self.now = 0.0
+        self.core = ClientCore("c", "the test", 10.0, self.now)
+        self.operations = Operations(self.core, lambda: self.now)
+
+    def hear(self, message, payload=()):
+        assert self.core.on_message(codec.encode(message, payload), self.now)
+
+    def welcome(self, **limits):
+        self.hear(m.Welcome(1000, 5000, m.Limits(**limits)))
+
+    def answer(self, seq, *values, epoch=""):
+        self.hear(m.Outcomes([m.Outcome(0, seq, len(values), VALUE, epoch=epoch)]), [bytes(values)])
+
+    def open(self, overflow="block", max_pending=None):
+        return self.operations.open("m", None, True, overflow, max_pending)
+
+    def sending(self, stream, value, deadline=math.inf):
+        return self.operations.send(stream, np.array(value, np.uint8), PLAIN, deadline, None)
+
+    def send(self, stream, *values, deadline=math.inf):
+        return [at_once(self.sending(stream, value, deadline)) for value in values]
+
+    def advance_to(self, when):
+        while self.now < when:
+            self.now = max(self.now, min(when, self.core.next_wake()))
+            self.core.on_time(self.now)
+
+    def said(self):
+        """All that it sends now, but heartbeats; `requests` as (seq, payload or error code) for each run."""
+        said = []
+        while self.core.control or self.core.with_unsent:
+            if frames := self.core.next_message(self.now):
+                message, payload = codec.from_client(m.Limits()).decode(frames)
+                if isinstance(message, m.Requests):
+                    said.append(
+                        [(r.seq, r.error.code if r.error else list(payload.pop(0))) for r in message.runs]
+                    )
+                elif not isinstance(message, m.Heartbeat):
+                    said.append(message)
+        return said
+
+
+@pytest.fixture
+def rig():
+    rig = ClientRig()
+    rig.welcome()
+    return rig
+
+
+def test_waiting_requests_share_a_message_and_alike_ones_a_run(rig):
+    rig.send(rig.open(), 1, 2, 3, [4, 5])
+    assert rig.said()[1:] == [[(0, [1, 2, 3]), (3, [4, 5])]]
+
+
+def test_after_a_reconnection_the_unanswered_is_sent_again_and_comes_out_once(rig):
+    stream = rig.open()
+    rig.send(stream, 1)
+    rig.said()
+    rig.send(stream, 2, 3)
+    rig.said()
+    rig.answer(0, 10)
+    rig.answer(1, 20)
+    rig.core.on_disconnected()
+    rig.welcome()
+    opening, runs = rig.said()
+    assert (opening.seq, runs) == (1, [(1, [2, 3])])
+    rig.answer(1, 20, 30)
+    assert drain(stream.inbox) == [(0, 10), (1, 20), (2, 30)]
+    assert not rig.core.pending
+
+
+def test_a_paused_stream_is_silent_and_then_repeats_what_was_not_taken(rig):
+    stream = rig.open()
+    rig.send(stream, 1, [2])
+    rig.said()
+    rig.hear(m.Pause(0, 1))
+    rig.answer(0, 10)
+    assert rig.said() == []
+    rig.hear(m.Resume(0))
+    assert rig.said() == [m.Resume(0), [(1, [2])]]
+
+
+def test_a_deadline_ends_a_request_without_the_broker_but_after_those_before_it(rig):
+    stream = rig.open()
+    rig.send(stream, 1)
+    rig.send(stream, 2, deadline=0.1)
+    rig.said()
+    rig.advance_to(1)
+    assert drain(stream.inbox) == []
+    rig.answer(0, 10)
+    rig.answer(1, 20)
+    assert drain(stream.inbox) == [(0, 10), (1, "deadline_exceeded")]
+
+
+def test_a_call_ends_on_its_deadline_when_the_broker_says_nothing(rig):
+    replies = []
+    at_once(rig.operations.call("m", np.zeros(1), PLAIN, 0.1, replies.append))
+    rig.said()
+    rig.advance_to(math.nextafter(0.1 + DEADLINE_GRACE_S, 0))
+    assert replies == []
+    rig.advance_to(0.1 + DEADLINE_GRACE_S)
+    rig.answer(0, 10)
+    assert [reply.error.code for reply in replies] == ["deadline_exceeded"]
+
+
+def test_a_request_past_its_deadline_leaves_without_its_payload(rig):
+    rig.send(rig.open(), 1, deadline=0.1)
+    rig.now = 0.1
+    assert rig.said()[1:] == [[(0, "deadline_exceeded")]]
+
+
+def test_without_a_broker_a_request_ends_as_unavailable():
+    rig = ClientRig()
+    rig.send(stream := rig.open(), 1)
+    rig.advance_to(9.99)
+    assert drain(stream.inbox) == []
+    rig.advance_to(10.11)
+    assert drain(stream.inbox) == [(0, "unavailable")]
+
+
+def test_a_run_is_cancelled_only_once_all_its_callers_have_gone(rig):
+    made = [at_once(rig.operations.call("m", np.zeros(1), PLAIN, math.inf, print)) for _ in range(2)]
+    rig.said()
+    rig.core.cancel(*made[0])
+    assert rig.said() == []
+    rig.core.cancel(*made[1])
+    assert rig.said() == [m.Cancel(0, 0, 2)]
+
+
+def test_block_waits_for_an_outcome(rig):
+    stream = rig.open("block", 2)
+    rig.send(stream, 1, 2)
+    rig.said()
+    has_room, _ = next(third := rig.sending(stream, 3))
+    assert not has_room()
+    rig.answer(0, 10)
+    assert has_room()
+    assert at_once(third) == 2
+
+
+def test_reject_raises_and_uses_no_seq(rig):
+    stream = rig.open("reject", 1)
+    rig.send(stream, 1)
+    rig.said()
+    with pytest.raises(InferenceError, match="overloaded"):
+        rig.send(stream, 2)
+    rig.answer(0, 10)
+    assert rig.send(stream, 3) == [1]
+
+
+def test_drop_oldest_keeps_the_newest_and_announces_the_rest(rig):
+    stream = rig.open("drop_oldest", 2)
+    rig.send(stream, 1, 2, 3, 4)
+    assert drain(stream.inbox) == [(0, "dropped"), (1, "dropped")]
+    assert rig.said()[1:] == [[(0, "dropped"), (1, "dropped"), (2, [3]), (3, [4])]]
+
+
+def test_a_limit_learnt_at_the_welcome_also_stops_what_was_waiting():
+    rig = ClientRig()
+    rig.send(stream := rig.open(), [1] * 5, [2] * 4)
+    rig.welcome(request_bytes=4)
+    assert rig.said()[1:] == [[(0, "too_large"), (1, [2] * 4)]]
+    with pytest.raises(InferenceError, match="too_large"):
+        rig.send(stream, [3] * 6)
+
+
+def test_a_consumer_names_each_seq_it_missed_and_resumes_where_it_was(rig):
+    following = rig.operations.subscribe("door", 0, None, False, False)
+    rig.hear(m.Subscribed(0, "e", 0))
+    rig.answer(2, 30, epoch="e")
+    assert drain(following.inbox) == [(0, "dropped"), (1, "dropped"), (2, 30)]
+    rig.core.on_disconnected()
+    rig.welcome()
+    assert rig.said()[0] == m.Subscribe(0, "door", "e", 3)
+
+
+def test_idle_calls_let_the_broker_forget_their_stream(rig):
+    at_once(rig.operations.call("m", np.zeros(1), PLAIN, math.inf, lambda result: None))
+    rig.said()
+    rig.answer(0, 10)
+    rig.advance_to(32)
+    assert rig.said() == [m.Close(0)]
+    assert not rig.core.channels

@@ -1,0 +1,75 @@
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferlane_schemas import codec
+from inferlane_schemas import messages as m
+from inferlane_schemas.errors import ProtocolError
+
+NUMBERS = st.integers(0, 2**53)
+SPECS = st.builds(m.TensorSpec, st.text(), st.text(), st.lists(NUMBERS, max_size=3).map(tuple))
+RUNS = st.builds(
+    m.Run,
+    stream=NUMBERS,
+    seq=NUMBERS,
+    count=st.integers(0, 65_536),
+    tensors=st.lists(SPECS, max_size=2).map(tuple),
+    ttl_ms=st.none() | st.floats(0, 1e12),
+    priority=st.integers(-(2**31), 2**31 - 1),
+    meta=st.none() | st.lists(st.none() | st.binary(), max_size=3),
+    key=st.none() | st.text() | st.integers(-(2**63), 2**63 - 1),
+    error=st.none() | st.builds(m.Failure, st.text(), st.text()),
+    end=st.booleans(),
+)
+HELLO = msgpack.packb({"type": "hello", "client": "c"})
+
+
+def decode(frames, /, **limits):
+    return codec.from_client(m.Limits(**limits)).decode(frames)
+
+
+def requests(**run):
+    return msgpack.packb({"type": "requests", "runs": [{"stream": 0, "seq": 0, **run}]})
+
+
+@given(st.lists(RUNS, max_size=3), st.binary())
+def test_requests_come_back_as_they_were(runs, data):
+    payload = [data for run in runs for _ in run.tensors]
+    assert decode(codec.encode(m.Requests(runs), payload)) == (m.Requests(runs), payload)
+
+
+@pytest.mark.parametrize(
+    ("frames", "cause"),
+    [
+        ([], "version tag"),
+        ([b"IL1"], "version tag"),
+        ([b"IL2", HELLO], "version tag"),
+        ([b"IL1", b""], "malformed"),
+        ([b"IL1", HELLO[:-1]], "malformed"),
+        ([b"IL1", HELLO + b"\0"], "malformed"),
+        ([b"IL1", HELLO[:-1] + b"\xff"], "malformed"),
+        ([b"IL1", msgpack.packb({"type": "register"})], "register"),
+        ([b"IL1", requests(seq=-1)], r"runs\[0\]\.seq"),
+        ([b"IL1", requests(ttl_ms=float("nan"))], "ttl_ms"),
+        ([b"IL1", HELLO, b"extra"], "describes 0 tensor"),
+        ([b"IL1", requests(tensors=[{"name": "", "dtype": "int8", "shape": []}])], "describes 1 tensor"),
+        ([b"IL1", b"\x83" + HELLO[1:] + b"\xa1x" + b"\x91" * 100_000 + b"\0"], "nested too deeply"),
+    ],
+)
+def test_what_is_no_message_is_refused_with_its_cause(frames, cause):
+    with pytest.raises(ProtocolError, match=cause):
+        decode(frames)
+
+
+def test_a_header_may_be_as_long_as_its_limit():
+    assert decode([b"IL1", HELLO], header_bytes=len(HELLO)) == (m.Hello("c"), [])
+    with pytest.raises(ProtocolError, match=f"the limit is {len(HELLO) - 1}"):
+        decode([b"IL1", HELLO], header_bytes=len(HELLO) - 1)
+
+
+def test_a_message_may_have_as_many_frames_as_its_limit():
+    frames = [b"IL1", requests(tensors=[{"name": "", "dtype": "int8", "shape": []}] * 3), b"1", b"2", b"3"]
+    assert decode(frames, frames=3)[1] == [b"1", b"2", b"3"]
+    with pytest.raises(ProtocolError, match="3 frames; the limit is 2"):
+        decode(frames, frames=2)

@@ -1,0 +1,104 @@
+"""Pins the wire format. golden_headers.txt holds these headers as the `msgpack` package wrote them."""
+
+from pathlib import Path
+from typing import get_args
+
+import msgpack
+import pytest
+
+from inferlane_schemas import messages as m
+from inferlane_schemas.codec import Decoder, encode
+
+ANY_MESSAGE = m.FromClient | m.ToClient | m.FromWorker | m.ToWorker
+PINNED = Path(__file__).with_name("golden_headers.txt")
+
+TENSORS = [{"name": "x", "dtype": "float32", "shape": [1, 2]}]
+ERROR = {"code": "upstream", "message": "no frame"}
+SEGMENT = {"pid": 41, "fd": 7, "secret": "ab"}
+CREDIT = {"rows": 16, "bytes": 65536, "batch": 8, "batch_s": 0.25, "waits": True}
+PORT = {"name": "x", "dtype": "float32", "shape": ["N", 2], "optional": False}
+INFO = {"name": "m", "version": "v1", "provider": "cpu", "inputs": [PORT], "outputs": [PORT]}
+INFO |= {"batched": True, "batching_reason": "rows", "max_batch": 8, "row_input": "x"}
+LIMITS = {"header_bytes": 1024, "frames": 2, "tensors": 3, "rank": 4, "request_bytes": 70000}
+LIMITS |= {"meta_bytes": 6, "name_bytes": 7, "streams": 8, "stream_requests": 9}
+RUNS = [
+    {"stream": 1, "seq": 0, "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": -1}
+    | {"meta": [b"\x28", None], "key": "k", "top": 5},
+    {"stream": 1, "seq": 2, "skip": True, "error": ERROR},
+    {"stream": 1, "seq": 3, "count": 0, "end": True},
+    {"stream": 2, "seq": 0, "offsets": [4096, None]},
+]
+OUTCOMES = [
+    {"stream": 1, "seq": 0, "count": 2, "tensors": TENSORS, "meta": [b"\x28", None], "version": "v1"},
+    {"stream": 1, "seq": 2, "error": ERROR, "epoch": "e"},
+    {"stream": 1, "seq": 3, "count": 0, "epoch": "e", "end": True},
+]
+MODEL = {"name": "m", "ready": True, "workers": 1, "queued": 2, "outcomes": {"ok": 3}, "batches": 4}
+MODEL |= {"batch_rows": 5, "largest_batch": 6, "preferred_batch": 7, "info": INFO}
+WORKER = {"name": "w", "pid": 41, "device": "cpu", "threads": 2}
+HOLDING = {"providers": {"m": "cpu"}, "versions": {"m": "v1"}, "held": 1, "answered": 2, "memory_bytes": 3}
+STREAM = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers": 3}
+JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
+JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096]}
+ANSWERS = [
+    {"id": 9, "first": 0, "count": 1, "tensors": TENSORS, "version": "v1"},
+    {"id": 9, "first": 1, "count": 1, "error": ERROR},
+]
+BATCH = {"model": "m", "rows": 3, "filler_rows": 1, "reason": "full"}
+BATCH |= {"wait_s": 0.5, "prepare_s": 0.25, "run_s": 1.0}
+
+HEADERS = {
+    "hello": {"client": "c"},
+    "welcome": {"heartbeat_ms": 1000.0, "silence_ms": 5000.0, "limits": LIMITS, "segment": SEGMENT},
+    "heartbeat": {"memory_bytes": 2**33},
+    "reset": {},
+    "goodbye": {},
+    "share": {"segment": SEGMENT},
+    "shared": {"accepted": True},
+    "open": {"stream": 1, "model": "m", "name": "door", "epoch": "e", "seq": 300, "ordered": False}
+    | {"results": False, "overflow": "drop_oldest", "max_pending": 4, "served_before": True},
+    "requests": {"runs": RUNS},
+    "outcomes": {"outcomes": OUTCOMES},
+    "pause": {"stream": 1, "seq": 2},
+    "resume": {"stream": 1},
+    "cancel": {"stream": 1, "seq": 2, "count": 3},
+    "close": {"stream": 1},
+    "refused": {"error": ERROR, "stream": 1},
+    "subscribe": {"stream": 1, "name": "door", "epoch": "e", "seq": 0, "lossless": True},
+    "subscribed": {"stream": 1, "epoch": "e", "seq": 2, "ended": True},
+    "allow": {"stream": 1, "count": 1024, "bytes": 2**25},
+    "ask": {"id": 1, "streams": True},
+    "status": {"id": 1, "ready": True, "uptime_s": 1.5, "clients": 2, "received": 3, "pending": 4}
+    | {"models": [MODEL], "workers": [WORKER | HOLDING], "streams": [STREAM]},
+    "register": WORKER | {"offers": [{"info": INFO, "credit": CREDIT}]},
+    "jobs": {"jobs": [JOB]},
+    "recall": {"ids": [9, 10]},
+    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}},
+}
+
+
+def payload_of(kind):
+    return [bytes(16)] * (kind in ("requests", "outcomes", "jobs", "answers"))
+
+
+def test_every_message_has_a_vector():
+    assert set(HEADERS) == {kind.__name__.lower() for kind in get_args(ANY_MESSAGE)}
+
+
+@pytest.mark.parametrize("kind", HEADERS)
+def test_a_header_is_read_and_written_byte_for_byte(kind):
+    pinned = dict(line.split() for line in PINNED.read_text().splitlines())[kind]
+    assert msgpack.packb({"type": kind, **HEADERS[kind]}).hex() == pinned
+    frames = [b"IL1", bytes.fromhex(pinned), *payload_of(kind)]
+    assert encode(*Decoder(ANY_MESSAGE).decode(frames)) == frames
+
+
+@pytest.mark.parametrize("kind", HEADERS)
+def test_unknown_fields_and_the_order_of_fields_change_nothing(kind):
+    fields = {"type": kind, **HEADERS[kind]}
+    other = {"added_later": [{"a": 1}], **dict(reversed(fields.items()))}
+    plain, changed = (
+        Decoder(ANY_MESSAGE).decode([b"IL1", msgpack.packb(header), *payload_of(kind)])
+        for header in (fields, other)
+    )
+    assert changed == plain

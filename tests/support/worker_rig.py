@@ -1,0 +1,95 @@
+"""A `Worker` on a fake clock, with the broker played by the test."""
+
+import numpy as np
+
+from inferlane_schemas import codec
+from inferlane_schemas import messages as m
+from inferlane_schemas.tensors import pack, unpack
+from inferlane_worker.assembly import stage
+from inferlane_worker.core import Worker
+from inferlane_worker.runner import run
+from inferlane_worker.warmup import warm_up
+from tests.support.fake_models import answer_to, doubler, fake_model
+
+WARM = ({"x": np.ones((1, 2), np.int64)},)
+
+
+def rows(*values, width=2):
+    """One row for each value."""
+    return np.repeat(np.array(values, np.int64)[:, None], width, axis=1)
+
+
+class WorkerRig:
+    """`cost` gives the seconds that a run of so many rows takes."""
+
+    def __init__(self, model=doubler, cost=lambda rows: 0.001, **options):
+        self.now = 0.0
+        self.cost = cost
+        # The feed of every run; and by job, each package's outputs or error code.
+        self.runs, self.results = [], {}
+        self._model = model
+        self._jobs = 0
+        self.served = warm_up(fake_model(self._run, **options), self.clock)
+        self.warm_up_sizes, self.runs = self.sizes, []
+        self.worker = Worker("w", 1, "cpu", 1, [self.served])
+        self._collect()
+
+    def clock(self):
+        return self.now
+
+    def _run(self, feed):
+        self.runs.append(feed)
+        self.now += self.cost(len(feed["x"]))
+        return self._model(feed)
+
+    @property
+    def sizes(self):
+        return [len(feed["x"]) for feed in self.runs]
+
+    @property
+    def batches(self):
+        """The first value of each row of each run."""
+        return [feed["x"][:, 0].tolist() for feed in self.runs]
+
+    def give(self, *packages, **terms):
+        """One job, of arrays for `x` or of whole feeds. Returns its id."""
+        feeds = [package if isinstance(package, dict) else {"x": package} for package in packages]
+        tensors = tuple(pack(name, value)[0] for name, value in feeds[0].items())
+        frames = [b"".join(pack(name, feed[name])[1] for feed in feeds) for name in feeds[0]]
+        self._jobs += 1
+        self.worker.on_jobs(m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), frames, self.now)
+        return self._jobs
+
+    def give_each(self, values, **terms):
+        return [self.give(rows(value), **terms) for value in values]
+
+    def run(self, batch):
+        self.worker.finish(batch, run(stage(batch, self.clock), self.clock), self.now)
+        self._collect()
+
+    def work(self, at=None):
+        """Run all that is due."""
+        self.now = self.now if at is None else at
+        while batch := self.worker.next_batch(self.now):
+            self.run(batch)
+        self._collect()
+
+    def _collect(self):
+        for frames in self.worker.outgoing():
+            message, payload = codec.from_worker().decode(frames)
+            if isinstance(message, m.Register):
+                self.offer = message.offers[0]
+                continue
+            frames = iter(payload)
+            for answer in message.answers:
+                arrays = {spec.name: unpack(spec, answer.count, next(frames)) for spec in answer.tensors}
+                results = self.results.setdefault(answer.id, {})
+                for index in range(answer.count):
+                    assert answer.first + index not in results, "a package was answered twice"
+                    outputs = {name: array[index].tolist() for name, array in arrays.items()}
+                    results[answer.first + index] = answer.error.code if answer.error else outputs
+
+
+def answered(*packages):
+    """What `results` holds for a job of these packages, when all went well."""
+    return {index: {"y": answer_to(x).tolist()} for index, x in enumerate(packages)}

@@ -1,0 +1,70 @@
+"""What the worker learns of a model's cost, and the batches that it then chooses."""
+
+from itertools import count
+
+import pytest
+
+from inferlane_worker.cost import CostModel
+from tests.support.worker_rig import WARM, WorkerRig
+
+
+def measured(*seconds, rows=8):
+    cost = CostModel()
+    for each in seconds:
+        cost.observe(rows, each)
+    return cost
+
+
+def test_one_outlier_changes_nothing():
+    assert measured(*[0.01] * 5, 3.0).expected(8) == pytest.approx(0.01)
+
+
+def test_a_slow_first_run_is_forgotten_at_the_second():
+    assert measured(3.0, 0.01).expected(8) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.01, 0.05), (0.05, 0.01)])
+def test_a_lasting_change_shows_within_three_runs(before, after):
+    assert measured(*[before] * 20, *[after] * 3).expected(8) == pytest.approx(after)
+
+
+def test_sizes_between_those_measured_are_interpolated():
+    cost = measured(0.01, rows=4)
+    cost.observe(16, 0.022)
+    assert cost.expected(10) == pytest.approx(0.016)
+
+
+def sizes_under_load(rig):
+    rig.runs.clear()
+    rig.give_each(range(512))
+    rig.work()
+    return rig.sizes
+
+
+@pytest.mark.parametrize("samples", [WARM, ()], ids=["warmed", "cold"])
+def test_a_cost_linear_in_rows_gets_small_batches(samples):
+    rig = WorkerRig(cost=lambda rows: 0.005 * rows, samples=samples, max_batch=64)
+    assert max(sizes_under_load(rig)) <= 8
+    assert rig.served.credit().batch <= 8
+
+
+@pytest.mark.parametrize("samples", [WARM, ()], ids=["warmed", "cold"])
+def test_a_flat_cost_gets_large_batches(samples):
+    rig = WorkerRig(cost=lambda rows: 0.005, samples=samples, max_batch=64)
+    assert sizes_under_load(rig).count(64) >= 6
+    assert rig.served.credit().batch == 64
+
+
+@pytest.mark.parametrize(
+    ("samples", "slow_runs"),
+    [(WARM, {0, 1, 2}), ((), {1})],
+    ids=["a slow spell", "one outlier at a new size"],
+)
+def test_batches_grow_again_after_slow_runs(samples, slow_runs):
+    rig = WorkerRig(cost=lambda rows: 0.005, samples=samples, max_batch=64)
+    runs = count()
+    rig.cost = lambda rows: 0.1 if next(runs) in slow_runs else 0.005
+    for _ in range(20):
+        rig.now += 1
+        sizes = sizes_under_load(rig)
+    assert sizes.count(64) >= 4
