@@ -6,12 +6,14 @@ import subprocess
 from contextlib import ExitStack
 
 import numpy as np
+import psutil
 import pytest
 
 from tests.support import models
 from tests.support.graphs import assert_same, mlp, save
 from tests.support.models import assert_outputs, rows
-from tests.support.service import COMMAND, Process, cli, output, refusal
+from tests.support.rig import request
+from tests.support.service import COMMAND, Process, cli, output, refusal, until
 
 INPUTS = rows(3)
 
@@ -104,6 +106,28 @@ def test_ctrl_c_ends_a_waiting_command_quietly(service, command, started):
         process.expect(started)
         process.press_ctrl_c()
         assert process.wait() in (0, 130)
+
+
+def test_ctrl_c_ends_send_and_withdraws_its_requests(puppet, puppet_rig, tmp_path):
+    np.save(tmp_path / "x.npy", request())
+    command = ["send", "puppet", tmp_path / "x.npy", "--connect", puppet.endpoint]
+    with puppet_rig.busy(puppet), Process(*command, start_new_session=True) as process:
+        until(lambda: puppet.status()["pending"] == 2)
+        process.press_ctrl_c()
+        assert process.wait() == 130
+        until(lambda: puppet.status()["pending"] == 1)
+
+
+def test_ctrl_c_ends_check_quietly(tmp_path):
+    def loading():
+        """Once a child has loaded numpy, it is past the interpreter's own start."""
+        children = psutil.Process(process.pid).children()
+        return any("numpy" in part.path for child in children for part in child.memory_maps())
+
+    with Process("check", save(mlp(), tmp_path), start_new_session=True) as process:
+        until(loading, 60)
+        process.press_ctrl_c()
+        assert process.wait() == 130
 
 
 def test_a_closed_pipe_ends_send_quietly(service, files):

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from tests.support.graphs import mlp, save
-from tests.support.models import assert_outputs, configure, rows
-from tests.support.rig import requests, run_affine
+from tests.support.models import assert_answers, assert_outputs, configure, rows
+from tests.support.rig import request, requests, run_affine
 from tests.support.service import (
     ANY_ADDRESSES,
     Process,
@@ -54,16 +54,19 @@ def test_a_broker_and_a_worker_run_apart(model, run_mlp):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM], ids=lambda how: how.name)
 def test_a_signal_finishes_what_is_pending_then_exits_0(rig, how):
     inputs = requests(50)
-    with rig.serve() as service, service.client() as client:
+    with rig.serve() as service, service.client(unavailable_after_s=100) as client:
+        subscription = client.subscribe("door", timeout_s=30)
         with rig.busy(service) as pid:
-            futures = [client.submit("puppet", x) for x in inputs]
+            with client.stream("puppet", "door") as stream:
+                for x in inputs:
+                    stream.send(x)
             until(lambda: client.status()["pending"] == 51)
             service.popen.send_signal(how)
             until(lambda: service.get("/readyz")[0] == 503)
-            late = client.submit("puppet", refused := requests(1)[0])
+            late = client.submit("puppet", refused := request())
             assert client.status()["received"] == 51
-        for future, x in zip(futures, inputs, strict=True):
-            assert_outputs(future.result(30), run_affine({"x": x}))
+        for results in (stream.results(timeout_s=30), subscription):
+            assert_answers(results, run_affine, inputs)
         assert service.wait() == 0
         assert not is_running(pid)
         assert not rig.runs_of(refused)

@@ -8,7 +8,9 @@ import pytest
 
 from inferlane_worker.devices import usable_cpus
 from tests.support.graphs import mlp, save
-from tests.support.models import affine, assert_outputs, configure, rows
+from tests.support.models import affine, assert_answers, assert_outputs, configure, rows
+from tests.support.rig import request, run_affine
+from tests.support.rigged_command import LAG
 from tests.support.service import ANY_ADDRESSES, COMMAND, refusal, serve
 
 # No machine has it, whichever runtime is installed.
@@ -49,6 +51,18 @@ def test_each_device_gets_a_worker_that_is_pinned_or_falls_back_as_listed(tmp_pa
         assert service.metric("inferlane_workers", model="mlp", device="cpu") == 1
         assert service.metric("inferlane_model_workers", model="mlp", provider="CPUExecutionProvider") == 2
         assert_outputs(client.infer("mlp", x), run_mlp({"x": x}))
+
+
+def test_a_faster_worker_gets_more_work(rig):
+    with (
+        rig.serve({"puppet": (affine(), {"max_batch": 1})}, workers=2) as service,
+        service.client() as client,
+    ):
+        slow, fast = service.worker_pids()
+        inputs = [request(LAG, slow) for _ in range(300)]
+        assert_answers(client.map("puppet", inputs), run_affine, inputs)
+        answered = {worker["pid"]: worker["answered"] for worker in client.status()["workers"]}
+    assert answered[fast] > 2 * answered[slow]
 
 
 @linux_only

@@ -43,9 +43,10 @@ def test_the_counts_add_up_across_the_loss_of_the_only_worker(rig):
     with broker(config) as service, service.client() as client, rig.blocker() as held:
         with worker(service, config, command=rig.command) as first:
             stream = client.stream("puppet")
-            stream.send(held)
+            for x in [*[np.zeros(3)] * 5, held]:
+                stream.send(x)
             rig.runner_of(held)
-            for x in [*requests(69), *[request(FAIL)] * 10, *[np.zeros(3)] * 5]:
+            for x in [*requests(69), *[request(FAIL)] * 10]:
                 stream.send(x)
             for _ in range(5):
                 stream.skip(error="decode failed")
@@ -53,14 +54,14 @@ def test_the_counts_add_up_across_the_loss_of_the_only_worker(rig):
                 stream.send(x, deadline_ms=20)
             stream.end()
             until(lambda: client.status()["received"] == 100)
-            assert_balanced(pending=85)
+            assert_balanced(pending=80)
             first.stop(signal.SIGKILL)
         until(lambda: service.get("/readyz")[0] == 503)
         assert service.metric("inferlane_workers", model="puppet") == 0
-        assert_balanced(pending=85)
+        assert_balanced(pending=80)
         rig.release(held)
         with worker(service, config, command=rig.command):
-            fates = {"ok": 70, "model_failed": 10, "invalid_input": 5, "upstream": 5, "deadline_exceeded": 10}
+            fates = {"invalid_input": 5, "ok": 70, "model_failed": 10, "upstream": 5, "deadline_exceeded": 10}
             assert codes(stream.results()) == [fate for fate, count in fates.items() for _ in range(count)]
             assert service.get("/readyz")[0] == 200
         assert_balanced(pending=0)
@@ -78,6 +79,19 @@ def test_a_request_that_kills_workers_is_lost_alone(rig):
         assert_answers(client.map("puppet", inputs[:3]), run_affine, inputs[:3])
         assert len(rig.runs_of(inputs[3])) == 3
         assert service.log.count("starting another") == 3
+
+
+def test_a_worker_that_cannot_start_again_is_retried_ever_later_until_it_can(rig):
+    with rig.serve(unavailable_after_s=100) as service, service.client() as client:
+        hidden = (rig.folder / "puppet.onnx").rename(rig.folder / "hidden")
+        os.kill(*service.worker_pids(), signal.SIGKILL)
+        found = service.expect(r"another in (\S+) s\n(?s:.*)does not exist.*another in (\S+) s")
+        assert float(found[1]) < float(found[2])
+        until(lambda: service.get("/readyz")[0] == 503)
+        future = client.submit("puppet", x := request())
+        hidden.rename(rig.folder / "puppet.onnx")
+        assert_outputs(future.result(90), run_affine({"x": x}))
+        assert service.get("/readyz")[0] == 200
 
 
 def test_a_frozen_worker_is_replaced(rig):

@@ -15,8 +15,8 @@ import sys
 import time
 from pathlib import Path
 
-# No trial input has these values.
-HOLD, SLEEP, CRASH, BREAK, FAIL = 7001, 7002, 7003, 7004, 7005
+# No trial input has these values. SLEEP's amount is seconds; BREAK and LAG apply to the worker of that pid.
+HOLD, SLEEP, CRASH, BREAK, FAIL, LAG = range(7001, 7007)
 
 
 class RiggedRun:
@@ -57,6 +57,8 @@ class RiggedRun:
             os.kill(os.getpid(), signal.SIGKILL)
         if order == SLEEP:
             time.sleep(amount)
+        if order == LAG and amount == os.getpid():
+            time.sleep(0.05)
         while order == HOLD and not (self._folder / f"release-{number:.0f}").exists():
             time.sleep(0.005)
 
