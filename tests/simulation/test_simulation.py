@@ -42,7 +42,7 @@ def test_catches_a_reorder_buffer_that_does_not_wait_for_gaps(monkeypatch):
         return pop(self)
 
     monkeypatch.setattr(ReorderBuffer, "pop", pop_lowest)
-    with pytest.raises(AssertionError, match="out of order|of another request"):
+    with pytest.raises(AssertionError, match=r"out of order|of another request"):
         run_seeds(range(20))
 
 
