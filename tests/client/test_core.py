@@ -64,7 +64,10 @@ class ClientRig:
                 message, payload = codec.from_client(m.Limits()).decode(frames)
                 if isinstance(message, m.Requests):
                     said.append(
-                        [(r.seq, r.error.code if r.error else list(payload.pop(0))) for r in message.runs]
+                        [
+                            (r.seq, r.error.code if r.error else list(payload.pop(0) if r.tensors else b""))
+                            for r in message.runs
+                        ]
                     )
                 elif not isinstance(message, m.Heartbeat):
                     said.append(message)
@@ -212,3 +215,12 @@ def test_idle_calls_let_the_broker_forget_their_stream(rig):
     rig.advance_to(32)
     assert rig.said() == [m.Close(0)]
     assert not rig.core.channels
+
+
+def test_a_name_is_opened_again_only_after_the_stream_that_ended_under_it(rig):
+    first = rig.operations.open("m", "door", True, "block", None)
+    rig.operations.end(first)
+    rig.operations.open("m", "door", True, "block", None)
+    assert [message.stream for message in rig.said() if isinstance(message, m.Open)] == [0]
+    rig.hear(m.Outcomes([m.Outcome(0, 0, 0, end=True)]))
+    assert [message.stream for message in rig.said() if isinstance(message, m.Open)] == [1]

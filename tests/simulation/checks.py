@@ -55,6 +55,9 @@ def check_broker(broker, largest_run, lossless):
     # An empty broker takes a run of any size.
     room = max(config.max_queue_requests, largest_run)
     assert 0 <= services.pending <= room
+    # A run's bytes are rounded up to a whole number for each request.
+    queued_bytes = sum(model.queue.bytes for model in broker.catalog.entries.values())
+    assert queued_bytes <= services.admission.max_bytes + largest_run
     # Errors pass a full broker, a few for each stream, and then wait their turn.
     streams = sum(len(s.streams) for s in broker.sessions.by_peer.values()) + len(broker.sessions.writers)
     assert services.pending <= services.admission.total.requests <= room + streams * max(16, largest_run)

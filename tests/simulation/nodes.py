@@ -94,6 +94,8 @@ class Peer:
         self.connection = None
         self.alive = True
         self.alarm = Alarm(self.world, self.turn)
+        self._unread = deque()
+        self._stalled_until = 0.0
         self.world.after(0, self.dial)
 
     def dial(self):
@@ -104,6 +106,26 @@ class Peer:
             else:
                 self.world.after(REDIAL_S, self.dial)
             self.turn()
+
+    def stall(self, seconds):
+        self._stalled_until = self.world.now + seconds
+
+    @property
+    def has_stalled(self):
+        return self._stalled_until > 0
+
+    def receive(self, connection, frames):
+        if connection is self.connection:
+            self._unread.append(frames)
+            self.turn()
+
+    def turn(self):
+        if self.world.now < self._stalled_until:
+            self.alarm.set(self._stalled_until)
+        elif self.alive:
+            while self._unread:
+                self.handle(self._unread.popleft())
+            self.act(self.world.now)
 
     def cut(self):
         if self.connection:
@@ -116,12 +138,19 @@ class Peer:
     def drop(self):
         self.cut()
         self.connection = None
+        self._unread.clear()
         self.on_dropped()
         self.world.after(REDIAL_S, self.dial)
 
     def kill(self):
         self.cut()
         self.alive, self.connection = False, None
+        self._unread.clear()
+
+    def hang_up(self):
+        if self.connection:
+            self.connection.close()
+        self.kill()
 
 
 class WorkerNode(Peer):
@@ -130,12 +159,12 @@ class WorkerNode(Peer):
         self._config = config
         self._run_s = self.world.random.choice([0.0002, 0.002, 0.008])
         self._row_s = self.world.random.choice([0, 0.0005])
-        self._stalled_until = self._spent_s = 0.0
+        self._spent_s = 0.0
         self._boot()
 
     def _boot(self):
         self.alive = True
-        self._running = None
+        self._running, self._stopping = None, False
         self._models = [
             Served(fake_model(partial(self._model, name), name, verdict, **self._config[name]))
             for name, verdict in MODELS.items()
@@ -160,30 +189,19 @@ class WorkerNode(Peer):
 
     def on_dropped(self):
         self.worker = Worker("worker", 1, "cpu", 1, self._models)
-        self._welcome, self._unread = None, deque()
+        self._welcome, self._dismissed = None, False
 
     def kill(self):
         if self.alive:
             super().kill()
             self.world.after(self.world.random.choice([0.01, 0.1]), self._boot)
 
-    def stall(self, seconds):
-        self._stalled_until = self.world.now + seconds
+    def stop(self):
+        if self.connection and self._welcome:
+            self._stopping = True
+            self.connection.up(codec.encode(m.Goodbye()))
 
-    def receive(self, connection, frames):
-        if connection is self.connection:
-            self._unread.append(frames)
-            self.turn()
-
-    def turn(self):
-        now = self.world.now
-        if not self.alive:
-            return
-        if now < self._stalled_until:
-            self.alarm.set(self._stalled_until)
-            return
-        while self._unread:
-            self._handle(*_TO_WORKER.decode(self._unread.popleft()))
+    def act(self, now):
         if self._running and self._running[0] <= now:
             _, worker, batch, ran = self._running
             self._running = None
@@ -192,7 +210,7 @@ class WorkerNode(Peer):
                 self.kill()
                 return
             worker.finish(batch, ran, now)
-        if not self._running and (batch := self.worker.next_batch(now)):
+        if not self._running and (batch := self.worker.next_batch(now, hurry=self._stopping)):
             self._spent_s = 0.0
             try:
                 ran = run(stage(batch, self._clock), self._clock)
@@ -202,8 +220,16 @@ class WorkerNode(Peer):
         self.alarm.set(self._running[0] if self._running else self.worker.wake_at)
         if self.connection:
             self._send(now)
+        if (
+            self._stopping
+            and self.worker.idle
+            and not self._running
+            and (self._dismissed or not self._welcome)
+        ):
+            self.hang_up()
 
-    def _handle(self, message, payload):
+    def handle(self, frames):
+        message, payload = _TO_WORKER.decode(frames)
         match message:
             case m.Jobs():
                 self.worker.on_jobs(message, payload, self.world.now)
@@ -212,6 +238,8 @@ class WorkerNode(Peer):
                 self.worker.on_recall(message)
             case m.Welcome():
                 self._welcome = message
+            case m.Goodbye():
+                self._dismissed = True
             case m.Reset():
                 self.world.seen["worker reset"] += 1
                 self.drop()
@@ -249,21 +277,19 @@ class ClientNode(Peer):
         self.core.on_disconnected()
         self.alarm.set(self.world.now)
 
-    def receive(self, connection, frames):
-        if connection is self.connection:
-            if not self.core.on_message(frames, self.world.now):
-                self.drop()
-            self.turn()
+    def handle(self, frames):
+        if not self.core.on_message(frames, self.world.now):
+            self.world.seen["client reset"] += 1
+            self.drop()
 
     def close(self):
         yield from self.operations.close(None)
         if self.connection and self.core.welcome:
             self.connection.up(codec.encode(m.Goodbye()))
-            self.connection.close()
-        self.kill()
+        self.hang_up()
 
-    def turn(self):
-        core, now, moved = self.core, self.world.now, True
+    def act(self, now):
+        core, moved = self.core, True
         while moved and self.alive:
             if now >= core.next_wake():
                 core.on_time(now)

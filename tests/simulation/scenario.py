@@ -19,6 +19,7 @@ _BATCHING = [
     {"batch_sizes": [2, 4], "batch_strategy": "lower", "max_wait_ms": 2},
     {"batch_sizes": [1, 8]},
 ]
+_OUTAGES = ("broker restart", "worker fault", "worker stop", "poisoned", "client fault")
 
 
 class Scenario:
@@ -55,8 +56,7 @@ class Scenario:
 
     def excused(self):
         """Errors that any request may end in, after what has happened so far."""
-        seen = self.world.seen
-        outage = seen["broker restart"] or seen["worker fault"] or seen["poisoned"] or seen["client cut"]
+        outage = any(self.world.seen[name] for name in _OUTAGES)
         return {UNAVAILABLE} if outage and self._patience_s < 1 else set()
 
     def _add_users(self):
@@ -81,8 +81,10 @@ class Scenario:
                 ("worker fault", worker.kill),
                 ("worker fault", worker.cut),
                 ("worker fault", partial(worker.stall, choice([0.05, 0.7]))),
-                ("client cut", client.cut),
-                ("client cut", client.cut),
+                ("worker stop", worker.stop),
+                ("client fault", client.cut),
+                ("client fault", client.cut),
+                ("client fault", partial(client.stall, choice([0.05, 2.5]))),
                 ("broker restart", self.hub.kill),
                 ("broker restart", self.hub.drain),
             ]
@@ -100,7 +102,7 @@ class Scenario:
             world.after(0.031 + world.random.random() * world.random.choice([0.03, 0.3]), self._inject)
         finished = world.run_until(lambda: all(user.done for user in self.senders), 30)
         assert finished, f"a request never ended; the broker holds {self._leftovers()}"
-        world.run_until(lambda: all(consumer.done for consumer in self.consumers), 2.5)
+        world.run_until(lambda: all(consumer.done for consumer in self.consumers), 5)
         for consumer in self.consumers:
             if not consumer.done:
                 assert consumer.may_wait_for_ever, "a consumer never saw the end of its stream"

@@ -9,8 +9,8 @@ from inferlane_broker.ordering import ReorderBuffer
 from tests.simulation.scenario import simulate
 
 SEEDS = 500
-FAULTS = {"worker fault", "worker reset", "poisoned", "client cut", "broker restart", "producer restart"}
-EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume"}
+FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client reset", "broker restart"}
+EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 
 

@@ -63,7 +63,8 @@ class Caller(User):
 
             def reply(result, number=number, request=request):
                 assert number in self._waiting, f"{result} came twice, or after it was cancelled"
-                assert self.world.now <= request.deadline + DEADLINE_GRACE_S + 1e-9, f"{result} came late"
+                on_time = self.world.now <= request.deadline + DEADLINE_GRACE_S + 1e-9
+                assert on_time or node.has_stalled, f"{result} came late"
                 self._waiting.remove(number)
                 check_outcome(self.world, request, result, self.scenario.excused())
 
@@ -88,7 +89,7 @@ class Caller(User):
 
 
 class Producer(User):
-    """Sends a stream. It may be killed on the way, and then starts again from 0 under the same name."""
+    """Sends a stream. It may be killed on the way, or end it and at once open another under its name."""
 
     def __init__(self, scenario, name):
         super().__init__(scenario)
@@ -101,6 +102,7 @@ class Producer(User):
         self.max_pending = self.random.choice([1, 4, 16, 64])
         self.results = not name or self.random.random() < 0.8
         self.restarts = self.random.choice([0, 0, 0, 1, 2]) if name else 0
+        self.reopens = bool(self.restarts) and self.random.random() < 0.4
 
     def begin(self):
         node = self.scenario.new_client()
@@ -110,6 +112,26 @@ class Producer(User):
         return self.scenario.excused() | _OVERFLOW_ERRORS[self.overflow]
 
     def _produce(self, node):
+        streams = [(yield from self._send_stream(node))]
+        while len(self.sent) <= self.restarts:
+            if not self.reopens:
+                self.world.seen["producer restart"] += 1
+                node.kill()
+                self.world.after(self.random.choice([0.035, 0.2]), self.begin)
+                return
+            self.world.seen["reopen"] += 1
+            node.operations.end(streams[-1][0])
+            streams.append((yield from self._send_stream(node)))
+        node.operations.end(streams[-1][0])
+        yield from node.operations.close(None)
+        yield from node.sleep(0.001)
+        yield from node.close()
+        for stream, sent, read in streams:
+            assert len(read) == len(sent) * self.results, f"{len(read)} outcomes for {len(sent)} requests"
+            check_channel_is_empty(stream)
+        self.done = True
+
+    def _send_stream(self, node):
         stream = node.operations.open(self.model, self.name, self.results, self.overflow, self.max_pending)
         sent, read = self.sent.setdefault(stream.opening.epoch, []), []
         node.start(self._read(node, stream, sent, read))
@@ -117,18 +139,7 @@ class Producer(User):
         for _ in range(self.random.randint(0, 25)):
             yield from self._send(node, stream, sent)
             yield from self.pause(node)
-        if len(self.sent) <= self.restarts:
-            self.world.seen["producer restart"] += 1
-            node.kill()
-            self.world.after(self.random.choice([0.035, 0.2]), self.begin)
-            return
-        node.operations.end(stream)
-        yield from node.operations.close(None)
-        yield from node.sleep(0.001)
-        yield from node.close()
-        assert len(read) == len(sent) * self.results, f"{len(read)} outcomes for {len(sent)} requests"
-        check_channel_is_empty(stream)
-        self.done = True
+        return stream, sent, read
 
     def _count_unheard(self, node, stream):
         yield (lambda: node.core.welcome), math.inf
@@ -164,7 +175,6 @@ class Consumer(User):
         super().__init__(scenario)
         self.producer = producer
         self.lossless = self.random.random() < 0.4
-        self.active = False
         self._read_s = self.random.choice([0, 0, 0.005, 0.03])
         self._dies_after = self.random.choice([math.inf, math.inf, self.random.randint(1, 10)])
         self._from_seq = self.random.choice([None, 0])
@@ -179,11 +189,11 @@ class Consumer(User):
     def _consume(self, node):
         operations = node.operations
         following = operations.subscribe(
-            self.producer.name, self._next_seq, self._epoch, self.lossless, follow=False
+            self.producer.name, self._next_seq, self._epoch, self.lossless, follow=self.producer.reopens
         )
         yield (lambda: following.active), math.inf
-        self.active, self._from_the_start = True, not self.producer.sent
-        while result := (yield from operations.read_followed(following, None)):
+        self._from_the_start = not self.producer.sent
+        while result := (yield from self._next(operations, following)):
             self._check(result)
             self._dies_after -= 1
             if not self._dies_after:
@@ -197,6 +207,18 @@ class Consumer(User):
         yield from node.close()
         self.done = True
 
+    def _next(self, operations, following):
+        if self.producer.reopens:
+            yield (lambda: following.inbox.ready() or (self.producer.done and not self._unread())), math.inf
+            if not following.inbox.ready():
+                return None
+        return (yield from operations.read_followed(following, None))
+
+    def _unread(self):
+        """How much of the producer's last epoch is still to come."""
+        epoch, sent = next(reversed(self.producer.sent.items()))
+        return len(sent) - (self._next_seq if self._epoch == epoch else 0)
+
     def _check(self, result):
         if result.epoch != self._epoch:
             assert result.epoch not in self._epochs, "two runs of a producer are mixed"
@@ -208,18 +230,16 @@ class Consumer(User):
         request = self.producer.sent[result.epoch][result.seq]
         if result.missed:
             self.world.seen["missed"] += 1
-            was_away = self.world.seen["broker restart"] or self.world.seen["client cut"]
+            was_away = self.world.seen["broker restart"] or self.world.seen["client fault"]
             if self.lossless and self._from_the_start and not was_away:
                 assert result.seq < self.producer.unheard[result.epoch], f"lossless, yet {result}"
             return
-        superseded = result.epoch != next(reversed(self.producer.sent))
+        superseded = not self.producer.reopens and result.epoch != next(reversed(self.producer.sent))
         check_outcome(self.world, request, result, self.producer.excused() | {DROPPED if superseded else ""})
 
     def _check_end(self):
-        epoch, sent = next(reversed(self.producer.sent.items()))
-        if self._from_seq == 0 or self._from_the_start or self._epoch == epoch:
-            read = self._next_seq if self._epoch == epoch else 0
-            assert read == len(sent), f"a consumer's stream ended after {read} of {len(sent)} outcomes"
+        if self._next_seq is not None or self._from_the_start:
+            assert not self._unread(), f"a consumer's stream ended {self._unread()} outcomes short"
 
     @property
     def may_wait_for_ever(self):
