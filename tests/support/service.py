@@ -19,6 +19,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inferlane import Client, InferenceError
 
+# Compiling the source anew would double the cost of starting each process.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 COMMAND = [sys.executable, "-m", "inferlane_cli"]
 ANY_PORT = "tcp://127.0.0.1:*"
 ANY_ADDRESSES = ["--bind", ANY_PORT, "--metrics", "127.0.0.1:0"]
