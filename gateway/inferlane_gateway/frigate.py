@@ -15,7 +15,6 @@ from inferlane import InferenceError
 from inferlane.detection import decode
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
-from inferlane_gateway.streams import Entry
 from inferlane_gateway.uploads import Uploads
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, UNKNOWN_MODEL, printable, quoted
 from inferlane_schemas.gateway_config import GatewayConfig
@@ -79,13 +78,7 @@ class Frigate:
         """Puts an error that the broker has not seen into its metrics, as an outcome of `upstream`."""
         if model in self._backend.catalog.models:
             with suppress(InferenceError):
-                claim = self._backend.room.claim()
-                try:
-                    outcome = self._backend.streams.lane(model, "").submit(Entry(error))
-                except InferenceError:
-                    claim.release()
-                else:
-                    outcome.add_done_callback(lambda done: (done.exception(), claim.release()))
+                self._backend.streams.lane(model, "").report(error)
 
     async def _only_model(self, peer: bytes) -> str | None:
         """For a connection without a handshake: an old Frigate, or one that outlived the last gateway."""
@@ -173,7 +166,7 @@ def _rows(kind: str, outputs: dict[str, Array], width: int, height: int) -> Arra
         first = next(iter(outputs.values()))
         if len(outputs) > 1 or first.shape[-1:] != (6,):
             raise ValueError("model_type ssd stands for one output [boxes,6] of finished detections")
-        found = first.reshape(-1, 6).astype(np.float32)
+        found: Array = first.reshape(-1, 6).astype(np.float32)
         found = found[np.isfinite(found).all(axis=1) & (found[:, 0] >= 0)]
         found = found[np.argsort(-found[:, 1], kind="stable")[:ROWS]]
     else:

@@ -10,6 +10,7 @@ from inferlane_schemas.messages import Overflow
 
 MAX_STREAMS = 2048
 IDLE_S = 60.0
+_MAX_REPORTS = 256
 
 
 @dataclass(slots=True)
@@ -34,6 +35,13 @@ class Lane:
         future = asyncio.get_running_loop().create_future()
         self._unsent.put_nowait((entry, future))
         return future
+
+    def report(self, error: InferenceError) -> None:
+        """An entry whose outcome nobody awaits. It is left out when many are already waiting."""
+        if self._unsent.qsize() < _MAX_REPORTS:
+            self.submit(Entry(InferenceError(error.code, error.message))).add_done_callback(
+                asyncio.Future.exception
+            )
 
     def end(self) -> None:
         if not self.ended:
