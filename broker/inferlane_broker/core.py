@@ -8,13 +8,15 @@ from inferlane_broker.admission import Admission
 from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.models import Catalog
 from inferlane_broker.outbox import Outbox, Send
+from inferlane_broker.pipelines.calls import Caller
+from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.sessions import Session, Sessions
 from inferlane_broker.stream import Services
 from inferlane_broker.workers import Worker
 from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.config import BrokerConfig, Config
 from inferlane_schemas.errors import DROPPED, INVALID_INPUT, InferenceError, ProtocolError
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
@@ -24,7 +26,7 @@ _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 
 class WorkerEvent(NamedTuple):
-    """A worker `joined`, `left`, was `lost`, or fell `silent` and may still be running."""
+    """A worker `joined`, `left`, was `lost`, fell `silent` (and may run on), or offers a `misfit`."""
 
     kind: str
     name: str
@@ -33,14 +35,19 @@ class WorkerEvent(NamedTuple):
 
 
 class Broker:
-    def __init__(self, config: BrokerConfig, models: Iterable[str], now: float) -> None:
+    def __init__(
+        self, config: BrokerConfig, models: Iterable[str], now: float, graphs: Config | None = None
+    ) -> None:
+        """`graphs` is the configuration whose pipelines and joins it runs."""
         self.config = config
         self.catalog = Catalog(models, now)
         self._outbox = Outbox()
         self.dispatcher = Dispatcher(self.catalog, self._outbox)
         limits = config.limits()
         admission = Admission(config.max_queue_requests, config.max_queue_mb << 20, limits.stream_requests)
-        self.services = Services(limits, admission, self.dispatcher, self._outbox)
+        self.pipelines = Pipelines(graphs or Config(), self.dispatcher, admission, now)
+        self.services = Services(limits, admission, self.dispatcher, self._outbox, self.pipelines.inlets)
+        self._callers: dict[bytes, Caller] = {}
         self.sessions = Sessions(self.services, config)
         self.events: list[WorkerEvent] = []
         self.malformed = 0
@@ -110,6 +117,8 @@ class Broker:
                 stream.listening = stream not in self.sessions.claims
             case m.Cancel() if stream := session.streams.get(message.stream):
                 stream.cancel(message.seq, message.count, _CANCELLED, now)
+            case m.Flush() if stream := session.streams.get(message.stream):
+                stream.flush(now)
             case m.Share():
                 session.segment = segments.attach(message.segment)
                 self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
@@ -132,6 +141,10 @@ class Broker:
                 self._outbox.to_worker(peer, m.Reset())
             elif isinstance(message, m.Answers):
                 self.dispatcher.on_answers(worker, message, payload, now)
+            elif isinstance(message, m.Call):
+                if peer not in self._callers:
+                    self._callers[peer] = Caller(peer, self.dispatcher, self._outbox, self.services.limits)
+                self._callers[peer].on_call(message, payload, now)
             elif isinstance(message, m.Shared):
                 worker.shares_memory = message.accepted
             elif isinstance(message, m.Heartbeat):
@@ -158,11 +171,15 @@ class Broker:
                 peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits, probe)
             )
         self.dispatcher.register(peer, registration, now)
+        for fault in self.pipelines.on_offers(now):
+            self.events.append(WorkerEvent("misfit", registration.name, registration.pid, fault))
 
     def _lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
         kind = "left" if worker.leaving and not worker.holdings else kind
         self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
         self.dispatcher.lose(worker, now)
+        if caller := self._callers.pop(worker.peer, None):
+            caller.leave(now)
 
     def on_unreachable(self, send: Send, now: float) -> None:
         """A message could not be queued: the peer is gone, or has long stopped reading."""
@@ -177,6 +194,8 @@ class Broker:
     def step(self, now: float) -> list[Send]:
         """Act on all that has come in, and on the time."""
         self.dispatcher.expire(now)
+        if self.services.inlets:
+            self.pipelines.on_time(now)
         if now >= self._next_tick():
             self._tick(now)
         self.dispatcher.dispatch(now)
@@ -185,7 +204,8 @@ class Broker:
         return self._outbox.take()
 
     def next_wake(self) -> float:
-        return min(self.dispatcher.next_deadline(), self._next_tick())
+        wake = min(self.dispatcher.next_deadline(), self._next_tick())
+        return min(wake, self.pipelines.next_wake()) if self.services.inlets else wake
 
     def _next_tick(self) -> float:
         busy = self.services.pending or self.sessions.claims or self.services.draining

@@ -21,7 +21,7 @@ from inferlane_schemas.errors import (
     ProtocolError,
     quoted,
 )
-from inferlane_schemas.messages import Answer, Answers, Failure, Job, Jobs, Recall, Register
+from inferlane_schemas.messages import PYTHON, Answer, Answers, Failure, Job, Jobs, Recall, Register
 from inferlane_schemas.timers import Timers
 
 # A request ends as worker_lost once this many workers died holding it, the later ones holding nothing else.
@@ -48,10 +48,18 @@ class Dispatcher:
         model.queue.push(task)
         self._stirred[model] = None
 
+    def hold(self, task: Task) -> None:
+        """Watch the deadline of a task that waits somewhere other than in a queue."""
+        task.state = State.INSIDE
+        self._track(task)
+
+    def stir(self, model: Model) -> None:
+        self._stirred[model] = None
+
     def fail(self, task: Task, failure: Failure, now: float, count: int | None = None) -> None:
         """End a task wherever it is; or only the first `count` requests of a queued one."""
         if count is not None and count < task.count:
-            task = self._split(task, count)
+            task = self.split(task, count)
         if task.state is State.QUEUED:
             task.state = State.DONE
             self.catalog.entries[task.flow.model].queue.remove(task)
@@ -59,11 +67,14 @@ class Dispatcher:
             task.state = State.DONE
             if all(part.state is State.DONE for part in holding.parts):
                 self._outbox.to_worker(holding.slot.worker.peer, Recall([holding.id]))
+        elif task.withdraw:
+            task.withdraw(now)
         self.end(task, Answer(0, 0, task.count, error=failure), [], now)
 
     def end(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
         task.state = State.DONE
-        task.frames, task.shared = [], None
+        task.frames = []
+        task.shared = task.withdraw = None
         del task.owner.tasks[task]
         task.owner.settle(task, answer, frames, now)
 
@@ -72,7 +83,7 @@ class Dispatcher:
         if task.deadline < math.inf:
             self._deadlines.add(task.deadline, task)
 
-    def _split(self, task: Task, count: int) -> Task:
+    def split(self, task: Task, count: int) -> Task:
         head = task.take(count)
         if head.state is not State.DONE:
             self._track(head)
@@ -83,7 +94,7 @@ class Dispatcher:
 
     def expire(self, now: float) -> None:
         for task in self._deadlines.pop_due(now):
-            where = "with a worker" if task.state is State.HELD else "waiting"
+            where = {State.HELD: "with a worker", State.INSIDE: "under way"}.get(task.state, "waiting")
             message = (
                 f"model {quoted(task.flow.model)}: still {where} at its deadline; "
                 "allow more time, send less, or add workers"
@@ -93,7 +104,9 @@ class Dispatcher:
     def give_up_unserved(self, patience_s: float, now: float) -> None:
         """End requests without a deadline whose model has had no worker for too long."""
         for model in [model for model in self.catalog.entries.values() if not model.slots]:
-            if now - model.unserved_since >= patience_s:
+            if model.served:
+                model.unserved_since = now
+            elif now - model.unserved_since >= patience_s:
                 failure = Failure(
                     UNAVAILABLE,
                     f"no worker has served model {quoted(model.name)} for {patience_s:g} s; "
@@ -117,6 +130,8 @@ class Dispatcher:
         for offer in registration.offers:
             model = self.catalog.learn(offer.info.name, now)
             model.info = offer.info
+            if offer.info.provider == PYTHON:
+                self.catalog.functions.add(model.name)
             model.devices.add(registration.device)
             if slot := worker.slots.get(model.name):
                 slot.info, slot.credit = offer.info, offer.credit
@@ -124,6 +139,7 @@ class Dispatcher:
                 worker.slots[model.name] = Slot(worker, offer.info, offer.credit)
                 model.slots.append(worker.slots[model.name])
             self._stirred[model] = None
+        self._stirred.update((model, None) for model in self.catalog.entries.values() if model.pipeline)
 
     def retire(self, worker: Worker, now: float) -> None:
         """Give the worker nothing more."""
@@ -161,6 +177,9 @@ class Dispatcher:
 
     def on_answers(self, worker: Worker, message: Answers, frames: Frames, now: float) -> None:
         worker.progressed = now
+        if worker.stalled != message.stalled:
+            worker.stalled = message.stalled
+            self._stirred.update((self.catalog.entries[name], None) for name in worker.slots)
         for report in message.batches:
             if report.model in worker.slots:
                 self.catalog.stats[report.model].ran(report)
@@ -175,12 +194,14 @@ class Dispatcher:
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
             task = self._answered_part(worker, answer)
-            worker.answered += task.count
             if task.state is State.DONE:
                 continue
-            if answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
+            if answer.returned:
+                self.catalog.entries[task.flow.model].queue.push(task)
+            elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
                 task.state, task.frames = State.HOPELESS, []
             else:
+                worker.answered += task.count
                 self.end(task, answer, payload, now)
 
     def _answered_part(self, worker: Worker, answer: Answer) -> Task:
@@ -189,9 +210,9 @@ class Dispatcher:
             for part in holding.parts:
                 if part.seq <= seq and seq + answer.count <= part.seq + part.count:
                     if part.seq < seq:
-                        holding.parts.append(self._split(part, seq - part.seq))
+                        holding.parts.append(self.split(part, seq - part.seq))
                     if answer.count < part.count:
-                        part = self._split(part, answer.count)
+                        part = self.split(part, answer.count)
                     else:
                         holding.parts.remove(part)
                         if not holding.parts:
@@ -217,9 +238,13 @@ class Dispatcher:
     def dispatch(self, now: float) -> None:
         if self._with_suspects:
             self._dispatch_suspects(now)
-        stirred, self._stirred = self._stirred, {}
-        for model in stirred:
-            self._dispatch_queue(model, now)
+        while self._stirred:
+            stirred, self._stirred = self._stirred, {}
+            for model in stirred:
+                if model.pipeline:
+                    model.pipeline.start_requests(now)
+                else:
+                    self._dispatch_queue(model, now)
         for worker in self._with_jobs:
             self._send_jobs(worker, now)
         self._with_jobs.clear()
@@ -231,7 +256,7 @@ class Dispatcher:
             count = portion(model, slot, task, rows_each)
             stale = is_stale(model, slot, task, now)
             if count < task.count:
-                task = self._split(task, count)
+                task = self.split(task, count)
             if stale:
                 model.overloaded_until = now + 4 * slot.credit.batch_s
                 task.state, task.frames = State.HOPELESS, []
@@ -258,7 +283,7 @@ class Dispatcher:
                 slot = min(model.slots, key=lambda s: (bool(s.worker.holdings), s.worker.backlog_s()))
                 slot.worker.reserved = True
                 if not slot.worker.holdings:
-                    task = self._split(suspects[0], 1) if suspects[0].count > 1 else suspects.popleft()
+                    task = self.split(suspects[0], 1) if suspects[0].count > 1 else suspects.popleft()
                     self._hand_over(task, slot, slot.rows_in(task.tensors), now, alone=True)
 
     def _hand_over(self, task: Task, slot: Slot, rows_each: int, now: float, alone: bool) -> None:
@@ -280,8 +305,8 @@ class Dispatcher:
             holding.segment, offsets = task.shared
             ref = holding.segment.ref
             frames = [frame if offset is None else b"" for frame, offset in zip(frames, offsets, strict=True)]
-        terms = (ttl_ms, task.priority, waited_ms, overload, task.top)
-        worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms, ref, offsets))
+        terms = (ttl_ms, task.priority, waited_ms, overload, task.top, ref, offsets, task.caught)
+        worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms))
         worker.frames_out += frames
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:

@@ -31,6 +31,22 @@ class BrokerCollector(Collector):
         yield from self._requests()
         yield from self._queues()
         yield from self._workers()
+        yield from self._nodes()
+
+    def _nodes(self) -> Iterator[Metric]:
+        labels = ["model", "node"]
+        runs = CounterMetricFamily(
+            "inferlane_node_requests", "A pipeline node's runs, by outcome.", labels=[*labels, "outcome"]
+        )
+        duration = HistogramMetricFamily(
+            "inferlane_node_duration_seconds", "Time from a node's inputs to its outputs.", labels=labels
+        )
+        for name, pipeline in self._broker.pipelines.by_name.items():
+            for node, stats in pipeline.stats.items():
+                for outcome, count in {OK: 0, **stats.outcomes}.items():
+                    runs.add_metric([name, node, outcome], count)
+                _add(duration, [name, node], stats.duration)
+        yield from (runs, duration)
 
     def _requests(self) -> Iterator[Metric]:
         requests = CounterMetricFamily(

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from inferlane_broker.queue import ModelQueue
 from inferlane_broker.stats import UNKNOWN, ModelStats
@@ -14,6 +15,17 @@ from inferlane_schemas.messages import Failure, ModelInfo, ModelStatus
 
 # After a start, workers that served an earlier broker need this long to find the new one.
 STARTUP_GRACE_S = 2.0
+
+
+class Runner(Protocol):
+    """Takes a model's queue in the place of workers."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    def capacity(self) -> int: ...
+
+    def start_requests(self, now: float) -> None: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +39,11 @@ class Model:
     overloaded_until: float = -math.inf
     # Every device that has served it, so that the count of workers there can fall to 0 and stay visible.
     devices: set[str] = field(default_factory=set)
+    pipeline: Runner | None = None
+
+    @property
+    def served(self) -> bool:
+        return self.pipeline.ready if self.pipeline else bool(self.slots)
 
 
 class Catalog:
@@ -35,6 +52,8 @@ class Catalog:
     def __init__(self, configured: Iterable[str], now: float) -> None:
         self.entries = {name: Model(name, now) for name in configured}
         self.known = set(self.entries)
+        # Pipelines' functions: served like models, but not for clients to call.
+        self.functions: set[str] = set()
         self.stats = {name: ModelStats() for name in self.entries}
         self._settled_at = now if self.known else now + STARTUP_GRACE_S
 
@@ -52,21 +71,26 @@ class Catalog:
 
     def refusal(self, name: str, now: float) -> Failure | None:
         """Why requests for this name should not wait for a worker, if they should not."""
-        if name in self.known or not self.known or now < self._settled_at:
+        if name not in self.functions and (name in self.known or not self.known or now < self._settled_at):
             return None
-        return Failure(UNKNOWN_MODEL, f"no model is called {quoted(name)}; {choices(name[:256], self.known)}")
+        return Failure(
+            UNKNOWN_MODEL,
+            f"no model is called {quoted(name)}; {choices(name[:256], self.known - self.functions)}",
+        )
 
     def all_served(self) -> bool:
-        return bool(self.known) and all(self.entries[name].slots for name in list(self.known))
+        return bool(self.known) and all(self.entries[name].served for name in list(self.known))
 
     def status(self) -> list[ModelStatus]:
-        return [self._status(self.entries[name], self.stats[name]) for name in sorted(self.known)]
+        return [
+            self._status(self.entries[name], self.stats[name]) for name in sorted(self.known - self.functions)
+        ]
 
     @staticmethod
     def _status(model: Model, stats: ModelStats) -> ModelStatus:
         return ModelStatus(
             name=model.name,
-            ready=bool(model.slots),
+            ready=model.served,
             workers=len(model.slots),
             queued=model.queue.requests,
             outcomes=dict(stats.outcomes),

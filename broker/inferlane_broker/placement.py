@@ -1,5 +1,6 @@
 """Which worker gets the next requests, how many, and which are too stale to send."""
 
+import hashlib
 import math
 
 from inferlane_broker.models import Model
@@ -10,11 +11,20 @@ from inferlane_broker.workers import Slot
 _WORTH_SHARING_S = 0.001
 
 
+def _favourite(model: Model, affinity: str) -> list[Slot]:
+    """Rendezvous hashing: a worker that comes or goes moves only its own share of the keys."""
+
+    def weight(slot: Slot) -> bytes:
+        return hashlib.sha256(f"{slot.worker.registration.name} {affinity}".encode()).digest()
+
+    return sorted(model.slots, key=weight)[:1]
+
+
 def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
     """Of the workers with credit for this task, the one that should finish it first."""
     best, best_s = None, math.inf
-    for slot in model.slots:
-        if slot.worker.reserved:
+    for slot in model.slots if task.affinity is None else _favourite(model, task.affinity):
+        if slot.worker.reserved or slot.worker.stalled:
             continue
         credit = slot.credit
         if slot.rows and (slot.rows >= credit.rows or slot.bytes + task.unit_bytes > credit.bytes):

@@ -20,10 +20,10 @@ _order = count()
 class Flow:
     """One stream's share of one model's queue."""
 
-    __slots__ = ("entry", "heap", "max_running", "model", "priority", "queued", "running", "served")
-
-    def __init__(self, model: str, max_running: float = math.inf) -> None:
+    def __init__(self, model: str, max_running: float = math.inf, stream: str = "") -> None:
         self.model = model
+        self.stream = stream
+        self._onward: dict[str, Flow] = {}
         self.heap: list[tuple[int, float, int, Task]] = []
         self.queued = 0
         self.running = 0
@@ -31,6 +31,10 @@ class Flow:
         self.priority = 0
         self.served = 0
         self.entry: tuple[int, int, float, int, Flow] | None = None
+
+    def toward(self, model: str) -> Flow:
+        """The same stream's share of another model's queue."""
+        return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
 
 
 class ModelQueue:

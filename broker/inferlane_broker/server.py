@@ -33,8 +33,11 @@ class BrokerServer:
     ) -> None:
         """Bind everything. The private endpoints, for workers and for clients, are open without keys."""
         settings = config.broker
-        self.broker = Broker(settings, config.models, time.monotonic())
+        self.broker = Broker(settings, config.models, time.monotonic(), config)
         self.broker.probe = segments.create(0)
+        for pipeline in self.broker.pipelines.by_name.values():
+            for note in pipeline.graph.notes():
+                log.warning("%s", note)
         self.wakeup = Wakeup()
         self._stop_requests = 0
         self._turned = time.monotonic()
@@ -123,6 +126,8 @@ def _log_event(event: WorkerEvent) -> None:
     name, detail = quoted(event.name), printable(event.detail)
     if event.kind in ("lost", "silent"):
         log.warning("worker %s is lost: %s", name, detail)
+    elif event.kind == "misfit":
+        log.error("%s", detail)
     elif event.kind == "joined":
         log.info("worker %s joined, on %s", name, detail)
     else:

@@ -149,6 +149,7 @@ class Sessions:
 
     def _abandon(self, stream: Stream, now: float) -> None:
         stream.cancel(0, math.inf, _GONE, now)
+        stream.flush(now)
         stream.release(now, force=True)
         stream.topic = None
         if self.writers.get(stream.opening.name) is stream:
@@ -177,8 +178,10 @@ class Sessions:
 
     def _forget_topics(self, keep: int, now: float) -> None:
         for writer in list(self.writers.values()):
-            if writer.peer is None and not writer.usage.bytes:
-                self._abandon(writer, now)
+            if writer.peer is None:
+                writer.flush(now)
+                if not writer.usage.bytes:
+                    self._abandon(writer, now)
         unused = [t for t in self.topics.values() if not t.subscriptions and t.name not in self.writers]
         for rank, topic in enumerate(sorted(unused, key=lambda t: -t.touched)):
             if rank >= keep or now - topic.touched > TOPIC_EXPIRY_S:

@@ -12,6 +12,7 @@ from inferlane_broker.admission import Admission, Usage
 from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES, Finished, ReorderBuffer, finished, meta_bytes
 from inferlane_broker.outbox import Outbox
+from inferlane_broker.pipelines.inlets import Inlet
 from inferlane_broker.publishing import Topic
 from inferlane_broker.queue import Flow
 from inferlane_broker.stats import OK
@@ -43,6 +44,7 @@ class Services:
     admission: Admission
     dispatcher: Dispatcher
     outbox: Outbox
+    inlets: dict[str, Inlet] = field(default_factory=dict)
     # Paused streams in order of arrival, each with the requests and bytes that it wants room for.
     paused: dict[Stream, tuple[int, int]] = field(default_factory=dict)
     received: int = 0
@@ -84,7 +86,8 @@ class Stream:
         self._next_seq = opening.seq
         self._pending = 0
         self._keep = opening.max_pending if opening.overflow == "drop_oldest" else 0
-        self._flow = Flow(opening.model, self._keep or math.inf)
+        self._flow = Flow(opening.model, self._keep or math.inf, opening.name or opening.epoch or client)
+        self._inlet = services.inlets.get(opening.model)
         self._droppable: deque[Task] = deque()
 
     def on_run(self, run: Run, frames: Frames, segment: Segment | None, now: float) -> None:
@@ -94,6 +97,7 @@ class Stream:
         self._check_position(run)
         if run.end:
             self.ending = True
+            self.flush(now)
             self._finish(
                 finished(Outcome(run.stream, run.seq, 0, epoch=self.opening.epoch, end=True), []), now
             )
@@ -132,9 +136,17 @@ class Stream:
         if failure or run.skip:
             self.settle(task, Answer(0, 0, count, error=failure), [], now)
             return
-        task.top = run.top
+        task.top, task.key, task.timestamp, task.end_segment = (
+            run.top,
+            run.key,
+            run.timestamp,
+            run.end_segment,
+        )
         if segment and run.offsets:
             task.shared = (segment, run.offsets)
+        if self._inlet:
+            self._inlet.add(self, task, now)
+            return
         services.dispatcher.submit(task)
         if self._keep:
             self._droppable.append(task)
@@ -144,6 +156,10 @@ class Stream:
             while self._droppable and self._droppable[0].state is not State.QUEUED:
                 self._droppable.popleft()
 
+    def flush(self, now: float) -> None:
+        if self._inlet:
+            self._inlet.flush(self, now)
+
     def _check_position(self, run: Run) -> None:
         if self.ending:
             raise ProtocolError("a run came after the end of the stream")
@@ -151,6 +167,8 @@ class Stream:
             raise ProtocolError(f"expected the run at seq {self._next_seq}, got {run.seq}")
         if run.end != (run.count == 0) or (run.end and not self.opening.ordered):
             raise ProtocolError("the run that ends an ordered stream has a count of 0, and no other run has")
+        if run.seq + run.count > 2**53:
+            raise ProtocolError("seq is too large")
         if run.meta is not None and len(run.meta) != run.count:
             raise ProtocolError(f"a run of {run.count} has {len(run.meta)} metadata entries")
 
@@ -177,9 +195,10 @@ class Stream:
         return (0, refusal) if refusal else (size, None)
 
     def refusal(self, now: float) -> Failure | None:
-        if self.opening.served_before:
+        catalog = self.services.dispatcher.catalog
+        if self.opening.served_before and self.opening.model not in catalog.functions:
             return None
-        return self.services.dispatcher.catalog.refusal(self.opening.model, now)
+        return catalog.refusal(self.opening.model, now)
 
     def _overflow(self, count: int, size: int, now: float) -> Failure | None:
         """Apply the stream's policy to a run that does not fit. A failure ends the run itself."""
@@ -221,7 +240,8 @@ class Stream:
     def cancel(self, seq: int, count: float, failure: Failure, now: float) -> None:
         """End the unanswered runs that lie wholly within the range."""
         for task in [t for t in self.tasks if seq <= t.seq and t.seq + t.count <= seq + count]:
-            self.services.dispatcher.fail(task, failure, now)
+            if task.state is not State.DONE:
+                self.services.dispatcher.fail(task, failure, now)
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
         services, opening, count = self.services, self.opening, task.count

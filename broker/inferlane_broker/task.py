@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.layout import cut_frames
-from inferlane_schemas.messages import Answer, Signature
+from inferlane_schemas.messages import Answer, Failure, Signature
 from inferlane_schemas.segments import Segment
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ class State(enum.Enum):
     # Was held by a worker that died, and waits to run with no neighbours.
     SUSPECT = enum.auto()
     HELD = enum.auto()
+    # In a pipeline, a window or a join.
+    INSIDE = enum.auto()
     # Cannot be answered in time; it will not run, and ends at its deadline.
     HOPELESS = enum.auto()
     DONE = enum.auto()
@@ -34,24 +37,18 @@ class Owner(Protocol):
 
 
 class Task:
-    __slots__ = (
-        "arrived",
-        "count",
-        "deadline",
-        "deaths",
-        "flow",
-        "frames",
-        "holding",
-        "meta",
-        "owner",
-        "priority",
-        "seq",
-        "shared",
-        "state",
-        "tensors",
-        "top",
-        "unit_bytes",
-    )
+    # What few tasks have. Defaults on the class keep the common task quick to make.
+    top = 0
+    key: str | int | None = None
+    timestamp: float | None = None
+    end_segment = False
+    # The segment that some of `frames` are views of, and where each of those starts.
+    shared: tuple[Segment, list[int | None]] | None = None
+    # Tasks with the same affinity go to the same worker.
+    affinity: str | None = None
+    caught: Failure | None = None
+    # Called if the task is failed while it is INSIDE something.
+    withdraw: Callable[[float], None] | None = None
 
     def __init__(
         self,
@@ -80,9 +77,6 @@ class Task:
         self.deadline = deadline
         self.state = State.QUEUED
         self.deaths = 0
-        self.top = 0
-        # The segment that some of `frames` are views of, and where each of those starts.
-        self.shared: tuple[Segment, list[int | None]] | None = None
         self.holding: Holding | None = None
 
     def take(self, count: int) -> Task:
@@ -100,7 +94,8 @@ class Task:
             self.arrived,
             self.deadline,
         )
-        head.state, head.deaths, head.holding, head.top = self.state, self.deaths, self.holding, self.top
+        head.state, head.deaths, head.holding = self.state, self.deaths, self.holding
+        head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
         self.frames = cut_frames(self.frames, self.count, count, self.count)
         self.meta = self.meta and self.meta[count:]
         self.seq += count

@@ -61,6 +61,7 @@ class Worker:
     # Holds a suspect, or is being emptied for one.
     reserved: bool = False
     leaving: bool = False
+    stalled: bool = False
     shares_memory: bool = False
     answered: int = 0
     memory_bytes: int = 0

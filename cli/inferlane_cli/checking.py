@@ -1,30 +1,42 @@
-"""`inferlane check`: loads each model as a worker would, and reports on it."""
+"""`inferlane check`: loads each model and function as a worker would, wires the pipelines, and reports."""
 
 import json
 import multiprocessing
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
 import msgspec
 
+from inferlane_cli.mermaid import flowchart
 from inferlane_cli.sizing import default_threads, devices_of
 from inferlane_cli.status import describe_model
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
+from inferlane_schemas.graph import FunctionPlan, compile_graphs, function_plans
 from inferlane_schemas.keys import read_allowed, read_pair
+from inferlane_schemas.messages import ModelInfo
+from inferlane_schemas.wiring import wire
 from inferlane_worker.devices import prepare_process, usable_cpus
 
+Report = dict[str, Any]
+_AT_ONCE = 4
 
-def _inspect(name: str, config: ModelConfig, device: str) -> dict[str, Any]:
+
+def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report:
     threads = default_threads(device, usable_cpus())
     prepare_process(device)
+    from inferlane_worker.functions import Function
     from inferlane_worker.process import load_and_warm
 
-    served, _ = load_and_warm(name, config, device, threads)
+    served = (
+        Function(name, what, device)
+        if isinstance(what, FunctionPlan)
+        else load_and_warm(name, what, device, threads)[0]
+    )
     credit, cost = served.credit(), served.recent.cost
-    report: dict[str, Any] = msgspec.to_builtins(served.info())
+    report: Report = msgspec.to_builtins(served.info())
     return report | {
         "device": served.model.device,
         "preferred_batch": credit.batch,
@@ -33,37 +45,62 @@ def _inspect(name: str, config: ModelConfig, device: str) -> dict[str, Any]:
     }
 
 
-def _inspect_apart(name: str, config: ModelConfig, device: str) -> dict[str, Any]:
+def _inspect_apart(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report | SetupError:
     """In a process of its own: a device may need its own runtime package, and a bad model may crash."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         try:
-            return pool.submit(_inspect, name, config, device).result()
+            return pool.submit(_inspect, name, what, device).result()
         except BrokenProcessPool:
-            raise SetupError(
-                f"model {quoted(name)} crashed the runtime while loading; export it again"
-            ) from None
+            return SetupError(f"{quoted(name)} crashed its process while loading; export it again")
+        except SetupError as error:
+            return error
 
 
-def check_models(config: Config, device: str | None, as_json: bool) -> bool:
+def check_models(config: Config, device: str | None, as_json: bool, as_graph: bool) -> bool:
     if security := config.security:
         read_pair(security.key)
         read_allowed([*security.clients, *security.workers])
-    if not config.models and not as_json:
+    graphs = compile_graphs(config)
+    if as_graph and not graphs:
+        raise SetupError("--graph draws pipelines, and there is none; add a [pipelines.NAME] table")
+    things: dict[str, ModelConfig | FunctionPlan] = {**config.models, **function_plans(graphs)}
+    if not things and not as_json:
         print("the configuration is valid, and names no model")
+    trials = [
+        (name, what, d) for name, what in things.items() for d in dict.fromkeys(devices_of(what, device))
+    ]
+    infos: dict[str, ModelInfo] = {}
+    devices: dict[str, list[str]] = {}
     sound = True
-    for name, model in config.models.items():
-        for choice in dict.fromkeys([device] if device else devices_of(model)):
-            try:
-                report = _inspect_apart(name, model, choice)
-            except SetupError as error:
-                print(f"error: {error}", file=sys.stderr)
+    with ThreadPoolExecutor(min(_AT_ONCE, usable_cpus())) as pool:
+        for report in pool.map(lambda trial: _inspect_apart(*trial), trials):
+            if isinstance(report, SetupError):
+                print(f"error: {report}", file=sys.stderr)
                 sound = False
-            else:
+                continue
+            infos[report["name"]] = msgspec.convert(report, ModelInfo)
+            devices.setdefault(report["name"], []).append(report["device"])
+            if report["name"] in config.models and not as_graph:
                 print(json.dumps(report) if as_json else "\n".join(_lines(report)))
+    for name, graph in graphs.items() if sound else ():
+        wiring = wire(graph, infos)
+        infos[name], report = wiring.info, msgspec.to_builtins(wiring.info)
+        for note in graph.notes():
+            print(note, file=sys.stderr)
+        if as_graph:
+            print(flowchart(graph, wiring, infos, devices))
+        elif as_json:
+            print(json.dumps(report))
+        else:
+            print(
+                "\n".join(
+                    [printable(f"{name}, a pipeline of {', '.join(graph.nodes)}"), *describe_model(report)]
+                )
+            )
     return sound
 
 
-def _lines(report: dict[str, Any]) -> list[str]:
+def _lines(report: Report) -> list[str]:
     title = f"{report['name']}, version {report['version']}, on {report['device']} ({report['provider']})"
     lines = [printable(title), *describe_model(report)]
     if report["lone_ms"] is not None:

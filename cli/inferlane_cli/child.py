@@ -64,7 +64,7 @@ def _obey(orders: Orders) -> None:
         prepare_process(plan.device)
         from inferlane_worker.process import run_worker
 
-        run_worker(plan.name, plan.models, plan.device, plan.threads, orders.endpoint, None)
+        run_worker(plan.name, plan.models, plan.device, plan.threads, orders.endpoint, None, plan.functions)
 
 
 def main() -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from inferlane_cli.sizing import default_threads, devices_of
 from inferlane_schemas.config import Config
 from inferlane_schemas.errors import SetupError
+from inferlane_schemas.graph import compile_graphs, function_plans
 from inferlane_schemas.keys import read_credentials
 from inferlane_schemas.transport import check_endpoint
 from inferlane_worker.devices import prepare_process, usable_cpus
@@ -20,10 +21,13 @@ def run_lone_worker(
     key: Path | None,
     broker_key: Path | None,
 ) -> None:
-    if not config.models:
+    functions = function_plans(compile_graphs(config))
+    if not (config.models or functions):
         raise SetupError("the configuration names no model; add a [models.NAME] table with its path")
     if device is None:
-        device, *others = dict.fromkeys(d for model in config.models.values() for d in devices_of(model))
+        device, *others = dict.fromkeys(d for model in config.models.values() for d in devices_of(model)) or [
+            "cpu"
+        ]
         if others:
             raise SetupError(
                 f"a worker has one device; choose with --device from {', '.join([device, *others])}"
@@ -34,4 +38,12 @@ def run_lone_worker(
     prepare_process(device)
     from inferlane_worker.process import run_worker
 
-    run_worker(f"{socket.gethostname()}-{os.getpid()}", config.models, device, threads, broker, credentials)
+    run_worker(
+        f"{socket.gethostname()}-{os.getpid()}",
+        config.models,
+        device,
+        threads,
+        broker,
+        credentials,
+        functions,
+    )

@@ -220,11 +220,12 @@ def check(
     sources: o.Sources,
     device: Annotated[str | None, Option(metavar="D", help=o.DEVICE_HELP)] = None,
     json: o.Json = False,
+    graph: Annotated[bool, Option("--graph", help="Print each pipeline as a Mermaid flowchart.")] = False,
 ) -> None:
     """Load models without serving them: their inputs, outputs, and whether they batch."""
     from inferlane_cli.checking import check_models
 
-    raise typer.Exit(0 if check_models(load_sources(sources), device, json) else 1)
+    raise typer.Exit(0 if check_models(load_sources(sources), device, json, graph) else 1)
 
 
 @app.command()

@@ -18,7 +18,21 @@ _SHOWN_VALUES = 12
 
 
 def _jsonable(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
     return [value.real, value.imag] if isinstance(value, complex) else repr(value)
+
+
+def _flat(outputs: dict[str, Array]) -> dict[str, Array]:
+    """A pipeline's lists as one output for each member: `name.0`, `name.1` and so on."""
+    flat: dict[str, Array] = {}
+    for name, value in outputs.items():
+        flat |= (
+            {name: value}
+            if isinstance(value, np.ndarray)
+            else {f"{name}.{i}": v for i, v in enumerate(value)}
+        )
+    return flat
 
 
 def _ranked(rank: dict[str, Any]) -> str:
@@ -60,7 +74,7 @@ class Printer:
     def show(self, result: Result, source: str | None, file_stem: str) -> None:
         """`source` is the file that was sent, where that is known."""
         record: dict[str, Any] = {"stream": result.stream, "seq": result.seq, "error": None}
-        outputs, error = result.outputs, result.error
+        outputs, error = _flat(result.outputs), result.error
         try:
             record["meta"] = result.meta
             if self._output and outputs:
@@ -97,7 +111,7 @@ class Printer:
 
     def _print_json(self, record: dict[str, Any], result: Result) -> None:
         if not self._top:
-            record["outputs"] = {name: array.tolist() for name, array in result.outputs.items()}
+            record["outputs"] = result.outputs
         record |= {"epoch": result.epoch, "version": result.version}
         try:
             line = msgspec.json.encode(record, enc_hook=_jsonable)
@@ -110,7 +124,7 @@ class Printer:
     @staticmethod
     def _lines(label: str, record: dict[str, Any], outputs: dict[str, Array]) -> list[str]:
         if not outputs:
-            return [f"{label}: skipped"]
+            return [f"{label}: no outputs"]
         lines = []
         for number, row in enumerate(record.get("top") or ()):
             ranks = "  ".join(map(_ranked, row))

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -13,7 +14,7 @@ from inferlane import Client, InferenceError, Stream
 from inferlane.files import Item
 from inferlane_cli.printing import Printer
 from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
-from inferlane_schemas.messages import Port
+from inferlane_schemas.messages import PIPELINE, Port
 
 # Requests sent and not yet shown.
 _AHEAD = 256
@@ -27,8 +28,11 @@ def model_inputs(client: Client, model: str) -> tuple[Port, ...]:
     if known and model not in known and status["uptime_s"] > 2:
         raise InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {choices(model, known)}")
     client.wait_ready(model, timeout_s=30 if model in known else 5)
-    info = next(entry["info"] for entry in client.status()["models"] if entry["name"] == model)
-    return msgspec.convert(info["inputs"], tuple[Port, ...])
+    return msgspec.convert(_info(client, model)["inputs"], tuple[Port, ...])
+
+
+def _info(client: Client, model: str) -> Any:
+    return next(entry["info"] for entry in client.status()["models"] if entry["name"] == model)
 
 
 def parse_shape(text: str | None) -> list[int | str] | None:
@@ -61,7 +65,8 @@ def send_files(
     printer: Printer,
 ) -> None:
     # Consumers and output files are owed the whole outputs.
-    top = None if name else printer.leave_top_to_worker()
+    ranks = not name and _info(client, model)["provider"] != PIPELINE
+    top = printer.leave_top_to_worker() if ranks else None
     stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
     room = threading.Semaphore(_AHEAD)
     faults: list[Exception] = []

@@ -18,6 +18,7 @@ from inferlane_cli.sizing import WorkerPlan, default_threads, plan_workers
 from inferlane_cli.supervisor import Supervisor
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.graph import compile_graphs, function_plans
 from inferlane_worker.devices import usable_cpus
 
 log = logging.getLogger("inferlane.serve")
@@ -94,9 +95,10 @@ def run_service(
     uploads = None
     if settings.frigate and settings.frigate_uploads:
         uploads = _UploadFolder(settings.frigate_uploads, upload_device, config.models)
-    if not (config.models or uploads):
+    functions = function_plans(compile_graphs(config))
+    if not (config.models or functions or uploads):
         raise SetupError("the configuration names no model; add a [models.NAME] table with its path")
-    plans = plan_workers(config.models, devices, workers, usable_cpus())
+    plans = plan_workers({**config.models, **functions}, devices, workers, usable_cpus())
     with short_temporary_folder() as folder:
         private = f"ipc://{folder}/workers"
         for_gateway = f"ipc://{folder}/clients" if settings.wanted else None
@@ -116,10 +118,12 @@ def run_service(
                 for plan in uploads.new_plans() if uploads else ():
                     supervisor.add_worker(plan, required=False)
                 was_ready = supervisor.all_joined
+                if not was_ready and (misfits := [e.detail for e in events if e.kind == "misfit"]):
+                    raise SetupError(misfits[0])
                 look_again = supervisor.watch(events, now)
                 if supervisor.all_joined and not was_ready:
                     places = (_addresses(server), gateway.describe(settings, supervisor.gateway_addresses))
-                    names = ", ".join(map(quoted, config.models)) or "for uploads"
+                    names = ", ".join(map(quoted, [*config.models, *config.pipelines])) or "for uploads"
                     log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
                 return look_again
 

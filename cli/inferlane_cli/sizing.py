@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.graph import FunctionPlan
 from inferlane_worker.devices import is_cpu, pinned_cpus
 
 # Each worker holds its own copy of every model. Past this many, more CPUs become more threads.
@@ -17,10 +18,14 @@ class WorkerPlan:
     device: str
     threads: int
     models: dict[str, ModelConfig]
+    functions: dict[str, FunctionPlan] = field(default_factory=dict)
 
 
-def devices_of(config: ModelConfig) -> list[str]:
-    return [device if isinstance(device, str) else "|".join(device) for device in config.devices] or ["cpu"]
+def devices_of(what: ModelConfig | FunctionPlan, instead: str | None = None) -> list[str]:
+    if instead:
+        return [instead]
+    listed = what.node.devices if isinstance(what, FunctionPlan) else what.devices
+    return [device if isinstance(device, str) else "|".join(device) for device in listed] or ["cpu"]
 
 
 def default_threads(device: str, cpus: int) -> int:
@@ -30,11 +35,17 @@ def default_threads(device: str, cpus: int) -> int:
     return cpus if is_cpu(device) else 1
 
 
+def _plan(device: str, served: Mapping[str, ModelConfig | FunctionPlan]) -> WorkerPlan:
+    models = {name: what for name, what in served.items() if isinstance(what, ModelConfig)}
+    functions = {name: what for name, what in served.items() if isinstance(what, FunctionPlan)}
+    return WorkerPlan("", device, 1, models, functions)
+
+
 def plan_workers(
-    models: Mapping[str, ModelConfig], devices: Sequence[str], workers: int | None, cpus: int
+    models: Mapping[str, ModelConfig | FunctionPlan], devices: Sequence[str], workers: int | None, cpus: int
 ) -> list[WorkerPlan]:
     """`devices`, if any, replace the models' own. `workers` counts for each device."""
-    places: dict[tuple[str, int], dict[str, ModelConfig]] = {}
+    places: dict[tuple[str, int], dict[str, ModelConfig | FunctionPlan]] = {}
     for name, config in models.items():
         seen: Counter[str] = Counter()
         for device in devices or devices_of(config):
@@ -42,9 +53,7 @@ def plan_workers(
             seen[device] += 1
     if workers is None:
         workers = min(cpus, MAX_DEFAULT_WORKERS) if list(places) == [("cpu", 0)] else 1
-    plans = [
-        WorkerPlan("", device, 1, served) for (device, _), served in places.items() for _ in range(workers)
-    ]
+    plans = [_plan(device, served) for (device, _), served in places.items() for _ in range(workers)]
     sharing: dict[frozenset[int], list[WorkerPlan]] = {}
     for number, plan in enumerate(plans):
         plan.name = f"worker-{number}"

@@ -46,7 +46,7 @@ def describe_model(info: dict[str, Any]) -> list[str]:
     """The lines that `status` and `check` share."""
     lines = [
         f"  {kind:<8}{printable(port['name'])}: {describe(port['dtype'], port['shape'])}"
-        + (" (optional)" if port["optional"] else "")
+        + (" (optional)" if port["optional"] else " (a list)" if port["listed"] else "")
         for kind in ("input", "output")
         for port in info[f"{kind}s"]
     ]

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from inferlane.following import Following
 from inferlane.link import clock
-from inferlane.operations import Key, deadline_of, terms_of
+from inferlane.operations import Key, deadline_of, marked, terms_of
 from inferlane.package import FeedLike
 from inferlane.result import Result
 from inferlane.sequence import Sequence
@@ -38,10 +38,16 @@ class AsyncStream:
         deadline_ms: float | None = None,
         priority: int | None = None,
         key: Key = None,
+        timestamp: float | None = None,
+        end_segment: bool = False,
     ) -> int:
         terms, now = terms_of(self._priority if priority is None else priority, key, self._top), clock()
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, now)
-        seq = await self._runner.run(self._runner.operations.send(self._channel, feed, terms, deadline, meta))
+        seq = await self._runner.run(
+            self._runner.operations.send(
+                self._channel, feed, marked(terms, timestamp, end_segment), deadline, meta
+            )
+        )
         if now - self._gave_way > _GIVE_WAY_S:
             await asyncio.sleep(0)
             self._gave_way = clock()

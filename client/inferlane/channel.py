@@ -34,6 +34,8 @@ class Terms(NamedTuple):
     skip: bool = False
     error: Failure | None = None
     end: bool = False
+    timestamp: float | None = None
+    end_segment: bool = False
 
 
 PLAIN = Terms()
@@ -93,7 +95,9 @@ class Entry:
             frames = [b"" if id(frame) in places else frame for frame in frames]
         ttl_ms = None if self.deadline == math.inf else max(0.0, self.deadline - now) * 1000
         head = (number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key)
-        return Run(*head, top=terms.top, offsets=offsets), frames
+        return Run(
+            *head, top=terms.top, offsets=offsets, timestamp=terms.timestamp, end_segment=terms.end_segment
+        ), frames
 
     def free_slots(self) -> None:
         while self.slots:
@@ -140,6 +144,7 @@ class Channel(ABC):
             entry
             and (packer.joinable or terms.skip)
             and entry.terms == terms
+            and not terms.end_segment
             and (entry.tensors is tensors or entry.tensors == tensors)
             and entry.deadline <= deadline <= entry.deadline + _SAME_DEADLINE_S
             and entry.count < self._run_packages

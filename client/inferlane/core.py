@@ -136,6 +136,12 @@ class ClientCore:
             if isinstance(channel, Sequence):
                 channel.inbox.ended = True
 
+    def flush_windows(self) -> None:
+        """For a client that is closing: a pipeline's window keeps a stream's last request until told."""
+        for channel in self.channels.values():
+            if channel.opening.ordered and channel.opened and channel.entries and not channel.unsent:
+                self.control.append(m.Flush(channel.opening.stream))
+
     def unfollow(self, following: Following, why: m.Failure | None = None) -> None:
         if self.followings.pop(following.number, None):
             following.inbox.ended, following.inbox.failure = True, why

@@ -21,8 +21,6 @@ _REDIAL_BARRED_S = 1.0
 _NO_WELCOME_S = 3.0
 # Few, so that requests wait here, where they can still be joined or dropped.
 _SEND_QUEUE = 8
-# A wrong broker key only shows as a handshake that breaks off, and so does a broker dying at that moment.
-_BROKEN_HANDSHAKES = 3
 
 
 class Link:
@@ -121,7 +119,7 @@ class Link:
             self._broken_handshakes = 0
         elif trouble == "handshake":
             self._broken_handshakes += 1
-        if trouble == "refused" or (trouble and self._broken_handshakes >= _BROKEN_HANDSHAKES):
+        if trouble == "refused" or (trouble and self._broken_handshakes >= transport.BROKEN_HANDSHAKES):
             message = (
                 f"the broker at {core.endpoint} refused the connection; check that both sides use keys or "
                 "neither does, that broker_key is this broker's, and that it lists this client's key"

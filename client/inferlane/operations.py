@@ -43,6 +43,7 @@ MAX_UNREAD = 1 << 20
 MAX_UNREAD_BYTES = 512 << 20
 CLOSED = Failure(UNAVAILABLE, "the client was closed")
 _READY_POLL_S = 0.02
+_FLUSH_EVERY_S = 0.25
 _MAX_ERROR_CHARACTERS = 4096
 
 
@@ -64,6 +65,14 @@ def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
     elif key is not None and not -(2**63) <= (key := int(operator.index(key))) < 2**63:
         raise ValueError(f"a key must fit in 64 bits, got {key}")
     return Terms(int(priority), key, top or 0)
+
+
+def marked(terms: Terms, timestamp: float | None, end_segment: bool) -> Terms:
+    if timestamp is None and not end_segment:
+        return terms
+    if timestamp is not None and not abs(timestamp := float(timestamp)) <= 1e18:
+        raise ValueError(f"a timestamp is a number of seconds, got {timestamp}")
+    return terms._replace(timestamp=timestamp, end_segment=bool(end_segment))
 
 
 def deadline_of(deadline_ms: float | None, now: float) -> float:
@@ -316,7 +325,10 @@ class Operations:
             # Its own unread lossless subscription could hold up the tail.
             for following in list(core.followings.values()):
                 core.unfollow(following)
-            yield (lambda: not core.pending), math.inf if timeout_s is None else self.clock() + timeout_s
+            until = math.inf if timeout_s is None else self.clock() + timeout_s
+            while core.pending and self.clock() < until:
+                core.flush_windows()
+                yield (lambda: not core.pending), min(until, self.clock() + _FLUSH_EVERY_S)
         finally:
             for channel in list(core.channels.values()):
                 core.close_channel(channel, CLOSED)

@@ -10,8 +10,9 @@ import numpy as np
 from inferlane.transform import Transform
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.messages import TRANSFORM, Outcome
+from inferlane_schemas.messages import TIMING, TRANSFORM, Outcome, TensorSpec
 from inferlane_schemas.tensors import Array, unpack
+from inferlane_schemas.values import values_of
 
 
 def _plain(value: object) -> object:
@@ -45,17 +46,26 @@ class Block:
         if outcome.meta:
             self.size += sum(map(len, filter(None, outcome.meta)))
         self._frames = frames
-        self._arrays: list[tuple[str, Array]] | None = None
+        self._arrays: list[tuple[TensorSpec, Array]] | None = None
 
     def outputs(self, index: int) -> dict[str, Array]:
         if (arrays := self._arrays) is None:
             # Callers may write to what they get, as they may with onnxruntime's own results.
             arrays = self._arrays = [
-                (spec.name, unpack(spec, self.outcome.count, bytearray(f) if memoryview(f).readonly else f))
+                (spec, unpack(spec, self.outcome.count, bytearray(f) if memoryview(f).readonly else f))
                 for spec, f in zip(self.outcome.tensors, self._frames, strict=True)
-                if not spec.role
             ]
-        return {name: array[index, ...] for name, array in arrays}
+        if len(arrays) == 1 and not (spec := arrays[0][0]).role:
+            return {spec.name: arrays[0][1][index, ...]}
+        return values_of([(spec, array[index, ...]) for spec, array in arrays])
+
+    def timings(self, index: int) -> dict[str, float]:
+        tensors = zip(self.outcome.tensors, self._frames, strict=True)
+        return {
+            spec.name: float(unpack(spec, self.outcome.count, f)[index])
+            for spec, f in tensors
+            if spec.role == TIMING
+        }
 
     def transforms(self, index: int) -> dict[str, list[Transform]]:
         return {
@@ -88,7 +98,7 @@ class Result:
 
     @property
     def outputs(self) -> dict[str, Array]:
-        """The model's outputs by name. Empty after an error or a skip."""
+        """The model's outputs by name. Empty after an error or a skip. A pipeline's may be lists."""
         return self._block.outputs(self._seq - self._block.outcome.seq)
 
     @property
@@ -99,6 +109,11 @@ class Result:
     def transforms(self) -> dict[str, list[Transform]]:
         """For each input that was sent as frames: what preparation did to each row."""
         return self._block.transforms(self._seq - self._block.outcome.seq)
+
+    @property
+    def timings(self) -> dict[str, float]:
+        """For a pipeline: each node's seconds from its inputs to its outputs, waiting included."""
+        return self._block.timings(self._seq - self._block.outcome.seq)
 
     @property
     def meta(self) -> Any:

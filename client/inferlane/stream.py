@@ -6,7 +6,7 @@ from typing import Self
 
 from inferlane.following import Following
 from inferlane.link import clock
-from inferlane.operations import Key, deadline_of, terms_of
+from inferlane.operations import Key, deadline_of, marked, terms_of
 from inferlane.package import FeedLike
 from inferlane.result import Result
 from inferlane.sequence import Sequence
@@ -38,11 +38,17 @@ class Stream:
         deadline_ms: float | None = None,
         priority: int | None = None,
         key: Key = None,
+        timestamp: float | None = None,
+        end_segment: bool = False,
     ) -> int:
         """Send one request and return its seq. If this raises InferenceError, no seq was used."""
         terms = terms_of(self._priority if priority is None else priority, key, self._top)
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, clock())
-        return self._runner.run(self._runner.operations.send(self._channel, feed, terms, deadline, meta))
+        return self._runner.run(
+            self._runner.operations.send(
+                self._channel, feed, marked(terms, timestamp, end_segment), deadline, meta
+            )
+        )
 
     def skip(self, *, meta: object = None, error: str | BaseException | None = None) -> int:
         """Hold a place without running the model. It ends with no outputs, or with `error` as `upstream`."""

@@ -8,12 +8,14 @@ import msgspec
 from inferlane_schemas.errors import ProtocolError, printable
 from inferlane_schemas.messages import (
     Answers,
+    Call,
     FromClient,
     FromWorker,
     Jobs,
     Limits,
     Message,
     Outcomes,
+    Reply,
     Requests,
     ToClient,
     ToWorker,
@@ -43,6 +45,8 @@ def _frames_described(message: Message) -> int:
             for entry in entries:
                 total += len(entry.tensors)
             return total
+        case Call() | Reply():
+            return len(message.tensors)
     return 0
 
 

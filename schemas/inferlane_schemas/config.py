@@ -53,6 +53,14 @@ class ImageConfig(Section):
     crop_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
 
+class JoinConfig(Section):
+    """Lets different producers send different inputs, matched by key."""
+
+    timeout_s: Annotated[float, Meta(gt=0, le=600)] | Literal["none"] = 10.0
+    max_groups: Annotated[int, Meta(ge=1, le=1024)] = 1024
+    incomplete: Literal["drop", "deliver"] = "drop"
+
+
 class ModelConfig(Section):
     path: Path
     # An entry that is a list names devices to try in turn.
@@ -68,6 +76,7 @@ class ModelConfig(Section):
     sizes: Annotated[list[tuple[Positive, Positive]], Meta(min_length=1)] | None = None
     padding: PaddingConfig | None = None
     images: dict[str, ImageConfig] = {}
+    join: JoinConfig | None = None
     run_timeout_s: Seconds = 60.0
 
     def __post_init__(self) -> None:
@@ -77,6 +86,64 @@ class ModelConfig(Section):
             )
         if self.batching == "off" and (self.batch_sizes or self.padding):
             raise ValueError('batching = "off" runs each package as it is; remove batch_sizes and padding')
+
+
+class WindowConfig(Section):
+    """Gathers a stream's items: `size` of them, those within `duration_s`, or those of one segment."""
+
+    size: Annotated[int, Meta(ge=1, le=65_536)] | None = None
+    stride: Positive | None = None
+    padding: bool = False
+    duration_s: Annotated[float, Meta(ge=1e-6, le=1e9)] | None = None
+    segment: bool = False
+    timeout_ms: Annotated[float, Meta(gt=0, le=600_000)] | None = None
+    axis: Annotated[int, Meta(ge=0, le=31)] | None = None
+    drop_remainder: bool = False
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.size, self.duration_s, self.segment))) != 1:
+            raise ValueError("a window needs exactly one of size, duration_s and segment = true")
+        if (self.stride or self.padding) and not self.size:
+            raise ValueError("stride and padding go with size")
+
+
+class NodeConfig(Section):
+    model: str | None = None
+    pipeline: str | None = None
+    function: str | None = None
+    # By name or, as a list, by position. Left out, they are the pipeline's own inputs in order.
+    inputs: dict[str, str] | list[str] | None = None
+    scatter: Literal["even", "key"] = "even"
+    outputs: list[str] = []
+    options: dict[str, Any] = {}
+    calls: list[str] = []
+    fan_out: bool = False
+    gather: bool = False
+    catch: bool = False
+    devices: list[str] = []
+    run_timeout_s: Seconds = 60.0
+
+    def __post_init__(self) -> None:
+        if sum(kind is not None for kind in (self.model, self.pipeline, self.function)) != 1:
+            raise ValueError("a node needs exactly one of model, pipeline and function")
+        if self.function is None:
+            for key in ("outputs", "options", "calls", "fan_out", "gather", "catch", "devices"):
+                if getattr(self, key):
+                    raise ValueError(f"{key} is for function nodes only")
+        elif not re.fullmatch(r"\w+(\.\w+)*:\w+", self.function):
+            raise ValueError('write function as "module:name"')
+        elif not self.outputs:
+            raise ValueError("a function node must list its outputs")
+
+
+class PipelineConfig(Section):
+    inputs: Annotated[list[str], Meta(min_length=1)]
+    outputs: Annotated[dict[str, str], Meta(min_length=1)]
+    nodes: dict[str, NodeConfig]
+    windows: dict[str, WindowConfig] = {}
+    join: JoinConfig | None = None
+    # Where its functions' modules are looked for first. Reading a file sets it to the file's folder.
+    folder: Path | None = None
 
 
 class BrokerConfig(Section):
@@ -108,6 +175,7 @@ class SecurityConfig(Section):
 
 class Config(Section):
     models: dict[str, ModelConfig] = {}
+    pipelines: dict[str, PipelineConfig] = {}
     broker: BrokerConfig = field(default_factory=BrokerConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     security: SecurityConfig | None = None
@@ -147,7 +215,9 @@ def load_config(path: Path) -> Config:
     try:
         _check_keys(table, Config, "")
         config = msgspec.convert(table, Config, dec_hook=beside_file)
-        for name in config.models:
+        for pipeline in config.pipelines.values():
+            pipeline.folder = pipeline.folder or path.absolute().parent
+        for name in (*config.models, *config.pipelines):
             check_name("model", name, Limits())
     except InferenceError as error:
         raise SetupError(f"{path}: {error.message}") from None

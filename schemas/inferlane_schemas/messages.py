@@ -38,6 +38,16 @@ class TensorSpec(Record, frozen=True):
 Signature = tuple[TensorSpec, ...]
 # The role of int32 [rows,8]: for each row of the image input of that name, its source and target box.
 TRANSFORM = "transform"
+# The role of a float32 scalar: the seconds that the pipeline node of that name took.
+TIMING = "timing"
+# An empty tensor with the role LIST starts a list of that name, and its members follow in order.
+LIST = "list"
+MEMBER = "member"
+FAILED_MEMBER = "member_failed"
+# The dtype of a function's port, and the providers of what is not a model.
+ANY = "any"
+PYTHON = "python"
+PIPELINE = "pipeline"
 
 
 class SegmentRef(Record, frozen=True):
@@ -137,6 +147,14 @@ class Run(Record, frozen=True):
     top: Count = 0
     # For each tensor, where it lies in the client's shared memory. Its frame is then empty.
     offsets: list[Number | None] | None = None
+    timestamp: Annotated[float, Meta(ge=-1e18, le=1e18)] | None = None
+    end_segment: bool = False
+
+
+class Flush(Message):
+    """Close the stream's open windows, as its end would."""
+
+    stream: Number
 
 
 class Requests(Message):
@@ -229,6 +247,8 @@ class Port(Record, frozen=True, omit_defaults=False):
     dtype: str
     shape: tuple[int | str, ...] | None
     optional: bool = False
+    # A pipeline's output that is a list, with a tensor of this type for each member of a fan-out.
+    listed: bool = False
 
 
 class ModelInfo(Record, frozen=True, omit_defaults=False):
@@ -330,6 +350,8 @@ class Job(Record, frozen=True):
     top: Count = 0
     segment: SegmentRef | None = None
     offsets: list[Number | None] | None = None
+    # For a function that catches errors: the first among its inputs.
+    caught: Failure | None = None
 
 
 class Jobs(Message):
@@ -351,6 +373,8 @@ class Answer(Record, frozen=True):
     tensors: Signature = ()
     error: Failure | None = None
     version: str = ""
+    # They did not run, and should go to another worker.
+    returned: bool = False
 
 
 class BatchReport(Record, frozen=True):
@@ -367,11 +391,41 @@ class Answers(Message):
     answers: list[Answer]
     batches: list[BatchReport]
     credits: dict[str, Credit] | None = None
+    # A run is taking far longer than expected: send nothing until a later message says otherwise.
+    stalled: bool = False
+
+
+class Call(Message):
+    """A running function asks for a model or a pipeline."""
+
+    id: Number
+    model: str
+    tensors: Signature
+    ttl_ms: Duration | None = None
+    priority: int = 0
+
+
+class Reply(Message):
+    id: Number
+    tensors: Signature = ()
+    error: Failure | None = None
 
 
 FromClient = (
-    Hello | Share | Open | Requests | Resume | Cancel | Close | Subscribe | Allow | Ask | Heartbeat | Goodbye
+    Hello
+    | Share
+    | Open
+    | Requests
+    | Flush
+    | Resume
+    | Cancel
+    | Close
+    | Subscribe
+    | Allow
+    | Ask
+    | Heartbeat
+    | Goodbye
 )
 ToClient = Welcome | Shared | Outcomes | Pause | Resume | Refused | Subscribed | Status | Heartbeat | Reset
-FromWorker = Register | Shared | Answers | Heartbeat | Goodbye
-ToWorker = Welcome | Jobs | Recall | Heartbeat | Goodbye | Reset
+FromWorker = Register | Shared | Call | Answers | Heartbeat | Goodbye
+ToWorker = Welcome | Jobs | Reply | Recall | Heartbeat | Goodbye | Reset

@@ -19,6 +19,8 @@ from inferlane_schemas.errors import SetupError, quoted
 
 Socket = zmq.Socket[bytes]
 LINGER_MS = 2000
+# A wrong broker key shows only as a handshake that breaks off, and so does a broker dying at that moment.
+BROKEN_HANDSHAKES = 3
 READABLE = int(zmq.POLLIN)
 WRITABLE = int(zmq.POLLOUT)
 

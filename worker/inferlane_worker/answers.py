@@ -4,7 +4,7 @@ import numpy as np
 
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
-from inferlane_schemas.messages import TRANSFORM, Answer, Failure, TensorSpec
+from inferlane_schemas.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
 from inferlane_schemas.tensors import Array, pack
 from inferlane_schemas.topk import top_tensors
 from inferlane_worker.model import Model
@@ -26,6 +26,17 @@ class AnswerBook:
         elif not whole.failed:
             whole.failed = True
             self.refuse(piece.job, whole.first, 1, failure)
+
+    def give_back(self, piece: Piece) -> None:
+        if not (whole := piece.whole):
+            self.answers.append(Answer(piece.job, piece.first, piece.count, returned=True))
+        elif not whole.failed:
+            whole.failed = True
+            self.answers.append(Answer(piece.job, whole.first, 1, returned=True))
+
+    def add_packed(self, model: Model, piece: Piece, tensors: Signature, frames: Frames) -> None:
+        self.answers.append(Answer(piece.job, piece.first, 1, tensors, None, model.version))
+        self.payload += frames
 
     def succeed(self, model: Model, piece: Piece, outputs: list[Array]) -> None:
         """`outputs` are the model's, and then the transforms of the piece's images."""

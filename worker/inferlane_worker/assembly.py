@@ -36,6 +36,8 @@ def stage(batch: Batch, clock: Clock) -> Staged:
         for index, spec in enumerate(first.plan.tensors):
             if batched and spec.name in served.model.verdict.row_inputs:
                 staged.feed[spec.name] = _gather(staged, index)
+            elif first.plan.empty and spec.name in served.model.verdict.row_inputs:
+                staged.feed[spec.name] = _zeros([served.filled(1), *spec.shape[1:]], spec.dtype)
             elif isinstance(source := first.arrays[index], Unprepared):
                 staged.feed[spec.name] = np.empty(spec.shape, spec.dtype)
                 staged.transforms.setdefault(0, []).append(source.write(staged.feed[spec.name]))
@@ -45,6 +47,10 @@ def stage(batch: Batch, clock: Clock) -> Staged:
         staged.failure = Failure(error.code, f"model {quoted(served.model.name)} {error.message}")
     staged.prepare_s = clock() - started
     return staged
+
+
+def _zeros(shape: list[int], dtype: str) -> Array:
+    return np.full(shape, "", object) if dtype == "string" else np.zeros(shape, dtype)
 
 
 def _gather(staged: Staged, index: int) -> Array:

@@ -19,6 +19,7 @@ from inferlane_worker.served import Served
 from inferlane_worker.work import Batch, Piece, Ran
 
 _TOO_LATE = m.Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
+_STALLED_AFTER_S = 0.2
 _RECALLED = m.Failure(DROPPED, "recalled by the broker")
 
 
@@ -37,6 +38,7 @@ class Worker:
         self._reports: list[m.BatchReport] = []
         self._credits: dict[str, m.Credit] = {}
         self._must_register = True
+        self._stalled = self._said_stalled = False
 
     @property
     def idle(self) -> bool:
@@ -73,6 +75,16 @@ class Worker:
         for piece in self._batcher.remove(lambda piece: piece.job in ids):
             self._book.fail(piece, _RECALLED)
 
+    def still_running(self, batch: Batch, seconds: float) -> None:
+        """If the run is far overdue, give back all that waits behind it: other workers may be idle."""
+        if seconds > max(_STALLED_AFTER_S, 4 * batch.pieces[0].plan.kind.cost.expected(batch.rows)):
+            self._stalled = True
+            begun = {piece.whole for piece in batch.pieces}
+            for piece in self._batcher.remove(
+                lambda p: not (p.whole and (p.whole.parts or p.whole in begun))
+            ):
+                self._book.give_back(piece)
+
     def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
         while self._retries:
             served, pieces = self._retries.pop()
@@ -95,7 +107,11 @@ class Worker:
 
     def finish(self, batch: Batch, ran: Ran, now: float) -> None:
         served, first = batch.served, batch.pieces[0]
-        if ran.misshapen:
+        self._stalled = False
+        if ran.packed:
+            self._book.add_packed(served.model, first, *ran.packed)
+            self._learn(batch, ran, now)
+        elif ran.misshapen:
             self._unbatch(batch, ran.misshapen)
         elif ran.failure and batch.is_one_request:
             self._book.fail(first, ran.failure)
@@ -145,10 +161,13 @@ class Worker:
         if self._must_register:
             self._must_register = False
             messages.append(encode(m.Register(*self._identity, [s.offer() for s in self.models.values()])))
-        if self._book.answers or self._reports:
+        if self._book.answers or self._reports or self._stalled != self._said_stalled:
+            self._said_stalled = self._stalled
             book, self._book = self._book, AnswerBook()
             messages.append(
-                encode(m.Answers(book.answers, self._reports, self._credits or None), book.payload)
+                encode(
+                    m.Answers(book.answers, self._reports, self._credits or None, self._stalled), book.payload
+                )
             )
             self._reports, self._credits = [], {}
         return messages

@@ -39,6 +39,10 @@ class CostModel:
             return True
         return False
 
+    def forget_above(self, rows: int) -> None:
+        self._bins = {index: runs for index, runs in self._bins.items() if index <= (rows - 1).bit_length()}
+        self._fit()
+
     def _fit(self) -> None:
         self._unseen_s = 0.0
         self._rows, self._seconds = [], []

@@ -11,6 +11,7 @@ from inferlane_schemas import codec, transport
 from inferlane_schemas import messages as m
 from inferlane_schemas.errors import ProtocolError, SetupError
 from inferlane_schemas.transport import Credentials, Dialer
+from inferlane_worker.calling import Calls, Mailbox
 from inferlane_worker.core import Worker
 
 log = logging.getLogger("inferlane.worker")
@@ -38,6 +39,8 @@ class BrokerLink:
         self._dialer: Dialer | None = None
         self._heard = self._beat = self._dial_at = now
         self._complaint = ""
+        self._broken_handshakes = 0
+        self._calls = Calls()
         self._dial(now)
 
     @property
@@ -67,10 +70,21 @@ class BrokerLink:
             self._dialer.close()
         self._dialer, self._dial_at, self.welcome = None, now + _REDIAL_S, None
         self.worker = self._new_worker()
+        self._calls.abandon()
 
     def send(self, message: m.Message) -> None:
         if self._dialer and self.welcome:
             transport.send(self._dialer.socket, codec.encode(message))
+
+    def call(
+        self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
+    ) -> Mailbox:
+        message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
+        if self._dialer and self.welcome:
+            transport.send(self._dialer.socket, message)
+        else:
+            self._calls.abandon()
+        return mailbox
 
     def exchange(self, now: float, check: bool = False) -> None:
         """Send what is due and take in all that has come. `check` also looks at the connection's health."""
@@ -108,6 +122,8 @@ class BrokerLink:
                     self.worker.on_jobs(message, payload, now)
                 except ProtocolError as error:
                     return str(error)
+            case m.Reply():
+                self._calls.on_reply(message, payload)
             case m.Recall():
                 self.worker.on_recall(message)
             case m.Welcome():
@@ -124,7 +140,8 @@ class BrokerLink:
 
     def _check(self, dialer: Dialer, now: float) -> None:
         trouble = dialer.trouble()
-        if trouble == "refused":
+        self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
+        if trouble == "refused" or self._broken_handshakes >= transport.BROKEN_HANDSHAKES:
             raise SetupError(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --key and "
                 "--broker-key, and list the worker's public key under [security] workers"

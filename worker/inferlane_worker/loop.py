@@ -12,10 +12,12 @@ import threading
 import time
 from contextlib import suppress
 
+from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.messages import Goodbye
+from inferlane_schemas.messages import Goodbye, Signature
 from inferlane_schemas.wakeup import Wakeup
 from inferlane_worker.assembly import Staged, stage
+from inferlane_worker.calling import outcome
 from inferlane_worker.core import Worker
 from inferlane_worker.link import BrokerLink
 from inferlane_worker.runner import run
@@ -38,7 +40,7 @@ class WorkerLoop:
         self._link = link
         self._lock = threading.Lock()
         self._keeper_wakeup = Wakeup()
-        self._running: tuple[Batch, float] | None = None
+        self._running: tuple[Worker, Batch, float] | None = None
         self._staged: tuple[Worker, Staged] | None = None
         self._stopping = self._said_goodbye = self._stopped = False
 
@@ -52,6 +54,15 @@ class WorkerLoop:
         with self._lock:
             self._link.worker.serve(served)
         self.wakeup.set()
+
+    def call(
+        self, model: str, tensors: Signature, frames: Frames, deadline: float, priority: int
+    ) -> tuple[Signature, Frames]:
+        """For a function that this loop is running. The keeper receives the reply."""
+        with self._lock:
+            mailbox = self._link.call(model, tensors, frames, deadline - clock(), priority)
+        self._keeper_wakeup.set()
+        return outcome(mailbox)
 
     def run(self) -> None:
         keeper = threading.Thread(target=self._keep, name="keeper", daemon=True)
@@ -106,7 +117,7 @@ class WorkerLoop:
             return False
         kind = batch.pieces[0].plan.kind
         long = not kind.cost.observed or kind.cost.expected(batch.rows) > _LONG_RUN_S
-        self._running = (batch, now)
+        self._running = (worker, batch, now)
         self._lock.release()
         try:
             if long:
@@ -132,7 +143,7 @@ class WorkerLoop:
                 if self._keeper_wakeup.fd in select.select(fds, [], [], timeout)[0]:
                     self._keeper_wakeup.clear()
 
-    def _attend(self, batch: Batch, started: float) -> None:
+    def _attend(self, worker: Worker, batch: Batch, started: float) -> None:
         model = batch.served.model
         if clock() - started > model.config.run_timeout_s:
             # Nothing can interrupt a run inside one operator.
@@ -144,6 +155,9 @@ class WorkerLoop:
             os._exit(EXIT_STUCK)
         try:
             self._exchange(check=True)
+            if self._link.worker is worker:
+                worker.still_running(batch, clock() - started)
+                self._exchange(check=False)
         except SetupError as error:
             log.error("%s", error)
             os._exit(1)

@@ -3,19 +3,25 @@
 import logging
 import os
 import signal
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 from inferlane_schemas.config import ModelConfig
-from inferlane_schemas.errors import quoted
+from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.graph import FunctionPlan
 from inferlane_schemas.transport import Credentials
 from inferlane_worker.core import Worker
+from inferlane_worker.devices import usable_cpus
+from inferlane_worker.functions import Function
 from inferlane_worker.link import BrokerLink
 from inferlane_worker.loading.load import load_model, model_files
 from inferlane_worker.loop import WorkerLoop
-from inferlane_worker.reloading import Reloader, WatchedModel
+from inferlane_worker.reloading import Reloader, WatchedModel, stamp
 from inferlane_worker.served import Served
 from inferlane_worker.warmup import warm_up
 
@@ -26,6 +32,31 @@ def load_and_warm(name: str, config: ModelConfig, device: str, threads: int) -> 
     return warm_up(load_model(name, config, device, threads), time.monotonic), model_files(config.path)
 
 
+def _load_all(models: Mapping[str, ModelConfig], device: str, threads: int) -> list[WatchedModel]:
+    """Side by side; but they are warmed one at a time, since that is also when their cost is measured."""
+    stamps = [stamp([config.path]) for config in models.values()]
+    with ThreadPoolExecutor(usable_cpus()) as pool:
+        loaded = list(pool.map(lambda name: load_model(name, models[name], device, threads), models))
+    return [
+        WatchedModel(
+            warm_up(model, time.monotonic),
+            model_files(model.config.path),
+            before,
+            partial(load_and_warm, model.name, model.config, device, threads),
+        )
+        for model, before in zip(loaded, stamps, strict=True)
+    ]
+
+
+def _run_beside(loop: WorkerLoop, link: BrokerLink) -> None:
+    try:
+        with closing(link):
+            loop.run()
+    except BaseException as error:
+        log.error("%s", error, exc_info=not isinstance(error, SetupError))
+        os._exit(1)
+
+
 def run_worker(
     name: str,
     models: Mapping[str, ModelConfig],
@@ -33,27 +64,49 @@ def run_worker(
     threads: int,
     endpoint: str,
     credentials: Credentials | None,
+    function_plans: Mapping[str, FunctionPlan] | None = None,
 ) -> None:
-    """Serve until SIGTERM or SIGINT. Raises SetupError or DeviceBroken."""
-    watched = [
-        WatchedModel(config.path, partial(load_and_warm, model, config, device, threads))
-        for model, config in models.items()
-    ]
+    """Serve until SIGTERM or SIGINT. Raises SetupError."""
+    functions = [Function(function, plan, device) for function, plan in (function_plans or {}).items()]
+    watched = _load_all(models, device, threads)
     for served in (entry.served for entry in watched):
-        how = "batched" if served.batched else "unbatched"
-        model = served.model
+        how, model = "batched" if served.batched else "unbatched", served.model
         log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, served.reason)
-    devices = "+".join(dict.fromkeys(entry.served.model.device for entry in watched))
+    devices = "+".join(dict.fromkeys(entry.served.model.device for entry in watched)) or device
 
-    def new_worker() -> Worker:
-        return Worker(name, os.getpid(), devices, threads, [entry.served for entry in watched])
+    def connect(label: str, offered: Callable[[], list[Served]]) -> tuple[WorkerLoop, BrokerLink]:
+        link = BrokerLink(
+            endpoint,
+            credentials,
+            lambda: Worker(label, os.getpid(), devices, threads, offered()),
+            time.monotonic(),
+        )
+        return WorkerLoop(link), link
 
-    link = BrokerLink(endpoint, credentials, new_worker, time.monotonic())
-    loop = WorkerLoop(link)
+    loop, link = connect(
+        name, lambda: [*(entry.served for entry in watched), *(f for f in functions if not f.level)]
+    )
+    # A function that calls others waits for them, so it cannot have the loop that they need. Each level of
+    # callers has a loop and a connection of its own, and waits only for lower levels.
+    others = {}
+    for level in sorted({function.level for function in functions} - {0}):
+        callers: list[Served] = [function for function in functions if function.level == level]
+        beside = connect(f"{name}/callers-{level}", callers.copy)
+        for function in functions:
+            if function.level == level:
+                function.caller = beside[0].call
+        others[beside[0]] = threading.Thread(target=_run_beside, args=beside, daemon=True)
+        others[beside[0]].start()
     reloader = Reloader(watched, loop.switch)
 
     def stop(*_: object) -> None:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        threading.Thread(target=stop_in_turn, daemon=True).start()
+
+    def stop_in_turn() -> None:
+        for other, thread in reversed(others.items()):
+            other.stop()
+            thread.join()
         loop.stop()
 
     signal.signal(signal.SIGTERM, stop)

@@ -25,14 +25,15 @@ def stamp(files: Iterable[Path]) -> Stamp:
 
 
 class WatchedModel:
-    """`load` returns a warmed model and the files that it came from, or raises SetupError."""
+    def __init__(
+        self, served: Served, files: list[Path], before: Stamp, load: Callable[[], tuple[Served, list[Path]]]
+    ) -> None:
+        """`before` is the first file's stamp from before it was read, so that a change meanwhile counts.
 
-    def __init__(self, path: Path, load: Callable[[], tuple[Served, list[Path]]]) -> None:
-        self._load = load
-        before = stamp([path])
-        self.served, self._files = load()
-        # A file that changed while it was being read must count as changed.
-        self._tried = self._seen = before + stamp(self._files)[1:]
+        `load` returns a warmed model and the files that it came from, or raises SetupError.
+        """
+        self.served, self._files, self._load = served, files, load
+        self._tried = self._seen = before + stamp(files)[1:]
 
     def refresh(self, forced: bool) -> Served | None:
         """The new version, if the files have changed and then stood still, and it loads."""

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from inferlane_schemas.errors import MODEL_FAILED, SetupError, printable, quoted
+from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, printable, quoted
 from inferlane_schemas.layout import describe
 from inferlane_schemas.messages import Failure
 from inferlane_schemas.tensors import Array, dtype_name
 from inferlane_worker.assembly import Clock, Staged
+from inferlane_worker.functions import Function
 from inferlane_worker.model import RunError
 from inferlane_worker.served import Served
 from inferlane_worker.work import Ran
@@ -24,6 +25,13 @@ def run(staged: Staged, clock: Clock) -> Ran:
     if ran.failure:
         return ran
     started = clock()
+    if isinstance(served, Function) and (raw := batch.pieces[0].raw):
+        try:
+            ran.packed = served.apply(*raw, batch.pieces[0].deadline)
+        except InferenceError as error:
+            ran.failure = Failure(error.code, error.message)
+        ran.run_s = ran.total_s = clock() - started
+        return ran
     try:
         outputs = served.model.run(staged.feed)
     except RunError as error:
@@ -36,7 +44,11 @@ def run(staged: Staged, clock: Clock) -> Ran:
     ran.run_s = clock() - started
     if served.canary is None and sum(array.nbytes for array in staged.feed.values()) <= _CANARY_MAX_BYTES:
         served.canary = {name: array.copy() for name, array in staged.feed.items()}
-    if not batch.pieces[0].plan.kind.batched:
+    if batch.pieces[0].plan.empty:
+        rows = served.model.verdict.row_outputs
+        pairs = zip(served.model.outputs, outputs, strict=True)
+        ran.outputs = [[(output[:0] if port.name in rows else output)[np.newaxis] for port, output in pairs]]
+    elif not batch.pieces[0].plan.kind.batched:
         ran.outputs = [[output[np.newaxis] for output in outputs]]
     elif misshapen := _misshapen(staged, outputs):
         ran.misshapen = misshapen

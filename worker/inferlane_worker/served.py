@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
@@ -18,6 +18,7 @@ from inferlane_worker.signature import check_signature
 DEFAULT_MAX_BATCH = 256
 # With a wait but no max_batch configured, a batch is not full below this.
 _WAITED_FOR_ROWS = 32
+_RETRY_LARGER_EVERY = 32
 CREDIT_BYTES = 128 << 20
 # Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
 _CREDIT_S = 0.003
@@ -32,6 +33,7 @@ class Kind:
     cost: CostModel
     # The rows (unbatched: packages) of a full batch.
     full: int
+    full_runs: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +46,8 @@ class Plan:
     # Of the padded axis, and what it is padded to at most.
     length: int = 0
     bucket: int = 0
+    # It has no rows, which many models cannot take: filler runs instead, to give the outputs their shapes.
+    empty: bool = False
 
 
 class Served:
@@ -75,8 +79,10 @@ class Served:
         row_inputs = self.model.verdict.row_inputs
         with_rows = [spec for spec in tensors if spec.name in row_inputs]
         counts = {spec.shape[0] if spec.shape else 0 for spec in with_rows}
-        if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1 or 0 in counts:
+        if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1:
             return self.alone(tensors)
+        if 0 in counts:
+            return replace(self.alone(tensors), empty=all(spec.shape for spec in with_rows))
         length = self._length(with_rows)
         bucket = self.padding.bucket(length) if self.padding else 0
         key = frozenset(self._without_rows(spec, bucket) if spec in with_rows else spec for spec in tensors)
@@ -134,6 +140,12 @@ class Served:
     def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
         """Learn from a run, and say whether the credit may have changed."""
         self.recent, self.measured = kind, now
+        if kind.batched and kind.full <= rows < self.max_rows:
+            kind.full_runs += 1
+            # Larger sizes are not being run, so what is known of them may be stale. Now and then, try again.
+            if kind.full_runs % _RETRY_LARGER_EVERY == 0:
+                kind.cost.forget_above(rows)
+                self._resize(kind)
         if changed := kind.cost.observe(rows if kind.batched else 1, seconds):
             self._resize(kind)
         return changed

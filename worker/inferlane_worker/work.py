@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from inferlane_schemas.messages import Failure
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.messages import Failure, Job, Signature
 from inferlane_schemas.tensors import Array
 from inferlane_worker.served import Plan, Served
 from inferlane_worker.unprepared import Unprepared
@@ -43,6 +44,8 @@ class Piece:
     arrived: float
     top: int = 0
     whole: Whole | None = None
+    # For a function, which takes its job as it came.
+    raw: tuple[Job, Frames] | None = None
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -94,6 +97,8 @@ class Ran:
     """A run's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
 
     outputs: list[list[Array]] = field(default_factory=list)
+    # A function's outputs instead.
+    packed: tuple[Signature, Frames] | None = None
     failure: Failure | None = None
     # The outputs do not have the batch's rows, so this model must not be batched after all.
     misshapen: str | None = None

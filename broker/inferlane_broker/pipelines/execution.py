@@ -1,0 +1,253 @@
+"""One request's way through a pipeline. Payloads are passed on as they are, never decoded.
+
+Each node has an instance for each member path of its scope. An instance waits for its sources' results, each
+under a key of node and path; a gather waits under the path of the members' parent, for all of them at once.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections import deque
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from inferlane_broker.stats import OK
+from inferlane_broker.task import Task
+from inferlane_schemas.codec import Buffer, Frames
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, quoted
+from inferlane_schemas.graph import Node, Ref, Scope
+from inferlane_schemas.messages import (
+    FAILED_MEMBER,
+    LIST,
+    MEMBER,
+    TIMING,
+    TRANSFORM,
+    Answer,
+    Failure,
+    TensorSpec,
+)
+from inferlane_schemas.wiring import Wiring
+
+if TYPE_CHECKING:
+    from inferlane_broker.pipelines.pipeline import Pipeline
+
+Path = tuple[int, ...]
+Key = tuple[str, Path]
+_SECONDS = struct.Struct("<f")
+_UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
+
+
+class Part(NamedTuple):
+    """A tensor. `offset` is its place in the request's shared memory, if it lies there."""
+
+    spec: TensorSpec
+    frame: Buffer
+    offset: int | None = None
+
+    def named(self, name: str, role: str | None = None) -> Part:
+        spec = self.spec
+        return Part(
+            TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role),
+            *self[1:],
+        )
+
+
+Ports = dict[str, list[Part]]
+Result = Ports | Failure
+
+
+def _marker(name: str, role: str) -> Part:
+    return Part(TensorSpec(name, "uint8", (0,), None, role), b"")
+
+
+@dataclass(eq=False, slots=True)
+class Instance:
+    """With no node, it stands for the pipeline's outputs."""
+
+    node: Node | None
+    path: Path
+    inputs: dict[str, Ref]
+    missing: int = 0
+
+
+@dataclass(slots=True)
+class Members:
+    """One node's results for all members of a fan-out."""
+
+    left: int
+    results: list[Result] = field(default_factory=list)
+
+
+class Execution:
+    def __init__(self, pipeline: Pipeline, wiring: Wiring, request: Task) -> None:
+        self.tasks: dict[Task, None] = {}
+        self._pipeline = pipeline
+        self._graph = pipeline.graph
+        self._wiring = wiring
+        self._request = request
+        self._results: dict[Key, Result] = {}
+        self._members: dict[Key, Members] = {}
+        self._gathered: set[Key] = set()
+        self._waiting: dict[Key, list[Instance]] = {}
+        self._ready: deque[Instance] = deque()
+        self._running: dict[Task, Instance] = {}
+        # Each node's first start and last end; and what its answers said of time and images.
+        self._spans: dict[str, tuple[float, float]] = {}
+        self._notes: dict[tuple[str, str], Part] = {}
+        self._bytes = 0
+        self._over = False
+
+    def start(self, inputs: Ports, absent: Failure | None, now: float) -> None:
+        """`absent` stands in for the inputs that an incomplete join lacks."""
+        self._absent = absent
+        self._request.withdraw = self._stop
+        self._results["", ()] = inputs
+        self._enter((), ())
+        self._add(Instance(None, (), self._wiring.outputs))
+        self._advance(now)
+
+    def _enter(self, scope: Scope, path: Path) -> None:
+        for node in self._pipeline.by_scope.get(scope, ()):
+            self._add(Instance(node, path, self._wiring.inputs[node.name]))
+
+    def _key(self, instance: Instance, ref: Ref) -> Key:
+        return ref.node, instance.path[: len(self._graph.scope_of(ref))]
+
+    def _add(self, instance: Instance) -> None:
+        for key in {self._key(instance, ref) for ref in instance.inputs.values()}:
+            if key not in self._results and key not in self._gathered:
+                self._waiting.setdefault(key, []).append(instance)
+                instance.missing += 1
+        if not instance.missing:
+            self._ready.append(instance)
+
+    def _announce(self, key: Key) -> None:
+        for instance in self._waiting.pop(key, ()):
+            instance.missing -= 1
+            if not instance.missing:
+                self._ready.append(instance)
+
+    def _record(self, name: str, path: Path, result: Result) -> None:
+        self._results[name, path] = result
+        self._announce((name, path))
+        if path and (members := self._members.get((name, path[:-1]))):
+            members.results[path[-1]] = result
+            members.left -= 1
+            if not members.left:
+                self._gathered.add((name, path[:-1]))
+                self._announce((name, path[:-1]))
+
+    def _resolve(self, node: Node, path: Path, result: Result) -> None:
+        if not node.config.fan_out:
+            self._record(node.name, path, result)
+            return
+        within = self._pipeline.by_output_scope[node.output_scope]
+        if isinstance(result, Failure):
+            for name in within:
+                self._results[name, path] = result
+                self._announce((name, path))
+            return
+        count = min(len(parts) for parts in result.values()) - 1
+        for name in within:
+            self._members[name, path] = Members(count, [{}] * count)
+            if not count:
+                self._gathered.add((name, path))
+                self._announce((name, path))
+        for index in range(count):
+            member = {port: [parts[index + 1].named(port, "")] for port, parts in result.items()}
+            self._record(node.name, (*path, index), member)
+            self._enter(node.output_scope, (*path, index))
+
+    def _collect(self, instance: Instance) -> tuple[list[Part], Failure | None]:
+        """The instance's inputs, less those that failed, and the first of the failures."""
+        parts: list[Part] = []
+        failures: list[Failure] = []
+
+        def value(result: Result, ref: Ref) -> list[Part] | None:
+            if not isinstance(result, Failure) and ref.port in result:
+                return result[ref.port]
+            message = f"pipeline {quoted(self._graph.name)}: {ref} has no value; only frames have a transform"
+            lacking = (not ref.node and self._absent) or Failure(INVALID_INPUT, message)
+            failures.append(result if isinstance(result, Failure) else lacking)
+            return None
+
+        for name, ref in instance.inputs.items():
+            if (key := self._key(instance, ref)) in self._gathered:
+                parts.append(_marker(name, LIST))
+                for result in self._members[key].results:
+                    found = value(result, ref)
+                    parts.append(found[0].named(name, MEMBER) if found else _marker(name, FAILED_MEMBER))
+            else:
+                parts += (part.named(name) for part in value(self._results[key], ref) or ())
+        return parts, failures[0] if failures else None
+
+    def _advance(self, now: float) -> None:
+        while self._ready and not self._over:
+            instance = self._ready.popleft()
+            parts, failure = self._collect(instance)
+            if not (node := instance.node):
+                self._finish(parts, failure, now)
+            elif failure and not node.config.catch:
+                self._fail(node, instance.path, failure, now)
+            else:
+                task = self._pipeline.submit(self, self._request, node, parts, failure, now)
+                self._running[task] = instance
+
+    def _fail(self, node: Node, path: Path, failure: Failure, now: float) -> None:
+        if node.fatal or failure.code == DEADLINE_EXCEEDED:
+            self._finish([], failure, now)
+        else:
+            self._resolve(node, path, failure)
+
+    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        instance = self._running.pop(task)
+        if self._over or not (node := instance.node):
+            return
+        self._pipeline.stats[node.name].ended(
+            answer.error.code if answer.error else OK, 1, now - task.arrived
+        )
+        self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
+        if error := answer.error:
+            member = "".join(f" member {index}" for index in instance.path)
+            where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
+            self._fail(node, instance.path, Failure(error.code, f"{where}: {error.message}"), now)
+        else:
+            self._resolve(node, instance.path, self._ports(node, instance.path, answer, frames))
+        self._advance(now)
+
+    def _ports(self, node: Node, path: Path, answer: Answer, frames: Frames) -> Ports:
+        ports: Ports = {}
+        for part in map(Part, answer.tensors, frames):
+            name, role = part.spec.name, part.spec.role
+            if role not in (TIMING, TRANSFORM):
+                ports.setdefault(name, []).append(part)
+            elif not path:
+                self._notes[f"{node.name}/{name}", role] = part
+            if role == TRANSFORM:
+                ports.setdefault(TRANSFORM, [part.named(TRANSFORM, "")])
+        size = sum(map(len, frames))
+        self._bytes += size
+        self._pipeline.bytes += size
+        return ports
+
+    def _finish(self, parts: list[Part], failure: Failure | None, now: float) -> None:
+        if failure:
+            parts = []
+        parts += (part.named(name) for (name, _), part in self._notes.items())
+        for name, (started, ended) in self._spans.items():
+            parts.append(Part(TensorSpec(name, "float32", (), None, TIMING), _SECONDS.pack(ended - started)))
+        # An input that is passed straight through must not point into memory that its sender reuses.
+        frames: Frames = [part.frame if part.offset is None else bytes(part.frame) for part in parts]
+        self._stop(now)
+        version = "" if failure else self._wiring.info.version
+        answer = Answer(0, 0, 1, tuple(part.spec for part in parts), failure, version)
+        self._pipeline.dispatcher.end(self._request, answer, frames, now)
+
+    def _stop(self, now: float) -> None:
+        self._over = True
+        for task in list(self.tasks):
+            self._pipeline.dispatcher.fail(task, _UNWANTED, now)
+        for held in (self._results, self._members, self._waiting, self._notes):
+            held.clear()
+        self._pipeline.bytes -= self._bytes
+        self._pipeline.finished(self._request)

@@ -1,0 +1,46 @@
+"""All of a broker's pipelines, windows, joins and calls, as the broker's core drives them."""
+
+import math
+
+from inferlane_broker.admission import Admission
+from inferlane_broker.dispatch import Dispatcher
+from inferlane_broker.pipelines.inlets import Inlet
+from inferlane_broker.pipelines.pipeline import Pipeline
+from inferlane_schemas.config import Config
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.graph import compile_graphs
+
+
+class Pipelines:
+    def __init__(self, config: Config, dispatcher: Dispatcher, admission: Admission, now: float) -> None:
+        """Raises SetupError for a graph that is wrong whatever its models look like."""
+        graphs = compile_graphs(config)
+        self.by_name = {name: Pipeline(graph, dispatcher, now) for name, graph in graphs.items()}
+        joins = {name: model.join for name, model in config.models.items()}
+        joins |= {name: pipeline.join for name, pipeline in config.pipelines.items()}
+        max_bytes = config.broker.limits().request_bytes
+        self.inlets = {
+            name: Inlet(name, graphs.get(name), join, dispatcher, admission, max_bytes)
+            for name, join in joins.items()
+            if join or (name in graphs and graphs[name].config.windows)
+        }
+
+    def on_offers(self, now: float) -> list[str]:
+        """Check each pipeline against what the workers now offer, and return the faults."""
+        faults = []
+        for pipeline in self.by_name.values():
+            try:
+                pipeline.rewire()
+            except SetupError as error:
+                faults.append(str(error))
+        for inlet in self.inlets.values():
+            if inlet.join:
+                inlet.join.review(now)
+        return faults
+
+    def next_wake(self) -> float:
+        return min((inlet.next_wake() for inlet in self.inlets.values()), default=math.inf)
+
+    def on_time(self, now: float) -> None:
+        for inlet in self.inlets.values():
+            inlet.on_time(now)

@@ -1,0 +1,39 @@
+"""Named values, each a tensor or a list of them, as a flat signature and back.
+
+A list is a marker tensor with the role `list`, then one tensor of the same name for each of its members.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.messages import LIST, MEMBER, Signature, TensorSpec
+from inferlane_schemas.tensors import Array, pack
+
+
+def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:
+    """A member that is not a tensor, as after a caught failure, is None. Other roles are left out."""
+    values: dict[str, Any] = {}
+    members: list[Array | None] = []
+    for spec, array in tensors:
+        if not spec.role:
+            values[spec.name] = array
+        elif spec.role == LIST:
+            members = values[spec.name] = []
+        elif spec.role.startswith(MEMBER):
+            members.append(array if spec.role == MEMBER else None)
+    return values
+
+
+def pack_values(values: Mapping[str, Any], as_lists: bool = False) -> tuple[Signature, Frames]:
+    specs: list[TensorSpec] = []
+    frames: Frames = []
+    for name, value in values.items():
+        if as_lists:
+            specs.append(TensorSpec(name, "uint8", (0,), None, LIST))
+            frames.append(b"")
+        for item in value if as_lists else [value]:
+            spec, data = pack(name, item)
+            specs.append(TensorSpec(name, spec.dtype, spec.shape, None, MEMBER) if as_lists else spec)
+            frames.append(data)
+    return tuple(specs), frames

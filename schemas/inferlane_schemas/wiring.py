@@ -1,0 +1,134 @@
+"""A pipeline's connections, checked against the ports that its models and functions really have."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.graph import Graph, Node, Ref
+from inferlane_schemas.layout import describe
+from inferlane_schemas.messages import ANY, PIPELINE, TRANSFORM, ModelInfo, Port
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Every port here is a real name."""
+
+    info: ModelInfo
+    inputs: dict[str, dict[str, Ref]]
+    outputs: dict[str, Ref]
+    types: dict[Ref, Port]
+
+
+def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
+    """`infos` has each node's target. Raises SetupError."""
+    types: dict[Ref, Port] = {}
+    inputs: dict[str, dict[str, Ref]] = {}
+    for node in graph.nodes.values():
+        info, mapped = infos[node.target], inputs.setdefault(node.name, {})
+        for given, ref in node.inputs.items():
+            if not (port := _find(given, info.inputs)):
+                raise graph.fault(
+                    f"there is no such input; {_advice(given, info.inputs)}", node.name, _input(given)
+                )
+            if port.name in mapped:
+                raise graph.fault("it is mapped twice, by name and by position", node.name, _input(port.name))
+            mapped[port.name] = _source(graph, ref, infos, types, node.name, _input(port.name))
+            _check_fit(graph, node, info, port, mapped[port.name], types)
+        for port in info.inputs:
+            if not port.optional and port.name not in mapped:
+                raise graph.fault(
+                    "nothing is mapped to it; add it to the node's inputs", node.name, _input(port.name)
+                )
+    outputs = {
+        name: _source(graph, ref, infos, types, None, f"output {quoted(name)}")
+        for name, ref in graph.outputs.items()
+    }
+
+    def port_of(name: str, ref: Ref) -> Port:
+        known = types.get(ref) or Port(name, ANY, None)
+        shape = None if not ref.node and name in graph.config.windows else known.shape
+        return Port(name, known.dtype, shape, listed=known.listed or bool(graph.scope_of(ref)))
+
+    versions = " ".join(infos[node.target].version for node in graph.nodes.values())
+    info = ModelInfo(
+        name=graph.name,
+        version=hashlib.sha256(versions.encode()).hexdigest()[:12],
+        provider=PIPELINE,
+        inputs=tuple(port_of(name, Ref("", name)) for name in graph.config.inputs),
+        outputs=tuple(port_of(name, ref) for name, ref in outputs.items()),
+        batched=False,
+        batching_reason="each of its models batches for itself",
+        max_batch=1,
+    )
+    return Wiring(info, inputs, outputs, types)
+
+
+def _input(name: str) -> str:
+    return f"input {quoted(name)}"
+
+
+def _find(given: str, ports: Sequence[Port]) -> Port | None:
+    by_position = {str(position): port for position, port in enumerate(ports)}
+    return next((port for port in ports if port.name == given), by_position.get(given))
+
+
+def _advice(given: str, ports: Sequence[Port]) -> str:
+    return choices(given, [port.name for port in ports]) if ports else "it has none"
+
+
+def _source(
+    graph: Graph,
+    ref: Ref,
+    infos: Mapping[str, ModelInfo],
+    types: dict[Ref, Port],
+    node: str | None,
+    where: str,
+) -> Ref:
+    if not ref.node:
+        return ref
+    source = graph.nodes[ref.node]
+    ports = infos[source.target].outputs
+    port = ports[0] if not ref.port and len(ports) == 1 else _find(ref.port, ports)
+    if not port and ref.port == TRANSFORM and source.config.model:
+        port = Port(TRANSFORM, "int32", ("N", 8))
+    if not port:
+        what = f"has no output {quoted(ref.port)}" if ref.port else f"has {len(ports)} outputs, so name one"
+        raise graph.fault(f"node {quoted(ref.node)} {what}; {_advice(ref.port, ports)}", node, where)
+    if port.listed and len(source.output_scope) > len(graph.nodes[node].scope if node else ()):
+        raise graph.fault(
+            f"{ref} is a list already, and cannot be gathered; pass it through a function", node, where
+        )
+    types[Ref(ref.node, port.name)] = port
+    return Ref(ref.node, port.name)
+
+
+def _check_fit(
+    graph: Graph, node: Node, info: ModelInfo, port: Port, ref: Ref, types: dict[Ref, Port]
+) -> None:
+    got = types.get(ref)
+    if got and got.listed and not node.config.function:
+        raise graph.fault(f"{ref} is a list, which only a function can take", node.name, _input(port.name))
+    if port.dtype == ANY:
+        return
+    if got is None:
+        shape = ("N", *port.shape[1:]) if port.shape and info.batched else port.shape
+        types[ref] = Port(port.name, port.dtype, shape)
+        return
+    # One frame can be prepared differently for each model that takes it.
+    if got.dtype == ANY or (not ref.node and len(got.shape or ()) == len(port.shape or ()) == 4):
+        return
+    if got.dtype != port.dtype or _differ(got.shape, port.shape, skip=int(info.batched)):
+        raise graph.fault(
+            f"expected {describe(port.dtype, port.shape)}, but {ref} is {describe(got.dtype, got.shape)}; "
+            "convert it in a function node",
+            node.name,
+            _input(port.name),
+        )
+
+
+def _differ(a: Sequence[int | str] | None, b: Sequence[int | str] | None, skip: int) -> bool:
+    if a is None or b is None:
+        return False
+    sizes = list(zip(a, b, strict=False))[skip:]
+    return len(a) != len(b) or any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in sizes)

@@ -1,0 +1,43 @@
+"""Lets a running function ask the broker for a model or a pipeline, and wait for the answer."""
+
+import math
+import queue
+from itertools import count
+
+from inferlane_schemas.codec import Frames, encode
+from inferlane_schemas.errors import UNAVAILABLE, InferenceError
+from inferlane_schemas.messages import Call, Failure, Reply, Signature
+
+Mailbox = queue.SimpleQueue[tuple[Reply, Frames]]
+
+
+class Calls:
+    """One connection's unanswered calls."""
+
+    def __init__(self) -> None:
+        self._ids = count()
+        self._waiting: dict[int, Mailbox] = {}
+
+    def make(
+        self, model: str, tensors: Signature, frames: Frames, left_s: float, priority: int
+    ) -> tuple[Frames, Mailbox]:
+        call = Call(
+            next(self._ids), model, tensors, None if left_s == math.inf else max(0.0, left_s) * 1000, priority
+        )
+        self._waiting[call.id] = Mailbox()
+        return encode(call, frames), self._waiting[call.id]
+
+    def on_reply(self, reply: Reply, frames: Frames) -> None:
+        if mailbox := self._waiting.pop(reply.id, None):
+            mailbox.put((reply, frames))
+
+    def abandon(self) -> None:
+        for number in list(self._waiting):
+            self.on_reply(Reply(number, error=Failure(UNAVAILABLE, "the worker lost its broker")), [])
+
+
+def outcome(mailbox: Mailbox) -> tuple[Signature, Frames]:
+    reply, frames = mailbox.get()
+    if reply.error:
+        raise InferenceError(reply.error.code, reply.error.message)
+    return reply.tensors, frames
