@@ -98,7 +98,10 @@ def broker(
 @app.command()
 def worker(
     sources: o.Sources,
-    broker: Annotated[str, Option(metavar="EP", help="The broker's endpoint for workers.")] = WORKER_ENDPOINT,
+    broker: Annotated[
+        list[str] | None,
+        Option(metavar="EP", help=f"The broker's endpoint for workers. Default: {WORKER_ENDPOINT}."),
+    ] = None,
     device: Annotated[str | None, Option(metavar="D", help=o.DEVICE_HELP)] = None,
     threads: Annotated[
         int | None, Option(min=1, max=4096, metavar="N", help="Default: all usable CPUs.")
@@ -110,7 +113,10 @@ def worker(
     from inferlane_cli.lone_worker import run_lone_worker
 
     set_up_logs("worker")
-    run_lone_worker(load_sources(sources), broker, device, threads, key, broker_key)
+    endpoint, *others = broker or [WORKER_ENDPOINT]
+    if others:
+        raise SetupError("a worker serves one broker; start a worker for each")
+    run_lone_worker(load_sources(sources), endpoint, device, threads, key, broker_key)
 
 
 app.command()(gateway.gateway)

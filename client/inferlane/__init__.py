@@ -1,4 +1,4 @@
-"""The Inferlane client. The names in `__all__` and in `inferlane.files` are the whole public API."""
+"""The Inferlane client. Public: the names in `__all__`, `inferlane.files` and `inferlane.detection`."""
 
 from typing import TYPE_CHECKING
 

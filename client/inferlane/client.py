@@ -43,6 +43,7 @@ class Client:
     ) -> None:
         self._runner = ThreadRunner(Link(endpoint, key, broker_key, unavailable_after_s, shared_memory_mb))
         self._operations = self._runner.operations
+        weakref.finalize(self, self._runner.close_soon).atexit = False
 
     def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
         """Return once a worker serves the model (or every model), or raise InferenceError."""
@@ -79,7 +80,7 @@ class Client:
         key: Key = None,
         top: int | None = None,
     ) -> Future[dict[str, Array]]:
-        """Like `infer`, without waiting. Callbacks run on the client's thread: keep them brief."""
+        """Like `infer`, without waiting. Callbacks run on the client's thread, and must not block."""
         runner, future = self._runner, Future[dict[str, Array]]()
         deadline = deadline_of(deadline_ms, clock())
 
@@ -159,7 +160,7 @@ class Client:
         terms_of(priority, None, top)
         deadline_of(deadline_ms, 0.0)
         channel = self._runner.do(lambda: self._operations.open(model, name, results, overflow, max_pending))
-        stream = Stream(self._runner, channel, deadline_ms, priority, top)
+        stream = Stream(self, self._runner, channel, deadline_ms, priority, top)
         weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
         return stream
 
@@ -176,7 +177,7 @@ class Client:
         """Receive a named stream's results, from now or from `from_seq`, until it ends."""
         runner, operations = self._runner, self._operations
         following = runner.do(lambda: operations.subscribe(stream, from_seq, epoch, lossless, follow))
-        subscription = Subscription(runner, following, timeout_s)
+        subscription = Subscription(self, runner, following, timeout_s)
         weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
         runner.run(operations.until_active(following))
         return subscription

@@ -127,6 +127,7 @@ class ClientCore:
             if channel.opened:
                 self.control.append(m.Close(channel.opening.stream))
             self.with_unsent.pop(channel, None)
+            self.with_unsent.update(dict.fromkeys(self._namesakes(channel)))
             if self.calls.get(channel.opening.model) is channel:
                 del self.calls[channel.opening.model]
             channel.rewind(0)
@@ -250,6 +251,9 @@ class ClientCore:
         size = header = 0
         while self.with_unsent and len(runs) < _MESSAGE_RUNS and size < _MESSAGE_BYTES:
             channel = next(iter(self.with_unsent))
+            if not channel.opened and self._awaits_namesake(channel):
+                del self.with_unsent[channel]
+                continue
             if not channel.opened:
                 channel.opened = True
                 seq = next(iter(channel.entries), channel.next_seq)
@@ -269,6 +273,15 @@ class ClientCore:
                 if header > self.limits.header_bytes // 4 or len(payload) > self.limits.frames // 2:
                     break
         return encode(m.Requests(runs), payload) if runs else None
+
+    def _namesakes(self, channel: Channel) -> list[Channel]:
+        name = channel.opening.name
+        return [other for other in self.channels.values() if other.opening.name == name] if name else []
+
+    def _awaits_namesake(self, channel: Channel) -> bool:
+        """Opening now would overtake the tail of a stream that ended under the same name, and drop it."""
+        number = channel.opening.stream
+        return any(c.closed and c.entries and c.opening.stream < number for c in self._namesakes(channel))
 
     def _check_before_sending(self, entry: Entry, now: float) -> None:
         try:

@@ -63,7 +63,7 @@ class Link:
     def _dial(self, now: float) -> None:
         self._dialer = Dialer(zmq.Context.instance(), self.core.endpoint, self._credentials, _SEND_QUEUE)
         self._dialed = now
-        transport.send(self._dialer.socket, self.core.hello())
+        self._dialer.send(self.core.hello())
 
     def _drop(self, now: float, barred: Failure | None = None) -> None:
         if self._dialer:
@@ -97,7 +97,7 @@ class Link:
             events = transport.events(socket)
             if events & transport.WRITABLE and core.welcome and (core.control or core.with_unsent):
                 if frames := core.next_message(clock()):
-                    transport.send(socket, frames)
+                    dialer.send(frames)
             elif not (events & transport.READABLE and self._receive(socket, now)):
                 return
 
@@ -136,7 +136,7 @@ class Link:
     def close(self) -> None:
         if dialer := self._dialer:
             if self.core.welcome and transport.events(dialer.socket) & transport.WRITABLE:
-                transport.send(dialer.socket, encode(Goodbye()))
+                dialer.send(encode(Goodbye()))
             self.before_hangup()
             dialer.close(transport.LINGER_MS if self.core.welcome else 0)
         self._dialer, self._dial_at = None, float("inf")

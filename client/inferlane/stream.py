@@ -24,6 +24,8 @@ class Stream:
         priority: int,
         top: int | None,
     ) -> None:
+        # A client that nothing refers to closes itself.
+        self._client = client
         self._runner = runner
         self._channel = channel
         self._deadline_ms = deadline_ms
@@ -76,7 +78,10 @@ class Stream:
 class Subscription:
     """An iterator over a named stream's results. Made by `Client.subscribe`."""
 
-    def __init__(self, runner: ThreadRunner, following: Following, timeout_s: float | None) -> None:
+    def __init__(
+        self, client: object, runner: ThreadRunner, following: Following, timeout_s: float | None
+    ) -> None:
+        self._client = client
         self._runner = runner
         self._following = following
         self._timeout_s = timeout_s

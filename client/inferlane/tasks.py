@@ -26,6 +26,8 @@ class TaskRunner:
     def loop(self) -> asyncio.AbstractEventLoop:
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
+        elif self._loop.is_closed():
+            raise RuntimeError("an AsyncClient belongs to the event loop that first used it; make a new one")
         return self._loop
 
     async def run(self, steps: Steps[T]) -> T:

@@ -210,6 +210,10 @@ class ThreadRunner:
                 self._park_wakeup.close()
                 self._driver_wakeup.close()
 
+    def close_soon(self) -> None:
+        """For a finalizer."""
+        self.later(lambda: self.callbacks.append(self._close_at_exit))
+
     def _close_at_exit(self) -> None:
         self.close(_EXIT_TIMEOUT_S)
 

@@ -7,6 +7,7 @@ for each connection; so a connection that may have lost messages is never mistak
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -111,6 +112,11 @@ class Dialer:
         except zmq.ZMQError as error:
             self.close()
             raise SetupError(f"cannot connect to {quoted(endpoint)}: {error.strerror}") from None
+
+    def send(self, frames: Frames) -> None:
+        """For a socket with room. It can still refuse, after a failed handshake; `trouble` then says so."""
+        with suppress(zmq.Again):
+            send(self.socket, frames)
 
     def trouble(self) -> str | None:
         """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""

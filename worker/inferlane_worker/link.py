@@ -74,14 +74,14 @@ class BrokerLink:
 
     def send(self, message: m.Message) -> None:
         if self._dialer and self.welcome:
-            transport.send(self._dialer.socket, codec.encode(message))
+            self._dialer.send(codec.encode(message))
 
     def call(
         self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
     ) -> Mailbox:
         message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
         if self._dialer and self.welcome:
-            transport.send(self._dialer.socket, message)
+            self._dialer.send(message)
         else:
             self._calls.abandon()
         return mailbox
@@ -98,7 +98,7 @@ class BrokerLink:
             self.worker.mappings.let_go(now)
         while True:
             for frames in self.worker.outgoing():
-                transport.send(dialer.socket, frames)
+                dialer.send(frames)
             if not transport.readable(dialer.socket):
                 break
             self._heard = now
