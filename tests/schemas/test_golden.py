@@ -16,7 +16,7 @@ TENSORS = [{"name": "x", "dtype": "float32", "shape": [1, 2]}]
 ERROR = {"code": "upstream", "message": "no frame"}
 SEGMENT = {"pid": 41, "fd": 7, "secret": "ab"}
 CREDIT = {"rows": 16, "bytes": 65536, "batch": 8, "batch_s": 0.25, "waits": True}
-PORT = {"name": "x", "dtype": "float32", "shape": ["N", 2], "optional": False}
+PORT = {"name": "x", "dtype": "float32", "shape": ["N", 2], "optional": False, "listed": False}
 INFO = {"name": "m", "version": "v1", "provider": "cpu", "inputs": [PORT], "outputs": [PORT]}
 INFO |= {"batched": True, "batching_reason": "rows", "max_batch": 8, "row_input": "x"}
 LIMITS = {"header_bytes": 1024, "frames": 2, "tensors": 3, "rank": 4, "request_bytes": 70000}
@@ -26,7 +26,7 @@ RUNS = [
     | {"meta": [b"\x28", None], "key": "k", "top": 5},
     {"stream": 1, "seq": 2, "skip": True, "error": ERROR},
     {"stream": 1, "seq": 3, "count": 0, "end": True},
-    {"stream": 2, "seq": 0, "offsets": [4096, None]},
+    {"stream": 2, "seq": 0, "offsets": [4096, None], "timestamp": 1.5, "end_segment": True},
 ]
 OUTCOMES = [
     {"stream": 1, "seq": 0, "count": 2, "tensors": TENSORS, "meta": [b"\x28", None], "version": "v1"},
@@ -39,10 +39,11 @@ WORKER = {"name": "w", "pid": 41, "device": "cpu", "threads": 2}
 HOLDING = {"providers": {"m": "cpu"}, "versions": {"m": "v1"}, "held": 1, "answered": 2, "memory_bytes": 3}
 STREAM = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers": 3}
 JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
-JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096]}
+JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096], "caught": ERROR}
 ANSWERS = [
     {"id": 9, "first": 0, "count": 1, "tensors": TENSORS, "version": "v1"},
     {"id": 9, "first": 1, "count": 1, "error": ERROR},
+    {"id": 10, "first": 0, "count": 1, "returned": True},
 ]
 BATCH = {"model": "m", "rows": 3, "filler_rows": 1, "reason": "full"}
 BATCH |= {"wait_s": 0.5, "prepare_s": 0.25, "run_s": 1.0}
@@ -59,6 +60,7 @@ HEADERS = {
     | {"results": False, "overflow": "drop_oldest", "max_pending": 4, "served_before": True},
     "requests": {"runs": RUNS},
     "outcomes": {"outcomes": OUTCOMES},
+    "flush": {"stream": 1},
     "pause": {"stream": 1, "seq": 2},
     "resume": {"stream": 1},
     "cancel": {"stream": 1, "seq": 2, "count": 3},
@@ -73,12 +75,14 @@ HEADERS = {
     "register": WORKER | {"offers": [{"info": INFO, "credit": CREDIT}]},
     "jobs": {"jobs": [JOB]},
     "recall": {"ids": [9, 10]},
-    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}},
+    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}, "stalled": True},
+    "call": {"id": 1, "model": "m", "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1},
+    "reply": {"id": 1, "tensors": TENSORS, "error": ERROR},
 }
 
 
 def payload_of(kind):
-    return [bytes(16)] * (kind in ("requests", "outcomes", "jobs", "answers"))
+    return [bytes(16)] * (kind in ("requests", "outcomes", "jobs", "answers", "call", "reply"))
 
 
 def test_every_message_has_a_vector():
