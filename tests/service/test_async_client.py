@@ -12,7 +12,7 @@ from inferlane import AsyncClient
 from tests.support.graphs import normal
 from tests.support.models import assert_answers, assert_outputs, rows
 from tests.support.rig import request, requests, run_affine
-from tests.support.service import codes, fails
+from tests.support.service import codes, fails, until
 
 
 def in_loop(test):
@@ -128,6 +128,7 @@ async def test_a_cancelled_task_or_future_withdraws_its_request(puppet, puppet_r
                 await until_pending(client, 2)
                 future.cancel()
                 await until_pending(client, 1)
+                await asyncio.to_thread(until, lambda: puppet.held() == 1)
         assert_outputs(await client.infer("puppet", wanted), run_affine({"x": wanted}))
     assert puppet_rig.runs_of(first) == puppet_rig.runs_of(second) == []
 

@@ -193,7 +193,7 @@ def test_the_strategy_sizes_a_short_queue(rig, service, client, runs, strategy, 
     with rig.busy(service), client.stream(strategy) as stream:
         for x in inputs:
             stream.send(x)
-        until(lambda: client.status()["workers"][0]["held"] == 1 + count)
+        until(lambda: client.status()["pending"] == 1 + count)
     assert_answers(stream.results(), run_affine, inputs)
     assert [len(run["rows"]) for run in runs(strategy)] == sizes
 

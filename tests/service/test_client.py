@@ -70,7 +70,7 @@ def test_a_cancelled_request_never_runs(puppet, puppet_rig):
             until(lambda: client.status()["pending"] == 2)
             assert future.cancel()
             assert wait([future], 30).done == {future}
-            until(lambda: client.status()["pending"] == 1)
+            until(lambda: client.status()["pending"] == puppet.held() == 1)
         assert_outputs(client.infer("puppet", wanted), run_affine({"x": wanted}))
     assert not puppet_rig.runs_of(unwanted)
 

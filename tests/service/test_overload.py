@@ -52,6 +52,7 @@ def test_a_queued_request_ends_at_its_deadline_and_never_runs(puppet, puppet_rig
             with fails("deadline_exceeded", "allow more time"):
                 client.infer("puppet", late, deadline_ms=100)
             assert 0.09 < time.monotonic() - started < 2
+            until(lambda: puppet.held() == 1)
         assert_outputs(client.infer("puppet", later), run_affine({"x": later}))
     assert not puppet_rig.runs_of(late)
 

@@ -12,7 +12,7 @@ from tests.support.rig import Rig
 from tests.support.service import serve
 
 # A busy machine must not look like a dead peer.
-PATIENT = {"worker_timeout_s": 20, "client_timeout_s": 30}
+PATIENT = {"worker_timeout_s": 10, "client_timeout_s": 30}
 
 
 @pytest.fixture(scope="session")

@@ -163,6 +163,10 @@ class Service(Process):
     def model(self, name):
         return next(model for model in self.status()["models"] if model["name"] == name)
 
+    def held(self):
+        """Requests that workers hold. One that has ended counts until its worker has let it go."""
+        return sum(worker["held"] for worker in self.status()["workers"])
+
     def cpu_seconds(self):
         """Of this process and its children."""
         parent = psutil.Process(self.pid)
