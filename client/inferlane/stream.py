@@ -18,6 +18,7 @@ class Stream:
 
     def __init__(
         self,
+        client: object,
         runner: ThreadRunner,
         channel: Sequence,
         deadline_ms: float | None,
