@@ -63,9 +63,8 @@ class Frigate:
                     return None
                 self._remember(peer, model)
                 return await self._detect(model, header, read_payload(frames))
-        except InferenceError as error:
-            self._faults.note(error)
-            self._count(model or next(iter(self._backend.catalog.models), None), error)
+        except Exception as fault:
+            self._count(model or next(iter(self._backend.catalog.models), None), self._faults.note(fault))
             return _NOTHING
 
     def _remember(self, peer: bytes, model: str) -> None:
@@ -163,7 +162,7 @@ def _size_of(image: Array) -> tuple[int, int]:
 def _rows(kind: str, outputs: dict[str, Array], width: int, height: int) -> Array:
     """Class, score, y1, x1, y2 and x2, from 0 to 1."""
     if kind == "ssd":
-        first = next(iter(outputs.values()))
+        first = np.asarray(next(iter(outputs.values())))
         if len(outputs) > 1 or first.shape[-1:] != (6,):
             raise ValueError("model_type ssd stands for one output [boxes,6] of finished detections")
         found: Array = first.reshape(-1, 6).astype(np.float32)

@@ -50,9 +50,9 @@ class ImageZmq:
             reply["seq"] = result.seq
             if error := entry.feed if isinstance(entry.feed, InferenceError) else result.error:
                 raise error
-            reply["outputs"] = {name: _listed(array) for name, array in result.outputs.items()}
-        except InferenceError as error:
-            self._faults.note(error)
+            reply["outputs"] = {name: _plain(value) for name, value in result.outputs.items()}
+        except Exception as fault:
+            error = self._faults.note(fault)
             reply["error"] = {"code": error.code, "message": error.message}
         return [msgspec.json.encode(reply)]
 
@@ -124,5 +124,9 @@ class ImageZmq:
         return array
 
 
-def _listed(array: Array) -> object:
-    return array.tolist() if array.size <= _MAX_REPLY_VALUES and array.dtype.kind != "c" else None
+def _plain(value: Array | list[Array | None] | None) -> object:
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if value is None or value.size > _MAX_REPLY_VALUES or value.dtype.kind == "c":
+        return None
+    return value.tolist()

@@ -1,7 +1,8 @@
 """The limit on what the gateway holds for its callers."""
 
+import asyncio
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 from inferlane import InferenceError
 from inferlane_schemas.errors import OVERLOADED, TOO_LARGE, UNAVAILABLE
@@ -48,17 +49,28 @@ class Room:
 class Claim:
     """One request's share of the room."""
 
-    __slots__ = ("_room", "_size")
+    __slots__ = ("_room", "_size", "_work")
 
     def __init__(self, room: Room) -> None:
         self._room = room
         self._size = 0
+        self._work: asyncio.Future[Any] | None = None
 
     def grow(self, size: int) -> None:
         self._room.take(size)
         self._size += size
 
-    def release(self) -> None:
+    def keep_for(self, work: asyncio.Future[Any]) -> None:
+        """For a request that goes on when its caller has gone: `release` waits for it."""
+        self._work = work
+
+    def release(self, *_: object) -> None:
+        if work := self._work:
+            if not work.done():
+                work.add_done_callback(self.release)
+                return
+            # Marks it as seen, or asyncio would log it.
+            work.exception()
         self._room.used -= self._size
         self._size = 0
 

@@ -18,7 +18,7 @@ import zmq.asyncio
 
 from inferlane import InferenceError
 from inferlane_gateway.access import Access, cannot_listen
-from inferlane_schemas.errors import INVALID_INPUT, SetupError, printable, quoted
+from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
 from inferlane_schemas.layout import describe
 from inferlane_schemas.tensors import DTYPES, Array
 from inferlane_schemas.transport import check_endpoint
@@ -41,11 +41,15 @@ class Faults:
         self._count = 0
         self._logged: dict[str, float] = {}
 
-    def note(self, error: InferenceError) -> None:
+    def note(self, fault: Exception) -> InferenceError:
+        """Also takes the gateway's own faults, since a sender needs its reply whatever went wrong."""
+        error = fault if isinstance(fault, InferenceError) else InferenceError(UNAVAILABLE, repr(fault))
         self._count += 1
         if (now := time.monotonic()) - self._logged.get(error.code, -math.inf) >= _LOG_EVERY_S:
             self._logged[error.code] = now
-            log.warning("%s error %d: %s", self._protocol, self._count, printable(str(error)))
+            text, trace = printable(str(error)), None if error is fault else fault
+            log.warning("%s error %d: %s", self._protocol, self._count, text, exc_info=trace)
+        return error
 
 
 def read_header(frames: Sequence[memoryview], kind: type[T]) -> T:

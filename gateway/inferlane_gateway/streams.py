@@ -72,8 +72,6 @@ class Lane:
             del waiting
 
     async def _send(self, stream: AsyncStream, entry: Entry, future: asyncio.Future[Result]) -> None:
-        if future.done():
-            return
         self._unanswered.append(future)
         try:
             if isinstance(entry.feed, InferenceError):

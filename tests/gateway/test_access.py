@@ -113,6 +113,19 @@ def test_room_is_limited_and_given_back():
     assert room.used == 0
 
 
+def test_room_stays_taken_for_work_that_outlives_its_caller():
+    async def run():
+        room, work = Room(1 << 20, 2 << 20), asyncio.Future()
+        with room.claim(1000) as claim:
+            claim.keep_for(work)
+        assert room.used > 1000
+        work.set_result(None)
+        await asyncio.sleep(0)
+        assert room.used == 0
+
+    asyncio.run(run())
+
+
 def test_a_taken_port_fails_serve_with_one_error(models):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"

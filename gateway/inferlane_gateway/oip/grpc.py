@@ -14,6 +14,7 @@ from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.oip import protos
 from inferlane_gateway.oip.schema import MESSAGES, METHODS, SERVICE
 from inferlane_gateway.oip.service import Json, Pending, Service, chosen, statuses
+from inferlane_gateway.oip.tensors import invalid
 from inferlane_gateway.room import Claim
 from inferlane_schemas.errors import SetupError, printable
 
@@ -159,16 +160,17 @@ class _Methods:
             call.claim.grow(max(0, sum(array.nbytes for array in feed.values()) - len(data)))
             call.outputs = [output.name for output in request.outputs]
             parameters = protos.parameters_of(request)
-            call.pending = service.start(model.name, feed, parameters, context.time_remaining())
+            call.pending = service.start(model.name, feed, parameters, call.claim, context.time_remaining())
         except InferenceError as error:
             call.error = error
 
     async def _infer(self, requests: object, context: Context) -> bytes:
         await self._admit(context)
-        data = await context.read()
+        if not isinstance(data := await context.read(), bytes):
+            await _abort(context, invalid("the call ended without a request"))
         call = _Call()
         try:
-            await self._start(call, data if isinstance(data, bytes) else b"\xff", context)
+            await self._start(call, data, context)
             del data
             await call.finish()
         finally:

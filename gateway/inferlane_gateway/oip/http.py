@@ -143,7 +143,8 @@ class _Routes:
         model = (await service.find(*_model(request))).name
         with service.room.claim() as claim:
             call = await self._decode(request, claim)
-            outputs = chosen(await service.start(model, call.feed, call.parameters), list(call.outputs))
+            answer = await service.start(model, call.feed, call.parameters, claim)
+            outputs = chosen(answer, list(call.outputs))
             if sum(a.nbytes for name, a in outputs.items() if not call.is_binary(name)) > _INLINE_BYTES:
                 parts = await asyncio.to_thread(call.answer, model, outputs)
             else:

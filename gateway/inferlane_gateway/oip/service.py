@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from typing import Annotated, Any
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from inferlane import InferenceError, Result
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
+from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
 from inferlane_schemas import errors
 from inferlane_schemas.errors import choices, quoted
@@ -138,9 +140,9 @@ class Service:
         ]
 
     def start(
-        self, model: str, feed: Outputs, parameters: Parameters, left_s: float | None = None
+        self, model: str, feed: Outputs, parameters: Parameters, claim: Claim, left_s: float | None = None
     ) -> Pending:
-        """Send a request to a model that `find` has found. Cancelling the answer withdraws the request."""
+        """Send a request to a model that `find` has found. Outside a sequence, cancelling withdraws it."""
         if self.room.closing:
             raise InferenceError(errors.UNAVAILABLE, "the gateway is stopping")
         deadline_ms = min(parameters.timeout, 2**63) / 1000 or None
@@ -155,7 +157,8 @@ class Service:
         pending = lane.submit(Entry(feed, None, deadline_ms, priority))
         if parameters.sequence_end:
             lane.end()
-        return pending
+        claim.keep_for(pending)
+        return asyncio.shield(pending)
 
 
 def chosen(answer: Outputs | Result, names: Sequence[str]) -> Outputs:
@@ -169,8 +172,22 @@ def chosen(answer: Outputs | Result, names: Sequence[str]) -> Outputs:
     for name in names:
         if name not in answer:
             raise invalid(f"the model has no output {quoted(name)}; {choices(name[:256], answer)}")
-    return {name: answer[name] for name in names} if names else answer
+    return {name: _tensor(name, answer[name]) for name in names or answer}
+
+
+def _tensor(name: str, value: Array | list[Any]) -> Array:
+    """The protocol has no lists, so the members of a pipeline's list are stacked on a new first axis."""
+    if not isinstance(value, list):
+        return value
+    if any(member is None for member in value) or len({member.shape for member in value}) > 1:
+        raise invalid(
+            f"output {quoted(name)} is a list whose members differ in shape or have failed; "
+            "choose other outputs, or make one tensor of it in a function"
+        )
+    return np.stack(value) if value else np.empty(0, np.float32)
 
 
 def _dims(port: Port) -> list[int]:
-    return [-1] if port.shape is None else [size if isinstance(size, int) else -1 for size in port.shape]
+    if port.shape is None:
+        return [-1]
+    return [-1] * port.listed + [size if isinstance(size, int) else -1 for size in port.shape]
