@@ -7,11 +7,12 @@ from functools import partial
 
 import msgspec
 import zmq
+import zmq.asyncio
 
 from inferlane import Frame, InferenceError, Result
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.room import Claim
-from inferlane_gateway.sockets import Faults, new_socket, read_array, read_header, read_payload
+from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload, set_limits
 from inferlane_gateway.streams import Entry
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
 from inferlane_schemas.gateway_config import GatewayConfig
@@ -60,7 +61,8 @@ class ImageZmq:
     async def follow(self, endpoint: str) -> AsyncIterator[None]:
         """Take a PUB sender's images while the block runs."""
         check_endpoint(endpoint)
-        with new_socket(zmq.SUB, self._backend.room.request_bytes) as subscriber:
+        with zmq.asyncio.Context.instance().socket(zmq.SUB) as subscriber:
+            set_limits(subscriber, self._backend.room.request_bytes)
             subscriber.ipv6 = "[" in endpoint
             # A sender that loses power never closes its connection, and a subscriber never writes to it.
             subscriber.tcp_keepalive, subscriber.tcp_keepalive_idle = 1, 10

@@ -18,10 +18,11 @@ import zmq.asyncio
 
 from inferlane import InferenceError
 from inferlane_gateway.access import Access, cannot_listen
+from inferlane_schemas import transport
+from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
 from inferlane_schemas.layout import describe
 from inferlane_schemas.tensors import DTYPES, Array
-from inferlane_schemas.transport import check_endpoint
 
 log = logging.getLogger("inferlane.gateway")
 
@@ -31,6 +32,7 @@ Answerer = Callable[[bytes, list[memoryview]], Awaitable[list[bytes] | None]]
 
 _MAX_HEADER_BYTES = 1 << 16
 _LOG_EVERY_S = 10.0
+_MESSAGES_PER_TURN = 16
 
 
 class Faults:
@@ -75,13 +77,11 @@ def read_array(dtype: str, shape: Sequence[int], data: memoryview) -> Array:
     return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
 
 
-def new_socket(kind: int, request_bytes: int) -> zmq.asyncio.Socket:
-    made = zmq.asyncio.Context.instance().socket(kind)
+def set_limits(receiver: transport.Socket | zmq.asyncio.Socket, request_bytes: int) -> None:
     # Twice the limit, so that a request somewhat too large gets a reply and not a closed connection.
-    made.maxmsgsize = 2 * request_bytes
-    made.rcvhwm = 4
-    made.linger = 500
-    return made
+    receiver.maxmsgsize = 2 * request_bytes
+    receiver.rcvhwm = 4
+    receiver.linger = 500
 
 
 @asynccontextmanager
@@ -90,27 +90,37 @@ async def serve_requests(
 ) -> AsyncIterator[str]:
     """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port."""
     tasks: set[asyncio.Task[None]] = set()
+    loop, receiving = asyncio.get_running_loop(), True
 
-    async def reply(frames: list[zmq.Frame]) -> None:
+    async def reply(frames: Frames) -> None:
         # The envelope ends with an empty frame, which only a DEALER may leave out.
         start = next((i + 1 for i, frame in enumerate(frames[:3]) if not len(frame)), 1)
-        if parts := await answer(frames[0].bytes, [frame.buffer for frame in frames[start:]]):
-            await router.send_multipart([*(frame.bytes for frame in frames[:start]), *parts])
+        if parts := await answer(bytes(frames[0]), [memoryview(frame) for frame in frames[start:]]):
+            transport.send(router, [*frames[:start], *parts])
+            # The descriptor signals only changes, and a send may have swallowed one.
+            receive()
 
-    async def receive() -> None:
-        while True:
-            task = asyncio.create_task(reply(await router.recv_multipart(copy=False)))
+    def receive() -> None:
+        """A plain socket and a callback cost a round trip much less than zmq.asyncio does."""
+        for _ in range(_MESSAGES_PER_TURN):
+            if not (receiving and transport.readable(router)):
+                return
+            task = loop.create_task(reply(transport.receive(router)))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
-            await asyncio.sleep(0)
+        loop.call_soon(receive)
 
-    with new_socket(zmq.ROUTER, request_bytes) as router:
+    router: transport.Socket = zmq.Context.instance().socket(zmq.ROUTER)
+    with router:
+        set_limits(router, request_bytes)
         bound = _bind(router, endpoint, flag, access)
-        receiver = asyncio.create_task(receive())
+        loop.add_reader(router.fileno(), receive)
+        loop.call_soon(receive)
         try:
             yield bound
         finally:
-            receiver.cancel()
+            receiving = False
+            loop.remove_reader(router.fileno())
             if tasks:
                 await asyncio.wait(tasks, timeout=0.5)
             for task in tasks:
@@ -119,8 +129,8 @@ async def serve_requests(
                 Path(bound.removeprefix("ipc://")).unlink(missing_ok=True)
 
 
-def _bind(router: zmq.asyncio.Socket, endpoint: str, flag: str, access: Access) -> str:
-    check_endpoint(endpoint)
+def _bind(router: transport.Socket, endpoint: str, flag: str, access: Access) -> str:
+    transport.check_endpoint(endpoint)
     endpoint = endpoint.replace("tcp://localhost:", "tcp://127.0.0.1:")
     if endpoint.startswith("ipc://"):
         _check_path_is_free(Path(endpoint.removeprefix("ipc://")), flag)

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import onnx
 import pytest
@@ -24,6 +26,17 @@ def frigate(gateway):
 def test_detections_are_scaled_suppressed_and_best_first(frigate):
     graphs.assert_same(frigate.detect(WHITE), SEEN)
     assert not frigate.detect(WHITE * 0.4).any()
+
+
+def test_many_detectors_each_get_their_own_answers(gateway):
+    def run(brightness):
+        with FrigateDetector(gateway.at["frigate"]) as frigate:
+            frigate.ask("yolo")
+            return [frigate.detect(WHITE * brightness)[0, 1] for _ in range(20)]
+
+    levels = np.linspace(0.5, 1, 24, dtype=np.float32)
+    with ThreadPoolExecutor(len(levels)) as pool:
+        graphs.assert_same(np.array(list(pool.map(run, levels))), np.tile(levels[:, None] * 0.9, 20))
 
 
 def test_a_repeated_handshake_loads_nothing(frigate, gateway):
