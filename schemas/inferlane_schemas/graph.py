@@ -71,7 +71,8 @@ class FunctionPlan:
 
     node: NodeConfig
     folder: Path
-    named_inputs: list[str]
+    # The inputs that are mapped, by name or by position.
+    inputs: list[str]
     # 0 if it calls nothing; otherwise above the level of every function that its calls can reach.
     level: int
 
@@ -105,9 +106,8 @@ def function_plans(graphs: Mapping[str, Graph]) -> dict[str, FunctionPlan]:
                 level = levels[node.target] = max(
                     (levels.get(name, 0) + 1 for name in node.config.calls), default=0
                 )
-                named = [port for port in node.inputs if not port.isdecimal()]
                 folder = graph.config.folder or Path()
-                plans[node.target] = FunctionPlan(node.config, folder, named, level)
+                plans[node.target] = FunctionPlan(node.config, folder, list(node.inputs), level)
         levels[graph.name] = max((levels.get(node.target, 0) for node in graph.nodes.values()), default=0)
     return plans
 

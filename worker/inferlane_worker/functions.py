@@ -54,7 +54,8 @@ class Function(Served):
         self.caller: Caller = _no_caller
         self._target, source = _load(name, plan)
         parameters = _parameters(name, self._target, plan)
-        self._absent = dict.fromkeys(port.name for port in parameters if not port.optional)
+        mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*plan.inputs})
+        self._absent = dict.fromkeys(mapped)
         outputs = tuple(Port(output, ANY, None) for output in node.outputs)
         config = ModelConfig(path=source, run_timeout_s=node.run_timeout_s)
         version = hashlib.sha256(source.read_bytes() if source.is_file() else b"").hexdigest()[:12]
@@ -185,5 +186,6 @@ def _parameters(name: str, target: Callable[..., Any], plan: FunctionPlan) -> tu
                 f"function {quoted(name)} is declared with {key}, so it needs a parameter `{parameter}`"
             )
     if takes_any:
-        ports |= {port: Port(port, ANY, None) for port in plan.named_inputs if port not in ports}
+        others = [port for port in plan.inputs if not port.isdecimal() and port not in ports]
+        ports |= {port: Port(port, ANY, None) for port in others}
     return tuple(ports.values())

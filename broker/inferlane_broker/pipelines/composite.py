@@ -1,17 +1,20 @@
 """A package that a window or a join has put together, and the requests that wait for its outcome."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
+from inferlane_broker.queue import Flow
 from inferlane_broker.task import State, Task
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.messages import Answer, Failure, TensorSpec
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
+_OVERTAKEN = Failure(DROPPED, "dropped for a newer request, as the stream's overflow policy asks")
 
 
 @dataclass(eq=False, slots=True)
@@ -50,6 +53,7 @@ class Composite:
         self.on_withdrawal(partial(self._cancel, task))
         self.parts = {}
         dispatcher.submit(task)
+        _drop_overtaken(last.flow, dispatcher, now)
 
     def _cancel(self, task: Task, now: float) -> None:
         self.requests = []
@@ -65,3 +69,14 @@ class Composite:
         waiting, self.requests, self.parts = self.waiting(), [], {}
         for request in waiting:
             dispatcher.end(request, answer, frames, now)
+
+
+def _drop_overtaken(flow: Flow, dispatcher: Dispatcher, now: float) -> None:
+    """Apply `drop_oldest`, which is what limits a flow, to composites whose senders all asked for it."""
+    if flow.queued + flow.running <= flow.max_running:
+        return
+    *older, _newest = sorted((order, task) for _, _, order, task in flow.heap if task.state is State.QUEUED)
+    for _, task in older[: int(flow.queued + flow.running - flow.max_running)]:
+        senders = task.owner.waiting() if isinstance(task.owner, Composite) else []
+        if all(sender.flow.max_running < math.inf for sender in senders):
+            dispatcher.fail(task, _OVERTAKEN, now)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from inferlane_broker.stats import OK
 from inferlane_broker.task import Task
 from inferlane_schemas.codec import Buffer, Frames
-from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, quoted
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
 from inferlane_schemas.graph import Node, Ref, Scope
 from inferlane_schemas.messages import (
     FAILED_MEMBER,
@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 
 Path = tuple[int, ...]
 Key = tuple[str, Path]
+# In all of one request's fan-outs, since nested ones multiply.
+MAX_MEMBERS = 1 << 17
+_PART_OVERHEAD_BYTES = 256
 _SECONDS = struct.Struct("<f")
 _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 
@@ -58,6 +61,11 @@ Result = Ports | Failure
 
 def _marker(name: str, role: str) -> Part:
     return Part(TensorSpec(name, "uint8", (0,), None, role), b"")
+
+
+def _members_in(ports: Ports) -> int:
+    """Each of a fan-out's ports is a list: its marker, then the members."""
+    return min(map(len, ports.values()), default=1) - 1
 
 
 @dataclass(eq=False, slots=True)
@@ -94,6 +102,8 @@ class Execution:
         # Each node's first start and last end; and what its answers said of time and images.
         self._spans: dict[str, tuple[float, float]] = {}
         self._notes: dict[tuple[str, str], Part] = {}
+        self._absent: Failure | None = None
+        self._member_count = 0
         self._bytes = 0
         self._over = False
 
@@ -147,7 +157,7 @@ class Execution:
                 self._results[name, path] = result
                 self._announce((name, path))
             return
-        count = min(len(parts) for parts in result.values()) - 1
+        count = _members_in(result)
         for name in within:
             self._members[name, path] = Members(count, [{}] * count)
             if not count:
@@ -203,16 +213,19 @@ class Execution:
         instance = self._running.pop(task)
         if self._over or not (node := instance.node):
             return
-        self._pipeline.stats[node.name].ended(
-            answer.error.code if answer.error else OK, 1, now - task.arrived
-        )
+        error, ports = answer.error, self._ports(node, instance.path, answer, frames)
+        if node.config.fan_out and not error:
+            self._member_count += _members_in(ports)
+            if self._member_count > MAX_MEMBERS:
+                error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
+        self._pipeline.stats[node.name].ended(error.code if error else OK, 1, now - task.arrived)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
-        if error := answer.error:
+        if error:
             member = "".join(f" member {index}" for index in instance.path)
             where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
             self._fail(node, instance.path, Failure(error.code, f"{where}: {error.message}"), now)
         else:
-            self._resolve(node, instance.path, self._ports(node, instance.path, answer, frames))
+            self._resolve(node, instance.path, ports)
         self._advance(now)
 
     def _ports(self, node: Node, path: Path, answer: Answer, frames: Frames) -> Ports:
@@ -225,7 +238,7 @@ class Execution:
                 self._notes[f"{node.name}/{name}", role] = part
             if role == TRANSFORM:
                 ports.setdefault(TRANSFORM, [part.named(TRANSFORM, "")])
-        size = sum(map(len, frames))
+        size = sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES
         self._bytes += size
         self._pipeline.bytes += size
         return ports
@@ -247,7 +260,7 @@ class Execution:
         self._over = True
         for task in list(self.tasks):
             self._pipeline.dispatcher.fail(task, _UNWANTED, now)
-        for held in (self._results, self._members, self._waiting, self._notes):
+        for held in (self._results, self._members, self._waiting, self._ready, self._notes):
             held.clear()
         self._pipeline.bytes -= self._bytes
         self._pipeline.finished(self._request)

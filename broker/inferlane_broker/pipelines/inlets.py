@@ -34,12 +34,16 @@ class Inlet:
         dispatcher: Dispatcher,
         admission: Admission,
         max_bytes: int,
+        window_bytes: int,
     ) -> None:
+        """`max_bytes` is for one closed window, `window_bytes` for all open ones together."""
         self._name = name
         self._graph = graph
         self._dispatcher = dispatcher
         self._admission = admission
         self._max_bytes = max_bytes
+        self._room = window_bytes
+        self._delivers = join is not None and join.incomplete == "deliver"
         self.join = Join(name, join, dispatcher, self._required) if join else None
         self._windows: dict[Source, dict[tuple[str, ...], Window]] = {}
         self._timeouts = Timers[tuple[Source, Window, float]](lambda entry: entry[1].flush_at == entry[2])
@@ -48,12 +52,14 @@ class Inlet:
         if self._graph:
             return self._graph.config.inputs
         info = self._dispatcher.catalog.entries[self._name].info
-        return [port.name for port in info.inputs if not port.optional] if info else None
+        # Waiting for an optional input is harmless only where the group runs without it in the end.
+        return [port.name for port in info.inputs if self._delivers or not port.optional] if info else None
 
     def add(self, source: Source, task: Task, now: float) -> None:
         self._dispatcher.hold(task)
         for _ in range(task.count):
             request = self._dispatcher.split(task, 1) if task.count > 1 else task
+            request.end_segment = task.end_segment
             try:
                 self._add(source, request, now)
             except InferenceError as error:
@@ -87,11 +93,11 @@ class Inlet:
             )
         windows = self._windows.setdefault(source, {})
         if not (window := windows.get(tuple(windowed))):
-            window = Window(
-                tables[windowed[0]], source.opening.seq, self._max_bytes, self._dispatcher, self._pass_on
-            )
+            emit = partial(self._on_window, source)
+            window = Window(tables[windowed[0]], source.opening.seq, self._max_bytes, self._dispatcher, emit)
             windows[tuple(windowed)] = window
-        self._change(source, window, lambda: window.add(request, package, windowed, now))
+        limit = window.bytes + self._room
+        self._change(source, window, partial(window.add, request, package, windowed, limit, now))
 
     def _input_name(self, name: str) -> str:
         if self._graph:
@@ -111,8 +117,17 @@ class Inlet:
             action()
         finally:
             self._admission.charge(source.usage, 0, window.bytes - size)
+            self._room -= window.bytes - size
             if flush_at != window.flush_at < math.inf:
                 self._timeouts.add(window.flush_at, (source, window, window.flush_at))
+
+    def _on_window(self, source: Source, package: Composite, now: float) -> None:
+        """The window's one request is charged for all of it, and gives that back when it ends."""
+        for request in package.waiting():
+            size = sum(len(frame) for _, frame in package.parts.values())
+            request.unit_bytes += size
+            self._admission.charge(source.usage, 0, size)
+        self._pass_on(package, now)
 
     def _pass_on(self, package: Composite, now: float) -> None:
         if self.join:

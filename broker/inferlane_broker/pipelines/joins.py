@@ -28,6 +28,10 @@ class Join:
         # Oldest first, each with the time when it gives up.
         self._groups: dict[str | int, tuple[Composite, float]] = {}
 
+    @property
+    def groups(self) -> int:
+        return len(self._groups)
+
     def add(self, part: Composite, now: float) -> None:
         if self._missing(part) == []:
             part.submit(self._dispatcher, now)
@@ -37,6 +41,8 @@ class Join:
             self._refuse(part, f"input {quoted(min(repeated))} is already waiting", now)
             return
         if group is None:
+            if not part.waiting():
+                return
             group = part
             self._groups[part.key] = (group, now + self._timeout_s)
         else:

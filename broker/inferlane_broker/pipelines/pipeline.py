@@ -43,7 +43,7 @@ class Pipeline:
         self._targets = {node.target: catalog.learn(node.target, now) for node in graph.nodes.values()}
         catalog.functions.update(node.target for node in graph.nodes.values() if node.config.function)
         self._wiring: Wiring | None = None
-        self._running = 0
+        self.running = 0
 
     @property
     def ready(self) -> bool:
@@ -69,11 +69,11 @@ class Pipeline:
         if not (queue.requests and self._wiring and self.ready):
             return
         capacity = self.capacity()
-        while self._running < capacity and self.bytes < MAX_BYTES and (task := queue.head()):
+        while self.running < capacity and self.bytes < MAX_BYTES and (task := queue.head()):
             task = self.dispatcher.split(task, 1) if task.count > 1 else task
             task.state = State.INSIDE
             task.flow.running += 1
-            self._running += 1
+            self.running += 1
             queue.remove(task, 1)
             try:
                 inputs, absent = self._inputs(task)
@@ -121,7 +121,7 @@ class Pipeline:
 
     def finished(self, request: Task) -> None:
         request.withdraw = None
-        self._running -= 1
+        self.running -= 1
         request.flow.running -= 1
         self._model.queue.review(request.flow)
         self.dispatcher.stir(self._model)

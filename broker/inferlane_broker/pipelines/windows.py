@@ -52,8 +52,15 @@ class Window:
         self._first_seq = first_seq
         self._origin = (0, 0)
 
-    def add(self, request: Task, package: Composite, windowed: list[str], now: float) -> None:
-        """Raises InferenceError for a bad item, which leaves the window as it was."""
+    def add(self, request: Task, package: Composite, windowed: list[str], limit: int, now: float) -> None:
+        """Raises InferenceError for a bad item, or one past `limit` bytes. It still ends its segment."""
+        try:
+            self._add(request, package, windowed, min(limit, self._max_bytes), now)
+        finally:
+            if request.end_segment and not self.config.size:
+                self._end_segment(now)
+
+    def _add(self, request: Task, package: Composite, windowed: list[str], limit: int, now: float) -> None:
         config = self.config
         number = self._number_for(request)
         if number != self._number and self._newest:
@@ -63,10 +70,9 @@ class Window:
         for name, (spec, _) in parts.items():
             check_item(spec, self._items[-1].parts[name][0] if self._items else None, config.axis)
         size = sum(len(data) for _, data in parts.values()) + _ITEM_OVERHEAD_BYTES
-        if self.bytes + size > self._max_bytes:
-            raise InferenceError(
-                TOO_LARGE, f"its window holds {self.bytes} bytes and is full; close it sooner"
-            )
+        if self.bytes + size > limit:
+            advice = "close windows sooner, or raise max_queue_mb"
+            raise InferenceError(TOO_LARGE, f"its window holds {self.bytes} bytes and is full; {advice}")
         self._number = number
         if config.size and request.seq < self._start_of(number):
             package.end(self._dispatcher, _NO_OUTPUTS, [], now)
@@ -80,11 +86,18 @@ class Window:
             self.flush_at = now + config.timeout_ms / 1000
         if config.size and request.seq == self._start_of(number) + config.size - 1:
             self._close(now, complete=True)
-        elif request.end_segment and not config.size:
-            self._close(now, complete=config.duration_s is None)
-            self._forget_before(None)
-            if config.duration_s is None:
-                self._number = number + 1
+            self._forget_before(number + 1)
+
+    def _end_segment(self, now: float) -> None:
+        if self._newest:
+            self._close(now, complete=self.config.segment)
+        self._forget_before(None)
+        if self.config.segment:
+            self._number = self._segment_number() + 1
+
+    def _segment_number(self) -> int:
+        """Segments can only be counted. After a reconnection the count is lost, so match nobody's."""
+        return -(self._first_seq << 20) if self._number is None else self._number
 
     def _number_for(self, request: Task) -> int:
         """The first window that is not yet past when this item comes."""
@@ -95,14 +108,14 @@ class Window:
                 0, -((start + config.size - 1 - request.seq) // (config.stride or config.size))
             )
         if config.duration_s is None:
-            # Segments can only be counted. After a reconnection the count is lost, so match nobody's.
-            return -(self._first_seq << 20) if self._number is None else self._number
+            return self._segment_number()
         if request.timestamp is None:
             raise InferenceError(
                 INVALID_INPUT, "this input has a time window; send each item with a timestamp"
             )
         # The small addition keeps 0.3 / 0.1 from falling into window 2.
-        number = math.floor(request.timestamp / config.duration_s + 1e-9)
+        windows = request.timestamp / config.duration_s
+        number = math.floor(windows + max(1e-9, 2 * math.ulp(windows)))
         if self._number is not None and number < self._number:
             raise InferenceError(
                 INVALID_INPUT, f"timestamp {request.timestamp} lies in a window that has closed"
