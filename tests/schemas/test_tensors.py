@@ -14,9 +14,20 @@ from inferlane_schemas.messages import Limits, TensorSpec
 from inferlane_schemas.tensors import pack, unpack
 
 STRUCT_CODES = {
-    "bool": "?", "int8": "b", "uint8": "B", "int16": "h", "uint16": "H", "int32": "i", "uint32": "I",
-    "int64": "q", "uint64": "Q", "float16": "e", "float32": "f", "float64": "d",
-    "complex64": "f", "complex128": "d",
+    "bool": "?",
+    "int8": "b",
+    "uint8": "B",
+    "int16": "h",
+    "uint16": "H",
+    "int32": "i",
+    "uint32": "I",
+    "int64": "q",
+    "uint64": "Q",
+    "float16": "e",
+    "float32": "f",
+    "float64": "d",
+    "complex64": "f",
+    "complex128": "d",
 }
 LAYOUTS = {
     "plain": lambda a: a,
