@@ -1,0 +1,149 @@
+"""Pipelines on the fake-clock broker, with the real functions run in this process when the test says so."""
+
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from inferlane.result import Block, results_of
+from inferlane_broker.admission import Usage
+from inferlane_broker.core import Broker
+from inferlane_schemas import messages as m
+from inferlane_schemas.config import Config
+from inferlane_schemas.errors import InferenceError
+from inferlane_schemas.graph import compile_graphs, function_plans
+from inferlane_schemas.values import pack_values
+from inferlane_worker.functions import Function
+from tests.support.broker_rig import BrokerRig, FakeClient, Peer
+
+ROOT = str(Path(__file__).parents[2])
+
+
+def step(name, *inputs, outputs=("y",), **keys):
+    """A node that runs a function of `steps.py`."""
+    mapped = {"inputs": list(inputs)} if inputs else {}
+    return {"function": f"tests.pipelines.steps:{name}", "outputs": list(outputs), **mapped, **keys}
+
+
+def pipeline(nodes, inputs=("x",), outputs=None, **keys):
+    """By default its output `y` is that of the last node."""
+    outputs = outputs or {"y": f"{list(nodes)[-1]}.y"}
+    return {"inputs": list(inputs), "outputs": outputs, "nodes": nodes, "folder": ROOT, **keys}
+
+
+def model_info(name, inputs, outputs):
+    return m.ModelInfo(name, "v1", "fake", tuple(inputs), tuple(outputs), True, "", 8)
+
+
+def config_of(pipelines, models=(), **tables):
+    models = {name: {"path": "unread.onnx", **keys} for name, keys in dict(models).items()}
+    table = {"pipelines": pipelines, "models": models, **tables}
+    return msgspec.convert(table, Config, dec_hook=lambda _, value: Path(value))
+
+
+def functions_of(graphs):
+    return {name: Function(name, plan, "cpu") for name, plan in function_plans(graphs).items()}
+
+
+def plain(value):
+    return [plain(member) for member in value] if isinstance(value, list) else value.tolist()
+
+
+class Runner(Peer):
+    """A worker. Its models answer with their inputs."""
+
+    def __init__(self, rig, rows=64):
+        super().__init__(rig, rig.broker.on_worker)
+        self._functions = functions_of(compile_graphs(rig.config))
+        self._answered = set()
+        infos = [*rig.infos, *(function.info() for function in self._functions.values())]
+        offers = [m.Offer(info, m.Credit(rows, 1 << 30, rows, 0.0005)) for info in infos]
+        self.say(m.Register(self.peer.decode(), 1, "cpu", 1, offers))
+
+    @property
+    def held(self):
+        jobs = []
+        for message, payload in self.rig.mail[self.peer]:
+            frames = iter(payload)
+            jobs += [(job, [next(frames) for _ in job.tensors]) for job in getattr(message, "jobs", ())]
+        return [(job, frames) for job, frames in jobs if job.id not in self._answered]
+
+    @property
+    def holding(self):
+        return [job.model for job, _ in self.held]
+
+    def answer(self, job, frames):
+        self._answered.add(job.id)
+        tensors, failure = job.tensors, None
+        try:
+            if function := self._functions.get(job.model):
+                tensors, frames = function.apply(job, frames, float("inf"))
+        except InferenceError as error:
+            tensors, frames, failure = (), [], m.Failure(error.code, error.message)
+        self.say(m.Answers([m.Answer(job.id, 0, 1, tensors, failure)], []), frames)
+
+    def run(self, only=None):
+        """Until nothing is left. The newest job goes first, so that order is never kept by luck."""
+        while held := [pair for pair in self.held if only in (None, pair[0].model)]:
+            for pair in reversed(held):
+                self.answer(*pair)
+
+
+class Sender(FakeClient):
+    def put(self, x=None, port="x", **terms):
+        feed = x if isinstance(x, dict) else {port: x}
+        self.send_raw(*pack_values({name: np.asarray(value) for name, value in feed.items()}), **terms)
+
+    def put_all(self, values, **terms):
+        for value in values:
+            self.put(value, **terms)
+
+    def skip(self):
+        self.send_raw((), [], skip=True)
+
+    def end(self):
+        self.send_raw((), [], count=0, end=True)
+
+    @property
+    def results(self):
+        results = []
+        for message, payload in self.rig.mail[self.peer]:
+            frames = iter(payload)
+            for outcome in getattr(message, "outcomes", ()):
+                results += results_of(Block(None, outcome, [next(frames) for _ in outcome.tensors]))
+        return results
+
+    def got(self, name="y"):
+        """For each request so far: its error code, that output, or None."""
+        results = self.results
+        assert [r.seq for r in results] == sorted({r.seq for r in results})
+        return [r.error.code if r.error else plain(r.outputs[name]) if r.outputs else None for r in results]
+
+
+class PipelineRig(BrokerRig):
+    def __init__(self, pipelines, models=(), infos=(), rows=64, **broker):
+        super().__init__()
+        self.config, self.infos = config_of(pipelines, models, broker=broker), infos
+        self.broker = Broker(self.config.broker, self.config.models, self.now, self.config)
+        self.worker = Runner(self, rows)
+        assert [event.detail for event in self.broker.events if event.kind == "misfit"] == []
+
+    def sender(self, model="p", **opening):
+        return Sender(self, model, **opening)
+
+    def through(self, *values, **terms):
+        """A stream that has sent these values, ended, and been answered."""
+        sender = self.sender()
+        sender.put_all(values, **terms)
+        sender.end()
+        self.worker.run()
+        return sender
+
+    def assert_empty(self):
+        services, pipelines = self.broker.services, self.broker.pipelines
+        assert (services.admission.total, services.pending) == (Usage(), 0)
+        assert not any(each.bytes or each.running for each in pipelines.by_name.values())
+        assert not any(inlet.join.groups for inlet in pipelines.inlets.values() if inlet.join)
+        assert not any(
+            model.queue.requests or model.queue.bytes for model in self.broker.catalog.entries.values()
+        )

@@ -1,0 +1,86 @@
+"""The functions that the tests' pipelines are made of."""
+
+import os
+import time
+from pathlib import Path
+
+import numpy as np
+
+from inferlane import InferenceError
+
+
+def same(x):
+    return {"y": x}
+
+
+def add(a, b):
+    return {"y": np.asarray(a + b)}
+
+
+def scale(x, by=2):
+    x *= by
+    return {"y": x}
+
+
+def both(a, b):
+    return {"a": a, "b": b}
+
+
+def positive(x):
+    if (x < 0).any():
+        raise ValueError("below zero")
+    return {"y": x}
+
+
+def refuse(x):
+    raise InferenceError("too_large", "too much for me")
+
+
+def returns(x, value):
+    return value
+
+
+def count_up(x):
+    """x members of growing length: [0], [1, 1] and so on."""
+    if x.item(0) < 0:
+        raise ValueError("below zero")
+    return [{"y": np.full(index + 1, index)} for index in range(x.item(0))]
+
+
+def each(x):
+    return [{"y": row} for row in x[:, None]]
+
+
+def flatten(x):
+    return {"y": np.concatenate([np.zeros(0, np.int64), *x])}
+
+
+def fallback(x="unmapped", error=None):
+    values = x if isinstance(x, list) else [x]
+    y = [-1 if value is None else value.item(0) for value in values]
+    return {"y": np.array(y), "why": np.array(error.code if error else "", object)}
+
+
+def detections(x):
+    return {"y": np.arange(x.item() * 3, dtype=np.float32).reshape(-1, 3)}
+
+
+def ask(x, call, whom):
+    return {"y": call(whom, x)["y"] + 1}
+
+
+def hold(x, folder):
+    """Leaves its pid in `held-X`, and returns once `release-X` exists."""
+    Path(folder, f"held-{x.item(0):.0f}-{os.getpid()}").touch()
+    while not Path(folder, f"release-{x.item(0):.0f}").exists():
+        time.sleep(0.005)
+    return {"y": x}
+
+
+class Counter:
+    def __init__(self, start=0):
+        self.count = start
+
+    def __call__(self, x):
+        self.count += 1
+        return {"y": np.array([os.getpid(), self.count])}

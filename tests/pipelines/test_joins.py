@@ -1,0 +1,134 @@
+"""Inputs from different producers, on the fake clock."""
+
+import pytest
+
+from inferlane_schemas import messages as m
+from tests.pipelines.rig import model_info, pipeline, step
+
+
+def joined(start, nodes=None, windows=None, **join):
+    rig = start(pipeline(nodes or {"n": step("add")}, inputs="ab", join=join, windows=windows or {}))
+    return rig, rig.sender(), rig.sender()
+
+
+def test_inputs_match_by_seq_and_every_sender_gets_the_outputs(start):
+    rig, left, right = joined(start)
+    left.put_all([1, 2, 3], port="a")
+    right.put_all([10, 20, 30], port="b")
+    rig.worker.run()
+    assert left.got() == right.got() == [11, 22, 33]
+    assert rig.through({"a": 1, "b": 1}).got() == [2]
+
+
+def test_inputs_match_by_key(start):
+    rig, left, right = joined(start)
+    for sender, port, values in ((left, "a", {"p": 1, 7: 2}), (right, "b", {7: 20, "p": 10})):
+        for key, value in values.items():
+            sender.put(value, port, key=key)
+    rig.worker.run()
+    assert (left.got(), right.got()) == ([11, 22], [22, 11])
+
+
+def test_a_group_times_out(start):
+    rig, left, _ = joined(start, timeout_s=2)
+    left.put(1, "a")
+    rig.advance_to(1.999)
+    assert left.got() == []
+    rig.advance_to(2)
+    assert left.got() == ["not_aligned"] and '"b" did not come within 2 s' in left.results[0].error.message
+
+
+def test_with_no_timeout_1024_groups_wait_and_then_the_oldest_gives_way(start):
+    rig, left, right = joined(start, timeout_s="none")
+    left.put_all(range(1025), port="a")
+    rig.advance_to(700)
+    assert left.got() == ["not_aligned"]
+    right.put(10, "b", key=1)
+    rig.worker.run()
+    assert right.got() == [11]
+    left.say(m.Goodbye())
+
+
+@pytest.mark.parametrize("keys", [{"timeout_s": 601}, {"max_groups": 1025}])
+def test_the_limits_cannot_be_raised(start, keys):
+    with pytest.raises(ValueError, match=next(iter(keys))):
+        joined(start, **keys)
+
+
+@pytest.mark.parametrize(
+    ("node", "outputs"), [(step("fallback", "b", catch=True), [[-1]]), (step("add"), [])]
+)
+def test_a_delivered_group_has_outputs_beside_the_error_if_it_can(start, node, outputs):
+    rig, left, _ = joined(start, {"n": node}, incomplete="deliver", max_groups=1)
+    left.put_all([1, 2], port="a")
+    rig.worker.run()
+    assert left.got() == ["not_aligned"]
+    rig.advance_to(10)
+    rig.worker.run()
+    assert left.got() == ["not_aligned"] * 2
+    assert [[y.tolist() for y in result.outputs.values()] for result in left.results] == [outputs] * 2
+
+
+def test_different_row_counts_and_repeated_inputs_are_not_aligned(start):
+    _, left, right = joined(start)
+    left.put([1, 2], "a", key="k")
+    right.put([1, 2], "a", key="k")
+    right.put([1, 2, 3], "b", key="k")
+    assert (left.got(), right.got()) == (["not_aligned"], ["not_aligned"] * 2)
+    assert ["already waiting" in r.error.message for r in right.results] == [True, False]
+
+
+@pytest.mark.parametrize("other_gives_up", [False, True])
+def test_one_sender_s_deadline_is_its_own(start, other_gives_up):
+    rig, left, right = joined(start)
+    left.put(1, "a", ttl_ms=50)
+    right.put(10, "b")
+    rig.advance_to(1)
+    if other_gives_up:
+        right.say(m.Cancel(0, 0))
+    assert len(rig.worker.heard(m.Recall)) == other_gives_up
+    rig.worker.run()
+    assert (left.got(), right.got()) == (["deadline_exceeded"], ["dropped" if other_gives_up else 11])
+
+
+def test_a_model_s_inputs_join_and_an_optional_one_may_stay_away(start):
+    ports = [m.Port("a", "int64", ()), m.Port("b", "int64", (), optional=True)]
+    rig = start(models={"m": {"join": {"incomplete": "deliver"}}}, infos=[model_info("m", ports, ports)])
+    left, right = rig.sender("m"), rig.sender("m")
+    left.put_all([1, 2], port="a")
+    right.put(10, "b")
+    right.put(20, "c")
+    rig.advance_to(10)
+    rig.worker.run()
+    assert (left.got("b"), right.got("a")) == ([10, "not_aligned"], [1, "invalid_input"])
+    assert left.results[1].outputs == {"a": 2}
+
+
+def test_windows_of_different_rates_line_up_by_their_numbers(start):
+    nodes = {"n": step("both", outputs="ab")}
+    windows = {"a": {"size": 4}, "b": {"duration_s": 1}}
+    rig = start(pipeline(nodes, "ab", {"a": "n.a", "b": "n.b"}, join={}, windows=windows))
+    fast, slow = rig.sender(), rig.sender()
+    fast.put_all(range(8), port="a")
+    for value in range(4):
+        slow.put(value, "b", timestamp=value / 2)
+    slow.end()
+    rig.worker.run()
+    assert fast.got("b") == [None, None, None, [0, 1], None, None, None, [2, 3]]
+    assert slow.got("a") == [None, [0, 1, 2, 3], None, [4, 5, 6, 7]]
+    assert rig.through({"a": 1, "b": 1}, timestamp=0).got() == ["invalid_input"]
+
+
+def test_a_window_s_last_key_replaces_its_number(start):
+    rig, left, right = joined(start, windows={"a": {"size": 2}})
+    left.put_all([1, 2], port="a", key="k")
+    right.put(10, "b", key="k")
+    rig.worker.run()
+    assert right.got() == [[11, 12]]
+
+
+def test_the_window_of_a_producer_that_left_does_not_wait_for_a_partner(start):
+    rig, left, _ = joined(start, windows={"a": {"size": 3}}, timeout_s="none")
+    left.put(1, "a")
+    left.say(m.Goodbye())
+    rig.assert_empty()
