@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 
 from inferlane import InferenceError, Result
-from inferlane.files import OutputFormat, read_labels, write_outputs
+from inferlane.files import read_labels, write_outputs
+from inferlane.files.outputs import OutputFormat
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.layout import describe
 from inferlane_schemas.tensors import Array, dtype_name
-from inferlane_schemas.topk import top_tensors
+from inferlane_schemas.topk import is_ranking, shortened, top_tensors
 
 _SHOWN_VALUES = 12
 
@@ -40,6 +41,15 @@ def _ranked(rank: dict[str, Any]) -> str:
     return f"{rank['index']}{name} ({rank['score']:.4g})"
 
 
+def _labels(path: Path) -> dict[int, str]:
+    try:
+        return read_labels(path)
+    except OSError as error:
+        raise SetupError(f"cannot read labels {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
 class Printer:
     def __init__(
         self,
@@ -51,10 +61,10 @@ class Printer:
     ) -> None:
         if labels and not top:
             raise SetupError("--labels names the classes that --top shows; add --top K")
-        self.failures = 0
+        self.shown = self.failures = 0
         self._top = top
         self._ranked_by_worker = False
-        self._labels = read_labels(labels) if labels else {}
+        self._labels = _labels(labels) if labels else {}
         self._output = output
         self._format = file_format
         self._as_json = as_json
@@ -73,16 +83,15 @@ class Printer:
 
     def show(self, result: Result, source: str | None, file_stem: str) -> None:
         """`source` is the file that was sent, where that is known."""
+        self.shown += 1
         record: dict[str, Any] = {"stream": result.stream, "seq": result.seq, "error": None}
         outputs, error = _flat(result.outputs), result.error
         try:
             record["meta"] = result.meta
             if self._output and outputs:
-                record["files"] = [
-                    str(p) for p in write_outputs(self._output, file_stem, outputs, self._format)
-                ]
+                record["files"] = self._write(self._output, file_stem, outputs)
             if self._top:
-                record["top"] = self._top_rows(outputs, self._top) if outputs else None
+                record["top"] = self._top_rows(outputs, self._top, source is None) if outputs else None
         except InferenceError as fault:
             error = fault
         if error:
@@ -97,8 +106,20 @@ class Printer:
         else:
             print("\n".join(self._lines(label, record, outputs)), flush=True)
 
-    def _top_rows(self, outputs: dict[str, Array], k: int) -> list[list[dict[str, Any]]]:
-        ranked = outputs if self._ranked_by_worker else top_tensors(outputs, k)
+    def _write(self, folder: Path, stem: str, outputs: dict[str, Array]) -> list[str]:
+        try:
+            return [str(path) for path in write_outputs(folder, stem, outputs, self._format)]
+        except OSError as error:
+            raise SetupError(f"cannot write to {folder}: {error.strerror or error}") from None
+
+    def _top_rows(self, outputs: dict[str, Array], k: int, consumed: bool) -> list[list[dict[str, Any]]]:
+        if self._ranked_by_worker:
+            ranked = outputs
+        elif consumed and is_ranking(outputs):
+            # The producer asked the worker for a top of its own.
+            ranked = shortened(outputs, k)
+        else:
+            ranked = top_tensors(outputs, k)
         return [
             [
                 {"index": index, "score": score}

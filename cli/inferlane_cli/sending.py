@@ -4,31 +4,30 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from inferlane import Client, InferenceError, Stream
 from inferlane.files import Item
 from inferlane_cli.printing import Printer
 from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
-from inferlane_schemas.messages import PIPELINE, Port
+from inferlane_schemas.messages import PIPELINE
 
 # Requests sent and not yet shown.
 _AHEAD = 256
 _PROGRESS_S = 2.0
 
 
-def model_inputs(client: Client, model: str) -> tuple[Port, ...]:
+def model_inputs(client: Client, model: str) -> list[dict[str, Any]]:
     status = client.status()
     known = [entry["name"] for entry in status["models"]]
     # A young broker may not have heard from every worker yet.
     if known and model not in known and status["uptime_s"] > 2:
         raise InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {choices(model, known)}")
     client.wait_ready(model, timeout_s=30 if model in known else 5)
-    return msgspec.convert(_info(client, model)["inputs"], tuple[Port, ...])
+    return list(_info(client, model)["inputs"])
 
 
 def _info(client: Client, model: str) -> Any:
@@ -71,18 +70,32 @@ def send_files(
     room = threading.Semaphore(_AHEAD)
     faults: list[Exception] = []
     threading.Thread(target=_send_all, args=(stream, items, room, faults), daemon=True).start()
-    started = reported = time.monotonic()
-    for result in stream.results():
-        room.release()
-        source = result.meta["source"]
-        printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
-        # On a terminal the results themselves show the progress.
-        if (now := time.monotonic()) - reported >= _PROGRESS_S and not sys.stdout.isatty():
-            reported, done = now, result.seq + 1
-            rate = done / (now - started)
-            print(f"{done:,} done, {printer.failures:,} failed, {rate:,.1f} a second", file=sys.stderr)
+    with _progress(printer):
+        for result in stream.results():
+            room.release()
+            source = result.meta["source"]
+            printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
     if faults:
         raise faults[0]
+
+
+@contextmanager
+def _progress(printer: Printer) -> Iterator[None]:
+    """Report now and then, also while nothing arrives. On a terminal the results themselves show it."""
+    started, finished = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not finished.wait(_PROGRESS_S) and not sys.stdout.isatty():
+            rate = printer.shown / (time.monotonic() - started)
+            sys.stderr.write(f"{printer.shown:,} done, {printer.failures:,} failed, {rate:,.1f} a second\n")
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        reporter.join()
 
 
 def _send_all(

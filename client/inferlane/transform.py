@@ -28,7 +28,7 @@ class Transform:
                 "leave out scores and classes, as in boxes[:, :4]"
             )
         share = (given.reshape(-1, 2) - self.target[:2]) / self.target[2:]
-        points: NDArray[np.float64] = (share.clip(0, 1) if clip else share) * self.source[2:] + self.source[
-            :2
-        ]
+        if clip:
+            share = share.clip(0, 1)
+        points: NDArray[np.float64] = share * self.source[2:] + self.source[:2]
         return points.reshape(given.shape)

@@ -50,3 +50,20 @@ def top_tensors(outputs: Mapping[str, Array], k: int) -> dict[str, Array]:
         if row:
             index[number, : len(row)], score[number, : len(row)] = zip(*row, strict=True)
     return {"index": index, "score": score}
+
+
+def is_ranking(outputs: Mapping[str, Array]) -> bool:
+    """Whether these have the form that `top_tensors` gives."""
+    if outputs.keys() != {"index", "score"}:
+        return False
+    index, score = outputs["index"], outputs["score"]
+    return (
+        index.dtype == np.int64 and score.dtype.kind == "f" and index.ndim == 2 and index.shape == score.shape
+    )
+
+
+def shortened(ranking: Mapping[str, Array], k: int) -> dict[str, Array]:
+    """The top `k` of what `top_tensors` gave for another `k`."""
+    top = top_tensors({"score": ranking["score"]}, k)
+    index = np.take_along_axis(ranking["index"], top["index"], axis=1)
+    return {"index": np.where(top["index"] < 0, -1, index), "score": top["score"]}

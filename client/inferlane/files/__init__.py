@@ -2,7 +2,6 @@
 
 from inferlane.files.inputs import Item, read_inputs
 from inferlane.files.labels import read_labels
-from inferlane.files.outputs import OutputFormat, write_outputs
-from inferlane_schemas.topk import Ranked, top_k
+from inferlane.files.outputs import write_outputs
 
-__all__ = ["Item", "OutputFormat", "Ranked", "read_inputs", "read_labels", "top_k", "write_outputs"]
+__all__ = ["Item", "read_inputs", "read_labels", "write_outputs"]

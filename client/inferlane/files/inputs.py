@@ -2,9 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from inferlane.files.pictures import read_image, read_video, read_yuv
 from inferlane.files.sources import expand
@@ -21,6 +24,7 @@ _SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".yuv", ".nv12", *_IMAGES, *
 _TEST_INPUT = re.compile(r"input_([0-9]+)\.pb")
 _FAULTS = (OSError, ValueError, MemoryError, InferenceError, SetupError)
 
+Source = str | os.PathLike[str]
 Feed = Array | Frame | dict[str, Array]
 
 
@@ -38,8 +42,8 @@ class Item:
 
 
 def read_inputs(
-    sources: Sequence[str | os.PathLike[str]],
-    inputs: Sequence[Port] | None = None,
+    sources: Source | Sequence[Source],
+    inputs: Sequence[Mapping[str, Any]] | None = None,
     *,
     shape: Shape | None = None,
     dtype: str | None = None,
@@ -51,13 +55,14 @@ def read_inputs(
 ) -> Iterator[Item]:
     """Read files, folders, globs and numbered patterns lazily and in order.
 
-    `inputs` are the model's. `shape` and `dtype` describe .bin and .raw files in its place; an axis that is
-    a name or -1 is settled by the file's size. `rows` splits tensors into requests of at most that many
-    rows. `size` (width, height), `pixel_format`, `matrix` and `range` describe raw video.
+    `inputs` are the model's, as `Client.status` lists them: each has a `name`, a `dtype` and a `shape`.
+    `shape` and `dtype` describe .bin and .raw files in their place; an axis that is a name or -1 is settled
+    by the file's size. `rows` splits tensors into requests of at most that many rows. `size` (width,
+    height), `pixel_format`, `matrix` and `range` describe raw video.
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
-    ports = [port for port in inputs or () if not port.optional]
+    ports = [port for port in _declared(inputs or ()) if not port.optional]
 
     def read(path: Path) -> Iterator[Item]:
         suffix = path.suffix.lower()
@@ -80,7 +85,8 @@ def read_inputs(
         else:
             raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(_SUFFIXES)}")
 
-    for source in [sources] if isinstance(sources, str) else [os.fspath(entry) for entry in sources]:
+    for entry in [sources] if isinstance(sources, str | os.PathLike) else sources:
+        source = os.fspath(entry)
         try:
             whole = (Path(source) / "input_0.pb").is_file()
             paths = [Path(source)] if whole else expand(source, _SUFFIXES)
@@ -92,6 +98,13 @@ def read_inputs(
                 yield from read(path)
             except _FAULTS as error:
                 yield _failed(str(path), error)
+
+
+def _declared(inputs: Sequence[Mapping[str, Any]]) -> list[Port]:
+    try:
+        return msgspec.convert(inputs, list[Port])
+    except msgspec.ValidationError as error:
+        raise ValueError(f"inputs must be a list of dicts with name, dtype and shape: {error}") from None
 
 
 def _failed(source: str, error: Exception) -> Item:

@@ -5,15 +5,14 @@ import os
 import re
 from pathlib import Path
 
-from inferlane_schemas.errors import SetupError
-
 _NUMBERED = re.compile(r"([0-9]{1,9})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
 
 def read_labels(path: str | os.PathLike[str]) -> dict[int, str]:
-    """Names by class index, from lines of text or from a .json list or object. Raises SetupError.
+    """Names by class index, from lines of text or from a .json list or object.
 
     Line n names class n, counting from 0, unless every line starts with its own index, in rising order.
+    Raises OSError, or ValueError for what the file holds.
     """
     file = Path(path)
     try:
@@ -21,16 +20,14 @@ def read_labels(path: str | os.PathLike[str]) -> dict[int, str]:
         if "\0" in text:
             raise UnicodeError
         labels = _from_json(text) if file.suffix.lower() == ".json" else _from_lines(text)
-    except OSError as error:
-        raise SetupError(f"cannot read labels {file}: {error.strerror}") from None
     except UnicodeError:
-        raise SetupError(f"labels {file} are not UTF-8 text; save them as UTF-8") from None
+        raise ValueError(f"labels {file} are not UTF-8 text; save them as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise SetupError(f"labels {file} are not valid JSON: {error}") from None
+        raise ValueError(f"labels {file} are not valid JSON: {error}") from None
     except ValueError as error:
-        raise SetupError(f"cannot read labels {file}: {error}") from None
+        raise ValueError(f"cannot read labels {file}: {error}") from None
     if not labels:
-        raise SetupError(f"labels {file} name no class; write one name a line")
+        raise ValueError(f"labels {file} name no class; write one name a line")
     return labels
 
 

@@ -11,7 +11,6 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from inferlane_schemas.errors import SetupError
 from inferlane_schemas.tensors import Array, pack
 
 OutputFormat = Literal["raw", "npy", "npz"]
@@ -26,10 +25,10 @@ def write_outputs(
 ) -> list[Path]:
     """Write one result as NAME.npz, or as NAME.OUTPUT.npy or NAME.OUTPUT.raw for each of its outputs.
 
-    Makes the folder if need be, replaces files of the same name, and returns the paths. Raises SetupError.
+    Makes the folder if need be, replaces files of the same name, and returns the paths. Raises OSError.
     """
     if format not in ("raw", "npy", "npz"):
-        raise SetupError(f"cannot write {format!r}; choose from raw, npy, npz")
+        raise ValueError(f"cannot write {format!r}; choose from raw, npy, npz")
     folder, stem = Path(folder), _safe(name)
     if format == "npz":
         # Not `numpy.savez`, for which an output called "file" is an argument.
@@ -65,13 +64,10 @@ def _without_objects(array: Array) -> Array:
 def _created(path: Path) -> Iterator[BinaryIO]:
     """A file that has its name only once it is complete, for whoever watches the folder."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                yield file
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror or error}") from None
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,7 +1,6 @@
 import pytest
 
 from inferlane.files import read_labels
-from inferlane_schemas.errors import SetupError
 
 
 @pytest.mark.parametrize(
@@ -35,5 +34,5 @@ def test_label_files_as_people_have_them(tmp_path, name, text, labels):
 def test_a_file_that_could_be_misread_is_refused(tmp_path, name, data, text):
     (tmp_path / name).write_bytes(data)
 
-    with pytest.raises(SetupError, match=text):
+    with pytest.raises(ValueError, match=text):
         read_labels(tmp_path / name)

@@ -5,10 +5,15 @@ import pytest
 from onnx import numpy_helper
 
 from inferlane.files import read_inputs
-from inferlane_schemas.messages import Port
 
 X = np.arange(24, dtype="<f4").reshape(4, 2, 3)
-PORT = Port("x", "float32", ("N", 2, 3))
+
+
+def port(name, dtype, shape):
+    return {"name": name, "dtype": dtype, "shape": shape}
+
+
+PORT = port("x", "float32", ("N", 2, 3))
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +43,7 @@ def test_each_format_gives_the_same_tensor():
 
 
 def test_several_inputs_come_from_an_archive_or_an_onnx_test_set():
-    ports = [PORT, Port("y", "int64", ("N",))]
+    ports = [PORT, port("y", "int64", ("N",))]
     np.savez("both.npz", x=X, y=np.arange(4))
     np.save("one.npy", X)
     Path("set").mkdir()
@@ -63,8 +68,8 @@ def test_one_row_gains_its_batch_axis_and_many_can_be_split():
     ("inputs", "options", "shape"),
     [
         (None, {"shape": (-1, 6), "dtype": "int32"}, (4, 6)),
-        ([Port("x", "float32", ("N", "H", "W"))], {"shape": (3, 4)}, (2, 3, 4)),
-        ([Port("x", "float32", (1, "S"))], {}, (1, 24)),
+        ([port("x", "float32", ("N", "H", "W"))], {"shape": (3, 4)}, (2, 3, 4)),
+        ([port("x", "float32", (1, "S"))], {}, (1, 24)),
     ],
 )
 def test_the_size_of_a_headerless_file_settles_one_axis(inputs, options, shape):
@@ -86,7 +91,7 @@ def test_the_size_of_a_headerless_file_settles_one_axis(inputs, options, shape):
 def test_a_headerless_file_of_the_wrong_size_is_refused(size, shape, text):
     Path("x.bin").write_bytes(bytes(size))
 
-    assert text in read_one("x.bin", [Port("x", "float32", shape)]).error
+    assert text in read_one("x.bin", [port("x", "float32", shape)]).error
 
 
 def test_each_bad_file_is_reported_and_the_rest_go_on():
@@ -135,3 +140,14 @@ def test_a_file_is_read_only_when_its_turn_comes():
     np.save("second.npy", X + 1)
 
     np.testing.assert_array_equal(next(items).feed, X + 1)
+
+
+def test_one_path_needs_no_list(tmp_path):
+    np.save(tmp_path / "a.npy", np.ones(2))
+
+    assert [item.feed.tolist() for item in read_inputs(tmp_path / "a.npy")] == [[1, 1]]
+
+
+def test_inputs_of_another_form_are_refused():
+    with pytest.raises(ValueError, match="name, dtype and shape"):
+        next(read_inputs("a.npy", ["x"]))
