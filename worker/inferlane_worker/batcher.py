@@ -52,6 +52,7 @@ class Batcher:
             group = self.groups[key] = Group(served, piece.plan.kind, key)
         insort(group.pieces, piece, key=_rank)
         group.rows += piece.count * piece.plan.rows
+        served.note_arrival(piece.count * piece.plan.rows, piece.arrived)
 
     def remove(self, unwanted: Callable[[Piece], bool]) -> list[Piece]:
         return [piece for group in list(self.groups.values()) for piece in self._remove(group, unwanted)]
@@ -130,7 +131,8 @@ class Batcher:
             limit = min(limit, served.size_for(group.rows))
         chosen, rows = self._choose(group, limit, now if urgent else None)
         if urgent and rows < min(limit, group.rows):
-            if served.overloaded:
+            falling_behind = group.rows >= 2 * rows and served.arriving(now) > rows / group.cost(rows)
+            if served.overloaded or falling_behind:
                 chosen, rows = self._choose_for_overload(group, limit, chosen, rows, now)
             if rows < min(limit, group.rows):
                 reason = "deadline"

@@ -7,11 +7,12 @@ nothing and a lasting change shows within three runs. Sizes between bins are int
 import math
 from bisect import bisect_left
 from collections import deque
+from statistics import linear_regression
 
 # What one more batch costs outside the worker's timing: a message each way, and the broker's work on it.
 BATCH_OVERHEAD_S = 0.00015
-# A smaller batch is preferred while each of its rows costs no more than this times the best.
-GOOD_ENOUGH = 1.07
+# Bins that differ by less than this may differ only by chance, so the trend through them all decides.
+_NOISE = 1.2
 _KEPT = 5
 
 
@@ -69,13 +70,25 @@ class CostModel:
         below = [i for i in self._fastest if i < index or i == index == 0]
         return min(seconds for i, seconds in self._fastest.items() if i >= max(below)) if below else 0.0
 
-    def preferred(self, limit: int) -> int:
-        """The smallest batch that is about as efficient as any; a size up, while growing still gains."""
+    def preferred(self, limit: int, good_enough: float = 1.05) -> int:
+        """The smallest batch whose rows cost at most `good_enough` times the best; or one up, to try."""
         if not self._rows:
             return min(limit, 4)
         largest = min(limit, 1 << (self._rows[-1] - 1).bit_length())
         sizes = [*(1 << power for power in range((largest - 1).bit_length())), largest]
         row_s = [(self.expected(size) + BATCH_OVERHEAD_S) / size for size in sizes]
-        good = min(row_s) * GOOD_ENOUGH
-        size = next(size for size, cost in zip(sizes, row_s, strict=True) if cost <= good)
+        best, trend = min(row_s), self._trend(sizes, row_s)
+        size = next(
+            size
+            for size, cost, smooth in zip(sizes, row_s, trend, strict=True)
+            if cost <= best * good_enough or (smooth <= trend[-1] * good_enough and cost <= best * _NOISE)
+        )
         return min(limit, 2 * size) if size == largest else size
+
+    @staticmethod
+    def _trend(sizes: list[int], row_s: list[float]) -> list[float]:
+        """The costs of a row if a run were a fixed part plus a part for each row."""
+        if len(sizes) < 3:
+            return row_s
+        fixed, each = linear_regression([1 / size for size in sizes], row_s)
+        return [each + fixed / size for size in sizes]

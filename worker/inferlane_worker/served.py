@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,6 +20,7 @@ DEFAULT_MAX_BATCH = 256
 # With a wait but no max_batch configured, a batch is not full below this.
 _WAITED_FOR_ROWS = 32
 _RETRY_LARGER_EVERY = 32
+_ARRIVALS_S = 0.25
 CREDIT_BYTES = 128 << 20
 # Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
 _CREDIT_S = 0.003
@@ -68,11 +70,12 @@ class Served:
         self.plan = lru_cache(maxsize=512)(self._plan)
         self.image_plan = lru_cache(maxsize=256)(self._image_plan)
         self._kind = lru_cache(maxsize=256)(self._new_kind)
+        self.overloaded = False
         self.recent = self._new_kind((), self.batched)
         self.kinds_waiting = 1
-        self.overloaded = False
         # When a run last showed what the model costs.
         self.measured = 0.0
+        self._arrivals = (0.0, 0.0)
 
     def _plan(self, tensors: Signature) -> Plan:
         tensors = check_signature(self.model, tensors)
@@ -135,7 +138,9 @@ class Served:
         if self.sizes or (self.max_wait_s is not None and self.model.config.max_batch):
             kind.full = self.max_rows
         else:
-            kind.full = max(kind.cost.preferred(self.max_rows), _WAITED_FOR_ROWS if self.max_wait_s else 1)
+            # Under overload, each per cent of efficiency is a per cent more answers.
+            preferred = kind.cost.preferred(self.max_rows, 1.02 if self.overloaded else 1.05)
+            kind.full = max(preferred, _WAITED_FOR_ROWS if self.max_wait_s else 1)
 
     def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
         """Learn from a run, and say whether the credit may have changed."""
@@ -149,6 +154,14 @@ class Served:
         if changed := kind.cost.observe(rows if kind.batched else 1, seconds):
             self._resize(kind)
         return changed
+
+    def arriving(self, now: float) -> float:
+        """Rows a second, lately."""
+        rate, since = self._arrivals
+        return rate * math.exp(min(0.0, since - now) / _ARRIVALS_S)
+
+    def note_arrival(self, rows: int, now: float) -> None:
+        self._arrivals = (self.arriving(now) + rows / _ARRIVALS_S, now)
 
     def stop_batching(self, reason: str) -> None:
         self.batched, self.reason = False, reason
