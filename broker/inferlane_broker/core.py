@@ -76,7 +76,7 @@ class Broker:
                 peer, m.Welcome(self._client_beat_s * 1000, silence_ms, self.services.limits)
             )
         elif session := self.sessions.by_peer.get(peer):
-            session.heard = now
+            session.heard, session.grace_s = now, message.grace_s if isinstance(message, m.Heartbeat) else 0.0
             if isinstance(message, m.Requests):
                 self._on_requests(session, message, payload, now)
             else:
@@ -116,7 +116,7 @@ class Broker:
             case m.Resume() if stream := session.streams.get(message.stream):
                 stream.listening = stream not in self.sessions.claims
             case m.Cancel() if stream := session.streams.get(message.stream):
-                stream.cancel(message.seq, message.count, _CANCELLED, now)
+                stream.cancel_soon(message.seq, message.count)
             case m.Flush() if stream := session.streams.get(message.stream):
                 stream.flush(now)
             case m.Share():
@@ -132,7 +132,8 @@ class Broker:
     # Workers
 
     def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
-        worker = self.dispatcher.workers.get(peer)
+        if worker := self.dispatcher.workers.get(peer):
+            worker.heard, worker.grace_s = now, 0.0
         try:
             message, payload = self._from_worker.decode(frames)
             if isinstance(message, m.Register):
@@ -148,7 +149,10 @@ class Broker:
             elif isinstance(message, m.Shared):
                 worker.shares_memory = message.accepted
             elif isinstance(message, m.Heartbeat):
-                worker.memory_bytes = message.memory_bytes
+                worker.memory_bytes, worker.grace_s = (
+                    message.memory_bytes or worker.memory_bytes,
+                    message.grace_s,
+                )
             else:
                 self.dispatcher.retire(worker, now)
                 self._outbox.to_worker(peer, m.Goodbye())
@@ -157,8 +161,6 @@ class Broker:
             if worker:
                 self._lose(worker, f"it broke the protocol: {error}", now)
             self._outbox.to_worker(peer, m.Reset())
-        if worker:
-            worker.heard = now
 
     def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
         if peer not in self.dispatcher.workers:
@@ -193,6 +195,8 @@ class Broker:
 
     def step(self, now: float) -> list[Send]:
         """Act on all that has come in, and on the time."""
+        while self.services.cancelling:
+            self.services.cancelling.popitem()[0].apply_cancellations(_CANCELLED, now)
         self.dispatcher.expire(now)
         if self.services.inlets:
             self.pipelines.on_time(now)
@@ -230,7 +234,7 @@ class Broker:
         for worker in list(self.dispatcher.workers.values()):
             if stalled:
                 worker.heard = now
-            if now - worker.heard > self.config.worker_timeout_s:
+            if now - worker.heard > self.config.worker_timeout_s + worker.grace_s:
                 self._lose(worker, f"it was silent for {self.config.worker_timeout_s:g} s", now, "silent")
                 self._outbox.to_worker(worker.peer, m.Reset())
             elif worker.holdings or now - worker.told >= self._worker_beat_s * 0.9:
@@ -251,7 +255,7 @@ class Broker:
             self._outbox.to_client(session.peer, m.Heartbeat())
             for stream in session.streams.values() if unknown else ():
                 if stream.opening.model in unknown and (refusal := stream.refusal(now)):
-                    stream.cancel(0, math.inf, refusal, now)
+                    stream.fail_all(refusal, now)
         self.sessions.expire(now)
 
     # Stopping and looking in
@@ -264,8 +268,9 @@ class Broker:
     def drained(self, now: float) -> bool:
         if not self.services.draining:
             return False
-        unfinished = self.services.admission.total.requests or any(
-            t.behind for t in self.sessions.topics.values()
+        # What waits in a window or a join cannot finish without more input, and goes to the next broker.
+        unfinished = self.dispatcher.has_work() or any(
+            topic.behind for topic in self.sessions.topics.values()
         )
         return not unfinished or now >= self._drain_until
 

@@ -9,7 +9,7 @@ from itertools import count
 
 from inferlane_broker.models import Catalog, Model
 from inferlane_broker.outbox import Outbox
-from inferlane_broker.placement import choose_slot, is_stale, portion
+from inferlane_broker.placement import candidates, choose_slot, is_stale, portion
 from inferlane_broker.task import State, Task
 from inferlane_broker.workers import Holding, Slot, Worker
 from inferlane_schemas.codec import Frames
@@ -88,6 +88,10 @@ class Dispatcher:
         if head.state is not State.DONE:
             self._track(head)
         return head
+
+    def has_work(self) -> bool:
+        queued = self._with_suspects or any(model.queue.requests for model in self.catalog.entries.values())
+        return bool(queued) or any(worker.holdings for worker in self.workers.values())
 
     def next_deadline(self) -> float:
         return self._deadlines.next_due()
@@ -280,7 +284,10 @@ class Dispatcher:
             if not suspects:
                 del self._with_suspects[model]
             elif model.slots:
-                slot = min(model.slots, key=lambda s: (bool(s.worker.holdings), s.worker.backlog_s()))
+                slot = min(
+                    candidates(model, suspects[0]),
+                    key=lambda s: (bool(s.worker.holdings), s.worker.backlog_s()),
+                )
                 slot.worker.reserved = True
                 if not slot.worker.holdings:
                     task = self.split(suspects[0], 1) if suspects[0].count > 1 else suspects.popleft()

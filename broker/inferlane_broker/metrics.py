@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from inferlane_broker.core import Broker
-from inferlane_broker.stats import OK, Histogram
+from inferlane_broker.stats import OK, REASONS, Histogram
 from inferlane_schemas.errors import CODES
 
 
@@ -29,6 +29,7 @@ class BrokerCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         yield from self._requests()
+        yield from self._batches()
         yield from self._queues()
         yield from self._workers()
         yield from self._nodes()
@@ -76,6 +77,31 @@ class BrokerCollector(Collector):
         yield CounterMetricFamily(
             "inferlane_malformed_messages", "Messages that broke the protocol.", self._broker.malformed
         )
+
+    def _batches(self) -> Iterator[Metric]:
+        batches = CounterMetricFamily(
+            "inferlane_batches", "Batches, by why they left.", labels=["model", "reason"]
+        )
+        filler = CounterMetricFamily(
+            "inferlane_filler_rows", "Rows of zeros added to batches.", labels=["model"]
+        )
+        wait, prepare, run = (
+            HistogramMetricFamily(
+                f"inferlane_batch_{part}_seconds", f"A batch's time {what}.", labels=["model"]
+            )
+            for part, what in (
+                ("wait", "in a worker's queue"),
+                ("prepare", "being assembled"),
+                ("run", "in the model"),
+            )
+        )
+        for name, stats in list(self._broker.catalog.stats.items()):
+            for reason in REASONS:
+                batches.add_metric([name, reason], stats.reasons[reason])
+            filler.add_metric([name], stats.filler_rows)
+            for family, histogram in ((wait, stats.wait), (prepare, stats.prepare), (run, stats.run)):
+                _add(family, [name], histogram)
+        yield from (batches, filler, wait, prepare, run)
 
     def _queues(self) -> Iterator[Metric]:
         requests = GaugeMetricFamily(

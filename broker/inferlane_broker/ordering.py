@@ -16,7 +16,8 @@ class Finished(NamedTuple):
 
 
 def finished(outcome: Outcome, frames: Frames) -> Finished:
-    return Finished(outcome, frames, sum(map(len, frames)) + meta_bytes(outcome.meta) + RUN_OVERHEAD_BYTES)
+    size = sum(map(len, frames)) + meta_bytes(outcome.meta) + RUN_OVERHEAD_BYTES
+    return Finished(outcome, frames, size + len(outcome.error.message) if outcome.error else size)
 
 
 def meta_bytes(meta: list[bytes | None] | None) -> int:

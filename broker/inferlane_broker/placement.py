@@ -11,8 +11,10 @@ from inferlane_broker.workers import Slot
 _WORTH_SHARING_S = 0.001
 
 
-def _favourite(model: Model, affinity: str) -> list[Slot]:
-    """Rendezvous hashing: a worker that comes or goes moves only its own share of the keys."""
+def candidates(model: Model, task: Task) -> list[Slot]:
+    """With an affinity, one by rendezvous hashing: a worker that comes or goes moves only its own keys."""
+    if (affinity := task.affinity) is None:
+        return model.slots
 
     def weight(slot: Slot) -> bytes:
         return hashlib.sha256(f"{slot.worker.registration.name} {affinity}".encode()).digest()
@@ -23,7 +25,7 @@ def _favourite(model: Model, affinity: str) -> list[Slot]:
 def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
     """Of the workers with credit for this task, the one that should finish it first."""
     best, best_s = None, math.inf
-    for slot in model.slots if task.affinity is None else _favourite(model, task.affinity):
+    for slot in candidates(model, task):
         if slot.worker.reserved or slot.worker.stalled:
             continue
         credit = slot.credit

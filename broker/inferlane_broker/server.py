@@ -1,7 +1,6 @@
 """The broker's loop: sockets and the clock on one side, `Broker` on the other."""
 
 import logging
-import select
 import time
 from collections.abc import Callable
 
@@ -11,9 +10,10 @@ from inferlane_broker.core import Broker, WorkerEvent
 from inferlane_broker.http import MetricsServer
 from inferlane_broker.listeners import Listeners
 from inferlane_schemas import segments, transport
-from inferlane_schemas.codec import Frames
+from inferlane_schemas.codec import Frames, notice_for
 from inferlane_schemas.config import Config
 from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.waiting import Waiter
 from inferlane_schemas.wakeup import Wakeup
 
 log = logging.getLogger("inferlane.broker")
@@ -71,9 +71,7 @@ class BrokerServer:
 
     def run(self, watch: Callable[[list[WorkerEvent], float], float] | None = None) -> None:
         """Serve until stopped. `watch` hears of workers and of wake-ups, and says when to call it next."""
-        poller = select.poll()
-        for fd in (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd):
-            poller.register(fd, select.POLLIN)
+        waiter, fds = Waiter(), (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd)
         broker, watch_at = self.broker, 0.0
         while self._stop_requests < 2:
             self._turned = now = time.monotonic()
@@ -92,7 +90,7 @@ class BrokerServer:
             # The descriptors signal only changes, and a send may have swallowed one.
             if not (transport.readable(self._workers) or transport.readable(self._clients)):
                 wait_s = min(broker.next_wake(), watch_at) - time.monotonic()
-                if (self.wakeup.fd, select.POLLIN) in poller.poll(transport.poll_ms(wait_s)):
+                if self.wakeup.fd in waiter.wait(fds, wait_s, eager=broker.services.pending <= 1):
                     self.wakeup.clear()
                     watch_at = 0.0
 
@@ -109,10 +107,11 @@ class BrokerServer:
         while again:
             again = False
             for send in self.broker.step(time.monotonic()):
+                router = self._workers if send.to_worker else self._clients
                 try:
-                    transport.send(
-                        self._workers if send.to_worker else self._clients, [send.peer, *send.frames]
-                    )
+                    if notice := notice_for(send.frames):
+                        transport.send(router, [send.peer, *notice])
+                    transport.send(router, [send.peer, *send.frames])
                 except zmq.ZMQError:
                     self.broker.on_unreachable(send, time.monotonic())
                     again = True

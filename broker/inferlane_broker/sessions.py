@@ -22,6 +22,7 @@ from inferlane_schemas.segments import Segment
 TOPIC_EXPIRY_S = 300.0
 # What a dead producer sent last may still be read this long after its successor came.
 _LAST_WORDS_S = 0.3
+_PROBE_EVERY_S = 0.05
 _GONE = Failure(DROPPED, "its producer went away before it was answered")
 
 
@@ -30,6 +31,9 @@ class Session:
     peer: bytes
     client: str
     heard: float
+    # Further silence that is allowed, while a large message is on its way.
+    grace_s: float = 0.0
+    probed: float = -math.inf
     segment: Segment | None = None
     streams: dict[int, Stream] = field(default_factory=dict)
     subscriptions: dict[int, Subscription] = field(default_factory=dict)
@@ -89,7 +93,7 @@ class Sessions:
         if opening.name and not self._take_name(stream, now):
             stream.pause(opening.seq, None)
             self.claims[stream] = now
-            self.settle_claims(now)
+            self._probe(self.writers[opening.name], now)
 
     def _take_name(self, stream: Stream, now: float) -> bool:
         name = stream.opening.name
@@ -126,8 +130,13 @@ class Sessions:
                     self.by_peer[stream.peer], stream.opening.stream, Failure(UNAUTHORIZED, message), now
                 )
             else:
-                # Sending is how a closed connection is found.
-                self._services.outbox.to_client(writer.peer, Heartbeat())
+                self._probe(writer, now)
+
+    def _probe(self, writer: Stream, now: float) -> None:
+        """Sending is how a closed connection is found. Seldom, so that claims cannot flood the writer."""
+        if writer.peer and now - (session := self.by_peer[writer.peer]).probed >= _PROBE_EVERY_S:
+            session.probed = now
+            self._services.outbox.to_client(writer.peer, Heartbeat())
 
     def refuse(self, session: Session, number: int, failure: Failure, now: float) -> None:
         self.close(session, number, now)
@@ -148,7 +157,7 @@ class Sessions:
             self.unblock(subscription.topic, now)
 
     def _abandon(self, stream: Stream, now: float) -> None:
-        stream.cancel(0, math.inf, _GONE, now)
+        stream.fail_all(_GONE, now)
         stream.flush(now)
         stream.release(now, force=True)
         stream.topic = None
@@ -189,7 +198,7 @@ class Sessions:
 
     def expire(self, now: float) -> None:
         for session in list(self.by_peer.values()):
-            if now - session.heard > self._config.client_timeout_s:
+            if now - session.heard > self._config.client_timeout_s + session.grace_s:
                 self.detach(session, now)
         self._forget_topics(keep=self._config.max_streams, now=now)
 

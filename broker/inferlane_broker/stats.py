@@ -13,6 +13,7 @@ SECONDS = (
     *(0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0),
 )
+REASONS = ("full", "ready", "waited", "deadline", "retry")
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 
@@ -34,7 +35,9 @@ class ModelStats:
         self.outcomes: Counter[str] = Counter()
         self.duration = Histogram(SECONDS)
         self.batch_rows = Histogram(ROWS)
-        self.largest_batch = 0
+        self.largest_batch = self.filler_rows = 0
+        self.reasons: Counter[str] = Counter()
+        self.wait, self.prepare, self.run = Histogram(SECONDS), Histogram(SECONDS), Histogram(SECONDS)
         self.redeliveries = 0
 
     def ended(self, outcome: str, count: int, duration_s: float) -> None:
@@ -43,5 +46,11 @@ class ModelStats:
 
     def ran(self, report: BatchReport) -> None:
         self.batch_rows.observe(report.rows)
+        self.wait.observe(report.wait_s)
+        self.prepare.observe(report.prepare_s)
+        self.run.observe(report.run_s)
+        self.filler_rows += report.filler_rows
+        if report.reason in REASONS:
+            self.reasons[report.reason] += 1
         if report.rows > self.largest_batch:
             self.largest_batch = report.rows

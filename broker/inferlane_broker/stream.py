@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from bisect import bisect
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -28,7 +30,7 @@ from inferlane_schemas.errors import (
     ProtocolError,
     quoted,
 )
-from inferlane_schemas.layout import check_run, is_joinable, package_sizes
+from inferlane_schemas.layout import check_run, description_bytes, is_joinable, package_sizes
 from inferlane_schemas.messages import Answer, Failure, Limits, Open, Outcome, Pause, Resume, Run
 from inferlane_schemas.segments import Segment
 
@@ -47,6 +49,7 @@ class Services:
     inlets: dict[str, Inlet] = field(default_factory=dict)
     # Paused streams in order of arrival, each with the requests and bytes that it wants room for.
     paused: dict[Stream, tuple[int, int]] = field(default_factory=dict)
+    cancelling: dict[Stream, None] = field(default_factory=dict)
     received: int = 0
     pending: int = 0
     draining: bool = False
@@ -85,6 +88,7 @@ class Stream:
         self.ended = False
         self._next_seq = opening.seq
         self._pending = 0
+        self._cancelled: list[tuple[int, int]] = []
         self._keep = opening.max_pending if opening.overflow == "drop_oldest" else 0
         self._flow = Flow(opening.model, self._keep or math.inf, opening.name or opening.epoch or client)
         self._inlet = services.inlets.get(opening.model)
@@ -188,7 +192,7 @@ class Stream:
         try:
             if run.offsets is not None:
                 _view_shared(run, frames, segment, limits)
-            size = check_run(run.tensors, run.count, frames, limits)
+            size = check_run(run.tensors, run.count, frames, limits) + description_bytes(run.tensors)
         except InferenceError as fault:
             return 0, Failure(fault.code, fault.message)
         refusal = self.refusal(now)
@@ -237,10 +241,22 @@ class Stream:
         if self.peer:
             self.services.outbox.to_client(self.peer, Resume(self.opening.stream))
 
-    def cancel(self, seq: int, count: float, failure: Failure, now: float) -> None:
-        """End the unanswered runs that lie wholly within the range."""
-        for task in [t for t in self.tasks if seq <= t.seq and t.seq + t.count <= seq + count]:
+    def fail_all(self, failure: Failure, now: float) -> None:
+        for task in list(self.tasks):
             if task.state is not State.DONE:
+                self.services.dispatcher.fail(task, failure, now)
+
+    def cancel_soon(self, seq: int, count: int) -> None:
+        """Note a client's cancellation. Many come together, and are then applied in one pass."""
+        self._cancelled.append((seq, seq + count))
+        self.services.cancelling[self] = None
+
+    def apply_cancellations(self, failure: Failure, now: float) -> None:
+        ranges, self._cancelled = sorted(self._cancelled), []
+        starts, ends = [start for start, _ in ranges], list(accumulate((end for _, end in ranges), max))
+        for task in list(self.tasks):
+            index = bisect(starts, task.seq)
+            if index and task.seq + task.count <= ends[index - 1] and task.state is not State.DONE:
                 self.services.dispatcher.fail(task, failure, now)
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:

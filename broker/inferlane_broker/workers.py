@@ -62,6 +62,8 @@ class Worker:
     reserved: bool = False
     leaving: bool = False
     stalled: bool = False
+    # Further silence that is allowed, while a large message is on its way.
+    grace_s: float = 0.0
     shares_memory: bool = False
     answered: int = 0
     memory_bytes: int = 0

@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import signal
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -47,7 +48,9 @@ def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report
 
 def _inspect_apart(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report | SetupError:
     """In a process of its own: a device may need its own runtime package, and a bad model may crash."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
+    ) as pool:
         try:
             return pool.submit(_inspect, name, what, device).result()
         except BrokenProcessPool:

@@ -14,7 +14,7 @@ _FIRST_ANSWER_S = 3.0
 @contextmanager
 def connected(endpoint: str, key: Path | None, broker_key: Path | None) -> Iterator[Client]:
     try:
-        client = Client(endpoint, key=key, broker_key=broker_key)
+        client = Client(endpoint, secret_key=key, broker_key=broker_key)
     except ValueError as error:
         raise SetupError(str(error)) from None
     try:

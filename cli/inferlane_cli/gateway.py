@@ -62,7 +62,7 @@ def gateway(
         raise SetupError("frigate_uploads needs `inferlane serve`, which starts a worker for each upload")
     check_extra(settings)
     try:
-        client = AsyncClient(connect, key=key, broker_key=broker_key)
+        client = AsyncClient(connect, secret_key=key, broker_key=broker_key)
     except ValueError as error:
         raise SetupError(str(error)) from None
 

@@ -18,7 +18,9 @@ Metrics = Annotated[
 ]
 Insecure = Annotated[bool, Option("--insecure", help="Listen beyond loopback without keys.")]
 Connect = Annotated[str, Option(metavar="EP", help="The broker's endpoint for clients.")]
-Key = Annotated[Path | None, Option(metavar="FILE", help="Your secret key, from `inferlane keygen`.")]
+Key = Annotated[
+    Path | None, Option("--secret-key", metavar="FILE", help="Your secret key, from `inferlane keygen`.")
+]
 BrokerKey = Annotated[Path | None, Option(metavar="FILE", help="The broker's public key.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
 Top = Annotated[

@@ -26,6 +26,8 @@ __all__ = [
     "Transform",
 ]
 
+InferenceError.__module__ = __name__
+
 
 def __getattr__(name: str) -> object:
     """Programs that use only threads do not pay for importing asyncio."""

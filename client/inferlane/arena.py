@@ -45,6 +45,10 @@ class Arena:
         if not accepted:
             self._segment = None
 
+    def release(self) -> None:
+        """The memory goes once the last slot does."""
+        self._segment, self._tried = None, True
+
     def take(self, size: int) -> Slot | None:
         """The lowest slot that fits, as that is likeliest to be in the cache. It may precede the reply."""
         if not self._segment:

@@ -38,12 +38,14 @@ class AsyncClient:
         self,
         endpoint: str = CLIENT_ENDPOINT,
         *,
-        key: str | Path | None = None,
+        secret_key: str | Path | None = None,
         broker_key: str | Path | None = None,
         unavailable_after_s: float = 10.0,
         shared_memory_mb: float = 64,
     ) -> None:
-        self._runner = TaskRunner(Link(endpoint, key, broker_key, unavailable_after_s, shared_memory_mb))
+        self._runner = TaskRunner(
+            Link(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
+        )
         self._operations = self._runner.operations
 
     async def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
@@ -117,11 +119,12 @@ class AsyncClient:
         *,
         deadline_ms: float | None = None,
         priority: int = 0,
+        key: Key = None,
         top: int | None = None,
         max_pending: int | None = None,
     ) -> AsyncIterator[Result]:
         runner, operations = self._runner, self._operations
-        terms = terms_of(priority, None, top)
+        terms = terms_of(priority, key, top)
         stream = operations.open(model, None, True, "block", max_pending)
         taken = asyncio.Event()
         sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms, taken))
@@ -167,12 +170,13 @@ class AsyncClient:
         results: bool = True,
         deadline_ms: float | None = None,
         priority: int = 0,
+        key: Key = None,
         top: int | None = None,
     ) -> AsyncStream:
-        terms_of(priority, None, top)
+        terms = terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
         channel = self._operations.open(model, name, results, overflow, max_pending)
-        stream = AsyncStream(self._runner, channel, deadline_ms, priority, top)
+        stream = AsyncStream(self._runner, channel, deadline_ms, terms)
         weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
         return stream
 

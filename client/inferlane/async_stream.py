@@ -5,9 +5,10 @@ from collections.abc import AsyncIterator, Generator
 from types import TracebackType
 from typing import Any, Self
 
+from inferlane.channel import Terms
 from inferlane.following import Following
 from inferlane.link import clock
-from inferlane.operations import Key, deadline_of, marked, terms_of
+from inferlane.operations import Key, deadline_of, marked, overridden
 from inferlane.package import FeedLike
 from inferlane.result import Result
 from inferlane.sequence import Sequence
@@ -21,13 +22,12 @@ class AsyncStream:
     """Made by `AsyncClient.stream`."""
 
     def __init__(
-        self, runner: TaskRunner, channel: Sequence, deadline_ms: float | None, priority: int, top: int | None
+        self, runner: TaskRunner, channel: Sequence, deadline_ms: float | None, terms: Terms
     ) -> None:
         self._runner = runner
         self._channel = channel
         self._deadline_ms = deadline_ms
-        self._priority = priority
-        self._top = top
+        self._terms = terms
         self._gave_way = 0.0
 
     async def send(
@@ -41,7 +41,7 @@ class AsyncStream:
         timestamp: float | None = None,
         end_segment: bool = False,
     ) -> int:
-        terms, now = terms_of(self._priority if priority is None else priority, key, self._top), clock()
+        terms, now = overridden(self._terms, priority, key), clock()
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, now)
         seq = await self._runner.run(
             self._runner.operations.send(

@@ -27,7 +27,7 @@ from inferlane_schemas.tensors import Array
 class Client:
     """A connection to a broker. Safe to share between threads; connects, and reconnects, by itself.
 
-    `key` is this client's secret key file and `broker_key` the broker's public one. A request with no
+    `secret_key` is this client's key file and `broker_key` the broker's public one. A request with no
     deadline ends as `unavailable` after `unavailable_after_s` without a broker. Large tensors reach a
     broker on the same host through up to `shared_memory_mb` of shared memory.
     """
@@ -36,12 +36,14 @@ class Client:
         self,
         endpoint: str = CLIENT_ENDPOINT,
         *,
-        key: str | Path | None = None,
+        secret_key: str | Path | None = None,
         broker_key: str | Path | None = None,
         unavailable_after_s: float = 10.0,
         shared_memory_mb: float = 64,
     ) -> None:
-        self._runner = ThreadRunner(Link(endpoint, key, broker_key, unavailable_after_s, shared_memory_mb))
+        self._runner = ThreadRunner(
+            Link(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
+        )
         self._operations = self._runner.operations
         weakref.finalize(self, self._runner.close_soon).atexit = False
 
@@ -110,11 +112,12 @@ class Client:
         *,
         deadline_ms: float | None = None,
         priority: int = 0,
+        key: Key = None,
         top: int | None = None,
         max_pending: int | None = None,
     ) -> Iterator[Result]:
         """Yield a result for each feed, in order, reading at most `max_pending` feeds ahead."""
-        runner, operations, terms = self._runner, self._operations, terms_of(priority, None, top)
+        runner, operations, terms = self._runner, self._operations, terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
         stream = runner.do(lambda: operations.open(model, None, True, "block", max_pending))
         inbox, fault = stream.inbox, None
@@ -154,13 +157,14 @@ class Client:
         results: bool = True,
         deadline_ms: float | None = None,
         priority: int = 0,
+        key: Key = None,
         top: int | None = None,
     ) -> Stream:
         """Open an ordered stream. Consumers can subscribe to one that has a name."""
-        terms_of(priority, None, top)
+        terms = terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
         channel = self._runner.do(lambda: self._operations.open(model, name, results, overflow, max_pending))
-        stream = Stream(self, self._runner, channel, deadline_ms, priority, top)
+        stream = Stream(self, self._runner, channel, deadline_ms, terms)
         weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
         return stream
 

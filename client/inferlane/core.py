@@ -47,7 +47,8 @@ class ClientCore:
         # Until the broker has named its limit on size, none is assumed.
         self.limits = m.Limits(request_bytes=1 << 62)
         self.welcome: m.Welcome | None = None
-        self.heard = now
+        # When the broker last spoke, and the further silence to allow while a large message arrives.
+        self.heard, self.grace_s = now, 0.0
         # Why the broker will not have this client, while that is so.
         self.barred: m.Failure | None = None
         self.channels: dict[int, Channel] = {}
@@ -168,6 +169,7 @@ class ClientCore:
     def on_disconnected(self, barred: m.Failure | None = None) -> None:
         self.welcome, self.barred = None, barred
         self.control.clear()
+        self.arena.release()
         self.arena = Arena(self.arena.size)
         for channel in self.channels.values():
             channel.opened = channel.paused = False
@@ -180,7 +182,7 @@ class ClientCore:
     def on_message(self, frames: Frames, now: float) -> bool:
         """Returns False if the broker has forgotten this connection. Raises ProtocolError."""
         message, payload = self._decoder.decode(frames)
-        self.heard = now
+        self.heard, self.grace_s = now, 0.0
         match message:
             case m.Outcomes():
                 self._on_outcomes(message, payload)
@@ -196,6 +198,8 @@ class ClientCore:
                 channel.paused = False
                 self.control.append(message)
                 self.with_unsent[channel] = None
+            case m.Heartbeat():
+                self.grace_s = message.grace_s
             case m.Shared():
                 self.arena.on_reply(message.accepted)
             case m.Refused():

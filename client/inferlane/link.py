@@ -9,7 +9,7 @@ import zmq
 
 from inferlane.core import ClientCore
 from inferlane_schemas import keys, transport
-from inferlane_schemas.codec import encode
+from inferlane_schemas.codec import Frames, encode, notice_for
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.messages import Failure, Goodbye
 from inferlane_schemas.transport import Dialer
@@ -46,6 +46,8 @@ class Link:
         self._dialer: Dialer | None = None
         self._dialed = self._dial_at = 0.0
         self._broken_handshakes = 0
+        # A large message whose notice has gone, and which waits for room in the socket.
+        self._announced: Frames | None = None
         try:
             self._credentials = keys.read_credentials(key, broker_key)
             self._dial(clock())
@@ -70,6 +72,7 @@ class Link:
             self.before_hangup()
             self._dialer.close()
         self._dialer, self._dial_at = None, now + (_REDIAL_BARRED_S if barred else _REDIAL_S)
+        self._announced = None
         self.core.on_disconnected(barred)
 
     def pump(self, check: bool = False) -> None:
@@ -95,8 +98,13 @@ class Link:
         core, socket = self.core, dialer.socket
         while True:
             events = transport.events(socket)
-            if events & transport.WRITABLE and core.welcome and (core.control or core.with_unsent):
+            if events & transport.WRITABLE and self._announced:
+                dialer.send(self._announced)
+                self._announced = None
+            elif events & transport.WRITABLE and core.welcome and (core.control or core.with_unsent):
                 if frames := core.next_message(clock()):
+                    if notice := notice_for(frames):
+                        self._announced, frames = frames, notice
                     dialer.send(frames)
             elif not (events & transport.READABLE and self._receive(socket, now)):
                 return
@@ -128,7 +136,7 @@ class Link:
         elif trouble:
             self._drop(now)
         elif core.welcome:
-            if now - core.heard > core.welcome.silence_ms / 1000:
+            if now - core.heard > core.welcome.silence_ms / 1000 + core.grace_s:
                 self._drop(now)
         elif now - self._dialed > _NO_WELCOME_S:
             self._drop(now)
@@ -139,4 +147,5 @@ class Link:
                 dialer.send(encode(Goodbye()))
             self.before_hangup()
             dialer.close(transport.LINGER_MS if self.core.welcome else 0)
-        self._dialer, self._dial_at = None, float("inf")
+        self._dialer, self._dial_at, self._announced = None, float("inf"), None
+        self.core.arena.release()

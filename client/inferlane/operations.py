@@ -67,6 +67,14 @@ def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
     return Terms(int(priority), key, top or 0)
 
 
+def overridden(terms: Terms, priority: int | None, key: Key) -> Terms:
+    if priority is None and key is None:
+        return terms
+    return terms_of(
+        terms.priority if priority is None else priority, terms.key if key is None else key, terms.top or None
+    )
+
+
 def marked(terms: Terms, timestamp: float | None, end_segment: bool) -> Terms:
     if timestamp is None and not end_segment:
         return terms

@@ -85,11 +85,12 @@ class Block:
 class Result:
     """The outcome of one request: `outputs`, or else an `error`. Made by the library, never by callers."""
 
-    __slots__ = ("_block", "_seq")
+    __slots__ = ("_block", "_outputs", "_seq")
 
     def __init__(self, block: Block, seq: int) -> None:
         self._block = block
         self._seq = seq
+        self._outputs: dict[str, Array] | None = None
 
     @property
     def seq(self) -> int:
@@ -99,7 +100,9 @@ class Result:
     @property
     def outputs(self) -> dict[str, Array]:
         """The model's outputs by name. Empty after an error or a skip. A pipeline's may be lists."""
-        return self._block.outputs(self._seq - self._block.outcome.seq)
+        if self._outputs is None:
+            self._outputs = self._block.outputs(self._seq - self._block.outcome.seq)
+        return self._outputs
 
     @property
     def error(self) -> InferenceError | None:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from types import TracebackType
 from typing import Self
 
+from inferlane.channel import Terms
 from inferlane.following import Following
 from inferlane.link import clock
-from inferlane.operations import Key, deadline_of, marked, terms_of
+from inferlane.operations import Key, deadline_of, marked, overridden
 from inferlane.package import FeedLike
 from inferlane.result import Result
 from inferlane.sequence import Sequence
@@ -17,21 +18,14 @@ class Stream:
     """Requests whose outcomes keep their order. Made by `Client.stream`."""
 
     def __init__(
-        self,
-        client: object,
-        runner: ThreadRunner,
-        channel: Sequence,
-        deadline_ms: float | None,
-        priority: int,
-        top: int | None,
+        self, client: object, runner: ThreadRunner, channel: Sequence, deadline_ms: float | None, terms: Terms
     ) -> None:
         # A client that nothing refers to closes itself.
         self._client = client
         self._runner = runner
         self._channel = channel
         self._deadline_ms = deadline_ms
-        self._priority = priority
-        self._top = top
+        self._terms = terms
 
     def send(
         self,
@@ -45,7 +39,7 @@ class Stream:
         end_segment: bool = False,
     ) -> int:
         """Send one request and return its seq. If this raises InferenceError, no seq was used."""
-        terms = terms_of(self._priority if priority is None else priority, key, self._top)
+        terms = overridden(self._terms, priority, key)
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, clock())
         return self._runner.run(
             self._runner.operations.send(

@@ -99,6 +99,12 @@ class ThreadRunner:
         if self._parked and (self.callbacks or (not self._driver and (self._sleepers or core.expecting))):
             self._parked = False
             self._park_wakeup.set()
+        self._hand_over()
+
+    def _hand_over(self) -> None:
+        """With no driver, a sleeper must become one: the background thread may be held up in a callback."""
+        if self._sleepers and not self._driver:
+            self._sleepers.popitem()[0].release()
 
     def _pump(self, check: bool = False) -> None:
         self._link.pump(check)
@@ -184,6 +190,7 @@ class ThreadRunner:
                 if not self._driver:
                     self._wait(has_other_work, math.inf)
                 if self.callbacks or self._chores:
+                    self._hand_over()
                     continue
                 self._parked = True
                 wait_s = max(self._link.wake_at - clock(), 0.1 if self._driver else 0)

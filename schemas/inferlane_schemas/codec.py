@@ -11,6 +11,7 @@ from inferlane_schemas.messages import (
     Call,
     FromClient,
     FromWorker,
+    Heartbeat,
     Jobs,
     Limits,
     Message,
@@ -22,6 +23,7 @@ from inferlane_schemas.messages import (
 )
 
 TAG = b"IL1"
+_NOTICE_BYTES = 2 << 20
 Buffer = bytes | memoryview
 Frames = list[Buffer]
 M = TypeVar("M", bound=Message)
@@ -31,6 +33,12 @@ _encode_header = msgspec.msgpack.Encoder().encode
 
 def encode(message: Message, payload: Sequence[Buffer] = ()) -> Frames:
     return [TAG, _encode_header(message), *payload]
+
+
+def notice_for(frames: Frames) -> Frames | None:
+    """The heartbeat to send first, if this message is so large that it could be mistaken for silence."""
+    size = sum(map(len, frames))
+    return encode(Heartbeat(next_bytes=size)) if size > _NOTICE_BYTES else None
 
 
 def _frames_described(message: Message) -> int:

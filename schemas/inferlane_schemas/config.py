@@ -73,7 +73,7 @@ class ModelConfig(Section):
     max_wait_ms: Annotated[float, Meta(ge=0, le=600_000)] | None = None
     free_batch_axis: bool = False
     check_inputs: bool = True
-    sizes: Annotated[list[tuple[Positive, Positive]], Meta(min_length=1)] | None = None
+    image_sizes: Annotated[list[tuple[Positive, Positive]], Meta(min_length=1)] | None = None
     padding: PaddingConfig | None = None
     images: dict[str, ImageConfig] = {}
     join: JoinConfig | None = None

@@ -10,6 +10,7 @@ from inferlane_schemas.images import check_image
 from inferlane_schemas.messages import Limits, Signature, TensorSpec
 
 STRING = "string"
+_EMPTY_ITEMS = 1 << 25
 ITEM_BYTES = {
     "bool": 1,
     "int8": 1,
@@ -69,17 +70,27 @@ def package_sizes(tensors: Signature, limits: Limits) -> tuple[int | None, ...]:
         if spec.dtype not in ITEM_BYTES and spec.dtype != STRING:
             advice = choices(spec.dtype[:64], [*ITEM_BYTES, STRING])
             raise InferenceError(INVALID_INPUT, f"{where} has unknown dtype {quoted(spec.dtype)}; {advice}")
-        # An empty tensor's other axes count too: they size the model's outputs.
-        if math.prod(size or 1 for size in spec.shape) > limits.request_bytes:
+        # An empty tensor's other axes count too, and for less: they cost nothing to send, yet size buffers.
+        most = min(limits.request_bytes, _EMPTY_ITEMS) if 0 in spec.shape else limits.request_bytes
+        if math.prod(size or 1 for size in spec.shape) > most:
             raise InferenceError(
                 TOO_LARGE,
-                f"{where} is {describe(spec.dtype, spec.shape)}; "
-                f"a request may have {limits.request_bytes} bytes",
+                f"{where} is {describe(spec.dtype, spec.shape)}; the limit is {most} bytes",
             )
         if spec.image:
             check_image(spec.name, spec.dtype, spec.shape, spec.image)
         sizes[spec.name] = None if spec.dtype == STRING else tensor_bytes(spec)
     return tuple(sizes.values())
+
+
+def description_bytes(tensors: Signature) -> int:
+    """About what a signature takes in memory."""
+    total = 0
+    for spec in tensors:
+        total += 200 + len(spec.name) + len(spec.dtype) + 32 * len(spec.shape)
+        if spec.image:
+            total += 200 * len(spec.image.crops) + 32 * len(spec.image.lengths)
+    return total
 
 
 def check_request_bytes(size: int, limits: Limits) -> None:

@@ -32,7 +32,7 @@ class TensorSpec(Record, frozen=True):
     shape: tuple[int, ...]
     image: ImageSpec | None = None
     # In an outcome: what the tensor is, if not an output of the model.
-    role: str = ""
+    role: Token = ""
 
 
 Signature = tuple[TensorSpec, ...]
@@ -96,6 +96,13 @@ class Shared(Message):
 
 class Heartbeat(Message):
     memory_bytes: Number = 0
+    # The size of the next message, if it is large: nothing else can arrive while it does.
+    next_bytes: Annotated[int, Meta(ge=0, le=2**40)] = 0
+
+    @property
+    def grace_s(self) -> float:
+        """The further silence to allow: what the next message takes at 1 MB a second, within an hour."""
+        return min(3600.0, self.next_bytes / 1e6)
 
 
 class Reset(Message):
@@ -140,7 +147,7 @@ class Run(Record, frozen=True):
     ttl_ms: Duration | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
     meta: list[bytes | None] | None = None
-    key: str | int | None = None
+    key: Annotated[str, Meta(max_length=256)] | int | None = None
     skip: bool = False
     error: Failure | None = None
     end: bool = False

@@ -106,7 +106,7 @@ def test_a_malformed_message_is_refused_and_the_connection_lives(service, frames
         ({"shape": [2, 8]}, "invalid_input", "expected 64 bytes"),
         ({"shape": [-1, -8]}, "invalid_input", "negative axis"),
         ({"dtype": "float"}, "invalid_input", "unknown dtype"),
-        ({"shape": [2**40, 2**40]}, "too_large", "a request may have"),
+        ({"shape": [2**40, 2**40]}, "too_large", "the limit is"),
         ({"shape": [1] * 40 + [8]}, "too_large", "the limit is 32"),
         ({"name": "x" * 300}, "too_large", "the limit is 256"),
     ],

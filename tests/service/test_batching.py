@@ -44,7 +44,7 @@ MODELS = {
     **{strategy: sized(strategy) for strategy in ("upper", "lower", "nearest")},
     "classifier": zipmap_classifier(),
     "unchecked": (affine(), {"check_inputs": False}),
-    "image": (image_model(), {"sizes": [[8, 8], [6, 10]]}),
+    "image": (image_model(), {"image_sizes": [[8, 8], [6, 10]]}),
 }
 
 

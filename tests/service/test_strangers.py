@@ -41,7 +41,7 @@ class Keys:
     def keywords(self, own, broker="broker"):
         if own is None:
             return {}
-        return {"key": self.folder / f"{own}.key_secret", "broker_key": self.folder / f"{broker}.key"}
+        return {"secret_key": self.folder / f"{own}.key_secret", "broker_key": self.folder / f"{broker}.key"}
 
     def flags(self, *names):
         return [f"--{key.replace('_', '-')}={path}" for key, path in self.keywords(*names).items()]
@@ -137,8 +137,8 @@ def test_a_missing_allow_list_stops_the_start(tmp_path, keys):
 def test_misused_key_files_are_named(keys, sockets):
     own = keys.keywords("clients/door")
     for keywords, message in (
-        ({"key": own["key"]}, "give both"),
-        (own | {"key": own["broker_key"]}, "holds only a public key"),
+        ({"secret_key": own["secret_key"]}, "give both"),
+        (own | {"secret_key": own["broker_key"]}, "holds only a public key"),
         (own | {"broker_key": keys.config}, "is not a key file"),
     ):
         with pytest.raises(ValueError, match=message):

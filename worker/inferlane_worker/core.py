@@ -7,7 +7,6 @@ from inferlane_schemas.codec import Frames, encode
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,
-    MODEL_FAILED,
     InferenceError,
     quoted,
 )
@@ -56,6 +55,12 @@ class Worker:
         """Switch to a new version. Work already here finishes on the old one."""
         self.models[served.model.name] = served
         self._must_register = True
+
+    def abandon(self) -> None:
+        """Let go of payloads and shared memory now, and not at some later garbage collection."""
+        self._batcher.groups.clear()
+        self._retries.clear()
+        self.mappings = Mappings()
 
     def on_jobs(self, message: m.Jobs, frames: Frames, now: float) -> None:
         position = 0
@@ -121,6 +126,8 @@ class Worker:
             for piece, outputs in zip(batch.pieces, ran.outputs, strict=True):
                 self._book.succeed(served.model, piece, outputs)
             self._learn(batch, ran, now)
+        if failed := {piece.whole for piece in batch.pieces if piece.whole and piece.whole.failed}:
+            self._batcher.remove(lambda piece: piece.whole in failed)
 
     def _learn(self, batch: Batch, ran: Ran, now: float) -> None:
         served, first = batch.served, batch.pieces[0]
@@ -147,10 +154,7 @@ class Worker:
             self._must_register = True
         for piece in batch.pieces:
             if piece.whole:
-                message = (
-                    f"model {quoted(served.model.name)} turned out not to be batchable: {why}; send it again"
-                )
-                self._book.fail(piece, m.Failure(MODEL_FAILED, message))
+                self._book.give_back(piece)
             else:
                 piece.plan = served.alone(piece.plan.tensors)
                 self._batcher.add(served, piece, None)

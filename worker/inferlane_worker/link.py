@@ -1,9 +1,10 @@
 """A worker's connection to its broker: registering, heartbeats, and starting afresh when it breaks."""
 
 import logging
-import resource
-import sys
+import mmap
+import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import zmq
 
@@ -19,8 +20,16 @@ _REDIAL_S = 0.1
 _NO_WELCOME_S = 3.0
 
 
-def _peak_memory_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+# The main thread is vouched for this long after it last looked at the socket.
+_BUSY_S = 60.0
+
+
+def _memory_bytes() -> int:
+    """Resident memory, where the system tells it."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 class BrokerLink:
@@ -41,6 +50,9 @@ class BrokerLink:
         self._complaint = ""
         self._broken_handshakes = 0
         self._calls = Calls()
+        # Guards the socket alone, so that heartbeats go out while a huge job is unpacked or answered.
+        self._socket_lock = threading.RLock()
+        self._exchanged = now
         self._dial(now)
 
     @property
@@ -66,43 +78,62 @@ class BrokerLink:
             what = "lost the broker" if self.welcome else "waiting for a broker"
             log.warning("%s at %s: %s", what, self.endpoint, why)
             self._complaint = why
-        if self._dialer:
-            self._dialer.close()
-        self._dialer, self._dial_at, self.welcome = None, now + _REDIAL_S, None
+        with self._socket_lock:
+            if self._dialer:
+                self._dialer.close()
+            self._dialer, self._dial_at, self.welcome = None, now + _REDIAL_S, None
+        self.worker.abandon()
         self.worker = self._new_worker()
         self._calls.abandon()
 
     def send(self, message: m.Message) -> None:
-        if self._dialer and self.welcome:
-            self._dialer.send(codec.encode(message))
+        if self.welcome:
+            self._send(codec.encode(message))
+
+    def _send(self, frames: codec.Frames) -> None:
+        with self._socket_lock:
+            if self._dialer:
+                if notice := codec.notice_for(frames):
+                    self._dialer.send(notice)
+                self._dialer.send(frames)
+
+    def beat_if_overdue(self, now: float) -> bool:
+        """For the keeper, when the main thread is busy outside a run."""
+        if not (self.welcome and 1.2 * self.heartbeat_s < now - self._exchanged < _BUSY_S):
+            return False
+        self.send(m.Heartbeat(_memory_bytes()))
+        return True
 
     def call(
         self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
     ) -> Mailbox:
         message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
         if self._dialer and self.welcome:
-            self._dialer.send(message)
+            self._send(message)
         else:
             self._calls.abandon()
         return mailbox
 
     def exchange(self, now: float, check: bool = False) -> None:
         """Send what is due and take in all that has come. `check` also looks at the connection's health."""
+        self._exchanged = now
         if not self._dialer and now >= self._dial_at:
             self._dial(now)
         if not (dialer := self._dialer):
             return
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
-            self.send(m.Heartbeat(_peak_memory_bytes()))
+            self.send(m.Heartbeat(_memory_bytes()))
             self.worker.mappings.let_go(now)
         while True:
             for frames in self.worker.outgoing():
-                dialer.send(frames)
-            if not transport.readable(dialer.socket):
-                break
+                self._send(frames)
+            with self._socket_lock:
+                if not transport.readable(dialer.socket):
+                    break
+                frames = transport.receive(dialer.socket)
             self._heard = now
-            if why := self._handle(transport.receive(dialer.socket), now):
+            if why := self._handle(frames, now):
                 self._drop(why, now)
                 return
         if check:
@@ -122,6 +153,8 @@ class BrokerLink:
                     self.worker.on_jobs(message, payload, now)
                 except ProtocolError as error:
                     return str(error)
+            case m.Heartbeat():
+                self._heard += message.grace_s
             case m.Reply():
                 self._calls.on_reply(message, payload)
             case m.Recall():
@@ -143,11 +176,11 @@ class BrokerLink:
         self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
         if trouble == "refused" or self._broken_handshakes >= transport.BROKEN_HANDSHAKES:
             raise SetupError(
-                f"unauthorized: the broker at {self.endpoint} refused this worker; give --key and "
+                f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"
             )
         if trouble:
-            hint = "; check --key and --broker-key" if trouble == "handshake" else ""
+            hint = "; check --secret-key and --broker-key" if trouble == "handshake" else ""
             self._drop("the connection closed" + hint, now)
         elif now - self._heard > (self.welcome.silence_ms / 1000 if self.welcome else _NO_WELCOME_S):
             self._drop("nothing answers", now)

@@ -15,6 +15,7 @@ from contextlib import suppress
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.messages import Goodbye, Signature
+from inferlane_schemas.waiting import Waiter
 from inferlane_schemas.wakeup import Wakeup
 from inferlane_worker.assembly import Staged, stage
 from inferlane_worker.calling import outcome
@@ -42,7 +43,7 @@ class WorkerLoop:
         self._keeper_wakeup = Wakeup()
         self._running: tuple[Worker, Batch, float] | None = None
         self._staged: tuple[Worker, Staged] | None = None
-        self._stopping = self._said_goodbye = self._stopped = False
+        self._stopping = self._said_goodbye = self._stopped = self._ran_alone = False
 
     def stop(self) -> None:
         """Finish what is held, then return from `run`. Safe in a signal handler."""
@@ -76,7 +77,7 @@ class WorkerLoop:
             keeper.join()
 
     def _serve(self) -> None:
-        link, check = self._link, False
+        link, check, waiter = self._link, False, Waiter()
         while True:
             self._exchange(check)
             exchanged, check = clock(), False
@@ -92,7 +93,7 @@ class WorkerLoop:
             fds = link.fds
             self._lock.release()
             try:
-                ready = select.select([*fds, self.wakeup.fd], [], [], max(0.0, timeout))[0]
+                ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._ran_alone)
             finally:
                 self._lock.acquire()
             check = not fds or ready != [fds[0]]
@@ -117,7 +118,7 @@ class WorkerLoop:
             return False
         kind = batch.pieces[0].plan.kind
         long = not kind.cost.observed or kind.cost.expected(batch.rows) > _LONG_RUN_S
-        self._running = (worker, batch, now)
+        self._running, self._ran_alone = (worker, batch, now), batch.is_one_request
         self._lock.release()
         try:
             if long:
@@ -133,11 +134,16 @@ class WorkerLoop:
         link = self._link
         while not self._stopped:
             fds, timeout = [self._keeper_wakeup.fd], link.heartbeat_s / 2
-            if self._running:
-                with self._lock:
+            if self._running and self._lock.acquire(timeout=timeout):
+                try:
                     if self._running:
                         self._attend(*self._running)
                         fds += link.fds
+                finally:
+                    self._lock.release()
+            elif link.beat_if_overdue(clock()):
+                # Sending may have swallowed the signal that the main thread waits for.
+                self.wakeup.set()
             # The main thread may close the socket meanwhile.
             with suppress(OSError):
                 if self._keeper_wakeup.fd in select.select(fds, [], [], timeout)[0]:

@@ -40,8 +40,8 @@ class Model:
     verdict: Verdict
     # Returns the outputs in the order of `outputs`, as arrays that later runs leave alone; raises RunError.
     run: Callable[[Mapping[str, Array]], list[Array]]
-    # Feeds that the model is known to accept: one for each of `config.sizes`, else one, or none if no valid
-    # input could be made up. A batched model's have one row, or `fixed_rows`.
+    # Feeds that the model is known to accept: one for each of `config.image_sizes`, else one, or none if
+    # no valid input could be made up. A batched model's have one row, or `fixed_rows`.
     samples: tuple[Feed, ...] = ()
     # The device computes apart from the CPU, so assembling the next batch during a run gains time.
     accelerated: bool = False

@@ -84,6 +84,8 @@ class Served:
         counts = {spec.shape[0] if spec.shape else 0 for spec in with_rows}
         if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1:
             return self.alone(tensors)
+        if any(0 in spec.shape[1:] for spec in with_rows):
+            return self.alone(tensors)
         if 0 in counts:
             return replace(self.alone(tensors), empty=all(spec.shape for spec in with_rows))
         length = self._length(with_rows)

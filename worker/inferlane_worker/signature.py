@@ -30,7 +30,7 @@ def check_signature(model: Model, tensors: Signature) -> Signature:
 
 
 def spatial_axes(port: Port) -> tuple[int, int] | None:
-    """The axes that `sizes` applies to: the last two neighbouring free axes of an image input."""
+    """The axes that `image_sizes` applies to: the last two neighbouring free axes of an image input."""
     shape = port.shape or ()
     free = [axis for axis, size in enumerate(shape) if isinstance(size, str) and (axis or len(shape) < 4)]
     if len(shape) >= 3 and len(free) >= 2 and free[-2] + 1 == free[-1]:
@@ -74,14 +74,14 @@ def _check_tensor(model: Model, port: Port, spec: TensorSpec) -> None:
     if fixes:
         expected, got = describe(port.dtype, shape), describe(spec.dtype, spec.shape)
         raise _refusal(model, f"{where}: expected {expected}, got {got}; {' and '.join(fixes)}")
-    if model.config.sizes and (axes := spatial_axes(port)):
+    if model.config.image_sizes and (axes := spatial_axes(port)):
         height, width = (spec.shape[axis] for axis in axes)
-        if not any((height, width) == tuple(size) for size in model.config.sizes):
-            allowed = " or ".join(f"{h}x{w}" for h, w in model.config.sizes)
+        if not any((height, width) == tuple(size) for size in model.config.image_sizes):
+            allowed = " or ".join(f"{h}x{w}" for h, w in model.config.image_sizes)
             raise _refusal(
                 model,
                 f"{where}: expected a height and width of {allowed}, got {height}x{width}; "
-                "resize it, or add its size to sizes in the configuration",
+                "resize it, or add its size to image_sizes in the configuration",
             )
 
 

@@ -11,7 +11,8 @@ from inferlane_schemas.tensors import Array
 from inferlane_worker.served import Plan, Served
 from inferlane_worker.unprepared import Unprepared
 
-# A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
+# A request without a deadline ranks as if it had this one. It is shorter than the broker's, whose fair order
+# a worker should disturb only briefly.
 PATIENCE_S = 1.0
 
 

@@ -166,12 +166,12 @@ def test_zipmap_becomes_a_probability_tensor(tmp_path):
 
 
 def test_sizes_give_a_sample_each(tmp_path):
-    model = load(graphs.image_model(), tmp_path, sizes=[(8, 12), (20, 10)])
+    model = load(graphs.image_model(), tmp_path, image_sizes=[(8, 12), (20, 10)])
     assert [feed["x"].shape for feed in model.samples] == [(1, 3, 8, 12), (1, 3, 20, 10)]
     with pytest.raises(SetupError, match="fails at 1x1"):
-        load(graphs.image_model(), tmp_path, sizes=[(8, 12), (1, 1)])
+        load(graphs.image_model(), tmp_path, image_sizes=[(8, 12), (1, 1)])
     with pytest.raises(SetupError, match="no input has a free height and width"):
-        load(mlp(), tmp_path, sizes=[(8, 12)])
+        load(mlp(), tmp_path, image_sizes=[(8, 12)])
 
 
 def test_a_model_that_takes_no_made_up_input_still_loads(tmp_path):

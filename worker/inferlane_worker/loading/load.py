@@ -112,12 +112,12 @@ def _serving_run(
 def _samples(run: Run, plan: Plan, config: ModelConfig) -> tuple[list[Sample], list[Sample]]:
     """The feeds to warm up with, and those to probe with."""
     rows = plan.verdict.row_inputs or [port.name for port in plan.inputs]
-    if not config.sizes:
+    if not config.image_sizes:
         found = find_samples(run, plan.inputs, rows)
         samples = list(islice(found, 1))
         more = plan.verdict.batched and samples and _is_small(plan, samples[0])
         return samples, [*samples, *islice(found, 1 if more else 0)]
-    by_size = {size: next(find_samples(run, plan.inputs, rows, size), None) for size in config.sizes}
+    by_size = {size: next(find_samples(run, plan.inputs, rows, size), None) for size in config.image_sizes}
     samples = [sample for sample in by_size.values() if sample]
     if samples and len(samples) < len(by_size):
         height, width = next(size for size, sample in by_size.items() if not sample)

@@ -33,8 +33,8 @@ def make_plan(config: ModelConfig) -> Plan:
     if remove_zipmaps(proto):
         source = replace(source, data=proto.SerializeToString())
     inputs, outputs = input_ports(proto), declared_outputs(proto)
-    if config.sizes and not any(map(spatial_axes, inputs)):
-        raise SetupError("sizes is set, but no input has a free height and width; remove sizes")
+    if config.image_sizes and not any(map(spatial_axes, inputs)):
+        raise SetupError("image_sizes is set, but no input has a free height and width; remove it")
     has_loops = any(node.op_type == "Loop" for node in all_nodes(proto))
     verdict, exported = Verdict(False, 'batching = "off"'), None
     if config.batching != "off" or config.free_batch_axis:

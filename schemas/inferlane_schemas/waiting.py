@@ -1,0 +1,37 @@
+"""Waiting on descriptors, without going to sleep for what is about to come.
+
+Waking a sleeping processor, and refilling its caches, can cost more than a small model's whole run, above all
+in a virtual machine. So a process whose last wait was brief polls for a moment first, giving way to any other
+thread that has work. One whose last wait was long sleeps at once, so an idle or slow service spends nothing.
+"""
+
+import os
+import select
+import time
+from collections.abc import Sequence
+
+from inferlane_schemas.transport import poll_ms
+
+_BRIEF_S = 0.0 if os.environ.get("INFERLANE_BUSY_WAIT") == "0" else 0.001
+
+
+class Waiter:
+    def __init__(self) -> None:
+        self._fds: Sequence[int] = ()
+        self._poller = select.poll()
+        self._brief = False
+
+    def wait(self, fds: Sequence[int], seconds: float, eager: bool) -> list[int]:
+        """Those of `fds` that are readable, or none after `seconds`. Without `eager` it always sleeps."""
+        if fds != self._fds:
+            self._fds, self._poller = fds, select.poll()
+            for fd in fds:
+                self._poller.register(fd, select.POLLIN)
+        started, ready = time.monotonic(), None
+        if eager and self._brief:
+            until = started + min(seconds, _BRIEF_S)
+            while not (ready := self._poller.poll(0)) and time.monotonic() < until:
+                os.sched_yield()
+        ready = ready or self._poller.poll(poll_ms(started + seconds - time.monotonic()))
+        self._brief = time.monotonic() - started < 2 * _BRIEF_S
+        return [fd for fd, _ in ready]
