@@ -1,10 +1,12 @@
 """On-time results a second under bursts and mixed deadlines: the default against fixed sizes and waits.
 
 One worker serves the same model under each setting, and each gets the same seeded arrivals. The load is open
-loop, and a result is on time if it arrives within its deadline of the moment when it was due to be sent.
+loop, and a result is on time if it arrives within its deadline of the moment when it was due to be sent,
+and before the turn is over.
 """
 
 import asyncio
+import os
 import statistics
 import sys
 import time
@@ -12,17 +14,18 @@ from collections import defaultdict
 from itertools import product
 
 import numpy as np
+import psutil
 
 from benchmarks.common import mlp, rate, serving
 from inferlane import AsyncClient
 from tests.support.graphs import normal
 
-SECONDS = 3.0
+SECONDS = 1.5
 LOADS = (0.5, 0.9, 2.0)
 MEAN_BURST = 12
 # In times the model's cost at batch 32.
 DEADLINES = (2, 5, 12)
-SWEEP = {f"{size} rows, {wait} ms": (size, wait) for size, wait in product((8, 16, 32, 64, 128), (0, 4))}
+SWEEP = {f"{size} rows, {wait} ms": (size, wait) for size, wait in product((16, 32, 64, 128), (0, 4))}
 ROW = normal(1, 64)
 
 
@@ -44,7 +47,7 @@ async def on_time_rate(endpoint, model, schedule):
     def count(due):
         def done(future):
             nonlocal on_time
-            on_time += future.exception() is None and time.monotonic() <= due
+            on_time += future.exception() is None and time.monotonic() <= min(due, started + SECONDS)
 
         return done
 
@@ -62,34 +65,42 @@ async def on_time_rate(endpoint, model, schedule):
 
 
 def saturated(client, model):
-    return rate(lambda: sum(result.error is None for result in client.map(model, [ROW] * 2048)), 1)
+    return rate(lambda: sum(result.error is None for result in client.map(model, [ROW] * 1024)), 0.5)
 
 
-def main(turns=3):
-    model = mlp(64, 3072, 3072, 3072, 10)
-    models = {"default": (model, {"devices": ["cpu:0"]})} | {
-        name: (model, {"devices": ["cpu:0"], "max_batch": size, "max_wait_ms": wait})
-        for name, (size, wait) in SWEEP.items()
+def main(turns=6):
+    """Many short turns, since the machine's own speed drifts by more than the settings differ."""
+    model, (own_cpu, *other_cpus) = mlp(64, 3072, 3072, 3072, 10), sorted(os.sched_getaffinity(0))
+    settings = {"default": {}} | {
+        name: {"max_batch": size, "max_wait_ms": wait} for name, (size, wait) in SWEEP.items()
     }
+    models = {name: (model, {"devices": [f"cpu:{own_cpu}"], **keys}) for name, keys in settings.items()}
     with serving(models) as service, service.client() as client:
+        for process in (psutil.Process(), psutil.Process(service.pid)):
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, other_cpus)
         rates = {name: saturated(client, name) for name in models if name.endswith(" 0 ms")}
-        capacity, unit_s = max(rates.values()), 32 / rates["32 rows, 0 ms"]
+        fastest, unit_s = max(rates, key=rates.get), 32 / rates["32 rows, 0 ms"]
         print(
-            f"capacity {capacity:,.0f} rows/s; deadlines {[round(d * unit_s * 1000) for d in DEADLINES]} ms"
+            f"deadlines {[round(d * unit_s * 1000) for d in DEADLINES]} ms; fastest when saturated: {fastest}"
         )
         for load in LOADS:
-            measured = defaultdict(list)
-            for turn, name in product(range(turns), models):
-                schedule = arrivals(load * capacity, unit_s, turn)
-                measured[name].append(asyncio.run(on_time_rate(service.endpoint, name, schedule)))
-            medians = {name: statistics.median(values) for name, values in measured.items()}
-            default, best = medians["default"], max(SWEEP, key=medians.get)
-            print(
-                f"load {load}: default {default:,.0f}/s, best fixed ({best}) {medians[best]:,.0f}/s, "
-                f"ratio {default / medians[best]:.2f}; {default / capacity:.2f} of capacity",
-                flush=True,
+            measured, capacities = defaultdict(list), []
+            for turn in range(turns):
+                capacities.append(saturated(client, fastest))
+                schedule = arrivals(load * statistics.median(capacities), unit_s, turn)
+                for name in models:
+                    measured[name].append(asyncio.run(on_time_rate(service.endpoint, name, schedule)))
+            means, capacity = (
+                {name: np.mean(values) for name, values in measured.items()},
+                np.mean(capacities),
             )
-            print("  " + "; ".join(f"{name}: {medians[name]:.0f}" for name in SWEEP), flush=True)
+            default, best = means["default"], max(SWEEP, key=means.get)
+            print(
+                f"load {load}: default {default:,.0f}/s, best fixed ({best}) {means[best]:,.0f}/s, "
+                f"ratio {default / means[best]:.2f}; {default / capacity:.2f} of capacity ({capacity:,.0f}/s)"
+            )
+            print("  " + "; ".join(f"{name}: {means[name]:.0f}" for name in SWEEP), flush=True)
 
 
 if __name__ == "__main__":

@@ -241,7 +241,9 @@ class Broker:
                 worker.told = now
                 self._outbox.to_worker(worker.peer, m.Heartbeat())
         self.sessions.settle_claims(now)
-        self.sessions.share_replay(self.services.admission.max_bytes - self.services.admission.total.bytes)
+        # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
+        admission = self.services.admission
+        self.sessions.share_replay((admission.max_bytes - admission.total.bytes) // 2)
         self.dispatcher.give_up_unserved(self.config.unavailable_after_s, now)
         if now - self._swept >= self._client_beat_s * 0.9:
             self._sweep_clients(stalled, now)

@@ -33,7 +33,7 @@ C = TypeVar("C", bound=Channel)
 # producer, consumers and metrics agree on the outcome.
 DEADLINE_GRACE_S = 0.02
 _MESSAGE_RUNS = 128
-_MESSAGE_BYTES = 4 << 20
+_MESSAGE_BYTES = 1 << 20
 _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 

@@ -4,12 +4,16 @@ import numpy as np
 
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
+from inferlane_schemas.layout import STRING
 from inferlane_schemas.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
-from inferlane_schemas.tensors import Array, pack
+from inferlane_schemas.tensors import Array, dtype_name, pack
 from inferlane_schemas.topk import top_tensors
 from inferlane_worker.model import Model
 from inferlane_worker.unprepared import Unprepared
 from inferlane_worker.work import Piece
+
+# Outputs this large go to the socket without a copy. No later run writes to them.
+_LEND_BYTES = 256 << 10
 
 
 class AnswerBook:
@@ -90,6 +94,9 @@ class AnswerBook:
         self.answers.append(Answer(piece.job, first, count, tuple(specs), None, model.version))
 
     def _add(self, name: str, packages: Array, role: str) -> TensorSpec:
+        if packages.nbytes >= _LEND_BYTES and packages.flags.c_contiguous and dtype_name(packages) != STRING:
+            self.payload.append(packages.reshape(-1).view(np.uint8).data)
+            return TensorSpec(name, dtype_name(packages), packages.shape[1:], None, role)
         spec, data = pack(name, packages)
         self.payload.append(data)
         return TensorSpec(name, spec.dtype, spec.shape[1:], None, role)

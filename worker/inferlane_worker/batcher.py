@@ -13,9 +13,10 @@ from operator import attrgetter
 from inferlane_worker.served import Kind, Served
 from inferlane_worker.work import Batch, Piece
 
-# A run is planned to take this much longer than expected, and its answer to need this long to get back.
+# A run is planned to take this much longer than expected, or more where runs vary, and its answer to need
+# this long to get back.
 _SAFETY = 1.1
-_RETURN_S = 0.0005
+_RETURN_S = 0.001
 # A cost that rules requests out is put to the test again after this long, or ten runs' time if longer.
 _DOUBT_AFTER_S = 5.0
 # With no wait configured, a batch waits at most this share of its cost for callers that were just answered.
@@ -35,7 +36,8 @@ class Group:
     rows: int = 0
 
     def cost(self, rows: int) -> float:
-        return self.kind.cost.expected(self.served.filled(rows)) * _SAFETY + _RETURN_S
+        cost = self.kind.cost
+        return cost.expected(self.served.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
 
 
 class Batcher:

@@ -13,12 +13,15 @@ from statistics import linear_regression
 BATCH_OVERHEAD_S = 0.00015
 # Bins that differ by less than this may differ only by chance, so the trend through them all decides.
 _NOISE = 1.2
+_JITTER_MATTERS_S = 0.001
 _KEPT = 5
 
 
 class CostModel:
     def __init__(self) -> None:
         self.observed = 0
+        # By what share runs have lately exceeded their estimate, on average.
+        self.overrun = 0.0
         self._bins: dict[int, deque[tuple[float, int]]] = {}
         self._fastest: dict[int, float] = {}
         self._rows: list[int] = []
@@ -28,6 +31,8 @@ class CostModel:
     def observe(self, rows: int, seconds: float) -> bool:
         """Record a run, and say whether the estimates were worked out again."""
         self.observed += 1
+        if seconds > _JITTER_MATTERS_S and (expected := self.expected(rows)):
+            self.overrun += (min(1.0, max(0.0, seconds / expected - 1)) - self.overrun) / 16
         index = (rows - 1).bit_length()
         runs = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
         runs.append((seconds / rows, rows))

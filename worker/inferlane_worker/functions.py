@@ -123,7 +123,7 @@ def _arrays(tensors: Signature, frames: Frames) -> dict[str, Any]:
 def _array(spec: TensorSpec, frame: Buffer) -> Array:
     """A frame comes as RGB, uint8 [N,H,W,3], at its own size. Every array is the function's to change."""
     if not spec.image:
-        return unpack(spec, 1, bytearray(frame))[0, ...]
+        return unpack(spec, 1, bytearray(frame) if memoryview(frame).readonly else frame)[0, ...]
     plan = ImagePlan(Port(spec.name, "uint8", ("N", "H", "W", 3)), None, spec)
     pixels = np.empty(plan.shape_of(frame), np.uint8)
     plan.write(frame, pixels)
