@@ -10,7 +10,9 @@ from inferlane_broker.workers import Slot
 # Work shorter than this is not worth dividing between idle workers.
 _WORTH_SHARING_S = 0.001
 # With fresher requests waiting, there is no cause to send one that would only just be on time.
-_MARGIN = 1.3
+_MARGIN = 1.2
+# Under overload, a request that could make only this share of a full batch would just take up credit.
+_SMALLEST_SHARE = 0.3
 
 
 def candidates(model: Model, task: Task) -> list[Slot]:
@@ -71,5 +73,12 @@ def is_stale(model: Model, slot: Slot, task: Task, now: float) -> bool:
     busy_s = (
         max(0.0, slot.worker.backlog_s() - (now - slot.worker.progressed)) if slot.worker.holdings else 0.0
     )
+    left_s = task.deadline - now
+    if (
+        now < model.overloaded_until
+        and task.priority <= 0
+        and left_s < busy_s + slot.credit.batch_s * _SMALLEST_SHARE
+    ):
+        return True
     needed_s = (busy_s + slot.credit.batch_s) * _MARGIN
-    return task.deadline - now < needed_s <= task.deadline - task.arrived
+    return left_s < needed_s <= task.deadline - task.arrived

@@ -315,9 +315,10 @@ class Operations:
                 if model is not None and status.models and all(m.name != model for m in status.models):
                     raise self._unknown(model, status)
                 what = "every model" if model is None else f"model {quoted(model)}"
-                raise InferenceError(
-                    UNAVAILABLE, f"no worker served {what} within {timeout_s:g} s; look in the service's log"
-                )
+                advice = "look in the service's log"
+                if any(m.name == model and not m.info for m in status.models):
+                    advice += " (a pipeline needs workers started with the configuration file)"
+                raise InferenceError(UNAVAILABLE, f"no worker served {what} within {timeout_s:g} s; {advice}")
             yield (lambda: False), self.clock() + _READY_POLL_S
             status = yield from self.status(max(until - self.clock(), 0.5), streams=False)
 

@@ -130,8 +130,8 @@ class NodeConfig(Section):
             for key in ("outputs", "options", "calls", "fan_out", "gather", "catch", "devices"):
                 if getattr(self, key):
                     raise ValueError(f"{key} is for function nodes only")
-        elif not re.fullmatch(r"\w+(\.\w+)*:\w+", self.function):
-            raise ValueError('write function as "module:name"')
+        elif not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", self.function):
+            raise ValueError('write function as "module:name", without .py')
         elif not self.outputs:
             raise ValueError("a function node must list its outputs")
 

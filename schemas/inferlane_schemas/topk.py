@@ -36,13 +36,17 @@ def _top_of_row(row: Array, k: int) -> list[Ranked]:
 
 
 def top_tensors(outputs: Mapping[str, Array], k: int) -> dict[str, Array]:
-    """The top of the first floating-point output (else the first), as `index` and `score` [rows, places].
+    """The top of the first output of floats (else of small integers), as `index` and `score` [rows, places].
 
     Ties make some rows longer than others; the shorter ones end in an index of -1 and a score of NaN.
     """
-    scores = next((a for a in outputs.values() if a.dtype.kind == "f"), next(iter(outputs.values()), None))
+    # Quantised scores are narrow integers. Wide ones are labels or counts, which mean nothing ranked.
+    floats = [a for a in outputs.values() if a.dtype.kind == "f"]
+    scores = next(
+        iter(floats or (a for a in outputs.values() if a.dtype.kind in "iu" and a.itemsize <= 2)), None
+    )
     if scores is None:
-        raise InferenceError(INVALID_INPUT, "top needs an output, and there is none")
+        raise InferenceError(INVALID_INPUT, "top needs an output of scores, and there is none; leave top out")
     rows = top_k(scores, k)
     shape = (len(rows), max(map(len, rows), default=0))
     index, score = np.full(shape, -1, np.int64), np.full(shape, np.nan, np.result_type(scores, np.float32))

@@ -132,3 +132,12 @@ def test_the_window_of_a_producer_that_left_does_not_wait_for_a_partner(start):
     left.put(1, "a")
     left.say(m.Goodbye())
     rig.assert_empty()
+
+
+def test_a_call_with_no_order_must_give_a_key_unless_it_is_complete(start):
+    rig, _, _ = joined(start)
+    caller = rig.sender(ordered=False)
+    caller.put(1, "a")
+    caller.put({"a": 1, "b": 2})
+    rig.worker.run()
+    assert caller.got() == ["invalid_input", 3]

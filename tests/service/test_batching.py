@@ -130,7 +130,8 @@ def test_a_fixed_batch_is_filled_with_zeros_that_nobody_sees(service, client, ru
     inputs = requests(5)
     assert_answers(client.map(name, inputs), run_affine, inputs)
     assert {len(run["rows"]) for run in runs(name)} == {size}
-    assert [row for run in runs(name) for row in run["rows"] if any(row)] == [x[0].tolist() for x in inputs]
+    real = [row for run in runs(name) for row in run["rows"] if any(row)]
+    assert sorted(real) == sorted(x[0].tolist() for x in inputs)
     assert service.metric("inferlane_batch_rows_sum", model=name) == 5
 
 

@@ -70,6 +70,16 @@ def _check_tensor(model: Model, port: Port, spec: TensorSpec) -> None:
         fixes.append(_shape_fix(shape, spec.shape))
     if spec.dtype != port.dtype:
         fixes.append("send an array of str" if port.dtype == STRING else "convert with astype")
+    if spec.dtype == STRING != port.dtype:
+        fixes = ["send an array of numbers, not a name or a path"]
+    elif (
+        fixes
+        and spec.dtype == "uint8"
+        and len(shape or ()) == 4
+        and len(spec.shape) == 3
+        and spec.shape[2] == 3
+    ):
+        fixes = ["for an image, send Frame.rgb(pixels) or Frame.bgr(pixels)"]
     where = f"input {quoted(port.name)}"
     if fixes:
         expected, got = describe(port.dtype, shape), describe(spec.dtype, spec.shape)

@@ -50,7 +50,7 @@ class Piece:
 
     @property
     def rank(self) -> tuple[int, float]:
-        return -self.priority, self.deadline if self.deadline < math.inf else self.born + PATIENCE_S
+        return -self.priority, self.deadline if self.deadline < math.inf else self.arrived + PATIENCE_S
 
     def take(self, count: int) -> Piece:
         """Split off the first `count` units."""

@@ -81,6 +81,12 @@ class Inlet:
         package = Composite(key, {**parts}, [request], next(rows, None))
         tables = self._graph.config.windows if self._graph else {}
         if not (windowed := sorted(parts.keys() & tables.keys())):
+            if self.join and request.key is None and not source.opening.ordered:
+                if self.join.missing(package):
+                    message = "joins inputs by key, and only a stream has a seq to use; pass key"
+                    raise InferenceError(INVALID_INPUT, f"{quoted(self._name)} {message}")
+                # It may have to wait until the model is known, and must match nothing meanwhile.
+                package.key = f"call {id(package)}"
             self._pass_on(package, now)
             return
         if not source.opening.ordered:

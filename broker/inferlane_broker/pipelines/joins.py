@@ -33,7 +33,7 @@ class Join:
         return len(self._groups)
 
     def add(self, part: Composite, now: float) -> None:
-        if self._missing(part) == []:
+        if self.missing(part) == []:
             part.submit(self._dispatcher, now)
             return
         group = self._groups[part.key][0] if part.key in self._groups else None
@@ -54,7 +54,7 @@ class Join:
             group.parts |= part.parts
             group.rows = part.rows if group.rows is None else group.rows
         group.on_withdrawal(partial(self._forget, group.key))
-        if self._missing(group) == []:
+        if self.missing(group) == []:
             del self._groups[group.key]
             group.submit(self._dispatcher, now)
         elif len(self._groups) > self._config.max_groups:
@@ -62,7 +62,7 @@ class Join:
 
     def review(self, now: float) -> None:
         """Groups may have been complete before anyone knew what the model takes."""
-        for key in [key for key, (group, _) in self._groups.items() if self._missing(group) == []]:
+        for key in [key for key, (group, _) in self._groups.items() if self.missing(group) == []]:
             self._groups.pop(key)[0].submit(self._dispatcher, now)
 
     def next_wake(self) -> float:
@@ -75,13 +75,13 @@ class Join:
     def _forget(self, key: str | int, now: float) -> None:
         del self._groups[key]
 
-    def _missing(self, group: Composite) -> list[str] | None:
+    def missing(self, group: Composite) -> list[str] | None:
         inputs = self._inputs()
         return None if inputs is None else [name for name in inputs if name not in group.parts]
 
     def _give_up(self, when: str, now: float) -> None:
         group, _ = self._groups.pop(next(iter(self._groups)))
-        why = f"{', '.join(map(quoted, self._missing(group) or ())) or 'a worker'} did not come {when}"
+        why = f"{', '.join(map(quoted, self.missing(group) or ())) or 'a worker'} did not come {when}"
         if self._config.incomplete == "deliver":
             group.remark = self._failure(group, why)
             group.submit(self._dispatcher, now)

@@ -71,7 +71,11 @@ def _from_yuv(
 
     def with_luma(plane: Array, weight: float) -> Array:
         weight *= chroma_gain
-        return _resized(cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128), size, how)
+        # A chroma plane is ours and is used up here. Writing over it keeps the work within the cache.
+        into = None if plane is y else plane
+        return _resized(
+            cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128, into), size, how
+        )
 
     if not chroma:
         return [with_luma(y, 0)]
