@@ -31,7 +31,7 @@ def unharmed(service, client, run_mlp):
         (X.astype(np.float64), 'input "x": expected float32 [N,8], got float64 [1,8]; convert with astype'),
         (X[0], "expected float32 [N,8], got float32 [8]; add the leading axis"),
         (X[:, :7], "got float32 [1,7]; make axis 1 of size 8"),
-        (X.astype(str), "got string [1,8]; convert with astype"),
+        (X.astype(str), "got string [1,8]; send an array of numbers"),
         (X.astype("datetime64[s]"), "ONNX has no dtype datetime64[s]; convert with astype"),
         (None, "expected numbers or strings, got NoneType"),
         ({"x": [[1.0], [1.0, 2.0]]}, 'tensor "x" is not an array'),

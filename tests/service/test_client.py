@@ -229,3 +229,22 @@ def test_without_a_broker_every_call_ends_and_names_the_fix(sockets):
         assert codes(client.map("mlp", [x] * 3)) == ["unavailable"] * 3
         with fails("deadline_exceeded", advice):
             client.infer("mlp", x, deadline_ms=200)
+
+
+def test_a_blocked_callback_holds_up_no_other_call(puppet, puppet_rig):
+    entered, release = threading.Event(), threading.Event()
+
+    def block(_):
+        entered.set()
+        release.wait(60)
+
+    with puppet.client() as client, ThreadPoolExecutor(1) as pool:
+        try:
+            with puppet_rig.blocker() as held:
+                client.submit("puppet", held).add_done_callback(block)
+                puppet_rig.runner_of(held)
+                waiting = pool.submit(lambda: [client.infer("puppet", x) for x in requests(20)])
+            assert entered.wait(30)
+            assert len(waiting.result(30)) == 20
+        finally:
+            release.set()
