@@ -1,0 +1,20 @@
+"""Finds the outside programs that external tests run."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+INSTALLED = Path(__file__).resolve().parents[2] / ".cache" / "programs" / "bin"
+DEBIAN_PACKAGES = {"systemd-analyze": "systemd", "ip": "iproute2"}
+
+
+def program(name: str) -> str:
+    """The program's path, from `scripts/install-programs` or else from PATH. Skips the test without it."""
+    found = shutil.which(name, path=os.pathsep.join([str(INSTALLED), *os.get_exec_path()]))
+    if found is None:
+        package = DEBIAN_PACKAGES.get(name)
+        command = f"apt-get install {package}" if package else "scripts/install-programs"
+        pytest.skip(f"{name} is not installed; run `{command}`")
+    return found
