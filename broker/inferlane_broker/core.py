@@ -1,6 +1,7 @@
 """The broker without its sockets: messages and the time go in, messages come out."""
 
 import math
+import random
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -18,10 +19,14 @@ from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import BrokerConfig, Config
 from inferlane_schemas.errors import DROPPED, INVALID_INPUT, InferenceError, ProtocolError
+from inferlane_schemas.status import Status
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
 # connection is found.
 BUSY_TICK_S = 0.1
+# A model may lack workers this long before clients are told to prefer other brokers.
+_UNSERVED_AFTER_S = 2.0
+_MAX_BIAS = 1.25
 _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 
@@ -36,9 +41,15 @@ class WorkerEvent(NamedTuple):
 
 class Broker:
     def __init__(
-        self, config: BrokerConfig, models: Iterable[str], now: float, graphs: Config | None = None
+        self,
+        config: BrokerConfig,
+        models: Iterable[str],
+        now: float,
+        graphs: Config | None = None,
+        name: str = "",
     ) -> None:
-        """`graphs` is the configuration whose pipelines and joins it runs."""
+        """`graphs` is the configuration whose pipelines and joins it runs. No two brokers share a `name`."""
+        self.name = name
         self.config = config
         self.catalog = Catalog(models, now)
         self._outbox = Outbox()
@@ -59,6 +70,7 @@ class Broker:
         self._client_beat_s = config.client_timeout_s / 10
         self._started = self._ticked = self._swept = now
         self._drain_until = math.inf
+        self._standing, self._was_ready = m.UNSERVED, -math.inf
 
     # Clients
 
@@ -71,10 +83,7 @@ class Broker:
             return
         if isinstance(message, m.Hello):
             self.sessions.greet(peer, message.client, now)
-            silence_ms = self.config.client_timeout_s * 500
-            self._outbox.to_client(
-                peer, m.Welcome(self._client_beat_s * 1000, silence_ms, self.services.limits)
-            )
+            self._outbox.to_client(peer, self._welcome())
         elif session := self.sessions.by_peer.get(peer):
             session.heard, session.grace_s = now, message.grace_s if isinstance(message, m.Heartbeat) else 0.0
             if isinstance(message, m.Requests):
@@ -83,6 +92,17 @@ class Broker:
                 self._on_control(session, message, now)
         elif not isinstance(message, m.Goodbye):
             self._outbox.to_client(peer, m.Reset())
+
+    def _welcome(self) -> m.Welcome:
+        return m.Welcome(
+            self._client_beat_s * 1000,
+            self.config.client_timeout_s * 500,
+            self.services.limits,
+            broker=self.name,
+            standing=self._standing,
+            joins=self.pipelines.joined,
+            windows=self.pipelines.windowed,
+        )
 
     def _on_requests(self, session: Session, message: m.Requests, payload: Frames, now: float) -> None:
         position = 0
@@ -109,9 +129,7 @@ class Broker:
                 except InferenceError as error:
                     self.sessions.refuse(session, message.stream, m.Failure(error.code, error.message), now)
             case m.Allow() if subscription := session.subscriptions.get(message.stream):
-                subscription.credit += message.count
-                subscription.credit_bytes += message.bytes
-                subscription.topic.feed(subscription)
+                subscription.topic.allow(subscription, message)
                 self.sessions.unblock(subscription.topic, now)
             case m.Resume() if stream := session.streams.get(message.stream):
                 stream.listening = stream not in self.sessions.claims
@@ -123,6 +141,8 @@ class Broker:
                 session.segment = segments.attach(message.segment)
                 self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
             case m.Close():
+                if message.moved and (stream := session.streams.get(message.stream)):
+                    stream.topic = None
                 self.sessions.close(session, message.stream, now)
             case m.Ask():
                 self._outbox.to_client(session.peer, self.status(message, now))
@@ -173,8 +193,23 @@ class Broker:
                 peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits, probe)
             )
         self.dispatcher.register(peer, registration, now)
+        if registration.shared:
+            self.dispatcher.workers[peer].bias = random.Random(self.name + registration.name).uniform(
+                1, _MAX_BIAS
+            )
         for fault in self.pipelines.on_offers(now):
             self.events.append(WorkerEvent("misfit", registration.name, registration.pid, fault))
+        self._review_standing(now)
+
+    def _review_standing(self, now: float) -> None:
+        if self.ready:
+            self._was_ready = now
+        standing = m.SERVING if now - self._was_ready < _UNSERVED_AFTER_S else m.UNSERVED
+        standing = m.DRAINING if self.services.draining else standing
+        if standing != self._standing:
+            self._standing = standing
+            for peer in self.sessions.by_peer:
+                self._outbox.to_client(peer, m.Heartbeat(standing=standing))
 
     def _lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
         kind = "left" if worker.leaving and not worker.holdings else kind
@@ -241,6 +276,7 @@ class Broker:
                 worker.told = now
                 self._outbox.to_worker(worker.peer, m.Heartbeat())
         self.sessions.settle_claims(now)
+        self._review_standing(now)
         # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
         admission = self.services.admission
         self.sessions.share_replay((admission.max_bytes - admission.total.bytes) // 2)
@@ -280,8 +316,8 @@ class Broker:
     def ready(self) -> bool:
         return self.catalog.all_served() and not self.services.draining
 
-    def status(self, ask: m.Ask, now: float) -> m.Status:
-        return m.Status(
+    def status(self, ask: m.Ask, now: float) -> Status:
+        return Status(
             id=ask.id,
             ready=self.ready,
             uptime_s=now - self._started,

@@ -166,7 +166,7 @@ class Dispatcher:
                 if task.state is State.DONE:
                     continue
                 task.state = State.SUSPECT
-                task.deaths += 1
+                task.deaths += not holding.excused
                 if task.deaths >= MAX_DEATHS:
                     message = (
                         f"model {quoted(model.name)}: {task.deaths} workers crashed or hung while they held "
@@ -184,6 +184,8 @@ class Dispatcher:
         if worker.stalled != message.stalled:
             worker.stalled = message.stalled
             self._stirred.update((self.catalog.entries[name], None) for name in worker.slots)
+        if message.trying is not None and message.trying in worker.holdings:
+            worker.holdings[message.trying].excused = False
         for report in message.batches:
             if report.model in worker.slots:
                 self.catalog.stats[report.model].ran(report)
@@ -298,6 +300,7 @@ class Dispatcher:
         if not worker.holdings:
             worker.progressed = now
         holding = Holding(next(self._job_ids), slot, task.seq, rows_each, [task], alone)
+        holding.excused = worker.registration.shared and task.deaths == MAX_DEATHS - 1
         worker.holdings[holding.id] = task.holding = holding
         task.state = State.HELD
         task.flow.running += task.count
@@ -313,7 +316,7 @@ class Dispatcher:
             ref = holding.segment.ref
             frames = [frame if offset is None else b"" for frame, offset in zip(frames, offsets, strict=True)]
         terms = (ttl_ms, task.priority, waited_ms, overload, task.top, ref, offsets, task.caught)
-        worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms))
+        worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms, holding.excused))
         worker.frames_out += frames
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:

@@ -7,7 +7,9 @@ container in one step before it walks it.
 from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate
+from wsgiref.types import WSGIApplication
 
+from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
@@ -21,6 +23,13 @@ def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram)
     bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
     buckets = zip(bounds, accumulate(histogram.counts.copy()), strict=True)
     family.add_metric(labels, list(buckets), histogram.total)
+
+
+def metrics_app(broker: Broker) -> WSGIApplication:
+    registry = CollectorRegistry()
+    registry.register(BrokerCollector(broker))
+    ProcessCollector(namespace="inferlane_broker", registry=registry)
+    return make_wsgi_app(registry)
 
 
 class BrokerCollector(Collector):

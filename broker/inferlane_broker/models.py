@@ -11,7 +11,8 @@ from inferlane_broker.stats import UNKNOWN, ModelStats
 from inferlane_broker.task import Task
 from inferlane_broker.workers import Slot
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
-from inferlane_schemas.messages import Failure, ModelInfo, ModelStatus
+from inferlane_schemas.messages import Failure, ModelInfo
+from inferlane_schemas.status import ModelStatus
 
 # After a start, workers that served an earlier broker need this long to find the new one.
 STARTUP_GRACE_S = 2.0

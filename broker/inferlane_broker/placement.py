@@ -37,7 +37,7 @@ def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
             continue
         if credit.waits and slot.rows % credit.batch:
             return slot
-        finish_s = slot.row_s
+        finish_s = slot.row_s * slot.worker.bias
         if slot.worker.holdings:
             # A worker that is overdue will probably stay busy for as long again.
             finish_s += max(slot.worker.backlog_s(), now - slot.worker.progressed)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from inferlane_broker.ordering import Finished, finished
 from inferlane_broker.outbox import Outbox
 from inferlane_schemas.layout import cut_frames
-from inferlane_schemas.messages import Outcome, Subscribe, Subscribed
+from inferlane_schemas.messages import Allow, Outcome, Subscribe, Subscribed
 
 _MAX_MISSED_EPOCHS = 256
 
@@ -53,7 +53,7 @@ class Topic:
         self.ended = False
         self.published = 0
         self.bytes = 0
-        self.touched = now
+        self.touched = self.published_at = now
         self._outbox = outbox
         self._max_results = max_results
         self._max_bytes = max_bytes
@@ -78,7 +78,7 @@ class Topic:
             item = rest
         outcome = item.outcome
         self.epoch, self.next_seq, self.ended = outcome.epoch, outcome.seq + outcome.count, outcome.end
-        self.touched = now
+        self.touched = self.published_at = now
         self.published += outcome.count
         self._log[self._end] = item
         self._end += 1
@@ -105,15 +105,16 @@ class Topic:
                 if len(s.missed) > _MAX_MISSED_EPOCHS:
                     del s.missed[next(iter(s.missed))]
 
-    def subscribe(self, peer: bytes, request: Subscribe) -> Subscription:
+    def subscribe(self, peer: bytes, request: Subscribe, now: float) -> Subscription:
+        idle_ms = (now - self.published_at) * 1000 if self.epoch else 0.0
         if request.seq is None:
             cursor, start = self._end, (self.epoch, self.next_seq)
-            reply = Subscribed(request.stream, self.epoch, self.next_seq, self.ended)
+            reply = Subscribed(request.stream, self.epoch, self.next_seq, self.ended, idle_ms)
         else:
             start = (request.epoch or self.epoch, request.seq)
             found = (i for i, item in self._log.items() if item.outcome.epoch == start[0])
             cursor = next(found, self._end if start[0] == self.epoch else self._first)
-            reply = Subscribed(request.stream, *start)
+            reply = Subscribed(request.stream, *start, idle_ms=idle_ms)
         subscription = Subscription(peer, request.stream, self, request.lossless, cursor, start)
         if request.seq is not None and start[0] == self.epoch and cursor == self._end and self.epoch:
             subscription.missed[self.epoch] = Outcome(
@@ -122,6 +123,13 @@ class Topic:
         self.subscriptions[subscription] = None
         self._outbox.to_client(peer, reply)
         return subscription
+
+    def allow(self, s: Subscription, credit: Allow) -> None:
+        s.credit += credit.count
+        s.credit_bytes += credit.bytes
+        self.feed(s)
+        if credit.echo and s.cursor == self._end and not s.missed:
+            self._outbox.outcome(s.peer, Outcome(s.stream, 0, 0, echo=credit.echo), [])
 
     def feed(self, s: Subscription) -> None:
         while s.credit > 0 and s.credit_bytes > 0:

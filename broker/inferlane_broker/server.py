@@ -1,18 +1,20 @@
 """The broker's loop: sockets and the clock on one side, `Broker` on the other."""
 
 import logging
+import secrets
 import time
 from collections.abc import Callable
 
 import zmq
 
 from inferlane_broker.core import Broker, WorkerEvent
-from inferlane_broker.http import MetricsServer
 from inferlane_broker.listeners import Listeners
+from inferlane_broker.metrics import metrics_app
 from inferlane_schemas import segments, transport
 from inferlane_schemas.codec import Frames, notice_for
 from inferlane_schemas.config import Config
 from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.probes import serve_probes
 from inferlane_schemas.waiting import Waiter
 from inferlane_schemas.wakeup import Wakeup
 
@@ -33,7 +35,7 @@ class BrokerServer:
     ) -> None:
         """Bind everything. The private endpoints, for workers and for clients, are open without keys."""
         settings = config.broker
-        self.broker = Broker(settings, config.models, time.monotonic(), config)
+        self.broker = Broker(settings, config.models, time.monotonic(), config, secrets.token_hex(8))
         self.broker.probe = segments.create(0)
         for pipeline in self.broker.pipelines.by_name.values():
             for note in pipeline.graph.notes():
@@ -56,7 +58,13 @@ class BrokerServer:
                 self.worker_endpoint = listeners.bind(
                     self._workers, settings.worker_bind, "workers", "--worker-bind"
                 )
-            self.metrics_address = MetricsServer(settings.metrics, self.broker, self._is_alive).address
+            self.metrics_address = serve_probes(
+                settings.metrics,
+                "--metrics",
+                self._is_alive,
+                lambda: self.broker.ready,
+                metrics_app(self.broker),
+            )
         except BaseException:
             listeners.close()
             raise

@@ -15,8 +15,9 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.layout import check_name
-from inferlane_schemas.messages import Failure, Heartbeat, Open, Refused, StreamStatus, Subscribe
+from inferlane_schemas.messages import Failure, Heartbeat, Open, Refused, Subscribe
 from inferlane_schemas.segments import Segment
+from inferlane_schemas.status import StreamStatus
 
 # A name with no producer and no consumer keeps its replay buffer this long.
 TOPIC_EXPIRY_S = 300.0
@@ -167,7 +168,7 @@ class Sessions:
     def subscribe(self, session: Session, request: Subscribe, now: float) -> None:
         self._check_new(session, request.stream, request.name)
         session.subscriptions[request.stream] = self._topic(request.name, now).subscribe(
-            session.peer, request
+            session.peer, request, now
         )
         self._open += 1
 

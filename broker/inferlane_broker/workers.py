@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from inferlane_broker.task import Task
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.images import image_rows
-from inferlane_schemas.messages import Credit, Job, ModelInfo, Register, Signature, WorkerStatus
+from inferlane_schemas.messages import Credit, Job, ModelInfo, Register, Signature
 from inferlane_schemas.segments import Segment
+from inferlane_schemas.status import WorkerStatus
 
 
 @dataclass(eq=False, slots=True)
@@ -46,6 +47,8 @@ class Holding:
     alone: bool
     # Kept open for the worker to map, even if the request ends meanwhile.
     segment: Segment | None = None
+    # A shared worker may die of another broker's request. On a last chance, only a begun run counts.
+    excused: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +65,9 @@ class Worker:
     reserved: bool = False
     leaving: bool = False
     stalled: bool = False
+    # Brokers cannot see each other's work on a shared worker. Each misjudges its speed a little, in its own
+    # way, so that they do not all pick the same idle one.
+    bias: float = 1.0
     # Further silence that is allowed, while a large message is on its way.
     grace_s: float = 0.0
     shares_memory: bool = False

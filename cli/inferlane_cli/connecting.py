@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from inferlane import Client
+from inferlane_schemas.config import CLIENT_ENDPOINT
 from inferlane_schemas.errors import SetupError
 
 # Long enough for a service that was started in the same breath.
@@ -12,9 +13,9 @@ _FIRST_ANSWER_S = 3.0
 
 
 @contextmanager
-def connected(endpoint: str, key: Path | None, broker_key: Path | None) -> Iterator[Client]:
+def connected(endpoints: list[str] | None, key: Path | None, broker_key: Path | None) -> Iterator[Client]:
     try:
-        client = Client(endpoint, secret_key=key, broker_key=broker_key)
+        client = Client(endpoints or CLIENT_ENDPOINT, secret_key=key, broker_key=broker_key)
     except ValueError as error:
         raise SetupError(str(error)) from None
     try:

@@ -28,7 +28,7 @@ ImageZmq = Annotated[str | None, Option(metavar="EP", help="Take images from ima
 
 def gateway(
     config: Annotated[Path | None, Argument(metavar="[CONFIG.toml]")] = None,
-    connect: o.Connect = CLIENT_ENDPOINT,
+    connect: o.Connect = None,
     http: Http = None,
     grpc: Grpc = None,
     frigate: Frigate = None,
@@ -62,7 +62,7 @@ def gateway(
         raise SetupError("frigate_uploads needs `inferlane serve`, which starts a worker for each upload")
     check_extra(settings)
     try:
-        client = AsyncClient(connect, secret_key=key, broker_key=broker_key)
+        client = AsyncClient(connect or CLIENT_ENDPOINT, secret_key=key, broker_key=broker_key)
     except ValueError as error:
         raise SetupError(str(error)) from None
 

@@ -15,12 +15,14 @@ from inferlane_worker.devices import prepare_process, usable_cpus
 
 def run_lone_worker(
     config: Config,
-    broker: str,
+    brokers: list[str],
     device: str | None,
     threads: int | None,
     key: Path | None,
     broker_key: Path | None,
+    health: str | None,
 ) -> None:
+    broker = brokers[0]
     functions = function_plans(compile_graphs(config))
     if not (config.models or functions):
         raise SetupError("the configuration names no model; add a [models.NAME] table with its path")

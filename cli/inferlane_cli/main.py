@@ -13,7 +13,7 @@ from typer import Argument, Option
 from inferlane_cli import gateway
 from inferlane_cli import options as o
 from inferlane_cli.logs import set_up_logs
-from inferlane_schemas.config import CLIENT_ENDPOINT, WORKER_ENDPOINT, Config, load_config, load_sources
+from inferlane_schemas.config import WORKER_ENDPOINT, Config, load_config, load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.images import Matrix, Range, RawFormat
 
@@ -100,11 +100,17 @@ def worker(
     sources: o.Sources,
     broker: Annotated[
         list[str] | None,
-        Option(metavar="EP", help=f"The broker's endpoint for workers. Default: {WORKER_ENDPOINT}."),
+        Option(
+            metavar="EP",
+            help=f"A broker's endpoint for workers; may be repeated. Default: {WORKER_ENDPOINT}.",
+        ),
     ] = None,
     device: Annotated[str | None, Option(metavar="D", help=o.DEVICE_HELP)] = None,
     threads: Annotated[
         int | None, Option(min=1, max=4096, metavar="N", help="Default: all usable CPUs.")
+    ] = None,
+    health: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve /healthz and /readyz here.")
     ] = None,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
@@ -113,10 +119,9 @@ def worker(
     from inferlane_cli.lone_worker import run_lone_worker
 
     set_up_logs("worker")
-    endpoint, *others = broker or [WORKER_ENDPOINT]
-    if others:
-        raise SetupError("a worker serves one broker; start a worker for each")
-    run_lone_worker(load_sources(sources), endpoint, device, threads, key, broker_key)
+    run_lone_worker(
+        load_sources(sources), broker or [WORKER_ENDPOINT], device, threads, key, broker_key, health
+    )
 
 
 app.command()(gateway.gateway)
@@ -128,7 +133,7 @@ def send(
     files: Annotated[
         list[str], Argument(metavar="FILE...", help="Files, folders, globs or numbered patterns.")
     ],
-    connect: o.Connect = CLIENT_ENDPOINT,
+    connect: o.Connect = None,
     stream: Annotated[str | None, Option(metavar="NAME", help="Publish the results under this name.")] = None,
     top: o.Top = None,
     labels: o.Labels = None,
@@ -179,7 +184,7 @@ def send(
 @app.command()
 def consume(
     streams: Annotated[list[str], Argument(metavar="STREAM...")],
-    connect: o.Connect = CLIENT_ENDPOINT,
+    connect: o.Connect = None,
     top: o.Top = None,
     labels: o.Labels = None,
     output: o.Output = None,
@@ -207,7 +212,7 @@ def consume(
 
 @app.command()
 def status(
-    connect: o.Connect = CLIENT_ENDPOINT,
+    connect: o.Connect = None,
     json: o.Json = False,
     watch: Annotated[bool, Option("--watch", help="Refresh every second.")] = False,
     key: o.Key = None,

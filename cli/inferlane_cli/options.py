@@ -17,7 +17,12 @@ Metrics = Annotated[
     Option(metavar="HOST:PORT", help="Where /metrics, /healthz and /readyz are. Default: 127.0.0.1:9570."),
 ]
 Insecure = Annotated[bool, Option("--insecure", help="Listen beyond loopback without keys.")]
-Connect = Annotated[str, Option(metavar="EP", help="The broker's endpoint for clients.")]
+Connect = Annotated[
+    list[str] | None,
+    Option(
+        metavar="EP", help="A broker's endpoint for clients; may be repeated. Default: tcp://127.0.0.1:5570."
+    ),
+]
 Key = Annotated[
     Path | None, Option("--secret-key", metavar="FILE", help="Your secret key, from `inferlane keygen`.")
 ]

@@ -25,6 +25,7 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.layout import check_request_bytes
+from inferlane_schemas.status import Status
 from inferlane_schemas.timers import Timers
 
 C = TypeVar("C", bound=Channel)
@@ -53,7 +54,7 @@ class ClientCore:
         self.barred: m.Failure | None = None
         self.channels: dict[int, Channel] = {}
         self.followings: dict[int, Following] = {}
-        self.asks: dict[int, tuple[m.Ask, Callable[[m.Status], None]]] = {}
+        self.asks: dict[int, tuple[m.Ask, Callable[[Status], None]]] = {}
         # Each model's declared inputs, as last heard.
         self.ports: dict[str, tuple[m.Port, ...]] = {}
         self.with_unsent: dict[Channel, None] = {}
@@ -107,7 +108,7 @@ class ClientCore:
         if self.welcome:
             self.control += (following.request(), following.credit())
 
-    def ask(self, streams: bool, reply: Callable[[m.Status], None]) -> int:
+    def ask(self, streams: bool, reply: Callable[[Status], None]) -> int:
         ask = m.Ask(next(self.numbers), streams)
         self.asks[ask.id] = (ask, reply)
         if self.welcome:
@@ -206,7 +207,7 @@ class ClientCore:
                 self._on_refused(message)
             case m.Subscribed() if subscribed := self.followings.get(message.stream):
                 subscribed.on_subscribed(message)
-            case m.Status() if asked := self.asks.pop(message.id, None):
+            case Status() if asked := self.asks.pop(message.id, None):
                 self.ports.update((model.name, model.info.inputs) for model in message.models if model.info)
                 asked[1](message)
             case m.Reset():

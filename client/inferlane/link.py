@@ -34,6 +34,7 @@ class Link:
         patience_s: float,
         shared_mb: float,
     ) -> None:
+        endpoint = endpoint if isinstance(endpoint, str) else endpoint[0]
         if not patience_s > 0:
             raise ValueError(f"unavailable_after_s must be above 0, got {patience_s}")
         if not 0 <= shared_mb <= 8192:

@@ -33,7 +33,8 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.layout import check_name
-from inferlane_schemas.messages import Failure, Overflow, Status
+from inferlane_schemas.messages import Failure, Overflow
+from inferlane_schemas.status import Status
 
 T = TypeVar("T")
 Steps = Generator[tuple[Callable[[], object], float], None, T]

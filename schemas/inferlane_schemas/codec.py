@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 import msgspec
 
+from inferlane_schemas import messages as m
 from inferlane_schemas.errors import ProtocolError, printable
 from inferlane_schemas.messages import (
     Answers,
@@ -18,10 +19,22 @@ from inferlane_schemas.messages import (
     Outcomes,
     Reply,
     Requests,
-    ToClient,
     ToWorker,
 )
+from inferlane_schemas.status import Status
 
+ToClient = (
+    m.Welcome
+    | m.Shared
+    | Outcomes
+    | m.Pause
+    | m.Resume
+    | m.Refused
+    | m.Subscribed
+    | Status
+    | Heartbeat
+    | m.Reset
+)
 TAG = b"IL1"
 _NOTICE_BYTES = 2 << 20
 Buffer = bytes | memoryview

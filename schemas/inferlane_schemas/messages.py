@@ -1,4 +1,4 @@
-"""Every message on the wire. docs/protocol.md describes the same for other languages.
+"""Every message on the wire, but for `Status`. docs/protocol.md describes the same for other languages.
 
 Fields at their default are left out, and unknown fields are ignored, so a field can always be added.
 """
@@ -14,6 +14,8 @@ Count = Annotated[int, Meta(ge=0, le=65_536)]
 Duration = Annotated[float, Meta(ge=0, le=1e12)]
 Token = Annotated[str, Meta(max_length=64)]
 Overflow = Literal["block", "drop_oldest", "reject"]
+# Of several brokers, a client uses those that stand highest.
+DRAINING, UNSERVED, SERVING = range(3)
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -86,6 +88,12 @@ class Welcome(Message):
     limits: Limits
     # For a worker to try: if it can map this, it can map the clients' shared memory too.
     segment: SegmentRef | None = None
+    # For a client to place streams by. The name is drawn anew at each start.
+    broker: Token = ""
+    standing: int = SERVING
+    # The models and pipelines that join several producers' inputs, and those that have windows.
+    joins: tuple[str, ...] = ()
+    windows: tuple[str, ...] = ()
 
 
 class Shared(Message):
@@ -98,6 +106,7 @@ class Heartbeat(Message):
     memory_bytes: Number = 0
     # The size of the next message, if it is large: nothing else can arrive while it does.
     next_bytes: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    standing: int | None = None
 
     @property
     def grace_s(self) -> float:
@@ -176,6 +185,8 @@ class Cancel(Message):
 
 class Close(Message):
     stream: Number
+    # It goes on at another broker, so its consumers must not be told that anything was dropped.
+    moved: bool = False
 
 
 class Subscribe(Message):
@@ -192,6 +203,8 @@ class Allow(Message):
     stream: Number
     count: Number
     bytes: Number
+    # To be sent back in an outcome, if this credit covers all that there is to send.
+    echo: Number = 0
 
 
 class Ask(Message):
@@ -214,6 +227,8 @@ class Outcome(Record, frozen=True):
     version: str = ""
     epoch: str = ""
     end: bool = False
+    # From `Allow`. Such an outcome says nothing else.
+    echo: Number = 0
 
 
 class Outcomes(Message):
@@ -245,6 +260,8 @@ class Subscribed(Message):
     epoch: str = ""
     seq: Number = 0
     ended: bool = False
+    # Since the stream's last outcome on this broker.
+    idle_ms: Duration = 0.0
 
 
 class Port(Record, frozen=True, omit_defaults=False):
@@ -268,51 +285,6 @@ class ModelInfo(Record, frozen=True, omit_defaults=False):
     batching_reason: str
     max_batch: int
     row_input: str | None = None
-
-
-class ModelStatus(Record, frozen=True, omit_defaults=False):
-    name: str
-    ready: bool
-    workers: int
-    queued: int
-    outcomes: dict[str, int]
-    batches: int
-    batch_rows: int
-    largest_batch: int
-    preferred_batch: int | None
-    info: ModelInfo | None
-
-
-class WorkerStatus(Record, frozen=True, omit_defaults=False):
-    name: str
-    pid: int
-    device: str
-    threads: int
-    providers: dict[str, str]
-    versions: dict[str, str]
-    held: int
-    answered: int
-    memory_bytes: int
-
-
-class StreamStatus(Record, frozen=True, omit_defaults=False):
-    name: str
-    model: str | None
-    published: int
-    pending: int
-    consumers: int
-
-
-class Status(Message, omit_defaults=False):
-    id: Number
-    ready: bool
-    uptime_s: float
-    clients: int
-    received: int
-    pending: int
-    models: list[ModelStatus]
-    workers: list[WorkerStatus]
-    streams: list[StreamStatus]
 
 
 # Worker and broker
@@ -342,6 +314,8 @@ class Register(Message):
     device: str
     threads: int
     offers: list[Offer]
+    # It serves other brokers too.
+    shared: bool = False
 
 
 class Job(Record, frozen=True):
@@ -359,6 +333,8 @@ class Job(Record, frozen=True):
     offsets: list[Number | None] | None = None
     # For a function that catches errors: the first among its inputs.
     caught: Failure | None = None
+    # For a shared worker: if it dies holding this, the request ends. It must say when it starts on it.
+    on_trial: bool = False
 
 
 class Jobs(Message):
@@ -400,6 +376,8 @@ class Answers(Message):
     credits: dict[str, Credit] | None = None
     # A run is taking far longer than expected: send nothing until a later message says otherwise.
     stalled: bool = False
+    # The job on trial that runs next.
+    trying: Number | None = None
 
 
 class Call(Message):
@@ -433,6 +411,5 @@ FromClient = (
     | Heartbeat
     | Goodbye
 )
-ToClient = Welcome | Shared | Outcomes | Pause | Resume | Refused | Subscribed | Status | Heartbeat | Reset
 FromWorker = Register | Shared | Call | Answers | Heartbeat | Goodbye
 ToWorker = Welcome | Jobs | Reply | Recall | Heartbeat | Goodbye | Reset

@@ -7,9 +7,9 @@ import msgpack
 import pytest
 
 from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Decoder, encode
+from inferlane_schemas.codec import Decoder, ToClient, encode
 
-ANY_MESSAGE = m.FromClient | m.ToClient | m.FromWorker | m.ToWorker
+ANY_MESSAGE = m.FromClient | ToClient | m.FromWorker | m.ToWorker
 PINNED = Path(__file__).with_name("golden_headers.txt")
 
 TENSORS = [{"name": "x", "dtype": "float32", "shape": [1, 2]}]

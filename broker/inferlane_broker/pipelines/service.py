@@ -18,14 +18,15 @@ class Pipelines:
         self.by_name = {name: Pipeline(graph, dispatcher, now) for name, graph in graphs.items()}
         joins = {name: model.join for name, model in config.models.items()}
         joins |= {name: pipeline.join for name, pipeline in config.pipelines.items()}
+        self.joined = tuple(name for name, join in joins.items() if join)
+        self.windowed = tuple(name for name, graph in graphs.items() if graph.config.windows)
         max_bytes = config.broker.limits().request_bytes
         # Only further items close a window, so open windows must never be what keeps items out.
-        windowed = sum(bool(graph.config.windows) for graph in graphs.values())
-        window_bytes = admission.max_bytes // (4 * max(1, windowed))
+        window_bytes = admission.max_bytes // (4 * max(1, len(self.windowed)))
         self.inlets = {
             name: Inlet(name, graphs.get(name), join, dispatcher, admission, max_bytes, window_bytes)
             for name, join in joins.items()
-            if join or (name in graphs and graphs[name].config.windows)
+            if join or name in self.windowed
         }
 
     def on_offers(self, now: float) -> list[str]:
