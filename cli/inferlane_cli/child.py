@@ -30,6 +30,7 @@ class _Orders(msgspec.Struct, tag=True):
     # Private to this `serve`. A child that cannot start leaves the reason there, in a file of its name.
     folder: Path
     log_level: int
+    log_json: bool
 
 
 class WorkerOrders(_Orders):
@@ -75,7 +76,7 @@ def main() -> None:
         line, type=Orders, dec_hook=lambda _, raw: Path(os.fsdecode(bytes.fromhex(raw)))
     )
     threading.Thread(target=_exit_with_parent, args=(orders.folder,), daemon=True).start()
-    set_up_logs(orders.name, orders.log_level)
+    set_up_logs(orders.name, orders.log_level, orders.log_json)
     try:
         _obey(orders)
     except SetupError as error:

@@ -46,13 +46,14 @@ def gateway(
     ] = False,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
+    log_json: o.LogJson = False,
 ) -> None:
     """Serve tritonclient, Frigate and imagezmq, for a broker that runs elsewhere."""
     import logging
 
     from inferlane import AsyncClient
 
-    set_up_logs("gateway")
+    set_up_logs("gateway", as_json=log_json)
     whole = load_config(config) if config else Config()
     settings = with_flags(whole.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq)
     settings = with_flags(settings, tls_cert=tls_cert, tls_key=tls_key, token_file=token_file)

@@ -12,7 +12,7 @@ from typer import Argument, Option
 
 from inferlane_cli import gateway
 from inferlane_cli import options as o
-from inferlane_cli.logs import set_up_logs
+from inferlane_cli.logs import logs_are_json, set_up_logs
 from inferlane_schemas.config import WORKER_ENDPOINT, Config, load_config, load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.images import Matrix, Range, RawFormat
@@ -63,12 +63,13 @@ def serve(
     frigate: gateway.Frigate = None,
     imagezmq: gateway.ImageZmq = None,
     insecure: o.Insecure = False,
+    log_json: o.LogJson = False,
     stop_on_eof: Annotated[bool, Option("--stop-on-eof", hidden=True)] = False,
 ) -> None:
     """Run a broker and supervised workers. Ctrl-C finishes what is pending, then stops."""
     from inferlane_cli.serving import run_service
 
-    set_up_logs("serve")
+    set_up_logs("serve", as_json=log_json)
     config = _with_addresses(load_sources(sources), bind, worker_bind, metrics)
     config.gateway = gateway.with_flags(
         config.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq
@@ -85,11 +86,12 @@ def broker(
     ] = None,
     metrics: o.Metrics = None,
     insecure: o.Insecure = False,
+    log_json: o.LogJson = False,
 ) -> None:
     """Run a broker alone, for workers that you start yourself."""
     from inferlane_cli.serving import run_broker
 
-    set_up_logs("broker")
+    set_up_logs("broker", as_json=log_json)
     settings = _with_addresses(load_config(config) if config else Config(), bind, worker_bind, metrics)
     settings.broker.worker_bind = settings.broker.worker_bind or WORKER_ENDPOINT
     run_broker(settings, insecure)
@@ -114,11 +116,12 @@ def worker(
     ] = None,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
+    log_json: o.LogJson = False,
 ) -> None:
     """Run one worker, for a broker that runs elsewhere."""
     from inferlane_cli.lone_worker import run_lone_worker
 
-    set_up_logs("worker")
+    set_up_logs("worker", as_json=log_json)
     run_lone_worker(
         load_sources(sources), broker or [WORKER_ENDPOINT], device, threads, key, broker_key, health
     )
@@ -275,4 +278,7 @@ def main() -> None:
     try:
         app(prog_name="inferlane")
     except (SetupError, InferenceError) as error:
-        sys.exit(f"error: {error}")
+        if not logs_are_json():
+            sys.exit(f"error: {error}")
+        logging.getLogger("inferlane").critical("%s", error)
+        sys.exit(1)

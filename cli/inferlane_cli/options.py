@@ -28,6 +28,7 @@ Key = Annotated[
 ]
 BrokerKey = Annotated[Path | None, Option(metavar="FILE", help="The broker's public key.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object a line.")]
+LogJson = Annotated[bool, Option("--log-json", help="Log one JSON object a line.")]
 Top = Annotated[
     int | None, Option(min=1, metavar="K", help="Show each row's K highest scores, and all that tie.")
 ]

@@ -15,6 +15,7 @@ import msgspec
 
 from inferlane_broker.core import WorkerEvent
 from inferlane_cli.child import GATEWAY, LISTENING, GatewayOrders, Orders, WorkerOrders, encode
+from inferlane_cli.logs import logs_are_json
 from inferlane_cli.sizing import WorkerPlan
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.gateway_config import GatewayConfig
@@ -48,17 +49,17 @@ class Supervisor:
         self._children: list[Child] = []
         self._endpoint = endpoint
         self._folder = folder
+        self._logs = (log.getEffectiveLevel(), logs_are_json())
         for plan in plans:
             self.add_worker(plan)
 
     def add_worker(self, plan: WorkerPlan, required: bool = True) -> None:
-        orders = WorkerOrders(plan.name, self._endpoint, self._folder, log.getEffectiveLevel(), plan)
+        orders = WorkerOrders(plan.name, self._endpoint, self._folder, *self._logs, plan)
         self._children.append(Child(orders, required))
 
     def add_gateway(self, settings: GatewayConfig, endpoint: str, insecure: bool, device: str) -> None:
-        level = log.getEffectiveLevel()
         orders = GatewayOrders(
-            GATEWAY, endpoint, self._folder, level, settings, insecure, device, os.getpid()
+            GATEWAY, endpoint, self._folder, *self._logs, settings, insecure, device, os.getpid()
         )
         self._children.append(Child(orders))
 

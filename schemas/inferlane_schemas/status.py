@@ -1,5 +1,12 @@
 """A broker's answer to `Ask`, which `inferlane status` shows."""
 
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import TypeVar
+
+from msgspec.structs import replace
+
 from inferlane_schemas.messages import Message, ModelInfo, Number, Record
 
 
@@ -46,3 +53,72 @@ class Status(Message, omit_defaults=False):
     models: list[ModelStatus]
     workers: list[WorkerStatus]
     streams: list[StreamStatus]
+
+
+_Part = TypeVar("_Part", ModelStatus, WorkerStatus, StreamStatus)
+
+
+def merge(statuses: Sequence[Status]) -> Status:
+    """One or more brokers' statuses as one. A worker or a stream that several know is listed once."""
+    if len(statuses) == 1:
+        return statuses[0]
+    workers = [_one_worker(same) for same in _grouped(status.workers for status in statuses)]
+    models = [_one_model(same, workers) for same in _grouped(status.models for status in statuses)]
+    streams = [_one_stream(same) for same in _grouped(status.streams for status in statuses)]
+    return Status(
+        id=statuses[0].id,
+        ready=any(status.ready for status in statuses),
+        uptime_s=max(status.uptime_s for status in statuses),
+        # A client connects to every broker.
+        clients=max(status.clients for status in statuses),
+        received=sum(status.received for status in statuses),
+        pending=sum(status.pending for status in statuses),
+        models=sorted(models, key=lambda model: model.name),
+        workers=workers,
+        streams=sorted(streams, key=lambda stream: stream.name),
+    )
+
+
+def _grouped(lists: Iterable[list[_Part]]) -> Iterable[list[_Part]]:
+    groups: dict[tuple[str, int], list[_Part]] = {}
+    for part in chain.from_iterable(lists):
+        # Every `serve` gives its workers the same names.
+        groups.setdefault((part.name, part.pid if isinstance(part, WorkerStatus) else 0), []).append(part)
+    return groups.values()
+
+
+def _one_worker(same: list[WorkerStatus]) -> WorkerStatus:
+    return replace(
+        same[0],
+        providers={name: provider for worker in same for name, provider in worker.providers.items()},
+        versions={name: version for worker in same for name, version in worker.versions.items()},
+        held=sum(worker.held for worker in same),
+        answered=sum(worker.answered for worker in same),
+        memory_bytes=max(worker.memory_bytes for worker in same),
+    )
+
+
+def _one_model(same: list[ModelStatus], workers: list[WorkerStatus]) -> ModelStatus:
+    name = same[0].name
+    return ModelStatus(
+        name=name,
+        ready=any(model.ready for model in same),
+        workers=sum(name in worker.providers for worker in workers),
+        queued=sum(model.queued for model in same),
+        outcomes=dict(sum((Counter(model.outcomes) for model in same), Counter[str]())),
+        batches=sum(model.batches for model in same),
+        batch_rows=sum(model.batch_rows for model in same),
+        largest_batch=max(model.largest_batch for model in same),
+        preferred_batch=max((model.preferred_batch for model in same if model.preferred_batch), default=None),
+        info=max(same, key=lambda model: (model.ready, model.info is not None)).info,
+    )
+
+
+def _one_stream(same: list[StreamStatus]) -> StreamStatus:
+    """A stream that moved is still listed by the broker that it left, without a model."""
+    return replace(
+        max(same, key=lambda stream: stream.model is not None),
+        published=sum(stream.published for stream in same),
+        pending=sum(stream.pending for stream in same),
+        consumers=max(stream.consumers for stream in same),
+    )
