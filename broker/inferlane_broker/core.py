@@ -141,7 +141,8 @@ class Broker:
                 session.segment = segments.attach(message.segment)
                 self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
             case m.Close():
-                if message.moved and (stream := session.streams.get(message.stream)):
+                if message.moved and (stream := session.streams.get(message.stream)) and stream.topic:
+                    stream.topic.stats.finished = True
                     stream.topic = None
                 self.sessions.close(session, message.stream, now)
             case m.Ask():
@@ -214,6 +215,8 @@ class Broker:
     def _lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
         kind = "left" if worker.leaving and not worker.holdings else kind
         self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
+        # A worker's further connections have its name, a slash and more. They are lost along with it.
+        self.dispatcher.fleet.restarts += kind != "left" and "/" not in worker.registration.name
         self.dispatcher.lose(worker, now)
         if caller := self._callers.pop(worker.peer, None):
             caller.leave(now)
@@ -325,6 +328,6 @@ class Broker:
             received=self.services.received,
             pending=self.services.pending,
             models=self.catalog.status(),
-            workers=[worker.status() for worker in self.dispatcher.workers.values() if not worker.leaving],
-            streams=self.sessions.status() if ask.streams else [],
+            workers=[w.status(now) for w in self.dispatcher.workers.values() if not w.leaving],
+            streams=self.sessions.status(now) if ask.streams else [],
         )

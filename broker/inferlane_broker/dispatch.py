@@ -10,6 +10,7 @@ from itertools import count
 from inferlane_broker.models import Catalog, Model
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.placement import candidates, choose_slot, is_stale, portion
+from inferlane_broker.stats import FleetStats
 from inferlane_broker.task import State, Task
 from inferlane_broker.workers import Holding, Slot, Worker
 from inferlane_schemas.codec import Frames
@@ -33,6 +34,7 @@ class Dispatcher:
     def __init__(self, catalog: Catalog, outbox: Outbox) -> None:
         self.catalog = catalog
         self.workers: dict[bytes, Worker] = {}
+        self.fleet = FleetStats()
         self._outbox = outbox
         self._deadlines = Timers[Task](lambda task: task.state is not State.DONE)
         self._job_ids = count()
@@ -129,7 +131,9 @@ class Dispatcher:
     # Workers
 
     def register(self, peer: bytes, registration: Register, now: float) -> None:
-        worker = self.workers.setdefault(peer, Worker(peer, registration, heard=now, told=now))
+        if not (worker := self.workers.get(peer)):
+            stats = self.fleet.joined(registration.name, {w.registration.name for w in self.workers.values()})
+            worker = self.workers[peer] = Worker(peer, registration, heard=now, told=now, stats=stats)
         worker.registration = registration
         for offer in registration.offers:
             model = self.catalog.learn(offer.info.name, now)
@@ -189,6 +193,7 @@ class Dispatcher:
         for report in message.batches:
             if report.model in worker.slots:
                 self.catalog.stats[report.model].ran(report)
+                worker.stats.busy_s += report.prepare_s + report.run_s
         for name, credit in (message.credits or {}).items():
             if slot := worker.slots.get(name):
                 slot.credit = credit
@@ -307,15 +312,16 @@ class Dispatcher:
         slot.rows += task.count * rows_each
         slot.bytes += task.count * task.unit_bytes
         ttl_ms = None if task.deadline == math.inf else max(0.0, task.deadline - now) * 1000
-        waited_ms = (now - task.arrived) * 1000
+        waited_s = now - task.arrived
         model = self.catalog.entries[task.flow.model]
+        self.catalog.stats[model.name].queued.observe(waited_s, task.count)
         overload = now < model.overloaded_until
         frames, ref, offsets = task.frames, None, None
         if task.shared and worker.shares_memory:
             holding.segment, offsets = task.shared
             ref = holding.segment.ref
             frames = [frame if offset is None else b"" for frame, offset in zip(frames, offsets, strict=True)]
-        terms = (ttl_ms, task.priority, waited_ms, overload, task.top, ref, offsets, task.caught)
+        terms = (ttl_ms, task.priority, waited_s * 1000, overload, task.top, ref, offsets, task.caught)
         worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms, holding.excused))
         worker.frames_out += frames
         self._with_jobs[worker] = None

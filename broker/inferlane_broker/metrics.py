@@ -4,139 +4,180 @@ Collection runs on an HTTP thread beside the broker's loop, and takes no lock: i
 container in one step before it walks it.
 """
 
+import time
 from collections import Counter
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator
 from wsgiref.types import WSGIApplication
 
 from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
-from prometheus_client.utils import floatToGoString
 
 from inferlane_broker.core import Broker
-from inferlane_broker.stats import OK, REASONS, Histogram
+from inferlane_broker.models import Model
+from inferlane_broker.scrape import Scrape
+from inferlane_broker.stats import OK, REASONS, UNKNOWN
+from inferlane_broker.stream import Stream
+from inferlane_broker.task import State
 from inferlane_schemas.errors import CODES
+from inferlane_schemas.status import StreamStatus
 
-
-def _add(family: HistogramMetricFamily, labels: list[str], histogram: Histogram) -> None:
-    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
-    buckets = zip(bounds, accumulate(histogram.counts.copy()), strict=True)
-    family.add_metric(labels, list(buckets), histogram.total)
+# The label that the named streams beyond `max_metric_streams` share.
+OTHER = "(other)"
 
 
 def metrics_app(broker: Broker) -> WSGIApplication:
     registry = CollectorRegistry()
-    registry.register(BrokerCollector(broker))
+    registry.register(BrokerCollector(broker, time.monotonic))
     ProcessCollector(namespace="inferlane_broker", registry=registry)
     return make_wsgi_app(registry)
 
 
 class BrokerCollector(Collector):
-    def __init__(self, broker: Broker) -> None:
+    def __init__(self, broker: Broker, clock: Callable[[], float]) -> None:
         self._broker = broker
+        self._clock = clock
 
     def collect(self) -> Iterator[Metric]:
-        yield from self._requests()
-        yield from self._batches()
-        yield from self._queues()
-        yield from self._workers()
-        yield from self._nodes()
+        scrape = Scrape()
+        for part in (self._requests, self._queues, self._batches, self._models, self._workers):
+            part(scrape)
+        self._streams(scrape)
+        self._nodes(scrape)
+        return scrape.families()
 
-    def _nodes(self) -> Iterator[Metric]:
-        labels = ["model", "node"]
-        runs = CounterMetricFamily(
-            "inferlane_node_requests", "A pipeline node's runs, by outcome.", labels=[*labels, "outcome"]
+    def _known(self) -> list[Model]:
+        catalog = self._broker.catalog
+        return [catalog.entries[name] for name in sorted(catalog.known.copy())]
+
+    def _label(self, model: str) -> str:
+        return model if model in self._broker.catalog.known else UNKNOWN
+
+    def _requests(self, scrape: Scrape) -> None:
+        services = self._broker.services
+        scrape.counter("received_requests", "Requests admitted.")(services.received)
+        scrape.gauge("pending_requests", "Requests admitted and not ended.")(services.pending)
+        scrape.counter("malformed_messages", "Messages that broke the protocol.")(self._broker.malformed)
+        requests = scrape.counter("requests", "Requests that ended, by outcome.", "model", "outcome")
+        duration = scrape.histogram("request_duration_seconds", "Time from admission to outcome.", "model")
+        queued = scrape.histogram("queue_wait_seconds", "A request's time until a worker took it.", "model")
+        redeliveries = scrape.counter("redeliveries", "Requests taken back from a lost worker.", "model")
+        for name, stats in self._broker.catalog.stats.copy().items():
+            for outcome in (OK, *CODES):
+                requests(stats.outcomes[outcome], name, outcome)
+            duration(stats.duration, name)
+            queued(stats.queued, name)
+            redeliveries(stats.redeliveries, name)
+
+    def _queues(self, scrape: Scrape) -> None:
+        requests = scrape.gauge("queue_requests", "Requests waiting for a worker.", "model")
+        size = scrape.gauge("queue_bytes", "The size of the requests waiting for a worker.", "model")
+        age = scrape.gauge("queue_oldest_age_seconds", "The longest present wait for a worker.", "model")
+        reorder = scrape.gauge("reorder_requests", "Outcomes that wait for their turn in a stream.", "model")
+        waiting: Counter[str] = Counter()
+        for stream in scrape.paced(self._all_streams()):
+            waiting[stream.opening.model] += stream.order.requests
+        for model in self._known():
+            requests(model.queue.requests, model.name)
+            size(model.queue.bytes, model.name)
+            age(self._oldest_age(model, scrape), model.name)
+            reorder(waiting[model.name], model.name)
+
+    def _all_streams(self) -> set[Stream]:
+        sessions = self._broker.sessions
+        streams = set(sessions.writers.copy().values())
+        for session in sessions.by_peer.copy().values():
+            streams.update(session.streams.copy().values())
+        return streams
+
+    def _oldest_age(self, model: Model, scrape: Scrape) -> float:
+        """Queues are not in order of arrival, and keeping them so as well would cost every request."""
+        oldest = now = self._clock()
+        for task in scrape.paced(model.suspects.copy()):
+            if task.state is State.SUSPECT:
+                oldest = min(oldest, task.arrived)
+        for flow in model.queue.flows.copy():
+            for *_, task in scrape.paced(flow.heap.copy()):
+                if task.state is State.QUEUED:
+                    oldest = min(oldest, task.arrived)
+        return now - oldest
+
+    def _batches(self, scrape: Scrape) -> None:
+        batches = scrape.counter("batches", "Batches, by why they left.", "model", "reason")
+        rows = scrape.histogram("batch_rows", "Rows in each batch, without filler.", "model")
+        filler = scrape.counter("filler_rows", "Rows of zeros added to batches.", "model")
+        wait = scrape.histogram("batch_wait_seconds", "A batch's time in a worker's queue.", "model")
+        prepare = scrape.histogram("batch_prepare_seconds", "A batch's time being assembled.", "model")
+        run = scrape.histogram("batch_run_seconds", "A batch's time in the model.", "model")
+        for name, stats in self._broker.catalog.stats.copy().items():
+            for reason in REASONS:
+                batches(stats.reasons[reason], name, reason)
+            rows(stats.batch_rows, name)
+            filler(stats.filler_rows, name)
+            wait(stats.wait, name)
+            prepare(stats.prepare, name)
+            run(stats.run, name)
+
+    def _models(self, scrape: Scrape) -> None:
+        ready = scrape.gauge("model_ready", "1 if it, or each of its nodes, has a worker.", "model")
+        workers = scrape.gauge("workers", "Workers that serve a model.", "model", "device")
+        text = "Workers by the provider really in use and the model's version."
+        kinds = scrape.gauge("model_workers", text, "model", "provider", "version")
+        for model in self._known():
+            ready(model.served, model.name)
+            slots = model.slots.copy()
+            devices = Counter(slot.worker.registration.device for slot in slots)
+            for device in model.devices.copy():
+                workers(devices[device], model.name, device)
+            for labels, count in Counter((slot.info.provider, slot.info.version) for slot in slots).items():
+                kinds(count, model.name, *labels)
+
+    def _workers(self, scrape: Scrape) -> None:
+        dispatcher, now = self._broker.dispatcher, self._clock()
+        scrape.counter("worker_restarts", "Times that a worker died, hung or was cut off.")(
+            dispatcher.fleet.restarts
         )
-        duration = HistogramMetricFamily(
-            "inferlane_node_duration_seconds", "Time from a node's inputs to its outputs.", labels=labels
-        )
+        busy = scrape.counter("worker_busy_seconds", "Time spent preparing and running batches.", "worker")
+        memory = scrape.gauge("worker_memory_bytes", "A worker's resident memory.", "worker")
+        stalled = scrape.gauge("worker_stalled_seconds", "Time with work and without an answer.", "worker")
+        for name, totals in dispatcher.fleet.by_name.copy().items():
+            busy(totals.busy_s, name)
+        # A worker that reconnects is here twice for a moment.
+        for name, worker in {w.registration.name: w for w in dispatcher.workers.copy().values()}.items():
+            memory(worker.memory_bytes, name)
+            stalled(worker.stalled_s(now), name)
+
+    def _streams(self, scrape: Scrape) -> None:
+        labels = ("stream", "model")
+        requests = scrape.counter("stream_requests", "Outcomes published.", *labels, "outcome")
+        lag = scrape.gauge("stream_lag_seconds", "The age of the oldest request not yet published.", *labels)
+        idle = scrape.gauge("stream_idle_seconds", "Time since the last input, until it ends.", *labels)
+        behind = scrape.gauge("stream_consumer_lag_results", "Results a consumer has yet to take.", *labels)
+        sessions = self._broker.sessions
+        # Live streams come first, and the older of them, so that a stream keeps its series.
+        topics = [topic for topic in sessions.topics.copy().values() if topic.stats.model is not None]
+        topics.sort(key=lambda topic: topic.stats.finished)
+        groups: dict[tuple[str, str], list[StreamStatus]] = {}
+        for rank, topic in enumerate(scrape.paced(topics)):
+            name = topic.name if rank < self._broker.config.max_metric_streams else OTHER
+            model, errors = self._label(topic.stats.model or ""), topic.stats.errors.copy()
+            groups.setdefault((name, model), []).append(sessions.stream_status(topic, self._clock()))
+            if name != OTHER:
+                for outcome, count in {OK: topic.stats.ok, **errors}.items():
+                    requests(count, name, model, outcome)
+        for key, group in groups.items():
+            lag(max(stream.lag_s for stream in group), *key)
+            behind(max(stream.consumer_lag for stream in group), *key)
+            if silences := [stream.idle_s for stream in group if stream.idle_s is not None]:
+                idle(max(silences), *key)
+
+    def _nodes(self, scrape: Scrape) -> None:
+        labels = ("model", "node")
+        runs = scrape.counter("node_requests", "A pipeline node's runs, by outcome.", *labels, "outcome")
+        text = "Time from a node's inputs to its outputs."
+        duration = scrape.histogram("node_duration_seconds", text, *labels)
         for name, pipeline in self._broker.pipelines.by_name.items():
             for node, stats in pipeline.stats.items():
                 for outcome, count in {OK: 0, **stats.outcomes}.items():
-                    runs.add_metric([name, node, outcome], count)
-                _add(duration, [name, node], stats.duration)
-        yield from (runs, duration)
-
-    def _requests(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily(
-            "inferlane_requests", "Requests that ended, by outcome.", labels=["model", "outcome"]
-        )
-        duration = HistogramMetricFamily(
-            "inferlane_request_duration_seconds", "Time from admission to outcome.", labels=["model"]
-        )
-        rows = HistogramMetricFamily(
-            "inferlane_batch_rows", "Rows in each batch, without filler.", labels=["model"]
-        )
-        redeliveries = CounterMetricFamily(
-            "inferlane_redeliveries", "Requests taken back from a lost worker.", labels=["model"]
-        )
-        for name, stats in list(self._broker.catalog.stats.items()):
-            for outcome in (OK, *CODES):
-                requests.add_metric([name, outcome], stats.outcomes[outcome])
-            _add(duration, [name], stats.duration)
-            _add(rows, [name], stats.batch_rows)
-            redeliveries.add_metric([name], stats.redeliveries)
-        yield from (requests, duration, rows, redeliveries)
-        services = self._broker.services
-        yield CounterMetricFamily("inferlane_received_requests", "Requests admitted.", services.received)
-        yield GaugeMetricFamily(
-            "inferlane_pending_requests", "Requests admitted and not ended.", services.pending
-        )
-        yield CounterMetricFamily(
-            "inferlane_malformed_messages", "Messages that broke the protocol.", self._broker.malformed
-        )
-
-    def _batches(self) -> Iterator[Metric]:
-        batches = CounterMetricFamily(
-            "inferlane_batches", "Batches, by why they left.", labels=["model", "reason"]
-        )
-        filler = CounterMetricFamily(
-            "inferlane_filler_rows", "Rows of zeros added to batches.", labels=["model"]
-        )
-        wait, prepare, run = (
-            HistogramMetricFamily(
-                f"inferlane_batch_{part}_seconds", f"A batch's time {what}.", labels=["model"]
-            )
-            for part, what in (
-                ("wait", "in a worker's queue"),
-                ("prepare", "being assembled"),
-                ("run", "in the model"),
-            )
-        )
-        for name, stats in list(self._broker.catalog.stats.items()):
-            for reason in REASONS:
-                batches.add_metric([name, reason], stats.reasons[reason])
-            filler.add_metric([name], stats.filler_rows)
-            for family, histogram in ((wait, stats.wait), (prepare, stats.prepare), (run, stats.run)):
-                _add(family, [name], histogram)
-        yield from (batches, filler, wait, prepare, run)
-
-    def _queues(self) -> Iterator[Metric]:
-        requests = GaugeMetricFamily(
-            "inferlane_queue_requests", "Requests waiting for a worker.", labels=["model"]
-        )
-        catalog = self._broker.catalog
-        for name in list(catalog.known):
-            requests.add_metric([name], catalog.entries[name].queue.requests)
-        yield requests
-
-    def _workers(self) -> Iterator[Metric]:
-        workers = GaugeMetricFamily(
-            "inferlane_workers", "Workers that serve a model.", labels=["model", "device"]
-        )
-        info = GaugeMetricFamily(
-            "inferlane_model_workers",
-            "Workers by the provider really in use and the model's version.",
-            labels=["model", "provider", "version"],
-        )
-        catalog = self._broker.catalog
-        for name in list(catalog.known):
-            model = catalog.entries[name]
-            slots = model.slots.copy()
-            devices = Counter(slot.worker.registration.device for slot in slots)
-            for device in list(model.devices):
-                workers.add_metric([name, device], devices[device])
-            for labels, count in Counter((slot.info.provider, slot.info.version) for slot in slots).items():
-                info.add_metric([name, *labels], count)
-        yield from (workers, info)
+                    runs(count, name, node, outcome)
+                duration(stats.duration, name, node)

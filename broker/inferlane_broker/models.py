@@ -100,4 +100,5 @@ class Catalog:
             largest_batch=stats.largest_batch,
             preferred_batch=max((slot.credit.batch for slot in model.slots), default=None),
             info=model.info,
+            duration_s=stats.duration.total,
         )

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from inferlane_broker.ordering import Finished, finished
 from inferlane_broker.outbox import Outbox
+from inferlane_broker.stats import StreamStats
 from inferlane_schemas.layout import cut_frames
 from inferlane_schemas.messages import Allow, Outcome, Subscribe, Subscribed
 
@@ -27,6 +28,8 @@ class Subscription:
     cursor: int
     # Outcomes of this epoch before this seq are not wanted. No epoch means the first that comes.
     start: tuple[str, int]
+    # Of the topic's published outcomes, how many lie before the cursor.
+    passed: int
     credit: int = 0
     credit_bytes: int = 0
     missed: dict[str, Outcome] = field(default_factory=dict)
@@ -52,6 +55,7 @@ class Topic:
         self.next_seq = 0
         self.ended = False
         self.published = 0
+        self.stats = StreamStats(now)
         self.bytes = 0
         self.touched = self.published_at = now
         self._outbox = outbox
@@ -70,6 +74,15 @@ class Topic:
     def behind(self) -> bool:
         return any(s.cursor < self._end for s in self.subscriptions)
 
+    def consumer_lag(self, unpublished: int) -> int:
+        """Results that the slowest consumer has yet to take. A lossless one holds up the unpublished too."""
+        lags = (
+            self.published - s.passed + (unpublished if s.lossless else 0)
+            for s in self.subscriptions.copy()
+            if s.cursor < self._end
+        )
+        return max(lags, default=0)
+
     def publish(self, item: Finished, now: float) -> None:
         """Append an outcome. A producer that reconnects repeats some, and those are left out."""
         if item.outcome.epoch == self.epoch:
@@ -80,6 +93,7 @@ class Topic:
         self.epoch, self.next_seq, self.ended = outcome.epoch, outcome.seq + outcome.count, outcome.end
         self.touched = self.published_at = now
         self.published += outcome.count
+        self.stats.published(outcome)
         self._log[self._end] = item
         self._end += 1
         self._results += outcome.count
@@ -99,6 +113,7 @@ class Topic:
             self.bytes -= size
             for s in passed:
                 s.cursor = self._first
+                s.passed += outcome.count
                 s.missed[outcome.epoch] = Outcome(
                     s.stream, outcome.seq + outcome.count, 0, epoch=outcome.epoch, end=outcome.end
                 )
@@ -115,7 +130,8 @@ class Topic:
             found = (i for i, item in self._log.items() if item.outcome.epoch == start[0])
             cursor = next(found, self._end if start[0] == self.epoch else self._first)
             reply = Subscribed(request.stream, *start, idle_ms=idle_ms)
-        subscription = Subscription(peer, request.stream, self, request.lossless, cursor, start)
+        passed = self.published - sum(self._log[i].outcome.count for i in range(cursor, self._end))
+        subscription = Subscription(peer, request.stream, self, request.lossless, cursor, start, passed)
         if request.seq is not None and start[0] == self.epoch and cursor == self._end and self.epoch:
             subscription.missed[self.epoch] = Outcome(
                 request.stream, self.next_seq, 0, epoch=self.epoch, end=self.ended
@@ -139,13 +155,12 @@ class Topic:
                 continue
             if s.cursor == self._end:
                 return
-            item: Finished | None = self._log[s.cursor]
-            epoch = self._log[s.cursor].outcome.epoch
+            whole = self._log[s.cursor]
+            epoch = whole.outcome.epoch
             s.cursor += 1
+            s.passed += whole.outcome.count
             s.start = (s.start[0] or epoch, s.start[1])
-            if item and epoch == s.start[0]:
-                item = _from(item, s.start[1])
-            if item:
+            if item := _from(whole, s.start[1]) if epoch == s.start[0] else whole:
                 self._outbox.outcome(s.peer, replace(item.outcome, stream=s.stream), item.frames)
                 s.credit -= item.outcome.count or 1
                 s.credit_bytes -= sum(map(len, item.frames)) + sum(

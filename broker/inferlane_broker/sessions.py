@@ -110,6 +110,7 @@ class Sessions:
             else:
                 self._abandon(writer, now)
         stream.topic = self._topic(name, now)
+        stream.topic.stats.opened(stream.opening.model, now)
         self.writers[name] = stream
         return True
 
@@ -211,14 +212,21 @@ class Sessions:
                 topic.trim(max(0, max_bytes) // (len(by_size) - done))
                 max_bytes -= topic.bytes
 
-    def status(self) -> list[StreamStatus]:
-        return [
-            StreamStatus(
-                name=name,
-                model=writer.opening.model if (writer := self.writers.get(name)) else None,
-                published=topic.published,
-                pending=writer.usage.requests if writer else 0,
-                consumers=len(topic.subscriptions),
-            )
-            for name, topic in sorted(self.topics.items())
-        ]
+    def status(self, now: float) -> list[StreamStatus]:
+        return [self.stream_status(topic, now) for _, topic in sorted(self.topics.items())]
+
+    def stream_status(self, topic: Topic, now: float) -> StreamStatus:
+        """Safe from any thread."""
+        writer, stats = self.writers.get(topic.name), topic.stats
+        return StreamStatus(
+            name=topic.name,
+            model=writer.opening.model if writer else None,
+            published=topic.published,
+            pending=writer.usage.requests if writer else 0,
+            consumers=len(topic.subscriptions),
+            errors=stats.errors.total(),
+            queued=writer.queued if writer else 0,
+            lag_s=writer.lag_s(now) if writer else 0.0,
+            idle_s=None if stats.finished or stats.model is None else max(0.0, now - stats.last_input),
+            consumer_lag=topic.consumer_lag(writer.order.requests if writer else 0),
+        )

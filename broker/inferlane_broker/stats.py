@@ -2,9 +2,10 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
+from dataclasses import dataclass
 
-from inferlane_schemas.messages import BatchReport
+from inferlane_schemas.messages import BatchReport, Outcome
 
 OK = "ok"
 # The label for every name that no worker has offered, so that callers cannot create labels.
@@ -15,12 +16,14 @@ SECONDS = (
 )
 REASONS = ("full", "ready", "waited", "deadline", "retry")
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+# So many workers that have gone keep their counts, in case they come back.
+_DEPARTED_WORKERS = 64
 
 
 class Histogram:
     __slots__ = ("bounds", "counts", "total")
 
-    def __init__(self, bounds: Sequence[float]) -> None:
+    def __init__(self, bounds: tuple[float, ...]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
         self.total = 0.0
@@ -34,6 +37,7 @@ class ModelStats:
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
         self.duration = Histogram(SECONDS)
+        self.queued = Histogram(SECONDS)
         self.batch_rows = Histogram(ROWS)
         self.largest_batch = self.filler_rows = 0
         self.reasons: Counter[str] = Counter()
@@ -54,3 +58,47 @@ class ModelStats:
             self.reasons[report.reason] += 1
         if report.rows > self.largest_batch:
             self.largest_batch = report.rows
+
+
+class StreamStats:
+    """One name's counts, over all of its producers."""
+
+    __slots__ = ("errors", "finished", "last_input", "model", "ok")
+
+    def __init__(self, now: float) -> None:
+        # None until it has had a producer.
+        self.model: str | None = None
+        self.last_input = now
+        # Its producer has ended it, or taken it to another broker, so that silence is no fault.
+        self.finished = False
+        self.ok = 0
+        self.errors: Counter[str] = Counter()
+
+    def opened(self, model: str, now: float) -> None:
+        self.model, self.last_input, self.finished = model, now, False
+
+    def published(self, outcome: Outcome) -> None:
+        if outcome.error:
+            self.errors[outcome.error.code] += outcome.count
+        else:
+            self.ok += outcome.count
+
+
+@dataclass(slots=True)
+class WorkerStats:
+    busy_s: float = 0.0
+
+
+class FleetStats:
+    """Workers' counts by name, so that a replacement carries on from those of the worker before it."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, WorkerStats] = {}
+        self.restarts = 0
+
+    def joined(self, name: str, connected: Collection[str]) -> WorkerStats:
+        self.by_name[name] = stats = self.by_name.pop(name, None) or WorkerStats()
+        gone = [other for other in self.by_name if other != name and other not in connected]
+        for other in gone[:-_DEPARTED_WORKERS]:
+            del self.by_name[other]
+        return stats

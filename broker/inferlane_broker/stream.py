@@ -93,6 +93,19 @@ class Stream:
         self._flow = Flow(opening.model, self._keep or math.inf, opening.name or opening.epoch or client)
         self._inlet = services.inlets.get(opening.model)
         self._droppable: deque[Task] = deque()
+        # Of a named stream: where each run that is not yet released ends, and when it came.
+        self._arrivals: deque[tuple[int, float]] = deque()
+
+    @property
+    def queued(self) -> int:
+        return self._flow.queued
+
+    def lag_s(self, now: float) -> float:
+        """The age of a named stream's oldest request that is not yet released. Safe from any thread."""
+        try:
+            return max(0.0, now - self._arrivals[0][1])
+        except IndexError:
+            return 0.0
 
     def on_run(self, run: Run, frames: Frames, segment: Segment | None, now: float) -> None:
         if not self.listening:
@@ -101,6 +114,8 @@ class Stream:
         self._check_position(run)
         if run.end:
             self.ending = True
+            if self.topic:
+                self.topic.stats.finished = True
             self.flush(now)
             self._finish(
                 finished(Outcome(run.stream, run.seq, 0, epoch=self.opening.epoch, end=True), []), now
@@ -118,6 +133,9 @@ class Stream:
                 self.pause(run.seq, (count, size))
                 return
         self._next_seq = run.seq + count
+        if self.topic:
+            self.topic.stats.last_input = now
+            self._arrivals.append((self._next_seq, now))
         unit_bytes = -(-size // count)
         deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
         task = Task(
@@ -297,6 +315,8 @@ class Stream:
             self._answer(item.outcome, item.frames)
             if topic:
                 topic.publish(item, now)
+                if self._arrivals and self._arrivals[0][0] <= self.order.next_seq:
+                    self._arrivals.popleft()
 
     def _answer(self, outcome: Outcome, frames: Frames) -> None:
         if self.peer is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from inferlane_broker.stats import WorkerStats
 from inferlane_broker.task import Task
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.images import image_rows
@@ -57,6 +58,7 @@ class Worker:
     registration: Register
     heard: float
     told: float
+    stats: WorkerStats
     slots: dict[str, Slot] = field(default_factory=dict)
     holdings: dict[int, Holding] = field(default_factory=dict)
     # When it last answered or left idleness: about when its present batch began.
@@ -83,7 +85,10 @@ class Worker:
             total += slot.rows * slot.row_s
         return total
 
-    def status(self) -> WorkerStatus:
+    def stalled_s(self, now: float) -> float:
+        return max(0.0, now - self.progressed) if self.holdings else 0.0
+
+    def status(self, now: float) -> WorkerStatus:
         return WorkerStatus(
             name=self.registration.name,
             pid=self.registration.pid,
@@ -94,4 +99,6 @@ class Worker:
             held=sum(part.count for holding in self.holdings.values() for part in holding.parts),
             answered=self.answered,
             memory_bytes=self.memory_bytes,
+            busy_s=self.stats.busy_s,
+            stalled_s=self.stalled_s(now),
         )

@@ -103,7 +103,7 @@ def run_service(
         private = f"ipc://{folder}/workers"
         for_gateway = f"ipc://{folder}/clients" if settings.wanted else None
         with closing(BrokerServer(config, insecure, private, for_gateway)) as server:
-            supervisor = Supervisor(plans, private, Path(folder))
+            supervisor = Supervisor(plans, private, Path(folder), server.broker.dispatcher.fleet)
             if for_gateway:
                 supervisor.add_gateway(settings, for_gateway, insecure, upload_device)
             _handle_signals(server, stop_on_eof)

@@ -14,6 +14,7 @@ from pathlib import Path
 import msgspec
 
 from inferlane_broker.core import WorkerEvent
+from inferlane_broker.stats import FleetStats
 from inferlane_cli.child import GATEWAY, LISTENING, GatewayOrders, Orders, WorkerOrders, encode
 from inferlane_cli.logs import logs_are_json
 from inferlane_cli.sizing import WorkerPlan
@@ -44,11 +45,12 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, plans: list[WorkerPlan], endpoint: str, folder: Path) -> None:
+    def __init__(self, plans: list[WorkerPlan], endpoint: str, folder: Path, fleet: FleetStats) -> None:
         self.gateway_addresses: dict[str, str] = {}
         self._children: list[Child] = []
         self._endpoint = endpoint
         self._folder = folder
+        self._fleet = fleet
         self._logs = (log.getEffectiveLevel(), logs_are_json())
         for plan in plans:
             self.add_worker(plan)
@@ -117,6 +119,8 @@ class Supervisor:
         if explained:
             why = note.read_text(encoding="utf-8")
             note.unlink()
+        # The broker counts those that it loses, but never hears of one that dies while loading.
+        self._fleet.restarts += name != GATEWAY and child.joined_at == math.inf
         child.failures = 1 if now - child.joined_at >= HEALTHY_AFTER_S else child.failures + 1
         child.process, child.joined_at, child.start_at = None, math.inf, math.inf
         if not child.ever_joined and (explained or child.failures >= _CRASHES_AT_START):

@@ -154,6 +154,7 @@ class BrokerConfig(Section):
     max_queue_requests: Positive = 262_144
     max_queue_mb: Positive = 1024
     max_streams: Positive = 16_384
+    max_metric_streams: Annotated[int, Meta(ge=0)] = 256
     replay_results: Positive = 65_536
     replay_mb: Positive = 32
     unavailable_after_s: Seconds = 10.0

@@ -21,6 +21,8 @@ class ModelStatus(Record, frozen=True, omit_defaults=False):
     largest_batch: int
     preferred_batch: int | None
     info: ModelInfo | None
+    # Summed over all outcomes, from admission.
+    duration_s: float = 0.0
 
 
 class WorkerStatus(Record, frozen=True, omit_defaults=False):
@@ -33,6 +35,9 @@ class WorkerStatus(Record, frozen=True, omit_defaults=False):
     held: int
     answered: int
     memory_bytes: int
+    busy_s: float = 0.0
+    # How long it has held work without answering any.
+    stalled_s: float = 0.0
 
 
 class StreamStatus(Record, frozen=True, omit_defaults=False):
@@ -41,6 +46,15 @@ class StreamStatus(Record, frozen=True, omit_defaults=False):
     published: int
     pending: int
     consumers: int
+    errors: int = 0
+    # Of those pending, the requests that wait for a worker.
+    queued: int = 0
+    # The age of the oldest request whose outcome has not been published.
+    lag_s: float = 0.0
+    # Since the last input. None before the first producer, and after the end.
+    idle_s: float | None = None
+    # Results that the slowest consumer has yet to take.
+    consumer_lag: int = 0
 
 
 class Status(Message, omit_defaults=False):
@@ -95,6 +109,8 @@ def _one_worker(same: list[WorkerStatus]) -> WorkerStatus:
         held=sum(worker.held for worker in same),
         answered=sum(worker.answered for worker in same),
         memory_bytes=max(worker.memory_bytes for worker in same),
+        busy_s=sum(worker.busy_s for worker in same),
+        stalled_s=max(worker.stalled_s for worker in same),
     )
 
 
@@ -111,6 +127,7 @@ def _one_model(same: list[ModelStatus], workers: list[WorkerStatus]) -> ModelSta
         largest_batch=max(model.largest_batch for model in same),
         preferred_batch=max((model.preferred_batch for model in same if model.preferred_batch), default=None),
         info=max(same, key=lambda model: (model.ready, model.info is not None)).info,
+        duration_s=sum(model.duration_s for model in same),
     )
 
 
@@ -121,4 +138,9 @@ def _one_stream(same: list[StreamStatus]) -> StreamStatus:
         published=sum(stream.published for stream in same),
         pending=sum(stream.pending for stream in same),
         consumers=max(stream.consumers for stream in same),
+        errors=sum(stream.errors for stream in same),
+        queued=sum(stream.queued for stream in same),
+        lag_s=max(stream.lag_s for stream in same),
+        idle_s=min((stream.idle_s for stream in same if stream.idle_s is not None), default=None),
+        consumer_lag=max(stream.consumer_lag for stream in same),
     )

@@ -34,10 +34,12 @@ OUTCOMES = [
     {"stream": 1, "seq": 3, "count": 0, "epoch": "e", "end": True},
 ]
 MODEL = {"name": "m", "ready": True, "workers": 1, "queued": 2, "outcomes": {"ok": 3}, "batches": 4}
-MODEL |= {"batch_rows": 5, "largest_batch": 6, "preferred_batch": 7, "info": INFO}
+MODEL |= {"batch_rows": 5, "largest_batch": 6, "preferred_batch": 7, "info": INFO, "duration_s": 0.5}
 WORKER = {"name": "w", "pid": 41, "device": "cpu", "threads": 2}
 HOLDING = {"providers": {"m": "cpu"}, "versions": {"m": "v1"}, "held": 1, "answered": 2, "memory_bytes": 3}
+HOLDING |= {"busy_s": 1.5, "stalled_s": 0.25}
 STREAM = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers": 3}
+STREAM |= {"errors": 4, "queued": 1, "lag_s": 0.5, "idle_s": 0.25, "consumer_lag": 5}
 JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
 JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096], "caught": ERROR}
 ANSWERS = [

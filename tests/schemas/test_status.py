@@ -1,7 +1,9 @@
 """Several brokers' statuses as one, from real brokers on a fake clock."""
 
+import msgspec
+
 from inferlane_schemas import messages as m
-from inferlane_schemas.status import merge
+from inferlane_schemas.status import StreamStatus, WorkerStatus, merge
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 
@@ -46,3 +48,12 @@ def test_a_stream_that_moved_is_listed_once_with_its_model():
     (stream,) = merge([left.status(), taken.status()]).streams
 
     assert (stream.model, stream.published) == ("m", 4)
+
+
+def test_a_status_without_the_optional_fields_is_read():
+    worker = {"name": "w", "pid": 1, "device": "cpu", "threads": 1, "providers": {}, "versions": {}}
+    worker |= {"held": 0, "answered": 0, "memory_bytes": 0}
+    stream = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers": 3}
+
+    assert msgspec.convert(worker, WorkerStatus).busy_s == 0
+    assert msgspec.convert(stream, StreamStatus).idle_s is None

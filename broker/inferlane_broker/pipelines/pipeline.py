@@ -40,6 +40,7 @@ class Pipeline:
         catalog = dispatcher.catalog
         self._model = catalog.learn(graph.name, now)
         self._model.pipeline = self
+        self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.learn(node.target, now) for node in graph.nodes.values()}
         catalog.functions.update(node.target for node in graph.nodes.values() if node.config.function)
         self._wiring: Wiring | None = None
@@ -75,6 +76,7 @@ class Pipeline:
             task.flow.running += 1
             self.running += 1
             queue.remove(task, 1)
+            self._queued.observe(now - task.arrived)
             try:
                 inputs, absent = self._inputs(task)
             except InferenceError as error:
