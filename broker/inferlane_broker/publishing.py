@@ -74,14 +74,9 @@ class Topic:
     def behind(self) -> bool:
         return any(s.cursor < self._end for s in self.subscriptions)
 
-    def consumer_lag(self, unpublished: int) -> int:
-        """Results that the slowest consumer has yet to take. A lossless one holds up the unpublished too."""
-        lags = (
-            self.published - s.passed + (unpublished if s.lossless else 0)
-            for s in self.subscriptions.copy()
-            if s.cursor < self._end
-        )
-        return max(lags, default=0)
+    def laggards(self) -> list[Subscription]:
+        """The consumers that have not been sent all there is. Safe from any thread."""
+        return [s for s in self.subscriptions.copy() if s.cursor < self._end]
 
     def publish(self, item: Finished, now: float) -> None:
         """Append an outcome. A producer that reconnects repeats some, and those are left out."""

@@ -218,6 +218,8 @@ class Sessions:
     def stream_status(self, topic: Topic, now: float) -> StreamStatus:
         """Safe from any thread."""
         writer, stats = self.writers.get(topic.name), topic.stats
+        laggards, held_up = topic.laggards(), writer.order.requests if writer else 0
+        lags = (topic.published - s.passed + (held_up if s.lossless else 0) for s in laggards)
         return StreamStatus(
             name=topic.name,
             model=writer.opening.model if writer else None,
@@ -228,5 +230,6 @@ class Sessions:
             queued=writer.queued if writer else 0,
             lag_s=writer.lag_s(now) if writer else 0.0,
             idle_s=None if stats.finished or stats.model is None else max(0.0, now - stats.last_input),
-            consumer_lag=topic.consumer_lag(writer.order.requests if writer else 0),
+            consumer_lag=max(lags, default=0),
+            blocked=any(s.lossless for s in laggards),
         )

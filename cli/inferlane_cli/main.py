@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from inferlane_cli import gateway
 from inferlane_cli import options as o
+from inferlane_cli.bench.command import bench
 from inferlane_cli.logs import logs_are_json, set_up_logs
 from inferlane_schemas.config import WORKER_ENDPOINT, Config, load_config, load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
@@ -217,7 +218,7 @@ def consume(
 def status(
     connect: o.Connect = None,
     json: o.Json = False,
-    watch: Annotated[bool, Option("--watch", help="Refresh every second.")] = False,
+    watch: Annotated[bool, Option("--watch", help="Show rates, lag and load, every second.")] = False,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
 ) -> None:
@@ -240,6 +241,9 @@ def check(
     from inferlane_cli.checking import check_models
 
     raise typer.Exit(0 if check_models(load_sources(sources), device, json, graph) else 1)
+
+
+app.command()(bench)
 
 
 @app.command()

@@ -5,14 +5,16 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
+import msgspec
 from rich.console import Console, Group, RenderableType
-from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from inferlane import Client
+from inferlane_cli.watching import REFRESH_S, span, stream_state, watch_status
 from inferlane_schemas.errors import printable
 from inferlane_schemas.layout import describe
+from inferlane_schemas.status import StreamStatus
 
 _SHOWN_STREAMS = 40
 
@@ -21,13 +23,10 @@ def show_status(client: Client, as_json: bool, watch: bool) -> None:
     if as_json:
         print(json.dumps(client.status()), flush=True)
         while watch:
-            time.sleep(1)
+            time.sleep(REFRESH_S)
             print(json.dumps(client.status()), flush=True)
     elif watch:
-        with Live(auto_refresh=False) as live:
-            while True:
-                live.update(render(client.status()), refresh=True)
-                time.sleep(1)
+        watch_status(client)
     else:
         Console().print(render(client.status()))
 
@@ -66,6 +65,12 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
     return [worker[key] for key in ("name", "pid", "device", "providers", "threads", "held", "answered")]
 
 
+def _stream_row(fields: dict[str, Any]) -> list[object]:
+    stream = msgspec.convert(fields, StreamStatus)
+    counts = (stream.published, stream.pending, stream.consumers)
+    return [stream.name, stream.model, *counts, span(stream.lag_s), stream_state(stream).plain]
+
+
 def render(status: dict[str, Any]) -> Group:
     state = "ready" if status["ready"] else "not ready"
     load = f"{status['clients']} client(s), {status['pending']} pending"
@@ -82,11 +87,8 @@ def render(status: dict[str, Any]) -> Group:
         ),
     ]
     if streams := status["streams"]:
-        columns = ("name", "model", "published", "pending", "consumers")
-        parts += (
-            Text(),
-            _table(("stream", *columns[1:]), ([s[c] for c in columns] for s in streams[:_SHOWN_STREAMS])),
-        )
+        headings = ("stream", "model", "published", "pending", "consumers", "lag", "state")
+        parts += (Text(), _table(headings, map(_stream_row, streams[:_SHOWN_STREAMS])))
         if len(streams) > _SHOWN_STREAMS:
             parts.append(Text(f"and {len(streams) - _SHOWN_STREAMS} more; --json lists all"))
     for model in status["models"]:

@@ -55,6 +55,8 @@ class StreamStatus(Record, frozen=True, omit_defaults=False):
     idle_s: float | None = None
     # Results that the slowest consumer has yet to take.
     consumer_lag: int = 0
+    # A lossless consumer is holding it up.
+    blocked: bool = False
 
 
 class Status(Message, omit_defaults=False):
@@ -143,4 +145,5 @@ def _one_stream(same: list[StreamStatus]) -> StreamStatus:
         lag_s=max(stream.lag_s for stream in same),
         idle_s=min((stream.idle_s for stream in same if stream.idle_s is not None), default=None),
         consumer_lag=max(stream.consumer_lag for stream in same),
+        blocked=any(stream.blocked for stream in same),
     )
