@@ -22,7 +22,6 @@ def run_lone_worker(
     broker_key: Path | None,
     health: str | None,
 ) -> None:
-    broker = brokers[0]
     functions = function_plans(compile_graphs(config))
     if not (config.models or functions):
         raise SetupError("the configuration names no model; add a [models.NAME] table with its path")
@@ -34,7 +33,8 @@ def run_lone_worker(
             raise SetupError(
                 f"a worker has one device; choose with --device from {', '.join([device, *others])}"
             )
-    check_endpoint(broker)
+    for broker in brokers:
+        check_endpoint(broker)
     credentials = read_credentials(key, broker_key)
     threads = threads or default_threads(device, usable_cpus())
     prepare_process(device)
@@ -45,7 +45,8 @@ def run_lone_worker(
         config.models,
         device,
         threads,
-        broker,
+        brokers,
         credentials,
         functions,
+        health,
     )

@@ -32,11 +32,11 @@ _SUBMIT_ALLOWANCE = 8
 
 
 class AsyncClient:
-    """A connection to a broker, for the tasks of one event loop."""
+    """A connection to a service, for the tasks of one event loop."""
 
     def __init__(
         self,
-        endpoint: str = CLIENT_ENDPOINT,
+        endpoint: str | list[str] | tuple[str, ...] = CLIENT_ENDPOINT,
         *,
         secret_key: str | Path | None = None,
         broker_key: str | Path | None = None,

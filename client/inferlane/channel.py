@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from inferlane.arena import Arena, Slot
 from inferlane.package import Packer
+from inferlane.session import Session
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.messages import Failure, Open, Outcome, Run, Signature
 
@@ -106,6 +107,8 @@ class Entry:
 
 
 class Channel(ABC):
+    session: Session
+
     def __init__(
         self, opening: Open, max_pending: int, max_bytes: int, on_entry: Callable[[Entry], None]
     ) -> None:
@@ -118,7 +121,8 @@ class Channel(ABC):
         self.next_seq = 0
         # Requests not yet answered by the broker; of those, the ones sent; and the payload bytes kept.
         self.pending = self.in_flight = self.bytes = 0
-        self.opened = self.paused = False
+        # While `leaving` for another broker, it sends nothing more to this one.
+        self.opened = self.paused = self.leaving = False
         # How many requests may be in flight. A pause lowers it to what the broker took.
         self.window = math.inf
         # Why nothing more can be sent, once that is so.
@@ -177,7 +181,7 @@ class Channel(ABC):
         return entry
 
     def take_unsent(self) -> Entry | None:
-        while self.unsent and not self.paused and self.in_flight < self.window:
+        while self.unsent and not (self.paused or self.leaving) and self.in_flight < self.window:
             entry = self.unsent.popleft()
             if self.entries.get(entry.seq) is entry:
                 if entry is self._growing:

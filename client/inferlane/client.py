@@ -25,8 +25,9 @@ from inferlane_schemas.tensors import Array
 
 
 class Client:
-    """A connection to a broker. Safe to share between threads; connects, and reconnects, by itself.
+    """A connection to a service. Safe to share between threads; connects, and reconnects, by itself.
 
+    `endpoint` is a broker's, or a list of several; a host name stands for each of its addresses.
     `secret_key` is this client's key file and `broker_key` the broker's public one. A request with no
     deadline ends as `unavailable` after `unavailable_after_s` without a broker. Large tensors reach a
     broker on the same host through up to `shared_memory_mb` of shared memory.
@@ -34,7 +35,7 @@ class Client:
 
     def __init__(
         self,
-        endpoint: str = CLIENT_ENDPOINT,
+        endpoint: str | list[str] | tuple[str, ...] = CLIENT_ENDPOINT,
         *,
         secret_key: str | Path | None = None,
         broker_key: str | Path | None = None,
@@ -52,7 +53,7 @@ class Client:
         self._runner.run(self._operations.wait_ready(model, timeout_s))
 
     def status(self, timeout_s: float | None = None) -> dict[str, Any]:
-        """The broker's models, workers and streams, as `inferlane status --json` prints them."""
+        """The service's models, workers and streams, as `inferlane status --json` prints them."""
         return self._runner.run(self._operations.status_dict(timeout_s))
 
     def infer(

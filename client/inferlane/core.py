@@ -1,18 +1,17 @@
-"""A client without its socket or its clock: what to send, what came back, and what has run out of time."""
+"""A client without its sockets or its clock: what to send, what came back, and what has run out of time."""
 
 import math
-from collections.abc import Callable
 from itertools import count
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from inferlane.arena import Arena, Slot
 from inferlane.calls import Calls
 from inferlane.channel import Channel, Entry
 from inferlane.following import Following
 from inferlane.package import FeedLike
+from inferlane.placement import Placement
 from inferlane.sequence import Sequence
+from inferlane.session import Session
 from inferlane_schemas import codec
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames, encode
@@ -28,7 +27,7 @@ from inferlane_schemas.layout import check_request_bytes
 from inferlane_schemas.status import Status
 from inferlane_schemas.timers import Timers
 
-C = TypeVar("C", bound=Channel)
+REQUESTS, CONTROL = 1, 2
 
 # The broker ends a request at its deadline. The client waits this much longer for that word, so that
 # producer, consumers and metrics agree on the outcome.
@@ -40,96 +39,93 @@ _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 class ClientCore:
     def __init__(
-        self, client_id: str, endpoint: str, patience_s: float, now: float, shared_bytes: int = 0
+        self, client_id: str, where: object, patience_s: float, now: float, shared_bytes: int = 0
     ) -> None:
-        self.endpoint = endpoint
-        self.arena = Arena(shared_bytes)
+        """`where` describes the brokers, for error messages."""
         self.patience_s = patience_s
-        # Until the broker has named its limit on size, none is assumed.
+        # Until a broker has named its limit on size, none is assumed.
         self.limits = m.Limits(request_bytes=1 << 62)
-        self.welcome: m.Welcome | None = None
-        # When the broker last spoke, and the further silence to allow while a large message arrives.
-        self.heard, self.grace_s = now, 0.0
-        # Why the broker will not have this client, while that is so.
-        self.barred: m.Failure | None = None
-        self.channels: dict[int, Channel] = {}
+        self.placement = Placement(client_id)
+        self.channels, self.numbers = self.placement.channels, self.placement.numbers
         self.followings: dict[int, Following] = {}
-        self.asks: dict[int, tuple[m.Ask, Callable[[Status], None]]] = {}
+        self.asks: dict[int, tuple[m.Ask, dict[Session, Status]]] = {}
         # Each model's declared inputs, as last heard.
         self.ports: dict[str, tuple[m.Port, ...]] = {}
-        self.with_unsent: dict[Channel, None] = {}
-        self.control: list[m.Message] = []
-        self.numbers = count()
-        self._id = client_id
-        self._busy: dict[Channel, None] = {}
         self.calls: dict[str, Calls] = {}
+        self._where = where
+        self._session_ids = (f"{client_id}-{number}" for number in count())
+        self._shared_bytes = shared_bytes
+        self._busy: dict[Channel, None] = {}
+        self._named: dict[str, list[Channel]] = {}
         self._deadlines = Timers[Entry](
             lambda entry: entry.seq in entry.channel.entries and not entry.failure
         )
         self._decoder = codec.to_client()
-        self._tick_at = now
+        self._heard = self._tick_at = now
 
     # What callers make
 
     def calls_for(self, model: str) -> Calls:
         if not (calls := self.calls.get(model)) or calls.closed:
-            calls = self.calls[model] = self._keep(
-                Calls(m.Open(next(self.numbers), model, ordered=False), self._on_entry)
+            calls = self.calls[model] = Calls(
+                m.Open(next(self.numbers), model, ordered=False), self._on_entry
             )
+            self.placement.add(calls)
         return calls
 
     def new_sequence(
         self, model: str, name: str, epoch: str, results: bool, overflow: m.Overflow, max_pending: int
     ) -> Sequence:
         opening = m.Open(next(self.numbers), model, name, epoch, 0, True, results, overflow, max_pending)
-        sequence = self._keep(Sequence(opening, max_pending, self._on_entry))
-        self.with_unsent[sequence] = None
+        sequence = Sequence(opening, max_pending, self._on_entry)
+        self.placement.add(sequence)
+        sequence.session.with_unsent[sequence] = None
+        if name:
+            self._named.setdefault(name, []).append(sequence)
         return sequence
 
-    def _keep(self, channel: C) -> C:
-        self.channels[channel.opening.stream] = channel
-        return channel
-
     def _on_entry(self, entry: Entry) -> None:
-        self.with_unsent[entry.channel] = self._busy[entry.channel] = None
+        session = entry.channel.session
+        session.with_unsent[entry.channel] = self._busy[entry.channel] = None
         if entry.deadline < math.inf:
-            self._deadlines.add(entry.deadline + (DEADLINE_GRACE_S if self.welcome else 0), entry)
+            self._deadlines.add(entry.deadline + (DEADLINE_GRACE_S if session.welcome else 0), entry)
 
     def pack(self, channel: Channel, feed: FeedLike) -> Frames:
-        return channel.packer.pack(feed, self.limits, self.ports.get(channel.opening.model), self._take_slot)
-
-    def _take_slot(self, size: int) -> Slot | None:
-        if self.welcome and size <= self.arena.size and (offer := self.arena.offer()):
-            self.control.append(offer)
-        return self.arena.take(size)
+        ports = self.ports.get(channel.opening.model)
+        return channel.packer.pack(feed, self.limits, ports, channel.session.take_slot)
 
     def follow(self, following: Following) -> None:
         self.followings[following.number] = following
-        if self.welcome:
-            self.control += (following.request(), following.credit())
+        for session in self.placement.sessions:
+            if session.welcome:
+                following.attach(session, session.welcome.broker)
 
-    def ask(self, streams: bool, reply: Callable[[Status], None]) -> int:
+    def ask(self, streams: bool) -> tuple[int, dict[Session, Status]]:
+        """Ask every broker. The replies gather in the dict, until the number is taken out of `asks`."""
         ask = m.Ask(next(self.numbers), streams)
-        self.asks[ask.id] = (ask, reply)
-        if self.welcome:
-            self.control.append(ask)
-        return ask.id
+        self.asks[ask.id] = (ask, {})
+        for session in self.placement.sessions:
+            session.say(ask)
+        return ask.id, self.asks[ask.id][1]
 
     def cancel(self, calls: Calls, seq: int) -> None:
         if entry := calls.forget(seq):
             calls.fail(entry, _CANCELLED)
             if entry.sent:
-                self.control.append(m.Cancel(calls.opening.stream, entry.seq, entry.count))
-            calls.deliver_failures(self.welcome is not None)
+                calls.session.say(m.Cancel(calls.opening.stream, entry.seq, entry.count))
+            calls.deliver_failures(calls.session.welcome is not None)
 
     def close_channel(self, channel: Channel, why: m.Failure) -> None:
         """End all that is pending with `why`, and let the broker forget the stream."""
         if self.channels.pop(channel.opening.stream, None):
             channel.closed = channel.closed or why
             if channel.opened:
-                self.control.append(m.Close(channel.opening.stream))
-            self.with_unsent.pop(channel, None)
-            self.with_unsent.update(dict.fromkeys(self._namesakes(channel)))
+                channel.session.say(m.Close(channel.opening.stream))
+            channel.session.with_unsent.pop(channel, None)
+            if name := channel.opening.name:
+                self._named[name].remove(channel)
+                for namesake in self._named[name] or self._named.pop(name):
+                    namesake.session.with_unsent[namesake] = None
             if self.calls.get(channel.opening.model) is channel:
                 del self.calls[channel.opening.model]
             channel.rewind(0)
@@ -143,13 +139,12 @@ class ClientCore:
         """For a client that is closing: a pipeline's window keeps a stream's last request until told."""
         for channel in self.channels.values():
             if channel.opening.ordered and channel.opened and channel.entries and not channel.unsent:
-                self.control.append(m.Flush(channel.opening.stream))
+                channel.session.say(m.Flush(channel.opening.stream))
 
     def unfollow(self, following: Following, why: m.Failure | None = None) -> None:
         if self.followings.pop(following.number, None):
             following.inbox.ended, following.inbox.failure = True, why
-            if self.welcome:
-                self.control.append(m.Close(following.number))
+            following.close()
 
     @property
     def pending(self) -> bool:
@@ -157,59 +152,98 @@ class ClientCore:
             del self._busy[channel]
         return bool(self._busy)
 
+    def unsent(self) -> int:
+        """What waits to go to a broker: nothing (0), `REQUESTS` alone, or `CONTROL` messages too."""
+        most = 0
+        for session in self.placement.sessions:
+            if session.control:
+                return CONTROL
+            if session.with_unsent:
+                most = REQUESTS
+        return most
+
     @property
     def expecting(self) -> bool:
-        """Whether anything that the broker may send is awaited."""
-        return bool(self.followings or self.asks or self.control or self.with_unsent) or self.pending
+        """Whether anything that a broker may send is awaited."""
+        waiting = self.followings or self.asks or self.placement.nowhere.with_unsent
+        return bool(waiting or self.unsent()) or self.pending
 
-    # The connection
+    @property
+    def barred(self) -> bool:
+        return bool(self.placement.sessions) and all(session.barred for session in self.placement.sessions)
 
-    def hello(self) -> Frames:
-        return encode(m.Hello(self._id))
+    # The connections
 
-    def on_disconnected(self, barred: m.Failure | None = None) -> None:
-        self.welcome, self.barred = None, barred
-        self.control.clear()
-        self.arena.release()
-        self.arena = Arena(self.arena.size)
-        for channel in self.channels.values():
-            channel.opened = channel.paused = False
-            channel.window = math.inf
-            channel.rewind(0)
-            channel.deliver_failures(connected=False)
-            self.with_unsent[channel] = None
-        self._tick_at = 0.0
+    def add_broker(self) -> Session:
+        self.placement.sessions.append(Session(next(self._session_ids), self._shared_bytes))
+        return self.placement.sessions[-1]
 
-    def on_message(self, frames: Frames, now: float) -> bool:
+    def remove_broker(self, session: Session) -> None:
+        """For one that is disconnected."""
+        self.placement.sessions.remove(session)
+        for following in self.followings.values():
+            following.detach(session, for_good=True)
+
+    def on_disconnected(self, session: Session, now: float, barred: m.Failure | None = None) -> None:
+        changed = session.welcome or session.barred != barred
+        session.reset(barred)
+        for following in self.followings.values():
+            following.detach(session)
+        if changed:
+            self._review(now)
+            self._tick_at = 0.0
+
+    def _review(self, now: float) -> None:
+        self.placement.review(now)
+        for following in list(self.followings.values()):
+            self._advance(following, now)
+
+    def _advance(self, following: Following, now: float) -> None:
+        if self.placement.usable and not following.active:
+            following.activate(now)
+        following.advance()
+        if following.inbox.ended:
+            self.unfollow(following)
+
+    def on_message(self, session: Session, frames: Frames, now: float) -> bool:
         """Returns False if the broker has forgotten this connection. Raises ProtocolError."""
         message, payload = self._decoder.decode(frames)
-        self.heard, self.grace_s = now, 0.0
+        self._heard = session.heard = now
+        session.grace_s = 0.0
         match message:
             case m.Outcomes():
-                self._on_outcomes(message, payload)
+                self._on_outcomes(session, message, payload, now)
             case m.Welcome():
-                self.welcome, self.limits, self.barred = message, message.limits, None
-                self.control += (ask for ask, _ in self.asks.values())
+                session.welcome, session.barred, self.limits = message, None, message.limits
+                session.say(*(ask for ask, _ in self.asks.values()))
                 for following in self.followings.values():
-                    self.control += (following.request(), following.credit())
+                    following.attach(session, message.broker)
+                self._tick_at = min(self._tick_at, now + message.heartbeat_ms / 1000)
+                self._review(now)
             case m.Pause() if channel := self.channels.get(message.stream):
                 channel.rewind(message.seq)
                 channel.paused, channel.window = True, channel.in_flight or 1
+                if channel.leaving:
+                    self.placement.on_answered(channel)
             case m.Resume() if channel := self.channels.get(message.stream):
                 channel.paused = False
-                self.control.append(message)
-                self.with_unsent[channel] = None
+                session.say(message)
+                session.with_unsent[channel] = None
             case m.Heartbeat():
-                self.grace_s = message.grace_s
+                session.grace_s = message.grace_s
+                if session.welcome and message.standing is not None:
+                    session.welcome.standing = message.standing
+                    self._review(now)
             case m.Shared():
-                self.arena.on_reply(message.accepted)
+                session.arena.on_reply(message.accepted)
             case m.Refused():
                 self._on_refused(message)
             case m.Subscribed() if subscribed := self.followings.get(message.stream):
-                subscribed.on_subscribed(message)
-            case Status() if asked := self.asks.pop(message.id, None):
+                subscribed.on_subscribed(session, message, now)
+                self._advance(subscribed, now)
+            case Status() if asked := self.asks.get(message.id):
                 self.ports.update((model.name, model.info.inputs) for model in message.models if model.info)
-                asked[1](message)
+                asked[1][session] = message
             case m.Reset():
                 return False
         return True
@@ -223,9 +257,10 @@ class ClientCore:
         elif following := self.followings.get(message.stream):
             self.unfollow(following, message.error)
 
-    def _on_outcomes(self, message: m.Outcomes, payload: Frames) -> None:
+    def _on_outcomes(self, session: Session, message: m.Outcomes, payload: Frames, now: float) -> None:
         position = 0
         touched: dict[Channel, None] = {}
+        followed: dict[Following, None] = {}
         for outcome in message.outcomes:
             frames = payload[position : position + len(outcome.tensors)]
             position += len(outcome.tensors)
@@ -237,56 +272,54 @@ class ClientCore:
                 if outcome.end:
                     self.close_channel(channel, _CANCELLED)
             elif following := self.followings.get(outcome.stream):
-                following.on_outcome(outcome, frames)
-                if following.inbox.ended:
-                    self.unfollow(following)
-                elif following.wants_credit():
-                    self.control.append(following.credit())
+                following.on_outcome(session, outcome, frames)
+                followed[following] = None
+        for following in followed:
+            self._advance(following, now)
         for channel in touched:
             channel.deliver_failures(connected=True)
-            if channel.unsent and channel.opened:
-                self.with_unsent[channel] = None
+            if channel.leaving:
+                self.placement.on_answered(channel)
+            elif channel.unsent and channel.opened:
+                session.with_unsent[channel] = None
 
-    def next_message(self, now: float) -> Frames | None:
+    def next_message(self, session: Session, now: float) -> Frames | None:
         """One message, so that what the socket cannot take yet stays here. None may mean: ask again."""
-        if self.control:
-            return encode(self.control.pop(0))
+        if session.control:
+            return encode(session.control.pop(0))
         runs: list[m.Run] = []
         payload: Frames = []
         size = header = 0
-        while self.with_unsent and len(runs) < _MESSAGE_RUNS and size < _MESSAGE_BYTES:
-            channel = next(iter(self.with_unsent))
+        with_unsent = session.with_unsent
+        while with_unsent and len(runs) < _MESSAGE_RUNS and size < _MESSAGE_BYTES:
+            channel = next(iter(with_unsent))
             if not channel.opened and self._awaits_namesake(channel):
-                del self.with_unsent[channel]
+                del with_unsent[channel]
                 continue
             if not channel.opened:
                 channel.opened = True
                 seq = next(iter(channel.entries), channel.next_seq)
-                self.control.append(replace(channel.opening, seq=seq))
+                session.control.append(replace(channel.opening, seq=seq))
                 break
-            del self.with_unsent[channel]
+            del with_unsent[channel]
             if entry := channel.take_unsent():
                 self._check_before_sending(entry, now)
-                run, frames = entry.wire(self.arena, now)
+                run, frames = entry.wire(session.arena, now)
                 runs.append(run)
                 payload += frames
                 size += entry.size
                 header += entry.header_bytes()
                 if channel.unsent:
                     # To the back, so that streams take turns.
-                    self.with_unsent[channel] = None
+                    with_unsent[channel] = None
                 if header > self.limits.header_bytes // 4 or len(payload) > self.limits.frames // 2:
                     break
         return encode(m.Requests(runs), payload) if runs else None
 
-    def _namesakes(self, channel: Channel) -> list[Channel]:
-        name = channel.opening.name
-        return [other for other in self.channels.values() if other.opening.name == name] if name else []
-
     def _awaits_namesake(self, channel: Channel) -> bool:
         """Opening now would overtake the tail of a stream that ended under the same name, and drop it."""
-        number = channel.opening.stream
-        return any(c.closed and c.entries and c.opening.stream < number for c in self._namesakes(channel))
+        namesakes = self._named.get(channel.opening.name, [channel])
+        return any(earlier.closed and earlier.entries for earlier in namesakes[: namesakes.index(channel)])
 
     def _check_before_sending(self, entry: Entry, now: float) -> None:
         try:
@@ -301,9 +334,11 @@ class ClientCore:
     # Time
 
     def next_wake(self) -> float:
-        return min(self._deadlines.next_due(), self._tick_at)
+        return min(self._deadlines.next_due(), self._tick_at, self.placement.wake_at)
 
     def on_time(self, now: float) -> None:
+        if now >= self.placement.wake_at:
+            self._review(now)
         failed: dict[Channel, None] = {}
         for entry in self._deadlines.pop_due(now):
             entry.channel.fail(entry, self.too_late(entry.channel))
@@ -311,33 +346,37 @@ class ClientCore:
         if now >= self._tick_at:
             self._tick(now, failed)
         for channel in failed:
-            channel.deliver_failures(self.welcome is not None)
+            channel.deliver_failures(channel.session.welcome is not None)
 
     def _tick(self, now: float, failed: dict[Channel, None]) -> None:
-        self._tick_at = now + (self.welcome.heartbeat_ms / 1000 if self.welcome else 0.1)
-        if self.welcome and not self.control:
-            self.control.append(m.Heartbeat())
+        beats_ms = [session.welcome.heartbeat_ms for session in self.placement.sessions if session.welcome]
+        self._tick_at = now + min(beats_ms, default=100) / 1000
+        for session in self.placement.sessions:
+            if not session.control:
+                session.say(m.Heartbeat())
         for channel in [c for c in self.channels.values() if not c.entries and now - c.used > c.keep_s]:
             self.close_channel(channel, _CANCELLED)
-        if self.welcome or not (self.barred or now - self.heard >= self.patience_s):
+        if beats_ms or not ((barred := self.barred) or now - self._heard >= self.patience_s):
             return
         failure = self.no_broker()
         for channel in self.channels.values():
             for entry in channel.entries.values():
-                if self.barred or (entry.deadline == math.inf and now - entry.created >= self.patience_s):
+                if barred or (entry.deadline == math.inf and now - entry.created >= self.patience_s):
                     channel.fail(entry, failure)
                     failed[channel] = None
-        for following in list(self.followings.values()) if self.barred else ():
+        for following in list(self.followings.values()) if barred else ():
             self.unfollow(following, failure)
 
     def no_broker(self) -> m.Failure:
-        return self.barred or m.Failure(
+        absent = m.Failure(
             UNAVAILABLE,
-            f"no broker answers at {self.endpoint}; start one with `inferlane serve`, or check the address",
+            f"no broker answers at {self._where}; start one with `inferlane serve`, or check the address",
         )
+        return next((session.barred for session in self.placement.sessions if session.barred), absent)
 
     def too_late(self, channel: Channel) -> m.Failure:
-        cause = "allow more time, send less, or add workers" if self.welcome else self.no_broker().message
+        served = channel.session.welcome
+        cause = "allow more time, send less, or add workers" if served else self.no_broker().message
         return m.Failure(
             DEADLINE_EXCEEDED, f"model {quoted(channel.opening.model)}: no answer in time; {cause}"
         )

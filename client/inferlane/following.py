@@ -1,13 +1,20 @@
-"""A consumer's place in a named stream. Every seq comes out once: as its outcome, or as missed."""
+"""A consumer's place in a named stream. Every seq comes out once: as its outcome, or as missed.
+
+It subscribes on every broker, so it need not know where the producer is or when it moves. An outcome that
+would leave a gap is held until the other brokers have confirmed that they have nothing to put before it.
+"""
+
+import math
 
 from inferlane.inbox import Inbox
-from inferlane.result import Block
+from inferlane.result import Block, rest_of
+from inferlane.session import Session
+from inferlane.tap import Held, Tap
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.messages import Allow, Failure, Outcome, Subscribe, Subscribed
+from inferlane_schemas.messages import Close, Failure, Outcome, Subscribe, Subscribed
 
-WINDOW = 1024
-WINDOW_BYTES = 32 << 20
+_EPOCHS_REMEMBERED = 256
 
 
 class Following:
@@ -23,59 +30,142 @@ class Following:
         self._epoch = epoch
         self._next_seq = seq
         self._end_seen = False
-        # What the broker may still send.
-        self._credit = self._credit_bytes = 0
+        # Where other epochs stood when they were left: the next seq, and whether they had ended.
+        self._past: dict[str, tuple[int, bool]] = {}
+        self._taps: dict[Session, Tap] = {}
+        self._echoes = 0
+        # What a broker published before this time is another run's, and of no interest.
+        self._since = -math.inf
 
-    def request(self) -> Subscribe:
-        """The message that starts, or after a reconnection resumes, the subscription."""
-        self._credit = self._credit_bytes = 0
-        return Subscribe(self.number, self.name, self._epoch, self._next_seq, self._lossless)
+    # Brokers
 
-    def wants_credit(self) -> bool:
-        inbox = self.inbox
-        room, room_bytes = (
-            WINDOW - inbox.unread - self._credit,
-            WINDOW_BYTES - inbox.bytes - self._credit_bytes,
-        )
-        return (room >= WINDOW // 2 or room_bytes >= WINDOW_BYTES // 2) and min(room, room_bytes) >= 0
+    def attach(self, session: Session, broker: str) -> None:
+        """Start, or after a reconnection resume, the subscription on one broker."""
+        tap = self._taps.get(session)
+        if not (tap and self.active and tap.broker == broker):
+            if tap and self.active and tap.held:
+                # Another broker has the address now. What its predecessor sent is still good.
+                self._taps[Session()], tap.epoch = tap, ""
+            tap = self._taps[session] = Tap(broker, self.inbox)
+        own = tap.epoch and tap.epoch != self._epoch
+        epoch, seq = (tap.epoch, tap.seq) if own else (self._epoch, self._next_seq)
+        self._echoes += 1
+        tap.restart(self._echoes)
+        session.say(Subscribe(self.number, self.name, epoch, seq, self._lossless))
+        self.top_up()
 
-    def credit(self) -> Allow:
-        """Top the broker's credit up to the window, less what the caller has not read."""
-        count = max(0, WINDOW - self.inbox.unread - self._credit)
-        size = max(0, WINDOW_BYTES - self.inbox.bytes - self._credit_bytes)
-        self._credit += count
-        self._credit_bytes += size
-        return Allow(self.number, count, size)
+    def detach(self, session: Session, for_good: bool = False) -> None:
+        if tap := self._taps.get(session):
+            tap.live = False
+            if for_good:
+                tap.epoch = ""
 
-    def on_subscribed(self, message: Subscribed) -> None:
-        self.active = True
-        if self._next_seq is None:
-            self._next_seq, self._end_seen = message.seq, message.ended
-        self._epoch = self._epoch or message.epoch
+    def close(self) -> None:
+        for session, tap in self._taps.items():
+            if tap.live:
+                session.say(Close(self.number))
+        self._taps.clear()
 
-    def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
-        block = Block(self.name, outcome, frames)
-        self._credit -= outcome.count or 1
-        self._credit_bytes -= block.size
-        if self.inbox.ended:
+    def top_up(self) -> None:
+        for session, tap in self._taps.items():
+            if credit := tap.credit(self.number):
+                session.say(credit)
+
+    def on_subscribed(self, session: Session, message: Subscribed, now: float) -> None:
+        tap = self._taps[session]
+        tap.on_subscribed(message, now)
+        if self.active and tap.stale is None:
+            tap.stale = -math.inf < tap.published_at < self._since
+
+    def on_outcome(self, session: Session, outcome: Outcome, frames: Frames) -> None:
+        if outcome.echo:
+            self._taps[session].echoed = outcome.echo
+        else:
+            self._taps[session].hold(outcome, frames, self._echoes + 1)
+
+    def activate(self, now: float) -> None:
+        """Once every broker has replied, start from the one that published last."""
+        replies = {tap: tap.reply for tap in self._taps.values() if tap.live and tap.reply}
+        if self.active or not replies or any(tap.live and not tap.reply for tap in self._taps.values()):
             return
+        self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
+        lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
+        self.active, self._since = True, lead.published_at
+        self._epoch = self._epoch or replies[lead].epoch
+        for tap in replies:
+            tap.stale = tap is not lead and tap.published_at > -math.inf
+        if self._next_seq is None:
+            self._since = now
+            for reply in sorted(replies.values(), key=lambda reply: (reply.seq, reply.ended)):
+                self._past[reply.epoch] = (reply.seq, reply.ended)
+            self._next_seq, self._end_seen = self._past.pop(self._epoch)
+
+    # Order
+
+    def advance(self) -> None:
+        """Pass on all that has its turn."""
+        while self.active and not self.inbox.ended and (tap := self._next_tap()):
+            held = tap.pop()
+            if not self._is_old(tap, held):
+                self._take(held.outcome, held.frames)
+        for session, tap in list(self._taps.items()):
+            if not (tap.live or tap.held or tap.epoch):
+                del self._taps[session]
+        self.top_up()
+
+    def _next_tap(self) -> Tap | None:
+        waiting = [tap for tap in self._taps.values() if tap.held]
+        for tap in waiting:
+            outcome = tap.held[0].outcome
+            if outcome.epoch == (self._epoch or outcome.epoch) and outcome.seq <= (self._next_seq or 0):
+                return tap
+            if self._is_old(tap, tap.held[0]):
+                return tap
+        if not waiting:
+            return None
+        first = min(waiting, key=self._rank)
+        echo = first.held[0].echo
+        unsure = [tap for tap in self._taps.values() if tap.live and not tap.held and tap.echoed < echo]
+        for tap in unsure:
+            if tap.wanted < echo:
+                tap.wanted = self._echoes = max(self._echoes, echo)
+        return None if unsure else first
+
+    def _rank(self, tap: Tap) -> tuple[bool, int]:
+        outcome = tap.held[0].outcome
+        return outcome.epoch != self._epoch, outcome.seq
+
+    def _is_old(self, tap: Tap, held: Held) -> bool:
+        """Whether it belongs to another run of the producer, and one that has had its turn."""
+        outcome = held.outcome
+        if outcome.epoch == self._epoch:
+            return False
+        if outcome.epoch in self._past:
+            return self._past[outcome.epoch][1] or outcome.seq + outcome.count <= self._past[outcome.epoch][0]
+        return bool(tap.stale and held.replayed)
+
+    def _take(self, outcome: Outcome, frames: Frames) -> None:
         if self._epoch and outcome.epoch != self._epoch:
-            self._next_seq, self._end_seen = 0, False
-        self._epoch, expected = outcome.epoch, self._next_seq or 0
+            self._past[self._epoch] = (self._next_seq or 0, self._end_seen)
+            self._next_seq, self._end_seen = self._past.pop(outcome.epoch, (0, False))
+            if len(self._past) > _EPOCHS_REMEMBERED:
+                del self._past[next(iter(self._past))]
+        self._epoch, expected, end = outcome.epoch, self._next_seq or 0, outcome.seq + outcome.count
         if outcome.seq > expected:
-            cause = "they ended, or were lost, while there was no broker"
-            if not self._lossless:
-                cause = (
-                    f"it fell behind (read faster, raise replay_results, or pass lossless=True), or {cause}"
-                )
-            message = f"this consumer missed seq {expected} to {outcome.seq - 1}: {cause}"
-            gap = Outcome(
-                0, expected, outcome.seq - expected, (), Failure(DROPPED, message), epoch=outcome.epoch
-            )
-            self.inbox.put(Block(self.name, gap, [], missed=True))
-        if outcome.count:
-            self.inbox.put(block)
-        self._next_seq = max(expected, outcome.seq + outcome.count)
+            self._miss(expected, outcome.seq)
+        if outcome.seq < expected < end:
+            outcome, frames = rest_of(outcome, frames, expected)
+        if outcome.count and end > expected:
+            self.inbox.put(Block(self.name, outcome, frames))
+        self._next_seq = max(expected, end)
         if outcome.end and not self._end_seen:
             self._end_seen = True
             self.inbox.ended = not self._follow
+
+    def _miss(self, first: int, end: int) -> None:
+        cause = "they ended, or were lost, while there was no broker"
+        if not self._lossless:
+            cause = f"it fell behind (read faster, raise replay_results, or pass lossless=True), or {cause}"
+        failure = Failure(DROPPED, f"this consumer missed seq {first} to {end - 1}: {cause}")
+        gap = Outcome(0, first, end - first, (), failure, epoch=self._epoch)
+        self.inbox.put(Block(self.name, gap, [], missed=True))

@@ -1,18 +1,21 @@
-"""A client's connection: moves messages between `ClientCore` and a socket, and dials again when it breaks."""
+"""A client's connections: they move messages between `ClientCore` and sockets, and dial again if broken."""
 
+import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import zmq
 
 from inferlane.core import ClientCore
+from inferlane.session import Session
 from inferlane_schemas import keys, transport
+from inferlane_schemas.addresses import Addresses
 from inferlane_schemas.codec import Frames, encode, notice_for
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.messages import Failure, Goodbye
-from inferlane_schemas.transport import Dialer
+from inferlane_schemas.transport import Credentials, Dialer
 
 clock = time.monotonic
 
@@ -28,125 +31,175 @@ class Link:
 
     def __init__(
         self,
-        endpoint: str,
+        endpoints: str | Sequence[str],
         key: str | Path | None,
         broker_key: str | Path | None,
         patience_s: float,
         shared_mb: float,
     ) -> None:
-        endpoint = endpoint if isinstance(endpoint, str) else endpoint[0]
         if not patience_s > 0:
             raise ValueError(f"unavailable_after_s must be above 0, got {patience_s}")
         if not 0 <= shared_mb <= 8192:
             raise ValueError(f"shared_memory_mb must be from 0 to 8192, got {shared_mb}")
-        self.core = ClientCore(
-            secrets.token_hex(16), endpoint, patience_s, clock(), int(shared_mb * (1 << 20))
-        )
+        # For each connection, its socket's descriptor and then its monitor's.
+        self.fds: tuple[int, ...] = ()
         # Called while `fds` are still open, for whoever must stop watching them.
-        self.before_hangup: Callable[[], None] = lambda: None
-        self._dialer: Dialer | None = None
-        self._dialed = self._dial_at = 0.0
-        self._broken_handshakes = 0
-        # A large message whose notice has gone, and which waits for room in the socket.
-        self._announced: Frames | None = None
+        self.before_change: Callable[[], None] = lambda: None
+        self._lines: dict[str, _Line] = {}
+        self._dial_at = math.inf
         try:
             self._credentials = keys.read_credentials(key, broker_key)
+            self._addresses = Addresses(endpoints)
+            self.core = ClientCore(
+                secrets.token_hex(16), self._addresses, patience_s, clock(), int(shared_mb * (1 << 20))
+            )
             self._dial(clock())
         except SetupError as error:
             raise ValueError(str(error)) from None
 
     @property
-    def fds(self) -> tuple[int, ...]:
-        return self._dialer.fds if self._dialer else ()
-
-    @property
     def wake_at(self) -> float:
-        return self.core.next_wake() if self._dialer else min(self.core.next_wake(), self._dial_at)
+        return min(self.core.next_wake(), self._dial_at)
+
+    def _changed(self) -> None:
+        lines = self._lines.values()
+        self.fds = tuple(fd for line in lines if line.dialer for fd in line.dialer.fds)
+        self._dial_at = min((line.dial_at for line in lines if not line.dialer), default=math.inf)
 
     def _dial(self, now: float) -> None:
-        self._dialer = Dialer(zmq.Context.instance(), self.core.endpoint, self._credentials, _SEND_QUEUE)
-        self._dialed = now
-        self._dialer.send(self.core.hello())
+        """Dial what is due. A broker whose address has left the name service is kept while it answers."""
+        current = self._addresses.current
+        for address in current:
+            if address not in self._lines:
+                self._lines[address] = _Line(address, self.core.add_broker())
+        for address, line in list(self._lines.items()):
+            if address not in current and not line.session.welcome:
+                self._drop(line, now)
+                self.core.remove_broker(self._lines.pop(address).session)
+            elif not line.dialer and now >= line.dial_at:
+                self.before_change()
+                line.dial(self._credentials, now)
+        self._changed()
 
-    def _drop(self, now: float, barred: Failure | None = None) -> None:
-        if self._dialer:
-            self.before_hangup()
-            self._dialer.close()
-        self._dialer, self._dial_at = None, now + (_REDIAL_BARRED_S if barred else _REDIAL_S)
-        self._announced = None
-        self.core.on_disconnected(barred)
+    def _drop(self, line: "_Line", now: float, barred: Failure | None = None) -> None:
+        self.before_change()
+        line.hang_up(now + (_REDIAL_BARRED_S if barred else _REDIAL_S))
+        self._changed()
+        self.core.on_disconnected(line.session, now, barred)
 
     def pump(self, check: bool = False) -> None:
-        """Do all that can be done now. `check` also looks at the connection's health."""
+        """Do all that can be done now. `check` also looks at the connections' health."""
         core, now = self.core, clock()
-        if not self._dialer and now >= self._dial_at:
+        if now >= self._dial_at:
             self._dial(now)
         try:
             # Answers that have arrived count before the clock does.
             self._exchange(now)
             if check or now >= core.next_wake():
-                self._check(now)
+                for line in self._lines.values():
+                    if line.dialer and (fault := line.fault(line.dialer, now)):
+                        self._drop(line, now, None if fault is True else fault)
+                if self._lines.keys() != set(self._addresses.current):
+                    self._dial(now)
                 core.on_time(now)
                 self._exchange(now)
         except BaseException:
             # Ctrl-C can land between two frames of a message, which would spoil the next.
-            self._drop(now)
+            for line in self._lines.values():
+                self._drop(line, now)
             raise
 
     def _exchange(self, now: float) -> None:
-        if not (dialer := self._dialer):
-            return
-        core, socket = self.core, dialer.socket
+        again = True
+        while again:
+            again = False
+            for line in self._lines.values():
+                try:
+                    if not line.exchange(self.core, now):
+                        self._drop(line, now)
+                except ProtocolError as error:
+                    message = f"{line.address} does not answer as a broker's client endpoint does: {error}"
+                    self._drop(line, now, Failure(UNAVAILABLE, message))
+            # What one broker said may have given work to another.
+            if len(self._lines) > 1:
+                again = any(line.can_send() for line in self._lines.values())
+
+    def close(self) -> None:
+        self._addresses.close()
+        self.before_change()
+        while self._lines:
+            self._lines.popitem()[1].close()
+        self._changed()
+
+
+class _Line:
+    """The connection to one address."""
+
+    def __init__(self, address: str, session: Session) -> None:
+        self.address = address
+        self.session = session
+        self.dialer: Dialer | None = None
+        self.dial_at = 0.0
+        self._broken_handshakes = 0
+        # A large message whose notice has gone, and which waits for room in the socket.
+        self._announced: Frames | None = None
+        self._full = False
+
+    def dial(self, credentials: Credentials | None, now: float) -> None:
+        self.dialer = Dialer(zmq.Context.instance(), self.address, credentials, _SEND_QUEUE)
+        self.dial_at = now
+        self.dialer.send(self.session.hello())
+
+    def hang_up(self, dial_at: float) -> None:
+        if self.dialer:
+            self.dialer.close()
+        self.dialer, self.dial_at, self._announced = None, dial_at, None
+
+    def can_send(self) -> bool:
+        session = self.session
+        return bool(session.welcome and not self._full and (session.control or session.with_unsent))
+
+    def exchange(self, core: ClientCore, now: float) -> bool:
+        """Returns False if the broker has forgotten this connection."""
+        if not (dialer := self.dialer):
+            return True
+        session, socket = self.session, dialer.socket
         while True:
             events = transport.events(socket)
             if events & transport.WRITABLE and self._announced:
                 dialer.send(self._announced)
                 self._announced = None
-            elif events & transport.WRITABLE and core.welcome and (core.control or core.with_unsent):
-                if frames := core.next_message(clock()):
+            elif events & transport.WRITABLE and session.welcome and (session.control or session.with_unsent):
+                if frames := core.next_message(session, clock()):
                     if notice := notice_for(frames):
                         self._announced, frames = frames, notice
                     dialer.send(frames)
-            elif not (events & transport.READABLE and self._receive(socket, now)):
-                return
-
-    def _receive(self, socket: transport.Socket, now: float) -> bool:
-        try:
-            if self.core.on_message(transport.receive(socket), now):
+            elif not events & transport.READABLE:
+                self._full = not events & transport.WRITABLE
                 return True
-            self._drop(now)
-        except ProtocolError as error:
-            message = f"{self.core.endpoint} does not answer as a broker's client endpoint does: {error}"
-            self._drop(now, Failure(UNAVAILABLE, message))
-        return False
+            elif not core.on_message(session, transport.receive(socket), now):
+                return False
 
-    def _check(self, now: float) -> None:
-        if not self._dialer:
-            return
-        core, trouble = self.core, self._dialer.trouble()
-        if core.welcome:
+    def fault(self, dialer: Dialer, now: float) -> Failure | bool:
+        """Whether the connection is of no more use; a failure, if dialing again is unlikely to help."""
+        session, trouble = self.session, dialer.trouble()
+        if session.welcome:
             self._broken_handshakes = 0
         elif trouble == "handshake":
             self._broken_handshakes += 1
         if trouble == "refused" or (trouble and self._broken_handshakes >= transport.BROKEN_HANDSHAKES):
             message = (
-                f"the broker at {core.endpoint} refused the connection; check that both sides use keys or "
+                f"the broker at {self.address} refused the connection; check that both sides use keys or "
                 "neither does, that broker_key is this broker's, and that it lists this client's key"
             )
-            self._drop(now, Failure(UNAUTHORIZED, message))
-        elif trouble:
-            self._drop(now)
-        elif core.welcome:
-            if now - core.heard > core.welcome.silence_ms / 1000 + core.grace_s:
-                self._drop(now)
-        elif now - self._dialed > _NO_WELCOME_S:
-            self._drop(now)
+            return Failure(UNAUTHORIZED, message)
+        if session.welcome:
+            return bool(trouble) or now - session.heard > session.welcome.silence_ms / 1000 + session.grace_s
+        return bool(trouble) or now - self.dial_at > _NO_WELCOME_S
 
     def close(self) -> None:
-        if dialer := self._dialer:
-            if self.core.welcome and transport.events(dialer.socket) & transport.WRITABLE:
+        if dialer := self.dialer:
+            if self.session.welcome and transport.events(dialer.socket) & transport.WRITABLE:
                 dialer.send(encode(Goodbye()))
-            self.before_hangup()
-            dialer.close(transport.LINGER_MS if self.core.welcome else 0)
-        self._dialer, self._dial_at, self._announced = None, float("inf"), None
-        self.core.arena.release()
+            dialer.close(transport.LINGER_MS if self.session.welcome else 0)
+        self.session.arena.release()

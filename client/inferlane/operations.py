@@ -34,7 +34,7 @@ from inferlane_schemas.errors import (
 )
 from inferlane_schemas.layout import check_name
 from inferlane_schemas.messages import Failure, Overflow
-from inferlane_schemas.status import Status
+from inferlane_schemas.status import Status, merge
 
 T = TypeVar("T")
 Steps = Generator[tuple[Callable[[], object], float], None, T]
@@ -180,12 +180,12 @@ class Operations:
             yield from self._learn_ports(stream.opening.model, deadline)
             return (yield from self.send(stream, feed, terms, deadline, meta))
         stream.add(parts, terms, deadline, packed_meta, self.clock())
-        if stream.packer.slots and stream.opening.overflow == "block" and self.core.arena.accepted:
+        if stream.packer.slots and stream.opening.overflow == "block" and stream.session.arena.accepted:
             # Waiting for a slot is quicker than spilling into sockets.
-            stream.max_bytes = max(1, self.core.arena.size - 2 * stream.packer.size)
+            stream.max_bytes = max(1, stream.session.arena.size - 2 * stream.packer.size)
         if stream.drops_oldest:
             stream.shed()
-            stream.deliver_failures(self.core.welcome is not None)
+            stream.deliver_failures(stream.session.welcome is not None)
         return stream.next_seq - 1
 
     def skip(self, stream: Sequence, meta: object, error: str | BaseException | None) -> Steps[int]:
@@ -279,8 +279,7 @@ class Operations:
 
     def read_followed(self, following: Following, timeout_s: float | None) -> Steps[Result | None]:
         result = yield from self.read(following.inbox, timeout_s)
-        if following.wants_credit() and self.core.welcome and not following.inbox.ended:
-            self.core.control.append(following.credit())
+        following.top_up()
         return result
 
     # Asking
@@ -288,15 +287,21 @@ class Operations:
     def status(self, timeout_s: float, streams: bool) -> Steps[Status]:
         if self.closed:
             raise RuntimeError(self.closed)
-        replies: list[Status] = []
-        number = self.core.ask(streams, replies.append)
+        core = self.core
+        number, replies = core.ask(streams)
+
+        def all_replied() -> bool:
+            usable = core.placement.usable
+            return bool(usable) and all(session in replies for session in usable)
+
         try:
-            yield (lambda: replies or self.core.barred or self.closed), self.clock() + timeout_s
+            yield (lambda: all_replied() or core.barred or self.closed), self.clock() + timeout_s
         finally:
-            self.core.asks.pop(number, None)
+            del core.asks[number]
         if not replies:
-            raise error_of(CLOSED if self.closed else self.core.no_broker())
-        return replies[0]
+            raise error_of(CLOSED if self.closed else core.no_broker())
+        # Two addresses may lead to one broker.
+        return merge(list({s.welcome.broker if s.welcome else s: r for s, r in replies.items()}.values()))
 
     def status_dict(self, timeout_s: float | None) -> Steps[dict[str, Any]]:
         status = yield from self.status(

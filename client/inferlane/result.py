@@ -6,10 +6,12 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from inferlane.transform import Transform
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
+from inferlane_schemas.layout import cut_frames
 from inferlane_schemas.messages import TIMING, TRANSFORM, Outcome, TensorSpec
 from inferlane_schemas.tensors import Array, unpack
 from inferlane_schemas.values import values_of
@@ -31,6 +33,13 @@ def pack_meta(meta: object) -> bytes:
         raise InferenceError(
             INVALID_INPUT, f"meta: {error}; use dicts, lists, text, bytes, 64-bit numbers, booleans and None"
         ) from None
+
+
+def rest_of(outcome: Outcome, frames: Frames, seq: int) -> tuple[Outcome, Frames]:
+    """The part of an outcome from `seq` on, which must lie within it."""
+    seen = seq - outcome.seq
+    rest = replace(outcome, seq=seq, count=outcome.count - seen, meta=outcome.meta and outcome.meta[seen:])
+    return rest, cut_frames(frames, outcome.count, seen, outcome.count)
 
 
 class Block:

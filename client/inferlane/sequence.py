@@ -4,14 +4,11 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from inferlane.channel import Channel, Entry, Terms
 from inferlane.inbox import Inbox
-from inferlane.result import Block
+from inferlane.result import Block, rest_of
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED, UPSTREAM, quoted
-from inferlane_schemas.layout import cut_frames
 from inferlane_schemas.messages import Failure, Open, Outcome, Signature
 
 log = logging.getLogger("inferlane")
@@ -81,9 +78,7 @@ class Sequence(Channel):
         if seen >= outcome.count:
             return
         if seen:
-            frames = cut_frames(frames, outcome.count, seen, outcome.count)
-            meta = outcome.meta and outcome.meta[seen:]
-            outcome = replace(outcome, seq=self._delivered, count=outcome.count - seen, meta=meta)
+            outcome, frames = rest_of(outcome, frames, self._delivered)
         self._delivered += outcome.count
         waiting = self._undelivered
         while waiting and waiting[0].count and waiting[0].seq + waiting[0].count <= self._delivered:

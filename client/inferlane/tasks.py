@@ -20,7 +20,7 @@ class TaskRunner:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._pump_due = self._stopped = False
-        link.before_hangup = self._unwatch
+        link.before_change = self._unwatch
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -74,8 +74,8 @@ class TaskRunner:
         link.pump(check)
         if link.fds and not self._watched:
             self._watched = link.fds
-            self.loop.add_reader(link.fds[0], self._pump)
-            self.loop.add_reader(link.fds[1], self._pump, True)
+            for index, fd in enumerate(link.fds):
+                self.loop.add_reader(fd, self._pump, index % 2 == 1)
         if (wake_at := link.wake_at) < self._timer_at:
             if self._timer:
                 self._timer.cancel()

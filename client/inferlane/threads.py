@@ -1,4 +1,4 @@
-"""Runs operations for any number of threads over one connection.
+"""Runs operations for any number of threads over one link.
 
 One lock guards everything, and whoever holds it may pump the socket. Of the threads that wait, one (the
 driver) sleeps on the socket and the others on locks of their own. A lone caller is its own driver, so its
@@ -14,6 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from inferlane.core import CONTROL
 from inferlane.link import Link, clock
 from inferlane.operations import CLOSED, Operations, Steps, T
 from inferlane_schemas.transport import poll_ms
@@ -89,8 +90,8 @@ class ThreadRunner:
         core = self._core
         if self._stopped:
             return
-        if core.with_unsent or core.control:
-            if clock() - self._pumped > _BURST_S or core.control:
+        if unsent := core.unsent():
+            if clock() - self._pumped > _BURST_S or unsent == CONTROL:
                 self._pump()
             elif self._driver:
                 self._wake_driver()
@@ -138,7 +139,7 @@ class ThreadRunner:
                 self._drive(ready, until)
 
     def _sleep(self, ready: Callable[[], object], until: float) -> None:
-        if self._core.with_unsent or self._core.control:
+        if self._core.unsent():
             self._wake_driver()
         sleeper = threading.Lock()
         sleeper.acquire()
@@ -166,7 +167,7 @@ class ThreadRunner:
         if self._driver_wakeup.fd in woken:
             self._driver_wakeup.clear()
         if not self._stopped:
-            self._pump(check=bool(fds) and fds[1] in woken)
+            self._pump(check=not set(fds[1::2]).isdisjoint(woken))
 
     def _background(self) -> None:
         poller = select.poll()

@@ -31,10 +31,11 @@ class ClientRig:
     def __init__(self):
         self.now = 0.0
         self.core = ClientCore("c", "the test", 10.0, self.now)
+        self.session = self.core.add_broker()
         self.operations = Operations(self.core, lambda: self.now)
 
     def hear(self, message, payload=()):
-        assert self.core.on_message(codec.encode(message, payload), self.now)
+        assert self.core.on_message(self.session, codec.encode(message, payload), self.now)
 
     def welcome(self, **limits):
         self.hear(m.Welcome(1000, 5000, m.Limits(**limits)))
@@ -59,8 +60,8 @@ class ClientRig:
     def said(self):
         """All that it sends now, but heartbeats; `requests` as (seq, payload or error code) for each run."""
         said = []
-        while self.core.control or self.core.with_unsent:
-            if frames := self.core.next_message(self.now):
+        while self.core.unsent():
+            if frames := self.core.next_message(self.session, self.now):
                 message, payload = codec.from_client(m.Limits()).decode(frames)
                 if isinstance(message, m.Requests):
                     said.append(
@@ -94,7 +95,7 @@ def test_after_a_reconnection_the_unanswered_is_sent_again_and_comes_out_once(ri
     rig.said()
     rig.answer(0, 10)
     rig.answer(1, 20)
-    rig.core.on_disconnected()
+    rig.core.on_disconnected(rig.session, rig.now)
     rig.welcome()
     opening, runs = rig.said()
     assert (opening.seq, runs) == (1, [(1, [2, 3])])
@@ -203,7 +204,7 @@ def test_a_consumer_names_each_seq_it_missed_and_resumes_where_it_was(rig):
     rig.hear(m.Subscribed(0, "e", 0))
     rig.answer(2, 30, epoch="e")
     assert drain(following.inbox) == [(0, "dropped"), (1, "dropped"), (2, 30)]
-    rig.core.on_disconnected()
+    rig.core.on_disconnected(rig.session, rig.now)
     rig.welcome()
     assert rig.said()[0] == m.Subscribe(0, "door", "e", 3)
 

@@ -4,7 +4,7 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
-from inferlane import channel, following
+from inferlane import channel, tap
 from inferlane_schemas.config import BrokerConfig
 from inferlane_schemas.errors import UNAVAILABLE
 from tests.simulation.checks import check_broker, leftovers
@@ -41,13 +41,17 @@ class Scenario:
         )
         self._lossless = set()
         check = partial(check_broker, largest_run=self.run_packages, lossless=self._lossless)
-        self.hub = BrokerNode(world, config, choice([6000, 1 << 20, 1 << 20]), check)
+        max_bytes = choice([6000, 1 << 20, 1 << 20])
+        self.hubs = [BrokerNode(world, config, max_bytes, check) for _ in range(choice([1, 1, 2, 3]))]
+        self.hubs[0].start()
+        for hub in self.hubs[1:]:
+            world.after(choice([0, 0, 0.04, 0.3]), hub.start)
         batching = {"batched": choice(_BATCHING), "single": {}}
-        self.workers = [WorkerNode(self.hub, batching) for _ in range(choice([1, 2, 2, 3]))]
+        self.workers = [WorkerNode(self.hubs, batching) for _ in range(choice([1, 2, 2, 3]))]
         self.clients, self.senders, self.consumers = [], [], []
 
     def new_client(self):
-        self.clients.append(ClientNode(self.hub, f"client-{len(self.clients)}", self._patience_s))
+        self.clients.append(ClientNode(self.hubs, f"client-{len(self.clients)}", self._patience_s))
         return self.clients[-1]
 
     def may_poison(self):
@@ -75,7 +79,7 @@ class Scenario:
 
     def _inject(self):
         choice = self.world.random.choice
-        worker, client = choice(self.workers), choice(self.clients)
+        worker, client, hub = choice(self.workers), choice(self.clients), choice(self.hubs)
         name, fault = choice(
             [
                 ("worker fault", worker.kill),
@@ -85,15 +89,16 @@ class Scenario:
                 ("client fault", client.cut),
                 ("client fault", client.cut),
                 ("client fault", partial(client.stall, choice([0.05, 2.5]))),
-                ("broker restart", self.hub.kill),
-                ("broker restart", self.hub.drain),
+                ("broker restart", hub.kill),
+                ("broker restart", hub.drain),
             ]
         )
         self.world.seen[name] += 1
         fault()
 
     def _leftovers(self):
-        return leftovers(self.hub.broker, self.workers) if self.hub.broker else {"broker": "down"}
+        found = (leftovers(hub.broker, self.workers) if hub.broker else "down" for hub in self.hubs)
+        return [each for each in found if each]
 
     def run(self):
         world = self.world
@@ -120,7 +125,7 @@ def simulate(seed):
     # Smaller runs and windows, so that a few dozen requests reach their limits.
     with (
         patch.object(channel, "RUN_PACKAGES", scenario.run_packages),
-        patch.object(following, "WINDOW", scenario.window),
+        patch.object(tap, "WINDOW", scenario.window),
     ):
         scenario.run()
     return scenario.world.seen

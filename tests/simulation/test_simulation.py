@@ -11,6 +11,7 @@ from tests.simulation.scenario import simulate
 SEEDS = 500
 FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client reset", "broker restart"}
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
+EVENTS |= {"move", "trial", "mixed batch"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 
 

@@ -142,7 +142,7 @@ class Producer(User):
         return stream, sent, read
 
     def _count_unheard(self, node, stream):
-        yield (lambda: node.core.welcome), math.inf
+        yield (lambda: node.core.placement.usable), math.inf
         self.unheard[stream.opening.epoch] = next(iter(stream.entries), stream.next_seq)
 
     def _send(self, node, stream, sent):

@@ -32,6 +32,7 @@ class WorkerRig:
         self.served = warm_up(fake_model(self._run, **options), self.clock)
         self.warm_up_sizes, self.runs = self.sizes, []
         self.worker = Worker("w", 1, "cpu", 1, [self.served])
+        self.account = self.worker.open_account()
         self._collect()
 
     def clock(self):
@@ -57,7 +58,9 @@ class WorkerRig:
         tensors = tuple(pack(name, value)[0] for name, value in feeds[0].items())
         frames = [b"".join(pack(name, feed[name])[1] for feed in feeds) for name in feeds[0]]
         self._jobs += 1
-        self.worker.on_jobs(m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), frames, self.now)
+        self.worker.on_jobs(
+            self.account, m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), frames, self.now
+        )
         return self._jobs
 
     def give_each(self, values, **terms):
@@ -75,7 +78,7 @@ class WorkerRig:
         self._collect()
 
     def _collect(self):
-        for frames in self.worker.outgoing():
+        for frames in self.worker.outgoing(self.account):
             message, payload = codec.from_worker().decode(frames)
             if isinstance(message, m.Register):
                 self.offer = message.offers[0]

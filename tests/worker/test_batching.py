@@ -173,7 +173,7 @@ def test_a_cost_that_rules_everything_out_is_tried_again_later():
 def test_a_recalled_job_is_answered_without_running():
     rig = WorkerRig()
     recalled, kept = rig.give_each([1, 2])
-    rig.worker.on_recall(Recall([recalled]))
+    rig.worker.on_recall(rig.account, Recall([recalled]))
     rig.work()
     assert rig.batches == [[2]]
     assert rig.results == {recalled: {0: "dropped"}, kept: answered(rows(2))}

@@ -9,6 +9,7 @@ from inferlane_schemas.errors import UNAVAILABLE, InferenceError
 from inferlane_schemas.messages import Call, Failure, Reply, Signature
 
 Mailbox = queue.SimpleQueue[tuple[Reply, Frames]]
+NO_BROKER = Failure(UNAVAILABLE, "the worker lost its broker")
 
 
 class Calls:
@@ -33,7 +34,7 @@ class Calls:
 
     def abandon(self) -> None:
         for number in list(self._waiting):
-            self.on_reply(Reply(number, error=Failure(UNAVAILABLE, "the worker lost its broker")), [])
+            self.on_reply(Reply(number, error=NO_BROKER), [])
 
 
 def outcome(mailbox: Mailbox) -> tuple[Signature, Frames]:

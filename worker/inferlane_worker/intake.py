@@ -11,20 +11,22 @@ from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.layout import cut_frames
 from inferlane_schemas.messages import Job, TensorSpec
 from inferlane_schemas.tensors import Array, unpack
+from inferlane_worker.account import Account
 from inferlane_worker.functions import Function
 from inferlane_worker.served import Served
 from inferlane_worker.unprepared import Unprepared
 from inferlane_worker.work import Piece, Whole
 
 
-def pieces_of(served: Served, job: Job, frames: Frames, now: float) -> list[tuple[Piece, Hashable]]:
+def pieces_of(
+    account: Account, served: Served, job: Job, frames: Frames, now: float
+) -> list[tuple[Piece, Hashable]]:
     """The job's pieces, each with the values of its inputs that have no rows. Raises InferenceError."""
     deadline = math.inf if job.ttl_ms is None else now + job.ttl_ms / 1000
     born = now - job.waited_ms / 1000
     if isinstance(served, Function):
-        piece = Piece(
-            job.id, 0, job.count, served.alone(()), [], job.priority, deadline, born, now, raw=(job, frames)
-        )
+        piece = Piece(account, job.id, 0, job.count, served.alone(()), [], job.priority, deadline, born, now)
+        piece.raw = (job, frames)
         return [(piece, None)]
     tensors = job.tensors
     if len(tensors) > 1:
@@ -47,7 +49,7 @@ def pieces_of(served: Served, job: Job, frames: Frames, now: float) -> list[tupl
         # Neighbours will run on these bytes too, so they cannot stay in memory that their sender may reuse.
         frames = [bytes(frame) if index in shared else frame for index, frame in enumerate(frames)]
     arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(plan.tensors)]
-    piece = Piece(job.id, 0, job.count, plan, arrays, job.priority, deadline, born, now, job.top)
+    piece = Piece(account, job.id, 0, job.count, plan, arrays, job.priority, deadline, born, now, job.top)
     if not shared and plan.rows <= served.max_rows:
         return [(piece, None)]
     rowless = [frames[index] for index in shared]

@@ -1,9 +1,9 @@
-"""A worker's connection to its broker: registering, heartbeats, and starting afresh when it breaks."""
+"""A worker's connection to one broker: registering, heartbeats, and starting afresh when it breaks."""
 
 import logging
+import math
 import mmap
 import threading
-from collections.abc import Callable
 from pathlib import Path
 
 import zmq
@@ -12,16 +12,16 @@ from inferlane_schemas import codec, transport
 from inferlane_schemas import messages as m
 from inferlane_schemas.errors import ProtocolError, SetupError
 from inferlane_schemas.transport import Credentials, Dialer
+from inferlane_worker.account import Account
 from inferlane_worker.calling import Calls, Mailbox
 from inferlane_worker.core import Worker
 
 log = logging.getLogger("inferlane.worker")
 _REDIAL_S = 0.1
+_REDIAL_REFUSED_S = 2.0
 _NO_WELCOME_S = 3.0
-
-
 # The main thread is vouched for this long after it last looked at the socket.
-_BUSY_S = 60.0
+BUSY_S = 60.0
 
 
 def _memory_bytes() -> int:
@@ -34,21 +34,29 @@ def _memory_bytes() -> int:
 
 class BrokerLink:
     def __init__(
-        self, endpoint: str, credentials: Credentials | None, new_worker: Callable[[], Worker], now: float
+        self,
+        context: zmq.Context[transport.Socket],
+        endpoint: str,
+        credentials: Credentials | None,
+        worker: Worker,
+        now: float,
     ) -> None:
         self.endpoint = endpoint
-        self.worker = new_worker()
+        self.account = Account()
         self.welcome: m.Welcome | None = None
         # The broker has confirmed that it sends no more work.
         self.dismissed = False
-        self._new_worker = new_worker
+        # Why this broker will not have the worker, while that is so.
+        self.refusal: SetupError | None = None
+        self._worker = worker
         self._credentials = credentials
-        self._context = zmq.Context()
+        self._context = context
         self._decoder = codec.to_worker()
         self._dialer: Dialer | None = None
         self._heard = self._beat = self._dial_at = now
         self._complaint = ""
         self._broken_handshakes = 0
+        self._leaving = False
         self._calls = Calls()
         # Guards the socket alone, so that heartbeats go out while a huge job is unpacked or answered.
         self._socket_lock = threading.RLock()
@@ -70,21 +78,29 @@ class BrokerLink:
     def _dial(self, now: float) -> None:
         # Credit bounds what a worker sends, so the socket needs no bound of its own.
         self._dialer = Dialer(self._context, self.endpoint, self._credentials, send_queue=0)
+        self.account = self._worker.open_account()
         self._heard = self._beat = now
 
     def _drop(self, why: str, now: float) -> None:
-        """Forget the connection and all its work: the broker has given that to others, or is gone."""
         if why != self._complaint:
             what = "lost the broker" if self.welcome else "waiting for a broker"
             log.warning("%s at %s: %s", what, self.endpoint, why)
             self._complaint = why
-        with self._socket_lock:
-            if self._dialer:
-                self._dialer.close()
-            self._dialer, self._dial_at, self.welcome = None, now + _REDIAL_S, None
-        self.worker.abandon()
-        self.worker = self._new_worker()
-        self._calls.abandon()
+        self.close(linger_ms=0)
+        self._dial_at = math.inf if self._leaving else now + _REDIAL_S
+
+    def put_off(self, now: float) -> None:
+        """After a refusal, while other brokers may yet have this worker."""
+        self._drop(str(self.refusal), now)
+        self._dial_at += _REDIAL_REFUSED_S
+
+    def leave(self) -> None:
+        """Ask for no more work, and never dial again."""
+        self._leaving, self._dial_at = True, math.inf
+        if self.welcome:
+            self.send(m.Goodbye())
+        else:
+            self.close(linger_ms=0)
 
     def send(self, message: m.Message) -> None:
         if self.welcome:
@@ -99,7 +115,7 @@ class BrokerLink:
 
     def beat_if_overdue(self, now: float) -> bool:
         """For the keeper, when the main thread is busy outside a run."""
-        if not (self.welcome and 1.2 * self.heartbeat_s < now - self._exchanged < _BUSY_S):
+        if not (self.welcome and 1.2 * self.heartbeat_s < now - self._exchanged < BUSY_S):
             return False
         self.send(m.Heartbeat(_memory_bytes()))
         return True
@@ -108,14 +124,14 @@ class BrokerLink:
         self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
     ) -> Mailbox:
         message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
-        if self._dialer and self.welcome:
-            self._send(message)
-        else:
-            self._calls.abandon()
+        self._send(message)
         return mailbox
 
     def exchange(self, now: float, check: bool = False) -> None:
-        """Send what is due and take in all that has come. `check` also looks at the connection's health."""
+        """Send what is due and take in all that has come. `check` also looks at the connection's health.
+
+        Raises SetupError if the broker refuses this worker.
+        """
         self._exchanged = now
         if not self._dialer and now >= self._dial_at:
             self._dial(now)
@@ -124,9 +140,9 @@ class BrokerLink:
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
             self.send(m.Heartbeat(_memory_bytes()))
-            self.worker.mappings.let_go(now)
+            self.account.mappings.let_go(now)
         while True:
-            for frames in self.worker.outgoing():
+            for frames in self._worker.outgoing(self.account):
                 self._send(frames)
             with self._socket_lock:
                 if not transport.readable(dialer.socket):
@@ -150,7 +166,7 @@ class BrokerLink:
         match message:
             case m.Jobs():
                 try:
-                    self.worker.on_jobs(message, payload, now)
+                    self._worker.on_jobs(self.account, message, payload, now)
                 except ProtocolError as error:
                     return str(error)
             case m.Heartbeat():
@@ -158,13 +174,13 @@ class BrokerLink:
             case m.Reply():
                 self._calls.on_reply(message, payload)
             case m.Recall():
-                self.worker.on_recall(message)
+                self._worker.on_recall(self.account, message)
             case m.Welcome():
                 if self._complaint:
                     log.info("connected to the broker at %s", self.endpoint)
-                self.welcome, self._complaint = message, ""
+                self.welcome, self.refusal, self._complaint = message, None, ""
                 if message.segment:
-                    self.send(m.Shared(self.worker.mappings.map(message.segment, now) is not None))
+                    self.send(m.Shared(self.account.mappings.map(message.segment, now) is not None))
             case m.Goodbye():
                 self.dismissed = True
             case m.Reset():
@@ -185,7 +201,11 @@ class BrokerLink:
         elif now - self._heard > (self.welcome.silence_ms / 1000 if self.welcome else _NO_WELCOME_S):
             self._drop("nothing answers", now)
 
-    def close(self) -> None:
-        if self._dialer:
-            self._dialer.close(transport.LINGER_MS if self.welcome else 0)
-        self._context.term()
+    def close(self, linger_ms: int = transport.LINGER_MS) -> None:
+        """Forget the connection and all its work: the broker has given that to others, or is gone."""
+        with self._socket_lock:
+            if self._dialer:
+                self._dialer.close(linger_ms if self.welcome else 0)
+                self._worker.close_account(self.account)
+            self._dialer = self.welcome = None
+        self._calls.abandon()

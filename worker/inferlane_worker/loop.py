@@ -1,7 +1,7 @@
 """The worker's two threads.
 
 The main thread receives, runs and answers, so a lone request crosses no thread. While it is inside a model,
-the keeper has the socket: it receives, sends heartbeats, assembles the next batch for an accelerator, and
+the keeper has the sockets: it receives, sends heartbeats, assembles the next batch for an accelerator, and
 ends the process if the run outlasts its limit. `_lock` says whose turn it is.
 """
 
@@ -13,14 +13,13 @@ import time
 from contextlib import suppress
 
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.messages import Goodbye, Signature
+from inferlane_schemas.errors import InferenceError, SetupError, quoted
+from inferlane_schemas.messages import Signature
 from inferlane_schemas.waiting import Waiter
 from inferlane_schemas.wakeup import Wakeup
 from inferlane_worker.assembly import Staged, stage
-from inferlane_worker.calling import outcome
-from inferlane_worker.core import Worker
-from inferlane_worker.link import BrokerLink
+from inferlane_worker.calling import NO_BROKER, outcome
+from inferlane_worker.links import Links
 from inferlane_worker.runner import run
 from inferlane_worker.served import Served
 from inferlane_worker.work import Batch
@@ -36,14 +35,15 @@ _ANSWER_EVERY_S = 0.0005
 
 
 class WorkerLoop:
-    def __init__(self, link: BrokerLink) -> None:
+    def __init__(self, links: Links) -> None:
         self.wakeup = Wakeup()
-        self._link = link
+        self._links = links
+        self._worker = links.worker
         self._lock = threading.Lock()
         self._keeper_wakeup = Wakeup()
-        self._running: tuple[Worker, Batch, float] | None = None
-        self._staged: tuple[Worker, Staged] | None = None
-        self._stopping = self._said_goodbye = self._stopped = self._ran_alone = False
+        self._running: tuple[Batch, float] | None = None
+        self._staged: Staged | None = None
+        self._stopping = self._stopped = self._ran_alone = False
 
     def stop(self) -> None:
         """Finish what is held, then return from `run`. Safe in a signal handler."""
@@ -53,7 +53,7 @@ class WorkerLoop:
 
     def switch(self, served: Served) -> None:
         with self._lock:
-            self._link.worker.serve(served)
+            self._worker.serve(served)
         self.wakeup.set()
 
     def call(
@@ -61,7 +61,9 @@ class WorkerLoop:
     ) -> tuple[Signature, Frames]:
         """For a function that this loop is running. The keeper receives the reply."""
         with self._lock:
-            mailbox = self._link.call(model, tensors, frames, deadline - clock(), priority)
+            if not (link := self._running and self._links.of(self._running[0].pieces[0].account)):
+                raise InferenceError(NO_BROKER.code, NO_BROKER.message)
+            mailbox = link.call(model, tensors, frames, deadline - clock(), priority)
         self._keeper_wakeup.set()
         return outcome(mailbox)
 
@@ -77,7 +79,7 @@ class WorkerLoop:
             keeper.join()
 
     def _serve(self) -> None:
-        link, check, waiter = self._link, False, Waiter()
+        links, worker, check, waiter = self._links, self._worker, False, Waiter()
         while True:
             self._exchange(check)
             exchanged, check = clock(), False
@@ -85,40 +87,35 @@ class WorkerLoop:
                 while (now := clock()) - exchanged < _ANSWER_EVERY_S and self._run_next(now):
                     pass
                 continue
-            if link.worker.has_answers:
+            if worker.has_answers:
                 continue
-            if self._stopping and link.worker.idle and (link.dismissed or not link.welcome):
+            if links.leaving and worker.idle and not links.serving:
                 return
-            timeout = min(link.wake_at, link.worker.wake_at) - clock()
-            fds = link.fds
+            timeout = min(links.wake_at, worker.wake_at) - clock()
+            fds = links.fds
             self._lock.release()
             try:
                 ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._ran_alone)
             finally:
                 self._lock.acquire()
-            check = not fds or ready != [fds[0]]
+            check = len(ready) != 1 or ready[0] not in fds[::2]
             if self.wakeup.fd in ready:
                 self.wakeup.clear()
 
     def _exchange(self, check: bool) -> None:
-        link = self._link
-        if self._stopping and not self._said_goodbye:
-            self._said_goodbye = True
-            link.send(Goodbye())
-        link.exchange(clock(), check)
-        if self._said_goodbye and not link.welcome:
-            link.dismissed = True
-        while link.worker.notices:
-            log.warning("%s", link.worker.notices.pop())
+        if self._stopping and not self._links.leaving:
+            self._links.leave()
+        self._links.exchange(clock(), check)
+        while self._worker.notices:
+            log.warning("%s", self._worker.notices.pop())
 
     def _run_next(self, now: float) -> bool:
-        worker, staged = self._staged or (self._link.worker, None)
-        self._staged = None
+        worker, staged, self._staged = self._worker, self._staged, None
         if not (batch := staged.batch if staged else worker.next_batch(now, hurry=self._stopping)):
             return False
         kind = batch.pieces[0].plan.kind
         long = not kind.cost.observed or kind.cost.expected(batch.rows) > _LONG_RUN_S
-        self._running, self._ran_alone = (worker, batch, now), batch.is_one_request
+        self._running, self._ran_alone = (batch, now), batch.is_one_request
         self._lock.release()
         try:
             if long:
@@ -131,17 +128,17 @@ class WorkerLoop:
         return True
 
     def _keep(self) -> None:
-        link = self._link
+        links = self._links
         while not self._stopped:
-            fds, timeout = [self._keeper_wakeup.fd], link.heartbeat_s / 2
+            fds, timeout = [self._keeper_wakeup.fd], links.heartbeat_s / 2
             if self._running and self._lock.acquire(timeout=timeout):
                 try:
                     if self._running:
                         self._attend(*self._running)
-                        fds += link.fds
+                        fds += links.fds
                 finally:
                     self._lock.release()
-            elif link.beat_if_overdue(clock()):
+            elif links.beat_if_overdue(clock()):
                 # Sending may have swallowed the signal that the main thread waits for.
                 self.wakeup.set()
             # The main thread may close the socket meanwhile.
@@ -149,7 +146,7 @@ class WorkerLoop:
                 if self._keeper_wakeup.fd in select.select(fds, [], [], timeout)[0]:
                     self._keeper_wakeup.clear()
 
-    def _attend(self, worker: Worker, batch: Batch, started: float) -> None:
+    def _attend(self, batch: Batch, started: float) -> None:
         model = batch.served.model
         if clock() - started > model.config.run_timeout_s:
             # Nothing can interrupt a run inside one operator.
@@ -161,12 +158,10 @@ class WorkerLoop:
             os._exit(EXIT_STUCK)
         try:
             self._exchange(check=True)
-            if self._link.worker is worker:
-                worker.still_running(batch, clock() - started)
-                self._exchange(check=False)
+            self._worker.still_running(batch, clock() - started)
+            self._exchange(check=False)
         except SetupError as error:
             log.error("%s", error)
             os._exit(1)
-        worker = self._link.worker
-        if model.accelerated and not self._staged and (following := worker.full_batch(clock())):
-            self._staged = (worker, stage(following, clock))
+        if model.accelerated and not self._staged and (following := self._worker.full_batch(clock())):
+            self._staged = stage(following, clock)

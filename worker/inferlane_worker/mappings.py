@@ -1,4 +1,4 @@
-"""The shared memory that a worker reads jobs from. It maps only what its broker holds open."""
+"""The shared memory that a worker reads jobs from. It maps only what a broker holds open."""
 
 from inferlane_schemas import segments
 from inferlane_schemas.codec import Frames

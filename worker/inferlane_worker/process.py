@@ -5,20 +5,22 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 
+from inferlane_schemas.addresses import Addresses
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.probes import serve_probes
 from inferlane_schemas.transport import Credentials
 from inferlane_worker.core import Worker
 from inferlane_worker.devices import usable_cpus
 from inferlane_worker.functions import Function
-from inferlane_worker.link import BrokerLink
+from inferlane_worker.links import Links
 from inferlane_worker.loading.load import load_model, model_files
 from inferlane_worker.loop import WorkerLoop
 from inferlane_worker.reloading import Reloader, WatchedModel, stamp
@@ -48,9 +50,9 @@ def _load_all(models: Mapping[str, ModelConfig], device: str, threads: int) -> l
     ]
 
 
-def _run_beside(loop: WorkerLoop, link: BrokerLink) -> None:
+def _run_beside(loop: WorkerLoop, links: Links) -> None:
     try:
-        with closing(link):
+        with closing(links):
             loop.run()
     except BaseException as error:
         log.error("%s", error, exc_info=not isinstance(error, SetupError))
@@ -62,11 +64,22 @@ def run_worker(
     models: Mapping[str, ModelConfig],
     device: str,
     threads: int,
-    endpoint: str,
+    endpoints: str | Sequence[str],
     credentials: Credentials | None,
     function_plans: Mapping[str, FunctionPlan] | None = None,
+    health: str | None = None,
 ) -> None:
     """Serve until SIGTERM or SIGINT. Raises SetupError."""
+    addresses = Addresses(endpoints)
+    connected: list[Links] = []
+    if health:
+        served_at = serve_probes(
+            health,
+            "--health",
+            alive=lambda: all(links.alive(time.monotonic()) for links in connected),
+            ready=lambda: bool(connected) and all(links.serving and not links.leaving for links in connected),
+        )
+        log.info("health checks at http://%s/healthz and /readyz", served_at)
     functions = [Function(function, plan, device) for function, plan in (function_plans or {}).items()]
     watched = _load_all(models, device, threads)
     for served in (entry.served for entry in watched):
@@ -74,24 +87,20 @@ def run_worker(
         log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, served.reason)
     devices = "+".join(dict.fromkeys(entry.served.model.device for entry in watched)) or device
 
-    def connect(label: str, offered: Callable[[], list[Served]]) -> tuple[WorkerLoop, BrokerLink]:
-        link = BrokerLink(
-            endpoint,
-            credentials,
-            lambda: Worker(label, os.getpid(), devices, threads, offered()),
-            time.monotonic(),
-        )
-        return WorkerLoop(link), link
+    def connect(label: str, offered: list[Served]) -> tuple[WorkerLoop, Links]:
+        worker = Worker(label, os.getpid(), devices, threads, offered)
+        connected.append(Links(addresses, credentials, worker, time.monotonic()))
+        return WorkerLoop(connected[-1]), connected[-1]
 
-    loop, link = connect(
-        name, lambda: [*(entry.served for entry in watched), *(f for f in functions if not f.level)]
+    loop, links = connect(
+        name, [*(entry.served for entry in watched), *(f for f in functions if not f.level)]
     )
     # A function that calls others waits for them, so it cannot have the loop that they need. Each level of
     # callers has a loop and a connection of its own, and waits only for lower levels.
     others = {}
     for level in sorted({function.level for function in functions} - {0}):
         callers: list[Served] = [function for function in functions if function.level == level]
-        beside = connect(f"{name}/callers-{level}", callers.copy)
+        beside = connect(f"{name}/callers-{level}", callers)
         for function in functions:
             if function.level == level:
                 function.caller = beside[0].call
@@ -116,5 +125,5 @@ def run_worker(
     try:
         loop.run()
     finally:
-        link.close()
+        links.close()
         reloader.stop()

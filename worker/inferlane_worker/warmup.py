@@ -7,6 +7,7 @@ import numpy as np
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.messages import TensorSpec
 from inferlane_schemas.tensors import Feed, dtype_name
+from inferlane_worker.account import Account
 from inferlane_worker.assembly import Clock, stage
 from inferlane_worker.model import Model
 from inferlane_worker.runner import run
@@ -50,7 +51,8 @@ def _measure(served: Served, feed: Feed, clock: Clock) -> None:
     sizes = (served.sizes or [*steps, served.max_rows]) if plan.kind.batched else [1]
     for size in sizes:
         arrays = [np.repeat(array[np.newaxis], size, axis=0) for array in feed.values()]
-        batch = Batch(served, [Piece(0, 0, size, plan, [*arrays], 0, 0.0, 0.0, 0.0)], size, "full", 0.0)
+        piece = Piece(Account(), 0, 0, size, plan, [*arrays], 0, 0.0, 0.0, 0.0)
+        batch = Batch(served, [piece], size, "full", 0.0)
         # The first run at a size allocates, and on some devices compiles.
         if not run(stage(batch, clock), clock).outputs:
             return

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.messages import Failure, Job, Signature
 from inferlane_schemas.tensors import Array
 from inferlane_worker.served import Plan, Served
 from inferlane_worker.unprepared import Unprepared
+
+if TYPE_CHECKING:
+    from inferlane_worker.account import Account
 
 # A request without a deadline ranks as if it had this one. It is shorter than the broker's, whose fair order
 # a worker should disturb only briefly.
@@ -33,6 +37,7 @@ class Piece:
     Each array has one entry for each of the `count` units on its first axis.
     """
 
+    account: Account
     job: int
     first: int
     count: int
@@ -55,6 +60,7 @@ class Piece:
     def take(self, count: int) -> Piece:
         """Split off the first `count` units."""
         head = Piece(
+            self.account,
             self.job,
             self.first,
             count,

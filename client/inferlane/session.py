@@ -1,0 +1,45 @@
+"""What a client knows of one broker, and what it has yet to send there."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from inferlane.arena import Arena, Slot
+from inferlane_schemas import messages as m
+from inferlane_schemas.codec import Frames, encode
+
+if TYPE_CHECKING:
+    from inferlane.channel import Channel
+
+
+class Session:
+    """It outlives its connections. Without a `welcome`, nothing is sent."""
+
+    def __init__(self, client_id: str = "", shared_bytes: int = 0) -> None:
+        self.id = client_id
+        self.arena = Arena(shared_bytes)
+        self.welcome: m.Welcome | None = None
+        # When the broker last spoke, and the further silence to allow while a large message arrives.
+        self.heard = self.grace_s = 0.0
+        # Why the broker will not have this client, while that is so.
+        self.barred: m.Failure | None = None
+        self.control: list[m.Message] = []
+        self.with_unsent: dict[Channel, None] = {}
+
+    def hello(self) -> Frames:
+        return encode(m.Hello(self.id))
+
+    def say(self, *messages: m.Message) -> None:
+        if self.welcome:
+            self.control += messages
+
+    def reset(self, barred: m.Failure | None) -> None:
+        self.welcome, self.barred = None, barred
+        self.control.clear()
+        self.arena.release()
+        self.arena = Arena(self.arena.size)
+
+    def take_slot(self, size: int) -> Slot | None:
+        if self.welcome and size <= self.arena.size and (offer := self.arena.offer()):
+            self.control.append(offer)
+        return self.arena.take(size)

@@ -1,0 +1,82 @@
+"""A subscription's line to one broker: its credit, and what came over it before its turn."""
+
+import math
+from collections import deque
+from typing import NamedTuple
+
+from inferlane.inbox import Inbox
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.messages import Allow, Outcome, Subscribed
+
+WINDOW = 1024
+WINDOW_BYTES = 32 << 20
+
+
+class Held(NamedTuple):
+    outcome: Outcome
+    frames: Frames
+    size: int
+    # An echo with this number or a higher one was asked for after the outcome came.
+    echo: int
+    # It was in the broker's replay buffer already.
+    replayed: bool
+
+
+class Tap:
+    def __init__(self, broker: str, inbox: Inbox) -> None:
+        self.broker = broker
+        self.live = False
+        self.reply: Subscribed | None = None
+        # When the broker last published, before it replied; and whether that was before our time.
+        self.published_at = -math.inf
+        self.stale: bool | None = None
+        # How far this broker has got.
+        self.epoch, self.seq = "", 0
+        self.held: deque[Held] = deque()
+        # The broker echoes a number once it has sent all that it has.
+        self.wanted = self.echoed = self._asked = self._first_echo = 0
+        self._inbox = inbox
+        # What the broker may still send, and what is held.
+        self._credit = self._credit_bytes = self._held = self._held_bytes = 0
+
+    def restart(self, echo: int) -> None:
+        self.live, self.reply = True, None
+        self.wanted = self._first_echo = echo
+        self._credit = self._credit_bytes = 0
+
+    def _room(self) -> tuple[int, int]:
+        return (
+            WINDOW - self._inbox.unread - self._held - self._credit,
+            WINDOW_BYTES - self._inbox.bytes - self._held_bytes - self._credit_bytes,
+        )
+
+    def credit(self, number: int) -> Allow | None:
+        """Top the broker's credit up to the window, less what the caller has not read; if that is due."""
+        count, size = self._room()
+        low = (count >= WINDOW // 2 or size >= WINDOW_BYTES // 2) and min(count, size) >= 0
+        if not (self.live and (low or self._asked < self.wanted)):
+            return None
+        count, size, self._asked = max(0, count), max(0, size), self.wanted
+        self._credit += count
+        self._credit_bytes += size
+        return Allow(number, count, size, self.wanted if self.echoed < self.wanted else 0)
+
+    def on_subscribed(self, message: Subscribed, now: float) -> None:
+        self.reply, self.epoch, self.seq = message, message.epoch, message.seq
+        if message.idle_ms:
+            self.published_at = now - message.idle_ms / 1000
+
+    def hold(self, outcome: Outcome, frames: Frames, next_echo: int) -> None:
+        size = sum(map(len, frames)) + sum(map(len, filter(None, outcome.meta or ())))
+        self.held.append(Held(outcome, frames, size, next_echo, self.echoed < self._first_echo))
+        self._credit -= outcome.count or 1
+        self._credit_bytes -= size
+        self._held += outcome.count or 1
+        self._held_bytes += size
+        self.epoch, self.seq = outcome.epoch, outcome.seq + outcome.count
+
+    def pop(self) -> Held:
+        held = self.held.popleft()
+        self._held -= held.outcome.count or 1
+        self._held_bytes -= held.size
+        return held

@@ -1,0 +1,31 @@
+"""A worker's dealings over one connection to one broker. After a reconnection, job ids mean nothing."""
+
+from inferlane_schemas import messages as m
+from inferlane_schemas.codec import Frames, encode
+from inferlane_worker.answers import AnswerBook
+from inferlane_worker.mappings import Mappings
+
+
+class Account:
+    def __init__(self) -> None:
+        self.book = AnswerBook()
+        self.mappings = Mappings()
+        self.reports: list[m.BatchReport] = []
+        self.credits: dict[str, m.Credit] = {}
+        self.must_register = True
+        # The job on trial that the broker has yet to be told of.
+        self.trying: int | None = None
+        self._said_stalled = False
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self.book.answers) or self.trying is not None
+
+    def answers(self, stalled: bool) -> Frames | None:
+        """The message that is due, if one is."""
+        if not (self.has_answers or self.reports or stalled != self._said_stalled):
+            return None
+        book, self.book = self.book, AnswerBook()
+        message = m.Answers(book.answers, self.reports, self.credits or None, stalled, self.trying)
+        self.reports, self.credits, self.trying, self._said_stalled = [], {}, None, stalled
+        return encode(message, book.payload)
