@@ -14,6 +14,7 @@ from inferlane_cli import gateway
 from inferlane_cli import options as o
 from inferlane_cli.bench.command import bench
 from inferlane_cli.logs import logs_are_json, set_up_logs
+from inferlane_cli.optimize.command import optimize
 from inferlane_schemas.config import WORKER_ENDPOINT, Config, load_config, load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.images import Matrix, Range, RawFormat
@@ -244,6 +245,7 @@ def check(
 
 
 app.command()(bench)
+app.command()(optimize)
 
 
 @app.command()

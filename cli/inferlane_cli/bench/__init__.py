@@ -1,0 +1,1 @@
+"""`inferlane bench`: latency against load, for one model."""

@@ -1,0 +1,1 @@
+"""`inferlane optimize`: a faster model that gives nearly the same answers."""

@@ -1,0 +1,92 @@
+"""The ways in which a model might be made faster."""
+
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+import onnx
+from onnx import ModelProto
+from onnxruntime.quantization import QuantType, quantize_dynamic
+
+from inferlane_cli.optimize.graphs import for_quantizing, layers_of, optimized
+from inferlane_cli.optimize.quantizing import Quantizer, sums_saturate
+from inferlane_schemas.tensors import Feed
+
+# Gives None where it does not apply. The runtime's tools may raise anything.
+Maker = Callable[[], ModelProto | None]
+
+
+def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[str, Maker]:
+    @cache
+    def folded() -> ModelProto:
+        return for_quantizing(proto, folder)
+
+    @cache
+    def quantizer() -> Quantizer:
+        return Quantizer(folded(), feeds)
+
+    def mostly_products() -> bool:
+        layers = layers_of(folded())
+        sizes = [(layer.node.op_type != "Conv", layer.weight.ByteSize()) for layer in layers]
+        return 2 * sum(size for product, size in sizes if product) > sum(size for _, size in sizes)
+
+    def static(clipped: bool) -> ModelProto | None:
+        if not layers_of(folded()):
+            return None
+        calibration = quantizer().calibration
+        return quantizer().throughout(calibration.clipped if clipped else calibration.full)
+
+    def products() -> ModelProto | None:
+        return quantizer().layers_only(quantizer().calibration.clipped) if mostly_products() else None
+
+    def dynamic() -> ModelProto | None:
+        if not (mostly_products() or any(node.op_type == "LSTM" for node in proto.graph.node)):
+            return None
+        onnx.save(folded(), folder / "folded.onnx")
+        quantize_dynamic(
+            folder / "folded.onnx",
+            folder / "dynamic.onnx",
+            op_types_to_quantize=["MatMul", "LSTM"],
+            per_channel=True,
+            reduce_range=sums_saturate(),
+            weight_type=QuantType.QInt8,
+        )
+        return onnx.load(folder / "dynamic.onnx")
+
+    return {
+        "graph": lambda: optimized(proto, "EXTENDED", folder),
+        "attention": lambda: _fused_attention(proto),
+        "int8": lambda: static(clipped=False),
+        "int8-clipped": lambda: static(clipped=True),
+        "int8-products": products,
+        "int8-dynamic": dynamic,
+    }
+
+
+def _fused_attention(proto: ModelProto) -> ModelProto | None:
+    """By the transformer optimiser, which knows more patterns than the runtime applies at load."""
+    operators = {node.op_type for node in proto.graph.node}
+    if not {"MatMul", "Softmax", "Transpose"} <= operators:
+        return None
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    copy = ModelProto()
+    copy.CopyFrom(proto)
+    fused = optimize_by_fusion(copy, "bert")
+    fused.topological_sort()
+    result: ModelProto = fused.model
+    return result if any("Attention" in node.op_type for node in result.graph.node) else None
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """The runtime's tools give advice that is meant for those who call them."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,113 @@
+"""The user's files as feeds, prepared as a worker would, and divided for calibrating and for judging."""
+
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import msgspec
+import numpy as np
+
+from inferlane.files import Item, read_inputs
+from inferlane.packing import pack_value
+from inferlane_schemas.errors import InferenceError, SetupError, printable
+from inferlane_schemas.messages import TensorSpec
+from inferlane_schemas.tensors import Feed, unpack
+from inferlane_worker.model import Model
+from inferlane_worker.served import Served
+from inferlane_worker.signature import check_signature
+
+FEWEST = 8
+_MOST = 2000
+_MOST_BYTES = 512 << 20
+_MOST_CALIBRATING = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: str
+    file: str
+    feed: Feed
+
+
+def read_samples(model: Model, sources: Sequence[str]) -> list[Sample]:
+    """All of them, or an even draw from more than time and memory allow."""
+    served, draw = Served(model), random.Random(0)
+    kept: list[Sample] = []
+    most = _MOST
+    for seen, item in enumerate(_items(model, sources)):
+        if len(kept) < most:
+            kept.append(_prepared(served, item))
+            size = sum(array.nbytes for array in kept[-1].feed.values())
+            most = max(len(kept), FEWEST, min(most, _MOST_BYTES // max(1, size)))
+        elif (place := draw.randrange(seen + 1)) < most:
+            kept[place] = _prepared(served, item)
+    if len(kept) < FEWEST:
+        unit = "row or image" if model.verdict.batched else "file, as this model's rows cannot be split"
+        raise SetupError(
+            f"--samples holds {len(kept)}, and at least {FEWEST} are needed (a sample is one {unit}); "
+            "give a hundred or more if you can"
+        )
+    return kept
+
+
+def divide(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
+    """About a third to calibrate on, and the rest to judge by.
+
+    Frames of one video are much alike, and would flatter a candidate. So where there are several files,
+    none is on both sides.
+    """
+    by_file: dict[str, list[Sample]] = {}
+    for sample in samples:
+        by_file.setdefault(sample.file, []).append(sample)
+    whole = max(map(len, by_file.values())) <= len(samples) / 3
+    groups = list(by_file.values()) if whole else [[sample] for sample in samples]
+    random.Random(0).shuffle(groups)
+    calibrating: list[Sample] = []
+    while len(calibrating) < min(_MOST_CALIBRATING, len(samples) // 3):
+        calibrating += groups.pop()
+    return calibrating, [sample for group in groups for sample in group]
+
+
+def _items(model: Model, sources: Sequence[str]) -> Iterator[Item]:
+    rows = 1 if model.verdict.batched else None
+    ports = [
+        msgspec.structs.replace(port, shape=("N", *port.shape[1:]))
+        if port.shape and port.name in model.verdict.row_inputs
+        else port
+        for port in model.inputs
+    ]
+    for item in read_inputs(sources, msgspec.to_builtins(ports), rows=rows):
+        if item.error:
+            raise SetupError(printable(f"{item.source}: {item.error}"))
+        yield item
+
+
+def _prepared(served: Served, item: Item) -> Sample:
+    model = served.model
+    values = item.feed if isinstance(item.feed, Mapping) else {"": item.feed}
+    try:
+        specs, arrays = [], []
+        for name, value in values.items():
+            spec, payload = pack_value(name, value, None)
+            if spec.image and (plan := served.image_plan(spec)):
+                arrays.append(np.empty(plan.shape_of(payload), plan.dtype))
+                plan.write(payload, arrays[-1])
+                specs.append(TensorSpec(name, plan.dtype, arrays[-1].shape))
+            else:
+                arrays.append(unpack(spec, 1, payload)[0, ...])
+                specs.append(spec)
+        feed = {spec.name: a for spec, a in zip(check_signature(model, tuple(specs)), arrays, strict=True)}
+    except InferenceError as error:
+        raise SetupError(printable(f"{item.source}: {error.message}")) from None
+    if not all(array.size for array in feed.values()) and model.verdict.batched:
+        raise SetupError(printable(f"{item.source}: it is empty; leave it out"))
+    if any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in feed.values()):
+        raise SetupError(printable(f"{item.source}: it holds NaN or an infinity; leave it out"))
+    file, _, part = item.source.rpartition("#")
+    filled = repeated(model, feed, model.verdict.fixed_rows or 1)
+    return Sample(item.source, file if file and part.isdecimal() else item.source, filled)
+
+
+def repeated(model: Model, feed: Feed, times: int) -> Feed:
+    rows = model.verdict.row_inputs if times > 1 else ()
+    return {name: np.repeat(array, times, axis=0) if name in rows else array for name, array in feed.items()}
