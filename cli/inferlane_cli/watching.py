@@ -21,6 +21,22 @@ _LATE_S = 1.0
 # As in deploy/prometheus/alerts.yml.
 _SILENT_S = 30.0
 _BAR_CELLS = 10
+_FIGURE_CELLS = 7
+_NAME_CELLS = 12
+_NAMES = ("model", "worker", "stream", "device", "provider")
+# The columns that a narrow terminal does without, first to last.
+_SPARE = (
+    "batch",
+    "workers",
+    "provider",
+    "memory",
+    "model",
+    "pending",
+    "holds",
+    "errors/s",
+    "device",
+    "queued",
+)
 
 Row = Sequence[str | Text]
 
@@ -42,7 +58,7 @@ def watch_status(client: Client) -> None:
                 view, before = Text(f"{printable(error.message)}\nStill trying; Ctrl-C quits.", "red"), None
             else:
                 now = Reading(status, time.monotonic())
-                view, before = render(now, before, console.height), now
+                view, before = render(now, before, *console.size), now
             if console.is_terminal:
                 live.update(view, refresh=True)
             else:
@@ -50,7 +66,7 @@ def watch_status(client: Client) -> None:
             time.sleep(REFRESH_S)
 
 
-def render(now: Reading, before: Reading | None, height: int) -> Group:
+def render(now: Reading, before: Reading | None, width: int, height: int) -> Group:
     """Troubled rows come first, so that they are the last to be left out of a short screen."""
     status, earlier = now.status, (before or now).status
     seconds = now.at - (before or now).at
@@ -60,7 +76,7 @@ def render(now: Reading, before: Reading | None, height: int) -> Group:
     rows = (
         [
             _model_row(model, models.get(model.name, model), seconds)
-            for model in sorted(status.models, key=lambda model: (model.ready, not model.queued, model.name))
+            for model in sorted(status.models, key=lambda model: (model.ready, model.name))
         ],
         [
             _worker_row(worker, workers.get((worker.name, worker.pid), worker), seconds)
@@ -72,16 +88,16 @@ def render(now: Reading, before: Reading | None, height: int) -> Group:
         ],
     )
     headings = (
-        ("model", ">workers", ">ok/s", ">errors/s", ">queued", ">latency", ">batch", "state"),
-        ("worker", "device", "provider", "busy", ">req/s", ">holds", ">memory"),
-        ("stream", "model", ">ok/s", ">errors/s", ">pending", ">lag", "state"),
+        ("model", "workers", "ok/s", "errors/s", "queued", "latency", "batch", "state"),
+        ("worker", "device", "provider", "busy", "req/s", "holds", "memory"),
+        ("stream", "model", "ok/s", "errors/s", "pending", "lag", "state"),
     )
     parts: list[RenderableType] = [_summary(status)]
     # The summary takes a line, and each table a blank one and its headings.
     shares = _share([len(table) for table in rows], height - 1 - 2 * len(rows))
     for names, table, share in zip(headings, rows, shares, strict=True):
         shown = table if len(table) <= share else table[: max(0, share - 1)]
-        parts += (Text(), _table(names, shown))
+        parts += (Text(), _table(names, shown, width))
         if len(shown) < len(table):
             parts.append(Text(f"and {len(table) - len(shown)} more", "dim"))
     return Group(*parts)
@@ -96,20 +112,29 @@ def _share(wanted: list[int], lines: int) -> list[int]:
     return shares
 
 
-def _table(headings: Sequence[str], rows: Sequence[Row]) -> Table:
-    """A heading that starts with > is over figures. Names are cut short before figures are."""
+def _table(headings: Sequence[str], rows: Sequence[Row], width: int) -> Table:
+    """To fit, names are cut short, and then columns are left out. A figure is never cut."""
+    # Text keeps users' names from being read as markup.
+    cells = [[c if isinstance(c, Text) else Text(printable(c)) for c in row] for row in rows]
+    widths = {
+        heading: max(len(heading), 0 if heading in _NAMES else _FIGURE_CELLS, *(r[i].cell_len for r in cells))
+        for i, heading in enumerate(headings)
+    }
+
+    def excess() -> int:
+        return sum(widths.values()) + 2 * (len(widths) - 1) - width
+
+    for name in sorted(widths.keys() & _NAMES, key=lambda name: (name == headings[0], name)):
+        widths[name] = min(widths[name], max(_NAME_CELLS, widths[name] - excess()))
+    for heading in _SPARE:
+        if excess() > 0 and heading != headings[0]:
+            widths.pop(heading, None)
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
-    for heading in headings:
-        is_name = heading in ("model", "worker", "stream", "device", "provider")
-        table.add_column(
-            heading.lstrip(">"),
-            justify="right" if heading.startswith(">") else "left",
-            no_wrap=not is_name,
-            min_width=None if is_name else 7,
-        )
-    for row in rows:
-        # Text keeps users' names from being read as markup.
-        table.add_row(*(c if isinstance(c, Text) else Text(printable(c), no_wrap=True) for c in row))
+    for heading, size in widths.items():
+        is_words = heading in (*_NAMES, "busy", "state")
+        table.add_column(heading, justify="left" if is_words else "right", width=size, no_wrap=True)
+    for row in cells:
+        table.add_row(*(cell for heading, cell in zip(headings, row, strict=True) if heading in widths))
     return table
 
 

@@ -20,7 +20,7 @@ def read(rig):
 
 def screen(now, before=None, width=80, height=24):
     console = Console(file=io.StringIO(), width=width)
-    console.print(render(now, before, height))
+    console.print(render(now, before, width, height))
     return console.file.getvalue().splitlines()
 
 
@@ -81,17 +81,17 @@ def test_each_stream_says_what_it_waits_for():
     assert "no answer for 2.0 s" in row(lines, "1")
 
 
-@pytest.mark.parametrize("height", [12, 24])
-def test_a_crowd_fits_the_screen_with_the_late_stream_on_it_and_names_stay_text(height):
+@pytest.mark.parametrize(("width", "height"), [(56, 12), (80, 24)])
+def test_a_crowd_fits_the_screen_with_the_late_stream_on_it_and_names_stay_text(width, height):
     rig = BrokerRig()
     for number in range(100):
         FakeClient(rig, name=f"[red]\x1b[2J{number} " + "long name " * 20)
     FakeClient(rig, name="zoo").send(1)
     rig.advance_to(2)
 
-    lines = screen(read(rig), height=height)
+    lines = screen(read(rig), None, width, height)
     assert len(lines) == height and row(lines, "zoo")[-2:] == ["2.0 s", "late: queued"]
-    assert lines[-2].startswith("[red]\\x1b[2J") and re.fullmatch(r"and \d+ more", lines[-1])
+    assert lines[-2].startswith("[red]\\x1b[2") and re.fullmatch(r"and \d+ more", lines[-1])
 
 
 def test_the_view_goes_on_after_an_outage(client, monkeypatch, capsys):
