@@ -11,6 +11,7 @@ import onnx
 from onnx import ModelProto
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
+from inferlane_cli.optimize.blocks import in_blocks
 from inferlane_cli.optimize.graphs import for_quantizing, layers_of, optimized
 from inferlane_cli.optimize.quantizing import Quantizer, sums_saturate
 from inferlane_schemas.tensors import Feed
@@ -58,27 +59,12 @@ def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[s
 
     return {
         "graph": lambda: optimized(proto, "EXTENDED", folder),
-        "attention": lambda: _fused_attention(proto),
         "int8": lambda: static(clipped=False),
         "int8-clipped": lambda: static(clipped=True),
         "int8-products": products,
+        "int8-blocks": lambda: in_blocks(folded()) if mostly_products() else None,
         "int8-dynamic": dynamic,
     }
-
-
-def _fused_attention(proto: ModelProto) -> ModelProto | None:
-    """By the transformer optimiser, which knows more patterns than the runtime applies at load."""
-    operators = {node.op_type for node in proto.graph.node}
-    if not {"MatMul", "Softmax", "Transpose"} <= operators:
-        return None
-    from onnxruntime.transformers.optimizer import optimize_by_fusion
-
-    copy = ModelProto()
-    copy.CopyFrom(proto)
-    fused = optimize_by_fusion(copy, "bert")
-    fused.topological_sort()
-    result: ModelProto = fused.model
-    return result if any("Attention" in node.op_type for node in result.graph.node) else None
 
 
 @contextmanager

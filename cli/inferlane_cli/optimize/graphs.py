@@ -7,7 +7,13 @@ from typing import Any
 
 import onnx
 import onnxruntime
-from onnx import ModelProto, NodeProto, TensorProto, external_data_helper, version_converter
+from onnx import (
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    external_data_helper,
+    version_converter,
+)
 
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError, printable
@@ -98,4 +104,8 @@ def for_quantizing(proto: ModelProto, folder: Path) -> ModelProto:
         proto.ir_version = 7
     for number, node in enumerate(proto.graph.node):
         node.name = f"{node.name or node.op_type}.{number}"
+    known = {name for node in proto.graph.node for name in node.output}
+    values = [value for value in proto.graph.value_info if value.name in known]
+    proto.graph.ClearField("value_info")
+    proto.graph.value_info.extend(values)
     return onnx.shape_inference.infer_shapes(proto)

@@ -29,6 +29,9 @@ _BETWEEN = (
     "Sigmoid",
 )
 
+# A dead channel's tiny scale would put its bias at the edge of int32, where sums wrap around.
+_LEAST_RANGE = 1e-4
+
 
 @cache
 def sums_saturate() -> bool:
@@ -87,7 +90,10 @@ class Quantizer:
             nodes_to_quantize=list(nodes),
             nodes_to_exclude=[],
             op_types_to_quantize=[*_LAYERS, *_BETWEEN],
-            extra_options={"OpTypesToExcludeOutputQuantization": float_outputs},
+            extra_options={
+                "OpTypesToExcludeOutputQuantization": float_outputs,
+                "MinimumRealRange": _LEAST_RANGE,
+            },
         )
         quantized: ModelProto = quantizer.quantize_model()
         quantizer.model.topological_sort()
