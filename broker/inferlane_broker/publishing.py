@@ -127,7 +127,7 @@ class Topic:
             reply = Subscribed(request.stream, *start, idle_ms=idle_ms)
         passed = self.published - sum(self._log[i].outcome.count for i in range(cursor, self._end))
         subscription = Subscription(peer, request.stream, self, request.lossless, cursor, start, passed)
-        if request.seq is not None and start[0] == self.epoch and cursor == self._end and self.epoch:
+        if request.seq is not None and cursor == self._end and self.epoch:
             subscription.missed[self.epoch] = Outcome(
                 request.stream, self.next_seq, 0, epoch=self.epoch, end=self.ended
             )

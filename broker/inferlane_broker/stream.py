@@ -6,7 +6,7 @@ import math
 from bisect import bisect
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from msgspec.structs import replace
 
@@ -240,9 +240,11 @@ class Stream:
     def _drop_oldest(self, count: int, now: float) -> bool:
         while self._droppable and self._droppable[0].state is not State.QUEUED:
             self._droppable.popleft()
-        if self._droppable:
+        # What a worker gave back is in the queue again, at its head, and no longer among the droppable.
+        heads = [task for *_, task in self._flow.heap[:1] if task.owner is self]
+        if oldest := min([*heads, *islice(self._droppable, 1)], key=lambda task: task.seq, default=None):
             failure = Failure(DROPPED, "dropped for a newer request, as the stream's overflow policy asks")
-            self.services.dispatcher.fail(self._droppable[0], failure, now, count)
+            self.services.dispatcher.fail(oldest, failure, now, count)
             return True
         return False
 

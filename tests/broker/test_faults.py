@@ -146,6 +146,16 @@ class TestAFullBroker:
         assert 99 in FakeWorker(rig).answer_all()[:2]
 
 
+def test_drop_oldest_drops_what_a_worker_gave_back_before_the_newest(rig):
+    client, worker = FakeClient(rig, overflow="drop_oldest", max_pending=2), FakeWorker(rig)
+    client.send(0), client.send(1)
+    rig.advance_to(0.01)
+    client.send(2)
+    worker.say(m.Answers([m.Answer(job.id, 0, 1, returned=True) for job, _ in worker.held], [], stalled=True))
+    client.send(3)
+    assert FakeWorker(rig).answer_all() == [2, 3]
+
+
 def test_a_slow_consumer_slows_nobody_and_is_told_where_it_is():
     rig = BrokerRig(replay_results=2)
     producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)

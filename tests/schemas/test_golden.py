@@ -32,6 +32,7 @@ OUTCOMES = [
     {"stream": 1, "seq": 0, "count": 2, "tensors": TENSORS, "meta": [b"\x28", None], "version": "v1"},
     {"stream": 1, "seq": 2, "error": ERROR, "epoch": "e"},
     {"stream": 1, "seq": 3, "count": 0, "epoch": "e", "end": True},
+    {"stream": 1, "seq": 0, "count": 0, "echo": 3},
 ]
 MODEL = {"name": "m", "ready": True, "workers": 1, "queued": 2, "outcomes": {"ok": 3}, "batches": 4}
 MODEL |= {"batch_rows": 5, "largest_batch": 6, "preferred_batch": 7, "info": INFO, "duration_s": 0.5}
@@ -41,7 +42,7 @@ HOLDING |= {"busy_s": 1.5, "stalled_s": 0.25}
 STREAM = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers": 3}
 STREAM |= {"errors": 4, "queued": 1, "lag_s": 0.5, "idle_s": 0.25, "consumer_lag": 5, "blocked": True}
 JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
-JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096], "caught": ERROR}
+JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096], "caught": ERROR, "on_trial": True}
 ANSWERS = [
     {"id": 9, "first": 0, "count": 1, "tensors": TENSORS, "version": "v1"},
     {"id": 9, "first": 1, "count": 1, "error": ERROR},
@@ -52,8 +53,9 @@ BATCH |= {"wait_s": 0.5, "prepare_s": 0.25, "run_s": 1.0}
 
 HEADERS = {
     "hello": {"client": "c"},
-    "welcome": {"heartbeat_ms": 1000.0, "silence_ms": 5000.0, "limits": LIMITS, "segment": SEGMENT},
-    "heartbeat": {"memory_bytes": 2**33},
+    "welcome": {"heartbeat_ms": 1000.0, "silence_ms": 5000.0, "limits": LIMITS, "segment": SEGMENT}
+    | {"broker": "b", "standing": 1, "joins": ["j"], "windows": ["w"]},
+    "heartbeat": {"memory_bytes": 2**33, "next_bytes": 2**22, "standing": 0},
     "reset": {},
     "goodbye": {},
     "share": {"segment": SEGMENT},
@@ -66,18 +68,19 @@ HEADERS = {
     "pause": {"stream": 1, "seq": 2},
     "resume": {"stream": 1},
     "cancel": {"stream": 1, "seq": 2, "count": 3},
-    "close": {"stream": 1},
+    "close": {"stream": 1, "moved": True},
     "refused": {"error": ERROR, "stream": 1},
     "subscribe": {"stream": 1, "name": "door", "epoch": "e", "seq": 0, "lossless": True},
-    "subscribed": {"stream": 1, "epoch": "e", "seq": 2, "ended": True},
-    "allow": {"stream": 1, "count": 1024, "bytes": 2**25},
+    "subscribed": {"stream": 1, "epoch": "e", "seq": 2, "ended": True, "idle_ms": 1.5},
+    "allow": {"stream": 1, "count": 1024, "bytes": 2**25, "echo": 3},
     "ask": {"id": 1, "streams": True},
     "status": {"id": 1, "ready": True, "uptime_s": 1.5, "clients": 2, "received": 3, "pending": 4}
     | {"models": [MODEL], "workers": [WORKER | HOLDING], "streams": [STREAM]},
-    "register": WORKER | {"offers": [{"info": INFO, "credit": CREDIT}]},
+    "register": WORKER | {"offers": [{"info": INFO, "credit": CREDIT}], "shared": True},
     "jobs": {"jobs": [JOB]},
     "recall": {"ids": [9, 10]},
-    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}, "stalled": True},
+    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}, "stalled": True}
+    | {"trying": 11},
     "call": {"id": 1, "model": "m", "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1},
     "reply": {"id": 1, "tensors": TENSORS, "error": ERROR},
 }

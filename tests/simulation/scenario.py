@@ -126,6 +126,8 @@ def simulate(seed):
     with (
         patch.object(channel, "RUN_PACKAGES", scenario.run_packages),
         patch.object(tap, "WINDOW", scenario.window),
+        # Epochs decide where nameless streams go.
+        patch("secrets.token_hex", lambda size: scenario.world.random.randbytes(size).hex()),
     ):
         scenario.run()
     return scenario.world.seen

@@ -1,0 +1,117 @@
+"""Growing: how the rate follows the number of workers, and what a request costs the broker."""
+
+import os
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from itertools import islice, repeat
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.common import compare, mlp
+from inferlane import Client
+from tests.support.graphs import normal
+from tests.support.models import affine, configure, row_maximum
+from tests.support.rig import Rig, request
+from tests.support.service import Process, broker, output, until, worker
+
+WORKERS = 16
+# Its workers sleep for 20 ms a batch.
+MODEL = "flat_20"
+CAMERAS, CAMERA_HOSTS, FRAMES_A_SECOND = 1000, 50, 1
+SECONDS = 5
+
+
+@contextmanager
+def sleepers(workers, brokers):
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        rig = Rig(Path(folder))
+        config = configure(rig.folder, {MODEL: (affine(), {"max_batch": 4})})
+        services = [stack.enter_context(broker(config)) for _ in range(brokers)]
+        flags = [f"--broker={service.worker_endpoint}" for service in services]
+        for _ in range(workers):
+            stack.enter_context(Process("worker", config, *flags, "--threads=1", command=rig.command))
+        until(lambda: all(len(service.worker_pids()) == workers for service in services), 120)
+        yield stack.enter_context(Client([service.endpoint for service in services]))
+
+
+def steady_rate(client):
+    """Of 16 streams, so that every broker gets some."""
+    maps = [client.map(MODEL, repeat(request()), max_pending=64) for _ in range(16)]
+    answered, times = [], []
+    for seconds in (1, SECONDS):
+        until_s = time.monotonic() + seconds
+        while time.monotonic() < until_s:
+            assert not any(result.error for results in maps for result in islice(results, 4))
+        answered.append(client.status()["models"][0]["outcomes"]["ok"])
+        times.append(time.monotonic())
+    for results in maps:
+        results.close()
+    return (answered[1] - answered[0]) / (times[1] - times[0])
+
+
+def scaling():
+    with sleepers(1, 1) as one:
+        for brokers in (1, 2):
+            with sleepers(WORKERS, brokers) as many:
+                title = f"{WORKERS} workers and {brokers} broker(s), against {WORKERS} times one worker"
+                compare(title, "requests/s", lambda: steady_rate(many), lambda: WORKERS * steady_rate(one), 3)
+
+
+@contextmanager
+def as_in_a_cluster():
+    """TCP, keys and no shared memory. Yields the broker, and what a client needs to reach it."""
+    # Polling would count as the broker's work, and a loaded broker has no time for it.
+    quiet = os.environ | {"INFERLANE_BUSY_WAIT": "0"}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        output("keygen", "broker", "peer", "--output", folder)
+        security = {"key": "broker.key_secret", "clients": ["peer.key"], "workers": ["peer.key"]}
+        config = configure(folder, {"mlp": mlp(), "frames": row_maximum()}, security=security)
+        keys = {"secret_key": folder / "peer.key_secret", "broker_key": folder / "broker.key"}
+        flags = [f"--{key.replace('_', '-')}={path}" for key, path in keys.items()]
+        with broker(config, env=quiet) as service, worker(service, config, *flags, env=quiet):
+            yield service, keys | {"shared_memory_mb": 0}
+
+
+def print_cost(title, service, send):
+    process = psutil.Process(service.pid)
+    before = sum(process.cpu_times()[:2])
+    sent = send()
+    cost_us = (sum(process.cpu_times()[:2]) - before) / sent * 1e6
+    print(f"{title}: {cost_us:,.1f} microseconds of the broker's CPU a request", flush=True)
+
+
+def film(streams, frame):
+    """Evenly spaced, so that every frame and result is a message of its own: the broker's worst case."""
+    total, started = SECONDS * FRAMES_A_SECOND * len(streams), time.monotonic()
+    for number in range(total):
+        time.sleep(max(0, started + SECONDS * number / total - time.monotonic()))
+        streams[number % len(streams)].send(frame)
+    for stream in streams:
+        assert not any(result.error for result in islice(stream.results(30), SECONDS * FRAMES_A_SECOND))
+    return total
+
+
+def broker_cost():
+    with as_in_a_cluster() as (service, keys), ExitStack() as stack:
+        consumer, *hosts = (stack.enter_context(service.client(**keys)) for _ in range(1 + CAMERA_HOSTS))
+        consumer.wait_ready(timeout_s=60)
+        rows = [normal(1, 784)] * 100_000
+        print_cost(
+            "Rows of 3 KB in runs", service, lambda: sum(not r.error for r in consumer.map("mlp", rows))
+        )
+        streams = [hosts[n % CAMERA_HOSTS].stream("frames", f"camera-{n}") for n in range(CAMERAS)]
+        for number in range(CAMERAS):
+            stack.enter_context(consumer.subscribe(f"camera-{number}"))
+        for size in (1000, 100_000):
+            frame = np.zeros((1, size), np.uint8)
+            title = f"{CAMERAS} cameras with a consumer, {size // 1000} KB a frame"
+            print_cost(title, service, lambda frame=frame: film(streams, frame))
+
+
+if __name__ == "__main__":
+    scaling()
+    broker_cost()

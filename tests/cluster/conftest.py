@@ -1,0 +1,1 @@
+from tests.support.fixtures import rig, sockets  # noqa: F401
