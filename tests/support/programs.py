@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 INSTALLED = Path(__file__).resolve().parents[2] / ".cache" / "programs" / "bin"
-DEBIAN_PACKAGES = {"systemd-analyze": "systemd", "ip": "iproute2"}
+DEBIAN_PACKAGES = {"systemd-analyze": "systemd", "ip": "iproute2", "openssl": "openssl"}
 
 
 def program(name: str) -> str:
