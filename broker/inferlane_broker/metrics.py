@@ -19,7 +19,7 @@ from inferlane_broker.scrape import Scrape
 from inferlane_broker.stats import OK, REASONS, UNKNOWN
 from inferlane_broker.stream import Stream
 from inferlane_broker.task import State
-from inferlane_schemas.errors import CODES
+from inferlane_schemas.errors import CODES, printable
 from inferlane_schemas.status import StreamStatus
 
 # The label that the named streams beyond `max_metric_streams` share.
@@ -158,13 +158,17 @@ class BrokerCollector(Collector):
         topics = [topic for topic in sessions.topics.copy().values() if topic.stats.model is not None]
         topics.sort(key=lambda topic: topic.stats.finished)
         groups: dict[tuple[str, str], list[StreamStatus]] = {}
+        # Escaping control characters can make two names one.
+        counts: Counter[tuple[str, str, str]] = Counter()
         for rank, topic in enumerate(scrape.paced(topics)):
-            name = topic.name if rank < self._broker.config.max_metric_streams else OTHER
+            name = printable(topic.name) if rank < self._broker.config.max_metric_streams else OTHER
             model, errors = self._label(topic.stats.model or ""), topic.stats.errors.copy()
             groups.setdefault((name, model), []).append(sessions.stream_status(topic, self._clock()))
             if name != OTHER:
                 for outcome, count in {OK: topic.stats.ok, **errors}.items():
-                    requests(count, name, model, outcome)
+                    counts[name, model, outcome] += count
+        for series, count in counts.items():
+            requests(count, *series)
         for key, group in groups.items():
             lag(max(stream.lag_s for stream in group), *key)
             behind(max(stream.consumer_lag for stream in group), *key)

@@ -272,7 +272,7 @@ class ClientCore:
                 if outcome.end:
                     self.close_channel(channel, _CANCELLED)
             elif following := self.followings.get(outcome.stream):
-                following.on_outcome(session, outcome, frames)
+                following.on_outcome(session, outcome, frames, now)
                 followed[following] = None
         for following in followed:
             self._advance(following, now)

@@ -77,11 +77,16 @@ class Following:
         if self.active and tap.stale is None:
             tap.stale = -math.inf < tap.published_at < self._since
 
-    def on_outcome(self, session: Session, outcome: Outcome, frames: Frames) -> None:
+    def on_outcome(self, session: Session, outcome: Outcome, frames: Frames, now: float) -> None:
+        tap = self._taps[session]
         if outcome.echo:
-            self._taps[session].echoed = outcome.echo
-        else:
-            self._taps[session].hold(outcome, frames, self._echoes + 1)
+            tap.echoed = outcome.echo
+            return
+        tap.hold(outcome, frames, self._echoes + 1, early=not self.active)
+        if self._next_seq is None:
+            # It starts from the present, and the present is when the last broker replies.
+            tap.pop()
+            tap.reply, tap.published_at = Subscribed(self.number, tap.epoch, tap.seq, outcome.end), now
 
     def activate(self, now: float) -> None:
         """Once every broker has replied, start from the one that published last."""
@@ -142,7 +147,7 @@ class Following:
             return False
         if outcome.epoch in self._past:
             return self._past[outcome.epoch][1] or outcome.seq + outcome.count <= self._past[outcome.epoch][0]
-        return bool(tap.stale and held.replayed)
+        return bool(tap.stale and held.early)
 
     def _take(self, outcome: Outcome, frames: Frames) -> None:
         if self._epoch and outcome.epoch != self._epoch:

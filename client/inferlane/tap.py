@@ -18,8 +18,8 @@ class Held(NamedTuple):
     size: int
     # An echo with this number or a higher one was asked for after the outcome came.
     echo: int
-    # It was in the broker's replay buffer already.
-    replayed: bool
+    # It came from the broker's replay buffer, or before the subscription was active.
+    early: bool
 
 
 class Tap:
@@ -66,9 +66,9 @@ class Tap:
         if message.idle_ms:
             self.published_at = now - message.idle_ms / 1000
 
-    def hold(self, outcome: Outcome, frames: Frames, next_echo: int) -> None:
+    def hold(self, outcome: Outcome, frames: Frames, next_echo: int, early: bool) -> None:
         size = sum(map(len, frames)) + sum(map(len, filter(None, outcome.meta or ())))
-        self.held.append(Held(outcome, frames, size, next_echo, self.echoed < self._first_echo))
+        self.held.append(Held(outcome, frames, size, next_echo, early or self.echoed < self._first_echo))
         self._credit -= outcome.count or 1
         self._credit_bytes -= size
         self._held += outcome.count or 1

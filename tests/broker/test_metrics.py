@@ -156,7 +156,8 @@ def test_names_stay_text_and_unknown_models_get_no_label(rig):
     for name in names:
         FakeClient(rig, name=name)
     FakeClient(rig, model="nonsense", name="lost").send(1)
-    assert set(series(rig, "stream_lag_seconds")) == {*(("m", n) for n in names), ("(unknown)", "lost")}
+    labels = {("m", name.replace("\n", "\\n")) for name in names}
+    assert set(series(rig, "stream_lag_seconds")) == {*labels, ("(unknown)", "lost")}
     assert "nonsense" not in render(rig) and "\nforged" not in render(rig)
 
 

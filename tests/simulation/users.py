@@ -245,4 +245,6 @@ class Consumer(User):
     def may_wait_for_ever(self):
         """The stream's end died with a broker, was given up by its producer, or came before this consumer."""
         came_late = self._next_seq is None and not self._from_the_start
+        # It cannot tell which of two brokers has the producer's last run, if both published a moment ago.
+        came_late |= len(self.scenario.hubs) > 1 and self.producer.restarts > 0 and not self._from_the_start
         return came_late or self.world.seen["broker restart"] or self.scenario.excused()
