@@ -29,7 +29,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define DRAIN_SECONDS 30
+#define DRAIN_SECONDS 10
 #define EVENTS 256
 
 typedef struct { char *data; size_t size, room; } Bytes;

@@ -115,7 +115,7 @@ class Peer:
     def open_loop(self, schedule: np.ndarray, seconds: float, deadline_ms: float | None = None) -> Trace:
         """The deadline is in the server's settings."""
         with self._turn() as load:
-            return load.run(2 * CALLERS, seconds, schedule)
+            return load.run(CALLERS, seconds, schedule)
 
     def close(self) -> None:
         self.tree.close()

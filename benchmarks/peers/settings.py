@@ -48,7 +48,8 @@ _LIGHT = {
     "triton": [
         _batched(64, 256, front=CPUS),
         _batched(128, 256, front=1, **_HALF),
-        _batched(128, 512, front=1),
+        # With 512 connections on one HTTP thread, some answers never come.
+        _batched(128, 512, front=8),
     ],
     "litserve": [
         Settings(batch=64, wait_ms=10, front=1, fast_queue=True, **_HALF),
