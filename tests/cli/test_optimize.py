@@ -11,11 +11,13 @@ import pytest
 from PIL import Image
 
 from inferlane_cli.optimize import judging, samples
+from inferlane_cli.optimize.graphs import for_quantizing
 from inferlane_cli.optimize.judging import Tolerance, compare
 from inferlane_cli.optimize.rounding import compensated
 from inferlane_cli.optimize.samples import Sample, divide, read_samples
+from inferlane_cli.optimize.stem import fold_stems
 from inferlane_schemas.config import ImageConfig
-from tests.support.graphs import bare, load, mlp, normal, parse, save
+from tests.support.graphs import assert_same, bare, load, mlp, normal, parse, save
 from tests.support.service import cli
 from tests.support.tuning import error_of, invoke
 
@@ -182,6 +184,26 @@ def test_compensated_rounding_beats_the_nearest_integers_on_new_inputs():
         for rounded in (compensated(weights, inputs[:3000], 127), np.rint(weights))
     )
     assert ours < nearest / 2
+
+
+@pytest.mark.parametrize(
+    ("size", "kernel", "pads", "folds"),
+    [
+        ("12,16", (7, 7), "3,3,3,3", True),
+        ("12,16", (6, 5), "2,1,2,2", True),
+        ("12,16", (5, 5), "0,0,0,0", True),
+        ("13,16", (7, 7), "3,3,3,3", False),
+        ("H,W", (7, 7), "3,3,3,3", False),
+    ],
+)
+def test_folding_the_first_convolution_changes_no_answer(tmp_path, size, kernel, pads, folds):
+    node = f"y = Conv<strides = [2,2], pads = [{pads}]>(x, w)"
+    text = f"(float[N,3,{size}] x) => (float[N,4,P,Q] y) {{ {node} }}"
+    original = parse(text, w=normal(4, 3, *kernel))
+    fold_stems(folded := for_quantizing(original, tmp_path))
+    assert (folded.graph.node[0].op_type == "SpaceToDepth") == folds
+    feed = {"x": normal(2, 3, 12 if folds else 13, 16)}
+    assert_same(bare(folded)(feed)["y"], bare(original)(feed)["y"])
 
 
 def test_help_loads_none_of_their_libraries():

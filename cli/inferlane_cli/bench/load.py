@@ -39,7 +39,7 @@ def capacity(target: Target, feeds: Sequence[Any], seconds: float) -> float:
     """Answers a second while the service is never short of work."""
     started = perf_counter()
     target.client.infer(target.model, feeds[0])
-    window = max(2 * target.status()["workers"], min(256, math.ceil(0.5 / (perf_counter() - started))))
+    window = max(2 * target.workers(), min(256, math.ceil(0.5 / (perf_counter() - started))))
     # The first spell warms the batch sizes, and shows how many requests keep the service busy.
     rate = _saturate(target, feeds, seconds / 2, window)
     return _saturate(target, feeds, seconds, max(window, min(4096, int(rate * min(seconds, 1) / 4))))

@@ -42,7 +42,7 @@ def run_bench(
     # The generator's own pauses would count as latency: collections, and one thread keeping the other out.
     gc.freeze()
     sys.setswitchinterval(0.001)
-    workers = target.status()["workers"]
+    workers = target.workers()
     say(f"{target.model}, {workers} worker{'s' * (workers != 1)}, {feeds.description}")
     capacity = load.capacity(target, feeds.each, seconds)
     say(f"capacity: {_figure(capacity)} requests a second")

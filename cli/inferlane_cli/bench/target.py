@@ -34,6 +34,10 @@ class Target:
                 return dict(entry)
         raise InferenceError(UNAVAILABLE, f"{quoted(self.model)} is no longer served; see the service's log")
 
+    def workers(self) -> int:
+        """A pipeline has none of its own, so all the service's are counted."""
+        return int(self.status()["workers"]) or len({w["pid"] for w in self.client.status()["workers"]})
+
 
 @contextmanager
 def running_service(

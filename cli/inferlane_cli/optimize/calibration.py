@@ -120,10 +120,11 @@ def _windows(
         tensor = np.pad(tensor, [(0, 0), (0, 0), *((span // 2, span // 2) for span in spans)])
     if any(span > size for span, size in zip(spans, tensor.shape[2:], strict=True)):
         return None
-    view = np.lib.stride_tricks.sliding_window_view(
+    view: Array = np.lib.stride_tricks.sliding_window_view(
         np.moveaxis(tensor, 1, -1), spans, tuple(range(1, 1 + len(spans)))
     )
-    view = view[(..., *(slice(None, None, step) for step in dilations))]
+    taps = [slice(None, None, step) for step in dilations]
+    view = view[(*[slice(None)] * tensor.ndim, *taps)]
     places = view.shape[: 1 + len(kernel)]
     chosen = rng.choice(math.prod(places), min(count, math.prod(places)), replace=False)
     return np.asarray(view[np.unravel_index(chosen, places)].reshape(len(chosen), -1))

@@ -14,6 +14,7 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 from inferlane_cli.optimize.blocks import in_blocks
 from inferlane_cli.optimize.graphs import for_quantizing, layers_of, optimized
 from inferlane_cli.optimize.quantizing import Quantizer, sums_saturate
+from inferlane_cli.optimize.stem import fold_stems
 from inferlane_schemas.tensors import Feed
 
 # Gives None where it does not apply. The runtime's tools may raise anything.
@@ -23,7 +24,8 @@ Maker = Callable[[], ModelProto | None]
 def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[str, Maker]:
     @cache
     def folded() -> ModelProto:
-        return for_quantizing(proto, folder)
+        fold_stems(prepared := for_quantizing(proto, folder))
+        return onnx.shape_inference.infer_shapes(prepared)
 
     @cache
     def quantizer() -> Quantizer:

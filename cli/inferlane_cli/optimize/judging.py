@@ -60,9 +60,9 @@ def answer(model: Model, feed: Feed) -> Answer:
 
 
 def scores_of(first: Answer) -> str | None:
-    """The first output of floats, if its last axis could hold classes."""
+    """The first output of floats, if its last axis could hold classes. One with four axes is an image."""
     name = next((name for name, array in first.items() if array.dtype.kind == "f"), None)
-    return name if name is not None and first[name].ndim and first[name].shape[-1] > 1 else None
+    return name if name is not None and 0 < first[name].ndim < 4 and first[name].shape[-1] > 1 else None
 
 
 def compare(expected: Sequence[Answer], got: Sequence[Answer]) -> Closeness:
