@@ -33,8 +33,8 @@ def parse() -> argparse.Namespace:
     add(
         "--seconds",
         type=float,
-        default=2.0,
-        help="of a turn; half as long again on large models (default: 2)",
+        default=1.5,
+        help="of a turn; half as long again on large models (default: 1.5)",
     )
     add("--search", action=switch, help="seek the best settings anew (default: on a full run)")
     add("--write", action=switch, help="write the table and the plot into docs/ (default: on a full run)")

@@ -9,7 +9,7 @@ from typing import Any
 from benchmarks.peers.bare import Bare
 from benchmarks.peers.ours import Inferlane
 from benchmarks.peers.rows import CAPACITY, LABELS, PEER_NAMES, Row
-from benchmarks.peers.settings import CPUS, DEADLINE_MS, Goal, Settings, candidates
+from benchmarks.peers.settings import CALLERS, CPUS, DEADLINE_MS, Goal, Settings, candidates
 from benchmarks.peers.stage import Side, Stage, new_side
 from benchmarks.peers.traces import poisson
 from benchmarks.peers.workloads import workload
@@ -55,6 +55,8 @@ class Measurement:
         return {name: {"values": values[name], "settings": self._settings.get(name, "")} for name in values}
 
     def _best(self, name: str, goal: Goal, offered: float = 0) -> Settings:
+        if goal == "callers" and (fastest := self._best(name, "rate")).connections == CALLERS:
+            return fastest
         seconds = self._seconds * _TRIAL
         scores = {
             "rate": lambda side: side.rate(seconds),

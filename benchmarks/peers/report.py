@@ -85,7 +85,7 @@ def _markdown(head: list[str], lines: Iterable[list[str]]) -> str:
 def table(rows: Iterable[Row], results: Results) -> str:
     """A line for each target."""
     lines = []
-    for row in rows:
+    for row in (row for row in rows if row.targets):
         figures = results.get(row.name, {})
         cells = [row.title, *(_number(_median(figures, side)) if side in figures else "" for side in LABELS)]
         for target in row.targets:

@@ -53,7 +53,7 @@ _LIGHT = {
     ],
     "litserve": [
         Settings(batch=64, wait_ms=10, front=1, fast_queue=True, **_HALF),
-        Settings(batch=64, wait_ms=10, front=CPUS, fast_queue=True),
+        Settings(batch=64, wait_ms=10, front=CPUS),
     ],
     "bare": [Settings(batch=64), Settings(batch=256), Settings(batch=256, **_WHOLE)],
 }
@@ -63,15 +63,16 @@ _LONE = {
     "litserve": [Settings(workers=1, front=1, fast_queue=True), Settings(workers=1, front=1)],
     "bare": [Settings(workers=1)],
 }
-# The batch sizes worth trying. The last is also tried in one worker with all the threads.
+# The batch sizes worth trying.
 _BATCHES = {"minilm": (4, 16), "mixed": (1, 4), "resnet": (1, 4), "frames": (1, 4)}
+_BARE_BATCHES = {**_BATCHES, "mixed": (2, 8)}
 _FRONTS = {"triton": {"front": CPUS}, "litserve": {"front": 1, "fast_queue": True}}
 
 
 def _heavy(side: str, workload: str) -> list[Settings]:
     sizes, front = _BATCHES[workload], _FRONTS.get(side, {})
     if side == "bare":
-        return [*(Settings(batch=size) for size in sorted({*sizes, 8})), Settings(batch=8, **_WHOLE)]
+        return [*(Settings(batch=size) for size in _BARE_BATCHES[workload]), Settings(batch=8, **_WHOLE)]
     found = [_batched(size, CPUS * max(4, 2 * size), **front) for size in sizes]
     if workload == "frames" and side == "triton":
         return [found[0], *(replace(settings, shared_memory=True) for settings in found)]

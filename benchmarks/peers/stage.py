@@ -68,7 +68,8 @@ class Stage:
 
         def trial(settings: Settings) -> float:
             value = score(self.running(name, work, settings))
-            print(f"  trying {key}: {value:,.1f} with {settings.describe(name != Bare.name)}", flush=True)
+            words = settings.describe(goal == "rate" and name != Bare.name)
+            print(f"  trying {key}: {value:,.1f} with {words}", flush=True)
             return value
 
         best = choose(options, trial)

@@ -69,6 +69,16 @@ def test_writing_replaces_only_the_marked_section(tmp_path):
         report.replace_section("a page with no markers", "table")
 
 
+def test_curves_go_to_the_plot_and_not_to_the_table(tmp_path):
+    pytest.importorskip("matplotlib")
+    page, plot = tmp_path / "page.md", tmp_path / "plot.png"
+    page.write_text(report.BEGIN + report.END)
+    results = {"cnn-curve": figures(mosec=[[100, 1, 2], [200, 3, float("inf")]])}
+    report.write([ROW["cnn-curve"]], results, page, plot)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert "(plot.png)" in page.read_text() and "Small CNN" not in page.read_text()
+
+
 def test_each_turn_starts_with_another_side():
     clock = iter(range(6))
     assert take_turns(dict.fromkeys("abc", clock.__next__), 2) == {"a": [0, 5], "b": [1, 3], "c": [2, 4]}
