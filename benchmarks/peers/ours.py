@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import selectors
 import sys
 import time
@@ -32,6 +33,7 @@ class Inferlane:
         self._flags = ["--bind", self._endpoint, "--metrics", f"{HOST}:0"]
         self._flags += ["--workers", workers] if workers else []
         self._flags += ["--http", f"{HOST}:{self._http_port}"] if gateway else []
+        self._last_rate = 0.0
         if work.kind == "nv12":
             self._feeds = [
                 {"x": Frame.from_buffer(item.ravel(), "nv12", WIDTH, HEIGHT)} for item in work.items
@@ -74,7 +76,24 @@ class Inferlane:
         with self._client() as client:
             self.tree.wait_for(lambda: not any(worker["held"] for worker in client.status()["workers"]))
 
+    def _whole_rounds(self, rounds: int) -> float:
+        """Requests a second, from the first send to the last answer."""
+        feeds = self._feeds * rounds
+        with self._client() as client:
+            started = clock()
+            results = list(client.map(self._model, feeds))
+            elapsed = clock() - started
+        if errors := [result.error for result in results if result.error]:
+            raise errors[0]
+        self._check({result.seq % len(self._feeds): result.outputs for result in results})
+        return len(feeds) / elapsed
+
     def rate(self, seconds: float) -> float:
+        if self.work.ragged:
+            # Lengths run out of order and come back in order, so a turn cut short would lose finished work.
+            self._last_rate = self._last_rate or self._whole_rounds(1)
+            self._last_rate = self._whole_rounds(math.ceil(seconds * self._last_rate / len(self._feeds)))
+            return self._last_rate
         ends, answers, count = [], {}, len(self._feeds)
         with self._client() as client, closing(client.map(self._model, cycle(self._feeds))) as results:
             started = clock()

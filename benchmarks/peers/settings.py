@@ -44,7 +44,13 @@ def _batched(batch: int, connections: int, **more: int) -> Settings:
 _WHOLE = {"workers": 1, "threads": CPUS}
 _HALF = {"workers": max(1, CPUS // 2)}
 _LIGHT = {
-    "mosec": [_batched(64, 256), _batched(64, 256, **_HALF), _batched(128, 256, **_HALF), _batched(128, 512)],
+    "mosec": [
+        _batched(64, 256),
+        _batched(64, 256, **_HALF),
+        _batched(128, 256, **_HALF),
+        _batched(128, 512),
+        _batched(256, 1024),
+    ],
     "triton": [
         _batched(64, 256, front=CPUS),
         _batched(128, 256, front=1, **_HALF),
@@ -65,7 +71,7 @@ _LONE = {
 }
 # The batch sizes worth trying.
 _BATCHES = {"minilm": (4, 16), "mixed": (1, 4), "resnet": (1, 4), "frames": (1, 4)}
-_BARE_BATCHES = {**_BATCHES, "mixed": (2, 8)}
+_BARE_BATCHES = {"minilm": (4, 8, 16), "mixed": (4, 8), "resnet": (4, 8), "frames": (4, 8)}
 _FRONTS = {"triton": {"front": CPUS}, "litserve": {"front": 1, "fast_queue": True}}
 
 
