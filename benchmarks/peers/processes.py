@@ -103,6 +103,8 @@ class Tree:
 
     def close(self) -> None:
         if self._root:
+            # A paused group that loses its leader gets SIGHUP, which would end the tracker too soon.
+            self.resume()
             processes = []
             with suppress(psutil.NoSuchProcess):
                 processes = self.processes()
@@ -111,7 +113,6 @@ class Tree:
                     # Python's resource tracker removes the others' semaphores, and then ends by itself.
                     if "resource_tracker" not in " ".join(process.cmdline()):
                         process.kill()
-            self.resume()
             limit = time.monotonic() + 2
             while any(map(_alive, processes)) and time.monotonic() < limit:
                 time.sleep(0.01)
