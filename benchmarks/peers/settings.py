@@ -94,7 +94,7 @@ def _shedding(side: str) -> list[Settings]:
     if side == "triton":
         trios = ((2, 12, 70), (4, 8, 50), (8, 4, 25))
         return [_batched(batch, CALLERS, queue=queue, timeout_ms=ms, **front) for batch, queue, ms in trios]
-    return [_batched(batch, CALLERS, timeout_ms=ms, **front) for batch, ms in ((1, 60), (4, 35))]
+    return [_batched(batch, CALLERS, timeout_ms=ms, **front) for batch, ms in ((1, 15), (1, 45), (4, 15))]
 
 
 def candidates(side: str, workload: str, goal: Goal) -> list[Settings]:
