@@ -70,7 +70,8 @@ class Broker:
         self._client_beat_s = config.client_timeout_s / 10
         self._started = self._ticked = self._swept = now
         self._drain_until = math.inf
-        self._standing, self._was_ready = m.UNSERVED, -math.inf
+        self._standing = m.Standing()
+        self._served_at: dict[str, float] = {}
 
     # Clients
 
@@ -203,10 +204,11 @@ class Broker:
         self._review_standing(now)
 
     def _review_standing(self, now: float) -> None:
-        if self.ready:
-            self._was_ready = now
-        standing = m.SERVING if now - self._was_ready < _UNSERVED_AFTER_S else m.UNSERVED
-        standing = m.DRAINING if self.services.draining else standing
+        for name in self.catalog.known - self.catalog.functions:
+            if self.catalog.entries[name].served:
+                self._served_at[name] = now
+        served = sorted(name for name, at in self._served_at.items() if now - at < _UNSERVED_AFTER_S)
+        standing = m.Standing(self.services.draining, tuple(served))
         if standing != self._standing:
             self._standing = standing
             for peer in self.sessions.by_peer:

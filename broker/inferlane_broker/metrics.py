@@ -151,6 +151,7 @@ class BrokerCollector(Collector):
         labels = ("stream", "model")
         requests = scrape.counter("stream_requests", "Outcomes published.", *labels, "outcome")
         lag = scrape.gauge("stream_lag_seconds", "The age of the oldest request not yet published.", *labels)
+        queued = scrape.gauge("stream_queue_requests", "Requests waiting for a worker.", *labels)
         idle = scrape.gauge("stream_idle_seconds", "Time since the last input, until it ends.", *labels)
         behind = scrape.gauge("stream_consumer_lag_results", "Results a consumer has yet to take.", *labels)
         sessions = self._broker.sessions
@@ -171,6 +172,7 @@ class BrokerCollector(Collector):
             requests(count, *series)
         for key, group in groups.items():
             lag(max(stream.lag_s for stream in group), *key)
+            queued(max(stream.queued for stream in group), *key)
             behind(max(stream.consumer_lag for stream in group), *key)
             if silences := [stream.idle_s for stream in group if stream.idle_s is not None]:
                 idle(max(silences), *key)

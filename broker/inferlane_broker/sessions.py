@@ -232,4 +232,5 @@ class Sessions:
             idle_s=None if stats.finished or stats.model is None else max(0.0, now - stats.last_input),
             consumer_lag=max(lags, default=0),
             blocked=any(s.lossless for s in laggards),
+            failing=stats.failing if writer else None,
         )

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.messages import BatchReport, Outcome
 
 OK = "ok"
@@ -18,6 +19,7 @@ REASONS = ("full", "ready", "waited", "deadline", "retry")
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 # So many workers that have gone keep their counts, in case they come back.
 _DEPARTED_WORKERS = 64
+_FAILING_AFTER = 3
 
 
 class Histogram:
@@ -63,7 +65,7 @@ class ModelStats:
 class StreamStats:
     """One name's counts, over all of its producers."""
 
-    __slots__ = ("errors", "finished", "last_input", "model", "ok")
+    __slots__ = ("_errors_in_a_row", "errors", "failing", "finished", "last_input", "model", "ok")
 
     def __init__(self, now: float) -> None:
         # None until it has had a producer.
@@ -73,6 +75,8 @@ class StreamStats:
         self.finished = False
         self.ok = 0
         self.errors: Counter[str] = Counter()
+        self.failing: str | None = None
+        self._errors_in_a_row = 0
 
     def opened(self, model: str, now: float) -> None:
         self.model, self.last_input, self.finished = model, now, False
@@ -80,8 +84,12 @@ class StreamStats:
     def published(self, outcome: Outcome) -> None:
         if outcome.error:
             self.errors[outcome.error.code] += outcome.count
+            if outcome.error.code != DROPPED:
+                self._errors_in_a_row += outcome.count
+                self.failing = outcome.error.code if self._errors_in_a_row >= _FAILING_AFTER else None
         else:
             self.ok += outcome.count
+            self.failing, self._errors_in_a_row = None, 0
 
 
 @dataclass(slots=True)

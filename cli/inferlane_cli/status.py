@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from inferlane import Client
-from inferlane_cli.watching import REFRESH_S, span, stream_state, watch_status
+from inferlane_cli.watching import REFRESH_S, absent_brokers, span, stream_state, watch_status
 from inferlane_schemas.errors import printable
 from inferlane_schemas.layout import describe
 from inferlane_schemas.status import StreamStatus
@@ -67,7 +67,7 @@ def _worker_row(worker: dict[str, Any]) -> list[object]:
 
 def _stream_row(fields: dict[str, Any]) -> list[object]:
     stream = msgspec.convert(fields, StreamStatus)
-    counts = (stream.published, stream.pending, stream.consumers)
+    counts = (stream.published, stream.errors, stream.pending, stream.consumers)
     return [stream.name, stream.model, *counts, span(stream.lag_s), stream_state(stream).plain]
 
 
@@ -75,7 +75,7 @@ def render(status: dict[str, Any]) -> Group:
     state = "ready" if status["ready"] else "not ready"
     load = f"{status['clients']} client(s), {status['pending']} pending"
     parts: list[RenderableType] = [
-        Text(f"{state}, up {status['uptime_s']:.0f} s, {load}\n"),
+        Text(f"{state}, up {status['uptime_s']:.0f} s, {load}{absent_brokers(status)}\n"),
         _table(
             ("model", "workers", "queued", "ok", "errors", "mean batch", "preferred batch"),
             map(_model_row, status["models"]),
@@ -87,7 +87,7 @@ def render(status: dict[str, Any]) -> Group:
         ),
     ]
     if streams := status["streams"]:
-        headings = ("stream", "model", "published", "pending", "consumers", "lag", "state")
+        headings = ("stream", "model", "published", "errors", "pending", "consumers", "lag", "state")
         parts += (Text(), _table(headings, map(_stream_row, streams[:_SHOWN_STREAMS])))
         if len(streams) > _SHOWN_STREAMS:
             parts.append(Text(f"and {len(streams) - _SHOWN_STREAMS} more; --json lists all"))

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import msgspec
 from rich.console import Console, Group, RenderableType
@@ -45,6 +46,13 @@ Row = Sequence[str | Text]
 class Reading:
     status: Status
     at: float
+    # About brokers that did not answer.
+    warning: str = ""
+
+
+def absent_brokers(status: dict[str, Any]) -> str:
+    absent = [broker["address"] for broker in status["brokers"] if not broker["answered"]]
+    return printable(f"; no answer from {', '.join(absent)}") if absent else ""
 
 
 def watch_status(client: Client) -> None:
@@ -53,11 +61,13 @@ def watch_status(client: Client) -> None:
         while True:
             view: RenderableType
             try:
-                status = msgspec.convert({"id": 0, **client.status(_ANSWER_S)}, Status)
+                fields = client.status(_ANSWER_S)
             except InferenceError as error:
                 view, before = Text(f"{printable(error.message)}\nStill trying; Ctrl-C quits.", "red"), None
             else:
-                now = Reading(status, time.monotonic())
+                now = Reading(
+                    msgspec.convert({"id": 0, **fields}, Status), time.monotonic(), absent_brokers(fields)
+                )
                 view, before = render(now, before, *console.size), now
             if console.is_terminal:
                 live.update(view, refresh=True)
@@ -92,7 +102,7 @@ def render(now: Reading, before: Reading | None, width: int, height: int) -> Gro
         ("worker", "device", "provider", "busy", "req/s", "holds", "memory"),
         ("stream", "model", "ok/s", "errors/s", "pending", "lag", "state"),
     )
-    parts: list[RenderableType] = [_summary(status)]
+    parts: list[RenderableType] = [_summary(status, now.warning)]
     # The summary takes a line, and each table a blank one and its headings.
     shares = _share([len(table) for table in rows], height - 1 - 2 * len(rows))
     for names, table, share in zip(headings, rows, shares, strict=True):
@@ -138,11 +148,12 @@ def _table(headings: Sequence[str], rows: Sequence[Row], width: int) -> Table:
     return table
 
 
-def _summary(status: Status) -> Text:
+def _summary(status: Status, warning: str) -> Text:
     up = timedelta(seconds=int(status.uptime_s))
     return Text.assemble(
         ("ready", "bold green") if status.ready else ("not ready", "bold red"),
         f", up {up}, {status.clients} client(s), {status.pending:,} pending",
+        (warning, "bold red"),
         no_wrap=True,
     )
 
@@ -209,11 +220,13 @@ def _worker_row(worker: WorkerStatus, was: WorkerStatus, seconds: float) -> Row:
 
 
 def stream_state(stream: StreamStatus) -> Text:
-    """What a stream waits for, if it is late; or else whether it has input."""
+    """What a stream waits for, if it is late; or else whether it fails, or has input."""
     if stream.lag_s >= _LATE_S:
         if stream.blocked:
             return Text("late: consumer", "red")
         return Text("late: queued" if stream.queued else "late: running", "red")
+    if stream.failing and stream.idle_s is not None and stream.idle_s < _SILENT_S:
+        return Text(f"failing: {printable(stream.failing)}", "red")
     if stream.idle_s is not None and stream.idle_s >= _SILENT_S:
         return Text(f"silent {span(stream.idle_s)}", "yellow")
     if stream.consumer_lag:

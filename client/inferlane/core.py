@@ -174,8 +174,8 @@ class ClientCore:
 
     # The connections
 
-    def add_broker(self) -> Session:
-        self.placement.sessions.append(Session(next(self._session_ids), self._shared_bytes))
+    def add_broker(self, address: str = "") -> Session:
+        self.placement.sessions.append(Session(next(self._session_ids), self._shared_bytes, address))
         return self.placement.sessions[-1]
 
     def remove_broker(self, session: Session) -> None:

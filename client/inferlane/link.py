@@ -71,7 +71,7 @@ class Link:
         current = self._addresses.current
         for address in current:
             if address not in self._lines:
-                self._lines[address] = _Line(address, self.core.add_broker())
+                self._lines[address] = _Line(self.core.add_broker(address))
         for address, line in list(self._lines.items()):
             if address not in current and not line.session.welcome:
                 self._drop(line, now)
@@ -135,8 +135,8 @@ class Link:
 class _Line:
     """The connection to one address."""
 
-    def __init__(self, address: str, session: Session) -> None:
-        self.address = address
+    def __init__(self, session: Session) -> None:
+        self.address = session.address
         self.session = session
         self.dialer: Dialer | None = None
         self.dial_at = 0.0

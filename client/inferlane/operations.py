@@ -21,6 +21,7 @@ from inferlane.inbox import Inbox
 from inferlane.package import FeedLike, PortsNeeded, check_text
 from inferlane.result import Block, Result, pack_meta
 from inferlane.sequence import Sequence
+from inferlane.session import Session
 from inferlane_schemas.errors import (
     INVALID_INPUT,
     OVERLOADED,
@@ -90,6 +91,11 @@ def deadline_of(deadline_ms: float | None, now: float) -> float:
     if math.isnan(deadline_ms):
         raise ValueError("deadline_ms must be a number, got nan")
     return now + float(deadline_ms) / 1000
+
+
+def _merged(replies: dict[Session, Status]) -> Status:
+    # Two addresses may lead to one broker.
+    return merge(list({s.welcome.broker if s.welcome else s: r for s, r in replies.items()}.values()))
 
 
 class Operations:
@@ -284,7 +290,7 @@ class Operations:
 
     # Asking
 
-    def status(self, timeout_s: float, streams: bool) -> Steps[Status]:
+    def _ask(self, timeout_s: float, streams: bool) -> Steps[dict[Session, Status]]:
         if self.closed:
             raise RuntimeError(self.closed)
         core = self.core
@@ -300,15 +306,17 @@ class Operations:
             del core.asks[number]
         if not replies:
             raise error_of(CLOSED if self.closed else core.no_broker())
-        # Two addresses may lead to one broker.
-        return merge(list({s.welcome.broker if s.welcome else s: r for s, r in replies.items()}.values()))
+        return replies
+
+    def status(self, timeout_s: float, streams: bool) -> Steps[Status]:
+        return _merged((yield from self._ask(timeout_s, streams)))
 
     def status_dict(self, timeout_s: float | None) -> Steps[dict[str, Any]]:
-        status = yield from self.status(
-            self.core.patience_s if timeout_s is None else timeout_s, streams=True
-        )
-        fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(status))
+        replies = yield from self._ask(self.core.patience_s if timeout_s is None else timeout_s, streams=True)
+        fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(_merged(replies)))
         del fields["type"], fields["id"]
+        sessions = self.core.placement.sessions
+        fields["brokers"] = [{"address": s.address, "answered": s in replies} for s in sessions]
         return fields
 
     def wait_ready(self, model: str | None, timeout_s: float) -> Steps[None]:

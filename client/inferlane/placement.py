@@ -78,13 +78,18 @@ class Placement:
             key = opening.model
         else:
             key = opening.name or opening.epoch or self._id + opening.model
-        return max(welcomes, key=lambda s: (welcomes[s].standing, weight(welcomes[s].broker, key)))
+        ranks = {s: (w.standing.rank(opening.model), weight(w.broker, key)) for s, w in welcomes.items()}
+        return max(ranks, key=ranks.__getitem__)
 
     @staticmethod
     def _stays(channel: Channel, home: Session) -> bool:
         """Whether to stay with a broker that is no worse: a move would cut a window, or come too late."""
         here, there, model = channel.session.welcome, home.welcome, channel.opening.model
-        if not (here and there) or here.standing < there.standing or model in here.joins:
+        if (
+            not (here and there)
+            or here.standing.rank(model) < there.standing.rank(model)
+            or model in here.joins
+        ):
             return False
         return channel.opened and (model in here.windows or channel.closed is not None)
 

@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 class Session:
     """It outlives its connections. Without a `welcome`, nothing is sent."""
 
-    def __init__(self, client_id: str = "", shared_bytes: int = 0) -> None:
+    def __init__(self, client_id: str = "", shared_bytes: int = 0, address: str = "") -> None:
         self.id = client_id
+        self.address = address
         self.arena = Arena(shared_bytes)
         self.welcome: m.Welcome | None = None
         # When the broker last spoke, and the further silence to allow while a large message arrives.

@@ -1,9 +1,11 @@
 """imagezmq senders. A sender's name is its stream, and a REQ sender waits for ever for its one reply."""
 
 import asyncio
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
+from weakref import WeakKeyDictionary
 
 import msgspec
 import zmq
@@ -13,7 +15,7 @@ from inferlane import Frame, InferenceError, Result
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload, set_limits
-from inferlane_gateway.streams import Entry
+from inferlane_gateway.streams import Entry, Lane
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
 from inferlane_schemas.gateway_config import GatewayConfig
 from inferlane_schemas.tensors import Array
@@ -21,6 +23,8 @@ from inferlane_schemas.transport import check_endpoint
 
 # Larger outputs are for consumers of the stream: as text they would cost more than the model.
 _MAX_REPLY_VALUES = 16_384
+# A stream that drops its oldest requests keeps the pixels of this many.
+_KEPT_IMAGES = 8
 
 
 class _Header(msgspec.Struct):
@@ -39,6 +43,7 @@ class ImageZmq:
         self._backend = backend
         self._config = config
         self._faults = Faults("imagezmq")
+        self._claims: WeakKeyDictionary[Lane, deque[Claim]] = WeakKeyDictionary()
 
     async def answer(self, peer: bytes, frames: list[memoryview]) -> list[bytes]:
         reply: dict[str, object] = {"stream": None, "seq": None, "error": None, "outputs": {}}
@@ -87,13 +92,19 @@ class ImageZmq:
 
     async def _publish(self, frames: list[memoryview]) -> None:
         """Nothing can slow a PUB sender, so its newest images win."""
+        lane = None
         try:
             header = read_header(frames, _Header)
             lane = self._backend.streams.lane(await self._model(), header.stream, "drop_oldest")
-            claim = self._backend.room.claim(sum(map(len, frames)))
+            claims = self._claims.setdefault(lane, deque())
+            while len(claims) >= _KEPT_IMAGES + lane.unsent:
+                claims.popleft().shrink()
+            claims.append(claim := self._backend.room.claim(sum(map(len, frames))))
             lane.submit(self._entry(header, frames)).add_done_callback(partial(self._published, claim))
         except InferenceError as error:
             self._faults.note(error)
+            if lane:
+                lane.report(error)
 
     def _published(self, claim: Claim, outcome: asyncio.Future[Result]) -> None:
         claim.release()

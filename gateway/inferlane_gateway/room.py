@@ -60,6 +60,12 @@ class Claim:
         self._room.take(size)
         self._size += size
 
+    def shrink(self) -> None:
+        """For a request whose bytes are gone, and whose outcome is still to come."""
+        freed = max(0, self._size - _OVERHEAD_BYTES)
+        self._room.used -= freed
+        self._size -= freed
+
     def keep_for(self, work: asyncio.Future[Any]) -> None:
         """For a request that goes on when its caller has gone: `release` waits for it."""
         self._work = work

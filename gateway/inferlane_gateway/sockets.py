@@ -5,7 +5,6 @@ import errno
 import logging
 import math
 import socket
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -31,26 +30,22 @@ T = TypeVar("T")
 Answerer = Callable[[bytes, list[memoryview]], Awaitable[list[bytes] | None]]
 
 _MAX_HEADER_BYTES = 1 << 16
-_LOG_EVERY_S = 10.0
 _MESSAGES_PER_TURN = 16
 
 
 class Faults:
-    """Logs errors that a sender may repeat many times a second."""
+    """Logs and numbers a protocol's errors. The log's handler limits those that repeat."""
 
     def __init__(self, protocol: str) -> None:
         self._protocol = protocol
         self._count = 0
-        self._logged: dict[str, float] = {}
 
     def note(self, fault: Exception) -> InferenceError:
         """Also takes the gateway's own faults, since a sender needs its reply whatever went wrong."""
         error = fault if isinstance(fault, InferenceError) else InferenceError(UNAVAILABLE, repr(fault))
         self._count += 1
-        if (now := time.monotonic()) - self._logged.get(error.code, -math.inf) >= _LOG_EVERY_S:
-            self._logged[error.code] = now
-            text, trace = printable(str(error)), None if error is fault else fault
-            log.warning("%s error %d: %s", self._protocol, self._count, text, exc_info=trace)
+        text, trace = printable(str(error)), None if error is fault else fault
+        log.warning("%s error %d: %s", self._protocol, self._count, text, exc_info=trace)
         return error
 
 

@@ -31,6 +31,10 @@ class Lane:
         self._unsent: asyncio.Queue[tuple[Entry, asyncio.Future[Result]] | None] = asyncio.Queue()
         self._unanswered: deque[asyncio.Future[Result]] = deque()
 
+    @property
+    def unsent(self) -> int:
+        return self._unsent.qsize()
+
     def submit(self, entry: Entry) -> asyncio.Future[Result]:
         future = asyncio.get_running_loop().create_future()
         self._unsent.put_nowait((entry, future))
@@ -38,7 +42,7 @@ class Lane:
 
     def report(self, error: InferenceError) -> None:
         """An entry whose outcome nobody awaits. It is left out when many are already waiting."""
-        if self._unsent.qsize() < _MAX_REPORTS:
+        if self.unsent < _MAX_REPORTS:
             self.submit(Entry(InferenceError(error.code, error.message))).add_done_callback(
                 asyncio.Future.exception
             )

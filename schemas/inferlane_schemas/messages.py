@@ -14,8 +14,6 @@ Count = Annotated[int, Meta(ge=0, le=65_536)]
 Duration = Annotated[float, Meta(ge=0, le=1e12)]
 Token = Annotated[str, Meta(max_length=64)]
 Overflow = Literal["block", "drop_oldest", "reject"]
-# Of several brokers, a client uses those that stand highest.
-DRAINING, UNSERVED, SERVING = range(3)
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -79,6 +77,18 @@ class Limits(Record, frozen=True, omit_defaults=False):
     stream_requests: int = 65_536
 
 
+class Standing(Record, frozen=True):
+    """How fit a broker is for new streams."""
+
+    draining: bool = False
+    # The models and pipelines that have workers, or had until a moment ago.
+    served: tuple[str, ...] = ()
+
+    def rank(self, model: str) -> tuple[bool, bool]:
+        """Of several brokers, a client uses those that rank highest."""
+        return not self.draining, model in self.served
+
+
 # Both kinds of peer
 
 
@@ -90,7 +100,7 @@ class Welcome(Message):
     segment: SegmentRef | None = None
     # For a client to place streams by. The name is drawn anew at each start.
     broker: Token = ""
-    standing: int = SERVING
+    standing: Standing = Standing()
     # The models and pipelines that join several producers' inputs, and those that have windows.
     joins: tuple[str, ...] = ()
     windows: tuple[str, ...] = ()
@@ -106,7 +116,7 @@ class Heartbeat(Message):
     memory_bytes: Number = 0
     # The size of the next message, if it is large: nothing else can arrive while it does.
     next_bytes: Annotated[int, Meta(ge=0, le=2**40)] = 0
-    standing: int | None = None
+    standing: Standing | None = None
 
     @property
     def grace_s(self) -> float:

@@ -57,6 +57,8 @@ class StreamStatus(Record, frozen=True, omit_defaults=False):
     consumer_lag: int = 0
     # A lossless consumer is holding it up.
     blocked: bool = False
+    # The latest error code, if its last few outcomes were all errors. Drops do not count.
+    failing: str | None = None
 
 
 class Status(Message, omit_defaults=False):

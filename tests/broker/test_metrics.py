@@ -70,6 +70,13 @@ def test_requests_of_a_lost_worker_age_while_there_is_no_other(rig):
     assert value(rig, "model_ready") == 0
 
 
+def test_each_stream_counts_what_waits_for_a_worker(rig):
+    FakeClient(rig, name="door").send(1, 2)
+    assert value(rig, "stream_queue_requests") == 2
+    FakeWorker(rig)
+    assert value(rig, "stream_queue_requests") == 0
+
+
 def test_a_worker_that_says_goodbye_is_no_restart(rig):
     worker = FakeWorker(rig)
     worker.say(m.Goodbye())

@@ -51,6 +51,17 @@ def test_rates_latency_and_load_are_of_the_time_between_two_readings():
     assert row(after_restart, "m")[1:] == ["-", "-", "0", "-", "-", "ready"]
 
 
+def test_a_stream_is_failing_while_its_errors_follow_each_other():
+    rig = BrokerRig()
+    worker, client = FakeWorker(rig), FakeClient(rig, name="door")
+    states = []
+    for code in ("upstream", "dropped", "upstream", "upstream", None):
+        client.send(1, error=code and m.Failure(code, "why"))
+        worker.answer_all()
+        states.append(row(screen(read(rig)), "door")[-1])
+    assert states == ["live", "live", "live", "failing: upstream", "live"]
+
+
 def test_each_stream_says_what_it_waits_for():
     rig = BrokerRig()
     worker = FakeWorker(rig, rows=1)

@@ -78,6 +78,10 @@ def test_streams_spread_and_then_leave_a_killed_broker_with_what_was_unanswered(
             c.brokers[0].stop(signal.SIGKILL)
             traffic.send(5)
         traffic.check()
+        assert [each["answered"] for each in producer.status()["brokers"]] == [False, True]
+        assert f"no answer from {c.endpoints[0]}" in " ".join(
+            output("status", *(f"--connect={endpoint}" for endpoint in c.endpoints)).split()
+        )
 
 
 def test_adding_a_broker_and_draining_another_reorder_nothing(rig, sockets):

@@ -98,9 +98,11 @@ def test_a_broker_that_is_down_delays_the_start_only_briefly():
 def test_streams_avoid_a_broker_without_workers_and_one_that_drains():
     rig = Rig()
     stream = rig.open(name_at("a"))
-    rig.hear("a", m.Heartbeat(standing=m.UNSERVED))
-    assert rig.home(stream) == "b"
-    rig.hear("b", m.Heartbeat(standing=m.DRAINING))
+    other = rig.open(name_at("a"), "other")
+    rig.hear("a", m.Heartbeat(standing=m.Standing(served=("other",))))
+    rig.hear("b", m.Heartbeat(standing=m.Standing(served=("m",))))
+    assert (rig.home(stream), rig.home(other)) == ("b", "a")
+    rig.hear("b", m.Heartbeat(standing=m.Standing(draining=True, served=("m",))))
     assert rig.home(stream) == "a"
 
 

@@ -1,7 +1,10 @@
 """The real imagezmq package. The model gives an image's mean red, green and blue."""
 
 import json
+import os
+import signal
 from contextlib import closing
+from itertools import islice
 
 import cv2
 import imagezmq
@@ -9,7 +12,9 @@ import numpy as np
 import pytest
 
 from tests.support.gateway import addresses
-from tests.support.service import ANY_PORT, Process, until
+from tests.support.graphs import parse
+from tests.support.models import configure
+from tests.support.service import ANY_PORT, Process, serve, until
 
 BGR = np.full((48, 64, 3), (255, 102, 0), np.uint8)
 JPEG = cv2.imencode(".jpg", BGR)[1]
@@ -83,3 +88,25 @@ def test_a_publisher_is_followed(gateway, tmp_path):
     assert [result.seq for result in results] == list(range(len(results)))
     seen = [result.outputs["y"] for result in results if not result.error]
     np.testing.assert_allclose(seen, [RGB] * max(len(seen), 1), atol=0.02)
+
+
+def test_the_newest_images_win_behind_a_stalled_worker(tmp_path):
+    with closing(imagezmq.ImageSender(ANY_PORT, REQ_REP=False)) as sender:
+        endpoint = sender.zmq_socket.last_endpoint.decode()
+        settings = {"imagezmq_publishers": [endpoint], "max_request_mb": 1, "max_pending_mb": 4}
+        model = parse("(float[N,M] x) => (float[N,M] y) { y = Relu(x) }")
+        config = configure(tmp_path, {"m": model}, gateway=settings, broker={"worker_timeout_s": 60})
+        with serve(config) as service, service.client() as client:
+            until(lambda: sender.send_image("probe", np.zeros((1, 1))) or client.status()["received"])
+            subscription = client.subscribe("roof", timeout_s=30)
+            [worker] = service.worker_pids()
+            os.kill(worker, signal.SIGSTOP)
+            try:
+                for number in range(40):
+                    sender.send_image("roof", np.full((1, 50_000), number, np.float32))
+                    until(lambda n=number: any(s["pending"] > n for s in client.status()["streams"]))
+            finally:
+                os.kill(worker, signal.SIGCONT)
+            results = list(islice(subscription, 40))
+    assert {result.error.code for result in results if result.error} == {"dropped"}
+    assert results[-1].outputs["y"].max() == 39

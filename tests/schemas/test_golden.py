@@ -41,6 +41,7 @@ HOLDING = {"providers": {"m": "cpu"}, "versions": {"m": "v1"}, "held": 1, "answe
 HOLDING |= {"busy_s": 1.5, "stalled_s": 0.25}
 STREAM = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers": 3}
 STREAM |= {"errors": 4, "queued": 1, "lag_s": 0.5, "idle_s": 0.25, "consumer_lag": 5, "blocked": True}
+STREAM |= {"failing": "model_failed"}
 JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
 JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096], "caught": ERROR, "on_trial": True}
 ANSWERS = [
@@ -54,8 +55,8 @@ BATCH |= {"wait_s": 0.5, "prepare_s": 0.25, "run_s": 1.0}
 HEADERS = {
     "hello": {"client": "c"},
     "welcome": {"heartbeat_ms": 1000.0, "silence_ms": 5000.0, "limits": LIMITS, "segment": SEGMENT}
-    | {"broker": "b", "standing": 1, "joins": ["j"], "windows": ["w"]},
-    "heartbeat": {"memory_bytes": 2**33, "next_bytes": 2**22, "standing": 0},
+    | {"broker": "b", "standing": {"served": ["m"]}, "joins": ["j"], "windows": ["w"]},
+    "heartbeat": {"memory_bytes": 2**33, "next_bytes": 2**22, "standing": {"draining": True}},
     "reset": {},
     "goodbye": {},
     "share": {"segment": SEGMENT},

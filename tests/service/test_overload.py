@@ -232,7 +232,8 @@ def test_changing_shapes_names_and_connections_leave_nothing_behind(tight, clien
 
     series, memory = churn(range(20))
     later_series, later_memory = churn(range(20, 50))
-    assert later_series <= series
+    # Up to twice max_streams names are remembered, with five series each.
+    assert later_series <= series + 128 * 5
     assert later_memory < memory + 20
     assert len(client.status()["streams"]) <= 2 * 64
 

@@ -190,7 +190,7 @@ class BrokerLink:
     def _check(self, dialer: Dialer, now: float) -> None:
         trouble = dialer.trouble()
         self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
-        if trouble == "refused" or self._broken_handshakes >= transport.BROKEN_HANDSHAKES:
+        if trouble == "refused" or (trouble and self._broken_handshakes >= transport.BROKEN_HANDSHAKES):
             raise SetupError(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"

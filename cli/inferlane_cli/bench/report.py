@@ -14,7 +14,7 @@ from inferlane_cli.bench.target import Target
 from inferlane_cli.plotting import latency_plot
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, printable
 
-_HEADINGS = ("offered/s", "answered/s", "p50 ms", "p90 ms", "p99 ms", "on time", "batch", "lag ms")
+_HEADINGS = ("offered/s", "answered/s", "p50 ms", "p90 ms", "p99 ms", "on time", "batch", "sent late ms")
 
 
 def run_bench(
@@ -59,6 +59,7 @@ def run_bench(
         say("")
         if highest is None:
             say(f"no rate had {goal}, down to {_figure(steps[0].rate)} requests a second")
+            say("allow more time, use a faster --device, or try `inferlane optimize`")
         else:
             say(f"highest rate with {goal}: {_figure(highest)} requests a second")
     if as_json:

@@ -97,7 +97,7 @@ class _Methods:
             "ModelConfig": self._model_config,
             "RepositoryIndex": self._index,
         }
-        # Inference is declared as streaming, which is the same on the wire: gRPC then reads no request
+        # Every call is declared as streaming, which is the same on the wire: gRPC then reads no request
         # until the token has been checked.
         return {
             **{name: self._question(name, answer) for name, answer in questions.items()},
@@ -112,21 +112,27 @@ class _Methods:
         if not self._access.admits(next(given, "")):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"unauthorized: {NO_TOKEN}")
 
+    async def _only_request(self, context: Context) -> bytes:
+        await self._admit(context)
+        if not isinstance(data := await context.read(), bytes):
+            await _abort(context, invalid("the call ended without a request"))
+        return data
+
     def _question(
         self, name: str, answer: Callable[[Any], Awaitable[Json]]
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
         request_kind, answer_kind = METHODS[name]
 
-        async def handle(data: bytes, context: Context) -> bytes:
-            if name not in ("ServerLive", "ServerReady"):
-                await self._admit(context)
+        async def handle(requests: object, context: Context) -> bytes:
+            # The health checks need no token, and their requests have no fields to read.
+            data = b"" if name in ("ServerLive", "ServerReady") else await self._only_request(context)
             try:
                 fields = await answer(protos.parse(request_kind, data))
             except InferenceError as error:
                 await _abort(context, error)
             return bytes(ParseDict(fields, answer_kind()).SerializeToString())
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
 
     async def _live(self, asked: Any) -> Json:
         return {"live": True}
@@ -165,10 +171,7 @@ class _Methods:
             call.error = error
 
     async def _infer(self, requests: object, context: Context) -> bytes:
-        await self._admit(context)
-        if not isinstance(data := await context.read(), bytes):
-            await _abort(context, invalid("the call ended without a request"))
-        call = _Call()
+        data, call = await self._only_request(context), _Call()
         try:
             await self._start(call, data, context)
             del data
@@ -194,6 +197,8 @@ class _Methods:
                 finally:
                     call.close()
                     answered.set()
+                # An idle stream must not keep its last tensors, which no claim covers any more.
+                del call, answer
             await reader
         finally:
             reader.cancel()
@@ -217,5 +222,6 @@ class _Methods:
                     call.close()
                     raise
                 calls.put_nowait(call)
+                del call, data
         finally:
             calls.put_nowait(None)
