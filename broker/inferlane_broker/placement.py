@@ -9,6 +9,7 @@ from inferlane_broker.workers import Slot
 
 # Work shorter than this is not worth dividing between idle workers.
 _WORTH_SHARING_S = 0.001
+_WORTH_CUTTING_S = 0.005
 # With fresher requests waiting, there is no cause to send one that would only just be on time.
 _MARGIN = 1.2
 # Under overload, a request that could make only this share of a full batch would just take up credit.
@@ -51,7 +52,9 @@ def portion(model: Model, slot: Slot, task: Task, rows_each: int) -> int:
     if task.count == 1:
         return 1
     credit = slot.credit
-    rows = min(credit.rows - slot.rows, credit.batch)
+    # Cutting a run to fit the credit costs more than a brief batch, and leaves gaps that cut the next run.
+    brief = credit.batch_s < _WORTH_CUTTING_S
+    rows = credit.batch if brief else min(credit.rows - slot.rows, credit.batch)
     if len(model.slots) > 1 and not credit.waits and rows * slot.row_s > _WORTH_SHARING_S:
         idle = sum(not other.worker.holdings for other in model.slots)
         if idle > 1:

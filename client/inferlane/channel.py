@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from inferlane.arena import Arena, Slot
-from inferlane.package import Packer
+from inferlane.package import FeedLike, Packer
 from inferlane.session import Session
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.messages import Failure, Open, Outcome, Run, Signature
@@ -131,7 +131,7 @@ class Channel(ABC):
         self.used, self.keep_s = 0.0, math.inf
         self._on_entry = on_entry
         self._growing: Entry | None = None
-        self._run_packages = min(RUN_PACKAGES, max(1, max_pending // 4))
+        self.run_packages = min(RUN_PACKAGES, max(1, max_pending // 4))
 
     @property
     def full(self) -> bool:
@@ -151,7 +151,7 @@ class Channel(ABC):
             and not terms.end_segment
             and (entry.tensors is tensors or entry.tensors == tensors)
             and entry.deadline <= deadline <= entry.deadline + _SAME_DEADLINE_S
-            and entry.count < self._run_packages
+            and entry.count < self.run_packages
             and entry.size + size <= RUN_BYTES
             and entry.meta_bytes < RUN_META_BYTES
         ):
@@ -164,6 +164,29 @@ class Channel(ABC):
             entry.meta = entry.meta or [None] * entry.count
             entry.meta.append(meta)
             entry.meta_bytes += len(meta or b"")
+        self._extend(entry, parts, size)
+        return entry
+
+    def join(self, feed: FeedLike, terms: Terms, deadline: float) -> Entry | None:
+        """A shortcut past `pack` and `add`, for a package just like the last. None if it is not."""
+        entry, packer = self._growing, self.packer
+        if not (
+            entry
+            and entry.terms is terms
+            and entry.tensors is packer.tensors
+            and entry.deadline <= deadline <= entry.deadline + _SAME_DEADLINE_S
+            and entry.count < self.run_packages
+            and entry.size + (size := packer.size) <= RUN_BYTES
+            and entry.meta is None
+            and self.pending < self.max_pending
+            and self.bytes < self.max_bytes
+            and (parts := packer.pack_alike(feed))
+        ):
+            return None
+        self._extend(entry, parts, size)
+        return entry
+
+    def _extend(self, entry: Entry, parts: Frames, size: int) -> None:
         entry.parts += parts
         entry.count += 1
         entry.left += 1
@@ -171,7 +194,6 @@ class Channel(ABC):
         self.next_seq += 1
         self.pending += 1
         self.bytes += size
-        return entry
 
     def start(self, tensors: Signature, terms: Terms, deadline: float, now: float) -> Entry:
         entry = self.entries[self.next_seq] = Entry(self, self.next_seq, tensors, terms, deadline, now)

@@ -134,7 +134,8 @@ class Client:
                     fault = error
                     break
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
-                runner.run(operations.send_or_fail(stream, feed, terms, deadline))
+                if runner.join(stream, feed, terms, deadline) is None:
+                    runner.run(operations.send_or_fail(stream, feed, terms, deadline))
                 while inbox.unread or (stream.full and not inbox.ended):
                     yield from results_of(runner.run(operations.read_block(stream)))
             refusal = stream.closed

@@ -37,21 +37,27 @@ class Packer:
         self.slots: list[Slot] = []
         self._like: list[tuple[str, np.dtype[Any], tuple[int, ...]]] | None = None
 
+    def pack_alike(self, feed: FeedLike) -> Frames | None:
+        """The feed's bytes, if it is plain arrays of the same signature as the last."""
+        if type(feed) is not dict:
+            feed = {"": feed}
+        if not (like := self._like) or len(like) != len(feed):
+            return None
+        parts: Frames = []
+        for name, dtype, shape in like:
+            value = feed.get(name)
+            if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
+                return None
+            parts.append(value.tobytes())
+        return parts
+
     def pack(
         self, feed: FeedLike, limits: Limits, ports: Sequence[Port] | None, take_slot: TakeSlot
     ) -> Frames:
         """Copy out the feed's bytes, which the attributes then describe."""
-        if type(feed) is not dict:
-            feed = feed if isinstance(feed, Mapping) else {"": feed}
-        if (like := self._like) and len(like) == len(feed):
-            parts: Frames = []
-            for name, dtype, shape in like:
-                value = feed.get(name)
-                if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
-                    break
-                parts.append(value.tobytes())
-            else:
-                return parts
+        if parts := self.pack_alike(feed):
+            return parts
+        feed = feed if isinstance(feed, Mapping) else {"": feed}
         if ports is None and any(map(_is_list_of_tensors, feed.values())):
             raise PortsNeeded
         slots: list[Slot] = []

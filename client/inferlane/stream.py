@@ -39,13 +39,11 @@ class Stream:
         end_segment: bool = False,
     ) -> int:
         """Send one request and return its seq. If this raises InferenceError, no seq was used."""
-        terms = overridden(self._terms, priority, key)
+        runner, terms = self._runner, marked(overridden(self._terms, priority, key), timestamp, end_segment)
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, clock())
-        return self._runner.run(
-            self._runner.operations.send(
-                self._channel, feed, marked(terms, timestamp, end_segment), deadline, meta
-            )
-        )
+        if meta is None and (seq := runner.join(self._channel, feed, terms, deadline)) is not None:
+            return seq
+        return runner.run(runner.operations.send(self._channel, feed, terms, deadline, meta))
 
     def skip(self, *, meta: object = None, error: str | BaseException | None = None) -> int:
         """Hold a place without running the model. It ends with no outputs, or with `error` as `upstream`."""

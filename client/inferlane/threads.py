@@ -14,15 +14,24 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 
+from inferlane.channel import Terms
 from inferlane.core import CONTROL
 from inferlane.link import Link, clock
 from inferlane.operations import CLOSED, Operations, Steps, T
+from inferlane.package import FeedLike
+from inferlane.sequence import Sequence
 from inferlane_schemas.transport import poll_ms
 from inferlane_schemas.wakeup import Wakeup
 
 # A caller that sent this recently is in a burst: what it adds next is left for one message, which goes as
 # soon as any thread is free to send it.
 _BURST_S = 0.0005
+# A caller that adds this many requests without a deadline in this time is flooding, and pumps for itself. The
+# background thread would only take turns with it at the lock, and cut its runs short; so it just looks in.
+_FLOOD_REQUESTS, _FLOOD_S = 128, 0.008
+_FLOOD_LASTS_S = 0.02
+_FLOOD_BURST_S = 0.002
+_LOOK_IN_S = 0.003
 _EXIT_TIMEOUT_S = 10.0
 
 _runners: "weakref.WeakSet[ThreadRunner]" = weakref.WeakSet()
@@ -50,9 +59,10 @@ class ThreadRunner:
         self._driver: tuple[Callable[[], object], tuple[int, ...], float] | None = None
         self._driver_woken = False
         self._driver_wakeup = Wakeup()
-        self._parked = self._stopped = False
+        self._parked = self._looking_in = self._stopped = False
         self._park_wakeup = Wakeup()
-        self._pumped = 0.0
+        self._pumped = self._counted = self._flood_until = 0.0
+        self._uncounted = 0
         self._thread = threading.Thread(target=self._background, name="inferlane", daemon=True)
         self._thread.start()
         _runners.add(self)
@@ -71,6 +81,26 @@ class ThreadRunner:
                 raise
             finally:
                 self._leave()
+
+    def join(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
+        """Add a request to the run that waits to be sent, and give its seq. With None, use `run`."""
+        with self._lock:
+            now = clock()
+            self._uncounted += deadline == math.inf
+            if self._uncounted == _FLOOD_REQUESTS:
+                if now - self._counted < _FLOOD_S:
+                    self._flood_until = now + _FLOOD_LASTS_S
+                self._counted, self._uncounted = now, 0
+            if now < self._flood_until and not stream.unsent:
+                # A run's time to grow counts from its first request.
+                self._pumped = now
+            if stream.closed or stream.drops_oldest or not (entry := stream.join(feed, terms, deadline)):
+                return None
+            if entry.count == stream.run_packages:
+                self._pumped = 0.0
+            if now - self._pumped > (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
+                self._leave()
+            return stream.next_seq - 1
 
     def do(self, action: Callable[[], T]) -> T:
         with self._lock:
@@ -91,13 +121,15 @@ class ThreadRunner:
         if self._stopped:
             return
         if unsent := core.unsent():
-            if clock() - self._pumped > _BURST_S or unsent == CONTROL:
+            now = clock()
+            if now - self._pumped > (_FLOOD_BURST_S if now < self._flood_until else _BURST_S) or unsent == CONTROL:
                 self._pump()
             elif self._driver:
                 self._wake_driver()
         elif self._sleepers or self._driver:
             self._notify()
-        if self._parked and (self.callbacks or (not self._driver and (self._sleepers or core.expecting))):
+        attended = self._driver or self._looking_in
+        if self._parked and (self.callbacks or (not attended and (self._sleepers or core.expecting))):
             self._parked = False
             self._park_wakeup.set()
         self._hand_over()
@@ -174,7 +206,8 @@ class ThreadRunner:
         poller.register(self._park_wakeup.fd, select.POLLIN)
 
         def has_other_work() -> bool:
-            return bool(self.callbacks or self._chores or not (self._sleepers or self._core.expecting))
+            needless = clock() < self._flood_until or not self._core.expecting
+            return bool(self.callbacks or self._chores or (needless and not self._sleepers))
 
         while True:
             while self.callbacks:
@@ -194,8 +227,14 @@ class ThreadRunner:
                     self._hand_over()
                     continue
                 self._parked = True
+                self._looking_in = self._flood_until > 0
+                if clock() >= self._flood_until:
+                    self._flood_until = 0.0
                 wait_s = max(self._link.wake_at - clock(), 0.1 if self._driver else 0)
-            if poller.poll(poll_ms(wait_s)):
+            while not (woken := poller.poll(poll_ms(_LOOK_IN_S if self._looking_in else wait_s))):
+                if clock() >= min(self._flood_until, self._pumped + _LOOK_IN_S):
+                    break
+            if woken:
                 self._park_wakeup.clear()
 
     def close(self, timeout_s: float | None) -> None:

@@ -10,7 +10,7 @@ from collections import deque
 from statistics import linear_regression
 
 # What one more batch costs outside the worker's timing: a message each way, and the broker's work on it.
-BATCH_OVERHEAD_S = 0.00015
+BATCH_OVERHEAD_S = 0.0004
 # Bins that differ by less than this may differ only by chance, so the trend through them all decides.
 _NOISE = 1.2
 _JITTER_MATTERS_S = 0.001

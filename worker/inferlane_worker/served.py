@@ -188,7 +188,7 @@ class Served:
         """The running batch and the next; more where batches are brief, or of several kinds."""
         kind = self.recent
         batch_s = kind.cost.expected(kind.full)
-        batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 4))))
+        batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 10))))
         batches += min(self.kinds_waiting, _CREDIT_BATCHES) - 1
         return Credit(kind.full * batches, CREDIT_BYTES, kind.full, batch_s, bool(self.max_wait_s))
 
