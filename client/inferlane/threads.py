@@ -122,7 +122,10 @@ class ThreadRunner:
             return
         if unsent := core.unsent():
             now = clock()
-            if now - self._pumped > (_FLOOD_BURST_S if now < self._flood_until else _BURST_S) or unsent == CONTROL:
+            if (
+                now - self._pumped > (_FLOOD_BURST_S if now < self._flood_until else _BURST_S)
+                or unsent == CONTROL
+            ):
                 self._pump()
             elif self._driver:
                 self._wake_driver()

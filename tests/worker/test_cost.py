@@ -1,17 +1,18 @@
 """What the worker learns of a model's cost, and the batches that it then chooses."""
 
+import random
 from itertools import count
 
 import pytest
 
 from inferlane_worker.cost import CostModel
-from tests.support.worker_rig import WARM, WorkerRig
+from tests.support.worker_rig import WARM, WorkerRig, rows
 
 
-def measured(*seconds, rows=8):
+def measured(*seconds, size=8):
     cost = CostModel()
     for each in seconds:
-        cost.observe(rows, each)
+        cost.observe(size, each)
     return cost
 
 
@@ -29,7 +30,7 @@ def test_a_lasting_change_shows_within_three_runs(before, after):
 
 
 def test_sizes_between_those_measured_are_interpolated():
-    cost = measured(0.01, rows=4)
+    cost = measured(0.01, size=4)
     cost.observe(16, 0.022)
     assert cost.expected(10) == pytest.approx(0.016)
 
@@ -68,3 +69,13 @@ def test_batches_grow_again_after_slow_runs(samples, slow_runs):
         rig.now += 1
         sizes = sizes_under_load(rig)
     assert sizes.count(64) >= 4
+
+
+def test_a_machine_whose_speed_drifts_does_not_talk_a_slow_model_into_huge_batches():
+    chance = random.Random(0)
+    paces = [1 + 0.8 * chance.random() for _ in range(1000)]
+    rig = WorkerRig(cost=lambda size: 0.04 * size, samples=WARM)
+    rig.cost = lambda size: 0.04 * size * paces[int(rig.now)] * chance.lognormvariate(0, 0.15)
+    rig.give(*[rows(1)] * 4000)
+    rig.work()
+    assert sum(size for size in rig.sizes if size > 16) < 400

@@ -23,6 +23,8 @@ _DOUBT_AFTER_S = 5.0
 _REGROUP_SHARE = 0.1
 _REGROUP_MAX_S = 0.003
 _REGROUP_MIN_COST_S = 0.002
+# Under overload a larger batch gets the benefit of the doubt: a size that is not run keeps a bad estimate.
+_BENEFIT = 0.7
 
 _rank = attrgetter("rank")
 
@@ -180,11 +182,13 @@ class Batcher:
     def _choose_for_overload(
         self, group: Group, limit: int, chosen: list[tuple[Piece, int]], rows: int, now: float
     ) -> tuple[list[tuple[Piece, int]], int]:
-        """Leave out the most pressed pieces, where that answers more rows a second."""
+        """Leave out the most pressed pieces, where that makes a larger batch."""
         priority = chosen[0][0].priority
         while limit > rows:
             other, other_rows = self._choose(group, limit, now, at_least_s=group.cost(limit))
-            better = other and other_rows / group.cost(other_rows) > 1.05 * rows / group.cost(rows)
+            better = other_rows > rows and other_rows / group.cost(other_rows) > _BENEFIT * rows / group.cost(
+                rows
+            )
             if better and other[0][0].priority >= priority:
                 chosen, rows = other, other_rows
             limit = limit * 3 // 4

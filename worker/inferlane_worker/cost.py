@@ -13,6 +13,8 @@ from statistics import linear_regression
 BATCH_OVERHEAD_S = 0.0004
 # Bins that differ by less than this may differ only by chance, so the trend through them all decides.
 _NOISE = 1.2
+# A long batch delays everyone, and its estimate rests on few runs. So a yet longer one must gain more.
+_SLACK_A_SECOND, _MOST_SLACK = 0.5, 0.15
 _JITTER_MATTERS_S = 0.001
 _KEPT = 5
 
@@ -83,11 +85,12 @@ class CostModel:
         sizes = [*(1 << power for power in range((largest - 1).bit_length())), largest]
         row_s = [(self.expected(size) + BATCH_OVERHEAD_S) / size for size in sizes]
         best, trend = min(row_s), self._trend(sizes, row_s)
-        size = next(
-            size
-            for size, cost, smooth in zip(sizes, row_s, trend, strict=True)
-            if cost <= best * good_enough or (smooth <= trend[-1] * good_enough and cost <= best * _NOISE)
-        )
+        for size, cost, smooth in zip(sizes, row_s, trend, strict=True):
+            slack = min(_MOST_SLACK, cost * size * _SLACK_A_SECOND)
+            if cost <= best * (good_enough + slack) or (
+                smooth <= trend[-1] * (good_enough + slack) and cost <= best * (_NOISE + 4 * slack)
+            ):
+                break
         return min(limit, 2 * size) if size == largest else size
 
     @staticmethod
