@@ -1,30 +1,30 @@
 """What the gateway costs: rates through HTTP and gRPC beside the native one, and Frigate's round trip.
 
-    python benchmarks/gateway.py [--seconds S] [--rounds N]
+    python -m benchmarks.gateway [--seconds S] [--rounds N]
 
 Needs the `dev` and `external` extras. The contenders take turns against one service, with the same number of
-requests in flight, and the median of the rounds is shown. Clients and service share the machine.
+requests in flight, and the rounds' median share is shown with its quartiles. All share the machine.
 """
 
 import argparse
 import asyncio
+import multiprocessing
 import os
 import statistics
-import sys
 import tempfile
 import time
 from contextlib import AsyncExitStack
 from functools import partial
 from pathlib import Path
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
 import numpy as np
 import tritonclient.grpc.aio
 import tritonclient.http.aio
+import zmq
 from tritonclient.utils import np_to_triton_dtype
 
+from benchmarks.common import median_seconds
+from benchmarks.peers.processes import free_port
 from inferlane import AsyncClient
 from tests.support import graphs, real_models
 from tests.support.gateway import OIP, FrigateDetector, serve_with_gateway
@@ -88,8 +88,8 @@ async def compare(service, model, feed, in_flight, options):
                 rates[name].append(await rate(call, in_flight, options.seconds))
     cells = [f"{statistics.median(rates['native']):,.1f}"]
     for name in TRITON:
-        share = statistics.median(np.divide(rates[name], rates["native"]))
-        cells.append(f"{statistics.median(rates[name]):,.1f} ({share:.0%})")
+        low, share, high = np.percentile(np.divide(rates[name], rates["native"]), [25, 50, 75])
+        cells.append(f"{statistics.median(rates[name]):,.1f} ({share:.0%}, {low:.0%} to {high:.0%})")
     print(f"| {model} | {in_flight} | {' | '.join(cells)} |", flush=True)
 
 
@@ -110,37 +110,69 @@ def detector():
     )
 
 
-def frigate(folder, seconds):
-    path, image = graphs.save(detector(), folder, "yolo"), graphs.normal(1, 3, 320, 320)
-    alone = graphs.bare(path)
+def finished_detector():
+    """Takes Frigate's default input, and gives five finished detections."""
+    known = np.float32([[0, 0.9, 0.1, 0.1, 0.2, 0.2]] * 5)
+    return graphs.parse(
+        """(uint8[1,320,320,3] x) => (float[5,6] y) {
+            f = Cast<to=1>(x) t = Transpose<perm=[0,3,1,2]>(f) c = Conv<strides=[8,8]>(t, w)
+            m = ReduceMean<keepdims=0>(c) y = Add(known, m) }""",
+        known=known,
+        w=np.full((84, 3, 8, 8), 1e-8, np.float32),
+    )
+
+
+def echo(endpoint):
+    """The least that any server of Frigate's protocol does."""
+    socket = zmq.Context().socket(zmq.REP)
+    socket.bind(endpoint)
+    while socket.poll(60_000):
+        socket.recv_multipart(copy=False)
+        socket.send_multipart([b'{"shape":[20,6],"dtype":"float32"}', bytes(480)])
+
+
+def frigate(folder, model, image, model_type, seconds):
+    path = graphs.save(model, folder, model_type)
+    floor = f"tcp://127.0.0.1:{free_port()}"
+    server = multiprocessing.get_context("spawn").Process(target=echo, args=(floor,), daemon=True)
+    server.start()
     # With a worker for each CPU, each has one thread, as the bare session does.
     with (
         serve_with_gateway(path, "--frigate", ANY_PORT, workers=len(os.sched_getaffinity(0))) as service,
         FrigateDetector(service.at["frigate"]) as client,
+        FrigateDetector(floor) as echoed,
     ):
-        assert client.ask(path.name)["model_loaded"] and np.count_nonzero(client.detect(image)[:, 1]) == 5
-        calls = [partial(alone, {"x": image}), partial(client.detect, image)]
-        times, until = [], time.perf_counter() + seconds
+        assert client.ask(path.name)["model_loaded"]
+        assert np.count_nonzero(client.detect(image, model_type)[:, 1]) == 5
+        calls = [
+            partial(graphs.bare(path), {"x": image}),
+            partial(client.detect, image, model_type),
+            partial(echoed.detect, image, model_type),
+        ]
+        echoed.detect(image)
+        turns, until = [], time.perf_counter() + seconds
         while time.perf_counter() < until:
-            for call in calls:
-                start = time.perf_counter()
-                call()
-                times.append(time.perf_counter() - start)
-    model, trip = np.median(np.reshape(times, (-1, 2)), axis=0) * 1000
-    print(f"\nFrigate, float32 320x320: model {model:.2f} ms, round trip {trip:.2f} ms (+{trip - model:.2f})")
+            turns.append([median_seconds(call, 20) for call in calls])
+    server.terminate()
+    alone, trip, least = np.median(turns, axis=0) * 1000
+    cells = [f"{ms:.2f}" for ms in (alone, trip, trip - alone, least)]
+    print(f"| {model_type}, {image.nbytes / 1e6:.1f} MB | {' | '.join(cells)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--seconds", type=float, default=2.0, help="for each turn")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     print("| Model | In flight | Native, req/s | HTTP | gRPC |\n| --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         for path, feed, in_flight in workloads(Path(folder)):
             with serve_with_gateway(path, *OIP, workers=None) as service:
                 asyncio.run(compare(service, path.stem, feed, in_flight, options))
-        frigate(Path(folder), options.seconds * 2)
+        print("\n| Frigate, ms | Model | Round trip | Added | Bare echo |\n| --- | --- | --- | --- | --- |")
+        seconds = options.seconds * options.rounds
+        frigate(Path(folder), finished_detector(), np.ones((1, 320, 320, 3), np.uint8), "ssd", seconds)
+        frigate(Path(folder), detector(), graphs.normal(1, 3, 320, 320), "yologeneric", seconds)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import os
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from itertools import islice, repeat
+from itertools import islice, repeat, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -18,17 +20,17 @@ from tests.support.rig import Rig, request
 from tests.support.service import Process, broker, output, until, worker
 
 WORKERS = 16
-# Its workers sleep for 20 ms a batch.
-MODEL = "flat_20"
+# How long a worker sleeps for each batch. At the shorter, two cores cannot keep up with 16 workers.
+BATCH_MS = (50, 20)
 CAMERAS, CAMERA_HOSTS, FRAMES_A_SECOND = 1000, 50, 1
 SECONDS = 5
 
 
 @contextmanager
-def sleepers(workers, brokers):
+def sleepers(model, workers, brokers):
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         rig = Rig(Path(folder))
-        config = configure(rig.folder, {MODEL: (affine(), {"max_batch": 4})})
+        config = configure(rig.folder, {model: (affine(), {"max_batch": 4})})
         services = [stack.enter_context(broker(config)) for _ in range(brokers)]
         flags = [f"--broker={service.worker_endpoint}" for service in services]
         for _ in range(workers):
@@ -37,27 +39,39 @@ def sleepers(workers, brokers):
         yield stack.enter_context(Client([service.endpoint for service in services]))
 
 
-def steady_rate(client):
-    """Of 16 streams, so that every broker gets some."""
-    maps = [client.map(MODEL, repeat(request()), max_pending=64) for _ in range(16)]
+def steady_rate(client, model, in_flight):
+    """Of 16 streams, so that every broker gets some. Each has a thread, so that none waits for another."""
+    stop = threading.Event()
+
+    def produce():
+        feeds = takewhile(lambda _: not stop.is_set(), repeat(request()))
+        assert not any(result.error for result in client.map(model, feeds, max_pending=in_flight // 16))
+
     answered, times = [], []
-    for seconds in (1, SECONDS):
-        until_s = time.monotonic() + seconds
-        while time.monotonic() < until_s:
-            assert not any(result.error for results in maps for result in islice(results, 4))
-        answered.append(client.status()["models"][0]["outcomes"]["ok"])
-        times.append(time.monotonic())
-    for results in maps:
-        results.close()
+    with ThreadPoolExecutor(16) as pool:
+        producers = [pool.submit(produce) for _ in range(16)]
+        for seconds in (1, SECONDS):
+            time.sleep(seconds)
+            answered.append(client.status()["models"][0]["outcomes"]["ok"])
+            times.append(time.monotonic())
+        stop.set()
+        for producer in producers:
+            producer.result()
     return (answered[1] - answered[0]) / (times[1] - times[0])
 
 
-def scaling():
-    with sleepers(1, 1) as one:
+def scaling(batch_ms):
+    model = f"flat_{batch_ms}"
+    with sleepers(model, 1, 1) as one:
         for brokers in (1, 2):
-            with sleepers(WORKERS, brokers) as many:
-                title = f"{WORKERS} workers and {brokers} broker(s), against {WORKERS} times one worker"
-                compare(title, "requests/s", lambda: steady_rate(many), lambda: WORKERS * steady_rate(one), 3)
+            with sleepers(model, WORKERS, brokers) as many:
+                compare(
+                    f"{WORKERS} workers of {batch_ms} ms, {brokers} broker(s), against {WORKERS} times one",
+                    "requests/s",
+                    lambda: steady_rate(many, model, 64 * WORKERS),
+                    lambda: WORKERS * steady_rate(one, model, 64),
+                    3,
+                )
 
 
 @contextmanager
@@ -113,5 +127,6 @@ def broker_cost():
 
 
 if __name__ == "__main__":
-    scaling()
+    for batch_ms in BATCH_MS:
+        scaling(batch_ms)
     broker_cost()

@@ -29,7 +29,7 @@ def parse() -> argparse.Namespace:
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--only", nargs="*", choices=names, metavar="MEASURE", help=f"some of: {' '.join(names)}")
     add("--sides", nargs="+", choices=list(LABELS), help="leave the other sides' figures as they are")
-    add("--turns", type=int, default=3, help="for each side (default: 3)")
+    add("--turns", type=int, default=5, help="for each side (default: 5)")
     add(
         "--seconds",
         type=float,

@@ -21,6 +21,8 @@ from inferlane import AsyncClient, Client, Frame
 
 Answers = dict[int, dict[str, np.ndarray]]
 clock = time.perf_counter
+# Under overload the sender wakes no more often than this, to leave the CPUs to the model. Its delay counts.
+_TICK_S = 0.005
 
 
 class Inferlane:
@@ -169,7 +171,7 @@ class Inferlane:
             for number, due in enumerate(schedule):
                 # A sender that is behind must still let the loop read the answers.
                 if (early := started + due - clock()) > 0 or number % 64 == 0:
-                    await asyncio.sleep(max(0, early))
+                    await asyncio.sleep(max(0, early, _TICK_S if deadline_ms and early > 0 else 0))
                 left_ms = deadline_ms and deadline_ms - (clock() - started - due) * 1000
                 if left_ms is not None and left_ms <= 0:
                     ended(number, None)
