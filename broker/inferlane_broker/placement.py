@@ -53,8 +53,8 @@ def portion(model: Model, slot: Slot, task: Task, rows_each: int) -> int:
         return 1
     credit = slot.credit
     # Cutting a run to fit the credit costs more than a brief batch, and leaves gaps that cut the next run.
-    brief = credit.batch_s < _WORTH_CUTTING_S
-    rows = credit.batch if brief else min(credit.rows - slot.rows, credit.batch)
+    taken = 0 if credit.batch_s < _WORTH_CUTTING_S else slot.rows
+    rows = min(credit.rows - taken, credit.batch)
     if len(model.slots) > 1 and not credit.waits and rows * slot.row_s > _WORTH_SHARING_S:
         idle = sum(not other.worker.holdings for other in model.slots)
         if idle > 1:

@@ -70,6 +70,14 @@ def test_a_worker_holds_no_more_rows_than_its_credit(rig):
     assert worker.tags == [2, 3, 4, 5]
 
 
+@pytest.mark.parametrize(("batch_s", "held"), [(0.001, 5), (0.1, 4)])
+def test_a_run_is_cut_to_fit_the_credit_only_if_batches_are_slow(rig, batch_s, held):
+    worker, client = FakeWorker(rig, rows=4, batch=2, batch_s=batch_s), FakeClient(rig)
+    client.send(0)
+    client.send(*range(1, 10))
+    assert worker.tags == list(range(held))
+
+
 def test_credit_in_bytes_binds_too_but_one_request_always_fits(rig):
     worker = FakeWorker(rig, size=1)
     FakeClient(rig).send(1, 2, 3)

@@ -70,7 +70,7 @@ def is_read_by(pid, inode, client):
 @pytest.fixture(scope="module")
 def steady(tmp_path_factory):
     rig = Rig(tmp_path_factory.mktemp("shared"))
-    with rig.serve(MODELS, worker_timeout_s=60, client_timeout_s=60) as service:
+    with rig.serve(MODELS, worker_timeout_s=15, client_timeout_s=60) as service:
         (pid,) = service.worker_pids()
         yield rig, service, pid
 
