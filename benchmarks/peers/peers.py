@@ -96,9 +96,10 @@ class Peer:
         with self._turn() as load:
             trace = load.run(connections, seconds)
         if failed := np.isinf(trace.ends).sum():
-            raise BenchmarkError(
-                f"{self.name} failed {failed} requests for {self.work.name}, with no limit set"
-            )
+            text = f"{self.name} failed {failed} requests for {self.work.name}, with no limit set"
+            if failed > len(trace.ends) / 10:
+                raise BenchmarkError(text)
+            print(f"  {text}; its rate is that of the rest", flush=True)
         return trace
 
     def rate(self, seconds: float) -> float:

@@ -54,7 +54,7 @@ _LIGHT = {
     "triton": [
         _batched(64, 256, front=CPUS),
         _batched(128, 256, front=1, **_HALF),
-        # With 512 connections on one HTTP thread, some answers never come.
+        # With 512 connections some answers never come, above all on one HTTP thread.
         _batched(128, 512, front=8),
     ],
     "litserve": [
