@@ -10,6 +10,7 @@ import time
 from contextlib import closing
 
 import numpy as np
+import psutil
 
 from benchmarks.peers import install, report
 from benchmarks.peers.measures import Measurement
@@ -19,6 +20,7 @@ from benchmarks.peers.workloads import BenchmarkError
 from inferlane_cli.plotting import check_plot
 from inferlane_schemas.errors import SetupError
 
+MOST_STOLEN = 0.05
 RESULTS = install.CACHE / "results.json"
 PAGE, PLOT = install.ROOT / "docs" / "performance.md", install.ROOT / "docs" / "peers.png"
 
@@ -69,11 +71,17 @@ def main() -> None:
     with closing(Stage(options.search)) as stage:
         for row in (row for row in rows if sides[row.name]):
             print(f"{row.name}, after {time.time() - started:.0f} s", flush=True)
+            before = psutil.cpu_times()
             figures = Measurement(stage, row, sides[row.name], options.turns, options.seconds).run()
             for name, figure in figures.items():
                 results.setdefault(row.name, {})[name] = {**figure, "run": started}
                 print(f"  {name}: {np.round(figure['values'], 3).tolist()}", flush=True)
             RESULTS.write_text(json.dumps(results, indent=1))
+            after = psutil.cpu_times()
+            if (stolen := (after.steal - before.steal) / (sum(after) - sum(before))) > MOST_STOLEN:
+                print(
+                    f"  the host withheld {stolen:.0%} of the CPU time; measure {row.name} again", flush=True
+                )
     print(f"\n{report.table(rows or ROWS, results)}\n\ntook {time.time() - started:.0f} s")
     if options.write:
         report.write(ROWS, results, PAGE, PLOT)

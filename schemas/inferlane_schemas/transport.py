@@ -6,6 +6,7 @@ for each connection; so a connection that may have lost messages is never mistak
 """
 
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,7 +14,6 @@ from typing import cast
 
 import zmq
 from zmq.backend import Socket as RawSocket
-from zmq.utils.monitor import parse_monitor_message
 
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import SetupError, quoted
@@ -122,7 +122,8 @@ class Dialer:
         """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""
         if not readable(self.monitor):
             return None
-        event = parse_monitor_message(self.monitor.recv_multipart())["event"]
+        # pyzmq's parser for this imports asyncio, which would slow every start.
+        event = int.from_bytes(self.monitor.recv_multipart()[0][:2], sys.byteorder)
         if event & _REFUSALS:
             return "refused"
         return "closed" if event == zmq.EVENT_DISCONNECTED else "handshake"

@@ -79,3 +79,12 @@ def test_a_machine_whose_speed_drifts_does_not_talk_a_slow_model_into_huge_batch
     rig.give(*[rows(1)] * 4000)
     rig.work()
     assert sum(size for size in rig.sizes if size > 16) < 400
+
+
+def test_with_mixed_shapes_the_broker_is_told_what_a_row_costs_on_average():
+    rig = WorkerRig(samples=WARM, max_batch=1)
+    for width, seconds in [(2, 0.09), (3, 0.01)] * 40:
+        rig.cost = lambda _, seconds=seconds: seconds
+        rig.give(rows(1, width=width))
+        rig.work()
+    assert rig.served.credit().batch_s == pytest.approx(0.05, rel=0.1)

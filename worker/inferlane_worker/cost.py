@@ -14,7 +14,7 @@ BATCH_OVERHEAD_S = 0.0004
 # Bins that differ by less than this may differ only by chance, so the trend through them all decides.
 _NOISE = 1.2
 # A long batch delays everyone, and its estimate rests on few runs. So a yet longer one must gain more.
-_SLACK_A_SECOND, _MOST_SLACK = 0.5, 0.15
+_LONG_S, _SLACK_A_SECOND, _MOST_SLACK = 0.1, 1.0, 0.15
 _JITTER_MATTERS_S = 0.001
 _KEPT = 5
 
@@ -86,7 +86,7 @@ class CostModel:
         row_s = [(self.expected(size) + BATCH_OVERHEAD_S) / size for size in sizes]
         best, trend = min(row_s), self._trend(sizes, row_s)
         for size, cost, smooth in zip(sizes, row_s, trend, strict=True):
-            slack = min(_MOST_SLACK, cost * size * _SLACK_A_SECOND)
+            slack = min(_MOST_SLACK, max(0.0, cost * size - _LONG_S) * _SLACK_A_SECOND)
             if cost <= best * (good_enough + slack) or (
                 smooth <= trend[-1] * (good_enough + slack) and cost <= best * (_NOISE + 4 * slack)
             ):

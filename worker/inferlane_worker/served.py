@@ -25,6 +25,10 @@ CREDIT_BYTES = 128 << 20
 # Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
 _CREDIT_S = 0.003
 _CREDIT_BATCHES = 16
+# Holding more of several kinds fills more batches, but leaves other workers idle at the end of a job.
+_MIXED_CREDIT_S = 0.5
+_MIX_RUNS = 32
+_MIXED_FOR_S = 2.0
 
 
 @dataclass(eq=False, slots=True)
@@ -76,6 +80,9 @@ class Served:
         # When a run last showed what the model costs.
         self.measured = 0.0
         self._arrivals = (0.0, 0.0)
+        # Fading sums over the runs of all kinds.
+        self._rows = self._seconds = 0.0
+        self._mixed_until = -math.inf
 
     def _plan(self, tensors: Signature) -> Plan:
         tensors = check_signature(self.model, tensors)
@@ -146,6 +153,10 @@ class Served:
 
     def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
         """Learn from a run, and say whether the credit may have changed."""
+        self._rows += (rows if kind.batched else 1) - self._rows / _MIX_RUNS
+        self._seconds += seconds - self._seconds / _MIX_RUNS
+        if kind is not self.recent and self.recent.cost.observed:
+            self._mixed_until = now + _MIXED_FOR_S
         self.recent, self.measured = kind, now
         if kind.batched and kind.full <= rows < self.max_rows:
             kind.full_runs += 1
@@ -189,8 +200,13 @@ class Served:
         kind = self.recent
         batch_s = kind.cost.expected(kind.full)
         batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 10))))
-        batches += min(self.kinds_waiting, _CREDIT_BATCHES) - 1
-        return Credit(kind.full * batches, CREDIT_BYTES, kind.full, batch_s, bool(self.max_wait_s))
+        rows = kind.full * (batches + min(self.kinds_waiting, _CREDIT_BATCHES) - 1)
+        if self.measured < self._mixed_until and self._seconds > 0:
+            # The last kind alone would make this worker look quick or slow by chance.
+            row_s = self._seconds / self._rows
+            batch_s = kind.full * row_s
+            rows = min(rows, max(kind.full * batches, int(_MIXED_CREDIT_S / row_s)))
+        return Credit(rows, CREDIT_BYTES, kind.full, batch_s, bool(self.max_wait_s))
 
     def info(self) -> ModelInfo:
         model = self.model
