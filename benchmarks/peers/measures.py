@@ -1,5 +1,6 @@
 """Measures one row: the sides take turns, and each turn starts with another side."""
 
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -80,15 +81,15 @@ class Measurement:
         return take_turns(actions, self._turns)
 
     def _on_time(self) -> dict[str, list[float]]:
-        """Capacity is Inferlane's highest rate, taken anew in each turn. All get the same arrivals."""
-        capacity = partial(self._stage.inferlane(self._work).rate, self._seconds)
-        offered = 2 * capacity()
-        sides = {name: self._side(name, "on time", offered) for name in self._names}
+        """Capacity is Inferlane's rate before any overload, which lowers it. All get the same arrivals."""
+        ours = self._stage.inferlane(self._work)
+        capacity = statistics.median(ours.rate(self._seconds) for _ in range(self._turns))
+        sides = {name: self._side(name, "on time", 2 * capacity) for name in self._names}
         values: dict[str, list[float]] = {name: [] for name in (*sides, CAPACITY)}
         for turn in range(self._turns):
-            values[CAPACITY].append(capacity())
+            values[CAPACITY].append(capacity)
             for name in in_turn(self._names, turn):
-                values[name].append(_on_time_rate(sides[name], 2 * values[CAPACITY][-1], self._seconds, turn))
+                values[name].append(_on_time_rate(sides[name], 2 * capacity, self._seconds, turn))
         return values
 
     def _fresh(self, workers: int | None, figure: Callable[[Side], float]) -> dict[str, list[float]]:
