@@ -83,4 +83,6 @@ def _draw(axes: "Axes", title: str, panel: Panel, names: Sequence[str]) -> None:
     axes.grid(color="0.9")
     axes.spines[["top", "right"]].set_visible(False)
     # Given outright, since matplotlib otherwise leaves out names that start with an underscore.
-    axes.legend(lines, [printable(name) for name in panel], fontsize="small", framealpha=0.6, edgecolor="none")
+    axes.legend(
+        lines, [printable(name) for name in panel], fontsize="small", framealpha=0.6, edgecolor="none"
+    )
