@@ -151,11 +151,12 @@ def test_a_blocked_flood_loses_nothing_and_does_not_starve_a_quiet_producer(tigh
             with client.stream("puppet") as stream:
                 for x in flood:
                     stream.send(x)
-            before = client.status()["pending"]
-            assert 1 < before <= QUEUE_REQUESTS
-            future = other.submit("puppet", quiet)
-            until(lambda: other.status()["pending"] > before)
-        assert_outputs(future.result(30), run_affine({"x": quiet}))
+            until(lambda: client.status()["pending"] > 1)
+            with other.stream("puppet", "quiet") as lone:
+                lone.send(quiet)
+            until(lambda: any(s["name"] == "quiet" and s["pending"] for s in other.status()["streams"]))
+            assert client.status()["pending"] <= QUEUE_REQUESTS
+        assert_answers(lone.results(30), run_affine, [quiet])
     assert_answers(stream.results(), run_affine, flood)
     order = [run["rows"][0] for run in tight_rig.runs("puppet") if run["rows"]]
     assert order.index(quiet[0].tolist()) < order.index(flood[50][0].tolist())
