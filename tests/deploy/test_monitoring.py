@@ -174,7 +174,7 @@ def test_every_dashboard_query_returns_data_from_a_real_prometheus(loaded, tmp_p
             metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variable["query"]).groups()
             found = ask(f"label/{label}/values", **{"match[]": metric})
             assert found == {"broker": [target], "model": ["chain", "mlp"]}[variable["name"]]
-        assert ask("label/stream/values") == ['door "1"\n', "门"]
+        assert ask("label/stream/values") == [r'door "1"\n', "门"]
 
         def health():
             return [rule["health"] for rule in ask("rules")["groups"][0]["rules"]]
