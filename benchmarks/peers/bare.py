@@ -46,14 +46,14 @@ class Bare:
             rows = 0
             while True:
                 with lock:
-                    number = next(todo, None)
+                    number = next(remaining, None)
                 if number is None:
                     return rows, time.perf_counter() - started
                 # A frame is of no use to the model until it is prepared, so that is timed too.
                 feed = model.feed(self._batches[number]) if self.work.kind == "nv12" else self._feeds[number]
                 rows += len(model.session.run(None, feed)[0])
 
-        todo = numbers()
+        remaining = numbers()
         with ThreadPoolExecutor(len(self._models)) as pool:
             rows, elapsed = zip(*pool.map(work, self._models), strict=True)
         return sum(rows) / statistics.mean(elapsed)
