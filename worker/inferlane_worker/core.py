@@ -20,7 +20,7 @@ from inferlane_worker.work import Batch, Piece, Ran
 
 _TOO_LATE = m.Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
 _STALLED_AFTER_S = 0.2
-# Between saying that a job on trial runs next and running it: a crash would take unsent messages with it.
+# Nothing runs this long before and after a job on trial: a crash would take its notice or answer with it.
 _TRIAL_NOTICE_S = 0.05
 _RECALLED = m.Failure(DROPPED, "recalled by the broker")
 
@@ -43,6 +43,7 @@ class Worker:
         # Jobs on trial, each in a batcher of its own, and when the first may run.
         self._trials: deque[tuple[Account, int, Batcher]] = deque()
         self._trial_at: float | None = None
+        self._rest_until: float | None = None
         self._stalled = self._shared = False
 
     @property
@@ -55,7 +56,7 @@ class Worker:
 
     @property
     def wake_at(self) -> float:
-        return self._batcher.wake_at if self._trial_at is None else self._trial_at
+        return self._trial_at or self._rest_until or self._batcher.wake_at
 
     def serve(self, served: Served) -> None:
         """Switch to a new version. Work already here finishes on the old one."""
@@ -130,13 +131,16 @@ class Worker:
             if batch := batcher.next_batch(now, hurry=True):
                 return batch
             self._trials.popleft()
-            self._trial_at = None
+            self._trial_at, self._rest_until = None, now + _TRIAL_NOTICE_S
+        if self._rest_until and now < self._rest_until:
+            return None
+        self._rest_until = None
         return self._batcher.next_batch(now, hurry)
 
     def full_batch(self, now: float) -> Batch | None:
         """A batch that can be taken ahead of time, since no later arrival or deadline would change it."""
         groups = self._batcher.groups.values()
-        if len(groups) == 1 and not (self._retries or self._trials):
+        if len(groups) == 1 and not (self._retries or self._trials or self._rest_until):
             (group,) = groups
             slack_s = min(piece.deadline for piece in group.pieces) - now
             if group.rows >= group.kind.full and slack_s > 3 * group.cost(group.kind.full):
