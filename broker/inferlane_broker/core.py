@@ -130,8 +130,7 @@ class Broker:
                 except InferenceError as error:
                     self.sessions.refuse(session, message.stream, m.Failure(error.code, error.message), now)
             case m.Allow() if subscription := session.subscriptions.get(message.stream):
-                subscription.topic.allow(subscription, message)
-                self.sessions.unblock(subscription.topic, now)
+                self.sessions.allow(subscription, message, now)
             case m.Resume() if stream := session.streams.get(message.stream):
                 stream.listening = stream not in self.sessions.claims
             case m.Cancel() if stream := session.streams.get(message.stream):
@@ -245,6 +244,8 @@ class Broker:
         self.dispatcher.dispatch(now)
         if self.services.paused and not self.services.draining:
             self._resume_streams()
+        if self.sessions.echoes:
+            self.sessions.send_echoes(now)
         return self._outbox.take()
 
     def next_wake(self) -> float:

@@ -30,9 +30,21 @@ class Subscription:
     start: tuple[str, int]
     # Of the topic's published outcomes, how many lie before the cursor.
     passed: int
+    # Where the log ended when it began.
+    began: int
     credit: int = 0
     credit_bytes: int = 0
     missed: dict[str, Outcome] = field(default_factory=dict)
+
+    @property
+    def replaying(self) -> bool:
+        """Whether what the cursor passed last is older than the subscription."""
+        return self.cursor <= self.began
+
+    def miss(self, epoch: str, seq: int, end: bool) -> None:
+        self.missed[epoch] = Outcome(self.stream, seq, 0, epoch=epoch, end=end, replayed=self.replaying)
+        if len(self.missed) > _MAX_MISSED_EPOCHS:
+            del self.missed[next(iter(self.missed))]
 
 
 def _from(item: Finished, seq: int) -> Finished | None:
@@ -109,11 +121,7 @@ class Topic:
             for s in passed:
                 s.cursor = self._first
                 s.passed += outcome.count
-                s.missed[outcome.epoch] = Outcome(
-                    s.stream, outcome.seq + outcome.count, 0, epoch=outcome.epoch, end=outcome.end
-                )
-                if len(s.missed) > _MAX_MISSED_EPOCHS:
-                    del s.missed[next(iter(s.missed))]
+                s.miss(outcome.epoch, outcome.seq + outcome.count, outcome.end)
 
     def subscribe(self, peer: bytes, request: Subscribe, now: float) -> Subscription:
         idle_ms = (now - self.published_at) * 1000 if self.epoch else 0.0
@@ -126,11 +134,11 @@ class Topic:
             cursor = next(found, self._end if start[0] == self.epoch else self._first)
             reply = Subscribed(request.stream, *start, idle_ms=idle_ms)
         passed = self.published - sum(self._log[i].outcome.count for i in range(cursor, self._end))
-        subscription = Subscription(peer, request.stream, self, request.lossless, cursor, start, passed)
+        subscription = Subscription(
+            peer, request.stream, self, request.lossless, cursor, start, passed, self._end
+        )
         if request.seq is not None and cursor == self._end and self.epoch:
-            subscription.missed[self.epoch] = Outcome(
-                request.stream, self.next_seq, 0, epoch=self.epoch, end=self.ended
-            )
+            subscription.miss(self.epoch, self.next_seq, self.ended)
         self.subscriptions[subscription] = None
         self._outbox.to_client(peer, reply)
         return subscription
@@ -139,8 +147,9 @@ class Topic:
         s.credit += credit.count
         s.credit_bytes += credit.bytes
         self.feed(s)
-        if credit.echo and s.cursor == self._end and not s.missed:
-            self._outbox.outcome(s.peer, Outcome(s.stream, 0, 0, echo=credit.echo), [])
+
+    def has_sent_all(self, s: Subscription) -> bool:
+        return s.cursor == self._end and not s.missed
 
     def feed(self, s: Subscription) -> None:
         while s.credit > 0 and s.credit_bytes > 0:
@@ -156,7 +165,8 @@ class Topic:
             s.passed += whole.outcome.count
             s.start = (s.start[0] or epoch, s.start[1])
             if item := _from(whole, s.start[1]) if epoch == s.start[0] else whole:
-                self._outbox.outcome(s.peer, replace(item.outcome, stream=s.stream), item.frames)
+                outcome = replace(item.outcome, stream=s.stream, replayed=s.replaying)
+                self._outbox.outcome(s.peer, outcome, item.frames)
                 s.credit -= item.outcome.count or 1
                 s.credit_bytes -= sum(map(len, item.frames)) + sum(
                     map(len, filter(None, item.outcome.meta or ()))

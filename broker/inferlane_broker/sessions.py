@@ -15,7 +15,7 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.layout import check_name
-from inferlane_schemas.messages import Failure, Heartbeat, Open, Refused, Subscribe
+from inferlane_schemas.messages import Allow, Failure, Heartbeat, Open, Outcome, Refused, Subscribe
 from inferlane_schemas.segments import Segment
 from inferlane_schemas.status import StreamStatus
 
@@ -47,6 +47,8 @@ class Sessions:
         self.writers: dict[str, Stream] = {}
         # Streams that wait for a name whose writer may be dead, and since when.
         self.claims: dict[Stream, float] = {}
+        # The number that each consumer wants echoed, and when it asked.
+        self.echoes: dict[Subscription, tuple[int, float]] = {}
         self._services = services
         self._config = config
         self._by_client: dict[str, Session] = {}
@@ -155,8 +157,9 @@ class Sessions:
         elif subscription := session.subscriptions.pop(number, None):
             self._open -= 1
             del subscription.topic.subscriptions[subscription]
+            self.echoes.pop(subscription, None)
             subscription.topic.touched = now
-            self.unblock(subscription.topic, now)
+            self._unblock(subscription.topic, now)
 
     def _abandon(self, stream: Stream, now: float) -> None:
         stream.fail_all(_GONE, now)
@@ -173,7 +176,27 @@ class Sessions:
         )
         self._open += 1
 
-    def unblock(self, topic: Topic, now: float) -> None:
+    def allow(self, subscription: Subscription, credit: Allow, now: float) -> None:
+        subscription.topic.allow(subscription, credit)
+        self._unblock(subscription.topic, now)
+        if credit.echo:
+            self.echoes[subscription] = (credit.echo, now)
+
+    def send_echoes(self, now: float) -> None:
+        """Tell consumers that they have all there is to come here, so that they may go on elsewhere.
+
+        Requests that are still under way count, unless they have stopped moving.
+        """
+        for s, (echo, asked) in list(self.echoes.items()):
+            writer = self.writers.get(s.topic.name)
+            stuck = now - max(asked, s.topic.published_at) > self._config.client_timeout_s / 2
+            if not s.topic.has_sent_all(s):
+                del self.echoes[s]
+            elif stuck or not (writer and writer.usage.bytes):
+                del self.echoes[s]
+                self._services.outbox.outcome(s.peer, Outcome(s.stream, 0, 0, echo=echo), [])
+
+    def _unblock(self, topic: Topic, now: float) -> None:
         if writer := self.writers.get(topic.name):
             writer.release(now)
 

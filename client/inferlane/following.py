@@ -49,8 +49,7 @@ class Following:
             tap = self._taps[session] = Tap(broker, self.inbox)
         own = tap.epoch and tap.epoch != self._epoch
         epoch, seq = (tap.epoch, tap.seq) if own else (self._epoch, self._next_seq)
-        self._echoes += 1
-        tap.restart(self._echoes)
+        tap.restart()
         session.say(Subscribe(self.number, self.name, epoch, seq, self._lossless))
         self.top_up()
 
@@ -122,7 +121,7 @@ class Following:
         waiting = [tap for tap in self._taps.values() if tap.held]
         for tap in waiting:
             outcome = tap.held[0].outcome
-            if outcome.epoch == (self._epoch or outcome.epoch) and outcome.seq <= (self._next_seq or 0):
+            if outcome.epoch == self._epoch and outcome.seq <= (self._next_seq or 0):
                 return tap
             if self._is_old(tap, tap.held[0]):
                 return tap
@@ -136,9 +135,9 @@ class Following:
                 tap.wanted = self._echoes = max(self._echoes, echo)
         return None if unsure else first
 
-    def _rank(self, tap: Tap) -> tuple[bool, int]:
+    def _rank(self, tap: Tap) -> tuple[bool, str, int]:
         outcome = tap.held[0].outcome
-        return outcome.epoch != self._epoch, outcome.seq
+        return outcome.epoch != self._epoch, outcome.epoch, outcome.seq
 
     def _is_old(self, tap: Tap, held: Held) -> bool:
         """Whether it belongs to another run of the producer, and one that has had its turn."""

@@ -7,6 +7,7 @@ the condition holds or the time has come. Between yields it has the client's sta
 import math
 import operator
 import secrets
+import time
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, TypeVar, get_args
@@ -51,6 +52,11 @@ _MAX_ERROR_CHARACTERS = 4096
 
 def error_of(failure: Failure) -> InferenceError:
     return InferenceError(failure.code, failure.message)
+
+
+def _new_epoch() -> str:
+    """It begins with the time, which orders the runs that reach a consumer from several brokers at once."""
+    return f"{time.time_ns():016x}{secrets.token_hex(2)}"
 
 
 def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
@@ -169,9 +175,7 @@ class Operations:
             raise ValueError(
                 f"max_pending must be from 1 to {self.core.limits.stream_requests}, got {max_pending}"
             )
-        return self.core.new_sequence(
-            model, name or "", secrets.token_hex(6), bool(results), overflow, max_pending
-        )
+        return self.core.new_sequence(model, name or "", _new_epoch(), bool(results), overflow, max_pending)
 
     def send(
         self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float, meta: object

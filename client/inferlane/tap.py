@@ -33,15 +33,15 @@ class Tap:
         # How far this broker has got.
         self.epoch, self.seq = "", 0
         self.held: deque[Held] = deque()
-        # The broker echoes a number once it has sent all that it has.
-        self.wanted = self.echoed = self._asked = self._first_echo = 0
+        # The broker echoes a number once it has sent all that it has, and has nothing under way.
+        self.wanted = self.echoed = self._asked = 0
         self._inbox = inbox
         # What the broker may still send, and what is held.
         self._credit = self._credit_bytes = self._held = self._held_bytes = 0
 
-    def restart(self, echo: int) -> None:
+    def restart(self) -> None:
         self.live, self.reply = True, None
-        self.wanted = self._first_echo = echo
+        self._asked = self.echoed
         self._credit = self._credit_bytes = 0
 
     def _room(self) -> tuple[int, int]:
@@ -68,7 +68,7 @@ class Tap:
 
     def hold(self, outcome: Outcome, frames: Frames, next_echo: int, early: bool) -> None:
         size = sum(map(len, frames)) + sum(map(len, filter(None, outcome.meta or ())))
-        self.held.append(Held(outcome, frames, size, next_echo, early or self.echoed < self._first_echo))
+        self.held.append(Held(outcome, frames, size, next_echo, early or outcome.replayed))
         self._credit -= outcome.count or 1
         self._credit_bytes -= size
         self._held += outcome.count or 1

@@ -239,6 +239,8 @@ class Outcome(Record, frozen=True):
     end: bool = False
     # From `Allow`. Such an outcome says nothing else.
     echo: Number = 0
+    # It was published before the subscription began.
+    replayed: bool = False
 
 
 class Outcomes(Message):

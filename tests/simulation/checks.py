@@ -41,8 +41,10 @@ def check_outcome(world, request, result, excused):
     elif code == errors.DEADLINE_EXCEEDED:
         assert world.now >= request.deadline - _SAME_DEADLINE_S, f"{result} came early for {request}"
     elif code == errors.WORKER_LOST:
-        # Of the three deaths, a poisonous neighbour can cause only the first.
-        assert world.seen["worker fault"] >= 2, f"{result} blames the innocent {request}"
+        # Of the three deaths, a poisonous neighbour can cause the first. Another broker's can cause two.
+        assert world.seen["worker fault"] >= 2 - bool(world.seen["trial"]), (
+            f"{result} blames the innocent {request}"
+        )
     else:
         assert code in excused, f"{result} does not fit {request}"
 
@@ -78,6 +80,7 @@ def leftovers(broker, workers):
         "paused streams": len(services.paused),
         "sessions": len(sessions.by_peer),
         "open streams": sessions._open,
+        "echoes": len(sessions.echoes),
         "claims": len(sessions.claims),
         "writers": len(sessions.writers),
         "subscriptions": sum(len(topic.subscriptions) for topic in sessions.topics.values()),

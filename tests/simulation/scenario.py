@@ -127,6 +127,7 @@ def simulate(seed):
         patch.object(channel, "RUN_PACKAGES", scenario.run_packages),
         patch.object(tap, "WINDOW", scenario.window),
         # Epochs decide where nameless streams go.
+        patch("time.time_ns", count().__next__),
         patch("secrets.token_hex", lambda size: scenario.world.random.randbytes(size).hex()),
     ):
         scenario.run()
