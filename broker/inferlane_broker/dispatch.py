@@ -30,6 +30,10 @@ MAX_DEATHS = 3
 _JOBS_PER_MESSAGE = 256
 
 
+def _is_last_chance(holding: Holding) -> bool:
+    return holding.parts[0].deaths == MAX_DEATHS - 1
+
+
 class Dispatcher:
     def __init__(self, catalog: Catalog, outbox: Outbox) -> None:
         self.catalog = catalog
@@ -134,6 +138,9 @@ class Dispatcher:
         if not (worker := self.workers.get(peer)):
             stats = self.fleet.joined(registration.name, {w.registration.name for w in self.workers.values()})
             worker = self.workers[peer] = Worker(peer, registration, heard=now, told=now, stats=stats)
+        if registration.shared and not worker.registration.shared:
+            for holding in worker.holdings.values():
+                holding.excused = _is_last_chance(holding)
         worker.registration = registration
         for offer in registration.offers:
             model = self.catalog.learn(offer.info.name, now)
@@ -305,7 +312,7 @@ class Dispatcher:
         if not worker.holdings:
             worker.progressed = now
         holding = Holding(next(self._job_ids), slot, task.seq, rows_each, [task], alone)
-        holding.excused = worker.registration.shared and task.deaths == MAX_DEATHS - 1
+        holding.excused = worker.registration.shared and _is_last_chance(holding)
         worker.holdings[holding.id] = task.holding = holding
         task.state = State.HELD
         task.flow.running += task.count
