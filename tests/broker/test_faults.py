@@ -4,7 +4,7 @@ import pytest
 
 from inferlane_broker.outbox import Send
 from inferlane_schemas import messages as m
-from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
+from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer
 
 
 def kill(worker):
@@ -178,3 +178,49 @@ def test_a_lossless_consumer_slows_the_producer_instead():
     assert len(producer.endings) == 1
     consumer.say(m.Allow(0, 10, 1000))
     assert producer.endings == consumer.endings == [(seq, None) for seq in range(5)]
+
+
+def asking_for_an_echo(rig):
+    """A consumer that asks while one request of its stream is with a worker."""
+    producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)
+    consumer.say(m.Subscribe(0, "door"))
+    producer.send(1)
+    consumer.say(m.Allow(0, 10, 1000, echo=7))
+    assert consumer.outcomes == []
+    return consumer, worker
+
+
+def test_an_echo_follows_the_requests_that_were_under_way(rig):
+    consumer, worker = asking_for_an_echo(rig)
+    worker.answer()
+    assert [(outcome.count, outcome.echo) for outcome in consumer.outcomes] == [(1, 0), (0, 7)]
+
+
+def test_an_echo_does_not_wait_for_ever_on_a_stuck_request():
+    rig = BrokerRig(client_timeout_s=10)
+    consumer, _ = asking_for_an_echo(rig)
+    rig.advance_to(4.9)
+    assert consumer.outcomes == []
+    rig.advance_to(6)
+    assert [outcome.echo for outcome in consumer.outcomes] == [7]
+
+
+def test_only_what_is_older_than_a_subscription_is_marked_as_replayed(rig):
+    producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)
+    producer.send(1), worker.answer()
+    consumer.say(m.Subscribe(0, "door", seq=0))
+    producer.send(2), worker.answer()
+    consumer.say(m.Allow(0, 10, 1000))
+    assert [outcome.replayed for outcome in consumer.outcomes] == [True, False]
+
+
+@pytest.mark.parametrize(("shared", "endings"), [(False, [(0, "worker_lost")]), (True, [])])
+def test_a_last_chance_is_not_used_up_on_a_worker_that_took_on_another_broker(rig, shared, endings):
+    client = FakeClient(rig)
+    client.send(1)
+    for _ in range(2):
+        kill(FakeWorker(rig))
+    worker = FakeWorker(rig)
+    worker.say(m.Register(worker.peer.decode(), 1, "cpu", 1, [offer()], shared))
+    kill(worker)
+    assert client.endings == endings

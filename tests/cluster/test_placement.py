@@ -177,7 +177,6 @@ def test_a_consumer_puts_two_brokers_outcomes_in_order_each_once():
 def test_a_gap_is_reported_once_the_other_broker_has_nothing_for_it():
     for settle in (Rig.echo, Rig.lose):
         rig, inbox = subscribed()
-        rig.echo("a")
         rig.answer("b", 1, 20)
         assert drain(inbox) == []
         settle(rig, "a")
@@ -187,10 +186,21 @@ def test_a_gap_is_reported_once_the_other_broker_has_nothing_for_it():
 def test_an_earlier_run_on_another_broker_is_not_replayed():
     old, live = m.Subscribed(0, "old", idle_ms=9000), m.Subscribed(0, "e", idle_ms=5)
     rig, inbox = subscribed(old, live, from_seq=0)
-    rig.answer("a", 0, 99, epoch="old")
-    rig.answer("a", 1, epoch="old", end=True)
-    rig.answer("b", 0, 10)
+    rig.answer("a", 0, 99, epoch="old", replayed=True)
+    rig.answer("a", 1, epoch="old", end=True, replayed=True)
+    rig.answer("b", 0, 10, replayed=True)
     assert drain(inbox) == [(0, 10)] and not inbox.ended
+
+
+def test_runs_that_come_from_two_brokers_at_once_are_read_oldest_first():
+    producer = Rig()
+    for _ in range(10):
+        earlier, later = (producer.open("door").opening.epoch for _ in range(2))
+        rig, inbox = subscribed()
+        rig.answer("a", 0, 20, epoch=later)
+        rig.answer("b", 0, 10, epoch=earlier)
+        rig.echo("b")
+        assert drain(inbox) == [(0, 10), (0, 20)]
 
 
 def test_a_consumer_that_comes_late_starts_where_the_stream_is():

@@ -30,7 +30,7 @@ RUNS = [
 ]
 OUTCOMES = [
     {"stream": 1, "seq": 0, "count": 2, "tensors": TENSORS, "meta": [b"\x28", None], "version": "v1"},
-    {"stream": 1, "seq": 2, "error": ERROR, "epoch": "e"},
+    {"stream": 1, "seq": 2, "error": ERROR, "epoch": "e", "replayed": True},
     {"stream": 1, "seq": 3, "count": 0, "epoch": "e", "end": True},
     {"stream": 1, "seq": 0, "count": 0, "echo": 3},
 ]

@@ -179,12 +179,14 @@ def test_a_recalled_job_is_answered_without_running():
     assert rig.results == {recalled: {0: "dropped"}, kept: answered(rows(2))}
 
 
-def test_a_job_on_trial_is_announced_and_then_runs_alone_before_all_else():
+def test_a_job_on_trial_is_announced_runs_alone_and_is_answered_before_all_else():
     rig = WorkerRig()
     rig.give_each([1, 2])
     suspect = rig.give(rows(3), on_trial=True)
     assert rig.worker.next_batch(rig.now) is None
     assert rig.account.trying == suspect
+    rig.work(at=rig.worker.wake_at)
+    assert (rig.batches, rig.results) == ([[3]], {suspect: answered(rows(3))})
     rig.work(at=rig.worker.wake_at)
     assert rig.batches == [[3], [1, 2]]
 
