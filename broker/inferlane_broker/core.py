@@ -244,8 +244,6 @@ class Broker:
         self.dispatcher.dispatch(now)
         if self.services.paused and not self.services.draining:
             self._resume_streams()
-        if self.sessions.echoes:
-            self.sessions.send_echoes(now)
         return self._outbox.take()
 
     def next_wake(self) -> float:
@@ -253,7 +251,7 @@ class Broker:
         return min(wake, self.pipelines.next_wake()) if self.services.inlets else wake
 
     def _next_tick(self) -> float:
-        busy = self.services.pending or self.sessions.claims or self.services.draining
+        busy = self.services.pending or self.sessions.claims or self.sessions.echoes or self.services.draining
         return self._ticked + min(BUSY_TICK_S if busy else math.inf, self._worker_beat_s, self._client_beat_s)
 
     def _resume_streams(self) -> None:
@@ -282,6 +280,7 @@ class Broker:
                 worker.told = now
                 self._outbox.to_worker(worker.peer, m.Heartbeat())
         self.sessions.settle_claims(now)
+        self.sessions.send_echoes(now)
         self._review_standing(now)
         # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
         admission = self.services.admission

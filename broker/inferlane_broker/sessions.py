@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from inferlane_broker.publishing import Subscription, Topic
 from inferlane_broker.stream import Services, Stream
@@ -40,6 +41,14 @@ class Session:
     subscriptions: dict[int, Subscription] = field(default_factory=dict)
 
 
+class _Echo(NamedTuple):
+    """The number that a consumer wants back, and how far the stream's writer had got when it asked."""
+
+    number: int
+    writer: Stream | None
+    seq: int
+
+
 class Sessions:
     def __init__(self, services: Services, config: BrokerConfig) -> None:
         self.by_peer: dict[bytes, Session] = {}
@@ -47,8 +56,7 @@ class Sessions:
         self.writers: dict[str, Stream] = {}
         # Streams that wait for a name whose writer may be dead, and since when.
         self.claims: dict[Stream, float] = {}
-        # The number that each consumer wants echoed, and when it asked.
-        self.echoes: dict[Subscription, tuple[int, float]] = {}
+        self.echoes: dict[Subscription, _Echo] = {}
         self._services = services
         self._config = config
         self._by_client: dict[str, Session] = {}
@@ -180,21 +188,29 @@ class Sessions:
         subscription.topic.allow(subscription, credit)
         self._unblock(subscription.topic, now)
         if credit.echo:
-            self.echoes[subscription] = (credit.echo, now)
+            echo = self.echoes.get(subscription)
+            if not (echo and echo.number == credit.echo):
+                writer = self.writers.get(subscription.topic.name)
+                self.echoes[subscription] = _Echo(credit.echo, writer, writer.next_seq if writer else 0)
+            self._send_echo(subscription, now)
 
     def send_echoes(self, now: float) -> None:
-        """Tell consumers that they have all there is to come here, so that they may go on elsewhere.
+        for subscription in list(self.echoes):
+            self._send_echo(subscription, now)
 
-        Requests that are still under way count, unless they have stopped moving.
+    def _send_echo(self, s: Subscription, now: float) -> None:
+        """Tell a consumer that it has all that was here when it asked, so that it may go on elsewhere.
+
+        Requests that were under way count, unless they have stopped moving.
         """
-        for s, (echo, asked) in list(self.echoes.items()):
-            writer = self.writers.get(s.topic.name)
-            stuck = now - max(asked, s.topic.published_at) > self._config.client_timeout_s / 2
-            if not s.topic.has_sent_all(s):
-                del self.echoes[s]
-            elif stuck or not (writer and writer.usage.bytes):
-                del self.echoes[s]
-                self._services.outbox.outcome(s.peer, Outcome(s.stream, 0, 0, echo=echo), [])
+        number, writer, seq = self.echoes[s]
+        if s.topic.has_sent_all(s):
+            if writer and writer.topic and writer.order.next_seq < seq:
+                still_s = min(writer.lag_s(now), now - s.topic.published_at)
+                if still_s < self._config.client_timeout_s / 2:
+                    return
+            self._services.outbox.outcome(s.peer, Outcome(s.stream, 0, 0, echo=number), [])
+        del self.echoes[s]
 
     def _unblock(self, topic: Topic, now: float) -> None:
         if writer := self.writers.get(topic.name):

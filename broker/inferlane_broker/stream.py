@@ -81,12 +81,12 @@ class Stream:
         self.topic: Topic | None = None
         self.tasks: dict[Task, None] = {}
         self.usage = Usage()
+        self.next_seq = opening.seq
         self.order = ReorderBuffer(opening.seq)
         # From a pause until the client's resume, runs are ignored: it will send them again.
         self.listening = True
         self.ending = False
         self.ended = False
-        self._next_seq = opening.seq
         self._pending = 0
         self._cancelled: list[tuple[int, int]] = []
         self._keep = opening.max_pending if opening.overflow == "drop_oldest" else 0
@@ -132,10 +132,10 @@ class Stream:
             ):
                 self.pause(run.seq, (count, size))
                 return
-        self._next_seq = run.seq + count
+        self.next_seq = run.seq + count
         if self.topic:
             self.topic.stats.last_input = now
-            self._arrivals.append((self._next_seq, now))
+            self._arrivals.append((self.next_seq, now))
         unit_bytes = -(-size // count)
         deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
         task = Task(
@@ -185,8 +185,8 @@ class Stream:
     def _check_position(self, run: Run) -> None:
         if self.ending:
             raise ProtocolError("a run came after the end of the stream")
-        if run.seq != self._next_seq and (self.opening.ordered or run.seq < self._next_seq):
-            raise ProtocolError(f"expected the run at seq {self._next_seq}, got {run.seq}")
+        if run.seq != self.next_seq and (self.opening.ordered or run.seq < self.next_seq):
+            raise ProtocolError(f"expected the run at seq {self.next_seq}, got {run.seq}")
         if run.end != (run.count == 0) or (run.end and not self.opening.ordered):
             raise ProtocolError("the run that ends an ordered stream has a count of 0, and no other run has")
         if run.seq + run.count > 2**53:

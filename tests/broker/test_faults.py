@@ -187,22 +187,27 @@ def asking_for_an_echo(rig):
     producer.send(1)
     consumer.say(m.Allow(0, 10, 1000, echo=7))
     assert consumer.outcomes == []
-    return consumer, worker
+    return producer, consumer, worker
 
 
 def test_an_echo_follows_the_requests_that_were_under_way(rig):
-    consumer, worker = asking_for_an_echo(rig)
+    producer, consumer, worker = asking_for_an_echo(rig)
+    producer.send(2)
+    consumer.say(m.Allow(0, 0, 0, echo=7))
     worker.answer()
+    rig.advance_to(0.2)
     assert [(outcome.count, outcome.echo) for outcome in consumer.outcomes] == [(1, 0), (0, 7)]
 
 
 def test_an_echo_does_not_wait_for_ever_on_a_stuck_request():
     rig = BrokerRig(client_timeout_s=10)
-    consumer, _ = asking_for_an_echo(rig)
+    _, consumer, _ = asking_for_an_echo(rig)
     rig.advance_to(4.9)
+    consumer.say(m.Allow(0, 0, 0, echo=7))
     assert consumer.outcomes == []
     rig.advance_to(6)
-    assert [outcome.echo for outcome in consumer.outcomes] == [7]
+    consumer.say(m.Allow(0, 0, 0, echo=8))
+    assert [outcome.echo for outcome in consumer.outcomes] == [7, 8]
 
 
 def test_only_what_is_older_than_a_subscription_is_marked_as_replayed(rig):
