@@ -27,7 +27,7 @@ class Following:
         self.active = False
         self._lossless = lossless
         self._follow = follow
-        self._epoch = epoch
+        self._epoch = self._first_epoch = epoch
         self._next_seq = seq
         self._end_seen = False
         # Where other epochs stood when they were left: the next seq, and whether they had ended.
@@ -49,6 +49,8 @@ class Following:
             tap = self._taps[session] = Tap(broker, self.inbox)
         own = tap.epoch and tap.epoch != self._epoch
         epoch, seq = (tap.epoch, tap.seq) if own else (self._epoch, self._next_seq)
+        if tap.stale:
+            tap.new_after = max(tap.epoch, self._first_epoch)
         tap.restart()
         session.say(Subscribe(self.number, self.name, epoch, seq, self._lossless))
         self.top_up()
@@ -95,7 +97,7 @@ class Following:
         self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
         lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
         self.active, self._since = True, lead.published_at
-        self._epoch = self._epoch or replies[lead].epoch
+        self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         for tap in replies:
             tap.stale = tap is not lead and tap.published_at > -math.inf
         if self._next_seq is None:
@@ -123,7 +125,7 @@ class Following:
             outcome = tap.held[0].outcome
             if outcome.epoch == self._epoch and outcome.seq <= (self._next_seq or 0):
                 return tap
-            if self._is_old(tap, tap.held[0]):
+            if self._is_old(tap, tap.held[0]) or self._is_late_tail(outcome):
                 return tap
         if not waiting:
             return None
@@ -138,6 +140,11 @@ class Following:
     def _rank(self, tap: Tap) -> tuple[bool, str, int]:
         outcome = tap.held[0].outcome
         return outcome.epoch != self._epoch, outcome.epoch, outcome.seq
+
+    def _is_late_tail(self, outcome: Outcome) -> bool:
+        """Whether it continues an earlier run that was left. Nothing can come before it."""
+        past = self._past.get(outcome.epoch)
+        return past is not None and outcome.epoch < self._epoch and outcome.seq <= past[0]
 
     def _is_old(self, tap: Tap, held: Held) -> bool:
         """Whether it belongs to another run of the producer, and one that has had its turn."""

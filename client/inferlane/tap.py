@@ -18,7 +18,7 @@ class Held(NamedTuple):
     size: int
     # An echo with this number or a higher one was asked for after the outcome came.
     echo: int
-    # It came from the broker's replay buffer, or before the subscription was active.
+    # It may have been published before the subscription was active.
     early: bool
 
 
@@ -30,10 +30,12 @@ class Tap:
         # When the broker last published, before it replied; and whether that was before our time.
         self.published_at = -math.inf
         self.stale: bool | None = None
+        # After a reconnection: epochs that sort higher began while we were away, so their replay is wanted.
+        self.new_after: str | None = None
         # How far this broker has got.
         self.epoch, self.seq = "", 0
         self.held: deque[Held] = deque()
-        # The broker echoes a number once it has sent all that it has, and has nothing under way.
+        # The broker echoes a number once it has sent all that it had, or had under way, when asked.
         self.wanted = self.echoed = self._asked = 0
         self._inbox = inbox
         # What the broker may still send, and what is held.
@@ -68,7 +70,9 @@ class Tap:
 
     def hold(self, outcome: Outcome, frames: Frames, next_echo: int, early: bool) -> None:
         size = sum(map(len, frames)) + sum(map(len, filter(None, outcome.meta or ())))
-        self.held.append(Held(outcome, frames, size, next_echo, early or outcome.replayed))
+        if outcome.replayed and (self.new_after is None or outcome.epoch <= self.new_after):
+            early = True
+        self.held.append(Held(outcome, frames, size, next_echo, early))
         self._credit -= outcome.count or 1
         self._credit_bytes -= size
         self._held += outcome.count or 1

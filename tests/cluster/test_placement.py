@@ -203,6 +203,30 @@ def test_runs_that_come_from_two_brokers_at_once_are_read_oldest_first():
         assert drain(inbox) == [(0, 10), (0, 20)]
 
 
+def test_a_run_published_while_the_consumer_reconnects_is_read():
+    old, live = m.Subscribed(0, "d", idle_ms=9000), m.Subscribed(0, "e", idle_ms=5)
+    rig, inbox = subscribed(old, live, from_seq=0)
+    rig.answer("a", 0, 98, epoch="d", replayed=True)
+    rig.answer("b", 0, 10, replayed=True)
+    rig.lose("a"), rig.welcome("a")
+    rig.hear("a", m.Subscribed(0, "d", 1, idle_ms=5))
+    rig.answer("a", 1, 99, epoch="d", replayed=True)
+    rig.answer("a", 0, 20, epoch="f", replayed=True)
+    rig.echo("b")
+    assert drain(inbox) == [(0, 10), (0, 20)]
+
+
+def test_the_late_tail_of_an_earlier_run_does_not_wait_behind_the_new_one():
+    rig, inbox = subscribed()
+    rig.answer("a", 0, 10, epoch="d")
+    rig.echo("b")
+    rig.answer("b", 0, 20)
+    rig.echo("a")
+    rig.answer("a", 1, 11, epoch="d")
+    rig.answer("b", 1, end=True)
+    assert drain(inbox) == [(0, 10), (0, 20), (1, 11)] and inbox.ended
+
+
 def test_a_consumer_that_comes_late_starts_where_the_stream_is():
     rig, inbox = subscribed(m.Subscribed(0, "e", 4, idle_ms=900), m.Subscribed(0, "e", 7, idle_ms=5))
     rig.answer("b", 7, 80)
