@@ -152,7 +152,10 @@ class Following:
         if outcome.epoch == self._epoch:
             return False
         if outcome.epoch in self._past:
-            return self._past[outcome.epoch][1] or outcome.seq + outcome.count <= self._past[outcome.epoch][0]
+            next_seq, ended = self._past[outcome.epoch]
+            # A later run that was left for an earlier one's tail still has its end to bring.
+            ends_later_run = outcome.end and outcome.epoch > self._epoch
+            return ended or (outcome.seq + outcome.count <= next_seq and not ends_later_run)
         return bool(tap.stale and held.early)
 
     def _take(self, outcome: Outcome, frames: Frames) -> None:

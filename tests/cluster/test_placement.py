@@ -224,6 +224,7 @@ def test_the_late_tail_of_an_earlier_run_does_not_wait_behind_the_new_one():
     rig.echo("a")
     rig.answer("a", 1, 11, epoch="d")
     rig.answer("b", 1, end=True)
+    rig.echo("a")
     assert drain(inbox) == [(0, 10), (0, 20), (1, 11)] and inbox.ended
 
 
