@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 from contextlib import ExitStack, contextmanager
+from itertools import islice
 from types import SimpleNamespace
 
 import pytest
@@ -98,6 +99,22 @@ def test_adding_a_broker_and_draining_another_reorder_nothing(rig, sockets):
         traffic.send(5)
         traffic.check()
         assert c.brokers[0].wait() == 0
+
+
+def test_a_consumer_reads_what_a_run_left_under_way_before_the_next_on_another_broker(rig, sockets):
+    with cluster(rig, sockets) as c, Client(c.endpoints) as consumer:
+        followed = consumer.subscribe("door", timeout_s=60)
+        with Client(c.endpoints[0]) as one, Client(c.endpoints[1]) as other, rig.busy(c.brokers[0]):
+            old = one.stream("puppet", "door")
+            for x in requests(3):
+                old.send(x)
+            until(lambda: c.brokers[0].status()["pending"] == 4)
+            # A missed deadline needs no worker, so it is published ahead of the old run's results.
+            new = other.stream("puppet", "door")
+            new.send(request(), deadline_ms=1)
+            until(lambda: any(each["published"] for each in other.status()["streams"]))
+        got = [(result.seq, bool(result.error)) for result in islice(followed, 3)]
+        assert got == [(0, False), (1, False), (2, False)]
 
 
 def test_producers_of_a_join_meet_and_commands_take_several_endpoints(rig, sockets):
