@@ -156,7 +156,9 @@ class Following:
             # A later run that was left for an earlier one's tail still has its end to bring.
             ends_later_run = outcome.end and outcome.epoch > self._epoch
             return ended or (outcome.seq + outcome.count <= next_seq and not ends_later_run)
-        return bool(tap.stale and held.early)
+        # A single broker's log gives the order of runs; among several, their epochs do.
+        precedes = len(self._taps) > 1 and outcome.epoch < self._first_epoch
+        return held.early and bool(tap.stale or precedes)
 
     def _take(self, outcome: Outcome, frames: Frames) -> None:
         if self._epoch and outcome.epoch != self._epoch:

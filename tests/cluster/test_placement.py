@@ -192,6 +192,16 @@ def test_an_earlier_run_on_another_broker_is_not_replayed():
     assert drain(inbox) == [(0, 10)] and not inbox.ended
 
 
+def test_a_consumer_that_resumes_is_not_replayed_a_run_before_its_own():
+    rig = Rig()
+    inbox = rig.operations.subscribe("door", 1, "e", False, False).inbox
+    rig.hear("a", m.Subscribed(0, "e", 1, idle_ms=50))
+    rig.hear("b", m.Subscribed(0, "e", 1))
+    rig.answer("a", 0, 99, epoch="d", replayed=True)
+    rig.answer("a", 1, 20)
+    assert drain(inbox) == [(1, 20)]
+
+
 def test_runs_that_come_from_two_brokers_at_once_are_read_oldest_first():
     producer = Rig()
     for _ in range(10):
