@@ -153,6 +153,7 @@ class BrokerCollector(Collector):
         lag = scrape.gauge("stream_lag_seconds", "The age of the oldest request not yet published.", *labels)
         queued = scrape.gauge("stream_queue_requests", "Requests waiting for a worker.", *labels)
         idle = scrape.gauge("stream_idle_seconds", "Time since the last input, until it ends.", *labels)
+        ended = scrape.gauge("stream_ended_seconds", "Time since its producer ended it.", *labels)
         behind = scrape.gauge("stream_consumer_lag_results", "Results a consumer has yet to take.", *labels)
         sessions = self._broker.sessions
         # Live streams come first, and the older of them, so that a stream keeps its series.
@@ -176,6 +177,8 @@ class BrokerCollector(Collector):
             behind(max(stream.consumer_lag for stream in group), *key)
             if silences := [stream.idle_s for stream in group if stream.idle_s is not None]:
                 idle(max(silences), *key)
+            if key[0] != OTHER and (ended_s := group[0].ended_s) is not None:
+                ended(ended_s, *key)
 
     def _nodes(self, scrape: Scrape) -> None:
         labels = ("model", "node")

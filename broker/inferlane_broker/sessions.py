@@ -257,11 +257,12 @@ class Sessions:
     def stream_status(self, topic: Topic, now: float) -> StreamStatus:
         """Safe from any thread."""
         writer, stats = self.writers.get(topic.name), topic.stats
+        ended_at = stats.ended_at
         laggards, held_up = topic.laggards(), writer.order.requests if writer else 0
         lags = (topic.published - s.passed + (held_up if s.lossless else 0) for s in laggards)
         return StreamStatus(
             name=topic.name,
-            model=writer.opening.model if writer else None,
+            model=stats.model,
             published=topic.published,
             pending=writer.usage.requests if writer else 0,
             consumers=len(topic.subscriptions),
@@ -272,4 +273,5 @@ class Sessions:
             consumer_lag=max(lags, default=0),
             blocked=any(s.lossless for s in laggards),
             failing=stats.failing if writer else None,
+            ended_s=None if ended_at is None else max(0.0, now - ended_at),
         )

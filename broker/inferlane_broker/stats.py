@@ -65,7 +65,7 @@ class ModelStats:
 class StreamStats:
     """One name's counts, over all of its producers."""
 
-    __slots__ = ("_errors_in_a_row", "errors", "failing", "finished", "last_input", "model", "ok")
+    __slots__ = ("_errors_in_a_row", "ended_at", "errors", "failing", "finished", "last_input", "model", "ok")
 
     def __init__(self, now: float) -> None:
         # None until it has had a producer.
@@ -73,13 +73,17 @@ class StreamStats:
         self.last_input = now
         # Its producer has ended it, or taken it to another broker, so that silence is no fault.
         self.finished = False
+        self.ended_at: float | None = None
         self.ok = 0
         self.errors: Counter[str] = Counter()
         self.failing: str | None = None
         self._errors_in_a_row = 0
 
     def opened(self, model: str, now: float) -> None:
-        self.model, self.last_input, self.finished = model, now, False
+        self.model, self.last_input, self.finished, self.ended_at = model, now, False, None
+
+    def ended(self, now: float) -> None:
+        self.finished, self.ended_at = True, now
 
     def published(self, outcome: Outcome) -> None:
         if outcome.error:

@@ -115,7 +115,7 @@ class Stream:
         if run.end:
             self.ending = True
             if self.topic:
-                self.topic.stats.finished = True
+                self.topic.stats.ended(now)
             self.flush(now)
             self._finish(
                 finished(Outcome(run.stream, run.seq, 0, epoch=self.opening.epoch, end=True), []), now

@@ -150,7 +150,8 @@ def streams():
     text = "The age of the oldest request whose outcome is not yet published."
     yield worst("Lag", text, "s", now("stream_lag_seconds", "stream", "max"))
     text = "Of streams that have not ended."
-    yield worst("Time since input", text, "s", now("stream_idle_seconds", "stream", "min"))
+    idle, ended = (now(f"stream_{state}_seconds", "stream", "min") for state in ("idle", "ended"))
+    yield worst("Time since input", text, "s", f"{idle} unless {ended} < {idle}")
     text = "Results that the slowest consumer has yet to take."
     yield worst("Consumer lag", text, "short", now("stream_consumer_lag_results", "stream", "max"))
     results = outcomes('="ok"', "stream_requests_total", "stream")

@@ -52,7 +52,12 @@ groups:
           action: Read the logs for why. Look for a memory limit, a broken device, or requests ending as worker_lost.
 
       - alert: InferlaneStreamSilent
-        expr: min by (namespace, model, stream) (inferlane_stream_idle_seconds) > 30
+        # A stream may have ended on another broker since. Brokers are scraped in turn, so compare moments.
+        expr: |
+          min by (namespace, model, stream) (inferlane_stream_idle_seconds) > 30
+          unless on (namespace, stream)
+            max by (namespace, stream) (timestamp(inferlane_stream_ended_seconds) - inferlane_stream_ended_seconds)
+            > max by (namespace, stream) (timestamp(inferlane_stream_idle_seconds) - inferlane_stream_idle_seconds)
         labels: {severity: warning}
         annotations:
           summary: "Stream {{ $labels.stream }} has had no input for {{ $value | humanizeDuration }}."

@@ -95,12 +95,15 @@ tests:
               summary: Workers were lost more than 3 times in 10 minutes.
               action: Read the logs for why. Look for a memory limit, a broken device, or requests ending as worker_lost.
 
-  - name: A stream that went on at another broker is not silent
+  - name: A stream that went on, or has since ended, at another broker is not silent
     interval: 10s
     input_series:
       - {series: 'inferlane_stream_idle_seconds{instance="0", model="a", stream="door"}', values: '0+10x6'}
       - {series: 'inferlane_stream_idle_seconds{instance="0", model="a", stream="yard"}', values: '0+10x6'}
       - {series: 'inferlane_stream_idle_seconds{instance="1", model="a", stream="yard"}', values: '0x6'}
+      - {series: 'inferlane_stream_ended_seconds{instance="1", model="a", stream="door"}', values: '5+10x6'}
+      - {series: 'inferlane_stream_idle_seconds{instance="0", model="a", stream="gate"}', values: '5+10x6'}
+      - {series: 'inferlane_stream_ended_seconds{instance="1", model="b", stream="gate"}', values: '0+10x6'}
     alert_rule_test:
       - {alertname: InferlaneStreamSilent, eval_time: 30s, exp_alerts: []}
       - alertname: InferlaneStreamSilent

@@ -1,5 +1,6 @@
 """A broker's answer to `Ask`, which `inferlane status` shows."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
@@ -59,6 +60,8 @@ class StreamStatus(Record, frozen=True, omit_defaults=False):
     blocked: bool = False
     # The latest error code, if its last few outcomes were all errors. Drops do not count.
     failing: str | None = None
+    # Since its producer ended it. None again once another starts.
+    ended_s: float | None = None
 
 
 class Status(Message, omit_defaults=False):
@@ -135,17 +138,21 @@ def _one_model(same: list[ModelStatus], workers: list[WorkerStatus]) -> ModelSta
     )
 
 
+def _news_age_s(stream: StreamStatus) -> float:
+    return next((age for age in (stream.idle_s, stream.ended_s) if age is not None), math.inf)
+
+
 def _one_stream(same: list[StreamStatus]) -> StreamStatus:
-    """A stream that moved is still listed by the broker that it left, without a model."""
+    """A stream is still listed by the brokers that it left. The one with the latest news says how it is."""
+    latest = min(same, key=lambda stream: (_news_age_s(stream), stream.model is None))
     return replace(
-        max(same, key=lambda stream: stream.model is not None),
+        latest,
         published=sum(stream.published for stream in same),
         pending=sum(stream.pending for stream in same),
         consumers=max(stream.consumers for stream in same),
         errors=sum(stream.errors for stream in same),
         queued=sum(stream.queued for stream in same),
         lag_s=max(stream.lag_s for stream in same),
-        idle_s=min((stream.idle_s for stream in same if stream.idle_s is not None), default=None),
         consumer_lag=max(stream.consumer_lag for stream in same),
         blocked=any(stream.blocked for stream in same),
     )

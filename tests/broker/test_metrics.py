@@ -112,6 +112,10 @@ def test_a_stream_is_silent_after_its_producer_dies_but_not_after_it_ends_or_mov
     consumer(rig, "awaited")
     rig.advance_to(40)
     assert series(rig, "stream_idle_seconds") == {("m", "dead"): 40}
+    ended = {("m", "done"): 40} if isinstance(farewell, m.Requests) else {}
+    assert series(rig, "stream_ended_seconds") == ended
+    FakeClient(rig, name="done")
+    assert not series(rig, "stream_ended_seconds")
 
 
 @pytest.mark.parametrize("lossless", [False, True])

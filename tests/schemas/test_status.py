@@ -1,6 +1,7 @@
 """Several brokers' statuses as one, from real brokers on a fake clock."""
 
 import msgspec
+import pytest
 
 from inferlane_schemas import messages as m
 from inferlane_schemas.status import StreamStatus, WorkerStatus, merge
@@ -48,6 +49,22 @@ def test_a_stream_that_moved_is_listed_once_with_its_model():
     (stream,) = merge([left.status(), taken.status()]).streams
 
     assert (stream.model, stream.published) == ("m", 4)
+
+
+@pytest.mark.parametrize("end_first", [False, True])
+def test_a_stream_that_was_ended_on_one_broker_and_left_on_another_is_what_came_last(end_first):
+    ended, left = rigs = BrokerRig(), BrokerRig()
+    left.advance_to(2)
+    FakeClient(left, name="door").vanish()
+    ended.advance_to(1 if end_first else 3)
+    FakeClient(ended, name="door").say(m.Requests([m.Run(0, 0, 0, end=True)]))
+    for rig in rigs:
+        rig.advance_to(42)
+
+    for order in (rigs, rigs[::-1]):
+        (stream,) = merge([rig.status() for rig in order]).streams
+        assert (stream.idle_s, stream.ended_s) == ((40, None) if end_first else (None, 39))
+        assert stream.model == "m"
 
 
 def test_a_status_without_the_optional_fields_is_read():
