@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import ipaddress
+import logging
 import resource
 import socket
 from contextlib import ExitStack, suppress
@@ -15,12 +16,17 @@ from inferlane_schemas.config import SecurityConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.transport import LINGER_MS, Socket, check_endpoint
 
+log = logging.getLogger("inferlane.broker")
+
 
 class _AllowList:
     def __init__(self, allowed: frozenset[bytes]) -> None:
         self._allowed = allowed
 
     def callback(self, domain: str, key: bytes) -> bool:
+        if key not in self._allowed:
+            # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
+            log.warning("refused a connection whose key is not among the %s under [security]", domain)
         return key in self._allowed
 
 

@@ -80,9 +80,12 @@ class BrokerServer:
     def run(self, watch: Callable[[list[WorkerEvent], float], float] | None = None) -> None:
         """Serve until stopped. `watch` hears of workers and of wake-ups, and says when to call it next."""
         waiter, fds = Waiter(), (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd)
-        broker, watch_at = self.broker, 0.0
+        broker, watch_at, self._turned = self.broker, 0.0, time.monotonic()
         while self._stop_requests < 2:
-            self._turned = now = time.monotonic()
+            now = time.monotonic()
+            if now - self._turned > broker.config.worker_timeout_s:
+                log.warning("stood still for %.0f s; is it short of CPU or memory?", now - self._turned)
+            self._turned = now
             self._read(self._workers, broker.on_worker)
             self._read(self._clients, broker.on_client)
             self._flush()
@@ -92,6 +95,8 @@ class BrokerServer:
                     _log_event(event)
                 watch_at = watch(events, now) if watch else float("inf")
             if self._stop_requests:
+                if not broker.services.draining:
+                    log.info("stopping, with %d request(s) to finish", broker.services.pending)
                 broker.drain(now)
                 if broker.drained(now):
                     return

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+import time
 from datetime import datetime
 from logging.handlers import BufferingHandler
 
@@ -11,7 +12,9 @@ import pytest
 
 from inferlane_cli.demo import MODEL
 from inferlane_cli.logs import REPEATS, RepeatLimiter
-from tests.support.service import cli, script, serve, until
+from tests.support.graphs import mlp
+from tests.support.models import configure
+from tests.support.service import broker, cli, script, serve, until
 
 
 def limited(window_s):
@@ -60,6 +63,17 @@ def test_serve_and_its_children_log_json():
         (entry["source"], entry["level"]) for entry in entries
     }
     assert all(datetime.fromisoformat(entry["time"]).tzinfo and entry["message"] for entry in entries)
+
+
+def test_a_broker_says_that_it_stood_still_and_that_it_stops(tmp_path):
+    with broker(configure(tmp_path, {"mlp": mlp()}, broker={"worker_timeout_s": 1})) as service:
+        service.status()
+        os.kill(service.pid, signal.SIGSTOP)
+        time.sleep(1.5)
+        os.kill(service.pid, signal.SIGCONT)
+        service.expect(r"stood still for \d+ s")
+        assert service.stop() == 0
+        assert service.log.count("stopping, with 0 request(s) to finish") == 1
 
 
 @pytest.mark.parametrize("command", ["broker", "worker", "gateway"])

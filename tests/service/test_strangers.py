@@ -94,6 +94,12 @@ def test_another_client_is_unauthorized(guarded, keys, member, case):
     assert member.status()["received"] == received
 
 
+def test_an_unlisted_key_is_logged(guarded, keys):
+    with guarded.client(**keys.keywords("stranger")) as client, fails("unauthorized", "refused"):
+        client.status()
+    assert guarded.expect(r"WARNING.*key is not among the clients under \[security\]")
+
+
 @pytest.mark.parametrize("case", UNWELCOME)
 def test_another_worker_is_unauthorized(guarded, keys, case):
     joined = guarded.log.count("joined")
