@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from inferlane import Client
-from inferlane_cli.watching import REFRESH_S, absent_brokers, span, stream_state, watch_status
+from inferlane_cli.watching import REFRESH_S, absent_brokers, span, stream_state, watch_status, worker_count
 from inferlane_schemas.errors import printable
 from inferlane_schemas.layout import describe
 from inferlane_schemas.status import StreamStatus
@@ -57,7 +57,8 @@ def _model_row(model: dict[str, Any]) -> list[object]:
     ok = model["outcomes"].get("ok", 0)
     mean = f"{model['batch_rows'] / model['batches']:.1f}" if model["batches"] else None
     errors = sum(model["outcomes"].values()) - ok
-    return [model["name"], model["workers"], model["queued"], ok, errors, mean, model["preferred_batch"]]
+    workers = worker_count(model["workers"], model["ready"])
+    return [model["name"], workers, model["queued"], ok, errors, mean, model["preferred_batch"]]
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:

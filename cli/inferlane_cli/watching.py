@@ -48,6 +48,8 @@ class Reading:
     at: float
     # About brokers that did not answer.
     warning: str = ""
+    # The addresses of those that did.
+    brokers: frozenset[str] = frozenset()
 
 
 def absent_brokers(status: dict[str, Any]) -> str:
@@ -65,9 +67,9 @@ def watch_status(client: Client) -> None:
             except InferenceError as error:
                 view, before = Text(f"{printable(error.message)}\nStill trying; Ctrl-C quits.", "red"), None
             else:
-                now = Reading(
-                    msgspec.convert({"id": 0, **fields}, Status), time.monotonic(), absent_brokers(fields)
-                )
+                status = msgspec.convert({"id": 0, **fields}, Status)
+                answered = frozenset(broker["address"] for broker in fields["brokers"] if broker["answered"])
+                now = Reading(status, time.monotonic(), absent_brokers(fields), answered)
                 view, before = render(now, before, *console.size), now
             if console.is_terminal:
                 live.update(view, refresh=True)
@@ -78,8 +80,10 @@ def watch_status(client: Client) -> None:
 
 def render(now: Reading, before: Reading | None, width: int, height: int) -> Group:
     """Troubled rows come first, so that they are the last to be left out of a short screen."""
-    status, earlier = now.status, (before or now).status
-    seconds = now.at - (before or now).at
+    if not before or before.brokers != now.brokers:
+        # Totals over different brokers give no rate.
+        before = now
+    status, earlier, seconds = now.status, before.status, now.at - before.at
     models = {model.name: model for model in earlier.models}
     workers = {(worker.name, worker.pid): worker for worker in earlier.workers}
     streams = {stream.name: stream for stream in earlier.streams}
@@ -177,6 +181,11 @@ def span(seconds: float) -> str:
     return f"{seconds:.{1 if seconds < 10 else 0}f} s"
 
 
+def worker_count(workers: int, ready: bool) -> str:
+    """A pipeline is ready with none of its own: workers serve its nodes."""
+    return "-" if ready and not workers else str(workers)
+
+
 def _model_row(model: ModelStatus, was: ModelStatus, seconds: float) -> Row:
     ended = sum(model.outcomes.values()) - sum(was.outcomes.values())
     new = {code: count - was.outcomes.get(code, 0) for code, count in model.outcomes.items()}
@@ -189,7 +198,7 @@ def _model_row(model: ModelStatus, was: ModelStatus, seconds: float) -> Row:
         state = Text("ready", "green")
     return (
         model.name,
-        str(model.workers),
+        worker_count(model.workers, model.ready),
         _rate(ok, seconds),
         _error_rate(ended - ok, seconds),
         f"{model.queued:,}",

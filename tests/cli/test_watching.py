@@ -51,6 +51,26 @@ def test_rates_latency_and_load_are_of_the_time_between_two_readings():
     assert row(after_restart, "m")[1:] == ["-", "-", "0", "-", "-", "ready"]
 
 
+def test_a_broker_that_answers_again_does_not_pass_its_totals_for_a_rate(client, monkeypatch, capsys):
+    def status(ok, answered):
+        fields = client.status()
+        fields["models"][0]["outcomes"] = {"ok": ok}
+        return fields | {
+            "brokers": [{"address": "a", "answered": True}, {"address": "b", "answered": answered}]
+        }
+
+    readings = [status(0, False), status(5000, True), status(5007, True), KeyboardInterrupt]
+    monkeypatch.setattr(watching, "time", Mock(**{"monotonic.side_effect": [0, 1, 2]}))
+    with pytest.raises(KeyboardInterrupt):
+        watching.watch_status(Mock(**{"status.side_effect": readings}))
+    assert re.findall(r"(?m)^digits +\d+ +(\S+)", capsys.readouterr().out) == ["-", "-", "7"]
+
+
+@pytest.mark.parametrize(("workers", "ready", "shown"), [(2, True, "2"), (0, False, "0"), (0, True, "-")])
+def test_a_ready_pipeline_is_not_shown_as_lacking_workers(workers, ready, shown):
+    assert watching.worker_count(workers, ready) == shown
+
+
 def test_a_stream_is_failing_while_its_errors_follow_each_other():
     rig = BrokerRig()
     worker, client = FakeWorker(rig), FakeClient(rig, name="door")
