@@ -57,6 +57,7 @@ class BrokerCollector(Collector):
         services = self._broker.services
         scrape.counter("received_requests", "Requests admitted.")(services.received)
         scrape.gauge("pending_requests", "Requests admitted and not ended.")(services.pending)
+        scrape.counter("withdrawn_requests", "Requests whose outcome went to nobody.")(services.withdrawn)
         scrape.counter("malformed_messages", "Messages that broke the protocol.")(self._broker.malformed)
         requests = scrape.counter("requests", "Requests that ended, by outcome.", "model", "outcome")
         duration = scrape.histogram("request_duration_seconds", "Time from admission to outcome.", "model")

@@ -52,6 +52,8 @@ class Services:
     cancelling: dict[Stream, None] = field(default_factory=dict)
     received: int = 0
     pending: int = 0
+    # Requests whose sender left, so that their outcome went to nobody.
+    withdrawn: int = 0
     draining: bool = False
 
 
@@ -283,9 +285,12 @@ class Stream:
         services, opening, count = self.services, self.opening, task.count
         services.pending -= count
         self._pending -= count
-        services.dispatcher.catalog.stats_for(opening.model).ended(
-            answer.error.code if answer.error else OK, count, now - task.arrived
-        )
+        if self.peer is None and self.topic is None:
+            services.withdrawn += count
+        else:
+            services.dispatcher.catalog.stats_for(opening.model).ended(
+                answer.error.code if answer.error else OK, count, now - task.arrived
+            )
         outcome = Outcome(
             opening.stream,
             task.seq,

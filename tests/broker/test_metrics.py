@@ -118,6 +118,19 @@ def test_a_stream_is_silent_after_its_producer_dies_but_not_after_it_ends_or_mov
     assert not series(rig, "stream_ended_seconds")
 
 
+@pytest.mark.parametrize(
+    ("name", "farewell", "dropped"),
+    [("door", m.Close(0, moved=True), 0), ("", m.Goodbye(), 0), ("door", m.Close(0), 2)],
+    ids=["moved", "its sender left", "its consumers are told"],
+)
+def test_an_outcome_that_goes_to_nobody_is_no_error(rig, name, farewell, dropped):
+    client = FakeClient(rig, name=name)
+    client.send(1, 2)
+    client.say(farewell)
+    assert sum(series(rig, "requests_total").values()) == dropped
+    assert (value(rig, "withdrawn_requests_total"), value(rig, "pending_requests")) == (2 - dropped, 0)
+
+
 @pytest.mark.parametrize("lossless", [False, True])
 def test_consumer_lag_counts_what_the_slowest_has_yet_to_take(lossless):
     rig = BrokerRig()

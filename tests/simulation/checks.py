@@ -52,7 +52,7 @@ def check_outcome(world, request, result, excused):
 def check_broker(broker, largest_run, lossless):
     services, config = broker.services, broker.config
     ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
-    assert services.received == ended + services.pending
+    assert services.received == ended + services.pending + services.withdrawn
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
     # An empty broker takes a run of any size.
     room = max(config.max_queue_requests, largest_run)

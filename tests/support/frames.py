@@ -81,5 +81,5 @@ def assail(messages):
         now += 1.4
         broker.step(now)
     ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
-    assert broker.services.received == ended + broker.services.pending
+    assert broker.services.received == ended + broker.services.pending + broker.services.withdrawn
     return broker
