@@ -46,11 +46,16 @@ def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report
     }
 
 
+def _die_on_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+
+
 def _inspect_apart(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report | SetupError:
     """In a process of its own: a device may need its own runtime package, and a bad model may crash."""
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), signal.signal, (signal.SIGINT, signal.SIG_DFL)
-    ) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _die_on_ctrl_c) as pool:
+        # The child inherits this thread's mask, which holds Ctrl-C back until it would print no traceback.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             return pool.submit(_inspect, name, what, device).result()
         except BrokenProcessPool:

@@ -120,7 +120,6 @@ def test_ctrl_c_ends_send_and_withdraws_its_requests(puppet, puppet_rig, tmp_pat
 
 def test_ctrl_c_ends_check_quietly(tmp_path):
     def loading():
-        """Once a child has loaded numpy, it is past the interpreter's own start."""
         children = psutil.Process(process.pid).children()
         return any("numpy" in part.path for child in children for part in child.memory_maps())
 
@@ -128,6 +127,16 @@ def test_ctrl_c_ends_check_quietly(tmp_path):
         until(loading, 60)
         process.press_ctrl_c()
         assert process.wait() == 130
+
+
+def test_ctrl_c_ends_check_quietly_while_a_child_starts(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal, sys\nif '--multiprocessing-fork' in sys.orig_argv: os.killpg(0, signal.SIGINT)"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with Process("check", save(mlp(), tmp_path), start_new_session=True) as process:
+        assert process.wait() == 130
+        assert not process.log.strip()
 
 
 def test_a_closed_pipe_ends_send_quietly(service, files):
