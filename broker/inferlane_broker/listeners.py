@@ -24,10 +24,11 @@ class _AllowList:
         self._allowed = allowed
 
     def callback(self, domain: str, key: bytes) -> bool:
-        if key not in self._allowed:
-            # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
-            log.warning("refused a connection whose key is not among the %s under [security]", domain)
-        return key in self._allowed
+        if key in self._allowed:
+            return True
+        # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
+        log.warning("refused a connection whose key is not among the %s under [security]", domain)
+        return False
 
 
 class Listeners:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferlane_schemas import errors
+from tests.support.broker_rig import assert_counts_add_up
 from tests.support.fake_models import answer_to
 
 # Requests whose deadlines lie this close may share a run, and so its deadline.
@@ -51,8 +52,7 @@ def check_outcome(world, request, result, excused):
 
 def check_broker(broker, largest_run, lossless):
     services, config = broker.services, broker.config
-    ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
-    assert services.received == ended + services.pending + services.withdrawn
+    assert_counts_add_up(broker)
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
     # An empty broker takes a run of any size.
     room = max(config.max_queue_requests, largest_run)

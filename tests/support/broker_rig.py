@@ -121,3 +121,9 @@ class FakeWorker(Peer):
         while self.held:
             tags += self.answer()
         return tags
+
+
+def assert_counts_add_up(broker):
+    services = broker.services
+    ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
+    assert services.received == ended + services.pending + services.withdrawn

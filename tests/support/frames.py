@@ -7,7 +7,7 @@ from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import encode
 from inferlane_schemas.config import BrokerConfig
-from tests.support.broker_rig import ROW, offer
+from tests.support.broker_rig import ROW, assert_counts_add_up, offer
 
 ENDED = m.Failure("upstream", "no frame")
 FROM_BROKER = (codec.to_client(), codec.to_worker())
@@ -80,6 +80,5 @@ def assail(messages):
     for _ in range(3):
         now += 1.4
         broker.step(now)
-    ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
-    assert broker.services.received == ended + broker.services.pending + broker.services.withdrawn
+    assert_counts_add_up(broker)
     return broker
