@@ -86,6 +86,12 @@ def requantised():
     return parse(f"(float[N,3] x) => (float[N,3] y) {{ {nodes} }}")
 
 
+def stretched():
+    """Doubles the length of `x` [N,1,8], with a kernel that also reads the next row."""
+    text = '(float[N,1,8] x) => (float[N,1,16] y) { y = Resize<mode = "linear">(x, , scales) }'
+    return parse(text, scales=[1.0, 1.0, 2.0])
+
+
 def tokens():
     """Embeds `ids` [N,L] as `y` [N,L,4], and sums what `mask` leaves of that as `pooled` [N,4]."""
     text = """(int64[N,L] ids, float[N,L] mask) => (float[N,L,4] y, float[N,4] pooled) {

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
+from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.messages import Port
 from inferlane_worker.loading.files import subgraphs
 from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, make_node
@@ -17,6 +18,11 @@ def free_batch_axis(proto: ModelProto, inputs: Sequence[Port], verdict: Verdict)
     """Free the declared axes, and compute from the input each size that had the row count written in."""
     graph = proto.graph
     edits = trace(proto, inputs, verdict.row_inputs, verdict.fixed_rows).edits
+    if mixing := sorted(edit.node_output for edit in edits if edit.kind == "single"):
+        raise SetupError(
+            f"its batch axis cannot be freed: the node for {quoted(mixing[0])} would let a NaN or infinity "
+            "reach other rows; remove free_batch_axis"
+        )
     for value in (*graph.input, *graph.output):
         axes = value.type.tensor_type.shape.dim
         if axes and value.name in (*verdict.row_inputs, *verdict.row_outputs):

@@ -251,6 +251,23 @@ def _range(step: Step) -> Value:
     return Value((derived("range", start, limit, delta),))
 
 
+def _check_interpolation(step: Step) -> None:
+    """Refuse a linear or cubic Resize whose kernel treats the row axis as an axis of the picture.
+
+    Even at a scale of 1, such a kernel adds the next row with a weight of 0, and 0 times NaN or infinity is
+    NaN. Only the first of four or more axes is never interpolated: the runtime may move the second, when it
+    changes between channels first and channels last.
+    """
+    source = step[0]
+    if source.axis is None or step.attribute("mode", b"nearest") == b"nearest":
+        return
+    if source.axis == 0 and len(source.dims) >= 4:
+        return
+    if step.fixed_rows != 1:
+        raise Doubt("interpolates along the row axis, so a NaN or infinity would reach other rows")
+    step.note_single_row()
+
+
 def _resize(step: Step) -> Value:
     step.rows_only_in(0)
     source = step[0]
@@ -259,6 +276,7 @@ def _resize(step: Step) -> Value:
     shifts = mode == b"tf_half_pixel_for_nn" and step.attribute("nearest_mode") != b"floor"
     if shifts or mode == b"tf_crop_and_resize":
         raise Doubt("may sample across rows")
+    _check_interpolation(step)
     shape = list(source.dims)
     axes = [axis_of(source, axis) for axis in step.attribute("axes") or range(len(shape))]
     if not (sizes := step.vector(3)):

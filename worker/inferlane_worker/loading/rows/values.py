@@ -121,12 +121,13 @@ class Edit:
     """A place where a fixed-batch graph has its row count written in: one input of one node.
 
     `size`: element `index` of a vector of `length` sizes. `copies`: a tensor of rank `length` that holds
-    the same `part` elements for each row along axis `index`.
+    the same `part` elements for each row along axis `index`. `single`: the node keeps rows apart only
+    because there is one row, so the graph cannot be rewritten for more.
     """
 
     node_output: str
     position: int
-    kind: Literal["size", "copies"]
+    kind: Literal["size", "copies", "single"]
     index: int
     length: int
     part: int = 1
@@ -180,6 +181,9 @@ class Step:
 
     def note_size(self, position: int, index: int, length: int) -> None:
         self.edits.add(Edit(self.node.output[0], position, "size", index, length))
+
+    def note_single_row(self) -> None:
+        self.edits.add(Edit(self.node.output[0], 0, "single", 0, 0))
 
     def is_fixed_size(self, item: Item, row_size: Size) -> bool:
         """Whether a fixed-batch export has written the row axis's size out as this number."""
