@@ -33,6 +33,7 @@ MODELS = {
     "one": affine(rows=1),
     "four": affine(rows=4),
     "freed": (affine(rows=1), {"free_batch_axis": True, **filling(5)}),
+    "stretched": (models.stretched(), {"max_wait_ms": 50}),
     "detector": models.detector(),
     "eight": (affine(), {"max_batch": 8}),
     "off": (affine(), {"batching": "off"}),
@@ -110,6 +111,11 @@ def test_a_model_that_mixes_rows_runs_unbatched_and_says_why(service, check):
     assert "DynamicQuantizeLinear" in output("status", "--connect", service.endpoint)
 
 
+def test_a_neighbour_s_nan_stays_in_its_own_request(check):
+    feeds = [{"x": normal(1, 1, 8) * np.float32(factor)} for factor in (1, np.nan, 2, np.inf) * 2]
+    assert check("stretched", feeds) == [[1, 1, 8]] * 8
+
+
 def test_lengths_are_grouped_and_none_closes_another_s_batch(check):
     feeds = [sentence(length, seed) for seed in range(2) for length in (5, 7, 8, 120)]
     assert sorted(check("tokens", feeds)) == [[2, 5], [2, 7], [2, 8], [2, 120]]
@@ -126,12 +132,12 @@ def test_requests_share_a_batch_only_if_their_inputs_without_rows_are_equal(chec
 
 
 @pytest.mark.parametrize(("name", "size"), [("one", 1), ("four", 4)])
-def test_a_fixed_batch_is_filled_with_zeros_that_nobody_sees(service, client, runs, name, size):
+def test_a_fixed_batch_is_filled_with_copies_that_nobody_sees(service, client, runs, name, size):
     inputs = requests(5)
     assert_answers(client.map(name, inputs), run_affine, inputs)
     assert {len(run["rows"]) for run in runs(name)} == {size}
-    real = [row for run in runs(name) for row in run["rows"] if any(row)]
-    assert sorted(real) == sorted(x[0].tolist() for x in inputs)
+    distinct = [row for run in runs(name) for row in set(map(tuple, run["rows"]))]
+    assert sorted(distinct) == sorted(tuple(x[0].tolist()) for x in inputs)
     assert service.metric("inferlane_batch_rows_sum", model=name) == 5
 
 

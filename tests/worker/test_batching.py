@@ -108,12 +108,12 @@ def test_rows_go_by_priority_and_then_by_deadline():
         *[("nearest", 1, 2), ("nearest", 3, 4), ("nearest", 5, 4), ("nearest", 6, 8), ("nearest", 7, 8)],
     ],
 )
-def test_the_strategy_picks_a_size_and_zeros_fill_it(strategy, waiting, size):
+def test_the_strategy_picks_a_size_and_the_last_row_fills_it(strategy, waiting, size):
     rig = WorkerRig(batch_sizes=[2, 4, 8], batch_strategy=strategy)
     values = list(range(1, waiting + 1))
     jobs = rig.give_each(values)
     rig.work()
-    assert rig.batches[0] == (values + [0] * size)[:size]
+    assert rig.batches[0] == (values + values[-1:] * size)[:size]
     assert set(rig.sizes) <= {2, 4, 8}
     assert rig.results == {job: answered(rows(value)) for job, value in zip(jobs, values, strict=True)}
 
@@ -128,7 +128,7 @@ def test_leftovers_keep_their_own_waiting_time():
     rig.work(at=just_before(0.014))
     assert len(rig.batches) == 1
     rig.work(at=0.014)
-    assert rig.batches[1] == [3, 0]
+    assert rig.batches[1] == [3, 3]
 
 
 def test_every_configured_size_is_warmed_however_slow():
@@ -213,7 +213,7 @@ class TestTakingTheNextBatchDuringARun:
         rig.give_each([4, 5])
         rig.run(rig.worker.full_batch(rig.now))
         rig.work(at=rig.now + 1)
-        assert rig.batches == [[1, 2, 3, 4], [5, 0, 0, 0]]
+        assert rig.batches == [[1, 2, 3, 4], [5, 5, 5, 5]]
 
     def test_not_with_a_deadline_close(self, rig):
         rig.give_each([1, 2, 3, 4], ttl_ms=20)

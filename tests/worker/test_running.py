@@ -83,13 +83,45 @@ def test_an_unbatched_model_gets_each_package_as_it_is():
     assert rig.results[job] == answered(rows(1, 2, 3), rows(4, 5, 6))
 
 
-def test_a_fixed_batch_is_filled_with_zeros_that_are_never_published():
+def test_a_fixed_batch_is_filled_with_copies_that_are_never_published():
     rig = WorkerRig(verdict=replace(BY_ROWS, fixed_rows=4))
     requests = [rows(value) for value in range(1, 6)]
     job = rig.give(*requests)
     rig.work()
-    assert rig.batches == [[1, 2, 3, 4], [5, 0, 0, 0]]
+    assert rig.batches == [[1, 2, 3, 4], [5, 5, 5, 5]]
     assert rig.results == {job: answered(*requests)}
+
+
+def test_filler_repeats_the_same_row_of_every_input_with_its_padding():
+    rig = WorkerRig(
+        lambda feed: [feed["x"] + feed["shift"]],
+        verdict=replace(BY_ROWS, row_inputs=("x", "shift")),
+        inputs=(X, Port("shift", "int64", ("N", 1))),
+        batch_sizes=[4],
+        padding=PaddingConfig(value=9),
+    )
+    rig.give({"x": rows(1, width=3), "shift": rows(10, width=1)})
+    rig.give({"x": rows(2, width=2), "shift": rows(20, width=1)})
+    rig.work()
+    [feed] = rig.runs
+    assert feed["x"].tolist() == [[1, 1, 1], *[[2, 2, 9]] * 3]
+    assert feed["shift"].tolist() == [[10], [20], [20], [20]]
+
+
+def refuse_zeros(feed):
+    if 0 in feed["x"]:
+        raise RunError("division by zero")
+    return doubler(feed)
+
+
+@pytest.mark.parametrize("samples", [(), WARM])
+@pytest.mark.parametrize("settings", [{"batch_sizes": [4]}, {"verdict": replace(BY_ROWS, fixed_rows=4)}])
+def test_filler_fails_neither_a_short_request_nor_an_empty_one(settings, samples):
+    rig = WorkerRig(refuse_zeros, samples=samples, **settings)
+    short, empty = rig.give(rows(3)), rig.give(rows(width=5))
+    rig.work()
+    assert rig.results == {short: answered(rows(3)), empty: {0: {"y": []}}}
+    assert rig.sizes == [4, 4]
 
 
 def test_outputs_that_lose_rows_end_batching_and_are_never_split_by_guessing():

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from inferlane_schemas.errors import InferenceError, quoted
-from inferlane_schemas.messages import Failure
-from inferlane_schemas.tensors import Array, Feed
+from inferlane_schemas.messages import Failure, TensorSpec
+from inferlane_schemas.tensors import Array, Feed, dtype_name
+from inferlane_worker.served import Served
 from inferlane_worker.unprepared import Unprepared
 from inferlane_worker.work import Batch
 
@@ -37,7 +38,7 @@ def stage(batch: Batch, clock: Clock) -> Staged:
             if batched and spec.name in served.model.verdict.row_inputs:
                 staged.feed[spec.name] = _gather(staged, index)
             elif first.plan.empty and spec.name in served.model.verdict.row_inputs:
-                staged.feed[spec.name] = _zeros([served.filled(1), *spec.shape[1:]], spec.dtype)
+                staged.feed[spec.name] = _stand_in(served, spec)
             elif isinstance(source := first.arrays[index], Unprepared):
                 staged.feed[spec.name] = np.empty(spec.shape, spec.dtype)
                 staged.transforms.setdefault(0, []).append(source.write(staged.feed[spec.name]))
@@ -49,8 +50,13 @@ def stage(batch: Batch, clock: Clock) -> Staged:
     return staged
 
 
-def _zeros(shape: list[int], dtype: str) -> Array:
-    return np.full(shape, "", object) if dtype == "string" else np.zeros(shape, dtype)
+def _stand_in(served: Served, spec: TensorSpec) -> Array:
+    """Rows to run for a request that has none to copy, from values that the model is known to accept."""
+    shape = (served.filled(1), *spec.shape[1:])
+    for sample in served.model.samples:
+        if (known := sample[spec.name]).size and dtype_name(known) == spec.dtype:
+            return np.resize(known, shape)
+    return np.full(shape, "1", object) if spec.dtype == "string" else np.ones(shape, spec.dtype)
 
 
 def _gather(staged: Staged, index: int) -> Array:
@@ -71,7 +77,6 @@ def _gather(staged: Staged, index: int) -> Array:
     if padding:
         shape[padding.axis] = plan.bucket if padding.buckets else max(p.plan.length for p in batch.pieces)
     buffer = np.empty(shape, object if spec.dtype == "string" else spec.dtype)
-    buffer[batch.rows :] = "" if spec.dtype == "string" else 0
     if padding:
         buffer[: batch.rows] = padding.values[spec.name]
     row = 0
@@ -86,4 +91,6 @@ def _gather(staged: Staged, index: int) -> Array:
         else:
             place[...] = source.reshape(place.shape)
         row += rows
+    # Filler repeats a real row. Zeros could fail the run, as a divisor does, or turn into NaN in the model.
+    buffer[row:] = buffer[row - 1 : row]
     return buffer
