@@ -19,6 +19,9 @@ CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
 
+# TensorRT has no option for TF32. NVIDIA's libraries read this variable, once in each process.
+TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
+
 _FORMS = "write cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's name"
 _RUNTIMES = {"cuda": "cuda", "tensorrt": "cuda", "openvino": "openvino"}
 _MAX_CPUS = 8192
@@ -51,6 +54,11 @@ class Device:
         if self.kind == "openvino":
             return self.which.upper() in ("", "CPU")
         return self.kind in ("cpu", "dnnl", "xnnpack", "acl")
+
+
+def is_on(option: str | None) -> bool:
+    """Whether a provider's option is set to true, in any provider's spelling."""
+    return (option or "").lower() in ("1", "true")
 
 
 def short_name(provider: str) -> str:
@@ -141,7 +149,7 @@ def _read(path: Path) -> str:
 
 
 def prepare_process(device: str) -> None:
-    """Pin this process, keep helper libraries to one thread, and select the runtime package.
+    """Pin this process, keep helper libraries to one thread, turn TF32 off, and select the runtime.
 
     Call it before numpy or onnxruntime is imported: both read these settings only then.
     """
@@ -149,7 +157,10 @@ def prepare_process(device: str) -> None:
         os.sched_setaffinity(0, cpus)
     for variable in _THREAD_VARIABLES:
         os.environ[variable] = "1"
-    for choice in parse_devices(device):
+    choices = parse_devices(device)
+    if any(choice.kind == "tensorrt" and not is_on(choice.options.get("use_tf32")) for choice in choices):
+        os.environ[TF32_VARIABLE] = "0"
+    for choice in choices:
         if choice.runtime and (folder := runtimes.installed(choice.runtime)):
             sys.path.insert(0, str(folder))
             return

@@ -3,15 +3,19 @@ import os
 import subprocess
 import sys
 import zipfile
+from unittest.mock import Mock
 
 import onnxruntime
 import pytest
 
+from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker import runtimes
 from inferlane_worker.devices import CPU, CUDA, TENSORRT, is_cpu, parse_devices, pinned_cpus, usable_cpus
-from inferlane_worker.loading.providers import providers_for
-from tests.support.graphs import load, mlp
+from inferlane_worker.loading.plan import make_plan
+from inferlane_worker.loading.providers import keeps_precision, providers_for
+from inferlane_worker.loading.session import check_device, open_session
+from tests.support.graphs import load, mlp, save
 
 ALLOWED = sorted(os.sched_getaffinity(0))
 without_cuda = pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="CUDA is installed")
@@ -122,6 +126,88 @@ def test_options_come_from_the_configuration_and_the_device(monkeypatch):
     assert chosen[CUDA].items() >= {"device_id": "1", "use_tf32": "0"}.items()
     with pytest.raises(SetupError, match='did you mean "cuda"'):
         providers_for(parse_devices("cpu")[0], {"cudda": {}}, 1)
+
+
+@pytest.fixture
+def gpu_providers(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
+    return lambda text, **configured: providers_for(parse_devices(text)[0], configured, 1)
+
+
+@pytest.mark.parametrize(
+    ("device", "configured", "tf32", "exact"),
+    [
+        ("cuda:0", {}, "0", True),
+        ("tensorrt:0", {}, "0", True),
+        ("tensorrt:0,use_tf32=0", {}, "0", True),
+        ("cuda:0,use_tf32=1", {}, "1", False),
+        ("cuda:0", {"cuda": {"use_tf32": True}}, "1", False),
+        ("tensorrt:0,use_tf32=1", {}, "1", False),
+        ("tensorrt:0", {"tensorrt": {"trt_fp16_enable": True}}, "0", False),
+    ],
+)
+def test_cuda_uses_tf32_only_when_asked(device, configured, tf32, exact, gpu_providers):
+    chosen = gpu_providers(device, **configured)
+    assert dict(chosen)[CUDA]["use_tf32"] == tf32
+    assert "use_tf32" not in dict(chosen).get(TENSORRT, {})
+    assert keeps_precision(parse_devices(device)[0], chosen) == exact
+
+
+@pytest.mark.parametrize(
+    ("device", "override"),
+    [
+        ("tensorrt:0", "0"),
+        ("openvino:GPU|tensorrt:0", "0"),
+        ("tensorrt:0,use_tf32=1", None),
+        ("cuda:0", None),
+    ],
+)
+def test_a_tensorrt_process_turns_tf32_off_unless_asked(device, override, monkeypatch):
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    code = f"prepare_process({device!r}); print(json.dumps(os.environ.get('NVIDIA_TF32_OVERRIDE')))"
+    assert python(code) == override
+
+
+def test_tensorrt_cannot_have_tf32_for_one_model(gpu_providers):
+    with pytest.raises(SetupError, match='write the device as "tensorrt:0,use_tf32=1"'):
+        gpu_providers("tensorrt:0", tensorrt={"use_tf32": True})
+
+
+@pytest.mark.parametrize(
+    ("device", "table", "start"),
+    [
+        ("tensorrt:0", {}, "inferlane_"),
+        ("tensorrt:0", {"trt_engine_cache_enable": True, "trt_engine_cache_prefix": "mine"}, "mine_"),
+        ("tensorrt:0,trt_engine_cache_prefix=flag", {"trt_engine_cache_enable": True}, "flag_"),
+    ],
+)
+def test_no_two_engines_share_a_name_in_the_tensorrt_cache(
+    device, table, start, gpu_providers, tmp_path, monkeypatch
+):
+    create = Mock(return_value=Mock(["disable_fallback", "get_providers"], get_providers=lambda: [TENSORRT]))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", create)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", Mock(), raising=False)
+    monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    providers = gpu_providers(device, tensorrt=table)
+
+    def passed():
+        return dict(create.call_args.kwargs["providers"])[TENSORRT]["trt_engine_cache_prefix"]
+
+    def prefix(graph, external=False, **settings):
+        (tmp_path / "weights").unlink(missing_ok=True)
+        path = save(graph, tmp_path, save_as_external_data=external, location="weights", size_threshold=0)
+        source = make_plan(ModelConfig(path=path, **settings)).source
+        open_session(source, path, providers, 1, False)
+        assert passed().startswith(start + source.version)
+        return passed()
+
+    check_device(parse_devices(device)[0], providers)
+    names = [passed(), prefix(mlp(1)), prefix(mlp(1, seed=1)), prefix(mlp(1), free_batch_axis=True)]
+    names += [prefix(mlp(1, seed), external=True) for seed in (2, 3)]
+    assert prefix(mlp(1)) == names[1]
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    names.append(prefix(mlp(1)))
+    assert len(set(names)) == len(names)
 
 
 def test_a_runtime_is_installed_apart_and_used_only_by_its_devices(tmp_path, monkeypatch):

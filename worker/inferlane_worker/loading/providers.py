@@ -1,18 +1,29 @@
 """Maps a device to onnxruntime's providers and their options."""
 
+import hashlib
+import os
 from collections.abc import Mapping
 
 import onnxruntime
 
 from inferlane_schemas.errors import SetupError, choices, quoted
 from inferlane_worker import runtimes
-from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, Device, short_name
+from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, TF32_VARIABLE, Device, is_on, short_name
+from inferlane_worker.loading.files import Source
 
 Providers = list[tuple[str, dict[str, str]]]
 Configured = Mapping[str, Mapping[str, str | int | bool]]
 
-# Exhaustive search stalls on every new shape, and doubling the arena leaves no room for a second model.
-_CUDA_DEFAULTS = {"cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
+_CUDA_DEFAULTS = {
+    # Exhaustive search stalls on every new shape.
+    "cudnn_conv_algo_search": "HEURISTIC",
+    # Doubling the arena leaves no room for a second model.
+    "arena_extend_strategy": "kSameAsRequested",
+    # TF32 rounds the operands of float32 products to 10 bits.
+    "use_tf32": "0",
+}
+_REDUCING_OPTIONS = ("use_tf32", "trt_fp16_enable", "trt_bf16_enable", "trt_int8_enable")
+_CACHE_PREFIX = "trt_engine_cache_prefix"
 _HINTS = {
     "cuda": "check that `nvidia-smi` lists this GPU, and run `inferlane install-runtime cuda`",
     "tensorrt": "check that `nvidia-smi` lists this GPU and that TensorRT is on the library path",
@@ -41,8 +52,39 @@ def providers_for(device: Device, configured: Configured, threads: int) -> Provi
         raise _missing(device, provider)
     names = [provider, *([CUDA] if provider == TENSORRT else []), *([] if provider == CPU else [CPU])]
     chosen = [(name, _options(name, device, configured, threads)) for name in names]
+    if provider == TENSORRT and is_on(chosen[0][1].get("use_tf32")):
+        raise SetupError(
+            "provider_options.tensorrt cannot set use_tf32, as TensorRT has one setting for a whole worker; "
+            f'remove it, and write the device as "{device.label},use_tf32=1"'
+        )
     chosen[0][1].update(device.options)
+    # TensorRT would refuse this option. `prepare_process` acts on it, and CUDA takes it as it is.
+    if provider == TENSORRT and (tf32 := chosen[0][1].pop("use_tf32", None)):
+        chosen[1][1]["use_tf32"] = str(int(is_on(tf32)))
     return chosen
+
+
+def keeps_precision(device: Device, providers: Providers) -> bool:
+    """Whether float32 is known to be computed as float32. Other accelerators may choose float16."""
+    if providers[0][0] not in (CUDA, TENSORRT):
+        return device.on_host
+    return not any(is_on(options.get(name)) for _, options in providers for name in _REDUCING_OPTIONS)
+
+
+def with_cache_key(providers: Providers, source: Source) -> Providers:
+    """Name TensorRT's cached engines after all that they are built from.
+
+    onnxruntime's own names leave out the weights, so a new version would be served by the old one's engine.
+    The version covers the files. The digest covers the graph as it was rewritten, and the settings.
+    """
+    provider, options = providers[0]
+    if provider != TENSORRT:
+        return providers
+    settings = sorted((name, value) for name, value in options.items() if name != "device_id")
+    digest = hashlib.sha256(source.data)
+    digest.update(repr((settings, os.environ.get(TF32_VARIABLE))).encode())
+    prefix = f"{options.get(_CACHE_PREFIX) or 'inferlane'}_{source.version}_{digest.hexdigest()[:12]}"
+    return [(provider, options | {_CACHE_PREFIX: prefix}), *providers[1:]]
 
 
 def _missing(device: Device, provider: str) -> DeviceError:

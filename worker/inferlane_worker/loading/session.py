@@ -13,7 +13,7 @@ from inferlane_schemas.tensors import Array
 from inferlane_worker.devices import CPU, CUDA, TENSORRT, Device
 from inferlane_worker.loading.files import Source
 from inferlane_worker.loading.protos import ModelProto, declare_floats, make_node
-from inferlane_worker.loading.providers import DeviceError, Providers
+from inferlane_worker.loading.providers import DeviceError, Providers, with_cache_key
 from inferlane_worker.model import RunError
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
@@ -47,7 +47,7 @@ def check_device(device: Device, providers: Providers) -> None:
     for value in (model.graph.input.add(name="x"), model.graph.output.add(name="y")):
         declare_floats(value, [1, 4])
     try:
-        _create(model.SerializeToString(), _options(1), providers)
+        _create(Source(model.SerializeToString(), {}, "device"), _options(1), providers)
     except Exception as error:
         raise DeviceError(device, reason(error).rstrip(".")) from None
 
@@ -67,7 +67,7 @@ def open_session(source: Source, path: Path, providers: Providers, threads: int,
     if provider != CPU:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     try:
-        session = _create(source.data, options, providers)
+        session = _create(source, options, providers)
     except Exception as error:
         text = reason(error).rstrip(".")
         too_new = "IR version" in text or "opset" in text.lower()
@@ -93,8 +93,9 @@ def _options(threads: int) -> Any:
     return options
 
 
-def _create(data: bytes, options: Any, providers: Providers) -> Any:
-    session = onnxruntime.InferenceSession(data, options, providers=providers, enable_fallback=0)
+def _create(source: Source, options: Any, providers: Providers) -> Any:
+    providers = with_cache_key(providers, source)
+    session = onnxruntime.InferenceSession(source.data, options, providers=providers, enable_fallback=0)
     session.disable_fallback()
     if session.get_providers()[0] != providers[0][0]:
         raise RuntimeError(f"{providers[0][0]} did not start")
