@@ -3,8 +3,14 @@
 from functools import partial
 
 import numpy as np
+import onnxruntime
 import pytest
 
+from inferlane_schemas.config import ModelConfig, PaddingConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_worker.loading.load import load_model
+from inferlane_worker.padding import padding_for
+from inferlane_worker.rounding import FULL_PRECISION, same
 from tests.support import real_models
 from tests.support.graphs import assert_same, bare, normal
 from tests.support.service import serve
@@ -72,6 +78,29 @@ def test_a_real_model_gives_its_lone_answers(name):
         [model] = (entry["info"] for entry in service.status()["models"])
     assert model["batched"] == batched
     assert batched or "DynamicQuantizeLinear" in model["batching_reason"]
+
+
+def test_minilm_is_padded_only_with_a_filling_that_its_mask_hides():
+    def padding(value):
+        config = ModelConfig(path=real_models.minilm(), padding=PaddingConfig(value=value))
+        return padding_for(load_model("minilm", config, "cpu", 1))
+
+    assert padding(0).trim == {"last_hidden_state": 1}
+    with pytest.raises(SetupError, match="attention_mask = 0"):
+        padding(1)
+
+
+@pytest.mark.parametrize("name", ["resnet18", "resnet50", "minilm", "ocr_det", "ocr_cls", "ocr_rec"])
+def test_other_kernels_for_a_real_model_count_as_rounding(name):
+    """An unoptimised graph adds in another order, as a device may for another batch size."""
+    fetch, feeds, _ = MODELS[name]
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    plain = onnxruntime.InferenceSession(fetch(), options, providers=["CPUExecutionProvider"])
+    optimised = bare(fetch())
+    for feed in feeds()[:3]:
+        for expected, got in zip(optimised(feed).values(), plain.run(None, feed), strict=True):
+            assert same(expected, got, FULL_PRECISION)
 
 
 @pytest.mark.parametrize("devices", [["openvino:CPU"], ["openvino:CPU", "cpu"]], ids="+".join)

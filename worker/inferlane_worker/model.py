@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.messages import Port
 from inferlane_schemas.tensors import Array, Feed
+from inferlane_worker.rounding import FULL_PRECISION
 
 
 class RunError(Exception):
@@ -24,7 +25,7 @@ class Verdict:
     reason: str
     row_inputs: tuple[str, ...] = ()
     row_outputs: tuple[str, ...] = ()
-    # A model exported for exactly this many rows; shorter batches are filled up with zeros.
+    # A model exported for exactly this many rows; shorter batches are filled with copies of their last row.
     fixed_rows: int | None = None
 
 
@@ -45,3 +46,5 @@ class Model:
     samples: tuple[Feed, ...] = ()
     # The device computes apart from the CPU, so assembling the next batch during a run gains time.
     accelerated: bool = False
+    # How far rounding may move an answer on this device, for `rounding.same`.
+    tolerance: float = FULL_PRECISION

@@ -7,6 +7,7 @@ from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.probes import Prober
 from inferlane_worker.loading.samples import Sample
 from inferlane_worker.model import RunError, Verdict
+from inferlane_worker.rounding import FULL_PRECISION, REDUCED_PRECISION
 from tests.support.graphs import assert_rows_independent, assert_same, bare, by_name, load, mlp, normal, parse
 
 X = "(float[N,4] x) => (float[] y)"
@@ -252,3 +253,65 @@ def test_probes_catch_a_runtime_that_departs_from_the_graph(runtime, fault, thor
     sample = Sample({"x": normal(1, 4)}, [])
     found = prober.fault(replace(sample, outputs=prober.run(sample.feed)), thorough)
     assert found is None if fault is None else fault in found
+
+
+def weightless(shift, keep=lambda x: x):
+    """A runtime that adds a neighbouring row with a weight of 0, after `keep` has cleaned that row."""
+
+    def run(feed):
+        x = feed["x"]
+        y = x.copy()
+        with np.errstate(invalid="ignore"):
+            if shift > 0:
+                y[:-1] += 0 * keep(x[1:])
+            else:
+                y[1:] += 0 * keep(x[:-1])
+        return [y]
+
+    return run
+
+
+def trial_fault(run, feed, fixed_rows=None):
+    prober = Prober(run, Verdict(True, "", tuple(feed), ("y",), fixed_rows), ["y"], 1e-3)
+    return prober.fault(Sample(feed, run(feed)), thorough=False)
+
+
+@pytest.mark.parametrize("fixed_rows", [None, 2, 3, 4])
+@pytest.mark.parametrize("shift", [1, -1])
+@pytest.mark.parametrize(
+    ("keep", "beside"),
+    [
+        (lambda x: x, "NaN"),
+        (lambda x: np.fmax(x, 0), "infinity"),
+        (lambda x: np.fmin(x, 0), "infinity"),
+    ],
+)
+def test_probes_catch_a_leak_of_nan_or_infinity_from_either_side(keep, beside, shift, fixed_rows):
+    fault = trial_fault(weightless(shift, keep), {"x": normal(fixed_rows or 1, 4)}, fixed_rows)
+    assert fault == f'output "y" changed when a trial row ran beside a row of {beside}'
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_an_input_that_refuses_nan_is_no_fault_and_hides_none(leaks):
+    def run(feed):
+        if not np.isfinite(feed["index"]).all():
+            raise RunError("index out of range")
+        return weightless(1)(feed) if leaks else [feed["x"]]
+
+    assert bool(trial_fault(run, {"index": normal(1, 1), "x": normal(1, 4)})) == leaks
+
+
+def test_batching_on_reports_a_failed_trial_and_batches_all_the_same(tmp_path):
+    graph = parse('(float[N,8] x) => (float[] y) { y = Resize<mode="linear">(x, , k) }', k=[1.0, 2.0])
+    verdict = load(graph, tmp_path, batching="on").verdict
+    assert verdict.batched
+    assert verdict.reason.startswith('batching = "on", although Resize node')
+    assert verdict.reason.endswith("beside a row of NaN")
+
+
+@pytest.mark.parametrize(
+    ("body", "tolerance"),
+    [("y = Relu(x)", FULL_PRECISION), ("h = Cast<to=10>(x) y = Cast<to=1>(h)", REDUCED_PRECISION)],
+)
+def test_trials_allow_for_float16_inside_a_graph(body, tolerance, tmp_path):
+    assert load(model_of(body), tmp_path).tolerance == tolerance

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -16,7 +17,7 @@ from inferlane_worker.loading.files import model_files
 from inferlane_worker.loading.plan import Plan, make_plan
 from inferlane_worker.loading.ports import output_ports
 from inferlane_worker.loading.probes import Prober
-from inferlane_worker.loading.providers import DeviceError, Providers, providers_for
+from inferlane_worker.loading.providers import DeviceError, Providers, keeps_precision, providers_for
 from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.loading.session import (
     Run,
@@ -26,17 +27,17 @@ from inferlane_worker.loading.session import (
     plain_run,
     shrinking_run,
 )
+from inferlane_worker.loading.verdict import TRUSTED
 from inferlane_worker.model import Model, Verdict
+from inferlane_worker.rounding import FULL_PRECISION, REDUCED_PRECISION
 
 __all__ = ["load_model", "model_files"]
 
-# Larger models get one small trial batch, as every trial row delays the start. Sizes decide this, not
+# Larger models get the fewest trial batches, as every trial row delays the start. Sizes decide this, not
 # measured time, so that all workers reach the same verdict.
 _THOROUGH_MODEL_BYTES = 4 << 20
 _THOROUGH_ROW_ELEMENTS = 16_384
 _LOOP_LIMIT_S = 5.0
-# Accelerators choose kernels by batch size, and some round to 10 bits.
-_HOST_TOLERANCE, _ACCELERATOR_TOLERANCE = 1e-3, 2e-2
 
 
 def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Model:
@@ -70,7 +71,8 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     run = _serving_run(session, plan, outputs, device, providers, few_shapes)
     trial = limited_run(session, min(config.run_timeout_s, _LOOP_LIMIT_S)) if plan.has_loops else run
 
-    tolerance = _HOST_TOLERANCE if device.on_host else _ACCELERATOR_TOLERANCE
+    exact = keeps_precision(device, providers) and not plan.has_float16
+    tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
     prober = Prober(trial, plan.verdict, [port.name for port in outputs], tolerance)
     samples, trials = _samples(trial, plan, config)
     if plan.exported:
@@ -91,6 +93,7 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         run=run,
         samples=tuple(sample.feed for sample in samples),
         accelerated=not device.on_host,
+        tolerance=tolerance,
     )
 
 
@@ -147,8 +150,7 @@ def _confirmed(plan: Plan, config: ModelConfig, prober: Prober, trials: Sequence
     if not verdict.batched:
         return verdict
     if config.batching == "on":
-        fault = prober.misshapen(trials[0].outputs, verdict.fixed_rows or 1) if trials else None
-        return Verdict(False, f'batching = "on", but {fault}') if fault else verdict
+        return _trusted(verdict, prober, trials[0]) if trials else verdict
     if not trials:
         return Verdict(
             False, 'no trial input runs through it; set sizes, or batching = "on" to skip the trials'
@@ -157,6 +159,16 @@ def _confirmed(plan: Plan, config: ModelConfig, prober: Prober, trials: Sequence
         if fault := prober.fault(sample, thorough=_is_small(plan, sample)):
             return Verdict(False, fault)
     return verdict
+
+
+def _trusted(verdict: Verdict, prober: Prober, sample: Sample) -> Verdict:
+    """With `batching = "on"` a failed trial does not stop batching, but the reason reports it."""
+    if fault := prober.misshapen(sample.outputs, verdict.fixed_rows or 1):
+        return Verdict(False, f'batching = "on", but {fault}')
+    if not (fault := prober.fault(sample, thorough=False)):
+        return verdict
+    doubted = verdict.reason.startswith(TRUSTED)
+    return replace(verdict, reason=f"{verdict.reason}, and {fault}" if doubted else f"{TRUSTED} {fault}")
 
 
 def _return_freed_memory() -> None:

@@ -8,7 +8,7 @@ from inferlane_schemas.messages import Port
 from inferlane_worker.loading.files import Source, all_nodes, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
 from inferlane_worker.loading.ports import declared_outputs, input_ports
-from inferlane_worker.loading.protos import ModelProto
+from inferlane_worker.loading.protos import ModelProto, TensorProto
 from inferlane_worker.loading.verdict import judge
 from inferlane_worker.loading.zipmap import remove_zipmaps
 from inferlane_worker.model import Verdict
@@ -24,6 +24,8 @@ class Plan:
     # From the graph alone, whatever `batching` says if the axis was freed.
     verdict: Verdict
     has_loops: bool
+    # Some of its arithmetic is in float16, whatever the types of its outputs.
+    has_float16: bool
     # With `free_batch_axis`: the graph as it was exported, and its number of rows.
     exported: tuple[Source, int] | None = None
 
@@ -50,7 +52,13 @@ def make_plan(config: ModelConfig) -> Plan:
             reason = judged.reason.replace("; exported for", "; freed from")
             judged = replace(judged, reason=reason, fixed_rows=None)
         verdict = judged
-    return Plan(source, inputs, outputs, verdict, has_loops, exported)
+    return Plan(source, inputs, outputs, verdict, has_loops, _has_float16(proto), exported)
+
+
+def _has_float16(proto: ModelProto) -> bool:
+    casts = (node for node in all_nodes(proto) if node.op_type == "Cast")
+    types = {attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"}
+    return TensorProto.FLOAT16 in types | {value.type.tensor_type.elem_type for value in proto.graph.input}
 
 
 def _is_free(inputs: tuple[Port, ...], verdict: Verdict) -> bool:

@@ -15,11 +15,15 @@ from inferlane_schemas.tensors import Array, Feed
 from inferlane_worker.loading.samples import Sample
 from inferlane_worker.loading.session import Run
 from inferlane_worker.model import RunError, Verdict
+from inferlane_worker.rounding import same
 
 _WORDS = np.array(["", "1", "2", "a", "The cat", "été"], dtype=object)
 # A row is made of floats of this scale, and of integers below this limit.
 _LOUD = (1000.0, 100)
 _QUIET = ((1.0, 8), (0.0, 1), (0.001, 3), (10.0, 2))
+# A kernel that gives a neighbour a weight of 0 passes every finite trial. Signs alternate within a row, as a
+# ReLU or a maximum would remove either infinity by itself.
+_NOT_FINITE = {"NaN": (np.nan,), "infinity": (np.inf, -np.inf)}
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Prober:
     run: Run
     verdict: Verdict
     outputs: Sequence[str]
-    # The difference allowed, as a share of the largest number in an answer.
+    # The difference allowed, for `rounding.same`.
     tolerance: float
 
     def fault(self, sample: Sample, thorough: bool) -> str | None:
@@ -69,6 +73,39 @@ class Prober:
         for group in [*groups, known[:1]] if len(groups[0]) > 1 else groups:
             if fault := self._together(group, neighbours):
                 return fault
+        return self._beside_not_finite(*known[0])
+
+    def _beside_not_finite(self, row: Feed, expected: Sequence[Array]) -> str | None:
+        """Run a known row with NaN on both sides of it, and then with infinity."""
+        floats = [name for name in self.verdict.row_inputs if row[name].dtype.kind == "f"]
+        # A failed batch is split and spoils no answer. But one input's failure must not hide another's leak.
+        choices = [floats, *([name] for name in floats if len(floats) > 1)] if floats else []
+        for label, values in _NOT_FINITE.items():
+            for names in choices:
+                neighbour = row | {name: _repeating(values, row[name]) for name in names}
+                with contextlib.suppress(RunError, TimeoutError):
+                    if fault := self._alternating(neighbour, row, expected, f"a row of {label}"):
+                        return fault
+                    break
+        return None
+
+    def _alternating(self, neighbour: Feed, row: Feed, expected: Sequence[Array], beside: str) -> str | None:
+        height = self.verdict.fixed_rows or 3
+        # Two rows need two runs, for the neighbour to be on each side.
+        for first in (1, 0) if height == 2 else (1,):
+            places = range(first, height, 2)
+            answer = self.run(self._join([row if i in places else neighbour for i in range(height)], height))
+            if fault := self.misshapen(answer, height):
+                return fault
+            for place in places:
+                if fault := self._changed(expected, self._row(answer, place), beside):
+                    return fault
+        return None
+
+    def _changed(self, expected: Sequence[Array], answer: Sequence[Array], beside: str) -> str | None:
+        for name, want, got in zip(self.outputs, expected, answer, strict=True):
+            if not same(want, got, self.tolerance):
+                return f"output {quoted(name)} changed when a trial row ran beside {beside}"
         return None
 
     def _together(self, known: Sequence[tuple[Feed, list[Array]]], neighbours: Sequence[Feed]) -> str | None:
@@ -84,9 +121,8 @@ class Prober:
             if fault := self.misshapen(answer, height):
                 return fault
             for index, (_, expected) in enumerate(known, 1):
-                for name, want, got in zip(self.outputs, expected, self._row(answer, index), strict=True):
-                    if not same(want, got, self.tolerance):
-                        return f"output {quoted(name)} changed when a trial row ran beside others"
+                if fault := self._changed(expected, self._row(answer, index), "others"):
+                    return fault
             return None
         return f"a trial batch of {height} rows failed: {failure[:200]}"
 
@@ -119,6 +155,10 @@ class Prober:
         ]
 
 
+def _repeating(values: Sequence[float], like: Array) -> Array:
+    return np.tile(np.array(values, like.dtype), like.size)[: like.size].reshape(like.shape)
+
+
 def _varied(like: Array, scale: float, limit: int, rng: np.random.Generator) -> Array:
     if like.dtype.kind == "O":
         return np.asarray(rng.choice(_WORDS[:limit], like.shape), dtype=object)
@@ -127,15 +167,3 @@ def _varied(like: Array, scale: float, limit: int, rng: np.random.Generator) -> 
             like.dtype
         )
     return (rng.standard_normal(like.shape, np.float32) * scale).astype(like.dtype)
-
-
-def same(expected: Array, got: Array, tolerance: float) -> bool:
-    """Equal, or for floats equal within rounding."""
-    if expected.shape != got.shape:
-        return False
-    if expected.dtype.kind not in "fc":
-        return bool(np.array_equal(expected, got))
-    tolerance = max(tolerance, 8 * float(np.finfo(expected.dtype).eps))
-    largest = float(np.abs(expected[np.isfinite(expected)]).max(initial=0))
-    with np.errstate(all="ignore"):
-        return bool(np.allclose(got, expected, rtol=0, atol=tolerance * max(largest, 0.01), equal_nan=True))

@@ -12,6 +12,7 @@ from inferlane_worker.loading.rows.values import Value
 from inferlane_worker.model import Verdict
 
 NO_ROWS = "no input has a first axis that could hold rows"
+TRUSTED = 'batching = "on", although'
 
 
 def judge(proto: ModelProto, inputs: Sequence[Port], trusted: bool = False) -> Verdict:
@@ -23,7 +24,7 @@ def judge(proto: ModelProto, inputs: Sequence[Port], trusted: bool = False) -> V
         if not (fault := fault_in(outputs)):
             return verdict
         if fallback is None and trusted and verdict.row_outputs:
-            fallback = replace(verdict, reason=f'batching = "on", although {fault}')
+            fallback = replace(verdict, reason=f"{TRUSTED} {fault}")
         fallback = fallback or Verdict(False, fault)
     return fallback or Verdict(False, NO_ROWS)
 
