@@ -13,9 +13,10 @@ from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from inferlane_cli.optimize.blocks import in_blocks
 from inferlane_cli.optimize.graphs import for_quantizing, layers_of, optimized
-from inferlane_cli.optimize.quantizing import Quantizer, sums_saturate
+from inferlane_cli.optimize.quantizing import Quantizer
 from inferlane_cli.optimize.stem import fold_stems
 from inferlane_schemas.tensors import Feed
+from inferlane_worker.loading.saturation import mark_full_range, sums_saturate
 
 # Gives None where it does not apply. The runtime's tools may raise anything.
 Maker = Callable[[], ModelProto | None]
@@ -57,7 +58,10 @@ def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[s
             reduce_range=sums_saturate(),
             weight_type=QuantType.QInt8,
         )
-        return onnx.load(folder / "dynamic.onnx")
+        quantized = onnx.load(folder / "dynamic.onnx")
+        if not sums_saturate():
+            mark_full_range(quantized)
+        return quantized
 
     return {
         "graph": lambda: optimized(proto, "EXTENDED", folder),

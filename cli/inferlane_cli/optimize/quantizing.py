@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import numpy as np
-from onnx import ModelProto, numpy_helper, parser
+from onnx import ModelProto, numpy_helper
 from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 
 from inferlane_cli.optimize.calibration import Range, calibrate
-from inferlane_cli.optimize.graphs import layers_of, session_for
+from inferlane_cli.optimize.graphs import layers_of
 from inferlane_cli.optimize.rounding import compensated
 from inferlane_schemas.tensors import Array, Feed
+from inferlane_worker.loading.saturation import mark_full_range, sums_saturate
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # What lies between the layers of a convolutional network. Left in float, each would cost two conversions.
@@ -31,18 +31,6 @@ _BETWEEN = (
 
 # A dead channel's tiny scale would put its bias at the edge of int32, where sums wrap around.
 _LEAST_RANGE = 1e-4
-
-
-@cache
-def sums_saturate() -> bool:
-    """Whether this CPU adds pairs of 8-bit products in 16 bits, as x86 without VNNI does."""
-    proto = parser.parse_model(
-        '<ir_version: 8, opset_import: ["" : 13]> '
-        "graph (uint8[8,64] x) => (int32[8,64] y) { y = MatMulInteger(x, w) }"
-    )
-    proto.graph.initializer.append(numpy_helper.from_array(np.full((64, 64), 127, np.int8), "w"))
-    [sums] = session_for(proto).run(None, {"x": np.full((8, 64), 255, np.uint8)})
-    return bool((sums != 64 * 255 * 127).any())
 
 
 class Quantizer:
@@ -98,6 +86,8 @@ class Quantizer:
         quantized: ModelProto = quantizer.quantize_model()
         quantizer.model.topological_sort()
         self._round_again(quantized)
+        if not sums_saturate():
+            mark_full_range(quantized)
         return quantized
 
     def _round_again(self, quantized: ModelProto) -> None:

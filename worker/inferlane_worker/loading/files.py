@@ -38,6 +38,8 @@ class Source:
     # By the name that the graph has for each file.
     weights: dict[str, bytes]
     version: str
+    # Its 8-bit sums would saturate on this CPU, unless the runtime is asked for exact ones.
+    exact_sums: bool = False
 
 
 def read_model(path: Path) -> tuple[Source, ModelProto]:

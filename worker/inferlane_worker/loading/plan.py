@@ -9,6 +9,7 @@ from inferlane_worker.loading.files import Source, all_nodes, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
 from inferlane_worker.loading.ports import declared_outputs, input_ports
 from inferlane_worker.loading.protos import ModelProto, TensorProto
+from inferlane_worker.loading.saturation import needs_exact_sums
 from inferlane_worker.loading.verdict import judge
 from inferlane_worker.loading.zipmap import remove_zipmaps
 from inferlane_worker.model import Verdict
@@ -32,6 +33,7 @@ class Plan:
 
 def make_plan(config: ModelConfig) -> Plan:
     source, proto = read_model(config.path)
+    source = replace(source, exact_sums=needs_exact_sums(proto))
     if remove_zipmaps(proto):
         source = replace(source, data=proto.SerializeToString())
     inputs, outputs = input_ports(proto), declared_outputs(proto)

@@ -14,6 +14,7 @@ from inferlane_worker.devices import CPU, CUDA, TENSORRT, Device
 from inferlane_worker.loading.files import Source
 from inferlane_worker.loading.protos import ModelProto, declare_floats, make_node
 from inferlane_worker.loading.providers import DeviceError, Providers, with_cache_key
+from inferlane_worker.loading.saturation import EXACT_SUMS_OPTION
 from inferlane_worker.model import RunError
 
 Run = Callable[[Mapping[str, Array]], list[Array]]
@@ -61,6 +62,8 @@ def open_session(source: Source, path: Path, providers: Providers, threads: int,
             list(source.weights), contents, list(map(len, contents))
         )
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    if source.exact_sums:
+        options.add_session_config_entry(EXACT_SUMS_OPTION, "1")
     # The runtime keeps a memory plan for every shape it has seen, for ever.
     options.enable_mem_pattern = few_shapes
     provider = providers[0][0]
