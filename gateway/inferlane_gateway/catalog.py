@@ -6,9 +6,11 @@ import msgspec
 
 from inferlane import AsyncClient, InferenceError
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL, choices, quoted
+from inferlane_schemas.messages import ModelInfo
 from inferlane_schemas.status import ModelStatus
 
 _ANSWER_S = 3.0
+_WATCH_S = 2.0
 
 
 class Catalog:
@@ -17,6 +19,9 @@ class Catalog:
     def __init__(self, client: AsyncClient) -> None:
         self.ready = False
         self.models: dict[str, ModelStatus] = {}
+        # Each model's last known shapes, and the models that have a worker. `watch` keeps both fresh.
+        self.infos: dict[str, ModelInfo] = {}
+        self.served: set[str] = set()
         self._client = client
         self._asking: asyncio.Task[InferenceError | None] | None = None
 
@@ -27,6 +32,23 @@ class Catalog:
         if error := await asyncio.shield(self._asking):
             raise InferenceError(error.code, error.message)
 
+    async def watch(self) -> None:
+        """Runs until cancelled. A model's outputs may change size whenever its file is replaced."""
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            try:
+                self._note((await self._client.status(_ANSWER_S))["models"])
+            except (InferenceError, RuntimeError):
+                self.served = set()
+
+    def _note(self, described: object) -> dict[str, ModelStatus]:
+        models = {model.name: model for model in msgspec.convert(described, list[ModelStatus])}
+        self.served = {name for name, model in models.items() if model.ready}
+        for name, model in models.items():
+            if model.info and model.info != self.infos.get(name):
+                self.infos[name] = model.info
+        return models
+
     async def _ask(self) -> InferenceError | None:
         try:
             status = await self._client.status(_ANSWER_S)
@@ -35,7 +57,7 @@ class Catalog:
         except RuntimeError:
             return InferenceError(UNAVAILABLE, "the gateway is stopping")
         self.ready = status["ready"]
-        self.models = {model.name: model for model in msgspec.convert(status["models"], list[ModelStatus])}
+        self.models = self._note(status["models"])
         return None
 
     async def find(self, name: str, fresh: bool = False) -> ModelStatus:

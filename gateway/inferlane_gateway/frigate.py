@@ -14,7 +14,10 @@ import numpy as np
 from inferlane import InferenceError
 from inferlane.detection import decode
 from inferlane_gateway.backend import Backend
+from inferlane_gateway.replies import Exchange
+from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
+from inferlane_gateway.streams import Entry
 from inferlane_gateway.uploads import Uploads
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, UNKNOWN_MODEL, printable, quoted
 from inferlane_schemas.gateway_config import GatewayConfig
@@ -51,18 +54,19 @@ class Frigate:
         # Detections name no model. By connection, least recently used first; "" if it has named none.
         self._models: dict[bytes, str] = {}
 
-    async def answer(self, peer: bytes, frames: list[memoryview]) -> list[bytes] | None:
+    async def answer(self, exchange: Exchange) -> list[bytes] | None:
+        peer, frames = exchange.peer, exchange.frames
         model = self._models.get(peer) or self._config.frigate_model
         try:
             header = read_header(frames, _Header)
             if header.model_request or header.model_data:
                 return [msgspec.json.encode(await self._handshake(peer, header, frames))]
-            self._backend.room.check_size(size := sum(map(len, frames)))
-            with self._backend.room.claim(size):
-                if not (model := model or await self._only_model(peer)):
-                    return None
-                self._remember(peer, model)
-                return await self._detect(model, header, read_payload(frames))
+            self._backend.room.check_size(sum(map(len, frames)))
+            claim = exchange.admit()
+            if not (model := model or await self._only_model(peer)):
+                return None
+            self._remember(peer, model)
+            return await self._detect(model, header, frames, claim)
         except Exception as fault:
             self._count(model or next(iter(self._backend.catalog.models), None), self._faults.note(fault))
             return _NOTHING
@@ -126,21 +130,31 @@ class Frigate:
                     await self._uploads.save(name, upload)
             await asyncio.sleep(_POLL_S)
 
-    async def _detect(self, model: str, header: _Header, data: memoryview) -> list[bytes]:
-        image = read_array(header.dtype, header.shape, data)
-        width, height = _size_of(image)
+    async def _feed(self, model: str, image: Array) -> Array | dict[str, Array]:
         status = await self._backend.catalog.find(model)
         info = status.info or (await self._backend.catalog.find(model, fresh=True)).info
         names = [port.name for port in info.inputs if not port.optional] if info else []
-        feed: Array | dict[str, Array] = image
-        if _SIZES_INPUT in names:
-            # D-FINE multiplies its x, y pairs by this, so the width comes first.
-            feed = {name: np.array([[width, height]]) if name == _SIZES_INPUT else image for name in names}
-        try:
-            outputs = await self._backend.client.submit(model, feed, deadline_ms=_DETECTION_MS)
-        except InferenceError as error:
-            self._faults.note(error)
+        if _SIZES_INPUT not in names:
+            return image
+        # D-FINE multiplies its x, y pairs by this, so the width comes first.
+        return {name: np.array([_size_of(image)]) if name == _SIZES_INPUT else image for name in names}
+
+    async def _detect(
+        self, model: str, header: _Header, frames: list[memoryview], claim: Claim
+    ) -> list[bytes]:
+        image = read_array(header.dtype, header.shape, read_payload(frames))
+        width, height = _size_of(image)
+        entry = Entry(await self._feed(model, image), deadline_ms=_DETECTION_MS)
+        # The client copies the image, and the claim covers one copy.
+        del image
+        frames.clear()
+        answer = await self._backend.dispatcher.submit(claim, model, entry)
+        if answer.error:
+            self._faults.note(answer.error)
+            if not answer.was_sent:
+                self._count(model, answer.error)
             return _NOTHING
+        outputs = answer.take()
         kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
         try:
             return [_REPLY_HEADER, _rows(kind, outputs, width, height).tobytes()]

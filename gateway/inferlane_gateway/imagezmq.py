@@ -13,6 +13,8 @@ import zmq.asyncio
 
 from inferlane import Frame, InferenceError, Result
 from inferlane_gateway.backend import Backend
+from inferlane_gateway.dispatcher import Place
+from inferlane_gateway.replies import Exchange
 from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload, set_limits
 from inferlane_gateway.streams import Entry, Lane
@@ -45,18 +47,21 @@ class ImageZmq:
         self._faults = Faults("imagezmq")
         self._claims: WeakKeyDictionary[Lane, deque[Claim]] = WeakKeyDictionary()
 
-    async def answer(self, peer: bytes, frames: list[memoryview]) -> list[bytes]:
+    async def answer(self, exchange: Exchange) -> list[bytes]:
         reply: dict[str, object] = {"stream": None, "seq": None, "error": None, "outputs": {}}
         try:
-            header = read_header(frames, _Header)
+            header = read_header(exchange.frames, _Header)
             reply["stream"] = header.stream or None
-            with self._backend.room.claim(sum(map(len, frames))):
-                entry = self._entry(header, frames)
-                result = await self._backend.streams.lane(await self._model(), header.stream).submit(entry)
-            reply["seq"] = result.seq
-            if error := entry.feed if isinstance(entry.feed, InferenceError) else result.error:
-                raise error
-            reply["outputs"] = {name: _plain(value) for name, value in result.outputs.items()}
+            claim = exchange.admit()
+            entry = self._entry(header, exchange.frames)
+            # The client copies the image, and the claim covers one copy.
+            exchange.frames.clear()
+            refusal = entry.feed if isinstance(entry.feed, InferenceError) else None
+            model = await self._model()
+            answer = await self._backend.dispatcher.submit(claim, model, entry, Place(header.stream))
+            reply["seq"] = answer.seq
+            answer.error = refusal or answer.error
+            reply["outputs"] = {name: _plain(value) for name, value in answer.take().items()}
         except Exception as fault:
             error = self._faults.note(fault)
             reply["error"] = {"code": error.code, "message": error.message}
@@ -125,7 +130,8 @@ class ImageZmq:
                 return Entry(Frame.encoded(data))
             return Entry(self._feed(read_array(header.dtype, header.shape, data)))
         except InferenceError as error:
-            return Entry(error)
+            # A new error has no traceback, which would keep the image alive.
+            return Entry(InferenceError(error.code, error.message))
 
     def _feed(self, array: Array) -> Frame | Array:
         """An image becomes a frame for the worker to prepare. Any other array is the model's input."""

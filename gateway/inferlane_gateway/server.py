@@ -28,6 +28,7 @@ async def serving(
     service, limit, addresses = Service(backend), backend.room.request_bytes, {}
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close, 0)
+        stack.callback(asyncio.create_task(backend.catalog.watch()).cancel)
         access, enter = Access(config, insecure), stack.enter_async_context
         if config.http:
             from inferlane_gateway.oip.http import serve_http
@@ -44,12 +45,12 @@ async def serving(
                 largest = max(limit, config.frigate_max_upload_mb << 20)
             answer = Frigate(backend, config, uploads).answer
             addresses["frigate"] = await enter(
-                serve_requests(config.frigate, "--frigate", access, largest, answer)
+                serve_requests(config.frigate, "--frigate", access, backend.room, largest, answer)
             )
         images = ImageZmq(backend, config)
         if config.imagezmq:
             addresses["imagezmq"] = await enter(
-                serve_requests(config.imagezmq, "--imagezmq", access, limit, images.answer)
+                serve_requests(config.imagezmq, "--imagezmq", access, backend.room, limit, images.answer)
             )
         for publisher in config.imagezmq_publishers:
             await enter(images.follow(publisher))

@@ -17,6 +17,8 @@ import zmq.asyncio
 
 from inferlane import InferenceError
 from inferlane_gateway.access import Access, cannot_listen
+from inferlane_gateway.replies import Exchange, Outbox
+from inferlane_gateway.room import Room
 from inferlane_schemas import transport
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
@@ -26,8 +28,7 @@ from inferlane_schemas.tensors import DTYPES, Array
 log = logging.getLogger("inferlane.gateway")
 
 T = TypeVar("T")
-# From a connection's identity and its request to the reply; None sends nothing.
-Answerer = Callable[[bytes, list[memoryview]], Awaitable[list[bytes] | None]]
+Answerer = Callable[[Exchange], Awaitable[list[bytes] | None]]
 
 _MAX_HEADER_BYTES = 1 << 16
 _MESSAGES_PER_TURN = 16
@@ -81,19 +82,25 @@ def set_limits(receiver: transport.Socket | zmq.asyncio.Socket, request_bytes: i
 
 @asynccontextmanager
 async def serve_requests(
-    endpoint: str, flag: str, access: Access, request_bytes: int, answer: Answerer
+    endpoint: str, flag: str, access: Access, room: Room, request_bytes: int, answer: Answerer
 ) -> AsyncIterator[str]:
-    """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port."""
+    """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port.
+
+    `answer` gives the frames of a reply, or None to send nothing.
+    """
     tasks: set[asyncio.Task[None]] = set()
     loop, receiving = asyncio.get_running_loop(), True
 
     async def reply(frames: Frames) -> None:
         # The envelope ends with an empty frame, which only a DEALER may leave out.
         start = next((i + 1 for i, frame in enumerate(frames[:3]) if not len(frame)), 1)
-        if parts := await answer(bytes(frames[0]), [memoryview(frame) for frame in frames[start:]]):
-            transport.send(router, [*frames[:start], *parts])
-            # The descriptor signals only changes, and a send may have swallowed one.
-            receive()
+        exchange = Exchange(room, frames[:start], [memoryview(frame) for frame in frames[start:]])
+        frames.clear()
+        parts = None
+        try:
+            parts = await answer(exchange)
+        finally:
+            outbox.send(exchange, parts)
 
     def receive() -> None:
         """A plain socket and a callback cost a round trip much less than zmq.asyncio does."""
@@ -108,6 +115,8 @@ async def serve_requests(
     router: transport.Socket = zmq.Context.instance().socket(zmq.ROUTER)
     with router:
         set_limits(router, request_bytes)
+        # The descriptor signals only changes, and a send may have swallowed one.
+        outbox = Outbox(router, after_send=receive)
         bound = _bind(router, endpoint, flag, access)
         loop.add_reader(router.fileno(), receive)
         loop.call_soon(receive)
@@ -120,6 +129,7 @@ async def serve_requests(
                 await asyncio.wait(tasks, timeout=0.5)
             for task in tasks:
                 task.cancel()
+            outbox.close()
             if bound.startswith("ipc://"):
                 Path(bound.removeprefix("ipc://")).unlink(missing_ok=True)
 

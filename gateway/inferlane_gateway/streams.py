@@ -2,7 +2,11 @@
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
+from typing import cast
 
 from inferlane import AsyncClient, AsyncStream, InferenceError, Result
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
@@ -26,8 +30,10 @@ class Entry:
 class Lane:
     """One stream. A single task sends, so entries keep their order whichever callers go away."""
 
-    def __init__(self) -> None:
+    def __init__(self, more_is_coming: Callable[[], bool]) -> None:
         self.ended = False
+        self._more_is_coming = more_is_coming
+        self._idle_timer: asyncio.TimerHandle | None = None
         self._unsent: asyncio.Queue[tuple[Entry, asyncio.Future[Result]] | None] = asyncio.Queue()
         self._unanswered: deque[asyncio.Future[Result]] = deque()
 
@@ -55,20 +61,36 @@ class Lane:
     async def run(self, stream: AsyncStream) -> None:
         sender = asyncio.create_task(self._send_all(stream))
         try:
-            async for result in stream.results():
-                if not (future := self._unanswered.popleft()).done():
-                    future.set_result(result)
+            while await self._pass_on_result(stream):
+                pass
         finally:
             # If the broker closed the stream, what is left to send fails with the broker's reason.
             self.end()
             await sender
 
+    async def _pass_on_result(self, stream: AsyncStream) -> bool:
+        """One result to an iterator, since an iterator keeps its last result while it awaits the next."""
+        async with aclosing(cast(AsyncGenerator[Result, None], stream.results())) as results:
+            result = await anext(results, None)
+        if result and not (future := self._unanswered.popleft()).done():
+            future.set_result(result)
+        return result is not None
+
+    def _end_when_idle(self) -> None:
+        self._idle_timer = asyncio.get_running_loop().call_later(IDLE_S, self._on_idle)
+
+    def _on_idle(self) -> None:
+        if self._more_is_coming():
+            self._end_when_idle()
+        else:
+            self.end()
+
     async def _send_all(self, stream: AsyncStream) -> None:
-        idle = asyncio.get_running_loop().call_later
         while True:
-            timer = idle(IDLE_S, self.end)
+            self._end_when_idle()
             waiting = await self._unsent.get()
-            timer.cancel()
+            if self._idle_timer:
+                self._idle_timer.cancel()
             if not waiting:
                 await stream.end()
                 return
@@ -81,8 +103,10 @@ class Lane:
             if isinstance(entry.feed, InferenceError):
                 await stream.skip(meta=entry.meta, error=entry.feed)
             else:
+                # The client makes its own copy, so the entry lets go of this one.
+                feed, entry.feed = entry.feed, None
                 await stream.send(
-                    entry.feed, meta=entry.meta, deadline_ms=entry.deadline_ms, priority=entry.priority
+                    feed, meta=entry.meta, deadline_ms=entry.deadline_ms, priority=entry.priority
                 )
         except (InferenceError, RuntimeError) as error:
             _fail(self._unanswered.pop(), error)
@@ -97,8 +121,10 @@ class Lane:
 
 
 class Streams:
-    def __init__(self, client: AsyncClient) -> None:
+    def __init__(self, client: AsyncClient, has_waiting: Callable[[str, str], bool]) -> None:
+        """`has_waiting` says whether requests for a model and name wait for room, which keeps it open."""
         self._client = client
+        self._has_waiting = has_waiting
         self._lanes: dict[tuple[str, str], tuple[Lane, asyncio.Task[None]]] = {}
         self._published: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -112,7 +138,7 @@ class Streams:
             return lane
         if len(self._tasks) >= MAX_STREAMS:
             raise InferenceError(OVERLOADED, f"the gateway has {MAX_STREAMS} streams open; end some")
-        lane = Lane()
+        lane = Lane(partial(self._has_waiting, model, name))
         task = asyncio.create_task(self._run(lane, model, name, overflow, before))
         self._lanes[model, name] = lane, task
         self._tasks.add(task)

@@ -44,6 +44,9 @@ class _Header(Struct):
 
 
 _decode_header = msgspec.json.Decoder(_Header).decode
+_encode = msgspec.json.encode
+# About 80 KB of text, and a fraction of a millisecond of work.
+_PIECE_VALUES = 4096
 
 
 class Request:
@@ -67,24 +70,56 @@ class Request:
     def is_binary(self, output: str) -> bool:
         return self.outputs.get(output, self.parameters.binary_data_output)
 
-    def answer(self, model: str, outputs: Outputs) -> list[bytes]:
-        """The JSON, then each binary tensor."""
-        tensors, parts = [], []
+    def take_feed(self) -> dict[str, Array]:
+        """Gives the tensors away, so that the body is freed as soon as they have been sent."""
+        feed, self.feed = self.feed, {}
+        return feed
+
+
+class Response:
+    """The body of an answer. It is made a piece at a time, so no copy of a whole tensor exists."""
+
+    def __init__(self, request: Request, model: str, outputs: Outputs) -> None:
+        self.binary: list[memoryview] = []
+        self._as_json: list[Array | None] = []
+        self._tensors: list[dict[str, Any]] = []
         for name, array in outputs.items():
             tensor: dict[str, Any] = {
                 "name": name,
                 "datatype": datatype_of(name, array),
                 "shape": array.shape,
             }
-            if self.is_binary(name):
-                parts.append(bytes_of(name, array))
-                tensor["parameters"] = {"binary_data_size": len(parts[-1])}
-            else:
-                tensor["data"] = array.ravel().tolist()
-            tensors.append(tensor)
-        echo = {} if self.id is None else {"id": self.id}
-        header = {**echo, "model_name": model, "model_version": VERSION, "outputs": tensors}
-        return [msgspec.json.encode(header), *parts]
+            if binary := request.is_binary(name):
+                self.binary.append(bytes_of(name, array))
+                tensor["parameters"] = {"binary_data_size": len(self.binary[-1])}
+            self._as_json.append(None if binary else array.reshape(-1))
+            self._tensors.append(tensor)
+        echo = {} if request.id is None else {"id": request.id}
+        self._head = {**echo, "model_name": model, "model_version": VERSION}
+        self.binary_bytes = sum(map(len, self.binary))
+        self.json_is_short = sum(len(a) for a in self._as_json if a is not None) <= _PIECE_VALUES
+
+    def whole_json(self) -> bytes:
+        tensors = [
+            tensor if values is None else tensor | {"data": values.tolist()}
+            for tensor, values in zip(self._tensors, self._as_json, strict=True)
+        ]
+        return _encode({**self._head, "outputs": tensors})
+
+    def json_pieces(self) -> Iterator[bytes]:
+        """The same text as `whole_json`."""
+        yield _encode(self._head)[:-1] + b',"outputs":['
+        for index, (tensor, values) in enumerate(zip(self._tensors, self._as_json, strict=True)):
+            described = (b"," if index else b"") + _encode(tensor)
+            if values is None:
+                yield described
+                continue
+            yield described[:-1] + b',"data":['
+            for start in range(0, len(values), _PIECE_VALUES):
+                text = _encode(values[start : start + _PIECE_VALUES].tolist())[1:-1]
+                yield b"," + text if start else text
+            yield b"]}"
+        yield b"]}"
 
 
 def _parameters_of(tensor: _Input | _Output) -> _TensorParameters:

@@ -1,27 +1,34 @@
 """The protocol over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from functools import partial
+from typing import Any, NoReturn, cast
+from weakref import WeakValueDictionary
 
 import grpc
 from google.protobuf.json_format import ParseDict
 
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
+from inferlane_gateway.dispatcher import Ticket
 from inferlane_gateway.oip import protos
 from inferlane_gateway.oip.schema import MESSAGES, METHODS, SERVICE
-from inferlane_gateway.oip.service import Json, Pending, Service, chosen, statuses
+from inferlane_gateway.oip.service import Json, Service, chosen, statuses
 from inferlane_gateway.oip.tensors import invalid
-from inferlane_gateway.room import Claim
+from inferlane_gateway.room import Caller, Claim
+from inferlane_gateway.sizes import size_of
 from inferlane_schemas.errors import SetupError, printable
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 _MAX_CALLS = 4096
 # Requests of one streaming call that may await their answers before reading stops.
 _STREAM_WINDOW = 1024
+# A message counts only once it has been read whole, so a connection reads few at a time.
+_READS_AT_ONCE = 4
+_LOOK_AGAIN_S = 0.25
 # A status travels in a header, and clients drop the call if that is large.
 _MAX_DETAILS = 1500
 
@@ -36,6 +43,10 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": min(service.room.request_bytes, 2**31 - 1),
         "grpc.max_send_message_length": -1,
+        # Probing widens every call's window to megabytes, which gRPC then buffers before anything reads it.
+        "grpc.http2.bdp_probe": 0,
+        # One connection cannot take every call. Its further calls wait at the caller.
+        "grpc.max_concurrent_streams": _MAX_CALLS // 2,
     }
     handlers = grpc.method_handlers_generic_handler(SERVICE, _Methods(service, access).table())
     server = grpc.aio.server(None, [handlers], None, list(options.items()), _MAX_CALLS)
@@ -53,28 +64,71 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         await server.stop(0.5)
 
 
+class _Peer:
+    """What the calls of one connection share. Its unary calls are one caller, and each stream is another."""
+
+    def __init__(self) -> None:
+        self.connection = Caller()
+        self.unary = Caller(self.connection)
+        self.reading = asyncio.Semaphore(_READS_AT_ONCE)
+        self.answered = asyncio.Event()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """For a condition on the room. Other connections free room too, and give no signal."""
+        while not condition():
+            self.answered.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LOOK_AGAIN_S):
+                    await self.answered.wait()
+
+
 @dataclass(slots=True)
 class _Call:
-    """One inference, from its request to its answer."""
+    """One inference, from its request until its answer has been written."""
 
+    peer: _Peer
+    caller: Caller
     answer: Any = None
     outputs: list[str] = field(default_factory=list)
     claim: Claim | None = None
-    pending: Pending | None = None
+    ticket: Ticket | None = None
     error: InferenceError | None = None
 
-    async def finish(self) -> None:
-        if self.pending:
-            try:
-                protos.fill(self.answer, chosen(await self.pending, self.outputs))
-            except InferenceError as error:
-                self.error = error
+    def fail(self, error: InferenceError) -> None:
+        # A new error has no traceback, which would keep the request's tensors alive.
+        self.error = InferenceError(error.code, error.message)
 
-    def close(self) -> None:
+    async def finish(self, streamed: bool) -> bytes | None:
+        """The message that answers it, unless it has an error."""
+        if self.ticket:
+            try:
+                return protos.serialize(
+                    self.answer, chosen((await self.ticket).take(), self.outputs), streamed
+                )
+            except InferenceError as error:
+                self.fail(error)
+        return None
+
+    def close(self, *_: object) -> None:
+        if self.ticket:
+            self.ticket.cancel()
         if self.claim:
             self.claim.release()
-        if self.pending and not self.pending.cancel() and not self.pending.cancelled():
-            self.pending.exception()
+        self.ticket = None
+        self.peer.answered.set()
+
+
+class _Stream:
+    def __init__(self, peer: _Peer) -> None:
+        self.peer = peer
+        self.caller = Caller(peer.connection)
+        self.calls: asyncio.Queue[_Call | None] = asyncio.Queue()
+        self.unanswered = 0
+
+
+def _streamed_error(call: _Call) -> bytes:
+    answer = MESSAGES["StreamAnswer"](error_message=printable(str(call.error)), infer_response=call.answer)
+    return bytes(answer.SerializeToString())
 
 
 async def _abort(context: Context, error: InferenceError) -> NoReturn:
@@ -85,6 +139,7 @@ class _Methods:
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
+        self._peers: WeakValueDictionary[str, _Peer] = WeakValueDictionary()
 
     def table(self) -> "dict[str, grpc.RpcMethodHandler[bytes, bytes]]":
         service = self._service
@@ -114,6 +169,9 @@ class _Methods:
 
     async def _only_request(self, context: Context) -> bytes:
         await self._admit(context)
+        return await self._read_one(context)
+
+    async def _read_one(self, context: Context) -> bytes:
         if not isinstance(data := await context.read(), bytes):
             await _abort(context, invalid("the call ended without a request"))
         return data
@@ -155,73 +213,82 @@ class _Methods:
     async def _index(self, asked: Any) -> Json:
         return {"models": await self._service.index(asked.ready)}
 
-    async def _start(self, call: _Call, data: bytes, context: Context) -> None:
+    def _peer(self, context: Context) -> _Peer:
+        if not (peer := self._peers.get(address := context.peer())):
+            peer = self._peers[address] = _Peer()
+        return peer
+
+    async def _start(self, call: _Call, data: bytes, context: Context, stream: Hashable = None) -> None:
         service = self._service
         try:
             request = protos.parse(MESSAGES["InferRequest"], data)
             call.answer = protos.empty_answer(request)
-            call.claim = service.room.claim(len(data))
+            call.claim = claim = service.room.claim(len(data), call.caller)
             model = await service.find(request.model_name, request.model_version)
             feed = protos.feed_from(request, service.room)
-            call.claim.grow(max(0, sum(array.nbytes for array in feed.values()) - len(data)))
+            claim.grow(max(0, size_of(feed) - len(data)))
             call.outputs = [output.name for output in request.outputs]
             parameters = protos.parameters_of(request)
-            call.pending = service.start(model.name, feed, parameters, call.claim, context.time_remaining())
+            call.ticket = service.start(model.name, feed, parameters, claim, context.time_remaining(), stream)
         except InferenceError as error:
-            call.error = error
+            call.fail(error)
 
     async def _infer(self, requests: object, context: Context) -> bytes:
-        data, call = await self._only_request(context), _Call()
-        try:
-            await self._start(call, data, context)
-            del data
-            await call.finish()
-        finally:
-            call.close()
-        if call.error:
+        await self._admit(context)
+        peer = self._peer(context)
+        call = _Call(peer, peer.unary)
+        # gRPC writes the answer after this returns, and calls back once that is over.
+        context.add_done_callback(cast(Any, call.close))
+        async with peer.reading:
+            # A request that is not read stays with its caller, by HTTP/2's flow control.
+            await peer.until(partial(self._service.room.has_share, peer.unary))
+            await self._start(call, await self._read_one(context), context)
+        if (message := await call.finish(streamed=False)) is None:
+            assert call.error
             await _abort(context, call.error)
-        return bytes(call.answer.SerializeToString())
+        return message
 
     async def _stream_infer(self, requests: object, context: Context) -> None:
         """Requests run side by side, and are answered in their order. An error ends only its request."""
         await self._admit(context)
-        calls: asyncio.Queue[_Call | None] = asyncio.Queue()
-        reader = asyncio.create_task(self._read_stream(calls, answered := asyncio.Event(), context))
+        stream = _Stream(self._peer(context))
+        reader = asyncio.create_task(self._read_stream(stream, context))
         try:
-            while call := await calls.get():
+            while call := await stream.calls.get():
                 try:
-                    await call.finish()
-                    text = printable(str(call.error)) if call.error else ""
-                    answer = MESSAGES["StreamAnswer"](error_message=text, infer_response=call.answer)
-                    await context.write(answer.SerializeToString())
+                    await context.write(await call.finish(streamed=True) or _streamed_error(call))
                 finally:
+                    stream.unanswered -= 1
                     call.close()
-                    answered.set()
-                # An idle stream must not keep its last tensors, which no claim covers any more.
-                del call, answer
             await reader
         finally:
             reader.cancel()
-            while not calls.empty():
-                if call := calls.get_nowait():
+            while not stream.calls.empty():
+                if call := stream.calls.get_nowait():
                     call.close()
 
-    async def _read_stream(
-        self, calls: asyncio.Queue[_Call | None], answered: asyncio.Event, context: Context
-    ) -> None:
-        room = self._service.room
+    async def _read_stream(self, stream: _Stream, context: Context) -> None:
+        room, peer = self._service.room, stream.peer
+
+        def may_read() -> bool:
+            return stream.unanswered < _STREAM_WINDOW and room.has_share(stream.caller)
+
+        def may_admit(size: int) -> bool:
+            """With nothing unanswered there is nothing to wait for, and the request is refused."""
+            return room.fits(size) or not stream.unanswered
+
         try:
             while isinstance(data := await context.read(), bytes):
-                while calls.qsize() >= _STREAM_WINDOW or (calls.qsize() and not room.fits(len(data))):
-                    answered.clear()
-                    await answered.wait()
-                call = _Call()
+                await peer.until(partial(may_admit, len(data)))
+                call = _Call(peer, stream.caller)
                 try:
-                    await self._start(call, data, context)
+                    await self._start(call, data, context, stream)
                 except BaseException:
                     call.close()
                     raise
-                calls.put_nowait(call)
+                stream.unanswered += 1
+                stream.calls.put_nowait(call)
                 del call, data
+                await peer.until(may_read)
         finally:
-            calls.put_nowait(None)
+            stream.calls.put_nowait(None)

@@ -4,7 +4,8 @@ import asyncio
 import logging
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing
 
 import msgspec
 from aiohttp import web
@@ -12,20 +13,21 @@ from aiohttp.http import HttpProcessingError
 
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
-from inferlane_gateway.oip.bodies import Request
+from inferlane_gateway.oip.bodies import Request, Response
+from inferlane_gateway.oip.connections import Connection, connection_of
+from inferlane_gateway.oip.responses import JSON_LENGTH, WINDOW_BITS, respond
 from inferlane_gateway.oip.service import Service, chosen, statuses
 from inferlane_gateway.oip.tensors import invalid
 from inferlane_gateway.room import Claim
+from inferlane_gateway.sizes import size_of
 from inferlane_schemas.errors import printable, quoted
 
 log = logging.getLogger("inferlane.gateway")
 
-Handler = Callable[[web.Request], Awaitable[web.Response]]
-JSON_LENGTH = "Inference-Header-Content-Length"
-_WINDOW_BITS = {"gzip": 31, "deflate": 15}
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _STALLED_S = 30.0
 _PIECE_BYTES = 1 << 20
-# Text or compression of more than this goes to a thread, so that other callers are served meanwhile.
+# JSON of more than this goes to a thread, so that other callers are served meanwhile.
 _INLINE_BYTES = 1 << 18
 
 
@@ -53,8 +55,13 @@ async def serve_http(address: str, service: Service, access: Access) -> AsyncIte
         await runner.setup()
         try:
             context = access.tls.context if access.tls else None
-            await web.SockSite(runner, listener, ssl_context=context, backlog=1024).start()
-            yield address_of(listener)
+            handlers = runner.server
+            assert handlers
+            server = await asyncio.get_running_loop().create_server(
+                lambda: Connection(handlers()), sock=listener, ssl=context, backlog=1024
+            )
+            with closing(server):
+                yield address_of(listener)
         finally:
             await runner.cleanup()
 
@@ -72,6 +79,8 @@ class _Routes:
     def __init__(self, service: Service, access: Access) -> None:
         self._service = service
         self._access = access
+        # One thread, since decoding copies the text and holds the interpreter's lock anyway.
+        self._decoder = ThreadPoolExecutor(1)
 
     def table(self) -> list[web.RouteDef]:
         guarded = self._guarded
@@ -92,9 +101,11 @@ class _Routes:
         return [*routes, web.route("*", "/{path:.*}", guarded(self._no_route))]
 
     def _guarded(self, handler: Handler) -> Handler:
-        async def guarded(request: web.Request) -> web.Response:
+        async def guarded(request: web.Request) -> web.StreamResponse:
             if not self._access.admits(request.headers.get("Authorization", "")):
                 return _json({"error": f"unauthorized: {NO_TOKEN}"}, 401, {"WWW-Authenticate": "Bearer"})
+            connection = connection_of(request)
+            connection.begin_request()
             try:
                 return await handler(request)
             except InferenceError as error:
@@ -102,6 +113,8 @@ class _Routes:
             except Exception:
                 log.exception("cannot answer %s", quoted(request.path))
                 return _json({"error": "the gateway failed; look in its log"}, 500)
+            finally:
+                connection.end_request()
 
         return guarded
 
@@ -138,18 +151,13 @@ class _Routes:
                 raise invalid('expected an empty body, or {"ready": true}') from None
         return _json(await self._service.index(asked.ready))
 
-    async def _infer(self, request: web.Request) -> web.Response:
-        service = self._service
+    async def _infer(self, request: web.Request) -> web.StreamResponse:
+        service, connection = self._service, connection_of(request)
         model = (await service.find(*_model(request))).name
-        with service.room.claim() as claim:
+        with service.room.claim(0, connection.caller) as claim:
             call = await self._decode(request, claim)
-            answer = await service.start(model, call.feed, call.parameters, claim)
-            outputs = chosen(answer, list(call.outputs))
-            if sum(a.nbytes for name, a in outputs.items() if not call.is_binary(name)) > _INLINE_BYTES:
-                parts = await asyncio.to_thread(call.answer, model, outputs)
-            else:
-                parts = call.answer(model, outputs)
-            return await _respond(parts, request.headers.get("Accept-Encoding", ""))
+            answer = await service.start(model, call.take_feed(), call.parameters, claim)
+            return await respond(request, Response(call, model, chosen(answer.take(), list(call.outputs))))
 
     async def _decode(self, request: web.Request, claim: Claim) -> Request:
         body, room = memoryview(await self._read(request, claim)), self._service.room
@@ -157,19 +165,20 @@ class _Routes:
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
         if int(length) > _INLINE_BYTES:
-            call = await asyncio.to_thread(Request, body, int(length), room)
+            loop = asyncio.get_running_loop()
+            call = await loop.run_in_executor(self._decoder, Request, body, int(length), room)
         else:
             call = Request(body, int(length), room)
-        claim.grow(max(0, sum(array.nbytes for array in call.feed.values()) - len(body)))
+        claim.grow(max(0, size_of(call.feed) - len(body)))
         return call
 
-    async def _read(self, request: web.Request, claim: Claim) -> bytes:
-        room, pieces, size = self._service.room, [], 0
+    async def _read(self, request: web.Request, claim: Claim) -> bytearray:
+        room, body = self._service.room, bytearray()
         room.check_size(request.content_length or 0)
         coding = request.headers.get("Content-Encoding", "identity").strip().lower()
-        if coding != "identity" and coding not in _WINDOW_BITS:
+        if coding != "identity" and coding not in WINDOW_BITS:
             raise invalid(f"Content-Encoding cannot be {quoted(coding)}; use gzip or deflate")
-        inflater = zlib.decompressobj(_WINDOW_BITS[coding]) if coding in _WINDOW_BITS else None
+        inflater = zlib.decompressobj(WINDOW_BITS[coding]) if coding in WINDOW_BITS else None
         while data := await _next_chunk(request):
             while data:
                 piece, data = data, b""
@@ -181,12 +190,12 @@ class _Routes:
                     if inflater.unused_data:
                         raise invalid(f"the body goes on after its {coding} data")
                     await asyncio.sleep(0)
-                room.check_size(size := size + len(piece))
+                room.check_size(len(body) + len(piece))
                 claim.grow(len(piece))
-                pieces.append(piece)
+                body += piece
         if inflater and not inflater.eof:
             raise invalid(f"the body ends in the middle of its {coding} data")
-        return b"".join(pieces)
+        return body
 
 
 async def _next_chunk(request: web.Request) -> bytes:
@@ -194,22 +203,8 @@ async def _next_chunk(request: web.Request) -> bytes:
     try:
         if (data := content.read_nowait()) or content.at_eof():
             return data
-        async with asyncio.timeout(_STALLED_S):
-            return await content.readany()
+        with connection_of(request).awaiting_body():
+            async with asyncio.timeout(_STALLED_S):
+                return await content.readany()
     except (OSError, HttpProcessingError, web.RequestPayloadError):
         raise invalid("the body broke off before its end") from None
-
-
-async def _respond(parts: list[bytes], accepted: str) -> web.Response:
-    headers = {"Content-Type": "application/json"}
-    if len(parts) > 1:
-        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(parts[0]))}
-    body = b"".join(parts)
-    # HTTP libraries offer a list of codings unasked, and compressing tensors costs more than it saves.
-    if bits := _WINDOW_BITS.get(accepted):
-        headers["Content-Encoding"] = accepted
-        if len(body) > _INLINE_BYTES:
-            body = await asyncio.to_thread(zlib.compress, body, 1, bits)
-        else:
-            body = zlib.compress(body, 1, bits)
-    return web.Response(body=body, headers=headers)

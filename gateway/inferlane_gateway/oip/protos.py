@@ -22,6 +22,8 @@ _CONTENTS = {
 _PLAIN = Parameters()
 _MAX_FIELDS = 2048
 _SMALL_BYTES = 1 << 18
+_RAW_OUTPUT_FIELD = MESSAGES["InferAnswer"].DESCRIPTOR.fields_by_name["raw_output_contents"].number
+_ANSWER_FIELD = MESSAGES["StreamAnswer"].DESCRIPTOR.fields_by_name["infer_response"].number
 
 
 def parse(kind: Any, data: bytes) -> Any:
@@ -105,8 +107,24 @@ def empty_answer(request: Any) -> Any:
     return MESSAGES["InferAnswer"](model_name=request.model_name, model_version=VERSION, id=request.id)
 
 
-def fill(answer: Any, outputs: Outputs) -> None:
+def serialize(answer: Any, outputs: Outputs, streamed: bool) -> bytes:
+    """An InferAnswer, or a StreamAnswer around it. Protobuf would copy each tensor three times."""
     datatypes = [datatype_of(name, array) for name, array in outputs.items()]
+    parts: list[bytes | memoryview] = []
     for datatype, (name, array) in zip(datatypes, outputs.items(), strict=True):
         answer.outputs.add(name=name, datatype=datatype, shape=array.shape)
-        answer.raw_output_contents.append(bytes_of(name, array))
+        data = bytes_of(name, array)
+        parts += (_field_head(_RAW_OUTPUT_FIELD, len(data)), data)
+    parts.insert(0, answer.SerializeToString())
+    if streamed:
+        parts.insert(0, _field_head(_ANSWER_FIELD, sum(map(len, parts))))
+    return b"".join(parts)
+
+
+def _field_head(number: int, length: int) -> bytes:
+    """The tag and length that precede a field of bytes, for field numbers under 16."""
+    head = [number << 3 | 2]
+    while length > 127:
+        head.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*head, length])

@@ -1,15 +1,15 @@
 """What the protocol's calls mean, over either transport. Answers are in the protocol's JSON form."""
 
-import asyncio
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from importlib.metadata import version
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
 
-from inferlane import InferenceError, Result
+from inferlane import InferenceError
 from inferlane_gateway.backend import Backend
+from inferlane_gateway.dispatcher import Place, Ticket
 from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
@@ -41,7 +41,6 @@ _STATUSES = {
 
 Unsigned = Annotated[int, Meta(ge=0)]
 Outputs = dict[str, Array]
-Pending = asyncio.Future[Outputs] | asyncio.Future[Result]
 Json = dict[str, Any]
 
 
@@ -141,8 +140,14 @@ class Service:
         ]
 
     def start(
-        self, model: str, feed: Outputs, parameters: Parameters, claim: Claim, left_s: float | None = None
-    ) -> Pending:
+        self,
+        model: str,
+        feed: Outputs,
+        parameters: Parameters,
+        claim: Claim,
+        left_s: float | None = None,
+        call: Hashable = None,
+    ) -> Ticket:
         """Send a request to a model that `find` has found. Outside a sequence, cancelling withdraws it."""
         if self.room.closing:
             raise InferenceError(errors.UNAVAILABLE, "the gateway is stopping")
@@ -150,24 +155,15 @@ class Service:
         if left_s is not None and (deadline_ms is None or left_s * 1000 < deadline_ms):
             deadline_ms = left_s * 1000
         priority = parameters.priority and max(_TOP_PRIORITY + 1 - parameters.priority, -(2**31))
-        if not parameters.sequence_id:
-            return self._backend.client.submit(model, feed, deadline_ms=deadline_ms, priority=priority)
-        lane = self._backend.streams.lane(
-            model, str(parameters.sequence_id), restart=parameters.sequence_start
-        )
-        pending = lane.submit(Entry(feed, None, deadline_ms, priority))
-        if parameters.sequence_end:
-            lane.end()
-        claim.keep_for(pending)
-        return asyncio.shield(pending)
+        place = None
+        if parameters.sequence_id:
+            place = Place(str(parameters.sequence_id), parameters.sequence_start, parameters.sequence_end)
+        entry = Entry(feed, None, deadline_ms, priority)
+        return self._backend.dispatcher.submit(claim, model, entry, place, call)
 
 
-def chosen(answer: Outputs | Result, names: Sequence[str]) -> Outputs:
+def chosen(answer: Outputs, names: Sequence[str]) -> Outputs:
     """The outputs that were asked for, in that order; all of them if none was."""
-    if isinstance(answer, Result):
-        if error := answer.error:
-            raise error
-        answer = answer.outputs
     if len(names) > MAX_TENSORS:
         raise invalid(f"a request may choose {MAX_TENSORS} outputs, got {len(names)}")
     for name in names:

@@ -143,5 +143,8 @@ def datatype_of(name: str, array: Array) -> str:
     return datatype
 
 
-def bytes_of(name: str, array: Array) -> bytes:
-    return pack(name, array)[1]
+def bytes_of(name: str, array: Array) -> memoryview:
+    """Numbers are viewed where they lie."""
+    if array.dtype.hasobject or not array.size:
+        return memoryview(pack(name, array)[1])
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

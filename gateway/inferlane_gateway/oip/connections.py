@@ -1,0 +1,112 @@
+"""Stands between a socket and aiohttp, to limit what an HTTP connection holds.
+
+aiohttp reads dozens of pipelined requests ahead, bodies and all, while it answers one. No claim covers those
+yet, so reading stops soon after the current request. It does not stop at once, since only reading shows that
+a caller has disconnected.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+from aiohttp import web
+
+from inferlane_gateway.room import Caller
+
+_READ_AHEAD_BYTES = 32 << 10
+_WRITE_BUFFER_BYTES = 32 << 10
+# aiohttp starts on the next request that it has read well within this time.
+_NEXT_REQUEST_S = 0.002
+
+
+class Connection(asyncio.Protocol):
+    """The socket's protocol, and aiohttp's transport."""
+
+    def __init__(self, handler: asyncio.Protocol) -> None:
+        self.caller = Caller()
+        self._handler = handler
+        self._busy = False
+        self._read_ahead = 0
+        self._handler_paused = False
+        self._timer: asyncio.TimerHandle | None = None
+
+    def begin_request(self) -> None:
+        self._busy = True
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def end_request(self) -> None:
+        self._busy = False
+        if self._read_ahead:
+            self._timer = asyncio.get_running_loop().call_later(_NEXT_REQUEST_S, self._caught_up)
+
+    @contextmanager
+    def awaiting_body(self) -> Iterator[None]:
+        self._busy = False
+        self._caught_up()
+        try:
+            yield
+        finally:
+            self._busy = True
+
+    def _caught_up(self) -> None:
+        self._read_ahead = 0
+        self._pause_or_resume()
+
+    def _pause_or_resume(self) -> None:
+        if self._transport.is_closing():
+            return
+        if self._handler_paused or self._read_ahead > _READ_AHEAD_BYTES:
+            self._transport.pause_reading()
+        else:
+            self._transport.resume_reading()
+
+    # As the socket's protocol
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
+        # Every answer uses these, so they skip `__getattr__`.
+        self.write, self.is_closing = self._transport.write, transport.is_closing
+        self._handler.connection_made(cast(asyncio.Transport, self))
+
+    def data_received(self, data: bytes) -> None:
+        self._handler.data_received(data)
+        if self._busy:
+            self._read_ahead += len(data)
+            self._pause_or_resume()
+
+    def eof_received(self) -> bool | None:
+        return self._handler.eof_received()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._handler.connection_lost(error)
+
+    def pause_writing(self) -> None:
+        self._handler.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._handler.resume_writing()
+
+    # As aiohttp's transport
+
+    def pause_reading(self) -> None:
+        self._handler_paused = True
+        self._pause_or_resume()
+
+    def resume_reading(self) -> None:
+        if self._handler_paused:
+            self._handler_paused = False
+            self._pause_or_resume()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_transport"), name)
+
+
+def connection_of(request: web.Request) -> Connection:
+    if request.transport is None:
+        # The caller has gone, and aiohttp is about to cancel its handler.
+        raise asyncio.CancelledError
+    return cast(Connection, request.transport)

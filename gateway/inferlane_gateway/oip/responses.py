@@ -1,0 +1,83 @@
+"""Writes the answer to an HTTP inference no faster than its caller reads it."""
+
+import asyncio
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+
+from aiohttp import web
+
+from inferlane_gateway.oip.bodies import Response
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+WINDOW_BITS = {"gzip": 31, "deflate": 15}
+_PIECE_BYTES = 1 << 17
+# Other callers get a turn after this many bytes of binary. Text and compression give way after each piece.
+_TURN_BYTES = 1 << 20
+
+
+async def respond(request: web.Request, body: Response) -> web.StreamResponse:
+    """Returns once the answer is written, or its caller has gone."""
+    # HTTP libraries offer a list of codings unasked, and compressing tensors costs more than it saves.
+    coding = request.headers.get("Accept-Encoding", "")
+    bits = WINDOW_BITS.get(coding)
+    headers = {"Content-Type": "application/octet-stream" if body.binary else "application/json"}
+    if bits:
+        headers["Content-Encoding"] = coding
+    text = body.whole_json() if body.json_is_short else None
+    # Callers such as tritonclient need the length ahead, so long text is made twice: once to count it.
+    text_bytes = await _count(body.json_pieces()) if text is None else len(text)
+    if body.binary:
+        headers[JSON_LENGTH] = str(text_bytes)
+
+    if text is not None and text_bytes + body.binary_bytes <= _PIECE_BYTES:
+        whole = b"".join([text, *body.binary])
+        short = web.Response(body=zlib.compress(whole, 1, bits) if bits else whole, headers=headers)
+        with suppress(ConnectionError):
+            await short.prepare(request)
+            await short.write_eof()
+        # aiohttp keeps a connection's last response until the next.
+        short.body = None
+        return short
+
+    response = web.StreamResponse(headers=headers)
+    pieces = _pieces(body, text)
+    if bits:
+        pieces = _compressed(pieces, bits)
+    else:
+        response.content_length = text_bytes + body.binary_bytes
+    turn_bytes, written = 0 if bits or text is None else _TURN_BYTES, 0
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        for piece in pieces:
+            await response.write(piece)
+            if (written := written + len(piece)) >= turn_bytes:
+                written = 0
+                await asyncio.sleep(0)
+        await response.write_eof()
+    return response
+
+
+async def _count(pieces: Iterator[bytes]) -> int:
+    total = 0
+    for size in map(len, pieces):
+        total += size
+        await asyncio.sleep(0)
+    return total
+
+
+def _pieces(body: Response, text: bytes | None) -> Iterator[bytes | memoryview]:
+    for part in body.json_pieces() if text is None else [text]:
+        yield from _cut(memoryview(part))
+    for tensor in body.binary:
+        yield from _cut(tensor)
+
+
+def _cut(data: memoryview) -> Iterator[memoryview]:
+    return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
+
+
+def _compressed(pieces: Iterator[bytes | memoryview], bits: int) -> Iterator[bytes | memoryview]:
+    compressor = zlib.compressobj(1, wbits=bits)
+    yield from map(compressor.compress, pieces)
+    yield compressor.flush()

@@ -1,0 +1,146 @@
+"""What a model's next result will cost, from its declared shapes and from the results that it has given."""
+
+import math
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from inferlane_schemas.layout import ITEM_BYTES
+from inferlane_schemas.messages import ModelInfo
+
+# The most that an answer takes while it is written in pieces: text, a compressor and the socket's buffer.
+_WRITING_BYTES = 512 << 10
+# Where the shapes do not say, a result is given this share of the room until one has been seen.
+_UNSEEN_SHARE = 1 / 8
+# After that it is given at least this much, since the next may be far larger than any so far.
+_JUMP_BYTES = 8 << 20
+_JUMP_SHARE = 1 / 32
+# The largest result is forgotten this long after the last one that was half its size or more.
+_MEMORY_S = 60.0
+
+
+def cost_of(size: int) -> int:
+    """A result is held twice at most: in its batch and on its own, or as a message and in gRPC's buffer."""
+    return 2 * size + min(16 * size, _WRITING_BYTES)
+
+
+def size_of(value: object) -> int:
+    """The memory of the arrays in a feed or a result. Frames are left out."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes + (sum(map(sys.getsizeof, value.flat)) if value.dtype.hasobject else 0)
+    if isinstance(value, dict | list):
+        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
+    return 0
+
+
+class Basis(NamedTuple):
+    """What a request says about its result."""
+
+    request_bytes: int
+    declared_bytes: int | None
+
+
+class _Peak(NamedTuple):
+    result_bytes: int
+    request_bytes: int
+    time: float
+
+
+class Forecast:
+    """For one version of one model."""
+
+    def __init__(self, info: ModelInfo | None, room_bytes: int) -> None:
+        self.info = info
+        # It has answered without outputs, as a window does for each item but its last.
+        self.windowed = False
+        self.answered = False
+        self._unseen_cost = int(room_bytes * _UNSEEN_SHARE)
+        self._jump_cost = min(_JUMP_BYTES, int(room_bytes * _JUMP_SHARE))
+        # By the bit length of the request's size.
+        self._peaks: dict[int, _Peak] = {}
+        self._terms = _terms_of(info)
+        # Nothing makes a model keep to the names of its axes, so they count once a result has agreed.
+        self._trusted = self._terms is not None and all(
+            axis == 0 for _, axes in self._terms for places in axes for _, axis in places
+        )
+
+    def basis(self, feed: object, request_bytes: int) -> Basis:
+        if self._terms is None:
+            return Basis(request_bytes, None)
+        total = 0
+        try:
+            for size, axes in self._terms:
+                for places in axes:
+                    size *= max(_length(feed, name, axis) for name, axis in places)
+                total += size
+        except (LookupError, AttributeError):
+            return Basis(request_bytes, None)
+        return Basis(request_bytes, total)
+
+    def cost(self, basis: Basis, may_jump: bool = True) -> int:
+        request_bytes, declared = basis
+        if declared is not None and self._trusted:
+            return cost_of(declared)
+        group = request_bytes.bit_length()
+        least = self._jump_cost * may_jump if group in self._peaks else self._unseen_cost
+        size = declared or 0
+        if known := [other for other in self._peaks if other <= group]:
+            peak = self._peaks[max(known)]
+            size = max(size, peak.result_bytes, peak.result_bytes * request_bytes // peak.request_bytes)
+        return max(least, cost_of(size))
+
+    def learn(self, basis: Basis, outputs: Mapping[str, Any], size: int, now: float) -> None:
+        self.answered = True
+        if not outputs:
+            self.windowed = True
+        elif basis.declared_bytes is not None and self._terms is not None:
+            self._trusted = size <= basis.declared_bytes
+            if self._trusted:
+                return
+            self._terms = None
+        group = basis.request_bytes.bit_length()
+        peak = self._peaks.get(group)
+        if not peak or size >= peak.result_bytes or now - peak.time > _MEMORY_S:
+            self._peaks[group] = _Peak(size, max(1, basis.request_bytes), now)
+        elif 2 * size >= peak.result_bytes:
+            self._peaks[group] = peak._replace(time=now)
+
+
+# An output's size: a number of bytes, and for each free axis the (input, axis) pairs that give its length.
+_Term = tuple[int, list[list[tuple[str, int]]]]
+
+
+def _terms_of(info: ModelInfo | None) -> list[_Term] | None:
+    """None unless the inputs' shapes fix the size of every output."""
+    if not info or not info.outputs:
+        return None
+    places: dict[str, list[tuple[str, int]]] = {}
+    for port in info.inputs:
+        for axis, name in enumerate(() if port.optional else port.shape or ()):
+            if isinstance(name, str) and name not in ("", "?"):
+                places.setdefault(name, []).append((port.name, axis))
+    terms = []
+    for port in info.outputs:
+        if port.shape is None or port.listed or port.dtype not in ITEM_BYTES:
+            return None
+        axes = []
+        for axis, name in enumerate(port.shape):
+            if isinstance(name, int):
+                continue
+            if name in places:
+                axes.append(places[name])
+            elif axis == 0 and info.batched and info.row_input:
+                axes.append([(info.row_input, 0)])
+            else:
+                return None
+        fixed = math.prod(length for length in port.shape if isinstance(length, int))
+        terms.append((fixed * ITEM_BYTES[port.dtype], axes))
+    return terms
+
+
+def _length(feed: Any, name: str, axis: int) -> int:
+    value = feed[name] if isinstance(feed, dict) else feed
+    # The gateway's frames are single images. Their other axes are the worker's choice.
+    return 1 if axis == 0 and not isinstance(value, np.ndarray) else int(value.shape[axis])
