@@ -99,7 +99,7 @@ class Frigate:
         had = "model_saved" if header.model_data else "model_available"
         name = header.model_name[:-5] if header.model_name.lower().endswith(".onnx") else header.model_name
         try:
-            with self._backend.room.claim():
+            with self._backend.room.claim(sum(map(len, frames))):
                 try:
                     async with asyncio.timeout(_HANDSHAKE_S):
                         await self._until_loaded(name, read_payload(frames) if header.model_data else None)

@@ -2,18 +2,15 @@
 
 import gzip
 import json
-import re
 import socket
 import zlib
-from pathlib import Path
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.support.gateway import call
+from tests.support.gateway import call, peak_mb
 from tests.support.graphs import assert_same, normal
 from tests.support.service import until
 
@@ -28,12 +25,6 @@ def request(**changes):
 def binary(data, size=32, **changes):
     header = json.dumps(request(data=None, parameters={"binary_data_size": size}, **changes)).encode()
     return header + data, {LENGTH: len(header)}
-
-
-def peak_mb(gateway):
-    workers = gateway.worker_pids()
-    [process] = (child for child in psutil.Process(gateway.pid).children() if child.pid not in workers)
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) >> 10
 
 
 @pytest.fixture

@@ -3,9 +3,15 @@
 import http.client
 import json
 import re
-from contextlib import closing, contextmanager
+import socket
+import threading
+import zlib
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
+import msgspec
 import numpy as np
+import psutil
 import zmq
 
 from tests.support import graphs
@@ -86,3 +92,99 @@ class FrigateDetector:
 
     def __exit__(self, *_):
         self.socket.close()
+
+
+def gateway_process(service):
+    workers = service.worker_pids()
+    [process] = (child for child in psutil.Process(service.pid).children() if child.pid not in workers)
+    return process
+
+
+def peak_mb(service):
+    """The most memory that the gateway under `serve` has had."""
+    status = Path(f"/proc/{gateway_process(service).pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10
+
+
+def narrow_connection(address):
+    """A connection whose own buffer takes next to nothing from a sender."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
+    connection.settimeout(60)
+    host, port = address.split(":")
+    connection.connect((host, int(port)))
+    return connection
+
+
+class Valve:
+    """Relays connections to `address`. Answers pass only while `open` is set, as if the caller stopped."""
+
+    def __init__(self, address):
+        self.open = threading.Event()
+        self.open.set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = [self._listener]
+        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, args=(address,), daemon=True).start()
+
+    def _accept(self, address):
+        with suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], narrow_connection(address)
+                far.settimeout(None)
+                self._sockets += (near, far)
+                for arguments in ((near, far, lambda: None), (far, near, self.open.wait)):
+                    threading.Thread(target=self._pass_on, args=arguments, daemon=True).start()
+
+    @staticmethod
+    def _pass_on(source, target, wait):
+        with suppress(OSError):
+            while data := source.recv(1 << 20):
+                wait()
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        self.open.set()
+        for each in self._sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+
+def http_request(model, feed, binary=True, coding=None, **parameters):
+    """The bytes of an inference whose inputs are binary. `binary` is for its outputs."""
+    types = {"float32": "FP32", "int64": "INT64"}
+    inputs = [
+        {"name": name, "datatype": types[a.dtype.name], "shape": a.shape}
+        | {"parameters": {"binary_data_size": a.nbytes}}
+        for name, a in feed.items()
+    ]
+    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": binary, **parameters}}).encode()
+    body = b"".join([text, *(array.tobytes() for array in feed.values())])
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n"
+    head += f"Inference-Header-Content-Length: {len(text)}\r\nAccept-Encoding: {coding or 'identity'}\r\n\r\n"
+    return head.encode() + body
+
+
+def http_answer(file):
+    """Read one answer from a connection's file: its one float32 output, or the text of its error."""
+    status, headers = int(file.readline().split()[1]), http.client.parse_headers(file)
+    if headers["Transfer-Encoding"]:
+        chunks = []
+        while size := int(file.readline(), 16):
+            chunks.append(file.read(size + 2)[:-2])
+        file.readline()
+        body = b"".join(chunks)
+    else:
+        body = file.read(int(headers["Content-Length"]))
+    if headers["Content-Encoding"]:
+        body = zlib.decompress(body, zlib.MAX_WBITS | 32)
+    length = int(headers.get("Inference-Header-Content-Length", len(body)))
+    described = msgspec.json.decode(body[:length])
+    if status != 200:
+        return described["error"]
+    [output] = described["outputs"]
+    values = np.float32(output["data"]) if "data" in output else np.frombuffer(body, "<f4", offset=length)
+    return values.reshape(output["shape"])

@@ -47,6 +47,8 @@ _decode_header = msgspec.json.Decoder(_Header).decode
 _encode = msgspec.json.encode
 # About 80 KB of text, and a fraction of a millisecond of work.
 _PIECE_VALUES = 4096
+# Text of no more values than this is made in one piece.
+_SHORT_VALUES = 8192
 
 
 class Request:
@@ -97,7 +99,7 @@ class Response:
         echo = {} if request.id is None else {"id": request.id}
         self._head = {**echo, "model_name": model, "model_version": VERSION}
         self.binary_bytes = sum(map(len, self.binary))
-        self.json_is_short = sum(len(a) for a in self._as_json if a is not None) <= _PIECE_VALUES
+        self.json_is_short = sum(len(a) for a in self._as_json if a is not None) <= _SHORT_VALUES
 
     def whole_json(self) -> bytes:
         tensors = [

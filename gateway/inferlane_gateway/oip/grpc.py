@@ -45,6 +45,8 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         "grpc.max_send_message_length": -1,
         # Probing widens every call's window to megabytes, which gRPC then buffers before anything reads it.
         "grpc.http2.bdp_probe": 0,
+        # gRPC makes this the socket's TCP_USER_TIMEOUT. Its 20 s would cut off a reader that pauses.
+        "grpc.keepalive_timeout_ms": 2**31 - 1,
         # One connection cannot take every call. Its further calls wait at the caller.
         "grpc.max_concurrent_streams": _MAX_CALLS // 2,
     }

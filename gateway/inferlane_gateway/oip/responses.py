@@ -12,7 +12,7 @@ from inferlane_gateway.oip.bodies import Response
 JSON_LENGTH = "Inference-Header-Content-Length"
 WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _PIECE_BYTES = 1 << 17
-# Other callers get a turn after this many bytes of binary. Text and compression give way after each piece.
+# Other callers get a turn after this many bytes of binary. Long text gives way after each piece.
 _TURN_BYTES = 1 << 20
 
 
@@ -25,8 +25,10 @@ async def respond(request: web.Request, body: Response) -> web.StreamResponse:
     if bits:
         headers["Content-Encoding"] = coding
     text = body.whole_json() if body.json_is_short else None
-    # Callers such as tritonclient need the length ahead, so long text is made twice: once to count it.
-    text_bytes = await _count(body.json_pieces()) if text is None else len(text)
+    text_bytes = len(text or b"")
+    if text is None and (body.binary or not bits):
+        # A header gives the length ahead, so long text is made twice: once to count it.
+        text_bytes = await _count(body.json_pieces())
     if body.binary:
         headers[JSON_LENGTH] = str(text_bytes)
 
@@ -41,21 +43,32 @@ async def respond(request: web.Request, body: Response) -> web.StreamResponse:
         return short
 
     response = web.StreamResponse(headers=headers)
-    pieces = _pieces(body, text)
-    if bits:
-        pieces = _compressed(pieces, bits)
-    else:
+    if not bits:
         response.content_length = text_bytes + body.binary_bytes
-    turn_bytes, written = 0 if bits or text is None else _TURN_BYTES, 0
     with suppress(ConnectionError):
         await response.prepare(request)
-        for piece in pieces:
-            await response.write(piece)
-            if (written := written + len(piece)) >= turn_bytes:
-                written = 0
-                await asyncio.sleep(0)
+        if bits:
+            await _write_compressed(response, _pieces(body, text), bits)
+        else:
+            await _write(response, _pieces(body, text), 0 if text is None else _TURN_BYTES)
         await response.write_eof()
     return response
+
+
+async def _write(response: web.StreamResponse, pieces: Iterator[memoryview], turn_bytes: int) -> None:
+    written = 0
+    for piece in pieces:
+        await response.write(piece)
+        if (written := written + len(piece)) >= turn_bytes:
+            written = 0
+            await asyncio.sleep(0)
+
+
+async def _write_compressed(response: web.StreamResponse, pieces: Iterator[memoryview], bits: int) -> None:
+    compressor = zlib.compressobj(1, wbits=bits)
+    for piece in pieces:
+        await response.write(await asyncio.to_thread(compressor.compress, piece))
+    await response.write(compressor.flush())
 
 
 async def _count(pieces: Iterator[bytes]) -> int:
@@ -66,7 +79,7 @@ async def _count(pieces: Iterator[bytes]) -> int:
     return total
 
 
-def _pieces(body: Response, text: bytes | None) -> Iterator[bytes | memoryview]:
+def _pieces(body: Response, text: bytes | None) -> Iterator[memoryview]:
     for part in body.json_pieces() if text is None else [text]:
         yield from _cut(memoryview(part))
     for tensor in body.binary:
@@ -75,9 +88,3 @@ def _pieces(body: Response, text: bytes | None) -> Iterator[bytes | memoryview]:
 
 def _cut(data: memoryview) -> Iterator[memoryview]:
     return (data[start : start + _PIECE_BYTES] for start in range(0, len(data), _PIECE_BYTES))
-
-
-def _compressed(pieces: Iterator[bytes | memoryview], bits: int) -> Iterator[bytes | memoryview]:
-    compressor = zlib.compressobj(1, wbits=bits)
-    yield from map(compressor.compress, pieces)
-    yield compressor.flush()
