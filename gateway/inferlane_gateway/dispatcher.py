@@ -229,9 +229,11 @@ class Dispatcher:
     def _cost(self, ticket: Ticket, forecast: Forecast) -> int:
         if isinstance(ticket.entry.feed, InferenceError):
             return 0
+        if not forecast.windowed:
+            return forecast.cost(ticket.basis)
         # Every open window keeps a request at the broker. Room for a jump in each would limit their number.
         progress = self._progress(ticket)
-        return forecast.cost(ticket.basis, not forecast.windowed or bool(progress and progress.running > 1))
+        return forecast.cost(ticket.basis, may_jump=bool(progress and progress.running > 1))
 
     def _fit(self, ticket: Ticket, cost: int) -> Fit:
         return self._room.fit_of_result(ticket.claim.caller, ticket.model, cost)
@@ -319,12 +321,14 @@ def _answer_of(sent: asyncio.Future[Any]) -> Answer:
         return Answer({}, InferenceError(error.code, error.message))
 
 
-def _detached(value: Any) -> Any:
+def _detached(outputs: dict[str, Any]) -> dict[str, Any]:
     """Results of one batch may be views of one buffer, and a slow reader's view would keep all of it."""
-    if isinstance(value, dict):
-        return {name: _detached(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_detached, value))
-    if isinstance(value, np.ndarray) and isinstance(value.base, np.ndarray):
-        return value.copy() if value.base.nbytes > value.nbytes else value
+    return {name: _own(value) for name, value in outputs.items()}
+
+
+def _own(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_own, value))
+    if value is not None and type(value.base) is np.ndarray and value.base.nbytes > value.nbytes:
+        return value.copy()
     return value

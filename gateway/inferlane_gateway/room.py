@@ -110,8 +110,10 @@ class Room:
     def _admits(self, size: int, held: int) -> bool:
         """Whether a request that holds `held` bytes may take `size` more."""
         requests = self._requests + size
-        results = min(self.used - self._requests, self._either_kind)
-        if requests <= self._either_kind and requests + results <= self.total_bytes:
+        # Results may exceed their share, and must not shut out every request then.
+        if requests <= self.total_bytes - self._either_kind or (
+            requests <= self._either_kind and self.used + size <= self.total_bytes
+        ):
             return True
         # max_request_mb may be more than the room has. Such requests are admitted one at a time.
         return self._requests - held <= self.total_bytes - self._either_kind < held + size
@@ -196,7 +198,8 @@ class Claim:
 
     def grow(self, size: int) -> None:
         """For more of the request's bytes. Raises if they do not fit."""
-        self._room._set_request(self, self.request + size)
+        if size > 0:
+            self._room._set_request(self, self.request + size)
 
     def shrink(self) -> None:
         """For a request whose bytes are gone."""
@@ -206,7 +209,8 @@ class Claim:
     def reserve(self, model: str, cost: int) -> None:
         """For the result of a request that is being sent."""
         self.model = model
-        self._room._set_result(self, cost)
+        if cost > OVERHEAD_BYTES:
+            self._room._set_result(self, cost)
 
     def settle(self, cost: int) -> None:
         """For a request that has its answer. The answer is charged whether or not it fits."""
@@ -224,7 +228,8 @@ class Claim:
                 work.add_done_callback(self.release)
                 return
             self._work = None
-        self._room._set_result(self, 0)
+        if self.result:
+            self._room._set_result(self, 0)
         self._room._set_request(self, 0)
 
     def __enter__(self) -> Self:

@@ -28,11 +28,13 @@ def cost_of(size: int) -> int:
 
 def size_of(value: object) -> int:
     """The memory of the arrays in a feed or a result. Frames are left out."""
-    if isinstance(value, np.ndarray):
-        return value.nbytes + (sum(map(sys.getsizeof, value.flat)) if value.dtype.hasobject else 0)
-    if isinstance(value, dict | list):
-        return sum(map(size_of, value.values() if isinstance(value, dict) else value))
-    return 0
+    total = 0
+    for item in value.values() if type(value) is dict else value if type(value) is list else (value,):
+        if type(item) is np.ndarray:
+            total += item.nbytes + (sum(map(sys.getsizeof, item.flat)) if item.dtype.hasobject else 0)
+        elif type(item) is list:
+            total += size_of(item)
+    return total
 
 
 class Basis(NamedTuple):

@@ -54,6 +54,9 @@ def test_tls_and_a_token(gateway, mlp, tmp_path):
             assert client.is_server_live() and client.is_server_ready()
             result = client.infer("mlp", [x], headers={"authorization": "Bearer s3cret"})
             assert_same(result.as_numpy("y"), mlp(normal(1, 8)))
+            many = module.InferInput("x", [100_000, 8], "FP32").set_data_from_numpy(normal(100_000, 8))
+            result = client.infer("mlp", [many], headers={"authorization": "Bearer s3cret"})
+            assert_same(result.as_numpy("y"), mlp(normal(100_000, 8)))
             for headers in (None, {"authorization": "Bearer wrong"}, {"authorization": "s3cret"}):
                 for method, arguments in ((client.infer, ([x],)), (client.get_model_config, ())):
                     with pytest.raises(InferenceServerException) as caught:

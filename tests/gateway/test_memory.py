@@ -1,17 +1,23 @@
 """Callers that stop reading, against a gateway with 64 MiB of room. Most results have 2 MiB."""
 
+import asyncio
 import time
 from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
+from inferlane import AsyncClient
+from inferlane_gateway.backend import Backend
+from inferlane_gateway.room import Caller
+from inferlane_gateway.streams import Entry
+from inferlane_schemas.gateway_config import GatewayConfig
 from tests.gateway import callers
 from tests.gateway.callers import OIP_CALLERS, grpc_streaming, http_connections, http_pipelined
 from tests.support.gateway import EVERYTHING, peak_mb, serve_with_gateway
-from tests.support.graphs import parse
+from tests.support.graphs import parse, save
 from tests.support.models import configure
-from tests.support.service import until
+from tests.support.service import serve, until
 
 ROOM_MB = 64
 WIDTH = 1 << 19
@@ -231,3 +237,29 @@ def test_what_has_been_read_is_let_go(tmp_path):
             stack.enter_context(http_pipelined(service, "wide", feeds))
         runs_until_quiet(service, "wide", 80)
         assert peak_mb(service) - before < 64
+
+
+def test_waiting_requests_end_together_when_the_service_is_gone(tmp_path):
+    model = save(parse("(float[N,1] x, int64[2] shape) => (float[A,B] y) { y = Expand(x, shape) }"), tmp_path)
+
+    async def run(endpoint, stop_service):
+        client = AsyncClient(endpoint, unavailable_after_s=0.2)
+        backend = Backend(client, GatewayConfig())
+        await backend.catalog.find("model")
+        watcher = asyncio.create_task(backend.catalog.watch())
+        stop_service()
+        while backend.catalog.served:
+            await asyncio.sleep(0.05)
+        caller = Caller()
+        claims = [backend.room.claim(0, caller) for _ in range(100)]
+        answers = await asyncio.gather(
+            *(backend.dispatcher.submit(claim, "model", Entry(expanded(1, 1)[0])) for claim in claims)
+        )
+        watcher.cancel()
+        await client.close(0)
+        return answers
+
+    with serve(model) as service:
+        answers = asyncio.run(run(service.endpoint, service.stop))
+    assert {answer.error.code for answer in answers} == {"unavailable"}
+    assert sum(answer.was_sent for answer in answers) < 10

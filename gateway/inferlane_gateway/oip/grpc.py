@@ -228,7 +228,7 @@ class _Methods:
             call.claim = claim = service.room.claim(len(data), call.caller)
             model = await service.find(request.model_name, request.model_version)
             feed = protos.feed_from(request, service.room)
-            claim.grow(max(0, size_of(feed) - len(data)))
+            claim.grow(size_of(feed) - len(data))
             call.outputs = [output.name for output in request.outputs]
             parameters = protos.parameters_of(request)
             call.ticket = service.start(model.name, feed, parameters, claim, context.time_remaining(), stream)

@@ -169,7 +169,7 @@ class _Routes:
             call = await loop.run_in_executor(self._decoder, Request, body, int(length), room)
         else:
             call = Request(body, int(length), room)
-        claim.grow(max(0, size_of(call.feed) - len(body)))
+        claim.grow(size_of(call.feed) - len(body))
         return call
 
     async def _read(self, request: web.Request, claim: Claim) -> bytearray:

@@ -12,12 +12,14 @@ from inferlane_gateway.oip.bodies import Response
 JSON_LENGTH = "Inference-Header-Content-Length"
 WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _PIECE_BYTES = 1 << 17
+# An answer this small is left to aiohttp, which buffers it for a stopped reader and then waits.
+_TINY_BYTES = 4 << 10
 # Other callers get a turn after this many bytes of binary. Long text gives way after each piece.
 _TURN_BYTES = 1 << 20
 
 
 async def respond(request: web.Request, body: Response) -> web.StreamResponse:
-    """Returns once the answer is written, or its caller has gone."""
+    """Unless the answer is tiny, this returns once it is written or its caller has gone."""
     # HTTP libraries offer a list of codings unasked, and compressing tensors costs more than it saves.
     coding = request.headers.get("Accept-Encoding", "")
     bits = WINDOW_BITS.get(coding)
@@ -35,6 +37,8 @@ async def respond(request: web.Request, body: Response) -> web.StreamResponse:
     if text is not None and text_bytes + body.binary_bytes <= _PIECE_BYTES:
         whole = b"".join([text, *body.binary])
         short = web.Response(body=zlib.compress(whole, 1, bits) if bits else whole, headers=headers)
+        if len(whole) <= _TINY_BYTES:
+            return short
         with suppress(ConnectionError):
             await short.prepare(request)
             await short.write_eof()
