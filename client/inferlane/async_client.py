@@ -20,6 +20,7 @@ from inferlane.operations import Key, deadline_of, error_of, terms_of
 from inferlane.package import FeedLike, PortsNeeded
 from inferlane.result import Result, results_of
 from inferlane.sequence import Sequence
+from inferlane.signals import shield
 from inferlane.tasks import TaskRunner
 from inferlane_schemas.config import CLIENT_ENDPOINT
 from inferlane_schemas.errors import OVERLOADED, InferenceError
@@ -43,9 +44,8 @@ class AsyncClient:
         unavailable_after_s: float = 10.0,
         shared_memory_mb: float = 64,
     ) -> None:
-        self._runner = TaskRunner(
-            Link(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
-        )
+        link = shield.call(Link, endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
+        self._runner = TaskRunner(link)
         self._operations = self._runner.operations
 
     async def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
@@ -64,9 +64,8 @@ class AsyncClient:
         key: Key = None,
         top: int | None = None,
     ) -> Outputs:
-        return await self._call(
-            model, feed, terms_of(priority, key, top), deadline_of(deadline_ms, clock()), wait=True
-        )
+        deadline = deadline_of(deadline_ms, clock())
+        return await self._runner.do(self._call, model, feed, terms_of(priority, key, top), deadline, True)
 
     def submit(
         self,
@@ -79,9 +78,8 @@ class AsyncClient:
         top: int | None = None,
     ) -> asyncio.Future[Outputs]:
         """Send now, and return a future to await. Cancelling it withdraws the request."""
-        return self._call(
-            model, feed, terms_of(priority, key, top), deadline_of(deadline_ms, clock()), wait=False
-        )
+        deadline = deadline_of(deadline_ms, clock())
+        return self._runner.do(self._call, model, feed, terms_of(priority, key, top), deadline, False)
 
     def _call(
         self, model: str, feed: FeedLike, terms: Terms, deadline: float, wait: bool
@@ -99,7 +97,6 @@ class AsyncClient:
                 raise InferenceError(OVERLOADED, f"{calls.pending} requests are pending; await some first")
             seq = operations.call_now(calls, feed, terms, deadline, future.complete)
             future.withdraw = partial(runner.later, partial(operations.core.cancel, calls, seq))
-            runner.flush_soon()
         except PortsNeeded:
             return runner.loop.create_task(self._call_later(model, deepcopy(feed), terms, deadline))
         except InferenceError as error:
@@ -125,18 +122,29 @@ class AsyncClient:
     ) -> AsyncIterator[Result]:
         runner, operations = self._runner, self._operations
         terms = terms_of(priority, key, top)
-        stream = operations.open(model, None, True, "block", max_pending)
         taken = asyncio.Event()
-        sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms, taken))
+        # A signal handler may raise after these are made and before `do` has returned them.
+        started: list[tuple[Sequence, asyncio.Task[None]]] = []
+
+        def start() -> None:
+            stream = operations.open(model, None, True, "block", max_pending)
+            sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms, taken))
+            # Not in the task itself, which an interrupt can end at any point.
+            sender.add_done_callback(lambda _: runner.later(partial(operations.end, stream)))
+            started.append((stream, sender))
+
         try:
+            runner.do(start)
+            stream, sender = started[0]
             while block := await runner.run(operations.read_block(stream, or_room=False)):
                 taken.set()
                 for result in results_of(block):
                     yield result
             await sender
         finally:
-            sender.cancel()
-            runner.later(partial(operations.abandon, stream))
+            for stream, sender in started:
+                runner.later(partial(operations.abandon, stream))
+                runner.cancel(sender)
 
     async def _send_all(
         self,
@@ -147,18 +155,15 @@ class AsyncClient:
         taken: asyncio.Event,
     ) -> None:
         runner, operations, inbox = self._runner, self._operations, stream.inbox
-        try:
-            async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
-                deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
+        async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
+            deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
+            if runner.join(stream, feed, terms, deadline) is None:
                 await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
-                while stream.pending + inbox.unread >= stream.max_pending or inbox.bytes >= stream.max_bytes:
-                    taken.clear()
-                    await taken.wait()
-                if stream.closed:
-                    raise error_of(stream.closed)
-        finally:
-            operations.end(stream)
-            runner.flush_soon()
+            while stream.pending + inbox.unread >= stream.max_pending or inbox.bytes >= stream.max_bytes:
+                taken.clear()
+                await taken.wait()
+            if stream.closed:
+                raise error_of(stream.closed)
 
     def stream(
         self,
@@ -175,10 +180,14 @@ class AsyncClient:
     ) -> AsyncStream:
         terms = terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
-        channel = self._operations.open(model, name, results, overflow, max_pending)
-        stream = AsyncStream(self._runner, channel, deadline_ms, terms)
-        weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
-        return stream
+
+        def open_stream() -> AsyncStream:
+            channel = self._operations.open(model, name, results, overflow, max_pending)
+            stream = AsyncStream(self._runner, channel, deadline_ms, terms)
+            weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
+            return stream
+
+        return self._runner.prepare(open_stream)
 
     def subscribe(
         self,
@@ -192,11 +201,14 @@ class AsyncClient:
     ) -> AsyncSubscription:
         """Await the subscription, or enter it with `async with`, to know that it is active."""
         runner, operations = self._runner, self._operations
-        following = operations.subscribe(stream, from_seq, epoch, lossless, follow)
-        subscription = AsyncSubscription(runner, following, timeout_s)
-        weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
-        runner.flush_soon()
-        return subscription
+
+        def open_subscription() -> AsyncSubscription:
+            following = operations.subscribe(stream, from_seq, epoch, lossless, follow)
+            subscription = AsyncSubscription(runner, following, timeout_s)
+            weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
+            return subscription
+
+        return runner.do(open_subscription)
 
     async def close(self, timeout_s: float | None = None) -> None:
         await self._runner.close(timeout_s)

@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Generator
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 from inferlane.channel import Terms
 from inferlane.following import Following
+from inferlane.handover import Handover
 from inferlane.link import clock
 from inferlane.operations import Key, deadline_of, marked, overridden
 from inferlane.package import FeedLike
@@ -28,6 +30,7 @@ class AsyncStream:
         self._channel = channel
         self._deadline_ms = deadline_ms
         self._terms = terms
+        self._handover = Handover(channel.inbox, partial(runner.operations.read, channel.inbox))
         self._gave_way = 0.0
 
     async def send(
@@ -43,11 +46,9 @@ class AsyncStream:
     ) -> int:
         terms, now = overridden(self._terms, priority, key), clock()
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, now)
-        seq = await self._runner.run(
-            self._runner.operations.send(
-                self._channel, feed, marked(terms, timestamp, end_segment), deadline, meta
-            )
-        )
+        runner, terms = self._runner, marked(terms, timestamp, end_segment)
+        if meta is not None or (seq := runner.join(self._channel, feed, terms, deadline)) is None:
+            seq = await runner.run(runner.operations.send(self._channel, feed, terms, deadline, meta))
         if now - self._gave_way > _GIVE_WAY_S:
             await asyncio.sleep(0)
             self._gave_way = clock()
@@ -57,13 +58,15 @@ class AsyncStream:
         return await self._runner.run(self._runner.operations.skip(self._channel, meta, error))
 
     async def end(self) -> None:
-        self._runner.operations.end(self._channel)
-        self._runner.flush_soon()
+        self._runner.finish(self._runner.operations.end, self._channel)
 
     async def results(self, timeout_s: float | None = None) -> AsyncIterator[Result]:
         self._channel.check_readable()
-        while result := await self._runner.run(self._runner.operations.read(self._channel.inbox, timeout_s)):
-            yield result
+        while True:
+            if result := self._handover.take():
+                yield result
+            elif not await self._runner.run(self._handover.fill(timeout_s)):
+                return
 
     async def __aenter__(self) -> Self:
         return self
@@ -81,6 +84,7 @@ class AsyncSubscription:
         self._runner = runner
         self._following = following
         self._timeout_s = timeout_s
+        self._handover = Handover(following.inbox, partial(runner.operations.read_followed, following))
 
     def __await__(self) -> Generator[Any, None, Self]:
         return self.__aenter__().__await__()
@@ -89,16 +93,15 @@ class AsyncSubscription:
         return self
 
     async def __anext__(self) -> Result:
-        runner = self._runner
         if not self._following.active:
             await self
-        if result := await runner.run(runner.operations.read_followed(self._following, self._timeout_s)):
-            return result
-        raise StopAsyncIteration
+        while not (result := self._handover.take()):
+            if not await self._runner.run(self._handover.fill(self._timeout_s)):
+                raise StopAsyncIteration
+        return result
 
     async def close(self) -> None:
-        self._runner.operations.core.unfollow(self._following)
-        self._runner.flush_soon()
+        self._runner.finish(self._runner.operations.core.unfollow, self._following)
 
     async def __aenter__(self) -> Self:
         await self._runner.run(self._runner.operations.until_active(self._following))

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from inferlane.future import CallFuture
 from inferlane.link import Link, clock
-from inferlane.operations import Key, deadline_of, error_of, terms_of
+from inferlane.operations import Key, Steps, deadline_of, error_of, terms_of
 from inferlane.package import FeedLike
 from inferlane.result import Result, results_of
+from inferlane.sequence import Sequence
+from inferlane.signals import shield
 from inferlane.stream import Stream, Subscription
 from inferlane.threads import ThreadRunner
 from inferlane_schemas.config import CLIENT_ENDPOINT
@@ -42,11 +44,14 @@ class Client:
         unavailable_after_s: float = 10.0,
         shared_memory_mb: float = 64,
     ) -> None:
-        self._runner = ThreadRunner(
-            Link(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
-        )
-        self._operations = self._runner.operations
-        weakref.finalize(self, self._runner.close_soon).atexit = False
+        def connect() -> None:
+            self._runner = ThreadRunner(
+                Link(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
+            )
+            self._operations = self._runner.operations
+            weakref.finalize(self, self._runner.close_soon).atexit = False
+
+        shield.call(connect)
 
     def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
         """Return once a worker serves the model (or every model), or raise InferenceError."""
@@ -84,26 +89,16 @@ class Client:
         top: int | None = None,
     ) -> Future[dict[str, Array]]:
         """Like `infer`, without waiting. Callbacks run on the client's thread, and must not block."""
-        runner, future = self._runner, Future[dict[str, Array]]()
+        runner, operations, future = self._runner, self._operations, CallFuture(self._runner)
         deadline = deadline_of(deadline_ms, clock())
-
-        def reply(result: Result) -> None:
-            runner.callbacks.append(partial(_complete, future, result))
-
         try:
             calls, seq = runner.run(
-                self._operations.call(model, feed, terms_of(priority, key, top), deadline, reply)
+                operations.call(model, feed, terms_of(priority, key, top), deadline, future.reply)
             )
         except InferenceError as error:
             future.set_exception(error)
-            return future
-
-        def on_done(done: Future[dict[str, Array]]) -> None:
-            if done.cancelled():
-                done.set_running_or_notify_cancel()
-                runner.later(partial(self._operations.core.cancel, calls, seq))
-
-        future.add_done_callback(on_done)
+        else:
+            future.withdraw = partial(operations.core.cancel, calls, seq)
         return future
 
     def map(
@@ -120,9 +115,12 @@ class Client:
         """Yield a result for each feed, in order, reading at most `max_pending` feeds ahead."""
         runner, operations, terms = self._runner, self._operations, terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
-        stream = runner.do(lambda: operations.open(model, None, True, "block", max_pending))
-        inbox, fault = stream.inbox, None
+        # A signal handler may raise after the stream is opened and before `do` has returned it.
+        opened: list[Sequence] = []
         try:
+            runner.do(lambda: opened.append(operations.open(model, None, True, "block", max_pending)))
+            stream = opened[0]
+            inbox, fault = stream.inbox, None
             source = iter(feeds)
             while not stream.closed:
                 try:
@@ -147,7 +145,10 @@ class Client:
             if refusal:
                 raise error_of(refusal)
         finally:
-            runner.later(partial(operations.abandon, stream))
+            if opened:
+                # Should a handler's exception prevent the chore, the stream closes once it is idle.
+                opened[0].keep_s = 0.0
+                runner.later(partial(operations.abandon, opened[0]))
 
     def stream(
         self,
@@ -165,10 +166,14 @@ class Client:
         """Open an ordered stream. Consumers can subscribe to one that has a name."""
         terms = terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
-        channel = self._runner.do(lambda: self._operations.open(model, name, results, overflow, max_pending))
-        stream = Stream(self, self._runner, channel, deadline_ms, terms)
-        weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
-        return stream
+
+        def open_stream() -> Stream:
+            channel = self._operations.open(model, name, results, overflow, max_pending)
+            stream = Stream(self, self._runner, channel, deadline_ms, terms)
+            weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
+            return stream
+
+        return self._runner.do(open_stream)
 
     def subscribe(
         self,
@@ -182,11 +187,23 @@ class Client:
     ) -> Subscription:
         """Receive a named stream's results, from now or from `from_seq`, until it ends."""
         runner, operations = self._runner, self._operations
-        following = runner.do(lambda: operations.subscribe(stream, from_seq, epoch, lossless, follow))
-        subscription = Subscription(self, runner, following, timeout_s)
-        weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
-        runner.run(operations.until_active(following))
-        return subscription
+
+        def subscribing() -> Steps[Subscription]:
+            following = operations.subscribe(stream, from_seq, epoch, lossless, follow)
+            subscription = Subscription(self, runner, following, timeout_s)
+            weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
+            made.append(subscription)
+            yield from operations.until_active(following)
+            return subscription
+
+        made: list[Subscription] = []
+        try:
+            return runner.run(subscribing())
+        except BaseException:
+            # A traceback keeps the subscription alive, and a lossless one would hold up its producer.
+            if made:
+                made[0].close()
+            raise
 
     def close(self, timeout_s: float | None = None) -> None:
         """Wait for the outcomes of all that was sent, at most `timeout_s`, then disconnect."""
@@ -199,11 +216,3 @@ class Client:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self.close(1.0 if isinstance(error, KeyboardInterrupt) else None)
-
-
-def _complete(future: Future[dict[str, Array]], result: Result) -> None:
-    with suppress(InvalidStateError):
-        if error := result.error:
-            future.set_exception(error)
-        else:
-            future.set_result(result.outputs)

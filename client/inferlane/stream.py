@@ -1,11 +1,13 @@
 """`Stream` and `Subscription`, for threads."""
 
 from collections.abc import Iterator
+from functools import partial
 from types import TracebackType
 from typing import Self
 
 from inferlane.channel import Terms
 from inferlane.following import Following
+from inferlane.handover import Handover
 from inferlane.link import clock
 from inferlane.operations import Key, deadline_of, marked, overridden
 from inferlane.package import FeedLike
@@ -26,6 +28,7 @@ class Stream:
         self._channel = channel
         self._deadline_ms = deadline_ms
         self._terms = terms
+        self._handover = Handover(channel.inbox, partial(runner.operations.read, channel.inbox))
 
     def send(
         self,
@@ -41,6 +44,7 @@ class Stream:
         """Send one request and return its seq. If this raises InferenceError, no seq was used."""
         runner, terms = self._runner, marked(overridden(self._terms, priority, key), timestamp, end_segment)
         deadline = deadline_of(self._deadline_ms if deadline_ms is None else deadline_ms, clock())
+        runner.check_usable()
         if meta is None and (seq := runner.join(self._channel, feed, terms, deadline)) is not None:
             return seq
         return runner.run(runner.operations.send(self._channel, feed, terms, deadline, meta))
@@ -51,13 +55,16 @@ class Stream:
 
     def end(self) -> None:
         """Nothing more will be sent. `results()` and subscriptions stop after the last outcome."""
-        self._runner.do(lambda: self._runner.operations.end(self._channel))
+        self._runner.finish(lambda: self._runner.operations.end(self._channel))
 
     def results(self, timeout_s: float | None = None) -> Iterator[Result]:
         """Yield the outcomes not yet read. Waiting over `timeout_s` for one raises TimeoutError."""
         self._channel.check_readable()
-        while result := self._runner.run(self._runner.operations.read(self._channel.inbox, timeout_s)):
-            yield result
+        while True:
+            if result := self._handover.take():
+                yield result
+            elif not self._runner.run(self._handover.fill(timeout_s)):
+                return
 
     def __enter__(self) -> Self:
         return self
@@ -78,20 +85,20 @@ class Subscription:
         self._runner = runner
         self._following = following
         self._timeout_s = timeout_s
+        self._handover = Handover(following.inbox, partial(runner.operations.read_followed, following))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Result:
-        if result := self._runner.run(
-            self._runner.operations.read_followed(self._following, self._timeout_s)
-        ):
-            return result
-        raise StopIteration
+        while not (result := self._handover.take()):
+            if not self._runner.run(self._handover.fill(self._timeout_s)):
+                raise StopIteration
+        return result
 
     def close(self) -> None:
         """Stop receiving. Iteration ends after the results that have already arrived."""
-        self._runner.do(lambda: self._runner.operations.core.unfollow(self._following))
+        self._runner.finish(lambda: self._runner.operations.core.unfollow(self._following))
 
     def __enter__(self) -> Self:
         return self

@@ -1,11 +1,24 @@
-"""Runs operations on an asyncio event loop, with no thread."""
+"""Runs operations on an asyncio event loop, with no thread.
+
+State changes only behind the shield of `signals.py`, so a loop that a KeyboardInterrupt has stopped can be
+run again. Such an exception can still make the loop lose the one callback that it was about to run.
+"""
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable
 
+from inferlane.channel import Terms
+from inferlane.forks import disown_after_fork, inherited
 from inferlane.link import Link, clock
 from inferlane.operations import Operations, Steps, T
+from inferlane.package import FeedLike
+from inferlane.sequence import Sequence
+from inferlane.signals import Arguments, shield
+
+# A spare timer follows each timer by this long, in case the loop loses the first.
+_SPARE_TIMER_S = 0.05
 
 
 class TaskRunner:
@@ -16,14 +29,18 @@ class TaskRunner:
         self._link = link
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
+        self._chores: deque[Callable[[], object]] = deque()
         self._watched: tuple[int, ...] = ()
-        self._timer: asyncio.TimerHandle | None = None
+        self._timers: list[asyncio.TimerHandle] = []
         self._timer_at = math.inf
-        self._pump_due = self._stopped = False
+        self._pump_due = self._stopped = self._disowned = False
         link.before_change = self._unwatch
+        disown_after_fork(self)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
+        if self._disowned:
+            raise inherited("an AsyncClient")
         if self._loop is None:
             self._loop = asyncio.get_running_loop()
         elif self._loop.is_closed():
@@ -32,33 +49,65 @@ class TaskRunner:
 
     async def run(self, steps: Steps[T]) -> T:
         try:
-            while True:
-                await self._wait(*next(steps))
-        except StopIteration as done:
-            value: T = done.value
-            return value
+            while not isinstance(outcome := self.do(_advance, steps), list):
+                await self._wait(*outcome)
+            return outcome[0]
         finally:
-            steps.close()
-            self.flush_soon()
+            if steps.gi_suspended:  # type: ignore[attr-defined]
+                self.finish(steps.close)
 
-    def flush_soon(self) -> None:
+    def join(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
+        """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
+
+        This goes without the shield, as `Channel.join` takes the request in one step. Whatever started the
+        run has seen to its sending.
+        """
+        if stream.closed or stream.drops_oldest or self._stopped or not stream.join(feed, terms, deadline):
+            return None
+        return stream.next_seq - 1
+
+    def do(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Run an action that does not wait, and see that what it adds gets sent."""
+        try:
+            return self.prepare(action, *arguments)
+        finally:
+            self._flush_soon()
+
+    def prepare(self, action: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+        """Run an action that needs no loop, and leave what it adds for the next message."""
+        if self._disowned:
+            raise inherited("an AsyncClient")
+        return shield.call(action, *arguments)
+
+    def finish(self, action: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
+        """Like `do`, for ending something. A forked child leaves that to its parent."""
+        if not self._disowned:
+            self.do(action, *arguments)
+
+    def cancel(self, task: asyncio.Task[None]) -> None:
+        if not self._disowned:
+            shield.call(task.cancel)
+
+    def _flush_soon(self) -> None:
         """What tasks add before the loop's next turn shares a message."""
         if not (self._pump_due or self._stopped):
-            self._pump_due = True
+            if not self._timers:
+                shield.call(self._set_timers, clock() + _SPARE_TIMER_S)
             self.loop.call_soon(self._pump)
+            self._pump_due = True
 
     def later(self, chore: Callable[[], object]) -> None:
         """For finalizers, which may run anywhere."""
         if self._loop and not (self._loop.is_closed() or self._stopped):
-            self._loop.call_soon_threadsafe(chore)
+            self._chores.append(chore)
             self._loop.call_soon_threadsafe(self._pump)
 
     async def _wait(self, ready: Callable[[], object], until: float) -> None:
         while not ready() and not self._stopped and clock() < until:
             waiter = self.loop.create_future()
-            self._waiters[waiter] = ready
             timer = self.loop.call_later(until - clock(), _wake, waiter) if until < math.inf else None
-            self.flush_soon()
+            self._flush_soon()
+            self._waiters[waiter] = ready
             try:
                 await waiter
             finally:
@@ -68,18 +117,21 @@ class TaskRunner:
 
     def _pump(self, check: bool = False) -> None:
         self._pump_due = False
-        if self._stopped:
-            return
+        if not self._stopped:
+            shield.call(self._exchange, check)
+
+    def _exchange(self, check: bool) -> None:
+        while self._chores:
+            self._chores.popleft()()
         link = self._link
         link.pump(check)
         if link.fds and not self._watched:
             self._watched = link.fds
             for index, fd in enumerate(link.fds):
                 self.loop.add_reader(fd, self._pump, index % 2 == 1)
-        if (wake_at := link.wake_at) < self._timer_at:
-            if self._timer:
-                self._timer.cancel()
-            self._timer, self._timer_at = self.loop.call_later(wake_at - clock(), self._on_timer), wake_at
+        # A timer that is overdue may have been lost, with its spare.
+        if (wake_at := link.wake_at) < self._timer_at or self._timer_at + _SPARE_TIMER_S < clock():
+            self._set_timers(wake_at)
         for waiter, ready in self._waiters.items():
             if ready():
                 _wake(waiter)
@@ -87,6 +139,15 @@ class TaskRunner:
     def _on_timer(self) -> None:
         self._timer_at = math.inf
         self._pump(check=True)
+
+    def _set_timers(self, wake_at: float) -> None:
+        self._cancel_timers()
+        delay, self._timer_at = wake_at - clock(), wake_at
+        self._timers = [self.loop.call_later(delay + lag, self._on_timer) for lag in (0, _SPARE_TIMER_S)]
+
+    def _cancel_timers(self) -> None:
+        while self._timers:
+            self._timers.pop().cancel()
 
     def _unwatch(self) -> None:
         for fd in self._watched:
@@ -98,12 +159,31 @@ class TaskRunner:
             if not self._stopped:
                 await self.run(self.operations.close(timeout_s))
         finally:
-            self._stopped = True
-            if self._timer:
-                self._timer.cancel()
-            self._link.close()
-            for waiter in self._waiters:
-                _wake(waiter)
+            if not self._stopped:
+                shield.call(self._stop)
+
+    def _stop(self) -> None:
+        # An interrupt may have come before the closing began, and every pending request is owed its end.
+        if not self.operations.closed:
+            steps = self.operations.close(0)
+            next(steps, None)
+            steps.close()
+        self._stopped = True
+        self._cancel_timers()
+        self._link.close()
+        for waiter in self._waiters:
+            _wake(waiter)
+
+    def disown(self) -> None:
+        self._disowned = self._stopped = True
+
+
+def _advance(steps: Steps[T]) -> list[T] | tuple[Callable[[], object], float]:
+    """Give a list of the operation's value, or else what it waits for."""
+    try:
+        return next(steps)
+    except StopIteration as done:
+        return [done.value]
 
 
 def _wake(waiter: asyncio.Future[None]) -> None:

@@ -1,25 +1,30 @@
 """Runs operations for any number of threads over one link.
 
 One lock guards everything, and whoever holds it may pump the socket. Of the threads that wait, one (the
-driver) sleeps on the socket and the others on locks of their own. A lone caller is its own driver, so its
+driver) sleeps on the socket and the others on queues of their own. A lone caller is its own driver, so its
 request crosses no thread. The background thread drives only when work is out and no caller is waiting.
+
+The main thread changes state only behind the shield of `signals.py`. When a signal comes during a wait, the
+thread gives up the lock and its role as driver, lets the handler run, and then takes up the wait again.
 """
 
 import atexit
 import math
-import os
 import select
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
 
 from inferlane.channel import Terms
 from inferlane.core import CONTROL
+from inferlane.forks import disown_after_fork, inherited
 from inferlane.link import Link, clock
-from inferlane.operations import CLOSED, Operations, Steps, T
+from inferlane.operations import Operations, Steps, T
 from inferlane.package import FeedLike
 from inferlane.sequence import Sequence
+from inferlane.signals import shield
 from inferlane_schemas.transport import poll_ms
 from inferlane_schemas.wakeup import Wakeup
 
@@ -33,16 +38,12 @@ _FLOOD_LASTS_S = 0.02
 _FLOOD_BURST_S = 0.002
 _LOOK_IN_S = 0.003
 _EXIT_TIMEOUT_S = 10.0
+# A signal that comes just before a sleep begins, or to another thread, does not end that sleep. So the main
+# thread sleeps no longer than this, which a person at the keyboard does not notice.
+_SIGNAL_CHECK_S = 0.1
 
-_runners: "weakref.WeakSet[ThreadRunner]" = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for runner in _runners:
-        runner.disown()
-
-
-os.register_at_fork(after_in_child=_after_fork)
+# What an operation waits for, and until when.
+Wait = tuple[Callable[[], object], float]
 
 
 class ThreadRunner:
@@ -50,11 +51,14 @@ class ThreadRunner:
         self.operations = Operations(link.core, clock)
         # Run by the background thread without the lock, because they call users' code.
         self.callbacks: deque[Callable[[], object]] = deque()
+        # True in a forked child.
+        self.disowned = False
         self._link = link
         self._core = link.core
-        self._lock = threading.Lock()
+        # Never taken twice. Unlike a plain lock, it can tell a thread that it holds the lock already.
+        self._lock = threading.RLock()
         self._chores: deque[Callable[[], object]] = deque()
-        self._sleepers: dict[threading.Lock, Callable[[], object]] = {}
+        self._sleepers: dict[SimpleQueue[None], Callable[[], object]] = {}
         # What the driver waits for, on which descriptors, until when.
         self._driver: tuple[Callable[[], object], tuple[int, ...], float] | None = None
         self._driver_woken = False
@@ -65,25 +69,61 @@ class ThreadRunner:
         self._uncounted = 0
         self._thread = threading.Thread(target=self._background, name="inferlane", daemon=True)
         self._thread.start()
-        _runners.add(self)
+        disown_after_fork(self)
         atexit.register(self._close_at_exit)
 
+    def check_usable(self) -> None:
+        if self.disowned:
+            raise inherited("a Client")
+        if self._is_within_call():
+            raise RuntimeError(
+                "this Client was called from a signal handler or a finalizer in the middle of another call; "
+                "only end() and close() may be called there"
+            )
+
+    def _is_within_call(self) -> bool:
+        """True for a signal handler that interrupts `join`, and for a finalizer that runs under the lock."""
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
     def run(self, steps: Steps[T]) -> T:
+        interruptible = shield.is_needed()
+        wait: Wait | None = None
+        try:
+            while True:
+                outcome = shield.call(self._advance, steps, wait, interruptible)
+                if isinstance(outcome, list):
+                    return outcome[0]
+                wait = outcome
+        except BaseException:
+            # The operation may be waiting, and has then to undo its part. Queueing that takes one step, so a
+            # second signal cannot prevent it.
+            if steps.gi_suspended:  # type: ignore[attr-defined]
+                self._chores.append(steps.close)
+                self._wake_background()
+            raise
+
+    def _advance(self, steps: Steps[T], wait: Wait | None, interruptible: bool) -> list[T] | Wait:
+        """Give a list of the operation's value, or else the wait that a signal has cut short."""
+        self.check_usable()
         with self._lock:
             try:
                 while True:
-                    self._wait(*next(steps))
+                    if wait:
+                        self._wait(*wait, interruptible)
+                        if interruptible and shield.caught:
+                            return wait
+                    wait = next(steps)
             except StopIteration as done:
-                value: T = done.value
-                return value
-            except BaseException:
-                steps.close()
-                raise
+                return [done.value]
             finally:
                 self._leave()
 
     def join(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
-        """Add a request to the run that waits to be sent, and give its seq. With None, use `run`."""
+        """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
+
+        This runs for every row, so it goes without the shield. `Channel.join` takes the request in one step
+        that no handler can split, and the other fields written here only time the sending.
+        """
         with self._lock:
             now = clock()
             self._uncounted += deadline == math.inf
@@ -94,26 +134,45 @@ class ThreadRunner:
             if now < self._flood_until and not stream.unsent:
                 # A run's time to grow counts from its first request.
                 self._pumped = now
-            if stream.closed or stream.drops_oldest or not (entry := stream.join(feed, terms, deadline)):
+            if stream.closed or stream.drops_oldest or self._stopped:
+                return None
+            if not (entry := stream.join(feed, terms, deadline)):
                 return None
             if entry.count == stream.run_packages:
                 self._pumped = 0.0
-            if now - self._pumped > (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
-                self._leave()
-            return stream.next_seq - 1
+            if now - self._pumped <= (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
+                return stream.next_seq - 1
+            seq = stream.next_seq - 1
+        return self.do(lambda: seq)
 
     def do(self, action: Callable[[], T]) -> T:
+        """Run an action that does not wait."""
+        return shield.call(self._do, action)
+
+    def _do(self, action: Callable[[], T]) -> T:
+        self.check_usable()
         with self._lock:
             try:
                 return action()
             finally:
                 self._leave()
 
+    def finish(self, action: Callable[[], object]) -> None:
+        """Like `do`, for ending a stream or a subscription. A forked child leaves that to its parent."""
+        if self._is_within_call():
+            self.later(action)
+        elif not self.disowned:
+            self.do(action)
+
     def later(self, chore: Callable[[], object]) -> None:
         """For finalizers, which may run in a thread that holds the lock."""
         self._chores.append(chore)
-        self._park_wakeup.set()
-        self._driver_wakeup.set()
+        self._wake_background()
+
+    def _wake_background(self) -> None:
+        if not self.disowned:
+            self._park_wakeup.set()
+            self._driver_wakeup.set()
 
     def _leave(self) -> None:
         """See that what the caller added gets sent, and that someone listens for the answers."""
@@ -140,7 +199,7 @@ class ThreadRunner:
     def _hand_over(self) -> None:
         """With no driver, a sleeper must become one: the background thread may be held up in a callback."""
         if self._sleepers and not self._driver:
-            self._sleepers.popitem()[0].release()
+            self._sleepers.popitem()[0].put(None)
 
     def _pump(self, check: bool = False) -> None:
         self._link.pump(check)
@@ -157,37 +216,51 @@ class ThreadRunner:
             self._wake_driver()
         for sleeper in [sleeper for sleeper, ready in self._sleepers.items() if ready()]:
             del self._sleepers[sleeper]
-            sleeper.release()
+            sleeper.put(None)
 
     def _wake_driver(self) -> None:
         if not self._driver_woken:
             self._driver_woken = True
             self._driver_wakeup.set()
 
-    def _wait(self, ready: Callable[[], object], until: float) -> None:
-        while not ready() and not self._stopped and (until == math.inf or clock() < until):
+    def _wait(self, ready: Callable[[], object], until: float, interruptible: bool = False) -> None:
+        pumped = False
+        while not (ready() or self._stopped or (interruptible and shield.caught)):
+            if (now := clock()) >= until:
+                return
+            wake_at = min(until, now + _SIGNAL_CHECK_S) if interruptible else until
             if self._driver:
-                self._sleep(ready, until)
-                continue
-            self._pump()
-            while not ready() and not self._stopped and clock() < until:
-                self._drive(ready, until)
+                self._sleep(ready, wake_at, interruptible)
+            elif pumped:
+                self._drive(ready, wake_at, interruptible)
+            else:
+                self._pump()
+                pumped = True
 
-    def _sleep(self, ready: Callable[[], object], until: float) -> None:
+    def _sleep(self, ready: Callable[[], object], until: float, interruptible: bool) -> None:
         if self._core.unsent():
             self._wake_driver()
-        sleeper = threading.Lock()
-        sleeper.acquire()
+        sleeper: SimpleQueue[None] = SimpleQueue()
+        if interruptible:
+            shield.wake = partial(sleeper.put, None)
+            if shield.caught:
+                return
         self._sleepers[sleeper] = ready
         self._lock.release()
         try:
-            sleeper.acquire(timeout=-1 if until == math.inf else min(max(0.0, until - clock()), 3600))
+            sleeper.get(timeout=None if until == math.inf else min(max(0.0, until - clock()), 3600))
+        except Empty:
+            pass
         finally:
             self._lock.acquire()
             self._sleepers.pop(sleeper, None)
 
-    def _drive(self, ready: Callable[[], object], until: float) -> None:
+    def _drive(self, ready: Callable[[], object], until: float, interruptible: bool) -> None:
         """Sleep on the socket once, then pump it."""
+        if interruptible:
+            shield.wake = self._driver_wakeup.set
+            if shield.caught:
+                return
         fds, until = self._link.fds, min(until, self._link.wake_at)
         poller = select.poll()
         for fd in (*fds, self._driver_wakeup.fd):
@@ -220,9 +293,11 @@ class ThreadRunner:
                 while self._chores:
                     self._chores.popleft()()
                 if self._stopped:
-                    if not self.callbacks:
-                        return
-                    continue
+                    if self.callbacks:
+                        continue
+                    self._park_wakeup.close()
+                    self._driver_wakeup.close()
+                    return
                 self._pump(check=True)
                 if not self._driver:
                     self._wait(has_other_work, math.inf)
@@ -241,35 +316,46 @@ class ThreadRunner:
                 self._park_wakeup.clear()
 
     def close(self, timeout_s: float | None) -> None:
+        """An exception from a signal handler ends the wait for outcomes, and the client still closes."""
+        if self.disowned:
+            return
+        if self._is_within_call():
+            self.close_soon(timeout_s)
+            return
         try:
             if not self._stopped:
                 self.run(self.operations.close(timeout_s))
+            shield.call(self._stop, False)
+        except BaseException:
+            shield.call(self._stop, True)
+            raise
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _stop(self, cut_short: bool) -> None:
+        try:
+            if cut_short and not self._stopped:
+                self.run(self.operations.close(0))
         finally:
             with self._lock:
-                first, self._stopped = not self._stopped, True
-                if first:
-                    self._link.close()
-                    self._wake_driver()
+                if not self._stopped:
+                    self._stopped = True
+                    atexit.unregister(self._close_at_exit)
+                    self._wake_background()
                     while self._sleepers:
-                        self._sleepers.popitem()[0].release()
-            if first:
-                atexit.unregister(self._close_at_exit)
-                self._park_wakeup.set()
-                if threading.current_thread() is not self._thread:
-                    self._thread.join()
-                self._park_wakeup.close()
-                self._driver_wakeup.close()
+                        self._sleepers.popitem()[0].put(None)
+                    self._link.close()
 
-    def close_soon(self) -> None:
+    def close_soon(self, timeout_s: float | None = _EXIT_TIMEOUT_S) -> None:
         """For a finalizer."""
-        self.later(lambda: self.callbacks.append(self._close_at_exit))
+        self.later(partial(self.callbacks.append, partial(self.close, timeout_s)))
 
     def _close_at_exit(self) -> None:
         self.close(_EXIT_TIMEOUT_S)
 
     def disown(self) -> None:
-        """In a forked child the socket accepts messages and delivers none."""
-        self._lock, self._stopped = threading.Lock(), True
-        self.operations.closed = "a Client cannot be used after a fork; make a new one in this process"
-        for channel in self._core.channels.values():
-            channel.closed = CLOSED
+        # A thread that the child does not have may have held the lock.
+        self._lock = threading.RLock()
+        self.disowned = self._stopped = True
+        self._chores.clear()
+        self.callbacks.clear()

@@ -1,0 +1,77 @@
+"""The future that `Client.submit` returns."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from operator import attrgetter
+
+from inferlane.forks import inherited
+from inferlane.result import Result
+from inferlane.threads import ThreadRunner
+from inferlane_schemas.tensors import Array
+
+Outputs = dict[str, Array]
+
+
+class _Condition(threading.Condition):
+    """A condition whose `with` block runs no Python code between taking the lock and guarding it.
+
+    A signal handler that raises in `Condition.__enter__` or `__exit__` leaves the lock held. The client's
+    thread would then wait for ever to complete the future.
+    """
+
+    __enter__ = property(attrgetter("_lock.__enter__"))
+    __exit__ = property(attrgetter("_lock.__exit__"))
+
+    def wait(self, timeout: float | None = None) -> bool:
+        try:
+            return super().wait(timeout)
+        finally:
+            # Without the lock, leaving the `with` block would turn the handler's exception into another.
+            if not self._is_owned():  # type: ignore[attr-defined]
+                self.acquire()
+
+
+class CallFuture(Future[Outputs]):
+    def __init__(self, runner: ThreadRunner) -> None:
+        super().__init__()
+        self._condition.__class__ = _Condition
+        self._runner = runner
+        # Withdraws the request, once there is one.
+        self.withdraw: Callable[[], object] | None = None
+
+    def reply(self, result: Result) -> None:
+        """Called under the runner's lock, where users' callbacks must not run."""
+        self._runner.callbacks.append(partial(self._complete, result))
+
+    def _complete(self, result: Result) -> None:
+        with suppress(InvalidStateError):
+            if error := result.error:
+                self.set_exception(error)
+            else:
+                self.set_result(result.outputs)
+
+    def cancel(self) -> bool:
+        if not super().cancel():
+            return False
+        with self._condition:
+            withdraw, self.withdraw = self.withdraw, None
+        if withdraw:
+            self._runner.later(withdraw)
+            # This is what wakes `concurrent.futures.wait` and `as_completed`.
+            self.set_running_or_notify_cancel()
+        return True
+
+    def result(self, timeout: float | None = None) -> Outputs:
+        self._check_process()
+        return super().result(timeout)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._check_process()
+        return super().exception(timeout)
+
+    def _check_process(self) -> None:
+        if self._runner.disowned and not self.done():
+            raise inherited("a Client")
