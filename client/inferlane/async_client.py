@@ -129,7 +129,7 @@ class AsyncClient:
         def start() -> None:
             stream = operations.open(model, None, True, "block", max_pending)
             sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms, taken))
-            # Not in the task itself, which an interrupt can end at any point.
+            # The task ends the stream itself too, and one interrupt cannot prevent both.
             sender.add_done_callback(lambda _: runner.later(partial(operations.end, stream)))
             started.append((stream, sender))
 
@@ -155,15 +155,18 @@ class AsyncClient:
         taken: asyncio.Event,
     ) -> None:
         runner, operations, inbox = self._runner, self._operations, stream.inbox
-        async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
-            deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
-            if runner.join(stream, feed, terms, deadline) is None:
-                await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
-            while stream.pending + inbox.unread >= stream.max_pending or inbox.bytes >= stream.max_bytes:
-                taken.clear()
-                await taken.wait()
-            if stream.closed:
-                raise error_of(stream.closed)
+        try:
+            async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
+                deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
+                if runner.join(stream, feed, terms, deadline) is None:
+                    await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
+                while stream.pending + inbox.unread >= stream.max_pending or inbox.bytes >= stream.max_bytes:
+                    taken.clear()
+                    await taken.wait()
+                if stream.closed:
+                    raise error_of(stream.closed)
+        finally:
+            runner.finish(operations.end, stream)
 
     def stream(
         self,

@@ -38,6 +38,8 @@ _FLOOD_LASTS_S = 0.02
 _FLOOD_BURST_S = 0.002
 _LOOK_IN_S = 0.003
 _EXIT_TIMEOUT_S = 10.0
+# In place of the time of the last pump, this makes the next one due at once.
+_RUN_IS_FULL = -1.0
 # A signal that comes just before a sleep begins, or to another thread, does not end that sleep. So the main
 # thread sleeps no longer than this, which a person at the keyboard does not notice.
 _SIGNAL_CHECK_S = 0.1
@@ -107,6 +109,8 @@ class ThreadRunner:
         self.check_usable()
         with self._lock:
             try:
+                if self._pumped == _RUN_IS_FULL and not self._stopped:
+                    self._pump()
                 while True:
                     if wait:
                         self._wait(*wait, interruptible)
@@ -138,12 +142,17 @@ class ThreadRunner:
                 return None
             if not (entry := stream.join(feed, terms, deadline)):
                 return None
-            if entry.count == stream.run_packages:
-                self._pumped = 0.0
-            if now - self._pumped <= (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
-                return stream.next_seq - 1
             seq = stream.next_seq - 1
-        return self.do(lambda: seq)
+            if entry.count == stream.run_packages:
+                # The next request needs the shield anyway, and sends this run first. If none comes, the
+                # background thread sends it.
+                self._pumped = _RUN_IS_FULL
+                return seq
+            if now - self._pumped <= (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
+                return seq
+        # It is time to send, which every action does as it ends.
+        self.do(lambda: None)
+        return seq
 
     def do(self, action: Callable[[], T]) -> T:
         """Run an action that does not wait."""
