@@ -128,7 +128,9 @@ class ThreadRunner:
         This runs for every row, so it goes without the shield. `Channel.join` takes the request in one step
         that no handler can split, and the other fields written here only time the sending.
         """
-        with self._lock:
+        try:
+            # Cheaper than `with`, and inside the `try` because a handler may raise as the call returns.
+            self._lock.acquire()
             now = clock()
             self._uncounted += deadline == math.inf
             if self._uncounted == _FLOOD_REQUESTS:
@@ -150,6 +152,12 @@ class ThreadRunner:
                 return seq
             if now - self._pumped <= (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
                 return seq
+        finally:
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                # A handler raised while this thread was still waiting for the lock.
+                pass
         # It is time to send, which every action does as it ends.
         self.do(lambda: None)
         return seq
