@@ -1,5 +1,6 @@
 """A client for commands, which tells at once when there is no broker."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,38 @@ from inferlane_schemas.errors import SetupError
 
 # Long enough for a service that was started in the same breath.
 _FIRST_ANSWER_S = 3.0
+
+
+class _Terminated(BaseException):
+    """Like KeyboardInterrupt, for the signal whose number it carries."""
+
+
+def _terminate(number: int, _frame: object) -> None:
+    raise _Terminated(number)
+
+
+@contextmanager
+def unwinding_on_signals() -> Iterator[None]:
+    """Let SIGTERM and SIGHUP leave the block as Ctrl-C does, and only then end the process.
+
+    A signal that is ignored, as SIGHUP is under nohup, stays ignored.
+    """
+    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    try:
+        try:
+            for number in numbers:
+                signal.signal(number, _terminate)
+            yield
+        finally:
+            for number in numbers:
+                signal.signal(number, signal.SIG_DFL)
+    except _Terminated as stop:
+        # Dying of the signal tells a supervisor why, and does not wait to flush into a full pipe.
+        number = stop.args[0]
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+        # A container's first process cannot die of its own signal.
+        raise SystemExit(128 + number) from None
 
 
 @contextmanager

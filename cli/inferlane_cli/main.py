@@ -164,13 +164,13 @@ def send(
 ) -> None:
     """Send files to a model, and print the results in order."""
     from inferlane.files import read_inputs
-    from inferlane_cli.connecting import connected
+    from inferlane_cli.connecting import connected, unwinding_on_signals
     from inferlane_cli.printing import Printer
     from inferlane_cli.sending import model_inputs, parse_shape, parse_size, send_files
 
     printer = Printer(top, labels, output, file_format, json)
     axes, frame_size = parse_shape(shape), parse_size(size)
-    with connected(connect, key, broker_key) as client:
+    with unwinding_on_signals(), connected(connect, key, broker_key) as client:
         items = read_inputs(
             files,
             model_inputs(client, model),
@@ -206,12 +206,12 @@ def consume(
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Print the results of named streams, until they end."""
-    from inferlane_cli.connecting import connected
+    from inferlane_cli.connecting import connected, unwinding_on_signals
     from inferlane_cli.consuming import consume_streams
     from inferlane_cli.printing import Printer
 
     printer = Printer(top, labels, output, file_format, json)
-    with connected(connect, key, broker_key) as client:
+    with unwinding_on_signals(), connected(connect, key, broker_key) as client:
         consume_streams(client, streams, from_seq, lossless, follow, printer)
 
 

@@ -18,6 +18,8 @@ from inferlane_schemas.messages import PIPELINE
 # Requests sent and not yet shown.
 _AHEAD = 256
 _PROGRESS_S = 2.0
+# When stopped early, requests already sent get this long to reach the stream's consumers as results.
+_GRACE_S = 1.0
 
 
 def model_inputs(client: Client, model: str) -> list[dict[str, Any]]:
@@ -69,12 +71,18 @@ def send_files(
     stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
     room = threading.Semaphore(_AHEAD)
     faults: list[Exception] = []
-    threading.Thread(target=_send_all, args=(stream, items, room, faults), daemon=True).start()
-    with _progress(printer):
-        for result in stream.results():
-            room.release()
-            source = result.meta["source"]
-            printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
+    try:
+        threading.Thread(target=_send_all, args=(stream, items, room, faults), daemon=True).start()
+        with _progress(printer):
+            for result in stream.results():
+                room.release()
+                source = result.meta["source"]
+                printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
+    except BaseException:
+        # The sending thread may be waiting for room or for a file, and consumers wait for the stream's end.
+        stream.end()
+        client.close(_GRACE_S)
+        raise
     if faults:
         raise faults[0]
 
