@@ -3,22 +3,28 @@
 import math
 import random
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 from inferlane_broker.admission import Admission
+from inferlane_broker.backpressure import Backpressure
 from inferlane_broker.dispatch import Dispatcher
+from inferlane_broker.leases import Lease
 from inferlane_broker.models import Catalog
 from inferlane_broker.outbox import Outbox, Send
 from inferlane_broker.pipelines.calls import Caller
 from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.sessions import Session, Sessions
-from inferlane_broker.stream import Services
+from inferlane_broker.stats import RequestCounts
+from inferlane_broker.stream import Stream
+from inferlane_broker.topics import Topics
+from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import Worker
 from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import BrokerConfig, Config
-from inferlane_schemas.errors import DROPPED, INVALID_INPUT, InferenceError, ProtocolError
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError, ProtocolError
 from inferlane_schemas.status import Status
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
@@ -27,7 +33,6 @@ BUSY_TICK_S = 0.1
 # A model may lack workers this long before clients are told to prefer other brokers.
 _UNSERVED_AFTER_S = 2.0
 _MAX_BIAS = 1.25
-_CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
 
 
 class WorkerEvent(NamedTuple):
@@ -52,14 +57,17 @@ class Broker:
         self.name = name
         self.config = config
         self.catalog = Catalog(models, now)
-        self._outbox = Outbox()
-        self.dispatcher = Dispatcher(self.catalog, self._outbox)
-        limits = config.limits()
-        admission = Admission(config.max_queue_requests, config.max_queue_mb << 20, limits.stream_requests)
-        self.pipelines = Pipelines(graphs or Config(), self.dispatcher, admission, now)
-        self.services = Services(limits, admission, self.dispatcher, self._outbox, self.pipelines.inlets)
+        self.counts = RequestCounts()
+        self._limits = limits = config.limits()
+        self.admission = Admission(config.max_queue_requests, config.max_queue_bytes, limits.stream_requests)
+        self._outbox = Outbox(self.admission)
+        self.tracker = Tracker(self.catalog, Backpressure(self.admission))
+        self.dispatcher = Dispatcher(self.tracker, self._outbox)
+        self.pipelines = Pipelines(graphs or Config(), config, self.tracker, self.admission, now)
+        self.topics = Topics(config, self.admission, self._outbox)
+        self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
         self._callers: dict[bytes, Caller] = {}
-        self.sessions = Sessions(self.services, config)
+        self._cancelling: dict[Stream, None] = {}
         self.events: list[WorkerEvent] = []
         self.malformed = 0
         # An empty segment, by which a worker learns whether it can map those that the broker holds.
@@ -90,19 +98,36 @@ class Broker:
             if isinstance(message, m.Requests):
                 self._on_requests(session, message, payload, now)
             else:
-                self._on_control(session, message, now)
-        elif not isinstance(message, m.Goodbye):
-            self._outbox.to_client(peer, m.Reset())
+                self._on_control(session, message, payload, now)
+        else:
+            if isinstance(message, m.Close | m.Goodbye):
+                number = message.stream if isinstance(message, m.Close) else None
+                self.sessions.release_held_for(peer, number, now)
+            if not isinstance(message, m.Goodbye):
+                self._outbox.to_client(peer, m.Reset())
 
     def _welcome(self) -> m.Welcome:
         return m.Welcome(
             self._client_beat_s * 1000,
             self.config.client_timeout_s * 500,
-            self.services.limits,
+            self._limits,
             broker=self.name,
             standing=self._standing,
             joins=self.pipelines.joined,
             windows=self.pipelines.windowed,
+        )
+
+    def _new_stream(self, opening: m.Open, peer: bytes, client: str) -> Stream:
+        return Stream(
+            opening,
+            peer,
+            client,
+            limits=self._limits,
+            admission=self.admission,
+            tracker=self.tracker,
+            outbox=self._outbox,
+            counts=self.counts,
+            inlet=self.pipelines.inlets.get(opening.model),
         )
 
     def _on_requests(self, session: Session, message: m.Requests, payload: Frames, now: float) -> None:
@@ -110,45 +135,59 @@ class Broker:
         for run in message.runs:
             frames = payload[position : position + len(run.tensors)]
             position += len(run.tensors)
+            lease = None
+            if run.lease is not None:
+                lease = Lease(session.segment, partial(self._outbox.end_lease, session.peer, run.lease))
             try:
                 if not (stream := session.streams.get(run.stream)):
                     raise ProtocolError("it is not open; send `open` before its first run")
-                stream.on_run(run, frames, session.segment, now)
+                stream.on_run(run, frames, session.segment, lease, now)
             except ProtocolError as error:
                 self.malformed += 1
                 failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
                 self.sessions.refuse(session, run.stream, failure, now)
+            if lease:
+                lease.let_go()
 
-    def _on_control(self, session: Session, message: m.FromClient, now: float) -> None:
+    def _on_control(self, session: Session, message: m.FromClient, payload: Frames, now: float) -> None:
         match message:
-            case m.Open() | m.Subscribe():
+            case m.Open() | m.Subscribe() | m.Restore():
                 try:
                     if isinstance(message, m.Open):
                         self.sessions.open(session, message, now)
-                    else:
+                    elif isinstance(message, m.Subscribe):
                         self.sessions.subscribe(session, message, now)
+                    elif stream := session.streams.get(message.stream):
+                        stream.on_restore(message, payload, now)
                 except InferenceError as error:
                     self.sessions.refuse(session, message.stream, m.Failure(error.code, error.message), now)
             case m.Allow() if subscription := session.subscriptions.get(message.stream):
-                self.sessions.allow(subscription, message, now)
+                self.topics.allow(subscription, message, now)
+            case m.Allow() if stream := session.streams.get(message.stream):
+                stream.on_allow(message, now)
             case m.Resume() if stream := session.streams.get(message.stream):
-                stream.listening = stream not in self.sessions.claims
+                if stream not in self.sessions.claims:
+                    stream.on_resumed()
             case m.Cancel() if stream := session.streams.get(message.stream):
                 stream.cancel_soon(message.seq, message.count)
+                self._cancelling[stream] = None
             case m.Flush() if stream := session.streams.get(message.stream):
-                stream.flush(now)
+                stream.on_flush(now)
             case m.Share():
                 session.segment = segments.attach(message.segment)
                 self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
             case m.Close():
-                if message.moved and (stream := session.streams.get(message.stream)) and stream.topic:
-                    stream.topic.stats.finished = True
-                    stream.topic = None
-                self.sessions.close(session, message.stream, now)
+                self.sessions.close(session, message, now)
             case m.Ask():
                 self._outbox.to_client(session.peer, self.status(message, now))
+            case m.Heartbeat():
+                self.sessions.release_held(session.client, now)
             case m.Goodbye():
-                self.sessions.detach(session, now)
+                self.sessions.detach(session, now, may_return=False)
+
+    def on_sent(self, peer: bytes, receipt: int, now: float) -> None:
+        """A message with a receipt has left the process, or never will."""
+        self._outbox.on_sent(peer, receipt, now)
 
     # Workers
 
@@ -165,7 +204,7 @@ class Broker:
                 self.dispatcher.on_answers(worker, message, payload, now)
             elif isinstance(message, m.Call):
                 if peer not in self._callers:
-                    self._callers[peer] = Caller(peer, self.dispatcher, self._outbox, self.services.limits)
+                    self._callers[peer] = Caller(peer, self.tracker, self._outbox, self._limits)
                 self._callers[peer].on_call(message, payload, now)
             elif isinstance(message, m.Shared):
                 worker.shares_memory = message.accepted
@@ -191,7 +230,7 @@ class Broker:
             silence_ms = self.config.client_timeout_s * 1000
             probe = self.probe.ref if self.probe else None
             self._outbox.to_worker(
-                peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self.services.limits, probe)
+                peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self._limits, probe)
             )
         self.dispatcher.register(peer, registration, now)
         if registration.shared:
@@ -207,7 +246,7 @@ class Broker:
             if self.catalog.entries[name].served:
                 self._served_at[name] = now
         served = sorted(name for name, at in self._served_at.items() if now - at < _UNSERVED_AFTER_S)
-        standing = m.Standing(self.services.draining, tuple(served))
+        standing = m.Standing(self.admission.draining, tuple(served))
         if standing != self._standing:
             self._standing = standing
             for peer in self.sessions.by_peer:
@@ -234,37 +273,25 @@ class Broker:
 
     def step(self, now: float) -> list[Send]:
         """Act on all that has come in, and on the time."""
-        while self.services.cancelling:
-            self.services.cancelling.popitem()[0].apply_cancellations(_CANCELLED, now)
-        self.dispatcher.expire(now)
-        if self.services.inlets:
-            self.pipelines.on_time(now)
+        while self._cancelling:
+            self._cancelling.popitem()[0].apply_cancellations(now)
+        self.tracker.expire(now)
         if now >= self._next_tick():
             self._tick(now)
+        if self.pipelines.inlets:
+            self.pipelines.on_time(now)
         self.dispatcher.dispatch(now)
-        if self.services.paused and not self.services.draining:
-            self._resume_streams()
+        if self.admission.paused:
+            self.admission.resume_paused()
         return self._outbox.take()
 
     def next_wake(self) -> float:
-        wake = min(self.dispatcher.next_deadline(), self._next_tick())
-        return min(wake, self.pipelines.next_wake()) if self.services.inlets else wake
+        wake = min(self.tracker.next_deadline(), self._next_tick())
+        return min(wake, self.pipelines.next_wake()) if self.pipelines.inlets else wake
 
     def _next_tick(self) -> float:
-        busy = self.services.pending or self.sessions.claims or self.sessions.echoes or self.services.draining
+        busy = self.counts.pending or self.sessions.claims or self.topics.echoes or self.admission.draining
         return self._ticked + min(BUSY_TICK_S if busy else math.inf, self._worker_beat_s, self._client_beat_s)
-
-    def _resume_streams(self) -> None:
-        promised_requests = promised_bytes = 0
-        for stream, (requests, size) in list(self.services.paused.items())[:64]:
-            if self.services.admission.has_room(
-                stream.usage, requests + promised_requests, size + promised_bytes
-            ):
-                promised_requests += requests
-                promised_bytes += size
-                stream.resume()
-            else:
-                self.services.paused[stream] = self.services.paused.pop(stream)
 
     def _tick(self, now: float) -> None:
         # When the broker itself stood still, nobody's silence means anything.
@@ -280,12 +307,11 @@ class Broker:
                 worker.told = now
                 self._outbox.to_worker(worker.peer, m.Heartbeat())
         self.sessions.settle_claims(now)
-        self.sessions.send_echoes(now)
+        self.topics.send_echoes(now)
         self._review_standing(now)
         # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
-        admission = self.services.admission
-        self.sessions.share_replay((admission.max_bytes - admission.total.bytes) // 2)
-        self.dispatcher.give_up_unserved(self.config.unavailable_after_s, now)
+        self.topics.share_replay((self.admission.max_bytes - self.admission.total.bytes) // 2)
+        self.tracker.give_up_unserved(self.config.unavailable_after_s, now)
         if now - self._swept >= self._client_beat_s * 0.9:
             self._sweep_clients(stalled, now)
 
@@ -305,21 +331,19 @@ class Broker:
 
     def drain(self, now: float) -> None:
         """Take no more requests. Clients keep them, and send them to the next broker."""
-        self.services.draining = True
+        self.admission.drain()
         self._drain_until = min(self._drain_until, now + self.config.drain_timeout_s)
 
     def drained(self, now: float) -> bool:
-        if not self.services.draining:
+        if not self.admission.draining:
             return False
         # What waits in a window or a join cannot finish without more input, and goes to the next broker.
-        unfinished = self.dispatcher.has_work() or any(
-            topic.behind for topic in self.sessions.topics.values()
-        )
+        unfinished = self.dispatcher.has_work() or any(topic.behind for topic in self.topics.by_name.values())
         return not unfinished or now >= self._drain_until
 
     @property
     def ready(self) -> bool:
-        return self.catalog.all_served() and not self.services.draining
+        return self.catalog.all_served() and not self.admission.draining
 
     def status(self, ask: m.Ask, now: float) -> Status:
         return Status(
@@ -327,9 +351,25 @@ class Broker:
             ready=self.ready,
             uptime_s=now - self._started,
             clients=len(self.sessions.by_peer),
-            received=self.services.received,
-            pending=self.services.pending,
+            received=self.counts.received,
+            pending=self.counts.pending,
             models=self.catalog.status(),
             workers=[w.status(now) for w in self.dispatcher.workers.values() if not w.leaving],
-            streams=self.sessions.status(now) if ask.streams else [],
+            streams=self.topics.status(now) if ask.streams else [],
+        )
+
+    def validate(self) -> None:
+        """Check each part's accounts against what it really holds. Raises AssertionError."""
+        streams, counts = self.sessions.streams(), self.counts
+        pending, size = 0, self.dispatcher.validate() + self.pipelines.validate() + self._outbox.validate()
+        for stream in streams:
+            requests, held = stream.validate()
+            pending += requests
+            size += held
+        size += sum(topic.validate() for topic in self.topics.by_name.values())
+        self.sessions.validate()
+        self.admission.validate([stream.usage for stream in streams], size)
+        ended = sum(stats.outcomes.total() for stats in self.catalog.stats.values())
+        assert counts.pending == pending == counts.received - ended - counts.withdrawn, (
+            "requests are miscounted"
         )

@@ -1,29 +1,23 @@
-"""Hands tasks to workers against their credit, and sees that each task ends exactly once.
+"""Hands tasks to workers against their credit, and takes their answers.
 
-Every ending goes through `end`. A task that a worker still holds keeps its credit until the worker answers
-or dies; such an answer is discarded.
+A task that ends while a worker holds it keeps its credit until the worker answers or dies; such an answer is
+discarded.
 """
 
 import math
+from functools import partial
 from itertools import count
 
-from inferlane_broker.models import Catalog, Model
+from inferlane_broker.models import Model
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.placement import candidates, choose_slot, is_stale, portion
 from inferlane_broker.stats import FleetStats
 from inferlane_broker.task import State, Task
-from inferlane_broker.workers import Holding, Slot, Worker
+from inferlane_broker.tracker import Tracker
+from inferlane_broker.workers import Holding, Slot, Worker, rows_in
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import (
-    CODES,
-    DEADLINE_EXCEEDED,
-    UNAVAILABLE,
-    WORKER_LOST,
-    ProtocolError,
-    quoted,
-)
+from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, WORKER_LOST, ProtocolError, quoted
 from inferlane_schemas.messages import PYTHON, Answer, Answers, Failure, Job, Jobs, Recall, Register
-from inferlane_schemas.timers import Timers
 
 # A request ends as worker_lost once this many workers died holding it, the later ones holding nothing else.
 MAX_DEATHS = 3
@@ -35,102 +29,20 @@ def _is_last_chance(holding: Holding) -> bool:
 
 
 class Dispatcher:
-    def __init__(self, catalog: Catalog, outbox: Outbox) -> None:
-        self.catalog = catalog
+    def __init__(self, tracker: Tracker, outbox: Outbox) -> None:
+        self.catalog = tracker.catalog
         self.workers: dict[bytes, Worker] = {}
         self.fleet = FleetStats()
+        self._tracker = tracker
+        self._backpressure = tracker.backpressure
         self._outbox = outbox
-        self._deadlines = Timers[Task](lambda task: task.state is not State.DONE)
         self._job_ids = count()
-        self._stirred: dict[Model, None] = {}
         self._with_suspects: dict[Model, None] = {}
         self._with_jobs: dict[Worker, None] = {}
-
-    # Tasks
-
-    def submit(self, task: Task) -> None:
-        model = self.catalog.entry(task.flow.model, task.arrived)
-        self._track(task)
-        model.queue.push(task)
-        self._stirred[model] = None
-
-    def hold(self, task: Task) -> None:
-        """Watch the deadline of a task that waits somewhere other than in a queue."""
-        task.state = State.INSIDE
-        self._track(task)
-
-    def stir(self, model: Model) -> None:
-        self._stirred[model] = None
-
-    def fail(self, task: Task, failure: Failure, now: float, count: int | None = None) -> None:
-        """End a task wherever it is; or only the first `count` requests of a queued one."""
-        if count is not None and count < task.count:
-            task = self.split(task, count)
-        if task.state is State.QUEUED:
-            task.state = State.DONE
-            self.catalog.entries[task.flow.model].queue.remove(task)
-        elif task.state is State.HELD and (holding := task.holding):
-            task.state = State.DONE
-            if all(part.state is State.DONE for part in holding.parts):
-                self._outbox.to_worker(holding.slot.worker.peer, Recall([holding.id]))
-        elif task.withdraw:
-            task.withdraw(now)
-        self.end(task, Answer(0, 0, task.count, error=failure), [], now)
-
-    def end(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
-        task.state = State.DONE
-        task.frames = []
-        task.shared = task.withdraw = None
-        del task.owner.tasks[task]
-        task.owner.settle(task, answer, frames, now)
-
-    def _track(self, task: Task) -> None:
-        task.owner.tasks[task] = None
-        if task.deadline < math.inf:
-            self._deadlines.add(task.deadline, task)
-
-    def split(self, task: Task, count: int) -> Task:
-        head = task.take(count)
-        if head.state is not State.DONE:
-            self._track(head)
-        return head
 
     def has_work(self) -> bool:
         queued = self._with_suspects or any(model.queue.requests for model in self.catalog.entries.values())
         return bool(queued) or any(worker.holdings for worker in self.workers.values())
-
-    def next_deadline(self) -> float:
-        return self._deadlines.next_due()
-
-    def expire(self, now: float) -> None:
-        for task in self._deadlines.pop_due(now):
-            where = {State.HELD: "with a worker", State.INSIDE: "under way"}.get(task.state, "waiting")
-            message = (
-                f"model {quoted(task.flow.model)}: still {where} at its deadline; "
-                "allow more time, send less, or add workers"
-            )
-            self.fail(task, Failure(DEADLINE_EXCEEDED, message), now)
-
-    def give_up_unserved(self, patience_s: float, now: float) -> None:
-        """End requests without a deadline whose model has had no worker for too long."""
-        for model in [model for model in self.catalog.entries.values() if not model.slots]:
-            if model.served:
-                model.unserved_since = now
-            elif now - model.unserved_since >= patience_s:
-                failure = Failure(
-                    UNAVAILABLE,
-                    f"no worker has served model {quoted(model.name)} for {patience_s:g} s; "
-                    "start one with `inferlane worker`, or look in the service's log for why it stopped",
-                )
-                for task in [*model.queue.tasks(), *(t for t in model.suspects if t.state is State.SUSPECT)]:
-                    if (
-                        task.state is not State.DONE
-                        and task.deadline == math.inf
-                        and now - task.arrived >= patience_s
-                    ):
-                        self.fail(task, failure, now)
-            if model.name not in self.catalog.known and not model.queue.requests:
-                del self.catalog.entries[model.name]
 
     # Workers
 
@@ -144,17 +56,23 @@ class Dispatcher:
         worker.registration = registration
         for offer in registration.offers:
             model = self.catalog.learn(offer.info.name, now)
-            model.info = offer.info
+            model.describe(offer.info)
             if offer.info.provider == PYTHON:
                 self.catalog.functions.add(model.name)
             model.devices.add(registration.device)
             if slot := worker.slots.get(model.name):
                 slot.info, slot.credit = offer.info, offer.credit
             elif not worker.leaving:
+                self._unpin_all(model)
                 worker.slots[model.name] = Slot(worker, offer.info, offer.credit)
                 model.slots.append(worker.slots[model.name])
-            self._stirred[model] = None
-        self._stirred.update((model, None) for model in self.catalog.entries.values() if model.pipeline)
+            self._tracker.stir(model)
+        self._stir_pipelines()
+
+    def _stir_pipelines(self) -> None:
+        """Their capacity follows that of their nodes' workers."""
+        for model in self.catalog.pipelines:
+            self._tracker.stir(model)
 
     def retire(self, worker: Worker, now: float) -> None:
         """Give the worker nothing more."""
@@ -163,8 +81,21 @@ class Dispatcher:
         worker.leaving = True
         for name, slot in worker.slots.items():
             model = self.catalog.entries[name]
+            self._unpin_all(model)
             model.slots.remove(slot)
             model.unserved_since = now
+            self._tracker.stir(model)
+
+    def _unpin_all(self, model: Model) -> None:
+        """Keys move when workers come or go."""
+        for slot in model.slots:
+            while slot.pinned:
+                if (task := slot.pinned.popleft()).state is State.PINNED:
+                    self._tracker.submit(task)
+
+    def _stir_models_of(self, worker: Worker) -> None:
+        for name in worker.slots:
+            self._tracker.stir(self.catalog.entries[name])
 
     def lose(self, worker: Worker, now: float) -> None:
         """Take back all that the worker held."""
@@ -172,18 +103,19 @@ class Dispatcher:
         del self.workers[worker.peer]
         for holding in worker.holdings.values():
             model = self.catalog.entries[holding.slot.info.name]
+            if holding.lease:
+                holding.lease.forfeit()
             for task in holding.parts:
-                self._release(holding, task)
                 if task.state is State.DONE:
                     continue
-                task.state = State.SUSPECT
+                self._tracker.move(task, State.SUSPECT)
                 task.deaths += not holding.excused
                 if task.deaths >= MAX_DEATHS:
                     message = (
                         f"model {quoted(model.name)}: {task.deaths} workers crashed or hung while they held "
                         "this request; it is probably the cause, so do not send it again"
                     )
-                    self.fail(task, Failure(WORKER_LOST, message), now)
+                    self._tracker.fail(task, Failure(WORKER_LOST, message), now)
                 else:
                     self.catalog.stats[model.name].redeliveries += task.count
                     model.suspects.append(task)
@@ -194,7 +126,7 @@ class Dispatcher:
         worker.progressed = now
         if worker.stalled != message.stalled:
             worker.stalled = message.stalled
-            self._stirred.update((self.catalog.entries[name], None) for name in worker.slots)
+            self._stir_models_of(worker)
         if message.trying is not None and message.trying in worker.holdings:
             worker.holdings[message.trying].excused = False
         for report in message.batches:
@@ -204,7 +136,8 @@ class Dispatcher:
         for name, credit in (message.credits or {}).items():
             if slot := worker.slots.get(name):
                 slot.credit = credit
-                self._stirred[self.catalog.entries[name]] = None
+                self._tracker.stir(self.catalog.entries[name])
+                self._stir_pipelines()
         position = 0
         for answer in message.answers:
             payload = frames[position : position + len(answer.tensors)]
@@ -212,52 +145,52 @@ class Dispatcher:
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
             task = self._answered_part(worker, answer)
-            if task.state is State.DONE:
-                continue
-            if answer.returned:
-                self.catalog.entries[task.flow.model].queue.push(task)
-            elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
-                task.state, task.frames = State.HOPELESS, []
-            else:
-                worker.answered += task.count
-                self.end(task, answer, payload, now)
+            if task.state is not State.DONE:
+                self._on_answer(worker, task, answer, payload, now)
+
+    def _on_answer(self, worker: Worker, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        if size := answer.result_bytes or (answer.tensors and sum(map(len, frames)) / task.count):
+            self.catalog.entries[task.flow.model].note_result(task, size)
+        if answer.returned:
+            self._tracker.submit(task)
+        elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
+            self._tracker.move(task, State.HOPELESS)
+        else:
+            worker.answered += task.count
+            self._tracker.end(task, answer, frames, now)
 
     def _answered_part(self, worker: Worker, answer: Answer) -> Task:
+        """Take the requests that an answer is for out of their job, and give the worker their credit back."""
         if (holding := worker.holdings.get(answer.id)) and answer.count:
-            seq = holding.first_seq + answer.first
+            seq, slot = holding.first_seq + answer.first, holding.slot
             for part in holding.parts:
                 if part.seq <= seq and seq + answer.count <= part.seq + part.count:
                     if part.seq < seq:
-                        holding.parts.append(self.split(part, seq - part.seq))
+                        holding.parts.append(self._tracker.split(part, seq - part.seq))
                     if answer.count < part.count:
-                        part = self.split(part, answer.count)
+                        part = self._tracker.split(part, answer.count)
                     else:
                         holding.parts.remove(part)
-                        if not holding.parts:
-                            del worker.holdings[answer.id]
-                    self._release(holding, part)
+                    if not holding.parts:
+                        del worker.holdings[answer.id]
+                        if holding.lease:
+                            holding.lease.let_go()
+                    slot.rows -= part.count * holding.rows_each
+                    slot.bytes -= part.count * part.unit_bytes
+                    self._tracker.stir(self.catalog.entries[slot.info.name])
                     return part
         raise ProtocolError(f"it answered requests of job {answer.id} that it does not hold")
 
-    def _release(self, holding: Holding, task: Task) -> None:
-        slot, flow = holding.slot, task.flow
-        model = self.catalog.entries[flow.model]
-        slot.rows -= task.count * holding.rows_each
-        slot.bytes -= task.count * task.unit_bytes
-        task.holding = None
-        was_stopped = flow.running >= flow.max_running
-        flow.running -= task.count
-        if was_stopped:
-            model.queue.review(flow)
-        self._stirred[model] = None
+    def _recall(self, holding: Holding, now: float) -> None:
+        if all(part.state is State.DONE for part in holding.parts):
+            self._outbox.to_worker(holding.slot.worker.peer, Recall([holding.id]))
 
     # Handing out
 
     def dispatch(self, now: float) -> None:
         if self._with_suspects:
             self._dispatch_suspects(now)
-        while self._stirred:
-            stirred, self._stirred = self._stirred, {}
+        while stirred := self._tracker.take_stirred():
             for model in stirred:
                 if model.pipeline:
                     model.pipeline.start_requests(now)
@@ -268,27 +201,35 @@ class Dispatcher:
         self._with_jobs.clear()
 
     def _dispatch_queue(self, model: Model, now: float) -> None:
-        queue = model.queue
-        while (task := queue.head()) and (slot := choose_slot(model, task, now)):
-            rows_each = slot.rows_in(task.tensors)
-            count = portion(model, slot, task, rows_each)
-            stale = is_stale(model, slot, task, now)
-            if count < task.count:
-                task = self.split(task, count)
-            if stale:
-                model.overloaded_until = now + 4 * slot.credit.batch_s
-                task.state, task.frames = State.HOPELESS, []
-                queue.remove(task)
+        for own in model.slots:
+            while own.pinned and (own.pinned[0].state is not State.PINNED or own.takes(own.pinned[0])):
+                if (pinned := own.pinned.popleft()).state is State.PINNED:
+                    self._dispatch_task(model, pinned, own, now)
+        while task := model.queue.head():
+            if slot := choose_slot(model, task, now):
+                self._dispatch_task(model, task, slot, now)
+            elif task.affinity is not None and any(not each.rows or each.takes(task) for each in model.slots):
+                # Its own worker is full, but another could take what waits behind it.
+                self._tracker.move(task, State.PINNED)
+                candidates(model, task)[0].pinned.append(task)
             else:
-                self._hand_over(task, slot, rows_each, now, alone=False)
-                queue.remove(task, count * rows_each)
+                return
+
+    def _dispatch_task(self, model: Model, task: Task, slot: Slot, now: float) -> None:
+        rows_each, result_bytes = rows_in(slot.info, task.tensors), model.result_bytes(task)
+        count, stale = portion(model, slot, task, rows_each), is_stale(model, slot, task, now)
+        if stale:
+            model.overloaded_until = now + 4 * slot.credit.batch_s
+            self._tracker.move(self._tracker.split(task, count), State.HOPELESS)
+        elif taken := self._tracker.take_next(model, task, count, result_bytes):
+            self._backpressure.reserve(taken, result_bytes)
+            self._hand_over(taken, slot, rows_each, now, alone=False)
 
     def _dispatch_suspects(self, now: float) -> None:
         """Run each suspect on a worker that holds nothing else, so that a crash names its cause."""
         for worker in self.workers.values():
             worker.reserved = any(holding.alone for holding in worker.holdings.values())
-            for name in worker.slots:
-                self._stirred[self.catalog.entries[name]] = None
+            self._stir_models_of(worker)
         for model in list(self._with_suspects):
             suspects = model.suspects
             while suspects and suspects[0].state is not State.SUSPECT:
@@ -304,8 +245,10 @@ class Dispatcher:
                 )
                 slot.worker.reserved = True
                 if not slot.worker.holdings:
-                    task = self.split(suspects[0], 1) if suspects[0].count > 1 else suspects.popleft()
-                    self._hand_over(task, slot, slot.rows_in(task.tensors), now, alone=True)
+                    task = (
+                        self._tracker.split(suspects[0], 1) if suspects[0].count > 1 else suspects.popleft()
+                    )
+                    self._hand_over(task, slot, rows_in(slot.info, task.tensors), now, alone=True)
 
     def _hand_over(self, task: Task, slot: Slot, rows_each: int, now: float, alone: bool) -> None:
         worker = slot.worker
@@ -313,9 +256,8 @@ class Dispatcher:
             worker.progressed = now
         holding = Holding(next(self._job_ids), slot, task.seq, rows_each, [task], alone)
         holding.excused = worker.registration.shared and _is_last_chance(holding)
-        worker.holdings[holding.id] = task.holding = holding
-        task.state = State.HELD
-        task.flow.running += task.count
+        worker.holdings[holding.id] = holding
+        self._tracker.move(task, State.HELD, partial(self._recall, holding), task.count * rows_each)
         slot.rows += task.count * rows_each
         slot.bytes += task.count * task.unit_bytes
         ttl_ms = None if task.deadline == math.inf else max(0.0, task.deadline - now) * 1000
@@ -324,12 +266,16 @@ class Dispatcher:
         self.catalog.stats[model.name].queued.observe(waited_s, task.count)
         overload = now < model.overloaded_until
         frames, ref, offsets = task.frames, None, None
-        if task.shared and worker.shares_memory:
-            holding.segment, offsets = task.shared
-            ref = holding.segment.ref
-            frames = [frame if offset is None else b"" for frame, offset in zip(frames, offsets, strict=True)]
+        if task.shared:
+            holding.lease = lease = task.shared[0]
+            lease.hold()
+            if worker.shares_memory and lease.segment:
+                ref, offsets = lease.segment.ref, task.shared[1]
+                frames = [frame if at is None else b"" for frame, at in zip(frames, offsets, strict=True)]
         terms = (ttl_ms, task.priority, waited_s * 1000, overload, task.top, ref, offsets, task.caught)
-        worker.jobs_out.append(Job(holding.id, model.name, task.count, task.tensors, *terms, holding.excused))
+        worker.jobs_out.append(
+            Job(holding.id, model.name, task.count, task.tensors, *terms, holding.excused, task.reserved)
+        )
         worker.frames_out += frames
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:
@@ -339,3 +285,15 @@ class Dispatcher:
         if worker.jobs_out:
             self._outbox.to_worker(worker.peer, Jobs(worker.jobs_out), worker.frames_out)
             worker.jobs_out, worker.frames_out, worker.told = [], [], now
+
+    def validate(self) -> int:
+        """Returns the bytes that are reserved for results."""
+        tasks: list[Task] = []
+        for model in self.catalog.entries.values():
+            if model.queue.requests or model.queue.flows:
+                model.queue.validate()
+            tasks += model.waiting()
+        for worker in self.workers.values():
+            tasks += worker.validate()
+        assert not any(task.reserved for task in self._backpressure.tasks()), "a parked task holds room"
+        return sum(task.reserved * task.count * len(task.reserved_in) for task in tasks)

@@ -17,8 +17,6 @@ from inferlane_broker.core import Broker
 from inferlane_broker.models import Model
 from inferlane_broker.scrape import Scrape
 from inferlane_broker.stats import OK, REASONS, UNKNOWN
-from inferlane_broker.stream import Stream
-from inferlane_broker.task import State
 from inferlane_schemas.errors import CODES, printable
 from inferlane_schemas.status import StreamStatus
 
@@ -54,10 +52,10 @@ class BrokerCollector(Collector):
         return model if model in self._broker.catalog.known else UNKNOWN
 
     def _requests(self, scrape: Scrape) -> None:
-        services = self._broker.services
-        scrape.counter("received_requests", "Requests admitted.")(services.received)
-        scrape.gauge("pending_requests", "Requests admitted and not ended.")(services.pending)
-        scrape.counter("withdrawn_requests", "Requests whose outcome went to nobody.")(services.withdrawn)
+        counts = self._broker.counts
+        scrape.counter("received_requests", "Requests admitted.")(counts.received)
+        scrape.gauge("pending_requests", "Requests admitted and not ended.")(counts.pending)
+        scrape.counter("withdrawn_requests", "Requests whose outcome went to nobody.")(counts.withdrawn)
         scrape.counter("malformed_messages", "Messages that broke the protocol.")(self._broker.malformed)
         requests = scrape.counter("requests", "Requests that ended, by outcome.", "model", "outcome")
         duration = scrape.histogram("request_duration_seconds", "Time from admission to outcome.", "model")
@@ -76,37 +74,23 @@ class BrokerCollector(Collector):
         age = scrape.gauge("queue_oldest_age_seconds", "The longest present wait for a worker.", "model")
         reorder = scrape.gauge("reorder_requests", "Outcomes that wait for their turn in a stream.", "model")
         waiting: Counter[str] = Counter()
-        for stream in scrape.paced(self._all_streams()):
-            waiting[stream.opening.model] += stream.order.requests
+        for stream in scrape.paced(self._broker.sessions.streams()):
+            waiting[stream.opening.model] += stream.delivery.order.requests
         for model in self._known():
             requests(model.queue.requests, model.name)
             size(model.queue.bytes, model.name)
             age(self._oldest_age(model, scrape), model.name)
             reorder(waiting[model.name], model.name)
 
-    def _all_streams(self) -> set[Stream]:
-        sessions = self._broker.sessions
-        streams = set(sessions.writers.copy().values())
-        for session in sessions.by_peer.copy().values():
-            streams.update(session.streams.copy().values())
-        return streams
-
     def _oldest_age(self, model: Model, scrape: Scrape) -> float:
         """Queues are not in order of arrival, and keeping them so as well would cost every request."""
-        oldest = now = self._clock()
-        for task in scrape.paced(model.suspects.copy()):
-            if task.state is State.SUSPECT:
-                oldest = min(oldest, task.arrived)
-        for flow in model.queue.flows.copy():
-            for *_, task in scrape.paced(flow.heap.copy()):
-                if task.state is State.QUEUED:
-                    oldest = min(oldest, task.arrived)
-        return now - oldest
+        now = self._clock()
+        return now - min([now, *(task.arrived for task in scrape.paced(model.waiting()))])
 
     def _batches(self, scrape: Scrape) -> None:
         batches = scrape.counter("batches", "Batches, by why they left.", "model", "reason")
         rows = scrape.histogram("batch_rows", "Rows in each batch, without filler.", "model")
-        filler = scrape.counter("filler_rows", "Rows of zeros added to batches.", "model")
+        filler = scrape.counter("filler_rows", "Rows added to fill batches.", "model")
         wait = scrape.histogram("batch_wait_seconds", "A batch's time in a worker's queue.", "model")
         prepare = scrape.histogram("batch_prepare_seconds", "A batch's time being assembled.", "model")
         run = scrape.histogram("batch_run_seconds", "A batch's time in the model.", "model")
@@ -156,9 +140,9 @@ class BrokerCollector(Collector):
         idle = scrape.gauge("stream_idle_seconds", "Time since the last input, until it ends.", *labels)
         ended = scrape.gauge("stream_ended_seconds", "Time since its producer ended it.", *labels)
         behind = scrape.gauge("stream_consumer_lag_results", "Results a consumer has yet to take.", *labels)
-        sessions = self._broker.sessions
+        named = self._broker.topics
         # Live streams come first, and the older of them, so that a stream keeps its series.
-        topics = [topic for topic in sessions.topics.copy().values() if topic.stats.model is not None]
+        topics = [topic for topic in named.by_name.copy().values() if topic.stats.model is not None]
         topics.sort(key=lambda topic: topic.stats.finished)
         groups: dict[tuple[str, str], list[StreamStatus]] = {}
         # Escaping control characters can make two names one.
@@ -166,7 +150,7 @@ class BrokerCollector(Collector):
         for rank, topic in enumerate(scrape.paced(topics)):
             name = printable(topic.name) if rank < self._broker.config.max_metric_streams else OTHER
             model, errors = self._label(topic.stats.model or ""), topic.stats.errors.copy()
-            groups.setdefault((name, model), []).append(sessions.stream_status(topic, self._clock()))
+            groups.setdefault((name, model), []).append(named.stream_status(topic, self._clock()))
             if name != OTHER:
                 for outcome, count in {OK: topic.stats.ok, **errors}.items():
                     counts[name, model, outcome] += count

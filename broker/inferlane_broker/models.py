@@ -8,14 +8,16 @@ from typing import Protocol
 
 from inferlane_broker.queue import ModelQueue
 from inferlane_broker.stats import UNKNOWN, ModelStats
-from inferlane_broker.task import Task
-from inferlane_broker.workers import Slot
+from inferlane_broker.task import State, Task
+from inferlane_broker.workers import Slot, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
+from inferlane_schemas.layout import ITEM_BYTES
 from inferlane_schemas.messages import Failure, ModelInfo
 from inferlane_schemas.status import ModelStatus
 
 # After a start, workers that served an earlier broker need this long to find the new one.
 STARTUP_GRACE_S = 2.0
+_MAX_RESULT_BYTES = 1 << 40
 
 
 class Runner(Protocol):
@@ -41,10 +43,45 @@ class Model:
     # Every device that has served it, so that the count of workers there can fall to 0 and stay visible.
     devices: set[str] = field(default_factory=set)
     pipeline: Runner | None = None
+    # What a stream that has had no result yet should expect for each row.
+    row_bytes: float = 0.0
 
     @property
     def served(self) -> bool:
         return self.pipeline.ready if self.pipeline else bool(self.slots)
+
+    def describe(self, info: ModelInfo) -> None:
+        """Until a result has been seen, expect the declared outputs with each free axis at 1."""
+        self.info = info
+        self.row_bytes = self.row_bytes or sum(
+            math.prod(size for size in port.shape or () if isinstance(size, int) and size > 0)
+            * ITEM_BYTES.get(port.dtype, 0)
+            for port in info.outputs
+        )
+
+    def result_bytes(self, task: Task) -> int:
+        """The expected size of each of the task's results; at least 1."""
+        row_bytes = task.flow.row_bytes
+        if row_bytes is None:
+            row_bytes = self.row_bytes
+        return min(_MAX_RESULT_BYTES, int(row_bytes * rows_in(self.info, task.tensors)) + 1)
+
+    def note_result(self, task: Task, size: float) -> None:
+        """Learn from the size of one result. The estimate rises at once, and falls by an eighth each time."""
+        flow = task.flow
+        flow.row_bytes = max(size / rows_in(self.info, task.tensors), (flow.row_bytes or 0.0) * 0.875)
+        if not task.top:
+            self.row_bytes = flow.row_bytes
+
+    def waiting(self) -> list[Task]:
+        """The tasks that wait for a worker. Safe from any thread."""
+        tasks = self.queue.tasks() if self.queue.flows else []
+        if self.suspects:
+            tasks += (task for task in self.suspects.copy() if task.state is State.SUSPECT)
+        for slot in self.slots.copy():
+            if slot.pinned:
+                tasks += (task for task in slot.pinned.copy() if task.state is State.PINNED)
+        return tasks
 
 
 class Catalog:
@@ -55,6 +92,7 @@ class Catalog:
         self.known = set(self.entries)
         # Pipelines' functions: served like models, but not for clients to call.
         self.functions: set[str] = set()
+        self.pipelines: list[Model] = []
         self.stats = {name: ModelStats() for name in self.entries}
         self._settled_at = now if self.known else now + STARTUP_GRACE_S
 
@@ -65,6 +103,13 @@ class Catalog:
         model = self.entry(name, now)
         self.stats.setdefault(name, ModelStats())
         self.known.add(name)
+        return model
+
+    def add_pipeline(self, name: str, runner: Runner, functions: Iterable[str], now: float) -> Model:
+        model = self.learn(name, now)
+        model.pipeline = runner
+        self.pipelines.append(model)
+        self.functions.update(functions)
         return model
 
     def stats_for(self, name: str) -> ModelStats:
@@ -78,6 +123,21 @@ class Catalog:
             UNKNOWN_MODEL,
             f"no model is called {quoted(name)}; {choices(name[:256], self.known - self.functions)}",
         )
+
+    def unserved_for(self, seconds: float, now: float) -> list[Model]:
+        """The models that have had no worker for so long. Call it regularly."""
+        unserved = []
+        for model in self.entries.values():
+            if model.served:
+                model.unserved_since = now
+            elif now - model.unserved_since >= seconds:
+                unserved.append(model)
+        return unserved
+
+    def forget_unknown(self) -> None:
+        for name in self.entries.keys() - self.known:
+            if not self.entries[name].queue.requests:
+                del self.entries[name]
 
     def all_served(self) -> bool:
         return bool(self.known) and all(self.entries[name].served for name in list(self.known))

@@ -1,5 +1,6 @@
 """Puts one stream's outcomes back in the order of its requests."""
 
+from collections import deque
 from typing import NamedTuple
 
 from inferlane_schemas.codec import Frames
@@ -34,9 +35,37 @@ class ReorderBuffer:
         self._early[item.outcome.seq] = item
         self.requests += item.outcome.count
 
-    def pop(self) -> Finished | None:
-        """The outcome that is next in order, if it has come."""
-        if item := self._early.pop(self.next_seq, None):
-            self.next_seq += item.outcome.count
-            self.requests -= item.outcome.count
+    def ready(self) -> bool:
+        """Whether the outcome that is next in order has come."""
+        return self.next_seq in self._early
+
+    def pop(self) -> Finished:
+        item = self._early.pop(self.next_seq)
+        self.next_seq += item.outcome.count
+        self.requests -= item.outcome.count
         return item
+
+    def held_bytes(self) -> int:
+        return sum(item.size for item in self._early.values())
+
+
+class ArrivalBuffer(ReorderBuffer):
+    """For a stream without order, where the outcome that came first is next."""
+
+    def __init__(self, first_seq: int) -> None:
+        super().__init__(first_seq)
+        self._arrived: deque[Finished] = deque()
+
+    def put(self, item: Finished) -> None:
+        self._arrived.append(item)
+        self.requests += item.outcome.count
+
+    def ready(self) -> bool:
+        return bool(self._arrived)
+
+    def pop(self) -> Finished:
+        self.requests -= self._arrived[0].outcome.count
+        return self._arrived.popleft()
+
+    def held_bytes(self) -> int:
+        return sum(item.size for item in self._arrived)

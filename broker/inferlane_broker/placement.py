@@ -31,11 +31,9 @@ def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
     """Of the workers with credit for this task, the one that should finish it first."""
     best, best_s = None, math.inf
     for slot in candidates(model, task):
-        if slot.worker.reserved or slot.worker.stalled:
+        if not slot.takes(task):
             continue
         credit = slot.credit
-        if slot.rows and (slot.rows >= credit.rows or slot.bytes + task.unit_bytes > credit.bytes):
-            continue
         if credit.waits and slot.rows % credit.batch:
             return slot
         finish_s = slot.row_s * slot.worker.bias

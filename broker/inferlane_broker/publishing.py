@@ -2,18 +2,25 @@
 
 A consumer that falls behind the log is sent a marker with the position it lost up to, so it can name every
 outcome that it missed. A lossless consumer is never passed: while it is behind, the producer waits.
+
+What a consumer was sent may be lost with its connection. So for a lossless one that confirms what it
+receives, the log keeps the rest, and its place is held while it is away.
 """
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from inferlane_broker.admission import Admission, Usage
 from inferlane_broker.ordering import Finished, finished
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.stats import StreamStats
-from inferlane_schemas.layout import cut_frames
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.layout import credit_bytes, cut_frames
 from inferlane_schemas.messages import Allow, Outcome, Subscribe, Subscribed
 
 _MAX_MISSED_EPOCHS = 256
@@ -25,6 +32,7 @@ class Subscription:
     stream: int
     topic: Topic
     lossless: bool
+    confirms: bool
     cursor: int
     # Outcomes of this epoch before this seq are not wanted. No epoch means the first that comes.
     start: tuple[str, int]
@@ -35,6 +43,21 @@ class Subscription:
     credit: int = 0
     credit_bytes: int = 0
     missed: dict[str, Outcome] = field(default_factory=dict)
+    # For each outcome that it was sent and has not confirmed, a place in the log that is not after it.
+    unconfirmed: deque[int] = field(default_factory=deque)
+    confirmed: int = 0
+
+    @property
+    def floor(self) -> int:
+        """The first entry of the log that it may still need."""
+        return self.unconfirmed[0] if self.unconfirmed else self.cursor
+
+    @property
+    def has_credit(self) -> bool:
+        return self.credit > 0 and self.credit_bytes > 0
+
+    def on_room(self, now: float) -> None:
+        self.topic.catch_up(self, now)
 
     @property
     def replaying(self) -> bool:
@@ -60,7 +83,17 @@ def _from(item: Finished, seq: int) -> Finished | None:
 
 
 class Topic:
-    def __init__(self, name: str, outbox: Outbox, max_results: int, max_bytes: int, now: float) -> None:
+    def __init__(
+        self,
+        name: str,
+        outbox: Outbox,
+        admission: Admission,
+        max_results: int,
+        max_bytes: int,
+        on_unblocked: Callable[[float], None],
+        now: float,
+    ) -> None:
+        """`on_unblocked` is called when the producer may be able to publish again."""
         self.name = name
         self.subscriptions: dict[Subscription, None] = {}
         self.epoch = ""
@@ -74,6 +107,13 @@ class Topic:
         self._max_results = max_results
         self._max_bytes = max_bytes
         self._log: dict[int, Finished] = {}
+        self._admission = admission
+        self._on_unblocked = on_unblocked
+        # The log gives way to the queues, but for the part that lossless consumers need. That is charged.
+        self._needed = Usage()
+        # The bytes that were published before each entry of the log, and in all.
+        self._offsets: dict[int, int] = {}
+        self._offset = 0
         self._results = 0
         self._first = 0
         self._end = 0
@@ -101,19 +141,25 @@ class Topic:
         self.touched = self.published_at = now
         self.published += outcome.count
         self.stats.published(outcome)
-        self._log[self._end] = item
+        self._log[self._end], self._offsets[self._end] = item, self._offset
+        self._offset += item.size
         self._end += 1
         self._results += outcome.count
         self.bytes += item.size
         for subscription in self.subscriptions:
-            self.feed(subscription)
+            self._feed(subscription)
         self.trim(self._max_bytes)
 
+    def _floor(self) -> int:
+        return min((s.floor for s in self.subscriptions if s.lossless), default=self._end)
+
     def trim(self, max_bytes: int) -> None:
-        while self._log and (self.bytes > max_bytes or self._results > self._max_results):
+        floor = self._floor() if self.subscriptions else self._end
+        if (needed := self._offset - self._offsets.get(floor, self._offset)) != self._needed.bytes:
+            self._admission.charge_unread(self._needed, needed - self._needed.bytes)
+        while self._first < floor and (self.bytes > max_bytes or self._results > self._max_results):
             passed = [s for s in self.subscriptions if s.cursor == self._first]
-            if any(s.lossless for s in passed):
-                return
+            del self._offsets[self._first]
             outcome, _, size = self._log.pop(self._first)
             self._first += 1
             self._results -= outcome.count
@@ -123,7 +169,10 @@ class Topic:
                 s.passed += outcome.count
                 s.miss(outcome.epoch, outcome.seq + outcome.count, outcome.end)
 
-    def subscribe(self, peer: bytes, request: Subscribe, now: float) -> Subscription:
+    def subscribe(
+        self, peer: bytes, request: Subscribe, earlier: Subscription | None, now: float
+    ) -> Subscription:
+        """`earlier` is the same subscription on the consumer's last connection, if its place was held."""
         idle_ms = (now - self.published_at) * 1000 if self.epoch else 0.0
         if request.seq is None:
             cursor, start = self._end, (self.epoch, self.next_seq)
@@ -133,41 +182,76 @@ class Topic:
             found = (i for i, item in self._log.items() if item.outcome.epoch == start[0])
             cursor = next(found, self._end if start[0] == self.epoch else self._first)
             reply = Subscribed(request.stream, *start, idle_ms=idle_ms)
+            if earlier:
+                cursor, start = earlier.floor, (request.epoch, request.seq)
         passed = self.published - sum(self._log[i].outcome.count for i in range(cursor, self._end))
+        began = earlier.began if earlier and request.seq is not None else self._end
+        confirms = request.lossless and request.confirms
         subscription = Subscription(
-            peer, request.stream, self, request.lossless, cursor, start, passed, self._end
+            peer, request.stream, self, request.lossless, confirms, cursor, start, passed, began
         )
         if request.seq is not None and cursor == self._end and self.epoch:
             subscription.miss(self.epoch, self.next_seq, self.ended)
         self.subscriptions[subscription] = None
         self._outbox.to_client(peer, reply)
+        self.trim(self._max_bytes)
         return subscription
 
-    def allow(self, s: Subscription, credit: Allow) -> None:
+    def unsubscribe(self, s: Subscription, now: float) -> None:
+        self.suspend(s)
+        del self.subscriptions[s]
+        self.touched = now
+        self.trim(self._max_bytes)
+        self._on_unblocked(now)
+
+    def suspend(self, s: Subscription) -> None:
+        """Send it nothing more."""
+        s.credit = 0
+
+    def allow(self, s: Subscription, credit: Allow, now: float) -> None:
         s.credit += credit.count
         s.credit_bytes += credit.bytes
-        self.feed(s)
+        while s.unconfirmed and s.confirmed < credit.received:
+            s.unconfirmed.popleft()
+            s.confirmed += 1
+        self.catch_up(s, now)
+
+    def catch_up(self, s: Subscription, now: float) -> None:
+        self._feed(s)
+        if s.lossless:
+            self.trim(self._max_bytes)
+            self._on_unblocked(now)
 
     def has_sent_all(self, s: Subscription) -> bool:
         return s.cursor == self._end and not s.missed
 
-    def feed(self, s: Subscription) -> None:
-        while s.credit > 0 and s.credit_bytes > 0:
+    def _feed(self, s: Subscription) -> None:
+        while s.has_credit and not self.has_sent_all(s) and self._outbox.has_room(s.peer, s.on_room):
+            place = s.cursor
             if s.missed:
-                self._outbox.outcome(s.peer, s.missed.pop(next(iter(s.missed))), [])
-                s.credit -= 1
+                self._send(s, s.missed.pop(next(iter(s.missed))), [], place)
                 continue
-            if s.cursor == self._end:
-                return
-            whole = self._log[s.cursor]
+            whole = self._log[place]
             epoch = whole.outcome.epoch
             s.cursor += 1
             s.passed += whole.outcome.count
             s.start = (s.start[0] or epoch, s.start[1])
             if item := _from(whole, s.start[1]) if epoch == s.start[0] else whole:
-                outcome = replace(item.outcome, stream=s.stream, replayed=s.replaying)
-                self._outbox.outcome(s.peer, outcome, item.frames)
-                s.credit -= item.outcome.count or 1
-                s.credit_bytes -= sum(map(len, item.frames)) + sum(
-                    map(len, filter(None, item.outcome.meta or ()))
+                self._send(
+                    s, replace(item.outcome, stream=s.stream, replayed=s.replaying), item.frames, place
                 )
+
+    def _send(self, s: Subscription, outcome: Outcome, frames: Frames, place: int) -> None:
+        size = credit_bytes(outcome, frames)
+        self._outbox.outcome(s.peer, outcome, frames, size)
+        s.credit -= outcome.count or 1
+        s.credit_bytes -= size
+        if s.confirms:
+            s.unconfirmed.append(place)
+
+    def validate(self) -> int:
+        """Returns the bytes that are charged for it."""
+        floor = self._floor()
+        assert self._first <= floor, "the log has lost what a lossless consumer needs"
+        assert self._results <= self._max_results or self._first == floor, "a replay buffer overflows"
+        return sum(self._log[index].size for index in range(floor, self._end))

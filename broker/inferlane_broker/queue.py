@@ -31,6 +31,8 @@ class Flow:
         self.priority = 0
         self.served = 0
         self.entry: tuple[int, int, float, int, Flow] | None = None
+        # The largest result for each row that this stream has had lately, once it has had any.
+        self.row_bytes: float | None = None
 
     def toward(self, model: str) -> Flow:
         """The same stream's share of another model's queue."""
@@ -47,7 +49,6 @@ class ModelQueue:
 
     def push(self, task: Task) -> None:
         flow = task.flow
-        task.state = State.QUEUED
         self.requests += task.count
         self.bytes += task.count * task.unit_bytes
         flow.queued += task.count
@@ -55,7 +56,7 @@ class ModelQueue:
         due = task.deadline if task.deadline < math.inf else task.arrived + PATIENCE_S
         heapq.heappush(flow.heap, (-task.priority, due, next(_order), task))
         if flow.heap[0][3] is task:
-            self.review(flow)
+            self._review(flow)
 
     def head(self) -> Task | None:
         """The task whose turn it is."""
@@ -66,12 +67,14 @@ class ModelQueue:
             heapq.heappop(self._turns)
         return None
 
-    def remove(self, task: Task, served_rows: int = 0) -> None:
+    def remove(self, task: Task, served_rows: int, starts: bool) -> None:
         """Account for a task, or a part split from one, whose state is no longer QUEUED."""
         flow = task.flow
         self.requests -= task.count
         self.bytes -= task.count * task.unit_bytes
         flow.queued -= task.count
+        if starts:
+            flow.running += task.count
         if served_rows:
             if len(self._served) > 256:
                 self._served.clear()
@@ -85,9 +88,15 @@ class ModelQueue:
         if not self.requests:
             self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
             self._turns.clear()
-        self.review(flow)
+        self._review(flow)
 
-    def review(self, flow: Flow) -> None:
+    def count_running(self, flow: Flow, requests: int) -> None:
+        was_stopped = flow.running >= flow.max_running
+        flow.running += requests
+        if was_stopped != (flow.running >= flow.max_running):
+            self._review(flow)
+
+    def _review(self, flow: Flow) -> None:
         """Give a flow its place among the others, after its first task or its running count changed."""
         heap = flow.heap
         while heap and heap[0][3].state is not State.QUEUED:
@@ -106,4 +115,16 @@ class ModelQueue:
         heapq.heappush(self._turns, flow.entry)
 
     def tasks(self) -> list[Task]:
-        return [entry[3] for flow in self.flows for entry in flow.heap if entry[3].state is State.QUEUED]
+        """Safe from any thread."""
+        entries = (entry for flow in self.flows.copy() for entry in flow.heap.copy())
+        return [entry[3] for entry in entries if entry[3].state is State.QUEUED]
+
+    def validate(self) -> None:
+        requests = size = 0
+        for flow in self.flows:
+            tasks = {entry[3] for entry in flow.heap if entry[3].state is State.QUEUED}
+            assert flow.queued == sum(task.count for task in tasks) > 0, "a flow has lost count"
+            assert (flow.entry is None) == (flow.running >= flow.max_running), "a flow has lost its turn"
+            requests += flow.queued
+            size += sum(task.count * task.unit_bytes for task in tasks)
+        assert (requests, size) == (self.requests, self.bytes), "a queue has lost count"

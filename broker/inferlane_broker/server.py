@@ -10,6 +10,7 @@ import zmq
 from inferlane_broker.core import Broker, WorkerEvent
 from inferlane_broker.listeners import Listeners
 from inferlane_broker.metrics import metrics_app
+from inferlane_broker.receipts import Receipts
 from inferlane_schemas import segments, transport
 from inferlane_schemas.codec import Frames, notice_for
 from inferlane_schemas.config import Config
@@ -41,6 +42,7 @@ class BrokerServer:
             for note in pipeline.graph.notes():
                 log.warning("%s", note)
         self.wakeup = Wakeup()
+        self._receipts = Receipts()
         self._stop_requests = 0
         self._turned = time.monotonic()
         self._listeners = listeners = Listeners(config.security, insecure)
@@ -79,7 +81,8 @@ class BrokerServer:
 
     def run(self, watch: Callable[[list[WorkerEvent], float], float] | None = None) -> None:
         """Serve until stopped. `watch` hears of workers and of wake-ups, and says when to call it next."""
-        waiter, fds = Waiter(), (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd)
+        waiter, receipts = Waiter(), self._receipts
+        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd)
         broker, watch_at, self._turned = self.broker, 0.0, time.monotonic()
         while self._stop_requests < 2:
             now = time.monotonic()
@@ -88,6 +91,8 @@ class BrokerServer:
             self._turned = now
             self._read(self._workers, broker.on_worker)
             self._read(self._clients, broker.on_client)
+            while receipts.returned:
+                broker.on_sent(*receipts.returned.popleft(), time.monotonic())
             self._flush()
             if broker.events or now >= watch_at:
                 events, broker.events = broker.events, []
@@ -95,15 +100,18 @@ class BrokerServer:
                     _log_event(event)
                 watch_at = watch(events, now) if watch else float("inf")
             if self._stop_requests:
-                if not broker.services.draining:
-                    log.info("stopping, with %d request(s) to finish", broker.services.pending)
+                if not broker.admission.draining:
+                    log.info("stopping, with %d request(s) to finish", broker.counts.pending)
                 broker.drain(now)
                 if broker.drained(now):
                     return
             # The descriptors signal only changes, and a send may have swallowed one.
             if not (transport.readable(self._workers) or transport.readable(self._clients)):
                 wait_s = min(broker.next_wake(), watch_at) - time.monotonic()
-                if self.wakeup.fd in waiter.wait(fds, wait_s, eager=broker.services.pending <= 1):
+                ready = waiter.wait(fds, wait_s, eager=broker.counts.pending <= 1)
+                if receipts.wakeup.fd in ready:
+                    receipts.wakeup.clear()
+                if self.wakeup.fd in ready:
                     self.wakeup.clear()
                     watch_at = 0.0
 
@@ -121,10 +129,13 @@ class BrokerServer:
             again = False
             for send in self.broker.step(time.monotonic()):
                 router = self._workers if send.to_worker else self._clients
+                frames = [send.peer, *send.frames]
+                if send.receipt:
+                    frames[-1] = self._receipts.attach(frames[-1], send.peer, send.receipt)
                 try:
                     if notice := notice_for(send.frames):
                         transport.send(router, [send.peer, *notice])
-                    transport.send(router, [send.peer, *send.frames])
+                    transport.send(router, frames)
                 except zmq.ZMQError:
                     self.broker.on_unreachable(send, time.monotonic())
                     again = True
@@ -132,6 +143,7 @@ class BrokerServer:
     def close(self) -> None:
         self._listeners.close()
         self.wakeup.close()
+        self._receipts.wakeup.close()
 
 
 def _log_event(event: WorkerEvent) -> None:

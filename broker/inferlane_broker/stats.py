@@ -35,6 +35,23 @@ class Histogram:
         self.total += value * times
 
 
+@dataclass(slots=True)
+class RequestCounts:
+    received: int = 0
+    pending: int = 0
+    # Requests whose sender left, so that their outcome went to nobody.
+    withdrawn: int = 0
+
+    def admitted(self, count: int) -> None:
+        self.received += count
+        self.pending += count
+
+    def ended(self, count: int, withdrawn: bool) -> None:
+        self.pending -= count
+        if withdrawn:
+            self.withdrawn += count
+
+
 class ModelStats:
     def __init__(self) -> None:
         self.outcomes: Counter[str] = Counter()
@@ -84,6 +101,9 @@ class StreamStats:
 
     def ended(self, now: float) -> None:
         self.finished, self.ended_at = True, now
+
+    def moved(self) -> None:
+        self.finished = True
 
     def published(self, outcome: Outcome) -> None:
         if outcome.error:

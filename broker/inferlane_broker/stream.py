@@ -1,334 +1,335 @@
-"""One producer's stream on one connection: from its runs to its outcomes, in order."""
+"""One producer's stream on one connection: it admits runs as tasks, and takes their outcomes."""
 
 from __future__ import annotations
 
 import math
 from bisect import bisect
-from collections import deque
-from dataclasses import dataclass, field
-from itertools import accumulate, islice
-
-from msgspec.structs import replace
+from itertools import accumulate
 
 from inferlane_broker.admission import Admission, Usage
-from inferlane_broker.dispatch import Dispatcher
-from inferlane_broker.ordering import RUN_OVERHEAD_BYTES, Finished, ReorderBuffer, finished, meta_bytes
+from inferlane_broker.delivery import Delivery
+from inferlane_broker.leases import Lease
+from inferlane_broker.ordering import RUN_OVERHEAD_BYTES, Finished, finished, meta_bytes
 from inferlane_broker.outbox import Outbox
+from inferlane_broker.overflow import Backlog
 from inferlane_broker.pipelines.inlets import Inlet
-from inferlane_broker.publishing import Topic
+from inferlane_broker.pipelines.senders import Sender
 from inferlane_broker.queue import Flow
-from inferlane_broker.stats import OK
-from inferlane_broker.task import State, Task
+from inferlane_broker.runs import check_contents, check_position
+from inferlane_broker.stats import OK, RequestCounts
+from inferlane_broker.task import Readers, State, Task
+from inferlane_broker.tracker import Tracker
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import (
-    CODES,
-    DROPPED,
-    INVALID_INPUT,
-    OVERLOADED,
-    TOO_LARGE,
-    InferenceError,
-    ProtocolError,
-    quoted,
+from inferlane_schemas.errors import DROPPED, INVALID_INPUT, OVERLOADED, InferenceError, ProtocolError
+from inferlane_schemas.layout import check_run
+from inferlane_schemas.messages import (
+    Allow,
+    Answer,
+    Failure,
+    Limits,
+    Open,
+    Outcome,
+    Pause,
+    Restore,
+    Resume,
+    Run,
 )
-from inferlane_schemas.layout import check_run, description_bytes, is_joinable, package_sizes
-from inferlane_schemas.messages import Answer, Failure, Limits, Open, Outcome, Pause, Resume, Run
 from inferlane_schemas.segments import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
-_MAX_ERROR_CHARACTERS = 4096
-
-
-@dataclass(slots=True)
-class Services:
-    """What all streams share."""
-
-    limits: Limits
-    admission: Admission
-    dispatcher: Dispatcher
-    outbox: Outbox
-    inlets: dict[str, Inlet] = field(default_factory=dict)
-    # Paused streams in order of arrival, each with the requests and bytes that it wants room for.
-    paused: dict[Stream, tuple[int, int]] = field(default_factory=dict)
-    cancelling: dict[Stream, None] = field(default_factory=dict)
-    received: int = 0
-    pending: int = 0
-    # Requests whose sender left, so that their outcome went to nobody.
-    withdrawn: int = 0
-    draining: bool = False
-
-
-def _view_shared(run: Run, frames: Frames, segment: Segment | None, limits: Limits) -> None:
-    """Put views of the client's shared memory in place of the frames that it left empty."""
-    offsets = run.offsets or []
-    if not segment or run.count != 1 or len(offsets) != len(frames):
-        raise InferenceError(
-            INVALID_INPUT, "offsets need an accepted segment, a count of 1, and one for each tensor"
-        )
-    for index, size in enumerate(package_sizes(run.tensors, limits)):
-        if (offset := offsets[index]) is not None:
-            spec = run.tensors[index]
-            if not (is_joinable((spec,)) and size and (view := segment.read(offset, size))):
-                raise InferenceError(
-                    INVALID_INPUT, f"tensor {quoted(spec.name)} cannot lie at offset {offset}"
-                )
-            frames[index] = view
+_GONE = Failure(DROPPED, "its producer went away before it was answered")
+_CANCELLED = Failure(DROPPED, "cancelled by its sender")
+# So many errors may wait in a stream although the broker is full.
+_MAX_WAITING_ERRORS = 16
 
 
 class Stream:
-    def __init__(self, services: Services, peer: bytes, client: str, opening: Open) -> None:
-        self.services = services
-        self.peer: bytes | None = peer
+    def __init__(
+        self,
+        opening: Open,
+        peer: bytes,
+        client: str,
+        *,
+        limits: Limits,
+        admission: Admission,
+        tracker: Tracker,
+        outbox: Outbox,
+        counts: RequestCounts,
+        inlet: Inlet | None,
+    ) -> None:
+        """Raises InferenceError if the opening's snapshot cannot be read."""
         self.client = client
         self.opening = opening
-        self.topic: Topic | None = None
-        self.tasks: dict[Task, None] = {}
         self.usage = Usage()
         self.next_seq = opening.seq
-        self.order = ReorderBuffer(opening.seq)
-        # From a pause until the client's resume, runs are ignored: it will send them again.
-        self.listening = True
         self.ending = False
-        self.ended = False
-        self._pending = 0
+        self._limits = limits
+        self._admission = admission
+        self._tracker = tracker
+        self._outbox = outbox
+        self._counts = counts
+        self._tasks: dict[Task, None] = {}
+        # From a pause until the client's resume, runs are ignored: it will send them again.
+        self._listening = True
         self._cancelled: list[tuple[int, int]] = []
-        self._keep = opening.max_pending if opening.overflow == "drop_oldest" else 0
-        self._flow = Flow(opening.model, self._keep or math.inf, opening.name or opening.epoch or client)
-        self._inlet = services.inlets.get(opening.model)
-        self._droppable: deque[Task] = deque()
-        # Of a named stream: where each run that is not yet released ends, and when it came.
-        self._arrivals: deque[tuple[int, float]] = deque()
+        drops = opening.overflow == "drop_oldest"
+        self._backlog = Backlog(tracker, opening.max_pending) if drops else None
+        affinity = opening.name or (opening.ordered and opening.epoch) or client
+        self._flow = Flow(opening.model, opening.max_pending if drops else math.inf, affinity)
+        self._sender = Sender(inlet, self) if inlet else None
+        self._paused_for_sender = False
+        self._asked_for = -1
+        annotate = self._sender.annotate if self._sender and opening.rebuilds else None
+        self.delivery = Delivery(
+            opening, peer, self.usage, admission, outbox, annotate, annotate and self._ask_for_more
+        )
 
     @property
     def queued(self) -> int:
         return self._flow.queued
 
-    def lag_s(self, now: float) -> float:
-        """The age of a named stream's oldest request that is not yet released. Safe from any thread."""
-        try:
-            return max(0.0, now - self._arrivals[0][1])
-        except IndexError:
-            return 0.0
+    # Runs
 
-    def on_run(self, run: Run, frames: Frames, segment: Segment | None, now: float) -> None:
-        if not self.listening:
+    def on_run(
+        self, run: Run, frames: Frames, segment: Segment | None, lease: Lease | None, now: float
+    ) -> None:
+        if not self._listening:
             return
-        services, count = self.services, run.count
-        self._check_position(run)
-        if run.end:
-            self.ending = True
-            if self.topic:
-                self.topic.stats.ended(now)
-            self.flush(now)
-            self._finish(
-                finished(Outcome(run.stream, run.seq, 0, epoch=self.opening.epoch, end=True), []), now
-            )
-            return
-        size, failure = self._check_contents(run, frames, segment, now)
-        size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
-        has_room = services.admission.has_room
-        if services.draining or not has_room(self.usage, count, size):
-            if not (services.draining or failure or run.skip):
-                failure = self._overflow(count, size, now)
-            if services.draining or not (
-                self._may_wait(count) if failure else has_room(self.usage, count, size)
-            ):
-                self.pause(run.seq, (count, size))
-                return
-        self.next_seq = run.seq + count
-        if self.topic:
-            self.topic.stats.last_input = now
-            self._arrivals.append((self.next_seq, now))
-        unit_bytes = -(-size // count)
-        deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
-        task = Task(
-            self,
-            self._flow,
-            run.seq,
-            count,
-            run.tensors,
-            frames,
-            run.meta,
-            unit_bytes,
-            run.priority,
-            now,
-            deadline,
-        )
-        services.admission.charge(self.usage, count, unit_bytes * count)
-        services.received += count
-        services.pending += count
-        self._pending += count
-        if failure or run.skip:
-            self.settle(task, Answer(0, 0, count, error=failure), [], now)
-            return
-        task.top, task.key, task.timestamp, task.end_segment = (
-            run.top,
-            run.key,
-            run.timestamp,
-            run.end_segment,
-        )
-        if segment and run.offsets:
-            task.shared = (segment, run.offsets)
-        if self._inlet:
-            self._inlet.add(self, task, now)
-            return
-        services.dispatcher.submit(task)
-        if self._keep:
-            self._droppable.append(task)
-            while self._pending > self._keep and self._flow.queued > 1:
-                if not self._drop_oldest(min(self._pending - self._keep, self._flow.queued - 1), now):
-                    break
-            while self._droppable and self._droppable[0].state is not State.QUEUED:
-                self._droppable.popleft()
-
-    def flush(self, now: float) -> None:
-        if self._inlet:
-            self._inlet.flush(self, now)
-
-    def _check_position(self, run: Run) -> None:
         if self.ending:
             raise ProtocolError("a run came after the end of the stream")
-        if run.seq != self.next_seq and (self.opening.ordered or run.seq < self.next_seq):
-            raise ProtocolError(f"expected the run at seq {self.next_seq}, got {run.seq}")
-        if run.end != (run.count == 0) or (run.end and not self.opening.ordered):
-            raise ProtocolError("the run that ends an ordered stream has a count of 0, and no other run has")
-        if run.seq + run.count > 2**53:
-            raise ProtocolError("seq is too large")
-        if run.meta is not None and len(run.meta) != run.count:
-            raise ProtocolError(f"a run of {run.count} has {len(run.meta)} metadata entries")
+        check_position(run, self.next_seq, self.opening.ordered)
+        if self._sender and self._sender.busy:
+            self._paused_for_sender = True
+            self.pause(run.seq)
+            return
+        if run.end:
+            self._end(now)
+            return
+        count, admission = run.count, self._admission
+        size, failure = check_contents(run, frames, segment, lease, self._limits)
+        if not (failure or run.skip) and (failure := self.refusal(now)):
+            size = 0
+        size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
+        if not admission.admits(self, count, size):
+            if self._sender and admission.is_overrun(self.usage):
+                self._sender.give_up_waiting(now)
+            if not (admission.draining or failure or run.skip):
+                failure = self._overflow(count, size, now)
+            if admission.draining or not (
+                (failure and self._may_wait(count)) or admission.admits(self, count, size)
+            ):
+                admission.pause(self, count, size)
+                self.pause(run.seq)
+                return
+        self.next_seq = run.seq + count
+        self.delivery.expect(self.next_seq, now)
+        unit_bytes = -(-size // count)
+        deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
+        head = (self, self._flow, run.seq, count, run.tensors, frames, run.meta)
+        task = Task(*head, unit_bytes, run.priority, now, deadline)
+        self._tasks[task] = None
+        admission.charge(self.usage, count, unit_bytes * count)
+        self._counts.admitted(count)
+        if failure or run.skip:
+            if self._sender and run.end_segment:
+                self._sender.end_segments(run.seq, count, now)
+            self._tracker.end(task, Answer(0, 0, count, error=failure), [], now)
+            return
+        task.top, task.key = run.top, run.key
+        if lease and run.offsets:
+            task.share(lease, run.offsets)
+        if self._sender:
+            task.timestamp, task.end_segment = run.timestamp, run.end_segment
+            self._sender.add(task, now)
+            self._ask_for_more()
+        else:
+            self._tracker.submit(task)
+            self.on_runnable(task, now)
 
-    def _check_contents(
-        self, run: Run, frames: Frames, segment: Segment | None, now: float
-    ) -> tuple[int, Failure | None]:
-        """The run's payload bytes, or why it will not reach the model."""
-        limits = self.services.limits
-        if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
-            return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
-        if error := run.error:
-            if error.code not in CODES:
-                return 0, Failure(INVALID_INPUT, f"{quoted(error.code)} is not an error code")
-            return 0, Failure(error.code, error.message[:_MAX_ERROR_CHARACTERS])
-        if run.skip:
-            return 0, None
-        try:
-            if run.offsets is not None:
-                _view_shared(run, frames, segment, limits)
-            size = check_run(run.tensors, run.count, frames, limits) + description_bytes(run.tensors)
-        except InferenceError as fault:
-            return 0, Failure(fault.code, fault.message)
-        refusal = self.refusal(now)
-        return (0, refusal) if refusal else (size, None)
+    def _end(self, now: float) -> None:
+        self.ending = True
+        if topic := self.delivery.topic:
+            topic.stats.ended(now)
+        self.flush(now)
+        self.delivery.put(self._end_marker(self.next_seq), now)
+
+    def _end_marker(self, seq: int) -> Finished:
+        return finished(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
+
+    def flush(self, now: float) -> None:
+        """Run the open windows."""
+        if self._sender:
+            self._sender.flush(now)
 
     def refusal(self, now: float) -> Failure | None:
-        catalog = self.services.dispatcher.catalog
+        catalog = self._tracker.catalog
         if self.opening.served_before and self.opening.model not in catalog.functions:
             return None
         return catalog.refusal(self.opening.model, now)
 
+    # A full broker
+
+    def is_awaited(self) -> bool:
+        return self._sender is not None and self._sender.is_awaited()
+
+    def _ask_for_more(self) -> None:
+        """Tell a producer that its limit on pending requests must not hold back the next one."""
+        peer, seq = self.delivery.peer, self.next_seq
+        wanted = self.opening.rebuilds and seq != self._asked_for
+        if peer and wanted and self._sender and self._sender.needs_more:
+            self._asked_for = seq
+            self._outbox.outcome(peer, Outcome(self.opening.stream, seq, 0, awaiting=True), [])
+
     def _overflow(self, count: int, size: int, now: float) -> Failure | None:
         """Apply the stream's policy to a run that does not fit. A failure ends the run itself."""
-        if self.opening.overflow == "block":
+        if self._backlog:
+            self._backlog.make_room(lambda: 0 if self._admission.admits(self, count, size) else count, now)
+        if self.opening.overflow == "block" or self._admission.admits(self, count, size):
             return None
-        if self.opening.overflow == "reject":
-            return Failure(OVERLOADED, _FULL)
-        while not self.services.admission.has_room(self.usage, count, size):
-            if not self._drop_oldest(count, now):
-                return Failure(DROPPED, _FULL)
-        return None
+        return Failure(DROPPED if self._backlog else OVERLOADED, _FULL)
 
     def _may_wait(self, count: int) -> bool:
         """Whether an error may pass a full broker: it leaves at once, or its stream has few waiting."""
-        return not self.opening.ordered or not self.order.requests or self.order.requests + count <= 16
+        waiting = self.delivery.order.requests
+        return not waiting or waiting + count <= _MAX_WAITING_ERRORS
 
-    def _drop_oldest(self, count: int, now: float) -> bool:
-        while self._droppable and self._droppable[0].state is not State.QUEUED:
-            self._droppable.popleft()
-        # What a worker gave back is in the queue again, at its head, and no longer among the droppable.
-        heads = [task for *_, task in self._flow.heap[:1] if task.owner is self]
-        if oldest := min([*heads, *islice(self._droppable, 1)], key=lambda task: task.seq, default=None):
-            failure = Failure(DROPPED, "dropped for a newer request, as the stream's overflow policy asks")
-            self.services.dispatcher.fail(oldest, failure, now, count)
-            return True
-        return False
-
-    def pause(self, seq: int, wanted: tuple[int, int] | None) -> None:
-        """Refuse runs from `seq` on, until there is the wanted room or, without any, until `resume`."""
-        self.listening = False
-        if wanted:
-            self.services.paused[self] = wanted
-        if self.peer:
-            self.services.outbox.to_client(self.peer, Pause(self.opening.stream, seq))
+    def pause(self, seq: int) -> None:
+        """Refuse runs from `seq` on, until `resume`."""
+        self._listening = False
+        if self.delivery.peer:
+            self._outbox.to_client(self.delivery.peer, Pause(self.opening.stream, seq))
 
     def resume(self) -> None:
-        self.services.paused.pop(self, None)
-        if self.peer:
-            self.services.outbox.to_client(self.peer, Resume(self.opening.stream))
+        if self.delivery.peer:
+            self._outbox.to_client(self.delivery.peer, Resume(self.opening.stream))
 
-    def fail_all(self, failure: Failure, now: float) -> None:
-        for task in list(self.tasks):
-            if task.state is not State.DONE:
-                self.services.dispatcher.fail(task, failure, now)
+    def on_resumed(self) -> None:
+        self._listening = True
+
+    # The producer's other messages
+
+    def on_restore(self, kept: Restore, frames: Frames, now: float) -> None:
+        """Raises InferenceError."""
+        if not (self.opening.rebuilds and kept.seq < self.next_seq == self.opening.seq):
+            raise InferenceError(
+                INVALID_INPUT, "kept requests lie before the stream's seq, and precede its runs"
+            )
+        check_run(kept.tensors, 1, frames, self._limits)
+        if self._sender:
+            self._sender.restore(kept, frames, now)
+
+    def on_flush(self, now: float) -> None:
+        # After a pause, items that the producer counts as sent have yet to come.
+        if self._listening:
+            self.flush(now)
+
+    def on_allow(self, message: Allow, now: float) -> None:
+        if self._sender:
+            self._sender.confirm(message.received)
+        self.delivery.allow(message.bytes, now)
 
     def cancel_soon(self, seq: int, count: int) -> None:
         """Note a client's cancellation. Many come together, and are then applied in one pass."""
         self._cancelled.append((seq, seq + count))
-        self.services.cancelling[self] = None
 
-    def apply_cancellations(self, failure: Failure, now: float) -> None:
+    def apply_cancellations(self, now: float) -> None:
         ranges, self._cancelled = sorted(self._cancelled), []
         starts, ends = [start for start, _ in ranges], list(accumulate((end for _, end in ranges), max))
-        for task in list(self.tasks):
+        for task in list(self._tasks):
             index = bisect(starts, task.seq)
-            if index and task.seq + task.count <= ends[index - 1] and task.state is not State.DONE:
-                self.services.dispatcher.fail(task, failure, now)
+            if index and task.seq + task.count <= ends[index - 1]:
+                self._tracker.fail(task, _CANCELLED, now)
+
+    def fail_all(self, failure: Failure, now: float) -> None:
+        for task in list(self._tasks):
+            self._tracker.fail(task, failure, now)
+
+    def lose_producer(self, may_return: bool, now: float) -> None:
+        self._admission.forget(self)
+        if self._sender:
+            self._sender.leave(may_return, now)
+        self.delivery.lose_producer(now)
+
+    def stop_waiting(self, now: float) -> None:
+        if self._sender:
+            self._sender.stop_waiting(_GONE, now)
+
+    def abandon(self, now: float, end_seq: int | None = None) -> None:
+        """End all that is pending. With `end_seq`, consumers are also told that the stream ends there."""
+        self.fail_all(_GONE, now)
+        if self._sender:
+            self._sender.discard(_GONE, now)
+        self.delivery.release(now, force=True)
+        if (topic := self.delivery.topic) and end_seq is not None and not self.delivery.ended:
+            topic.stats.ended(now)
+            topic.publish(self._end_marker(max(end_seq, self.next_seq)), now)
+        self.delivery.publish_to(None)
+
+    # For its windows and joins
+
+    def is_next(self, seq: int) -> bool:
+        return self.delivery.is_next(seq)
+
+    def has_room_for(self, size: int) -> bool:
+        return self._admission.has_room(self.usage, 0, size) or self.is_awaited()
+
+    def charge_for(self, request: Task, size: int) -> None:
+        """A window's last request is charged for all of it, and gives that back when it ends."""
+        request.unit_bytes += size
+        self._admission.charge(self.usage, 0, size)
+
+    def on_runnable(self, request: Task, now: float) -> None:
+        if self._backlog:
+            self._backlog.add(request, now)
+
+    def send_snapshot(self) -> None:
+        if (peer := self.delivery.peer) and self._sender and self.opening.rebuilds and self.opening.ordered:
+            notice = Outcome(self.opening.stream, self.delivery.order.next_seq, 0)
+            self._outbox.outcome(peer, self._sender.annotate(notice), [])
+
+    def on_caught_up(self) -> None:
+        self._ask_for_more()
+        if self._paused_for_sender:
+            self._paused_for_sender = False
+            self.resume()
+
+    # As the owner of tasks
+
+    def adopt(self, task: Task) -> None:
+        self._tasks[task] = None
+        if self._backlog:
+            self._backlog.adopt(task)
+
+    def readers(self, task: Task) -> Readers:
+        return ((self.delivery, task.seq),)
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
-        services, opening, count = self.services, self.opening, task.count
-        services.pending -= count
-        self._pending -= count
-        if self.peer is None and self.topic is None:
-            services.withdrawn += count
-        else:
-            services.dispatcher.catalog.stats_for(opening.model).ended(
+        opening, delivery, count = self.opening, self.delivery, task.count
+        del self._tasks[task]
+        if self._backlog:
+            self._backlog.remove(task)
+        withdrawn = delivery.peer is None and delivery.topic is None
+        self._counts.ended(count, withdrawn)
+        if not withdrawn:
+            self._tracker.catalog.stats_for(opening.model).ended(
                 answer.error.code if answer.error else OK, count, now - task.arrived
             )
-        outcome = Outcome(
-            opening.stream,
-            task.seq,
-            count,
-            answer.tensors,
-            answer.error,
-            task.meta,
-            answer.version,
-            opening.epoch,
-        )
-        if not opening.ordered:
-            services.admission.charge(self.usage, -count, -count * task.unit_bytes)
-            self._answer(outcome, frames)
-            return
-        services.admission.charge(self.usage, 0, -count * task.unit_bytes)
-        self._finish(finished(outcome, frames), now)
+        self._admission.charge(self.usage, 0, -count * task.unit_bytes)
+        body = (answer.tensors, answer.error, task.meta, answer.version, opening.epoch)
+        delivery.put(finished(Outcome(opening.stream, task.seq, count, *body), frames), now)
 
-    def _finish(self, item: Finished, now: float) -> None:
-        self.services.admission.charge(self.usage, 0, item.size)
-        self.order.put(item)
-        self.release(now)
-
-    def release(self, now: float, force: bool = False) -> None:
-        """Pass on the outcomes whose turn has come."""
-        topic = self.topic
-        while (force or not (topic and topic.blocked)) and (item := self.order.pop()):
-            self.services.admission.charge(self.usage, -item.outcome.count, -item.size)
-            self.ended = item.outcome.end
-            self._answer(item.outcome, item.frames)
-            if topic:
-                topic.publish(item, now)
-                if self._arrivals and self._arrivals[0][0] <= self.order.next_seq:
-                    self._arrivals.popleft()
-
-    def _answer(self, outcome: Outcome, frames: Frames) -> None:
-        if self.peer is None:
-            return
-        if self.opening.results:
-            self.services.outbox.outcome(self.peer, outcome, frames)
-        else:
-            self.services.outbox.outcome(self.peer, replace(outcome, tensors=(), meta=None), [])
+    def validate(self) -> tuple[int, int]:
+        """Returns its pending requests, and the bytes that it holds."""
+        pending = size = running = 0
+        for task in self._tasks:
+            assert task.state not in (State.NEW, State.DONE), f"a stream holds a task that is {task.state!r}"
+            pending += task.count
+            size += task.count * task.unit_bytes
+            running += task.count * (task.state in (State.HELD, State.EXECUTING))
+        order = self.delivery.order
+        assert self.usage.requests == pending + order.requests, "a stream has lost count of its requests"
+        assert self._sender or running == self._flow.running, "a flow has lost count of what runs"
+        assert self.delivery.behind == order.ready(), "an outcome has its turn, and nothing will send it"
+        if self._backlog:
+            self._backlog.validate()
+        return pending, size + order.held_bytes() + (self._sender.validate() if self._sender else 0)

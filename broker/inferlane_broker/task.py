@@ -1,37 +1,85 @@
-"""A run of requests on its way through the broker."""
+"""A run of requests on its way through the broker, and the states that it passes through.
+
+A task begins as NEW and ends as DONE, exactly once. `TRANSITIONS` lists every step that it may take between.
+Only the `Tracker` moves a task, because it also keeps the accounts that depend on the state.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Protocol
 
+from inferlane_broker.admission import Usage
+from inferlane_broker.leases import Lease
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.layout import cut_frames
 from inferlane_schemas.messages import Answer, Failure, Signature
-from inferlane_schemas.segments import Segment
 
 if TYPE_CHECKING:
     from inferlane_broker.queue import Flow
-    from inferlane_broker.workers import Holding
 
 
-class State(enum.Enum):
+class State(enum.IntEnum):
+    NEW = enum.auto()
+    # In its model's queue.
     QUEUED = enum.auto()
-    # Was held by a worker that died, and waits to run with no neighbours.
-    SUSPECT = enum.auto()
+    # Out of the queue until there is room for its results.
+    PARKED = enum.auto()
+    # Out of the queue until the one worker that its key allows has room.
+    PINNED = enum.auto()
+    # With a worker.
     HELD = enum.auto()
-    # In a pipeline, a window or a join.
-    INSIDE = enum.auto()
+    # Was with a worker that died, and waits to run with no neighbours.
+    SUSPECT = enum.auto()
+    # In an open window, or in a join that waits for partners.
+    GATHERING = enum.auto()
+    # Its window or join is complete, and runs as another task, its `carrier`.
+    CARRIED = enum.auto()
+    # Its pipeline's nodes are running.
+    EXECUTING = enum.auto()
     # Cannot be answered in time; it will not run, and ends at its deadline.
     HOPELESS = enum.auto()
     DONE = enum.auto()
 
 
-class Owner(Protocol):
-    """Whoever waits for tasks. The dispatcher keeps `tasks` up to date as it splits and ends them."""
+TRANSITIONS: dict[State, tuple[State, ...]] = {
+    State.NEW: (State.QUEUED, State.GATHERING, State.DONE),
+    State.QUEUED: (State.HELD, State.EXECUTING, State.PARKED, State.PINNED, State.HOPELESS, State.DONE),
+    State.PARKED: (State.QUEUED, State.DONE),
+    State.PINNED: (State.HELD, State.QUEUED, State.PARKED, State.HOPELESS, State.DONE),
+    State.HELD: (State.DONE, State.QUEUED, State.SUSPECT, State.HOPELESS),
+    State.SUSPECT: (State.HELD, State.DONE),
+    State.GATHERING: (State.CARRIED, State.DONE),
+    State.CARRIED: (State.DONE,),
+    State.EXECUTING: (State.DONE,),
+    State.HOPELESS: (State.DONE,),
+    State.DONE: (),
+}
 
-    tasks: dict[Task, None]
+
+class Reader(Protocol):
+    """A stream, as the place where results wait until they are read."""
+
+    usage: Usage
+    # It has results whose turn has come, and they cannot leave.
+    behind: bool
+    ordered: bool
+
+    def is_next(self, seq: int) -> bool: ...
+
+
+# Each stream that a task's results are for, with the seq of the request there.
+Readers = Sequence[tuple[Reader, int]]
+
+
+class Owner(Protocol):
+    """Whoever waits for tasks."""
+
+    def adopt(self, task: Task) -> None:
+        """One of its tasks was split, and this is the first part."""
+
+    def readers(self, task: Task) -> Readers: ...
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None: ...
 
@@ -42,13 +90,18 @@ class Task:
     key: str | int | None = None
     timestamp: float | None = None
     end_segment = False
-    # The segment that some of `frames` are views of, and where each of those starts.
-    shared: tuple[Segment, list[int | None]] | None = None
+    # The shared memory that some of `frames` are views of, and where each of those starts.
+    shared: tuple[Lease, list[int | None]] | None = None
     # Tasks with the same affinity go to the same worker.
     affinity: str | None = None
     caught: Failure | None = None
-    # Called if the task is failed while it is INSIDE something.
+    # Set by the tracker: who must hear if the task is failed in its present state, and what runs for it.
     withdraw: Callable[[float], None] | None = None
+    carrier: Task | None = None
+    deaths = 0
+    # Set by `Backpressure`: the bytes reserved for each request's result, and in whose accounts.
+    reserved = 0
+    reserved_in: Sequence[Usage] = ()
 
     def __init__(
         self,
@@ -63,6 +116,7 @@ class Task:
         priority: int,
         arrived: float,
         deadline: float,
+        state: State = State.NEW,
     ) -> None:
         self.owner = owner
         self.flow = flow
@@ -75,9 +129,18 @@ class Task:
         self.priority = priority
         self.arrived = arrived
         self.deadline = deadline
-        self.state = State.QUEUED
-        self.deaths = 0
-        self.holding: Holding | None = None
+        self.state = state
+
+    def share(self, lease: Lease, offsets: list[int | None]) -> None:
+        """For a task of one request, whose frames lie in its sender's memory."""
+        lease.hold()
+        self.shared = (lease, offsets)
+
+    def drop_payload(self) -> None:
+        self.frames = []
+        if self.shared:
+            self.shared[0].let_go()
+            self.shared = None
 
     def take(self, count: int) -> Task:
         """Split off the first `count` requests. This task keeps the rest, and its place in any queue."""
@@ -93,9 +156,12 @@ class Task:
             self.priority,
             self.arrived,
             self.deadline,
+            self.state,
         )
-        head.state, head.deaths, head.holding = self.state, self.deaths, self.holding
+        head.deaths, head.withdraw = self.deaths, self.withdraw
+        head.reserved, head.reserved_in = self.reserved, self.reserved_in
         head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
+        head.end_segment = self.end_segment
         self.frames = cut_frames(self.frames, self.count, count, self.count)
         self.meta = self.meta and self.meta[count:]
         self.seq += count

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+from collections import deque
 from dataclasses import dataclass, field
 
+from inferlane_broker.leases import Lease
 from inferlane_broker.stats import WorkerStats
-from inferlane_broker.task import Task
+from inferlane_broker.task import State, Task
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.images import image_rows
 from inferlane_schemas.messages import Credit, Job, ModelInfo, Register, Signature
-from inferlane_schemas.segments import Segment
 from inferlane_schemas.status import WorkerStatus
+
+
+def rows_in(info: ModelInfo | None, tensors: Signature) -> int:
+    """The rows that one package counts as."""
+    if info and info.row_input is not None:
+        for spec in tensors:
+            if spec.shape and spec.name in (info.row_input, ""):
+                return image_rows(spec.image) if spec.image else spec.shape[0] or 1
+    return 1
 
 
 @dataclass(eq=False, slots=True)
@@ -22,14 +32,15 @@ class Slot:
     credit: Credit
     rows: int = 0
     bytes: int = 0
+    # Tasks that only this worker may run, in the order that they left the queue.
+    pinned: deque[Task] = field(default_factory=deque)
 
-    def rows_in(self, tensors: Signature) -> int:
-        """Rows of credit that one package takes."""
-        if self.info.row_input is not None:
-            for spec in tensors:
-                if spec.shape and spec.name in (self.info.row_input, ""):
-                    return image_rows(spec.image) if spec.image else spec.shape[0] or 1
-        return 1
+    def takes(self, task: Task) -> bool:
+        """Whether the worker has credit for a request of this task."""
+        if self.worker.reserved or self.worker.stalled:
+            return False
+        credit = self.credit
+        return not self.rows or (self.rows < credit.rows and self.bytes + task.unit_bytes <= credit.bytes)
 
     @property
     def row_s(self) -> float:
@@ -46,8 +57,8 @@ class Holding:
     rows_each: int
     parts: list[Task]
     alone: bool
-    # Kept open for the worker to map, even if the request ends meanwhile.
-    segment: Segment | None = None
+    # The worker may read the request's shared memory until it has answered, even if the request has ended.
+    lease: Lease | None = None
     # A shared worker may die of another broker's request. On a last chance, only a begun run counts.
     excused: bool = False
 
@@ -87,6 +98,22 @@ class Worker:
 
     def stalled_s(self, now: float) -> float:
         return max(0.0, now - self.progressed) if self.holdings else 0.0
+
+    def validate(self) -> list[Task]:
+        """Returns the tasks that it holds."""
+        tasks, rows, size = [], 0, 0
+        for holding in self.holdings.values():
+            assert holding.parts and not (holding.lease and holding.lease.holders < 1)
+            for part in holding.parts:
+                assert part.state in (State.HELD, State.DONE), f"a worker holds a task that is {part.state!r}"
+                rows += part.count * holding.rows_each
+                size += part.count * part.unit_bytes
+            tasks += holding.parts
+        for slot in self.slots.values():
+            rows -= slot.rows
+            size -= slot.bytes
+        assert not (rows or size), "a worker's credit has lost count"
+        return tasks
 
     def status(self, now: float) -> WorkerStatus:
         return WorkerStatus(

@@ -113,7 +113,7 @@ def run_service(
             signal.signal(signal.SIGHUP, lambda *_: supervisor.reload())
 
             def watch(events: list[WorkerEvent], now: float) -> float:
-                if server.broker.services.draining and not server.broker.services.pending:
+                if server.broker.admission.draining and not server.broker.counts.pending:
                     return math.inf
                 for plan in uploads.new_plans() if uploads else ():
                     supervisor.add_worker(plan, required=False)

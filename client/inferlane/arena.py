@@ -1,12 +1,15 @@
 """A client's shared memory: slots for large tensors, on one connection.
 
-A slot is reused only after the broker has answered its request on that connection. When the connection
-breaks, the old broker's workers may still be reading, so the whole arena is left to them and a new one made.
+A slot is held by its request, and by each lease under which it was sent. The broker ends a lease when nobody
+can still read the slot, which may be long after the request has ended. If that can never be known, because
+the connection broke or a worker was lost, the whole arena is left to its readers and a new one made.
 """
 
 from __future__ import annotations
 
 from bisect import bisect
+from collections import Counter
+from itertools import count
 from typing import NamedTuple
 
 from inferlane_schemas import segments
@@ -15,6 +18,8 @@ from inferlane_schemas.messages import Share
 # Smaller tensors go faster in a run with their neighbours.
 MIN_SLOT_BYTES = 128 << 10
 _ALIGNMENT = 4096
+# No two arenas use the same number, so that late news of an old one is recognised.
+_lease_numbers = count()
 
 
 class Slot(NamedTuple):
@@ -32,6 +37,9 @@ class Arena:
         self._tried = not size
         # Free stretches as (start, end), in order.
         self._free = [(segments.HEADER_BYTES, segments.HEADER_BYTES + size)]
+        # How many hold each slot that is in use, by its offset.
+        self._holders: dict[int, int] = {}
+        self.leases: dict[int, list[Slot]] = {}
 
     def offer(self) -> Share | None:
         """Reserve the memory, the first time only, and return the message that offers it."""
@@ -56,10 +64,26 @@ class Arena:
         for index, (start, end) in enumerate(self._free):
             if (stop := start + _rounded(size)) <= end:
                 self._free[index : index + 1] = [(stop, end)] if stop < end else []
+                self._holders[start] = 1
                 return Slot(self, start, self._segment.view[start : start + size])
         return None
 
+    def lend(self, slots: list[Slot]) -> int:
+        """Hold the slots for the broker, and return the number of the lease."""
+        for slot in slots:
+            self._holders[slot.offset] += 1
+        self.leases[lease := next(_lease_numbers)] = list(slots)
+        return lease
+
+    def on_released(self, lease: int) -> None:
+        for slot in self.leases.pop(lease, ()):
+            self.give_back(slot)
+
     def give_back(self, slot: Slot) -> None:
+        self._holders[slot.offset] -= 1
+        if self._holders[slot.offset]:
+            return
+        del self._holders[slot.offset]
         start, end = slot.offset, slot.offset + _rounded(len(slot.view))
         first = last = bisect(self._free, (start, end))
         if first and self._free[first - 1][1] == start:
@@ -69,6 +93,13 @@ class Arena:
             end = self._free[last][1]
             last += 1
         self._free[first:last] = [(start, end)]
+
+    def validate(self, kept: list[Slot]) -> None:
+        """`kept` are the slots that requests hold."""
+        slots = [*kept, *(slot for slots in self.leases.values() for slot in slots)]
+        assert Counter(slot.offset for slot in slots) == self._holders, "a slot's holders are miscounted"
+        used = sum({slot.offset: _rounded(len(slot.view)) for slot in slots}.values())
+        assert used + sum(end - start for start, end in self._free) == self.size, "shared memory is astray"
 
 
 def _rounded(size: int) -> int:

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from inferlane.async_stream import AsyncStream, AsyncSubscription
 from inferlane.calls import MAX_BYTES, MAX_PENDING
-from inferlane.channel import Terms
+from inferlane.entry import Terms
 from inferlane.link import Link, clock
 from inferlane.operations import Key, deadline_of, error_of, terms_of
 from inferlane.package import FeedLike, PortsNeeded
@@ -64,8 +64,7 @@ class AsyncClient:
         key: Key = None,
         top: int | None = None,
     ) -> Outputs:
-        deadline = deadline_of(deadline_ms, clock())
-        return await self._runner.do(self._call, model, feed, terms_of(priority, key, top), deadline, True)
+        return await self._call(model, feed, terms_of(priority, key, top), deadline_ms, wait=True)
 
     def submit(
         self,
@@ -78,14 +77,25 @@ class AsyncClient:
         top: int | None = None,
     ) -> asyncio.Future[Outputs]:
         """Send now, and return a future to await. Cancelling it withdraws the request."""
-        deadline = deadline_of(deadline_ms, clock())
-        return self._runner.do(self._call, model, feed, terms_of(priority, key, top), deadline, False)
+        return self._call(model, feed, terms_of(priority, key, top), deadline_ms, wait=False)
 
     def _call(
-        self, model: str, feed: FeedLike, terms: Terms, deadline: float, wait: bool
+        self, model: str, feed: FeedLike, terms: Terms, deadline_ms: float | None, wait: bool
+    ) -> asyncio.Future[Outputs]:
+        runner, core = self._runner, self._operations.core
+        future, deadline = _Call(loop=runner.loop), deadline_of(deadline_ms, clock())
+        # Joining the run that waits to be sent is one step, and needs no shield from signal handlers.
+        if (calls := core.calls.get(model)) and not self._operations.closed:
+            calls.expect_next(future.complete)
+            if calls.join(feed, terms, deadline):
+                future.withdraw = partial(runner.later, partial(core.cancel, calls, calls.next_seq - 1))
+                return future
+        return runner.do(self._start_call, future, model, feed, terms, deadline, wait)
+
+    def _start_call(
+        self, future: _Call, model: str, feed: FeedLike, terms: Terms, deadline: float, wait: bool
     ) -> asyncio.Future[Outputs]:
         runner, operations = self._runner, self._operations
-        future = _Call(loop=runner.loop)
         try:
             calls = operations.calls_for(model)
             if calls.full and wait:
@@ -122,13 +132,12 @@ class AsyncClient:
     ) -> AsyncIterator[Result]:
         runner, operations = self._runner, self._operations
         terms = terms_of(priority, key, top)
-        taken = asyncio.Event()
         # A signal handler may raise after these are made and before `do` has returned them.
         started: list[tuple[Sequence, asyncio.Task[None]]] = []
 
         def start() -> None:
             stream = operations.open(model, None, True, "block", max_pending)
-            sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms, taken))
+            sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms))
             # The task ends the stream itself too, and one interrupt cannot prevent both.
             sender.add_done_callback(lambda _: runner.later(partial(operations.end, stream)))
             started.append((stream, sender))
@@ -137,7 +146,6 @@ class AsyncClient:
             runner.do(start)
             stream, sender = started[0]
             while block := await runner.run(operations.read_block(stream, or_room=False)):
-                taken.set()
                 for result in results_of(block):
                     yield result
             await sender
@@ -152,17 +160,15 @@ class AsyncClient:
         feeds: Iterable[FeedLike] | AsyncIterable[FeedLike],
         deadline_ms: float | None,
         terms: Terms,
-        taken: asyncio.Event,
     ) -> None:
-        runner, operations, inbox = self._runner, self._operations, stream.inbox
+        runner, operations = self._runner, self._operations
         try:
             async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
                 if runner.join(stream, feed, terms, deadline) is None:
                     await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
-                while stream.pending + inbox.unread >= stream.max_pending or inbox.bytes >= stream.max_bytes:
-                    taken.clear()
-                    await taken.wait()
+                if not stream.may_read_ahead():
+                    await runner.run(operations.until(stream.may_read_ahead))
                 if stream.closed:
                     raise error_of(stream.closed)
         finally:

@@ -6,7 +6,7 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from inferlane.channel import Terms
+from inferlane.entry import Terms
 from inferlane.following import Following
 from inferlane.handover import Handover
 from inferlane.link import clock
@@ -30,7 +30,7 @@ class AsyncStream:
         self._channel = channel
         self._deadline_ms = deadline_ms
         self._terms = terms
-        self._handover = Handover(channel.inbox, partial(runner.operations.read, channel.inbox))
+        self._handover = Handover(channel.inbox, partial(runner.operations.read_own, channel))
         self._gave_way = 0.0
 
     async def send(

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 
-from inferlane.channel import Channel, Entry
+from inferlane.channel import Channel
+from inferlane.entry import Entry
 from inferlane.result import Block, Result
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.messages import Failure, Open, Outcome
@@ -25,6 +26,11 @@ class Calls(Channel):
         self._waiting[self.next_seq - 1] = (entry, reply)
         return self.next_seq - 1
 
+    def expect_next(self, reply: Reply) -> None:
+        """Name who gets the outcome of the next package, should `join` take it."""
+        if self._growing:
+            self._waiting[self.next_seq] = (self._growing, reply)
+
     def forget(self, seq: int) -> Entry | None:
         """The caller has gone. Returns its run if nobody waits for any of that now."""
         entry, reply = self._waiting.get(seq, (None, None))
@@ -46,6 +52,8 @@ class Calls(Channel):
                 if reply:
                     reply(Result(block, seq))
         if run:
+            if self.keeper:
+                self.keeper.on_outcome(outcome, run)
             self.answered(run, count)
 
     def fail(self, entry: Entry, failure: Failure) -> None:

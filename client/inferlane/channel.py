@@ -11,99 +11,21 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
-from inferlane.arena import Arena, Slot
+from msgspec.structs import replace
+
+from inferlane.entry import Entry, Terms
+from inferlane.keeping import Keeper
 from inferlane.package import FeedLike, Packer
 from inferlane.session import Session
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Failure, Open, Outcome, Run, Signature
+from inferlane_schemas.messages import Allow, Failure, Open, Outcome, Signature, Welcome
 
 RUN_PACKAGES = 256
 RUN_BYTES = 1 << 20
 RUN_META_BYTES = 128 << 10
 # Packages share a run, and so its deadline, if theirs lie no further apart than this.
 _SAME_DEADLINE_S = 0.001
-
-
-class Terms(NamedTuple):
-    """What packages must agree in to share a run, besides signature and deadline."""
-
-    priority: int = 0
-    key: str | int | None = None
-    top: int = 0
-    skip: bool = False
-    error: Failure | None = None
-    end: bool = False
-    timestamp: float | None = None
-    end_segment: bool = False
-
-
-PLAIN = Terms()
-
-
-class Entry:
-    """One run."""
-
-    __slots__ = (
-        *("channel", "count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
-        *("parts", "sent", "seq", "size", "slots", "tensors", "terms"),
-    )
-
-    def __init__(
-        self, channel: Channel, seq: int, tensors: Signature, terms: Terms, deadline: float, now: float
-    ) -> None:
-        self.channel = channel
-        self.seq = seq
-        self.count = self.left = self.size = self.meta_bytes = 0
-        self.tensors = tensors
-        # Each package's bytes for each tensor, package after package.
-        self.parts: Frames = []
-        self.slots: list[Slot] = []
-        self.meta: list[bytes | None] | None = None
-        self.terms = terms
-        self.deadline = deadline
-        self.created = now
-        self.failure: Failure | None = None
-        self.sent = False
-
-    def header_bytes(self) -> int:
-        """No less than the run takes in a header."""
-        size = 1024 + self.meta_bytes + 8 * self.count
-        if error := self.failure or self.terms.error:
-            size += 4 * len(error.message)
-        for spec in self.tensors:
-            size += 96 + 4 * len(spec.name) + 9 * len(spec.shape)
-            if spec.image:
-                size += 128 + 32 * len(spec.image.crops) + 5 * len(spec.image.lengths)
-        return size
-
-    def wire(self, arena: Arena, now: float) -> tuple[Run, Frames]:
-        terms, number = self.terms, self.channel.opening.stream
-        if self.failure or terms.skip or terms.end:
-            error = terms.error if terms.skip else self.failure
-            return Run(
-                number, self.seq, self.count, meta=self.meta, skip=terms.skip, error=error, end=terms.end
-            ), []
-        width = len(self.tensors)
-        frames: Frames = (
-            self.parts if self.count == 1 else [b"".join(self.parts[i::width]) for i in range(width)]
-        )
-        offsets = None
-        if self.slots and self.slots[0].arena is arena and arena.accepted:
-            places = {id(slot.view): slot.offset for slot in self.slots}
-            offsets = [places.get(id(frame)) for frame in frames]
-            frames = [b"" if id(frame) in places else frame for frame in frames]
-        ttl_ms = None if self.deadline == math.inf else max(0.0, self.deadline - now) * 1000
-        head = (number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key)
-        return Run(
-            *head, top=terms.top, offsets=offsets, timestamp=terms.timestamp, end_segment=terms.end_segment
-        ), frames
-
-    def free_slots(self) -> None:
-        while self.slots:
-            slot = self.slots.pop()
-            slot.arena.give_back(slot)
 
 
 class Channel(ABC):
@@ -129,6 +51,12 @@ class Channel(ABC):
         self.closed: Failure | None = None
         # With nothing pending, it is closed this long after its last use.
         self.used, self.keep_s = 0.0, math.inf
+        # For a model with windows or a join, once a broker has said so.
+        self.keeper: Keeper | None = None
+        self.windowed = self.joined = False
+        self._confirmed = 0
+        # The seq that an open window in the broker waits for. No limit may hold that request back.
+        self._awaited = -1
         self._on_entry = on_entry
         self._growing: Entry | None = None
         self.run_packages = min(RUN_PACKAGES, max(1, max_pending // 4))
@@ -202,12 +130,46 @@ class Channel(ABC):
         self._on_entry(entry)
         return entry
 
+    @property
+    def first_unanswered(self) -> int:
+        return next(iter(self.entries), self.next_seq)
+
+    def learn(self, welcome: Welcome) -> None:
+        """Take in what a broker says of the model."""
+        self.windowed, self.joined = (
+            self.opening.model in names for names in (welcome.windows, welcome.joins)
+        )
+        if (self.windowed or self.joined) and not self.keeper:
+            self.keeper = Keeper()
+
+    def open(self) -> Open:
+        """The message that opens the stream on a new connection."""
+        self.opened, self._confirmed, self._awaited = True, self.first_unanswered, -1
+        opening = replace(self.opening, seq=next(iter(self.entries), self.next_seq))
+        if keeper := self.keeper:
+            keeper.rewind()
+            opening.rebuilds, opening.snapshot = True, keeper.snapshot
+            opening.ended_segments = keeper.ended_segments
+        return opening
+
+    def news(self) -> Allow | None:
+        """What the broker should now be told of the outcomes that have come."""
+        if self.joined and self.opened and self._confirmed < self.first_unanswered:
+            self._confirmed = self.first_unanswered
+            return Allow(self.opening.stream, 0, 0, received=self._confirmed)
+        return None
+
     def take_unsent(self) -> Entry | None:
-        while self.unsent and not (self.paused or self.leaving) and self.in_flight < self.window:
+        while self.unsent and not (self.paused or self.leaving):
+            # In a join, what is in flight may be waiting for a partner who needs a later request first.
+            if self.in_flight >= self.window and not (self.joined or self.unsent[0].seq <= self._awaited):
+                break
             entry = self.unsent.popleft()
             if self.entries.get(entry.seq) is entry:
                 if entry is self._growing:
                     self._growing = None
+                if entry.failure:
+                    self._drop_payload(entry)
                 entry.sent = True
                 self.in_flight += entry.left
                 return entry
@@ -225,16 +187,14 @@ class Channel(ABC):
         """End a run here, without the broker's word."""
         if not entry.failure:
             entry.failure = failure
-            self._drop_payload(entry)
+            # The broker may have taken it into a window or a join, and may yet ask for it to be kept.
+            if not (self.keeper and entry.sent):
+                self._drop_payload(entry)
 
     def _drop_payload(self, entry: Entry) -> None:
         if entry is self._growing:
             self._growing = None
-        self.bytes -= entry.size
-        entry.parts, entry.size = [], 0
-        # A worker may read the slots of a run that was sent for as long as the broker has not answered it.
-        if not (entry.sent and entry.left):
-            entry.free_slots()
+        self.bytes -= entry.drop_payload()
 
     def answered(self, entry: Entry, count: int) -> None:
         entry.left -= count
@@ -245,6 +205,14 @@ class Channel(ABC):
         if not entry.left:
             self._drop_payload(entry)
             del self.entries[entry.seq]
+
+    def validate(self) -> None:
+        pending = in_flight = size = 0
+        for entry in self.entries.values():
+            pending += entry.left
+            in_flight += entry.left * entry.sent
+            size += entry.size
+        assert (pending, in_flight, size) == (self.pending, self.in_flight, self.bytes), "a stream lost count"
 
     @abstractmethod
     def on_outcome(self, outcome: Outcome, frames: Frames) -> None: ...

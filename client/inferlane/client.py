@@ -11,12 +11,11 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from inferlane.channel import Terms
 from inferlane.future import CallFuture
 from inferlane.link import Link, clock
 from inferlane.operations import Key, Steps, deadline_of, error_of, terms_of
 from inferlane.package import FeedLike
-from inferlane.result import Block, Result, results_of
+from inferlane.result import Result, results_of
 from inferlane.sequence import Sequence
 from inferlane.signals import shield
 from inferlane.stream import Stream, Subscription
@@ -91,11 +90,12 @@ class Client:
     ) -> Future[dict[str, Array]]:
         """Like `infer`, without waiting. Callbacks run on the client's thread, and must not block."""
         runner, operations, future = self._runner, self._operations, CallFuture(self._runner)
-        deadline = deadline_of(deadline_ms, clock())
+        terms, deadline = terms_of(priority, key, top), deadline_of(deadline_ms, clock())
+        runner.check_usable()
+        calls = operations.core.calls.get(model)
         try:
-            calls, seq = runner.run(
-                operations.call(model, feed, terms_of(priority, key, top), deadline, future.reply)
-            )
+            if not calls or (seq := runner.join_call(calls, feed, terms, deadline, future.reply)) is None:
+                calls, seq = runner.run(operations.call(model, feed, terms, deadline, future.reply))
         except InferenceError as error:
             future.set_exception(error)
         else:
@@ -134,7 +134,7 @@ class Client:
                     break
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
                 if runner.join(stream, feed, terms, deadline) is None:
-                    yield from results_of(runner.run(self._send_and_read(stream, feed, terms, deadline)))
+                    runner.run(operations.send_or_fail(stream, feed, terms, deadline))
                 while inbox.unread or (stream.full and not inbox.ended):
                     yield from results_of(runner.run(operations.read_block(stream)))
             refusal = stream.closed
@@ -150,13 +150,6 @@ class Client:
                 # Should a handler's exception prevent the chore, the stream closes once it is idle.
                 opened[0].keep_s = 0.0
                 runner.later(partial(operations.abandon, opened[0]))
-
-    def _send_and_read(
-        self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float
-    ) -> Steps[Block | None]:
-        """One operation for both, since each operation pays for deferring signal handlers."""
-        yield from self._operations.send_or_fail(stream, feed, terms, deadline)
-        return (yield from self._operations.read_block(stream)) if stream.inbox.unread else None
 
     def stream(
         self,

@@ -1,12 +1,13 @@
 """A client without its sockets or its clock: what to send, what came back, and what has run out of time."""
 
 import math
-from itertools import count
+from hashlib import sha256
+from itertools import count, islice
 
-from msgspec.structs import replace
-
+from inferlane.arena import Slot
 from inferlane.calls import Calls
-from inferlane.channel import Channel, Entry
+from inferlane.channel import Channel
+from inferlane.entry import Entry
 from inferlane.following import Following
 from inferlane.package import FeedLike
 from inferlane.placement import Placement
@@ -32,6 +33,8 @@ REQUESTS, CONTROL = 1, 2
 # The broker ends a request at its deadline. The client waits this much longer for that word, so that
 # producer, consumers and metrics agree on the outcome.
 DEADLINE_GRACE_S = 0.02
+# A tick that comes later than this shows that the process stood still, which is no broker's fault.
+_LATE_TICK_S = 0.5
 _MESSAGE_RUNS = 128
 _MESSAGE_BYTES = 1 << 20
 _CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
@@ -62,14 +65,17 @@ class ClientCore:
         )
         self._decoder = codec.to_client()
         self._heard = self._tick_at = now
+        self._id = client_id
+        self._stood_still_s = 0.0
 
     # What callers make
 
     def calls_for(self, model: str) -> Calls:
         if not (calls := self.calls.get(model)) or calls.closed:
-            calls = self.calls[model] = Calls(
-                m.Open(next(self.numbers), model, ordered=False), self._on_entry
-            )
+            # By its epoch, a join knows the stream again on any broker. Others see it, so it hides our id.
+            number = next(self.numbers)
+            epoch = sha256(f"{self._id} {number}".encode()).hexdigest()[:20]
+            calls = self.calls[model] = Calls(m.Open(number, model, "", epoch, ordered=False), self._on_entry)
             self.placement.add(calls)
         return calls
 
@@ -120,7 +126,12 @@ class ClientCore:
         if self.channels.pop(channel.opening.stream, None):
             channel.closed = channel.closed or why
             if channel.opened:
-                channel.session.say(m.Close(channel.opening.stream))
+                # An end that the broker has yet to reach must still come to the stream's consumers.
+                ended = any(entry.terms.end for entry in islice(reversed(channel.entries.values()), 1))
+                channel.session.say(
+                    m.Close(channel.opening.stream, end_seq=channel.next_seq if ended else None)
+                )
+                channel.opened = False
             channel.session.with_unsent.pop(channel, None)
             if name := channel.opening.name:
                 self._named[name].remove(channel)
@@ -129,11 +140,18 @@ class ClientCore:
             if self.calls.get(channel.opening.model) is channel:
                 del self.calls[channel.opening.model]
             channel.rewind(0)
+            if channel.keeper:
+                channel.keeper.clear()
             for entry in list(channel.entries.values()):
                 channel.fail(entry, why)
             channel.deliver_failures(connected=False)
             if isinstance(channel, Sequence):
                 channel.inbox.ended = True
+
+    def report(self, channel: Channel) -> None:
+        """Tell the broker what is due, after outcomes have come or have been read."""
+        if news := channel.news():
+            channel.session.say(news)
 
     def flush_windows(self) -> None:
         """For a client that is closing: a pipeline's window keeps a stream's last request until told."""
@@ -191,7 +209,7 @@ class ClientCore:
             following.detach(session)
         if changed:
             self._review(now)
-            self._tick_at = 0.0
+            self._tick_at = min(self._tick_at, now)
 
     def _review(self, now: float) -> None:
         self.placement.review(now)
@@ -208,7 +226,7 @@ class ClientCore:
     def on_message(self, session: Session, frames: Frames, now: float) -> bool:
         """Returns False if the broker has forgotten this connection. Raises ProtocolError."""
         message, payload = self._decoder.decode(frames)
-        self._heard = session.heard = now
+        self._heard = session.heard = self.awake(now)
         session.grace_s = 0.0
         match message:
             case m.Outcomes():
@@ -218,6 +236,9 @@ class ClientCore:
                 session.say(*(ask for ask, _ in self.asks.values()))
                 for following in self.followings.values():
                     following.attach(session, message.broker)
+                if session.is_awaited:
+                    # This tells the broker that no other subscription will be renewed.
+                    session.say(m.Heartbeat())
                 self._tick_at = min(self._tick_at, now + message.heartbeat_ms / 1000)
                 self._review(now)
             case m.Pause() if channel := self.channels.get(message.stream):
@@ -258,6 +279,10 @@ class ClientCore:
             self.unfollow(following, message.error)
 
     def _on_outcomes(self, session: Session, message: m.Outcomes, payload: Frames, now: float) -> None:
+        for lease in message.released:
+            session.arena.on_released(lease)
+        if any(lease in session.arena.leases for lease in message.forfeited):
+            session.renew_arena()
         position = 0
         touched: dict[Channel, None] = {}
         followed: dict[Following, None] = {}
@@ -278,6 +303,7 @@ class ClientCore:
             self._advance(following, now)
         for channel in touched:
             channel.deliver_failures(connected=True)
+            self.report(channel)
             if channel.leaving:
                 self.placement.on_answered(channel)
             elif channel.unsent and channel.opened:
@@ -292,15 +318,19 @@ class ClientCore:
         size = header = 0
         with_unsent = session.with_unsent
         while with_unsent and len(runs) < _MESSAGE_RUNS and size < _MESSAGE_BYTES:
+            if header > self.limits.header_bytes // 4 or len(payload) > self.limits.frames // 2:
+                break
             channel = next(iter(with_unsent))
             if not channel.opened and self._awaits_namesake(channel):
                 del with_unsent[channel]
                 continue
             if not channel.opened:
-                channel.opened = True
-                seq = next(iter(channel.entries), channel.next_seq)
-                session.control.append(replace(channel.opening, seq=seq))
+                session.control.append(channel.open())
                 break
+            if channel.keeper and channel.keeper.unsent:
+                if runs:
+                    break
+                return channel.keeper.unsent.popleft().message(channel.opening.stream)
             del with_unsent[channel]
             if entry := channel.take_unsent():
                 self._check_before_sending(entry, now)
@@ -312,8 +342,6 @@ class ClientCore:
                 if channel.unsent:
                     # To the back, so that streams take turns.
                     with_unsent[channel] = None
-                if header > self.limits.header_bytes // 4 or len(payload) > self.limits.frames // 2:
-                    break
         return encode(m.Requests(runs), payload) if runs else None
 
     def _awaits_namesake(self, channel: Channel) -> bool:
@@ -336,6 +364,13 @@ class ClientCore:
     def next_wake(self) -> float:
         return min(self._deadlines.next_due(), self._tick_at, self.placement.wake_at)
 
+    def awake(self, now: float) -> float:
+        """The time, less that for which this process stood still. Others' silence is measured by it."""
+        if (late_s := now - self._tick_at - _LATE_TICK_S) > 0:
+            self._stood_still_s += late_s
+            self._tick_at += late_s
+        return now - self._stood_still_s
+
     def on_time(self, now: float) -> None:
         if now >= self.placement.wake_at:
             self._review(now)
@@ -349,6 +384,7 @@ class ClientCore:
             channel.deliver_failures(channel.session.welcome is not None)
 
     def _tick(self, now: float, failed: dict[Channel, None]) -> None:
+        awake = self.awake(now)
         beats_ms = [session.welcome.heartbeat_ms for session in self.placement.sessions if session.welcome]
         self._tick_at = now + min(beats_ms, default=100) / 1000
         for session in self.placement.sessions:
@@ -356,7 +392,14 @@ class ClientCore:
                 session.say(m.Heartbeat())
         for channel in [c for c in self.channels.values() if not c.entries and now - c.used > c.keep_s]:
             self.close_channel(channel, _CANCELLED)
-        if beats_ms or not ((barred := self.barred) or now - self._heard >= self.patience_s):
+        # A producer has as long to come back as a broker would give it.
+        patience_s = max(
+            (s.welcome.silence_ms / 500 for s in self.placement.sessions if s.welcome), default=0
+        )
+        for following in list(self.followings.values()):
+            if why := following.give_up(len(beats_ms) == len(self.placement.sessions), patience_s, awake):
+                self.unfollow(following, why)
+        if beats_ms or not ((barred := self.barred) or awake - self._heard >= self.patience_s):
             return
         failure = self.no_broker()
         for channel in self.channels.values():
@@ -380,3 +423,14 @@ class ClientCore:
         return m.Failure(
             DEADLINE_EXCEEDED, f"model {quoted(channel.opening.model)}: no answer in time; {cause}"
         )
+
+    def validate(self) -> None:
+        """Check its accounts against what it really holds. Raises AssertionError."""
+        slots: list[Slot] = []
+        for number, channel in self.channels.items():
+            assert channel.opening.stream == number, "a stream is filed under another number"
+            channel.validate()
+            slots += (slot for entry in channel.entries.values() for slot in entry.slots)
+        for session in self.placement.sessions:
+            if slots or session.arena.accepted:
+                session.arena.validate([slot for slot in slots if slot.arena is session.arena])

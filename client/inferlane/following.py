@@ -2,6 +2,9 @@
 
 It subscribes on every broker, so it need not know where the producer is or when it moves. An outcome that
 would leave a gap is held until the other brokers have confirmed that they have nothing to put before it.
+
+A stream's end can be lost with its broker. So after such a loss the consumer asks the other brokers whether
+the stream has a producer, and gives up if none has for a while.
 """
 
 import math
@@ -11,8 +14,8 @@ from inferlane.result import Block, rest_of
 from inferlane.session import Session
 from inferlane.tap import Held, Tap
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.messages import Close, Failure, Outcome, Subscribe, Subscribed
+from inferlane_schemas.errors import DROPPED, UNAVAILABLE, quoted
+from inferlane_schemas.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed
 
 _EPOCHS_REMEMBERED = 256
 
@@ -33,9 +36,15 @@ class Following:
         # Where other epochs stood when they were left: the next seq, and whether they had ended.
         self._past: dict[str, tuple[int, bool]] = {}
         self._taps: dict[Session, Tap] = {}
+        self._brokers: dict[Session, str] = {}
         self._echoes = 0
         # What a broker published before this time is another run's, and of no interest.
         self._since = -math.inf
+        # Whether a broker that may have had the stream is gone for good; since when some broker has been out
+        # of reach; and since when those in reach have had no producer.
+        self._lost_broker = False
+        self._cut_off_since = self._no_producer_since = math.inf
+        self._inquiry = 0
 
     # Brokers
 
@@ -46,16 +55,21 @@ class Following:
             if tap and self.active and tap.held:
                 # Another broker has the address now. What its predecessor sent is still good.
                 self._taps[Session()], tap.epoch = tap, ""
-            tap = self._taps[session] = Tap(broker, self.inbox)
+            tap = self._taps[session] = Tap(broker, self.inbox, self._lossless)
+        if self._brokers.setdefault(session, broker) != broker:
+            self._brokers[session], self._lost_broker = broker, self.active
         own = tap.epoch and tap.epoch != self._epoch
         epoch, seq = (tap.epoch, tap.seq) if own else (self._epoch, self._next_seq)
         if tap.stale:
             tap.new_after = max(tap.epoch, self._first_epoch)
         tap.restart()
-        session.say(Subscribe(self.number, self.name, epoch, seq, self._lossless))
+        session.say(Subscribe(self.number, self.name, epoch, seq, self._lossless, self._lossless))
+        session.is_awaited |= self._lossless
         self.top_up()
 
     def detach(self, session: Session, for_good: bool = False) -> None:
+        if for_good and self._brokers.pop(session, ""):
+            self._lost_broker = True
         if tap := self._taps.get(session):
             tap.live = False
             if for_good:
@@ -81,7 +95,7 @@ class Following:
     def on_outcome(self, session: Session, outcome: Outcome, frames: Frames, now: float) -> None:
         tap = self._taps[session]
         if outcome.echo:
-            tap.echoed = outcome.echo
+            tap.on_echo(outcome)
             return
         tap.hold(outcome, frames, self._echoes + 1, early=not self.active)
         if self._next_seq is None:
@@ -97,6 +111,8 @@ class Following:
         self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
         lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
         self.active, self._since = True, lead.published_at
+        # It was asked to go on with a run that no broker knows of.
+        self._lost_broker = bool(self._epoch) and lead.published_at == -math.inf
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         for tap in replies:
             tap.stale = tap is not lead and tap.published_at > -math.inf
@@ -105,6 +121,35 @@ class Following:
             for reply in sorted(replies.values(), key=lambda reply: (reply.seq, reply.ended)):
                 self._past[reply.epoch] = (reply.seq, reply.ended)
             self._next_seq, self._end_seen = self._past.pop(self._epoch)
+
+    # A lost end
+
+    def give_up(self, all_in_reach: bool, patience_s: float, now: float) -> Failure | None:
+        """Why it should end although no end has come, if it should. Call it regularly."""
+        self._cut_off_since = math.inf if all_in_reach else min(self._cut_off_since, now)
+        in_doubt = self._lost_broker if all_in_reach else now - self._cut_off_since >= AWAY_S
+        if self._follow or self._end_seen or not (in_doubt and self._epoch):
+            self._no_producer_since, self._inquiry = math.inf, 0
+            return None
+        taps = [tap for tap in self._taps.values() if tap.live]
+        if self._inquiry and all(tap.echoed >= self._inquiry and not tap.held for tap in taps):
+            self._inquiry = 0
+            if any(tap.has_producer for tap in taps):
+                self._lost_broker, self._cut_off_since, self._no_producer_since = False, math.inf, math.inf
+                return None
+            self._no_producer_since = min(self._no_producer_since, now)
+            if now - self._no_producer_since >= patience_s:
+                message = (
+                    f"stream {quoted(self.name)}: a broker was lost, and the producer has not come back; "
+                    f"whether there were results from seq {self._next_seq} on is unknown"
+                )
+                return Failure(UNAVAILABLE, message)
+        if not self._inquiry:
+            self._inquiry = self._echoes = self._echoes + 1
+        for tap in taps:
+            tap.wanted = max(tap.wanted, self._inquiry)
+        self.top_up()
+        return None
 
     # Order
 
@@ -179,7 +224,7 @@ class Following:
             self.inbox.ended = not self._follow
 
     def _miss(self, first: int, end: int) -> None:
-        cause = "they ended, or were lost, while there was no broker"
+        cause = "they were lost with a broker, or never reached one"
         if not self._lossless:
             cause = f"it fell behind (read faster, raise replay_results, or pass lossless=True), or {cause}"
         failure = Failure(DROPPED, f"this consumer missed seq {first} to {end - 1}: {cause}")

@@ -78,7 +78,7 @@ class Link:
                 self.core.remove_broker(self._lines.pop(address).session)
             elif not line.dialer and now >= line.dial_at:
                 self.before_change()
-                line.dial(self._credentials, now)
+                line.dial(self._credentials, self.core.awake(now))
         self._changed()
 
     def _drop(self, line: "_Line", now: float, barred: Failure | None = None) -> None:
@@ -97,14 +97,14 @@ class Link:
             self._exchange(now)
             if check or now >= core.next_wake():
                 for line in self._lines.values():
-                    if line.dialer and (fault := line.fault(line.dialer, now)):
+                    if line.dialer and (fault := line.fault(line.dialer, core.awake(now))):
                         self._drop(line, now, None if fault is True else fault)
                 if self._lines.keys() != set(self._addresses.current):
                     self._dial(now)
                 core.on_time(now)
                 self._exchange(now)
         except BaseException:
-            # Ctrl-C can land between two frames of a message, which would spoil the next.
+            # It may have come between two frames of a message, which would spoil the next.
             for line in self._lines.values():
                 self._drop(line, now)
             raise
@@ -140,14 +140,16 @@ class _Line:
         self.session = session
         self.dialer: Dialer | None = None
         self.dial_at = 0.0
+        # By `ClientCore.awake`, as is the session's `heard`.
+        self._dialed = 0.0
         self._broken_handshakes = 0
         # A large message whose notice has gone, and which waits for room in the socket.
         self._announced: Frames | None = None
         self._full = False
 
-    def dial(self, credentials: Credentials | None, now: float) -> None:
+    def dial(self, credentials: Credentials | None, awake: float) -> None:
         self.dialer = Dialer(zmq.Context.instance(), self.address, credentials, _SEND_QUEUE)
-        self.dial_at = now
+        self._dialed = awake
         self.dialer.send(self.session.hello())
 
     def hang_up(self, dial_at: float) -> None:
@@ -180,7 +182,7 @@ class _Line:
             elif not core.on_message(session, transport.receive(socket), now):
                 return False
 
-    def fault(self, dialer: Dialer, now: float) -> Failure | bool:
+    def fault(self, dialer: Dialer, awake: float) -> Failure | bool:
         """Whether the connection is of no more use; a failure, if dialing again is unlikely to help."""
         session, trouble = self.session, dialer.trouble()
         if session.welcome:
@@ -194,12 +196,17 @@ class _Line:
             )
             return Failure(UNAUTHORIZED, message)
         if session.welcome:
-            return bool(trouble) or now - session.heard > session.welcome.silence_ms / 1000 + session.grace_s
-        return bool(trouble) or now - self.dial_at > _NO_WELCOME_S
+            return (
+                bool(trouble) or awake - session.heard > session.welcome.silence_ms / 1000 + session.grace_s
+            )
+        return bool(trouble) or awake - self._dialed > _NO_WELCOME_S
 
     def close(self) -> None:
         if dialer := self.dialer:
-            if self.session.welcome and transport.events(dialer.socket) & transport.WRITABLE:
-                dialer.send(encode(Goodbye()))
+            # Consumers and producers elsewhere wait for these last words, so give them time to find room.
+            until = clock() + transport.LINGER_MS / 1000
+            for message in (*self.session.control, Goodbye()) if self.session.welcome else ():
+                if dialer.socket.poll(transport.poll_ms(until - clock()), zmq.POLLOUT):
+                    dialer.send(encode(message))
             dialer.close(transport.LINGER_MS if self.session.welcome else 0)
         self.session.arena.release()

@@ -15,8 +15,9 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from inferlane.calls import Calls, Reply
-from inferlane.channel import PLAIN, Channel, Terms
+from inferlane.channel import Channel
 from inferlane.core import ClientCore
+from inferlane.entry import PLAIN, Terms
 from inferlane.following import Following
 from inferlane.inbox import Inbox
 from inferlane.package import FeedLike, PortsNeeded, check_text
@@ -42,11 +43,10 @@ T = TypeVar("T")
 Steps = Generator[tuple[Callable[[], object], float], None, T]
 Key = str | int | None
 
-MAX_UNREAD = 1 << 20
-MAX_UNREAD_BYTES = 512 << 20
 CLOSED = Failure(UNAVAILABLE, "the client was closed")
 _READY_POLL_S = 0.02
 _FLUSH_EVERY_S = 0.25
+_RECONNECT_S = 1.0
 _MAX_ERROR_CHARACTERS = 4096
 
 
@@ -117,6 +117,15 @@ class Operations:
         check_text(f"a {kind}'s name", name)
         check_name(kind, name, self.core.limits)
 
+    def until(self, ready: Callable[[], object]) -> Steps[None]:
+        yield ready, math.inf
+
+    def _within(self, seconds: float, ready: Callable[[], object]) -> Steps[None]:
+        """Wait for others for at most so long. Time for which this process stood still does not count."""
+        until = self.core.awake(self.clock()) + seconds
+        while not ready() and (left_s := until - self.core.awake(now := self.clock())) > 1e-6:
+            yield ready, now + left_s
+
     # Sending
 
     def calls_for(self, model: str) -> Calls:
@@ -178,21 +187,26 @@ class Operations:
         return self.core.new_sequence(model, name or "", _new_epoch(), bool(results), overflow, max_pending)
 
     def send(
-        self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float, meta: object
+        self,
+        stream: Sequence,
+        feed: FeedLike,
+        terms: Terms,
+        deadline: float,
+        meta: object,
+        will_read: bool = False,
     ) -> Steps[int]:
+        """With `will_read`, results are read between sends, and so cannot pile up for ever."""
         packed_meta = None if meta is None else self._pack_meta(meta)
-        inbox = stream.inbox
-        if stream.full or stream.closed or inbox.unread >= MAX_UNREAD or inbox.bytes >= MAX_UNREAD_BYTES:
-            yield from self._make_room(stream)
+        if stream.full or stream.closed or stream.too_much_unread:
+            yield from self._make_room(stream, will_read)
         try:
             parts = [] if terms.skip else self.core.pack(stream, feed)
         except PortsNeeded:
             yield from self._learn_ports(stream.opening.model, deadline)
-            return (yield from self.send(stream, feed, terms, deadline, meta))
+            return (yield from self.send(stream, feed, terms, deadline, meta, will_read))
         stream.add(parts, terms, deadline, packed_meta, self.clock())
-        if stream.packer.slots and stream.opening.overflow == "block" and stream.session.arena.accepted:
-            # Waiting for a slot is quicker than spilling into sockets.
-            stream.max_bytes = max(1, stream.session.arena.size - 2 * stream.packer.size)
+        if stream.packer.slots:
+            stream.fit_to_arena()
         if stream.drops_oldest:
             stream.shed()
             stream.deliver_failures(stream.session.welcome is not None)
@@ -206,10 +220,10 @@ class Operations:
     def send_or_fail(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> Steps[int]:
         """For `map`, where a feed that cannot be sent becomes an error in its place."""
         try:
-            return (yield from self.send(stream, feed, terms, deadline, None))
+            return (yield from self.send(stream, feed, terms, deadline, None, will_read=True))
         except InferenceError as error:
             refusal = Terms(skip=True, error=Failure(error.code, error.message))
-            return (yield from self.send(stream, None, refusal, math.inf, None))
+            return (yield from self.send(stream, None, refusal, math.inf, None, will_read=True))
 
     def _pack_meta(self, meta: object) -> bytes:
         packed, limit = pack_meta(meta), self.core.limits.meta_bytes
@@ -217,17 +231,20 @@ class Operations:
             raise InferenceError(TOO_LARGE, f"meta takes {len(packed)} bytes; the limit is {limit}")
         return packed
 
-    def _make_room(self, stream: Sequence) -> Steps[None]:
-        inbox = stream.inbox
+    def _make_room(self, stream: Sequence, will_read: bool) -> Steps[None]:
+        def must_read() -> bool:
+            return stream.too_much_unread and not will_read
+
         while not stream.closed:
-            if inbox.unread >= MAX_UNREAD or inbox.bytes >= MAX_UNREAD_BYTES:
-                unread = inbox.unread
+            if must_read():
+                read = stream.inbox.read
                 if stream.opening.overflow == "block":
-                    yield partial(inbox.fewer_than, unread), self.clock() + self.core.patience_s
-                if inbox.unread >= unread:
-                    raise InferenceError(
-                        OVERLOADED, f"{unread} results are unread; read results(), or pass results=False"
+                    yield from self._within(self.core.patience_s, partial(stream.inbox.read_since, read))
+                if stream.inbox.read == read:
+                    message = (
+                        f"{stream.inbox.unread} results are unread; read results(), or pass results=False"
                     )
+                    raise InferenceError(OVERLOADED, message)
             elif not stream.full:
                 return
             elif stream.opening.overflow == "reject":
@@ -235,7 +252,7 @@ class Operations:
                     OVERLOADED, f"{stream.pending} requests are pending; send later, or raise max_pending"
                 )
             else:
-                yield stream.has_room, math.inf
+                yield (lambda: stream.has_room() or must_read()), math.inf
         raise RuntimeError(self.closed) if self.closed else error_of(stream.closed)
 
     def end(self, stream: Sequence) -> None:
@@ -253,9 +270,16 @@ class Operations:
         inbox = stream.inbox
         if not inbox.ready():
             yield (lambda: inbox.ready() or (or_room and not (stream.full or stream.closed))), math.inf
-        return inbox.pop_block() if inbox.unread else None
+        block = inbox.pop_block() if inbox.unread else None
+        self.core.report(stream)
+        return block
 
-    def read(self, inbox: Inbox, timeout_s: float | None) -> Steps[Result | None]:
+    def read_own(self, stream: Sequence, timeout_s: float | None) -> Steps[Result | None]:
+        result = yield from self._read(stream.inbox, timeout_s)
+        self.core.report(stream)
+        return result
+
+    def _read(self, inbox: Inbox, timeout_s: float | None) -> Steps[Result | None]:
         """The next result, or None after the last."""
         if not inbox.ready():
             until = math.inf if timeout_s is None else self.clock() + timeout_s
@@ -282,13 +306,13 @@ class Operations:
         return following
 
     def until_active(self, following: Following) -> Steps[None]:
-        yield (lambda: following.active or following.inbox.ended), self.clock() + self.core.patience_s
+        yield from self._within(self.core.patience_s, lambda: following.active or following.inbox.ended)
         if not following.active:
             self.core.unfollow(following, self.core.no_broker())
             raise error_of(following.inbox.failure or CLOSED)
 
     def read_followed(self, following: Following, timeout_s: float | None) -> Steps[Result | None]:
-        result = yield from self.read(following.inbox, timeout_s)
+        result = yield from self._read(following.inbox, timeout_s)
         following.top_up()
         return result
 
@@ -305,7 +329,7 @@ class Operations:
             return bool(usable) and all(session in replies for session in usable)
 
         try:
-            yield (lambda: all_replied() or core.barred or self.closed), self.clock() + timeout_s
+            yield from self._within(timeout_s, lambda: all_replied() or core.barred or self.closed)
         finally:
             del core.asks[number]
         if not replies:
@@ -353,9 +377,26 @@ class Operations:
             for following in list(core.followings.values()):
                 core.unfollow(following)
             until = math.inf if timeout_s is None else self.clock() + timeout_s
+            stalled: dict[Sequence, tuple[int, float]] = {}
             while core.pending and self.clock() < until:
                 core.flush_windows()
+                self._discard_unread(stalled)
                 yield (lambda: not core.pending), min(until, self.clock() + _FLUSH_EVERY_S)
+            # A broker that holds a place for this client must hear that it is no longer wanted.
+            awaiting = [session for session in core.placement.sessions if session.is_awaited]
+            yield from self._within(_RECONNECT_S, lambda: all(session.welcome for session in awaiting))
         finally:
             for channel in list(core.channels.values()):
                 core.close_channel(channel, CLOSED)
+
+    def _discard_unread(self, stalled: dict[Sequence, tuple[int, float]]) -> None:
+        """A closing client does not wait for ever for room that no reader makes. `stalled` is its memory."""
+        now = self.core.awake(self.clock())
+        for stream in self.core.channels.values():
+            if isinstance(stream, Sequence) and stream.too_much_unread:
+                read, since = stalled.get(stream, (-1, now))
+                if read != stream.inbox.read:
+                    stalled[stream] = (stream.inbox.read, now)
+                elif now - since >= self.core.patience_s:
+                    stream.discard_results()
+                    self.core.report(stream)

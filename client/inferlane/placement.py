@@ -40,7 +40,13 @@ class Placement:
 
     def add(self, channel: Channel) -> None:
         self.channels[channel.opening.stream] = channel
-        channel.session = self._home(channel)
+        self._settle(channel, self._home(channel))
+
+    @staticmethod
+    def _settle(channel: Channel, home: Session) -> None:
+        channel.session = home
+        if home.welcome:
+            channel.learn(home.welcome)
 
     def review(self, now: float) -> None:
         """After a broker came, went or changed its standing, and at `wake_at`."""
@@ -77,13 +83,13 @@ class Placement:
         if any(opening.model in welcome.joins for welcome in welcomes.values()):
             key = opening.model
         else:
-            key = opening.name or opening.epoch or self._id + opening.model
+            key = opening.name or (opening.ordered and opening.epoch) or self._id + opening.model
         ranks = {s: (w.standing.rank(opening.model), weight(w.broker, key)) for s, w in welcomes.items()}
         return max(ranks, key=ranks.__getitem__)
 
     @staticmethod
     def _stays(channel: Channel, home: Session) -> bool:
-        """Whether to stay with a broker that is no worse: a move would cut a window, or come too late."""
+        """Whether to stay with a broker that is no worse: a move would come too late."""
         here, there, model = channel.session.welcome, home.welcome, channel.opening.model
         if (
             not (here and there)
@@ -91,7 +97,7 @@ class Placement:
             or model in here.joins
         ):
             return False
-        return channel.opened and (model in here.windows or channel.closed is not None)
+        return channel.opened and channel.closed is not None
 
     def _move(self, channel: Channel, home: Session) -> None:
         session, number = channel.session, channel.opening.stream
@@ -101,7 +107,7 @@ class Placement:
             # Should it come back, what that broker says of its earlier stay must not be taken for news.
             channel.opening = replace(channel.opening, stream=next(self.numbers))
             self.channels[channel.opening.stream] = self.channels.pop(number)
-        channel.session = home
+        self._settle(channel, home)
         channel.opened = channel.paused = channel.leaving = False
         channel.window = math.inf
         channel.rewind(0)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from inferlane.transform import Transform
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.layout import cut_frames
+from inferlane_schemas.layout import credit_bytes, cut_frames
 from inferlane_schemas.messages import TIMING, TRANSFORM, Outcome, TensorSpec
 from inferlane_schemas.tensors import Array, unpack
 from inferlane_schemas.values import values_of
@@ -51,9 +51,7 @@ class Block:
         self.stream = stream
         self.outcome = outcome
         self.missed = missed
-        self.size = sum(map(len, frames))
-        if outcome.meta:
-            self.size += sum(map(len, filter(None, outcome.meta)))
+        self.size = credit_bytes(outcome, frames)
         self._frames = frames
         self._arrays: list[tuple[TensorSpec, Array]] | None = None
 

@@ -4,19 +4,27 @@ import logging
 from collections import deque
 from collections.abc import Callable
 
-from inferlane.channel import Channel, Entry, Terms
+from msgspec.structs import replace
+
+from inferlane.channel import Channel
+from inferlane.entry import Entry, Terms
 from inferlane.inbox import Inbox
 from inferlane.result import Block, rest_of
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import DROPPED, UPSTREAM, quoted
-from inferlane_schemas.messages import Failure, Open, Outcome, Signature
+from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
+from inferlane_schemas.layout import credit_bytes
+from inferlane_schemas.messages import Allow, Failure, Open, Outcome, Signature
+from inferlane_schemas.overflow import OVERTAKEN, drop_oldest
 
 log = logging.getLogger("inferlane")
 
 MAX_BYTES = 128 << 20
 # Under drop_oldest, sending goes on until this many requests await the broker's word, dropped or not.
 MAX_MARKERS = 65_536
-_DROPPED = Failure(DROPPED, "dropped for a newer request, as the stream's overflow policy asks")
+# The broker stops sending, and soon stops running, a stream with this many bytes of unread results.
+MAX_UNREAD_BYTES = 512 << 20
+MAX_UNREAD = 1 << 20
+_NOT_READ = Failure(OVERLOADED, "the client was closed while earlier results were unread, so it was not kept")
 
 
 class Sequence(Channel):
@@ -30,12 +38,61 @@ class Sequence(Channel):
         self._undelivered: deque[Entry] = deque()
         self._with_payload: deque[Entry] = deque()
         self._warned: set[str] = set()
+        # The bytes of outcomes that the broker may still send.
+        self._credit = 0
+        self._discards = False
 
     @property
     def full(self) -> bool:
         if self.drops_oldest:
             return self.pending >= MAX_MARKERS
-        return self.pending >= self.max_pending or self.bytes >= self.max_bytes
+        limited = self.pending >= self.max_pending or self.bytes >= self.max_bytes
+        return limited and self._awaited != self.next_seq
+
+    @property
+    def first_unanswered(self) -> int:
+        first = self._unanswered[0] if self._unanswered else None
+        return first.seq + first.count - first.left if first else self.next_seq
+
+    @property
+    def too_much_unread(self) -> bool:
+        return self.inbox.unread >= MAX_UNREAD or self.inbox.bytes >= MAX_UNREAD_BYTES
+
+    def may_read_ahead(self) -> bool:
+        """Whether a `map` that sends and reads in separate tasks may take another feed."""
+        inbox = self.inbox
+        if self.closed or (self._awaited == self.next_seq and not inbox.unread):
+            return True
+        return self.pending + inbox.unread < self.max_pending and inbox.bytes < self.max_bytes
+
+    def fit_to_arena(self) -> None:
+        """Waiting for a slot is quicker than spilling into sockets. But windows and joins wait for more."""
+        arena = self.session.arena
+        if self.opening.overflow == "block" and arena.accepted and not self.keeper:
+            self.max_bytes = max(1, arena.size - 2 * self.packer.size)
+
+    def discard_results(self) -> None:
+        """Nobody makes room for further results, so end their requests with an error in their place."""
+        self._discards = True
+
+    def open(self) -> Open:
+        # The snapshot is that of the last outcome, so what has been answered must not run again.
+        if self.keeper and self._unanswered and (first := self._unanswered[0]).left < first.count:
+            self.bytes -= first.drop_answered()
+            self.entries = {entry.seq: entry for entry in self._unanswered}
+        opening = super().open()
+        if opening.results:
+            opening.credit_bytes = self._credit = max(1, MAX_UNREAD_BYTES - self.inbox.bytes)
+        return opening
+
+    def news(self) -> Allow | None:
+        news = super().news()
+        if self.opened and self.opening.results and self._credit < MAX_UNREAD_BYTES // 2:
+            more = MAX_UNREAD_BYTES - self._credit - (0 if self._discards else self.inbox.bytes)
+            if more >= MAX_UNREAD_BYTES // 16 or self._credit <= 0 < self._credit + more:
+                self._credit += more
+                return Allow(self.opening.stream, 0, more, received=self._confirmed)
+        return news
 
     def check_readable(self) -> None:
         if not self.opening.results:
@@ -52,20 +109,35 @@ class Sequence(Channel):
     def shed(self) -> None:
         """Keep the payloads of the newest requests only. The broker decides about those already sent."""
         kept = self._with_payload
-        while len(kept) > 1 and (
-            not kept[0].left or self.next_seq - kept[1].seq >= self.max_pending or self.bytes > self.max_bytes
-        ):
-            entry = kept.popleft()
-            if entry.left:
-                self.fail(entry, _DROPPED)
+        while kept and not (kept[0].left and kept[0].parts):
+            kept.popleft()
+        drop_oldest(kept, self._in_excess, self._drop)
+
+    def _in_excess(self, entry: Entry) -> bool:
+        """A window needs all of its items, so the broker drops whole windows instead."""
+        overtaken = self.next_seq - entry.seq - entry.count >= self.max_pending and not self.windowed
+        return overtaken or self.bytes > self.max_bytes
+
+    def _drop(self, entry: Entry) -> None:
+        self.fail(entry, OVERTAKEN)
+        self._drop_payload(entry)
 
     def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
+        if not (outcome.count or outcome.end):
+            if outcome.awaiting:
+                self._awaited = outcome.seq
+            elif self.keeper:
+                self.keeper.on_snapshot(outcome)
+            return
         end = outcome.seq + outcome.count
+        self._credit -= credit_bytes(outcome, frames)
         if self._unanswered:
             entry = self._unanswered[0]
             # After a reconnection a run is answered from its start again.
             fresh = end - (entry.seq + entry.count - entry.left)
             if fresh > 0 or (outcome.end and entry.terms.end):
+                if self.keeper:
+                    self.keeper.on_outcome(outcome, entry)
                 self.answered(entry, fresh)
                 if not entry.left:
                     self._unanswered.popleft()
@@ -83,6 +155,8 @@ class Sequence(Channel):
         waiting = self._undelivered
         while waiting and waiting[0].count and waiting[0].seq + waiting[0].count <= self._delivered:
             waiting.popleft()
+        if self._discards and frames and self.too_much_unread:
+            outcome, frames = replace(outcome, tensors=(), error=_NOT_READ), []
         if self.opening.results:
             self.inbox.put(Block(self.opening.name or None, outcome, frames))
         elif (error := outcome.error) and error.code not in (DROPPED, UPSTREAM, *self._warned):
@@ -94,7 +168,7 @@ class Sequence(Channel):
 
     def deliver_failures(self, connected: bool) -> None:
         while self._undelivered and (entry := self._undelivered[0]).failure:
-            if entry.failure is _DROPPED and entry.sent:
+            if entry.failure is OVERTAKEN and entry.sent:
                 break
             error = entry.terms.error if entry.terms.skip else entry.failure
             if entry.terms.end:
@@ -102,6 +176,8 @@ class Sequence(Channel):
             epoch, end = self.opening.epoch, entry.terms.end
             self._deliver(Outcome(0, entry.seq, entry.count, (), error, entry.meta, "", epoch, end), [])
         while not connected and self._unanswered and (entry := self._unanswered[0]).failure:
+            if self.keeper:
+                self.keeper.on_given_up(entry)
             self.answered(self._unanswered.popleft(), entry.left)
         while self.unsent and self.unsent[0].seq not in self.entries:
             self.unsent.popleft()

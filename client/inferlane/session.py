@@ -24,6 +24,8 @@ class Session:
         self.heard = self.grace_s = 0.0
         # Why the broker will not have this client, while that is so.
         self.barred: m.Failure | None = None
+        # The broker may hold a lossless subscription's place for this client, and so hold up its producer.
+        self.is_awaited = False
         self.control: list[m.Message] = []
         self.with_unsent: dict[Channel, None] = {}
 
@@ -37,6 +39,9 @@ class Session:
     def reset(self, barred: m.Failure | None) -> None:
         self.welcome, self.barred = None, barred
         self.control.clear()
+        self.renew_arena()
+
+    def renew_arena(self) -> None:
         self.arena.release()
         self.arena = Arena(self.arena.size)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from inferlane.inbox import Inbox
 from inferlane_schemas.codec import Frames
+from inferlane_schemas.layout import credit_bytes
 from inferlane_schemas.messages import Allow, Outcome, Subscribed
 
 WINDOW = 1024
@@ -23,7 +24,7 @@ class Held(NamedTuple):
 
 
 class Tap:
-    def __init__(self, broker: str, inbox: Inbox) -> None:
+    def __init__(self, broker: str, inbox: Inbox, confirms: bool) -> None:
         self.broker = broker
         self.live = False
         self.reply: Subscribed | None = None
@@ -37,14 +38,19 @@ class Tap:
         self.held: deque[Held] = deque()
         # The broker echoes a number once it has sent all that it had, or had under way, when asked.
         self.wanted = self.echoed = self._asked = 0
+        # Whether the last echo said that the stream has a producer there.
+        self.has_producer = False
         self._inbox = inbox
+        # Outcomes that came on this connection, and how many of those the broker has been told of.
+        self._confirms = confirms
+        self._received = self._confirmed = 0
         # What the broker may still send, and what is held.
         self._credit = self._credit_bytes = self._held = self._held_bytes = 0
 
     def restart(self) -> None:
         self.live, self.reply = True, None
         self._asked = self.echoed
-        self._credit = self._credit_bytes = 0
+        self._credit = self._credit_bytes = self._received = self._confirmed = 0
 
     def _room(self) -> tuple[int, int]:
         return (
@@ -55,13 +61,17 @@ class Tap:
     def credit(self, number: int) -> Allow | None:
         """Top the broker's credit up to the window, less what the caller has not read; if that is due."""
         count, size = self._room()
-        low = (count >= WINDOW // 2 or size >= WINDOW_BYTES // 2) and min(count, size) >= 0
-        if not (self.live and (low or self._asked < self.wanted)):
+        low = count >= WINDOW // 2 or size >= WINDOW_BYTES // 2
+        if not (self.live and (low or self._asked < self.wanted or self._confirmed < self._received)):
             return None
         count, size, self._asked = max(0, count), max(0, size), self.wanted
         self._credit += count
         self._credit_bytes += size
-        return Allow(number, count, size, self.wanted if self.echoed < self.wanted else 0)
+        self._confirmed = self._received
+        return Allow(number, count, size, self.wanted if self.echoed < self.wanted else 0, self._confirmed)
+
+    def on_echo(self, outcome: Outcome) -> None:
+        self.echoed, self.has_producer = outcome.echo, bool(outcome.epoch)
 
     def on_subscribed(self, message: Subscribed, now: float) -> None:
         self.reply, self.epoch, self.seq = message, message.epoch, message.seq
@@ -69,10 +79,11 @@ class Tap:
             self.published_at = now - message.idle_ms / 1000
 
     def hold(self, outcome: Outcome, frames: Frames, next_echo: int, early: bool) -> None:
-        size = sum(map(len, frames)) + sum(map(len, filter(None, outcome.meta or ())))
+        size = credit_bytes(outcome, frames)
         if outcome.replayed and (self.new_after is None or outcome.epoch <= self.new_after):
             early = True
         self.held.append(Held(outcome, frames, size, next_echo, early))
+        self._received += self._confirms
         self._credit -= outcome.count or 1
         self._credit_bytes -= size
         self._held += outcome.count or 1

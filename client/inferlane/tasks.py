@@ -9,7 +9,7 @@ import math
 from collections import deque
 from collections.abc import Callable
 
-from inferlane.channel import Terms
+from inferlane.entry import Terms
 from inferlane.forks import disown_after_fork, inherited
 from inferlane.link import Link, clock
 from inferlane.operations import Operations, Steps, T

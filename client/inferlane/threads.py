@@ -17,8 +17,9 @@ from collections.abc import Callable
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from inferlane.channel import Terms
+from inferlane.calls import Calls, Reply
 from inferlane.core import CONTROL
+from inferlane.entry import Terms
 from inferlane.forks import disown_after_fork, inherited
 from inferlane.link import Link, clock
 from inferlane.operations import Operations, Steps, T
@@ -38,8 +39,6 @@ _FLOOD_LASTS_S = 0.02
 _FLOOD_BURST_S = 0.002
 _LOOK_IN_S = 0.003
 _EXIT_TIMEOUT_S = 10.0
-# In place of the time of the last pump, this makes the next one due at once.
-_RUN_IS_FULL = -1.0
 # A signal that comes just before a sleep begins, or to another thread, does not end that sleep. So the main
 # thread sleeps no longer than this, which a person at the keyboard does not notice.
 _SIGNAL_CHECK_S = 0.1
@@ -109,8 +108,6 @@ class ThreadRunner:
         self.check_usable()
         with self._lock:
             try:
-                if self._pumped == _RUN_IS_FULL and not self._stopped:
-                    self._pump()
                 while True:
                     if wait:
                         self._wait(*wait, interruptible)
@@ -121,6 +118,21 @@ class ThreadRunner:
                 return [done.value]
             finally:
                 self._leave()
+
+    def join_call(
+        self, calls: Calls, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
+    ) -> int | None:
+        """Like `join`, for `submit`."""
+        with self._lock:
+            if self._stopped or self.operations.closed:
+                return None
+            calls.expect_next(reply)
+            if not calls.join(feed, terms, deadline):
+                return None
+            seq, is_due = calls.next_seq - 1, clock() - self._pumped > _BURST_S
+        if is_due:
+            self.do(lambda: None)
+        return seq
 
     def join(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
         """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
@@ -146,10 +158,7 @@ class ThreadRunner:
                 return None
             seq = stream.next_seq - 1
             if entry.count == stream.run_packages:
-                # The next request needs the shield anyway, and sends this run first. If none comes, the
-                # background thread sends it.
-                self._pumped = _RUN_IS_FULL
-                return seq
+                self._pumped = 0.0
             if now - self._pumped <= (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
                 return seq
         finally:

@@ -66,7 +66,7 @@ def _frames_described(message: Message) -> int:
             for entry in entries:
                 total += len(entry.tensors)
             return total
-        case Call() | Reply():
+        case Call() | Reply() | m.Restore():
             return len(message.tensors)
     return 0
 

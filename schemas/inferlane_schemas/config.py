@@ -162,6 +162,10 @@ class BrokerConfig(Section):
     client_timeout_s: Seconds = 10.0
     drain_timeout_s: Seconds = 25.0
 
+    @property
+    def max_queue_bytes(self) -> int:
+        return self.max_queue_mb << 20
+
     def limits(self) -> Limits:
         return Limits(request_bytes=min(self.max_request_mb, self.max_queue_mb) << 20)
 

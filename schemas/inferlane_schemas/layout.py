@@ -7,7 +7,7 @@ from functools import lru_cache
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, printable, quoted
 from inferlane_schemas.images import check_image
-from inferlane_schemas.messages import Limits, Signature, TensorSpec
+from inferlane_schemas.messages import Limits, Outcome, Signature, TensorSpec
 
 STRING = "string"
 _EMPTY_ITEMS = 1 << 25
@@ -117,6 +117,12 @@ def check_run(tensors: Signature, count: int, frames: Sequence[Buffer], limits: 
             )
     check_request_bytes(total // count, limits)
     return total
+
+
+def credit_bytes(outcome: Outcome, frames: Frames) -> int:
+    """What an outcome takes from its receiver's credit."""
+    size = sum(map(len, frames))
+    return size + sum(map(len, filter(None, outcome.meta))) if outcome.meta else size
 
 
 def cut_frames(frames: Frames, count: int, start: int, stop: int) -> Frames:

@@ -77,6 +77,10 @@ class Limits(Record, frozen=True, omit_defaults=False):
     stream_requests: int = 65_536
 
 
+# How long a broker holds a lossless consumer's place, and a name's replay buffer, for a client that is away.
+AWAY_S = 300.0
+
+
 class Standing(Record, frozen=True):
     """How fit a broker is for new streams."""
 
@@ -154,6 +158,13 @@ class Open(Message):
     overflow: Overflow = "block"
     max_pending: Count = 0
     served_before: bool = False
+    # If above 0: outcomes are sent only against this credit, which `Allow` adds to.
+    credit_bytes: Number = 0
+    # The producer keeps what the broker asks it to, so that any broker can rebuild its windows and joins.
+    rebuilds: bool = False
+    # The last `Outcome.snapshot`, and how many segments have ended since then without reaching a broker.
+    snapshot: bytes = b""
+    ended_segments: Number = 0
 
 
 class Run(Record, frozen=True):
@@ -175,6 +186,17 @@ class Run(Record, frozen=True):
     offsets: list[Number | None] | None = None
     timestamp: Annotated[float, Meta(ge=-1e18, le=1e18)] | None = None
     end_segment: bool = False
+    # The number by which the broker will say that nobody can still read the memory at `offsets`.
+    lease: Number | None = None
+
+
+class Restore(Message):
+    """A request that has had its outcome, and that the producer kept with this `Outcome.note`."""
+
+    stream: Number
+    seq: Number
+    tensors: Signature
+    note: bytes
 
 
 class Flush(Message):
@@ -197,6 +219,8 @@ class Close(Message):
     stream: Number
     # It goes on at another broker, so its consumers must not be told that anything was dropped.
     moved: bool = False
+    # The producer has ended the stream at this seq, but cannot wait for the rest of its outcomes.
+    end_seq: Number | None = None
 
 
 class Subscribe(Message):
@@ -205,16 +229,21 @@ class Subscribe(Message):
     epoch: Token = ""
     seq: Number | None = None
     lossless: bool = False
+    # The consumer confirms what it receives, and the broker holds its place while it is disconnected.
+    confirms: bool = False
 
 
 class Allow(Message):
-    """More credit for a subscription."""
+    """More credit for a subscription or a stream."""
 
     stream: Number
     count: Number
     bytes: Number
     # To be sent back in an outcome, if this credit covers all that there is to send.
     echo: Number = 0
+    # For a subscription, how many outcomes have come on this connection. For a stream, its first seq that
+    # has no outcome yet.
+    received: Number = 0
 
 
 class Ask(Message):
@@ -237,14 +266,23 @@ class Outcome(Record, frozen=True):
     version: str = ""
     epoch: str = ""
     end: bool = False
-    # From `Allow`. Such an outcome says nothing else.
+    # From `Allow`. Such an outcome says only, by its epoch, whether the stream has a producer here.
     echo: Number = 0
     # It was published before the subscription began.
     replayed: bool = False
+    # For a producer that rebuilds. With a note, it keeps this request. It forgets those before `keep_from`.
+    note: bytes | None = None
+    keep_from: Number | None = None
+    snapshot: bytes | None = None
+    # Says only that the broker has all before `seq`, and that an open window awaits the next request.
+    awaiting: bool = False
 
 
 class Outcomes(Message):
     outcomes: list[Outcome]
+    # Leases whose memory is free again; and those whose memory a lost worker may yet read at any time.
+    released: tuple[Number, ...] = ()
+    forfeited: tuple[Number, ...] = ()
 
 
 class Pause(Message):
@@ -347,6 +385,8 @@ class Job(Record, frozen=True):
     caught: Failure | None = None
     # For a shared worker: if it dies holding this, the request ends. It must say when it starts on it.
     on_trial: bool = False
+    # The bytes that the broker has set aside for each request's result.
+    result_bytes: Number = 0
 
 
 class Jobs(Message):
@@ -368,8 +408,10 @@ class Answer(Record, frozen=True):
     tensors: Signature = ()
     error: Failure | None = None
     version: str = ""
-    # They did not run, and should go to another worker.
+    # They have no result, and go back to the queue.
     returned: bool = False
+    # If they were returned because the broker expects far smaller results: the real size of each.
+    result_bytes: Number = 0
 
 
 class BatchReport(Record, frozen=True):
@@ -413,6 +455,7 @@ FromClient = (
     | Share
     | Open
     | Requests
+    | Restore
     | Flush
     | Resume
     | Cancel

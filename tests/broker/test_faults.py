@@ -86,7 +86,7 @@ def test_a_vanished_client_and_all_that_it_left_expire(rig):
     rig.advance_to(9.9)
     assert rig.status().clients == 2
     rig.advance_to(12)
-    assert (rig.status().clients, rig.broker.services.admission.total.bytes) == (0, 0)
+    assert (rig.status().clients, rig.broker.admission.total.bytes) == (0, 0)
     assert [stream.published for stream in rig.status().streams] == [4]
     rig.advance_to(320)
     assert rig.status().streams == []

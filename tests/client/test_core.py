@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from inferlane import sequence
 from inferlane.core import DEADLINE_GRACE_S, ClientCore
 from inferlane.operations import Operations, terms_of
 from inferlane_schemas import codec
@@ -225,3 +226,106 @@ def test_a_name_is_opened_again_only_after_the_stream_that_ended_under_it(rig):
     assert [message.stream for message in rig.said() if isinstance(message, m.Open)] == [0]
     rig.hear(m.Outcomes([m.Outcome(0, 0, 0, end=True)]))
     assert [message.stream for message in rig.said() if isinstance(message, m.Open)] == [1]
+
+
+def test_its_own_standstill_is_not_the_broker_s_absence(rig):
+    rig.send(stream := rig.open(), 1)
+    rig.said()
+    rig.now = 100.0
+    rig.core.on_disconnected(rig.session, rig.now)
+    rig.advance_to(108)
+    assert drain(stream.inbox) == []
+    rig.advance_to(110.2)
+    assert drain(stream.inbox) == [(0, "unavailable")]
+
+
+def test_nor_does_it_use_up_a_wait_for_the_broker(rig):
+    next(asking := rig.operations.status(10, streams=False))
+    rig.now = 100.0
+    _, until = next(asking)
+    assert until > 108
+
+
+def test_credit_follows_what_the_caller_has_read(rig, monkeypatch):
+    monkeypatch.setattr(sequence, "MAX_UNREAD_BYTES", 4000)
+    stream = rig.open()
+    for value in range(3):
+        rig.send(stream, value)
+        rig.said()
+    large = (m.TensorSpec("y", "uint8", (2000,)),)
+    rig.hear(m.Outcomes([m.Outcome(0, seq, 1, large) for seq in range(2)]), [bytes(2000)] * 2)
+    assert rig.said() == [] and stream.too_much_unread
+    at_once(rig.operations.read_own(stream, None))
+    (credit,) = rig.said()
+    assert 0 < credit.bytes <= 2000
+
+
+def test_closing_does_not_wait_for_ever_for_a_reader(rig, monkeypatch):
+    monkeypatch.setattr(sequence, "MAX_UNREAD_BYTES", 2)
+    rig.send(stream := rig.open(), 1, 1, [2])
+    rig.said()
+    rig.answer(0, 10, 10)
+    for _, until in rig.operations.close(20):
+        rig.advance_to(until)
+        if any(isinstance(message, m.Allow) for message in rig.said()):
+            rig.answer(2, 20)
+    assert 10 <= rig.now < 11 and drain(stream.inbox) == [(0, 10), (1, 10), (2, "overloaded")]
+
+
+def test_a_window_that_awaits_an_item_lifts_every_limit_for_it():
+    rig = ClientRig()
+    rig.hear(m.Welcome(1000, 5000, m.Limits(), windows=("m",)))
+    rig.send(stream := rig.open("block", 1), 1)
+    rig.said()
+    has_room, _ = next(second := rig.sending(stream, 2))
+    rig.hear(m.Outcomes([m.Outcome(0, 1, 0, awaiting=True)]))
+    assert has_room() and at_once(second) == 1 and stream.full
+
+
+def test_drop_oldest_leaves_the_items_of_a_window_to_the_broker():
+    rig = ClientRig()
+    rig.hear(m.Welcome(1000, 5000, m.Limits(), windows=("m",)))
+    rig.send(rig.open("drop_oldest", 2), 1, 2, 3, 4)
+    assert rig.said()[1:] == [[(seq, [seq + 1]) for seq in range(4)]]
+
+
+def test_a_stream_that_is_closed_before_its_end_was_reached_says_where_it_ends(rig):
+    rig.send(stream := rig.open(), 1, 2)
+    rig.said()
+    rig.operations.end(stream)
+    at_once(rig.operations.close(0))
+    assert rig.said() == [m.Close(0, end_seq=2)]
+
+
+def lost_its_broker(rig, follow=False):
+    following = rig.operations.subscribe("door", 0, None, False, follow)
+    rig.hear(m.Subscribed(0, "e", 0))
+    rig.answer(0, 10, epoch="e")
+    rig.core.on_disconnected(rig.session, rig.now)
+    return following.inbox
+
+
+@pytest.mark.parametrize(
+    ("broker", "producer", "follow", "ends"),
+    [("new", "", False, True), ("new", "e", False, False), ("", "", False, False), ("new", "", True, False)],
+)
+def test_a_subscription_ends_if_its_broker_was_replaced_and_no_producer_came(
+    rig, broker, producer, follow, ends
+):
+    inbox = lost_its_broker(rig, follow)
+    rig.hear(m.Welcome(1000, 5000, m.Limits(), broker=broker))
+    for second in range(1, 15):
+        assert second > 10 or not inbox.ended
+        rig.advance_to(second)
+        for echo in [message.echo for message in rig.said() if getattr(message, "echo", 0)]:
+            rig.hear(m.Outcomes([m.Outcome(0, 0, 0, epoch=producer, echo=echo)]))
+    assert inbox.ended == ends
+    assert not ends or "from seq 1 on is unknown" in inbox.failure.message
+
+
+def test_it_waits_five_minutes_for_a_broker(rig):
+    inbox = lost_its_broker(rig)
+    rig.advance_to(299)
+    assert not inbox.ended
+    rig.advance_to(302)
+    assert inbox.failure.code == "unavailable"

@@ -149,11 +149,12 @@ def test_a_late_answer_from_the_broker_that_was_left_is_ignored():
     assert drain(stream.inbox) == [(0, 10)]
 
 
-def test_a_new_broker_cuts_no_window():
+def test_an_open_window_moves_to_a_new_broker_with_its_items():
     rig, stream = joined_by_b(windows=("m",))
-    rig.answer("a", 0, 10)
-    rig.wait(HANDOVER_S)
-    assert rig.home(stream) == "a"
+    rig.answer("a", 0, 10, note=b"note", keep_from=0, snapshot=b"snapshot")
+    opening, kept, _ = rig.said("b", m.Open | m.Restore | m.Requests)
+    assert (rig.home(stream), opening.seq, opening.snapshot) == ("b", 1, b"snapshot")
+    assert (kept.seq, kept.note) == (0, b"note")
 
 
 def subscribed(a=None, b=None, from_seq=None):

@@ -140,9 +140,10 @@ class PipelineRig(BrokerRig):
         return sender
 
     def assert_empty(self):
-        services, pipelines = self.broker.services, self.broker.pipelines
-        assert (services.admission.total, services.pending) == (Usage(), 0)
-        assert not any(each.bytes or each.running for each in pipelines.by_name.values())
+        broker, pipelines = self.broker, self.broker.pipelines
+        broker.validate()
+        assert (broker.admission.total, broker.counts.pending) == (Usage(), 0)
+        assert not any(each.executions for each in pipelines.by_name.values())
         assert not any(inlet.join.groups for inlet in pipelines.inlets.values() if inlet.join)
         assert not any(
             model.queue.requests or model.queue.bytes for model in self.broker.catalog.entries.values()

@@ -6,9 +6,9 @@ from inferlane_schemas import messages as m
 from tests.pipelines.rig import model_info, pipeline, step
 
 
-def joined(start, nodes=None, windows=None, **join):
+def joined(start, nodes=None, windows=None, overflow="block", **join):
     rig = start(pipeline(nodes or {"n": step("add")}, inputs="ab", join=join, windows=windows or {}))
-    return rig, rig.sender(), rig.sender()
+    return rig, rig.sender(overflow=overflow), rig.sender()
 
 
 def test_inputs_match_by_seq_and_every_sender_gets_the_outputs(start):
@@ -39,7 +39,7 @@ def test_a_group_times_out(start):
 
 
 def test_with_no_timeout_1024_groups_wait_and_then_the_oldest_gives_way(start):
-    rig, left, right = joined(start, timeout_s="none")
+    rig, left, right = joined(start, overflow="reject", timeout_s="none")
     left.put_all(range(1025), port="a")
     rig.advance_to(700)
     assert left.got() == ["not_aligned"]
@@ -59,7 +59,7 @@ def test_the_limits_cannot_be_raised(start, keys):
     ("node", "outputs"), [(step("fallback", "b", catch=True), [[-1]]), (step("add"), [])]
 )
 def test_a_delivered_group_has_outputs_beside_the_error_if_it_can(start, node, outputs):
-    rig, left, _ = joined(start, {"n": node}, incomplete="deliver", max_groups=1)
+    rig, left, _ = joined(start, {"n": node}, overflow="reject", incomplete="deliver", max_groups=1)
     left.put_all([1, 2], port="a")
     rig.worker.run()
     assert left.got() == ["not_aligned"]
@@ -141,3 +141,128 @@ def test_a_call_with_no_order_must_give_a_key_unless_it_is_complete(start):
     caller.put({"a": 1, "b": 2})
     rig.worker.run()
     assert caller.got() == ["invalid_input", 3]
+
+
+def test_a_blocking_producer_that_is_ahead_waits_for_as_long_as_its_partner_advances(start):
+    rig, left, right = joined(start, max_groups=2, timeout_s=1)
+    left.put_all(range(20), port="a")
+    for value in range(20):
+        rig.advance_to(rig.now + 0.9)
+        right.put(100 * value, "b")
+        rig.worker.run()
+    assert left.got() == right.got() == [101 * value for value in range(20)]
+
+
+def test_what_a_partner_has_passed_over_gives_way(start):
+    rig, left, right = joined(start, max_groups=1, timeout_s="none")
+    left.put_all(range(3), port="a")
+    right.put(10, "b", key=2)
+    assert left.got() == ["not_aligned"]
+    right.put(10, "b", key=1)
+    rig.worker.run()
+    assert left.got() == ["not_aligned", 11, 12]
+
+
+def test_a_partner_gets_into_a_broker_that_is_full_of_its_groups(start):
+    rig = start(pipeline({"n": step("add")}, inputs="ab", join={}), max_queue_requests=4)
+    left, right = rig.sender(), rig.sender()
+    left.send_raw((m.TensorSpec("a", "int64", ()),), [bytes(64)], count=8)
+    for value in range(8):
+        right.put(value, "b")
+        rig.worker.run()
+    assert right.got() == list(range(8))
+
+
+@pytest.mark.parametrize("restarted_is_ahead", [False, True])
+def test_seq_never_pairs_across_a_restart(start, restarted_is_ahead):
+    rig, left, right = joined(start, timeout_s="none")
+    left.put(1, "a")
+    right.put(10, "b")
+    rig.worker.run()
+    right.say(m.Goodbye())
+    right = rig.sender()
+    sends = [lambda: left.put_all([2, 3], port="a"), lambda: right.put_all([20, 30, 40], port="b")]
+    for send in reversed(sends) if restarted_is_ahead else sends:
+        send()
+    rig.worker.run()
+    assert (left.got(), right.got()) == ([11, "not_aligned", "not_aligned"], ["not_aligned"] * 3)
+    assert all("give each item a key" in result.error.message for result in left.results[1:] + right.results)
+
+
+def test_keys_pair_across_a_restart_and_two_new_runs_pair_by_seq(start):
+    rig, left, right = joined(start)
+    for key in "pq":
+        left.put(1, "a", key=key)
+        rig.sender().put(10, "b", key=key)
+    for _ in range(2):
+        left, right = rig.sender(), rig.sender()
+        left.put(2, "a")
+        right.put(20, "b")
+        rig.worker.run()
+        assert left.got() == [22]
+    assert rig.status().models[0].outcomes == {"ok": 8}
+
+
+def test_a_stray_sender_does_not_part_two_that_are_paired(start):
+    rig, left, right = joined(start)
+    left.put_all([1, 2], port="a")
+    right.put(10, "b")
+    (stray := rig.sender()).put_all([0, 0], port="b")
+    right.put(20, "b")
+    rig.worker.run()
+    assert (left.got(), stray.got()) == ([11, 22], ["not_aligned"] * 2)
+
+
+def test_top_is_one_sender_s_own(start):
+    ports = [m.Port(name, "int64", ()) for name in "ab"]
+    rig = start(models={"m": {"join": {}}}, infos=[model_info("m", ports, ports)])
+    left, right = rig.sender("m"), rig.sender("m")
+    left.put(1, "a")
+    right.put(10, "b", top=1)
+    assert [job.top for job, _ in rig.worker.held] == [0, 1]
+    rig.worker.answer(*rig.worker.held[0])
+    assert (left.got("b"), right.got("a")) == ([10], [])
+    rig.worker.run()
+
+
+def test_drop_oldest_is_one_sender_s_own(start):
+    rig = start(pipeline({"n": step("add")}, inputs="ab", join={}), rows=1)
+    left, right = rig.sender(), rig.sender(overflow="drop_oldest", max_pending=2)
+    left.put_all(range(5), port="a")
+    right.put_all([10] * 5, port="b")
+    rig.worker.run()
+    assert left.got() == [10, 11, 12, 13, 14]
+    assert right.got() == [10, "dropped", "dropped", "dropped", 14]
+
+
+def test_a_sender_that_reconnects_is_joined_again_with_what_its_partner_sent(start):
+    rig, left, _ = joined(start)
+    right = rig.sender(rebuilds=True)
+    left.put(1, "a", key="k")
+    right.put(10, "b", key="k")
+    rig.worker.run()
+    right.say(m.Hello(right.peer.decode()))
+    right.say(m.Open(0, "p", epoch=right.peer.decode(), rebuilds=True))
+    right.seq = 0
+    rig.mail.pop(right.peer)
+    right.put(10, "b", key="k")
+    # The same key again, for another request: that must wait for a new partner.
+    right.put(20, "b", key="k")
+    rig.worker.run()
+    assert right.got() == [11]
+    left.put(2, "a", key="k")
+    rig.worker.run()
+    assert left.got() == right.got() == [11, 22]
+    right.say(m.Allow(0, 0, 0, received=2))
+
+
+@pytest.mark.parametrize("name", ["", "door"])
+def test_a_partner_is_given_no_part_of_the_window_of_a_producer_that_is_away(start, name):
+    rig, _, right = joined(start, windows={"a": {"size": 2}}, timeout_s=60)
+    left = rig.sender(name=name)
+    left.put(1, "a")
+    right.put(10, "b")
+    left.vanish()
+    rig.advance_to(61)
+    rig.worker.run()
+    assert right.got() == ["not_aligned"]

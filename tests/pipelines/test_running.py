@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from inferlane_broker.pipelines import execution
-from inferlane_broker.pipelines import pipeline as limits
 from inferlane_schemas import messages as m
 from tests.pipelines.rig import Runner, pipeline, step
 
@@ -105,7 +104,7 @@ def test_a_failure_withdraws_its_siblings_and_frees_their_outputs(start):
     sender = rig.sender()
     sender.put(-1)
     rig.worker.run("p/other")
-    assert rig.broker.pipelines.by_name["p"].bytes > 0
+    assert rig.broker.admission.total.results > rig.broker.admission.total.reserved
     sender.put(-2)
     rig.worker.run("p/check")
     assert sender.got() == ["model_failed"] * 2 and len(rig.worker.heard(m.Recall)) == 1
@@ -220,18 +219,17 @@ def test_no_more_run_at_once_than_the_workers_need(start, rows, running):
     rig = start(CHAIN, rows=rows)
     sender = rig.sender()
     sender.send(*range(running + 3))
-    assert rig.broker.pipelines.by_name["p"].running == running
+    assert len(rig.broker.pipelines.by_name["p"].executions) == running
     rig.worker.run()
     assert sender.got() == [[2 * tag] for tag in range(running + 3)]
 
 
-def test_held_outputs_keep_further_requests_in_the_queue(start, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_BYTES", 8000)
-    rig = start(CHAIN)
+def test_held_outputs_keep_further_requests_waiting(start):
+    rig = start(CHAIN, max_queue_mb=1)
     sender = rig.sender()
-    sender.put(np.ones(1000))
+    sender.put(np.ones(30_000))
     rig.worker.run("p/first")
     sender.put(1)
     assert rig.worker.holding == ["p/second"]
     rig.worker.run()
-    assert sender.got() == [[2] * 1000, 2]
+    assert sender.got() == [[2] * 30_000, 2]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from inferlane_schemas import messages as m
+from inferlane_schemas.values import pack_values
 from tests.pipelines.rig import pipeline, step
 
 _ = None
@@ -135,7 +136,7 @@ def test_requests_without_an_order_are_refused(windowed):
     assert sender.got() == ["invalid_input"] and "use a stream or map" in sender.results[0].error.message
 
 
-def test_a_window_that_spans_a_reconnection_is_not_aligned(windowed):
+def test_a_window_is_not_aligned_after_a_reconnection_if_its_producer_keeps_nothing(windowed):
     rig = windowed(size=2)
     sender = rig.sender(seq=1)
     sender.seq = 1
@@ -165,7 +166,7 @@ def test_a_closed_window_counts_against_the_broker_s_room(windowed):
     rig = windowed(size=10, stride=1)
     sender = rig.sender()
     sender.put_all(np.zeros((29, 1000)))
-    assert rig.broker.services.admission.total.bytes >= 20 * 10 * 8000
+    assert rig.broker.admission.total.bytes >= 20 * 10 * 8000
     assert len(finished(rig, sender)) == 29
 
 
@@ -178,3 +179,63 @@ def test_open_windows_never_fill_the_broker(windowed):
         if index == 39:
             assert sender.got().count("too_large") == 10
     assert sender.heard(m.Pause) == [] and len(finished(rig, sender)) == 200
+
+
+def test_one_run_of_items_cannot_close_more_windows_than_there_is_room_for(windowed):
+    rig = windowed({"max_queue_mb": 4}, size=50, stride=1)
+    sender = rig.sender()
+    items = np.arange(150).repeat(1000)
+    sender.send_raw((m.TensorSpec("x", "int64", (1000,)),), [items.tobytes()], count=150)
+    while held := rig.worker.held:
+        assert rig.broker.admission.total.bytes < 5 << 20
+        rig.worker.answer(*held[0])
+    windows = [result.outputs["y"][:, 0].tolist() for result in sender.results[49:]]
+    assert windows == [list(range(first, first + 50)) for first in range(101)]
+    sender.end()
+
+
+def test_an_item_that_failed_in_its_sender_still_ends_its_segment(windowed):
+    rig = windowed(segment=True)
+    sender = rig.sender()
+    sender.put(1)
+    sender.send_raw((), [], error=m.Failure("deadline_exceeded", "late"), end_segment=True)
+    sender.put(3)
+    assert finished(rig, sender) == [[1], "deadline_exceeded", [3]]
+
+
+def reopened(rig, sender, values, spoil=lambda kept: kept):
+    """The stream on a new connection, with what a producer that rebuilds would have kept."""
+    outcomes = [outcome for outcome in sender.outcomes if outcome.count]
+    snapshot = [outcome.snapshot for outcome in outcomes if outcome.snapshot][-1]
+    sender.say(m.Close(0, moved=True))
+    again = rig.sender(seq=len(outcomes), rebuilds=True, snapshot=snapshot)
+    for each in spoil([o for o in outcomes if o.note and o.seq >= outcomes[-1].keep_from]):
+        tensors, frames = pack_values({"x": np.asarray(values[each.seq])})
+        again.say(m.Restore(0, each.seq, tensors, each.note), frames)
+    again.seq = len(outcomes)
+    again.put_all(values[again.seq :])
+    return again
+
+
+@pytest.mark.parametrize("cut", range(2, 9))
+@pytest.mark.parametrize("window", [{"size": 4}, {"size": 4, "stride": 1}, {"size": 2, "stride": 3}])
+def test_a_window_is_rebuilt_from_what_its_producer_kept(windowed, window, cut):
+    rig, values = windowed(**window), [1, 2, [0, 0], 4, 5, 6, 7, 8, 9]
+    expected = rig.through(*values).got()
+    sender = rig.sender(rebuilds=True)
+    sender.put_all(values[:cut])
+    rig.worker.run()
+    assert sender.got() + finished(rig, reopened(rig, sender, values)) == expected
+
+
+def test_a_window_that_lacks_a_kept_item_is_not_aligned(windowed):
+    rig, values = windowed(size=4), list(range(8))
+    sender = rig.sender(rebuilds=True)
+    sender.put_all(values[:3])
+    again = reopened(rig, sender, values, spoil=lambda kept: kept[1:])
+    assert finished(rig, again) == [_, "not_aligned", _, _, _, [4, 5, 6, 7]]
+
+
+def test_a_snapshot_that_no_broker_gave_is_refused(windowed):
+    sender = windowed(size=2).sender(rebuilds=True, snapshot=b"[1]")
+    assert [refusal.error.code for refusal in sender.heard(m.Refused)] == ["invalid_input"]

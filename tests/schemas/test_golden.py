@@ -1,5 +1,6 @@
 """Pins the wire format. golden_headers.txt holds these headers as the `msgpack` package wrote them."""
 
+import re
 from pathlib import Path
 from typing import get_args
 
@@ -84,28 +85,56 @@ HEADERS = {
     | {"trying": 11},
     "call": {"id": 1, "model": "m", "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1},
     "reply": {"id": 1, "tensors": TENSORS, "error": ERROR},
+    "restore": {"stream": 1, "seq": 2, "tensors": TENSORS, "note": b"n"},
+}
+# Fields that came after the first release. The part of a name before the dot is the message's type.
+KEEPING = {"note": b"n", "keep_from": 1, "snapshot": b"s", "awaiting": True}
+HEADERS |= {
+    "open.2": {"stream": 1, "model": "m", "credit_bytes": 9, "rebuilds": True, "snapshot": b"s"}
+    | {"ended_segments": 2},
+    "requests.2": {"runs": [{"stream": 1, "seq": 0, "tensors": TENSORS, "offsets": [4096], "lease": 3}]},
+    "outcomes.2": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS} | KEEPING]}
+    | {"released": [3], "forfeited": [4]},
+    "close.2": {"stream": 1, "end_seq": 5},
+    "subscribe.2": {"stream": 1, "name": "door", "lossless": True, "confirms": True},
+    "allow.2": {"stream": 1, "count": 0, "bytes": 0, "received": 7},
 }
 
 
+def header_of(name):
+    return {"type": name.partition(".")[0], **HEADERS[name]}
+
+
+def as_written(name, pinned):
+    """A run has 16 possible fields, for which msgspec writes the longer of msgpack's two forms of map."""
+    if not name.startswith("requests"):
+        return pinned
+    return re.sub(b"([\x81-\x8f])(?=\xa6stream)", lambda size: b"\xde\x00%c" % (size[1][0] & 15), pinned)
+
+
 def payload_of(kind):
-    return [bytes(16)] * (kind in ("requests", "outcomes", "jobs", "answers", "call", "reply"))
+    return [bytes(16)] * kind.startswith(
+        ("requests", "outcomes", "jobs", "answers", "call", "reply", "restore")
+    )
 
 
 def test_every_message_has_a_vector():
-    assert set(HEADERS) == {kind.__name__.lower() for kind in get_args(ANY_MESSAGE)}
+    assert {header_of(name)["type"] for name in HEADERS} == {
+        kind.__name__.lower() for kind in get_args(ANY_MESSAGE)
+    }
 
 
 @pytest.mark.parametrize("kind", HEADERS)
 def test_a_header_is_read_and_written_byte_for_byte(kind):
     pinned = dict(line.split() for line in PINNED.read_text().splitlines())[kind]
-    assert msgpack.packb({"type": kind, **HEADERS[kind]}).hex() == pinned
+    assert msgpack.packb(header_of(kind)).hex() == pinned
     frames = [b"IL1", bytes.fromhex(pinned), *payload_of(kind)]
-    assert encode(*Decoder(ANY_MESSAGE).decode(frames)) == frames
+    assert encode(*Decoder(ANY_MESSAGE).decode(frames)) == [b"IL1", as_written(kind, frames[1]), *frames[2:]]
 
 
 @pytest.mark.parametrize("kind", HEADERS)
 def test_unknown_fields_and_the_order_of_fields_change_nothing(kind):
-    fields = {"type": kind, **HEADERS[kind]}
+    fields = header_of(kind)
     other = {"added_later": [{"a": 1}], **dict(reversed(fields.items()))}
     plain, changed = (
         Decoder(ANY_MESSAGE).decode([b"IL1", msgpack.packb(header), *payload_of(kind)])

@@ -243,6 +243,8 @@ def test_slots_survive_a_killed_worker_and_then_a_killed_broker(rig, sockets):
             (survivor,) = {process.pid for process in workers} - {victim}
             assert rig.runner_of(held, attempt=1) == survivor and inode in mapped(survivor)
         assert_all_own(stream.results(), 8)
+        # The lost worker might still read the old memory.
+        inode = share(client)
 
         before = mapped()
         with rig.blocker() as held, client.stream("puppet") as stream:

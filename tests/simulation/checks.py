@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from inferlane_broker.placement import candidates
+from inferlane_broker.task import State
 from inferlane_schemas import errors
-from tests.support.broker_rig import assert_counts_add_up
-from tests.support.fake_models import answer_to
 
 # Requests whose deadlines lie this close may share a run, and so its deadline.
 _SAME_DEADLINE_S = 0.0011
@@ -27,19 +27,21 @@ class Request:
     x: np.ndarray | None = None
     deadline: float = math.inf
     meta: object = None
+    key: int | None = None
+    timestamp: float | None = None
+    end_segment: bool = False
 
 
 def check_outcome(world, request, result, excused):
-    """The result is the request's own, or an error that something in this run accounts for."""
+    """The result is an error that something in this run accounts for. Returns True for an answer."""
     error = result.error
     code = error and error.code
     world.seen[code or "ok"] += 1
     assert result.meta == request.meta, f"{result} has the metadata {result.meta} of another request"
     if code == _ENDS_AS[request.fate]:
-        outputs = {name: array.tolist() for name, array in result.outputs.items()}
-        expected = {"y": answer_to(request.x).tolist()} if request.fate == "good" else {}
-        assert outputs == expected, f"{result} holds {outputs}, not {expected}"
-    elif code == errors.DEADLINE_EXCEEDED:
+        assert request.fate == "good" or not result.outputs, f"{result} has outputs for {request}"
+        return request.fate == "good"
+    if code == errors.DEADLINE_EXCEEDED:
         assert world.now >= request.deadline - _SAME_DEADLINE_S, f"{result} came early for {request}"
     elif code == errors.WORKER_LOST:
         # Of the three deaths, a poisonous neighbour can cause the first. Another broker's can cause two.
@@ -48,45 +50,90 @@ def check_outcome(world, request, result, excused):
         )
     else:
         assert code in excused, f"{result} does not fit {request}"
+    return False
 
 
-def check_broker(broker, largest_run, lossless):
-    services, config = broker.services, broker.config
-    assert_counts_add_up(broker)
+def check_value(result, expected):
+    outputs = result.outputs
+    assert list(outputs) == ["y"] and np.array_equal(outputs["y"], expected), (
+        f"a wrong answer: {result} holds {outputs}, not {expected}"
+    )
+
+
+def check_broker(scenario, broker):
+    seen = scenario.world.seen
+    seen["pause"] += bool(broker.admission.paused)
+    seen["parked"] += bool(broker.tracker.backpressure.parked)
+    seen["held place"] += bool(broker.sessions.held)
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
-    # An empty broker takes a run of any size.
-    room = max(config.max_queue_requests, largest_run)
-    assert 0 <= services.pending <= room
-    # A run's bytes are rounded up to a whole number for each request.
-    queued_bytes = sum(model.queue.bytes for model in broker.catalog.entries.values())
-    assert queued_bytes <= services.admission.max_bytes + largest_run
-    # Errors pass a full broker, a few for each stream, and then wait their turn.
-    streams = sum(len(s.streams) for s in broker.sessions.by_peer.values()) + len(broker.sessions.writers)
-    assert services.pending <= services.admission.total.requests <= room + streams * max(16, largest_run)
-    for topic in broker.sessions.topics.values():
-        assert topic._results <= config.replay_results or topic.name in lossless, "a replay buffer overflows"
+    if broker.admission.total.bytes:
+        _check_bounds(scenario, broker)
+        _check_progress(seen, broker)
+
+
+def _check_bounds(scenario, broker):
+    admission, streams = broker.admission, broker.sessions.streams()
+    # An empty broker takes a run of any size. Errors pass a full one, a few for each stream, and so do the
+    # requests that a window or a join waits for.
+    room = max(admission.max_requests, scenario.run_packages)
+    inlets = sum(
+        stream.usage.requests for stream in streams if stream.opening.model in broker.pipelines.inlets
+    )
+    assert broker.counts.pending <= room + inlets, "more requests are pending than the limit allows"
+    assert admission.total.requests <= room + inlets + len(streams) * max(16, scenario.run_packages)
+    logged = sum(len(topic._log) for topic in broker.topics.by_name.values())
+    overshoot = scenario.overshoot_bytes(admission.total.requests, logged)
+    allowed = admission.max_bytes + admission.spare_bytes + overshoot
+    # A result that has left its stream is charged for its producer, two consumers and the log, yet held once.
+    held = admission.total.bytes - admission.total.unread * 3 // 4
+    assert held <= allowed, f"the broker holds {admission.total}, past its {allowed} bytes"
+
+
+def _check_progress(seen, broker):
+    """No worker idles while work that it could take waits."""
+    for model in broker.catalog.entries.values():
+        for task in model.waiting():
+            seen["pinned"] += task.state is State.PINNED
+            if task.state is State.SUSPECT or task.flow.running >= task.flow.max_running:
+                continue
+            if pipeline := model.pipeline:
+                is_busy = pipeline.advancing() >= pipeline.capacity()
+                assert is_busy or not pipeline.ready, f"pipeline {model.name} idles while requests wait"
+            for slot in candidates(model, task):
+                worker = slot.worker
+                assert worker.holdings or worker.reserved or worker.stalled, f"a worker idles by {model.name}"
+    backpressure = broker.tracker.backpressure
+    for reader in list(backpressure.parked):
+        if task := backpressure.first_parked(reader):
+            result_bytes = broker.catalog.entries[task.flow.model].result_bytes(task)
+            assert not backpressure.room_in_turn(task, result_bytes), (
+                "a task stays parked although it has room"
+            )
 
 
 def leftovers(broker, workers):
     """Whatever is still counted or held, by name."""
-    services, sessions = broker.services, broker.sessions
+    sessions, topics, total = broker.sessions, broker.topics, broker.admission.total
     models, known = broker.catalog.entries.values(), broker.dispatcher.workers.values()
     slots = [slot for model in models for slot in model.slots]
+    inlets = broker.pipelines.inlets.values()
     counts = {
-        "pending": services.pending,
-        "admitted requests": services.admission.total.requests,
-        "admitted bytes": services.admission.total.bytes,
-        "busy streams": services.admission._busy_streams,
-        "paused streams": len(services.paused),
+        "pending": broker.counts.pending,
+        "admitted requests": total.requests,
+        "admitted bytes": total.bytes or total.results or total.reserved or total.unread,
+        "paused streams": len(broker.admission.paused),
+        "parked streams": len(broker.tracker.backpressure.parked),
         "sessions": len(sessions.by_peer),
-        "open streams": sessions._open,
-        "echoes": len(sessions.echoes),
+        "open streams": sessions.open_count,
+        "echoes": len(topics.echoes),
         "claims": len(sessions.claims),
-        "writers": len(sessions.writers),
-        "subscriptions": sum(len(topic.subscriptions) for topic in sessions.topics.values()),
+        "writers": len(topics.writers),
+        "subscriptions": sum(len(topic.subscriptions) for topic in topics.by_name.values()),
         "queues": any(model.queue.requests or model.queue.bytes or model.queue.flows for model in models),
         "suspects": sum(len(model.suspects) for model in models),
-        "deadlines": broker.dispatcher.next_deadline() < math.inf,
+        "executions": sum(len(pipeline.executions) for pipeline in broker.pipelines.by_name.values()),
+        "joins": sum(inlet.join.groups + len(inlet.join.loans.parties) for inlet in inlets if inlet.join),
+        "deadlines": broker.tracker.next_deadline() < math.inf,
         "credit in use": any(slot.rows or slot.bytes for slot in slots),
         "held jobs": sum(len(worker.holdings) for worker in known),
         "reserved workers": sum(worker.reserved for worker in known),

@@ -7,18 +7,15 @@ from functools import partial
 from inferlane.core import ClientCore
 from inferlane.operations import Operations
 from inferlane_broker.core import Broker
-from inferlane_schemas import codec
+from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
+from inferlane_schemas.layout import tensor_bytes
 from inferlane_worker.assembly import stage
 from inferlane_worker.core import Worker
 from inferlane_worker.runner import run
-from inferlane_worker.served import Served
+from tests.simulation.services import POISON, served_by
 from tests.simulation.world import Alarm, Connection
-from tests.support.fake_models import BY_ROWS, SINGLY, doubler, fake_model
 
-MODELS = {"batched": BY_ROWS, "single": SINGLY}
-# A request that holds this value kills the worker that runs it.
-POISON = -2
 REDIAL_S = 0.05
 _TO_WORKER = codec.to_worker()
 
@@ -28,17 +25,16 @@ class Crash(Exception):
 
 
 class BrokerNode:
-    def __init__(self, world, config, max_bytes, check):
+    def __init__(self, world, config, check):
         self.world, self.config = world, config
-        self._max_bytes, self._check = max_bytes, check
+        self._check = check
         self._alarm = Alarm(world, self._turn)
         self._connections = {}
         self.broker = None
 
     def start(self):
-        self.broker = Broker(self.config, MODELS, self.world.now, name=self.world.random.randbytes(4).hex())
-        # The configuration counts in megabytes, which requests this small would never fill.
-        self.broker.services.admission.max_bytes = self._max_bytes
+        config, name = self.config, self.world.random.randbytes(4).hex()
+        self.broker = Broker(config.broker, config.models, self.world.now, config, name)
         self._alarm.set(self.broker.next_wake())
 
     def connect(self, line):
@@ -46,27 +42,45 @@ class BrokerNode:
             return None
         handle = self.broker.on_worker if isinstance(line.node, WorkerNode) else self.broker.on_client
         peer = b"%d" % len(self._connections)
-        self._connections[peer] = Connection(self.world, peer, line, partial(self._receive, handle))
+
+        def receive(connection, frames):
+            self._on_event(handle, connection.peer, frames)
+
+        self._connections[peer] = Connection(self.world, peer, line, receive)
         return self._connections[peer]
 
-    def _receive(self, handle, connection, frames):
+    def _on_event(self, handle, *arguments):
         if handle.__self__ is self.broker:
-            handle(connection.peer, frames, self.world.now)
+            handle(*arguments, self.world.now)
+            self.broker.validate()
             self._alarm.set(self.world.now + self.world.random.random() * 0.0003)
 
     def _turn(self):
         if not (broker := self.broker):
             return
         now, again = self.world.now, True
-        self.world.seen["pause"] += bool(broker.services.paused)
         while again:
             again = False
             for send in broker.step(now):
+                on_read = None
+                if send.receipt:
+                    on_read = partial(
+                        self.world.after, 0, self._on_event, broker.on_sent, send.peer, send.receipt
+                    )
                 if (connection := self._connections[send.peer]).open:
-                    connection.down(send.frames)
-                else:
-                    broker.on_unreachable(send, now)
-                    again = True
+                    if (
+                        connection.node.connection is connection
+                        and send.to_worker
+                        and b"offsets" in send.frames[1]
+                    ):
+                        connection.node.note_shared(send.frames)
+                    connection.down(send.frames, on_read)
+                    continue
+                broker.on_unreachable(send, now)
+                again = True
+                if on_read:
+                    on_read()
+        broker.validate()
         self._check(broker)
         if broker.drained(now):
             self.kill()
@@ -93,6 +107,8 @@ class Line:
         self.node, self.hub, self.world = node, hub, hub.world
         self.connection = None
         self.unread = deque()
+        # For each job in shared memory: a view of each tensor, and its bytes when the broker sent the job.
+        self.shared = {}
 
     def dial(self):
         if self.node.alive and not self.connection and not self.node.stopping:
@@ -103,10 +119,22 @@ class Line:
                 self.world.after(REDIAL_S, self.dial)
             self.node.turn()
 
-    def receive(self, connection, frames):
-        if connection is self.connection:
-            self.unread.append(frames)
-            self.node.turn()
+    def receive(self, frames, on_read):
+        self.unread.append((frames, on_read))
+        self.node.turn()
+
+    def note_shared(self, frames):
+        for job in _TO_WORKER.decode(frames)[0].jobs:
+            if job.segment:
+                segment, places = segments.attach(job.segment), zip(job.offsets, job.tensors, strict=True)
+                views = [segment.read(offset, tensor_bytes(spec)) for offset, spec in places if offset]
+                self.shared[job.id] = [(view, bytes(view)) for view in views]
+
+    def read(self):
+        frames, on_read = self.unread.popleft()
+        if on_read:
+            on_read()
+        return frames
 
     def cut(self):
         if self.connection:
@@ -124,8 +152,9 @@ class Line:
 
     def forget(self):
         self.cut()
-        self.connection = None
-        self.unread.clear()
+        self.connection, self.shared = None, {}
+        while self.unread:
+            self.read()
 
 
 class Peer:
@@ -145,17 +174,23 @@ class Peer:
         self._stalled_until = self.world.now + seconds
 
     @property
+    def is_stalled(self):
+        return self.world.now < self._stalled_until
+
+    @property
     def has_stalled(self):
         return self._stalled_until > 0
 
     def turn(self):
-        if self.world.now < self._stalled_until:
+        if self.is_stalled:
             self.alarm.set(self._stalled_until)
         elif self.alive:
             for line in self.lines:
                 while line.unread:
-                    self.handle(line, line.unread.popleft())
+                    self.handle(line, line.read())
+                    self.validate()
             self.act(self.world.now)
+            self.validate()
 
     def cut(self):
         self.world.random.choice(self.lines).cut()
@@ -173,33 +208,37 @@ class Peer:
 
 
 class WorkerNode(Peer):
-    def __init__(self, hubs, config):
+    def __init__(self, hubs, batching):
         super().__init__(hubs)
-        self._config = config
-        self._run_s = self.world.random.choice([0.0002, 0.002, 0.008])
+        self._config, self._batching = hubs[0].config, batching
+        self._shares_memory = self.world.random.random() < 0.8
+        self._run_s = self.world.random.choice([0.0002, 0.002, 0.008, 0.025])
         self._row_s = self.world.random.choice([0, 0.0005])
         self._spent_s = 0.0
         self._boot()
 
     def _boot(self):
-        self._running = None
-        models = [
-            Served(fake_model(partial(self._model, name), name, verdict, **self._config[name]))
-            for name, verdict in MODELS.items()
-        ]
+        self._running, self._unacted = None, False
+        models = served_by(self._config, self._batching, self._before_run)
         self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, models)
         for line in self.lines:
             line.welcome = None
         self.dial()
 
-    def _model(self, name, feed):
-        rows, config = len(feed["x"]), self._config[name]
+    def validate(self):
+        self.worker.validate()
+        waits = self._running or self.worker.wake_at < math.inf
+        assert self.worker.idle or waits or self._unacted or not self.alive, (
+            "a worker idles with work in hand"
+        )
+
+    def _before_run(self, x, config):
+        rows = len(x)
         assert rows <= config.get("max_batch", math.inf), f"a run of {rows} rows, with {config}"
         assert rows in config.get("batch_sizes", [rows]), f"a run of {rows} rows, with {config}"
         self._spent_s += self._run_s + rows * self._row_s
-        if POISON in feed["x"]:
+        if POISON in x:
             raise Crash
-        return doubler(feed)
 
     def _clock(self):
         return self.world.now + self._spent_s
@@ -227,6 +266,7 @@ class WorkerNode(Peer):
             self.alarm.set(self.world.now)
 
     def act(self, now):
+        self._unacted = False
         if self._running and self._running[0] <= now:
             _, batch, ran = self._running
             self._running = None
@@ -238,10 +278,12 @@ class WorkerNode(Peer):
         if not self._running and (batch := self.worker.next_batch(now, hurry=self.stopping)):
             self._spent_s = 0.0
             self.world.seen["mixed batch"] += len({piece.account for piece in batch.pieces}) > 1
+            self._check_memory(batch)
             try:
                 ran = run(stage(batch, self._clock), self._clock)
             except Crash:
                 ran = None
+            self._spent_s = self._spent_s or self._run_s
             self._running = (self._clock(), batch, ran)
         self.alarm.set(self._running[0] if self._running else self.worker.wake_at)
         for line in self.lines:
@@ -251,17 +293,26 @@ class WorkerNode(Peer):
         if self.stopping and self.worker.idle and not self._running and not serving:
             self.hang_up()
 
+    def _check_memory(self, batch):
+        for line in self.lines:
+            for piece in batch.pieces if line.shared else ():
+                for view, sent in line.shared.get(piece.job, ()) if piece.account is line.account else ():
+                    assert view == sent, "a worker reads another request's values from a slot that was reused"
+
     def handle(self, line, frames):
+        self._unacted = True
         message, payload = _TO_WORKER.decode(frames)
         match message:
             case m.Jobs():
                 self.world.seen["trial"] += any(job.on_trial for job in message.jobs)
+                self.world.seen["shared job"] += any(job.segment for job in message.jobs)
                 self.worker.on_jobs(line.account, message, payload, self.world.now)
             case m.Recall():
                 self.world.seen["recall"] += 1
                 self.worker.on_recall(line.account, message)
             case m.Welcome():
                 line.welcome = message
+                line.connection.up(codec.encode(m.Shared(self._shares_memory)))
             case m.Goodbye():
                 line.dismissed = True
             case m.Reset():
@@ -281,9 +332,9 @@ class WorkerNode(Peer):
 class ClientNode(Peer):
     """Runs scripts: generators that yield a condition and a time, as the client's own operations do."""
 
-    def __init__(self, hubs, name, patience_s):
+    def __init__(self, hubs, name, patience_s, shared_bytes):
         super().__init__(hubs)
-        self.core = ClientCore(name, "the simulated broker", patience_s, self.world.now)
+        self.core = ClientCore(name, "the simulated broker", patience_s, self.world.now, shared_bytes)
         for line in self.lines:
             line.session = self.core.add_broker()
         self.operations = Operations(self.core, lambda: self.world.now)
@@ -292,6 +343,9 @@ class ClientNode(Peer):
     def start(self, script):
         self.scripts[script] = (bool, self.world.now)
         self.alarm.set(self.world.now)
+
+    def validate(self):
+        self.core.validate()
 
     def sleep(self, seconds):
         yield bool, self.world.now + seconds
@@ -307,11 +361,11 @@ class ClientNode(Peer):
             self.world.seen["client reset"] += 1
             line.drop()
 
-    def close(self):
-        yield from self.operations.close(None)
+    def close(self, timeout_s=None):
+        yield from self.operations.close(timeout_s)
         for line in self.lines:
-            if line.session.welcome:
-                line.connection.up(codec.encode(m.Goodbye()))
+            for message in (*line.session.control, m.Goodbye()) if line.session.welcome else ():
+                line.connection.up(codec.encode(message))
         self.hang_up()
 
     def act(self, now):
@@ -321,7 +375,9 @@ class ClientNode(Peer):
                 core.on_time(now)
             for line in self.lines:
                 while line.session.welcome and (line.session.control or line.session.with_unsent):
-                    self.world.seen["move"] += any(getattr(said, "moved", 0) for said in line.session.control)
+                    for said in line.session.control[:1]:
+                        self.world.seen["move"] += getattr(said, "moved", False)
+                        self.world.seen["rebuild"] += bool(getattr(said, "snapshot", b""))
                     if frames := core.next_message(line.session, now):
                         line.connection.up(frames)
             moved = False

@@ -1,17 +1,43 @@
 """One seed: a service, its users and its faults, run until all is answered and nothing is left."""
 
+import secrets
+import time
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from unittest.mock import patch
 
-from inferlane import channel, tap
-from inferlane_schemas.config import BrokerConfig
+from inferlane import channel, following, package, sequence, tap
+from inferlane_broker import backpressure, outbox, sessions
+from inferlane_schemas import segments
+from inferlane_schemas.config import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE
+from inferlane_worker import core as worker_core
 from tests.simulation.checks import check_broker, leftovers
+from tests.simulation.gathering import JoinProducer, WindowProducer
+from tests.simulation.memory import Memory
 from tests.simulation.nodes import BrokerNode, ClientNode, WorkerNode
+from tests.simulation.services import ANSWERS, WIDENING, SmallBroker, configure
 from tests.simulation.users import Caller, Consumer, Producer
 from tests.simulation.world import World
 
+_WINDOWS = [
+    WindowConfig(size=3),
+    WindowConfig(size=4, stride=1),
+    WindowConfig(size=4, stride=2),
+    WindowConfig(size=2, stride=3),
+    WindowConfig(size=4, timeout_ms=20),
+    WindowConfig(duration_s=2),
+    WindowConfig(duration_s=2, timeout_ms=20),
+    WindowConfig(segment=True),
+]
+# How often a sender uses each model or pipeline.
+_USES = {"batched": 4, "single": 1, "wide": 2, "erratic": 1, "chain": 3, "fan": 1, "nested": 1}
+_USES |= {"windowed": 4, "pair": 2, "meeting": 1}
+_JOINS = ("pair", "meeting")
+_AWAY_S = 3.0
+_EXCESS_BYTES = 20_000
+_JOB_RESULT_BYTES = 40_000
 _BATCHING = [
     {},
     {"max_batch": 4},
@@ -23,7 +49,7 @@ _OUTAGES = ("broker restart", "worker fault", "worker stop", "poisoned", "client
 
 
 class Scenario:
-    def __init__(self, seed):
+    def __init__(self, seed, uses):
         self.world = world = World(seed)
         choice = world.random.choice
         self.numbers = count(1)
@@ -31,27 +57,60 @@ class Scenario:
         self.run_packages, self.window = choice([3, 8, 256]), choice([4, 1024])
         self._poisons = choice([0, 0, 1, 2])
         self._patience_s = choice([0.3, 60, 60, 60])
-        config = BrokerConfig(
+        self._models = world.random.choices(list(uses), uses.values(), k=choice([1, 1, 2, 3]))
+        self._called = world.random.choices(
+            list(ANSWERS), [_USES[name] for name in ANSWERS], k=choice([0, 1])
+        )
+        # Open windows get a quarter of the room, and refuse items past that.
+        has_windows = {"windowed", "meeting"} & {*self._models}
+        broker = SmallBroker(
             max_queue_requests=choice([4, 12, 1000]),
             replay_results=choice([2, 8, 1000]),
             unavailable_after_s=self._patience_s,
             worker_timeout_s=0.5,
             client_timeout_s=2,
             drain_timeout_s=0.5,
+            max_bytes=choice([400_000 if has_windows else 6000, 400_000, 1 << 24]),
         )
-        self._lossless = set()
-        check = partial(check_broker, largest_run=self.run_packages, lossless=self._lossless)
-        max_bytes = choice([6000, 1 << 20, 1 << 20])
-        self.hubs = [BrokerNode(world, config, max_bytes, check) for _ in range(choice([1, 1, 2, 3]))]
+        # Steady producers leave no gaps, so they must lose nothing, and a long timeout costs no time.
+        self._steady_joins = choice([False, True])
+        self.join = JoinConfig(timeout_s=8.0 if self._steady_joins else 0.4, max_groups=choice([2, 1024]))
+        terms = (choice(["even", "key"]), choice(_WINDOWS), self.join, WindowConfig(size=2))
+        self.config = configure(self._models + self._called, broker, *terms)
+        self.hubs = [
+            BrokerNode(world, self.config, partial(check_broker, self)) for _ in range(choice([1, 1, 2, 3]))
+        ]
         self.hubs[0].start()
         for hub in self.hubs[1:]:
             world.after(choice([0, 0, 0.04, 0.3]), hub.start)
-        batching = {"batched": choice(_BATCHING), "single": {}}
+        batching = choice(_BATCHING)
         self.workers = [WorkerNode(self.hubs, batching) for _ in range(choice([1, 2, 2, 3]))]
         self.clients, self.senders, self.consumers = [], [], []
+        self._result_bytes = 0
+
+    def note_request(self, model, x):
+        if model in ("wide", "erratic", "nested"):
+            self._result_bytes = max(self._result_bytes, x.nbytes * WIDENING)
+
+    @property
+    def outcome_bytes(self):
+        """The most that one outcome can take."""
+        return _JOB_RESULT_BYTES + _EXCESS_BYTES + self._result_bytes
+
+    def overshoot_bytes(self, requests, logged):
+        """How far a broker may pass its limit.
+
+        Each request's bookkeeping is charged only once it exists. One result may be needed to make room for
+        others. Until the broker has heard of an unexpected size, each worker may answer two batches of it.
+        """
+        surprises = 2 * len(self.workers) * (_EXCESS_BYTES + self._result_bytes) if self._result_bytes else 0
+        return 3000 * (requests + 1) + 1200 * logged + self._result_bytes + surprises
 
     def new_client(self):
-        self.clients.append(ClientNode(self.hubs, f"client-{len(self.clients)}", self._patience_s))
+        shared_bytes = self.world.random.choice([0, 2 << 12, 8 << 12])
+        self.clients.append(
+            ClientNode(self.hubs, f"client-{len(self.clients)}", self._patience_s, shared_bytes)
+        )
         return self.clients[-1]
 
     def may_poison(self):
@@ -65,17 +124,28 @@ class Scenario:
 
     def _add_users(self):
         world, choice = self.world, self.world.random.choice
-        for number in range(choice([1, 1, 2, 3])):
-            producer = Producer(self, choice([None, f"stream-{number}", f"stream-{number}"]))
-            self.senders.append(producer)
-            world.after(choice([0, 0.03]), producer.begin)
-            for _ in range(choice([0, 1, 1, 2]) if producer.name else 0):
-                self.consumers.append(consumer := Consumer(self, producer))
-                world.after(choice([0, 0, 0.1]), consumer.begin)
-                if consumer.lossless:
-                    self._lossless.add(producer.name)
-        if choice([True, False]):
-            self.senders.append(Caller(self))
+        for number, model in enumerate(self._models):
+            if model in _JOINS and model in self._models[:number]:
+                continue
+            for producer in self._producers_for(model, f"stream-{number}"):
+                self.senders.append(producer)
+                world.after(choice([0, 0.03]), producer.begin)
+                for _ in range(choice([0, 1, 1, 2]) if producer.name else 0):
+                    self.consumers.append(consumer := Consumer(self, producer))
+                    world.after(choice([0, 0, 0.1]), consumer.begin)
+        self.senders += (Caller(self, model) for model in self._called)
+
+    def _producers_for(self, model, name):
+        choice = self.world.random.choice
+        if model not in _JOINS:
+            name = choice([None, name, name])
+            return [WindowProducer(self, name) if model == "windowed" else Producer(self, name, model)]
+        keyed, length = choice([False, True]), self.world.random.randint(1, 12)
+        a, b = (JoinProducer(self, choice([None, name + port]), model, port, keyed, length) for port in "ab")
+        a.partner, b.partner = b, a
+        if self._steady_joins:
+            a.make_steady(), b.make_steady()
+        return [a, b]
 
     def _inject(self):
         choice = self.world.random.choice
@@ -105,9 +175,10 @@ class Scenario:
         self._add_users()
         for _ in range(world.random.choice([0, 1, 2, 5])):
             world.after(0.031 + world.random.random() * world.random.choice([0.03, 0.3]), self._inject)
-        finished = world.run_until(lambda: all(user.done for user in self.senders), 30)
+        finished = world.run_until(lambda: all(user.done for user in self.senders), 300)
         assert finished, f"a request never ended; the broker holds {self._leftovers()}"
-        world.run_until(lambda: all(consumer.done for consumer in self.consumers), 5)
+        world.run_until(lambda: all(consumer.done for consumer in self.consumers), 1)
+        world.run_until(lambda: all(each.done or each.may_wait_for_ever for each in self.consumers), 15)
         for consumer in self.consumers:
             if not consumer.done:
                 assert consumer.may_wait_for_ever, "a consumer never saw the end of its stream"
@@ -119,16 +190,32 @@ class Scenario:
         raise AssertionError(f"with every client gone, the service still has {self._leftovers()}")
 
 
-def simulate(seed):
-    """Run one seed, and return the counts of what happened in it. Raises AssertionError."""
-    scenario = Scenario(seed)
-    # Smaller runs and windows, so that a few dozen requests reach their limits.
-    with (
-        patch.object(channel, "RUN_PACKAGES", scenario.run_packages),
-        patch.object(tap, "WINDOW", scenario.window),
+def simulate(seed, only=None):
+    """Run one seed, and return the counts of what happened in it. Raises AssertionError.
+
+    `only` names the one model or pipeline that all producers use.
+    """
+    scenario = Scenario(seed, {only: 1} if only else _USES)
+    memory, choice = Memory(), scenario.world.random.choice
+    # Smaller limits, so that a few dozen small requests reach them.
+    patches = [
+        (channel, "RUN_PACKAGES", scenario.run_packages),
+        (tap, "WINDOW", scenario.window),
+        (sequence, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
+        (package, "MIN_SLOT_BYTES", choice([16, 48])),
+        (sessions, "AWAY_S", _AWAY_S),
+        (following, "AWAY_S", _AWAY_S),
+        (outbox, "RECEIPT_BYTES", 4000),
+        (backpressure, "_JOB_RESULT_BYTES", _JOB_RESULT_BYTES),
+        (worker_core, "EXCESS_BYTES", _EXCESS_BYTES),
+        (segments, "create", memory.create),
+        (segments, "attach", memory.attach),
         # Epochs decide where nameless streams go.
-        patch("time.time_ns", count().__next__),
-        patch("secrets.token_hex", lambda size: scenario.world.random.randbytes(size).hex()),
-    ):
+        (time, "time_ns", count().__next__),
+        (secrets, "token_hex", lambda size: scenario.world.random.randbytes(size).hex()),
+    ]
+    with ExitStack() as stack:
+        for each in patches:
+            stack.enter_context(patch.object(*each))
         scenario.run()
     return scenario.world.seen

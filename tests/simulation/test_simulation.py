@@ -4,22 +4,29 @@ from collections import Counter
 
 import pytest
 
+from inferlane.arena import Arena
+from inferlane.keeping import Keeper
 from inferlane_broker.admission import Admission
+from inferlane_broker.dispatch import Dispatcher
+from inferlane_broker.leases import Lease
 from inferlane_broker.ordering import ReorderBuffer
+from inferlane_broker.pipelines.packages import Party
 from tests.simulation.scenario import simulate
 
 SEEDS = 500
 FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client reset", "broker restart"}
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
-EVENTS |= {"move", "trial", "mixed batch"}
+EVENTS |= {"move", "trial", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
+EVENTS |= {"window", "join", "rebuild", "held place", "end unknown"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
+OUTCOMES |= {"not_aligned"}
 
 
-def run_seeds(seeds):
+def run_seeds(seeds, only=None):
     seen = Counter()
     for seed in seeds:
         try:
-            seen += simulate(seed)
+            seen += simulate(seed, only)
         except Exception as error:
             error.add_note(f"in seed {seed}")
             raise
@@ -36,15 +43,15 @@ def test_a_seed_always_runs_the_same_way():
 
 
 def test_catches_a_reorder_buffer_that_does_not_wait_for_gaps(monkeypatch):
-    pop = ReorderBuffer.pop
+    ready = ReorderBuffer.ready
 
-    def pop_lowest(self):
+    def skip_gaps(self):
         self.next_seq = min(self._early, default=self.next_seq)
-        return pop(self)
+        return ready(self)
 
-    monkeypatch.setattr(ReorderBuffer, "pop", pop_lowest)
+    monkeypatch.setattr(ReorderBuffer, "ready", skip_gaps)
     with pytest.raises(AssertionError, match=r"out of order|of another request"):
-        run_seeds(range(20))
+        run_seeds(range(20), "batched")
 
 
 def test_catches_a_byte_that_is_never_given_back(monkeypatch):
@@ -52,3 +59,51 @@ def test_catches_a_byte_that_is_never_given_back(monkeypatch):
     monkeypatch.setattr(Admission, "charge", lambda self, stream, n, size: charge(self, stream, n, size + 1))
     with pytest.raises(AssertionError, match="admitted bytes"):
         run_seeds(range(1))
+
+
+WRONG_VALUES = r"a wrong answer|another request's values"
+
+
+def test_catches_a_client_that_frees_a_slot_before_the_broker_has_released_it(monkeypatch):
+    monkeypatch.setattr(Arena, "lend", lambda self, slots: 0)
+    with pytest.raises(AssertionError, match=WRONG_VALUES):
+        run_seeds(range(SEEDS))
+
+
+def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeypatch):
+    hand_over = Dispatcher._hand_over
+
+    def without_a_hold(self, task, slot, *terms, **more):
+        hand_over(self, task, slot, *terms, **more)
+        holding = next(reversed(slot.worker.holdings.values()))
+        if lease := holding.lease:
+            holding.lease = Lease(lease.segment, bool)
+            lease.let_go()
+
+    monkeypatch.setattr(Dispatcher, "_hand_over", without_a_hold)
+    with pytest.raises(AssertionError, match=WRONG_VALUES):
+        run_seeds(range(SEEDS))
+
+
+def test_catches_results_that_pass_the_limit(monkeypatch):
+    monkeypatch.setattr(Admission, "result_room", lambda *_: 1 << 40)
+    with pytest.raises(AssertionError, match=r"past its \d+ bytes"):
+        run_seeds(range(SEEDS), "wide")
+
+
+def test_catches_a_worker_that_idles_beside_work(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_stir_models_of", lambda self, worker: None)
+    with pytest.raises(AssertionError, match="idles"):
+        run_seeds(range(SEEDS))
+
+
+def test_catches_a_window_that_is_not_rebuilt(monkeypatch):
+    monkeypatch.setattr(Keeper, "rewind", lambda self: None)
+    with pytest.raises(AssertionError, match="not_aligned"):
+        run_seeds(range(SEEDS), "windowed")
+
+
+def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
+    monkeypatch.setattr(Party, "other_partner", lambda self, package: None)
+    with pytest.raises(AssertionError, match="across a restart"):
+        run_seeds(range(SEEDS), "pair")

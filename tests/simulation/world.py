@@ -70,15 +70,23 @@ class Connection:
     def up(self, frames):
         if self.open:
             self._up_at = max(self._up_at, self._world.now + self._world.delay())
-            self._world.at(self._up_at, self._arrive, self._to_broker, [bytes(f) for f in frames])
+            self._world.at(self._up_at, self._arrive_up, frames)
 
-    def down(self, frames):
+    def down(self, frames, on_read=None):
+        """`on_read` is called once the message has left the broker: it was read, or it is lost."""
         self._down_at = max(self._down_at, self._world.now + self._world.delay())
-        self._world.at(self._down_at, self._arrive, self.node.receive, [bytes(f) for f in frames])
+        self._world.at(self._down_at, self._arrive_down, frames, on_read)
 
-    def _arrive(self, receive, frames):
+    def _arrive_up(self, frames):
+        # Frames are copied only now, as ZeroMQ reads large ones some time after they were sent.
         if self._world.now < self._lost_from:
-            receive(self, frames)
+            self._to_broker(self, [bytes(frame) for frame in frames])
+
+    def _arrive_down(self, frames, on_read):
+        if self._world.now < self._lost_from and self.node.connection is self:
+            self.node.receive([bytes(frame) for frame in frames], on_read)
+        elif on_read:
+            on_read()
 
     def cut(self):
         if self.open:

@@ -24,6 +24,9 @@ class BrokerRig:
         self.mail = defaultdict(list)
         self._decoders = {False: codec.to_client(), True: codec.to_worker()}
         self._peers = 0
+        # Clients that do not read their sockets.
+        self.stopped = set()
+        self._receipts = []
 
     def new_peer(self):
         self._peers += 1
@@ -34,6 +37,13 @@ class BrokerRig:
             message, payload = self._decoders[send.to_worker].decode(send.frames)
             if not isinstance(message, m.Heartbeat):
                 self.mail[send.peer].append((message, payload))
+            if send.receipt:
+                self._receipts.append((send.peer, send.receipt))
+        if left := [each for each in self._receipts if each[0] not in self.stopped]:
+            self._receipts = [each for each in self._receipts if each[0] in self.stopped]
+            for peer, receipt in left:
+                self.broker.on_sent(peer, receipt, self.now)
+            self.step()
 
     def advance_to(self, when):
         while self.now < when:
@@ -121,9 +131,3 @@ class FakeWorker(Peer):
         while self.held:
             tags += self.answer()
         return tags
-
-
-def assert_counts_add_up(broker):
-    services = broker.services
-    ended = sum(stats.outcomes.total() for stats in broker.catalog.stats.values())
-    assert services.received == ended + services.pending + services.withdrawn

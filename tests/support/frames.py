@@ -7,7 +7,7 @@ from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import encode
 from inferlane_schemas.config import BrokerConfig
-from tests.support.broker_rig import ROW, assert_counts_add_up, offer
+from tests.support.broker_rig import ROW, offer
 
 ENDED = m.Failure("upstream", "no frame")
 FROM_BROKER = (codec.to_client(), codec.to_worker())
@@ -80,5 +80,5 @@ def assail(messages):
     for _ in range(3):
         now += 1.4
         broker.step(now)
-    assert_counts_add_up(broker)
+    broker.validate()
     return broker

@@ -8,8 +8,10 @@ import pytest
 
 from inferlane_schemas.config import PaddingConfig
 from inferlane_schemas.messages import Port
+from inferlane_worker import core
+from inferlane_worker.assembly import stage
 from inferlane_worker.model import RunError
-from inferlane_worker.runner import DeviceBroken
+from inferlane_worker.runner import DeviceBroken, run
 from tests.support.fake_models import BAD, BY_ROWS, SINGLY, X, Y, answer_to, doubler
 from tests.support.worker_rig import WARM, WorkerRig, answered, rows
 
@@ -183,3 +185,14 @@ def test_memory_levels_off_while_shapes_keep_changing():
 
     level = objects_after(range(1, 600))
     assert objects_after(range(600, 1200)) < level + 200
+
+
+def test_results_far_larger_than_the_broker_expects_are_returned_with_their_size(monkeypatch):
+    monkeypatch.setattr(core, "EXCESS_BYTES", 20)
+    rig = WorkerRig(samples=WARM, max_batch=4, max_wait_ms=1)
+    job = rig.give(*(rows(value) for value in range(6)), result_bytes=1)
+    batch = rig.worker.next_batch(rig.now)
+    rig.worker.finish(batch, run(stage(batch, rig.clock), rig.clock), rig.now)
+    answers = [(a.id, a.first, a.count, a.returned, a.result_bytes) for a in rig.account.book.answers]
+    assert answers == [(job, 0, 2, False, 0), (job, 2, 2, True, 16), (job, 4, 2, True, 0)]
+    assert rig.worker.idle

@@ -31,9 +31,11 @@ class AnswerBook:
             whole.failed = True
             self.refuse(piece.job, whole.first, 1, failure)
 
-    def give_back(self, piece: Piece) -> None:
+    def give_back(self, piece: Piece, result_bytes: int = 0) -> None:
         if not (whole := piece.whole):
-            self.answers.append(Answer(piece.job, piece.first, piece.count, returned=True))
+            self.answers.append(
+                Answer(piece.job, piece.first, piece.count, returned=True, result_bytes=result_bytes)
+            )
         elif not whole.failed:
             whole.failed = True
             self.answers.append(Answer(piece.job, whole.first, 1, returned=True))

@@ -58,8 +58,14 @@ class Batcher:
         group.rows += piece.count * piece.plan.rows
         served.note_arrival(piece.count * piece.plan.rows, piece.arrived)
 
-    def remove(self, unwanted: Callable[[Piece], bool]) -> list[Piece]:
-        return [piece for group in list(self.groups.values()) for piece in self._remove(group, unwanted)]
+    def remove(self, unwanted: Callable[[Piece], bool], only: Served | None = None) -> list[Piece]:
+        groups = [group for group in self.groups.values() if only in (None, group.served)]
+        return [piece for group in groups for piece in self._remove(group, unwanted)]
+
+    def validate(self) -> None:
+        for key, group in self.groups.items():
+            assert group.pieces and group.key == key, "an empty group is kept"
+            assert group.rows == sum(p.count * p.plan.rows for p in group.pieces), "a group has lost count"
 
     def _remove(self, group: Group, unwanted: Callable[[Piece], bool]) -> list[Piece]:
         kept: list[Piece] = []

@@ -12,6 +12,7 @@ from inferlane_schemas.errors import (
     InferenceError,
     quoted,
 )
+from inferlane_schemas.tensors import Array
 from inferlane_worker.account import Account
 from inferlane_worker.batcher import Batcher
 from inferlane_worker.intake import pieces_of
@@ -22,11 +23,22 @@ _TOO_LATE = m.Failure(DEADLINE_EXCEEDED, "it could not have been answered in tim
 _STALLED_AFTER_S = 0.2
 # Nothing runs this long before and after a job on trial: a crash would take its notice or answer with it.
 _TRIAL_NOTICE_S = 0.05
+# A batch's results may exceed what the broker has set aside for them by this much, and by one more result.
+EXCESS_BYTES = 16 << 20
 _RECALLED = m.Failure(DROPPED, "recalled by the broker")
 
 
 def _give_up(piece: Piece) -> None:
     piece.account.book.fail(piece, _TOO_LATE)
+
+
+def _bytes_of(output: Array) -> int:
+    return sum(map(len, output.flat)) if output.dtype == object else output.nbytes
+
+
+def _excess(piece: Piece, size: int) -> int:
+    """By how much one result of this size passes what the broker has set aside for it."""
+    return max(0, size - piece.result_bytes) if piece.result_bytes and not piece.top else 0
 
 
 class Worker:
@@ -108,11 +120,17 @@ class Worker:
         """If the run is far overdue, give back all that waits behind it: other workers may be idle."""
         if seconds > max(_STALLED_AFTER_S, 4 * batch.pieces[0].plan.kind.cost.expected(batch.rows)):
             self._stalled = True
-            begun = {piece.whole for piece in batch.pieces}
-            for piece in self._batcher.remove(
-                lambda p: not (p.whole and (p.whole.parts or p.whole in begun))
-            ):
-                piece.account.book.give_back(piece)
+            self._give_back_waiting(batch, only=None)
+
+    def _give_back_waiting(self, batch: Batch, only: Served | None) -> None:
+        """Return what has not begun to run, for one model or for all."""
+        begun = {piece.whole for piece in batch.pieces}
+
+        def may_go(piece: Piece) -> bool:
+            return not (piece.whole and (piece.whole.parts or piece.whole in begun))
+
+        for piece in self._batcher.remove(may_go, only):
+            piece.account.book.give_back(piece)
 
     def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
         while self._retries:
@@ -153,18 +171,47 @@ class Worker:
         if ran.packed:
             first.account.book.add_packed(served.model, first, *ran.packed)
             self._learn(batch, ran, now)
+            # A function is never run again for this, since it may have side effects.
+            self._after_excess(batch, _excess(first, sum(map(len, ran.packed[1]))))
         elif ran.misshapen:
             self._unbatch(batch, ran.misshapen)
         elif ran.failure and batch.is_one_request:
             first.account.book.fail(first, ran.failure)
         elif ran.failure:
-            self._retries += ((served, half) for half in reversed(batch.halves()))
+            for half in reversed(batch.halves()):
+                # A broker may have been lost during the run.
+                self._retries.append((served, [piece for piece in half if piece.account in self._accounts]))
         else:
-            for piece, outputs in zip(batch.pieces, ran.outputs, strict=True):
-                piece.account.book.succeed(served.model, piece, outputs)
             self._learn(batch, ran, now)
+            self._answer(batch, ran)
         if failed := {piece.whole for piece in batch.pieces if piece.whole and piece.whole.failed}:
             self._batcher.remove(lambda piece: piece.whole in failed)
+
+    def _answer(self, batch: Batch, ran: Ran) -> None:
+        """Results that are far larger than the broker expects would pass its limit, so most go unanswered.
+
+        Their requests are returned with the real size, and come again when the broker has room for them.
+        """
+        model, spare = batch.served.model, EXCESS_BYTES
+        for piece, outputs in zip(batch.pieces, ran.outputs, strict=True):
+            book, size = piece.account.book, sum(map(_bytes_of, outputs)) // piece.count
+            if excess := _excess(piece, size):
+                fitting = piece.count if piece.whole else min(piece.count, max(0, spare // excess + 1))
+                spare -= fitting * excess
+                if fitting < piece.count:
+                    if fitting:
+                        book.succeed(model, piece.take(fitting), [output[:fitting] for output in outputs])
+                    book.give_back(piece, size)
+                    continue
+            book.succeed(model, piece, outputs)
+        if spare < EXCESS_BYTES:
+            self._after_excess(batch, EXCESS_BYTES - spare)
+
+    def _after_excess(self, batch: Batch, excess: int) -> None:
+        """Give back what waits here, if that would probably pass the broker's expectation by too much."""
+        waiting = sum(group.rows for group in self._batcher.groups.values() if group.served is batch.served)
+        if excess * (1 + waiting / batch.rows) > EXCESS_BYTES:
+            self._give_back_waiting(batch, only=batch.served)
 
     def _learn(self, batch: Batch, ran: Ran, now: float) -> None:
         served, first = batch.served, batch.pieces[0]
@@ -194,7 +241,7 @@ class Worker:
         for piece in batch.pieces:
             if piece.whole:
                 piece.account.book.give_back(piece)
-            else:
+            elif piece.account in self._accounts:
                 piece.plan = served.alone(piece.plan.tensors)
                 self._batcher.add(served, piece, None)
 
@@ -208,3 +255,13 @@ class Worker:
         if answers := account.answers(self._stalled):
             messages.append(answers)
         return messages
+
+    def validate(self) -> None:
+        """Raises AssertionError if its accounts are astray, or it holds work that nobody waits for."""
+        waiting = [piece for _, pieces in self._retries for piece in pieces]
+        for batcher in (self._batcher, *(trial[2] for trial in self._trials)):
+            batcher.validate()
+            waiting += (piece for group in batcher.groups.values() for piece in group.pieces)
+        places = {(piece.account, piece.job, piece.whole, piece.first) for piece in waiting}
+        assert len(places) == len(waiting), "a request waits twice"
+        assert all(piece.account in self._accounts for piece in waiting), "it holds a lost broker's work"

@@ -26,7 +26,7 @@ def pieces_of(
     born = now - job.waited_ms / 1000
     if isinstance(served, Function):
         piece = Piece(account, job.id, 0, job.count, served.alone(()), [], job.priority, deadline, born, now)
-        piece.raw = (job, frames)
+        piece.raw, piece.result_bytes = (job, frames), job.result_bytes
         return [(piece, None)]
     tensors = job.tensors
     if len(tensors) > 1:
@@ -50,6 +50,7 @@ def pieces_of(
         frames = [bytes(frame) if index in shared else frame for index, frame in enumerate(frames)]
     arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(plan.tensors)]
     piece = Piece(account, job.id, 0, job.count, plan, arrays, job.priority, deadline, born, now, job.top)
+    piece.result_bytes = job.result_bytes
     if not shared and plan.rows <= served.max_rows:
         return [(piece, None)]
     rowless = [frames[index] for index in shared]

@@ -49,6 +49,8 @@ class Piece:
     born: float
     arrived: float
     top: int = 0
+    # What the broker has set aside for each package's result; 0 for no limit.
+    result_bytes: int = 0
     whole: Whole | None = None
     # For a function, which takes its job as it came.
     raw: tuple[Job, Frames] | None = None
@@ -71,6 +73,7 @@ class Piece:
             self.born,
             self.arrived,
             self.top,
+            self.result_bytes,
             self.whole,
         )
         self.arrays = [array[count:] for array in self.arrays]

@@ -2,11 +2,11 @@
 
 import math
 
-from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.queue import Flow
-from inferlane_broker.task import Task
+from inferlane_broker.task import Readers, Task
+from inferlane_broker.tracker import Tracker
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED, UNKNOWN_MODEL, InferenceError, quoted
 from inferlane_schemas.layout import check_run
@@ -16,17 +16,17 @@ _CALLER_GONE = Failure(DROPPED, "the worker that asked for it is gone")
 
 
 class Caller:
-    def __init__(self, peer: bytes, dispatcher: Dispatcher, outbox: Outbox, limits: Limits) -> None:
-        self.tasks: dict[Task, None] = {}
+    def __init__(self, peer: bytes, tracker: Tracker, outbox: Outbox, limits: Limits) -> None:
+        self._tasks: dict[Task, None] = {}
         self._peer: bytes | None = peer
-        self._dispatcher = dispatcher
+        self._tracker = tracker
         self._outbox = outbox
         self._limits = limits
         self._flow = Flow("", stream=peer.hex())
 
     def on_call(self, call: Call, frames: Frames, now: float) -> None:
         try:
-            if call.model not in self._dispatcher.catalog.known:
+            if call.model not in self._tracker.catalog.known:
                 raise InferenceError(UNKNOWN_MODEL, f"the broker knows no model {quoted(call.model)}")
             size = check_run(call.tensors, 1, frames, self._limits) + RUN_OVERHEAD_BYTES
         except InferenceError as error:
@@ -34,11 +34,19 @@ class Caller:
             return
         deadline = math.inf if call.ttl_ms is None else now + call.ttl_ms / 1000
         flow = self._flow.toward(call.model)
-        self._dispatcher.submit(
-            Task(self, flow, call.id, 1, call.tensors, frames, None, size, call.priority, now, deadline)
-        )
+        task = Task(self, flow, call.id, 1, call.tensors, frames, None, size, call.priority, now, deadline)
+        self.adopt(task)
+        self._tracker.submit(task)
+
+    def adopt(self, task: Task) -> None:
+        self._tasks[task] = None
+
+    def readers(self, task: Task) -> Readers:
+        """None: the function is waiting for this result, and takes it at once."""
+        return ()
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        del self._tasks[task]
         self._reply(Reply(task.seq, answer.tensors, answer.error), frames)
 
     def _reply(self, reply: Reply, frames: Frames) -> None:
@@ -47,5 +55,5 @@ class Caller:
 
     def leave(self, now: float) -> None:
         self._peer = None
-        for task in list(self.tasks):
-            self._dispatcher.fail(task, _CALLER_GONE, now)
+        for task in list(self._tasks):
+            self._tracker.fail(task, _CALLER_GONE, now)

@@ -1,82 +1,74 @@
-"""A package that a window or a join has put together, and the requests that wait for its outcome."""
+"""Runs what a window or a join has put together, for the requests that wait for its outcome.
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
+What one sender asks for applies to that sender alone. Each request keeps its own deadline and overflow
+policy. The shared task takes the latest deadline and the highest priority, which can harm none of them.
+"""
 
-from inferlane_broker.dispatch import Dispatcher
+from collections.abc import Collection
+
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
-from inferlane_broker.queue import Flow
-from inferlane_broker.task import State, Task
-from inferlane_schemas.codec import Buffer, Frames
+from inferlane_broker.pipelines.packages import Package
+from inferlane_broker.task import Readers, State, Task
+from inferlane_broker.tracker import Tracker
+from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.messages import Answer, Failure, TensorSpec
+from inferlane_schemas.messages import Answer, Failure
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
-_OVERTAKEN = Failure(DROPPED, "dropped for a newer request, as the stream's overflow policy asks")
 
 
-@dataclass(eq=False, slots=True)
+def run_together(tracker: Tracker, packages: Collection[Package], remark: Failure | None, now: float) -> None:
+    """`remark` is given to the requests beside whatever outputs there are."""
+    waiting = [(package, request) for package in packages if (request := package.waiting)]
+    # Only a worker can rank outputs, so senders who differ in `top` need a run each.
+    for top in sorted({request.top for _, request in waiting}):
+        Composite(tracker, packages, [request for _, request in waiting if request.top == top], remark, now)
+    for package, request in waiting:
+        if package.waiting:
+            package.party.source.on_runnable(request, now)
+
+
 class Composite:
-    key: str | int
-    parts: dict[str, tuple[TensorSpec, Buffer]]
-    requests: list[Task]
-    # The rows that its unwindowed inputs have, which a join compares.
-    rows: int | None = None
-    # Given to the requests beside whatever outputs there are.
-    remark: Failure | None = None
-    tasks: dict[Task, None] = field(default_factory=dict)
-    dispatcher: Dispatcher | None = None
+    def __init__(
+        self,
+        tracker: Tracker,
+        packages: Collection[Package],
+        requests: list[Task],
+        remark: Failure | None,
+        now: float,
+    ) -> None:
+        self._tracker = tracker
+        self._requests = requests
+        self._remark = remark
+        parts = [part for package in packages for part in package.parts.values()]
+        tensors, frames = tuple(spec for spec, _ in parts), Frames(data for _, data in parts)
+        # The least limited flow, so that one sender's `drop_oldest` does not slow the others.
+        flow = max((each.flow for each in requests), key=lambda flow: (flow.max_running, flow.stream))
+        size = sum(map(len, frames)) + RUN_OVERHEAD_BYTES
+        priority, deadline = max(each.priority for each in requests), max(each.deadline for each in requests)
+        self._task = task = Task(self, flow, 0, 1, tensors, frames, None, size, priority, now, deadline)
+        task.top = requests[0].top
+        task.key = next((each.key for each in requests if each.key is not None), None)
+        for request in requests:
+            tracker.carry(request, task, self._on_withdrawal)
+        tracker.submit(task)
 
-    def waiting(self) -> list[Task]:
-        return [request for request in self.requests if request.state is not State.DONE]
+    def _waiting(self) -> list[Task]:
+        return [request for request in self._requests if request.state is not State.DONE]
 
-    def on_withdrawal(self, action: Callable[[float], None]) -> None:
-        """`action` happens when the last of the requests ends without an answer from here."""
-        for request in self.requests:
-            request.withdraw = partial(self._withdraw, request, action)
+    def _on_withdrawal(self, now: float) -> None:
+        if not self._waiting():
+            self._tracker.fail(self._task, _UNWANTED, now)
 
-    def _withdraw(self, request: Task, action: Callable[[float], None], now: float) -> None:
-        if all(other is request for other in self.waiting()):
-            action(now)
+    def adopt(self, task: Task) -> None:
+        raise AssertionError("a composite is one request, and is never split")
 
-    def submit(self, dispatcher: Dispatcher, now: float) -> None:
-        if not (waiting := self.waiting()):
-            return
-        self.dispatcher = dispatcher
-        tensors, frames = tuple(spec for spec, _ in self.parts.values()), [f for _, f in self.parts.values()]
-        size, last = sum(map(len, frames)) + RUN_OVERHEAD_BYTES, waiting[-1]
-        priority, deadline = max(t.priority for t in waiting), max(t.deadline for t in waiting)
-        task = Task(self, last.flow, 0, 1, tensors, frames, None, size, priority, now, deadline)
-        task.key, task.top = last.key, last.top
-        self.on_withdrawal(partial(self._cancel, task))
-        self.parts = {}
-        dispatcher.submit(task)
-        _drop_overtaken(last.flow, dispatcher, now)
-
-    def _cancel(self, task: Task, now: float) -> None:
-        self.requests = []
-        if self.dispatcher:
-            self.dispatcher.fail(task, _UNWANTED, now)
+    def readers(self, task: Task) -> Readers:
+        return [reader for request in self._waiting() for reader in request.owner.readers(request)]
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
-        assert self.dispatcher
-        answer = Answer(0, 0, 1, answer.tensors, self.remark or answer.error, answer.version)
-        self.end(self.dispatcher, answer, frames, now)
-
-    def end(self, dispatcher: Dispatcher, answer: Answer, frames: Frames, now: float) -> None:
-        waiting, self.requests, self.parts = self.waiting(), [], {}
+        answer = Answer(0, 0, 1, answer.tensors, self._remark or answer.error, answer.version)
+        waiting, self._requests = self._waiting(), []
+        del self._task
         for request in waiting:
-            dispatcher.end(request, answer, frames, now)
-
-
-def _drop_overtaken(flow: Flow, dispatcher: Dispatcher, now: float) -> None:
-    """Apply `drop_oldest`, which is what limits a flow, to composites whose senders all asked for it."""
-    if flow.queued + flow.running <= flow.max_running:
-        return
-    *older, _newest = sorted((order, task) for _, _, order, task in flow.heap if task.state is State.QUEUED)
-    for _, task in older[: int(flow.queued + flow.running - flow.max_running)]:
-        senders = task.owner.waiting() if isinstance(task.owner, Composite) else []
-        if all(sender.flow.max_running < math.inf for sender in senders):
-            dispatcher.fail(task, _OVERTAKEN, now)
+            self._tracker.end(request, answer, frames, now)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from inferlane_broker.stats import OK
-from inferlane_broker.task import Task
+from inferlane_broker.task import Readers, State, Task
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
 from inferlane_schemas.graph import Node, Ref, Scope
@@ -88,7 +88,6 @@ class Members:
 
 class Execution:
     def __init__(self, pipeline: Pipeline, wiring: Wiring, request: Task) -> None:
-        self.tasks: dict[Task, None] = {}
         self._pipeline = pipeline
         self._graph = pipeline.graph
         self._wiring = wiring
@@ -104,13 +103,14 @@ class Execution:
         self._notes: dict[tuple[str, str], Part] = {}
         self._absent: Failure | None = None
         self._member_count = 0
+        # Its nodes' outputs are charged to the streams that it runs for.
+        self._usages = [reader.usage for reader, _ in request.owner.readers(request)]
         self._bytes = 0
         self._over = False
 
     def start(self, inputs: Ports, absent: Failure | None, now: float) -> None:
         """`absent` stands in for the inputs that an incomplete join lacks."""
         self._absent = absent
-        self._request.withdraw = self._stop
         self._results["", ()] = inputs
         self._enter((), ())
         self._add(Instance(None, (), self._wiring.outputs))
@@ -209,6 +209,12 @@ class Execution:
         else:
             self._resolve(node, path, failure)
 
+    def adopt(self, task: Task) -> None:
+        raise AssertionError("a node's task is one request, and is never split")
+
+    def readers(self, task: Task) -> Readers:
+        return self._request.owner.readers(self._request)
+
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
         instance = self._running.pop(task)
         if self._over or not (node := instance.node):
@@ -218,6 +224,14 @@ class Execution:
             self._member_count += _members_in(ports)
             if self._member_count > MAX_MEMBERS:
                 error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
+        if self._bytes > self._pipeline.max_bytes:
+            message = (
+                f"pipeline {quoted(self._graph.name)}: the outputs of one request's nodes passed "
+                f"{self._pipeline.max_bytes} bytes at node {quoted(node.name)}; send less in one request, "
+                "or raise max_request_mb in the broker's configuration"
+            )
+            self._finish([], Failure(TOO_LARGE, message), now)
+            return
         self._pipeline.stats[node.name].ended(error.code if error else OK, 1, now - task.arrived)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         if error:
@@ -238,10 +252,13 @@ class Execution:
                 self._notes[f"{node.name}/{name}", role] = part
             if role == TRANSFORM:
                 ports.setdefault(TRANSFORM, [part.named(TRANSFORM, "")])
-        size = sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES
-        self._bytes += size
-        self._pipeline.bytes += size
+        self._charge(sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES)
         return ports
+
+    def _charge(self, size: int) -> None:
+        self._bytes += size
+        for usage in self._usages:
+            self._pipeline.admission.charge_results(usage, size)
 
     def _finish(self, parts: list[Part], failure: Failure | None, now: float) -> None:
         if failure:
@@ -251,16 +268,23 @@ class Execution:
             parts.append(Part(TensorSpec(name, "float32", (), None, TIMING), _SECONDS.pack(ended - started)))
         # An input that is passed straight through must not point into memory that its sender reuses.
         frames: Frames = [part.frame if part.offset is None else bytes(part.frame) for part in parts]
-        self._stop(now)
+        if not failure:
+            self._pipeline.note_result(self._request, sum(map(len, frames)))
+        self.stop(now)
         version = "" if failure else self._wiring.info.version
         answer = Answer(0, 0, 1, tuple(part.spec for part in parts), failure, version)
-        self._pipeline.dispatcher.end(self._request, answer, frames, now)
+        self._pipeline.tracker.end(self._request, answer, frames, now)
 
-    def _stop(self, now: float) -> None:
+    def stop(self, now: float) -> None:
         self._over = True
-        for task in list(self.tasks):
-            self._pipeline.dispatcher.fail(task, _UNWANTED, now)
+        for task in list(self._running):
+            self._pipeline.tracker.fail(task, _UNWANTED, now)
         for held in (self._results, self._members, self._waiting, self._ready, self._notes):
             held.clear()
-        self._pipeline.bytes -= self._bytes
-        self._pipeline.finished(self._request)
+        self._charge(-self._bytes)
+        self._pipeline.finished(self)
+
+    def validate(self) -> int:
+        """Returns the bytes that it has charged."""
+        assert self._request.state is State.EXECUTING and self._running, "an execution waits for nothing"
+        return self._bytes * len(self._usages)

@@ -1,14 +1,49 @@
-"""Matches the inputs that different producers send for one model or pipeline, by their keys."""
+"""Matches the inputs that different producers send for one model or pipeline, by their keys.
+
+Packages with one key form a group, which runs once it has every input.
+
+A producer that blocks may be far ahead of its partners, and loses nothing by that. Its groups wait in a lane,
+and each match restarts the timeout of those behind it. A group leaves the lane when a later one is matched
+first. Only groups outside a lane count towards `max_groups`.
+
+A key that comes from `seq` means the same to two producers only while both stay in one run. So a stream is
+bound to the partners that it is first matched with, and is never matched by `seq` with their successors.
+"""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from functools import partial
 
-from inferlane_broker.dispatch import Dispatcher
-from inferlane_broker.pipelines.composite import Composite
+from inferlane_broker.pipelines.composite import run_together
+from inferlane_broker.pipelines.loans import Loans
+from inferlane_broker.pipelines.packages import Package, Party
+from inferlane_broker.pipelines.snapshots import Key, RequestId
+from inferlane_broker.task import State
+from inferlane_broker.tracker import Tracker
 from inferlane_schemas.config import JoinConfig
 from inferlane_schemas.errors import NOT_ALIGNED, quoted
 from inferlane_schemas.messages import Answer, Failure
+from inferlane_schemas.timers import Timers
+
+_RESTARTED = "a producer has restarted, so their seq no longer count the same items; give each item a key"
+_MAY_HAVE_RESTARTED = "; if a producer has restarted, seq no longer lines up, so give each item a key"
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    key: Key
+    # Its timeout counts from here, or from its lane's last match.
+    since: float
+    members: dict[RequestId, Package] = field(default_factory=dict)
+    lane: Party | None = None
+
+
+@dataclass(slots=True)
+class _Lane:
+    groups: OrderedDict[_Group, None] = field(default_factory=OrderedDict)
+    matched_at: float = -math.inf
 
 
 class Join:
@@ -16,81 +51,205 @@ class Join:
         self,
         name: str,
         config: JoinConfig,
-        dispatcher: Dispatcher,
+        tracker: Tracker,
+        loans: Loans,
         inputs: Callable[[], Collection[str] | None],
     ) -> None:
         """`inputs` gives the names that make a group complete, once they are known."""
+        self.loans = loans
         self._name = name
         self._config = config
-        self._dispatcher = dispatcher
+        self._tracker = tracker
         self._inputs = inputs
         self._timeout_s = config.timeout_s if isinstance(config.timeout_s, float) else math.inf
-        # Oldest first, each with the time when it gives up.
-        self._groups: dict[str | int, tuple[Composite, float]] = {}
+        self._groups: dict[Key, _Group] = {}
+        self._lanes: dict[Party, _Lane] = {}
+        self._outside_lanes: OrderedDict[_Group, None] = OrderedDict()
+        self._timeouts = Timers[_Group](lambda group: self._groups.get(group.key) is group)
 
     @property
     def groups(self) -> int:
         return len(self._groups)
 
-    def add(self, part: Composite, now: float) -> None:
-        if self.missing(part) == []:
-            part.submit(self._dispatcher, now)
-            return
-        group = self._groups[part.key][0] if part.key in self._groups else None
-        if group and (repeated := group.parts.keys() & part.parts.keys()):
-            self._refuse(part, f"input {quoted(min(repeated))} is already waiting", now)
-            return
-        if group is None:
-            if not part.waiting():
-                return
-            group = part
-            self._groups[part.key] = (group, now + self._timeout_s)
+    def missing(self, packages: Collection[Package]) -> list[str] | None:
+        if (inputs := self._inputs()) is None:
+            return None
+        return [name for name in inputs if not any(name in package.parts for package in packages)]
+
+    def add(self, package: Package, now: float) -> None:
+        lent = self.loans.lent_to(package)
+        packages = [package, *(each for each in lent if not package.party.other_partner(each))]
+        if self.missing(packages) == []:
+            self._run(packages, None, now)
+        elif package.by_seq and package.party.astray:
+            self._refuse([package], _RESTARTED, now)
+        elif self._may_enter(package, now) and (package.waiting or package.key in self._groups):
+            self._enter(packages, now)
+
+    def restore(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
+        """For a package that has had its outcome, and that these requests may need again."""
+        self.loans.lend(package, borrowers, now)
+        members = group.members if (group := self._groups.get(package.key)) else {}
+        waiting = [members[each] for each in borrowers if each in members]
+        if waiting and not any(member.party.other_partner(package) for member in waiting):
+            self._enter([package], now)
+
+    def _may_enter(self, package: Package, now: float) -> bool:
+        """Compare it with those who wait under its key. Whoever does not belong with the other is refused."""
+        group = self._groups.get(package.key)
+        for member in list(group.members.values()) if group else ():
+            if not group or member.id == package.id or member.id not in group.members:
+                continue
+            if repeated := member.parts.keys() & package.parts.keys():
+                self._refuse([package], f"input {quoted(min(repeated))} is already waiting", now)
+                return False
+            if restarted := self._restarted(member, package):
+                self._part_ways(group, member, package, restarted, now)
+                if package in restarted:
+                    return False
+            elif None not in (member.rows, package.rows) and member.rows != package.rows:
+                why = f"one producer sent {member.rows} row(s) and another {package.rows}"
+                self._refuse([*self._close(group), package], why, now)
+                return False
+        return True
+
+    def _restarted(self, one: Package, another: Package) -> list[Package]:
+        """If the two are from different runs of their producers: those that can have no partner."""
+        refused = []
+        for bound, other in ((one, another), (another, one)):
+            if identity := bound.party.other_partner(other):
+                partner = self.loans.parties.get(identity)
+                # Once it has ended, the other may be the start of a next run of both producers.
+                is_stray = not (other.party.partners or bound.party.source.ending)
+                if is_stray:
+                    other.party.go_astray()
+                if not partner:
+                    bound.party.go_astray()
+                if not partner or partner.source.ending:
+                    refused.append(bound)
+                if is_stray or bound not in refused:
+                    refused.append(other)
+        return refused
+
+    def _part_ways(
+        self, group: _Group, member: Package, package: Package, refused: list[Package], now: float
+    ) -> None:
+        strays = [each.party for each in (member, package) if each.party.astray]
+        for waiting in list(self._groups.values()) if strays else [group]:
+            for each in list(waiting.members.values()):
+                if each in refused or (each.by_seq and each.party in strays):
+                    del waiting.members[each.id]
+                    self._refuse([each], _RESTARTED, now)
+            self._on_withdrawal(waiting, now)
+        if package in refused:
+            self._refuse([package], _RESTARTED, now)
+
+    def _enter(self, packages: list[Package], now: float) -> None:
+        key = packages[0].key
+        if not (group := self._groups.get(key)):
+            group = self._groups[key] = _Group(key, now)
+            self._outside_lanes[group] = None
+            if self._timeout_s < math.inf:
+                self._timeouts.add(now + self._timeout_s, group)
+        for package in packages:
+            others = (each for each in group.members.values() if each.id != package.id)
+            if any(each.parts.keys() & package.parts.keys() for each in others):
+                continue
+            if package.request or package.id not in group.members:
+                group.members[package.id] = package
+            if request := package.waiting:
+                self._tracker.on_withdrawal(request, partial(self._on_withdrawal, group))
+                if not group.lane and package.party.source.opening.overflow == "block":
+                    del self._outside_lanes[group]
+                    group.lane = package.party
+                    self._lanes.setdefault(group.lane, _Lane()).groups[group] = None
+        if self.missing(group.members.values()) == []:
+            self._on_complete(group, now)
+        while len(self._outside_lanes) > self._config.max_groups:
+            oldest = next(iter(self._outside_lanes))
+            self._give_up(oldest, f"before {self._config.max_groups} later groups", now)
+
+    def _on_complete(self, group: _Group, now: float) -> None:
+        if group.lane:
+            lane = self._lanes[group.lane]
+            while (passed := next(iter(lane.groups))) is not group:
+                del lane.groups[passed]
+                passed.lane, passed.since = None, max(passed.since, lane.matched_at)
+                self._outside_lanes[passed] = None
+            lane.matched_at = now
+        self._run(self._close(group), None, now)
+
+    def _close(self, group: _Group) -> list[Package]:
+        del self._groups[group.key]
+        if not group.lane:
+            del self._outside_lanes[group]
         else:
-            group.requests += part.requests
-            if group.rows is not None and part.rows not in (None, group.rows):
-                del self._groups[group.key]
-                self._refuse(group, f"one producer sent {group.rows} row(s) and another {part.rows}", now)
-                return
-            group.parts |= part.parts
-            group.rows = part.rows if group.rows is None else group.rows
-        group.on_withdrawal(partial(self._forget, group.key))
-        if self.missing(group) == []:
-            del self._groups[group.key]
-            group.submit(self._dispatcher, now)
-        elif len(self._groups) > self._config.max_groups:
-            self._give_up(f"before {self._config.max_groups} later groups", now)
+            del (waiting := self._lanes[group.lane].groups)[group]
+            if not waiting:
+                del self._lanes[group.lane]
+        members, group.members = list(group.members.values()), {}
+        return members
+
+    def _on_withdrawal(self, group: _Group, now: float) -> None:
+        if self._groups.get(group.key) is group and not any(each.waiting for each in group.members.values()):
+            self._close(group)
+
+    def _run(self, packages: list[Package], remark: Failure | None, now: float) -> None:
+        if len(packages) > 1:
+            for package in packages:
+                for other in packages:
+                    if other.party is not package.party:
+                        package.party.bind(other)
+            self.loans.on_joined(packages, now)
+        run_together(self._tracker, packages, remark, now)
 
     def review(self, now: float) -> None:
         """Groups may have been complete before anyone knew what the model takes."""
-        for key in [key for key, (group, _) in self._groups.items() if self.missing(group) == []]:
-            self._groups.pop(key)[0].submit(self._dispatcher, now)
+        for group in [each for each in self._groups.values() if self.missing(each.members.values()) == []]:
+            self._on_complete(group, now)
+
+    def holds_up_a_stream(self) -> bool:
+        """Whether some stream's oldest request waits here."""
+        members = (member for group in self._groups.values() for member in group.members.values())
+        return any(member.waiting and member.party.source.is_next(member.seq) for member in members)
 
     def next_wake(self) -> float:
-        return next(iter(self._groups.values()))[1] if self._groups else math.inf
+        return min(self._timeouts.next_due(), self.loans.next_wake())
 
     def on_time(self, now: float) -> None:
-        while self.next_wake() <= now:
-            self._give_up(f"within {self._timeout_s:g} s", now)
+        for group in self._timeouts.pop_due(now):
+            since = max(group.since, self._lanes[group.lane].matched_at) if group.lane else group.since
+            if since + self._timeout_s > now:
+                self._timeouts.add(since + self._timeout_s, group)
+            else:
+                self._give_up(group, f"within {self._timeout_s:g} s", now)
+        self.loans.on_time(now)
 
-    def _forget(self, key: str | int, now: float) -> None:
-        del self._groups[key]
-
-    def missing(self, group: Composite) -> list[str] | None:
-        inputs = self._inputs()
-        return None if inputs is None else [name for name in inputs if name not in group.parts]
-
-    def _give_up(self, when: str, now: float) -> None:
-        group, _ = self._groups.pop(next(iter(self._groups)))
-        why = f"{', '.join(map(quoted, self.missing(group) or ())) or 'a worker'} did not come {when}"
+    def _give_up(self, group: _Group, when: str, now: float) -> None:
+        packages = self._close(group)
+        why = f"{', '.join(map(quoted, self.missing(packages) or ())) or 'a worker'} did not come {when}"
+        if any(package.by_seq for package in packages):
+            why += _MAY_HAVE_RESTARTED
         if self._config.incomplete == "deliver":
-            group.remark = self._failure(group, why)
-            group.submit(self._dispatcher, now)
+            self._run(packages, self._failure(group.key, why), now)
         else:
-            self._refuse(group, why, now)
+            self._refuse(packages, why, now)
 
-    def _refuse(self, group: Composite, why: str, now: float) -> None:
-        group.end(self._dispatcher, Answer(0, 0, 1, error=self._failure(group, why)), [], now)
+    def _refuse(self, packages: list[Package], why: str, now: float) -> None:
+        answer = Answer(0, 0, 1, error=self._failure(packages[0].key, why))
+        for package in packages:
+            if request := package.waiting:
+                self._tracker.end(request, answer, [], now)
 
-    def _failure(self, group: Composite, why: str) -> Failure:
-        key = quoted(group.key) if isinstance(group.key, str) else group.key
-        return Failure(NOT_ALIGNED, f"{quoted(self._name)}, key {key}: {why}")
+    def _failure(self, key: Key, why: str) -> Failure:
+        shown = quoted(key) if isinstance(key, str) else key
+        return Failure(NOT_ALIGNED, f"{quoted(self._name)}, key {shown}: {why}")
+
+    def validate(self) -> int:
+        """Returns the bytes that it holds beyond those of waiting requests."""
+        in_lanes = sum(len(lane.groups) for lane in self._lanes.values())
+        assert len(self._groups) == in_lanes + len(self._outside_lanes), "a group is in no order"
+        for group in self._groups.values():
+            states = {request.state for member in group.members.values() if (request := member.waiting)}
+            assert states == {State.GATHERING}, f"a group's requests are {states}"
+        return self.loans.validate()

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from inferlane_broker.dispatch import Dispatcher
+from collections import Counter
+
+from inferlane_broker.admission import Admission
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.execution import Execution, Part, Ports
 from inferlane_broker.stats import ModelStats
-from inferlane_broker.task import State, Task
+from inferlane_broker.task import Reader, State, Task
+from inferlane_broker.tracker import Tracker
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
 from inferlane_schemas.graph import Graph, Node, Scope
 from inferlane_schemas.messages import Failure
 from inferlane_schemas.wiring import Wiring, wire
 
-# No more requests are started while this many run, or while their nodes' outputs take this much.
+# No more requests are started while this many run.
 MAX_RUNNING = 1024
-MAX_BYTES = 256 << 20
 
 
 def input_name(graph: Graph, name: str) -> str:
@@ -27,24 +29,28 @@ def input_name(graph: Graph, name: str) -> str:
 
 
 class Pipeline:
-    def __init__(self, graph: Graph, dispatcher: Dispatcher, now: float) -> None:
+    def __init__(
+        self, graph: Graph, tracker: Tracker, admission: Admission, max_bytes: int, now: float
+    ) -> None:
+        """`max_bytes` is for the outputs of all of one request's nodes."""
         self.graph = graph
-        self.dispatcher = dispatcher
+        self.tracker = tracker
+        self.admission = admission
+        self.max_bytes = max_bytes
         self.stats = {name: ModelStats() for name in graph.nodes}
-        self.bytes = 0
         self.by_scope: dict[Scope, list[Node]] = {}
         self.by_output_scope: dict[Scope, list[str]] = {}
         for node in graph.nodes.values():
             self.by_scope.setdefault(node.scope, []).append(node)
             self.by_output_scope.setdefault(node.output_scope, []).append(node.name)
-        catalog = dispatcher.catalog
-        self._model = catalog.learn(graph.name, now)
-        self._model.pipeline = self
+        catalog = tracker.catalog
+        functions = (node.target for node in graph.nodes.values() if node.config.function)
+        self._model = catalog.add_pipeline(graph.name, self, functions, now)
         self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.learn(node.target, now) for node in graph.nodes.values()}
-        catalog.functions.update(node.target for node in graph.nodes.values() if node.config.function)
         self._wiring: Wiring | None = None
-        self.running = 0
+        self.executions: dict[Execution, tuple[Reader, ...]] = {}
+        self._by_readers: Counter[tuple[Reader, ...]] = Counter()
 
     @property
     def ready(self) -> bool:
@@ -55,8 +61,8 @@ class Pipeline:
         infos = {name: model.info for name, model in self._targets.items() if model.info}
         if len(infos) == len(self._targets):
             self._wiring = wire(self.graph, infos)
-            self._model.info = self._wiring.info
-            self.dispatcher.stir(self._model)
+            self._model.describe(self._wiring.info)
+            self.tracker.stir(self._model)
 
     def capacity(self) -> int:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
@@ -65,25 +71,32 @@ class Pipeline:
             total += model.pipeline.capacity() if model.pipeline else sum(s.credit.rows for s in model.slots)
         return min(MAX_RUNNING, total or 1)
 
+    def advancing(self) -> int:
+        """The executions that can use workers. Those that wait for a slow reader must keep out no others."""
+        count = len(self.executions)
+        if parked := self.tracker.backpressure.parked:
+            count -= sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
+        return count
+
     def start_requests(self, now: float) -> None:
-        queue = self._model.queue
-        if not (queue.requests and self._wiring and self.ready):
+        model, tracker = self._model, self.tracker
+        if not (model.queue.requests and self._wiring and self.ready):
             return
         capacity = self.capacity()
-        while self.running < capacity and self.bytes < MAX_BYTES and (task := queue.head()):
-            task = self.dispatcher.split(task, 1) if task.count > 1 else task
-            task.state = State.INSIDE
-            task.flow.running += 1
-            self.running += 1
-            queue.remove(task, 1)
-            self._queued.observe(now - task.arrived)
+        while self.advancing() < capacity and (head := model.queue.head()):
+            if not (request := tracker.take_next(model, head, 1, model.result_bytes(head))):
+                continue
+            self._queued.observe(now - request.arrived)
             try:
-                inputs, absent = self._inputs(task)
+                inputs, absent = self._inputs(request)
             except InferenceError as error:
-                self.finished(task)
-                self.dispatcher.fail(task, Failure(error.code, error.message), now)
-            else:
-                Execution(self, self._wiring, task).start(inputs, absent, now)
+                tracker.fail(request, Failure(error.code, error.message), now)
+                continue
+            execution = Execution(self, self._wiring, request)
+            readers = self.executions[execution] = tuple(each for each, _ in request.owner.readers(request))
+            self._by_readers[readers] += 1
+            tracker.move(request, State.EXECUTING, execution.stop, served_rows=1)
+            execution.start(inputs, absent, now)
 
     def _inputs(self, task: Task) -> tuple[Ports, Failure | None]:
         name, wanted = quoted(self.graph.name), self.graph.config.inputs
@@ -117,13 +130,20 @@ class Pipeline:
         if node.config.scatter == "key":
             task.affinity = flow.stream if request.key is None else repr(request.key)
         if request.shared and any(part.offset is not None for part in parts):
-            task.shared = (request.shared[0], [part.offset for part in parts])
-        self.dispatcher.submit(task)
+            task.share(request.shared[0], [part.offset for part in parts])
+        self.tracker.submit(task)
         return task
 
-    def finished(self, request: Task) -> None:
-        request.withdraw = None
-        self.running -= 1
-        request.flow.running -= 1
-        self._model.queue.review(request.flow)
-        self.dispatcher.stir(self._model)
+    def finished(self, execution: Execution) -> None:
+        readers = self.executions.pop(execution)
+        self._by_readers[readers] -= 1
+        if not self._by_readers[readers]:
+            del self._by_readers[readers]
+
+    def note_result(self, request: Task, size: int) -> None:
+        self._model.note_result(request, size)
+
+    def validate(self) -> int:
+        """Returns the bytes that its executions hold."""
+        assert len(self.executions) == self._by_readers.total()
+        return sum(execution.validate() for execution in self.executions)

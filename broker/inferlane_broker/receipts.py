@@ -1,0 +1,31 @@
+"""Finds out when ZeroMQ has written a message out, or has given up on it.
+
+A frame that is sent without a copy keeps its buffer alive for as long as ZeroMQ holds it. So the last frame
+of a message is lent through a view of its own, and the end of that view is the receipt.
+"""
+
+import weakref
+from collections import deque
+from typing import cast
+
+import zmq
+
+from inferlane_schemas.codec import Buffer
+from inferlane_schemas.wakeup import Wakeup
+
+
+class Receipts:
+    def __init__(self) -> None:
+        # Each client and receipt. pyzmq's thread appends to it, and then sets `wakeup`.
+        self.returned: deque[tuple[bytes, int]] = deque()
+        self.wakeup = Wakeup()
+
+    def attach(self, last_frame: Buffer, peer: bytes, receipt: int) -> Buffer:
+        """What to send in place of a message's last frame."""
+        view = memoryview(last_frame)
+        weakref.finalize(view, self._on_freed, peer, receipt).atexit = False
+        return cast(Buffer, zmq.Frame(view, copy=False))
+
+    def _on_freed(self, peer: bytes, receipt: int) -> None:
+        self.returned.append((peer, receipt))
+        self.wakeup.set()

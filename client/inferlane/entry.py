@@ -1,0 +1,125 @@
+"""One run of requests, as the client holds it until the broker has answered."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, NamedTuple
+
+from inferlane.arena import Arena, Slot
+from inferlane_schemas.codec import Frames
+from inferlane_schemas.messages import Failure, Run, Signature
+
+if TYPE_CHECKING:
+    from inferlane.channel import Channel
+
+
+class Terms(NamedTuple):
+    """What packages must agree in to share a run, besides signature and deadline."""
+
+    priority: int = 0
+    key: str | int | None = None
+    top: int = 0
+    skip: bool = False
+    error: Failure | None = None
+    end: bool = False
+    timestamp: float | None = None
+    end_segment: bool = False
+
+
+PLAIN = Terms()
+
+
+class Entry:
+    __slots__ = (
+        *("channel", "count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
+        *("parts", "sent", "seq", "size", "slots", "tensors", "terms"),
+    )
+
+    def __init__(
+        self, channel: Channel, seq: int, tensors: Signature, terms: Terms, deadline: float, now: float
+    ) -> None:
+        self.channel = channel
+        self.seq = seq
+        self.count = self.left = self.size = self.meta_bytes = 0
+        self.tensors = tensors
+        # Each package's bytes for each tensor, package after package.
+        self.parts: Frames = []
+        self.slots: list[Slot] = []
+        self.meta: list[bytes | None] | None = None
+        self.terms = terms
+        self.deadline = deadline
+        self.created = now
+        self.failure: Failure | None = None
+        self.sent = False
+
+    def header_bytes(self) -> int:
+        """No less than the run takes in a header."""
+        size = 1024 + self.meta_bytes + 8 * self.count
+        if error := self.failure or self.terms.error:
+            size += 4 * len(error.message)
+        for spec in self.tensors:
+            size += 96 + 4 * len(spec.name) + 9 * len(spec.shape)
+            if spec.image:
+                size += 128 + 32 * len(spec.image.crops) + 5 * len(spec.image.lengths)
+        return size
+
+    def wire(self, arena: Arena, now: float) -> tuple[Run, Frames]:
+        terms, number = self.terms, self.channel.opening.stream
+        if self.failure or terms.skip or terms.end:
+            marker = Run(
+                number,
+                self.seq,
+                self.count,
+                meta=self.meta,
+                skip=terms.skip,
+                error=terms.error if terms.skip else self.failure,
+                end=terms.end,
+                end_segment=terms.end_segment,
+            )
+            return marker, []
+        width = len(self.tensors)
+        frames: Frames = (
+            self.parts if self.count == 1 else [b"".join(self.parts[i::width]) for i in range(width)]
+        )
+        offsets = lease = None
+        if self.slots and self.slots[0].arena is arena and arena.accepted:
+            places = {id(slot.view): slot.offset for slot in self.slots}
+            offsets, lease = [places.get(id(frame)) for frame in frames], arena.lend(self.slots)
+            frames = [b"" if id(frame) in places else frame for frame in frames]
+        elif self.slots:
+            # ZeroMQ reads a large frame later, when the slot may hold another request.
+            frames = self.package(self.seq)
+        ttl_ms = None if self.deadline == math.inf else max(0.0, self.deadline - now) * 1000
+        head = (number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key)
+        run = Run(
+            *head,
+            top=terms.top,
+            offsets=offsets,
+            timestamp=terms.timestamp,
+            end_segment=terms.end_segment,
+            lease=lease,
+        )
+        return run, frames
+
+    def package(self, seq: int) -> Frames:
+        """One request's bytes, outside shared memory. Empty if the payload is gone."""
+        first = (seq - self.seq) * len(self.tensors)
+        parts = self.parts[first : first + len(self.tensors)]
+        return [bytes(part) for part in parts] if self.slots else parts
+
+    def drop_answered(self) -> int:
+        """Let the run begin at its first unanswered request. Returns the bytes that this frees."""
+        answered, size = self.count - self.left, self.size
+        self.size -= size // self.count * answered
+        del self.parts[: answered * len(self.tensors)]
+        self.meta = self.meta and self.meta[answered:]
+        self.seq, self.count = self.seq + answered, self.left
+        return size - self.size
+
+    def drop_payload(self) -> int:
+        """Returns the bytes that this frees."""
+        size, self.parts, self.size = self.size, [], 0
+        while self.slots:
+            slot = self.slots.pop()
+            slot.arena.give_back(slot)
+        return size

@@ -1,0 +1,54 @@
+"""What a producer keeps beyond its outcomes, so that any broker can rebuild its windows and joins.
+
+The broker says which answered requests to keep, and gives a snapshot of what came before those. The client
+reads neither: when it opens the stream again, it hands both back.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+from inferlane.entry import Entry
+from inferlane_schemas.codec import Frames, encode
+from inferlane_schemas.messages import Outcome, Restore, Signature
+
+
+class Kept(NamedTuple):
+    seq: int
+    tensors: Signature
+    frames: Frames
+    note: bytes
+
+    def message(self, stream: int) -> Frames:
+        return encode(Restore(stream, self.seq, self.tensors, self.note), self.frames)
+
+
+class Keeper:
+    def __init__(self) -> None:
+        self.snapshot = b""
+        # Requests since the snapshot that ended a segment, and that ended here for lack of a broker.
+        self.ended_segments = 0
+        self.kept: deque[Kept] = deque()
+        # Those that the stream's present broker has yet to be sent.
+        self.unsent: deque[Kept] = deque()
+
+    def on_outcome(self, outcome: Outcome, entry: Entry) -> None:
+        """`entry` is the run that the outcome answers."""
+        if outcome.note is not None and (frames := entry.package(outcome.seq)):
+            self.kept.append(Kept(outcome.seq, entry.tensors, frames, outcome.note))
+        self.on_snapshot(outcome)
+
+    def on_snapshot(self, outcome: Outcome) -> None:
+        if outcome.snapshot is not None:
+            self.snapshot, self.ended_segments = outcome.snapshot, 0
+        while self.kept and self.kept[0].seq < (outcome.keep_from or 0):
+            self.kept.popleft()
+
+    def on_given_up(self, entry: Entry) -> None:
+        self.ended_segments += entry.terms.end_segment
+
+    def rewind(self) -> None:
+        self.unsent = self.kept.copy()
+
+    def clear(self) -> None:
+        self.kept.clear()
+        self.unsent.clear()

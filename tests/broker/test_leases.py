@@ -1,0 +1,59 @@
+"""Shared memory is free only when the broker says so, whatever became of the request."""
+
+import pytest
+
+from inferlane_broker.outbox import Send
+from inferlane_schemas import messages as m
+from inferlane_schemas import segments
+from tests.support.broker_rig import ROW, FakeClient, FakeWorker
+
+pytestmark = pytest.mark.skipif(not segments.SUPPORTED, reason="shared memory needs Linux")
+AT = segments.HEADER_BYTES
+
+
+@pytest.fixture
+def client(rig):
+    client = FakeClient(rig)
+    client.segment = segments.create(4096)
+    client.segment.view[AT] = 5
+    client.say(m.Share(client.segment.ref))
+    return client
+
+
+def told(client, field):
+    return [lease for message in client.heard(m.Outcomes) for lease in getattr(message, field)]
+
+
+@pytest.mark.parametrize("how", ["deadline", "cancel", "close"])
+def test_a_request_that_ends_early_keeps_its_memory_until_its_worker_has_answered(rig, client, how):
+    worker = FakeWorker(rig)
+    client.send_raw(ROW, [b""], offsets=[AT], lease=7, ttl_ms=50)
+    if how == "deadline":
+        rig.advance_to(0.1)
+    else:
+        client.say(m.Cancel(0, 0) if how == "cancel" else m.Close(0))
+    assert rig.status().pending == 0 and told(client, "released") == []
+    worker.answer()
+    assert told(client, "released") == [7]
+
+
+def test_memory_that_a_lost_worker_held_is_never_released(rig, client):
+    lost = FakeWorker(rig)
+    client.send_raw(ROW, [b""], offsets=[AT], lease=7)
+    rig.broker.on_unreachable(Send(True, lost.peer, []), rig.now)
+    assert FakeWorker(rig).answer_all() == [5]
+    assert (told(client, "released"), told(client, "forfeited")) == ([], [7])
+
+
+def test_a_run_that_is_not_taken_is_released_at_once(rig, client):
+    rig.broker.drain(rig.now)
+    client.send_raw(ROW, [b""], offsets=[AT], lease=7)
+    client.send_raw(ROW, [b""], offsets=[AT], lease=8)
+    assert told(client, "released") == [7, 8]
+
+
+def test_without_a_lease_the_bytes_are_copied_on_arrival(rig, client):
+    client.send_raw(ROW, [b""], offsets=[AT])
+    client.segment.view[AT] = 6
+    worker = FakeWorker(rig)
+    assert worker.tags == [5] and worker.held[0][0].segment is None

@@ -1,0 +1,21 @@
+"""Shared memory for processes that are all one."""
+
+from inferlane_schemas.messages import SegmentRef
+from inferlane_schemas.segments import HEADER_BYTES, Segment
+
+
+class FakeSegment(Segment):
+    def __init__(self, ref, view):
+        self.ref, self.view = ref, view
+
+
+class Memory:
+    def __init__(self):
+        self._made = []
+
+    def create(self, size):
+        self._made.append(memoryview(bytearray(HEADER_BYTES + size)))
+        return FakeSegment(SegmentRef(1, len(self._made) - 1, ""), self._made[-1])
+
+    def attach(self, ref):
+        return FakeSegment(ref, self._made[ref.fd].toreadonly())

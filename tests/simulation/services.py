@@ -1,0 +1,124 @@
+"""The simulated service's models and pipelines, and what each must answer."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from inferlane_schemas.config import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
+from inferlane_schemas.graph import compile_graphs, function_plans
+from inferlane_schemas.messages import Port
+from inferlane_worker.functions import Function
+from inferlane_worker.model import Verdict
+from inferlane_worker.served import Served
+from tests.simulation.steps import side_by_side
+from tests.support.fake_models import BY_ROWS, SINGLY, answer_to, doubler, fake_model
+
+# A request that holds this value kills the worker that runs it.
+POISON = -2
+# How many times larger than its input a wide result is.
+WIDENING = 1000
+_PAIR = Verdict(False, "it has two inputs")
+_ROOT = Path(__file__).parents[2]
+
+
+def widened(y):
+    return np.tile(y, (1, WIDENING))
+
+
+def widened_at_times(y):
+    """Its size cannot be known from the request's shape, or from earlier results."""
+    return widened(y) if y[0, -1] // 1000 % 2 else y
+
+
+# For each model or pipeline that takes one request at a time: the right answer to `x`.
+ANSWERS = {
+    "batched": answer_to,
+    "single": answer_to,
+    "wide": lambda x: widened(answer_to(x)),
+    "erratic": lambda x: widened_at_times(answer_to(x)),
+    "chain": lambda x: answer_to(answer_to(x)),
+    "fan": answer_to,
+    "nested": lambda x: widened(answer_to(answer_to(x))),
+}
+_MODELS = {"batched": (BY_ROWS, None), "single": (SINGLY, None)}
+_MODELS |= {"wide": (BY_ROWS, widened), "erratic": (SINGLY, widened_at_times)}
+
+
+def _step(name, *inputs, **keys):
+    return NodeConfig(function=f"tests.simulation.steps:{name}", inputs=list(inputs), outputs=["y"], **keys)
+
+
+def _pipeline(inputs, nodes, **keys):
+    return PipelineConfig(inputs, {"y": f"{list(nodes)[-1]}.y"}, nodes, folder=_ROOT, **keys)
+
+
+class SmallBroker(BrokerConfig):
+    """The configuration counts in megabytes, which requests this small would never fill."""
+
+    max_bytes: int = 1 << 20
+
+    @property
+    def max_queue_bytes(self):
+        return self.max_bytes
+
+
+def configure(names, broker, scatter, window, join, joined_window):
+    """A service that has these models and pipelines, and those that they are made of."""
+    pipelines = {
+        "chain": _pipeline(
+            ["x"],
+            {
+                "same": _step("same", "x", scatter=scatter),
+                "first": NodeConfig(model="batched", inputs=["same.y"], scatter=scatter),
+                "second": NodeConfig(model="single", inputs=["first.y"]),
+            },
+        ),
+        "fan": _pipeline(
+            ["x"],
+            {
+                "rows": _step("rows", "x", fan_out=True),
+                "each": NodeConfig(model="batched", inputs=["rows.y"]),
+                "all": _step("concatenate", "each.y", gather=True),
+            },
+        ),
+        "nested": _pipeline(
+            ["x"], {"inner": NodeConfig(pipeline="fan"), "last": NodeConfig(model="wide", inputs=["inner.y"])}
+        ),
+        "windowed": _pipeline(["x"], {"same": _step("same", "x")}, windows={"x": window}),
+        "meeting": _pipeline(
+            ["a", "b"], {"both": _step("side_by_side", "a", "b")}, windows={"a": joined_window}, join=join
+        ),
+    }
+    names = {*names, "batched"} | ({"fan", "wide"} if "nested" in names else set())
+    names |= {"single"} if "chain" in names else set()
+    models = {name: ModelConfig(Path(name)) for name in _MODELS} | {
+        "pair": ModelConfig(Path("pair"), join=join)
+    }
+    tables = [{name: each for name, each in table.items() if name in names} for table in (models, pipelines)]
+    return Config(*tables, broker)
+
+
+def served_by(config, batching, before_run):
+    """All that a worker serves. `before_run` is told of each run of a model, with that model's settings."""
+
+    def run(settings, then, feed):
+        before_run(feed["x"], settings)
+        return [then(y) if then else y for y in doubler(feed)]
+
+    def run_pair(feed):
+        before_run(feed["a"], {})
+        return [side_by_side(**feed)["y"]]
+
+    served = []
+    for name in config.models:
+        if name == "pair":
+            inputs = tuple(Port(port, "int64", ("N", "L")) for port in "ab")
+            model = fake_model(run_pair, name, _PAIR, inputs, (Port("y", "float64", (1, "M")),))
+        else:
+            verdict, then = _MODELS[name]
+            settings = batching if verdict.batched else {}
+            model = fake_model(partial(run, settings, then), name, verdict, **settings)
+        served.append(Served(model))
+    plans = function_plans(compile_graphs(config))
+    return served + [Function(name, plan, "cpu") for name, plan in plans.items()]
