@@ -6,8 +6,10 @@ for the result that it is expected to give, and last for the real one.
 For requests, half of the room goes to whoever comes. Past that, a stream is held to an equal share of the
 other half, so that a flooding producer stops while a quiet one still gets in.
 
-For results, a stream may take a quarter of what is free. Results also have a little room beyond the limit, so
-that a broker that is full of requests can still run them.
+For results, a stream may take a quarter of what is free, up to a modest amount. It gets more only from the
+first half of the room, which leaves the second for everybody else. Results and small requests also have a
+little room beyond the limit, so that a full broker can still run what it holds, and still answers a quiet
+caller.
 """
 
 from dataclasses import dataclass
@@ -43,6 +45,7 @@ class Admission:
         self.max_requests = max_requests
         self.max_bytes = max_bytes
         self.spare_bytes = min(_MAX_SPARE_BYTES, max_bytes // 8)
+        self.modest_bytes = self.spare_bytes // 4
         self.total = Usage()
         self.draining = False
         # In order of arrival, each with the requests and bytes that it wants room for.
@@ -59,23 +62,26 @@ class Admission:
             return True
         # Requests in a window or a join give their room back only when more come, so those must get in.
         return (
-            (self.free_bytes > 0 or not (self.total.requests or self.total.unread))
+            self.free_bytes > 0
             and applicant.usage.requests < self._max_stream_requests
             and applicant.is_awaited()
         )
 
-    def is_overrun(self, stream: Usage) -> bool:
-        """Whether a stream has all the room that it can ever get."""
-        return stream.requests >= self._max_stream_requests or stream.bytes > self.max_bytes // 2
+    def is_overrun(self, stream: Usage, excused_bytes: int) -> bool:
+        """Whether a stream that was let in past its limits has used them up again with other bytes."""
+        over_share = (stream.bytes - excused_bytes) * 2 * (self._busy_streams + 1) > self.max_bytes
+        return over_share or stream.requests >= self._max_stream_requests
 
     def has_room(self, stream: Usage, requests: int, size: int) -> bool:
         total = self.total
         if not total.requests and total.bytes <= self.max_bytes // 2:
             return True
-        if total.requests + requests > self.max_requests or total.bytes + size > self.max_bytes:
+        if total.requests + requests > self.max_requests:
             return False
         if not stream.requests:
-            return True
+            return total.bytes + size <= self.max_bytes or size <= self.free_bytes // 4
+        if total.bytes + size > self.max_bytes:
+            return False
         shares = 2 * (self._busy_streams + 1)
         return (
             stream.requests + requests <= self._max_stream_requests
@@ -114,18 +120,27 @@ class Admission:
     def free_bytes(self) -> int:
         return self.max_bytes + self.spare_bytes - self.total.bytes
 
+    @property
+    def backlog_bytes(self) -> int:
+        """How much may be on its way to one reader. It falls as the broker fills, for many may stop."""
+        return max(
+            self.spare_bytes // 256, min(self.spare_bytes // 2, (self.free_bytes - self.max_bytes // 2) // 16)
+        )
+
     def result_room(self, stream: Usage, behind: bool) -> int:
         """The bytes of further results that a stream may have. One whose reader is behind gets few."""
-        room = (self.free_bytes + stream.results) // 4 - stream.results
-        return min(room, self.spare_bytes // 4 - stream.results) if behind else room
+        free = self.free_bytes + stream.results
+        room = min(free // 4, self.modest_bytes)
+        return (room if behind else max(room, (free - self.max_bytes // 2) // 2)) - stream.results
 
-    def can_spare(self, size: int) -> bool:
+    def can_spare(self, size: int, max_unread_bytes: int) -> bool:
         """Whether there is room for one result that a stream needs before it can give any room back.
 
         With nothing running and little unread, no room would ever come free, so the answer is then yes.
         """
-        total = self.total
-        return size <= self.free_bytes or (not total.reserved and total.unread <= self.spare_bytes)
+        if size <= max(self.free_bytes // 4, self.free_bytes - self.spare_bytes):
+            return True
+        return not self.total.reserved and self.total.unread <= max_unread_bytes
 
     # Accounts. Negative amounts give room back.
 

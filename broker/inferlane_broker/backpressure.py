@@ -5,7 +5,9 @@ that does not fit is parked, so that it blocks nobody in its model's queue. A st
 oldest first, as room comes free.
 
 A stream may be full of results that only wait for an earlier one. That earlier request then runs in spite of
-the stream's limit, one task at a time.
+the stream's limit, one task at a time. A pipeline's request may need many such tasks, and keeps all of their
+outputs. So only one stream at a time may grow in that way: several together could each fill half and all
+stop.
 """
 
 import heapq
@@ -25,6 +27,8 @@ class Backpressure:
         # For each stream, a heap of its parked tasks. Entries that are no longer parked are dropped lazily.
         self.parked: dict[Reader, list[tuple[int, int, int, Task]]] = {}
         self._order = count()
+        # The pipeline request that is growing past its stream's limit, and that stream.
+        self._growing: tuple[Task, Reader] | None = None
 
     def room_for(self, task: Task, result_bytes: int) -> int:
         """How many of a queued task's requests may run now."""
@@ -47,8 +51,18 @@ class Backpressure:
                 must_wait = True
         if room > 0:
             return room
-        is_next = not must_wait and any(reader.is_next(seq) for reader, seq in readers)
-        return int(is_next and admission.can_spare(result_bytes * len(readers)))
+        if must_wait or not (waiting := next((each for each, seq in readers if each.is_next(seq)), None)):
+            return 0
+        size = result_bytes * len(readers)
+        if not task.root or waiting.usage.results + size <= admission.modest_bytes:
+            return int(admission.can_spare(size, admission.spare_bytes))
+        return int(self._may_grow(task.root, waiting) and admission.can_spare(size, admission.max_bytes // 2))
+
+    def _may_grow(self, request: Task, reader: Reader) -> bool:
+        if self._growing and self._growing[0].state is State.EXECUTING and not self._growing[1].behind:
+            return self._growing[1] is reader or self._growing[0] is request
+        self._growing = (request, reader)
+        return True
 
     def reserve(self, task: Task, result_bytes: int) -> None:
         if not task.reserved:

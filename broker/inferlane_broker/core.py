@@ -1,7 +1,6 @@
 """The broker without its sockets: messages and the time go in, messages come out."""
 
 import math
-import random
 from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
@@ -32,7 +31,6 @@ from inferlane_schemas.status import Status
 BUSY_TICK_S = 0.1
 # A model may lack workers this long before clients are told to prefer other brokers.
 _UNSERVED_AFTER_S = 2.0
-_MAX_BIAS = 1.25
 
 
 class WorkerEvent(NamedTuple):
@@ -62,7 +60,7 @@ class Broker:
         self.admission = Admission(config.max_queue_requests, config.max_queue_bytes, limits.stream_requests)
         self._outbox = Outbox(self.admission)
         self.tracker = Tracker(self.catalog, Backpressure(self.admission))
-        self.dispatcher = Dispatcher(self.tracker, self._outbox)
+        self.dispatcher = Dispatcher(self.tracker, self._outbox, name)
         self.pipelines = Pipelines(graphs or Config(), config, self.tracker, self.admission, now)
         self.topics = Topics(config, self.admission, self._outbox)
         self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
@@ -193,7 +191,7 @@ class Broker:
 
     def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
         if worker := self.dispatcher.workers.get(peer):
-            worker.heard, worker.grace_s = now, 0.0
+            worker.hear(now)
         try:
             message, payload = self._from_worker.decode(frames)
             if isinstance(message, m.Register):
@@ -206,13 +204,8 @@ class Broker:
                 if peer not in self._callers:
                     self._callers[peer] = Caller(peer, self.tracker, self._outbox, self._limits)
                 self._callers[peer].on_call(message, payload, now)
-            elif isinstance(message, m.Shared):
-                worker.shares_memory = message.accepted
-            elif isinstance(message, m.Heartbeat):
-                worker.memory_bytes, worker.grace_s = (
-                    message.memory_bytes or worker.memory_bytes,
-                    message.grace_s,
-                )
+            elif isinstance(message, m.Shared | m.Heartbeat):
+                worker.on_report(message)
             else:
                 self.dispatcher.retire(worker, now)
                 self._outbox.to_worker(peer, m.Goodbye())
@@ -233,10 +226,6 @@ class Broker:
                 peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self._limits, probe)
             )
         self.dispatcher.register(peer, registration, now)
-        if registration.shared:
-            self.dispatcher.workers[peer].bias = random.Random(self.name + registration.name).uniform(
-                1, _MAX_BIAS
-            )
         for fault in self.pipelines.on_offers(now):
             self.events.append(WorkerEvent("misfit", registration.name, registration.pid, fault))
         self._review_standing(now)
@@ -255,8 +244,6 @@ class Broker:
     def _lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
         kind = "left" if worker.leaving and not worker.holdings else kind
         self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
-        # A worker's further connections have its name, a slash and more. They are lost along with it.
-        self.dispatcher.fleet.restarts += kind != "left" and "/" not in worker.registration.name
         self.dispatcher.lose(worker, now)
         if caller := self._callers.pop(worker.peer, None):
             caller.leave(now)
@@ -299,12 +286,11 @@ class Broker:
         self._ticked = now
         for worker in list(self.dispatcher.workers.values()):
             if stalled:
-                worker.heard = now
+                worker.excuse_silence(now)
             if now - worker.heard > self.config.worker_timeout_s + worker.grace_s:
                 self._lose(worker, f"it was silent for {self.config.worker_timeout_s:g} s", now, "silent")
                 self._outbox.to_worker(worker.peer, m.Reset())
-            elif worker.holdings or now - worker.told >= self._worker_beat_s * 0.9:
-                worker.told = now
+            elif worker.take_heartbeat(self._worker_beat_s * 0.9, now):
                 self._outbox.to_worker(worker.peer, m.Heartbeat())
         self.sessions.settle_claims(now)
         self.topics.send_echoes(now)

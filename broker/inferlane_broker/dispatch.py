@@ -5,6 +5,7 @@ discarded.
 """
 
 import math
+import random
 from functools import partial
 from itertools import count
 
@@ -17,11 +18,12 @@ from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import Holding, Slot, Worker, rows_in
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, WORKER_LOST, ProtocolError, quoted
-from inferlane_schemas.messages import PYTHON, Answer, Answers, Failure, Job, Jobs, Recall, Register
+from inferlane_schemas.messages import Answer, Answers, Failure, Job, Jobs, Recall, Register
 
 # A request ends as worker_lost once this many workers died holding it, the later ones holding nothing else.
 MAX_DEATHS = 3
 _JOBS_PER_MESSAGE = 256
+_MAX_BIAS = 1.25
 
 
 def _is_last_chance(holding: Holding) -> bool:
@@ -29,7 +31,8 @@ def _is_last_chance(holding: Holding) -> bool:
 
 
 class Dispatcher:
-    def __init__(self, tracker: Tracker, outbox: Outbox) -> None:
+    def __init__(self, tracker: Tracker, outbox: Outbox, broker_name: str) -> None:
+        self._broker_name = broker_name
         self.catalog = tracker.catalog
         self.workers: dict[bytes, Worker] = {}
         self.fleet = FleetStats()
@@ -54,12 +57,10 @@ class Dispatcher:
             for holding in worker.holdings.values():
                 holding.excused = _is_last_chance(holding)
         worker.registration = registration
+        if registration.shared:
+            worker.bias = random.Random(self._broker_name + registration.name).uniform(1, _MAX_BIAS)
         for offer in registration.offers:
-            model = self.catalog.learn(offer.info.name, now)
-            model.describe(offer.info)
-            if offer.info.provider == PYTHON:
-                self.catalog.functions.add(model.name)
-            model.devices.add(registration.device)
+            model = self.catalog.on_offer(offer.info, registration.device, now)
             if slot := worker.slots.get(model.name):
                 slot.info, slot.credit = offer.info, offer.credit
             elif not worker.leaving:
@@ -82,8 +83,7 @@ class Dispatcher:
         for name, slot in worker.slots.items():
             model = self.catalog.entries[name]
             self._unpin_all(model)
-            model.slots.remove(slot)
-            model.unserved_since = now
+            model.remove_slot(slot, now)
             self._tracker.stir(model)
 
     def _unpin_all(self, model: Model) -> None:
@@ -99,6 +99,9 @@ class Dispatcher:
 
     def lose(self, worker: Worker, now: float) -> None:
         """Take back all that the worker held."""
+        # A worker's further connections have its name, a slash and more. They are lost along with it.
+        if (worker.holdings or not worker.leaving) and "/" not in worker.registration.name:
+            self.fleet.count_restart()
         self.retire(worker, now)
         del self.workers[worker.peer]
         for holding in worker.holdings.values():

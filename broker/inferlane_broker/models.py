@@ -12,7 +12,7 @@ from inferlane_broker.task import State, Task
 from inferlane_broker.workers import Slot, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
 from inferlane_schemas.layout import ITEM_BYTES
-from inferlane_schemas.messages import Failure, ModelInfo
+from inferlane_schemas.messages import PYTHON, Failure, ModelInfo
 from inferlane_schemas.status import ModelStatus
 
 # After a start, workers that served an earlier broker need this long to find the new one.
@@ -59,6 +59,10 @@ class Model:
             for port in info.outputs
         )
 
+    def remove_slot(self, slot: Slot, now: float) -> None:
+        self.slots.remove(slot)
+        self.unserved_since = now
+
     def result_bytes(self, task: Task) -> int:
         """The expected size of each of the task's results; at least 1."""
         row_bytes = task.flow.row_bytes
@@ -103,6 +107,14 @@ class Catalog:
         model = self.entry(name, now)
         self.stats.setdefault(name, ModelStats())
         self.known.add(name)
+        return model
+
+    def on_offer(self, info: ModelInfo, device: str, now: float) -> Model:
+        model = self.learn(info.name, now)
+        model.describe(info)
+        model.devices.add(device)
+        if info.provider == PYTHON:
+            self.functions.add(info.name)
         return model
 
     def add_pipeline(self, name: str, runner: Runner, functions: Iterable[str], now: float) -> Model:

@@ -70,6 +70,7 @@ class Outbox:
         return turn
 
     def outcome(self, peer: bytes, outcome: Outcome, frames: Frames, size: int = 0) -> None:
+        """`size` is to be charged until the outcome has left."""
         turn = self._turn(peer)
         if len(turn.outcomes[-1]) >= _OUTCOMES_PER_MESSAGE:
             turn.outcomes.append([])
@@ -98,9 +99,7 @@ class Outbox:
         return False
 
     def _is_short(self, backlog: _Backlog) -> bool:
-        """The limit falls as the broker fills, so that many stopped readers cannot take all of its room."""
-        admission = self._admission
-        return backlog.bytes <= max(0, min(admission.spare_bytes // 2, admission.free_bytes // 16))
+        return backlog.bytes <= self._admission.backlog_bytes
 
     def on_sent(self, peer: bytes, receipt: int, now: float) -> None:
         backlog = self._backlogs[peer]

@@ -226,7 +226,7 @@ class Topic:
         return s.cursor == self._end and not s.missed
 
     def _feed(self, s: Subscription) -> None:
-        while s.has_credit and not self.has_sent_all(s) and self._outbox.has_room(s.peer, s.on_room):
+        while s.has_credit and not self.has_sent_all(s) and self._has_room(s):
             place = s.cursor
             if s.missed:
                 self._send(s, s.missed.pop(next(iter(s.missed))), [], place)
@@ -241,9 +241,17 @@ class Topic:
                     s, replace(item.outcome, stream=s.stream, replayed=s.replaying), item.frames, place
                 )
 
+    def _has_room(self, s: Subscription) -> bool:
+        if s.unconfirmed:
+            unconfirmed = self._offsets.get(s.cursor, self._offset) - self._offsets.get(s.floor, self._offset)
+            if unconfirmed > self._admission.backlog_bytes:
+                return False
+        return self._outbox.has_room(s.peer, s.on_room)
+
     def _send(self, s: Subscription, outcome: Outcome, frames: Frames, place: int) -> None:
         size = credit_bytes(outcome, frames)
-        self._outbox.outcome(s.peer, outcome, frames, size)
+        # What has yet to be confirmed is charged in the log, and must not be charged twice.
+        self._outbox.outcome(s.peer, outcome, frames, 0 if s.confirms else size)
         s.credit -= outcome.count or 1
         s.credit_bytes -= size
         if s.confirms:

@@ -128,6 +128,9 @@ class FleetStats:
         self.by_name: dict[str, WorkerStats] = {}
         self.restarts = 0
 
+    def count_restart(self) -> None:
+        self.restarts += 1
+
     def joined(self, name: str, connected: Collection[str]) -> WorkerStats:
         self.by_name[name] = stats = self.by_name.pop(name, None) or WorkerStats()
         gone = [other for other in self.by_name if other != name and other not in connected]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect
+from functools import partial
 from itertools import accumulate
 
 from inferlane_broker.admission import Admission, Usage
@@ -110,9 +111,9 @@ class Stream:
         if not (failure or run.skip) and (failure := self.refusal(now)):
             size = 0
         size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
+        if self._sender and not admission.has_room(self.usage, count, size):
+            self._sender.give_up_waiting(partial(admission.is_overrun, self.usage), now)
         if not admission.admits(self, count, size):
-            if self._sender and admission.is_overrun(self.usage):
-                self._sender.give_up_waiting(now)
             if not (admission.draining or failure or run.skip):
                 failure = self._overflow(count, size, now)
             if admission.draining or not (
@@ -210,7 +211,12 @@ class Stream:
 
     def on_restore(self, kept: Restore, frames: Frames, now: float) -> None:
         """Raises InferenceError."""
-        if not (self.opening.rebuilds and kept.seq < self.next_seq == self.opening.seq):
+        opening = self.opening
+        if (
+            not opening.rebuilds
+            or self.next_seq != opening.seq
+            or (opening.ordered and kept.seq >= opening.seq)
+        ):
             raise InferenceError(
                 INVALID_INPUT, "kept requests lie before the stream's seq, and precede its runs"
             )
@@ -225,7 +231,7 @@ class Stream:
 
     def on_allow(self, message: Allow, now: float) -> None:
         if self._sender:
-            self._sender.confirm(message.received)
+            self._sender.confirm(message.received, message.answered)
         self.delivery.allow(message.bytes, now)
 
     def cancel_soon(self, seq: int, count: int) -> None:
@@ -256,9 +262,9 @@ class Stream:
 
     def abandon(self, now: float, end_seq: int | None = None) -> None:
         """End all that is pending. With `end_seq`, consumers are also told that the stream ends there."""
-        self.fail_all(_GONE, now)
         if self._sender:
             self._sender.discard(_GONE, now)
+        self.fail_all(_GONE, now)
         self.delivery.release(now, force=True)
         if (topic := self.delivery.topic) and end_seq is not None and not self.delivery.ended:
             topic.stats.ended(now)

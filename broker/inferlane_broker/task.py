@@ -95,6 +95,8 @@ class Task:
     # Tasks with the same affinity go to the same worker.
     affinity: str | None = None
     caught: Failure | None = None
+    # For a pipeline's node: the request to the outermost pipeline.
+    root: Task | None = None
     # Set by the tracker: who must hear if the task is failed in its present state, and what runs for it.
     withdraw: Callable[[float], None] | None = None
     carrier: Task | None = None

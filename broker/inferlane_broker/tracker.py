@@ -68,7 +68,7 @@ class Tracker:
         request.carrier = carrier
         self.move(request, State.CARRIED, withdraw)
 
-    def on_withdrawal(self, task: Task, withdraw: Withdraw) -> None:
+    def on_withdrawal(self, task: Task, withdraw: Withdraw | None) -> None:
         task.withdraw = withdraw
 
     def end(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:

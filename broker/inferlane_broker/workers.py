@@ -10,7 +10,7 @@ from inferlane_broker.stats import WorkerStats
 from inferlane_broker.task import State, Task
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.images import image_rows
-from inferlane_schemas.messages import Credit, Job, ModelInfo, Register, Signature
+from inferlane_schemas.messages import Credit, Heartbeat, Job, ModelInfo, Register, Shared, Signature
 from inferlane_schemas.status import WorkerStatus
 
 
@@ -88,6 +88,24 @@ class Worker:
     memory_bytes: int = 0
     jobs_out: list[Job] = field(default_factory=list)
     frames_out: Frames = field(default_factory=list)
+
+    def hear(self, now: float) -> None:
+        self.heard, self.grace_s = now, 0.0
+
+    def excuse_silence(self, now: float) -> None:
+        self.heard = now
+
+    def on_report(self, message: Heartbeat | Shared) -> None:
+        if isinstance(message, Shared):
+            self.shares_memory = message.accepted
+        else:
+            self.memory_bytes, self.grace_s = message.memory_bytes or self.memory_bytes, message.grace_s
+
+    def take_heartbeat(self, every_s: float, now: float) -> bool:
+        """Whether one is due. One that holds work always gets one, as sending finds a closed connection."""
+        if is_due := bool(self.holdings) or now - self.told >= every_s:
+            self.told = now
+        return is_due
 
     def backlog_s(self) -> float:
         """How long all that it holds should take."""

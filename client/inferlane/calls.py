@@ -3,10 +3,11 @@
 from collections.abc import Callable
 
 from inferlane.channel import Channel
+from inferlane.credit import Deferred
 from inferlane.entry import Entry
 from inferlane.result import Block, Result
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Failure, Open, Outcome
+from inferlane_schemas.messages import Allow, Failure, Open, Outcome
 
 MAX_PENDING = 8192
 MAX_BYTES = 256 << 20
@@ -14,12 +15,15 @@ Reply = Callable[[Result], None]
 
 
 class Calls(Channel):
-    def __init__(self, opening: Open, on_entry: Callable[[Entry], None]) -> None:
+    def __init__(self, opening: Open, deferred: Deferred, on_entry: Callable[[Entry], None]) -> None:
         super().__init__(opening, MAX_PENDING, MAX_BYTES, on_entry)
         self.keep_s = 30.0
+        self._deferred = deferred
         # By seq, until the broker answers. The reply is None once the caller has been told or has gone.
         self._waiting: dict[int, tuple[Entry, Reply | None]] = {}
         self._failed: list[Entry] = []
+        # For a join: the seqs that were answered since the broker was last told.
+        self._unconfirmed: list[int] = []
 
     def expect(self, entry: Entry, reply: Reply) -> int:
         """Name who gets the outcome of the package just added, and return its seq."""
@@ -45,6 +49,7 @@ class Calls(Channel):
     def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
         block = Block(None, outcome, frames)
         run, count = None, 0
+        self._credit.spend(block.size)
         for seq in range(outcome.seq, outcome.seq + outcome.count):
             if waiting := self._waiting.pop(seq, None):
                 run, reply = waiting
@@ -54,7 +59,21 @@ class Calls(Channel):
         if run:
             if self.keeper:
                 self.keeper.on_outcome(outcome, run)
+            if self.joined and outcome.keep_from is not None:
+                self._unconfirmed.append(outcome.seq)
             self.answered(run, count)
+
+    def open(self) -> Open:
+        opening = super().open()
+        opening.credit_bytes = self._credit.start(self._deferred.bytes)
+        return opening
+
+    def news(self) -> Allow | None:
+        if not (self.opened and ((more := self._credit.top_up(self._deferred.bytes)) or self._unconfirmed)):
+            return None
+        # One request that waits for its partner must not keep the broker from letting go of later ones.
+        answered, self._unconfirmed = tuple(self._unconfirmed), []
+        return Allow(self.opening.stream, 0, more, received=self.first_unanswered, answered=answered)
 
     def fail(self, entry: Entry, failure: Failure) -> None:
         if not entry.failure:

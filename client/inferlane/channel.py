@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from inferlane.credit import Credit
 from inferlane.entry import Entry, Terms
 from inferlane.keeping import Keeper
 from inferlane.package import FeedLike, Packer
@@ -54,9 +55,9 @@ class Channel(ABC):
         # For a model with windows or a join, once a broker has said so.
         self.keeper: Keeper | None = None
         self.windowed = self.joined = False
-        self._confirmed = 0
         # The seq that an open window in the broker waits for. No limit may hold that request back.
         self._awaited = -1
+        self._credit = Credit()
         self._on_entry = on_entry
         self._growing: Entry | None = None
         self.run_packages = min(RUN_PACKAGES, max(1, max_pending // 4))
@@ -134,8 +135,22 @@ class Channel(ABC):
     def first_unanswered(self) -> int:
         return next(iter(self.entries), self.next_seq)
 
-    def learn(self, welcome: Welcome) -> None:
-        """Take in what a broker says of the model."""
+    def move_to(self, session: Session) -> None:
+        """Start afresh with a broker, or with the stand-in for none."""
+        self.session, self.window = session, math.inf
+        self.opened = self.paused = self.leaving = False
+        if session.welcome:
+            self._learn(session.welcome)
+        self.rewind(0)
+
+    def on_pause(self, seq: int) -> None:
+        self.rewind(seq)
+        self.paused, self.window = True, self.in_flight or 1
+
+    def on_resume(self) -> None:
+        self.paused = False
+
+    def _learn(self, welcome: Welcome) -> None:
         self.windowed, self.joined = (
             self.opening.model in names for names in (welcome.windows, welcome.joins)
         )
@@ -144,20 +159,14 @@ class Channel(ABC):
 
     def open(self) -> Open:
         """The message that opens the stream on a new connection."""
-        self.opened, self._confirmed, self._awaited = True, self.first_unanswered, -1
+        self.opened, self._awaited = True, -1
+        # A run that was answered in part is sent whole.
         opening = replace(self.opening, seq=next(iter(self.entries), self.next_seq))
         if keeper := self.keeper:
             keeper.rewind()
             opening.rebuilds, opening.snapshot = True, keeper.snapshot
             opening.ended_segments = keeper.ended_segments
         return opening
-
-    def news(self) -> Allow | None:
-        """What the broker should now be told of the outcomes that have come."""
-        if self.joined and self.opened and self._confirmed < self.first_unanswered:
-            self._confirmed = self.first_unanswered
-            return Allow(self.opening.stream, 0, 0, received=self._confirmed)
-        return None
 
     def take_unsent(self) -> Entry | None:
         while self.unsent and not (self.paused or self.leaving):
@@ -213,6 +222,10 @@ class Channel(ABC):
             in_flight += entry.left * entry.sent
             size += entry.size
         assert (pending, in_flight, size) == (self.pending, self.in_flight, self.bytes), "a stream lost count"
+
+    @abstractmethod
+    def news(self) -> Allow | None:
+        """What the broker should now be told of the outcomes that have come, or have been read."""
 
     @abstractmethod
     def on_outcome(self, outcome: Outcome, frames: Frames) -> None: ...

@@ -7,6 +7,7 @@ from itertools import count, islice
 from inferlane.arena import Slot
 from inferlane.calls import Calls
 from inferlane.channel import Channel
+from inferlane.credit import Deferred
 from inferlane.entry import Entry
 from inferlane.following import Following
 from inferlane.package import FeedLike
@@ -55,6 +56,7 @@ class ClientCore:
         # Each model's declared inputs, as last heard.
         self.ports: dict[str, tuple[m.Port, ...]] = {}
         self.calls: dict[str, Calls] = {}
+        self.deferred = Deferred()
         self._where = where
         self._session_ids = (f"{client_id}-{number}" for number in count())
         self._shared_bytes = shared_bytes
@@ -75,7 +77,9 @@ class ClientCore:
             # By its epoch, a join knows the stream again on any broker. Others see it, so it hides our id.
             number = next(self.numbers)
             epoch = sha256(f"{self._id} {number}".encode()).hexdigest()[:20]
-            calls = self.calls[model] = Calls(m.Open(number, model, "", epoch, ordered=False), self._on_entry)
+            calls = self.calls[model] = Calls(
+                m.Open(number, model, "", epoch, ordered=False), self.deferred, self._on_entry
+            )
             self.placement.add(calls)
         return calls
 
@@ -242,12 +246,11 @@ class ClientCore:
                 self._tick_at = min(self._tick_at, now + message.heartbeat_ms / 1000)
                 self._review(now)
             case m.Pause() if channel := self.channels.get(message.stream):
-                channel.rewind(message.seq)
-                channel.paused, channel.window = True, channel.in_flight or 1
+                channel.on_pause(message.seq)
                 if channel.leaving:
                     self.placement.on_answered(channel)
             case m.Resume() if channel := self.channels.get(message.stream):
-                channel.paused = False
+                channel.on_resume()
                 session.say(message)
                 session.with_unsent[channel] = None
             case m.Heartbeat():

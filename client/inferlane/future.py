@@ -8,7 +8,7 @@ from functools import partial
 from operator import attrgetter
 
 from inferlane.forks import inherited
-from inferlane.result import Result
+from inferlane.result import Result, bytes_of
 from inferlane.threads import ThreadRunner
 from inferlane_schemas.tensors import Array
 
@@ -44,9 +44,11 @@ class CallFuture(Future[Outputs]):
 
     def reply(self, result: Result) -> None:
         """Called under the runner's lock, where users' callbacks must not run."""
-        self._runner.callbacks.append(partial(self._complete, result))
+        self._runner.operations.core.deferred.add(size := bytes_of(result))
+        self._runner.callbacks.append(partial(self._complete, result, size))
 
-    def _complete(self, result: Result) -> None:
+    def _complete(self, result: Result, size: int) -> None:
+        self._runner.operations.core.deferred.take(size)
         with suppress(InvalidStateError):
             if error := result.error:
                 self.set_exception(error)

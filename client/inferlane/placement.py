@@ -40,13 +40,7 @@ class Placement:
 
     def add(self, channel: Channel) -> None:
         self.channels[channel.opening.stream] = channel
-        self._settle(channel, self._home(channel))
-
-    @staticmethod
-    def _settle(channel: Channel, home: Session) -> None:
-        channel.session = home
-        if home.welcome:
-            channel.learn(home.welcome)
+        channel.move_to(self._home(channel))
 
     def review(self, now: float) -> None:
         """After a broker came, went or changed its standing, and at `wake_at`."""
@@ -107,9 +101,6 @@ class Placement:
             # Should it come back, what that broker says of its earlier stay must not be taken for news.
             channel.opening = replace(channel.opening, stream=next(self.numbers))
             self.channels[channel.opening.stream] = self.channels.pop(number)
-        self._settle(channel, home)
-        channel.opened = channel.paused = channel.leaving = False
-        channel.window = math.inf
-        channel.rewind(0)
+        channel.move_to(home)
         channel.deliver_failures(connected=home.welcome is not None)
         home.with_unsent[channel] = None

@@ -164,6 +164,10 @@ class Result:
         return f"Result(seq={self._seq}, outputs={{{outputs}}})"
 
 
+def bytes_of(result: Result) -> int:
+    return result._block.size // result._block.outcome.count
+
+
 def results_of(block: Block | None) -> Iterable[Result]:
     if block is None:
         return ()

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from inferlane.channel import Channel
+from inferlane.credit import is_too_much
 from inferlane.entry import Entry, Terms
 from inferlane.inbox import Inbox
 from inferlane.result import Block, rest_of
@@ -21,8 +22,6 @@ log = logging.getLogger("inferlane")
 MAX_BYTES = 128 << 20
 # Under drop_oldest, sending goes on until this many requests await the broker's word, dropped or not.
 MAX_MARKERS = 65_536
-# The broker stops sending, and soon stops running, a stream with this many bytes of unread results.
-MAX_UNREAD_BYTES = 512 << 20
 MAX_UNREAD = 1 << 20
 _NOT_READ = Failure(OVERLOADED, "the client was closed while earlier results were unread, so it was not kept")
 
@@ -38,9 +37,9 @@ class Sequence(Channel):
         self._undelivered: deque[Entry] = deque()
         self._with_payload: deque[Entry] = deque()
         self._warned: set[str] = set()
-        # The bytes of outcomes that the broker may still send.
-        self._credit = 0
         self._discards = False
+        # For a join: the broker knows that the outcomes before this seq have come.
+        self._confirmed = 0
 
     @property
     def full(self) -> bool:
@@ -56,7 +55,7 @@ class Sequence(Channel):
 
     @property
     def too_much_unread(self) -> bool:
-        return self.inbox.unread >= MAX_UNREAD or self.inbox.bytes >= MAX_UNREAD_BYTES
+        return self.inbox.unread >= MAX_UNREAD or is_too_much(self.inbox.bytes)
 
     def may_read_ahead(self) -> bool:
         """Whether a `map` that sends and reads in separate tasks may take another feed."""
@@ -82,17 +81,17 @@ class Sequence(Channel):
             self.entries = {entry.seq: entry for entry in self._unanswered}
         opening = super().open()
         if opening.results:
-            opening.credit_bytes = self._credit = max(1, MAX_UNREAD_BYTES - self.inbox.bytes)
+            opening.credit_bytes = self._credit.start(self.inbox.bytes)
         return opening
 
     def news(self) -> Allow | None:
-        news = super().news()
-        if self.opened and self.opening.results and self._credit < MAX_UNREAD_BYTES // 2:
-            more = MAX_UNREAD_BYTES - self._credit - (0 if self._discards else self.inbox.bytes)
-            if more >= MAX_UNREAD_BYTES // 16 or self._credit <= 0 < self._credit + more:
-                self._credit += more
-                return Allow(self.opening.stream, 0, more, received=self._confirmed)
-        return news
+        if not self.opened:
+            return None
+        more = self._credit.top_up(0 if self._discards else self.inbox.bytes) if self.opening.results else 0
+        if not (more or (self.joined and self._confirmed < self.first_unanswered)):
+            return None
+        self._confirmed = self.first_unanswered
+        return Allow(self.opening.stream, 0, more, received=self._confirmed)
 
     def check_readable(self) -> None:
         if not self.opening.results:
@@ -130,7 +129,7 @@ class Sequence(Channel):
                 self.keeper.on_snapshot(outcome)
             return
         end = outcome.seq + outcome.count
-        self._credit -= credit_bytes(outcome, frames)
+        self._credit.spend(credit_bytes(outcome, frames))
         if self._unanswered:
             entry = self._unanswered[0]
             # After a reconnection a run is answered from its start again.

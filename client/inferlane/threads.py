@@ -324,6 +324,8 @@ class ThreadRunner:
                     self._park_wakeup.close()
                     self._driver_wakeup.close()
                     return
+                for calls in self._core.calls.values():
+                    self._core.report(calls)
                 self._pump(check=True)
                 if not self._driver:
                     self._wait(has_other_work, math.inf)

@@ -244,6 +244,8 @@ class Allow(Message):
     # For a subscription, how many outcomes have come on this connection. For a stream, its first seq that
     # has no outcome yet.
     received: Number = 0
+    # For a stream without order: later seqs that have had their outcomes since the last `Allow`.
+    answered: tuple[Number, ...] = ()
 
 
 class Ask(Message):

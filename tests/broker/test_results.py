@@ -5,7 +5,7 @@ import pytest
 from inferlane_broker.queue import Flow
 from inferlane_broker.task import State, Task
 from inferlane_schemas import messages as m
-from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker
+from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, Peer, offer
 
 RESULT_BYTES = 256 << 10
 LARGE = (m.TensorSpec("y", "uint8", (RESULT_BYTES,)),)
@@ -108,3 +108,15 @@ def test_a_task_cannot_take_a_step_that_the_table_lacks(rig):
     task = Task(None, Flow("m"), 0, 1, ROW, [], None, 1, 0, 0.0, 1.0, State.DONE)
     with pytest.raises(AssertionError, match="from DONE to QUEUED"):
         rig.broker.tracker.submit(task)
+
+
+def test_a_quiet_caller_is_served_however_many_readers_have_stopped(rig):
+    inflater = Inflater(rig, rows=1)
+    for _ in range(60):
+        rig.stopped.add((stopped := FakeClient(rig)).peer)
+        stopped.send(*range(10))
+        inflater.answer_all()
+    worker, caller = Peer(rig, rig.broker.on_worker), FakeClient(rig, "small")
+    worker.say(m.Register("small", 1, "cpu", 1, [offer("small")]))
+    caller.send(1)
+    assert len(worker.heard(m.Jobs)) == 1

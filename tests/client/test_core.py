@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from inferlane import sequence
+from inferlane import credit
 from inferlane.core import DEADLINE_GRACE_S, ClientCore
 from inferlane.operations import Operations, terms_of
 from inferlane_schemas import codec
@@ -247,7 +247,7 @@ def test_nor_does_it_use_up_a_wait_for_the_broker(rig):
 
 
 def test_credit_follows_what_the_caller_has_read(rig, monkeypatch):
-    monkeypatch.setattr(sequence, "MAX_UNREAD_BYTES", 4000)
+    monkeypatch.setattr(credit, "MAX_UNREAD_BYTES", 4000)
     stream = rig.open()
     for value in range(3):
         rig.send(stream, value)
@@ -256,12 +256,12 @@ def test_credit_follows_what_the_caller_has_read(rig, monkeypatch):
     rig.hear(m.Outcomes([m.Outcome(0, seq, 1, large) for seq in range(2)]), [bytes(2000)] * 2)
     assert rig.said() == [] and stream.too_much_unread
     at_once(rig.operations.read_own(stream, None))
-    (credit,) = rig.said()
-    assert 0 < credit.bytes <= 2000
+    (allow,) = rig.said()
+    assert 0 < allow.bytes <= 2000
 
 
 def test_closing_does_not_wait_for_ever_for_a_reader(rig, monkeypatch):
-    monkeypatch.setattr(sequence, "MAX_UNREAD_BYTES", 2)
+    monkeypatch.setattr(credit, "MAX_UNREAD_BYTES", 2)
     rig.send(stream := rig.open(), 1, 1, [2])
     rig.said()
     rig.answer(0, 10, 10)
@@ -329,3 +329,16 @@ def test_it_waits_five_minutes_for_a_broker(rig):
     assert not inbox.ended
     rig.advance_to(302)
     assert inbox.failure.code == "unavailable"
+
+
+def test_results_that_wait_for_their_futures_count_as_unread(rig, monkeypatch):
+    monkeypatch.setattr(credit, "MAX_UNREAD_BYTES", 2)
+    calls, _ = at_once(
+        rig.operations.call("m", np.zeros(1), PLAIN, math.inf, lambda _: rig.core.deferred.add(2))
+    )
+    assert rig.said()[0].credit_bytes == 2
+    rig.hear(m.Outcomes([m.Outcome(0, 0, 1, (m.TensorSpec("y", "uint8", (2,)),))]), [bytes(2)])
+    assert rig.said() == []
+    rig.core.deferred.take(2)
+    rig.core.report(calls)
+    assert [message.bytes for message in rig.said()] == [2]

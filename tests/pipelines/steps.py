@@ -55,6 +55,14 @@ def flatten(x):
     return {"y": np.concatenate([np.zeros(0, np.int64), *x])}
 
 
+def widen(x):
+    return {"y": x.repeat(8192)}
+
+
+def firsts(x):
+    return {"y": np.array([member[0] for member in x])}
+
+
 def fallback(x="unmapped", error=None):
     values = x if isinstance(x, list) else [x]
     y = [-1 if value is None else value.item(0) for value in values]

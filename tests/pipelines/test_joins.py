@@ -3,7 +3,7 @@
 import pytest
 
 from inferlane_schemas import messages as m
-from tests.pipelines.rig import model_info, pipeline, step
+from tests.pipelines.rig import Runner, model_info, pipeline, step
 
 
 def joined(start, nodes=None, windows=None, overflow="block", **join):
@@ -266,3 +266,71 @@ def test_a_partner_is_given_no_part_of_the_window_of_a_producer_that_is_away(sta
     rig.advance_to(61)
     rig.worker.run()
     assert right.got() == ["not_aligned"]
+
+
+def test_in_a_join_of_three_each_match_gives_time_to_all_who_are_ahead(start):
+    nodes = {"m": step("add", "a", "b"), "n": step("add", "m.y", "c")}
+    rig = start(pipeline(nodes, inputs="abc", join={"timeout_s": 2}))
+    a, b, c = (rig.sender() for _ in range(3))
+    a.put_all([1] * 5, port="a")
+    b.put_all([10] * 10, port="b")
+    a.put_all([1] * 5, port="a")
+    for _ in range(10):
+        rig.advance_to(rig.now + 1)
+        c.put(100, "c")
+        rig.worker.run()
+    assert a.got() == b.got() == c.got() == [111] * 10
+
+
+def test_old_keys_that_nobody_waits_for_do_not_push_out_newer_ones(start):
+    rig, left, right = joined(start, overflow="reject", max_groups=3)
+    left.put_all(range(10), port="a")
+    right.put_all([10] * 10, port="b")
+    rig.worker.run()
+    rig.advance_to(10)
+    assert left.got() == right.got() == ["not_aligned"] * 7 + [17, 18, 19]
+
+
+def test_whole_requests_that_come_before_any_worker_do_not_collide(start):
+    ports = [m.Port(name, "int64", ()) for name in "ab"]
+    rig = start(models={"m": {"join": {}}})
+    senders = [rig.sender("m") for _ in range(4)]
+    for sender, feed in zip(senders, [{"a": 1, "b": 2}, {"a": 3, "b": 4}, {"a": 5}, {"b": 6}], strict=True):
+        sender.put(feed)
+    rig.infos = [model_info("m", ports, ports)]
+    Runner(rig).run()
+    assert [sender.got("b") for sender in senders] == [[2], [4], [6], [6]]
+
+
+def test_an_optional_input_that_is_already_waiting_is_used(start):
+    ports = [m.Port("a", "int64", ()), m.Port("b", "int64", (), optional=True)]
+    rig = start(models={"m": {"join": {}}}, infos=[model_info("m", ports, ports)])
+    left, right = rig.sender("m"), rig.sender("m")
+    right.put(10, "b")
+    left.put(1, "a")
+    rig.worker.run()
+    assert left.got("b") == right.got("b") == [10]
+
+
+def test_producers_of_different_names_may_have_the_same_epoch(start):
+    rig, left, right = joined(start)
+    for sender, name, port in ((left, "camera", "a"), (right, "microphone", "b")):
+        sender.say(m.Close(0))
+        sender.say(m.Open(0, "p", name, "1"))
+        sender.put(1, port)
+    rig.worker.run()
+    assert left.got() == right.got() == [2]
+
+
+def test_a_call_that_waits_does_not_keep_later_ones_inputs_in_the_broker(start):
+    rig, left, _ = joined(start)
+    caller = rig.sender(ordered=False, rebuilds=True)
+    caller.put(0, "b", key="lonely")
+    held = rig.broker.admission.total.bytes
+    left.put(1, "a", key="k")
+    caller.put(10, "b", key="k")
+    rig.worker.run()
+    assert rig.broker.admission.total.bytes > held
+    caller.say(m.Allow(0, 0, 0, received=0, answered=(1,)))
+    assert rig.broker.admission.total.bytes == held
+    caller.say(m.Goodbye())

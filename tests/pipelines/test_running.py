@@ -233,3 +233,28 @@ def test_held_outputs_keep_further_requests_waiting(start):
     assert rig.worker.holding == ["p/second"]
     rig.worker.run()
     assert sender.got() == [[2] * 30_000, 2]
+
+
+def test_large_fan_outs_of_several_streams_take_turns_within_the_broker_s_room(start):
+    nodes = {
+        "f": step("each", fan_out=True),
+        "w": step("widen", "f.y"),
+        "g": step("firsts", "w.y", gather=True),
+    }
+    rig = start(pipeline(nodes), rows=1, max_queue_mb=4, max_request_mb=2)
+    senders = [rig.sender() for _ in range(6)]
+    for sender in senders:
+        sender.put(np.arange(25))
+    while held := rig.worker.held:
+        rig.worker.answer(*held[0])
+        assert rig.broker.admission.free_bytes >= 0
+    assert [sender.got() for sender in senders] == [[list(range(25))]] * 6
+
+
+def test_a_request_whose_nodes_outputs_pass_the_limit_is_too_large(start):
+    nodes = {
+        "f": step("each", fan_out=True),
+        "w": step("widen", "f.y"),
+        "g": step("firsts", "w.y", gather=True),
+    }
+    assert start(pipeline(nodes), max_request_mb=1).through(np.arange(25)).got() == ["too_large"]

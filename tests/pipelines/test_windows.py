@@ -239,3 +239,29 @@ def test_a_window_that_lacks_a_kept_item_is_not_aligned(windowed):
 def test_a_snapshot_that_no_broker_gave_is_refused(windowed):
     sender = windowed(size=2).sender(rebuilds=True, snapshot=b"[1]")
     assert [refusal.error.code for refusal in sender.heard(m.Refused)] == ["invalid_input"]
+
+
+def test_an_item_that_expires_while_it_waits_for_room_still_ends_its_segment(windowed):
+    rig = windowed({"max_queue_mb": 16}, segment=True, axis=0)
+    sender = rig.sender()
+    sender.put(np.full(100_000, 1), end_segment=True)
+    sender.put(np.full(300_000, 2))
+    sender.put([2], end_segment=True, ttl_ms=100)
+    rig.advance_to(0.2)
+    rig.worker.run()
+    sender.put([3], end_segment=True)
+    windows = [got if isinstance(got, str) else set(got) for got in finished(rig, sender)]
+    assert windows == [{1}, {2}, "deadline_exceeded", {3}]
+
+
+def test_requests_behind_a_window_that_never_closes_do_not_fill_the_broker(start):
+    windows = {name: {"duration_s": 1} for name in "ab"}
+    rig = start(pipeline({"n": step("add")}, inputs="ab", windows=windows), max_queue_mb=1)
+    senders = [rig.sender() for _ in range(3)]
+    for second in range(40):
+        for sender in senders:
+            feed = {"a": np.zeros(2000), "b": np.zeros(2000)} if second else {"a": 1}
+            sender.put(feed, timestamp=second)
+            rig.worker.run()
+    for sender in senders:
+        assert sender.heard(m.Pause) == [] and finished(rig, sender)[0] == "not_aligned"

@@ -97,7 +97,7 @@ HEADERS |= {
     | {"released": [3], "forfeited": [4]},
     "close.2": {"stream": 1, "end_seq": 5},
     "subscribe.2": {"stream": 1, "name": "door", "lossless": True, "confirms": True},
-    "allow.2": {"stream": 1, "count": 0, "bytes": 0, "received": 7},
+    "allow.2": {"stream": 1, "count": 0, "bytes": 0, "received": 7, "answered": [9]},
 }
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from inferlane import sequence
+from inferlane import credit
 from tests.pipelines.rig import pipeline, step
 from tests.support.fixtures import PATIENT
 from tests.support.graphs import parse
@@ -91,7 +91,7 @@ def test_large_results_for_a_stopped_process_wait_unrun_and_arrive_later(small, 
 
 
 def test_a_slow_loop_over_map_holds_the_rest_back(small, monkeypatch):
-    monkeypatch.setattr(sequence, "MAX_UNREAD_BYTES", 8 << 20)
+    monkeypatch.setattr(credit, "MAX_UNREAD_BYTES", 8 << 20)
     with small.client() as client:
         results = client.map("tile", map(row, range(200)))
         first = next(results)

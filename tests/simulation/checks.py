@@ -85,7 +85,9 @@ def _check_bounds(scenario, broker):
     overshoot = scenario.overshoot_bytes(admission.total.requests, logged)
     allowed = admission.max_bytes + admission.spare_bytes + overshoot
     # A result that has left its stream is charged for its producer, two consumers and the log, yet held once.
-    held = admission.total.bytes - admission.total.unread * 3 // 4
+    held = (
+        admission.total.bytes - (admission.total.unread - sum(each.usage.unread for each in streams)) * 3 // 4
+    )
     assert held <= allowed, f"the broker holds {admission.total}, past its {allowed} bytes"
 
 

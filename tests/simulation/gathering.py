@@ -1,10 +1,12 @@
 """Producers for windows and joins. Each works out from its own requests what it may be answered."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from inferlane_schemas.errors import NOT_ALIGNED
+from tests.simulation.checks import check_outcome
 from tests.simulation.users import Producer
 
 _ODD_FATES = ["skip", "upstream"]
@@ -117,10 +119,17 @@ class JoinProducer(Producer):
         return [*parts, np.concatenate(items)] if items else []
 
     def check_answer(self, sent, result, read=None):
-        number, outputs = result.seq // self.per_key, result.outputs
-        if not outputs:
+        if not result.outputs:
             assert self.per_key == 2, f"{result} has no outputs"
             return
+        epochs = self._check_values(sent, result.seq // self.per_key, result)
+        if read is not None and not (self._keyed or self._top):
+            matched = self._matched.setdefault(result.epoch, epochs)
+            assert matched == epochs, f"{result} was paired by seq across a restart of its partner"
+
+    def _check_values(self, sent, number, result):
+        """Returns the partner's epochs that the result may be from."""
+        outputs = result.outputs
         self.world.seen["join"] += 1
         assert list(outputs) == (["index", "score"] if self._top else ["y"]), f"{result} has another's terms"
         epochs = set()
@@ -131,14 +140,51 @@ class JoinProducer(Producer):
                     if np.array_equal(outputs["y"], y) if "y" in outputs else outputs["score"] == y.max():
                         epochs.add(epoch)
         assert epochs, f"a wrong answer: {result} holds {outputs}"
-        if read is not None and not (self._keyed or self._top):
-            matched = self._matched.setdefault(result.epoch, epochs)
-            assert matched == epochs, f"{result} was paired by seq across a restart of its partner"
+        return epochs
 
     def excused(self, seq):
         excused, seen = super().excused(seq), self.world.seen
         # A partner that has finished keeps nothing for the next broker.
         left = self.partner.has_finished and bool(seen["broker restart"] or len(self.scenario.hubs) > 1)
-        # Nor does a broker take back more than it has room for.
-        left |= bool(seen["rebuild"]) and self.scenario.config.broker.max_bytes < 10_000
+        # Nor does a broker keep more for it than there is room for.
+        moves = seen["broker restart"] or seen["client fault"] or len(self.scenario.hubs) > 1
+        left |= bool(moves) and self.scenario.config.broker.max_bytes < 100_000
         return excused if self._is_steady and not (left or excused) else excused | {NOT_ALIGNED}
+
+
+class JoinCaller(JoinProducer):
+    """Submits its input under keys, in no particular order."""
+
+    def __init__(self, scenario, model, length):
+        super().__init__(scenario, None, model, "b", keyed=True, length=length)
+        self.overflow, self.restarts, self._fates = "block", 0, ["good"]
+        self._waiting = set(range(length))
+
+    @property
+    def has_finished(self):
+        return not self._waiting
+
+    def _produce(self, node):
+        sent = self.sent.setdefault("calls", [])
+        for _ in range(self._length):
+            sent.append(self.next_request(sent))
+        # In a broker with no room for the requests between, a key out of order waits for its timeout.
+        broker = self.scenario.config.broker
+        shifts = [0, 0, 1.5] if broker.max_queue_requests > 100 and broker.max_bytes > 100_000 else [0]
+        order = sorted(range(self._length), key=lambda number: number + self.random.choice(shifts))
+        for number in order:
+            request, reply = sent[number], partial(self._on_result, sent, number)
+            request.meta = None
+            yield from node.operations.call(
+                self.model, self.feed(request), self.terms(request), request.deadline, reply
+            )
+            yield from self.pause(node)
+        yield (lambda: not self._waiting), math.inf
+        yield from node.close()
+        self.done = True
+
+    def _on_result(self, sent, number, result):
+        self._waiting.remove(number)
+        if check_outcome(self.world, sent[number], result, self.excused(number)):
+            self.world.seen["joined call"] += 1
+            self._check_values(sent, number, result)

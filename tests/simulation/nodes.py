@@ -274,6 +274,7 @@ class WorkerNode(Peer):
                 self.world.seen["poisoned"] += 1
                 self.kill()
                 return
+            self._check_memory(batch)
             self.worker.finish(batch, ran, now)
         if not self._running and (batch := self.worker.next_batch(now, hurry=self.stopping)):
             self._spent_s = 0.0

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
-from inferlane import channel, following, package, sequence, tap
+from inferlane import channel, credit, following, package, tap
 from inferlane_broker import backpressure, outbox, sessions
 from inferlane_schemas import segments
 from inferlane_schemas.config import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE
 from inferlane_worker import core as worker_core
 from tests.simulation.checks import check_broker, leftovers
-from tests.simulation.gathering import JoinProducer, WindowProducer
+from tests.simulation.gathering import JoinCaller, JoinProducer, WindowProducer
 from tests.simulation.memory import Memory
 from tests.simulation.nodes import BrokerNode, ClientNode, WorkerNode
 from tests.simulation.services import ANSWERS, WIDENING, SmallBroker, configure
@@ -70,7 +70,7 @@ class Scenario:
             worker_timeout_s=0.5,
             client_timeout_s=2,
             drain_timeout_s=0.5,
-            max_bytes=choice([400_000 if has_windows else 6000, 400_000, 1 << 24]),
+            max_bytes=choice([400_000, 1 << 24] if has_windows else [6000, 60_000, 60_000, 1 << 24]),
         )
         # Steady producers leave no gaps, so they must lose nothing, and a long timeout costs no time.
         self._steady_joins = choice([False, True])
@@ -142,6 +142,8 @@ class Scenario:
             return [WindowProducer(self, name) if model == "windowed" else Producer(self, name, model)]
         keyed, length = choice([False, True]), self.world.random.randint(1, 12)
         a, b = (JoinProducer(self, choice([None, name + port]), model, port, keyed, length) for port in "ab")
+        if keyed and choice([False, True]):
+            b = JoinCaller(self, model, length)
         a.partner, b.partner = b, a
         if self._steady_joins:
             a.make_steady(), b.make_steady()
@@ -201,7 +203,7 @@ def simulate(seed, only=None):
     patches = [
         (channel, "RUN_PACKAGES", scenario.run_packages),
         (tap, "WINDOW", scenario.window),
-        (sequence, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
+        (credit, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
         (package, "MIN_SLOT_BYTES", choice([16, 48])),
         (sessions, "AWAY_S", _AWAY_S),
         (following, "AWAY_S", _AWAY_S),

@@ -17,7 +17,7 @@ SEEDS = 500
 FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client reset", "broker restart"}
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
 EVENTS |= {"move", "trial", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
-EVENTS |= {"window", "join", "rebuild", "held place", "end unknown"}
+EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned"}
 
@@ -33,9 +33,8 @@ def run_seeds(seeds, only=None):
     return seen
 
 
-@pytest.mark.parametrize("half", [0, 1])
-def test_every_promise_holds_through_every_kind_of_fault(half):
-    assert set(run_seeds(range(half, SEEDS, 2))) >= FAULTS | EVENTS | OUTCOMES
+def test_every_promise_holds_through_every_kind_of_fault():
+    assert set(run_seeds(range(SEEDS))) >= FAULTS | EVENTS | OUTCOMES
 
 
 def test_a_seed_always_runs_the_same_way():
@@ -50,7 +49,7 @@ def test_catches_a_reorder_buffer_that_does_not_wait_for_gaps(monkeypatch):
         return ready(self)
 
     monkeypatch.setattr(ReorderBuffer, "ready", skip_gaps)
-    with pytest.raises(AssertionError, match=r"out of order|of another request"):
+    with pytest.raises(AssertionError, match=r"out of order|of another request|came early|a wrong answer"):
         run_seeds(range(20), "batched")
 
 

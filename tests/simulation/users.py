@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from inferlane import sequence
+from inferlane import credit
 from inferlane.core import DEADLINE_GRACE_S
 from inferlane.operations import marked, terms_of
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
@@ -203,7 +203,7 @@ class Producer(User):
     def _read(self, node, stream, sent, read, reading):
         yield from node.sleep(self._reads_after_s)
         while result := (yield from node.operations.read_own(stream, None)):
-            allowed = sequence.MAX_UNREAD_BYTES + self.scenario.outcome_bytes + 600 * len(sent)
+            allowed = credit.MAX_UNREAD_BYTES + self.scenario.outcome_bytes + 600 * len(sent)
             assert stream.inbox.bytes <= allowed, f"a client holds {stream.inbox.bytes} unread bytes"
             self.world.seen["unread"] += stream.too_much_unread
             assert result.seq == len(read), f"out of order: the producer got {result} for seq {len(read)}"

@@ -10,7 +10,7 @@ from inferlane_schemas.tensors import Array, dtype_name, pack
 from inferlane_schemas.topk import top_tensors
 from inferlane_worker.model import Model
 from inferlane_worker.unprepared import Unprepared
-from inferlane_worker.work import Piece
+from inferlane_worker.work import Piece, Whole
 
 # Outputs this large go to the socket without a copy. No later run writes to them.
 _LEND_BYTES = 256 << 10
@@ -27,18 +27,27 @@ class AnswerBook:
     def fail(self, piece: Piece, failure: Failure) -> None:
         if not (whole := piece.whole):
             self.refuse(piece.job, piece.first, piece.count, failure)
-        elif not whole.failed:
-            whole.failed = True
-            self.refuse(piece.job, whole.first, 1, failure)
+        else:
+            self._end_early(whole, Answer(piece.job, whole.first, 1, error=failure))
 
     def give_back(self, piece: Piece, result_bytes: int = 0) -> None:
         if not (whole := piece.whole):
             self.answers.append(
                 Answer(piece.job, piece.first, piece.count, returned=True, result_bytes=result_bytes)
             )
-        elif not whole.failed:
-            whole.failed = True
-            self.answers.append(Answer(piece.job, whole.first, 1, returned=True))
+        else:
+            self._end_early(whole, Answer(piece.job, whole.first, 1, returned=True))
+
+    def _end_early(self, whole: Whole, answer: Answer) -> None:
+        if not whole.failed:
+            whole.failed, whole.ending = True, answer
+        self.count_running(whole, 0)
+
+    def count_running(self, whole: Whole, parts: int) -> None:
+        whole.running += parts
+        if whole.ending and not whole.running:
+            self.answers.append(whole.ending)
+            whole.ending = None
 
     def add_packed(self, model: Model, piece: Piece, tensors: Signature, frames: Frames) -> None:
         self.answers.append(Answer(piece.job, piece.first, 1, tensors, None, model.version))

@@ -32,6 +32,13 @@ def _give_up(piece: Piece) -> None:
     piece.account.book.fail(piece, _TOO_LATE)
 
 
+def _count_running(batch: Batch | None, parts: int) -> Batch | None:
+    for piece in batch.pieces if batch else ():
+        if piece.whole:
+            piece.account.book.count_running(piece.whole, parts)
+    return batch
+
+
 def _bytes_of(output: Array) -> int:
     return sum(map(len, output.flat)) if output.dtype == object else output.nbytes
 
@@ -133,6 +140,9 @@ class Worker:
             piece.account.book.give_back(piece)
 
     def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
+        return _count_running(self._choose_batch(now, hurry), 1)
+
+    def _choose_batch(self, now: float, hurry: bool) -> Batch | None:
         while self._retries:
             served, pieces = self._retries.pop()
             for piece in pieces:
@@ -162,12 +172,13 @@ class Worker:
             (group,) = groups
             slack_s = min(piece.deadline for piece in group.pieces) - now
             if group.rows >= group.kind.full and slack_s > 3 * group.cost(group.kind.full):
-                return self._batcher.next_batch(now)
+                return _count_running(self._batcher.next_batch(now), 1)
         return None
 
     def finish(self, batch: Batch, ran: Ran, now: float) -> None:
         served, first = batch.served, batch.pieces[0]
         self._stalled = False
+        _count_running(batch, -1)
         if ran.packed:
             first.account.book.add_packed(served.model, first, *ran.packed)
             self._learn(batch, ran, now)

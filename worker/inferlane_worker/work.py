@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Failure, Job, Signature
+from inferlane_schemas.messages import Answer, Failure, Job, Signature
 from inferlane_schemas.tensors import Array
 from inferlane_worker.served import Plan, Served
 from inferlane_worker.unprepared import Unprepared
@@ -28,6 +28,9 @@ class Whole:
     rows_left: int
     parts: dict[int, list[Array]] = field(default_factory=dict)
     failed: bool = False
+    # Its parts that are in batches. An answer would free its shared memory, so `ending` waits for those.
+    running: int = 0
+    ending: Answer | None = None
 
 
 @dataclass(eq=False, slots=True)

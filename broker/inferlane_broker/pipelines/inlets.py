@@ -31,8 +31,9 @@ class Inlet:
         admission: Admission,
         config: BrokerConfig,
         window_bytes: int,
+        loan_bytes: int,
     ) -> None:
-        """`window_bytes` is for all of its open windows together."""
+        """`window_bytes` is for all of its open windows together, and `loan_bytes` for its join's loans."""
         self.name = name
         self.tracker = tracker
         self.windows: dict[str, WindowConfig] = graph.config.windows if graph else {}
@@ -42,7 +43,7 @@ class Inlet:
         self._admission = admission
         self._delivers = join is not None and join.incomplete == "deliver"
         # Long enough for a client that was given up for its silence to notice, and come back.
-        loans = Loans(admission, 3 * config.client_timeout_s)
+        loans = Loans(admission, loan_bytes, 3 * config.client_timeout_s)
         self.join = Join(name, join, tracker, loans, self._required) if join else None
         self._timeouts = Timers[tuple[Window, float, Action]](lambda entry: entry[0].flush_at == entry[1])
         self._retries: list[Action] = []
@@ -79,11 +80,6 @@ class Inlet:
             self.join.add(package, now)
         else:
             run_together(self.tracker, [package], None, now)
-
-    @property
-    def has_room_to_restore(self) -> bool:
-        """What producers kept passes no admission, and may come from several brokers."""
-        return self._admission.free_bytes > 0
 
     def charge_window(self, usage: Usage, size: int) -> None:
         self._admission.charge(usage, 0, size)

@@ -12,9 +12,10 @@ bound to the partners that it is first matched with, and is never matched by `se
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import takewhile
 
 from inferlane_broker.pipelines.composite import run_together
 from inferlane_broker.pipelines.loans import Loans
@@ -33,7 +34,7 @@ _MAY_HAVE_RESTARTED = "; if a producer has restarted, seq no longer lines up, so
 
 @dataclass(eq=False, slots=True)
 class _Group:
-    key: Key
+    key: Hashable
     # Its timeout counts from here, or from its lane's last match.
     since: float
     members: dict[RequestId, Package] = field(default_factory=dict)
@@ -42,8 +43,12 @@ class _Group:
 
 @dataclass(slots=True)
 class _Lane:
-    groups: OrderedDict[_Group, None] = field(default_factory=OrderedDict)
+    # Each with the seq of this producer's part in it.
+    groups: OrderedDict[_Group, int] = field(default_factory=OrderedDict)
     matched_at: float = -math.inf
+
+    def before(self, seq: int) -> list[_Group]:
+        return list(takewhile(lambda group: self.groups[group] < seq, self.groups))
 
 
 class Join:
@@ -62,7 +67,7 @@ class Join:
         self._tracker = tracker
         self._inputs = inputs
         self._timeout_s = config.timeout_s if isinstance(config.timeout_s, float) else math.inf
-        self._groups: dict[Key, _Group] = {}
+        self._groups: dict[Hashable, _Group] = {}
         self._lanes: dict[Party, _Lane] = {}
         self._outside_lanes: OrderedDict[_Group, None] = OrderedDict()
         self._timeouts = Timers[_Group](lambda group: self._groups.get(group.key) is group)
@@ -79,12 +84,20 @@ class Join:
     def add(self, package: Package, now: float) -> None:
         lent = self.loans.lent_to(package)
         packages = [package, *(each for each in lent if not package.party.other_partner(each))]
-        if self.missing(packages) == []:
+        if (missing := self.missing(packages)) is None:
+            # Whether it needs partners is not yet known, so it waits under a key of its own for `review`.
+            self._enter([package], object(), now)
+        elif not (missing or self._has_optional_inputs_for(packages)):
             self._run(packages, None, now)
         elif package.by_seq and package.party.astray:
             self._refuse([package], _RESTARTED, now)
         elif self._may_enter(package, now) and (package.waiting or package.key in self._groups):
-            self._enter(packages, now)
+            self._enter(packages, package.key, now)
+
+    def _has_optional_inputs_for(self, packages: list[Package]) -> bool:
+        group = self._groups.get(packages[0].key)
+        waiting = {name for member in group.members.values() for name in member.parts} if group else None
+        return bool(waiting and all(waiting.isdisjoint(package.parts) for package in packages))
 
     def restore(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
         """For a package that has had its outcome, and that these requests may need again."""
@@ -92,14 +105,21 @@ class Join:
         members = group.members if (group := self._groups.get(package.key)) else {}
         waiting = [members[each] for each in borrowers if each in members]
         if waiting and not any(member.party.other_partner(package) for member in waiting):
-            self._enter([package], now)
+            self._enter([package], package.key, now)
 
     def _may_enter(self, package: Package, now: float) -> bool:
         """Compare it with those who wait under its key. Whoever does not belong with the other is refused."""
         group = self._groups.get(package.key)
         for member in list(group.members.values()) if group else ():
-            if not group or member.id == package.id or member.id not in group.members:
+            if (
+                not group
+                or member.id not in group.members
+                or (member.id == package.id and not member.waiting)
+            ):
                 continue
+            if member.id == package.id:
+                self._refuse([package], "another stream has the same epoch", now)
+                return False
             if repeated := member.parts.keys() & package.parts.keys():
                 self._refuse([package], f"input {quoted(min(repeated))} is already waiting", now)
                 return False
@@ -144,8 +164,7 @@ class Join:
         if package in refused:
             self._refuse([package], _RESTARTED, now)
 
-    def _enter(self, packages: list[Package], now: float) -> None:
-        key = packages[0].key
+    def _enter(self, packages: list[Package], key: Hashable, now: float) -> None:
         if not (group := self._groups.get(key)):
             group = self._groups[key] = _Group(key, now)
             self._outside_lanes[group] = None
@@ -162,33 +181,41 @@ class Join:
                 if not group.lane and package.party.source.opening.overflow == "block":
                     del self._outside_lanes[group]
                     group.lane = package.party
-                    self._lanes.setdefault(group.lane, _Lane()).groups[group] = None
+                    self._lanes.setdefault(group.lane, _Lane()).groups[group] = package.seq
         if self.missing(group.members.values()) == []:
             self._on_complete(group, now)
+        else:
+            self._on_withdrawal(group, now)
         while len(self._outside_lanes) > self._config.max_groups:
-            oldest = next(iter(self._outside_lanes))
-            self._give_up(oldest, f"before {self._config.max_groups} later groups", now)
+            self._give_up(next(iter(self._outside_lanes)), timed_out=False, now=now)
 
     def _on_complete(self, group: _Group, now: float) -> None:
-        if group.lane:
-            lane = self._lanes[group.lane]
-            while (passed := next(iter(lane.groups))) is not group:
-                del lane.groups[passed]
-                passed.lane, passed.since = None, max(passed.since, lane.matched_at)
-                self._outside_lanes[passed] = None
-            lane.matched_at = now
+        for member in group.members.values():
+            if lane := self._lanes.get(member.party):
+                for each in reversed(lane.before(member.seq)):
+                    self._leave_lane(each)
+                    each.since = max(each.since, lane.matched_at)
+                    # Its partner has gone on without it, so it is the first to give way.
+                    self._outside_lanes[each] = None
+                    self._outside_lanes.move_to_end(each, last=False)
+                lane.matched_at = now
         self._run(self._close(group), None, now)
 
     def _close(self, group: _Group) -> list[Package]:
         del self._groups[group.key]
-        if not group.lane:
-            del self._outside_lanes[group]
+        if group.lane:
+            self._leave_lane(group)
         else:
-            del (waiting := self._lanes[group.lane].groups)[group]
-            if not waiting:
-                del self._lanes[group.lane]
+            del self._outside_lanes[group]
         members, group.members = list(group.members.values()), {}
         return members
+
+    def _leave_lane(self, group: _Group) -> None:
+        assert group.lane
+        del (waiting := self._lanes[group.lane].groups)[group]
+        if not waiting:
+            del self._lanes[group.lane]
+        group.lane = None
 
     def _on_withdrawal(self, group: _Group, now: float) -> None:
         if self._groups.get(group.key) is group and not any(each.waiting for each in group.members.values()):
@@ -204,9 +231,11 @@ class Join:
         run_together(self._tracker, packages, remark, now)
 
     def review(self, now: float) -> None:
-        """Groups may have been complete before anyone knew what the model takes."""
-        for group in [each for each in self._groups.values() if self.missing(each.members.values()) == []]:
-            self._on_complete(group, now)
+        """Add the packages that came before anyone knew what the model takes."""
+        if self._inputs() is not None:
+            for group in [each for each in self._groups.values() if not isinstance(each.key, str | int)]:
+                for package in self._close(group):
+                    self.add(package, now)
 
     def holds_up_a_stream(self) -> bool:
         """Whether some stream's oldest request waits here."""
@@ -222,16 +251,21 @@ class Join:
             if since + self._timeout_s > now:
                 self._timeouts.add(since + self._timeout_s, group)
             else:
-                self._give_up(group, f"within {self._timeout_s:g} s", now)
+                self._give_up(group, timed_out=True, now=now)
         self.loans.on_time(now)
 
-    def _give_up(self, group: _Group, when: str, now: float) -> None:
+    def _give_up(self, group: _Group, timed_out: bool, now: float) -> None:
+        when = (
+            f"within {self._timeout_s:g} s"
+            if timed_out
+            else f"with {self._config.max_groups} other groups waiting"
+        )
         packages = self._close(group)
         why = f"{', '.join(map(quoted, self.missing(packages) or ())) or 'a worker'} did not come {when}"
-        if any(package.by_seq for package in packages):
+        if timed_out and any(package.by_seq for package in packages):
             why += _MAY_HAVE_RESTARTED
         if self._config.incomplete == "deliver":
-            self._run(packages, self._failure(group.key, why), now)
+            self._run(packages, self._failure(packages[0].key, why), now)
         else:
             self._refuse(packages, why, now)
 

@@ -7,10 +7,10 @@ by key. The partner keeps a copy too, and lends it again on any broker that it m
 
 import heapq
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 
-from inferlane_broker.admission import Admission
+from inferlane_broker.admission import Admission, Usage
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.packages import Package, Party
 from inferlane_broker.pipelines.snapshots import RequestId
@@ -32,10 +32,12 @@ class _Borrower:
 
 
 class Loans:
-    def __init__(self, admission: Admission, patience_s: float) -> None:
-        """What is lent to a sender that has disconnected is kept for `patience_s`."""
+    def __init__(self, admission: Admission, max_bytes: int, patience_s: float) -> None:
+        """Past `max_bytes` nothing is lent. Loans to a sender that is away are kept for `patience_s`."""
         self.parties: dict[str, Party] = {}
         self._admission = admission
+        self._usage = Usage()
+        self._max_bytes = max_bytes
         self._patience_s = patience_s
         self._borrowers: dict[str, _Borrower] = {}
         # Borrowers that are not connected, each with the time when it is given up; earliest first.
@@ -54,9 +56,14 @@ class Loans:
             elif party.identity in self._borrowers:
                 self._absent[party.identity] = now + self._patience_s
 
-    def confirm(self, party: Party, seq: int) -> None:
-        party.confirm(seq)
-        self._settle(party.identity, seq)
+    def confirm(self, party: Party, before_seq: int, others: Iterable[int]) -> None:
+        party.confirm(before_seq)
+        if borrower := self._borrowers.get(party.identity):
+            for seq in others:
+                self._give_back_all(borrower, seq)
+            if len(borrower.seqs) > 2 * len(borrower.loans) + 64:
+                borrower.seqs = sorted(borrower.loans)
+        self._settle(party.identity, before_seq)
 
     def on_joined(self, packages: Collection[Package], now: float) -> None:
         asking = [each.id for each in packages if each.party.source.opening.rebuilds]
@@ -66,10 +73,11 @@ class Loans:
 
     def lend(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
         borrowers = tuple({each: None for each in borrowers if not self._has_result(each)})
-        if not borrowers:
+        size = package.size + RUN_OVERHEAD_BYTES
+        if not borrowers or self._usage.bytes + size > self._max_bytes:
             return
-        loan = _Loan(replace(package, request=None), package.size + RUN_OVERHEAD_BYTES, len(borrowers))
-        self._admission.charge(package.party.source.usage, 0, loan.size)
+        loan = _Loan(replace(package, request=None), size, len(borrowers))
+        self._admission.charge(self._usage, 0, size)
         for identity, seq in borrowers:
             borrower = self._borrowers.setdefault(identity, _Borrower())
             if seq not in borrower.loans:
@@ -86,9 +94,6 @@ class Loans:
         party = self.parties.get(request[0])
         return party is not None and request[1] < party.confirmed
 
-    def is_borrower(self, party: Party) -> bool:
-        return party.identity in self._borrowers
-
     def lent_to(self, package: Package) -> list[Package]:
         """The packages that this request was joined with before."""
         borrower = self._borrowers.get(package.party.identity)
@@ -97,18 +102,20 @@ class Loans:
     def _settle(self, identity: str, before_seq: float) -> None:
         if borrower := self._borrowers.get(identity):
             while borrower.seqs and borrower.seqs[0] < before_seq:
-                for loan in borrower.loans.pop(heapq.heappop(borrower.seqs)).values():
-                    self._give_back(loan)
-            if not borrower.seqs:
+                self._give_back_all(borrower, heapq.heappop(borrower.seqs))
+            if not borrower.loans:
                 del self._borrowers[identity]
                 self._absent.pop(identity, None)
+
+    def _give_back_all(self, borrower: _Borrower, seq: int) -> None:
+        for loan in borrower.loans.pop(seq, {}).values():
+            self._give_back(loan)
 
     def _give_back(self, loan: _Loan) -> None:
         loan.borrowers -= 1
         if not loan.borrowers:
-            party = loan.package.party
-            self._admission.charge(party.source.usage, 0, -loan.size)
-            party.take_back(loan.package.seq)
+            self._admission.charge(self._usage, 0, -loan.size)
+            loan.package.party.take_back(loan.package.seq)
 
     def next_wake(self) -> float:
         return next(iter(self._absent.values()), math.inf)

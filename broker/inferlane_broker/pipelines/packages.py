@@ -42,9 +42,10 @@ class Party:
     def __init__(self, source: Source, snapshot: Snapshot) -> None:
         opening = source.opening
         self.source = source
-        # The client's id is its secret, and identities are shown to partners.
-        own = f"{source.client} {opening.stream}".encode()
-        self.identity = opening.epoch or hashlib.sha256(own).hexdigest()[:20]
+        # A client has another id at each broker. That id is its secret, and identities are shown to partners.
+        is_known_anywhere = opening.epoch and (opening.name or opening.rebuilds)
+        own = (opening.name if is_known_anywhere else source.client, opening.epoch or opening.stream)
+        self.identity = hashlib.sha256(repr(own).encode()).hexdigest()[:20]
         # It has had the outcome of every request before this seq.
         self.confirmed = opening.seq
         # For each input that it has been matched with by seq: who sent that.

@@ -126,7 +126,7 @@ class Pipeline:
         flow, size = request.flow.toward(node.target), sum(map(len, frames)) + RUN_OVERHEAD_BYTES
         tensors = tuple(part.spec for part in parts)
         task = Task(owner, flow, 0, 1, tensors, frames, None, size, request.priority, now, request.deadline)
-        task.key, task.caught = request.key, failure
+        task.key, task.caught, task.root = request.key, failure, request.root or request
         if node.config.scatter == "key":
             task.affinity = flow.stream if request.key is None else repr(request.key)
         if request.shared and any(part.offset is not None for part in parts):

@@ -6,7 +6,7 @@ which requests the producer must keep. From those, a new `Sender` on any broker 
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
@@ -68,8 +68,10 @@ class Sender:
             size = sum(window.bytes for window in self._windows.values())
             if size and not (source.is_next(task.seq) or source.has_room_for(size)):
                 self._rest = task
+                self._tracker.on_withdrawal(task, partial(self._on_rest_failed, task))
                 self._inlet.retry(partial(self._take, task))
                 return
+            self._tracker.on_withdrawal(task, None)
             request = self._tracker.split(task, 1)
             try:
                 self._add(request, now)
@@ -82,6 +84,10 @@ class Sender:
             if self._flush_due:
                 self.flush(now)
             source.on_caught_up()
+
+    def _on_rest_failed(self, task: Task, now: float) -> None:
+        if task.end_segment:
+            self.end_segments(task.seq, task.count, now)
 
     def _add(self, request: Task, now: float) -> None:
         inlet, ordered = self._inlet, self._source.opening.ordered
@@ -101,7 +107,7 @@ class Sender:
             if inlet.join.missing([package]):
                 message = "joins inputs by key, and only a stream has a seq to use; pass key"
                 raise InferenceError(INVALID_INPUT, f"{quoted(inlet.name)} {message}")
-            # It may have to wait until the model is known, and must match nothing meanwhile.
+            # It is complete, or the model is not yet known. Either way it must match nothing.
             package.key, package.by_seq = f"call {id(package)}", False
         inlet.pass_on(package, now)
 
@@ -218,14 +224,13 @@ class Sender:
 
     def is_awaited(self) -> bool:
         """Whether requests wait here that only this stream's next one may be able to set free."""
-        if self.needs_more:
-            return True
-        if not (join := self._inlet.join) or self._source.usage.requests:
-            return False
-        return join.loans.is_borrower(self._party) or join.holds_up_a_stream()
+        join = self._inlet.join
+        return self.needs_more or bool(join and not self._source.usage.requests and join.holds_up_a_stream())
 
-    def give_up_waiting(self, now: float) -> None:
-        if request := self._holds_up_its_stream():
+    def give_up_waiting(self, is_overrun: Callable[[int], bool], now: float) -> None:
+        """Requests that do not close the oldest one's window pile up behind it, and must not for ever."""
+        request = self._holds_up_its_stream()
+        if request and is_overrun(request.unit_bytes + sum(each.bytes for each in self._windows.values())):
             self._tracker.fail(request, _OVERRUN, now)
 
     # What the producer keeps
@@ -274,12 +279,12 @@ class Sender:
             size = window.bytes
             is_whole = window.restore(package, note.span, size + self._inlet.window_room)
             self._inlet.charge_window(self._source.usage, window.bytes - size)
-        if is_whole and note.partners and self._inlet.join and self._inlet.has_room_to_restore:
+        if is_whole and note.partners and self._inlet.join:
             self._inlet.join.restore(package, note.partners, now)
 
-    def confirm(self, seq: int) -> None:
+    def confirm(self, before_seq: int, others: Iterable[int]) -> None:
         if self._inlet.join:
-            self._inlet.join.loans.confirm(self._party, seq)
+            self._inlet.join.loans.confirm(self._party, before_seq, others)
 
     def leave(self, may_return: bool, now: float) -> None:
         if self._inlet.join:

@@ -26,8 +26,9 @@ class Pipelines:
         self.windowed = tuple(name for name, graph in graphs.items() if graph.config.windows)
         # Only further items close a window, so open windows must never be what keeps items out.
         window_bytes = admission.max_bytes // (4 * max(1, len(self.windowed)))
+        loan_bytes = admission.max_bytes // (4 * max(1, len(self.joined)))
         self.inlets = {
-            name: Inlet(name, graphs.get(name), join, tracker, admission, settings, window_bytes)
+            name: Inlet(name, graphs.get(name), join, tracker, admission, settings, window_bytes, loan_bytes)
             for name, join in joins.items()
             if join or name in self.windowed
         }
