@@ -388,21 +388,20 @@ class ClientCore:
 
     def _tick(self, now: float, failed: dict[Channel, None]) -> None:
         awake = self.awake(now)
-        beats_ms = [session.welcome.heartbeat_ms for session in self.placement.sessions if session.welcome]
-        self._tick_at = now + min(beats_ms, default=100) / 1000
+        welcomes = [session.welcome for session in self.placement.sessions if session.welcome]
+        self._tick_at = now + min((each.heartbeat_ms for each in welcomes), default=100) / 1000
         for session in self.placement.sessions:
             if not session.control:
                 session.say(m.Heartbeat())
         for channel in [c for c in self.channels.values() if not c.entries and now - c.used > c.keep_s]:
             self.close_channel(channel, _CANCELLED)
         # A producer has as long to come back as a broker would give it.
-        patience_s = max(
-            (s.welcome.silence_ms / 500 for s in self.placement.sessions if s.welcome), default=0
-        )
+        patience_s = max((2 * each.silence_ms / 1000 for each in welcomes), default=0)
+        all_in_reach = 0 < len(welcomes) == len(self.placement.sessions)
         for following in list(self.followings.values()):
-            if why := following.give_up(len(beats_ms) == len(self.placement.sessions), patience_s, awake):
+            if why := following.give_up(all_in_reach, patience_s, awake):
                 self.unfollow(following, why)
-        if beats_ms or not ((barred := self.barred) or awake - self._heard >= self.patience_s):
+        if welcomes or not ((barred := self.barred) or awake - self._heard >= self.patience_s):
             return
         failure = self.no_broker()
         for channel in self.channels.values():

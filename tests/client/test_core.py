@@ -323,8 +323,11 @@ def test_a_subscription_ends_if_its_broker_was_replaced_and_no_producer_came(
     assert not ends or "from seq 1 on is unknown" in inbox.failure.message
 
 
-def test_it_waits_five_minutes_for_a_broker(rig):
+@pytest.mark.parametrize("address_is_gone", [False, True])
+def test_it_waits_five_minutes_for_a_broker(rig, address_is_gone):
     inbox = lost_its_broker(rig)
+    if address_is_gone:
+        rig.core.remove_broker(rig.session)
     rig.advance_to(299)
     assert not inbox.ended
     rig.advance_to(302)

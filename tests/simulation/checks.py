@@ -88,6 +88,10 @@ def _check_bounds(scenario, broker):
     held = (
         admission.total.bytes - (admission.total.unread - sum(each.usage.unread for each in streams)) * 3 // 4
     )
+    promised = admission.max_bytes + admission.spare_bytes + scenario.result_bytes + 1000
+    assert admission.total.reserved <= promised, (
+        f"the broker expects {admission.total}, past its {promised} bytes"
+    )
     assert held <= allowed, f"the broker holds {admission.total}, past its {allowed} bytes"
 
 

@@ -86,16 +86,16 @@ class Scenario:
         batching = choice(_BATCHING)
         self.workers = [WorkerNode(self.hubs, batching) for _ in range(choice([1, 2, 2, 3]))]
         self.clients, self.senders, self.consumers = [], [], []
-        self._result_bytes = 0
+        self.result_bytes = 0
 
     def note_request(self, model, x):
         if model in ("wide", "erratic", "nested"):
-            self._result_bytes = max(self._result_bytes, x.nbytes * WIDENING)
+            self.result_bytes = max(self.result_bytes, x.nbytes * WIDENING)
 
     @property
     def outcome_bytes(self):
         """The most that one outcome can take."""
-        return _JOB_RESULT_BYTES + _EXCESS_BYTES + self._result_bytes
+        return _JOB_RESULT_BYTES + _EXCESS_BYTES + self.result_bytes
 
     def overshoot_bytes(self, requests, logged):
         """How far a broker may pass its limit.
@@ -103,8 +103,8 @@ class Scenario:
         Each request's bookkeeping is charged only once it exists. One result may be needed to make room for
         others. Until the broker has heard of an unexpected size, each worker may answer two batches of it.
         """
-        surprises = 2 * len(self.workers) * (_EXCESS_BYTES + self._result_bytes) if self._result_bytes else 0
-        return 3000 * (requests + 1) + 1200 * logged + self._result_bytes + surprises
+        surprises = 2 * len(self.workers) * (_EXCESS_BYTES + self.result_bytes) if self.result_bytes else 0
+        return 3000 * (requests + 1) + 1200 * logged + self.result_bytes + surprises
 
     def new_client(self):
         shared_bytes = self.world.random.choice([0, 2 << 12, 8 << 12])

@@ -66,7 +66,7 @@ WRONG_VALUES = r"a wrong answer|another request's values"
 def test_catches_a_client_that_frees_a_slot_before_the_broker_has_released_it(monkeypatch):
     monkeypatch.setattr(Arena, "lend", lambda self, slots: 0)
     with pytest.raises(AssertionError, match=WRONG_VALUES):
-        run_seeds(range(SEEDS))
+        run_seeds(range(SEEDS), "chain")
 
 
 def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeypatch):
@@ -81,7 +81,7 @@ def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeyp
 
     monkeypatch.setattr(Dispatcher, "_hand_over", without_a_hold)
     with pytest.raises(AssertionError, match=WRONG_VALUES):
-        run_seeds(range(SEEDS))
+        run_seeds(range(SEEDS), "chain")
 
 
 def test_catches_results_that_pass_the_limit(monkeypatch):

@@ -120,7 +120,7 @@ class Producer(User):
         self.restarts = self.random.choice([0, 0, 0, 1, 2])
         self.reopens = bool(self.restarts) and (not name or self.random.random() < 0.4)
         self.leaves_early = self.random.random() < 0.15
-        self._reads_after_s = self.random.choice([0, 0, 0, 0.2])
+        self._reads_after_s = self.random.choice([0, 0, 0.2])
         self._fates = ["skip", "upstream", "failing", "invalid", "poison"]
         self._length = None
         self._streams = []

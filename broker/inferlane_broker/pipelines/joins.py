@@ -123,7 +123,7 @@ class Join:
             if repeated := member.parts.keys() & package.parts.keys():
                 self._refuse([package], f"input {quoted(min(repeated))} is already waiting", now)
                 return False
-            if restarted := self._restarted(member, package):
+            if restarted := self._find_restart(member, package):
                 self._part_ways(group, member, package, restarted, now)
                 if package in restarted:
                     return False
@@ -133,8 +133,8 @@ class Join:
                 return False
         return True
 
-    def _restarted(self, one: Package, another: Package) -> list[Package]:
-        """If the two are from different runs of their producers: those that can have no partner."""
+    def _find_restart(self, one: Package, another: Package) -> list[Package]:
+        """If either is bound to another sender, mark who is astray, and return the packages to refuse."""
         refused = []
         for bound, other in ((one, another), (another, one)):
             if identity := bound.party.other_partner(other):
