@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/inferlane demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 3
 
 test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external

@@ -88,7 +88,8 @@ def _check_bounds(scenario, broker):
     held = (
         admission.total.bytes - (admission.total.unread - sum(each.usage.unread for each in streams)) * 3 // 4
     )
-    promised = admission.max_bytes + admission.spare_bytes + scenario.result_bytes + 1000
+    # One result may pass the limit. Its rows are expected to be the widest seen: 3 values in place of 2.
+    promised = admission.max_bytes + admission.spare_bytes + scenario.result_bytes * 3 // 2 + 1000
     assert admission.total.reserved <= promised, (
         f"the broker expects {admission.total}, past its {promised} bytes"
     )

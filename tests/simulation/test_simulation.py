@@ -93,7 +93,7 @@ def test_catches_results_that_pass_the_limit(monkeypatch):
 def test_catches_a_worker_that_idles_beside_work(monkeypatch):
     monkeypatch.setattr(Dispatcher, "_stir_models_of", lambda self, worker: None)
     with pytest.raises(AssertionError, match="idles"):
-        run_seeds(range(SEEDS))
+        run_seeds(range(SEEDS), "single")
 
 
 def test_catches_a_window_that_is_not_rebuilt(monkeypatch):
