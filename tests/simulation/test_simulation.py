@@ -6,6 +6,7 @@ import pytest
 
 from inferlane.arena import Arena
 from inferlane.keeping import Keeper
+from inferlane_broker import placement
 from inferlane_broker.admission import Admission
 from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.leases import Lease
@@ -91,9 +92,9 @@ def test_catches_results_that_pass_the_limit(monkeypatch):
 
 
 def test_catches_a_worker_that_idles_beside_work(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_stir_models_of", lambda self, worker: None)
+    monkeypatch.setattr(placement, "candidates", lambda model, task: model.slots[:1])
     with pytest.raises(AssertionError, match="idles"):
-        run_seeds(range(SEEDS), "single")
+        run_seeds(range(SEEDS))
 
 
 def test_catches_a_window_that_is_not_rebuilt(monkeypatch):
