@@ -111,8 +111,8 @@ class Following:
         self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
         lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
         self.active, self._since = True, lead.published_at
-        # It was asked to go on with a run that no broker knows of.
-        self._lost_broker = bool(self._epoch) and lead.published_at == -math.inf
+        # It was asked to go on with a run. The rest may have been on a broker that has since been replaced.
+        self._lost_broker = bool(self._epoch) and any(tap.published_at == -math.inf for tap in replies)
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         for tap in replies:
             tap.stale = tap is not lead and tap.published_at > -math.inf
@@ -203,6 +203,9 @@ class Following:
             return ended or (outcome.seq + outcome.count <= next_seq and not ends_later_run)
         # A single broker's log gives the order of runs; among several, their epochs do.
         precedes = len(self._taps) > 1 and outcome.epoch < self._first_epoch
+        if held.early and precedes:
+            # The rest of that run may come only now, for lack of credit, and is just as old.
+            self._past[outcome.epoch] = (0, True)
         return held.early and bool(tap.stale or precedes)
 
     def _take(self, outcome: Outcome, frames: Frames) -> None:

@@ -107,3 +107,9 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
     monkeypatch.setattr(Party, "other_partner", lambda self, package: None)
     with pytest.raises(AssertionError, match="across a restart"):
         run_seeds(range(SEEDS), "pair")
+
+
+@pytest.mark.parametrize("seed", [9858, 11071, 14196])
+def test_rare_cases_of_a_consumer_with_several_brokers(seed):
+    """A resumed consumer whose stream's end is lost; and an earlier run whose rest comes after its start."""
+    assert simulate(seed)["ok"]
