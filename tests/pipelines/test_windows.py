@@ -265,3 +265,12 @@ def test_requests_behind_a_window_that_never_closes_do_not_fill_the_broker(start
             rig.worker.run()
     for sender in senders:
         assert sender.heard(m.Pause) == [] and finished(rig, sender)[0] == "not_aligned"
+
+
+def test_the_end_of_a_stream_does_not_move_the_windows_that_a_next_broker_rebuilds(windowed):
+    rig, values = windowed(size=2, stride=3), [0, 1, 2, 3, 4, 5]
+    sender = rig.sender(rebuilds=True)
+    sender.put_all(values[:4])
+    sender.end()
+    rig.worker.run()
+    assert finished(rig, reopened(rig, sender, values)) == [[3, 4], _]

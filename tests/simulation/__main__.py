@@ -1,6 +1,7 @@
 """Runs many seeds on all cores: `python -m tests.simulation [--seeds N] [--first SEED]`."""
 
 import argparse
+import gc
 import logging
 import sys
 import time
@@ -30,6 +31,8 @@ def main():
         print(dict(simulate(arguments.first)))
         return 0
     logging.disable(logging.WARNING)
+    # A seed's garbage is cyclic and short-lived, so collecting it seldom is quicker.
+    gc.set_threshold(50_000)
     started, seen, failed = time.monotonic(), Counter(), 0
     with Pool() as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)

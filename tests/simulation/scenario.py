@@ -188,6 +188,8 @@ class Scenario:
         for _ in range(100):
             if not self._leftovers():
                 return
+            # The clock moves only from event to event, and all may be stalled or down.
+            world.after(0.1, bool)
             world.run_until(bool, 0.1)
         raise AssertionError(f"with every client gone, the service still has {self._leftovers()}")
 

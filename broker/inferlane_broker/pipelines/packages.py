@@ -21,6 +21,7 @@ class Source(Protocol):
     opening: Open
     client: str
     usage: Usage
+    next_seq: int
     ending: bool
 
     def is_next(self, seq: int) -> bool: ...

@@ -198,6 +198,9 @@ class Sender:
         """Run the open windows, and free their items."""
         self._flush_due = self._rest is not None and self._rest.state is State.GATHERING
         if not self._flush_due:
+            # A request that was refused here may be taken by the next broker, and finds its window as it was.
+            if any(window.newest for window in self._windows.values()):
+                self._mark(self._source.next_seq)
             self._for_all_windows(Window.flush, now)
 
     def discard(self, failure: Failure, now: float) -> None:
