@@ -36,7 +36,7 @@ class Delivery:
         self.order = (ReorderBuffer if opening.ordered else ArrivalBuffer)(opening.seq)
         self.behind = self.ended = False
         self._results = opening.results
-        self._credit = opening.credit_bytes or None
+        self._credit = opening.credit_bytes
         self._admission = admission
         self._outbox = outbox
         self._annotate = annotate

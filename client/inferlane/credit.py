@@ -13,7 +13,7 @@ class Credit:
 
     def start(self, unread_bytes: int) -> int:
         """The credit for a new connection."""
-        self._bytes = max(1, MAX_UNREAD_BYTES - unread_bytes)
+        self._bytes = max(0, MAX_UNREAD_BYTES - unread_bytes)
         return self._bytes
 
     def spend(self, size: int) -> None:

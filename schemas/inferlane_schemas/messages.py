@@ -158,8 +158,8 @@ class Open(Message):
     overflow: Overflow = "block"
     max_pending: Count = 0
     served_before: bool = False
-    # If above 0: outcomes are sent only against this credit, which `Allow` adds to.
-    credit_bytes: Number = 0
+    # If given, outcomes are sent only against this credit, which `Allow` adds to.
+    credit_bytes: Number | None = None
     # The producer keeps what the broker asks it to, so that any broker can rebuild its windows and joins.
     rebuilds: bool = False
     # The last `Outcome.snapshot`, and how many segments have ended since then without reaching a broker.

@@ -120,3 +120,10 @@ def test_a_quiet_caller_is_served_however_many_readers_have_stopped(rig):
     worker.say(m.Register("small", 1, "cpu", 1, [offer("small")]))
     caller.send(1)
     assert len(worker.heard(m.Jobs)) == 1
+
+
+def test_a_producer_that_reconnects_with_no_credit_is_sent_nothing(rig):
+    client = FakeClient(rig, credit_bytes=0)
+    client.send(1)
+    Inflater(rig).answer_all()
+    assert tags_of(client) == []
