@@ -111,9 +111,10 @@ class Following:
         self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
         lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
         self.active, self._since = True, lead.published_at
-        # It was asked to go on with a run. The rest may have been on a broker that has since been replaced.
-        self._lost_broker = bool(self._epoch) and any(tap.published_at == -math.inf for tap in replies)
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
+        # It replays a run whose rest may have been on a broker that has since been replaced.
+        replays = self._next_seq is not None and bool(self._epoch)
+        self._lost_broker = replays and any(tap.published_at == -math.inf for tap in replies)
         for tap in replies:
             tap.stale = tap is not lead and tap.published_at > -math.inf
         if self._next_seq is None:

@@ -109,7 +109,7 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
         run_seeds(range(SEEDS), "pair")
 
 
-@pytest.mark.parametrize("seed", [9858, 11071, 14196])
+@pytest.mark.parametrize("seed", [9858, 11071, 67766, 14196])
 def test_rare_cases_of_a_consumer_with_several_brokers(seed):
-    """A resumed consumer whose stream's end is lost; and an earlier run whose rest comes after its start."""
+    """A replaying consumer whose stream's end is lost; and an earlier run whose rest comes after its start."""
     assert simulate(seed)["ok"]
