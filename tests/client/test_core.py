@@ -299,7 +299,7 @@ def test_a_stream_that_is_closed_before_its_end_was_reached_says_where_it_ends(r
 
 def lost_its_broker(rig, follow=False):
     following = rig.operations.subscribe("door", 0, None, False, follow)
-    rig.hear(m.Subscribed(0, "e", 0))
+    rig.hear(m.Subscribed(0, "e", 0, idle_ms=1.0))
     rig.answer(0, 10, epoch="e")
     rig.core.on_disconnected(rig.session, rig.now)
     return following.inbox

@@ -111,5 +111,5 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
 
 @pytest.mark.parametrize("seed", [9858, 11071, 67766, 14196])
 def test_rare_cases_of_a_consumer_with_several_brokers(seed):
-    """A replaying consumer whose stream's end is lost; and an earlier run whose rest comes after its start."""
+    """A replaying consumer whose stream's end is lost; and an earlier run whose rest comes late."""
     assert simulate(seed)["ok"]
