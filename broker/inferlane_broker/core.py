@@ -90,7 +90,7 @@ class Broker:
             return
         if isinstance(message, m.Hello):
             self.sessions.greet(peer, message.client, now)
-            self._outbox.to_client(peer, self._welcome())
+            self._outbox.to_client(peer, self._welcome(now))
         elif session := self.sessions.by_peer.get(peer):
             session.heard, session.grace_s = now, message.grace_s if isinstance(message, m.Heartbeat) else 0.0
             if isinstance(message, m.Requests):
@@ -104,7 +104,7 @@ class Broker:
             if not isinstance(message, m.Goodbye):
                 self._outbox.to_client(peer, m.Reset())
 
-    def _welcome(self) -> m.Welcome:
+    def _welcome(self, now: float) -> m.Welcome:
         return m.Welcome(
             self._client_beat_s * 1000,
             self.config.client_timeout_s * 500,
@@ -113,6 +113,7 @@ class Broker:
             standing=self._standing,
             joins=self.pipelines.joined,
             windows=self.pipelines.windowed,
+            uptime_ms=(now - self._started) * 1000,
         )
 
     def _new_stream(self, opening: m.Open, peer: bytes, client: str) -> Stream:

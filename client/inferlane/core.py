@@ -237,6 +237,7 @@ class ClientCore:
                 self._on_outcomes(session, message, payload, now)
             case m.Welcome():
                 session.welcome, session.barred, self.limits = message, None, message.limits
+                session.broker_started = now - message.uptime_ms / 1000
                 session.say(*(ask for ask, _ in self.asks.values()))
                 for following in self.followings.values():
                     following.attach(session, message.broker)

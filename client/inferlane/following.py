@@ -114,7 +114,7 @@ class Following:
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         # It replays a run whose rest may have been on a broker that has since been replaced.
         replays = self._next_seq is not None and bool(self._epoch)
-        self._lost_broker = replays and any(tap.published_at == -math.inf for tap in replies)
+        self._lost_broker = replays and any(each.broker_started > lead.published_at for each in self._taps)
         for tap in replies:
             tap.stale = tap is not lead and tap.published_at > -math.inf
         if self._next_seq is None:

@@ -20,6 +20,7 @@ class Session:
         self.address = address
         self.arena = Arena(shared_bytes)
         self.welcome: m.Welcome | None = None
+        self.broker_started = 0.0
         # When the broker last spoke, and the further silence to allow while a large message arrives.
         self.heard = self.grace_s = 0.0
         # Why the broker will not have this client, while that is so.

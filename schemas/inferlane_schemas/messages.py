@@ -108,6 +108,7 @@ class Welcome(Message):
     # The models and pipelines that join several producers' inputs, and those that have windows.
     joins: tuple[str, ...] = ()
     windows: tuple[str, ...] = ()
+    uptime_ms: Duration = 0.0
 
 
 class Shared(Message):

@@ -39,7 +39,7 @@ class ClientRig:
         assert self.core.on_message(self.session, codec.encode(message, payload), self.now)
 
     def welcome(self, **limits):
-        self.hear(m.Welcome(1000, 5000, m.Limits(**limits)))
+        self.hear(m.Welcome(1000, 5000, m.Limits(**limits), uptime_ms=1000))
 
     def answer(self, seq, *values, epoch=""):
         self.hear(m.Outcomes([m.Outcome(0, seq, len(values), VALUE, epoch=epoch)]), [bytes(values)])

@@ -109,7 +109,7 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
         run_seeds(range(SEEDS), "pair")
 
 
-@pytest.mark.parametrize("seed", [9858, 11071, 67766, 14196])
+@pytest.mark.parametrize("seed", [9858, 11071, 67766, 99418, 14196])
 def test_rare_cases_of_a_consumer_with_several_brokers(seed):
-    """A replaying consumer whose stream's end is lost; and an earlier run whose rest comes late."""
+    """A replaying consumer whose stream's end is lost, or not; and an earlier run that comes late."""
     assert simulate(seed)["ok"]
