@@ -12,7 +12,8 @@ from inferlane_broker.task import State, Task
 from inferlane_broker.workers import Slot, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
 from inferlane_schemas.layout import ITEM_BYTES
-from inferlane_schemas.messages import PYTHON, Failure, ModelInfo
+from inferlane_schemas.messages import PYTHON, Failure
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.status import ModelStatus
 
 # After a start, workers that served an earlier broker need this long to find the new one.

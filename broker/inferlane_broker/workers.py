@@ -10,7 +10,8 @@ from inferlane_broker.stats import WorkerStats
 from inferlane_broker.task import State, Task
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.images import image_rows
-from inferlane_schemas.messages import Credit, Heartbeat, Job, ModelInfo, Register, Shared, Signature
+from inferlane_schemas.messages import Credit, Heartbeat, Job, Register, Shared, Signature
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.status import WorkerStatus
 
 

@@ -17,7 +17,7 @@ from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_schemas.graph import FunctionPlan, compile_graphs, function_plans
 from inferlane_schemas.keys import read_allowed, read_pair
-from inferlane_schemas.messages import ModelInfo
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.wiring import wire
 from inferlane_worker.devices import prepare_process, usable_cpus
 

@@ -15,9 +15,10 @@ from inferlane_cli import options as o
 from inferlane_cli.bench.command import bench
 from inferlane_cli.logs import logs_are_json, set_up_logs
 from inferlane_cli.optimize.command import optimize
-from inferlane_schemas.config import WORKER_ENDPOINT, Config, load_config, load_sources
+from inferlane_cli.service_commands import broker, serve, worker
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.images import Matrix, Range, RawFormat
+from inferlane_schemas.sources import load_sources
 
 app = typer.Typer(
     help="Serves ONNX models to streams of tensors over ZeroMQ. Start with `inferlane demo`.",
@@ -31,14 +32,6 @@ Format = Annotated[
 ]
 
 
-def _with_addresses(config: Config, bind: str | None, worker_bind: str | None, metrics: str | None) -> Config:
-    settings = config.broker
-    settings.bind = bind or settings.bind
-    settings.worker_bind = worker_bind or settings.worker_bind
-    settings.metrics = metrics or settings.metrics
-    return config
-
-
 @app.command()
 def demo() -> None:
     """Run everything at once, on the bundled digit model."""
@@ -47,88 +40,9 @@ def demo() -> None:
     run_demo()
 
 
-@app.command()
-def serve(
-    sources: o.Sources,
-    bind: o.Bind = None,
-    worker_bind: Annotated[
-        str | None, Option(metavar="EP", help="Also take workers from elsewhere here.")
-    ] = None,
-    metrics: o.Metrics = None,
-    workers: Annotated[
-        int | None,
-        Option(min=1, max=1024, metavar="N", help="Workers for each device. Default: by the usable CPUs."),
-    ] = None,
-    device: Annotated[list[str] | None, Option(metavar="D", help=o.DEVICE_HELP + " May be repeated.")] = None,
-    http: gateway.Http = None,
-    grpc: gateway.Grpc = None,
-    frigate: gateway.Frigate = None,
-    imagezmq: gateway.ImageZmq = None,
-    insecure: o.Insecure = False,
-    log_json: o.LogJson = False,
-    stop_on_eof: Annotated[bool, Option("--stop-on-eof", hidden=True)] = False,
-) -> None:
-    """Run a broker and supervised workers. Ctrl-C finishes what is pending, then stops."""
-    from inferlane_cli.serving import run_service
-
-    set_up_logs("serve", as_json=log_json)
-    config = _with_addresses(load_sources(sources), bind, worker_bind, metrics)
-    config.gateway = gateway.with_flags(
-        config.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq
-    )
-    run_service(config, device or [], workers, insecure, stop_on_eof)
-
-
-@app.command()
-def broker(
-    config: Annotated[Path | None, Argument(metavar="[CONFIG.toml]")] = None,
-    bind: o.Bind = None,
-    worker_bind: Annotated[
-        str | None, Option(metavar="EP", help=f"Where workers connect. Default: {WORKER_ENDPOINT}.")
-    ] = None,
-    metrics: o.Metrics = None,
-    insecure: o.Insecure = False,
-    log_json: o.LogJson = False,
-) -> None:
-    """Run a broker alone, for workers that you start yourself."""
-    from inferlane_cli.serving import run_broker
-
-    set_up_logs("broker", as_json=log_json)
-    settings = _with_addresses(load_config(config) if config else Config(), bind, worker_bind, metrics)
-    settings.broker.worker_bind = settings.broker.worker_bind or WORKER_ENDPOINT
-    run_broker(settings, insecure)
-
-
-@app.command()
-def worker(
-    sources: o.Sources,
-    broker: Annotated[
-        list[str] | None,
-        Option(
-            metavar="EP",
-            help=f"A broker's endpoint for workers; may be repeated. Default: {WORKER_ENDPOINT}.",
-        ),
-    ] = None,
-    device: Annotated[str | None, Option(metavar="D", help=o.DEVICE_HELP)] = None,
-    threads: Annotated[
-        int | None, Option(min=1, max=4096, metavar="N", help="Default: all usable CPUs.")
-    ] = None,
-    health: Annotated[
-        str | None, Option(metavar="HOST:PORT", help="Serve /healthz and /readyz here.")
-    ] = None,
-    key: o.Key = None,
-    broker_key: o.BrokerKey = None,
-    log_json: o.LogJson = False,
-) -> None:
-    """Run one worker, for a broker that runs elsewhere."""
-    from inferlane_cli.lone_worker import run_lone_worker
-
-    set_up_logs("worker", as_json=log_json)
-    run_lone_worker(
-        load_sources(sources), broker or [WORKER_ENDPOINT], device, threads, key, broker_key, health
-    )
-
-
+app.command()(serve)
+app.command()(broker)
+app.command()(worker)
 app.command()(gateway.gateway)
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from inferlane_schemas.graph import Graph, Ref
 from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import ANY, ModelInfo, Port
+from inferlane_schemas.messages import ANY
+from inferlane_schemas.model_info import ModelInfo, Port
 from inferlane_schemas.wiring import Wiring
 
 

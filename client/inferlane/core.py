@@ -26,6 +26,7 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.layout import check_request_bytes
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.status import Status
 from inferlane_schemas.timers import Timers
 
@@ -54,7 +55,7 @@ class ClientCore:
         self.followings: dict[int, Following] = {}
         self.asks: dict[int, tuple[m.Ask, dict[Session, Status]]] = {}
         # Each model's declared inputs, as last heard.
-        self.ports: dict[str, tuple[m.Port, ...]] = {}
+        self.ports: dict[str, tuple[Port, ...]] = {}
         self.calls: dict[str, Calls] = {}
         self.deferred = Deferred()
         self._where = where

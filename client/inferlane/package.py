@@ -10,7 +10,8 @@ from inferlane.packing import pack_value
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.layout import check_request_bytes, is_joinable, package_sizes
-from inferlane_schemas.messages import Limits, Port, Signature
+from inferlane_schemas.messages import Limits, Signature
+from inferlane_schemas.model_info import Port
 
 # A dict of named tensors or frames, or one alone for a model with one input.
 FeedLike = Any

@@ -12,7 +12,8 @@ from inferlane_schemas.codec import Buffer
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
 from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import Port, TensorSpec
+from inferlane_schemas.messages import TensorSpec
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import DTYPES, Array, dtype_name, pack
 
 # Gives a place for this many bytes, or None to have them in a new `bytes`.

@@ -6,7 +6,7 @@ import msgspec
 
 from inferlane import AsyncClient, InferenceError
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL, choices, quoted
-from inferlane_schemas.messages import ModelInfo
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.status import ModelStatus
 
 _ANSWER_S = 3.0

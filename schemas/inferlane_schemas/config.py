@@ -3,7 +3,6 @@
 import re
 import tomllib
 import typing
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +11,7 @@ from msgspec import Meta, field
 
 from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
 from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.image_config import ImageConfig
 from inferlane_schemas.layout import check_name
 from inferlane_schemas.messages import Limits
 from inferlane_schemas.section import Positive, Section
@@ -32,25 +32,6 @@ class PaddingConfig(Section):
     inputs: list[str] | None = None
     trim: list[str] | dict[str, Positive] | None = None
     buckets: Sizes | None = None
-
-
-class ImageConfig(Section):
-    """How a frame becomes one input. Whatever is left unset comes from the model."""
-
-    resize: Literal["stretch", "letterbox", "center_crop"] = "stretch"
-    interpolation: Literal["linear", "area", "cubic", "nearest"] = "linear"
-    color: Literal["rgb", "bgr", "gray"] | None = None
-    layout: Literal["nchw", "nhwc"] | None = None
-    width: Positive | None = None
-    height: Positive | None = None
-    # Axes that neither the model nor this table fixes are rounded to a multiple of this.
-    multiple_of: Positive = 1
-    mean: float | list[float] | None = None
-    std: float | list[float] | None = None
-    # The grey level of a letterbox's bars.
-    fill: Annotated[int, Meta(ge=0, le=255)] = 114
-    # How much of the largest centred box a center_crop keeps, each way.
-    crop_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
 
 
 class JoinConfig(Section):
@@ -184,23 +165,6 @@ class Config(Section):
     broker: BrokerConfig = field(default_factory=BrokerConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     security: SecurityConfig | None = None
-
-
-def load_sources(sources: Sequence[Path]) -> Config:
-    """Read what the commands take: model files, each named by its stem, or one configuration file."""
-    if any(source.suffix.lower() == ".toml" for source in sources):
-        if len(sources) > 1:
-            raise SetupError("give either model files or one configuration file; list the models in the file")
-        return load_config(sources[0])
-    models: dict[str, ModelConfig] = {}
-    for source in sources:
-        if source.stem in models:
-            raise SetupError(
-                f"{models[source.stem].path} and {source} would both be called {quoted(source.stem)}; "
-                "rename one, or name them in a configuration file"
-            )
-        models[source.stem] = ModelConfig(path=source.absolute())
-    return Config(models=models)
 
 
 def load_config(path: Path) -> Config:

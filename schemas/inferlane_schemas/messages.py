@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct
 
 from inferlane_schemas.images import ImageSpec
+from inferlane_schemas.model_info import ModelInfo
 
 Number = Annotated[int, Meta(ge=0, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=65_536)]
@@ -315,29 +316,6 @@ class Subscribed(Message):
     ended: bool = False
     # Since the stream's last outcome on this broker.
     idle_ms: Duration = 0.0
-
-
-class Port(Record, frozen=True, omit_defaults=False):
-    """An input or output as a model declares it. Free axes are names; a shape of None has any rank."""
-
-    name: str
-    dtype: str
-    shape: tuple[int | str, ...] | None
-    optional: bool = False
-    # A pipeline's output that is a list, with a tensor of this type for each member of a fan-out.
-    listed: bool = False
-
-
-class ModelInfo(Record, frozen=True, omit_defaults=False):
-    name: str
-    version: str
-    provider: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
-    batched: bool
-    batching_reason: str
-    max_batch: int
-    row_input: str | None = None
 
 
 # Worker and broker

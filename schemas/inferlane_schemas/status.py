@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from inferlane_schemas.messages import Message, ModelInfo, Number, Record
+from inferlane_schemas.messages import Message, Number, Record
+from inferlane_schemas.model_info import ModelInfo
 
 
 class ModelStatus(Record, frozen=True, omit_defaults=False):

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.graph import Graph, Node, Ref
 from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import ANY, PIPELINE, TRANSFORM, ModelInfo, Port
+from inferlane_schemas.messages import ANY, PIPELINE, TRANSFORM
+from inferlane_schemas.model_info import ModelInfo, Port
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         batched=False,
         batching_reason="each of its models batches for itself",
         max_batch=1,
+        row_input=None,
     )
     return Wiring(info, inputs, outputs, types)
 

@@ -7,7 +7,7 @@ from inferlane.frame import Frame
 from inferlane.packing import pack_value
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.images import Box, Crop, image_rows
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import unpack
 
 

@@ -6,7 +6,7 @@ import pytest
 from inferlane import InferenceError
 from inferlane_gateway.room import Caller, Fit, Room
 from inferlane_gateway.sizes import Forecast, cost_of
-from inferlane_schemas.messages import ModelInfo, Port
+from inferlane_schemas.model_info import ModelInfo, Port
 
 MB = 1 << 20
 
@@ -54,7 +54,7 @@ def test_a_request_larger_than_the_room_is_admitted_alone():
 
 def forecast(output_shape):
     ports = (Port("x", "float32", ("N", "M")),), (Port("y", "float32", output_shape),)
-    return Forecast(ModelInfo("m", "1", "cpu", *ports, False, "", 1), 512 * MB)
+    return Forecast(ModelInfo("m", "1", "cpu", *ports, False, "", 1, None), 512 * MB)
 
 
 def basis(sizes, *shape):

@@ -12,6 +12,7 @@ from inferlane_schemas import messages as m
 from inferlane_schemas.config import Config
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.graph import compile_graphs, function_plans
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.values import pack_values
 from inferlane_worker.functions import Function
 from tests.support.broker_rig import BrokerRig, FakeClient, Peer
@@ -32,7 +33,7 @@ def pipeline(nodes, inputs=("x",), outputs=None, **keys):
 
 
 def model_info(name, inputs, outputs):
-    return m.ModelInfo(name, "v1", "fake", tuple(inputs), tuple(outputs), True, "", 8)
+    return ModelInfo(name, "v1", "fake", tuple(inputs), tuple(outputs), True, "", 8, None)
 
 
 def config_of(pipelines, models=(), **tables):

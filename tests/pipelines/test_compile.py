@@ -4,7 +4,7 @@ import pytest
 
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.graph import Ref, compile_graphs
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.wiring import wire
 from tests.pipelines.rig import config_of, functions_of, model_info, pipeline, step
 

@@ -3,6 +3,7 @@
 import pytest
 
 from inferlane_schemas import messages as m
+from inferlane_schemas.model_info import Port
 from tests.pipelines.rig import Runner, model_info, pipeline, step
 
 
@@ -92,7 +93,7 @@ def test_one_sender_s_deadline_is_its_own(start, other_gives_up):
 
 
 def test_a_model_s_inputs_join_and_an_optional_one_may_stay_away(start):
-    ports = [m.Port("a", "int64", ()), m.Port("b", "int64", (), optional=True)]
+    ports = [Port("a", "int64", ()), Port("b", "int64", (), optional=True)]
     rig = start(models={"m": {"join": {"incomplete": "deliver"}}}, infos=[model_info("m", ports, ports)])
     left, right = rig.sender("m"), rig.sender("m")
     left.put_all([1, 2], port="a")
@@ -214,7 +215,7 @@ def test_a_stray_sender_does_not_part_two_that_are_paired(start):
 
 
 def test_top_is_one_sender_s_own(start):
-    ports = [m.Port(name, "int64", ()) for name in "ab"]
+    ports = [Port(name, "int64", ()) for name in "ab"]
     rig = start(models={"m": {"join": {}}}, infos=[model_info("m", ports, ports)])
     left, right = rig.sender("m"), rig.sender("m")
     left.put(1, "a")
@@ -292,7 +293,7 @@ def test_old_keys_that_nobody_waits_for_do_not_push_out_newer_ones(start):
 
 
 def test_whole_requests_that_come_before_any_worker_do_not_collide(start):
-    ports = [m.Port(name, "int64", ()) for name in "ab"]
+    ports = [Port(name, "int64", ()) for name in "ab"]
     rig = start(models={"m": {"join": {}}})
     senders = [rig.sender("m") for _ in range(4)]
     for sender, feed in zip(senders, [{"a": 1, "b": 2}, {"a": 3, "b": 4}, {"a": 5}, {"b": 6}], strict=True):
@@ -303,7 +304,7 @@ def test_whole_requests_that_come_before_any_worker_do_not_collide(start):
 
 
 def test_an_optional_input_that_is_already_waiting_is_used(start):
-    ports = [m.Port("a", "int64", ()), m.Port("b", "int64", (), optional=True)]
+    ports = [Port("a", "int64", ()), Port("b", "int64", (), optional=True)]
     rig = start(models={"m": {"join": {}}}, infos=[model_info("m", ports, ports)])
     left, right = rig.sender("m"), rig.sender("m")
     right.put(10, "b")

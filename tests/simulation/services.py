@@ -7,7 +7,7 @@ import numpy as np
 
 from inferlane_schemas.config import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
 from inferlane_schemas.graph import compile_graphs, function_plans
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_worker.functions import Function
 from inferlane_worker.model import Verdict
 from inferlane_worker.served import Served

@@ -6,12 +6,13 @@ from inferlane_broker.core import Broker
 from inferlane_schemas import codec
 from inferlane_schemas import messages as m
 from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.model_info import ModelInfo
 
 ROW = (m.TensorSpec("x", "int64", (1,)),)
 
 
 def offer(model="m", rows=8, batch=8, batch_s=0.0005, size=1 << 30):
-    info = m.ModelInfo(model, "v1", "fake", (), (), True, "", batch, "x")
+    info = ModelInfo(model, "v1", "fake", (), (), True, "", batch, "x")
     return m.Offer(info, m.Credit(rows, size, batch, batch_s))
 
 

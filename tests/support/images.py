@@ -5,8 +5,8 @@ import io
 import numpy as np
 
 from inferlane.packing import pack_value
-from inferlane_schemas.config import ImageConfig
-from inferlane_schemas.messages import Port
+from inferlane_schemas.image_config import ImageConfig
+from inferlane_schemas.model_info import Port
 from inferlane_worker.images import ImagePlan
 
 OWN_SIZE = ("N", "H", "W", 3)

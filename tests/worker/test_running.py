@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from inferlane_schemas.config import PaddingConfig
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_worker import core
 from inferlane_worker.assembly import stage
 from inferlane_worker.model import RunError

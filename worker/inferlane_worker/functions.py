@@ -25,7 +25,8 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.graph import FunctionPlan
-from inferlane_schemas.messages import ANY, PYTHON, Job, Port, Signature, TensorSpec
+from inferlane_schemas.messages import ANY, PYTHON, Job, Signature, TensorSpec
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array, unpack
 from inferlane_schemas.values import pack_values, values_of
 from inferlane_worker.images import ImagePlan

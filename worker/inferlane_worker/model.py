@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from inferlane_schemas.config import ModelConfig
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array, Feed
 from inferlane_worker.rounding import FULL_PRECISION
 

@@ -2,7 +2,8 @@
 
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
 from inferlane_schemas.layout import STRING, describe
-from inferlane_schemas.messages import Port, Signature, TensorSpec
+from inferlane_schemas.messages import Signature, TensorSpec
+from inferlane_schemas.model_info import Port
 from inferlane_worker.model import Model
 
 

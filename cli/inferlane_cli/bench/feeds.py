@@ -13,7 +13,8 @@ from inferlane.files import Item, read_inputs
 from inferlane_cli.bench.target import Target
 from inferlane_schemas.errors import INVALID_INPUT, MODEL_FAILED, TOO_LARGE, SetupError, printable, quoted
 from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import ANY, ModelInfo, Port
+from inferlane_schemas.messages import ANY
+from inferlane_schemas.model_info import ModelInfo, Port
 from inferlane_schemas.tensors import Array, dtype_name
 
 _MOST_SAMPLES = 256

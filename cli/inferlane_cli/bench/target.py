@@ -16,9 +16,9 @@ from inferlane_cli.sending import model_inputs
 from inferlane_cli.serving import short_temporary_folder
 from inferlane_cli.sizing import plan_workers
 from inferlane_cli.subject import choose
-from inferlane_schemas.config import load_sources
 from inferlane_schemas.errors import UNAVAILABLE, SetupError, printable, quoted
 from inferlane_schemas.graph import compile_graphs, function_plans
+from inferlane_schemas.sources import load_sources
 from inferlane_worker.devices import usable_cpus
 
 

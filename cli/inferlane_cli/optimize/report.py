@@ -12,8 +12,8 @@ from typing import Any
 from inferlane_cli.optimize.judging import Tolerance
 from inferlane_cli.optimize.search import Candidate, Search, best
 from inferlane_cli.subject import choose
-from inferlane_schemas.config import load_sources
 from inferlane_schemas.errors import SetupError, printable
+from inferlane_schemas.sources import load_sources
 
 _ROW = "{:<14}{:>9}{:>9}{:>11}  {}"
 

@@ -15,7 +15,7 @@ from inferlane.files.tensors import Shape, raw_layout, read_numpy, read_proto, r
 from inferlane.frame import Frame
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.images import Matrix, Range, RawFormat
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array
 
 _IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")

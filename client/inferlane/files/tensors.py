@@ -11,7 +11,7 @@ import numpy as np
 
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import DTYPES, Array
 
 Shape = Sequence[int | str]

@@ -15,7 +15,7 @@ from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
 from inferlane_schemas import errors
 from inferlane_schemas.errors import choices, quoted
-from inferlane_schemas.messages import ModelInfo, Port
+from inferlane_schemas.model_info import ModelInfo, Port
 from inferlane_schemas.status import ModelStatus
 from inferlane_schemas.tensors import Array
 

@@ -10,7 +10,7 @@ import pytest
 
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_worker.loading.load import load_model, model_files
 from inferlane_worker.model import RunError
 from tests.support import graphs

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from inferlane_schemas.codec import Buffer
-from inferlane_schemas.config import ImageConfig
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, SetupError, choices, quoted
+from inferlane_schemas.image_config import ImageConfig
 from inferlane_schemas.images import Box, Crop, Transform, check_image, frame_bytes, plane_shapes
 from inferlane_schemas.layout import ITEM_BYTES, describe
-from inferlane_schemas.messages import Port, TensorSpec
+from inferlane_schemas.messages import TensorSpec
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array
 from inferlane_schemas.vision import vision_extra
 from inferlane_worker.images.geometry import place, tensor_size

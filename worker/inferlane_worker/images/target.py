@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlane_schemas.config import ImageConfig
+from inferlane_schemas.image_config import ImageConfig
 from inferlane_schemas.images import MAX_PIXELS
 from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import DTYPES, Array
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.layout import STRING
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_worker.devices import CUDA, TENSORRT, Device, parse_devices
 from inferlane_worker.loading.binding import BoundRun
 from inferlane_worker.loading.files import model_files

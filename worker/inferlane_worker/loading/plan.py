@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_worker.loading.files import Source, all_nodes, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
 from inferlane_worker.loading.ports import declared_outputs, input_ports

@@ -8,7 +8,7 @@ from math import prod
 import numpy as np
 
 from inferlane_schemas.layout import STRING
-from inferlane_schemas.messages import Port
+from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array, Feed
 from inferlane_worker.loading.session import Run
 from inferlane_worker.model import RunError

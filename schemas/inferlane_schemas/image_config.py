@@ -1,0 +1,26 @@
+"""A model's `images` table: how a frame becomes one of its inputs."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from inferlane_schemas.section import Positive, Section
+
+
+class ImageConfig(Section):
+    """How a frame becomes one input. Whatever is left unset comes from the model."""
+
+    resize: Literal["stretch", "letterbox", "center_crop"] = "stretch"
+    interpolation: Literal["linear", "area", "cubic", "nearest"] = "linear"
+    color: Literal["rgb", "bgr", "gray"] | None = None
+    layout: Literal["nchw", "nhwc"] | None = None
+    width: Positive | None = None
+    height: Positive | None = None
+    # Axes that neither the model nor this table fixes are rounded to a multiple of this.
+    multiple_of: Positive = 1
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    # The grey level of a letterbox's bars.
+    fill: Annotated[int, Meta(ge=0, le=255)] = 114
+    # How much of the largest centred box a center_crop keeps, each way.
+    crop_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0

@@ -1,0 +1,32 @@
+"""What a worker tells brokers and clients about a model that it serves."""
+
+from msgspec import Struct
+
+
+class Port(Struct, frozen=True, gc=False):
+    """An input or output as a model declares it. Free axes are names; a shape of None has any rank."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    optional: bool = False
+    # A pipeline's output that is a list, with a tensor of this type for each member of a fan-out.
+    listed: bool = False
+
+
+class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
+    name: str
+    version: str
+    provider: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    batched: bool
+    batching_reason: str
+    max_batch: int
+    row_input: str | None
+    # The names of its classes, if the model or its folder gives them. A gap is an empty name.
+    labels: tuple[str, ...] = ()
+    # The keys and values of the ONNX file's own metadata.
+    metadata: tuple[tuple[str, str], ...] = ()
+    # The number of its folder, for a model from a Triton repository.
+    repository_version: int | None = None
