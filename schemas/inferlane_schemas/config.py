@@ -22,6 +22,7 @@ METRICS_ADDRESS = "127.0.0.1:9570"
 
 Sizes = Annotated[list[Positive], Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
+Workers = Annotated[int, Meta(ge=1, le=1024)]
 
 
 class PaddingConfig(Section):
@@ -47,6 +48,9 @@ class ModelConfig(Section):
     # An entry that is a list names devices to try in turn.
     devices: list[str | Annotated[list[str], Meta(min_length=1)]] = []
     provider_options: dict[str, dict[str, str | int | bool]] = {}
+    # For each device. Left out, the model is in each of the workers that the device's models share.
+    workers: Workers | None = None
+    threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     batching: Literal["auto", "on", "off"] = "auto"
     max_batch: Positive | None = None
     batch_sizes: Sizes | None = None
@@ -102,13 +106,14 @@ class NodeConfig(Section):
     gather: bool = False
     catch: bool = False
     devices: list[str] = []
+    workers: Workers | None = None
     run_timeout_s: Seconds = 60.0
 
     def __post_init__(self) -> None:
         if sum(kind is not None for kind in (self.model, self.pipeline, self.function)) != 1:
             raise ValueError("a node needs exactly one of model, pipeline and function")
         if self.function is None:
-            for key in ("outputs", "options", "calls", "fan_out", "gather", "catch", "devices"):
+            for key in ("outputs", "options", "calls", "fan_out", "gather", "catch", "devices", "workers"):
                 if getattr(self, key):
                     raise ValueError(f"{key} is for function nodes only")
         elif not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", self.function):
