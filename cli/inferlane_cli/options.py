@@ -7,7 +7,10 @@ from typer import Argument, Option
 
 Sources = Annotated[
     list[Path],
-    Argument(metavar="MODEL.onnx... | CONFIG.toml", help="Model files, or one configuration file."),
+    Argument(
+        metavar="MODEL.onnx... | FOLDER... | CONFIG.toml",
+        help="Model files, model folders or Triton repositories, or one configuration file.",
+    ),
 ]
 Bind = Annotated[
     str | None, Option(metavar="EP", help="Where clients connect. Default: tcp://127.0.0.1:5570.")
