@@ -1,29 +1,28 @@
 """The broker without its sockets: messages and the time go in, messages come out."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
 
 from inferlane_broker.admission import Admission
 from inferlane_broker.backpressure import Backpressure
 from inferlane_broker.dispatch import Dispatcher
+from inferlane_broker.fleet import Fleet
 from inferlane_broker.leases import Lease
 from inferlane_broker.models import Catalog
 from inferlane_broker.outbox import Outbox, Send
-from inferlane_broker.pipelines.calls import Caller
 from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.sessions import Session, Sessions
 from inferlane_broker.stats import RequestCounts
 from inferlane_broker.stream import Stream
 from inferlane_broker.topics import Topics
 from inferlane_broker.tracker import Tracker
-from inferlane_broker.workers import Worker
 from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import BrokerConfig, Config
-from inferlane_schemas.errors import INVALID_INPUT, InferenceError, ProtocolError
+from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
+from inferlane_schemas.graph import compile_graphs, contract, function_plans
 from inferlane_schemas.status import Status
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
@@ -31,15 +30,9 @@ from inferlane_schemas.status import Status
 BUSY_TICK_S = 0.1
 # A model may lack workers this long before clients are told to prefer other brokers.
 _UNSERVED_AFTER_S = 2.0
-
-
-class WorkerEvent(NamedTuple):
-    """A worker `joined`, `left`, was `lost`, fell `silent` (and may run on), or offers a `misfit`."""
-
-    kind: str
-    name: str
-    pid: int
-    detail: str
+_RESHAPED = m.Failure(
+    UNAVAILABLE, "the model's windows, join or kind changed in the configuration; open the stream again"
+)
 
 
 class Broker:
@@ -54,30 +47,65 @@ class Broker:
         """`graphs` is the configuration whose pipelines and joins it runs. No two brokers share a `name`."""
         self.name = name
         self.config = config
-        self.catalog = Catalog(models, now)
+        models = list(models)
+        self.catalog = Catalog(now, settled=bool(models))
         self.counts = RequestCounts()
         self._limits = limits = config.limits()
         self.admission = Admission(config.max_queue_requests, config.max_queue_bytes, limits.stream_requests)
         self._outbox = Outbox(self.admission)
         self.tracker = Tracker(self.catalog, Backpressure(self.admission))
         self.dispatcher = Dispatcher(self.tracker, self._outbox, name)
-        self.pipelines = Pipelines(graphs or Config(), config, self.tracker, self.admission, now)
+        self.pipelines = Pipelines(config, self.tracker, self.admission)
+        self.fleet = Fleet(config, self.tracker, self.dispatcher, self.pipelines, self._outbox)
         self.topics = Topics(config, self.admission, self._outbox)
         self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
-        self._callers: dict[bytes, Caller] = {}
         self._cancelling: dict[Stream, None] = {}
-        self.events: list[WorkerEvent] = []
         self.malformed = 0
-        # An empty segment, by which a worker learns whether it can map those that the broker holds.
-        self.probe: segments.Segment | None = None
+        # Why the last change to this process's own configuration or models is not in effect.
+        self.own_reload_errors: Mapping[str, str] = {}
+        # Maps a client's shared memory, if that can be done.
+        self.attach: Callable[[m.SegmentRef], segments.Segment | None] = segments.attach
         self._from_client = codec.from_client(limits)
-        self._from_worker = codec.from_worker()
-        self._worker_beat_s = config.worker_timeout_s / 5
         self._client_beat_s = config.client_timeout_s / 10
         self._started = self._ticked = self._swept = now
         self._drain_until = math.inf
         self._standing = m.Standing()
         self._served_at: dict[str, float] = {}
+        self._configure(models, graphs or Config(), now)
+
+    # Configuration
+
+    def configure(self, config: Config, now: float) -> None:
+        """Replace the models and pipelines, or raise SetupError and change nothing."""
+        self._configure(config.models, config, now)
+
+    def _configure(self, models: Iterable[str], config: Config, now: float) -> None:
+        graphs = compile_graphs(config)
+        contracts = {name: contract(plan.node, plan.inputs) for name, plan in function_plans(graphs).items()}
+        reshaped = self.pipelines.reshaped_by(config, graphs)
+        self.sessions.close_streams_of(reshaped, _RESHAPED, now)
+        for name in reshaped:
+            self.fleet.fail_calls_to(name, _RESHAPED, now)
+        self.catalog.configure([*models, *graphs], contracts, now)
+        self.pipelines.configure(config, graphs, now)
+        self.fleet.review_offers(now)
+        for peer in self.sessions.by_peer:
+            self._outbox.to_client(
+                peer, m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
+            )
+        self._remove_models(now)
+
+    def _remove_models(self, now: float) -> None:
+        catalog = self.catalog
+        for name in catalog.remove_due(self.dispatcher.names_in_workers(), now):
+            failure = catalog.refusal(name, now)
+            assert failure
+            for stream in self.sessions.streams():
+                if stream.opening.model == name:
+                    stream.fail_all(failure, now)
+            self.fleet.fail_calls_to(name, failure, now)
+            self._served_at.pop(name, None)
+        catalog.forget_unknown()
 
     # Clients
 
@@ -90,6 +118,8 @@ class Broker:
             return
         if isinstance(message, m.Hello):
             self.sessions.greet(peer, message.client, now)
+            if message.folded:
+                self._outbox.fold_for(peer)
             self._outbox.to_client(peer, self._welcome(now))
         elif session := self.sessions.by_peer.get(peer):
             session.heard, session.grace_s = now, message.grace_s if isinstance(message, m.Heartbeat) else 0.0
@@ -173,7 +203,7 @@ class Broker:
             case m.Flush() if stream := session.streams.get(message.stream):
                 stream.on_flush(now)
             case m.Share():
-                session.segment = segments.attach(message.segment)
+                session.segment = self.attach(message.segment)
                 self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
             case m.Close():
                 self.sessions.close(session, message, now)
@@ -191,45 +221,11 @@ class Broker:
     # Workers
 
     def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
-        if worker := self.dispatcher.workers.get(peer):
-            worker.hear(now)
         try:
-            message, payload = self._from_worker.decode(frames)
-            if isinstance(message, m.Register):
-                self._on_register(peer, message, now)
-            elif not worker:
-                self._outbox.to_worker(peer, m.Reset())
-            elif isinstance(message, m.Answers):
-                self.dispatcher.on_answers(worker, message, payload, now)
-            elif isinstance(message, m.Call):
-                if peer not in self._callers:
-                    self._callers[peer] = Caller(peer, self.tracker, self._outbox, self._limits)
-                self._callers[peer].on_call(message, payload, now)
-            elif isinstance(message, m.Shared | m.Heartbeat):
-                worker.on_report(message)
-            else:
-                self.dispatcher.retire(worker, now)
-                self._outbox.to_worker(peer, m.Goodbye())
-        except ProtocolError as error:
+            if self.fleet.on_message(peer, frames, now):
+                self._review_standing(now)
+        except ProtocolError:
             self.malformed += 1
-            if worker:
-                self._lose(worker, f"it broke the protocol: {error}", now)
-            self._outbox.to_worker(peer, m.Reset())
-
-    def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
-        if peer not in self.dispatcher.workers:
-            self.events.append(
-                WorkerEvent("joined", registration.name, registration.pid, registration.device)
-            )
-            silence_ms = self.config.client_timeout_s * 1000
-            probe = self.probe.ref if self.probe else None
-            self._outbox.to_worker(
-                peer, m.Welcome(self._worker_beat_s * 1000, silence_ms, self._limits, probe)
-            )
-        self.dispatcher.register(peer, registration, now)
-        for fault in self.pipelines.on_offers(now):
-            self.events.append(WorkerEvent("misfit", registration.name, registration.pid, fault))
-        self._review_standing(now)
 
     def _review_standing(self, now: float) -> None:
         for name in self.catalog.known - self.catalog.functions:
@@ -242,20 +238,13 @@ class Broker:
             for peer in self.sessions.by_peer:
                 self._outbox.to_client(peer, m.Heartbeat(standing=standing))
 
-    def _lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
-        kind = "left" if worker.leaving and not worker.holdings else kind
-        self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
-        self.dispatcher.lose(worker, now)
-        if caller := self._callers.pop(worker.peer, None):
-            caller.leave(now)
-
     def on_unreachable(self, send: Send, now: float) -> None:
         """A message could not be queued: the peer is gone, or has long stopped reading."""
         if not send.to_worker:
             if session := self.sessions.by_peer.get(send.peer):
                 self.sessions.detach(session, now)
         elif worker := self.dispatcher.workers.get(send.peer):
-            self._lose(worker, "its connection closed", now)
+            self.fleet.lose(worker, "its connection closed", now)
 
     # Time
 
@@ -266,39 +255,31 @@ class Broker:
         self.tracker.expire(now)
         if now >= self._next_tick():
             self._tick(now)
-        if self.pipelines.inlets:
-            self.pipelines.on_time(now)
+        self.pipelines.on_time(now)
         self.dispatcher.dispatch(now)
         if self.admission.paused:
             self.admission.resume_paused()
         return self._outbox.take()
 
     def next_wake(self) -> float:
-        wake = min(self.tracker.next_deadline(), self._next_tick())
-        return min(wake, self.pipelines.next_wake()) if self.pipelines.inlets else wake
+        return min(self.tracker.next_deadline(), self._next_tick(), self.pipelines.next_wake())
 
     def _next_tick(self) -> float:
         busy = self.counts.pending or self.sessions.claims or self.topics.echoes or self.admission.draining
-        return self._ticked + min(BUSY_TICK_S if busy else math.inf, self._worker_beat_s, self._client_beat_s)
+        return self._ticked + min(BUSY_TICK_S if busy else math.inf, self.fleet.beat_s, self._client_beat_s)
 
     def _tick(self, now: float) -> None:
         # When the broker itself stood still, nobody's silence means anything.
-        stalled = now - self._ticked > 3 * self._worker_beat_s
+        stalled = now - self._ticked > 3 * self.fleet.beat_s
         self._ticked = now
-        for worker in list(self.dispatcher.workers.values()):
-            if stalled:
-                worker.excuse_silence(now)
-            if now - worker.heard > self.config.worker_timeout_s + worker.grace_s:
-                self._lose(worker, f"it was silent for {self.config.worker_timeout_s:g} s", now, "silent")
-                self._outbox.to_worker(worker.peer, m.Reset())
-            elif worker.take_heartbeat(self._worker_beat_s * 0.9, now):
-                self._outbox.to_worker(worker.peer, m.Heartbeat())
+        self.fleet.tick(stalled, now)
         self.sessions.settle_claims(now)
         self.topics.send_echoes(now)
         self._review_standing(now)
         # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
         self.topics.share_replay((self.admission.max_bytes - self.admission.total.bytes) // 2)
         self.tracker.give_up_unserved(self.config.unavailable_after_s, now)
+        self._remove_models(now)
         if now - self._swept >= self._client_beat_s * 0.9:
             self._sweep_clients(stalled, now)
 
@@ -325,12 +306,13 @@ class Broker:
         if not self.admission.draining:
             return False
         # What waits in a window or a join cannot finish without more input, and goes to the next broker.
-        unfinished = self.dispatcher.has_work() or any(topic.behind for topic in self.topics.by_name.values())
+        has_work = self.dispatcher.has_work() or self.pipelines.slices.unfinished
+        unfinished = has_work or any(topic.behind for topic in self.topics.by_name.values())
         return not unfinished or now >= self._drain_until
 
     @property
     def ready(self) -> bool:
-        return self.catalog.all_served() and not self.admission.draining
+        return self.catalog.is_ready() and not self.admission.draining
 
     def status(self, ask: m.Ask, now: float) -> Status:
         return Status(
@@ -343,7 +325,12 @@ class Broker:
             models=self.catalog.status(),
             workers=[w.status(now) for w in self.dispatcher.workers.values() if not w.leaving],
             streams=self.topics.status(now) if ask.streams else [],
+            reload_errors=self.reload_errors(),
         )
+
+    def reload_errors(self) -> dict[str, str]:
+        """Safe from any thread."""
+        return {**self.fleet.reload_errors(), **self.own_reload_errors}
 
     def validate(self) -> None:
         """Check each part's accounts against what it really holds. Raises AssertionError."""
@@ -357,6 +344,7 @@ class Broker:
         self.sessions.validate()
         self.admission.validate([stream.usage for stream in streams], size)
         ended = sum(stats.outcomes.total() for stats in self.catalog.stats.values())
+        ended += self.catalog.forgotten_outcomes
         assert counts.pending == pending == counts.received - ended - counts.withdrawn, (
             "requests are miscounted"
         )

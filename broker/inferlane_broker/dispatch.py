@@ -12,22 +12,17 @@ from itertools import count
 from inferlane_broker.models import Model
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.placement import candidates, choose_slot, is_stale, portion
+from inferlane_broker.recovery import Recovery, is_last_chance
 from inferlane_broker.stats import FleetStats
 from inferlane_broker.task import State, Task
 from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import Holding, Slot, Worker, rows_in
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, WORKER_LOST, ProtocolError, quoted
-from inferlane_schemas.messages import Answer, Answers, Failure, Job, Jobs, Recall, Register
+from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
+from inferlane_schemas.messages import Answer, Answers, Job, Jobs, Recall, Register, Stuck
 
-# A request ends as worker_lost once this many workers died holding it, the later ones holding nothing else.
-MAX_DEATHS = 3
 _JOBS_PER_MESSAGE = 256
 _MAX_BIAS = 1.25
-
-
-def _is_last_chance(holding: Holding) -> bool:
-    return holding.parts[0].deaths == MAX_DEATHS - 1
 
 
 class Dispatcher:
@@ -40,50 +35,56 @@ class Dispatcher:
         self._backpressure = tracker.backpressure
         self._outbox = outbox
         self._job_ids = count()
-        self._with_suspects: dict[Model, None] = {}
+        self._recovery = Recovery(tracker, self._run_alone)
         self._with_jobs: dict[Worker, None] = {}
 
     def has_work(self) -> bool:
-        queued = self._with_suspects or any(model.queue.requests for model in self.catalog.entries.values())
-        return bool(queued) or any(worker.holdings for worker in self.workers.values())
+        queued = any(model.queue.requests for model in self.catalog.entries.values())
+        return queued or bool(self._recovery.with_suspects) or any(w.holdings for w in self.workers.values())
 
     # Workers
 
-    def register(self, peer: bytes, registration: Register, now: float) -> None:
+    def register(self, peer: bytes, registration: Register, now: float) -> Worker:
         if not (worker := self.workers.get(peer)):
             stats = self.fleet.joined(registration.name, {w.registration.name for w in self.workers.values()})
             worker = self.workers[peer] = Worker(peer, registration, heard=now, told=now, stats=stats)
         if registration.shared and not worker.registration.shared:
             for holding in worker.holdings.values():
-                holding.excused = _is_last_chance(holding)
+                holding.excused = is_last_chance(holding)
         worker.registration = registration
         if registration.shared:
             worker.bias = random.Random(self._broker_name + registration.name).uniform(1, _MAX_BIAS)
-        for offer in registration.offers:
-            model = self.catalog.on_offer(offer.info, registration.device, now)
-            if slot := worker.slots.get(model.name):
-                slot.info, slot.credit = offer.info, offer.credit
-            elif not worker.leaving:
-                self._unpin_all(model)
-                worker.slots[model.name] = Slot(worker, offer.info, offer.credit)
-                model.slots.append(worker.slots[model.name])
-            self._tracker.stir(model)
+        return worker
+
+    def serve_with(self, model: Model, slots: list[Slot], now: float) -> None:
+        """From now on, only these get the model's requests."""
+        if set(slots) != set(model.slots):
+            self._unpin_all(model)
+            model.slots, model.unserved_since = slots, now
+        self._tracker.stir(model)
         self._stir_pipelines()
+
+    def pin_version(self, slot: Slot) -> None:
+        """The slot's ports are changing. Jobs on their way to it may meet a version that they do not fit."""
+        for holding in slot.worker.holdings.values():
+            if holding.slot is slot and holding.only_version is None:
+                holding.only_version = slot.info.version
+
+    def names_in_workers(self) -> set[str]:
+        """The models that any worker offers, or still holds requests for. Other slots are let go."""
+        names: set[str] = set()
+        for worker in self.workers.values():
+            worker.slots = {name: slot for name, slot in worker.slots.items() if slot.offered or slot.rows}
+            names.update(worker.slots)
+        return names
+
+    def set_mute(self, worker: Worker, mute: bool) -> None:
+        worker.mute = mute
+        self._stir_models_of(worker)
 
     def _stir_pipelines(self) -> None:
         """Their capacity follows that of their nodes' workers."""
         for model in self.catalog.pipelines:
-            self._tracker.stir(model)
-
-    def retire(self, worker: Worker, now: float) -> None:
-        """Give the worker nothing more."""
-        if worker.leaving:
-            return
-        worker.leaving = True
-        for name, slot in worker.slots.items():
-            model = self.catalog.entries[name]
-            self._unpin_all(model)
-            model.remove_slot(slot, now)
             self._tracker.stir(model)
 
     def _unpin_all(self, model: Model) -> None:
@@ -98,37 +99,24 @@ class Dispatcher:
             self._tracker.stir(self.catalog.entries[name])
 
     def lose(self, worker: Worker, now: float) -> None:
-        """Take back all that the worker held."""
-        # A worker's further connections have its name, a slash and more. They are lost along with it.
-        if (worker.holdings or not worker.leaving) and "/" not in worker.registration.name:
-            self.fleet.count_restart()
-        self.retire(worker, now)
+        """Take back all that the worker held. Its offers must have been withdrawn."""
         del self.workers[worker.peer]
-        for holding in worker.holdings.values():
-            model = self.catalog.entries[holding.slot.info.name]
-            if holding.lease:
-                holding.lease.forfeit()
-            for task in holding.parts:
-                if task.state is State.DONE:
-                    continue
-                self._tracker.move(task, State.SUSPECT)
-                task.deaths += not holding.excused
-                if task.deaths >= MAX_DEATHS:
-                    message = (
-                        f"model {quoted(model.name)}: {task.deaths} workers crashed or hung while they held "
-                        "this request; it is probably the cause, so do not send it again"
-                    )
-                    self._tracker.fail(task, Failure(WORKER_LOST, message), now)
-                else:
-                    self.catalog.stats[model.name].redeliveries += task.count
-                    model.suspects.append(task)
-                    self._with_suspects[model] = None
+        self._recovery.after_death(worker, now)
         worker.holdings.clear()
 
+    def on_stuck(self, worker: Worker, message: Stuck, now: float) -> None:
+        holdings = [worker.holdings.pop(number) for number in message.ids if number in worker.holdings]
+        for holding in holdings:
+            for part in holding.parts:
+                worker.hold(holding.slot, -part.count * holding.rows_each, -part.count * part.unit_bytes, now)
+        self._recovery.after_hang(holdings, message.running, worker.registration.shared, now)
+        self._stir_models_of(worker)
+
     def on_answers(self, worker: Worker, message: Answers, frames: Frames, now: float) -> None:
-        worker.progressed = now
         if worker.stalled != message.stalled:
             worker.stalled = message.stalled
+            for name, each in worker.slots.items():
+                each.stalled = name in message.stalled
             self._stir_models_of(worker)
         if message.trying is not None and message.trying in worker.holdings:
             worker.holdings[message.trying].excused = False
@@ -147,22 +135,23 @@ class Dispatcher:
             position += len(answer.tensors)
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
-            task = self._answered_part(worker, answer)
+            holding, task = self._answered_part(worker, answer, now)
             if task.state is not State.DONE:
-                self._on_answer(worker, task, answer, payload, now)
+                self._on_answer(holding, task, answer, payload, now)
 
-    def _on_answer(self, worker: Worker, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def _on_answer(self, holding: Holding, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        model = self.catalog.entries[task.flow.model]
         if size := answer.result_bytes or (answer.tensors and sum(map(len, frames)) / task.count):
-            self.catalog.entries[task.flow.model].note_result(task, size)
-        if answer.returned:
-            self._tracker.submit(task)
+            model.note_result(task, size)
+        if answer.returned or holding.only_version not in (None, answer.version):
+            self._recovery.retry(model, task)
         elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
-            self._tracker.move(task, State.HOPELESS)
+            self._tracker.give_up(task, now)
         else:
-            worker.answered += task.count
+            holding.slot.worker.answered += task.count
             self._tracker.end(task, answer, frames, now)
 
-    def _answered_part(self, worker: Worker, answer: Answer) -> Task:
+    def _answered_part(self, worker: Worker, answer: Answer, now: float) -> tuple[Holding, Task]:
         """Take the requests that an answer is for out of their job, and give the worker their credit back."""
         if (holding := worker.holdings.get(answer.id)) and answer.count:
             seq, slot = holding.first_seq + answer.first, holding.slot
@@ -178,10 +167,9 @@ class Dispatcher:
                         del worker.holdings[answer.id]
                         if holding.lease:
                             holding.lease.let_go()
-                    slot.rows -= part.count * holding.rows_each
-                    slot.bytes -= part.count * part.unit_bytes
+                    worker.hold(slot, -part.count * holding.rows_each, -part.count * part.unit_bytes, now)
                     self._tracker.stir(self.catalog.entries[slot.info.name])
-                    return part
+                    return holding, part
         raise ProtocolError(f"it answered requests of job {answer.id} that it does not hold")
 
     def _recall(self, holding: Holding, now: float) -> None:
@@ -191,8 +179,8 @@ class Dispatcher:
     # Handing out
 
     def dispatch(self, now: float) -> None:
-        if self._with_suspects:
-            self._dispatch_suspects(now)
+        if self._recovery.with_suspects:
+            self._recovery.run_suspects(self.workers.values(), now)
         while stirred := self._tracker.take_stirred():
             for model in stirred:
                 if model.pipeline:
@@ -223,46 +211,22 @@ class Dispatcher:
         count, stale = portion(model, slot, task, rows_each), is_stale(model, slot, task, now)
         if stale:
             model.overloaded_until = now + 4 * slot.credit.batch_s
-            self._tracker.move(self._tracker.split(task, count), State.HOPELESS)
+            self._tracker.give_up(self._tracker.split(task, count), now)
         elif taken := self._tracker.take_next(model, task, count, result_bytes):
             self._backpressure.reserve(taken, result_bytes)
             self._hand_over(taken, slot, rows_each, now, alone=False)
 
-    def _dispatch_suspects(self, now: float) -> None:
-        """Run each suspect on a worker that holds nothing else, so that a crash names its cause."""
-        for worker in self.workers.values():
-            worker.reserved = any(holding.alone for holding in worker.holdings.values())
-            self._stir_models_of(worker)
-        for model in list(self._with_suspects):
-            suspects = model.suspects
-            while suspects and suspects[0].state is not State.SUSPECT:
-                suspects.popleft()
-            if any(slot.worker.reserved for slot in model.slots):
-                continue
-            if not suspects:
-                del self._with_suspects[model]
-            elif model.slots:
-                slot = min(
-                    candidates(model, suspects[0]),
-                    key=lambda s: (bool(s.worker.holdings), s.worker.backlog_s()),
-                )
-                slot.worker.reserved = True
-                if not slot.worker.holdings:
-                    task = (
-                        self._tracker.split(suspects[0], 1) if suspects[0].count > 1 else suspects.popleft()
-                    )
-                    self._hand_over(task, slot, rows_in(slot.info, task.tensors), now, alone=True)
+    def _run_alone(self, task: Task, slot: Slot, now: float) -> None:
+        self._hand_over(task, slot, rows_in(slot.info, task.tensors), now, alone=True)
 
     def _hand_over(self, task: Task, slot: Slot, rows_each: int, now: float, alone: bool) -> None:
         worker = slot.worker
-        if not worker.holdings:
-            worker.progressed = now
         holding = Holding(next(self._job_ids), slot, task.seq, rows_each, [task], alone)
-        holding.excused = worker.registration.shared and _is_last_chance(holding)
+        holding.excused = worker.registration.shared and is_last_chance(holding)
         worker.holdings[holding.id] = holding
         self._tracker.move(task, State.HELD, partial(self._recall, holding), task.count * rows_each)
-        slot.rows += task.count * rows_each
-        slot.bytes += task.count * task.unit_bytes
+        worker.hold(slot, task.count * rows_each, task.count * task.unit_bytes, now)
+        task.started = now
         ttl_ms = None if task.deadline == math.inf else max(0.0, task.deadline - now) * 1000
         waited_s = now - task.arrived
         model = self.catalog.entries[task.flow.model]

@@ -4,27 +4,39 @@ import errno
 import fcntl
 import ipaddress
 import logging
-import resource
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
 import zmq
 
 from inferlane_schemas import keys
 from inferlane_schemas.config import SecurityConfig
+from inferlane_schemas.descriptors import raise_descriptor_limit
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.transport import LINGER_MS, Socket, check_endpoint
 
 log = logging.getLogger("inferlane.broker")
 
 
+Admitted = dict[str, frozenset[bytes]]
+# A connection that has not said who it is by then is closed. ZeroMQ's default is 30 s.
+_HANDSHAKE_MS = 10_000
+
+
+def read_admitted(security: SecurityConfig | None) -> Admitted:
+    """The public keys of `clients` and of `workers`. Raises SetupError."""
+    if not security:
+        return {}
+    return {"clients": keys.read_allowed(security.clients), "workers": keys.read_allowed(security.workers)}
+
+
 class _AllowList:
-    def __init__(self, allowed: frozenset[bytes]) -> None:
-        self._allowed = allowed
+    def __init__(self, listeners: "Listeners") -> None:
+        self._listeners = listeners
 
     def callback(self, domain: str, key: bytes) -> bool:
-        if key in self._allowed:
+        if key in self._listeners.admitted[domain]:
             return True
         # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
         log.warning("refused a connection whose key is not among the %s under [security]", domain)
@@ -38,24 +50,20 @@ class Listeners:
         self._cleanup = ExitStack()
         self._insecure = insecure
         self._pair = security and keys.read_pair(security.key)
-        allowed = security and {
-            "clients": keys.read_allowed(security.clients),
-            "workers": keys.read_allowed(security.workers),
-        }
+        # Replaced whole when the lists change.
+        self.admitted = read_admitted(security)
         # Each client takes a descriptor, and two more for its shared memory.
-        with suppress(ValueError, OSError):
-            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        raise_descriptor_limit()
         self._context = zmq.Context()
         self._cleanup.callback(self._context.term)
-        if allowed:
+        if security:
             from zmq.auth.thread import ThreadAuthenticator
 
             authenticator = ThreadAuthenticator(self._context)
             authenticator.start()
             self._cleanup.callback(authenticator.stop)
-            for domain, public_keys in allowed.items():
-                authenticator.configure_curve_callback(domain, _AllowList(public_keys))
+            for domain in self.admitted:
+                authenticator.configure_curve_callback(domain, _AllowList(self))
 
     def router(self, max_frame_bytes: int, receive_queue: int) -> Socket:
         router = self._context.socket(zmq.ROUTER)
@@ -66,25 +74,28 @@ class Listeners:
         router.rcvhwm = receive_queue
         router.maxmsgsize = max_frame_bytes
         router.backlog = 1024
+        router.handshake_ivl = _HANDSHAKE_MS
         return router
 
     def bind(self, router: Socket, endpoint: str, domain: str | None, flag: str) -> str:
         """Listen, and return the endpoint with any `*` filled in.
 
-        `domain` names the allow-list. A private endpoint has none, and must be bound first: security, once
-        set on a socket, holds for each later bind.
+        `domain` names the allow-list. A private endpoint has none, and is open without keys.
         """
         check_endpoint(endpoint)
-        if endpoint.startswith("ipc://"):
-            self._claim_path(Path(endpoint.removeprefix("ipc://")), flag)
-        else:
+        if not endpoint.startswith("ipc://"):
             endpoint = self._check_reach(endpoint)
+        elif domain:
+            self._claim_path(Path(endpoint.removeprefix("ipc://")), flag)
         if self._pair and domain:
             router.curve_publickey, router.curve_secretkey = self._pair
             router.curve_server = True
             # With the domain enforced, a stopped authenticator admits nobody instead of everybody.
             router.zap_domain = domain.encode()
             router.set(zmq.ZAP_ENFORCE_DOMAIN, 1)
+        elif self._pair:
+            # A listener keeps the options that the socket had when it was bound.
+            router.curve_server, router.zap_domain = False, b""
         router.ipv6 = "[" in endpoint
         try:
             router.bind(endpoint)

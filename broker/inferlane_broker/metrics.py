@@ -18,7 +18,7 @@ from inferlane_broker.models import Model
 from inferlane_broker.scrape import Scrape
 from inferlane_broker.stats import OK, REASONS, UNKNOWN
 from inferlane_schemas.errors import CODES, printable
-from inferlane_schemas.status import StreamStatus
+from inferlane_schemas.status import CONFIGURATION, StreamStatus
 
 # The label that the named streams beyond `max_metric_streams` share.
 OTHER = "(other)"
@@ -46,7 +46,7 @@ class BrokerCollector(Collector):
 
     def _known(self) -> list[Model]:
         catalog = self._broker.catalog
-        return [catalog.entries[name] for name in sorted(catalog.known.copy())]
+        return [model for name, model in sorted(catalog.entries.copy().items()) if name in catalog.known]
 
     def _label(self, model: str) -> str:
         return model if model in self._broker.catalog.known else UNKNOWN
@@ -108,6 +108,10 @@ class BrokerCollector(Collector):
         workers = scrape.gauge("workers", "Workers that serve a model.", "model", "device")
         text = "Workers by the provider really in use and the model's version."
         kinds = scrape.gauge("model_workers", text, "model", "provider", "version")
+        text = "1 if the last change to a model, or to the configuration, is not in effect."
+        failed, errors = scrape.gauge("reload_failed", text, "model"), self._broker.reload_errors()
+        for name in sorted({CONFIGURATION, *errors, *self._broker.catalog.known.copy()}):
+            failed(name in errors, printable(name))
         for model in self._known():
             ready(model.served, model.name)
             slots = model.slots.copy()

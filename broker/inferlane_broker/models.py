@@ -1,8 +1,18 @@
-"""The models that a broker has heard of, each with its queue and the workers that serve it."""
+"""The models that a broker has heard of, each with its queue and the workers that serve it.
+
+A `Model` is one name's record for all of its life:
+
+1. It is known once the configuration names it or a worker offers it.
+2. It is served while at least one offer is in `slots`. `offers.py` decides which offers those are.
+3. Without a worker it is loading if `serve` is starting one, and its requests then wait. Otherwise they give
+   up.
+4. It is removed once it is neither configured nor offered: at once if the configuration dropped it, and a
+   little later if its last worker left cleanly. A worker's crash never removes it.
+"""
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -15,10 +25,13 @@ from inferlane_schemas.layout import ITEM_BYTES
 from inferlane_schemas.messages import PYTHON, Failure
 from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.status import ModelStatus
+from inferlane_schemas.wiring import ports_of
 
 # After a start, workers that served an earlier broker need this long to find the new one.
 STARTUP_GRACE_S = 2.0
 _MAX_RESULT_BYTES = 1 << 40
+# So many removed models keep their counts, in case they come back.
+_REMOVED_KEPT = 32
 
 
 class Runner(Protocol):
@@ -27,7 +40,12 @@ class Runner(Protocol):
     @property
     def ready(self) -> bool: ...
 
+    @property
+    def targets(self) -> Iterable["Model"]: ...
+
     def capacity(self) -> int: ...
+
+    def interval_s(self) -> float: ...
 
     def start_requests(self, now: float) -> None: ...
 
@@ -38,8 +56,13 @@ class Model:
     unserved_since: float
     queue: ModelQueue = field(default_factory=ModelQueue)
     suspects: deque[Task] = field(default_factory=deque)
+    # Every worker's offer, oldest first; and those of them that get requests.
+    offers: list[Slot] = field(default_factory=list)
     slots: list[Slot] = field(default_factory=list)
     info: ModelInfo | None = None
+    ports: Hashable = None
+    # When it is removed, if it is neither configured nor offered by then.
+    remove_at: float = math.inf
     overloaded_until: float = -math.inf
     # Every device that has served it, so that the count of workers there can fall to 0 and stay visible.
     devices: set[str] = field(default_factory=set)
@@ -53,16 +76,22 @@ class Model:
 
     def describe(self, info: ModelInfo) -> None:
         """Until a result has been seen, expect the declared outputs with each free axis at 1."""
-        self.info = info
+        if (ports := ports_of(info)) != self.ports:
+            self.row_bytes = 0.0
+        self.info, self.ports = info, ports
         self.row_bytes = self.row_bytes or sum(
             math.prod(size for size in port.shape or () if isinstance(size, int) and size > 0)
             * ITEM_BYTES.get(port.dtype, 0)
             for port in info.outputs
         )
 
-    def remove_slot(self, slot: Slot, now: float) -> None:
-        self.slots.remove(slot)
-        self.unserved_since = now
+    def interval_s(self) -> float:
+        """The time that each row takes when all of its workers are busy; 0 if that is not known."""
+        if self.pipeline:
+            return self.pipeline.interval_s()
+        costs = [slot.row_s for slot in self.slots if not slot.stalled]
+        known = [cost for cost in costs if cost]
+        return len(known) / len(costs) / sum(1 / cost for cost in known) if known else 0.0
 
     def result_bytes(self, task: Task) -> int:
         """The expected size of each of the task's results; at least 1."""
@@ -90,16 +119,38 @@ class Model:
 
 
 class Catalog:
-    """A model is known once configured or offered. Others have an entry only while requests wait."""
+    """Names that are not known have an entry only while requests wait for them."""
 
-    def __init__(self, configured: Iterable[str], now: float) -> None:
-        self.entries = {name: Model(name, now) for name in configured}
-        self.known = set(self.entries)
+    def __init__(self, now: float, settled: bool) -> None:
+        """Unless it is `settled`, no name is refused until workers have had time to connect."""
+        self.entries: dict[str, Model] = {}
+        self.known: set[str] = set()
+        self.configured: frozenset[str] = frozenset()
         # Pipelines' functions: served like models, but not for clients to call.
         self.functions: set[str] = set()
+        # For each configured function, the contract that an offer must have.
+        self.contracts: Mapping[str, str] = {}
         self.pipelines: list[Model] = []
-        self.stats = {name: ModelStats() for name in self.entries}
-        self._settled_at = now if self.known else now + STARTUP_GRACE_S
+        # The models and functions that `serve` is starting a worker for.
+        self.expected: Collection[str] = ()
+        self.removed: dict[str, None] = {}
+        self.stats: dict[str, ModelStats] = {}
+        # The outcomes of removed models that `stats` no longer has.
+        self.forgotten_outcomes = 0
+        self._settled_at = now if settled else now + STARTUP_GRACE_S
+
+    def configure(self, names: Iterable[str], contracts: Mapping[str, str], now: float) -> None:
+        """`names` are the models and pipelines, and `contracts` has the functions."""
+        before, self.configured = self.configured, frozenset((*names, *contracts))
+        for name in sorted(self.configured):
+            model = self.learn(name, now)
+            model.remove_at = math.inf
+            if self.contracts.get(name) != contracts.get(name) and name in before:
+                model.info = model.ports = None
+        for name in before - self.configured:
+            self.entries[name].remove_at = -math.inf
+        self.contracts = contracts
+        self.functions = (self.functions - self.configured) | contracts.keys()
 
     def entry(self, name: str, now: float) -> Model:
         return self.entries.get(name) or self.entries.setdefault(name, Model(name, now))
@@ -108,28 +159,52 @@ class Catalog:
         model = self.entry(name, now)
         self.stats.setdefault(name, ModelStats())
         self.known.add(name)
+        self.removed.pop(name, None)
         return model
 
-    def on_offer(self, info: ModelInfo, device: str, now: float) -> Model:
-        model = self.learn(info.name, now)
-        model.describe(info)
+    def on_offer(self, slot: Slot, device: str, now: float) -> Model:
+        model = self.learn(slot.info.name, now)
+        model.offers.append(slot)
+        model.remove_at = math.inf
         model.devices.add(device)
-        if info.provider == PYTHON:
-            self.functions.add(info.name)
+        if slot.info.provider == PYTHON and model.name not in self.configured:
+            self.functions.add(model.name)
         return model
 
-    def add_pipeline(self, name: str, runner: Runner, functions: Iterable[str], now: float) -> Model:
-        model = self.learn(name, now)
-        model.pipeline = runner
-        self.pipelines.append(model)
-        self.functions.update(functions)
+    def on_withdrawal(self, slot: Slot, remove_at: float) -> Model:
+        model = self.entries[slot.info.name]
+        model.offers.remove(slot)
+        if model.remove_at > -math.inf:
+            model.remove_at = remove_at
         return model
+
+    def set_pipeline(self, name: str, runner: Runner | None) -> Model:
+        model = self.entries[name]
+        if (runner is None) != (model.pipeline is None):
+            model.info = model.ports = None
+        model.pipeline = runner
+        self.pipelines = [each for each in self.entries.values() if each.pipeline]
+        return model
+
+    def remove_due(self, held: Collection[str], now: float) -> list[str]:
+        """Remove the models whose time has come, unless a worker still has requests for them."""
+        due = [
+            name
+            for name, model in self.entries.items()
+            if model.remove_at <= now and name in self.known and not (name in self.configured or name in held)
+        ]
+        for name in due:
+            self.known.remove(name)
+            self.removed[name] = None
+        return due
 
     def stats_for(self, name: str) -> ModelStats:
         return self.stats.get(name) or self.stats.get(UNKNOWN) or self.stats.setdefault(UNKNOWN, ModelStats())
 
     def refusal(self, name: str, now: float) -> Failure | None:
         """Why requests for this name should not wait for a worker, if they should not."""
+        if name in self.removed:
+            return Failure(UNKNOWN_MODEL, f"model {quoted(name)} has been removed from the service")
         if name not in self.functions and (name in self.known or not self.known or now < self._settled_at):
             return None
         return Failure(
@@ -137,11 +212,18 @@ class Catalog:
             f"no model is called {quoted(name)}; {choices(name[:256], self.known - self.functions)}",
         )
 
+    def is_loading(self, model: Model) -> bool:
+        """Whether it lacks only workers that are on their way."""
+        if not model.pipeline:
+            return not model.slots and model.name in self.expected
+        lacking = [target for target in model.pipeline.targets if not target.served]
+        return bool(lacking) and all(map(self.is_loading, lacking))
+
     def unserved_for(self, seconds: float, now: float) -> list[Model]:
         """The models that have had no worker for so long. Call it regularly."""
         unserved = []
         for model in self.entries.values():
-            if model.served:
+            if model.served or self.is_loading(model):
                 model.unserved_since = now
             elif now - model.unserved_since >= seconds:
                 unserved.append(model)
@@ -151,17 +233,23 @@ class Catalog:
         for name in self.entries.keys() - self.known:
             if not self.entries[name].queue.requests:
                 del self.entries[name]
+                self.functions.discard(name)
+        while len(self.removed) > _REMOVED_KEPT:
+            del self.removed[name := next(iter(self.removed))]
+            self.forgotten_outcomes += self.stats.pop(name).outcomes.total()
 
-    def all_served(self) -> bool:
-        return bool(self.known) and all(self.entries[name].served for name in list(self.known))
+    def is_ready(self) -> bool:
+        """Whether all that is configured is served; with no configuration, anything. Safe from any thread."""
+        if configured := self.configured:
+            return all((model := self.entries.get(name)) and model.served for name in configured)
+        return any(model.served for model in self.entries.copy().values())
 
     def status(self) -> list[ModelStatus]:
         return [
             self._status(self.entries[name], self.stats[name]) for name in sorted(self.known - self.functions)
         ]
 
-    @staticmethod
-    def _status(model: Model, stats: ModelStats) -> ModelStatus:
+    def _status(self, model: Model, stats: ModelStats) -> ModelStatus:
         return ModelStatus(
             name=model.name,
             ready=model.served,
@@ -174,4 +262,5 @@ class Catalog:
             preferred_batch=max((slot.credit.batch for slot in model.slots), default=None),
             info=model.info,
             duration_s=stats.duration.total,
+            loading=self.is_loading(model),
         )

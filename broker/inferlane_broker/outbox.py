@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlane_broker.admission import Admission, Usage
-from inferlane_schemas.codec import Frames, encode
+from inferlane_schemas.codec import Frames, encode, folded
 from inferlane_schemas.messages import Message, Outcome, Outcomes
 
 _OUTCOMES_PER_MESSAGE = 256
@@ -46,6 +46,10 @@ class _Backlog:
     waiters: dict[Waiter, None] = field(default_factory=dict)
 
 
+def _unchanged(frames: Frames) -> Frames:
+    return frames
+
+
 class Outbox:
     """Outcomes for one client share a message, which follows the turn's other messages to it."""
 
@@ -57,12 +61,16 @@ class Outbox:
         self._backlogs: dict[bytes, _Backlog] = {}
         # For each client, the bytes sent since its last receipt.
         self._uncounted: dict[bytes, int] = {}
+        self._read_folded: set[bytes] = set()
+
+    def fold_for(self, peer: bytes) -> None:
+        self._read_folded.add(peer)
 
     def to_client(self, peer: bytes, message: Message) -> None:
         self._sends.append(Send(False, peer, encode(message)))
 
     def to_worker(self, peer: bytes, message: Message, payload: Frames | None = None) -> None:
-        self._sends.append(Send(True, peer, encode(message, payload or ())))
+        self._sends.append(Send(True, peer, folded(encode(message, payload or ()))))
 
     def _turn(self, peer: bytes) -> _Turn:
         if not (turn := self._turns.get(peer)):
@@ -116,16 +124,18 @@ class Outbox:
     def forget(self, peer: bytes) -> None:
         """The client is gone. What ZeroMQ still holds for it stays charged."""
         self._uncounted.pop(peer, None)
+        self._read_folded.discard(peer)
         if backlog := self._backlogs.get(peer):
             backlog.waiters.clear()
 
     def take(self) -> list[Send]:
         sends, self._sends = self._sends, []
         for peer, turn in self._turns.items():
+            fold = folded if peer in self._read_folded else _unchanged
             last = encode(Outcomes(turn.outcomes.pop(), turn.released, turn.forfeited), turn.frames.pop())
             for outcomes, frames in zip(turn.outcomes, turn.frames, strict=True):
-                sends.append(Send(False, peer, encode(Outcomes(outcomes), frames)))
-            sends.append(Send(False, peer, last, turn.receipt))
+                sends.append(Send(False, peer, fold(encode(Outcomes(outcomes), frames))))
+            sends.append(Send(False, peer, fold(last), turn.receipt))
         self._turns.clear()
         return sends
 

@@ -10,6 +10,8 @@ from inferlane_broker.workers import Slot
 # Work shorter than this is not worth dividing between idle workers.
 _WORTH_SHARING_S = 0.001
 _WORTH_CUTTING_S = 0.005
+# An idle worker is preferred to one that would run this beside another model.
+_BESIDE_S = 1e-6
 # With fresher requests waiting, there is no cause to send one that would only just be on time.
 _MARGIN = 1.2
 # Under overload, a request that could make only this share of a full batch would just take up credit.
@@ -39,7 +41,7 @@ def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
         finish_s = slot.row_s * slot.worker.bias
         if slot.worker.holdings:
             # A worker that is overdue will probably stay busy for as long again.
-            finish_s += max(slot.worker.backlog_s(), now - slot.worker.progressed)
+            finish_s += max(*slot.backlog(now), _BESIDE_S)
         if finish_s < best_s:
             best, best_s = slot, finish_s
     return best
@@ -71,10 +73,9 @@ def is_stale(model: Model, slot: Slot, task: Task, now: float) -> bool:
     """
     if task.deadline == math.inf or model.queue.requests <= slot.credit.rows - slot.rows:
         return False
-    busy_s = (
-        max(0.0, slot.worker.backlog_s() - (now - slot.worker.progressed)) if slot.worker.holdings else 0.0
-    )
-    left_s = task.deadline - now
+    backlog_s, spent_s = slot.backlog(now)
+    busy_s = max(0.0, backlog_s - spent_s)
+    left_s = task.deadline - task.tail_s - now
     if (
         now < model.overloaded_until
         and task.priority <= 0
@@ -82,4 +83,4 @@ def is_stale(model: Model, slot: Slot, task: Task, now: float) -> bool:
     ):
         return True
     needed_s = (busy_s + slot.credit.batch_s) * _MARGIN
-    return left_s < needed_s <= task.deadline - task.arrived
+    return left_s < needed_s <= task.deadline - task.tail_s - (task.root or task).arrived

@@ -3,18 +3,26 @@
 import logging
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TypeVar
 
 import zmq
 
-from inferlane_broker.core import Broker, WorkerEvent
-from inferlane_broker.listeners import Listeners
+from inferlane_broker.core import Broker
+from inferlane_broker.doorman import Doorman, hang_up
+from inferlane_broker.fleet import WorkerEvent
+from inferlane_broker.garbage import Collector
+from inferlane_broker.listeners import Admitted, Listeners
 from inferlane_broker.metrics import metrics_app
+from inferlane_broker.outbox import Send
 from inferlane_broker.receipts import Receipts
 from inferlane_schemas import segments, transport
 from inferlane_schemas.codec import Frames, notice_for
 from inferlane_schemas.config import Config
-from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_schemas.probes import serve_probes
 from inferlane_schemas.waiting import Waiter
 from inferlane_schemas.wakeup import Wakeup
@@ -23,7 +31,10 @@ log = logging.getLogger("inferlane.broker")
 
 # Messages read from one socket before the other socket and the timers get their turn.
 _MESSAGES_PER_TURN = 64
+_READ_FOR_S = 0.005
 _STUCK_AFTER_S = 30.0
+_LOOK_EVERY_S = 0.05
+T = TypeVar("T")
 
 
 class BrokerServer:
@@ -37,25 +48,28 @@ class BrokerServer:
         """Bind everything. The private endpoints, for workers and for clients, are open without keys."""
         settings = config.broker
         self.broker = Broker(settings, config.models, time.monotonic(), config, secrets.token_hex(8))
-        self.broker.probe = segments.create(0)
+        self._probe = segments.create(0)
+        self.broker.fleet.probe = self._probe.ref if self._probe else None
         for pipeline in self.broker.pipelines.by_name.values():
             for note in pipeline.graph.notes():
                 log.warning("%s", note)
         self.wakeup = Wakeup()
         self._receipts = Receipts()
-        self._stop_requests = 0
+        self.stop_requests = 0
+        self._errands: deque[Callable[[], None]] = deque()
+        self._doorman: Doorman | None = None
         self._turned = time.monotonic()
         self._listeners = listeners = Listeners(config.security, insecure)
         try:
             # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
             self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
             self._workers = listeners.router(-1, receive_queue=1024)
-            if private_client_endpoint:
-                listeners.bind(self._clients, private_client_endpoint, None, "TMPDIR")
+            self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
+            self._doorman = Doorman(self._clients)
+            self.broker.attach = self._doorman.attach
+            self.bind_private()
             self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
             self.worker_endpoint: str | None = None
-            if private_endpoint:
-                listeners.bind(self._workers, private_endpoint, None, "TMPDIR")
             if settings.worker_bind:
                 self.worker_endpoint = listeners.bind(
                     self._workers, settings.worker_bind, "workers", "--worker-bind"
@@ -68,38 +82,77 @@ class BrokerServer:
                 metrics_app(self.broker),
             )
         except BaseException:
-            listeners.close()
+            self.close()
             raise
+
+    @property
+    def private_paths(self) -> list[Path]:
+        return [Path(endpoint.removeprefix("ipc://")) for _, endpoint in self._private if endpoint]
+
+    def bind_private(self) -> None:
+        """Also for when their paths have been deleted. Connections that came through those stay open."""
+        for router, endpoint in self._private:
+            if endpoint:
+                self._listeners.bind(router, endpoint, None, "TMPDIR")
+
+    def reconfigure(self, config: Config, admitted: Admitted) -> None:
+        """The keys stay if none are given. A removed key's connection ends at its next message."""
+        self.broker.configure(config, time.monotonic())
+        if self._listeners.admitted and admitted:
+            self._listeners.admitted = admitted
+
+    def submit(self, errand: Callable[[], T]) -> Future[T]:
+        """From another thread: have the loop call this between two turns."""
+        future = Future[T]()
+
+        def run() -> None:
+            try:
+                future.set_result(errand())
+            except SetupError as error:
+                future.set_exception(error)
+
+        self._errands.append(run)
+        self.wakeup.set()
+        return future
 
     def _is_alive(self) -> bool:
         return time.monotonic() - self._turned < _STUCK_AFTER_S
 
     def stop(self) -> None:
         """Drain and stop; a second call stops at once. Safe in a signal handler or another thread."""
-        self._stop_requests += 1
+        self.stop_requests += 1
         self.wakeup.set()
 
-    def run(self, watch: Callable[[list[WorkerEvent], float], float] | None = None) -> None:
-        """Serve until stopped. `watch` hears of workers and of wake-ups, and says when to call it next."""
-        waiter, receipts = Waiter(), self._receipts
-        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd)
-        broker, watch_at, self._turned = self.broker, 0.0, time.monotonic()
-        while self._stop_requests < 2:
+    def run(self, on_events: Callable[[list[WorkerEvent]], None] | None = None) -> None:
+        """Serve until stopped."""
+        assert self._doorman
+        waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, Collector()
+        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, doorman.fd)
+        broker, self._turned, look_at = self.broker, time.monotonic(), 0.0
+        while self.stop_requests < 2:
             now = time.monotonic()
             if now - self._turned > broker.config.worker_timeout_s:
                 log.warning("stood still for %.0f s; is it short of CPU or memory?", now - self._turned)
             self._turned = now
-            self._read(self._workers, broker.on_worker)
-            self._read(self._clients, broker.on_client)
+            while self._errands:
+                self._errands.popleft()()
+            self._read(self._workers, "workers", broker.on_worker)
+            self._read(self._clients, "clients", broker.on_client)
             while receipts.returned:
                 broker.on_sent(*receipts.returned.popleft(), time.monotonic())
             self._flush()
-            if broker.events or now >= watch_at:
-                events, broker.events = broker.events, []
+            if events := broker.fleet.events:
+                broker.fleet.events = []
                 for event in events:
                     _log_event(event)
-                watch_at = watch(events, now) if watch else float("inf")
-            if self._stop_requests:
+                if on_events:
+                    on_events(events)
+            # A loop that is never idle never waits on its descriptors.
+            if now >= look_at:
+                look_at = now + _LOOK_EVERY_S
+                doorman.look()
+                collector.on_time(now)
+            if self.stop_requests:
                 if not broker.admission.draining:
                     log.info("stopping, with %d request(s) to finish", broker.counts.pending)
                 broker.drain(now)
@@ -107,21 +160,50 @@ class BrokerServer:
                     return
             # The descriptors signal only changes, and a send may have swallowed one.
             if not (transport.readable(self._workers) or transport.readable(self._clients)):
-                wait_s = min(broker.next_wake(), watch_at) - time.monotonic()
-                ready = waiter.wait(fds, wait_s, eager=broker.counts.pending <= 1)
+                ready = waiter.wait(
+                    fds, broker.next_wake() - time.monotonic(), eager=broker.counts.pending <= 1
+                )
                 if receipts.wakeup.fd in ready:
                     receipts.wakeup.clear()
                 if self.wakeup.fd in ready:
                     self.wakeup.clear()
-                    watch_at = 0.0
+                if doorman.fd in ready:
+                    doorman.look()
 
-    @staticmethod
-    def _read(router: transport.Socket, handle: Callable[[bytes, Frames, float], None]) -> None:
+    def _read(
+        self, router: transport.Socket, domain: str, handle: Callable[[bytes, Frames, float], None]
+    ) -> None:
+        until = 0.0
         for _ in range(_MESSAGES_PER_TURN):
             if not transport.readable(router):
                 return
-            peer, *frames = transport.receive(router)
-            handle(bytes(peer), frames, time.monotonic())
+            peer, *frames = (
+                self._receive_admitted(router, domain)
+                if self._listeners.admitted
+                else transport.receive(router)
+            )
+            now = time.monotonic()
+            if frames:
+                handle(bytes(peer), frames, now)
+            if now > (until := until or now + _READ_FOR_S):
+                return
+
+    def _receive_admitted(self, router: transport.Socket, domain: str) -> Frames:
+        """The next message; or, if its sender's key is no longer admitted, only the sender."""
+        peer = router.recv(zmq.NOBLOCK, copy=False)
+        frames = transport.receive(router)
+        try:
+            key = str(peer.get("User-Id")).encode()
+        except zmq.ZMQError:
+            # It came through a private endpoint.
+            return [peer.bytes, *frames]
+        if key in self._listeners.admitted[domain]:
+            return [peer.bytes, *frames]
+        log.warning("ended a connection whose key is no longer among the %s under [security]", domain)
+        is_worker = domain == "workers"
+        hang_up(int(peer.get(zmq.SRCFD)), (self.worker_endpoint or "") if is_worker else self.endpoint)
+        self.broker.on_unreachable(Send(is_worker, peer.bytes, []), time.monotonic())
+        return [peer.bytes]
 
     def _flush(self) -> None:
         again = True
@@ -141,6 +223,8 @@ class BrokerServer:
                     again = True
 
     def close(self) -> None:
+        if self._doorman:
+            self._doorman.close()
         self._listeners.close()
         self.wakeup.close()
         self._receipts.wakeup.close()
@@ -152,6 +236,10 @@ def _log_event(event: WorkerEvent) -> None:
         log.warning("worker %s is lost: %s", name, detail)
     elif event.kind == "misfit":
         log.error("%s", detail)
+    elif event.kind == "standby":
+        log.warning("worker %s gets no requests for %s", name, detail)
+    elif event.kind == "refused":
+        log.error("worker %s is refused: %s", name, detail)
     elif event.kind == "joined":
         log.info("worker %s joined, on %s", name, detail)
     else:

@@ -1,7 +1,7 @@
 """Connected clients, their streams and subscriptions, and who may write under which name."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -180,6 +180,15 @@ class Sessions:
     def refuse(self, session: Session, number: int, failure: Failure, now: float) -> None:
         self.close(session, Close(number), now)
         self._outbox.to_client(session.peer, Refused(failure, number))
+
+    def close_streams_of(self, models: Collection[str], failure: Failure, now: float) -> None:
+        for session in list(self.by_peer.values()):
+            for number, stream in list(session.streams.items()):
+                if stream.opening.model in models:
+                    self.refuse(session, number, failure, now)
+        for writer in list(self._topics.writers.values()):
+            if writer.opening.model in models:
+                self._topics.abandon(writer, now)
 
     def close(self, session: Session, closing: Close, now: float) -> None:
         if stream := session.streams.get(closing.stream):

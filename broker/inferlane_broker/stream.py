@@ -164,9 +164,10 @@ class Stream:
 
     def refusal(self, now: float) -> Failure | None:
         catalog = self._tracker.catalog
-        if self.opening.served_before and self.opening.model not in catalog.functions:
+        model = self.opening.model
+        if self.opening.served_before and model not in catalog.functions and model not in catalog.removed:
             return None
-        return catalog.refusal(self.opening.model, now)
+        return catalog.refusal(model, now)
 
     # A full broker
 

@@ -30,7 +30,7 @@ class State(enum.IntEnum):
     PINNED = enum.auto()
     # With a worker.
     HELD = enum.auto()
-    # Was with a worker that died, and waits to run with no neighbours.
+    # Was with two workers that died, and waits to run with no neighbours.
     SUSPECT = enum.auto()
     # In an open window, or in a join that waits for partners.
     GATHERING = enum.auto()
@@ -52,7 +52,7 @@ TRANSITIONS: dict[State, tuple[State, ...]] = {
     State.SUSPECT: (State.HELD, State.DONE),
     State.GATHERING: (State.CARRIED, State.DONE),
     State.CARRIED: (State.DONE,),
-    State.EXECUTING: (State.DONE,),
+    State.EXECUTING: (State.DONE, State.QUEUED, State.HOPELESS),
     State.HOPELESS: (State.DONE,),
     State.DONE: (),
 }
@@ -97,10 +97,19 @@ class Task:
     caught: Failure | None = None
     # For a pipeline's node: the request to the outermost pipeline.
     root: Task | None = None
+    # For a node with a deadline: how long the nodes after it take, and who hears if it cannot be on time.
+    tail_s = 0.0
+    on_hopeless: Callable[[float], None] | None = None
+    # When it last began to run.
+    started = 0.0
     # Set by the tracker: who must hear if the task is failed in its present state, and what runs for it.
     withdraw: Callable[[float], None] | None = None
     carrier: Task | None = None
+    # Set by `Recovery`: how many workers died or hung with it, and how many of those ran nothing else.
     deaths = 0
+    lone_deaths = 0
+    # The last of those named its run as the one that hung.
+    hung = False
     # Set by `Backpressure`: the bytes reserved for each request's result, and in whose accounts.
     reserved = 0
     reserved_in: Sequence[Usage] = ()
@@ -160,7 +169,9 @@ class Task:
             self.deadline,
             self.state,
         )
-        head.deaths, head.withdraw = self.deaths, self.withdraw
+        head.withdraw = self.withdraw
+        if self.deaths:
+            head.deaths, head.lone_deaths, head.hung = self.deaths, self.lone_deaths, self.hung
         head.reserved, head.reserved_in = self.reserved, self.reserved_in
         head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
         head.end_segment = self.end_segment

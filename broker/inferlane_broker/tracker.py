@@ -43,7 +43,11 @@ class Tracker:
         if was is State.NEW and state is not State.DONE:
             self._watch(task)
         elif was is State.QUEUED:
-            self.catalog.entries[task.flow.model].queue.remove(task, served_rows, state in _RUNNING)
+            model = self.catalog.entries[task.flow.model]
+            model.queue.remove(task, served_rows, state in _RUNNING)
+            if model.pipeline and state is State.DONE:
+                # The request behind it may be one that the pipeline can start.
+                self._stirred[model] = None
         elif was in _RUNNING:
             model = self.catalog.entries[task.flow.model]
             model.queue.count_running(task.flow, -task.count)
@@ -83,6 +87,12 @@ class Tracker:
             if withdraw:
                 withdraw(now)
             task.owner.settle(task, Answer(0, 0, task.count, error=failure), [], now)
+
+    def give_up(self, task: Task, now: float) -> None:
+        """The task cannot be answered in time. It will not run, and ends at its deadline."""
+        self.move(task, State.HOPELESS)
+        if task.on_hopeless:
+            task.on_hopeless(now)
 
     def split(self, task: Task, count: int) -> Task:
         """The first `count` requests as a task of their own. If it was waiting, it must be moved at once."""
@@ -157,4 +167,3 @@ class Tracker:
             for task in model.waiting():
                 if task.deadline == math.inf and now - task.arrived >= patience_s:
                     self.fail(task, failure, now)
-        self.catalog.forget_unknown()

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
@@ -29,12 +30,13 @@ def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report
     threads = default_threads(device, usable_cpus())
     prepare_process(device)
     from inferlane_worker.functions import Function
-    from inferlane_worker.process import load_and_warm
+    from inferlane_worker.loading.load import load_model
+    from inferlane_worker.warmup import warm_up
 
     served = (
         Function(name, what, device)
         if isinstance(what, FunctionPlan)
-        else load_and_warm(name, what, device, threads)[0]
+        else warm_up(load_model(name, what, device, threads), time.monotonic)
     )
     credit, cost = served.credit(), served.recent.cost
     report: Report = msgspec.to_builtins(served.info())

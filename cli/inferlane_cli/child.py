@@ -1,6 +1,7 @@
-"""A worker or the gateway, started by `serve`. Its orders are the first line of its standard input.
+"""A worker or the gateway, as a process that a supervisor has started.
 
-The end of that input means that `serve` is gone, however it died.
+Its standard input is a socket. Orders come on it and reports go back, each a line of JSON. Its end means that
+the supervisor is gone, however that died.
 """
 
 import os
@@ -8,85 +9,73 @@ import shutil
 import signal
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-
-import msgspec
+from queue import SimpleQueue
+from typing import Any
 
 from inferlane_cli.logs import set_up_logs
-from inferlane_cli.sizing import WorkerPlan
+from inferlane_cli.orders import GatewayOrders, Order, Report, Start, decode, encode
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.gateway_config import GatewayConfig
 from inferlane_worker.devices import prepare_process
-
-GATEWAY = "gateway"
-# The file in which the gateway leaves its addresses, and the signal by which it asks `serve` to look.
-LISTENING = "gateway.json"
-NEWS = signal.SIGUSR1
+from inferlane_worker.orders import fault_of
 
 
-class _Orders(msgspec.Struct, tag=True):
-    name: str
-    endpoint: str
-    # Private to this `serve`. A child that cannot start leaves the reason there, in a file of its name.
-    folder: Path
-    log_level: int
-    log_json: bool
+class _Line:
+    def __init__(self) -> None:
+        # A function's subprocesses must not read from it. It closes only with the process, which says when.
+        self._fd = os.dup(0)
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self._lock = threading.Lock()
+
+    def lines(self) -> Iterator[bytes]:
+        rest = b""
+        with suppress(ConnectionError):
+            while data := os.read(self._fd, 1 << 16):
+                *lines, rest = (rest + data).split(b"\n")
+                yield from lines
+
+    def report(self, report: Report) -> None:
+        data = memoryview(encode(report))
+        with self._lock, suppress(ConnectionError):
+            while data:
+                data = data[os.write(self._fd, data) :]
 
 
-class WorkerOrders(_Orders):
-    plan: WorkerPlan
-
-
-class GatewayOrders(_Orders):
-    settings: GatewayConfig
-    insecure: bool
-    # Where uploaded models run.
-    device: str
-    parent: int
-
-
-Orders = WorkerOrders | GatewayOrders
-
-
-def _exit_with_parent(folder: Path) -> None:
-    while os.read(0, 4096):
-        pass
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(1)
-
-
-def _obey(orders: Orders) -> None:
-    if isinstance(orders, GatewayOrders):
-        from inferlane_cli.gateway_child import run
-
-        run(orders)
-    else:
-        plan = orders.plan
-        prepare_process(plan.device)
-        from inferlane_worker.process import run_worker
-
-        run_worker(plan.name, plan.models, plan.device, plan.threads, orders.endpoint, None, plan.functions)
+def _listen(lines: Iterator[bytes], inbox: SimpleQueue[Any], folders: list[Path]) -> None:
+    for line in lines:
+        inbox.put(decode(line, Order))
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    # The group has this process, and those that a function has started.
+    os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    if not (line := sys.stdin.buffer.readline()):
+    line = _Line()
+    lines = line.lines()
+    if not (first := next(lines, None)):
         return
-    orders: Orders = msgspec.json.decode(
-        line, type=Orders, dec_hook=lambda _, raw: Path(os.fsdecode(bytes.fromhex(raw)))
-    )
-    threading.Thread(target=_exit_with_parent, args=(orders.folder,), daemon=True).start()
-    set_up_logs(orders.name, orders.log_level, orders.log_json)
+    start: Start = decode(first, Start)
+    orders, inbox = start.orders, SimpleQueue[Any]()
+    threading.Thread(target=_listen, args=(lines, inbox, start.folders), daemon=True).start()
+    set_up_logs(orders.name, start.log_level, start.log_json)
     try:
-        _obey(orders)
+        if isinstance(orders, GatewayOrders):
+            from inferlane_cli.gateway_child import run
+
+            run(orders, line.report)
+        else:
+            prepare_process(orders.device)
+            from inferlane_worker.process import run_worker
+
+            run_worker(orders, inbox, line.report)
     except SetupError as error:
-        (orders.folder / orders.name).write_text(str(error), encoding="utf-8", errors="backslashreplace")
+        line.report(fault_of(error))
         sys.exit(1)
-
-
-def encode(orders: Orders) -> bytes:
-    # Paths go as bytes, since a file's name need not be valid Unicode.
-    return msgspec.json.encode(orders, enc_hook=lambda path: os.fsencode(path).hex()) + b"\n"
 
 
 if __name__ == "__main__":

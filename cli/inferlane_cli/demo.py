@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from inferlane import Client, InferenceError, Result
-from inferlane_cli.serving import short_temporary_folder
+from inferlane_cli.private_folder import PrivateFolder
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.tensors import Array
 
@@ -27,7 +27,8 @@ DRAWN = 5
 
 @contextmanager
 def _service() -> Iterator[tuple[str, Client]]:
-    with short_temporary_folder() as folder, Path(folder, "log").open("w+") as log:
+    with PrivateFolder.for_sockets() as private, (private.path / "log").open("w+") as log:
+        folder = private.path
         endpoint = f"ipc://{folder}/clients"
         command = [
             sys.executable,

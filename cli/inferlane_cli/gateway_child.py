@@ -1,31 +1,28 @@
-"""The gateway as `serve` runs it. It tells `serve` of news by a file in their folder, and then a signal."""
+"""The gateway as `serve` runs it."""
 
 import asyncio
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-
 from inferlane import AsyncClient
-from inferlane_cli.child import GATEWAY, LISTENING, NEWS, GatewayOrders
 from inferlane_cli.gateway import run_gateway
+from inferlane_cli.orders import GatewayOrders, Listening, Report, Uploaded
 
 # The broker has drained by the time that `serve` stops the gateway; only replies are left to write.
 _DRAIN_S = 0.5
 
 
 class _Serve:
-    def __init__(self, orders: GatewayOrders) -> None:
+    def __init__(self, orders: GatewayOrders, report: Callable[[Report], None]) -> None:
         self._orders = orders
+        self._report = report
 
     def announce(self, addresses: dict[str, str]) -> None:
-        draft = self._orders.folder / f"{GATEWAY}.draft"
-        draft.write_bytes(msgspec.json.encode(addresses))
-        draft.rename(self._orders.folder / LISTENING)
-        os.kill(self._orders.parent, NEWS)
+        self._report(Listening(addresses))
 
     async def fault_in(self, path: Path) -> str | None:
         command = (
@@ -53,11 +50,11 @@ class _Serve:
         return said.decode(errors="replace").rpartition("error: ")[2].strip()[:1000] or "it does not load"
 
     def serve_uploads(self) -> None:
-        os.kill(self._orders.parent, NEWS)
+        self._report(Uploaded())
 
 
-def run(orders: GatewayOrders) -> None:
-    serve = _Serve(orders)
+def run(orders: GatewayOrders, report: Callable[[Report], None]) -> None:
+    serve = _Serve(orders, report)
     run_gateway(
         AsyncClient(orders.endpoint), orders.settings, orders.insecure, _DRAIN_S, serve.announce, serve
     )

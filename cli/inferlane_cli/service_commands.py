@@ -1,5 +1,6 @@
 """The commands that run a service: `serve`, `broker` and `worker`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -8,16 +9,16 @@ from typer import Argument, Option
 from inferlane_cli import gateway
 from inferlane_cli import options as o
 from inferlane_cli.logs import set_up_logs
-from inferlane_schemas.config import WORKER_ENDPOINT, Config, load_config
-from inferlane_schemas.sources import load_sources
+from inferlane_schemas.config import WORKER_ENDPOINT, BrokerConfig, Config, load_config
+from inferlane_schemas.sources import Reading, read_sources
 
 
-def _with_addresses(config: Config, bind: str | None, worker_bind: str | None, metrics: str | None) -> Config:
-    settings = config.broker
+def _set_addresses(
+    settings: BrokerConfig, bind: str | None, worker_bind: str | None, metrics: str | None
+) -> None:
     settings.bind = bind or settings.bind
     settings.worker_bind = worker_bind or settings.worker_bind
     settings.metrics = metrics or settings.metrics
-    return config
 
 
 def serve(
@@ -43,12 +44,16 @@ def serve(
     """Run a broker and supervised workers. Ctrl-C finishes what is pending, then stops."""
     from inferlane_cli.serving import run_service
 
+    def read() -> Reading:
+        config = (reading := read_sources(sources)).config
+        _set_addresses(config.broker, bind, worker_bind, metrics)
+        config.gateway = gateway.with_flags(
+            config.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq
+        )
+        return reading
+
     set_up_logs("serve", as_json=log_json)
-    config = _with_addresses(load_sources(sources), bind, worker_bind, metrics)
-    config.gateway = gateway.with_flags(
-        config.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq
-    )
-    run_service(config, device or [], workers, insecure, stop_on_eof)
+    run_service(read, device or [], workers, insecure, stop_on_eof)
 
 
 def broker(
@@ -62,12 +67,16 @@ def broker(
     log_json: o.LogJson = False,
 ) -> None:
     """Run a broker alone, for workers that you start yourself."""
-    from inferlane_cli.serving import run_broker
+    from inferlane_cli.broker_command import run_broker
+
+    def read() -> Reading:
+        reading = Reading(load_config(config), True, [config.absolute()]) if config else Reading(Config())
+        settings = reading.config.broker
+        _set_addresses(settings, bind, worker_bind or settings.worker_bind or WORKER_ENDPOINT, metrics)
+        return reading
 
     set_up_logs("broker", as_json=log_json)
-    settings = _with_addresses(load_config(config) if config else Config(), bind, worker_bind, metrics)
-    settings.broker.worker_bind = settings.broker.worker_bind or WORKER_ENDPOINT
-    run_broker(settings, insecure)
+    run_broker(read, insecure)
 
 
 def worker(
@@ -95,5 +104,5 @@ def worker(
 
     set_up_logs("worker", as_json=log_json)
     run_lone_worker(
-        load_sources(sources), broker or [WORKER_ENDPOINT], device, threads, key, broker_key, health
+        partial(read_sources, sources), broker or [WORKER_ENDPOINT], device, threads, key, broker_key, health
     )

@@ -1,134 +1,171 @@
-"""The processes behind `serve` and `broker`."""
+"""The process behind `inferlane serve`: a broker, with supervised workers and perhaps a gateway."""
 
 import logging
-import math
 import os
-import signal
-import tempfile
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 
-from inferlane_broker.core import WorkerEvent
+from msgspec.structs import replace
+
+from inferlane_broker.fleet import WorkerEvent
 from inferlane_broker.server import BrokerServer
 from inferlane_cli import gateway
-from inferlane_cli.child import NEWS
-from inferlane_cli.sizing import WorkerPlan, default_threads, plan_workers
-from inferlane_cli.supervisor import Supervisor
+from inferlane_cli.broker_command import BrokerCommand, Read
+from inferlane_cli.crew import NO_MODEL, Crew
+from inferlane_cli.orders import GatewayOrders, Listening, Report, Uploaded
+from inferlane_cli.private_folder import PrivateFolder
+from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_workers
+from inferlane_cli.supervisor import CLEAN_UP_S, Post
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.graph import compile_graphs, function_plans
+from inferlane_schemas.sources import Reading
 from inferlane_worker.devices import usable_cpus
 
 log = logging.getLogger("inferlane.serve")
 
-# An ipc path may have about 100 bytes.
-_MAX_TEMP_PATH = 60
+_WORKERS, _CLIENTS = "workers", "clients"
 
 
-def short_temporary_folder() -> tempfile.TemporaryDirectory[str]:
-    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH else "/tmp"
-    return tempfile.TemporaryDirectory(prefix="inferlane-", dir=parent, ignore_cleanup_errors=True)
+def _upload_folder(config: Config) -> Path | None:
+    """Where the gateway puts the models that Frigate uploads."""
+    if not (config.gateway.frigate and (folder := config.gateway.frigate_uploads)):
+        return None
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot use {folder} for frigate_uploads: {error.strerror}") from None
+    return folder
 
 
-def _handle_signals(server: BrokerServer, stop_on_eof: bool) -> None:
-    def stop(*_: object) -> None:
-        server.stop()
+class _Serve(BrokerCommand):
+    with_gateway = True
 
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
-    signal.set_wakeup_fd(server.wakeup.writer_fd, warn_on_full_buffer=False)
-    if stop_on_eof:
-
-        def stop_at_eof() -> None:
-            while os.read(0, 4096):
-                pass
-            server.stop()
-            server.stop()
-
-        threading.Thread(target=stop_at_eof, daemon=True).start()
-
-
-def _addresses(server: BrokerServer) -> str:
-    workers = f", workers at {server.worker_endpoint}" if server.worker_endpoint else ""
-    return f"clients at {server.endpoint}{workers}, metrics at http://{server.metrics_address}/metrics"
-
-
-def run_broker(config: Config, insecure: bool) -> None:
-    with closing(BrokerServer(config, insecure)) as server:
-        _handle_signals(server, stop_on_eof=False)
-        log.info("listening: %s", _addresses(server))
-        try:
-            server.run()
-        finally:
-            signal.set_wakeup_fd(-1)
-
-
-class _UploadFolder:
-    """Gives each model that Frigate has uploaded a worker of its own."""
-
-    def __init__(self, folder: Path, device: str, configured: Iterable[str]) -> None:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise SetupError(f"cannot use {folder} for frigate_uploads: {error.strerror}") from None
+    def __init__(
+        self,
+        read: Read,
+        server: BrokerServer,
+        config: Config,
+        folder: PrivateFolder,
+        devices: Sequence[str],
+        workers: int | None,
+    ) -> None:
+        super().__init__(read, server, config)
+        self._config = config
         self._folder = folder
-        self._device = device
-        self._served = set(configured)
+        self._uploads = _upload_folder(config)
+        self._gateway: Post | None = None
+        self._gateway_addresses: dict[str, str] = {}
+        self._is_ready = False
 
-    def new_plans(self) -> Iterator[WorkerPlan]:
-        for path in sorted(self._folder.glob("*.onnx")):
-            if path.stem not in self._served:
-                self._served.add(path.stem)
-                threads = default_threads(self._device, usable_cpus())
-                yield WorkerPlan(
-                    f"worker-for-{path.stem}", self._device, threads, {path.stem: ModelConfig(path=path)}
-                )
+        def planner(definitions: Mapping[str, Definition], before: Sequence[WorkerPlan]) -> list[WorkerPlan]:
+            return plan_workers(definitions, devices, workers, usable_cpus(), before)
+
+        self._crew = Crew(self, planner, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path])
+
+    def run(self, reading: Reading, gateway_orders: GatewayOrders | None) -> None:
+        crew, server = self._crew, self.server
+        self.handle_signals(crew.reloader)
+        try:
+            if gateway_orders:
+                self._gateway = crew.supervisor.add(gateway_orders)
+            crew.start(reading, self._announce)
+            self.run_loop(self._on_events)
+        finally:
+            crew.stop(CLEAN_UP_S, impatient=lambda: server.stop_requests > 1)
+
+    def _announce(self) -> None:
+        supervisor = self._crew.supervisor
+        posts = list(supervisor.posts)
+        if not supervisor.wait_for(
+            lambda: all(post.ever_served for post in posts) or any(p.trouble for p in posts), None
+        ):
+            return
+        if trouble := next((post.trouble for post in posts if post.trouble), None):
+            raise SetupError(trouble)
+        # The broker reports a misfit in the turn in which the last worker joined, so let that turn end.
+        self.ask_broker(lambda: None)
+        if not self._failure:
+            self._is_ready, config = True, self._config
+            places = (self.describe(), gateway.describe(config.gateway, self._gateway_addresses))
+            names = ", ".join(map(quoted, [*config.models, *config.pipelines])) or "for uploads"
+            log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
+
+    def _on_events(self, events: list[WorkerEvent]) -> None:
+        for event in events:
+            if event.kind == "silent":
+                self._crew.supervisor.kill(event.name, event.pid)
+            elif event.kind == "misfit" and not self._is_ready:
+                self.on_fatal(SetupError(event.detail))
+
+    # For the reloader
+
+    def read(self) -> Reading:
+        reading = super().read()
+        # A worker that has lost its connection needs the path again, as a new one does.
+        reading.watched += self.server.private_paths
+        with suppress(OSError):
+            self.repair()
+        if self._uploads:
+            reading.watched.append(self._uploads)
+        elif not definitions_in(reading.config):
+            raise SetupError(NO_MODEL)
+        return reading
+
+    def extra_models(self) -> Mapping[str, ModelConfig]:
+        paths = sorted(self._uploads.glob("*.onnx")) if self._uploads else []
+        return {path.stem: ModelConfig(path=path, workers=1) for path in paths}
+
+    # For the supervisor
+
+    def repair(self) -> None:
+        self._crew.reloader.restore_copies()
+        if not all(path.exists() for path in self.server.private_paths):
+            self._folder.ensure()
+            self.ask_broker(self.server.bind_private)
+
+    def on_expected(self, names: frozenset[str]) -> None:
+        self.server.broker.catalog.expected = names
+
+    def on_failed_start(self) -> None:
+        # The broker counts the workers that it loses, but never hears of one that dies while loading.
+        self.server.submit(self.server.broker.dispatcher.fleet.count_restart)
+
+    def on_report(self, report: Report) -> None:
+        if isinstance(report, Uploaded):
+            self._crew.reloader.ask(forced=False)
+        elif (
+            isinstance(report, Listening)
+            and self._gateway
+            and isinstance(orders := self._gateway.orders, GatewayOrders)
+        ):
+            self._gateway_addresses = report.addresses
+            # A replacement listens on the same ports, also where the system chose them.
+            self._gateway.orders = replace(orders, settings=replace(orders.settings, **report.addresses))
+
+
+def _stop_at_eof(server: BrokerServer) -> None:
+    while os.read(0, 4096):
+        pass
+    server.stop()
+    server.stop()
 
 
 def run_service(
-    config: Config, devices: Sequence[str], workers: int | None, insecure: bool, stop_on_eof: bool
+    read: Read, devices: Sequence[str], workers: int | None, insecure: bool, stop_on_eof: bool
 ) -> None:
-    settings, upload_device = config.gateway, devices[0] if devices else "cpu"
-    gateway.check_extra(settings)
-    uploads = None
-    if settings.frigate and settings.frigate_uploads:
-        uploads = _UploadFolder(settings.frigate_uploads, upload_device, config.models)
-    functions = function_plans(compile_graphs(config))
-    if not (config.models or functions or uploads):
-        raise SetupError("the configuration names no model; add a [models.NAME] table with its path")
-    plans = plan_workers({**config.models, **functions}, devices, workers, usable_cpus())
-    with short_temporary_folder() as folder:
-        private = f"ipc://{folder}/workers"
-        for_gateway = f"ipc://{folder}/clients" if settings.wanted else None
-        with closing(BrokerServer(config, insecure, private, for_gateway)) as server:
-            supervisor = Supervisor(plans, private, Path(folder), server.broker.dispatcher.fleet)
-            if for_gateway:
-                supervisor.add_gateway(settings, for_gateway, insecure, upload_device)
-            _handle_signals(server, stop_on_eof)
-            # A handler, even an empty one, makes the signal wake the loop.
-            signal.signal(signal.SIGCHLD, lambda *_: None)
-            signal.signal(NEWS, lambda *_: None)
-            signal.signal(signal.SIGHUP, lambda *_: supervisor.reload())
-
-            def watch(events: list[WorkerEvent], now: float) -> float:
-                if server.broker.admission.draining and not server.broker.counts.pending:
-                    return math.inf
-                for plan in uploads.new_plans() if uploads else ():
-                    supervisor.add_worker(plan, required=False)
-                was_ready = supervisor.all_joined
-                if not was_ready and (misfits := [e.detail for e in events if e.kind == "misfit"]):
-                    raise SetupError(misfits[0])
-                look_again = supervisor.watch(events, now)
-                if supervisor.all_joined and not was_ready:
-                    places = (_addresses(server), gateway.describe(settings, supervisor.gateway_addresses))
-                    names = ", ".join(map(quoted, [*config.models, *config.pipelines])) or "for uploads"
-                    log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
-                return look_again
-
-            try:
-                server.run(watch)
-            finally:
-                supervisor.stop()
-                signal.set_wakeup_fd(-1)
+    config = (reading := read()).config
+    gateway.check_extra(config.gateway)
+    if not (definitions_in(config) or _upload_folder(config)):
+        raise SetupError(NO_MODEL)
+    with PrivateFolder.for_sockets() as folder:
+        orders = None
+        if config.gateway.wanted:
+            endpoint, device = f"ipc://{folder.path / _CLIENTS}", devices[0] if devices else "cpu"
+            orders = GatewayOrders(endpoint, config.gateway, insecure, device)
+        private = f"ipc://{folder.path / _WORKERS}"
+        with closing(BrokerServer(config, insecure, private, orders.endpoint if orders else None)) as server:
+            if stop_on_eof:
+                threading.Thread(target=_stop_at_eof, args=(server,), daemon=True).start()
+            _Serve(read, server, config, folder, devices, workers).run(reading, orders)

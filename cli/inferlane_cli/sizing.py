@@ -1,27 +1,49 @@
-"""How many workers `serve` starts, on which devices, and with how many threads."""
+"""Which worker processes are started, on which devices, with which models and how many threads.
+
+- Models share a device's workers, and each of those holds them all.
+- A model with `workers` of its own is in only that many.
+- Each function has processes to itself, so that user code can hold up nothing else.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
-from inferlane_schemas.config import ModelConfig
-from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.graph import FunctionPlan, compile_graphs, function_plans
 from inferlane_worker.devices import is_cpu, pinned_cpus
 
 # Each worker holds its own copy of every model. Past this many, more CPUs become more threads.
 MAX_DEFAULT_WORKERS = 4
+Definition = ModelConfig | FunctionPlan
+# What a worker is for, its device, and its number among those alike. It is the same from one plan to the
+# next.
+Place = tuple[str, str, int]
+_SHARED, _OWN = "", "/"
 
 
 @dataclass
 class WorkerPlan:
-    name: str
-    device: str
-    threads: int
-    models: dict[str, ModelConfig]
-    functions: dict[str, FunctionPlan] = field(default_factory=dict)
+    place: Place
+    name: str = ""
+    threads: int = 1
+    # Each model's threads.
+    models: dict[str, int] = field(default_factory=dict)
+    function: str | None = None
+
+    @property
+    def device(self) -> str:
+        return self.place[1]
 
 
-def devices_of(what: ModelConfig | FunctionPlan, instead: str | None = None) -> list[str]:
+def definitions_in(config: Config) -> dict[str, Definition]:
+    """Its models and functions. Raises SetupError."""
+    return {**config.models, **function_plans(compile_graphs(config))}
+
+
+def devices_of(what: Definition, instead: str | None = None) -> list[str]:
     if instead:
         return [instead]
     listed = what.node.devices if isinstance(what, FunctionPlan) else what.devices
@@ -35,28 +57,42 @@ def default_threads(device: str, cpus: int) -> int:
     return cpus if is_cpu(device) else 1
 
 
-def _plan(device: str, served: Mapping[str, ModelConfig | FunctionPlan]) -> WorkerPlan:
-    models = {name: what for name, what in served.items() if isinstance(what, ModelConfig)}
-    functions = {name: what for name, what in served.items() if isinstance(what, FunctionPlan)}
-    return WorkerPlan("", device, 1, models, functions)
-
-
 def plan_workers(
-    models: Mapping[str, ModelConfig | FunctionPlan], devices: Sequence[str], workers: int | None, cpus: int
+    definitions: Mapping[str, Definition],
+    devices: Sequence[str],
+    workers: int | None,
+    cpus: int,
+    before: Sequence[WorkerPlan] = (),
 ) -> list[WorkerPlan]:
-    """`devices`, if any, replace the models' own. `workers` counts for each device."""
-    places: dict[tuple[str, int], dict[str, ModelConfig | FunctionPlan]] = {}
-    for name, config in models.items():
-        seen: Counter[str] = Counter()
-        for device in devices or devices_of(config):
-            places.setdefault((device, seen[device]), {})[name] = config
-            seen[device] += 1
+    """For `serve`. `devices`, if any, replace the models' own, and `workers` counts for each device.
+
+    As far as it can, it leaves models where they were `before`.
+    """
+    uses = {name: Counter(devices or devices_of(what)) for name, what in definitions.items()}
     if workers is None:
-        workers = min(cpus, MAX_DEFAULT_WORKERS) if list(places) == [("cpu", 0)] else 1
-    plans = [_plan(device, served) for (device, _), served in places.items() for _ in range(workers)]
+        only_cpu = all(each == {"cpu": 1} for each in uses.values())
+        workers = min(cpus, MAX_DEFAULT_WORKERS) if only_cpu else 1
+    plans: dict[Place, WorkerPlan] = {}
+    own: list[tuple[str, ModelConfig, str, int]] = []
+    for name, what in definitions.items():
+        for device, times in uses[name].items():
+            if isinstance(what, FunctionPlan):
+                for place in ((name, device, n) for n in range(times * (what.node.workers or workers))):
+                    plans[place] = WorkerPlan(place, function=name)
+            elif what.workers:
+                own.append((name, what, device, times * what.workers))
+            else:
+                for place in ((_SHARED, device, n) for n in range(times * workers)):
+                    plans.setdefault(place, WorkerPlan(place)).models[name] = what.threads or 0
+    _share_out_threads([plan for plan in plans.values() if plan.models], cpus)
+    planned = [*plans.values(), *_own_workers(own, cpus, before)]
+    _name(planned, before)
+    return planned
+
+
+def _share_out_threads(plans: list[WorkerPlan], cpus: int) -> None:
     sharing: dict[frozenset[int], list[WorkerPlan]] = {}
-    for number, plan in enumerate(plans):
-        plan.name = f"worker-{number}"
+    for plan in plans:
         if is_cpu(plan.device):
             sharing.setdefault(frozenset(pinned_cpus(plan.device) or ()), []).append(plan)
     unpinned = cpus - len(frozenset().union(*sharing))
@@ -64,4 +100,63 @@ def plan_workers(
         each, extra = divmod(min(len(pinned), cpus) if pinned else max(0, unpinned), len(group))
         for index, plan in enumerate(group):
             plan.threads = max(1, each + (index < extra))
-    return plans
+    for plan in plans:
+        plan.models = {name: threads or plan.threads for name, threads in plan.models.items()}
+
+
+def _own_workers(
+    wanted: list[tuple[str, ModelConfig, str, int]], cpus: int, before: Sequence[WorkerPlan]
+) -> list[WorkerPlan]:
+    """`wanted` has each model, its device, and its number of workers there.
+
+    A process takes about 60 MB before any model, and no more can compute at once than there are CPUs. So past
+    that many on a device, models are spread over those that exist.
+    """
+    plans: dict[Place, WorkerPlan] = {}
+
+    def put(name: str, config: ModelConfig, place: Place, copies: int) -> None:
+        plan = plans.setdefault(place, WorkerPlan(place))
+        plan.models[name] = config.threads or max(1, default_threads(place[1], cpus) // copies)
+        plan.threads = max(plan.models.values())
+
+    for name, config, device, copies in wanted:
+        earlier = [plan.place for plan in before if plan.place[:2] == (_OWN, device) and name in plan.models]
+        for place in earlier[:copies]:
+            put(name, config, place, copies)
+    for name, config, device, copies in wanted:
+        places = [(_OWN, device, n) for n in range(max(cpus, MAX_DEFAULT_WORKERS, copies))]
+        holders = [place for place, plan in plans.items() if place[1] == device and name in plan.models]
+        free = [place for place in places if place not in holders]
+        free.sort(key=lambda place: len(plans[place].models) if place in plans else 0)
+        for place in free[: copies - len(holders)]:
+            put(name, config, place, copies)
+    return list(plans.values())
+
+
+def _name(plans: list[WorkerPlan], before: Sequence[WorkerPlan]) -> None:
+    names = {plan.place: plan.name for plan in before}
+    taken = set(names.values())
+    for plan in plans:
+        fresh = (name for n in count() if (name := f"{plan.function or 'worker'}-{n}") not in taken)
+        plan.name = names.get(plan.place) or next(fresh)
+        taken.add(plan.name)
+
+
+def plan_lone_worker(
+    definitions: Mapping[str, Definition], name: str, device: str | None, threads: int | None, cpus: int
+) -> list[WorkerPlan]:
+    """For `inferlane worker`: one process for all models, and one for each function. Raises SetupError."""
+    models = {key: what for key, what in definitions.items() if isinstance(what, ModelConfig)}
+    if device is None:
+        device, *others = dict.fromkeys(d for what in models.values() for d in devices_of(what)) or ["cpu"]
+        if others:
+            listed = ", ".join([device, *others])
+            raise SetupError(f"a worker has one device; choose with --device from {listed}")
+    default = threads or default_threads(device, cpus)
+    each = {key: threads or what.threads or default for key, what in models.items()}
+    plans = [WorkerPlan((_SHARED, device, 0), name, default, each)] if models else []
+    return plans + [
+        WorkerPlan((key, device, 0), f"{name}/{key}", function=key)
+        for key in definitions
+        if key not in models
+    ]

@@ -1,25 +1,25 @@
-"""Keeps `serve`'s workers and gateway running: starts them, replaces the lost, and stops them."""
+"""Keeps child processes running: starts them, replaces the lost, and stops them.
+
+A `Post` is one place that should have a process, with the orders for it. The supervisor's own thread keeps
+each post filled. Other threads change the posts, and wait for what comes of that, under `changed`.
+"""
 
 import logging
 import math
-import os
-import signal
-import subprocess
-import sys
+import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol
 
-import msgspec
-
-from inferlane_broker.core import WorkerEvent
-from inferlane_broker.stats import FleetStats
-from inferlane_cli.child import GATEWAY, LISTENING, GatewayOrders, Orders, WorkerOrders, encode
+from inferlane_cli.child_process import ChildProcess
 from inferlane_cli.logs import logs_are_json
-from inferlane_cli.sizing import WorkerPlan
+from inferlane_cli.orders import GatewayOrders, Listening, Report, Start
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.waiting import Waiter
+from inferlane_schemas.wakeup import Wakeup
+from inferlane_worker.orders import LONGEST_LOAD_S, Fault, Health, Loaded, Obeyed, Quit, WorkerOrders
 
 log = logging.getLogger("inferlane.serve")
 
@@ -27,137 +27,308 @@ FIRST_BACKOFF_S = 0.05
 MAX_BACKOFF_S = 5.0
 # A worker that served this long was not in a crash loop.
 HEALTHY_AFTER_S = 10.0
-_CRASHES_AT_START = 3
-_STOP_TIMEOUT_S = 3.0
+# After so many crashes in a row while it loads, a post is not expected to be filled.
+_CRASHES_WHILE_LOADING = 3
+_LOOK_EVERY_S = 0.5
+# How long functions get to clean up once the broker has stopped, or a dismissed worker beyond its longest
+# run.
+CLEAN_UP_S = 10.0
 
 
-@dataclass
-class Child:
-    orders: Orders
-    # Whether `serve` waits for it to join, and fails if it cannot.
-    required: bool = True
-    process: subprocess.Popen[bytes] | None = None
+@dataclass(eq=False)
+class Post:
+    orders: WorkerOrders | GatewayOrders
+    # It is started once, only to see whether its model or function loads.
+    is_trial: bool = False
+    process: ChildProcess | None = None
     start_at: float = 0.0
-    # When the present process registered, if it has.
-    joined_at: float = math.inf
-    ever_joined: bool = False
+    ever_served: bool = False
+    # Ends in a row without a healthy life between them; and those of them that came before it served.
     failures: int = 0
+    failed_starts: int = 0
+    # Why no process is expected to fill it, while that is so.
+    trouble: str | None = None
+    loaded: dict[str, Loaded] = field(default_factory=dict)
+    # A stuck process that serves its other models until the present one is ready.
+    predecessor: ChildProcess | None = None
+
+    @property
+    def names(self) -> list[str]:
+        if isinstance(orders := self.orders, GatewayOrders):
+            return []
+        return [orders.function.name] if orders.function else list(orders.models)
+
+    @property
+    def serving(self) -> bool:
+        return self.process is not None and self.process.health.connected
+
+    @property
+    def obeyed(self) -> Obeyed | None:
+        """What came of its present orders, once that is known."""
+        report = self.process.obeyed if self.process else None
+        is_current = report and isinstance(self.orders, WorkerOrders) and report.number == self.orders.number
+        return report if is_current else None
+
+
+class Owner(Protocol):
+    """What a supervisor tells. It is called on the supervisor's thread."""
+
+    def repair(self) -> None:
+        """Put back what processes need, if a cleaner has removed it. Raises OSError or SetupError."""
+
+    def on_expected(self, names: frozenset[str]) -> None:
+        """The models and functions for which a worker is on its way."""
+
+    def on_failed_start(self) -> None: ...
+
+    def on_report(self, report: Report) -> None: ...
+
+    def on_fatal(self, error: BaseException) -> None: ...
 
 
 class Supervisor:
-    def __init__(self, plans: list[WorkerPlan], endpoint: str, folder: Path, fleet: FleetStats) -> None:
-        self.gateway_addresses: dict[str, str] = {}
-        self._children: list[Child] = []
-        self._endpoint = endpoint
-        self._folder = folder
-        self._fleet = fleet
+    def __init__(self, owner: Owner, folders: list[Path]) -> None:
+        self.changed = threading.Condition()
+        self.posts: list[Post] = []
+        self.stopping = False
+        self._owner = owner
+        self._folders = folders
         self._logs = (log.getEffectiveLevel(), logs_are_json())
-        for plan in plans:
-            self.add_worker(plan)
+        # Processes that have been told to finish, each with the time when it is killed instead.
+        self._leaving: dict[ChildProcess, float] = {}
+        self._expected: frozenset[str] = frozenset()
+        self._wakeup = Wakeup()
+        self._ended = False
+        self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
+        self._thread.start()
 
-    def add_worker(self, plan: WorkerPlan, required: bool = True) -> None:
-        orders = WorkerOrders(plan.name, self._endpoint, self._folder, *self._logs, plan)
-        self._children.append(Child(orders, required))
+    # For other threads
 
-    def add_gateway(self, settings: GatewayConfig, endpoint: str, insecure: bool, device: str) -> None:
-        orders = GatewayOrders(
-            GATEWAY, endpoint, self._folder, *self._logs, settings, insecure, device, os.getpid()
+    def add(self, orders: WorkerOrders | GatewayOrders, is_trial: bool = False) -> Post:
+        with self.changed:
+            self.posts.append(post := Post(orders, is_trial))
+        self._wakeup.set()
+        return post
+
+    def order(self, post: Post, orders: WorkerOrders) -> None:
+        with self.changed:
+            post.orders = orders
+            if post.process:
+                post.process.send(orders)
+            elif post.trouble:
+                post.start_at, post.failed_starts, post.trouble = 0.0, 0, None
+        self._wakeup.set()
+
+    def dismiss(self, post: Post) -> None:
+        """Its process finishes what it holds."""
+        with self.changed:
+            if post in self.posts:
+                self.posts.remove(post)
+                for process in filter(None, (post.process, post.predecessor)):
+                    self._let_go(process, post)
+
+    def wait_for(self, condition: Callable[[], object], timeout_s: float | None = LONGEST_LOAD_S) -> bool:
+        """Whether it came true in time, and before a stop."""
+        with self.changed:
+            return (
+                bool(self.changed.wait_for(lambda: self.stopping or condition(), timeout_s))
+                and not self.stopping
+            )
+
+    def kill(self, name: str, pid: int) -> None:
+        """For a worker that has fallen silent. One elsewhere may have the same pid as one of ours."""
+        with self.changed:
+            named = (
+                each
+                for post in self.posts
+                if post.orders.name == name
+                for each in (post.process, post.predecessor)
+            )
+            for process in filter(None, named):
+                if process.pid == pid:
+                    process.kill()
+
+    def begin_stop(self) -> None:
+        """Start no more processes, and end all waits."""
+        with self.changed:
+            self.stopping = True
+            self.changed.notify_all()
+
+    def finish(self, posts: Iterable[Post], impatient: Callable[[], bool]) -> None:
+        """Dismiss these posts, and wait until no dismissed process is left."""
+        with self.changed:
+            for post in list(posts):
+                self.dismiss(post)
+            while self._leaving and not impatient():
+                self.changed.wait(0.1)
+
+    def stop(self, patience_s: float, impatient: Callable[[], bool] = bool) -> None:
+        """For when no broker will send more. Functions may clean up, and the gateway finish replying."""
+        self.begin_stop()
+        with self.changed:
+            until = time.monotonic() + patience_s
+            for post in self.posts:
+                if post.predecessor:
+                    self._leaving[post.predecessor] = 0.0
+                if process := post.process:
+                    is_gateway = isinstance(post.orders, GatewayOrders)
+                    has_chores = isinstance(post.orders, GatewayOrders) or post.orders.function
+                    self._leaving[process] = until if has_chores and (process.obeyed or post.serving) else 0.0
+                    if is_gateway:
+                        process.terminate()
+            self.posts.clear()
+            for process, kill_at in self._leaving.items():
+                process.send(Quit())
+                self._leaving[process] = min(kill_at, until)
+        self._wakeup.set()
+        self.finish((), lambda: impatient() or not self._thread.is_alive())
+        self._ended = True
+        self._wakeup.set()
+        self._thread.join()
+        for process in self._leaving:
+            process.bury()
+
+    # Its own thread
+
+    def _processes(self) -> list[ChildProcess]:
+        held = (process for post in self.posts for process in (post.process, post.predecessor))
+        return [*filter(None, held), *self._leaving]
+
+    def _let_go(self, process: ChildProcess, post: Post) -> None:
+        limits = [0.0]
+        if isinstance(orders := post.orders, WorkerOrders):
+            limits += (order.config.run_timeout_s for order in orders.models.values())
+            limits += [orders.function.plan.node.run_timeout_s] if orders.function else []
+        # A trial that has loaded is on its way out, and may be cleaning up.
+        if not (post.is_trial and process.obeyed):
+            process.terminate()
+        # It may hold a run and the next.
+        self._leaving[process] = time.monotonic() + 2 * max(limits) + CLEAN_UP_S
+        self._wakeup.set()
+
+    def _run(self) -> None:
+        waiter = Waiter()
+        try:
+            while not self._ended:
+                with self.changed:
+                    timeout_s = self._look(time.monotonic())
+                    fds = [self._wakeup.fd, *(process.line.fileno() for process in self._processes())]
+                    self.changed.notify_all()
+                self._start_due()
+                if self._wakeup.fd in waiter.wait(fds, timeout_s, eager=False):
+                    self._wakeup.clear()
+        except BaseException as error:
+            self._owner.on_fatal(error)
+
+    def _look(self, now: float) -> float:
+        """Take in reports and ends, and say how long to wait for more."""
+        for process, kill_at in list(self._leaving.items()):
+            process.flush()
+            process.read()
+            if process.has_ended() or now >= kill_at:
+                process.bury()
+                del self._leaving[process]
+        for post in self.posts:
+            self._attend(post, now)
+        expected = frozenset(
+            name for post in self.posts if self._is_on_its_way(post, now) for name in post.names
         )
-        self._children.append(Child(orders))
+        if expected != self._expected:
+            self._expected = expected
+            self._owner.on_expected(expected)
+        due = [post.start_at for post in self.posts if not post.process and not self.stopping]
+        has_unsent = any(process.has_unsent for process in self._processes())
+        return min([now + (0.01 if has_unsent else _LOOK_EVERY_S), *due, *self._leaving.values()]) - now
 
-    @property
-    def all_joined(self) -> bool:
-        return all(child.ever_joined for child in self._children if child.required)
-
-    def watch(self, events: list[WorkerEvent], now: float) -> float:
-        """Act on what has happened, and say when to look again. Raises SetupError if a first start fails."""
-        for child in self._children:
-            if process := child.process:
-                for event in events:
-                    if (event.name, event.pid) == (child.orders.name, process.pid):
-                        if event.kind == "joined":
-                            child.joined_at, child.ever_joined = now, True
-                        elif event.kind == "silent":
-                            process.kill()
-                if isinstance(child.orders, GatewayOrders) and self._hear_from_gateway(child.orders):
-                    child.joined_at, child.ever_joined = now, True
-                if process.poll() is not None:
-                    self._bury(child, process, now)
-            if not child.process and now >= child.start_at:
-                self._start(child)
-        return min((child.start_at for child in self._children if not child.process), default=math.inf)
-
-    def _hear_from_gateway(self, orders: GatewayOrders) -> bool:
-        if not (note := self._folder / LISTENING).exists():
+    @staticmethod
+    def _is_on_its_way(post: Post, now: float) -> bool:
+        if post.is_trial or post.trouble or post.serving:
             return False
-        self.gateway_addresses = msgspec.json.decode(note.read_bytes(), type=dict[str, str])
-        note.unlink()
-        # A replacement listens on the same ports, also where the system chose them.
-        orders.settings = msgspec.structs.replace(orders.settings, **self.gateway_addresses)
-        return True
+        return not post.process or now - post.process.started < LONGEST_LOAD_S
 
-    def _start(self, child: Child) -> None:
-        # A group of its own keeps Ctrl-C from reaching the worker before the broker has drained.
-        child.process = process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "inferlane_cli.child"], stdin=subprocess.PIPE, process_group=0
-        )
-        assert process.stdin
-        with suppress(BrokenPipeError):
-            process.stdin.write(encode(child.orders))
-            process.stdin.flush()
-
-    def _bury(self, child: Child, process: subprocess.Popen[bytes], now: float) -> None:
-        _close_input(process)
-        name = child.orders.name
-        code, note = process.returncode, self._folder / name
-        explained = note.exists()
-        why = (
-            f"it exited with status {code}"
-            if code >= 0
-            else f"it was ended by a signal: {signal.strsignal(-code)}"
-        )
-        if explained:
-            why = note.read_text(encoding="utf-8")
-            note.unlink()
-        # The broker counts those that it loses, but never hears of one that dies while loading.
-        self._fleet.restarts += name != GATEWAY and child.joined_at == math.inf
-        child.failures = 1 if now - child.joined_at >= HEALTHY_AFTER_S else child.failures + 1
-        child.process, child.joined_at, child.start_at = None, math.inf, math.inf
-        if not child.ever_joined and (explained or child.failures >= _CRASHES_AT_START):
-            if not explained:
-                why = f"{name} crashed {child.failures} times while loading: {why}"
-                if name != GATEWAY:
-                    why += "; check that the models fit in memory, and try each with `inferlane check`"
-            if child.required:
-                raise SetupError(why)
-            log.error("%s", why)
+    def _attend(self, post: Post, now: float) -> None:
+        if earlier := post.predecessor:
+            earlier.read()
+            if post.serving or earlier.has_ended():
+                self._let_go(earlier, post)
+                post.predecessor = None
+        if not (process := post.process):
             return
-        delay = min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2 ** min(child.failures - 1, 16))
-        log.warning("%s stopped: %s; starting another in %.2f s", name, why, delay)
-        child.start_at = now + delay
+        process.flush()
+        has_ended = process.has_ended()
+        for report in process.read():
+            self._hear(post, process, report, now)
+        if has_ended or process.has_ended():
+            self._on_end(post, process, process.bury(), now)
+        elif process.health.stuck and not post.predecessor:
+            post.predecessor = process
+            self._on_end(post, process, "a run passed its run_timeout_s", now)
 
-    def reload(self) -> None:
-        for child in self._children:
-            if child.process and child.joined_at < math.inf:
-                child.process.send_signal(signal.SIGHUP)
+    def _hear(self, post: Post, process: ChildProcess, report: Report, now: float) -> None:
+        match report:
+            case Obeyed():
+                process.obeyed = report
+                post.loaded |= report.loaded
+                post.loaded = {name: post.loaded[name] for name in post.names if name in post.loaded}
+                for error in report.errors.values() if post.ever_served else ():
+                    log.error("%s: %s", post.orders.name, error)
+            case Health():
+                process.health = report
+            case Listening():
+                process.health = Health(connected=True)
+            case Fault():
+                process.fault = report
+        if process.health.connected and process.served_since is None:
+            process.served_since, post.ever_served, post.failed_starts, post.trouble = now, True, 0, None
+        self._owner.on_report(report)
 
-    def stop(self) -> None:
-        """For after the broker has drained, when no worker holds anything worth keeping."""
-        processes = [child.process for child in self._children if child.process]
-        for child in self._children:
-            if child.process:
-                # The gateway may still have replies to write.
-                gently = child.orders.name == GATEWAY and child.joined_at < math.inf
-                child.process.send_signal(signal.SIGTERM if gently else signal.SIGKILL)
-        until = time.monotonic() + _STOP_TIMEOUT_S
-        for process in processes:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(max(0.0, until - time.monotonic()))
-            process.kill()
-            _close_input(process)
+    def _on_end(self, post: Post, process: ChildProcess, why: str, now: float) -> None:
+        if process.fault and process.fault.final:
+            raise SetupError(why)
+        post.process, name = None, post.orders.name
+        if post.is_trial:
+            post.start_at = math.inf
+            post.trouble = why if process.fault else f"it crashed its process while loading: {why}"
+            return
+        if process.served_since is not None:
+            post.failures *= now - process.served_since < HEALTHY_AFTER_S
+        else:
+            post.failed_starts += 1
+            if post.names:
+                self._owner.on_failed_start()
+            if process.fault:
+                post.trouble = why
+            elif post.failed_starts >= _CRASHES_WHILE_LOADING:
+                post.trouble = f"{name} crashed {post.failed_starts} times while loading: {why}"
+                if post.names:
+                    post.trouble += (
+                        "; check that the models fit in memory, and try each with `inferlane check`"
+                    )
+        self._put_off(post, f"stopped: {why}", now, quietly=bool(post.trouble) and not post.ever_served)
 
+    def _put_off(self, post: Post, what: str, now: float, quietly: bool = False) -> None:
+        post.failures += 1
+        delay = min(MAX_BACKOFF_S, FIRST_BACKOFF_S * 2 ** min(post.failures - 1, 16))
+        post.start_at = now + delay
+        if not (quietly or self.stopping):
+            log.warning("%s %s; starting another in %.2f s", post.orders.name, what, delay)
 
-def _close_input(process: subprocess.Popen[bytes]) -> None:
-    assert process.stdin
-    with suppress(BrokenPipeError):
-        process.stdin.close()
+    def _start_due(self) -> None:
+        """One process at a time holds the lock, so that the broker's thread never waits long for it."""
+        for post in list(self.posts):
+            if post.process or time.monotonic() < post.start_at or self.stopping:
+                continue
+            try:
+                self._owner.repair()
+                with self.changed:
+                    if post in self.posts and not self.stopping:
+                        level, as_json = self._logs
+                        start = Start(post.orders, self._folders, level, as_json)
+                        post.process = ChildProcess(start, time.monotonic())
+            except (OSError, SetupError) as error:
+                with self.changed:
+                    post.failed_starts += 1
+                    if post.is_trial or post.failed_starts >= _CRASHES_WHILE_LOADING:
+                        post.trouble = f"{post.orders.name} could not be started: {error}"
+                    self._put_off(post, f"could not be started: {error}", time.monotonic())
+            self._wakeup.set()

@@ -1,6 +1,8 @@
 """Messages to frames and back: a version tag, a msgpack header, then one frame for each tensor."""
 
+import struct
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from typing import Generic, TypeVar
 
 import msgspec
@@ -36,6 +38,14 @@ ToClient = (
     | m.Reset
 )
 TAG = b"IL1"
+# After this tag and the header come two frames: each tensor's length, and then all of their bytes.
+FOLDED_TAG = b"IL1F"
+# Each frame costs a microsecond or two, so a long list would hold up the broker's loop.
+_FOLD_FRAMES = 4096
+# Above this mean size, copying the frames into one would cost more than it saves.
+_FOLD_MEAN_BYTES = 16 << 10
+# Below this mean size, a copy of each tensor is smaller than a view of it.
+_VIEW_MEAN_BYTES = 256
 _NOTICE_BYTES = 2 << 20
 Buffer = bytes | memoryview
 Frames = list[Buffer]
@@ -46,6 +56,25 @@ _encode_header = msgspec.msgpack.Encoder().encode
 
 def encode(message: Message, payload: Sequence[Buffer] = ()) -> Frames:
     return [TAG, _encode_header(message), *payload]
+
+
+def folded(frames: Frames) -> Frames:
+    """The same message in four frames, if it has very many small ones."""
+    if len(frames) <= _FOLD_FRAMES:
+        return frames
+    payload = frames[2:]
+    lengths = list(map(len, payload))
+    if sum(lengths) > _FOLD_MEAN_BYTES * len(lengths):
+        return frames
+    return [FOLDED_TAG, frames[1], struct.pack(f"<{len(lengths)}I", *lengths), b"".join(payload)]
+
+
+def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Frames:
+    lengths = struct.unpack_from(f"<{len(table) // 4}I", table)
+    if sum(lengths) != len(data):
+        raise ProtocolError(f"a folded message lists {sum(lengths)} bytes but holds {len(data)}")
+    data = bytes(data) if len(data) < _VIEW_MEAN_BYTES * len(lengths) else memoryview(data)
+    return [TAG, header, *[data[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]]
 
 
 def notice_for(frames: Frames) -> Frames | None:
@@ -80,6 +109,8 @@ class Decoder(Generic[M]):
 
     def decode(self, frames: Frames) -> tuple[M, Frames]:
         if len(frames) < 2 or frames[0] != TAG:
+            if len(frames) == 4 and frames[0] == FOLDED_TAG and not self._limits:
+                return self.decode(_unfolded(*frames[1:]))
             raise ProtocolError(
                 f"expected the version tag {TAG!r} and a header, got {len(frames)} frame(s) starting with "
                 f"{bytes(frames[0][:16]) if frames else b''!r}; send messages as docs/protocol.md describes"

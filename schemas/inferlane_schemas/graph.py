@@ -3,7 +3,7 @@
 A node runs once for each member of every fan-out above it. Those fan-outs, outermost first, are its *scope*.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -73,8 +73,12 @@ class FunctionPlan:
     folder: Path
     # The inputs that are mapped, by name or by position.
     inputs: list[str]
-    # 0 if it calls nothing; otherwise above the level of every function that its calls can reach.
-    level: int
+
+
+def contract(node: NodeConfig, inputs: Iterable[str]) -> str:
+    """What a broker and a worker must agree on about a function node, or its answers would be misread."""
+    kinds = [kind for kind in ("fan_out", "gather", "catch") if getattr(node, kind)]
+    return " ".join([f"{node.function}({', '.join(inputs)}) -> {', '.join(node.outputs)}", *kinds])
 
 
 def compile_graphs(config: Config) -> dict[str, Graph]:
@@ -98,18 +102,12 @@ def compile_graphs(config: Config) -> dict[str, Graph]:
 
 
 def function_plans(graphs: Mapping[str, Graph]) -> dict[str, FunctionPlan]:
-    plans: dict[str, FunctionPlan] = {}
-    levels: dict[str, int] = {}
-    for graph in graphs.values():
-        for node in graph.nodes.values():
-            if node.config.function:
-                level = levels[node.target] = max(
-                    (levels.get(name, 0) + 1 for name in node.config.calls), default=0
-                )
-                folder = graph.config.folder or Path()
-                plans[node.target] = FunctionPlan(node.config, folder, list(node.inputs), level)
-        levels[graph.name] = max((levels.get(node.target, 0) for node in graph.nodes.values()), default=0)
-    return plans
+    return {
+        node.target: FunctionPlan(node.config, graph.config.folder or Path(), list(node.inputs))
+        for graph in graphs.values()
+        for node in graph.nodes.values()
+        if node.config.function
+    }
 
 
 def _in_order(sources: Mapping[str, list[str]], complaint: str) -> list[str]:

@@ -110,6 +110,8 @@ class Welcome(Message):
     joins: tuple[str, ...] = ()
     windows: tuple[str, ...] = ()
     uptime_ms: Duration = 0.0
+    # For a worker: the broker's `DIALECT`.
+    dialect: int = 1
 
 
 class Shared(Message):
@@ -123,6 +125,9 @@ class Heartbeat(Message):
     # The size of the next message, if it is large: nothing else can arrive while it does.
     next_bytes: Annotated[int, Meta(ge=0, le=2**40)] = 0
     standing: Standing | None = None
+    # To a client, after the configuration has changed: these replace the welcome's.
+    joins: tuple[str, ...] | None = None
+    windows: tuple[str, ...] | None = None
 
     @property
     def grace_s(self) -> float:
@@ -143,6 +148,8 @@ class Goodbye(Message):
 
 class Hello(Message):
     client: Token
+    # The client can read folded messages.
+    folded: bool = False
 
 
 class Share(Message):
@@ -320,6 +327,9 @@ class Subscribed(Message):
 
 # Worker and broker
 
+# Raised with each change to the messages below. Brokers and workers of different dialects refuse each other.
+DIALECT = 2
+
 
 class Credit(Record, frozen=True):
     """How much of one model's work a worker will hold, and what its preferred batch costs."""
@@ -335,10 +345,12 @@ class Credit(Record, frozen=True):
 class Offer(Record, frozen=True):
     info: ModelInfo
     credit: Credit
+    # For a function: `graph.contract` of the node that it was set up for.
+    contract: str = ""
 
 
 class Register(Message):
-    """Sent on connecting, and again whenever the offers change."""
+    """Sent on connecting, and again whenever the offers change. They replace all earlier ones."""
 
     name: str
     pid: int
@@ -347,6 +359,31 @@ class Register(Message):
     offers: list[Offer]
     # It serves other brokers too.
     shared: bool = False
+    dialect: int = 1
+    # The token of its `Pulse` connection, and for how long that may stand in for all other messages.
+    pulse: Token = ""
+    vouch_s: Duration = 0.0
+    # Why the last change to a model, or to the worker's configuration, is not in effect.
+    reload_errors: dict[str, str] | None = None
+
+
+class Pulse(Message):
+    """Opens a worker's second connection, which from then on sends back whatever the broker sends on it."""
+
+    token: Token
+
+
+class Standby(Message):
+    """The broker gives this worker no requests for these models, each for the reason given."""
+
+    reasons: dict[str, str]
+
+
+class Stuck(Message):
+    """A run has passed its time limit. The worker will answer none of `ids`; `running` were in that run."""
+
+    ids: list[Number]
+    running: list[Number]
 
 
 class Job(Record, frozen=True):
@@ -409,8 +446,8 @@ class Answers(Message):
     answers: list[Answer]
     batches: list[BatchReport]
     credits: dict[str, Credit] | None = None
-    # A run is taking far longer than expected: send nothing until a later message says otherwise.
-    stalled: bool = False
+    # These models' runs are taking far longer than expected. Send them nothing until a message omits them.
+    stalled: tuple[str, ...] = ()
     # The job on trial that runs next.
     trying: Number | None = None
 
@@ -447,5 +484,5 @@ FromClient = (
     | Heartbeat
     | Goodbye
 )
-FromWorker = Register | Shared | Call | Answers | Heartbeat | Goodbye
-ToWorker = Welcome | Jobs | Reply | Recall | Heartbeat | Goodbye | Reset
+FromWorker = Register | Shared | Call | Answers | Stuck | Pulse | Heartbeat | Goodbye
+ToWorker = Welcome | Jobs | Reply | Recall | Standby | Pulse | Heartbeat | Goodbye | Reset | Refused

@@ -6,10 +6,14 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import TypeVar
 
+from msgspec import field
 from msgspec.structs import replace
 
 from inferlane_schemas.messages import Message, Number, Record
 from inferlane_schemas.model_info import ModelInfo
+
+# Stands in for a model's name where an error concerns the configuration as a whole.
+CONFIGURATION = "(configuration)"
 
 
 class ModelStatus(Record, frozen=True, omit_defaults=False):
@@ -25,6 +29,8 @@ class ModelStatus(Record, frozen=True, omit_defaults=False):
     info: ModelInfo | None
     # Summed over all outcomes, from admission.
     duration_s: float = 0.0
+    # It has no worker, and `serve` is starting one.
+    loading: bool = False
 
 
 class WorkerStatus(Record, frozen=True, omit_defaults=False):
@@ -40,6 +46,8 @@ class WorkerStatus(Record, frozen=True, omit_defaults=False):
     busy_s: float = 0.0
     # How long it has held work without answering any.
     stalled_s: float = 0.0
+    # The models that it offers but gets no requests for, each with the reason.
+    standby: dict[str, str] = field(default_factory=dict)
 
 
 class StreamStatus(Record, frozen=True, omit_defaults=False):
@@ -75,6 +83,8 @@ class Status(Message, omit_defaults=False):
     models: list[ModelStatus]
     workers: list[WorkerStatus]
     streams: list[StreamStatus]
+    # Why the last change to a model, or to the `CONFIGURATION`, is not in effect.
+    reload_errors: dict[str, str] = field(default_factory=dict)
 
 
 _Part = TypeVar("_Part", ModelStatus, WorkerStatus, StreamStatus)
@@ -98,6 +108,7 @@ def merge(statuses: Sequence[Status]) -> Status:
         models=sorted(models, key=lambda model: model.name),
         workers=workers,
         streams=sorted(streams, key=lambda stream: stream.name),
+        reload_errors={name: why for status in statuses for name, why in status.reload_errors.items()},
     )
 
 
@@ -119,6 +130,7 @@ def _one_worker(same: list[WorkerStatus]) -> WorkerStatus:
         memory_bytes=max(worker.memory_bytes for worker in same),
         busy_s=sum(worker.busy_s for worker in same),
         stalled_s=max(worker.stalled_s for worker in same),
+        standby={name: why for worker in same for name, why in worker.standby.items()},
     )
 
 
@@ -136,6 +148,7 @@ def _one_model(same: list[ModelStatus], workers: list[WorkerStatus]) -> ModelSta
         preferred_batch=max((model.preferred_batch for model in same if model.preferred_batch), default=None),
         info=max(same, key=lambda model: (model.ready, model.info is not None)).info,
         duration_s=sum(model.duration_s for model in same),
+        loading=any(model.loading for model in same) and not any(model.ready for model in same),
     )
 
 

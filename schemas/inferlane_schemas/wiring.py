@@ -1,7 +1,7 @@
 """A pipeline's connections, checked against the ports that its models and functions really have."""
 
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from inferlane_schemas.errors import choices, quoted
@@ -64,6 +64,23 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         row_input=None,
     )
     return Wiring(info, inputs, outputs, types)
+
+
+def wire_all(graphs: Mapping[str, Graph], infos: Mapping[str, ModelInfo]) -> None:
+    """Raises SetupError unless every pipeline fits these models and functions."""
+    known = dict(infos)
+    for name, graph in graphs.items():
+        known[name] = wire(graph, known).info
+
+
+def ports_of(info: ModelInfo) -> Hashable:
+    """Equal for two models that take the same requests and give the same outputs. Axis names do not count."""
+
+    def plain(port: Port) -> Hashable:
+        shape = port.shape and tuple(size if isinstance(size, int) else "" for size in port.shape)
+        return port.name, port.dtype, shape, port.optional, port.listed
+
+    return tuple(map(plain, info.inputs)), tuple(map(plain, info.outputs))
 
 
 def _input(name: str) -> str:

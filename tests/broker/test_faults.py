@@ -4,7 +4,7 @@ import pytest
 
 from inferlane_broker.outbox import Send
 from inferlane_schemas import messages as m
-from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer
+from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 
 
 def kill(worker):
@@ -43,7 +43,7 @@ def test_a_long_run_with_heartbeats_is_not_a_death(rig):
     rig.advance_to(60)
     worker.answer()
     assert client.endings == [(0, None)]
-    assert [event.kind for event in rig.broker.events] == ["joined"]
+    assert [event.kind for event in rig.broker.fleet.events] == ["joined"]
 
 
 def test_a_broker_that_stood_still_blames_nobody(rig):
@@ -63,7 +63,8 @@ def test_a_request_that_kills_workers_ends_alone(rig):
         else:
             worker.answer()
     assert client.endings == [(0, None), (1, "worker_lost"), (2, None)]
-    assert deaths == 3
+    # Two with its neighbours, and two alone.
+    assert deaths == 4
 
 
 def test_without_a_worker_a_request_ends_as_unavailable(rig):
@@ -151,7 +152,9 @@ def test_drop_oldest_drops_what_a_worker_gave_back_before_the_newest(rig):
     client.send(0), client.send(1)
     rig.advance_to(0.01)
     client.send(2)
-    worker.say(m.Answers([m.Answer(job.id, 0, 1, returned=True) for job, _ in worker.held], [], stalled=True))
+    worker.say(
+        m.Answers([m.Answer(job.id, 0, 1, returned=True) for job, _ in worker.held], [], stalled=("m",))
+    )
     client.send(3)
     assert FakeWorker(rig).answer_all() == [2, 3]
 
@@ -226,6 +229,6 @@ def test_a_last_chance_is_not_used_up_on_a_worker_that_took_on_another_broker(ri
     for _ in range(2):
         kill(FakeWorker(rig))
     worker = FakeWorker(rig)
-    worker.say(m.Register(worker.peer.decode(), 1, "cpu", 1, [offer()], shared))
+    worker.say(registration(worker.peer.decode(), [offer()], shared=shared))
     kill(worker)
     assert client.endings == endings

@@ -117,7 +117,7 @@ def test_memory_and_labels_level_off_while_names_shapes_and_connections_change()
             rig.living.clear()
             rig.advance_to(rig.now + 1)
             # The server takes these each turn.
-            rig.broker.events.clear()
+            rig.broker.fleet.events.clear()
             rig.mail.clear()
         gc.collect()
         samples = sum(

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from inferlane_broker import scrape as scraping
 from inferlane_broker.metrics import BrokerCollector
 from inferlane_schemas import messages as m
-from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer
+from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 
 
 def render(rig):
@@ -203,12 +203,12 @@ def test_busy_time_carries_on_under_a_name_and_departed_names_are_bounded(rig):
     def work_and_die(name):
         worker = FakeClient(rig, model=None)
         worker.handle = rig.broker.on_worker
-        worker.say(m.Register(name, 1, "cpu", 1, [offer()]))
+        worker.say(registration(name, [offer()]))
         worker.say(m.Answers([], [m.BatchReport("m", 1, 0, "ready", 9.0, 0.25, 0.5)]))
         worker.vanish()
         rig.advance_to(rig.now + 4)
 
-    for name in ("w", "w", "w/callers-1"):
+    for name in ("w", "w"):
         work_and_die(name)
     assert series(rig, "worker_busy_seconds_total")["w",] == 1.5
     assert value(rig, "worker_restarts_total") == 2 and not series(rig, "worker_memory_bytes")

@@ -5,7 +5,7 @@ import pytest
 from inferlane_broker.queue import Flow
 from inferlane_broker.task import State, Task
 from inferlane_schemas import messages as m
-from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, Peer, offer
+from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, Peer, offer, registration
 
 RESULT_BYTES = 256 << 10
 LARGE = (m.TensorSpec("y", "uint8", (RESULT_BYTES,)),)
@@ -117,7 +117,7 @@ def test_a_quiet_caller_is_served_however_many_readers_have_stopped(rig):
         stopped.send(*range(10))
         inflater.answer_all()
     worker, caller = Peer(rig, rig.broker.on_worker), FakeClient(rig, "small")
-    worker.say(m.Register("small", 1, "cpu", 1, [offer("small")]))
+    worker.say(registration("small", [offer("small")]))
     caller.send(1)
     assert len(worker.heard(m.Jobs)) == 1
 

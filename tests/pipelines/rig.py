@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from inferlane.result import Block, results_of
 from inferlane_broker.admission import Usage
@@ -15,7 +16,7 @@ from inferlane_schemas.graph import compile_graphs, function_plans
 from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.values import pack_values
 from inferlane_worker.functions import Function
-from tests.support.broker_rig import BrokerRig, FakeClient, Peer
+from tests.support.broker_rig import BrokerRig, FakeClient, Peer, registration
 
 ROOT = str(Path(__file__).parents[2])
 
@@ -57,9 +58,10 @@ class Runner(Peer):
         super().__init__(rig, rig.broker.on_worker)
         self._functions = functions_of(compile_graphs(rig.config))
         self._answered = set()
-        infos = [*rig.infos, *(function.info() for function in self._functions.values())]
-        offers = [m.Offer(info, m.Credit(rows, 1 << 30, rows, 0.0005)) for info in infos]
-        self.say(m.Register(self.peer.decode(), 1, "cpu", 1, offers))
+        credit = m.Credit(rows, 1 << 30, rows, 0.0005)
+        offers = [m.Offer(info, credit) for info in rig.infos]
+        offers += (replace(function.offer(), credit=credit) for function in self._functions.values())
+        self.say(registration(self.peer.decode(), offers))
 
     @property
     def held(self):
@@ -127,7 +129,7 @@ class PipelineRig(BrokerRig):
         self.config, self.infos = config_of(pipelines, models, broker=broker), infos
         self.broker = Broker(self.config.broker, self.config.models, self.now, self.config)
         self.worker = Runner(self, rows)
-        assert [event.detail for event in self.broker.events if event.kind == "misfit"] == []
+        assert [event.detail for event in self.broker.fleet.events if event.kind == "misfit"] == []
 
     def sender(self, model="p", **opening):
         return Sender(self, model, **opening)

@@ -81,7 +81,7 @@ HEADERS = {
     "register": WORKER | {"offers": [{"info": INFO, "credit": CREDIT}], "shared": True},
     "jobs": {"jobs": [JOB]},
     "recall": {"ids": [9, 10]},
-    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}, "stalled": True}
+    "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}, "stalled": ["m"]}
     | {"trying": 11},
     "call": {"id": 1, "model": "m", "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1},
     "reply": {"id": 1, "tensors": TENSORS, "error": ERROR},
@@ -95,6 +95,17 @@ HEADERS |= {
     "requests.2": {"runs": [{"stream": 1, "seq": 0, "tensors": TENSORS, "offsets": [4096], "lease": 3}]},
     "outcomes.2": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS} | KEEPING]}
     | {"released": [3], "forfeited": [4]},
+    "hello.2": {"client": "c", "folded": True},
+    "heartbeat.2": {"joins": ["j"], "windows": ["w"]},
+    "status.2": {"id": 1, "ready": True, "uptime_s": 1.5, "clients": 2, "received": 3, "pending": 4}
+    | {"models": [MODEL | {"loading": True}], "workers": [WORKER | HOLDING | {"standby": {"n": "why"}}]}
+    | {"streams": [], "reload_errors": {"m": "why"}},
+    "register.2": WORKER
+    | {"offers": [{"info": INFO, "credit": CREDIT, "contract": "c"}], "dialect": 2, "pulse": "p"}
+    | {"vouch_s": 1.5, "reload_errors": {"m": "why"}},
+    "pulse": {"token": "p"},
+    "standby": {"reasons": {"m": "why"}},
+    "stuck": {"ids": [1, 2], "running": [1]},
     "close.2": {"stream": 1, "end_seq": 5},
     "subscribe.2": {"stream": 1, "name": "door", "lossless": True, "confirms": True},
     "allow.2": {"stream": 1, "count": 0, "bytes": 0, "received": 7, "answered": [9]},
@@ -107,6 +118,12 @@ def header_of(name):
 
 def as_written(name, pinned):
     """A run has 16 possible fields, for which msgspec writes the longer of msgpack's two forms of map."""
+    if name == "status":
+        # Its records write every field, those that came after the first release too.
+        fields = header_of(name) | {"reload_errors": {}}
+        return msgpack.packb(
+            fields | {"models": [MODEL | {"loading": False}], "workers": [WORKER | HOLDING | {"standby": {}}]}
+        )
     if not name.startswith("requests"):
         return pinned
     return re.sub(b"([\x81-\x8f])(?=\xa6stream)", lambda size: b"\xde\x00%c" % (size[1][0] & 15), pinned)

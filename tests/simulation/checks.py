@@ -44,7 +44,7 @@ def check_outcome(world, request, result, excused):
     if code == errors.DEADLINE_EXCEEDED:
         assert world.now >= request.deadline - _SAME_DEADLINE_S, f"{result} came early for {request}"
     elif code == errors.WORKER_LOST:
-        # Of the three deaths, a poisonous neighbour can cause the first. Another broker's can cause two.
+        # Two of the deaths came while it ran alone. Another broker's poison can cause the first of those.
         assert world.seen["worker fault"] >= 2 - bool(world.seen["trial"]), (
             f"{result} blames the innocent {request}"
         )
@@ -104,11 +104,12 @@ def _check_progress(seen, broker):
             if task.state is State.SUSPECT or task.flow.running >= task.flow.max_running:
                 continue
             if pipeline := model.pipeline:
-                is_busy = pipeline.advancing() >= pipeline.capacity()
+                is_busy = pipeline.advancing() >= pipeline.capacity() or pipeline.holds_back(
+                    model.queue.head() or task
+                )
                 assert is_busy or not pipeline.ready, f"pipeline {model.name} idles while requests wait"
             for slot in candidates(model, task):
-                worker = slot.worker
-                assert worker.holdings or worker.reserved or worker.stalled, f"a worker idles by {model.name}"
+                assert slot.rows or slot.is_closed, f"a worker idles by {model.name}"
     backpressure = broker.tracker.backpressure
     for reader in list(backpressure.parked):
         if task := backpressure.first_parked(reader):
@@ -143,7 +144,8 @@ def leftovers(broker, workers):
         "deadlines": broker.tracker.next_deadline() < math.inf,
         "credit in use": any(slot.rows or slot.bytes for slot in slots),
         "held jobs": sum(len(worker.holdings) for worker in known),
-        "reserved workers": sum(worker.reserved for worker in known),
+        "reserved workers": sum(slot.is_closed for slot in slots),
+        "unfinished fan-outs": broker.pipelines.slices.unfinished,
         "busy workers": sum(not node.worker.idle for node in workers),
         "missing workers": len(workers) - len(known),
     }

@@ -29,7 +29,7 @@ class BrokerNode:
         self.world, self.config = world, config
         self._check = check
         self._alarm = Alarm(world, self._turn)
-        self._connections = {}
+        self._connections, self._pulses = {}, {}
         self.broker = None
 
     def start(self):
@@ -49,6 +49,21 @@ class BrokerNode:
         self._connections[peer] = Connection(self.world, peer, line, receive)
         return self._connections[peer]
 
+    def configure(self, config):
+        self.config = config
+        if self.broker:
+            self._on_event(self.broker.configure, config)
+
+    def open_pulse(self, line):
+        """It answers while its worker's process runs, even if the worker's loop does not."""
+        self._pulses[peer := line.account.pulse.encode()] = (line, line.connection)
+        self._echo(peer, codec.encode(m.Pulse(line.account.pulse)))
+
+    def _echo(self, peer, frames):
+        line, connection = self._pulses[peer]
+        if connection.open and not line.node.is_frozen:
+            self.world.after(self.world.latency_s, self._on_event, self.broker.on_worker, peer, frames)
+
     def _on_event(self, handle, *arguments):
         if handle.__self__ is self.broker:
             handle(*arguments, self.world.now)
@@ -62,6 +77,9 @@ class BrokerNode:
         while again:
             again = False
             for send in broker.step(now):
+                if send.peer in self._pulses:
+                    self._echo(send.peer, send.frames)
+                    continue
                 on_read = None
                 if send.receipt:
                     on_read = partial(
@@ -162,7 +180,7 @@ class Peer:
         self.world = hubs[0].world
         self.lines = [Line(self, hub) for hub in hubs]
         self.alarm = Alarm(self.world, self.turn)
-        self._stalled_until = 0.0
+        self._stalled_until = self._frozen_until = 0.0
         self.dial()
 
     def dial(self):
@@ -171,7 +189,15 @@ class Peer:
             self.world.after(0, line.dial)
 
     def stall(self, seconds):
-        self._stalled_until = self.world.now + seconds
+        self._frozen_until = self.world.now + seconds
+        self.hold_gil(seconds)
+
+    def hold_gil(self, seconds):
+        self._stalled_until = max(self._stalled_until, self.world.now + seconds)
+
+    @property
+    def is_frozen(self):
+        return self.world.now < self._frozen_until
 
     @property
     def is_stalled(self):
@@ -208,22 +234,39 @@ class Peer:
 
 
 class WorkerNode(Peer):
-    def __init__(self, hubs, batching):
+    def __init__(self, hubs, batching, hangs):
+        """With `hangs`, poison makes a run last for ever instead of ending the process."""
         super().__init__(hubs)
-        self._config, self._batching = hubs[0].config, batching
+        self._config, self._batching, self._hangs = hubs[0].config, batching, hangs
         self._shares_memory = self.world.random.random() < 0.8
         self._run_s = self.world.random.choice([0.0002, 0.002, 0.008, 0.025])
         self._row_s = self.world.random.choice([0, 0.0005])
         self._spent_s = 0.0
+        self._other_ports = set()
         self._boot()
 
     def _boot(self):
-        self._running, self._unacted = None, False
-        models = served_by(self._config, self._batching, self._before_run)
-        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, models)
+        # Each run under way, with the time of its end.
+        self._running, self._unacted = {}, False
+        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, self._served().values())
         for line in self.lines:
             line.welcome = None
         self.dial()
+
+    def _served(self):
+        served = served_by(self._config, self._batching, self._before_run, self._other_ports)
+        return {each.model.name: each for each in served}
+
+    def reload(self, config=None, flip_ports_of=None):
+        """Serve new versions of all in the configuration, and nothing else."""
+        self._config = config or self._config
+        self._other_ports ^= {flip_ports_of}
+        served = self._served()
+        for name in self.worker.models.keys() - served.keys():
+            self.worker.withdraw(name)
+        for each in served.values():
+            self.worker.serve(each)
+        self.alarm.set(self.world.now)
 
     def validate(self):
         self.worker.validate()
@@ -244,7 +287,9 @@ class WorkerNode(Peer):
         return self.world.now + self._spent_s
 
     def on_dialed(self, line):
-        line.beat, line.account, line.dismissed = self.world.now, self.worker.open_account(), False
+        line.account = self.worker.open_account(self.world.changes.randbytes(4).hex())
+        line.beat, line.dismissed = self.world.now, False
+        line.hub.open_pulse(line)
 
     def on_dropped(self, line):
         self.worker.close_account(line.account)
@@ -267,32 +312,47 @@ class WorkerNode(Peer):
 
     def act(self, now):
         self._unacted = False
-        if self._running and self._running[0] <= now:
-            _, batch, ran = self._running
-            self._running = None
-            if not ran:
-                self.world.seen["poisoned"] += 1
-                self.kill()
-                return
-            self._check_memory(batch)
-            self.worker.finish(batch, ran, now)
-        if not self._running and (batch := self.worker.next_batch(now, hurry=self.stopping)):
-            self._spent_s = 0.0
-            self.world.seen["mixed batch"] += len({piece.account for piece in batch.pieces}) > 1
-            self._check_memory(batch)
-            try:
-                ran = run(stage(batch, self._clock), self._clock)
-            except Crash:
-                ran = None
-            self._spent_s = self._spent_s or self._run_s
-            self._running = (self._clock(), batch, ran)
-        self.alarm.set(self._running[0] if self._running else self.worker.wake_at)
+        for batch, (ends, ran) in list(self._running.items()):
+            if ends <= now:
+                del self._running[batch]
+                if not ran:
+                    self.world.seen["poisoned"] += 1
+                    self.kill()
+                    return
+                self._check_memory(batch)
+                self.worker.finish(batch, ran, now)
+        if self.worker.watch_runs(now):
+            self.world.seen.update(["poisoned", "hung"])
+            self._running = {b: end for b, end in self._running.items() if not self.worker.is_abandoned(b)}
+            # Its supervisor replaces it.
+            self.world.after(self.world.changes.choice([0.001, 0.05]), self._stop_if_still, self.worker)
+        while batch := self.worker.next_batch(now, hurry=self.stopping):
+            self._begin(batch, now)
+        ends = (min(ends, now + 0.1) for ends, _ in self._running.values())
+        self.alarm.set(min([self.worker.wake_at, *ends]))
         for line in self.lines:
             if line.connection:
                 self._send(line, now)
         serving = any(line.welcome and not line.dismissed for line in self.lines)
         if self.stopping and self.worker.idle and not self._running and not serving:
             self.hang_up()
+
+    def _stop_if_still(self, worker):
+        if worker is self.worker:
+            self.stop()
+
+    def _begin(self, batch, now):
+        self.world.seen["run beside"] += bool(self._running)
+        self.world.seen["mixed batch"] += len({piece.account for piece in batch.pieces}) > 1
+        self._spent_s = 0.0
+        self._check_memory(batch)
+        self.worker.begin(batch, now)
+        try:
+            ran = run(stage(batch, self._clock), self._clock)
+        except Crash:
+            ran = None
+        self._spent_s = self._spent_s or self._run_s
+        self._running[batch] = (math.inf if self._hangs and not ran else self._clock(), ran)
 
     def _check_memory(self, batch):
         for line in self.lines:
@@ -314,6 +374,8 @@ class WorkerNode(Peer):
             case m.Welcome():
                 line.welcome = message
                 line.connection.up(codec.encode(m.Shared(self._shares_memory)))
+            case m.Standby():
+                self.world.seen["standby"] += 1
             case m.Goodbye():
                 line.dismissed = True
             case m.Reset():

@@ -9,15 +9,17 @@ from unittest.mock import patch
 
 from inferlane import channel, credit, following, package, tap
 from inferlane_broker import backpressure, outbox, sessions
-from inferlane_schemas import segments
+from inferlane_broker.pipelines import execution, slices
+from inferlane_schemas import codec, segments
 from inferlane_schemas.config import JoinConfig, WindowConfig
-from inferlane_schemas.errors import UNAVAILABLE
+from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_worker import core as worker_core
+from tests.simulation.changes import Operator
 from tests.simulation.checks import check_broker, leftovers
 from tests.simulation.gathering import JoinCaller, JoinProducer, WindowProducer
 from tests.simulation.memory import Memory
 from tests.simulation.nodes import BrokerNode, ClientNode, WorkerNode
-from tests.simulation.services import ANSWERS, WIDENING, SmallBroker, configure
+from tests.simulation.services import ANSWERS, GUESTS, WIDENING, SmallBroker, configure
 from tests.simulation.users import Caller, Consumer, Producer
 from tests.simulation.world import World
 
@@ -49,8 +51,9 @@ _OUTAGES = ("broker restart", "worker fault", "worker stop", "poisoned", "client
 
 
 class Scenario:
-    def __init__(self, seed, uses):
+    def __init__(self, seed, uses, changing):
         self.world = world = World(seed)
+        self.changing = changing and world.changes.random() < 0.5
         choice = world.random.choice
         self.numbers = count(1)
         self.odd_share = choice([0, 0.05, 0.3])
@@ -83,8 +86,8 @@ class Scenario:
         self.hubs[0].start()
         for hub in self.hubs[1:]:
             world.after(choice([0, 0, 0.04, 0.3]), hub.start)
-        batching = choice(_BATCHING)
-        self.workers = [WorkerNode(self.hubs, batching) for _ in range(choice([1, 2, 2, 3]))]
+        batching, hangs = choice(_BATCHING), changing and world.changes.random() < 0.3
+        self.workers = [WorkerNode(self.hubs, batching, hangs) for _ in range(choice([1, 2, 2, 3]))]
         self.clients, self.senders, self.consumers = [], [], []
         self.result_bytes = 0
 
@@ -117,8 +120,10 @@ class Scenario:
         self._poisons -= 1
         return self._poisons >= 0
 
-    def excused(self):
+    def excused(self, model=None):
         """Errors that any request may end in, after what has happened so far."""
+        if model in GUESTS:
+            return {UNAVAILABLE, UNKNOWN_MODEL}
         outage = any(self.world.seen[name] for name in _OUTAGES)
         return {UNAVAILABLE} if outage and self._patience_s < 1 else set()
 
@@ -175,6 +180,8 @@ class Scenario:
     def run(self):
         world = self.world
         self._add_users()
+        if self.changing:
+            Operator(self).begin()
         for _ in range(world.random.choice([0, 1, 2, 5])):
             world.after(0.031 + world.random.random() * world.random.choice([0.03, 0.3]), self._inject)
         finished = world.run_until(lambda: all(user.done for user in self.senders), 300)
@@ -194,12 +201,13 @@ class Scenario:
         raise AssertionError(f"with every client gone, the service still has {self._leftovers()}")
 
 
-def simulate(seed, only=None):
+def simulate(seed, only=None, changing=True):
     """Run one seed, and return the counts of what happened in it. Raises AssertionError.
 
-    `only` names the one model or pipeline that all producers use.
+    `only` names the one model or pipeline that all producers use. Without `changing`, the service stays as it
+    is.
     """
-    scenario = Scenario(seed, {only: 1} if only else _USES)
+    scenario = Scenario(seed, {only: 1} if only else _USES, changing)
     memory, choice = Memory(), scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
@@ -212,6 +220,10 @@ def simulate(seed, only=None):
         (outbox, "RECEIPT_BYTES", 4000),
         (backpressure, "_JOB_RESULT_BYTES", _JOB_RESULT_BYTES),
         (worker_core, "EXCESS_BYTES", _EXCESS_BYTES),
+        (slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
+        (execution, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
+        (execution, "TENSORS_PER_STEP", 4),
+        (codec, "_FOLD_FRAMES", scenario.world.changes.choice([5, 4096])),
         (segments, "create", memory.create),
         (segments, "attach", memory.attach),
         # Epochs decide where nameless streams go.

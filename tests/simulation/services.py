@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from inferlane_schemas.config import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
 from inferlane_schemas.graph import compile_graphs, function_plans
@@ -12,10 +13,13 @@ from inferlane_worker.functions import Function
 from inferlane_worker.model import Verdict
 from inferlane_worker.served import Served
 from tests.simulation.steps import side_by_side
-from tests.support.fake_models import BY_ROWS, SINGLY, answer_to, doubler, fake_model
+from tests.support.fake_models import BY_ROWS, SINGLY, X, answer_to, doubler, fake_model
 
-# A request that holds this value kills the worker that runs it.
+# A request that holds this value kills the worker that runs it, or hangs there.
 POISON = -2
+RUN_TIMEOUT_S = 0.6
+# A model and a pipeline that come and go.
+GUESTS = ("guest", "visit")
 # How many times larger than its input a wide result is.
 WIDENING = 1000
 _PAIR = Verdict(False, "it has two inputs")
@@ -41,7 +45,8 @@ ANSWERS = {
     "fan": answer_to,
     "nested": lambda x: widened(answer_to(answer_to(x))),
 }
-_MODELS = {"batched": (BY_ROWS, None), "single": (SINGLY, None)}
+GUEST_ANSWERS = {"guest": answer_to, "visit": lambda x: answer_to(answer_to(x))}
+_MODELS = {"guest": (BY_ROWS, None), "batched": (BY_ROWS, None), "single": (SINGLY, None)}
 _MODELS |= {"wide": (BY_ROWS, widened), "erratic": (SINGLY, widened_at_times)}
 
 
@@ -99,8 +104,34 @@ def configure(names, broker, scatter, window, join, joined_window):
     return Config(*tables, broker)
 
 
-def served_by(config, batching, before_run):
-    """All that a worker serves. `before_run` is told of each run of a model, with that model's settings."""
+def with_guests(config):
+    nodes = {
+        "same": _step("same", "x"),
+        "first": NodeConfig(model="guest", inputs=["same.y"]),
+        "second": NodeConfig(model="batched", inputs=["first.y"]),
+    }
+    models, pipelines = {"guest": ModelConfig(Path("guest"))}, {"visit": _pipeline(["x"], nodes)}
+    return replace(config, models=config.models | models, pipelines=config.pipelines | pipelines)
+
+
+def rearranged(config):
+    """Other graphs that give the same answers: each has a node of another name, and other scattering."""
+
+    def renamed(pipeline):
+        *nodes, (last, node) = pipeline.nodes.items()
+        if not node.function:
+            last = last.swapcase()
+        node = replace(node, scatter="key" if node.scatter == "even" else "even")
+        return replace(pipeline, nodes={**dict(nodes), last: node}, outputs={"y": f"{last}.y"})
+
+    return replace(config, pipelines={name: renamed(each) for name, each in config.pipelines.items()})
+
+
+def served_by(config, batching, before_run, other_ports=()):
+    """All that a worker serves. `before_run` is told of each run of a model, with that model's settings.
+
+    The models in `other_ports` take an optional input too, and answer as before.
+    """
 
     def run(settings, then, feed):
         before_run(feed["x"], settings)
@@ -110,15 +141,16 @@ def served_by(config, batching, before_run):
         before_run(feed["a"], {})
         return [side_by_side(**feed)["y"]]
 
-    served = []
+    served, limit = [], {"run_timeout_s": RUN_TIMEOUT_S}
     for name in config.models:
         if name == "pair":
             inputs = tuple(Port(port, "int64", ("N", "L")) for port in "ab")
-            model = fake_model(run_pair, name, _PAIR, inputs, (Port("y", "float64", (1, "M")),))
+            model = fake_model(run_pair, name, _PAIR, inputs, (Port("y", "float64", (1, "M")),), **limit)
         else:
             verdict, then = _MODELS[name]
             settings = batching if verdict.batched else {}
-            model = fake_model(partial(run, settings, then), name, verdict, **settings)
+            inputs = (X, Port("unused", "int64", (), optional=True))[: 1 + (name in other_ports)]
+            model = fake_model(partial(run, settings, then), name, verdict, inputs, **settings, **limit)
         served.append(Served(model))
     plans = function_plans(compile_graphs(config))
     return served + [Function(name, plan, "cpu") for name, plan in plans.items()]

@@ -19,8 +19,9 @@ FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client res
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
 EVENTS |= {"move", "trial", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
 EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown"}
+EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "run beside"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
-OUTCOMES |= {"not_aligned"}
+OUTCOMES |= {"not_aligned", "unknown_model"}
 
 
 def run_seeds(seeds, only=None):
@@ -112,4 +113,4 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
 @pytest.mark.parametrize("seed", [9858, 11071, 67766, 99418, 14196])
 def test_rare_cases_of_a_consumer_with_several_brokers(seed):
     """A replaying consumer whose stream's end is lost, or not; and an earlier run that comes late."""
-    assert simulate(seed)["ok"]
+    assert simulate(seed, changing=False)["ok"]

@@ -9,9 +9,10 @@ from inferlane.core import DEADLINE_GRACE_S
 from inferlane.operations import marked, terms_of
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
 from tests.simulation.checks import Request, check_channel_is_empty, check_outcome, check_value
-from tests.simulation.services import ANSWERS, POISON
+from tests.simulation.services import ANSWERS, GUEST_ANSWERS, POISON
 from tests.support.fake_models import BAD
 
+_ANSWERS = ANSWERS | GUEST_ANSWERS
 _OVERFLOW_ERRORS = {"block": set(), "drop_oldest": {DROPPED}, "reject": {OVERLOADED}}
 
 
@@ -74,8 +75,8 @@ class Caller(User):
                 on_time = self.world.now <= request.deadline + DEADLINE_GRACE_S + 1e-9
                 assert on_time or node.has_stalled, f"{result} came late"
                 self._waiting.remove(number)
-                if check_outcome(self.world, request, result, self.scenario.excused()):
-                    check_value(result, ANSWERS[self.model](request.x))
+                if check_outcome(self.world, request, result, self.scenario.excused(self.model)):
+                    check_value(result, _ANSWERS[self.model](request.x))
 
             calls, seq = yield from node.operations.call(
                 self.model, self.feed(request), self.terms(request), request.deadline, reply
@@ -130,7 +131,7 @@ class Producer(User):
         node.start(self._produce(node))
 
     def excused(self, seq):
-        return self.scenario.excused() | _OVERFLOW_ERRORS[self.overflow]
+        return self.scenario.excused(self.model) | _OVERFLOW_ERRORS[self.overflow]
 
     @property
     def has_finished(self):
@@ -217,7 +218,7 @@ class Producer(User):
 
     def check_answer(self, sent, result, read=None):
         """`read` has the results before it, if it is the producer's own."""
-        check_value(result, ANSWERS[self.model](sent[result.seq].x))
+        check_value(result, _ANSWERS[self.model](sent[result.seq].x))
 
     def check_all(self, sent, read):
         """For what only the whole of an epoch's results can show."""
@@ -302,7 +303,7 @@ class Consumer(User):
             self.world.seen["missed"] += 1
             # What ends in the producer while it has no broker reaches no consumer.
             gives_up = self.producer.has_deadlines or self.producer.overflow == "drop_oldest"
-            cut_off = self.world.seen["client fault"] and (gives_up or self.scenario.excused())
+            cut_off = self.world.seen["client fault"] and (gives_up or self.scenario.excused(self.model))
             lost = self.world.seen["broker restart"] or cut_off or self.producer.leaves_early
             if self.lossless and self._from_the_start and not lost:
                 assert result.seq < self.producer.unheard[result.epoch], f"lossless, yet {result}"
@@ -325,5 +326,5 @@ class Consumer(User):
         # It cannot tell which of two brokers has the producer's last run, if both published a moment ago.
         came_late |= len(self.scenario.hubs) > 1 and self.producer.restarts > 0 and not self._from_the_start
         saw_nothing = self._epoch is None or self.producer.reopens
-        never_sent = self.producer.leaves_early or self.scenario.excused()
+        never_sent = self.producer.leaves_early or self.scenario.excused(self.model)
         return came_late or never_sent or (saw_nothing and self.world.seen["broker restart"])

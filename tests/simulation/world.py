@@ -10,6 +10,8 @@ from itertools import count
 class World:
     def __init__(self, seed):
         self.random = random.Random(seed)
+        # For the life of models and workers.
+        self.changes = random.Random(f"changes {seed}")
         self.now = 0.0
         self.latency_s = self.random.choice([0.0001, 0.001, 0.005])
         # What happened, by name. Checks excuse an error only by a fault that can cause it.

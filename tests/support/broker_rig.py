@@ -16,6 +16,10 @@ def offer(model="m", rows=8, batch=8, batch_s=0.0005, size=1 << 30):
     return m.Offer(info, m.Credit(rows, size, batch, batch_s))
 
 
+def registration(name, offers, **more):
+    return m.Register(name, 1, "cpu", 1, offers, dialect=m.DIALECT, **more)
+
+
 class BrokerRig:
     def __init__(self, models=("m",), **config):
         self.now = 0.0
@@ -107,7 +111,7 @@ class FakeWorker(Peer):
     def __init__(self, rig, **credit):
         super().__init__(rig, rig.broker.on_worker)
         self._answered = set()
-        self.say(m.Register(self.peer.decode(), 1, "cpu", 1, [offer(**credit)]))
+        self.say(registration(self.peer.decode(), [offer(**credit)]))
 
     @property
     def held(self):

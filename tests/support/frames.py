@@ -7,7 +7,7 @@ from inferlane_schemas import codec, segments
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import encode
 from inferlane_schemas.config import BrokerConfig
-from tests.support.broker_rig import ROW, offer
+from tests.support.broker_rig import ROW, offer, registration
 
 ENDED = m.Failure("upstream", "no frame")
 FROM_BROKER = (codec.to_client(), codec.to_worker())
@@ -32,7 +32,7 @@ CLIENT_MESSAGES = [
     encode(m.Goodbye()),
 ]
 WORKER_MESSAGES = [
-    encode(m.Register("w", 1, "cpu", 1, [offer("m"), offer("other")])),
+    encode(registration("w", [offer("m"), offer("other")])),
     encode(
         m.Answers(
             [m.Answer(0, 0, 2, ROW, None, "v1")],
@@ -42,7 +42,7 @@ WORKER_MESSAGES = [
         TWO_ROWS,
     ),
     encode(m.Answers([m.Answer(0, 1, 1, error=m.Failure("model_failed", "no"))], [])),
-    encode(m.Answers([m.Answer(0, 0, 3, returned=True)], [], stalled=True)),
+    encode(m.Answers([m.Answer(0, 0, 3, returned=True)], [], stalled=("m",))),
     encode(m.Call(0, "m", ROW, 50.0, 1), [bytes(8)]),
     encode(m.Shared(True)),
     encode(m.Heartbeat(1000)),
@@ -58,7 +58,7 @@ def assail(messages):
     It must not raise, send what its peers cannot read, or lose count.
     """
     broker = Broker(BrokerConfig(max_queue_requests=8, replay_results=2), ["m"], 0.0)
-    broker.on_worker(b"w", encode(m.Register("w", 1, "cpu", 1, [offer("m")])), 0.0)
+    broker.on_worker(b"w", encode(registration("w", [offer("m")])), 0.0)
     for frames in (
         encode(m.Hello("c1")),
         encode(m.Open(0, "m", "door", "e1")),

@@ -67,15 +67,15 @@ def rig_models(folder):
     from inferlane_worker.devices import prepare_process
 
     prepare_process("cpu")
-    from inferlane_worker import process
+    from inferlane_worker import shelf
 
-    load = process.load_model
+    load = shelf.load_model
 
     def load_rigged(*arguments):
         model = load(*arguments)
         return dataclasses.replace(model, run=RiggedRun(model, folder))
 
-    process.load_model = load_rigged
+    shelf.load_model = load_rigged
 
 
 def rig_children(folder):
@@ -92,7 +92,7 @@ def rig_children(folder):
 
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    (rig_children if sys.argv[2] == "serve" else rig_models)(Path(sys.argv.pop(1)))
+    (rig_children if sys.argv[2] in ("serve", "worker") else rig_models)(Path(sys.argv.pop(1)))
     if sys.argv[1] == "child":
         from inferlane_cli.child import main
     else:

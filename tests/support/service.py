@@ -142,7 +142,8 @@ class Process:
         if kind:
             print(log)
         else:
-            assert "Traceback" not in log, log
+            # A user's function is the one thing whose exceptions are logged.
+            assert "Traceback" not in re.sub(r'function "[^\n]*" raised \w+\nTraceback', "", log), log
 
 
 class Service(Process):

@@ -7,7 +7,9 @@ from inferlane_worker.mappings import Mappings
 
 
 class Account:
-    def __init__(self) -> None:
+    def __init__(self, pulse: str = "") -> None:
+        """`pulse` is the token of the connection's pulse."""
+        self.pulse = pulse
         self.book = AnswerBook()
         self.mappings = Mappings()
         self.reports: list[m.BatchReport] = []
@@ -15,13 +17,15 @@ class Account:
         self.must_register = True
         # The job on trial that the broker has yet to be told of.
         self.trying: int | None = None
-        self._said_stalled = False
+        # Jobs that were given up with a run that hung.
+        self.stuck: list[m.Stuck] = []
+        self._said_stalled: tuple[str, ...] = ()
 
     @property
     def has_answers(self) -> bool:
-        return bool(self.book.answers) or self.trying is not None
+        return bool(self.book.answers) or self.trying is not None or bool(self.stuck)
 
-    def answers(self, stalled: bool) -> Frames | None:
+    def answers(self, stalled: tuple[str, ...]) -> Frames | None:
         """The message that is due, if one is."""
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
             return None

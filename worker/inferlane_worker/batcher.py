@@ -27,6 +27,8 @@ _REGROUP_MIN_COST_S = 0.002
 _BENEFIT = 0.7
 
 _rank = attrgetter("rank")
+# Whether a run of this model that takes so long may start now.
+MayStart = Callable[[Served, float], bool]
 
 
 @dataclass(eq=False, slots=True)
@@ -58,8 +60,9 @@ class Batcher:
         group.rows += piece.count * piece.plan.rows
         served.note_arrival(piece.count * piece.plan.rows, piece.arrived)
 
-    def remove(self, unwanted: Callable[[Piece], bool], only: Served | None = None) -> list[Piece]:
-        groups = [group for group in self.groups.values() if only in (None, group.served)]
+    def remove(self, unwanted: Callable[[Piece], bool], only: str | None = None) -> list[Piece]:
+        """`only` names a model."""
+        groups = [group for group in self.groups.values() if only in (None, group.served.model.name)]
         return [piece for group in groups for piece in self._remove(group, unwanted)]
 
     def validate(self) -> None:
@@ -85,10 +88,14 @@ class Batcher:
             crowd = batch.rows + sum(group.rows for group in self.groups.values() if group.kind is kind)
             self._crowd = (kind, crowd, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S))
 
-    def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
+    def next_batch(self, now: float, hurry: bool = False, may_start: MayStart | None = None) -> Batch | None:
         """The batch to run now. If there is none, `wake_at` is when to ask again."""
         self.wake_at = math.inf
         groups = list(self.groups.values())
+        if may_start:
+            groups = [
+                g for g in groups if may_start(g.served, g.kind.cost.expected(min(g.rows, g.kind.full)))
+            ]
         if len(groups) > 1:
             groups.sort(key=lambda group: group.pieces[0].rank)
         for group in groups:

@@ -2,10 +2,13 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import partial
+
+from msgspec.structs import replace
 
 from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames, encode
+from inferlane_schemas.codec import Frames, encode, folded
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,
@@ -13,14 +16,16 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.tensors import Array
+from inferlane_schemas.turns import BRIEF_S
 from inferlane_worker.account import Account
-from inferlane_worker.batcher import Batcher
+from inferlane_worker.batcher import Batcher, MayStart
 from inferlane_worker.intake import pieces_of
+from inferlane_worker.orders import LONGEST_LOAD_S
+from inferlane_worker.runs import Run, may_start
 from inferlane_worker.served import Served
 from inferlane_worker.work import Batch, Piece, Ran
 
 _TOO_LATE = m.Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
-_STALLED_AFTER_S = 0.2
 # Nothing runs this long before and after a job on trial: a crash would take its notice or answer with it.
 _TRIAL_NOTICE_S = 0.05
 # A batch's results may exceed what the broker has set aside for them by this much, and by one more result.
@@ -54,6 +59,14 @@ class Worker:
     def __init__(self, name: str, pid: int, device: str, threads: int, models: Iterable[Served]) -> None:
         self.models = {served.model.name: served for served in models}
         self.notices: list[str] = []
+        # By the model's name, from `begin` to `finish`.
+        self.runs: dict[str, Run] = {}
+        self._abandoned: set[Batch] = set()
+        # A batch that was taken ahead of time, and has yet to begin.
+        self._ahead: Batch | None = None
+        self._look_again_at = math.inf
+        self._repository_versions: dict[str, int | None] = {}
+        self._reload_errors: dict[str, str] = {}
         self._identity = (name, pid, device, threads)
         self._accounts: list[Account] = []
         self._batcher = Batcher(_give_up)
@@ -63,11 +76,12 @@ class Worker:
         self._trials: deque[tuple[Account, int, Batcher]] = deque()
         self._trial_at: float | None = None
         self._rest_until: float | None = None
-        self._stalled = self._shared = False
+        self._stalled: tuple[str, ...] = ()
+        self._shared = False
 
     @property
     def idle(self) -> bool:
-        return not (self._batcher.groups or self._retries or self._trials)
+        return not (self._batcher.groups or self._retries or self._trials or self.runs)
 
     @property
     def has_answers(self) -> bool:
@@ -75,22 +89,42 @@ class Worker:
 
     @property
     def wake_at(self) -> float:
+        if self.runs:
+            return min(self._look_again_at, self._batcher.wake_at)
         return self._trial_at or self._rest_until or self._batcher.wake_at
 
-    def serve(self, served: Served) -> None:
-        """Switch to a new version. Work already here finishes on the old one."""
+    @property
+    def vouch_s(self) -> float:
+        """How long its loop may stand still: a run may hold the GIL, and so may a load."""
+        limits = (served.model.config.run_timeout_s for served in self.models.copy().values())
+        return max(limits, default=0.0) + LONGEST_LOAD_S
+
+    def serve(self, served: Served, repository_version: int | None = None) -> None:
+        """Offer a model, or a new version of one. Work already here finishes on the old one."""
         self.models[served.model.name] = served
+        self._repository_versions[served.model.name] = repository_version
         self._register_again()
+
+    def withdraw(self, name: str) -> None:
+        """Work already here finishes, and later jobs are given back."""
+        self.models.pop(name, None)
+        self._repository_versions.pop(name, None)
+        self._register_again()
+
+    def report_reload_errors(self, errors: Mapping[str, str]) -> None:
+        if errors != self._reload_errors:
+            self._reload_errors = dict(errors)
+            self._register_again()
 
     def _register_again(self) -> None:
         for account in self._accounts:
             account.must_register = True
 
-    def open_account(self) -> Account:
+    def open_account(self, pulse: str = "") -> Account:
         if self._accounts and not self._shared:
             self._shared = True
             self._register_again()
-        self._accounts.append(Account())
+        self._accounts.append(Account(pulse))
         return self._accounts[-1]
 
     def close_account(self, account: Account) -> None:
@@ -108,7 +142,10 @@ class Worker:
         for job in message.jobs:
             payload = account.mappings.fill_in(job, frames[position : position + len(job.tensors)], now)
             position += len(job.tensors)
-            served, batcher = self.models[job.model], self._batcher
+            if not (served := self.models.get(job.model)):
+                account.book.answers.append(m.Answer(job.id, 0, job.count, returned=True))
+                continue
+            batcher = self._batcher
             served.overloaded = job.overload
             if job.on_trial:
                 self._trials.append((account, job.id, batcher := Batcher(_give_up)))
@@ -123,33 +160,82 @@ class Worker:
         for piece in self._batcher.remove(lambda piece: piece.job in ids and piece.account is account):
             account.book.fail(piece, _RECALLED)
 
-    def still_running(self, batch: Batch, seconds: float) -> None:
-        """If the run is far overdue, give back all that waits behind it: other workers may be idle."""
-        if seconds > max(_STALLED_AFTER_S, 4 * batch.pieces[0].plan.kind.cost.expected(batch.rows)):
-            self._stalled = True
-            self._give_back_waiting(batch, only=None)
+    def begin(self, batch: Batch, now: float) -> None:
+        self.runs[batch.served.model.name] = Run(batch, now)
+        self._look_again_at = math.inf
+        if batch is self._ahead:
+            self._ahead = None
 
-    def _give_back_waiting(self, batch: Batch, only: Served | None) -> None:
-        """Return what has not begun to run, for one model or for all."""
+    def watch_runs(self, now: float) -> list[Served]:
+        """Call it regularly during runs. Returns the models whose runs have just passed their time limit."""
+        timed_out = []
+        for name, run in list(self.runs.items()):
+            if run.has_timed_out(now):
+                self._abandon(name)
+                timed_out.append(run.batch.served)
+            elif run.is_stalled(now):
+                # Other workers may be idle.
+                self._stalled += (name,) * (name not in self._stalled)
+                self._give_back_waiting(run.batch)
+        return timed_out
+
+    def _abandon(self, name: str) -> None:
+        """Nothing can interrupt a run inside one operator. So the model and all its work are given up."""
+        batch = self.runs.pop(name).batch
+        self._abandoned.add(batch)
+        self._stalled = tuple(each for each in self._stalled if each != name)
+        self.withdraw(name)
+        pieces = [*batch.pieces]
+        if self._ahead and self._ahead.served.model.name == name:
+            pieces += self._ahead.pieces
+            self._abandoned.add(self._ahead)
+            self._ahead = None
+        pieces += (piece for served, half in self._retries if served.model.name == name for piece in half)
+        self._retries = [retry for retry in self._retries if retry[0].model.name != name]
+        for batcher in (self._batcher, *(trial[2] for trial in self._trials)):
+            pieces += batcher.remove(lambda _: True, name)
+        for account in self._accounts:
+            ids, running = ({p.job for p in some if p.account is account} for some in (pieces, batch.pieces))
+            if ids:
+                account.stuck.append(m.Stuck(sorted(ids), sorted(running)))
+
+    def is_abandoned(self, batch: Batch) -> bool:
+        return batch in self._abandoned
+
+    def _give_back_waiting(self, batch: Batch) -> None:
+        """Return the work for this batch's model that has not begun to run."""
         begun = {piece.whole for piece in batch.pieces}
 
         def may_go(piece: Piece) -> bool:
             return not (piece.whole and (piece.whole.parts or piece.whole in begun))
 
-        for piece in self._batcher.remove(may_go, only):
+        for piece in self._batcher.remove(may_go, batch.served.model.name):
             piece.account.book.give_back(piece)
 
     def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
-        return _count_running(self._choose_batch(now, hurry), 1)
+        """The batch to run now, beside any that are under way."""
+        if not self.runs:
+            return _count_running(self._choose_batch(now, hurry, None), 1)
+        batch = self._choose_batch(now, hurry, partial(may_start, self.runs, now))
+        # What must wait now may start once the run ahead of it is overdue.
+        waiting = {group.served.model.name for group in self._batcher.groups.values()}
+        waiting.update(served.model.name for served, _ in self._retries)
+        self._look_again_at = now + BRIEF_S if waiting - self.runs.keys() else math.inf
+        return _count_running(batch, 1)
 
-    def _choose_batch(self, now: float, hurry: bool) -> Batch | None:
-        while self._retries:
-            served, pieces = self._retries.pop()
+    def _choose_batch(self, now: float, hurry: bool, allows: MayStart | None) -> Batch | None:
+        for index in reversed(range(len(self._retries))):
+            if allows and not allows(self._retries[index][0], 0.0):
+                continue
+            served, pieces = self._retries.pop(index)
             for piece in pieces:
                 if piece.deadline <= now:
                     _give_up(piece)
             if pieces := [p for p in pieces if p.deadline > now and not (p.whole and p.whole.failed)]:
                 return Batch(served, pieces, sum(p.count * p.plan.rows for p in pieces), "retry", now)
+        if self.runs and (self._trials or self._rest_until):
+            self._batcher.wake_at = math.inf
+            return None
         while self._trials:
             account, job, batcher = self._trials[0]
             if self._trial_at is None:
@@ -163,21 +249,28 @@ class Worker:
         if self._rest_until and now < self._rest_until:
             return None
         self._rest_until = None
-        return self._batcher.next_batch(now, hurry)
+        return self._batcher.next_batch(now, hurry, allows)
 
-    def full_batch(self, now: float) -> Batch | None:
+    def full_batch(self, served: Served, now: float) -> Batch | None:
         """A batch that can be taken ahead of time, since no later arrival or deadline would change it."""
         groups = self._batcher.groups.values()
         if len(groups) == 1 and not (self._retries or self._trials or self._rest_until):
             (group,) = groups
             slack_s = min(piece.deadline for piece in group.pieces) - now
-            if group.rows >= group.kind.full and slack_s > 3 * group.cost(group.kind.full):
-                return _count_running(self._batcher.next_batch(now), 1)
+            is_full = group.served is served and group.rows >= group.kind.full
+            if is_full and slack_s > 3 * group.cost(group.kind.full):
+                self._ahead = _count_running(self._batcher.next_batch(now), 1)
+                return self._ahead
         return None
 
     def finish(self, batch: Batch, ran: Ran, now: float) -> None:
         served, first = batch.served, batch.pieces[0]
-        self._stalled = False
+        if batch in self._abandoned:
+            self._abandoned.remove(batch)
+            return
+        self.runs.pop(served.model.name, None)
+        if self._stalled:
+            self._stalled = tuple(name for name in self._stalled if name != served.model.name)
         _count_running(batch, -1)
         if ran.packed:
             first.account.book.add_packed(served.model, first, *ran.packed)
@@ -222,7 +315,7 @@ class Worker:
         """Give back what waits here, if that would probably pass the broker's expectation by too much."""
         waiting = sum(group.rows for group in self._batcher.groups.values() if group.served is batch.served)
         if excess * (1 + waiting / batch.rows) > EXCESS_BYTES:
-            self._give_back_waiting(batch, only=batch.served)
+            self._give_back_waiting(batch)
 
     def _learn(self, batch: Batch, ran: Ran, now: float) -> None:
         served, first = batch.served, batch.pieces[0]
@@ -235,7 +328,7 @@ class Worker:
             m.BatchReport(name, rows, filler, batch.reason, wait_s, ran.prepare_s, ran.run_s)
         )
         self._batcher.finished(batch, ran.total_s, now)
-        if served.observe(kind, ran.run_rows, ran.total_s, now) and self.models[name] is served:
+        if served.observe(kind, ran.run_rows, ran.total_s, now) and self.models.get(name) is served:
             others = sum(g.served is served and g.kind is not kind for g in self._batcher.groups.values())
             served.kinds_waiting = 1 + others
             credit = served.credit()
@@ -261,11 +354,21 @@ class Worker:
         messages = []
         if account.must_register:
             account.must_register = False
-            offers = [served.offer() for served in self.models.values()]
-            messages.append(encode(m.Register(*self._identity, offers, self._shared)))
+            messages.append(encode(self._registration(account)))
         if answers := account.answers(self._stalled):
-            messages.append(answers)
+            messages.append(folded(answers))
+        while account.stuck:
+            messages.append(encode(account.stuck.pop(0)))
         return messages
+
+    def _registration(self, account: Account) -> m.Register:
+        offers = []
+        for name, served in self.models.items():
+            offer, number = served.offer(), self._repository_versions.get(name)
+            offers.append(replace(offer, info=replace(offer.info, repository_version=number)))
+        name, pid, device, threads = self._identity
+        terms = (self._shared, m.DIALECT, account.pulse, self.vouch_s, self._reload_errors or None)
+        return m.Register(name, pid, device, threads, offers, *terms)
 
     def validate(self) -> None:
         """Raises AssertionError if its accounts are astray, or it holds work that nobody waits for."""

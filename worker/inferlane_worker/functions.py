@@ -2,15 +2,19 @@
 
 import hashlib
 import importlib
+import importlib.util
 import inspect
+import logging
 import sys
 import traceback
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.config import ModelConfig
@@ -24,8 +28,8 @@ from inferlane_schemas.errors import (
     printable,
     quoted,
 )
-from inferlane_schemas.graph import FunctionPlan
-from inferlane_schemas.messages import ANY, PYTHON, Job, Signature, TensorSpec
+from inferlane_schemas.graph import FunctionPlan, contract
+from inferlane_schemas.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
 from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array, unpack
 from inferlane_schemas.values import pack_values, values_of
@@ -33,9 +37,14 @@ from inferlane_worker.images import ImagePlan
 from inferlane_worker.model import Model, RunError, Verdict
 from inferlane_worker.served import Served
 
+log = logging.getLogger("inferlane.worker")
+
 # Sends a request through the broker and waits for its outputs: model, tensors, frames, deadline, priority.
 Caller = Callable[[str, Signature, Frames, float, int], tuple[Signature, Frames]]
 MAX_MEMBERS = 65_536
+# A function that takes this long gets one request at a time. The round trip to the broker is then a small
+# cost, and no request waits behind a call that may hang or take the GIL.
+_ONE_AT_A_TIME_S = 0.02
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -48,20 +57,41 @@ def _no_feed(_: Mapping[str, Array]) -> list[Array]:
 
 
 class Function(Served):
-    def __init__(self, name: str, plan: FunctionPlan, device: str) -> None:
-        """Import the function, or set the class up. Raises SetupError."""
+    def __init__(self, name: str, plan: FunctionPlan, device: str, code: bytes | None = None) -> None:
+        """Import the function, or set the class up. Raises SetupError.
+
+        `code` stands in for what its module's file holds now.
+        """
         node = self._node = plan.node
-        self.level = plan.level
+        self._contract = contract(node, plan.inputs)
         self.caller: Caller = _no_caller
-        self._target, source = _load(name, plan)
+        self._target, source = _load(name, plan, code)
+        self.code = code or (source.read_bytes() if source.is_file() else b"")
         parameters = _parameters(name, self._target, plan)
         mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*plan.inputs})
         self._absent = dict.fromkeys(mapped)
         outputs = tuple(Port(output, ANY, None) for output in node.outputs)
         config = ModelConfig(path=source, run_timeout_s=node.run_timeout_s)
-        version = hashlib.sha256(source.read_bytes() if source.is_file() else b"").hexdigest()[:12]
+        version = hashlib.sha256(self.code).hexdigest()[:12]
         verdict = Verdict(False, "it is a Python function")
         super().__init__(Model(name, config, version, device, PYTHON, parameters, outputs, verdict, _no_feed))
+
+    def credit(self) -> Credit:
+        credit = super().credit()
+        is_brief = self.recent.cost.observed and credit.batch_s < _ONE_AT_A_TIME_S
+        return credit if is_brief else replace(credit, rows=1)
+
+    def offer(self) -> Offer:
+        return replace(super().offer(), contract=self._contract)
+
+    def close(self) -> None:
+        """Call a class's `close` method, if it has one, and let go of the instance."""
+        target, self._target = self._target, _no_caller
+        try:
+            if not inspect.isroutine(target) and callable(close := getattr(target, "close", None)):
+                close()
+        except Exception:
+            log.exception("function %s raised an exception as it closed", quoted(self.model.name))
 
     def apply(self, job: Job, frames: Frames, deadline: float) -> tuple[Signature, Frames]:
         """Raises InferenceError."""
@@ -80,6 +110,12 @@ class Function(Served):
                 error.code if error.code in CODES else MODEL_FAILED, printable(str(error.message)[:2000])
             ) from None
         except (Exception, SystemExit) as error:
+            # The exception's text is only in the traceback, so that the log's limit on repeats holds.
+            trace = error.__traceback__ and error.__traceback__.tb_next
+            kind = type(error)
+            log.error(
+                "function %s raised %s", quoted(self.model.name), kind.__name__, exc_info=(kind, error, trace)
+            )
             raise InferenceError(MODEL_FAILED, _describe(error)) from None
         try:
             return self._pack(returned)
@@ -133,19 +169,31 @@ def _array(spec: TensorSpec, frame: Buffer) -> Array:
 
 def _describe(error: BaseException) -> str:
     frames = [
-        frame for frame in traceback.extract_tb(error.__traceback__)[1:] if "importlib" not in frame.filename
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "importlib" not in frame.filename and frame.filename != __file__
     ]
     where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
     return printable(f"{type(error).__name__}: {str(error)[:2000]}{where}")
 
 
-def _load(name: str, plan: FunctionPlan) -> tuple[Callable[..., Any], Path]:
+def _import(name: str, folder: Path, code: bytes | None) -> ModuleType:
+    """A module that is one file in the pipeline's folder is made from `code`, if that is given."""
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+    if not (code and spec and "." not in name):
+        return importlib.import_module(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(code, str(spec.origin), "exec"), vars(module))
+    return module
+
+
+def _load(name: str, plan: FunctionPlan, code: bytes | None) -> tuple[Callable[..., Any], Path]:
     module_name, _, attribute = str(plan.node.function).partition(":")
     where = f"function {quoted(name)} ({printable(str(plan.node.function))})"
     if str(plan.folder) not in sys.path:
         sys.path.insert(0, str(plan.folder))
     try:
-        module = importlib.import_module(module_name)
+        module = _import(module_name, plan.folder, code)
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and module_name.startswith(error.name or "?")
         cause = (

@@ -3,25 +3,24 @@
 import logging
 import math
 import mmap
-import threading
 from pathlib import Path
 
 import zmq
 
 from inferlane_schemas import codec, transport
 from inferlane_schemas import messages as m
-from inferlane_schemas.errors import ProtocolError, SetupError
+from inferlane_schemas.errors import ProtocolError, printable, quoted
 from inferlane_schemas.transport import Credentials, Dialer
 from inferlane_worker.account import Account
 from inferlane_worker.calling import Calls, Mailbox
 from inferlane_worker.core import Worker
+from inferlane_worker.orders import Refusal
+from inferlane_worker.pulse import PulseLink
 
 log = logging.getLogger("inferlane.worker")
 _REDIAL_S = 0.1
 _REDIAL_REFUSED_S = 2.0
 _NO_WELCOME_S = 3.0
-# The main thread is vouched for this long after it last looked at the socket.
-BUSY_S = 60.0
 
 
 def _memory_bytes() -> int:
@@ -47,7 +46,7 @@ class BrokerLink:
         # The broker has confirmed that it sends no more work.
         self.dismissed = False
         # Why this broker will not have the worker, while that is so.
-        self.refusal: SetupError | None = None
+        self.refusal: Refusal | None = None
         self._worker = worker
         self._credentials = credentials
         self._context = context
@@ -58,9 +57,7 @@ class BrokerLink:
         self._broken_handshakes = 0
         self._leaving = False
         self._calls = Calls()
-        # Guards the socket alone, so that heartbeats go out while a huge job is unpacked or answered.
-        self._socket_lock = threading.RLock()
-        self._exchanged = now
+        self._pulse: PulseLink | None = None
         self._dial(now)
 
     @property
@@ -78,7 +75,8 @@ class BrokerLink:
     def _dial(self, now: float) -> None:
         # Credit bounds what a worker sends, so the socket needs no bound of its own.
         self._dialer = Dialer(self._context, self.endpoint, self._credentials, send_queue=0)
-        self.account = self._worker.open_account()
+        self._pulse = PulseLink(self.endpoint, self._credentials)
+        self.account = self._worker.open_account(self._pulse.token)
         self._heard = self._beat = now
 
     def _drop(self, why: str, now: float) -> None:
@@ -96,6 +94,8 @@ class BrokerLink:
 
     def leave(self) -> None:
         """Ask for no more work, and never dial again."""
+        if self._leaving:
+            return
         self._leaving, self._dial_at = True, math.inf
         if self.welcome:
             self.send(m.Goodbye())
@@ -107,32 +107,23 @@ class BrokerLink:
             self._send(codec.encode(message))
 
     def _send(self, frames: codec.Frames) -> None:
-        with self._socket_lock:
-            if self._dialer:
-                if notice := codec.notice_for(frames):
-                    self._dialer.send(notice)
-                self._dialer.send(frames)
-
-    def beat_if_overdue(self, now: float) -> bool:
-        """For the keeper, when the main thread is busy outside a run."""
-        if not (self.welcome and 1.2 * self.heartbeat_s < now - self._exchanged < BUSY_S):
-            return False
-        self.send(m.Heartbeat(_memory_bytes()))
-        return True
+        if self._dialer:
+            if notice := codec.notice_for(frames):
+                self._dialer.send(notice)
+            self._dialer.send(frames)
 
     def call(
         self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
     ) -> Mailbox:
         message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
-        self._send(message)
+        self._send(codec.folded(message))
         return mailbox
 
     def exchange(self, now: float, check: bool = False) -> None:
         """Send what is due and take in all that has come. `check` also looks at the connection's health.
 
-        Raises SetupError if the broker refuses this worker.
+        Raises Refusal if the broker refuses this worker.
         """
-        self._exchanged = now
         if not self._dialer and now >= self._dial_at:
             self._dial(now)
         if not (dialer := self._dialer):
@@ -144,10 +135,9 @@ class BrokerLink:
         while True:
             for frames in self._worker.outgoing(self.account):
                 self._send(frames)
-            with self._socket_lock:
-                if not transport.readable(dialer.socket):
-                    break
-                frames = transport.receive(dialer.socket)
+            if not transport.readable(dialer.socket):
+                break
+            frames = transport.receive(dialer.socket)
             self._heard = now
             if why := self._handle(frames, now):
                 self._drop(why, now)
@@ -159,7 +149,7 @@ class BrokerLink:
         try:
             message, payload = self._decoder.decode(frames)
         except ProtocolError as error:
-            raise SetupError(
+            raise Refusal(
                 f"{self.endpoint} does not answer as a broker's worker endpoint does ({error}); "
                 "give the address of the broker's --worker-bind"
             ) from None
@@ -175,7 +165,20 @@ class BrokerLink:
                 self._calls.on_reply(message, payload)
             case m.Recall():
                 self._worker.on_recall(self.account, message)
+            case m.Standby():
+                for model, why in message.reasons.items():
+                    log.warning(
+                        "%s sends no requests for %s: %s", self.endpoint, quoted(model), printable(why)
+                    )
+            case m.Refused():
+                raise Refusal(
+                    f"the broker at {self.endpoint} refused this worker: {printable(message.error.message)}"
+                )
             case m.Welcome():
+                if message.dialect != m.DIALECT:
+                    raise Refusal(
+                        f"the broker at {self.endpoint} is of another release; install the same one for both"
+                    )
                 if self._complaint:
                     log.info("connected to the broker at %s", self.endpoint)
                 self.welcome, self.refusal, self._complaint = message, None, ""
@@ -191,7 +194,7 @@ class BrokerLink:
         trouble = dialer.trouble()
         self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
         if trouble == "refused" or (trouble and self._broken_handshakes >= transport.BROKEN_HANDSHAKES):
-            raise SetupError(
+            raise Refusal(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"
             )
@@ -203,9 +206,10 @@ class BrokerLink:
 
     def close(self, linger_ms: int = transport.LINGER_MS) -> None:
         """Forget the connection and all its work: the broker has given that to others, or is gone."""
-        with self._socket_lock:
-            if self._dialer:
-                self._dialer.close(linger_ms if self.welcome else 0)
-                self._worker.close_account(self.account)
-            self._dialer = self.welcome = None
+        if self._dialer:
+            self._dialer.close(linger_ms if self.welcome else 0)
+            self._worker.close_account(self.account)
+        if self._pulse:
+            self._pulse.close()
+        self._dialer = self._pulse = self.welcome = None
         self._calls.abandon()

@@ -5,11 +5,11 @@ import math
 import zmq
 
 from inferlane_schemas.addresses import Addresses
-from inferlane_schemas.errors import SetupError
 from inferlane_schemas.transport import Credentials
 from inferlane_worker.account import Account
 from inferlane_worker.core import Worker
-from inferlane_worker.link import BUSY_S, BrokerLink
+from inferlane_worker.link import BrokerLink
+from inferlane_worker.orders import Refusal
 
 _LOOK_EVERY_S = 0.5
 
@@ -50,7 +50,7 @@ class Links:
         return any(link.welcome and not link.dismissed for link in self._links)
 
     def alive(self, now: float) -> bool:
-        return now - self._exchanged < BUSY_S
+        return now - self._exchanged < self.worker.vouch_s
 
     def of(self, account: Account) -> BrokerLink | None:
         return next((link for link in self._links if link.account is account and link.welcome), None)
@@ -73,7 +73,7 @@ class Links:
         )
 
     def exchange(self, now: float, check: bool) -> None:
-        """Raises SetupError once every broker has refused this worker."""
+        """Raises Refusal once every broker has refused this worker."""
         self._exchanged = now
         if now >= self._look_at and not self.leaving:
             self._look_at = now + _LOOK_EVERY_S
@@ -81,19 +81,19 @@ class Links:
         for link in self._links:
             try:
                 link.exchange(now, check)
-            except SetupError as error:
+            except Refusal as error:
                 link.refusal = error
                 if all(other.refusal for other in self._links):
                     raise
                 link.put_off(now)
 
-    def beat_if_overdue(self, now: float) -> bool:
-        return sum(link.beat_if_overdue(now) for link in self._links) > 0
-
-    def leave(self) -> None:
+    def leave(self, at_once: bool) -> None:
+        """`at_once` is for a broker that has stopped, and so will not say goodbye."""
         self.leaving = True
         for link in self._links:
             link.leave()
+            if at_once:
+                link.close(linger_ms=0)
 
     def close(self) -> None:
         for link in self._links:

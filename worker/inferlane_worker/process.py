@@ -1,129 +1,180 @@
-"""A worker process from start to exit. Import it only after `devices.prepare_process`."""
+"""A worker process from start to exit. Import it only after `devices.prepare_process`.
 
+It runs either models or one user's function, never both. A function's process does not load onnxruntime.
+"""
+
+import faulthandler
+import gc
 import logging
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import closing, suppress
 from functools import partial
-from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
 
 from inferlane_schemas.addresses import Addresses
-from inferlane_schemas.config import ModelConfig
-from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.graph import FunctionPlan
-from inferlane_schemas.probes import serve_probes
-from inferlane_schemas.transport import Credentials
+from inferlane_schemas.errors import SetupError
 from inferlane_worker.core import Worker
-from inferlane_worker.devices import usable_cpus
 from inferlane_worker.functions import Function
 from inferlane_worker.links import Links
-from inferlane_worker.loading.load import load_model, model_files
 from inferlane_worker.loop import WorkerLoop
-from inferlane_worker.reloading import Reloader, WatchedModel, stamp
-from inferlane_worker.served import Served
-from inferlane_worker.warmup import warm_up
+from inferlane_worker.orders import (
+    FunctionOrder,
+    Health,
+    Loaded,
+    Obeyed,
+    Quit,
+    WorkerOrders,
+    WorkerReport,
+    fault_of,
+    stamp,
+)
+
+if TYPE_CHECKING:
+    from inferlane_worker.shelf import Changes, Shelf
 
 log = logging.getLogger("inferlane.worker")
+Report = Callable[[WorkerReport], None]
+Inbox = SimpleQueue[WorkerOrders | Quit]
+
+_HEALTH_EVERY_S, _HEALTH_AT_START_S = 0.25, 0.01
+_TIDY_EVERY_S = 1.0
+_RETRY_LOAD_EVERY_S = 5.0
+# The watchdog leaves the loop this long to deal with a run that has timed out, which it does more gently.
+_WATCHDOG_MARGIN_S = 3.0
 
 
-def load_and_warm(name: str, config: ModelConfig, device: str, threads: int) -> tuple[Served, list[Path]]:
-    return warm_up(load_model(name, config, device, threads), time.monotonic), model_files(config.path)
+def run_worker(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
+    """Serve until SIGTERM or `Quit`. Raises SetupError."""
+    if orders.function:
+        _serve_function(orders, orders.function, inbox, report)
+    else:
+        _serve_models(orders, inbox, report)
 
 
-def _load_all(models: Mapping[str, ModelConfig], device: str, threads: int) -> list[WatchedModel]:
-    """Side by side; but they are warmed one at a time, since that is also when their cost is measured."""
-    stamps = [stamp([config.path]) for config in models.values()]
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        loaded = list(pool.map(lambda name: load_model(name, models[name], device, threads), models))
-    return [
-        WatchedModel(
-            warm_up(model, time.monotonic),
-            model_files(model.config.path),
-            before,
-            partial(load_and_warm, model.name, model.config, device, threads),
-        )
-        for model, before in zip(loaded, stamps, strict=True)
-    ]
-
-
-def _run_beside(loop: WorkerLoop, links: Links) -> None:
+def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, report: Report) -> None:
+    function = Function(order.name, order.plan, orders.device, order.code)
     try:
-        with closing(links):
-            loop.run()
-    except BaseException as error:
-        log.error("%s", error, exc_info=not isinstance(error, SetupError))
+        path = function.model.config.path
+        code = function.code if path.parent == order.plan.folder else None
+        report(Obeyed(orders.number, {order.name: Loaded(function.info(), [path], stamp([path]), code)}, {}))
+        if orders.brokers:
+            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, [function])
+            process = _Process(orders, worker, inbox, report, None)
+            function.caller = process.loop.call
+            process.run(watchdog_s=order.plan.node.run_timeout_s)
+    finally:
+        function.close()
+        # Files that the instance left open are flushed as it is freed.
+        gc.collect()
+
+
+def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
+    from inferlane_worker.shelf import Shelf, log_batching
+
+    shelf = Shelf(orders.device)
+    changes = shelf.follow(orders.models, at_once=len(orders.models))
+    if not changes.served:
+        raise SetupError(next(iter(changes.errors.values())))
+    report(Obeyed(orders.number, changes.loaded, changes.errors))
+    if orders.brokers:
+        devices = "+".join(dict.fromkeys(served.model.device for served in changes.served.values()))
+        worker = Worker(orders.name, os.getpid(), devices, orders.threads, [])
+        for name in list(changes.served):
+            log_batching(changes.served[name])
+            worker.serve(changes.served.pop(name), orders.models[name].repository_version)
+        _Process(orders, worker, inbox, report, shelf).run(watchdog_s=None)
+
+
+class _Process:
+    def __init__(
+        self, orders: WorkerOrders, worker: Worker, inbox: Inbox, report: Report, shelf: "Shelf | None"
+    ) -> None:
+        worker.report_reload_errors(orders.reload_errors)
+        self._orders = orders
+        self._worker = worker
+        self._inbox = inbox
+        self._report = report
+        self._shelf = shelf
+        self._links = Links(Addresses(orders.brokers), orders.credentials, worker, time.monotonic())
+        self._ended = threading.Event()
+        self.loop = WorkerLoop(self._links, self._die)
+
+    def run(self, watchdog_s: float | None) -> None:
+        """With `watchdog_s`, a call that holds the GIL for that long ends the process."""
+        signal.signal(signal.SIGTERM, lambda *_: self.loop.stop())
+        signal.set_wakeup_fd(self.loop.wakeup.writer_fd, warn_on_full_buffer=False)
+        watcher = threading.Thread(target=self._watch, args=(watchdog_s,), name="health", daemon=True)
+        watcher.start()
+        threading.Thread(target=self._obey, name="orders", daemon=True).start()
+        try:
+            with closing(self._links):
+                self.loop.run()
+        finally:
+            self._ended.set()
+            watcher.join()
+            faulthandler.cancel_dump_traceback_later()
+
+    def _die(self, error: BaseException) -> NoReturn:
+        if isinstance(error, SetupError):
+            self._report(fault_of(error))
+        else:
+            log.critical("uncaught %r", error, exc_info=error)
         os._exit(1)
 
+    def _watch(self, watchdog_s: float | None) -> None:
+        said, links, until = Health(), self._links, time.monotonic() + 1
+        while not self._ended.wait(
+            _HEALTH_EVERY_S if said.connected or time.monotonic() > until else _HEALTH_AT_START_S
+        ):
+            now = time.monotonic()
+            health = Health(links.serving and not links.leaving, links.alive(now), self.loop.is_stuck)
+            if health != said:
+                self._report(said := health)
+            if watchdog_s:
+                # Its timer is a C thread, which needs no GIL. It prints where each thread stands, and exits.
+                started = min((run.started for run in self._worker.runs.copy().values()), default=now)
+                left_s = max(0.0, started + watchdog_s - now) + _WATCHDOG_MARGIN_S
+                faulthandler.dump_traceback_later(left_s, exit=True, file=sys.__stderr__ or 2)
 
-def run_worker(
-    name: str,
-    models: Mapping[str, ModelConfig],
-    device: str,
-    threads: int,
-    endpoints: str | Sequence[str],
-    credentials: Credentials | None,
-    function_plans: Mapping[str, FunctionPlan] | None = None,
-    health: str | None = None,
-) -> None:
-    """Serve until SIGTERM or SIGINT. Raises SetupError."""
-    addresses = Addresses(endpoints)
-    connected: list[Links] = []
-    if health:
-        served_at = serve_probes(
-            health,
-            "--health",
-            alive=lambda: all(links.alive(time.monotonic()) for links in connected),
-            ready=lambda: bool(connected) and all(links.serving and not links.leaving for links in connected),
-        )
-        log.info("health checks at http://%s/healthz and /readyz", served_at)
-    functions = [Function(function, plan, device) for function, plan in (function_plans or {}).items()]
-    watched = _load_all(models, device, threads)
-    for served in (entry.served for entry in watched):
-        how, model = "batched" if served.batched else "unbatched", served.model
-        log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, served.reason)
-    devices = "+".join(dict.fromkeys(entry.served.model.device for entry in watched)) or device
+    def _obey(self) -> None:
+        tried_at = time.monotonic()
+        try:
+            while True:
+                with suppress(Empty):
+                    if isinstance(order := self._inbox.get(timeout=_TIDY_EVERY_S), Quit):
+                        self.loop.stop(at_once=True)
+                        return
+                    self._orders = order
+                    self._follow()
+                if self._shelf:
+                    self._shelf.free_retired()
+                    is_due = time.monotonic() - tried_at > _RETRY_LOAD_EVERY_S
+                    if is_due and self._shelf.lacks_any(self._orders.models):
+                        self._follow()
+                        tried_at = time.monotonic()
+        except Exception as error:
+            self._die(error)
 
-    def connect(label: str, offered: list[Served]) -> tuple[WorkerLoop, Links]:
-        worker = Worker(label, os.getpid(), devices, threads, offered)
-        connected.append(Links(addresses, credentials, worker, time.monotonic()))
-        return WorkerLoop(connected[-1]), connected[-1]
+    def _follow(self) -> None:
+        orders = self._orders
+        self.loop.change(partial(self._worker.report_reload_errors, orders.reload_errors))
+        if not self._shelf:
+            self._report(Obeyed(orders.number, {}, {}))
+            return
+        # One at a time, since the requests in service need the CPU too.
+        changes = self._shelf.follow(orders.models, at_once=1)
+        self.loop.change(partial(self._switch, changes))
+        self._report(Obeyed(orders.number, changes.loaded, changes.errors))
 
-    loop, links = connect(
-        name, [*(entry.served for entry in watched), *(f for f in functions if not f.level)]
-    )
-    # A function that calls others waits for them, so it cannot have the loop that they need. Each level of
-    # callers has a loop and a connection of its own, and waits only for lower levels.
-    others = {}
-    for level in sorted({function.level for function in functions} - {0}):
-        callers: list[Served] = [function for function in functions if function.level == level]
-        beside = connect(f"{name}/callers-{level}", callers)
-        for function in functions:
-            if function.level == level:
-                function.caller = beside[0].call
-        others[beside[0]] = threading.Thread(target=_run_beside, args=beside, daemon=True)
-        others[beside[0]].start()
-    reloader = Reloader(watched, loop.switch)
-
-    def stop(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.SIG_DFL)
-        threading.Thread(target=stop_in_turn, daemon=True).start()
-
-    def stop_in_turn() -> None:
-        for other, thread in reversed(others.items()):
-            other.stop()
-            thread.join()
-        loop.stop()
-
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGHUP, lambda *_: reloader.ask())
-    signal.set_wakeup_fd(loop.wakeup.writer_fd, warn_on_full_buffer=False)
-    try:
-        loop.run()
-    finally:
-        links.close()
-        reloader.stop()
+    def _switch(self, changes: "Changes") -> None:
+        """All at once, since new versions of two models may fit a pipeline only together."""
+        for name in changes.dropped:
+            self._worker.withdraw(name)
+        for name, served in changes.served.items():
+            self._worker.serve(served, self._orders.models[name].repository_version)

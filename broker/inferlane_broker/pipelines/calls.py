@@ -53,6 +53,10 @@ class Caller:
         if self._peer:
             self._outbox.to_worker(self._peer, reply, frames)
 
+    def fail_calls_to(self, model: str, failure: Failure, now: float) -> None:
+        for task in [task for task in self._tasks if task.flow.model == model]:
+            self._tracker.fail(task, failure, now)
+
     def leave(self, now: float) -> None:
         self._peer = None
         for task in list(self._tasks):

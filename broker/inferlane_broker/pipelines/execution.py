@@ -2,15 +2,21 @@
 
 Each node has an instance for each member path of its scope. An instance waits for its sources' results, each
 under a key of node and path; a gather waits under the path of the members' parent, for all of them at once.
+
+Work that grows with the number of members is written as generators, and runs a step at a time as `Slices`
+allows.
 """
 
 from __future__ import annotations
 
+import math
 import struct
-from collections import deque
+from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from inferlane_broker.pipelines.slices import TENSORS_PER_STEP
 from inferlane_broker.stats import OK
 from inferlane_broker.task import Readers, State, Task
 from inferlane_schemas.codec import Buffer, Frames
@@ -35,6 +41,8 @@ Path = tuple[int, ...]
 Key = tuple[str, Path]
 # In all of one request's fan-outs, since nested ones multiply.
 MAX_MEMBERS = 1 << 17
+# One request has at most so many tasks at once: enough for the workers' credit, and quick to withdraw.
+MAX_TASKS = 2048
 _PART_OVERHEAD_BYTES = 256
 _SECONDS = struct.Struct("<f")
 _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
@@ -57,6 +65,12 @@ class Part(NamedTuple):
 
 Ports = dict[str, list[Part]]
 Result = Ports | Failure
+# Work that yields after each step.
+Steps = Iterator[None]
+
+
+def _ends_step(index: int) -> bool:
+    return index % TENSORS_PER_STEP == TENSORS_PER_STEP - 1
 
 
 def _marker(name: str, role: str) -> Part:
@@ -91,12 +105,15 @@ class Execution:
         self._pipeline = pipeline
         self._graph = pipeline.graph
         self._wiring = wiring
-        self._request = request
+        self.request = request
         self._results: dict[Key, Result] = {}
         self._members: dict[Key, Members] = {}
         self._gathered: set[Key] = set()
         self._waiting: dict[Key, list[Instance]] = {}
+        self._work: list[Steps] = []
         self._ready: deque[Instance] = deque()
+        # With a deadline: the rows that it has given each node.
+        self.rows: Counter[str] = Counter()
         self._running: dict[Task, Instance] = {}
         # Each node's first start and last end; and what its answers said of time and images.
         self._spans: dict[str, tuple[float, float]] = {}
@@ -107,6 +124,7 @@ class Execution:
         self._usages = [reader.usage for reader, _ in request.owner.readers(request)]
         self._bytes = 0
         self._over = False
+        self._now = 0.0
 
     def start(self, inputs: Ports, absent: Failure | None, now: float) -> None:
         """`absent` stands in for the inputs that an incomplete join lacks."""
@@ -163,13 +181,17 @@ class Execution:
             if not count:
                 self._gathered.add((name, path))
                 self._announce((name, path))
-        for index in range(count):
-            member = {port: [parts[index + 1].named(port, "")] for port, parts in result.items()}
+        self._work.append(self._make_members(node, path, result))
+
+    def _make_members(self, node: Node, path: Path, lists: Ports) -> Steps:
+        for index in range(_members_in(lists)):
+            member = {port: [parts[index + 1].named(port, "")] for port, parts in lists.items()}
             self._record(node.name, (*path, index), member)
             self._enter(node.output_scope, (*path, index))
+            yield
 
-    def _collect(self, instance: Instance) -> tuple[list[Part], Failure | None]:
-        """The instance's inputs, less those that failed, and the first of the failures."""
+    def _run(self, instance: Instance) -> Steps:
+        """Collect the instance's inputs, less those that failed, and act on them."""
         parts: list[Part] = []
         failures: list[Failure] = []
 
@@ -184,24 +206,41 @@ class Execution:
         for name, ref in instance.inputs.items():
             if (key := self._key(instance, ref)) in self._gathered:
                 parts.append(_marker(name, LIST))
-                for result in self._members[key].results:
+                for index, result in enumerate(self._members[key].results):
                     found = value(result, ref)
                     parts.append(found[0].named(name, MEMBER) if found else _marker(name, FAILED_MEMBER))
+                    if _ends_step(index):
+                        yield
             else:
-                parts += (part.named(name) for part in value(self._results[key], ref) or ())
-        return parts, failures[0] if failures else None
+                for index, part in enumerate(value(self._results[key], ref) or ()):
+                    parts.append(part.named(name))
+                    if _ends_step(index):
+                        yield
+        failure, now = failures[0] if failures else None, self._now
+        if not (node := instance.node):
+            self._finish(parts, failure, now)
+        elif failure and not node.config.catch:
+            self._fail(node, instance.path, failure, now)
+        else:
+            task = self._pipeline.submit(self, self.request, node, parts, failure, now)
+            self._running[task] = instance
+
+    def _begin(self, steps: Steps) -> None:
+        """Most work has one step. The rest of any other waits its turn."""
+        for _ in steps:
+            self._work.append(steps)
+            break
 
     def _advance(self, now: float) -> None:
-        while self._ready and not self._over:
-            instance = self._ready.popleft()
-            parts, failure = self._collect(instance)
-            if not (node := instance.node):
-                self._finish(parts, failure, now)
-            elif failure and not node.config.catch:
-                self._fail(node, instance.path, failure, now)
+        self._now, ready, work, slices = now, self._ready, self._work, self._pipeline.slices
+        while (ready or work) and len(self._running) < MAX_TASKS and not self._over:
+            if (not ready or ready[0].path) and not slices.take_step(self._advance):
+                return
+            if ready:
+                self._begin(self._run(ready.popleft()))
             else:
-                task = self._pipeline.submit(self, self._request, node, parts, failure, now)
-                self._running[task] = instance
+                # The latest work goes first, so that members finish before more of them are made.
+                self._begin(work.pop())
 
     def _fail(self, node: Node, path: Path, failure: Failure, now: float) -> None:
         if node.fatal or failure.code == DEADLINE_EXCEEDED:
@@ -213,17 +252,18 @@ class Execution:
         raise AssertionError("a node's task is one request, and is never split")
 
     def readers(self, task: Task) -> Readers:
-        return self._request.owner.readers(self._request)
+        return self.request.owner.readers(self.request)
+
+    def give_up(self, now: float) -> None:
+        """One of its nodes cannot be on time, so the others need not run."""
+        self.stop(now)
+        self._pipeline.tracker.give_up(self.request, now)
 
     def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
         instance = self._running.pop(task)
         if self._over or not (node := instance.node):
             return
-        error, ports = answer.error, self._ports(node, instance.path, answer, frames)
-        if node.config.fan_out and not error:
-            self._member_count += _members_in(ports)
-            if self._member_count > MAX_MEMBERS:
-                error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
+        self._charge(sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES)
         if self._bytes > self._pipeline.max_bytes:
             message = (
                 f"pipeline {quoted(self._graph.name)}: the outputs of one request's nodes passed "
@@ -232,19 +272,16 @@ class Execution:
             )
             self._finish([], Failure(TOO_LARGE, message), now)
             return
-        self._pipeline.stats[node.name].ended(error.code if error else OK, 1, now - task.arrived)
+        if task.deadline < math.inf and not answer.error:
+            self._pipeline.pace.note_run(node.name, now - task.started)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
-        if error:
-            member = "".join(f" member {index}" for index in instance.path)
-            where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
-            self._fail(node, instance.path, Failure(error.code, f"{where}: {error.message}"), now)
-        else:
-            self._resolve(node, instance.path, ports)
+        self._now = now
+        self._begin(self._take(node, instance.path, answer, frames, now - task.arrived))
         self._advance(now)
 
-    def _ports(self, node: Node, path: Path, answer: Answer, frames: Frames) -> Ports:
+    def _take(self, node: Node, path: Path, answer: Answer, frames: Frames, seconds: float) -> Steps:
         ports: Ports = {}
-        for part in map(Part, answer.tensors, frames):
+        for index, part in enumerate(map(Part, answer.tensors, frames)):
             name, role = part.spec.name, part.spec.role
             if role not in (TIMING, TRANSFORM):
                 ports.setdefault(name, []).append(part)
@@ -252,8 +289,20 @@ class Execution:
                 self._notes[f"{node.name}/{name}", role] = part
             if role == TRANSFORM:
                 ports.setdefault(TRANSFORM, [part.named(TRANSFORM, "")])
-        self._charge(sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES)
-        return ports
+            if _ends_step(index):
+                yield
+        error = answer.error
+        if node.config.fan_out and not error:
+            self._member_count += _members_in(ports)
+            if self._member_count > MAX_MEMBERS:
+                error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
+        self._pipeline.stats[node.name].ended(error.code if error else OK, 1, seconds)
+        if error:
+            member = "".join(f" member {index}" for index in path)
+            where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
+            self._fail(node, path, Failure(error.code, f"{where}: {error.message}"), self._now)
+        else:
+            self._resolve(node, path, ports)
 
     def _charge(self, size: int) -> None:
         self._bytes += size
@@ -269,22 +318,27 @@ class Execution:
         # An input that is passed straight through must not point into memory that its sender reuses.
         frames: Frames = [part.frame if part.offset is None else bytes(part.frame) for part in parts]
         if not failure:
-            self._pipeline.note_result(self._request, sum(map(len, frames)))
-        self.stop(now)
+            self._pipeline.note_result(self.request, sum(map(len, frames)))
+        self.stop(now, answered=not failure)
         version = "" if failure else self._wiring.info.version
         answer = Answer(0, 0, 1, tuple(part.spec for part in parts), failure, version)
-        self._pipeline.tracker.end(self._request, answer, frames, now)
+        self._pipeline.tracker.end(self.request, answer, frames, now)
 
-    def stop(self, now: float) -> None:
+    def stop(self, now: float, answered: bool = False) -> None:
         self._over = True
         for task in list(self._running):
             self._pipeline.tracker.fail(task, _UNWANTED, now)
-        for held in (self._results, self._members, self._waiting, self._ready, self._notes):
+        for held in (self._members, self._work, self._ready, self._notes):
             held.clear()
+        if self._member_count > MAX_TASKS:
+            self._pipeline.slices.free_later((self._results, self._waiting))
+        self._results, self._waiting = {}, {}
         self._charge(-self._bytes)
-        self._pipeline.finished(self)
+        self._pipeline.finished(self, answered, now)
 
     def validate(self) -> int:
         """Returns the bytes that it has charged."""
-        assert self._request.state is State.EXECUTING and self._running, "an execution waits for nothing"
+        assert self.request.state is State.EXECUTING, f"an execution's request is {self.request.state!r}"
+        has_turn_to_come = (self._work or self._ready) and self._pipeline.slices.unfinished
+        assert self._running or has_turn_to_come, "an execution waits for nothing"
         return self._bytes * len(self._usages)

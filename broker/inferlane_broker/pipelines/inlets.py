@@ -21,6 +21,10 @@ from inferlane_schemas.timers import Timers
 Action = Callable[[float], None]
 
 
+def terms_of(graph: Graph | None, join: JoinConfig | None) -> object:
+    return join, graph and (graph.config.inputs, graph.config.windows)
+
+
 class Inlet:
     def __init__(
         self,
@@ -30,23 +34,35 @@ class Inlet:
         tracker: Tracker,
         admission: Admission,
         config: BrokerConfig,
-        window_bytes: int,
-        loan_bytes: int,
     ) -> None:
-        """`window_bytes` is for all of its open windows together, and `loan_bytes` for its join's loans."""
+        """It has no room until `resize`."""
         self.name = name
         self.tracker = tracker
         self.windows: dict[str, WindowConfig] = graph.config.windows if graph else {}
         self.max_window_bytes = config.limits().request_bytes
-        self.window_room = window_bytes
+        self.window_room = self._window_bytes = 0
+        # An inlet with other terms could not take over its senders.
+        self.terms = terms_of(graph, join)
         self._graph = graph
         self._admission = admission
         self._delivers = join is not None and join.incomplete == "deliver"
         # Long enough for a client that was given up for its silence to notice, and come back.
-        loans = Loans(admission, loan_bytes, 3 * config.client_timeout_s)
+        loans = Loans(admission, 0, 3 * config.client_timeout_s)
         self.join = Join(name, join, tracker, loans, self._required) if join else None
         self._timeouts = Timers[tuple[Window, float, Action]](lambda entry: entry[0].flush_at == entry[1])
         self._retries: list[Action] = []
+
+    def resize(self, window_bytes: int, loan_bytes: int) -> None:
+        """`window_bytes` is for all of its open windows together, and `loan_bytes` for its join's loans."""
+        self.window_room += window_bytes - self._window_bytes
+        self._window_bytes = window_bytes
+        if self.join:
+            self.join.loans.max_bytes = loan_bytes
+
+    def close(self) -> None:
+        """For one that has no senders left."""
+        if self.join:
+            self.join.loans.give_back_all()
 
     def _required(self) -> Collection[str] | None:
         if self._graph:

@@ -37,7 +37,7 @@ class Loans:
         self.parties: dict[str, Party] = {}
         self._admission = admission
         self._usage = Usage()
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._patience_s = patience_s
         self._borrowers: dict[str, _Borrower] = {}
         # Borrowers that are not connected, each with the time when it is given up; earliest first.
@@ -74,7 +74,7 @@ class Loans:
     def lend(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
         borrowers = tuple({each: None for each in borrowers if not self._has_result(each)})
         size = package.size + RUN_OVERHEAD_BYTES
-        if not borrowers or self._usage.bytes + size > self._max_bytes:
+        if not borrowers or self._usage.bytes + size > self.max_bytes:
             return
         loan = _Loan(replace(package, request=None), size, len(borrowers))
         self._admission.charge(self._usage, 0, size)
@@ -116,6 +116,10 @@ class Loans:
         if not loan.borrowers:
             self._admission.charge(self._usage, 0, -loan.size)
             loan.package.party.take_back(loan.package.seq)
+
+    def give_back_all(self) -> None:
+        for identity in list(self._borrowers):
+            self._settle(identity, math.inf)
 
     def next_wake(self) -> float:
         return next(iter(self._absent.values()), math.inf)

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Collection, Mapping
 
 from inferlane_broker.admission import Admission
+from inferlane_broker.models import Model
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.execution import Execution, Part, Ports
+from inferlane_broker.pipelines.pace import Pace
+from inferlane_broker.pipelines.slices import Slices
 from inferlane_broker.stats import ModelStats
 from inferlane_broker.task import Reader, State, Task
 from inferlane_broker.tracker import Tracker
+from inferlane_broker.workers import rows_in
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
 from inferlane_schemas.graph import Graph, Node, Scope
 from inferlane_schemas.messages import Failure
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.wiring import Wiring, wire
 
 # No more requests are started while this many run.
@@ -30,12 +37,13 @@ def input_name(graph: Graph, name: str) -> str:
 
 class Pipeline:
     def __init__(
-        self, graph: Graph, tracker: Tracker, admission: Admission, max_bytes: int, now: float
+        self, graph: Graph, tracker: Tracker, admission: Admission, slices: Slices, max_bytes: int
     ) -> None:
         """`max_bytes` is for the outputs of all of one request's nodes."""
         self.graph = graph
         self.tracker = tracker
         self.admission = admission
+        self.slices = slices
         self.max_bytes = max_bytes
         self.stats = {name: ModelStats() for name in graph.nodes}
         self.by_scope: dict[Scope, list[Node]] = {}
@@ -44,10 +52,12 @@ class Pipeline:
             self.by_scope.setdefault(node.scope, []).append(node)
             self.by_output_scope.setdefault(node.output_scope, []).append(node.name)
         catalog = tracker.catalog
-        functions = (node.target for node in graph.nodes.values() if node.config.function)
-        self._model = catalog.add_pipeline(graph.name, self, functions, now)
+        self._model = catalog.set_pipeline(graph.name, self)
         self._queued = catalog.stats[graph.name].queued
-        self._targets = {node.target: catalog.learn(node.target, now) for node in graph.nodes.values()}
+        self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
+        self.pace = Pace(graph, self._targets)
+        # The ports of its targets when it was last wired.
+        self._wired_to: list[object] = []
         self._wiring: Wiring | None = None
         self.executions: dict[Execution, tuple[Reader, ...]] = {}
         self._by_readers: Counter[tuple[Reader, ...]] = Counter()
@@ -56,13 +66,38 @@ class Pipeline:
     def ready(self) -> bool:
         return self._wiring is not None and all(model.served for model in self._targets.values())
 
-    def rewire(self) -> None:
-        """Take in what workers have said of their ports. Raises SetupError, and then keeps the old wiring."""
-        infos = {name: model.info for name, model in self._targets.items() if model.info}
-        if len(infos) == len(self._targets):
-            self._wiring = wire(self.graph, infos)
+    @property
+    def targets(self) -> Collection[Model]:
+        return self._targets.values()
+
+    @property
+    def is_wired(self) -> bool:
+        return self._wiring is not None
+
+    def try_wiring(self, instead: Mapping[str, ModelInfo]) -> Wiring | None:
+        """None while some target's ports are not known. Raises SetupError."""
+        infos = {name: info for name, each in self._targets.items() if (info := instead.get(name, each.info))}
+        return wire(self.graph, infos) if len(infos) == len(self._targets) else None
+
+    def rewire(self, now: float) -> None:
+        """Take in its targets' present ports. Raises SetupError, and then runs nothing."""
+        if (ports := [model.ports for model in self.targets]) != self._wired_to:
+            self._wired_to = [*ports]
+            self.restart_requests(now)
+        self._wiring = None
+        self._wiring = self.try_wiring({})
+        if self._wiring:
             self._model.describe(self._wiring.info)
             self.tracker.stir(self._model)
+
+    def restart_requests(self, now: float) -> None:
+        """Put the running requests back in the queue. None may be answered partly by an earlier graph."""
+        for execution in list(self.executions):
+            execution.stop(now)
+            self.tracker.submit(execution.request)
+
+    def interval_s(self) -> float:
+        return self.pace.interval_s()
 
     def capacity(self) -> int:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
@@ -78,12 +113,23 @@ class Pipeline:
             count -= sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
         return count
 
+    def holds_back(self, request: Task) -> bool:
+        """Whether as many requests with deadlines are advancing as its slowest node has use for."""
+        if request.deadline == math.inf:
+            return False
+        return self.pace.running - (len(self.executions) - self.advancing()) >= self.pace.limit
+
     def start_requests(self, now: float) -> None:
         model, tracker = self._model, self.tracker
         if not (model.queue.requests and self._wiring and self.ready):
             return
         capacity = self.capacity()
         while self.advancing() < capacity and (head := model.queue.head()):
+            if self.holds_back(head):
+                return
+            if self.pace.is_stale(head, model.queue.requests, now):
+                tracker.give_up(tracker.split(head, 1), now)
+                continue
             if not (request := tracker.take_next(model, head, 1, model.result_bytes(head))):
                 continue
             self._queued.observe(now - request.arrived)
@@ -96,6 +142,8 @@ class Pipeline:
             readers = self.executions[execution] = tuple(each for each, _ in request.owner.readers(request))
             self._by_readers[readers] += 1
             tracker.move(request, State.EXECUTING, execution.stop, served_rows=1)
+            request.started = now
+            self.pace.running += request.deadline < math.inf
             execution.start(inputs, absent, now)
 
     def _inputs(self, task: Task) -> tuple[Ports, Failure | None]:
@@ -127,6 +175,9 @@ class Pipeline:
         tensors = tuple(part.spec for part in parts)
         task = Task(owner, flow, 0, 1, tensors, frames, None, size, request.priority, now, request.deadline)
         task.key, task.caught, task.root = request.key, failure, request.root or request
+        if request.deadline < math.inf:
+            task.tail_s, task.on_hopeless = request.tail_s + self.pace.tails[node.name], owner.give_up
+            owner.rows[node.name] += rows_in(self._targets[node.target].info, tensors)
         if node.config.scatter == "key":
             task.affinity = flow.stream if request.key is None else repr(request.key)
         if request.shared and any(part.offset is not None for part in parts):
@@ -134,7 +185,9 @@ class Pipeline:
         self.tracker.submit(task)
         return task
 
-    def finished(self, execution: Execution) -> None:
+    def finished(self, execution: Execution, answered: bool, now: float) -> None:
+        if execution.request.deadline < math.inf:
+            self.pace.note_end(execution.request, execution.rows if answered else None, now)
         readers = self.executions.pop(execution)
         self._by_readers[readers] -= 1
         if not self._by_readers[readers]:
@@ -146,4 +199,5 @@ class Pipeline:
     def validate(self) -> int:
         """Returns the bytes that its executions hold."""
         assert len(self.executions) == self._by_readers.total()
+        assert self.pace.running == sum(each.request.deadline < math.inf for each in self.executions)
         return sum(execution.validate() for execution in self.executions)

@@ -8,16 +8,20 @@ from inferlane_cli.logs import set_up_logs
 from inferlane_cli.serving import run_service
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.gateway_config import GatewayConfig
-from inferlane_schemas.sources import load_sources
+from inferlane_schemas.sources import Reading, read_sources
 
 
 def serve(source: str, endpoint: str, devices: list[str], workers: int | None, fault_file: str) -> None:
     set_up_logs("serve")
-    try:
-        config = load_sources([Path(source)])
+
+    def read() -> Reading:
+        config = (reading := read_sources([Path(source)])).config
         config.gateway, config.security = GatewayConfig(), None
         config.broker.bind, config.broker.worker_bind, config.broker.metrics = endpoint, None, "127.0.0.1:0"
-        run_service(config, devices, workers, insecure=False, stop_on_eof=True)
+        return reading
+
+    try:
+        run_service(read, devices, workers, insecure=False, stop_on_eof=True)
     except SetupError as error:
         Path(fault_file).write_text(str(error), errors="backslashreplace")
         sys.exit(1)

@@ -12,12 +12,11 @@ from typing import Any
 
 from inferlane import Client, InferenceError
 from inferlane_cli.connecting import connected
+from inferlane_cli.private_folder import PrivateFolder
 from inferlane_cli.sending import model_inputs
-from inferlane_cli.serving import short_temporary_folder
-from inferlane_cli.sizing import plan_workers
+from inferlane_cli.sizing import definitions_in, plan_workers
 from inferlane_cli.subject import choose
 from inferlane_schemas.errors import UNAVAILABLE, SetupError, printable, quoted
-from inferlane_schemas.graph import compile_graphs, function_plans
 from inferlane_schemas.sources import load_sources
 from inferlane_worker.devices import usable_cpus
 
@@ -58,10 +57,9 @@ def private_service(
         )
     config = load_sources([source])
     model = choose([*config.models, *config.pipelines], name)
-    functions = function_plans(compile_graphs(config))
-    expected = len(plan_workers({**config.models, **functions}, devices, workers, usable_cpus()))
-    with short_temporary_folder() as folder, Path(folder, "log").open("w") as log:
-        endpoint, fault = f"ipc://{folder}/clients", Path(folder, "fault")
+    expected = len(plan_workers(definitions_in(config), devices, workers, usable_cpus()))
+    with PrivateFolder.for_sockets() as folder, (folder.path / "log").open("w") as log:
+        endpoint, fault = f"ipc://{folder.path}/clients", folder.path / "fault"
         arguments = json.dumps([str(source), endpoint, devices, workers, str(fault)])
         command = [sys.executable, "-P", "-m", "inferlane_cli.bench.private", arguments]
         # It stops when its standard input closes, so it cannot outlive this process.

@@ -1,0 +1,72 @@
+"""Ends connections that ZeroMQ has let in, which it offers no call for.
+
+It shuts the descriptor down and leaves closing it to ZeroMQ. The number may belong to another connection by
+then, so only one that came in through the given endpoint is touched; at worst some other peer reconnects.
+"""
+
+import logging
+import resource
+import socket
+import sys
+from contextlib import suppress
+
+import zmq
+
+from inferlane_schemas import segments, transport
+from inferlane_schemas.messages import SegmentRef
+
+log = logging.getLogger("inferlane.broker")
+
+# Clients never get the last of the descriptors. Workers, their supervision and the metrics need those.
+_RESERVED_DESCRIPTORS = 256
+
+
+def hang_up(fd: int, endpoint: str) -> None:
+    scheme, _, address = endpoint.partition("://")
+    with suppress(OSError):
+        connection = socket.socket(fileno=fd)
+        try:
+            local = connection.getsockname()
+            ours = local == address if scheme == "ipc" else str(local[1]) == address.rpartition(":")[2]
+            if ours and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+                connection.shutdown(socket.SHUT_RDWR)
+        finally:
+            connection.detach()
+
+
+class Doorman:
+    """Turns new clients away while the process is short of descriptors."""
+
+    def __init__(self, router: transport.Socket) -> None:
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self._most = sys.maxsize if limit < 0 else limit - min(_RESERVED_DESCRIPTORS, limit // 4)
+        self._router = router
+        router.monitor(address := f"inproc://accepted-{id(self)}", zmq.EVENT_ACCEPTED)
+        self._monitor = router.context.socket(zmq.PAIR)
+        # A full monitor would block ZeroMQ's I/O thread.
+        self._monitor.rcvhwm = 0
+        self._monitor.connect(address)
+        self.fd = self._monitor.fileno()
+        self.look()
+
+    def look(self) -> None:
+        """Call it when `fd` is readable."""
+        while transport.readable(self._monitor):
+            event, endpoint = self._monitor.recv_multipart()
+            # A new descriptor gets the lowest free number, so its number says how many are in use.
+            if (fd := int.from_bytes(event[2:6], sys.byteorder)) >= self._most:
+                log.warning(
+                    "refused a client for lack of file descriptors; raise the hard limit (ulimit -Hn)"
+                )
+                hang_up(fd, endpoint.decode(errors="replace"))
+
+    def attach(self, segment: SegmentRef) -> segments.Segment | None:
+        """Map a client's shared memory, unless that would take reserved descriptors."""
+        with suppress(OSError), socket.socket() as probe:
+            if probe.fileno() < self._most:
+                return segments.attach(segment)
+        return None
+
+    def close(self) -> None:
+        self._router.disable_monitor()
+        self._monitor.close(0)

@@ -1,0 +1,120 @@
+"""The process behind `inferlane broker`, and the part of it that `serve` shares."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import wait
+from contextlib import closing, suppress
+from functools import partial
+
+from msgspec.structs import asdict
+
+from inferlane_broker.fleet import WorkerEvent
+from inferlane_broker.listeners import Admitted, read_admitted
+from inferlane_broker.server import BrokerServer
+from inferlane_cli.reloading import Reloader
+from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.sources import Reading
+
+log = logging.getLogger("inferlane.serve")
+Read = Callable[[], Reading]
+
+
+def _fixed_settings(config: Config, with_gateway: bool) -> dict[str, object]:
+    """What is used only at the start."""
+    settings: dict[str, object] = {f"broker.{key}": value for key, value in asdict(config.broker).items()}
+    if with_gateway:
+        settings |= {f"gateway.{key}": value for key, value in asdict(config.gateway).items()}
+    return settings | {"security.key": config.security and config.security.key}
+
+
+class BrokerCommand:
+    """The broker's loop runs on the main thread, and the other threads hand it errands."""
+
+    with_gateway = False
+
+    def __init__(self, read: Read, server: BrokerServer, config: Config) -> None:
+        self.server = server
+        self._read = read
+        self._started_with = _fixed_settings(config, self.with_gateway)
+        self._failure: BaseException | None = None
+        self._ended = False
+
+    def read(self) -> Reading:
+        reading = self._read()
+        if security := reading.config.security:
+            places = [*security.clients, *security.workers]
+            reading.watched += [
+                *places,
+                *(file for place in places if place.is_dir() for file in place.glob("*")),
+            ]
+            read_admitted(security)
+        return reading
+
+    def extra_models(self) -> Mapping[str, ModelConfig]:
+        return {}
+
+    def needs_restart(self, config: Config) -> str | None:
+        now = _fixed_settings(config, self.with_gateway)
+        changed = ", ".join(key for key, value in now.items() if value != self._started_with[key])
+        return f"the change to {changed} needs a restart; the rest is in effect" if changed else None
+
+    def apply(self, config: Config) -> None:
+        admitted: Admitted = {}
+        # `read` reports keys that cannot be read.
+        with suppress(SetupError):
+            admitted = read_admitted(config.security)
+        self.ask_broker(partial(self.server.reconfigure, config, admitted))
+
+    def show_errors(self, errors: Mapping[str, str]) -> None:
+        self.server.broker.own_reload_errors = errors
+
+    def ask_broker(self, errand: Callable[[], None]) -> None:
+        """From another thread. Returns once it is done, or the loop has ended. Raises SetupError."""
+        future = self.server.submit(errand)
+        while not wait([future], 0.1).done:
+            if self._ended:
+                return
+        future.result()
+
+    def on_fatal(self, error: BaseException) -> None:
+        self._failure = self._failure or error
+        self.server.stop()
+        self.server.stop()
+
+    def describe(self) -> str:
+        server = self.server
+        workers = f", workers at {server.worker_endpoint}" if server.worker_endpoint else ""
+        return f"clients at {server.endpoint}{workers}, metrics at http://{server.metrics_address}/metrics"
+
+    def handle_signals(self, reloader: Reloader) -> None:
+        signal.signal(signal.SIGINT, lambda *_: self.server.stop())
+        signal.signal(signal.SIGTERM, lambda *_: self.server.stop())
+        signal.signal(signal.SIGHUP, lambda *_: reloader.ask(forced=True))
+        signal.set_wakeup_fd(self.server.wakeup.writer_fd, warn_on_full_buffer=False)
+
+    def run_loop(self, on_events: Callable[[list[WorkerEvent]], None] | None = None) -> None:
+        try:
+            self.server.run(on_events)
+        finally:
+            self._ended = True
+            signal.set_wakeup_fd(-1)
+        if self._failure:
+            raise self._failure
+
+
+def run_broker(read: Read, insecure: bool) -> None:
+    reading = read()
+    with closing(BrokerServer(reading.config, insecure)) as server:
+        command = BrokerCommand(read, server, reading.config)
+        reloader = Reloader(command, None, None)
+        reloader.start(reading)
+        command.handle_signals(reloader)
+        log.info("listening: %s", command.describe())
+        threading.Thread(target=reloader.run, name="reloader", daemon=True).start()
+        try:
+            command.run_loop()
+        finally:
+            reloader.stop()

@@ -1,0 +1,67 @@
+"""A command's workers, from their start to their stop: a supervisor, and a reloader that gives it orders."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol
+
+from inferlane_cli.private_folder import PrivateFolder
+from inferlane_cli.reloading import Reloader, Service
+from inferlane_cli.rollout import Planner, Rollout
+from inferlane_cli.supervisor import Owner, Supervisor
+from inferlane_schemas.sources import Reading
+from inferlane_schemas.transport import Credentials
+
+log = logging.getLogger("inferlane.serve")
+
+NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
+
+
+class Command(Service, Owner, Protocol):
+    """`serve` or `worker`."""
+
+
+class Crew:
+    def __init__(
+        self,
+        command: Command,
+        planner: Planner,
+        brokers: list[str],
+        credentials: Credentials | None,
+        folders: list[Path],
+    ) -> None:
+        """`folders` are the command's temporary ones."""
+        self._command = command
+        self._cleanup = ExitStack()
+        try:
+            copies = self._cleanup.enter_context(PrivateFolder.for_copies())
+        except OSError:
+            log.warning("there is no temporary folder to keep copies of the models in; set TMPDIR")
+            copies = None
+        self.supervisor = Supervisor(command, [*folders, copies.path] if copies else folders)
+        self.rollout = Rollout(self.supervisor, planner, brokers, credentials)
+        self.reloader = Reloader(command, self.rollout, copies)
+        self._thread: threading.Thread | None = None
+
+    def start(self, reading: Reading, on_loaded: Callable[[], None]) -> None:
+        """Returns at once. A first load that fails goes to the command's `on_fatal`."""
+
+        def run() -> None:
+            try:
+                self.reloader.start(reading)
+                on_loaded()
+                self.reloader.run()
+            except BaseException as error:
+                self._command.on_fatal(error)
+
+        self._thread = threading.Thread(target=run, name="reloader", daemon=True)
+        self._thread.start()
+
+    def stop(self, patience_s: float, impatient: Callable[[], bool]) -> None:
+        with self._cleanup:
+            self.reloader.stop()
+            self.supervisor.stop(patience_s, impatient)
+            if self._thread:
+                self._thread.join()

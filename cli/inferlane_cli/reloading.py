@@ -1,0 +1,276 @@
+"""Follows the configuration and the model files while a service runs.
+
+After a change, or on SIGHUP:
+
+1. The sources are read again, and whatever is new or different is loaded in a trial process.
+2. The pipelines are checked against what the trials found.
+3. What passed is copied and rolled out, and then the broker is given the new configuration.
+
+An edit of the configuration file is taken whole or not at all. Each model file stands or falls alone. What
+was refused stays on show, and is tried again when any of its files changes.
+"""
+
+import logging
+import math
+import time
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Protocol
+
+from inferlane_cli.copies import Changed, ModelCopy
+from inferlane_cli.file_watch import FileWatch
+from inferlane_cli.private_folder import PrivateFolder
+from inferlane_cli.rollout import Rollout, Version, Versions
+from inferlane_cli.sizing import definitions_in
+from inferlane_cli.vetting import Trials, fitting
+from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.graph import compile_graphs
+from inferlane_schemas.sources import Reading
+from inferlane_schemas.status import CONFIGURATION
+from inferlane_worker.orders import stamp, text_of
+
+log = logging.getLogger("inferlane.serve")
+POLL_S = 0.5
+# Sources that cannot be read do not say which paths to watch, so they are tried again this often.
+_READ_AGAIN_S = 2.0
+
+
+class Service(Protocol):
+    """The command that the models are reloaded for."""
+
+    def read(self) -> Reading:
+        """Raises SetupError."""
+
+    def extra_models(self) -> Mapping[str, ModelConfig]:
+        """Models that come from outside the configuration. Each stands or falls alone."""
+
+    def needs_restart(self, config: Config) -> str | None: ...
+
+    def apply(self, config: Config) -> None: ...
+
+    def show_errors(self, errors: Mapping[str, str]) -> None: ...
+
+
+class Reloader:
+    def __init__(self, service: Service, rollout: Rollout | None, folder: PrivateFolder | None) -> None:
+        """A lone broker has no rollout, and no folder for copies."""
+        self._service = service
+        self._rollout = rollout
+        self._trials = Trials(rollout.try_out if rollout else lambda *_: {})
+        self._folder = folder
+        # The reading that is in effect, and the paths of the latest one.
+        self._reading = Reading(Config())
+        self._sources: list[Path] = []
+        # Replaced, never changed: the supervisor reads it from its thread.
+        self._versions: Versions = {}
+        self._generations = count()
+        self._errors: dict[str, str] = {}
+        self._watch = FileWatch()
+        self._read_at = math.inf
+        # Each entry asks for a reload, and says whether it is forced. A signal handler may add one.
+        self._asked: SimpleQueue[bool] = SimpleQueue()
+        self._stopped = False
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._versions)
+
+    def start(self, reading: Reading) -> None:
+        """Start the first workers. Raises SetupError."""
+        self._reading = reading
+        _log_notes(reading, ())
+        if self._rollout:
+            self._versions = self._wanted(reading, {})
+            for name, reports in self._rollout.start(self._versions).items():
+                # If the file changed between two workers' loads, the outdated one brings about a reload.
+                self._versions[name].loaded = min(
+                    reports, key=lambda each: stamp(each.files) == each.stamp, default=None
+                )
+
+    def run(self) -> None:
+        """Follow changes until `stop`."""
+        if self._rollout and not self._stopped:
+            for name, version in self._versions.items():
+                with suppress(Changed):
+                    self._keep(name, version)
+            self._rollout.shrink(self._versions)
+        # The sources may have changed while the first workers loaded.
+        self.ask(forced=False)
+        while not self._stopped:
+            asked = []
+            with suppress(Empty):
+                asked.append(self._asked.get(timeout=POLL_S))
+                while True:
+                    asked.append(self._asked.get_nowait())
+            has_changed, moving = self._watch.look()
+            is_due = (has_changed or time.monotonic() >= self._read_at) and moving.isdisjoint(self._sources)
+            if (asked or is_due) and not self._stopped:
+                self._reload(any(asked), () if any(asked) else moving)
+
+    def ask(self, forced: bool) -> None:
+        """Look now. With `forced`, load every model again, changed or not."""
+        self._asked.put(forced)
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.ask(forced=False)
+
+    def restore_copies(self) -> None:
+        """Raises OSError."""
+        for version in self._versions.values():
+            if version.copy:
+                version.copy.restore()
+
+    # One reload
+
+    def _reload(self, forced: bool, moving: Collection[Path]) -> None:
+        """Models whose files are `moving` are left for later."""
+        paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
+        stamps = {path: stamp([path]) for path in paths if path not in moving}
+        errors: dict[str, str] = {}
+        if forced:
+            self._trials.forget()
+        try:
+            self._read_at = time.monotonic() + _READ_AGAIN_S
+            reading = self._service.read()
+            self._sources, self._read_at = reading.watched, math.inf
+            errors = self._take(reading, forced, moving)
+            if note := self._service.needs_restart(reading.config):
+                errors[CONFIGURATION] = note
+        except SetupError as error:
+            with suppress(SetupError):
+                errors = self._take(self._reading, forced, moving)
+            errors[CONFIGURATION] = f"{text_of(error)}; the change is refused, and the service runs as before"
+        if self._stopped:
+            return
+        for name, text in errors.items():
+            if forced or self._errors.get(name) != text:
+                log.error("%s", text)
+        self._errors = errors
+        self._service.show_errors(errors)
+        # A path with no stamp from before this reload counts as changed, so that nothing is missed.
+        paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
+        self._watch.follow(self._trials.stamps() | {path: stamps.get(path, ()) for path in paths})
+
+    def _wanted(self, reading: Reading, extra: Mapping[str, ModelConfig]) -> dict[str, Version]:
+        """The versions in service where their definitions are unchanged, and new ones for the rest."""
+        wanted = {name: self._versions[name] for name in reading.refused if name in self._versions}
+        for name, definition in {**extra, **definitions_in(reading.config)}.items():
+            version = self._versions.get(name)
+            if not version or version.definition != definition:
+                version = Version(definition, next(self._generations), reading.versions.get(name))
+            wanted[name] = version
+        return wanted
+
+    def _take(self, reading: Reading, forced: bool, moving: Collection[Path]) -> dict[str, str]:
+        """Put into effect what can be, and return each model's error. SetupError refuses it all."""
+        if not self._rollout:
+            self._apply(reading)
+            return {}
+        before, wanted = self._versions, self._wanted(reading, self._service.extra_models())
+        in_file = definitions_in(reading.config) if reading.is_one_file else {}
+        edited = {
+            name: version
+            for name, version in wanted.items()
+            if name in in_file and version is not before.get(name)
+        }
+        candidates = {}
+        for name, version in wanted.items():
+            if name in edited or any(path in moving for path in version.files):
+                continue
+            if version is not before.get(name):
+                candidates[name] = version
+            elif version.is_outdated(forced) and name not in reading.refused:
+                candidates[name] = Version(
+                    version.definition, next(self._generations), version.repository_version
+                )
+        errors = self._trials.run(wanted | candidates, before, [*edited, *candidates])
+        for name in edited.keys() & errors.keys():
+            raise SetupError(errors[name])
+        certain = {
+            name: edited.get(name) or before[name] for name in wanted if name in edited or name in before
+        }
+        sound = {name: version for name, version in candidates.items() if name not in errors}
+        chosen, misfits = fitting(compile_graphs(reading.config), certain, sound)
+        try:
+            self._roll_out(reading, chosen)
+        except SetupError as error:
+            if reading.is_one_file and reading.config != self._reading.config:
+                raise
+            errors |= dict.fromkeys(sound, text_of(error))
+        errors |= misfits | reading.refused
+        for name in errors.keys() & before.keys():
+            if loaded := before[name].loaded:
+                errors[name] += f"; version {loaded.info.version} goes on serving"
+        return errors
+
+    def _roll_out(self, reading: Reading, versions: Versions) -> None:
+        """Raises SetupError, and has then put everything back."""
+        assert self._rollout
+        in_use = before = self._versions
+        new = {name: version for name, version in versions.items() if version is not before.get(name)}
+        try:
+            for name, version in new.items():
+                self._keep(name, version)
+            self._rollout.grow(versions)
+            self._apply(reading)
+            in_use = versions
+        except Changed:
+            self._read_at = time.monotonic() + POLL_S
+        finally:
+            self._versions = in_use
+            self._rollout.shrink(in_use)
+            used = set(in_use.values())
+            unused = [
+                each.copy for each in (*before.values(), *new.values()) if each.copy and each not in used
+            ]
+            if unused:
+                self._rollout.settle()
+            for copy in unused:
+                copy.remove()
+        _log_changes(before, in_use)
+
+    def _apply(self, reading: Reading) -> None:
+        self._service.apply(reading.config)
+        _log_notes(reading, self._reading.notes)
+        if reading.config.pipelines != self._reading.config.pipelines:
+            log.info(
+                "the pipelines have changed, and are now: %s",
+                ", ".join(map(quoted, reading.config.pipelines)) or "none",
+            )
+        self._reading = reading
+
+    def _keep(self, name: str, version: Version) -> None:
+        """Raises Changed."""
+        if self._folder and version.loaded and version.is_model:
+            try:
+                version.copy = ModelCopy(version.loaded, self._folder, str(version.generation))
+            except OSError as error:
+                if version.is_outdated(forced=False):
+                    raise Changed from None
+                log.warning(
+                    "cannot keep a copy of model %s in %s: %s; make room there, or set TMPDIR",
+                    quoted(name),
+                    self._folder.path,
+                    error.strerror or error,
+                )
+
+
+def _log_notes(reading: Reading, known: Collection[str]) -> None:
+    for note in reading.notes:
+        if note not in known:
+            log.warning("%s", note)
+
+
+def _log_changes(before: Versions, after: Versions) -> None:
+    for name, version in {**before, **after}.items():
+        kind = "model" if version.is_model else "function"
+        if name not in after:
+            log.info("%s %s removed", kind, quoted(name))
+        elif version is not before.get(name) and version.loaded:
+            what = "reloaded" if name in before else "added"
+            log.info("%s %s %s: version %s", kind, quoted(name), what, version.loaded.info.version)

@@ -1,0 +1,179 @@
+"""Brings the worker processes from one set of models and functions to the next, with no gap in service."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from inferlane_cli.copies import ModelCopy
+from inferlane_cli.sizing import Definition, Place, WorkerPlan
+from inferlane_cli.supervisor import Post, Supervisor
+from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.transport import Credentials
+from inferlane_worker.devices import usable_cpus
+from inferlane_worker.orders import LONGEST_LOAD_S, FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
+
+# A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.
+_CONNECT_S = 5.0
+_TRIALS_AT_ONCE = 4
+
+
+@dataclass(eq=False)
+class Version:
+    """One version of a model or a function, from its first load until another takes its place."""
+
+    definition: Definition
+    generation: int
+    repository_version: int | None = None
+    loaded: Loaded | None = None
+    copy: ModelCopy | None = None
+
+    @property
+    def is_model(self) -> bool:
+        return isinstance(self.definition, ModelConfig)
+
+    @property
+    def files(self) -> list[Path]:
+        """Those to watch. A function's module is not among them, since a restart costs a class its state."""
+        if not isinstance(self.definition, ModelConfig):
+            return []
+        return self.loaded.files if self.loaded else [self.definition.path]
+
+    def is_outdated(self, forced: bool) -> bool:
+        has_changed = not self.loaded or stamp(self.loaded.files) != self.loaded.stamp
+        return (forced or has_changed) if self.is_model else (forced and has_changed)
+
+
+Versions = Mapping[str, Version]
+# The workers for these models and functions, given those that there are. Raises SetupError.
+Planner = Callable[[Mapping[str, Definition], Sequence[WorkerPlan]], list[WorkerPlan]]
+
+
+class Rollout:
+    def __init__(
+        self, supervisor: Supervisor, planner: Planner, brokers: list[str], credentials: Credentials | None
+    ) -> None:
+        self._supervisor = supervisor
+        self._planner = planner
+        self._brokers = brokers
+        self._credentials = credentials
+        self._plans: list[WorkerPlan] = []
+        # A function's process cannot take a new version, so its generation is part of the key.
+        self._posts: dict[tuple[Place, int], Post] = {}
+        self._numbers = count(1)
+        self._reload_errors: dict[str, str] = {}
+
+    def plan(self, versions: Versions) -> list[WorkerPlan]:
+        return self._planner({name: each.definition for name, each in versions.items()}, self._plans)
+
+    def _orders(self, plan: WorkerPlan, versions: Versions) -> WorkerOrders:
+        models, function = {}, None
+        for name, threads in plan.models.items():
+            version = versions[name]
+            config = version.definition
+            assert isinstance(config, ModelConfig)
+            config = replace(config, path=version.copy.path) if version.copy else config
+            models[name] = ModelOrder(config, threads, version.generation, version.repository_version)
+        if plan.function:
+            version = versions[plan.function]
+            assert isinstance(version.definition, FunctionPlan)
+            function = FunctionOrder(
+                plan.function, version.definition, version.loaded.code if version.loaded else None
+            )
+        head = (plan.name, plan.device, plan.threads, self._brokers, self._credentials)
+        return WorkerOrders(*head, models, function, self._reload_errors)
+
+    def try_out(self, versions: Versions, names: Sequence[str]) -> dict[str, str]:
+        """Load each of `names` in a process of its own, where it can harm nothing. Returns the errors."""
+        plans = self.plan(versions)
+        with ThreadPoolExecutor(min(_TRIALS_AT_ONCE, usable_cpus())) as pool:
+            errors = pool.map(lambda name: self._try(name, versions, plans), names)
+            return {name: error for name, error in zip(names, errors, strict=True) if error}
+
+    def _try(self, name: str, versions: Versions, plans: list[WorkerPlan]) -> str | None:
+        by_device = {plan.device: plan for plan in plans if name in (*plan.models, plan.function)}
+        for plan in by_device.values():
+            models = {key: threads for key, threads in plan.models.items() if key == name}
+            alone = WorkerPlan(plan.place, "trial", plan.threads, models, plan.function)
+            post = self._supervisor.add(replace(self._orders(alone, versions), brokers=[]), is_trial=True)
+            # Its end is awaited, so that a function has let go of what the next one may need.
+            self._supervisor.wait_for(partial(getattr, post, "trouble"))
+            self._supervisor.dismiss(post)
+            if name not in post.loaded:
+                return post.trouble or f"it did not load within {LONGEST_LOAD_S:g} s"
+            versions[name].loaded = post.loaded[name]
+        return None
+
+    def start(self, versions: Versions) -> dict[str, list[Loaded]]:
+        """Start the first workers, and return what each loaded. Raises SetupError."""
+        self.grow(versions, patience_s=None)
+        self.shrink(versions)
+        return {name: [p.loaded[name] for p in self._posts.values() if name in p.loaded] for name in versions}
+
+    def grow(self, versions: Versions, patience_s: float | None = LONGEST_LOAD_S) -> None:
+        """Have every version served, and take nothing away yet. Raises SetupError."""
+        new = []
+        for plan in self.plan(versions):
+            orders = self._orders(plan, versions)
+            if not (post := self._posts.get(key := _key(plan, versions))):
+                new.append(post := self._supervisor.add(replace(orders, number=next(self._numbers))))
+                self._posts[key] = post
+            elif plan.models and isinstance(post.orders, WorkerOrders):
+                # One worker at a time, since some runtimes hold the GIL while they load.
+                merged = replace(orders, models=post.orders.models | orders.models)
+                if self._send(post, merged):
+                    self._await([post], patience_s)
+        self._await(new, patience_s)
+        if patience_s:
+            self._supervisor.wait_for(lambda: all(post.serving for post in new), _CONNECT_S)
+
+    def _await(self, posts: list[Post], patience_s: float | None) -> None:
+        def errors() -> list[str]:
+            found = [error for post in posts if post.obeyed for error in post.obeyed.errors.values()]
+            return found + [post.trouble for post in posts if post.trouble]
+
+        supervisor = self._supervisor
+        in_time = supervisor.wait_for(lambda: errors() or all(post.obeyed for post in posts), patience_s)
+        with supervisor.changed:
+            if found := errors():
+                raise SetupError(found[0])
+        if not (in_time or supervisor.stopping):
+            raise SetupError(f"a worker did not load it within {patience_s:g} s")
+
+    def shrink(self, versions: Versions) -> None:
+        """Leave only what these versions need."""
+        self._plans = self.plan(versions)
+        wanted = {_key(plan, versions): plan for plan in self._plans}
+        for key, post in list(self._posts.items()):
+            if key in wanted:
+                self._send(post, self._orders(wanted[key], versions))
+            else:
+                self._supervisor.dismiss(self._posts.pop(key))
+
+    def settle(self) -> None:
+        """Wait until no worker can still be reading the files of earlier orders."""
+        posts = self._posts.values()
+        self._supervisor.wait_for(lambda: all(post.obeyed or not post.process for post in posts))
+
+    def show_errors(self, errors: Mapping[str, str]) -> None:
+        """Have the workers tell their brokers."""
+        self._reload_errors = dict(errors)
+        for post in self._posts.values():
+            if isinstance(post.orders, WorkerOrders):
+                self._send(post, replace(post.orders, reload_errors=self._reload_errors))
+
+    def _send(self, post: Post, orders: WorkerOrders) -> bool:
+        assert isinstance(post.orders, WorkerOrders)
+        if is_new := replace(orders, number=post.orders.number) != post.orders:
+            self._supervisor.order(post, replace(orders, number=next(self._numbers)))
+        return is_new
+
+
+def _key(plan: WorkerPlan, versions: Versions) -> tuple[Place, int]:
+    return plan.place, versions[plan.function].generation if plan.function else 0

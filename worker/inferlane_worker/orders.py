@@ -1,0 +1,111 @@
+"""What a worker process is told by its supervisor, and what it reports. Importing this loads no runtime."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.transport import Credentials
+
+# A load that takes longer is taken to have hung.
+LONGEST_LOAD_S = 600.0
+# For each file, what changes when it does; None if it is missing.
+Stamp = tuple[tuple[int, int, int, int] | None, ...]
+
+
+def stamp(files: Iterable[Path]) -> Stamp:
+    def one(path: Path) -> tuple[int, int, int, int] | None:
+        try:
+            status = path.stat()
+        except (OSError, ValueError):
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    return tuple(map(one, files))
+
+
+class ModelOrder(Struct, frozen=True):
+    config: ModelConfig
+    threads: int
+    # The worker loads the model again whenever this, or `threads`, changes.
+    generation: int = 0
+    repository_version: int | None = None
+
+
+class FunctionOrder(Struct, frozen=True):
+    name: str
+    plan: FunctionPlan
+    # Its module as it was when it first loaded, if that is a file beside the configuration.
+    code: bytes | None = None
+
+
+class WorkerOrders(Struct, frozen=True, tag=True):
+    """All that a worker is to serve: some models, or one function. Later orders replace earlier ones."""
+
+    name: str
+    device: str
+    threads: int
+    # With none, it only loads, reports and exits.
+    brokers: list[str]
+    credentials: Credentials | None = None
+    models: dict[str, ModelOrder] = field(default_factory=dict)
+    function: FunctionOrder | None = None
+    # For its brokers to show.
+    reload_errors: dict[str, str] = field(default_factory=dict)
+    number: int = 0
+
+
+class Quit(Struct, tag=True):
+    """Its broker has stopped."""
+
+
+class Loaded(Struct, frozen=True):
+    info: ModelInfo
+    # The files that it came from, and their stamp from before they were read.
+    files: list[Path]
+    stamp: Stamp
+    code: bytes | None = None
+
+
+class Obeyed(Struct, tag=True):
+    """What came of the orders with this number. A model that failed keeps its earlier version, if any."""
+
+    number: int
+    loaded: dict[str, Loaded]
+    errors: dict[str, str]
+
+
+class Health(Struct, frozen=True, tag=True):
+    # Some broker may send it work.
+    connected: bool = False
+    # Its loop turns.
+    alive: bool = True
+    # A run has passed its time limit, so it should be replaced.
+    stuck: bool = False
+
+
+class Fault(Struct, tag=True):
+    """Why the process is about to exit. If it is `final`, another would fare no better."""
+
+    message: str
+    final: bool = False
+
+
+WorkerReport = Obeyed | Health | Fault
+
+
+class Refusal(SetupError):
+    """Every broker has refused this worker, so starting it again cannot help."""
+
+
+def text_of(error: Exception) -> str:
+    """A file's name need not be valid Unicode, and a report must be."""
+    return str(error).encode(errors="backslashreplace").decode()
+
+
+def fault_of(error: SetupError) -> Fault:
+    return Fault(text_of(error), final=isinstance(error, Refusal))

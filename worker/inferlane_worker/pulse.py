@@ -1,0 +1,34 @@
+"""A second connection to a broker, which shows that this process runs even while some call holds the GIL.
+
+`zmq.proxy` sends each message straight back, in C and without the GIL. A stopped process does not.
+"""
+
+import secrets
+import threading
+from contextlib import suppress
+
+import zmq
+
+from inferlane_schemas import transport
+from inferlane_schemas.codec import encode
+from inferlane_schemas.messages import Pulse
+
+
+class PulseLink:
+    def __init__(self, endpoint: str, credentials: transport.Credentials | None) -> None:
+        self.token = secrets.token_hex(8)
+        # Ending a context is the one way to stop a plain proxy, so each pulse has its own.
+        self._context = zmq.Context()
+        self._dialer = transport.Dialer(self._context, endpoint, credentials, send_queue=16)
+        self._dialer.socket.disable_monitor()
+        self._dialer.send(encode(Pulse(self.token)))
+        threading.Thread(target=self._echo, name="pulse", daemon=True).start()
+
+    def _echo(self) -> None:
+        with suppress(zmq.ContextTerminated):
+            zmq.proxy(self._dialer.socket, self._dialer.socket)
+        self._dialer.monitor.close(0)
+        self._dialer.socket.close(0)
+
+    def close(self) -> None:
+        self._context.term()
