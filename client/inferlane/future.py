@@ -1,43 +1,23 @@
 """The future that `Client.submit` returns."""
 
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
 
 from inferlane.forks import inherited
 from inferlane.result import Result, bytes_of
+from inferlane.signals import shield
 from inferlane.threads import ThreadRunner
+from inferlane.waitable import WaitableFuture
 from inferlane_schemas.tensors import Array
 
 Outputs = dict[str, Array]
 
 
-class _Condition(threading.Condition):
-    """A condition whose `with` block runs no Python code between taking the lock and guarding it.
-
-    A signal handler that raises in `Condition.__enter__` or `__exit__` leaves the lock held. The client's
-    thread would then wait for ever to complete the future.
-    """
-
-    __enter__ = property(attrgetter("_lock.__enter__"))
-    __exit__ = property(attrgetter("_lock.__exit__"))
-
-    def wait(self, timeout: float | None = None) -> bool:
-        try:
-            return super().wait(timeout)
-        finally:
-            # Without the lock, leaving the `with` block would turn the handler's exception into another.
-            if not self._is_owned():  # type: ignore[attr-defined]
-                self.acquire()
-
-
-class CallFuture(Future[Outputs]):
+class CallFuture(WaitableFuture[Outputs]):
     def __init__(self, runner: ThreadRunner) -> None:
         super().__init__()
-        self._condition.__class__ = _Condition
         self._runner = runner
         # Withdraws the request, once there is one.
         self.withdraw: Callable[[], object] | None = None
@@ -56,6 +36,10 @@ class CallFuture(Future[Outputs]):
                 self.set_result(result.outputs)
 
     def cancel(self) -> bool:
+        # Cut short, this would leave a cancelled future whose waiters are never told.
+        return shield.call(self._cancel)
+
+    def _cancel(self) -> bool:
         if not super().cancel():
             return False
         with self._condition:

@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import count
@@ -11,7 +11,7 @@ from itertools import count
 import numpy as np
 import pytest
 
-from inferlane import AsyncClient, InferenceError
+from inferlane import AsyncClient, Client, InferenceError
 from tests.support.interrupts import SIGNAL, Interrupt, handling, interrupt, points
 from tests.support.rig import request
 from tests.support.service import codes, fails, until
@@ -76,6 +76,8 @@ CALLS = {
     "infer": lambda client: client.infer("echo", row(-1)),
     "submit": lambda client: client.submit("echo", row(-1)).result(30),
     "cancel": lambda client: client.submit("echo", row(-1)).cancel(),
+    "wait": lambda client: wait([client.submit("echo", row(-1)) for _ in range(2)]),
+    "as_completed": lambda client: list(as_completed([client.submit("echo", row(-1)) for _ in range(2)])),
     "map": lambda client: list(client.map("echo", [row(-1)] * 4)),
     "status": lambda client: client.status(),
     "subscribe": lambda client: client.subscribe("interrupted", lossless=True).close(),
@@ -86,10 +88,20 @@ CALLS = {
 @pytest.mark.parametrize("call", CALLS)
 def test_a_call_can_be_interrupted_anywhere(client, call, shared):
     with neighbour(client) if shared else nullcontext():
-        for value, at in enumerate(points(step=3 if call == "map" else 1)):
+        for value, at in enumerate(points(step=3 if call in ("map", "wait", "as_completed") else 1)):
             at.run(partial(CALLS[call], client))
             assert value_of(client.submit("echo", row(value)).result(30)) == value
     client.close()
+
+
+def test_a_cancelled_future_wakes_its_waiters_wherever_cancel_is_interrupted(sockets):
+    with Client(f"{sockets}/nobody") as client:
+        for at in points():
+            future = client.submit("echo", row(0))
+            at.run(future.cancel)
+            if not future.cancelled():
+                assert future.cancel()
+            assert wait([future], 0).done == {future}
 
 
 def test_shared_memory_is_neither_leaked_nor_reused_early(service):
@@ -176,14 +188,14 @@ WAITS = {
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["alone", "shared"])
-@pytest.mark.parametrize("wait", WAITS)
-def test_a_signal_ends_a_wait_and_withdraws_its_request(puppet, puppet_rig, wait, shared):
+@pytest.mark.parametrize("call", WAITS)
+def test_a_signal_ends_a_wait_and_withdraws_its_request(puppet, puppet_rig, call, shared):
     with ThreadPoolExecutor(1) as pool, puppet.client() as client, puppet_rig.busy(puppet):
         if shared:
             # This thread sleeps on the socket, so that the main one waits behind it.
             pool.submit(list, client.subscribe("silent"))
         with signal_when(lambda: puppet.status()["pending"] == 2), pytest.raises(Interrupt):
-            WAITS[wait](client)
+            WAITS[call](client)
         until(lambda: puppet.status()["pending"] == 1)
 
 
