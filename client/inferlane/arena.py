@@ -7,6 +7,7 @@ the connection broke or a worker was lost, the whole arena is left to its reader
 
 from __future__ import annotations
 
+import weakref
 from bisect import bisect
 from collections import Counter
 from itertools import count
@@ -20,6 +21,11 @@ MIN_SLOT_BYTES = 128 << 10
 _ALIGNMENT = 4096
 # No two arenas use the same number, so that late news of an old one is recognised.
 _lease_numbers = count()
+# An arena's pages are reserved at once, and a thousand clients would take 64 GB. So a process makes no
+# further arena while it has this much. Tensors that find no slot go through the socket.
+_PROCESS_BYTES = 1 << 30
+# The size of each segment that this process has made, or is making.
+_reserved: dict[object, int] = {}
 
 
 class Slot(NamedTuple):
@@ -45,7 +51,16 @@ class Arena:
         """Reserve the memory, the first time only, and return the message that offers it."""
         if self._tried:
             return None
-        self._tried, self._segment = True, segments.create(self.size)
+        # Counted first, since other threads' clients go on while the pages are being reserved.
+        _reserved[key := object()] = self.size
+        try:
+            if sum(_reserved.values()) - self.size < _PROCESS_BYTES:
+                self._tried, self._segment = True, segments.create(self.size)
+        finally:
+            if self._segment:
+                weakref.finalize(self._segment, _reserved.pop, key)
+            else:
+                del _reserved[key]
         return Share(self._segment.ref) if self._segment else None
 
     def on_reply(self, accepted: bool) -> None:

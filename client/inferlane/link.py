@@ -8,6 +8,7 @@ from pathlib import Path
 
 import zmq
 
+from inferlane.capacity import context_for, shortage
 from inferlane.core import ClientCore
 from inferlane.session import Session
 from inferlane_schemas import keys, transport
@@ -53,9 +54,13 @@ class Link:
             self.core = ClientCore(
                 secrets.token_hex(16), self._addresses, patience_s, clock(), int(shared_mb * (1 << 20))
             )
-            self._dial(clock())
         except SetupError as error:
             raise ValueError(str(error)) from None
+        try:
+            self._dial(clock(), is_first=True)
+        except (SetupError, zmq.ZMQError) as error:
+            self.close()
+            raise ValueError(str(error)) if isinstance(error, SetupError) else shortage(error) from None
 
     @property
     def wake_at(self) -> float:
@@ -66,7 +71,7 @@ class Link:
         self.fds = tuple(fd for line in lines if line.dialer for fd in line.dialer.fds)
         self._dial_at = min((line.dial_at for line in lines if not line.dialer), default=math.inf)
 
-    def _dial(self, now: float) -> None:
+    def _dial(self, now: float, is_first: bool = False) -> None:
         """Dial what is due. A broker whose address has left the name service is kept while it answers."""
         current = self._addresses.current
         for address in current:
@@ -78,7 +83,13 @@ class Link:
                 self.core.remove_broker(self._lines.pop(address).session)
             elif not line.dialer and now >= line.dial_at:
                 self.before_change()
-                line.dial(self._credentials, self.core.awake(now))
+                try:
+                    line.dial(self._credentials, self.core.awake(now))
+                except zmq.ZMQError as error:
+                    if is_first:
+                        raise
+                    # The process is out of descriptors. Requests end with that reason until some are free.
+                    self._drop(line, now, Failure(UNAVAILABLE, str(shortage(error).strerror)))
         self._changed()
 
     def _drop(self, line: "_Line", now: float, barred: Failure | None = None) -> None:
@@ -148,7 +159,7 @@ class _Line:
         self._full = False
 
     def dial(self, credentials: Credentials | None, awake: float) -> None:
-        self.dialer = Dialer(zmq.Context.instance(), self.address, credentials, _SEND_QUEUE)
+        self.dialer = Dialer(context_for(self), self.address, credentials, _SEND_QUEUE)
         self._dialed = awake
         self.dialer.send(self.session.hello())
 

@@ -14,10 +14,12 @@ import select
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from functools import partial
 from queue import Empty, SimpleQueue
 
 from inferlane.calls import Calls, Reply
+from inferlane.capacity import shortage
 from inferlane.core import CONTROL
 from inferlane.entry import Terms
 from inferlane.forks import disown_after_fork, inherited
@@ -63,13 +65,19 @@ class ThreadRunner:
         # What the driver waits for, on which descriptors, until when.
         self._driver: tuple[Callable[[], object], tuple[int, ...], float] | None = None
         self._driver_woken = False
-        self._driver_wakeup = Wakeup()
         self._parked = self._looking_in = self._stopped = False
-        self._park_wakeup = Wakeup()
         self._pumped = self._counted = self._flood_until = 0.0
         self._uncounted = 0
         self._thread = threading.Thread(target=self._background, name="inferlane", daemon=True)
-        self._thread.start()
+        with ExitStack() as undo:
+            undo.callback(link.close)
+            try:
+                self._driver_wakeup = undo.enter_context(closing(Wakeup()))
+                self._park_wakeup = undo.enter_context(closing(Wakeup()))
+            except OSError as error:
+                raise shortage(error) from None
+            self._thread.start()
+            undo.pop_all()
         disown_after_fork(self)
         atexit.register(self._close_at_exit)
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import cast
 
 import zmq
@@ -36,6 +37,8 @@ _SEND_COPY_BELOW = 256 << 10
 _RECEIVE_COPY_BELOW = 16 << 10
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+# A closed monitor's address stays taken for a moment, so none is used twice.
+_monitor_numbers = count()
 
 
 def send(socket: Socket, frames: Frames) -> None:
@@ -61,6 +64,18 @@ def receive(socket: Socket) -> Frames:
         frames.append(frame.bytes if len(frame) < _RECEIVE_COPY_BELOW else frame.buffer)
         if not frame.more:
             return frames
+
+
+def monitor(socket: Socket, wanted: int) -> Socket:
+    """A socket that receives the `wanted` events of another's connections."""
+    return socket.get_monitor_socket(wanted, f"inproc://monitor-{next(_monitor_numbers)}")
+
+
+def next_event(monitor: Socket) -> tuple[int, int]:
+    """A readable monitor's next event and its value, which for most is the connection's descriptor."""
+    # pyzmq's parser for this imports asyncio, which would slow every start.
+    data = monitor.recv_multipart()[0]
+    return int.from_bytes(data[:2], sys.byteorder), int.from_bytes(data[2:], sys.byteorder)
 
 
 def poll_ms(seconds: float) -> int:
@@ -101,10 +116,13 @@ class Dialer:
             self.socket.curve_publickey = credentials.public
             self.socket.curve_secretkey = credentials.secret
             self.socket.curve_serverkey = credentials.broker
-        self.monitor = self.socket.get_monitor_socket(
-            zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSALS,
-            f"inproc://monitor-{id(self)}-{self.socket.fileno()}",
-        )
+        try:
+            self.monitor = monitor(
+                self.socket, zmq.EVENT_DISCONNECTED | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | _REFUSALS
+            )
+        except zmq.ZMQError:
+            self.socket.close(0)
+            raise
         # Both descriptors are edge-triggered: wait on them only after `readable` and `trouble` found nothing.
         self.fds = (self.socket.fileno(), self.monitor.fileno())
         try:
@@ -122,8 +140,7 @@ class Dialer:
         """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""
         if not readable(self.monitor):
             return None
-        # pyzmq's parser for this imports asyncio, which would slow every start.
-        event = int.from_bytes(self.monitor.recv_multipart()[0][:2], sys.byteorder)
+        event, _ = next_event(self.monitor)
         if event & _REFUSALS:
             return "refused"
         return "closed" if event == zmq.EVENT_DISCONNECTED else "handshake"

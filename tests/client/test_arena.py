@@ -67,3 +67,13 @@ def test_slots_never_overlap_and_all_the_space_comes_back(steps):
         arena.give_back(slot)
 
     assert arena.take(SIZE + 1) is None and arena.take(SIZE) and arena.take(1) is None
+
+
+def test_the_arenas_of_one_process_share_a_limit(monkeypatch):
+    monkeypatch.setattr("inferlane.arena._reserved", {})
+    monkeypatch.setattr("inferlane.arena._PROCESS_BYTES", 2 << 20)
+    first, second, third = (Arena(1 << 20) for _ in range(3))
+    assert first.offer() and second.offer()
+    assert (third.offer(), third.take(4096)) == (None, None)
+    first.release()
+    assert third.offer() and third.take(4096)
