@@ -3,7 +3,7 @@ groups:
   - name: inferlane
     rules:
       - alert: InferlaneErrors
-        # Drops and upstream errors are the producer's doing, and deadline misses have their own rule.
+        # Drops are the producer's choice. Upstream errors and deadline misses have their own rules.
         expr: |
           sum by (namespace, model) (
             rate(inferlane_requests_total{outcome!~"ok|dropped|upstream|deadline_exceeded"}[5m])
@@ -63,6 +63,23 @@ groups:
           summary: "Stream {{ $labels.stream }} has had no input for {{ $value | humanizeDuration }}."
           action: Check its producer and source. If the stream also lags, the producer is waiting for the service.
 
+      - alert: InferlaneSourceFailing
+        # A producer that sends only skip(error=...) is not silent, and InferlaneErrors leaves it out.
+        # The second part is for producers without series of their own, such as unnamed streams.
+        expr: |
+          sum by (namespace, model, stream) (rate(inferlane_stream_requests_total{outcome="upstream"}[2m]))
+            / sum by (namespace, model, stream) (rate(inferlane_stream_requests_total[2m])) > 0.9
+          or on (namespace, model)
+          sum by (namespace, model) (rate(inferlane_requests_total{outcome="upstream"}[2m]))
+            / sum by (namespace, model) (rate(inferlane_requests_total[2m])) > 0.9
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of what {{ with $labels.stream }}stream {{ . }} sends{{ else }}is
+            sent{{ end }} to {{ $labels.model }} is errors.
+          action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+
       - alert: InferlaneWorkerStuck
         expr: max by (namespace, worker) (inferlane_worker_stalled_seconds) > 30
         labels: {severity: critical}
@@ -78,3 +95,17 @@ groups:
         annotations:
           summary: "Broker {{ $labels.instance }} does not answer scrapes."
           action: Restart it, or check that --metrics listens where Prometheus can reach it.
+
+      - alert: InferlaneNoBrokers
+        # Service discovery removes a broker that is gone, and `up` with it. So this looks for a namespace that
+        # had a broker in the last six hours, and failing that, for no broker anywhere.
+        expr: |
+          (
+            group by (namespace) (last_over_time(up{job="inferlane"}[6h]))
+            unless group by (namespace) (up{job="inferlane"} == 1)
+          ) or on () absent(up{job="inferlane"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No broker is up{{ with $labels.namespace }} in {{ . }}{{ end }}."
+          action: Start the brokers, or check that Prometheus finds them under the job inferlane.

@@ -144,3 +144,82 @@ tests:
             exp_annotations:
               summary: Broker 0 does not answer scrapes.
               action: Restart it, or check that --metrics listens where Prometheus can reach it.
+
+  - name: Brokers that service discovery has removed are missed, in their own namespace
+    interval: 30s
+    input_series:
+      - {series: 'up{job="inferlane", namespace="gone", instance="0"}', values: '1 1 stale'}
+      - {series: 'up{job="inferlane", namespace="gone", instance="1"}', values: '1x4 stale'}
+      - {series: 'up{job="inferlane", namespace="fewer", instance="0"}', values: '1 1 stale'}
+      - {series: 'up{job="inferlane", namespace="fewer", instance="1"}', values: '1x20'}
+      - {series: 'up{job="inferlane", namespace="replaced", instance="0"}', values: '1x4 stale 1x15'}
+    alert_rule_test:
+      - {alertname: InferlaneNoBrokers, eval_time: 3m, exp_alerts: []}
+      - {alertname: InferlaneBrokerDown, eval_time: 4m, exp_alerts: []}
+      - alertname: InferlaneNoBrokers
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: gone}
+            exp_annotations:
+              summary: No broker is up in gone.
+              action: Start the brokers, or check that Prometheus finds them under the job inferlane.
+
+  - name: The last broker's absence is one alert, however long it lasts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="inferlane", namespace="a", instance="0"}', values: '1 1 stale'}
+      - {series: 'up{job="other", instance="1"}', values: '1x400'}
+    alert_rule_test:
+      - alertname: InferlaneNoBrokers
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, namespace: a}
+            exp_annotations:
+              summary: No broker is up in a.
+              action: Start the brokers, or check that Prometheus finds them under the job inferlane.
+      - alertname: InferlaneNoBrokers
+        eval_time: 6h10m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: No broker is up.
+              action: Start the brokers, or check that Prometheus finds them under the job inferlane.
+
+  - name: A camera that sends only errors fires, beside busy ones; one that loses a frame now and then does not
+    interval: 30s
+    input_series:
+      - {series: 'inferlane_stream_requests_total{model="a", stream="door", outcome="ok"}', values: '0+150x4 600x15'}
+      - {series: 'inferlane_stream_requests_total{model="a", stream="door", outcome="upstream"}', values: '_x5 3+3x15'}
+      - {series: 'inferlane_stream_requests_total{model="a", stream="yard", outcome="ok"}', values: '0+700x20'}
+      - {series: 'inferlane_stream_requests_total{model="a", stream="yard", outcome="upstream"}', values: '0+50x20'}
+      - {series: 'inferlane_stream_requests_total{model="a", stream="ended", outcome="upstream"}', values: '9x20'}
+      - {series: 'inferlane_requests_total{model="a", outcome="ok"}', values: '0+700x20'}
+      - {series: 'inferlane_requests_total{model="a", outcome="upstream"}', values: '0+53x20'}
+    alert_rule_test:
+      - {alertname: InferlaneSourceFailing, eval_time: 4m, exp_alerts: []}
+      - alertname: InferlaneSourceFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a, stream: door}
+            exp_annotations:
+              summary: 100% of what stream door sends to a is errors.
+              action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+
+  - name: A model that gets only errors fires once, under its stream if that has a name
+    interval: 30s
+    input_series:
+      - {series: 'inferlane_stream_requests_total{model="a", stream="door", outcome="upstream"}', values: '0+5x10'}
+      - {series: 'inferlane_requests_total{model="a", outcome="upstream"}', values: '0+5x10'}
+      - {series: 'inferlane_requests_total{model="b", outcome="upstream"}', values: '0+5x10'}
+    alert_rule_test:
+      - alertname: InferlaneSourceFailing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a, stream: door}
+            exp_annotations:
+              summary: 100% of what stream door sends to a is errors.
+              action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+          - exp_labels: {severity: warning, model: b}
+            exp_annotations:
+              summary: 100% of what is sent to b is errors.
+              action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
