@@ -12,8 +12,8 @@ import msgspec
 import numpy as np
 
 from inferlane import InferenceError
-from inferlane.detection import decode
 from inferlane_gateway.backend import Backend
+from inferlane_gateway.frigate_rows import ROWS, rows_for
 from inferlane_gateway.replies import Exchange
 from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
@@ -25,7 +25,6 @@ from inferlane_schemas.tensors import Array
 
 log = logging.getLogger("inferlane.gateway")
 
-ROWS = 20
 _REPLY_HEADER = b'{"shape":[20,6],"dtype":"float32"}'
 _NOTHING = [_REPLY_HEADER, bytes(ROWS * 6 * 4)]
 # Frigate waits 30 s for a handshake, and its watchdog 10 s for a detection.
@@ -156,8 +155,10 @@ class Frigate:
             return _NOTHING
         outputs = answer.take()
         kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
+        info = self._backend.catalog.infos.get(model)
         try:
-            return [_REPLY_HEADER, _rows(kind, outputs, width, height).tobytes()]
+            rows = rows_for(kind, outputs, width, height, info.metadata if info else ())
+            return [_REPLY_HEADER, rows.tobytes()]
         except ValueError as error:
             advice = "set model_type in Frigate, or frigate_types under [gateway]"
             raise InferenceError(INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
@@ -171,21 +172,3 @@ def _size_of(image: Array) -> tuple[int, int]:
         case (height, width, 1, 1 | 3) | (height, width, 3, 1):
             return width, height
     raise InferenceError(INVALID_INPUT, f"expected one image, got shape {list(image.shape)}")
-
-
-def _rows(kind: str, outputs: dict[str, Array], width: int, height: int) -> Array:
-    """Class, score, y1, x1, y2 and x2, from 0 to 1."""
-    if kind == "ssd":
-        first = np.asarray(next(iter(outputs.values())))
-        if len(outputs) > 1 or first.shape[-1:] != (6,):
-            raise ValueError("model_type ssd stands for one output [boxes,6] of finished detections")
-        found: Array = first.reshape(-1, 6).astype(np.float32)
-        found = found[np.isfinite(found).all(axis=1) & (found[:, 0] >= 0)]
-        found = found[np.argsort(-found[:, 1], kind="stable")[:ROWS]]
-    else:
-        # Frigate's own detectors suppress across classes too, so that one vehicle is not a car and a truck.
-        [boxes] = decode(kind, outputs, width, height, per_class=False, limit=ROWS)
-        found = boxes[:, [5, 4, 1, 0, 3, 2]] / [1, 1, height, width, height, width]
-    rows = np.zeros((ROWS, 6), "<f4")
-    rows[: len(found)] = found
-    return rows

@@ -7,7 +7,7 @@ from msgspec import field
 
 from inferlane_schemas.section import Positive, Section
 
-DetectorType = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "ssd"]
+DetectorType = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr", "ssd"]
 
 
 class GatewayConfig(Section):

@@ -1,10 +1,11 @@
-"""Each kind's outputs are made from known boxes, by the inverse of its published decoding."""
+"""Each kind's outputs are made from known boxes, by the inverse of its makers' decoding."""
 
 import cv2
 import numpy as np
 import pytest
 
 from inferlane.detection import decode, nms
+from inferlane_gateway.frigate_rows import rows_for
 
 WIDTH, HEIGHT = 96, 64
 CELLS = [(s, x, y) for s in (8, 16, 32) for y in range(HEIGHT // s) for x in range(WIDTH // s)]
@@ -40,36 +41,189 @@ def yolox():
     return [output]
 
 
+def background(columns):
+    """A small box on each cell, as trained heads give where there is nothing."""
+    rows = np.zeros((len(CELLS), columns))
+    rows[:, :4] = [((x + 0.5) * s, (y + 0.5) * s, s, s) for s, x, y in CELLS]
+    return rows
+
+
+def with_objectness(rows):
+    """Class scores are never trained on background, and stay high there."""
+    rows[:, 4:] = 1e-4, 0.6, 0.1, 0.3
+    rows[5:9] = np.hstack([CENTRES, SIZES, [[0.95]] * 4, SCORES / 0.95])
+    return [rows[None]]
+
+
+def finished(count=300):
+    return [np.vstack([FOUND, np.zeros((count - 4, 6))])[None]]
+
+
+def queries(logits, nothing):
+    """Boxes and logits for 100 queries, of which all but the first four find `nothing`."""
+    boxes = np.full((100, 4), 0.1)
+    boxes[:4] = np.hstack([CENTRES, SIZES]) / [WIDTH, HEIGHT, WIDTH, HEIGHT]
+    return [boxes[None], np.vstack([logits, [nothing] * 96])[None]]
+
+
 def rfdetr():
-    shares = np.hstack([1 - FOUND[:, 4:5], SCORES + 1e-12])
-    return [np.hstack([CENTRES, SIZES])[None] / [WIDTH, HEIGHT, WIDTH, HEIGHT], np.log(shares)[None] + 500]
+    shares = SCORES + 1e-6
+    return queries(np.log(shares / (1 - shares)), [-7, -4, -8])
 
 
+def detr():
+    """Three classes and "no object" make the logits as wide as the boxes."""
+    return queries(np.log(np.hstack([SCORES + 1e-12, 1 - FOUND[:, 4:5]])) + 9, [-3, 1, 0, 8])[::-1]
+
+
+def yolov6():
+    rows = background(8)
+    rows[5:9] = np.hstack([CENTRES, SIZES, [[0]] * 4, SCORES])
+    rows[:, 4] = 1
+    return [rows[None]]
+
+
+# The kind, the outputs, and whether the makers suppress overlapping boxes.
 CASES = {
-    "yolo": ("yolo-generic", yolo()),
-    "yolo transposed": ("yolo-generic", [yolo()[0].transpose(0, 2, 1)]),
-    "yolo with anchors": ("yolo-generic", yolo_with_anchors()),
-    "yolox": ("yolox", yolox()),
-    "dfine": ("dfine", [FOUND[None, :, 5].astype(np.int64), FOUND[None, :, :4], FOUND[None, :, 4]]),
-    "rfdetr": ("rfdetr", rfdetr()),
+    "yolov8": ("yolo-generic", yolo(), True),
+    "yolov8 transposed": ("yolo-generic", [yolo()[0].transpose(0, 2, 1)], True),
+    "yolov8 p6": ("yolo-generic", [np.pad(yolo()[0], [(0, 0), (0, 0), (0, 2)])], True),
+    "yolov5": ("yolo-generic", with_objectness(np.tile(background(8), (3, 1))), True),
+    "yolov7 with anchors": ("yolo-generic", yolo_with_anchors(), True),
+    "yolov10": ("yolo-generic", finished(), False),
+    "yolov10 of 50 boxes": ("yolo-generic", finished(50), False),
+    "yolox": ("yolox", yolox(), True),
+    "yolox in pixels": ("yolox", with_objectness(background(8)), True),
+    "yolov6": ("yolox", yolov6(), True),
+    "dfine": ("dfine", [FOUND[None, :, 5].astype(np.int64), FOUND[None, :, :4], FOUND[None, :, 4]], False),
+    "rfdetr": ("rfdetr", rfdetr(), False),
+    "detr": ("detr", detr(), False),
 }
+YOLONAS = np.insert(FOUND, 0, 0, axis=1)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_boxes_come_back_for_each_image(case):
-    kind, outputs = CASES[case]
+    kind, outputs, suppresses = CASES[case]
     batch = {
         str(i): np.concatenate([output, np.zeros_like(output), output]) for i, output in enumerate(outputs)
     }
     first, empty, last = decode(kind, batch, WIDTH, HEIGHT)
-    np.testing.assert_allclose([first, last], [FOUND[:2]] * 2, atol=2e-3)
+    np.testing.assert_allclose([first, last], [FOUND[: 2 if suppresses else 3]] * 2, atol=2e-3)
     assert empty.shape == (0, 6)
+    np.testing.assert_allclose(decode(kind, outputs, WIDTH, HEIGHT, max_iou=0.5), [FOUND[:2]], atol=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_head_is_refused_as_any_kind_but_its_own(case, kind):
+    own, outputs, _ = CASES[case]
+    if case == "yolov8 transposed":
+        # Only the background tells it from YOLOX's.
+        outputs = [np.where(outputs[0].any(axis=2, keepdims=True), outputs[0], background(7))]
+    if case == "yolox":
+        outputs = [
+            np.where(outputs[0].any(axis=2, keepdims=True), outputs[0], [0.5] * 4 + [1e-4] + [0.3] * 3)
+        ]
+    names = {"rfdetr": ("dets", "labels"), "detr": ("logits", "pred_boxes")}.get(own, "abc")
+    named = dict(zip(names, outputs, strict=False))
+    if kind == own:
+        assert len(decode(kind, named, WIDTH, HEIGHT)[0]) >= 2
+    else:
+        with pytest.raises(ValueError, match=f"a {kind} model gives"):
+            decode(kind, named, WIDTH, HEIGHT)
+
+
+def extended(*channels):
+    """YOLOv8's head with more channels after the classes."""
+    return np.concatenate([yolo()[0], np.tile(np.reshape(channels, (1, -1, 1)), len(CELLS))], axis=1)
+
+
+IN_SHARES = [WIDTH, HEIGHT, WIDTH, HEIGHT]
+REFUSED = {
+    "pose": ("yolo-generic", extended(40, 20, 0.9), {}, "scores run from 0 to 1, but it has 40"),
+    "rotated": ("yolo-generic", extended(-0.5), {}, "but it has -0.5"),
+    "rotated by a little": ("yolo-generic", extended(0.5), {"task": "obb"}, 'the task "obb"'),
+    "more channels than names": (
+        "yolo-generic",
+        extended(0.5),
+        {"names": "['a', 'b', 'c']"},
+        "4 classes.* 3",
+    ),
+    "segmentation": ("yolo-generic", [extended(0.1), np.zeros((1, 1, 16, 24))], {}, "segmentation"),
+    "another size": ("yolo-generic", np.zeros((1, 84, 8400)), {}, "96x64 has 126 cells"),
+    "boxes in shares": ("yolo-generic", background(7).T[None] / WIDTH, {}, "not in pixels"),
+    "heads of logits": ("yolo-generic", [head - 5 for head in yolo_with_anchors()], {}, "final sigmoid"),
+    "rt-detr": ("yolo-generic", finished()[0] / [*IN_SHARES, 1, 1], {}, "RT-DETR"),
+    "rt-detr by name": ("yolo-generic", finished(), {"head": "RTDETRDecoder"}, "RT-DETR"),
+    "finished centres": ("yolo-generic", np.float32([[[60, 30, 9, 9, 0.9, 1]]]), {}, "not corners"),
+    "finished pose": ("yolo-generic", np.zeros((1, 300, 57)), {"end2end": "True"}, r"\[1,300,57\]"),
+    "a class beyond the names": ("yolo-generic", finished(), {"names": "{0: 'a', 1: 'b'}"}, "class 2.* 2"),
+    "class before score": ("yolonas", YOLONAS[:, [0, 1, 2, 3, 4, 6, 5]], {}, "score and class"),
+    "scores first": ("dfine", CASES["dfine"][1][::-1], {}, "in that order"),
+    "queries in pixels": ("rfdetr", [rfdetr()[0] * IN_SHARES, rfdetr()[1]], {}, "from 0 to 1"),
+    "queries with scores": ("rfdetr", [rfdetr()[0], 1 / (1 + np.exp(-rfdetr()[1]))], {}, "not logits"),
+    "text": ("yolonas", np.array([["a"] * 7]), {}, "this one gives"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_other_heads_are_refused_with_the_reason(case):
+    kind, outputs, metadata, reason = REFUSED[case]
+    with pytest.raises(ValueError, match=reason):
+        decode(kind, outputs, WIDTH, HEIGHT, metadata=metadata)
+
+
+@pytest.mark.parametrize("metadata", [{"end2end": "True"}, [("args", "{'nms': True}")]])
+def test_metadata_tells_finished_boxes_from_a_grid_of_as_many(metadata):
+    found = decode("yolo-generic", finished(len(CELLS)), WIDTH, HEIGHT, metadata=metadata)
+    np.testing.assert_allclose(found, [FOUND[:3]])
+
+
+def test_yolov5_of_one_class_is_not_taken_for_finished_boxes():
+    output = np.zeros((1, 3 * len(CELLS), 6))
+    output[0, 7] = 20, 26, 20, 28, 0.9, 1
+    np.testing.assert_allclose(decode("yolo-generic", output, WIDTH, HEIGHT), [[[10, 12, 30, 40, 0.9, 0]]])
+
+
+def test_an_rfdetr_query_can_be_of_two_classes():
+    boxes, logits = rfdetr()
+    logits[0, 0, 1] = 0
+    [found] = decode("rfdetr", {"labels": logits, "dets": boxes}, WIDTH, HEIGHT)
+    np.testing.assert_allclose(found, [*FOUND[:3], [*FOUND[0, :4], 0.5, 1]], atol=1e-4)
+
+
+def test_boxes_are_suppressed_before_they_are_clipped():
+    output = np.zeros((1, 5, len(CELLS)))
+    output[0, :, :2] = np.transpose([[5, 30, 10, 20, 0.9], [-20, 30, 60, 20, 0.8]])
+    [found] = decode("yolo-generic", output, WIDTH, HEIGHT)
+    assert found[:, :4].tolist() == [[0, 20, 10, 40]] * 2
 
 
 def test_yolonas_stops_at_a_negative_class():
-    rows = np.vstack([np.insert(FOUND, 0, 0, axis=1), [0, 0, 0, 5, 5, 1, -1], [0, 0, 0, 5, 5, 1, 1]])
-    np.testing.assert_allclose(decode("yolonas", rows, WIDTH, HEIGHT), [FOUND[:2]])
+    rows = np.vstack([YOLONAS, [0, 0, 0, 5, 5, 1, -1], [0, 0, 0, 5, 5, 1, 1]])
+    np.testing.assert_allclose(decode("yolonas", rows, WIDTH, HEIGHT), [FOUND[:3]])
     assert decode("yolonas", np.zeros((0, 7)), WIDTH, HEIGHT)[0].shape == (0, 6)
+
+
+def for_frigate(kind, outputs):
+    """Frigate's rows that hold a detection, in the form of FOUND."""
+    rows = rows_for(kind, dict(zip("abc", outputs, strict=False)), WIDTH, HEIGHT, ())
+    return rows[rows[:, 1] > 0][:, [3, 2, 5, 4, 1, 0]] * [*IN_SHARES, 1, 1]
+
+
+def test_frigate_gets_yolonas_unsuppressed_and_the_others_suppressed():
+    np.testing.assert_allclose(for_frigate("yolonas", [YOLONAS]), FOUND[:3], atol=1e-4)
+    for case in ("yolov5", "yolov10", "dfine", "detr"):
+        np.testing.assert_allclose(for_frigate(*CASES[case][:2]), FOUND[:2], atol=1e-4)
+
+
+def test_frigate_numbers_rfdetr_from_the_second_column(caplog):
+    boxes, logits = rfdetr()
+    # A better box in the first column, which Frigate has no number for, must not suppress the others.
+    logits[0, 0, 0] = 9
+    np.testing.assert_allclose(for_frigate("rfdetr", [boxes, logits]), [[10, 12, 30, 40, 0.9, 1]], atol=1e-4)
+    assert "first class" in caplog.text
 
 
 def test_boxes_are_clipped_and_nonsense_is_left_out():
@@ -78,7 +232,7 @@ def test_boxes_are_clipped_and_nonsense_is_left_out():
     assert found.tolist() == [[0, 0, WIDTH, 30, 1, 0]]
 
 
-@pytest.mark.parametrize("kind", ["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr"])
+@pytest.mark.parametrize("kind", ["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr"])
 def test_other_outputs_are_named_in_the_error(kind):
     with pytest.raises(ValueError, match=r"this one gives float32 \[1,1000\]"):
         decode(kind, [np.zeros((1, 1000), np.float32)], WIDTH, HEIGHT)

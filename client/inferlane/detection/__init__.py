@@ -1,0 +1,100 @@
+"""Boxes from the raw outputs of object detectors, for clients, pipeline functions and the gateway.
+
+Each head is decoded as its makers' own code does. Heads of different makers can have the same shape, so each
+decoder checks what it can, and refuses outputs that would give plausible but wrong boxes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferlane.detection import _detr, _yolo
+from inferlane.detection._heads import Decoder, Head, WrongHead
+from inferlane.detection._metadata import read_metadata
+from inferlane.detection._suppression import nms
+from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.layout import describe
+from inferlane_schemas.tensors import Array
+
+__all__ = ["decode", "nms"]
+
+# Frigate's value, for heads that give many boxes for one object.
+_DEFAULT_IOU = 0.4
+
+
+@dataclass(frozen=True)
+class _Kind:
+    decoder: Decoder
+    expected: str
+
+
+_KINDS = {
+    "yolo-generic": _Kind(
+        _yolo.generic,
+        "[N,4+classes,cells] or its transpose, [N,3*cells,5+classes], [N,boxes,6], "
+        "or three of [N,3*(5+classes),H,W]",
+    ),
+    "yolox": _Kind(_yolo.yolox, "[N,cells,5+classes]"),
+    "yolonas": _Kind(_yolo.yolonas, "[boxes,7]"),
+    "dfine": _Kind(_detr.dfine, "labels [N,boxes], corners [N,boxes,4] and scores [N,boxes]"),
+    "rfdetr": _Kind(_detr.rfdetr, "boxes [N,queries,4] and logits [N,queries,classes]"),
+    "detr": _Kind(_detr.detr, "logits [N,queries,classes+1] and boxes [N,queries,4]"),
+}
+
+
+def decode(
+    kind: str,
+    outputs: Mapping[str, Array] | Sequence[Array] | Array,
+    width: int,
+    height: int,
+    *,
+    min_score: float = 0.4,
+    max_iou: float | None = None,
+    per_class: bool = True,
+    limit: int = 100,
+    metadata: Mapping[str, str] | Iterable[tuple[str, str]] = (),
+) -> list[NDArray[np.float32]]:
+    """For each image, its detections as rows of (x1, y1, x2, y2, score, class), best first.
+
+    `kind` is `yolo-generic`, `yolox`, `yolonas`, `dfine`, `rfdetr` or `detr`. `outputs` are the model's, in
+    its order. `width` and `height` are those of the model's input. Boxes are in its pixels, clipped to it.
+    Without `max_iou`, boxes are suppressed only where the model's makers do so. `metadata` is that of the
+    ONNX file, and makes the checks stricter. Raises ValueError if the outputs are not of that kind.
+    """
+    if kind not in _KINDS:
+        raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
+    if not (width > 0 and height > 0):
+        raise ValueError(f"width and height must be those of the model's input, got {width} and {height}")
+    names = list(outputs) if isinstance(outputs, Mapping) else []
+    given = outputs.values() if isinstance(outputs, Mapping) else outputs
+    arrays = [given] if isinstance(given, np.ndarray) else [np.asarray(array) for array in given]
+    with np.errstate(all="ignore"):
+        try:
+            if any(array.dtype.kind not in "fiu" for array in arrays):
+                raise WrongHead
+            numbers = [array.astype(np.float32, copy=False) for array in arrays]
+            head = Head(numbers, names, width, height, min_score, read_metadata(dict(metadata)))
+            candidates = list(_KINDS[kind].decoder(head))
+        except WrongHead as fault:
+            got = ", ".join(describe(array.dtype.name, array.shape) for array in arrays) or "nothing"
+            text = f"a {kind} model gives {_KINDS[kind].expected}; this one gives {got}"
+            raise ValueError(f"{text}: {fault}" if fault.args else text) from None
+        images = []
+        for boxes, scores, classes, has_duplicates in candidates:
+            rows = np.column_stack([boxes, scores, classes]).astype(np.float32)
+            rows = rows[(scores >= min_score) & np.isfinite(rows).all(axis=1)]
+            clipped = rows[:, :4].clip(0, [width, height, width, height])
+            visible = (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
+            # The makers suppress before they clip, which would change the overlaps.
+            rows, clipped = rows[visible], clipped[visible]
+            if max_iou is None and not has_duplicates:
+                kept = np.argsort(-rows[:, 4], kind="stable")[:limit]
+            else:
+                overlap = _DEFAULT_IOU if max_iou is None else max_iou
+                groups = rows[:, 5] if per_class else None
+                kept = nms(rows[:, :4], rows[:, 4], max_iou=overlap, classes=groups, limit=limit)
+            rows[:, :4] = clipped
+            images.append(rows[kept])
+    return images

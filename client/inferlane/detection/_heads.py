@@ -1,0 +1,81 @@
+"""What the decoders take and give, and the checks that they share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from inferlane_schemas.tensors import Array
+
+# Quantised models overshoot the range of a score a little.
+_SCORE_SLACK = 0.05
+# Coordinates that run from 0 to 1 stay below this, even for a box that reaches beyond the image.
+MAX_SHARE = 4.0
+
+
+class WrongHead(Exception):
+    """The outputs are not of the kind asked for. The message says why, unless their shapes show it."""
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What the model's metadata says of its head. None where it is silent."""
+
+    classes: int | None = None
+    end_to_end: bool | None = None
+
+
+@dataclass(frozen=True)
+class Head:
+    outputs: list[Array]
+    # Empty if the caller gave the outputs without their names.
+    names: list[str]
+    width: int
+    height: int
+    min_score: float
+    declared: Declared
+
+    def named(self, *names: str) -> list[Array] | None:
+        """The outputs of these names, if it has them all."""
+        if all(name in self.names for name in names):
+            return [self.outputs[self.names.index(name)] for name in names]
+        return None
+
+
+class Candidates(NamedTuple):
+    """One image's boxes, as corners in pixels."""
+
+    boxes: Array
+    scores: Array
+    classes: Array
+    # True if the head gives many boxes for one object, and leaves it to the caller to suppress them.
+    has_duplicates: bool
+
+
+Decoder = Callable[[Head], Iterator[Candidates]]
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise WrongHead
+
+
+def corners(centres: Array, sizes: Array) -> Array:
+    return np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)
+
+
+def highest(values: Array) -> float:
+    """At least 0. NaN is passed over, here and in the other checks, since its box is left out later."""
+    return float(np.fmax.reduce(values, axis=None, initial=0))
+
+
+def check_scores(scores: Array, explanation: str) -> None:
+    low, high = float(np.fmin.reduce(scores, axis=None, initial=0)), highest(scores)
+    if low < -_SCORE_SLACK or high > 1 + _SCORE_SLACK:
+        worst = low if low < -_SCORE_SLACK else high
+        raise WrongHead(f"scores run from 0 to 1, but it has {worst:.3g}; {explanation}")
+
+
+def are_whole(values: Array) -> bool:
+    return not (values % 1 > 0).any()
