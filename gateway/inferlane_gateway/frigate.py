@@ -29,7 +29,7 @@ _REPLY_HEADER = b'{"shape":[20,6],"dtype":"float32"}'
 _NOTHING = [_REPLY_HEADER, bytes(ROWS * 6 * 4)]
 # Frigate waits 30 s for a handshake, and its watchdog 10 s for a detection.
 _HANDSHAKE_S = 28.0
-_DETECTION_MS = 5000.0
+_DETECTION_MS = 9500.0
 _POLL_S = 0.05
 _MAX_CONNECTIONS = 4096
 _SIZES_INPUT = "orig_target_sizes"
