@@ -198,7 +198,7 @@ class Broker:
                 if stream not in self.sessions.claims:
                     stream.on_resumed()
             case m.Cancel() if stream := session.streams.get(message.stream):
-                stream.cancel_soon(message.seq, message.count)
+                stream.cancel_soon(message.seq, message.count, message.expired)
                 self._cancelling[stream] = None
             case m.Flush() if stream := session.streams.get(message.stream):
                 stream.on_flush(now)

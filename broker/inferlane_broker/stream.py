@@ -21,7 +21,14 @@ from inferlane_broker.stats import OK, RequestCounts
 from inferlane_broker.task import Readers, State, Task
 from inferlane_broker.tracker import Tracker
 from inferlane_schemas.codec import Frames
-from inferlane_schemas.errors import DROPPED, INVALID_INPUT, OVERLOADED, InferenceError, ProtocolError
+from inferlane_schemas.errors import (
+    DEADLINE_EXCEEDED,
+    DROPPED,
+    INVALID_INPUT,
+    OVERLOADED,
+    InferenceError,
+    ProtocolError,
+)
 from inferlane_schemas.layout import check_run
 from inferlane_schemas.messages import (
     Allow,
@@ -40,6 +47,7 @@ from inferlane_schemas.segments import Segment
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
 _GONE = Failure(DROPPED, "its producer went away before it was answered")
 _CANCELLED = Failure(DROPPED, "cancelled by its sender")
+_EXPIRED = Failure(DEADLINE_EXCEEDED, "its sender stopped waiting for it")
 # So many errors may wait in a stream although the broker is full.
 _MAX_WAITING_ERRORS = 16
 
@@ -72,7 +80,7 @@ class Stream:
         self._tasks: dict[Task, None] = {}
         # From a pause until the client's resume, runs are ignored: it will send them again.
         self._listening = True
-        self._cancelled: list[tuple[int, int]] = []
+        self._cancelled: dict[Failure, list[tuple[int, int]]] = {}
         drops = opening.overflow == "drop_oldest"
         self._backlog = Backlog(tracker, opening.max_pending) if drops else None
         affinity = opening.name or (opening.ordered and opening.epoch) or client
@@ -235,17 +243,21 @@ class Stream:
             self._sender.confirm(message.received, message.answered)
         self.delivery.allow(message.bytes, now)
 
-    def cancel_soon(self, seq: int, count: int) -> None:
+    def cancel_soon(self, seq: int, count: int, expired: bool) -> None:
         """Note a client's cancellation. Many come together, and are then applied in one pass."""
-        self._cancelled.append((seq, seq + count))
+        self._cancelled.setdefault(_EXPIRED if expired else _CANCELLED, []).append((seq, seq + count))
 
     def apply_cancellations(self, now: float) -> None:
-        ranges, self._cancelled = sorted(self._cancelled), []
+        while self._cancelled:
+            failure, ranges = self._cancelled.popitem()
+            self._cancel(sorted(ranges), failure, now)
+
+    def _cancel(self, ranges: list[tuple[int, int]], failure: Failure, now: float) -> None:
         starts, ends = [start for start, _ in ranges], list(accumulate((end for _, end in ranges), max))
         for task in list(self._tasks):
             index = bisect(starts, task.seq)
             if index and task.seq + task.count <= ends[index - 1]:
-                self._tracker.fail(task, _CANCELLED, now)
+                self._tracker.fail(task, failure, now)
 
     def fail_all(self, failure: Failure, now: float) -> None:
         for task in list(self._tasks):

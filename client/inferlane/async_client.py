@@ -13,7 +13,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from inferlane.async_stream import AsyncStream, AsyncSubscription
-from inferlane.calls import MAX_BYTES, MAX_PENDING
+from inferlane.calls import MAX_BYTES, MAX_PENDING, Calls
 from inferlane.entry import Terms
 from inferlane.link import Link, clock
 from inferlane.operations import Key, deadline_of, error_of, terms_of
@@ -23,7 +23,7 @@ from inferlane.sequence import Sequence
 from inferlane.signals import shield
 from inferlane.tasks import TaskRunner
 from inferlane_schemas.config import CLIENT_ENDPOINT
-from inferlane_schemas.errors import OVERLOADED, InferenceError
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, OVERLOADED, InferenceError
 from inferlane_schemas.messages import Overflow
 from inferlane_schemas.tensors import Array
 
@@ -88,7 +88,7 @@ class AsyncClient:
         if (calls := core.calls.get(model)) and not self._operations.closed:
             calls.expect_next(future.complete)
             if calls.join(feed, terms, deadline):
-                future.withdraw = partial(runner.later, partial(core.cancel, calls, calls.next_seq - 1))
+                future.withdraw = partial(_withdraw, runner, calls, calls.next_seq - 1)
                 return future
         return runner.do(self._start_call, future, model, feed, terms, deadline, wait)
 
@@ -106,7 +106,7 @@ class AsyncClient:
             ):
                 raise InferenceError(OVERLOADED, f"{calls.pending} requests are pending; await some first")
             seq = operations.call_now(calls, feed, terms, deadline, future.complete)
-            future.withdraw = partial(runner.later, partial(operations.core.cancel, calls, seq))
+            future.withdraw = partial(_withdraw, runner, calls, seq)
         except PortsNeeded:
             return runner.loop.create_task(self._call_later(model, deepcopy(feed), terms, deadline))
         except InferenceError as error:
@@ -234,7 +234,7 @@ class AsyncClient:
 class _Call(asyncio.Future[Outputs]):
     """Overriding `cancel` spares every request the loop turn that a done-callback would take."""
 
-    withdraw: Callable[[], None]
+    withdraw: Callable[[bool], None]
 
     def complete(self, result: Result) -> None:
         if self.done():
@@ -246,8 +246,12 @@ class _Call(asyncio.Future[Outputs]):
 
     def cancel(self, msg: Any | None = None) -> bool:
         if cancelled := super().cancel(msg):
-            self.withdraw()
+            self.withdraw(msg == DEADLINE_EXCEEDED)
         return cancelled
+
+
+def _withdraw(runner: TaskRunner, calls: Calls, seq: int, expired: bool) -> None:
+    runner.later(partial(runner.operations.core.cancel, calls, seq, expired))
 
 
 async def _as_async(feeds: Iterable[FeedLike]) -> AsyncIterator[FeedLike]:

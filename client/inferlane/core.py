@@ -119,11 +119,11 @@ class ClientCore:
             session.say(ask)
         return ask.id, self.asks[ask.id][1]
 
-    def cancel(self, calls: Calls, seq: int) -> None:
+    def cancel(self, calls: Calls, seq: int, expired: bool = False) -> None:
         if entry := calls.forget(seq):
-            calls.fail(entry, _CANCELLED)
+            calls.fail(entry, self.too_late(calls) if expired else _CANCELLED)
             if entry.sent:
-                calls.session.say(m.Cancel(calls.opening.stream, entry.seq, entry.count))
+                calls.session.say(m.Cancel(calls.opening.stream, entry.seq, entry.count, expired))
             calls.deliver_failures(calls.session.welcome is not None)
 
     def close_channel(self, channel: Channel, why: m.Failure) -> None:

@@ -78,7 +78,7 @@ class Ticket(asyncio.Future[Answer]):
 
     def cancel(self, msg: Any | None = None) -> bool:
         if (cancelled := super().cancel(msg)) and not self.place:
-            self.dispatcher.withdraw(self)
+            self.dispatcher.withdraw(self, msg)
         return cancelled
 
 
@@ -127,9 +127,9 @@ class Dispatcher:
             self._send(ticket, cost)
         return ticket
 
-    def withdraw(self, ticket: Ticket) -> None:
+    def withdraw(self, ticket: Ticket, reason: object = None) -> None:
         if ticket.sent:
-            ticket.sent.cancel()
+            ticket.sent.cancel(reason)
         else:
             self._dequeue(ticket)
             ticket.entry.feed = None

@@ -1,11 +1,13 @@
 """Frigate's `zmq` detector.
 
 Frigate goes blind after one failed handshake, so that reply waits for the model. It restarts when a
-detection has any shape but [20,6], so every error is answered with zeros.
+detection has any shape but [20,6], so every error is answered with zeros. It does not say how long it will
+wait for a detection. When that time is up it closes its connection, and the request is withdrawn then.
 """
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 import msgspec
@@ -13,13 +15,21 @@ import numpy as np
 
 from inferlane import InferenceError
 from inferlane_gateway.backend import Backend
+from inferlane_gateway.dispatcher import Answer, Ticket
 from inferlane_gateway.frigate_rows import ROWS, rows_for
 from inferlane_gateway.replies import Exchange
 from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
 from inferlane_gateway.streams import Entry
 from inferlane_gateway.uploads import Uploads
-from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, UNKNOWN_MODEL, printable, quoted
+from inferlane_schemas.errors import (
+    DEADLINE_EXCEEDED,
+    INVALID_INPUT,
+    UNAVAILABLE,
+    UNKNOWN_MODEL,
+    printable,
+    quoted,
+)
 from inferlane_schemas.gateway_config import GatewayConfig
 from inferlane_schemas.tensors import Array
 
@@ -30,6 +40,8 @@ _NOTHING = [_REPLY_HEADER, bytes(ROWS * 6 * 4)]
 # Frigate waits 30 s for a handshake, and its watchdog 10 s for a detection.
 _HANDSHAKE_S = 28.0
 _DETECTION_MS = 9500.0
+# Half of Frigate's default timeout. A connection that closes sooner is likely a Frigate that is stopping.
+_GAVE_UP_S = 0.1
 _POLL_S = 0.05
 _MAX_CONNECTIONS = 4096
 _SIZES_INPUT = "orig_target_sizes"
@@ -52,6 +64,7 @@ class Frigate:
         self._faults = Faults("Frigate")
         # Detections name no model. By connection, least recently used first; "" if it has named none.
         self._models: dict[bytes, str] = {}
+        self._too_slow: set[str] = set()
 
     async def answer(self, exchange: Exchange) -> list[bytes] | None:
         peer, frames = exchange.peer, exchange.frames
@@ -65,7 +78,7 @@ class Frigate:
             if not (model := model or await self._only_model(peer)):
                 return None
             self._remember(peer, model)
-            return await self._detect(model, header, frames, claim)
+            return await self._detect(model, header, exchange, claim)
         except Exception as fault:
             self._count(model or next(iter(self._backend.catalog.models), None), self._faults.note(fault))
             return _NOTHING
@@ -138,16 +151,16 @@ class Frigate:
         # D-FINE multiplies its x, y pairs by this, so the width comes first.
         return {name: np.array([_size_of(image)]) if name == _SIZES_INPUT else image for name in names}
 
-    async def _detect(
-        self, model: str, header: _Header, frames: list[memoryview], claim: Claim
-    ) -> list[bytes]:
+    async def _detect(self, model: str, header: _Header, exchange: Exchange, claim: Claim) -> list[bytes]:
+        frames, started = exchange.frames, time.monotonic()
         image = read_array(header.dtype, header.shape, read_payload(frames))
         width, height = _size_of(image)
         entry = Entry(await self._feed(model, image), deadline_ms=_DETECTION_MS)
         # The client copies the image, and the claim covers one copy.
         del image
         frames.clear()
-        answer = await self._backend.dispatcher.submit(claim, model, entry)
+        ticket = self._backend.dispatcher.submit(claim, model, entry)
+        answer = await self._await_answer(ticket, exchange, started)
         if answer.error:
             self._faults.note(answer.error)
             if not answer.was_sent:
@@ -162,6 +175,36 @@ class Frigate:
         except ValueError as error:
             advice = "set model_type in Frigate, or frigate_types under [gateway]"
             raise InferenceError(INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
+
+    async def _await_answer(self, ticket: Ticket, exchange: Exchange, started: float) -> Answer:
+        """Raises CancelledError, which ends the exchange without a reply, if Frigate gives up first."""
+
+        def on_gone(_: object) -> None:
+            self._models.pop(exchange.peer, None)
+            if not ticket.done():
+                self._give_up(ticket, time.monotonic() - started)
+
+        if not (gone := exchange.gone):
+            return await ticket
+        gone.add_done_callback(on_gone)
+        try:
+            return await ticket
+        finally:
+            gone.remove_done_callback(on_gone)
+
+    def _give_up(self, ticket: Ticket, waited_s: float) -> None:
+        model = ticket.model
+        if not ticket.sent:
+            self._count(model, InferenceError(DEADLINE_EXCEEDED, "Frigate stopped waiting for it"))
+        ticket.cancel(DEADLINE_EXCEEDED)
+        if waited_s >= _GAVE_UP_S and model not in self._too_slow:
+            self._too_slow.add(model)
+            log.warning(
+                "Frigate gave up on model %s after %.0f ms, and sees nothing when it does; raise "
+                "request_timeout_ms under its detector, or use a faster model or device",
+                quoted(model),
+                waited_s * 1000,
+            )
 
 
 def _size_of(image: Array) -> tuple[int, int]:

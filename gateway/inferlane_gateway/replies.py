@@ -29,12 +29,16 @@ _MAX_REFUSALS = 32_768
 class Exchange:
     """One request, from its arrival until its reply has left."""
 
-    __slots__ = ("_room", "claim", "envelope", "frames", "peer")
+    __slots__ = ("_room", "claim", "envelope", "frames", "gone", "peer")
 
-    def __init__(self, room: Room, envelope: Frames, frames: list[memoryview]) -> None:
+    def __init__(
+        self, room: Room, envelope: Frames, frames: list[memoryview], gone: asyncio.Future[None] | None = None
+    ) -> None:
         self.peer = bytes(envelope[0])
         self.envelope = envelope
         self.frames = frames
+        # Done once the sender has closed its connection.
+        self.gone = gone
         self.claim: Claim | None = None
         self._room = room
 

@@ -6,7 +6,7 @@ import logging
 import math
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ import zmq.asyncio
 
 from inferlane import InferenceError
 from inferlane_gateway.access import Access, cannot_listen
+from inferlane_gateway.departures import Departures
 from inferlane_gateway.replies import Exchange, Outbox
 from inferlane_gateway.room import Room
 from inferlane_schemas import transport
@@ -91,10 +92,10 @@ async def serve_requests(
     tasks: set[asyncio.Task[None]] = set()
     loop, receiving = asyncio.get_running_loop(), True
 
-    async def reply(frames: Frames) -> None:
+    async def reply(frames: Frames, gone: asyncio.Future[None] | None) -> None:
         # The envelope ends with an empty frame, which only a DEALER may leave out.
         start = next((i + 1 for i, frame in enumerate(frames[:3]) if not len(frame)), 1)
-        exchange = Exchange(room, frames[:start], [memoryview(frame) for frame in frames[start:]])
+        exchange = Exchange(room, frames[:start], [memoryview(frame) for frame in frames[start:]], gone)
         frames.clear()
         parts = None
         try:
@@ -107,13 +108,13 @@ async def serve_requests(
         for _ in range(_MESSAGES_PER_TURN):
             if not (receiving and transport.readable(router)):
                 return
-            task = loop.create_task(reply(transport.receive(router)))
+            task = loop.create_task(reply(*departures.receive()))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
         loop.call_soon(receive)
 
     router: transport.Socket = zmq.Context.instance().socket(zmq.ROUTER)
-    with router:
+    with router, closing(Departures(router)) as departures:
         set_limits(router, request_bytes)
         # The descriptor signals only changes, and a send may have swallowed one.
         outbox = Outbox(router, after_send=receive)

@@ -222,6 +222,8 @@ class Cancel(Message):
     stream: Number
     seq: Number
     count: Count = 1
+    # The sender's own time has run out, so the runs end as `deadline_exceeded` and not as `dropped`.
+    expired: bool = False
 
 
 class Close(Message):

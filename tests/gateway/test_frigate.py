@@ -1,3 +1,6 @@
+import os
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -6,7 +9,10 @@ import pytest
 import zmq
 
 from tests.support import graphs
+from tests.support.fixtures import PATIENT
 from tests.support.gateway import FrigateDetector, detector, serve_with_gateway
+from tests.support.models import configure
+from tests.support.rig import Rig
 from tests.support.service import ANY_PORT, until
 
 WHITE = np.ones((1, 3, 32, 64), np.float32)
@@ -73,6 +79,41 @@ def test_with_several_models_a_connection_is_made_to_name_one(gateway):
         frigate.socket.rcvtimeo = 200
         with pytest.raises(zmq.Again):
             frigate.detect(WHITE)
+
+
+def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(tmp_path):
+    def outcomes():
+        [model] = service.status()["models"]
+        return {outcome: count for outcome, count in model["outcomes"].items() if count}
+
+    rig = Rig(tmp_path)
+    config = configure(tmp_path, {"flat_100": (detector(), {"batch_sizes": [1]})}, broker=PATIENT)
+    with (
+        serve_with_gateway(config, "--frigate", ANY_PORT, command=rig.command) as service,
+        FrigateDetector(service.at["frigate"]) as patient,
+    ):
+        assert patient.ask("flat_100") == LOADED
+        graphs.assert_same(patient.detect(WHITE), SEEN)
+        [worker], runs = service.worker_pids(), len(rig.runs("flat_100"))
+        os.kill(worker, signal.SIGSTOP)
+        try:
+            # As Frigate does by default: wait 200 ms, then close the connection and make another.
+            for given_up in range(1, 4):
+                with FrigateDetector(service.at["frigate"]) as frigate:
+                    assert frigate.ask("flat_100") == LOADED
+                    frigate.socket.rcvtimeo = 200
+                    with pytest.raises(zmq.Again):
+                        frigate.detect(WHITE)
+                    until(lambda: service.status()["pending"] == 1)
+                until(lambda: outcomes() == {"ok": 1, "deadline_exceeded": given_up}, what=outcomes)  # noqa: B023
+            threading.Timer(0.4, os.kill, (worker, signal.SIGCONT)).start()
+            graphs.assert_same(patient.detect(WHITE), SEEN)
+        finally:
+            os.kill(worker, signal.SIGCONT)
+        assert outcomes() == {"ok": 2, "deadline_exceeded": 3}
+        # On waking, the worker may begin the first of the three before it reads that all were withdrawn.
+        assert len(rig.runs("flat_100")) - runs in (1, 2)
+        assert service.log.count("request_timeout_ms") == 1
 
 
 def test_uploads_are_off_by_default(gateway):

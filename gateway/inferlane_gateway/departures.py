@@ -1,0 +1,48 @@
+"""Tells when the sender of a ZeroMQ request has closed its connection.
+
+A ROUTER socket does not say so itself. Its monitor reports connections by their descriptors, and each message
+carries the descriptor that it came through. Descriptors are reused, but ZeroMQ reports a connection's start
+before it reads from it. So once a message is received and the monitor is drained, the message is from the
+descriptor's newest connection or from an earlier one, and a sender that is still there is never called gone.
+"""
+
+import asyncio
+
+import zmq
+
+from inferlane_schemas import transport
+from inferlane_schemas.codec import Frames
+
+_SOURCE = int(zmq.SRCFD)
+
+
+class Departures:
+    def __init__(self, router: transport.Socket) -> None:
+        """Make this before the socket is bound."""
+        self._router = router
+        self._loop = asyncio.get_running_loop()
+        self._monitor = transport.monitor(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        # By descriptor, a future that is done once its newest connection has closed.
+        self._closings: dict[int, asyncio.Future[None]] = {}
+        self._loop.add_reader(self._monitor.fileno(), self._drain)
+        self._drain()
+
+    def receive(self) -> tuple[Frames, asyncio.Future[None] | None]:
+        """The readable socket's next message, and a future that is done once its sender has gone."""
+        peer = self._router.recv(zmq.NOBLOCK, copy=False)
+        frames = [peer.bytes, *transport.receive(self._router)]
+        self._drain()
+        return frames, self._closings.get(int(peer.get(_SOURCE)))
+
+    def _drain(self) -> None:
+        while transport.readable(self._monitor):
+            event, descriptor = transport.next_event(self._monitor)
+            if (closing := self._closings.get(descriptor)) and not closing.done():
+                closing.set_result(None)
+            if event == zmq.EVENT_ACCEPTED:
+                self._closings[descriptor] = self._loop.create_future()
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._monitor.fileno())
+        self._router.disable_monitor()
+        self._monitor.close(0)
