@@ -15,7 +15,8 @@ from typing import Any, Self
 from inferlane.async_stream import AsyncStream, AsyncSubscription
 from inferlane.calls import MAX_BYTES, MAX_PENDING
 from inferlane.entry import Terms
-from inferlane.link import Link, clock
+from inferlane.link import clock
+from inferlane.narrow_link import NarrowLink
 from inferlane.operations import Key, deadline_of, error_of, terms_of
 from inferlane.package import FeedLike, PortsNeeded
 from inferlane.result import Result, results_of
@@ -44,8 +45,10 @@ class AsyncClient:
         unavailable_after_s: float = 10.0,
         shared_memory_mb: float = 64,
     ) -> None:
-        link = shield.call(Link, endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
-        self._runner = TaskRunner(link)
+        self._link = shield.call(
+            NarrowLink, endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb
+        )
+        self._runner = TaskRunner(self._link)
         self._operations = self._runner.operations
 
     async def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
@@ -198,6 +201,19 @@ class AsyncClient:
 
         return self._runner.prepare(open_stream)
 
+    def expect_any_size(self, target: str | AsyncStream) -> None:
+        """For the gateway, which must hold few results of unknown size: those of a model's calls or a stream.
+
+        A run's results come as one outcome, so each further request gets a run of its own.
+        """
+
+        def separate() -> None:
+            channel = self._operations.calls_for(target) if isinstance(target, str) else target._channel
+            channel.run_packages = 1
+            self._link.narrow()
+
+        self._runner.do(separate)
+
     def subscribe(
         self,
         stream: str,
@@ -235,6 +251,8 @@ class _Call(asyncio.Future[Outputs]):
     """Overriding `cancel` spares every request the loop turn that a done-callback would take."""
 
     withdraw: Callable[[], None]
+    # As `Result.version`, once it has its outputs.
+    version: str | None = None
 
     def complete(self, result: Result) -> None:
         if self.done():
@@ -242,6 +260,7 @@ class _Call(asyncio.Future[Outputs]):
         if error := result.error:
             self.set_exception(error)
         else:
+            self.version = result.version
             self.set_result(result.outputs)
 
     def cancel(self, msg: Any | None = None) -> bool:
