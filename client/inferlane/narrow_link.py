@@ -4,20 +4,27 @@ Credit is given for each stream, so a client with thousands of streams could be 
 one of them at once. ZeroMQ's own thread would read them all, however busy the event loop is.
 """
 
+from weakref import WeakSet
+
 from inferlane.link import Link
+from inferlane_schemas import transport
 
 
 class NarrowLink(Link):
-    _is_narrow = False
+    # The connections that have been narrowed, once that has been asked for.
+    _narrowed: WeakSet[transport.Dialer] | None = None
 
     def narrow(self) -> None:
         """From now on, ZeroMQ queues one message from each broker. The rest wait in that broker."""
-        if not self._is_narrow:
-            self._is_narrow = True
-            self._changed()
+        if self._narrowed is None:
+            self._narrowed = WeakSet()
 
-    def _changed(self) -> None:
-        super()._changed()
-        for line in self._lines.values() if self._is_narrow else ():
-            if line.dialer:
-                line.dialer.socket.rcvhwm = 1
+    def pump(self, check: bool = False) -> None:
+        if (narrowed := self._narrowed) is not None:
+            for line in self._lines.values():
+                # ZeroMQ's thread learns how much has been read only when a message is read. With the limit
+                # lowered on an empty queue, it would take the queue for full, and never add to it again.
+                if (dialer := line.dialer) and dialer not in narrowed and transport.readable(dialer.socket):
+                    dialer.socket.rcvhwm = 1
+                    narrowed.add(dialer)
+        super().pump(check)
