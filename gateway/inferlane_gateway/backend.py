@@ -1,10 +1,15 @@
 """What all the protocols share."""
 
-from inferlane import AsyncClient
+import asyncio
+from contextlib import suppress
+
+from inferlane import AsyncClient, InferenceError
 from inferlane_gateway.catalog import Catalog
 from inferlane_gateway.dispatcher import Dispatcher
 from inferlane_gateway.room import Room
 from inferlane_schemas.gateway_config import GatewayConfig
+
+_WATCH_S = 2.0
 
 
 class Backend:
@@ -14,3 +19,11 @@ class Backend:
         self.room = Room(config.max_request_mb << 20, config.max_pending_mb << 20)
         self.dispatcher = Dispatcher(client, self.catalog, self.room)
         self.streams = self.dispatcher.streams
+
+    async def watch(self) -> None:
+        """Runs until cancelled. Models are added, replaced and removed while the gateway runs."""
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            with suppress(InferenceError):
+                await self.catalog.refresh()
+            self.dispatcher.tend()

@@ -1,6 +1,10 @@
 """What the broker serves, as last heard."""
 
 import asyncio
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -10,7 +14,22 @@ from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.status import ModelStatus
 
 _ANSWER_S = 3.0
-_WATCH_S = 2.0
+# A restarted broker may list no model until its workers are back. So a model that leaves the list is known
+# for this long more, and the broker decides whether its requests wait or end as `unknown_model`.
+_GRACE_S = 15.0
+# While a model is replaced, its workers answer from the old file and the new.
+_KEPT_FILES = 8
+
+
+@dataclass(slots=True)
+class _Known:
+    status: ModelStatus
+    # When a broker's list first lacked it.
+    missing_since: float = math.inf
+    # The last known description. It stays the same object until it changes.
+    info: ModelInfo | None = None
+    # The repository version of each recent file, by the file's hash.
+    numbers: dict[str, int | None] = field(default_factory=dict)
 
 
 class Catalog:
@@ -18,12 +37,30 @@ class Catalog:
 
     def __init__(self, client: AsyncClient) -> None:
         self.ready = False
+        # The broker's last list.
         self.models: dict[str, ModelStatus] = {}
-        # Each model's last known shapes, and the models that have a worker. `watch` keeps both fresh.
-        self.infos: dict[str, ModelInfo] = {}
-        self.served: set[str] = set()
+        self._known: dict[str, _Known] = {}
+        self._answers = False
         self._client = client
         self._asking: asyncio.Task[InferenceError | None] | None = None
+
+    def knows(self, name: str) -> bool:
+        return name in self._known
+
+    def is_served(self, name: str) -> bool:
+        return self._answers and name in self.models and self.models[name].ready
+
+    def info(self, name: str) -> ModelInfo | None:
+        return known.info if (known := self._known.get(name)) else None
+
+    async def repository_version(self, name: str, file_hash: str | None = None) -> int | None:
+        """That of the file with this hash, which has just answered; or else that of the model's latest."""
+        if not ((known := self._known.get(name)) and known.info):
+            return None
+        if file_hash and file_hash not in known.numbers and known.info.repository_version is not None:
+            with suppress(InferenceError):
+                await self.refresh()
+        return known.numbers.get(file_hash or "", known.info.repository_version)
 
     async def refresh(self) -> None:
         """Callers that come together share one question to the broker."""
@@ -32,37 +69,39 @@ class Catalog:
         if error := await asyncio.shield(self._asking):
             raise InferenceError(error.code, error.message)
 
-    async def watch(self) -> None:
-        """Runs until cancelled. A model's outputs may change size whenever its file is replaced."""
-        while True:
-            await asyncio.sleep(_WATCH_S)
-            try:
-                self._note((await self._client.status(_ANSWER_S))["models"])
-            except (InferenceError, RuntimeError):
-                self.served = set()
-
-    def _note(self, described: object) -> dict[str, ModelStatus]:
-        models = {model.name: model for model in msgspec.convert(described, list[ModelStatus])}
-        self.served = {name for name, model in models.items() if model.ready}
-        for name, model in models.items():
-            if model.info and model.info != self.infos.get(name):
-                self.infos[name] = model.info
-        return models
-
     async def _ask(self) -> InferenceError | None:
         try:
             status = await self._client.status(_ANSWER_S)
-        except InferenceError as error:
-            return error
-        except RuntimeError:
+        except (InferenceError, RuntimeError) as error:
+            self._answers = False
+            if isinstance(error, InferenceError):
+                return error
             return InferenceError(UNAVAILABLE, "the gateway is stopping")
         self.ready = status["ready"]
-        self.models = self._note(status["models"])
+        self.note(msgspec.convert(status["models"], list[ModelStatus]), time.monotonic())
         return None
 
+    def note(self, listed: list[ModelStatus], now: float) -> None:
+        self.models, self._answers = {model.name: model for model in listed}, True
+        for name, model in self.models.items():
+            known = self._known.setdefault(name, _Known(model))
+            known.status, known.missing_since = model, math.inf
+            if model.info and model.info != known.info:
+                known.info = model.info
+                known.numbers.pop(model.info.version, None)
+                known.numbers[model.info.version] = model.info.repository_version
+                if len(known.numbers) > _KEPT_FILES:
+                    del known.numbers[next(iter(known.numbers))]
+        for name in self._known.keys() - self.models.keys():
+            known = self._known[name]
+            known.missing_since = min(known.missing_since, now)
+            if now - known.missing_since >= _GRACE_S:
+                del self._known[name]
+
     async def find(self, name: str, fresh: bool = False) -> ModelStatus:
-        if fresh or name not in self.models:
-            await self.refresh()
+        if not fresh and (known := self._known.get(name)):
+            return known.status
+        await self.refresh()
         if model := self.models.get(name):
             return model
         if not self.models:
@@ -72,6 +111,8 @@ class Catalog:
 
     async def only_model(self, key: str) -> str:
         """The model for callers that name none. `key` is the setting that chooses among several."""
+        if not self.models and len(self._known) == 1:
+            return next(iter(self._known))
         if len(self.models) != 1:
             await self.refresh()
         if not self.models:

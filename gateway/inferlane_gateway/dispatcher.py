@@ -20,7 +20,7 @@ import numpy as np
 from inferlane import AsyncClient, InferenceError, Result
 from inferlane_gateway.catalog import Catalog
 from inferlane_gateway.room import OVERHEAD_BYTES, Claim, Fit, Room
-from inferlane_gateway.sizes import Basis, Forecast, cost_of, size_of
+from inferlane_gateway.sizes import Basis, Forecast, size_of
 from inferlane_gateway.streams import Entry, Streams
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
 
@@ -43,6 +43,8 @@ class Answer:
     error: InferenceError | None = None
     seq: int | None = None
     was_sent: bool = True
+    # The hash of the model file that gave the outputs.
+    version: str | None = None
 
     def take(self) -> dict[str, Any]:
         """Raise the error, or give the outputs away, so that they are freed when the taker drops them."""
@@ -84,7 +86,7 @@ class Ticket(asyncio.Future[Answer]):
 
 class Dispatcher:
     def __init__(self, client: AsyncClient, catalog: Catalog, room: Room) -> None:
-        self.streams = Streams(client, lambda model, name: (model, name) in self._lines)
+        self.streams = Streams(client, catalog, lambda model, name: (model, name) in self._lines)
         self._client = client
         self._catalog = catalog
         self._room = room
@@ -133,6 +135,16 @@ class Dispatcher:
         else:
             self._dequeue(ticket)
             ticket.entry.feed = None
+
+    def tend(self) -> None:
+        """Call it every few seconds. It lets go of removed models, and of readers that stopped long ago."""
+        for model in self._eligible.keys() | self._forecasts.keys():
+            if self._eligible[model]:
+                self._room.drop_stale(model, self._loop.time())
+            elif not (self._catalog.knows(model) or self._running[model]):
+                del self._eligible[model], self._running[model]
+                self._forecasts.pop(model, None)
+        self.streams.end_removed()
 
     # Waiting
 
@@ -221,9 +233,9 @@ class Dispatcher:
         return any_sent and not passed_over
 
     def _forecast(self, model: str) -> Forecast:
-        info, forecast = self._catalog.infos.get(model), self._forecasts.get(model)
+        info, forecast = self._catalog.info(model), self._forecasts.get(model)
         if not forecast or forecast.info is not info:
-            forecast = self._forecasts[model] = Forecast(info, self._room.total_bytes)
+            forecast = self._forecasts[model] = Forecast(info, self._room.total_bytes, self._room.jump_cost)
         return forecast
 
     def _cost(self, ticket: Ticket, forecast: Forecast) -> int:
@@ -246,7 +258,7 @@ class Dispatcher:
         progress = self._progress(ticket)
         if not (progress and progress.running == 1 and (forecast.windowed or not forecast.answered)):
             return False
-        return not (progress.last_answered and progress.last_answered.result)
+        return not (progress.last_answered and progress.last_answered.unread)
 
     # Running
 
@@ -266,6 +278,8 @@ class Dispatcher:
                     lane.end()
             else:
                 feed, entry.feed = entry.feed, None
+                if not self._forecast(model).is_certain(ticket.basis):
+                    self._client.expect_any_size(model)
                 sent = self._client.submit(
                     model, feed, deadline_ms=entry.deadline_ms, priority=entry.priority
                 )
@@ -291,12 +305,12 @@ class Dispatcher:
         size = size_of(answer.outputs)
         if not (answer.error or isinstance(ticket.entry.feed, InferenceError)):
             self._forecast(model).learn(ticket.basis, answer.outputs, size, self._loop.time())
-        ticket.claim.settle(cost_of(size))
+        ticket.claim.settle(size)
         if ticket.ended:
             ticket.ended.set_result(None)
         if not ticket.done():
             ticket.set_result(answer)
-        if answer.error and answer.error.code == UNAVAILABLE and model not in self._catalog.served:
+        if answer.error and answer.error.code == UNAVAILABLE and not self._catalog.is_served(model):
             self._end_waiting(model, answer.error)
 
     def _end_waiting(self, model: str, error: InferenceError) -> None:
@@ -315,8 +329,8 @@ def _answer_of(sent: asyncio.Future[Any]) -> Answer:
                 return Answer({}, InferenceError(fault.code, fault.message))
             return Answer({}, InferenceError(UNAVAILABLE, str(fault)))
         if isinstance(result := sent.result(), Result):
-            return Answer(_detached(result.outputs), result.error, result.seq)
-        return Answer(_detached(result))
+            return Answer(_detached(result.outputs), result.error, result.seq, version=result.version)
+        return Answer(_detached(result), version=getattr(sent, "version", None))
     except InferenceError as error:
         return Answer({}, InferenceError(error.code, error.message))
 

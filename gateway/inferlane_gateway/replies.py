@@ -8,11 +8,13 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import zmq
 
 from inferlane import InferenceError
 from inferlane_gateway.room import OVERHEAD_BYTES, Claim, Room
+from inferlane_gateway.spool import Body
 from inferlane_schemas import transport
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import OVERLOADED
@@ -20,6 +22,8 @@ from inferlane_schemas.errors import OVERLOADED
 log = logging.getLogger("inferlane.gateway")
 
 _RETRY_S = 0.005
+# ZeroMQ keeps a reply in memory until it has left, so it is given this many large ones for a peer at a time.
+_LARGE_REPLIES = 2
 # ZeroMQ holds this many replies for one peer. Those within a request's overhead no longer count by then.
 _QUEUED_REPLIES = 16
 # Refusals have no claim, so their number is limited instead, over all peers.
@@ -50,15 +54,24 @@ class Exchange:
         return self.claim
 
 
+@dataclass(slots=True)
+class _Reply:
+    peer: bytes
+    # The frames before the last, which alone can be large.
+    head: Frames
+    last: bytes | Body
+    claim: Claim | None
+
+
 class Outbox:
     def __init__(self, router: transport.Socket, after_send: Callable[[], None]) -> None:
         router.router_mandatory, router.sndhwm = 1, _QUEUED_REPLIES
         self._router = router
         self._after_send = after_send
-        self._waiting: dict[bytes, deque[tuple[Frames, Claim | None]]] = {}
+        self._waiting: dict[bytes, deque[_Reply]] = {}
         self._refusals = 0
-        # Replies that ZeroMQ has taken without a copy, and not yet written.
-        self._leaving: list[tuple[zmq.MessageTracker, Claim]] = []
+        # By peer: the replies that ZeroMQ has taken without a copy, and not yet written.
+        self._leaving: dict[bytes, deque[tuple[zmq.MessageTracker, Claim]]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._closed = False
 
@@ -69,27 +82,37 @@ class Outbox:
             if claim:
                 claim.release()
             return
+        reply = _Reply(peer, [*exchange.envelope, *parts[:-1]], parts[-1], claim)
         if claim:
-            claim.settle(sum(map(len, parts)))
-        message: Frames = [*exchange.envelope, *parts]
-        if peer in self._waiting or not self._try(message, claim):
+            claim.settle(len(parts[-1]))
+        if peer in self._waiting or not self._try(reply):
+            if claim:
+                reply.last = claim.keep(parts[-1:])
             if claim or self._refusals < _MAX_REFUSALS:
                 self._refusals += not claim
-                self._waiting.setdefault(peer, deque()).append((message, claim))
+                self._waiting.setdefault(peer, deque()).append(reply)
             else:
                 log.warning("dropped a refusal for a ZeroMQ sender that reads no replies")
         self._carry_on()
 
-    def _try(self, message: Frames, claim: Claim | None) -> bool:
+    def _try(self, reply: _Reply) -> bool:
         """False if the peer has no room now."""
+        claim, last = reply.claim, reply.last
+        if self._note_left(reply.peer) >= _LARGE_REPLIES:
+            return False
         try:
-            if claim and len(message[-1]) > OVERHEAD_BYTES:
-                last = zmq.Frame(message[-1], track=True, copy=False)
-                self._router.send_multipart([*message[:-1], last], zmq.NOBLOCK)
-                assert last.tracker
-                self._leaving.append((last.tracker, claim))
+            data = last.read(0, last.size) if isinstance(last, Body) else last
+            if claim and len(data) > OVERHEAD_BYTES:
+                frame = zmq.Frame(data, track=True, copy=False)
+                self._router.send_multipart([*reply.head, frame], zmq.NOBLOCK)
+                assert frame.tracker
+                claim.hand_over(len(data))
+                self._leaving.setdefault(reply.peer, deque()).append((frame.tracker, claim))
                 return True
-            transport.send(self._router, message)
+            transport.send(self._router, [*reply.head, data])
+        except InferenceError:
+            # The room has dropped the reply, and has logged that.
+            pass
         except zmq.Again:
             return False
         except zmq.ZMQError as error:
@@ -99,6 +122,16 @@ class Outbox:
             claim.release()
         return True
 
+    def _note_left(self, peer: bytes) -> int:
+        """Release the claims of a peer's large replies that have left, and count those that have not."""
+        if not (leaving := self._leaving.get(peer)):
+            return 0
+        while leaving and leaving[0][0].done:
+            leaving.popleft()[1].release()
+        if not leaving:
+            del self._leaving[peer]
+        return len(leaving)
+
     def _carry_on(self) -> None:
         if (self._waiting or self._leaving) and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(_RETRY_S, self._retry)
@@ -106,17 +139,13 @@ class Outbox:
 
     def _retry(self) -> None:
         self._timer = None
+        for peer in list(self._leaving):
+            self._note_left(peer)
         for peer, replies in list(self._waiting.items()):
-            while replies and self._try(*replies[0]):
-                self._refusals -= not replies.popleft()[1]
+            while replies and self._try(replies[0]):
+                self._refusals -= not replies.popleft().claim
             if not replies:
                 del self._waiting[peer]
-        leaving, self._leaving = self._leaving, []
-        for tracker, claim in leaving:
-            if tracker.done:
-                claim.release()
-            else:
-                self._leaving.append((tracker, claim))
         self._carry_on()
 
     def close(self) -> None:

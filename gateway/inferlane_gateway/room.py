@@ -1,41 +1,45 @@
 """The accounts of what the gateway holds for its callers, in every protocol.
 
 A request has one claim, from its admission until its answer has left the process. The claim covers the
-request's own bytes first, then also the result that is expected, and at last only the result that came.
+request's own bytes first, then also the result that is expected, and at last the answer and the buffers that
+write it. The protocols turn each result into bytes as soon as it comes, and give those to `Claim.keep`.
 
 A request that does not fit is refused. A result that does not fit makes its request wait, unsent. Neither
-kind may fill the room alone, so admitted requests can always run and stopped readers leave room for others.
+kind may fill the room alone, so admitted requests can always run. Unread answers move to the spool, so they
+count against their own caller, and against others only once they take gigabytes.
 """
 
 import asyncio
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
 from types import TracebackType
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from inferlane import InferenceError
+from inferlane_gateway.spool import Body, Bytes, Spool
+from inferlane_gateway.unread import Unread
 from inferlane_schemas.errors import OVERLOADED, TOO_LARGE, UNAVAILABLE
 
 # What a request costs beyond its bytes, so that the one limit bounds their number too.
 # It includes a result that costs no more than this, so such a request never waits for room.
 OVERHEAD_BYTES = 16 << 10
+# The spool's size, in rooms. One model's unread answers may take a quarter of it before its requests wait.
+# The rest is for results that turn out larger than expected.
+SPOOL_ROOMS = 32
 
-# Shares of the room. The first is for all requests together, and also for all results together.
+# Shares of the room. The first is for all requests together, and also for all expected results together.
 _EITHER_KIND = 3 / 4
 _CALLER_REQUESTS = 3 / 8
-_MODEL_RESULTS = 1 / 2
 # For all callers on one connection, as gRPC has them.
 _CONNECTION_REQUESTS = 1 / 2
-_CONNECTION_RESULTS = 3 / 8
-# A result that costs more than a caller's share is called large, and has rules of its own.
+_MODEL_RESULTS = 1 / 2
+# For one model's results, expected or unread.
 _CALLER_RESULTS = 1 / 4
-# Once results take this much, only callers that hold none get more.
-_FURTHER_RESULTS = 3 / 8
-_LARGE_RESULTS = 7 / 8
-# In a small room, two large results may be held within this many bytes, so that one reader cannot stop all.
-_TWO_LARGE_BYTES = 96 << 20
+_UNREAD_IN_MEMORY = 1 / 8
+# One result counts as no more than this, so that one which is larger than the room does not stop all others.
+_ONE_RESULT = 1 / 2
 
 
 class Fit(Enum):
@@ -53,7 +57,14 @@ class Caller:
         self.connection = connection
         self.requests = 0
         # By model, so that a stuck model does not hold up the caller's requests to others.
-        self.results: defaultdict[str, int] = defaultdict(int)
+        self.results: Counter[str] = Counter()
+
+
+def _add(counts: Counter[str], model: str, change: int) -> None:
+    """Models come and go, so a count of zero has no entry."""
+    counts[model] += change
+    if not counts[model]:
+        del counts[model]
 
 
 class Room:
@@ -61,25 +72,28 @@ class Room:
         self.request_bytes = request_bytes
         self.total_bytes = total_bytes
         self.closing = False
+        self.spool = Spool()
         # Told how many bytes were given back.
         self.on_freed: Callable[[int], None] = lambda size: None
         self._either_kind = int(total_bytes * _EITHER_KIND)
-        self._requests = 0
-        # Results, expected or come. Large ones are counted apart from the rest.
-        self._results = 0
-        self._model_results: Counter[str] = Counter()
-        self._large: dict[Claim, int] = {}
+        self._one_result = int(total_bytes * _ONE_RESULT)
+        self._requests = self._expected = self._writing = 0
+        self._model_expected: Counter[str] = Counter()
+        self._model_unread: Counter[str] = Counter()
+        self._unread = Unread(self.spool)
         self._callers: WeakValueDictionary[Hashable, Caller] = WeakValueDictionary()
 
     @property
     def used(self) -> int:
-        return self._requests + self._results + sum(self._large.values())
+        return self._requests + self._expected + self._writing + self._unread.memory_bytes
 
     def caller(self, connection: Hashable) -> Caller:
         """The account of this connection, which lasts while anything refers to it."""
         if not (caller := self._callers.get(connection)):
             caller = self._callers[connection] = Caller()
         return caller
+
+    # Requests
 
     def check_size(self, size: int, what: str = "the request") -> None:
         if size > self.request_bytes:
@@ -118,37 +132,6 @@ class Room:
         # max_request_mb may be more than the room has. Such requests are admitted one at a time.
         return self._requests - held <= self.total_bytes - self._either_kind < held + size
 
-    def fit_of_result(self, caller: Caller, model: str, cost: int) -> Fit:
-        if cost <= OVERHEAD_BYTES:
-            return Fit.YES
-        total, large = self.total_bytes, sum(self._large.values())
-        if (held := caller.results[model]) and (
-            held + cost > total * _CALLER_RESULTS or self._results + large + cost > total * _FURTHER_RESULTS
-        ):
-            return Fit.CALLER_FULL
-        if cost > total * _CALLER_RESULTS:
-            # One may always go, or a result larger than the room would wait for ever.
-            fits = (
-                not large
-                or self.used + cost <= total * _LARGE_RESULTS
-                or (len(self._large) == 1 and large + cost <= _TWO_LARGE_BYTES)
-            )
-        elif self._connection_is_full(caller, model, cost):
-            return Fit.CALLER_FULL
-        else:
-            results = self._results + cost
-            fits = (
-                self._model_results[model] + cost <= total * _MODEL_RESULTS
-                and results <= self._either_kind
-                and min(self._requests, self._either_kind) + min(large, self._either_kind) + results <= total
-            )
-        return Fit.YES if fits else Fit.ROOM_FULL
-
-    def _connection_is_full(self, caller: Caller, model: str, cost: int) -> bool:
-        """Never through one caller alone, so a stopped stream does not hold up others on its connection."""
-        held, total = caller.connection.results[model] if caller.connection else 0, self.total_bytes
-        return held > total * _CALLER_RESULTS and held + cost > total * _CONNECTION_RESULTS
-
     def _set_request(self, claim: "Claim", size: int) -> None:
         change = size - claim.request
         if change > 0 and not self._admits(change, claim.request):
@@ -165,36 +148,82 @@ class Room:
         if change < 0:
             self.on_freed(-change)
 
-    def _set_result(self, claim: "Claim", cost: int) -> None:
-        cost = cost if cost > OVERHEAD_BYTES else 0
-        if not (change := cost - claim.result):
+    # Results
+
+    @property
+    def jump_cost(self) -> int:
+        """The least to reserve for a result that may have any size. It limits how many are on their way."""
+        has_spool = self.spool.capacity >= self.total_bytes * SPOOL_ROOMS // 4
+        return max(2 * OVERHEAD_BYTES, self.total_bytes // (512 if has_spool else 64))
+
+    def fit_of_result(self, caller: Caller, model: str, cost: int) -> Fit:
+        if cost <= OVERHEAD_BYTES:
+            return Fit.YES
+        total = self.total_bytes
+        if (held := caller.results[model]) and held + cost > total * _CALLER_RESULTS:
+            return Fit.CALLER_FULL
+        if self._is_held_by_readers(model):
+            return Fit.ROOM_FULL
+        # A model with nothing running needs only some room, or a result larger than the room would never go.
+        more = cost if self._model_expected[model] else 0
+        fits = (
+            self._model_expected[model] + more <= total * _MODEL_RESULTS
+            and self._expected + more <= self._either_kind
+            and min(self._requests, self._either_kind) + self._writing + self._expected + more <= total
+        )
+        return Fit.YES if fits else Fit.ROOM_FULL
+
+    def _is_held_by_readers(self, model: str) -> bool:
+        unread_limit = max(self.spool.capacity, self.total_bytes) // 4
+        writing_limit = self.total_bytes - min(self._requests, self._either_kind)
+        return self._model_unread[model] > unread_limit or self._writing > writing_limit
+
+    def drop_stale(self, model: str, now: float) -> None:
+        """For a model whose requests wait: take back room from readers that stopped long ago."""
+        while self._is_held_by_readers(model) and self._unread.drop_stale(now):
+            pass
+
+    def _set_result(self, claim: "Claim", expected: int = 0, unread: int = 0) -> None:
+        expected = min(expected, self._one_result) if expected > OVERHEAD_BYTES else 0
+        unread = unread if unread > OVERHEAD_BYTES else 0
+        more_expected, more_unread = expected - claim.expected, unread - claim.unread
+        if not (more_expected or more_unread):
             return
-        ordinary = 0 if self._large.pop(claim, 0) else -claim.result
-        if cost > self.total_bytes * _CALLER_RESULTS:
-            self._large[claim] = cost
-        else:
-            ordinary += cost
-        claim.result = cost
-        claim.caller.results[claim.model] += change
-        if connection := claim.caller.connection:
-            connection.results[claim.model] += ordinary
-        self._results += ordinary
-        self._model_results[claim.model] += ordinary
+        claim.expected, claim.unread = expected, unread
+        self._expected += more_expected
+        _add(self._model_expected, claim.model, more_expected)
+        _add(self._model_unread, claim.model, more_unread)
+        _add(claim.caller.results, claim.model, more_expected + more_unread)
+        if (freed := -min(more_expected, more_unread)) > 0:
+            self.on_freed(freed)
+
+    def _set_writing(self, claim: "Claim", size: int) -> None:
+        size = min(size, self._one_result)
+        change, claim.writing = size - claim.writing, size
+        self._writing += change
         if change < 0:
             self.on_freed(-change)
 
+    def _keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> Body:
+        body = self._unread.add(parts, on_drop)
+        # Expected results are left out. Most never take what is reserved, and those that do come here next.
+        allowed = self.total_bytes - min(self._requests + self._writing, self._either_kind)
+        self._unread.shrink(int(self.total_bytes * _UNREAD_IN_MEMORY), allowed)
+        return body
+
 
 class Claim:
-    """One request's share of the room. Only the room writes `request` and `result`, which are in bytes."""
+    """One request's share of the room. Only the room writes its sizes, which are in bytes."""
 
-    __slots__ = ("_room", "_work", "caller", "model", "request", "result")
+    __slots__ = ("_body", "_room", "_work", "caller", "expected", "model", "request", "unread", "writing")
 
     def __init__(self, room: Room, caller: Caller) -> None:
         self.caller = caller
         self.model = ""
-        self.request = self.result = 0
+        self.request = self.expected = self.unread = self.writing = 0
         self._room = room
         self._work: asyncio.Future[Any] | None = None
+        self._body: Body | None = None
 
     def grow(self, size: int) -> None:
         """For more of the request's bytes. Raises if they do not fit."""
@@ -209,14 +238,42 @@ class Claim:
     def reserve(self, model: str, cost: int) -> None:
         """For the result of a request that is being sent."""
         self.model = model
-        if cost > OVERHEAD_BYTES:
-            self._room._set_result(self, cost)
+        self._room._set_result(self, expected=cost)
 
-    def settle(self, cost: int) -> None:
+    def settle(self, size: int) -> None:
         """For a request that has its answer. The answer is charged whether or not it fits."""
         if self.request:
             self.shrink()
-            self._room._set_result(self, cost)
+            self._room._set_result(self, unread=size)
+
+    def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None] | None = None) -> Body:
+        """Hold the answer's bytes until they are read. The caller must keep no reference to them."""
+
+        def dropped() -> None:
+            self.settle(0)
+            if on_drop:
+                on_drop()
+
+        if (size := sum(map(len, parts))) <= OVERHEAD_BYTES // 2:
+            self.settle(0)
+            return Body(parts, self._room.spool)
+        self.settle(size)
+        self._body = self._room._keep(parts, dropped)
+        return self._body
+
+    def write(self, size: int) -> None:
+        """For buffers that hold some of the answer until it has been written, and cannot leave memory."""
+        self._room._set_writing(self, size)
+
+    def hand_over(self, size: int) -> None:
+        """For an answer that a library has taken whole, in buffers of this size."""
+        self._discard_body()
+        self.write(size)
+
+    def _discard_body(self) -> None:
+        if self._body:
+            self._room._unread.remove(self._body)
+            self._body = None
 
     def keep_for(self, work: asyncio.Future[Any]) -> None:
         """For a request that goes on when its caller has gone: `release` waits for it."""
@@ -228,8 +285,11 @@ class Claim:
                 work.add_done_callback(self.release)
                 return
             self._work = None
-        if self.result:
-            self._room._set_result(self, 0)
+        self._discard_body()
+        if self.expected or self.unread:
+            self._room._set_result(self)
+        if self.writing:
+            self._room._set_writing(self, 0)
         self._room._set_request(self, 0)
 
     def __enter__(self) -> Self:

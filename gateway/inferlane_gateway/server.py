@@ -11,6 +11,7 @@ from inferlane_gateway.backend import Backend
 from inferlane_gateway.frigate import Frigate
 from inferlane_gateway.imagezmq import ImageZmq
 from inferlane_gateway.oip.service import Service
+from inferlane_gateway.room import SPOOL_ROOMS
 from inferlane_gateway.sockets import serve_requests
 from inferlane_gateway.uploads import Host, Uploads
 from inferlane_schemas.gateway_config import GatewayConfig
@@ -28,7 +29,9 @@ async def serving(
     service, limit, addresses = Service(backend), backend.room.request_bytes, {}
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close, 0)
-        stack.callback(asyncio.create_task(backend.catalog.watch()).cancel)
+        backend.room.spool.open(SPOOL_ROOMS * backend.room.total_bytes)
+        stack.callback(backend.room.spool.close)
+        stack.callback(asyncio.create_task(backend.watch()).cancel)
         access, enter = Access(config, insecure), stack.enter_async_context
         if config.http:
             from inferlane_gateway.oip.http import serve_http

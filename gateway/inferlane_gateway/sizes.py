@@ -13,10 +13,7 @@ from inferlane_schemas.model_info import ModelInfo
 # The most that an answer takes while it is written in pieces: text, a compressor and the socket's buffer.
 _WRITING_BYTES = 512 << 10
 # Where the shapes do not say, a result is given this share of the room until one has been seen.
-_UNSEEN_SHARE = 1 / 8
-# After that it is given at least this much, since the next may be far larger than any so far.
-_JUMP_BYTES = 8 << 20
-_JUMP_SHARE = 1 / 32
+_UNSEEN_SHARE = 1 / 32
 # The largest result is forgotten this long after the last one that was half its size or more.
 _MEMORY_S = 60.0
 
@@ -53,19 +50,24 @@ class _Peak(NamedTuple):
 class Forecast:
     """For one version of one model."""
 
-    def __init__(self, info: ModelInfo | None, room_bytes: int) -> None:
+    def __init__(self, info: ModelInfo | None, room_bytes: int, jump_cost: int) -> None:
+        """A result whose size the shapes do not give costs at least `jump_cost`."""
         self.info = info
         # It has answered without outputs, as a window does for each item but its last.
         self.windowed = False
         self.answered = False
         self._unseen_cost = int(room_bytes * _UNSEEN_SHARE)
-        self._jump_cost = min(_JUMP_BYTES, int(room_bytes * _JUMP_SHARE))
+        self._jump_cost = jump_cost
         # By the bit length of the request's size.
         self._peaks: dict[int, _Peak] = {}
         self._terms = _terms_of(info)
         # Nothing makes a model keep to the names of its axes, so they count once a result has agreed.
         self._trusted = self._terms is not None and all(
             axis == 0 for _, axes in self._terms for places in axes for _, axis in places
+        )
+        # The worker has checked that a batched model gives a row for each row. Other names are only promises.
+        self._guaranteed = self._trusted and bool(
+            info and (info.batched or not any(axes for _, axes in self._terms or ()))
         )
 
     def basis(self, feed: object, request_bytes: int) -> Basis:
@@ -80,6 +82,10 @@ class Forecast:
         except (LookupError, AttributeError):
             return Basis(request_bytes, None)
         return Basis(request_bytes, total)
+
+    def is_certain(self, basis: Basis) -> bool:
+        """Whether the result cannot be larger than `cost` allows for."""
+        return basis.declared_bytes is not None and self._trusted and self._guaranteed
 
     def cost(self, basis: Basis, may_jump: bool = True) -> int:
         request_bytes, declared = basis

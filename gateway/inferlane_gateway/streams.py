@@ -9,6 +9,7 @@ from functools import partial
 from typing import cast
 
 from inferlane import AsyncClient, AsyncStream, InferenceError, Result
+from inferlane_gateway.catalog import Catalog
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
 from inferlane_schemas.messages import Overflow
 
@@ -121,12 +122,16 @@ class Lane:
 
 
 class Streams:
-    def __init__(self, client: AsyncClient, has_waiting: Callable[[str, str], bool]) -> None:
+    def __init__(
+        self, client: AsyncClient, catalog: Catalog, has_waiting: Callable[[str, str], bool]
+    ) -> None:
         """`has_waiting` says whether requests for a model and name wait for room, which keeps it open."""
         self._client = client
+        self._catalog = catalog
         self._has_waiting = has_waiting
         self._lanes: dict[tuple[str, str], tuple[Lane, asyncio.Task[None]]] = {}
-        self._published: set[str] = set()
+        # For each name that is published, the model of its stream.
+        self._published: dict[str, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def lane(self, model: str, name: str, overflow: Overflow = "block", restart: bool = False) -> Lane:
@@ -151,21 +156,33 @@ class Streams:
         if before:
             # Opening a name again would drop what its last stream still has pending.
             await before
+        if (other := self._published.get(name)) and other not in self._catalog.models:
+            # The name's model has been removed, so consumers follow the name to this one.
+            old_lane, old_task = self._lanes[other, name]
+            old_lane.end()
+            await old_task
         # Callers may use one sequence id with several models, but a name has one producer: the first.
         published = name if name and name not in self._published else None
         if published:
-            self._published.add(published)
+            self._published[published] = model
         cause: Exception = InferenceError(UNAVAILABLE, "the stream was closed")
         try:
-            await lane.run(self._client.stream(model, published, overflow=overflow))
+            stream = self._client.stream(model, published, overflow=overflow)
+            self._client.expect_any_size(stream)
+            await lane.run(stream)
         except (InferenceError, RuntimeError) as error:
             cause = error
         finally:
             lane.fail(cause)
             if published:
-                self._published.remove(published)
+                del self._published[published]
             if self._lanes[model, name][0] is lane:
                 del self._lanes[model, name]
+
+    def end_removed(self) -> None:
+        for (model, _), (lane, _) in self._lanes.items():
+            if not self._catalog.knows(model):
+                lane.end()
 
     async def end_all(self, timeout_s: float) -> None:
         for lane, _ in self._lanes.values():

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from inferlane_gateway.streams import Entry
 from inferlane_schemas.gateway_config import GatewayConfig
 from tests.gateway import callers
 from tests.gateway.callers import OIP_CALLERS, grpc_streaming, http_connections, http_pipelined
-from tests.support.gateway import EVERYTHING, peak_mb, serve_with_gateway
+from tests.support.gateway import EVERYTHING, OIP, Valve, peak_mb, serve_with_gateway, spooled_mb, stopped
 from tests.support.graphs import parse, save
 from tests.support.models import configure
 from tests.support.service import serve, until
@@ -25,6 +26,7 @@ WIDTH = 1 << 19
 NOISE = np.random.default_rng(0).random((1, WIDTH), np.float32)
 # Results that the room and the kernel's buffers could hold between them.
 HELD = ROOM_MB // 2
+FREE = "(float[N,1] x, int64[2] shape) => (float[A,B] y) { y = Expand(x, shape) }"
 STEPS = "def total(x):\n    return {'y': x.sum(0)}\n"
 
 
@@ -33,14 +35,13 @@ def service(tmp_path_factory):
     folder = tmp_path_factory.mktemp("memory")
     (folder / "steps.py").write_text(STEPS)
     wide = f"(float[N,1] x) => (float[N,{WIDTH}] y) {{ y = Add(x, w) }}"
-    free = "(float[N,1] x, int64[2] shape) => (float[A,B] y) { y = Expand(x, shape) }"
     boxes = "(float[1,1,1,1] x) => (float[1,1,20000,6] y) { y = Mul(x, w) }"
     models = {
         "wide": parse(wide, w=NOISE),
         "text": parse(wide.replace(str(WIDTH), "16384"), w=NOISE[:, :16384]),
         "boxes": parse(boxes, w=np.ones((20000, 6), np.float32)),
         "echo": parse("(float[N,M] x) => (float[N,M] y) { y = Identity(x) }"),
-        **{name: parse(free) for name in ("unseen", "jump", "huge")},
+        **{name: parse(FREE) for name in ("unseen", "huge")},
     }
     node = {"function": "steps:total", "inputs": {"x": "x"}, "outputs": ["y"]}
     pairs = {
@@ -95,15 +96,23 @@ def expand(x, shape):
     return np.broadcast_to(x, shape)
 
 
-@pytest.mark.parametrize("caller", OIP_CALLERS)
+@pytest.mark.parametrize("caller", ["http pipelined", "grpc unary", "grpc streaming", "grpc sequence"])
 def test_requests_wait_for_a_stopped_reader_and_then_all_arrive(service, caller):
-    # The kernel takes up to 4 MiB for each connection, so each answer must be larger than that.
-    rows, count = (1, 80) if "grpc" in caller or "pipelined" in caller else (3, 5)
-    feeds, before = numbered(count, (rows, 1)), runs(service, "wide")
+    feeds, before = numbered(80), runs(service, "wide")
     with OIP_CALLERS[caller](service, "wide", feeds) as read:
-        assert runs_until_quiet(service, "wide", before) < min(count, HELD)
+        assert runs_until_quiet(service, "wide", before) < HELD
         assert_outputs(read(), feeds, wide)
-    assert runs(service, "wide") - before == count
+    assert runs(service, "wide") - before == len(feeds)
+
+
+@pytest.mark.parametrize("caller", ["binary", "json", "gzip", "json deflate", "sequence"])
+def test_answers_that_moved_to_the_spool_arrive_whole(service, caller):
+    # The kernel takes up to 4 MiB for each connection, so each answer must be larger than that.
+    feeds, before = numbered(4, (3, 1)), runs(service, "wide")
+    with OIP_CALLERS[f"http {caller}"](service, "wide", feeds) as read:
+        until(lambda: runs(service, "wide") - before == len(feeds) and spooled_mb(service) >= 12)
+        assert_outputs(read(), feeds, wide)
+    until(lambda: not spooled_mb(service))
 
 
 def test_a_sequence_that_waits_keeps_its_order(service):
@@ -149,48 +158,81 @@ def test_a_stopped_stream_does_not_hold_up_another_on_its_connection(service):
 
 
 def test_a_waiting_request_has_its_deadline_and_other_models_go_on(service):
-    before, [feed] = runs(service, "wide"), numbered(1, (3, 1))
-    with http_connections(service, "wide", [feed] * 8), service.client() as client:
+    [feed], before = numbered(1, (3, 1)), runs(service, "wide")
+    with (
+        closing(Valve(service.at["grpc"])) as valve,
+        callers.grpc_stub(valve.address) as stub,
+        service.client() as client,
+    ):
+        valve.open.clear()
+        unread = [stub.ModelInfer.future(callers.grpc_request("wide", feed), 60) for _ in range(4)]
         ran = runs_until_quiet(service, "wide", before)
-        subscription = client.subscribe("late", timeout_s=30)
-        for options in ({}, {"sequence_id": "late"}):
-            error = ask(service, "wide", feed, timeout=100_000, **options)
-            assert error.startswith("deadline_exceeded") and "no room" in error
+        subscription, late = client.subscribe("late", timeout_s=30), []
+        for sequence_id in (None, "late"):
+            request = callers.grpc_request("wide", feed, sequence_id)
+            request.parameters["timeout"].int64_param = 100_000
+            late.append(stub.ModelInfer.future(request, 60))
+        echoed = runs(service, "echo")
+        echo = stub.ModelInfer.future(callers.grpc_request("echo", {"x": NOISE[:, :4096]}), 60)
+        until(lambda: runs(service, "echo") > echoed)
+        time.sleep(0.2)
+        assert runs(service, "wide") - before == ran < len(unread)
+        valve.open.set()
+        for call in late:
+            assert call.details().startswith("deadline_exceeded") and "no room" in call.details()
         assert next(subscription).error.code == "upstream"
-        assert runs(service, "wide") - before == ran
-        assert_outputs([ask(service, "echo", {"x": NOISE})], [{"x": NOISE}], lambda x: x)
-    # The callers that hung up have given their room back.
-    assert_outputs([ask(service, "wide", feed)], [feed], wide)
+        assert np.array_equal(callers.grpc_output(echo.result()), NOISE[:, :4096])
+        assert_outputs((callers.grpc_output(call.result()) for call in unread), [feed] * 4, wide)
 
 
 def test_few_requests_go_while_the_size_is_unknown(service):
     feeds = expanded(30, 3 * WIDTH)
-    with http_connections(service, "unseen", feeds) as read:
+    with grpc_streaming(service, "unseen", feeds) as read:
         assert runs_until_quiet(service, "unseen", 0) <= HELD // 3
         assert_outputs(read(), feeds, expand)
 
 
-def test_results_that_jump_from_small_to_large(service):
-    small, large = expanded(50, 1), expanded(100, WIDTH)
-    with grpc_streaming(service, "jump", small) as read:
-        assert_outputs(read(), small, expand)
-    with grpc_streaming(service, "jump", large) as read:
-        assert runs_until_quiet(service, "jump", len(small)) < HELD
-        assert_outputs(read(), large, expand)
+def test_results_that_jump_stay_within_the_limit_and_hold_up_nobody(tmp_path):
+    """Every request is at the broker before the first large result exists, and no caller reads."""
+    config = configure(tmp_path, {"jump": parse(FREE)}, gateway={"max_pending_mb": ROOM_MB})
+    feeds = expanded(12, 3 * WIDTH)
+    with serve_with_gateway(config, *OIP) as service, ExitStack() as stack:
+        assert_outputs([ask(service, "jump", expanded(1, 1)[0])], expanded(1, 1), expand)
+        before = peak_mb(service)
+        with stopped(service.worker_pids()):
+            readers = [
+                stack.enter_context(http_connections(service, "jump", feeds)),
+                stack.enter_context(grpc_streaming(service, "jump", feeds)),
+                *(
+                    stack.enter_context(grpc_streaming(service, "jump", [feed], str(n)))
+                    for n, feed in enumerate(feeds)
+                ),
+            ]
+            until(lambda: service.status()["pending"] == 3 * len(feeds))
+        until(lambda: runs(service, "jump") == 1 + 3 * len(feeds))
+        for caller in (http_pipelined, grpc_streaming):
+            with caller(service, "jump", expanded(1, WIDTH)) as read:
+                assert_outputs(read(), expanded(1, WIDTH), expand)
+        with ThreadPoolExecutor(len(readers)) as pool:
+            expected = [feeds, feeds, *([feed] for feed in feeds)]
+            list(pool.map(lambda read, sent: assert_outputs(read(), sent, expand), readers, expected))
+        # The results come to 216 MiB.
+        assert peak_mb(service) - before < 2 * ROOM_MB
 
 
-def test_results_larger_than_the_room_go_one_at_a_time(service):
-    feeds, [small] = expanded(3, (ROOM_MB + 1) << 18), numbered(1)
-    assert_outputs([ask(service, "huge", feeds[0])], feeds[:1], expand)
+def test_results_larger_than_the_room_arrive_and_hold_up_nobody(service):
+    feeds, [small] = expanded(2, (ROOM_MB + 1) << 18), numbered(1)
     with http_connections(service, "huge", feeds) as read:
-        assert runs_until_quiet(service, "huge", 1) == 1
+        until(lambda: spooled_mb(service) > 2 * ROOM_MB)
         assert_outputs([ask(service, "wide", small)], [small], wide)
         assert_outputs(read(), feeds, expand)
 
 
 def test_requests_that_fill_the_room_all_run(service):
     feeds = numbered(20, (3, WIDTH))
-    with http_connections(service, "echo", feeds) as read:
+    with ExitStack() as stack:
+        with stopped(service.worker_pids()):
+            read = stack.enter_context(http_connections(service, "echo", feeds))
         outputs = list(read())
     refused = [isinstance(output, str) and output.startswith("overloaded") for output in outputs]
     assert 0 < sum(refused) < 16
@@ -240,15 +282,15 @@ def test_what_has_been_read_is_let_go(tmp_path):
 
 
 def test_waiting_requests_end_together_when_the_service_is_gone(tmp_path):
-    model = save(parse("(float[N,1] x, int64[2] shape) => (float[A,B] y) { y = Expand(x, shape) }"), tmp_path)
+    model = save(parse(FREE), tmp_path)
 
     async def run(endpoint, stop_service):
         client = AsyncClient(endpoint, unavailable_after_s=0.2)
         backend = Backend(client, GatewayConfig())
         await backend.catalog.find("model")
-        watcher = asyncio.create_task(backend.catalog.watch())
+        watcher = asyncio.create_task(backend.watch())
         stop_service()
-        while backend.catalog.served:
+        while backend.catalog.is_served("model"):
             await asyncio.sleep(0.05)
         caller = Caller()
         claims = [backend.room.claim(0, caller) for _ in range(100)]

@@ -106,6 +106,28 @@ def peak_mb(service):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) >> 10
 
 
+def spooled_mb(service):
+    """The size of the gateway's file of unread answers, which has no name."""
+    descriptors = Path(f"/proc/{gateway_process(service).pid}/fd").iterdir()
+    sizes = [0]
+    for path in descriptors:
+        with suppress(FileNotFoundError):
+            if re.search(r"/#\d+ \(deleted\)$", str(path.readlink())) and int(path.name) > 2:
+                sizes.append(path.stat().st_size)
+    return max(sizes) >> 20
+
+
+@contextmanager
+def stopped(pids):
+    for pid in pids:
+        psutil.Process(pid).suspend()
+    try:
+        yield
+    finally:
+        for pid in pids:
+            psutil.Process(pid).resume()
+
+
 def narrow_connection(address):
     """A connection whose own buffer takes next to nothing from a sender."""
     connection = socket.socket()

@@ -1,14 +1,16 @@
 """The bodies of an HTTP inference: JSON, then any binary tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import msgspec
+import numpy as np
 from msgspec import Raw, Struct
 
-from inferlane_gateway.oip.service import VERSION, Outputs, Parameters, Unsigned, unsupported
+from inferlane_gateway.oip.service import Outputs, Parameters, Unsigned, unsupported
 from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_gateway.room import Room
+from inferlane_gateway.spool import Body, Bytes
 from inferlane_schemas.errors import printable
 from inferlane_schemas.tensors import Array
 
@@ -45,8 +47,9 @@ class _Header(Struct):
 
 _decode_header = msgspec.json.Decoder(_Header).decode
 _encode = msgspec.json.encode
-# About 80 KB of text, and a fraction of a millisecond of work.
-_PIECE_VALUES = 4096
+PIECE_BYTES = 64 << 10
+# Up to about that much text, and a fraction of a millisecond of work.
+_PIECE_VALUES = 3072
 # Text of no more values than this is made in one piece.
 _SHORT_VALUES = 8192
 
@@ -79,49 +82,85 @@ class Request:
 
 
 class Response:
-    """The body of an answer. It is made a piece at a time, so no copy of a whole tensor exists."""
+    """The body of an answer. Long text is made a piece at a time, so no copy of a whole tensor exists."""
 
-    def __init__(self, request: Request, model: str, outputs: Outputs) -> None:
-        self.binary: list[memoryview] = []
-        self._as_json: list[Array | None] = []
-        self._tensors: list[dict[str, Any]] = []
+    def __init__(self, request: Request, model: str, version: str, outputs: Outputs) -> None:
+        tensors: list[dict[str, Any]] = []
+        binary: list[Bytes] = []
+        as_json: list[Array | None] = []
         for name, array in outputs.items():
-            tensor: dict[str, Any] = {
-                "name": name,
-                "datatype": datatype_of(name, array),
-                "shape": array.shape,
-            }
-            if binary := request.is_binary(name):
-                self.binary.append(bytes_of(name, array))
-                tensor["parameters"] = {"binary_data_size": len(self.binary[-1])}
-            self._as_json.append(None if binary else array.reshape(-1))
-            self._tensors.append(tensor)
+            tensors.append({"name": name, "datatype": datatype_of(name, array), "shape": array.shape})
+            if is_binary := request.is_binary(name):
+                binary.append(bytes_of(name, array))
+                tensors[-1]["parameters"] = {"binary_data_size": len(binary[-1])}
+            as_json.append(None if is_binary else array.reshape(-1))
         echo = {} if request.id is None else {"id": request.id}
-        self._head = {**echo, "model_name": model, "model_version": VERSION}
-        self.binary_bytes = sum(map(len, self.binary))
-        self.json_is_short = sum(len(a) for a in self._as_json if a is not None) <= _SHORT_VALUES
+        head = {**echo, "model_name": model, "model_version": version}
+        text = list(_text_parts(head, tensors, as_json))
+        self.has_binary = bool(binary)
+        self.binary_bytes = sum(map(len, binary))
+        # The length of the JSON, unless some of it has yet to be made.
+        self.text_bytes = (
+            None if any(kind is not None for _, kind in text) else sum(len(part) for part, _ in text)
+        )
+        self._text = [(len(part), dtype) for part, dtype in text]
+        self._parts = [*(part for part, _ in text), *binary]
 
-    def whole_json(self) -> bytes:
-        tensors = [
+    def take_whole(self) -> bytes:
+        """For a response whose `text_bytes` is known."""
+        parts, self._parts = self._parts, []
+        return b"".join(parts)
+
+    def store(self, keep: Callable[[Sequence[Bytes]], Body]) -> None:
+        """Gives the tensors away. The pieces are then read from wherever `keep` has put them."""
+        parts, self._parts = self._parts, []
+        self._body = keep(parts)
+
+    def text_pieces(self) -> Iterator[bytes]:
+        start = 0
+        for length, dtype in self._text:
+            if dtype is None:
+                yield from self._read(start, length, PIECE_BYTES)
+            else:
+                for index, data in enumerate(self._read(start, length, _PIECE_VALUES * dtype.itemsize)):
+                    yield b"," * bool(index) + _encode(np.frombuffer(data, dtype).tolist())[1:-1]
+            start += length
+
+    def pieces(self) -> Iterator[bytes]:
+        if self.text_bytes is not None:
+            yield from self._read(0, self._body.size, PIECE_BYTES)
+        else:
+            yield from self.text_pieces()
+            yield from self._read(self._body.size - self.binary_bytes, self.binary_bytes, PIECE_BYTES)
+
+    def _read(self, start: int, length: int, step: int) -> Iterator[bytes]:
+        stop = start + length
+        return (self._body.read(first, min(stop, first + step)) for first in range(start, stop, step))
+
+
+def _text_parts(
+    head: dict[str, str], tensors: list[dict[str, Any]], as_json: list[Array | None]
+) -> Iterator[tuple[Bytes, np.dtype[Any] | None]]:
+    """The JSON's parts: finished text with None, and the bytes of numbers with their type."""
+    if sum(len(values) for values in as_json if values is not None) <= _SHORT_VALUES:
+        outputs = [
             tensor if values is None else tensor | {"data": values.tolist()}
-            for tensor, values in zip(self._tensors, self._as_json, strict=True)
+            for tensor, values in zip(tensors, as_json, strict=True)
         ]
-        return _encode({**self._head, "outputs": tensors})
-
-    def json_pieces(self) -> Iterator[bytes]:
-        """The same text as `whole_json`."""
-        yield _encode(self._head)[:-1] + b',"outputs":['
-        for index, (tensor, values) in enumerate(zip(self._tensors, self._as_json, strict=True)):
-            described = (b"," if index else b"") + _encode(tensor)
-            if values is None:
-                yield described
-                continue
-            yield described[:-1] + b',"data":['
-            for start in range(0, len(values), _PIECE_VALUES):
-                text = _encode(values[start : start + _PIECE_VALUES].tolist())[1:-1]
-                yield b"," + text if start else text
-            yield b"]}"
-        yield b"]}"
+        yield _encode({**head, "outputs": outputs}), None
+        return
+    yield _encode(head)[:-1] + b',"outputs":[', None
+    for index, (tensor, values) in enumerate(zip(tensors, as_json, strict=True)):
+        comma = b"," if index else b""
+        if values is None:
+            yield comma + _encode(tensor), None
+        elif values.dtype.hasobject:
+            yield comma + _encode(tensor | {"data": values.tolist()}), None
+        else:
+            yield comma + _encode(tensor)[:-1] + b',"data":[', None
+            yield bytes_of(tensor["name"], values), values.dtype
+            yield b"]}", None
+    yield b"]}", None
 
 
 def _parameters_of(tensor: _Input | _Output) -> _TensorParameters:

@@ -1,6 +1,7 @@
 """The protocol over gRPC."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -15,12 +16,15 @@ from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.dispatcher import Ticket
 from inferlane_gateway.oip import protos
+from inferlane_gateway.oip.grpc_sockets import hang_up
 from inferlane_gateway.oip.schema import MESSAGES, METHODS, SERVICE
 from inferlane_gateway.oip.service import Json, Service, chosen, statuses
 from inferlane_gateway.oip.tensors import invalid
-from inferlane_gateway.room import Caller, Claim
+from inferlane_gateway.oip.writes import Write, Writer
+from inferlane_gateway.room import OVERHEAD_BYTES, Caller, Claim
 from inferlane_gateway.sizes import size_of
-from inferlane_schemas.errors import SetupError, printable
+from inferlane_gateway.spool import Body
+from inferlane_schemas.errors import DROPPED, SetupError, printable
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 _MAX_CALLS = 4096
@@ -38,7 +42,7 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
     """Serve while the block runs, and give the address with its real port."""
     # gRPC does not say why a bind failed, so the address is tried with a plain socket first.
     with access.listen(address, "--grpc") as listener:
-        address = address_of(listener)
+        address, port = address_of(listener), listener.getsockname()[1]
     options = {
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": min(service.room.request_bytes, 2**31 - 1),
@@ -50,7 +54,7 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         # One connection cannot take every call. Its further calls wait at the caller.
         "grpc.max_concurrent_streams": _MAX_CALLS // 2,
     }
-    handlers = grpc.method_handlers_generic_handler(SERVICE, _Methods(service, access).table())
+    handlers = grpc.method_handlers_generic_handler(SERVICE, _Methods(service, access, port).table())
     server = grpc.aio.server(None, [handlers], None, list(options.items()), _MAX_CALLS)
     try:
         if tls := access.tls:
@@ -69,7 +73,8 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
 class _Peer:
     """What the calls of one connection share. Its unary calls are one caller, and each stream is another."""
 
-    def __init__(self) -> None:
+    def __init__(self, hang_up: Callable[[], None]) -> None:
+        self.hang_up = hang_up
         self.connection = Caller()
         self.unary = Caller(self.connection)
         self.reading = asyncio.Semaphore(_READS_AT_ONCE)
@@ -90,33 +95,67 @@ class _Call:
 
     peer: _Peer
     caller: Caller
+    writer: Writer
+    came: float = field(default_factory=time.monotonic)
     answer: Any = None
     outputs: list[str] = field(default_factory=list)
     claim: Claim | None = None
     ticket: Ticket | None = None
+    # For a streamed call, whose result may come long before its turn: the task that runs `collect`.
+    collecting: asyncio.Task[None] | None = None
+    body: Body | None = None
+    write: Write | None = None
     error: InferenceError | None = None
 
     def fail(self, error: InferenceError) -> None:
         # A new error has no traceback, which would keep the request's tensors alive.
         self.error = InferenceError(error.code, error.message)
 
-    async def finish(self, streamed: bool) -> bytes | None:
-        """The message that answers it, unless it has an error."""
+    async def collect(self, service: Service, streamed: bool) -> None:
+        """Wait for the result, and leave it with the room as the bytes of a message."""
         if self.ticket:
+            result, answer = await self.ticket, self.answer
             try:
-                return protos.serialize(
-                    self.answer, chosen((await self.ticket).take(), self.outputs), streamed
+                answer.model_version = await service.answered_by(
+                    answer.model_name, answer.model_version, result
                 )
+                outputs = chosen(result.take(), self.outputs)
+                if self.claim:
+                    self.body = self.claim.keep(protos.serialize(answer, outputs, streamed))
             except InferenceError as error:
+                result.outputs = {}
                 self.fail(error)
-        return None
+
+    async def message(self, last_read: float = 0.0) -> bytes | None:
+        """What answers it, once gRPC may have that; or None if it has an error."""
+        if not (self.body and self.claim):
+            return None
+        # gRPC copies the message, and keeps the original too.
+        if (cost := 2 * self.body.size) > OVERHEAD_BYTES:
+            turn = asyncio.Event()
+            self.write = Write(self.caller, cost, max(self.came, last_read), turn.set, self.peer.hang_up)
+            self.writer.add(self.write)
+            await turn.wait()
+        try:
+            message = self.body.read(0, self.body.size)
+        except InferenceError as error:
+            self.fail(error)
+            return None
+        self.body = None
+        if self.write and self.claim:
+            self.claim.hand_over(cost)
+        return message
 
     def close(self, *_: object) -> None:
+        if self.collecting:
+            self.collecting.cancel()
         if self.ticket:
             self.ticket.cancel()
+        if self.write:
+            self.writer.end(self.write)
         if self.claim:
             self.claim.release()
-        self.ticket = None
+        self.ticket = self.claim = None
         self.peer.answered.set()
 
 
@@ -138,7 +177,9 @@ async def _abort(context: Context, error: InferenceError) -> NoReturn:
 
 
 class _Methods:
-    def __init__(self, service: Service, access: Access) -> None:
+    def __init__(self, service: Service, access: Access, port: int) -> None:
+        self._port = port
+        self._writer = Writer(service.room.total_bytes)
         self._service = service
         self._access = access
         self._peers: WeakValueDictionary[str, _Peer] = WeakValueDictionary()
@@ -217,7 +258,7 @@ class _Methods:
 
     def _peer(self, context: Context) -> _Peer:
         if not (peer := self._peers.get(address := context.peer())):
-            peer = self._peers[address] = _Peer()
+            peer = self._peers[address] = _Peer(partial(hang_up, self._port, address))
         return peer
 
     async def _start(self, call: _Call, data: bytes, context: Context, stream: Hashable = None) -> None:
@@ -238,16 +279,16 @@ class _Methods:
     async def _infer(self, requests: object, context: Context) -> bytes:
         await self._admit(context)
         peer = self._peer(context)
-        call = _Call(peer, peer.unary)
+        call = _Call(peer, peer.unary, self._writer)
         # gRPC writes the answer after this returns, and calls back once that is over.
         context.add_done_callback(cast(Any, call.close))
         async with peer.reading:
             # A request that is not read stays with its caller, by HTTP/2's flow control.
             await peer.until(partial(self._service.room.has_share, peer.unary))
             await self._start(call, await self._read_one(context), context)
-        if (message := await call.finish(streamed=False)) is None:
-            assert call.error
-            await _abort(context, call.error)
+        await call.collect(self._service, streamed=False)
+        if (message := await call.message()) is None:
+            await _abort(context, call.error or InferenceError(DROPPED, "cancelled by its sender"))
         return message
 
     async def _stream_infer(self, requests: object, context: Context) -> None:
@@ -255,10 +296,14 @@ class _Methods:
         await self._admit(context)
         stream = _Stream(self._peer(context))
         reader = asyncio.create_task(self._read_stream(stream, context))
+        last_read = 0.0
         try:
             while call := await stream.calls.get():
                 try:
-                    await context.write(await call.finish(streamed=True) or _streamed_error(call))
+                    if call.collecting:
+                        await call.collecting
+                    await context.write(await call.message(last_read) or _streamed_error(call))
+                    last_read = time.monotonic()
                 finally:
                     stream.unanswered -= 1
                     call.close()
@@ -282,12 +327,13 @@ class _Methods:
         try:
             while isinstance(data := await context.read(), bytes):
                 await peer.until(partial(may_admit, len(data)))
-                call = _Call(peer, stream.caller)
+                call = _Call(peer, stream.caller, self._writer)
                 try:
                     await self._start(call, data, context, stream)
                 except BaseException:
                     call.close()
                     raise
+                call.collecting = asyncio.create_task(call.collect(self._service, streamed=True))
                 stream.unanswered += 1
                 stream.calls.put_nowait(call)
                 del call, data

@@ -153,11 +153,14 @@ class _Routes:
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         service, connection = self._service, connection_of(request)
-        model = (await service.find(*_model(request))).name
+        model, version = _model(request)
+        await service.find(model, version)
         with service.room.claim(0, connection.caller) as claim:
             call = await self._decode(request, claim)
             answer = await service.start(model, call.take_feed(), call.parameters, claim)
-            return await respond(request, Response(call, model, chosen(answer.take(), list(call.outputs))))
+            version = await service.answered_by(model, version, answer)
+            body = Response(call, model, version, chosen(answer.take(), list(call.outputs)))
+            return await respond(request, body, claim)
 
     async def _decode(self, request: web.Request, claim: Claim) -> Request:
         body, room = memoryview(await self._read(request, claim)), self._service.room

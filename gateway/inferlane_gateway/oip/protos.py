@@ -7,9 +7,10 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from inferlane_gateway.oip.schema import MESSAGES
-from inferlane_gateway.oip.service import VERSION, Outputs, Parameters, unsupported
+from inferlane_gateway.oip.service import Outputs, Parameters, unsupported
 from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_gateway.room import Room
+from inferlane_gateway.spool import Bytes
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.tensors import Array
 
@@ -104,13 +105,15 @@ def _arrays(request: Any, room: Room) -> Iterator[Array]:
 
 
 def empty_answer(request: Any) -> Any:
-    return MESSAGES["InferAnswer"](model_name=request.model_name, model_version=VERSION, id=request.id)
+    return MESSAGES["InferAnswer"](
+        model_name=request.model_name, model_version=request.model_version, id=request.id
+    )
 
 
-def serialize(answer: Any, outputs: Outputs, streamed: bool) -> bytes:
-    """An InferAnswer, or a StreamAnswer around it. Protobuf would copy each tensor three times."""
+def serialize(answer: Any, outputs: Outputs, streamed: bool) -> list[Bytes]:
+    """An InferAnswer or a StreamAnswer, in parts. Protobuf would copy each tensor three times."""
     datatypes = [datatype_of(name, array) for name, array in outputs.items()]
-    parts: list[bytes | memoryview] = []
+    parts: list[Bytes] = []
     for datatype, (name, array) in zip(datatypes, outputs.items(), strict=True):
         answer.outputs.add(name=name, datatype=datatype, shape=array.shape)
         data = bytes_of(name, array)
@@ -118,7 +121,7 @@ def serialize(answer: Any, outputs: Outputs, streamed: bool) -> bytes:
     parts.insert(0, answer.SerializeToString())
     if streamed:
         parts.insert(0, _field_head(_ANSWER_FIELD, sum(map(len, parts))))
-    return b"".join(parts)
+    return parts
 
 
 def _field_head(number: int, length: int) -> bytes:

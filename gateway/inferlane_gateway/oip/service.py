@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from inferlane import InferenceError
 from inferlane_gateway.backend import Backend
-from inferlane_gateway.dispatcher import Place, Ticket
+from inferlane_gateway.dispatcher import Answer, Place, Ticket
 from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
@@ -19,8 +19,6 @@ from inferlane_schemas.model_info import ModelInfo, Port
 from inferlane_schemas.status import ModelStatus
 from inferlane_schemas.tensors import Array
 
-# The protocol's versions are numbers. A model has one in service, whatever its file holds now.
-VERSION = "1"
 PLATFORM = "onnxruntime_onnx"
 # The protocol's priority 1 is its highest, and 0 its default.
 _TOP_PRIORITY = 100
@@ -83,11 +81,18 @@ class Service:
 
     async def find(self, name: str, version: str, fresh: bool = False) -> ModelStatus:
         model = await self._catalog.find(name, fresh)
-        if version and version != VERSION:
-            raise InferenceError(
-                errors.UNKNOWN_MODEL, f"model {quoted(name)} has no version {quoted(version)}; leave it out"
-            )
+        if version and version != version_of(model.info):
+            # The model may have been replaced a moment ago.
+            model = model if fresh else await self._catalog.find(name, fresh=True)
+            _check_version(name, version, version_of(model.info))
         return model
+
+    async def answered_by(self, name: str, version: str, answer: Answer) -> str:
+        """The version that gave an answer. A request that names a version never gets another's outputs."""
+        actual = _version_text(await self._catalog.repository_version(name, answer.version))
+        if version and not answer.error:
+            _check_version(name, version, actual)
+        return actual
 
     async def _info(self, name: str, version: str) -> ModelInfo:
         if not (info := (await self.find(name, version, fresh=True)).info):
@@ -105,7 +110,7 @@ class Service:
         info = await self._info(name, version)
         return {
             "name": name,
-            "versions": [VERSION],
+            "versions": [version_of(info)],
             "platform": PLATFORM,
             "inputs": [tensor(port) for port in info.inputs if not port.optional],
             "outputs": [tensor(port) for port in info.outputs],
@@ -134,7 +139,7 @@ class Service:
         await self._catalog.refresh()
         states = {True: {"state": "READY"}, False: {"state": "UNAVAILABLE", "reason": "no worker serves it"}}
         return [
-            {"name": model.name, "version": VERSION, **states[model.ready]}
+            {"name": model.name, "version": version_of(model.info), **states[model.ready]}
             for model in self._catalog.models.values()
             if model.ready or not only_ready
         ]
@@ -160,6 +165,23 @@ class Service:
             place = Place(str(parameters.sequence_id), parameters.sequence_start, parameters.sequence_end)
         entry = Entry(feed, None, deadline_ms, priority)
         return self._backend.dispatcher.submit(claim, model, entry, place, call)
+
+
+def version_of(info: ModelInfo | None) -> str:
+    return _version_text(info.repository_version if info else None)
+
+
+def _version_text(number: int | None) -> str:
+    """A model has one version in service. Outside a Triton repository that is 1, whatever its file holds."""
+    return "1" if number is None else str(number)
+
+
+def _check_version(name: str, asked: str, served: str) -> None:
+    if asked != served:
+        raise InferenceError(
+            errors.UNKNOWN_MODEL,
+            f"model {quoted(name)} has no version {quoted(asked)}; ask for {served}, or name none",
+        )
 
 
 def chosen(answer: Outputs, names: Sequence[str]) -> Outputs:

@@ -1,0 +1,42 @@
+"""Closes one of gRPC's connections. Its Python server can neither do that nor cancel a stuck write."""
+
+import logging
+import socket
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
+from pathlib import Path
+from urllib.parse import unquote
+
+log = logging.getLogger("inferlane.gateway")
+
+
+def hang_up(port: int, peer: str) -> None:
+    """`port` is the server's. `peer` is gRPC's name for the caller, such as `ipv4:127.0.0.1:50000`."""
+    host, _, peer_port = unquote(peer).partition(":")[2].rpartition(":")
+    wanted = (port, _plain(host.strip("[]")), int(peer_port))
+    for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
+        # Other descriptors are files, have no peer, or have been closed since the listing.
+        with suppress(OSError):
+            found = socket.socket(fileno=descriptor)
+            try:
+                if _ends_of(found) == wanted:
+                    found.shutdown(socket.SHUT_RDWR)
+                    log.warning(
+                        "closed the gRPC connection from %s: it reads no answers, and others wait", peer
+                    )
+                    return
+            finally:
+                found.detach()
+
+
+def _ends_of(connection: socket.socket) -> tuple[int, IPv4Address | IPv6Address, int] | None:
+    if connection.family not in (socket.AF_INET, socket.AF_INET6):
+        return None
+    host, port = connection.getpeername()[:2]
+    return connection.getsockname()[1], _plain(host), port
+
+
+def _plain(host: str) -> IPv4Address | IPv6Address:
+    """gRPC serves IPv4 through IPv6 sockets."""
+    address = ip_address(host.partition("%")[0])
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

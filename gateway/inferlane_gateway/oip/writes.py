@@ -1,0 +1,133 @@
+"""Decides when a large gRPC answer is handed to gRPC, which keeps it in memory until its caller has read it.
+
+Writes share a part of the room. When stopped readers fill that part, most of those who wait are stopped as
+well, and only writing to one shows whether it is. So a reserve is kept for callers that have shown life since
+the last stuck write began, and they try it one at a time. If stuck writes fill the reserve too, the
+connection of the oldest is closed.
+"""
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from inferlane_gateway.room import Caller
+from inferlane_gateway.unread import PATIENCE_S
+
+# Shares of the room. The largest write is left out of the first two, so that one of any size can go.
+_ORDINARY = 3 / 16
+_WITH_RESERVE = 3 / 8
+_CALLER = 1 / 16
+# A write counts as stuck after this long, and may cost its connection after the second time.
+_STUCK_S = 1.0
+_HANG_UP_S = 30.0
+_LOOK_AGAIN_S = 0.25
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    caller: Caller
+    cost: int
+    # When the caller last showed life: by sending this request, or by reading an earlier answer.
+    alive: float
+    go: Callable[[], object]
+    hang_up: Callable[[], None]
+    began: float = math.inf
+
+
+class Writes:
+    def __init__(self, room_bytes: int) -> None:
+        self._room_bytes = room_bytes
+        # Both are oldest first.
+        self._waiting: dict[Write, None] = {}
+        self._running: dict[Write, None] = {}
+        self._bytes = 0
+        self._caller_bytes: dict[Caller, int] = {}
+        self._trial: Write | None = None
+
+    @property
+    def any_waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def add(self, write: Write, now: float) -> None:
+        if not self._waiting and self._caller_has_room(write) and self._fits(write, _ORDINARY, 0):
+            self._begin(write, now)
+        else:
+            self._waiting[write] = None
+
+    def end(self, write: Write) -> None:
+        self._waiting.pop(write, None)
+        if write is self._trial:
+            self._trial = None
+        if write in self._running:
+            del self._running[write]
+            self._bytes -= write.cost
+            if left := self._caller_bytes.pop(write.caller) - write.cost:
+                self._caller_bytes[write.caller] = left
+
+    def review(self, now: float) -> None:
+        largest = max((write.cost for write in self._running), default=0)
+        for write in list(self._waiting):
+            if self._caller_has_room(write) and self._fits(write, _ORDINARY, largest):
+                self._begin(write, now)
+                largest = max(largest, write.cost)
+        if self._trial and now - self._trial.began < _STUCK_S:
+            return
+        stuck = [write for write in self._running if now - write.began >= _STUCK_S]
+        if not (stuck and (candidate := self._likeliest_reader(stuck[-1].began, now))):
+            return
+        if self._fits(candidate, _WITH_RESERVE, largest):
+            self._trial = candidate
+            self._begin(candidate, now)
+        elif now - stuck[0].began >= _HANG_UP_S:
+            stuck[0].hang_up()
+
+    def _likeliest_reader(self, since: float, now: float) -> Write | None:
+        """Nothing waits for ever, so callers that have shown no life get their turn in the end."""
+        candidates = (
+            write
+            for write in self._waiting
+            if (write.alive > since or now - write.alive >= PATIENCE_S) and self._caller_has_room(write)
+        )
+        return max(candidates, key=lambda write: write.alive, default=None)
+
+    def _caller_has_room(self, write: Write) -> bool:
+        held = self._caller_bytes.get(write.caller, 0)
+        return not held or held + write.cost <= self._room_bytes * _CALLER
+
+    def _fits(self, write: Write, share: float, largest: int) -> bool:
+        return self._bytes + write.cost - max(largest, write.cost) <= self._room_bytes * share
+
+    def _begin(self, write: Write, now: float) -> None:
+        self._waiting.pop(write, None)
+        self._running[write], write.began = None, now
+        self._bytes += write.cost
+        self._caller_bytes[write.caller] = self._caller_bytes.get(write.caller, 0) + write.cost
+        write.go()
+
+
+class Writer:
+    """Runs `Writes` on the event loop."""
+
+    def __init__(self, room_bytes: int) -> None:
+        self._writes = Writes(room_bytes)
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, write: Write) -> None:
+        self._writes.add(write, self._loop.time())
+        self._review_in(0)
+
+    def end(self, write: Write) -> None:
+        self._writes.end(write)
+        self._review_in(0)
+
+    def _review_in(self, delay_s: float) -> None:
+        if self._writes.any_waiting:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = self._loop.call_later(delay_s, self._review)
+
+    def _review(self) -> None:
+        self._writes.review(self._loop.time())
+        self._review_in(_LOOK_AGAIN_S)
