@@ -101,7 +101,9 @@ def run_gateway(
     import asyncio
 
     from inferlane_gateway.server import serving
+    from inferlane_schemas.descriptors import raise_descriptor_limit
 
+    raise_descriptor_limit()
     # gRPC would write a line for each stranger's failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 

@@ -13,6 +13,7 @@ import tritonclient.http
 import tritonclient.http.aio
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
+from tests.gateway.callers import grpc_request, grpc_stub
 from tests.support.graphs import assert_same, normal
 from tests.support.service import until
 
@@ -210,3 +211,14 @@ def test_a_stream_that_is_cancelled_frees_its_work(gateway):
         until(lambda: gateway.status()["pending"] == 1)
         client.stop_stream(cancel_requests=True)
     until(lambda: gateway.status()["pending"] == 0)
+
+
+def test_every_streamed_answer_is_marked_final(gateway):
+    answers, feed = queue.SimpleQueue(), inputs(tritonclient.grpc, x=normal(1, 8))
+    with tritonclient.grpc.InferenceServerClient(gateway.at["grpc"]) as client:
+        client.start_stream(lambda result, error: answers.put(error or result.get_response()))
+        client.async_stream_infer("mlp", feed, enable_empty_final_response=True)
+        assert answers.get(timeout=30).parameters["triton_final_response"].bool_param
+    with grpc_stub(gateway.at["grpc"]) as stub:
+        [failed] = stub.ModelStreamInfer(iter([grpc_request("nothing", {"x": normal(1, 8)})]), 30)
+    assert failed.error_message and failed.infer_response.parameters["triton_final_response"].bool_param

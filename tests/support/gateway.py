@@ -1,11 +1,14 @@
 """A service with a gateway, and stand-ins for the gateway's callers."""
 
+import asyncio
+import gc
 import http.client
 import json
 import re
 import socket
 import threading
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -14,6 +17,9 @@ import numpy as np
 import psutil
 import zmq
 
+from inferlane import AsyncClient
+from inferlane_gateway.server import serving
+from inferlane_schemas.gateway_config import GatewayConfig
 from tests.support import graphs
 from tests.support.service import ANY_PORT, serve
 
@@ -31,6 +37,29 @@ def serve_with_gateway(*arguments, **options):
     with serve(*arguments, **options) as service:
         service.at = addresses(service)
         yield service
+
+
+@contextmanager
+def gateway_in_thread(broker):
+    """HTTP and gRPC in this process, whose constants a test can change. Takes a client or an endpoint."""
+    # tritonclient's HTTP clients fail if they are collected on another thread.
+    gc.collect()
+    started, config = Future(), GatewayConfig(http="127.0.0.1:0", grpc="127.0.0.1:0")
+
+    async def run():
+        client, stop = AsyncClient(broker) if isinstance(broker, str) else broker, Future()
+        async with serving(client, config, False, 0) as at:
+            started.set_result((at, stop))
+            await asyncio.wrap_future(stop)
+
+    with ThreadPoolExecutor(1) as thread:
+        ended = thread.submit(asyncio.run, run())
+        at, stop = next(as_completed([started, ended])).result()
+        try:
+            yield at
+        finally:
+            stop.set_result(None)
+            ended.result()
 
 
 def call(address, method, path, body=None, headers=None):

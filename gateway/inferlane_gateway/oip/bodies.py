@@ -1,6 +1,7 @@
 """The bodies of an HTTP inference: JSON, then any binary tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -54,23 +55,15 @@ _PIECE_VALUES = 3072
 _SHORT_VALUES = 8192
 
 
+@dataclass(slots=True)
 class Request:
     """A decoded body, and what the answer needs from it."""
 
-    def __init__(self, body: memoryview, json_bytes: int, room: Room) -> None:
-        try:
-            header = _decode_header(body[:json_bytes])
-        except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
-            raise invalid(f"the body is not an inference request: {printable(str(error)[:300])}") from None
-        self.id = header.id
-        self.parameters = header.parameters or Parameters()
-        # For each output that was chosen, whether it goes as binary.
-        self.outputs: dict[str, bool] = {}
-        for output in header.outputs or ():
-            binary = _parameters_of(output).binary_data
-            self.outputs[output.name] = self.parameters.binary_data_output if binary is None else binary
-        names = [tensor.name for tensor in header.inputs]
-        self.feed = feed_of(names, _arrays(header.inputs, body[json_bytes:], room))
+    feed: dict[str, Array]
+    parameters: Parameters
+    id: str | None = None
+    # For each output that was chosen, whether it goes as binary.
+    outputs: dict[str, bool] = field(default_factory=dict)
 
     def is_binary(self, output: str) -> bool:
         return self.outputs.get(output, self.parameters.binary_data_output)
@@ -79,6 +72,19 @@ class Request:
         """Gives the tensors away, so that the body is freed as soon as they have been sent."""
         feed, self.feed = self.feed, {}
         return feed
+
+
+def decode_request(body: memoryview, json_bytes: int, room: Room) -> Request:
+    try:
+        header = _decode_header(body[:json_bytes])
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
+        raise invalid(f"the body is not an inference request: {printable(str(error)[:300])}") from None
+    parameters, outputs = header.parameters or Parameters(), {}
+    for output in header.outputs or ():
+        binary = _parameters_of(output).binary_data
+        outputs[output.name] = parameters.binary_data_output if binary is None else binary
+    feed = feed_of([tensor.name for tensor in header.inputs], _arrays(header.inputs, body[json_bytes:], room))
+    return Request(feed, parameters, header.id, outputs)
 
 
 class Response:

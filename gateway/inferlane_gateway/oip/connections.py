@@ -6,6 +6,10 @@ a caller has disconnected.
 """
 
 import asyncio
+import fcntl
+import math
+import termios
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, cast
@@ -25,31 +29,51 @@ class Connection(asyncio.Protocol):
 
     def __init__(self, handler: asyncio.Protocol) -> None:
         self.caller = Caller()
+        self.is_open = False
+        self.closed = asyncio.Event()
+        # Bytes that do not complete a request's head leave it as it is, so half a request counts as none.
+        self.idle_since = time.monotonic()
         self._handler = handler
         self._busy = False
         self._read_ahead = 0
         self._handler_paused = False
         self._timer: asyncio.TimerHandle | None = None
 
+    def is_idle_for(self, seconds: float, now: float) -> bool:
+        """One whose reader has stopped is not idle, since closing it would lose answers."""
+        if now - self.idle_since < seconds:
+            return False
+        if self.is_open and (self._transport.is_closing() or self._has_unsent_bytes()):
+            self.idle_since = now
+            return False
+        return True
+
+    def _has_unsent_bytes(self) -> bool:
+        """The kernel takes megabytes for a stopped reader, and gives up on them soon after a close."""
+        if self._transport.get_write_buffer_size():
+            return True
+        connection = self._transport.get_extra_info("socket")
+        return any(fcntl.ioctl(connection.fileno(), termios.TIOCOUTQ, bytes(4)))
+
     def begin_request(self) -> None:
-        self._busy = True
+        self._busy, self.idle_since = True, math.inf
         if self._timer:
             self._timer.cancel()
             self._timer = None
 
     def end_request(self) -> None:
-        self._busy = False
+        self._busy, self.idle_since = False, time.monotonic()
         if self._read_ahead:
             self._timer = asyncio.get_running_loop().call_later(_NEXT_REQUEST_S, self._caught_up)
 
     @contextmanager
     def awaiting_body(self) -> Iterator[None]:
-        self._busy = False
+        self._busy, self.idle_since = False, time.monotonic()
         self._caught_up()
         try:
             yield
         finally:
-            self._busy = True
+            self._busy, self.idle_since = True, math.inf
 
     def _caught_up(self) -> None:
         self._read_ahead = 0
@@ -67,6 +91,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self.is_open = True
         self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
         # Every answer uses these, so they skip `__getattr__`.
         self.write, self.is_closing = self._transport.write, transport.is_closing
@@ -82,6 +107,7 @@ class Connection(asyncio.Protocol):
         return self._handler.eof_received()
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.closed.set()
         self._handler.connection_lost(error)
 
     def pause_writing(self) -> None:

@@ -15,7 +15,7 @@ from google.protobuf.json_format import ParseDict
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.dispatcher import Ticket
-from inferlane_gateway.oip import protos
+from inferlane_gateway.oip import limits, protos
 from inferlane_gateway.oip.grpc_sockets import hang_up
 from inferlane_gateway.oip.schema import MESSAGES, METHODS, SERVICE
 from inferlane_gateway.oip.service import Json, Service, chosen, statuses
@@ -53,6 +53,10 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         "grpc.keepalive_timeout_ms": 2**31 - 1,
         # One connection cannot take every call. Its further calls wait at the caller.
         "grpc.max_concurrent_streams": _MAX_CALLS // 2,
+        "grpc.max_allowed_incoming_connections": limits.grpc_connections(),
+        # This is for a connection without calls. Its caller connects again unnoticed when it has one.
+        "grpc.max_connection_idle_ms": int(limits.GRPC_IDLE_S * 1000),
+        "grpc.server_handshake_timeout_ms": int(limits.GRPC_HANDSHAKE_S * 1000),
     }
     handlers = grpc.method_handlers_generic_handler(SERVICE, _Methods(service, access, port).table())
     server = grpc.aio.server(None, [handlers], None, list(options.items()), _MAX_CALLS)
@@ -97,7 +101,7 @@ class _Call:
     caller: Caller
     writer: Writer
     came: float = field(default_factory=time.monotonic)
-    answer: Any = None
+    answer: Any = field(default_factory=MESSAGES["InferAnswer"])
     outputs: list[str] = field(default_factory=list)
     claim: Claim | None = None
     ticket: Ticket | None = None
@@ -119,6 +123,8 @@ class _Call:
                 answer.model_version = await service.answered_by(
                     answer.model_name, answer.model_version, result
                 )
+                if streamed:
+                    protos.mark_final(answer)
                 outputs = chosen(result.take(), self.outputs)
                 if self.claim:
                     self.body = self.claim.keep(protos.serialize(answer, outputs, streamed))
@@ -168,6 +174,7 @@ class _Stream:
 
 
 def _streamed_error(call: _Call) -> bytes:
+    protos.mark_final(call.answer)
     answer = MESSAGES["StreamAnswer"](error_message=printable(str(call.error)), infer_response=call.answer)
     return bytes(answer.SerializeToString())
 
@@ -215,7 +222,12 @@ class _Methods:
         return await self._read_one(context)
 
     async def _read_one(self, context: Context) -> bytes:
-        if not isinstance(data := await context.read(), bytes):
+        try:
+            async with asyncio.timeout(limits.GRPC_MESSAGE_S):
+                data = await context.read()
+        except TimeoutError:
+            await _abort(context, invalid(f"no whole request came within {limits.GRPC_MESSAGE_S:g} s"))
+        if not isinstance(data, bytes):
             await _abort(context, invalid("the call ended without a request"))
         return data
 

@@ -13,10 +13,12 @@ from aiohttp.http import HttpProcessingError
 
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
-from inferlane_gateway.oip.bodies import Request, Response
-from inferlane_gateway.oip.connections import Connection, connection_of
+from inferlane_gateway.oip.bodies import Request, Response, decode_request
+from inferlane_gateway.oip.connections import connection_of
+from inferlane_gateway.oip.listener import Listener
+from inferlane_gateway.oip.raw import raw_feed
 from inferlane_gateway.oip.responses import JSON_LENGTH, WINDOW_BITS, respond
-from inferlane_gateway.oip.service import Service, chosen, statuses
+from inferlane_gateway.oip.service import Parameters, Service, chosen, statuses
 from inferlane_gateway.oip.tensors import invalid
 from inferlane_gateway.room import Claim
 from inferlane_gateway.sizes import size_of
@@ -57,10 +59,7 @@ async def serve_http(address: str, service: Service, access: Access) -> AsyncIte
             context = access.tls.context if access.tls else None
             handlers = runner.server
             assert handlers
-            server = await asyncio.get_running_loop().create_server(
-                lambda: Connection(handlers()), sock=listener, ssl=context, backlog=1024
-            )
-            with closing(server):
+            with closing(Listener(listener, handlers, context)):
                 yield address_of(listener)
         finally:
             await runner.cleanup()
@@ -85,8 +84,8 @@ class _Routes:
     def table(self) -> list[web.RouteDef]:
         guarded = self._guarded
         routes = [
-            web.get("/v2/health/live", self._live),
-            web.get("/v2/health/ready", self._ready),
+            web.get("/v2/health/live", guarded(self._live, needs_token=False)),
+            web.get("/v2/health/ready", guarded(self._ready, needs_token=False)),
             web.get("/v2", guarded(self._server_metadata)),
             web.get("/v2/", guarded(self._server_metadata)),
             web.post("/v2/repository/index", guarded(self._index)),
@@ -100,13 +99,13 @@ class _Routes:
             )
         return [*routes, web.route("*", "/{path:.*}", guarded(self._no_route))]
 
-    def _guarded(self, handler: Handler) -> Handler:
+    def _guarded(self, handler: Handler, needs_token: bool = True) -> Handler:
         async def guarded(request: web.Request) -> web.StreamResponse:
-            if not self._access.admits(request.headers.get("Authorization", "")):
-                return _json({"error": f"unauthorized: {NO_TOKEN}"}, 401, {"WWW-Authenticate": "Bearer"})
             connection = connection_of(request)
             connection.begin_request()
             try:
+                if needs_token and not self._access.admits(request.headers.get("Authorization", "")):
+                    return _json({"error": f"unauthorized: {NO_TOKEN}"}, 401, {"WWW-Authenticate": "Bearer"})
                 return await handler(request)
             except InferenceError as error:
                 return _json({"error": printable(str(error))}, statuses(error)[0])
@@ -167,11 +166,14 @@ class _Routes:
         length = request.headers.get(JSON_LENGTH, str(len(body)))
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
-        if int(length) > _INLINE_BYTES:
+        if JSON_LENGTH in request.headers and not int(length):
+            info = await self._service.info(*_model(request), fresh=False)
+            call = Request(raw_feed(info, body, room.request_bytes), Parameters(binary_data_output=True))
+        elif int(length) > _INLINE_BYTES:
             loop = asyncio.get_running_loop()
-            call = await loop.run_in_executor(self._decoder, Request, body, int(length), room)
+            call = await loop.run_in_executor(self._decoder, decode_request, body, int(length), room)
         else:
-            call = Request(body, int(length), room)
+            call = decode_request(body, int(length), room)
         claim.grow(size_of(call.feed) - len(body))
         return call
 

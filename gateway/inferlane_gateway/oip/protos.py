@@ -110,6 +110,11 @@ def empty_answer(request: Any) -> Any:
     )
 
 
+def mark_final(answer: Any) -> None:
+    """Every request has one answer. Triton marks each on a streaming call, whether or not it was asked to."""
+    answer.parameters["triton_final_response"].bool_param = True
+
+
 def serialize(answer: Any, outputs: Outputs, streamed: bool) -> list[Bytes]:
     """An InferAnswer or a StreamAnswer, in parts. Protobuf would copy each tensor three times."""
     datatypes = [datatype_of(name, array) for name, array in outputs.items()]

@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from inferlane import InferenceError
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.dispatcher import Answer, Place, Ticket
+from inferlane_gateway.oip.metadata import metadata_literal
 from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
@@ -94,7 +95,9 @@ class Service:
             _check_version(name, version, actual)
         return actual
 
-    async def _info(self, name: str, version: str) -> ModelInfo:
+    async def info(self, name: str, version: str, fresh: bool = True) -> ModelInfo:
+        if not fresh and (info := self._catalog.info(name)):
+            return info
         if not (info := (await self.find(name, version, fresh=True)).info):
             raise InferenceError(errors.UNAVAILABLE, f"no worker has loaded model {quoted(name)} yet")
         return info
@@ -104,10 +107,10 @@ class Service:
             return {
                 "name": port.name,
                 "datatype": THEIR_TYPES.get(port.dtype, "INVALID"),
-                "shape": _dims(port),
+                "shape": dims_of(port),
             }
 
-        info = await self._info(name, version)
+        info = await self.info(name, version)
         return {
             "name": name,
             "versions": [version_of(info)],
@@ -117,22 +120,22 @@ class Service:
         }
 
     async def model_config(self, name: str, version: str) -> Json:
-        info = await self._info(name, version)
-        # With a max_batch_size, the dims of every tensor leave out a free first axis.
-        ports = (*info.inputs, *info.outputs)
-        batched = info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+        info = await self.info(name, version)
+        batched, metadata = takes_batches(info), metadata_literal(info.metadata)
 
         def tensor(port: Port) -> Json:
             kind = "STRING" if port.dtype == "string" else THEIR_TYPES.get(port.dtype, "INVALID")
-            return {"name": port.name, "data_type": f"TYPE_{kind}", "dims": _dims(port)[int(batched) :]}
+            return {"name": port.name, "data_type": f"TYPE_{kind}", "dims": dims_of(port)[int(batched) :]}
 
         return {
             "name": name,
             "platform": PLATFORM,
             "backend": "onnxruntime",
+            "version_policy": {"specific": {"versions": [int(version_of(info))]}},
             "max_batch_size": min(info.max_batch, 2**31 - 1) if batched else 0,
             "input": [tensor(port) | {"optional": port.optional} for port in info.inputs],
             "output": [tensor(port) for port in info.outputs],
+            "parameters": {"metadata": {"string_value": metadata}} if metadata else {},
         }
 
     async def index(self, only_ready: bool) -> list[Json]:
@@ -206,7 +209,13 @@ def _tensor(name: str, value: Array | list[Any]) -> Array:
     return np.stack(value) if value else np.empty(0, np.float32)
 
 
-def _dims(port: Port) -> list[int]:
+def takes_batches(info: ModelInfo) -> bool:
+    """Whether it has a max_batch_size. The dims of every tensor then leave out a free first axis."""
+    ports = (*info.inputs, *info.outputs)
+    return info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+
+
+def dims_of(port: Port) -> list[int]:
     if port.shape is None:
         return [-1]
     return [-1] * port.listed + [size if isinstance(size, int) else -1 for size in port.shape]

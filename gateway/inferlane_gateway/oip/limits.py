@@ -1,0 +1,32 @@
+"""How many connections the two servers keep, and for how long."""
+
+import resource
+
+from inferlane_gateway.unread import PATIENCE_S
+
+# As nginx. Load balancers commonly keep an idle connection for 60 s, and must be the ones to close it.
+HTTP_IDLE_S = 75.0
+# gRPC takes a call for over once its answer is in the socket, so this is also how long its reader may stop.
+GRPC_IDLE_S = PATIENCE_S
+# gRPC's clients give up on a handshake after this long themselves.
+GRPC_HANDSHAKE_S = 20.0
+# gRPC shows no progress within a message, so this must cover a large request on a slow network.
+GRPC_MESSAGE_S = 300.0
+# For the brokers, the ZeroMQ listeners and their callers, and files.
+_SPARE_DESCRIPTORS = 128
+
+
+def http_connections() -> int:
+    return _share_of_descriptors(2 / 3, 8192)
+
+
+def grpc_connections() -> int:
+    return _share_of_descriptors(1 / 3, 4096)
+
+
+def _share_of_descriptors(share: float, most: int) -> int:
+    """Neither server can take the descriptors that the other needs, or those for reaching a broker again."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if limit == resource.RLIM_INFINITY:
+        return most
+    return min(most, int(max(limit - _SPARE_DESCRIPTORS, limit // 2) * share))

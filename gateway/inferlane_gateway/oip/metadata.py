@@ -1,0 +1,38 @@
+"""A model's ONNX metadata, in the form that Ultralytics' Triton client reads from the model's config.
+
+That client runs the text through `eval`, and some of its values through `eval` again. A model's file may come
+from anyone, so the text is built here from plain values, and never passed on as it stands.
+"""
+
+import ast
+import warnings
+from collections.abc import Sequence
+
+# The client evaluates these a second time if they are text.
+_EVALUATED = frozenset({"imgsz", "names", "kpt_shape", "kpt_names", "args", "end2end"})
+# Given any metadata, the client fails unless it has these.
+_REQUIRED = frozenset({"stride", "task", "batch", "imgsz", "names"})
+_MAX_VALUE_CHARACTERS = 1 << 20
+
+
+def metadata_literal(pairs: Sequence[tuple[str, str]]) -> str | None:
+    """None unless the metadata is an Ultralytics export's. Without any, the client uses its defaults."""
+    values: dict[str, object] = {}
+    for key, text in pairs:
+        if (value := _literal(text) if key in _EVALUATED else text) is not None:
+            values[key] = value
+    return repr(values) if values.keys() >= _REQUIRED else None
+
+
+def _literal(text: str) -> object:
+    """The list, dict or number that the text spells, or else None."""
+    if len(text) > _MAX_VALUE_CHARACTERS:
+        return None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+        # Infinities and the like have no literal of their own.
+        is_plain = isinstance(value, list | tuple | dict | int) and ast.literal_eval(repr(value)) == value
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return None
+    return value if is_plain else None
