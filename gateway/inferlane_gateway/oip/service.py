@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 
 from inferlane import InferenceError
 from inferlane_gateway.backend import Backend
-from inferlane_gateway.dispatcher import Place, Ticket
+from inferlane_gateway.dispatcher import Answer, Place, Ticket
+from inferlane_gateway.oip.metadata import metadata_literal
 from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
@@ -19,8 +20,6 @@ from inferlane_schemas.model_info import ModelInfo, Port
 from inferlane_schemas.status import ModelStatus
 from inferlane_schemas.tensors import Array
 
-# The protocol's versions are numbers. A model has one in service, whatever its file holds now.
-VERSION = "1"
 PLATFORM = "onnxruntime_onnx"
 # The protocol's priority 1 is its highest, and 0 its default.
 _TOP_PRIORITY = 100
@@ -83,13 +82,22 @@ class Service:
 
     async def find(self, name: str, version: str, fresh: bool = False) -> ModelStatus:
         model = await self._catalog.find(name, fresh)
-        if version and version != VERSION:
-            raise InferenceError(
-                errors.UNKNOWN_MODEL, f"model {quoted(name)} has no version {quoted(version)}; leave it out"
-            )
+        if version and version != version_of(model.info):
+            # The model may have been replaced a moment ago.
+            model = model if fresh else await self._catalog.find(name, fresh=True)
+            _check_version(name, version, version_of(model.info))
         return model
 
-    async def _info(self, name: str, version: str) -> ModelInfo:
+    async def answered_by(self, name: str, version: str, answer: Answer) -> str:
+        """The version that gave an answer. A request that names a version never gets another's outputs."""
+        actual = _version_text(await self._catalog.repository_version(name, answer.version))
+        if version and not answer.error:
+            _check_version(name, version, actual)
+        return actual
+
+    async def info(self, name: str, version: str, fresh: bool = True) -> ModelInfo:
+        if not fresh and (info := self._catalog.info(name)):
+            return info
         if not (info := (await self.find(name, version, fresh=True)).info):
             raise InferenceError(errors.UNAVAILABLE, f"no worker has loaded model {quoted(name)} yet")
         return info
@@ -99,42 +107,42 @@ class Service:
             return {
                 "name": port.name,
                 "datatype": THEIR_TYPES.get(port.dtype, "INVALID"),
-                "shape": _dims(port),
+                "shape": dims_of(port),
             }
 
-        info = await self._info(name, version)
+        info = await self.info(name, version)
         return {
             "name": name,
-            "versions": [VERSION],
+            "versions": [version_of(info)],
             "platform": PLATFORM,
             "inputs": [tensor(port) for port in info.inputs if not port.optional],
             "outputs": [tensor(port) for port in info.outputs],
         }
 
     async def model_config(self, name: str, version: str) -> Json:
-        info = await self._info(name, version)
-        # With a max_batch_size, the dims of every tensor leave out a free first axis.
-        ports = (*info.inputs, *info.outputs)
-        batched = info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+        info = await self.info(name, version)
+        batched, metadata = takes_batches(info), metadata_literal(info.metadata)
 
         def tensor(port: Port) -> Json:
             kind = "STRING" if port.dtype == "string" else THEIR_TYPES.get(port.dtype, "INVALID")
-            return {"name": port.name, "data_type": f"TYPE_{kind}", "dims": _dims(port)[int(batched) :]}
+            return {"name": port.name, "data_type": f"TYPE_{kind}", "dims": dims_of(port)[int(batched) :]}
 
         return {
             "name": name,
             "platform": PLATFORM,
             "backend": "onnxruntime",
+            "version_policy": {"specific": {"versions": [int(version_of(info))]}},
             "max_batch_size": min(info.max_batch, 2**31 - 1) if batched else 0,
             "input": [tensor(port) | {"optional": port.optional} for port in info.inputs],
             "output": [tensor(port) for port in info.outputs],
+            "parameters": {"metadata": {"string_value": metadata}} if metadata else {},
         }
 
     async def index(self, only_ready: bool) -> list[Json]:
         await self._catalog.refresh()
         states = {True: {"state": "READY"}, False: {"state": "UNAVAILABLE", "reason": "no worker serves it"}}
         return [
-            {"name": model.name, "version": VERSION, **states[model.ready]}
+            {"name": model.name, "version": version_of(model.info), **states[model.ready]}
             for model in self._catalog.models.values()
             if model.ready or not only_ready
         ]
@@ -162,6 +170,23 @@ class Service:
         return self._backend.dispatcher.submit(claim, model, entry, place, call)
 
 
+def version_of(info: ModelInfo | None) -> str:
+    return _version_text(info.repository_version if info else None)
+
+
+def _version_text(number: int | None) -> str:
+    """A model has one version in service. Outside a Triton repository that is 1, whatever its file holds."""
+    return "1" if number is None else str(number)
+
+
+def _check_version(name: str, asked: str, served: str) -> None:
+    if asked != served:
+        raise InferenceError(
+            errors.UNKNOWN_MODEL,
+            f"model {quoted(name)} has no version {quoted(asked)}; ask for {served}, or name none",
+        )
+
+
 def chosen(answer: Outputs, names: Sequence[str]) -> Outputs:
     """The outputs that were asked for, in that order; all of them if none was."""
     if len(names) > MAX_TENSORS:
@@ -184,7 +209,13 @@ def _tensor(name: str, value: Array | list[Any]) -> Array:
     return np.stack(value) if value else np.empty(0, np.float32)
 
 
-def _dims(port: Port) -> list[int]:
+def takes_batches(info: ModelInfo) -> bool:
+    """Whether it has a max_batch_size. The dims of every tensor then leave out a free first axis."""
+    ports = (*info.inputs, *info.outputs)
+    return info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+
+
+def dims_of(port: Port) -> list[int]:
     if port.shape is None:
         return [-1]
     return [-1] * port.listed + [size if isinstance(size, int) else -1 for size in port.shape]
