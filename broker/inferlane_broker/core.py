@@ -89,10 +89,10 @@ class Broker:
         self.catalog.configure([*models, *graphs], contracts, now)
         self.pipelines.configure(config, graphs, now)
         self.fleet.review_offers(now)
-        for peer in self.sessions.by_peer:
-            self._outbox.to_client(
-                peer, m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
-            )
+        if reshaped:
+            news = m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
+            for peer in self.sessions.by_peer:
+                self._outbox.to_client(peer, news)
         self._remove_models(now)
 
     def _remove_models(self, now: float) -> None:

@@ -257,6 +257,8 @@ class ClientCore:
                 session.with_unsent[channel] = None
             case m.Heartbeat():
                 session.grace_s = message.grace_s
+                if session.welcome and message.joins is not None and message.windows is not None:
+                    session.welcome.joins, session.welcome.windows = message.joins, message.windows
                 if session.welcome and message.standing is not None:
                     session.welcome.standing = message.standing
                     self._review(now)

@@ -31,7 +31,7 @@ class Session:
         self.with_unsent: dict[Channel, None] = {}
 
     def hello(self) -> Frames:
-        return encode(m.Hello(self.id))
+        return encode(m.Hello(self.id, folded=True))
 
     def say(self, *messages: m.Message) -> None:
         if self.welcome:
