@@ -1,7 +1,9 @@
 """One model's waiting requests: by priority, then fairly between streams, then by earliest deadline.
 
 Fairness is start-time fair queueing: each stream counts the rows it was served, and the lowest count goes
-next. A stream that was idle starts level with the one served last, so it saves nothing up.
+next. A stream that was idle starts level with the one served last, so it saves nothing up. But one
+whose last request left unserved keeps a short lead. Otherwise, with deadlines shorter than the gaps between
+its requests, it would be new each time, and chance alone would decide which streams lose.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from inferlane_broker.task import State, Task
 
 # A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
 PATIENCE_S = 5.0
+_MOST_ROWS_OWED = 8
 _order = count()
 
 
@@ -30,6 +33,7 @@ class Flow:
         self.max_running = max_running
         self.priority = 0
         self.served = 0
+        self.passed_over = False
         self.entry: tuple[int, int, float, int, Flow] | None = None
         # The largest result for each row that this stream has had lately, once it has had any.
         self.row_bytes: float | None = None
@@ -73,12 +77,13 @@ class ModelQueue:
         self.requests -= task.count
         self.bytes -= task.count * task.unit_bytes
         flow.queued -= task.count
+        flow.passed_over = not starts
         if starts:
             flow.running += task.count
         if served_rows:
             if len(self._served) > 256:
                 self._served.clear()
-            self._served[flow.priority] = flow.served
+            self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
             flow.served += served_rows
         if not flow.queued:
             del self.flows[flow]
@@ -89,6 +94,10 @@ class ModelQueue:
             self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
             self._turns.clear()
         self._review(flow)
+
+    def is_owed(self, flow: Flow) -> bool:
+        """Whether the stream has lost requests here while others were served."""
+        return flow.passed_over and flow.served + 1 < self._served.get(flow.priority, 0)
 
     def count_running(self, flow: Flow, requests: int) -> None:
         was_stopped = flow.running >= flow.max_running
@@ -106,7 +115,8 @@ class ModelQueue:
             return
         rank, due, _, _ = heap[0]
         level = self._served.get(-rank, 0)
-        flow.served = max(flow.served, level) if flow.priority == -rank else level
+        least = level - _MOST_ROWS_OWED if flow.passed_over else level
+        flow.served = max(flow.served, least) if flow.priority == -rank else level
         flow.priority = -rank
         if len(self._turns) > 2 * len(self.flows) + 64:
             self._turns = [entry for entry in self._turns if entry[4].entry is entry]

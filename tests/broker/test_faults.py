@@ -2,15 +2,8 @@
 
 import pytest
 
-from inferlane_broker.outbox import Send
 from inferlane_schemas import messages as m
-from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
-
-
-def kill(worker):
-    worker.vanish()
-    worker.rig.broker.on_unreachable(Send(True, worker.peer, []), worker.rig.now)
-    worker.rig.step()
+from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer, registration
 
 
 def test_a_stream_waits_for_its_gap_and_holds_up_no_other(rig):

@@ -56,10 +56,14 @@ class Runner(Peer):
 
     def __init__(self, rig, rows=64):
         super().__init__(rig, rig.broker.on_worker)
-        self._functions = functions_of(compile_graphs(rig.config))
-        self._answered = set()
-        credit = m.Credit(rows, 1 << 30, rows, 0.0005)
-        offers = [m.Offer(info, credit) for info in rig.infos]
+        self._answered, self._rows = set(), rows
+        self.offer(rig.infos)
+
+    def offer(self, infos):
+        """These models, and the functions of the rig's present configuration."""
+        self._functions = functions_of(compile_graphs(self.rig.config))
+        credit = m.Credit(self._rows, 1 << 30, self._rows, 0.0005)
+        offers = [m.Offer(info, credit) for info in infos]
         offers += (replace(function.offer(), credit=credit) for function in self._functions.values())
         self.say(registration(self.peer.decode(), offers))
 
@@ -130,6 +134,11 @@ class PipelineRig(BrokerRig):
         self.broker = Broker(self.config.broker, self.config.models, self.now, self.config)
         self.worker = Runner(self, rows)
         assert [event.detail for event in self.broker.fleet.events if event.kind == "misfit"] == []
+
+    def configure(self, pipelines, models=()):
+        self.config = config_of(pipelines, models)
+        self.broker.configure(self.config, self.now)
+        self.step()
 
     def sender(self, model="p", **opening):
         return Sender(self, model, **opening)

@@ -1,6 +1,8 @@
 """The functions that the tests' pipelines are made of."""
 
+import ctypes
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -92,3 +94,26 @@ class Counter:
     def __call__(self, x):
         self.count += 1
         return {"y": np.array([os.getpid(), self.count])}
+
+
+def hold_gil(x):
+    """For x seconds, without using the CPU."""
+    ctypes.PyDLL(None).usleep(int(x * 1e6))
+    return {"y": np.array(os.getpid())}
+
+
+class Untidy:
+    """Leaves a file open, prints without flushing, and starts a process."""
+
+    def __init__(self, folder):
+        self._folder = Path(folder)
+        self._file = (self._folder / "lines").open("a")
+        self._child = subprocess.Popen(["sleep", "600"])
+
+    def __call__(self, x):
+        self._file.write(f"{x}\n")
+        print("saw", x)
+        return {"y": np.array(self._child.pid)}
+
+    def close(self):
+        (self._folder / "closed").touch()

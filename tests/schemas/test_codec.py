@@ -73,3 +73,15 @@ def test_a_message_may_have_as_many_frames_as_its_limit():
     assert decode(frames, frames=3)[1] == [b"1", b"2", b"3"]
     with pytest.raises(ProtocolError, match="3 frames; the limit is 2"):
         decode(frames, frames=2)
+
+
+@pytest.mark.parametrize("size", [0, 3, 1000])
+def test_a_long_list_is_folded_into_four_frames_and_comes_out_the_same(size):
+    payload = [bytes([number % 256]) * (size + number % 2) for number in range(5000)]
+    message = m.Reply(1, tuple(m.TensorSpec("y", "uint8", (len(frame),)) for frame in payload))
+    frames = codec.folded(codec.encode(message, payload))
+    assert len(frames) == 4 and codec.to_worker().decode(frames) == (message, payload)
+    with pytest.raises(ProtocolError, match="folded message lists"):
+        codec.to_worker().decode([*frames[:3], frames[3] + b"!"])
+    with pytest.raises(ProtocolError, match="version tag"):
+        codec.from_client(m.Limits()).decode(frames)

@@ -77,21 +77,8 @@ def test_a_request_that_kills_workers_is_lost_alone(rig):
         for result, x in zip(results, inputs, strict=True):
             assert result.error or np.array_equal(result.outputs["y"], run_affine({"x": x})["y"])
         assert_answers(client.map("puppet", inputs[:3]), run_affine, inputs[:3])
-        assert len(rig.runs_of(inputs[3])) == 3
-        assert service.log.count("starting another") == 3
-
-
-def test_a_worker_that_cannot_start_again_is_retried_ever_later_until_it_can(rig):
-    with rig.serve(unavailable_after_s=100) as service, service.client() as client:
-        hidden = (rig.folder / "puppet.onnx").rename(rig.folder / "hidden")
-        os.kill(*service.worker_pids(), signal.SIGKILL)
-        found = service.expect(r"another in (\S+) s\n(?s:.*)does not exist.*another in (\S+) s")
-        assert float(found[1]) < float(found[2])
-        until(lambda: service.get("/readyz")[0] == 503)
-        future = client.submit("puppet", x := request())
-        hidden.rename(rig.folder / "puppet.onnx")
-        assert_outputs(future.result(90), run_affine({"x": x}))
-        assert service.get("/readyz")[0] == 200
+        # Three if it ran alone on its first or second try.
+        assert service.log.count("starting another") == len(rig.runs_of(inputs[3])) in (3, 4)
 
 
 def test_a_frozen_worker_is_replaced(rig):

@@ -50,7 +50,9 @@ def test_a_replaced_file_takes_over_and_a_broken_one_is_refused_with_no_failed_r
         wait_for(new)
 
         path.write_bytes(newest.SerializeToString()[:400])
-        until(lambda: service.log.count(f"version {version_of(new)} goes on serving") >= 2)
+        until(lambda: f"version {version_of(new)} goes on serving" in service.log)
+        until(lambda: service.metric("inferlane_reload_failed", model="mlp"))
+        assert list(client.status()["reload_errors"]) == ["mlp"]
         assert "partly copied" in service.log
         assert next(client.map("mlp", [X])).version == version_of(new)
 
@@ -58,6 +60,7 @@ def test_a_replaced_file_takes_over_and_a_broken_one_is_refused_with_no_failed_r
         wait_for(newest)
         assert service.metric("inferlane_model_workers", version=version_of(newest)) == 2
         assert service.worker_pids() == pids
+        until(lambda: not service.metric("inferlane_reload_failed"))
 
     expected = {version_of(model): bare(model)({"x": X}) for model in (old, new, newest)}
     assert [(result.seq, result.error) for result in results] == [(seq, None) for seq in range(len(results))]

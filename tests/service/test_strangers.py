@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from inferlane import AsyncClient, Client
-from tests.support.graphs import mlp
+from tests.support.keys import Keys
 from tests.support.models import assert_outputs, configure, rows
 from tests.support.service import (
     ANY_ADDRESSES,
@@ -25,26 +25,6 @@ from tests.support.service import (
 )
 
 (X,) = rows(1)
-
-
-class Keys:
-    def __init__(self, folder):
-        self.folder = folder
-        output("keygen", "broker", "clients/door", "workers/gpu", "stranger", "--output", folder)
-        self.security = {
-            "key": folder / "broker.key_secret",
-            "clients": [folder / "clients"],
-            "workers": [folder / "workers" / "gpu.key"],
-        }
-        self.config = configure(folder, {"mlp": mlp()}, security=self.security)
-
-    def keywords(self, own, broker="broker"):
-        if own is None:
-            return {}
-        return {"secret_key": self.folder / f"{own}.key_secret", "broker_key": self.folder / f"{broker}.key"}
-
-    def flags(self, *names):
-        return [f"--{key.replace('_', '-')}={path}" for key, path in self.keywords(*names).items()]
 
 
 @pytest.fixture(scope="module")

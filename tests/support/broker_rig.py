@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 from inferlane_broker.core import Broker
+from inferlane_broker.outbox import Send
 from inferlane_schemas import codec
 from inferlane_schemas import messages as m
 from inferlane_schemas.config import BrokerConfig
@@ -11,8 +12,8 @@ from inferlane_schemas.model_info import ModelInfo
 ROW = (m.TensorSpec("x", "int64", (1,)),)
 
 
-def offer(model="m", rows=8, batch=8, batch_s=0.0005, size=1 << 30):
-    info = ModelInfo(model, "v1", "fake", (), (), True, "", batch, "x")
+def offer(model="m", rows=8, batch=8, batch_s=0.0005, size=1 << 30, inputs=(), version="v1"):
+    info = ModelInfo(model, version, "fake", inputs, (), True, "", batch, "x")
     return m.Offer(info, m.Credit(rows, size, batch, batch_s))
 
 
@@ -38,6 +39,11 @@ class BrokerRig:
         return b"%d" % self._peers
 
     def step(self):
+        self.turn()
+        while self.broker.pipelines.slices.unfinished:
+            self.turn()
+
+    def turn(self):
         for send in self.broker.step(self.now):
             message, payload = self._decoders[send.to_worker].decode(send.frames)
             if not isinstance(message, m.Heartbeat):
@@ -48,7 +54,7 @@ class BrokerRig:
             self._receipts = [each for each in self._receipts if each[0] in self.stopped]
             for peer, receipt in left:
                 self.broker.on_sent(peer, receipt, self.now)
-            self.step()
+            self.turn()
 
     def advance_to(self, when):
         while self.now < when:
@@ -75,6 +81,12 @@ class Peer:
 
     def vanish(self):
         self.rig.living.remove(self)
+
+
+def kill(worker):
+    worker.vanish()
+    worker.rig.broker.on_unreachable(Send(True, worker.peer, []), worker.rig.now)
+    worker.rig.step()
 
 
 class FakeClient(Peer):
@@ -111,7 +123,10 @@ class FakeWorker(Peer):
     def __init__(self, rig, **credit):
         super().__init__(rig, rig.broker.on_worker)
         self._answered = set()
-        self.say(registration(self.peer.decode(), [offer(**credit)]))
+        self.offer(offer(**credit))
+
+    def offer(self, *offers, **more):
+        self.say(registration(self.peer.decode(), list(offers), **more))
 
     @property
     def held(self):
@@ -124,11 +139,17 @@ class FakeWorker(Peer):
     def tags(self):
         return [tag for _, frame in self.held for tag in memoryview(frame).cast("q")]
 
-    def answer(self, index=0):
+    def answer(self, index=0, **more):
         job, frame = self.held[index]
         self._answered.add(job.id)
-        self.say(m.Answers([m.Answer(job.id, 0, job.count, job.tensors)], []), [frame])
+        self.say(m.Answers([m.Answer(job.id, 0, job.count, job.tensors, **more)], []), [frame])
         return list(memoryview(frame).cast("q"))
+
+    def hang(self, *tags):
+        """Give up all that it holds, of which the jobs with these tags were running."""
+        running = [job.id for job, frame in self.held if {*tags} & {*memoryview(frame).cast("q")}]
+        self._answered.update(ids := [job.id for job, _ in self.held])
+        self.say(m.Stuck(ids, running))
 
     def answer_all(self):
         """Returns the tags in the order that they came."""

@@ -23,6 +23,10 @@ def configure(folder, models=None, **tables):
     for name, entry in (models or {}).items():
         proto, settings = entry if isinstance(entry, tuple) else (entry, {})
         tables["models"][name] = {"path": save(proto, folder, name).name, **settings}
+    return write_config(folder, **tables)
+
+
+def write_config(folder, **tables):
     path = folder / "service.toml"
     path.write_text("".join(f"{name} = {_toml(table)}\n" for name, table in tables.items()))
     return path

@@ -35,6 +35,8 @@ class Pace:
         # The requests with deadlines that run now, and how many may.
         self.running = 0
         self.limit = math.inf
+        # One more would be on time too.
+        self.has_spare_place = False
         # For each node, how long the nodes after it take.
         self.tails = dict.fromkeys(graph.nodes, 0.0)
         self._graph = graph
@@ -96,3 +98,4 @@ class Pace:
         inside_s = max(path_s * _STRETCH + interval_s, allowed_s * _LEAST_INSIDE)
         inside_s = min(inside_s, max(path_s, allowed_s * _MOST_INSIDE))
         self.limit = max(1, math.ceil(inside_s / interval_s)) if interval_s else math.inf
+        self.has_spare_place = (self.limit + 1) * interval_s < allowed_s

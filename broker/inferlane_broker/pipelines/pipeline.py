@@ -117,7 +117,10 @@ class Pipeline:
         """Whether as many requests with deadlines are advancing as its slowest node has use for."""
         if request.deadline == math.inf:
             return False
-        return self.pace.running - (len(self.executions) - self.advancing()) >= self.pace.limit
+        # With a tight deadline, a stream's requests may never be waiting at the moment when a place comes
+        # free.
+        limit = self.pace.limit + (self.pace.has_spare_place and self._model.queue.is_owed(request.flow))
+        return self.pace.running - (len(self.executions) - self.advancing()) >= limit
 
     def start_requests(self, now: float) -> None:
         model, tracker = self._model, self.tracker

@@ -1,0 +1,170 @@
+"""The configuration, or a folder of models, changes while it is being served."""
+
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+
+from tests.pipelines.rig import pipeline, step
+from tests.support.graphs import mlp, parse, save
+from tests.support.keys import Keys
+from tests.support.models import affine, rows, write_config
+from tests.support.service import ANY_PORT, broker, codes, fails, serve, until, worker
+
+X = np.ones((1, 3), np.float32)
+RENAMED = parse("(float[N,3] x) => (float[N,3] z) { z = Neg(x) }")
+
+
+@contextmanager
+def steady_load(client, model):
+    """No request may fail while the block runs. Gives the first value of each result so far."""
+    values, done = [], threading.Event()
+
+    def call():
+        while not done.wait(0.005):
+            values.append(client.infer(model, X)["y"].item(0))
+
+    with ThreadPoolExecutor(1) as pool:
+        calling = pool.submit(call)
+        try:
+            yield values
+        finally:
+            done.set()
+        calling.result()
+
+
+def served(client):
+    return [model["name"] for model in client.status()["models"] if model["ready"]]
+
+
+def errors(client):
+    return client.status()["reload_errors"]
+
+
+def edit(folder, models, **tables):
+    """Write the configuration alone. Each model's file has the model's name."""
+    return write_config(
+        folder, models={name: {"path": f"{name}.onnx", **keys} for name, keys in models.items()}, **tables
+    )
+
+
+def test_models_and_pipelines_are_added_changed_and_removed_while_the_rest_serve(tmp_path):
+    for name, scale in (("kept", 2.0), ("extra", 5.0)):
+        save(affine(scale), tmp_path, name)
+
+    def scaled(by):
+        return {"p": pipeline({"m": {"model": "extra"}, "f": step("scale", "m", options={"by": by})})}
+
+    with (
+        serve(edit(tmp_path, {"kept": {}})) as service,
+        service.client() as client,
+        steady_load(client, "kept"),
+    ):
+        pids = service.worker_pids()
+        windowed = {"w": pipeline({"m": {"model": "kept"}}, windows={"x": {"size": 2, "axis": 0}})}
+        edit(tmp_path, {"kept": {}, "extra": {}}, pipelines=scaled(1) | windowed)
+        until(lambda: served(client) == ["extra", "kept", "p", "w"])
+        # With one request pending at a time, a window fills only if the client has heard that there is one.
+        assert [len(r.outputs.get("y", ())) for r in client.map("w", [X] * 2, max_pending=1)] == [0, 2]
+
+        with steady_load(client, "p") as values:
+            until(lambda: values)
+            edit(tmp_path, {"kept": {}, "extra": {"workers": 1}}, pipelines=scaled(10))
+            until(lambda: values[-1] == 60)
+            until(lambda: sorted(len(w["providers"]) for w in client.status()["workers"]) == [1, 1, 1])
+        assert set(values) == {6, 60}
+
+        edit(tmp_path, {"kept": {}})
+        until(lambda: service.worker_pids() == pids and len(client.status()["models"]) == 1)
+        for name in ("extra", "p"):
+            with fails("unknown_model", "has been removed"):
+                client.infer(name, X)
+        assert service.get("/readyz")[0] == 200 and errors(client) == {}
+
+
+def test_a_bad_edit_is_refused_whole_and_a_change_that_needs_a_restart_says_so(tmp_path):
+    for name in ("kept", "good"):
+        save(affine(), tmp_path, name)
+    config = edit(tmp_path, {"kept": {}})
+    with serve(config) as service, service.client() as client, steady_load(client, "kept"):
+        config.write_text("[models")
+        until(lambda: "not valid TOML" in errors(client).get("(configuration)", ""))
+        edit(tmp_path, {"good": {}, "kept": {}, "late": {}}, broker={"max_streams": 99})
+        until(lambda: "late.onnx does not exist" in errors(client).get("(configuration)", ""))
+        assert served(client) == ["kept"]
+        assert service.metric("inferlane_reload_failed", model="(configuration)") == 1
+
+        save(affine(), tmp_path, "late")
+        until(lambda: served(client) == ["good", "kept", "late"])
+        until(lambda: "broker.max_streams needs a restart" in errors(client)["(configuration)"])
+
+
+def test_a_file_that_no_longer_fits_is_refused_until_its_pipeline_is_edited(tmp_path):
+    def taking(output):
+        return {"p": pipeline({"n": {"model": "m"}}, outputs={"y": f"n.{output}"})}
+
+    save(affine(), tmp_path, "m")
+    config = edit(tmp_path, {"m": {}}, pipelines=taking("y"))
+    with serve(config, workers=2) as service, service.client() as client, steady_load(client, "p") as values:
+        save(RENAMED, tmp_path, "m")
+        assert 'has no output "y"' in until(lambda: errors(client))["m"]
+        assert set(values) == {3}
+        edit(tmp_path, {"m": {}}, pipelines=taking("z"))
+        until(lambda: values[-1] == -1 and not errors(client))
+
+
+def test_a_repository_is_watched_for_models_and_versions(tmp_path):
+    def put(name, number, model):
+        (folder := tmp_path / name / str(number)).mkdir(parents=True)
+        return save(model, folder)
+
+    put("m", 2, affine(2.0))
+    with serve(tmp_path) as service, service.client() as client, steady_load(client, "m") as values:
+        put("m", 10, affine(10.0)), put("new", 1, affine())
+        put("broken", 1, affine()).write_text("no model")
+        until(
+            lambda: served(client) == ["m", "new"] and values[-1] == 11 and list(errors(client)) == ["broken"]
+        )
+        assert service.model("m")["info"]["repository_version"] == 10
+
+        put("m", 11, affine()).write_text("no model")
+        shutil.rmtree(tmp_path / "new"), shutil.rmtree(tmp_path / "broken")
+        until(lambda: list(errors(client)) == ["m"] and served(client) == ["m"])
+        assert service.model("m")["info"]["repository_version"] == 10 and values[-1] == 11
+
+
+def test_a_lone_broker_and_worker_follow_the_file_too(tmp_path):
+    for name in ("kept", "extra"):
+        save(affine(), tmp_path, name)
+    config = edit(tmp_path, {"kept": {}})
+    with broker(config) as service, worker(service, config) as process, service.client() as client:
+        client.wait_ready(timeout_s=90)
+        with steady_load(client, "kept"):
+            edit(tmp_path, {"kept": {}, "extra": {}}, pipelines={"p": pipeline({"n": step("scale")})})
+            until(lambda: served(client) == ["extra", "kept", "p"])
+            assert client.infer("p", X)["y"].tolist() == [[2, 2, 2]]
+            (tmp_path / "extra.onnx").write_text("no model")
+            assert "goes on serving" in until(lambda: errors(client))["extra"]
+        assert process.stop(signal.SIGTERM) == 0
+
+
+def test_keys_are_admitted_and_removed(tmp_path):
+    keys, (x,) = Keys(tmp_path), rows(1)
+    with (
+        serve(keys.config, "--worker-bind", ANY_PORT) as service,
+        service.client(**keys.keywords("clients/door")) as door,
+    ):
+        door.infer("mlp", x)
+        shutil.copy(tmp_path / "stranger.key", tmp_path / "clients")
+        (tmp_path / "clients" / "door.key").unlink()
+        until(lambda: codes(door.map("mlp", [x])) == ["unauthorized"])
+        assert "no longer among the clients" in service.log
+        with service.client(**keys.keywords("stranger")) as stranger:
+            assert stranger.infer("mlp", x)["y"].shape == (1, 3)
+            with worker(service, save(mlp(), tmp_path, "other"), *keys.flags("workers/gpu")) as process:
+                stranger.wait_ready("other", 90)
+                edit(tmp_path, {"mlp": {}}, security=keys.security | {"workers": []})
+                assert process.wait() == 1 and "unauthorized" in process.log
