@@ -2,8 +2,9 @@
 
 import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -11,9 +12,10 @@ from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.layout import STRING
 from inferlane_schemas.model_info import Port
-from inferlane_worker.devices import CUDA, TENSORRT, Device, parse_devices
+from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, Device, parse_devices
 from inferlane_worker.loading.binding import BoundRun
 from inferlane_worker.loading.files import model_files
+from inferlane_worker.loading.openvino import SmallInputGuard, renewed_after_failure, reporting_errors
 from inferlane_worker.loading.plan import Plan, make_plan
 from inferlane_worker.loading.ports import output_ports
 from inferlane_worker.loading.probes import Prober
@@ -48,6 +50,8 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
         try:
             providers = providers_for(choice, config.provider_options, threads)
             check_device(choice, providers)
+            if providers[0][0] == OPENVINO:
+                providers = reporting_errors(choice, providers)
             return _load(name, config, choice, providers, threads)
         except DeviceError as error:
             failures.append(str(error))
@@ -66,10 +70,18 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     # Only a batched model's first axis has a limit.
     bounded = plan.verdict.row_inputs if config.batching != "off" else ()
     few_shapes = all(_is_fixed(port, skip=port.name in bounded) for port in plan.inputs)
-    session = open_session(plan.source, config.path, providers, threads, few_shapes)
+    open_on = partial(open_session, plan.source, config.path, threads=threads, few_shapes=few_shapes)
+    session = open_on(providers)
     outputs = output_ports(plan.outputs, session.get_outputs())
-    run = _serving_run(session, plan, outputs, device, providers, few_shapes)
-    trial = limited_run(session, min(config.run_timeout_s, _LOOP_LIMIT_S)) if plan.has_loops else run
+    limited = partial(limited_run, limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S))
+    if providers[0][0] == OPENVINO:
+        guarded = partial(_openvino_run, open_on, providers, plan.has_convolutions and not few_shapes)
+        run = guarded(session, plain_run)
+        # A failed trial spoils its session, so the two runs cannot share one.
+        trial = guarded(open_on(providers), limited) if plan.has_loops else run
+    else:
+        run = _serving_run(session, plan, outputs, device, providers, few_shapes)
+        trial = limited(session) if plan.has_loops else run
 
     exact = keeps_precision(device, providers) and not plan.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
@@ -110,6 +122,17 @@ def _serving_run(
         steady = plan.verdict.batched and all(_is_fixed(port, skip=port.name in rows) for port in outputs)
         return BoundRun(session, "cuda", int(options.get("device_id", 0)), steady)
     return plain_run(session) if few_shapes or device.kind != "cpu" else shrinking_run(session)
+
+
+def _openvino_run(
+    open_on: Callable[[Providers], Any],
+    providers: Providers,
+    may_be_too_small: bool,
+    session: Any,
+    run_of: Callable[[Any], Run],
+) -> Run:
+    run = renewed_after_failure(run_of(session), lambda: run_of(open_on(providers)))
+    return SmallInputGuard(run, run_of(open_on([(CPU, {})]))) if may_be_too_small else run
 
 
 def _samples(run: Run, plan: Plan, config: ModelConfig) -> tuple[list[Sample], list[Sample]]:

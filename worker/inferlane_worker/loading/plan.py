@@ -25,6 +25,7 @@ class Plan:
     # From the graph alone, whatever `batching` says if the axis was freed.
     verdict: Verdict
     has_loops: bool
+    has_convolutions: bool
     # Some of its arithmetic is in float16, whatever the types of its outputs.
     has_float16: bool
     # With `free_batch_axis`: the graph as it was exported, and its number of rows.
@@ -39,7 +40,8 @@ def make_plan(config: ModelConfig) -> Plan:
     inputs, outputs = input_ports(proto), declared_outputs(proto)
     if config.image_sizes and not any(map(spatial_axes, inputs)):
         raise SetupError("image_sizes is set, but no input has a free height and width; remove it")
-    has_loops = any(node.op_type == "Loop" for node in all_nodes(proto))
+    operators = {node.op_type for node in all_nodes(proto)}
+    has_loops, has_convolutions = "Loop" in operators, any("Conv" in name for name in operators)
     verdict, exported = Verdict(False, 'batching = "off"'), None
     if config.batching != "off" or config.free_batch_axis:
         proto = _inlined(proto)
@@ -54,7 +56,7 @@ def make_plan(config: ModelConfig) -> Plan:
             reason = judged.reason.replace("; exported for", "; freed from")
             judged = replace(judged, reason=reason, fixed_rows=None)
         verdict = judged
-    return Plan(source, inputs, outputs, verdict, has_loops, _has_float16(proto), exported)
+    return Plan(source, inputs, outputs, verdict, has_loops, has_convolutions, _has_float16(proto), exported)
 
 
 def _has_float16(proto: ModelProto) -> bool:

@@ -41,14 +41,19 @@ def check_device(device: Device, providers: Providers) -> None:
         return
     if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
-    model = ModelProto(ir_version=8)
-    model.opset_import.add(domain="", version=13)
-    model.graph.name = "device"
+    model = ModelProto()
     model.graph.node.append(make_node("Relu", ["x"], "y"))
     for value in (model.graph.input.add(name="x"), model.graph.output.add(name="y")):
         declare_floats(value, [1, 4])
+    trial_session(model, device, providers)
+
+
+def trial_session(model: ModelProto, device: Device, providers: Providers) -> Any:
+    """A session for a graph of our own, so that any fault is the device's."""
+    model.ir_version, model.graph.name = 8, "device"
+    model.opset_import.add(domain="", version=13)
     try:
-        _create(Source(model.SerializeToString(), {}, "device"), _options(1), providers)
+        return _create(Source(model.SerializeToString(), {}, "device"), _options(1), providers)
     except Exception as error:
         raise DeviceError(device, reason(error).rstrip(".")) from None
 
