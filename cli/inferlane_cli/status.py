@@ -12,11 +12,12 @@ from rich.text import Text
 
 from inferlane import Client
 from inferlane_cli.watching import REFRESH_S, absent_brokers, span, stream_state, watch_status, worker_count
-from inferlane_schemas.errors import printable
+from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.layout import describe
 from inferlane_schemas.status import StreamStatus
 
 _SHOWN_STREAMS = 40
+_SHOWN_LABELS = 2
 
 
 def show_status(client: Client, as_json: bool, watch: bool) -> None:
@@ -49,6 +50,17 @@ def describe_model(info: dict[str, Any]) -> list[str]:
         for kind in ("input", "output")
         for port in info[f"{kind}s"]
     ]
+    for each in info.get("preparations", ()):
+        how = (
+            f"refused: {each['refusal']}"
+            if each.get("refusal")
+            else f"{each['steps']}; from {each['origin']}"
+        )
+        lines.append(printable(f"  {'frames':<8}{each['input']}: {how}"))
+    if labels := info.get("labels"):
+        first = ", ".join(map(quoted, labels[:_SHOWN_LABELS])) + ", ..." * (len(labels) > _SHOWN_LABELS)
+        lines.append(f"  {'labels':<8}{len(labels)}: {first}")
+    lines += [printable(f"  {'note':<8}{note}") for note in info.get("notes", ())]
     verdict = f"batched, up to {info['max_batch']} rows" if info["batched"] else "unbatched"
     return [*lines, f"  {verdict}: {printable(info['batching_reason'])}"]
 

@@ -6,21 +6,26 @@ from msgspec import Meta
 
 from inferlane_schemas.section import Positive, Section
 
+Resize = Literal["stretch", "letterbox", "center_crop"]
+Interpolation = Literal["linear", "area", "cubic", "lanczos", "nearest"]
+
 
 class ImageConfig(Section):
-    """How a frame becomes one input. Whatever is left unset comes from the model."""
+    """How a frame becomes one input. A key left unset comes from the model's files, or has its default."""
 
-    resize: Literal["stretch", "letterbox", "center_crop"] = "stretch"
-    interpolation: Literal["linear", "area", "cubic", "nearest"] = "linear"
+    resize: Literal["auto", Resize] = "auto"
+    interpolation: Literal["auto", Interpolation] = "auto"
+    # Resize as Pillow does: the filter widens as the image shrinks, so that every pixel counts.
+    antialias: bool | None = None
     color: Literal["rgb", "bgr", "gray"] | None = None
     layout: Literal["nchw", "nhwc"] | None = None
     width: Positive | None = None
     height: Positive | None = None
     # Axes that neither the model nor this table fixes are rounded to a multiple of this.
-    multiple_of: Positive = 1
+    multiple_of: Positive | None = None
     mean: float | list[float] | None = None
     std: float | list[float] | None = None
     # The grey level of a letterbox's bars.
-    fill: Annotated[int, Meta(ge=0, le=255)] = 114
+    fill: Annotated[int, Meta(ge=0, le=255)] | None = None
     # How much of the largest centred box a center_crop keeps, each way.
-    crop_fraction: Annotated[float, Meta(gt=0, le=1)] = 1.0
+    crop_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None

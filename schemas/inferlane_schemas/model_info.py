@@ -14,6 +14,17 @@ class Port(Struct, frozen=True, gc=False):
     listed: bool = False
 
 
+class Preparation(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How frames become one input, in words for people."""
+
+    input: str
+    # The table or the file that says so.
+    origin: str
+    steps: str = ""
+    # Why the input takes only tensors, if it does.
+    refusal: str = ""
+
+
 class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     name: str
     version: str
@@ -25,8 +36,13 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     max_batch: int
     row_input: str | None
     # The names of its classes, if the model or its folder gives them. A gap is an empty name.
+    # Labels and metadata are left out where they are too large for a header, and `notes` then says so.
     labels: tuple[str, ...] = ()
     # The keys and values of the ONNX file's own metadata.
     metadata: tuple[tuple[str, str], ...] = ()
     # The number of its folder, for a model from a Triton repository.
     repository_version: int | None = None
+    # One for each input that can be an image.
+    preparations: tuple[Preparation, ...] = ()
+    # What the model's files hold that is not used or not sent, and why.
+    notes: tuple[str, ...] = ()

@@ -1,11 +1,12 @@
 """A loaded model, as the batching code sees it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array, Feed
+from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.rounding import FULL_PRECISION
 
 
@@ -48,3 +49,10 @@ class Model:
     accelerated: bool = False
     # How far rounding may move an answer on this device, for `rounding.same`.
     tolerance: float = FULL_PRECISION
+    # How its makers prepare frames, by the name of the input. An `images` table is laid over these.
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)
+    # The names of its classes and the ONNX file's metadata, both in full. A gap is an empty name.
+    labels: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    # What its files hold that is not used, and why.
+    notes: tuple[str, ...] = ()

@@ -12,7 +12,9 @@ from inferlane_schemas.messages import Credit, Offer, Signature, TensorSpec
 from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.tensors import Feed
 from inferlane_worker.cost import BATCH_OVERHEAD_S, CostModel
-from inferlane_worker.images import ImagePlan, check_images
+from inferlane_worker.images import ImagePlan, check_images, preload_libraries
+from inferlane_worker.images.recipe import preparations, recipes_for, refusal
+from inferlane_worker.info_limits import sendable_labels, sendable_metadata
 from inferlane_worker.model import Model
 from inferlane_worker.padding import padding_for
 from inferlane_worker.signature import check_signature
@@ -60,7 +62,11 @@ class Plan:
 class Served:
     def __init__(self, model: Model) -> None:
         config, verdict = model.config, model.verdict
-        check_images(model.name, model.inputs, config.images)
+        self.recipes = recipes_for(model.inputs, model.recipes, config.images)
+        combined = {name: self.recipes[name].config for name in config.images if name in self.recipes}
+        check_images(model.name, model.inputs, config.images | combined)
+        if model.recipes:
+            preload_libraries()
         self.model = model
         self.batched = verdict.batched
         self.reason = verdict.reason
@@ -110,11 +116,14 @@ class Served:
         ports = (
             [p for p in inputs if p.name == spec.name] if spec.name else [p for p in inputs if not p.optional]
         )
-        return (
-            ImagePlan(ports[0], self.model.config.images.get(ports[0].name), spec)
-            if len(ports) == 1
-            else None
-        )
+        if len(ports) != 1:
+            return None
+        name = ports[0].name
+        recipe = self.recipes[name]
+        if recipe.fault:
+            where = f"model {quoted(self.model.name)} input {quoted(name)}"
+            raise InferenceError(INVALID_INPUT, f"{where} takes no frames: {refusal(name, recipe)}")
+        return ImagePlan(ports[0], recipe.config, spec, recipe.rule)
 
     def _length(self, with_rows: list[TensorSpec]) -> int:
         if not (padding := self.padding):
@@ -211,6 +220,8 @@ class Served:
 
     def info(self) -> ModelInfo:
         model = self.model
+        labels, labels_note = sendable_labels(model.labels)
+        metadata, metadata_note = sendable_metadata(model.metadata)
         return ModelInfo(
             name=model.name,
             version=model.version,
@@ -221,6 +232,10 @@ class Served:
             batching_reason=self.reason,
             max_batch=self.max_rows if self.batched else 1,
             row_input=model.verdict.row_inputs[0] if self.batched else None,
+            labels=labels,
+            metadata=metadata,
+            preparations=preparations(model.inputs, self.recipes),
+            notes=tuple(filter(None, (*model.notes, labels_note, metadata_note))),
         )
 
     def offer(self) -> Offer:

@@ -6,6 +6,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from inferlane_cli.optimize.search import Candidate, Search, best
 from inferlane_cli.subject import choose
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.sources import load_sources
+from inferlane_worker.loading.makers.recipes import find_recipes
+from inferlane_worker.loading.makers.side_files import read_side_files
+from inferlane_worker.model import Model
 
 _ROW = "{:<14}{:>9}{:>9}{:>11}  {}"
 
@@ -40,6 +44,7 @@ def run_optimize(
     if os.path.isfile(path):  # noqa: PTH113
         _check_new(output)
     search = Search(name, models[name], samples, tolerance)
+    _check_preparation(search.original, output)
     rows, milliseconds = search.stopwatch.rows, search.stopwatch.milliseconds()
     say(f"{name}: {milliseconds:.3g} ms for a batch of {rows}, on one CPU thread")
     say(f"calibrating on {len(search.calibrating)} samples, judging by {len(search.judging)} others")
@@ -78,6 +83,19 @@ def _check_new(output: Path) -> None:
         raise SetupError(printable(f"{output} exists, and is never replaced; remove it, or give --output"))
     if not (os.path.isdir(output.parent) and os.access(output.parent, os.W_OK | os.X_OK)):  # noqa: PTH112
         raise SetupError(printable(f"cannot write {output}; give --output in a folder that you may write to"))
+
+
+def _check_preparation(model: Model, output: Path) -> None:
+    """Away from the files that say how to prepare its frames, the new model would give other answers."""
+    there = find_recipes(model.metadata, read_side_files(output.absolute()), model.inputs, model.outputs)
+    for name, recipe in model.recipes.items():
+        if name not in there or replace(there[name], origin=recipe.origin) != recipe:
+            raise SetupError(
+                printable(
+                    f"{output} would not prepare frames as the model's {recipe.origin} says; "
+                    "copy the model's JSON files into that folder first, or leave out --output"
+                )
+            )
 
 
 def _write_new(candidate: Path, output: Path) -> None:

@@ -70,6 +70,8 @@ class Search:
             with quietly():
                 if (proto := make()) is None:
                     return None
+            # It may say how frames are prepared, and not every tool keeps it.
+            onnx.helper.set_model_props(proto, dict(self.original.metadata))
             onnx.save(proto, path)
         # The runtime's tools share no exception type, and one that fails says nothing about the others.
         except Exception as error:

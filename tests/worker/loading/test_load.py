@@ -12,6 +12,7 @@ from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.model_info import Port
 from inferlane_worker.loading.load import load_model, model_files
+from inferlane_worker.loading.makers.side_files import side_paths
 from inferlane_worker.model import RunError
 from tests.support import graphs
 from tests.support.graphs import assert_same, bare, by_name, load, mlp, normal, parse, save
@@ -60,7 +61,7 @@ def test_a_bad_file_is_refused_quietly_with_its_cause(content, message, tmp_path
         load_path(path)
     assert str(path) in str(refusal.value)
     assert capfd.readouterr() == ("", "")
-    assert model_files(path) == [path]
+    assert model_files(path) == [path, *side_paths(path)]
 
 
 def test_every_truncation_is_refused(tmp_path):
@@ -122,7 +123,7 @@ def test_external_weights_are_loaded_versioned_and_checked(tmp_path):
     path, weights, feed = write(0), tmp_path / "weights", {"x": normal(2, 8)}
     model = load_path(path)
     assert model.verdict.batched
-    assert model_files(path) == [path, weights]
+    assert model_files(path) == [path, weights, *side_paths(path)]
     assert_same(model.run(feed)[0], bare(mlp())(feed)["y"])
     assert load_path(write(1)).version != model.version
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -17,7 +18,8 @@ from inferlane_schemas.messages import TensorSpec
 from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import Array
 from inferlane_schemas.vision import vision_extra
-from inferlane_worker.images.geometry import place, tensor_size
+from inferlane_worker.images.geometry import fixed_size, place, tensor_sizes
+from inferlane_worker.images.rules import Rule
 from inferlane_worker.images.target import resolve
 
 if TYPE_CHECKING:
@@ -44,6 +46,12 @@ def check_images(model: str, inputs: Sequence[Port], images: Mapping[str, ImageC
         _import_libraries()
 
 
+def preload_libraries() -> None:
+    """For a model that is likely to get frames. Without the vision extra, it still serves tensors."""
+    with suppress(SetupError):
+        _import_libraries()
+
+
 def _import_libraries() -> None:
     with vision_extra("a worker that prepares images"):
         import_module("inferlane_schemas.photos")
@@ -57,12 +65,14 @@ class ImagePlan:
     the headers of encoded images: then it is None, and `shape_of` gives it for each package.
     """
 
-    def __init__(self, port: Port, config: ImageConfig | None, spec: TensorSpec) -> None:
+    def __init__(
+        self, port: Port, config: ImageConfig | None, spec: TensorSpec, rule: Rule | None = None
+    ) -> None:
         assert spec.image is not None
         check_image(port.name, spec.dtype, spec.shape, spec.image)
         self._where = f"input {quoted(port.name)}"
         try:
-            self._target = resolve(port, config or ImageConfig())
+            self._target = resolve(port, config or ImageConfig(), rule)
             _import_libraries()
         except (ValueError, SetupError) as error:
             raise self._refusal(f"cannot take a frame: {error}") from None
@@ -75,8 +85,8 @@ class ImagePlan:
         self._transforms: tuple[Transform, ...] | None = None
         if image.format != "encoded":
             self.shape, self._transforms = self._lay_out([image.sent] * image.frames)
-        elif self._target.width and self._target.height:
-            self.shape = self._checked_shape(self._target.width, self._target.height)
+        elif size := fixed_size(self._target):
+            self.shape = self._checked_shape(*size)
 
     def shape_of(self, payload: Buffer) -> tuple[int, ...]:
         """The prepared shape of one package. Reads headers at most, and refuses faults that they show."""
@@ -98,7 +108,9 @@ class ImagePlan:
             if crops[index].frame != frame:
                 frame = crops[index].frame
                 planes = self._planes(payload, frame)
-            prepare(planes, self._image, transforms[index], self._target, out[index])
+            sent = self._image.sent
+            box = crops[index].box or Box(sent.x, sent.y, planes[0].shape[1], planes[0].shape[0])
+            prepare(planes, self._image, box, transforms[index], self._target, out[index])
         return transforms
 
     def _measure(self, payload: Buffer) -> tuple[tuple[int, ...], tuple[Transform, ...]]:
@@ -109,11 +121,12 @@ class ImagePlan:
 
     def _lay_out(self, frames: Sequence[Box]) -> tuple[tuple[int, ...], tuple[Transform, ...]]:
         boxes = [crop.box or frames[crop.frame] for crop in self._crops]
-        size = tensor_size(self._target, boxes[0])
-        for row, (crop, box) in enumerate(zip(self._crops, boxes, strict=True)):
+        sizes = tensor_sizes(self._target, boxes)
+        size = sizes[0]
+        for row, (crop, box, own) in enumerate(zip(self._crops, boxes, sizes, strict=True)):
             if not (frame := frames[crop.frame]).holds(box):
                 raise self._refusal(f"crop {row}, {box}, is outside the {frame.width}x{frame.height} image")
-            if (own := tensor_size(self._target, box)) != size:
+            if own != size:
                 raise self._refusal(
                     f"item {row} becomes {own[0]}x{own[1]} but item 0 becomes {size[0]}x{size[1]}; "
                     "send them apart, or set width and height in the model's images table"

@@ -4,22 +4,38 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlane_schemas.image_config import ImageConfig
+from inferlane_schemas.image_config import ImageConfig, Interpolation, Resize
 from inferlane_schemas.images import MAX_PIXELS
 from inferlane_schemas.layout import describe
 from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import DTYPES, Array
+from inferlane_worker.images.rules import Rule
+
+# The grey with which YOLO models are trained.
+_DEFAULT_FILL = 114
+# A smaller std is taken as meant. One of 1/257 stretches the levels to 16 bits.
+_LEAST_PASTED_STD = 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    config: ImageConfig
     dtype: str
     color: str
     channels_first: bool
     # None where the axis follows the image.
     width: int | None
     height: int | None
+    resize: Resize
+    # Where there is one, it sizes the image in place of the other fields.
+    rule: Rule | None
+    multiple_of: int
+    crop_fraction: float
+    fill: int
+    interpolation: Interpolation
+    antialias: bool
+    # One for each channel, in levels.
+    mean: Array
+    std: Array
     # [channel, level]: the model's value for each of the 256 levels. Mean, std and dtype are all in here.
     values: Array
 
@@ -28,7 +44,7 @@ class Target:
         return (channels, height, width) if self.channels_first else (height, width, channels)
 
 
-def resolve(port: Port, config: ImageConfig) -> Target:
+def resolve(port: Port, config: ImageConfig, rule: Rule | None = None) -> Target:
     """Raises ValueError if the input takes no images, or the configuration contradicts it."""
     declared = describe(port.dtype, port.shape)
     shape = ("N", "?", "?", "?") if port.shape is None else port.shape
@@ -52,20 +68,64 @@ def resolve(port: Port, config: ImageConfig) -> Target:
         if fixed is not None and wanted not in (fixed, None):
             raise ValueError(f"{key} = {wanted}, but the input is {declared}; remove {key}")
     width, height = width or config.width, height or config.height
-    if (width or config.multiple_of) * (height or config.multiple_of) > MAX_PIXELS:
+    step = config.multiple_of or 1
+    if (width or step) * (height or step) > MAX_PIXELS:
         raise ValueError(f"width, height and multiple_of ask for more than {MAX_PIXELS} pixels")
-    return Target(config, port.dtype, color, channels_first, width, height, _values(port, config, count))
+    mean, std = _mean_and_std(port, config, count)
+    return Target(
+        dtype=port.dtype,
+        color=color,
+        channels_first=channels_first,
+        width=width,
+        height=height,
+        resize="stretch" if config.resize == "auto" else config.resize,
+        rule=rule,
+        multiple_of=step,
+        crop_fraction=config.crop_fraction or 1.0,
+        fill=_DEFAULT_FILL if config.fill is None else config.fill,
+        interpolation="linear" if config.interpolation == "auto" else config.interpolation,
+        antialias=bool(config.antialias),
+        mean=mean,
+        std=std,
+        values=_values(port, mean, std),
+    )
 
 
-def _values(port: Port, config: ImageConfig, channels: int) -> Array:
-    dtype = DTYPES[port.dtype]
+def numbers(values: Array) -> str:
+    """A value for each channel, as a table would give them."""
+    texts = [f"{value:.6g}" for value in values]
+    return texts[0] if len(set(texts)) == 1 else f"[{', '.join(texts)}]"
+
+
+def _mean_and_std(port: Port, config: ImageConfig, channels: int) -> tuple[Array, Array]:
+    floating = DTYPES[port.dtype].kind == "f"
     mean, std = config.mean, config.std
     if mean is None and std is None:
-        mean, std = (128 if port.dtype == "int8" else 0), (255 if dtype.kind == "f" else 1)
-    offset = _per_channel("mean", 0 if mean is None else mean, channels)
-    scale = _per_channel("std", 1 if std is None else std, channels)
+        mean, std = (128 if port.dtype == "int8" else 0), (255 if floating else 1)
+    means = _per_channel("mean", 0 if mean is None else mean, channels)
+    stds = _per_channel("std", 1 if std is None else std, channels)
+    _check_scale(means, stds, floating)
+    return means, stds
+
+
+def _check_scale(mean: Array, std: Array, floating: bool) -> None:
+    """Refuse numbers that were published for pixels from 0 to 1."""
+    small_mean = ((mean >= 0) & (mean < 1)).all() and mean.any()
+    small_std = ((std >= _LEAST_PASTED_STD) & (std < 1)).all()
+    # A quantised input's scale and zero point can make either of them small.
+    if (small_mean or small_std) if floating else (small_mean and small_std):
+        right_mean = mean * 255 if small_mean else mean
+        right_std = std * 255 if (std <= 1).all() else std
+        raise ValueError(
+            f"mean = {numbers(mean)} and std = {numbers(std)} are for pixels from 0 to 1, but levels go "
+            f"from 0 to 255; write mean = {numbers(right_mean)} and std = {numbers(right_std)}"
+        )
+
+
+def _values(port: Port, mean: Array, std: Array) -> Array:
+    dtype = DTYPES[port.dtype]
     with np.errstate(all="ignore"):
-        values = (np.arange(256) - offset) / scale
+        values = (np.arange(256) - mean[:, None]) / std[:, None]
         if not np.isfinite(values.astype(dtype) if dtype.kind == "f" else values).all():
             raise ValueError(f"mean and std must give finite {port.dtype} values; std cannot be 0")
     if dtype.kind != "f":
@@ -74,7 +134,7 @@ def _values(port: Port, config: ImageConfig, channels: int) -> Array:
 
 
 def _per_channel(key: str, value: float | list[float], channels: int) -> Array:
-    numbers = np.atleast_1d(value)
-    if len(numbers) not in (1, channels):
-        raise ValueError(f"{key} has {len(numbers)} values for {channels} channel(s); give one for each")
-    return np.broadcast_to(numbers[:, None], (channels, 1))
+    given = np.atleast_1d(value)
+    if len(given) not in (1, channels):
+        raise ValueError(f"{key} has {len(given)} values for {channels} channel(s); give one for each")
+    return np.broadcast_to(given, channels)

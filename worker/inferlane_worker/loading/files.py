@@ -9,6 +9,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
 from inferlane_schemas.errors import SetupError, printable
+from inferlane_worker.loading.makers.side_files import side_paths
 from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, TensorProto
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -65,13 +66,21 @@ def read_model(path: Path) -> tuple[Source, ModelProto]:
 
 
 def model_files(path: Path) -> list[Path]:
-    """The model file and its external weight files; only the first if it cannot be read."""
+    """The model file, its external weights if it can be read, and the side files, which need not exist."""
     try:
         data = _read(path)
         external = _external_tensors(_parse(path, data)) if b"\n\x08location" in data else []
     except SetupError:
-        return [path]
-    return [path, *sorted({path.parent / _place(tensor)[0] for tensor, _ in external})]
+        external = []
+    return [path, *sorted({path.parent / _place(tensor)[0] for tensor, _ in external}), *side_paths(path)]
+
+
+def metadata_of(proto: ModelProto) -> dict[str, str]:
+    def text(value: str | bytes) -> str:
+        # protobuf gives bytes for a string that is not UTF-8.
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return {text(entry.key): text(entry.value) for entry in proto.metadata_props}
 
 
 def subgraphs(node: NodeProto) -> list[GraphProto]:

@@ -2,10 +2,10 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from inferlane_schemas.config import ModelConfig
@@ -13,8 +13,11 @@ from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.layout import STRING
 from inferlane_schemas.model_info import Port
 from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, Device, parse_devices
+from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.binding import BoundRun
 from inferlane_worker.loading.files import model_files
+from inferlane_worker.loading.makers.labels import find_labels
+from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.openvino import SmallInputGuard, renewed_after_failure, reporting_errors
 from inferlane_worker.loading.plan import Plan, make_plan
 from inferlane_worker.loading.ports import output_ports
@@ -86,13 +89,16 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     exact = keeps_precision(device, providers) and not plan.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
     prober = Prober(trial, plan.verdict, [port.name for port in outputs], tolerance)
-    samples, trials = _samples(trial, plan, config)
+    recipes = find_recipes(plan.metadata, plan.side_files, plan.inputs, outputs)
+    samples, trials = _samples(trial, plan, config, recipes)
     if plan.exported:
         original, rows = plan.exported
         _check_freed(
             prober, plain_run(open_session(original, config.path, providers, threads, False)), rows, trials
         )
     verdict = _confirmed(plan, config, prober, trials)
+    shapes = [array.shape for array in samples[0].outputs] if samples else [port.shape for port in outputs]
+    labels, note = find_labels(plan.metadata, plan.side_files, shapes)
     return Model(
         name=name,
         config=config,
@@ -106,6 +112,10 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         samples=tuple(sample.feed for sample in samples),
         accelerated=not device.on_host,
         tolerance=tolerance,
+        recipes=recipes,
+        labels=labels,
+        metadata=plan.metadata,
+        notes=(note,) if note else (),
     )
 
 
@@ -135,11 +145,16 @@ def _openvino_run(
     return SmallInputGuard(run, run_of(open_on([(CPU, {})]))) if may_be_too_small else run
 
 
-def _samples(run: Run, plan: Plan, config: ModelConfig) -> tuple[list[Sample], list[Sample]]:
+def _samples(
+    run: Run, plan: Plan, config: ModelConfig, recipes: Mapping[str, Recipe]
+) -> tuple[list[Sample], list[Sample]]:
     """The feeds to warm up with, and those to probe with."""
     rows = plan.verdict.row_inputs or [port.name for port in plan.inputs]
     if not config.image_sizes:
-        found = find_samples(run, plan.inputs, rows)
+        # A transformer with free axes may run only at the size that its makers give.
+        tables = [recipe.config for recipe in recipes.values()]
+        sizes = [None, *((table.height, table.width) for table in tables if table.height and table.width)]
+        found = chain.from_iterable(find_samples(run, plan.inputs, rows, size) for size in sizes)
         samples = list(islice(found, 1))
         more = plan.verdict.batched and samples and _is_small(plan, samples[0])
         return samples, [*samples, *islice(found, 1 if more else 0)]

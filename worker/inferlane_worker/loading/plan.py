@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.model_info import Port
-from inferlane_worker.loading.files import Source, all_nodes, read_model
+from inferlane_worker.loading.files import Source, all_nodes, metadata_of, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
+from inferlane_worker.loading.makers.side_files import SideFile, read_side_files, version_with
 from inferlane_worker.loading.ports import declared_outputs, input_ports
 from inferlane_worker.loading.protos import ModelProto, TensorProto
 from inferlane_worker.loading.saturation import needs_exact_sums
@@ -28,13 +29,17 @@ class Plan:
     has_convolutions: bool
     # Some of its arithmetic is in float16, whatever the types of its outputs.
     has_float16: bool
+    metadata: dict[str, str]
+    side_files: dict[str, SideFile]
     # With `free_batch_axis`: the graph as it was exported, and its number of rows.
     exported: tuple[Source, int] | None = None
 
 
 def make_plan(config: ModelConfig) -> Plan:
     source, proto = read_model(config.path)
-    source = replace(source, exact_sums=needs_exact_sums(proto))
+    metadata, side_files = metadata_of(proto), read_side_files(config.path)
+    version = version_with(source.version, side_files)
+    source = replace(source, version=version, exact_sums=needs_exact_sums(proto))
     if remove_zipmaps(proto):
         source = replace(source, data=proto.SerializeToString())
     inputs, outputs = input_ports(proto), declared_outputs(proto)
@@ -56,7 +61,18 @@ def make_plan(config: ModelConfig) -> Plan:
             reason = judged.reason.replace("; exported for", "; freed from")
             judged = replace(judged, reason=reason, fixed_rows=None)
         verdict = judged
-    return Plan(source, inputs, outputs, verdict, has_loops, has_convolutions, _has_float16(proto), exported)
+    return Plan(
+        source,
+        inputs,
+        outputs,
+        verdict,
+        has_loops,
+        has_convolutions,
+        _has_float16(proto),
+        metadata,
+        side_files,
+        exported,
+    )
 
 
 def _has_float16(proto: ModelProto) -> bool:

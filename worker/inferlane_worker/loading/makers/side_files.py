@@ -1,0 +1,67 @@
+"""The JSON files that are published with a model: where they may be, and what they hold."""
+
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from inferlane_schemas.errors import printable
+
+PREPROCESSOR = "preprocessor_config.json"
+# transformers 5 saves the image processor of a model with several kinds of input in here.
+PROCESSOR = "processor_config.json"
+CONFIG = "config.json"
+_NAMES = (PREPROCESSOR, PROCESSOR, CONFIG)
+# The names of 21,843 classes, listed both ways, take 2 MB.
+_MAX_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class SideFile:
+    # Its path from the model's folder.
+    name: str
+    digest: bytes = b""
+    content: dict[str, Any] = field(default_factory=dict)
+    # Why it could not be read.
+    fault: str | None = None
+
+
+def side_paths(model: Path) -> list[Path]:
+    """Every file that is read if it exists. Those beside the model come first, and win."""
+    folders = [model.parent, model.parent.parent] if model.parent.name == "onnx" else [model.parent]
+    return [folder / name for folder in folders for name in _NAMES]
+
+
+def read_side_files(model: Path) -> dict[str, SideFile]:
+    """The files that exist, by their bare names."""
+    files: dict[str, SideFile] = {}
+    for path in side_paths(model):
+        # A link to nothing is a file that is meant to be there, as in a download that was cut short.
+        if path.name not in files and os.path.lexists(path):
+            files[path.name] = _read(path, path.name if path.parent == model.parent else f"../{path.name}")
+    return files
+
+
+def version_with(version: str, files: dict[str, SideFile]) -> str:
+    """The version of a model's graph and weights together with these files."""
+    if not files:
+        return version
+    digests = b"".join(name.encode() + files[name].digest for name in sorted(files))
+    return hashlib.sha256(version.encode() + digests).hexdigest()[: len(version)]
+
+
+def _read(path: Path, name: str) -> SideFile:
+    try:
+        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
+            return SideFile(name, fault=f"it is not a regular file of at most {_MAX_BYTES >> 20} MiB")
+        data = path.read_bytes()
+    except OSError as error:
+        return SideFile(name, fault=f"it cannot be read ({error.strerror})")
+    digest = hashlib.sha256(data).digest()
+    try:
+        content = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        return SideFile(name, digest, fault=f"it is not valid JSON ({printable(str(error)[:200])})")
+    return SideFile(name, digest, content if isinstance(content, dict) else {})
