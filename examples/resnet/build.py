@@ -12,7 +12,11 @@ from safetensors.numpy import load_file
 def resnet(depth, cache_dir=None):
     """ResNet-18 or -50: float32 `x` [N,3,224,224] to logits `y` [N,1000]."""
     file = hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors", cache_dir=cache_dir)
-    weights = load_file(file)
+    return from_weights(load_file(file))
+
+
+def from_weights(weights):
+    """The graph for weights that have timm's names."""
     nodes = []
 
     def add(operator, *inputs, **attributes):

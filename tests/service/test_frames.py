@@ -1,16 +1,18 @@
 """Frames, crops, lists and top-k through a service, against references made without it."""
 
+import json
+
 import cv2
 import numpy as np
 import pytest
 from PIL import Image
 
 from inferlane import Frame, Transform
-from tests.support.graphs import assert_same, parse
+from tests.support.graphs import assert_same, parse, save
 from tests.support.images import distance, noise, saved
 from tests.support.models import affine, echo
 from tests.support.rig import Rig
-from tests.support.service import codes, fails, until
+from tests.support.service import codes, fails, serve, until
 
 MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722)}
@@ -290,3 +292,20 @@ def test_the_top_of_more_crops_than_a_batch_holds(client):
 
     assert result.outputs["index"].tolist() == [[n % 16 * 3 + c for c in range(3)] for n in range(20)]
     assert len(result.transforms["x"]) == 20
+
+
+def test_tensors_serve_beside_a_file_that_does_not_fit_and_frames_once_it_is_mended(tmp_path):
+    def write(size):
+        settings = {"image_processor_type": "ViTImageProcessor", "size": size, "image_mean": [0.5, 0.4, 0.3]}
+        (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+
+    write(9)
+    white, tensor = Frame.rgb(np.full((20, 30, 3), 255, np.uint8)), np.ones((1, 3, 8, 8), np.float32)
+    with serve(save(echo("float", "[N,3,8,8]"), tmp_path)) as service, service.client() as client:
+        refused, served = client.map("model", [white, tensor])
+        assert refused.error.code == "invalid_input" and "preprocessor_config.json" in refused.error.message
+        assert_same(served.outputs["y"], tensor)
+
+        write(8)
+        until(lambda: not next(iter(client.map("model", [white]))).error)
+        assert client.infer("model", white)["y"][0, :, 0, 0] == pytest.approx([1, 1.2, 1.4], 1e-5)

@@ -3,11 +3,14 @@
 import io
 
 import numpy as np
+from onnx import helper
 
 from inferlane.packing import pack_value
 from inferlane_schemas.image_config import ImageConfig
 from inferlane_schemas.model_info import Port
 from inferlane_worker.images import ImagePlan
+from inferlane_worker.served import Served
+from tests.support.graphs import load, parse
 
 OWN_SIZE = ("N", "H", "W", 3)
 
@@ -41,3 +44,19 @@ def saved(image, format, **options):
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+def served_with(folder, declared="float[N,3,H,W]", metadata=None, name="pixel_values", **config):
+    """A model that returns its input, loaded from beside whatever `folder` holds."""
+    model = parse(f"({declared} {name}) => ({declared} y) {{ y = Identity({name}) }}")
+    helper.set_model_props(model, metadata or {})
+    return Served(load(model, folder, **config))
+
+
+def served_frames(served, value):
+    """The tensor that a loaded model makes of a frame, or of a list of them."""
+    spec, payload = pack_value("", value, None)
+    plan = served.image_plan(spec)
+    out = np.empty(plan.shape_of(payload), plan.dtype)
+    plan.write(payload, out)
+    return out

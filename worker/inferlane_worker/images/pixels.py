@@ -33,15 +33,24 @@ _LARGEST_WARP = 32_000
 
 
 def prepare(
-    planes: Sequence[Array], image: ImageSpec, box: Box, transform: Transform, target: Target, out: Array
+    planes: Sequence[Array], image: ImageSpec, row: Box, transform: Transform, target: Target, out: Array
 ) -> None:
-    """Fill `out`, one row of the input, with `box` of the frame. `planes` are the [H,W,C] pixels sent."""
-    canvas = transform.target
-    size = (canvas.width, canvas.height)
+    """Fill `out`, one row of the input, from the [H,W,C] planes of the pixels that were sent.
+
+    `row` is the crop or the whole frame, of which the transform may show only the middle.
+    """
+    canvas, sent = transform.target, image.sent
+    row, box = (Box(b.x - sent.x, b.y - sent.y, b.width, b.height) for b in (row, transform.source))
+    size, how = (canvas.width, canvas.height), _INTERPOLATIONS[target.interpolation]
+    blue_first, gray = image.format == "bgr", target.color == "gray"
+    first = planes[0][box.y : box.y + box.height, box.x : box.x + box.width]
     if target.antialias:
-        channels = _antialiased_channels(planes, image, box, transform, target)
+        picture = antialiased(planes, image, row, exact_source(target, row, box), size, target.interpolation)
+        channels = _from_packed(picture, blue_first, gray)
+    elif len(planes) == 1:
+        channels = _from_packed(_resized(first, size, how), blue_first, gray)
     else:
-        channels = _channels(planes, image, _in_planes(transform.source, image), size, target)
+        channels = _from_yuv(first, () if gray else planes[1:], box, size, how, image)
 
     height, width = out.shape[1:] if target.channels_first else out.shape[:2]
     if size != (width, height):
@@ -49,36 +58,6 @@ def prepare(
         fill = [target.fill]
         channels = [cv2.copyMakeBorder(c, *bars, cv2.BORDER_CONSTANT, value=fill) for c in channels]
     _store(channels[::-1] if target.color == "bgr" else channels, target, out)
-
-
-def _in_planes(box: Box, image: ImageSpec) -> Box:
-    return Box(box.x - image.sent.x, box.y - image.sent.y, box.width, box.height)
-
-
-def _channels(
-    planes: Sequence[Array], image: ImageSpec, box: Box, size: Size, target: Target
-) -> Sequence[Array]:
-    how, gray = _INTERPOLATIONS[target.interpolation], target.color == "gray"
-    first = planes[0][box.y : box.y + box.height, box.x : box.x + box.width]
-    if len(planes) == 1:
-        return _from_packed(_resized(first, size, how), image.format == "bgr", gray)
-    # An image that grows is converted before it does: that is the side with fewer pixels.
-    small = size if size[0] * size[1] < box.width * box.height else (box.width, box.height)
-    chroma = [] if gray else [uv for plane in planes[1:] for uv in cv2.split(_chroma(plane, box, small, how))]
-    return [_resized(channel, size, how) for channel in _from_yuv(_resized(first, small, how), chroma, image)]
-
-
-def _antialiased_channels(
-    planes: Sequence[Array], image: ImageSpec, box: Box, transform: Transform, target: Target
-) -> Sequence[Array]:
-    box, gray = _in_planes(box, image), target.color == "gray"
-    area = exact_source(target, box, _in_planes(transform.source, image))
-    size, how = (transform.target.width, transform.target.height), target.interpolation
-    first = antialiased(planes[0], box, area, size, how)
-    if len(planes) == 1:
-        return _from_packed(first, image.format == "bgr", gray)
-    halves = [] if gray else [uv for plane in planes[1:] for uv in np.split(plane, plane.shape[2], axis=2)]
-    return _from_yuv(first, [antialiased(half, box, area, size, how, step=2) for half in halves], image)
 
 
 def _from_packed(picture: Array, blue_first: bool, gray: bool) -> Sequence[Array]:
@@ -90,19 +69,26 @@ def _from_packed(picture: Array, blue_first: bool, gray: bool) -> Sequence[Array
     return cv2.split(picture)[:: -1 if blue_first else 1]
 
 
-def _from_yuv(y: Array, chroma: Sequence[Array], image: ImageSpec) -> Sequence[Array]:
-    """Red, green and blue, or without chroma, grey alone. U and V have the size of Y."""
+def _from_yuv(
+    luma: Array, chroma: Sequence[Array], box: Box, size: Size, how: int, image: ImageSpec
+) -> Sequence[Array]:
+    """Red, green and blue, or without chroma, grey alone."""
     black, gain, chroma_gain = _RANGES[image.range]
+    # An image that grows is converted before it does: that is the side with fewer pixels.
+    small = size if size[0] * size[1] < box.width * box.height else (box.width, box.height)
+    y = _resized(luma, small, how)
 
     def with_luma(plane: Array, weight: float) -> Array:
         weight *= chroma_gain
         # A chroma plane is ours and is used up here. Writing over it keeps the work within the cache.
         into = None if plane is y else plane
-        return cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128, into)
+        return _resized(
+            cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128, into), size, how
+        )
 
     if not chroma:
         return [with_luma(y, 0)]
-    u, v = chroma
+    u, v = (channel for plane in chroma for channel in cv2.split(_chroma(plane, box, small, how)))
     red, blue = _WEIGHTS[image.matrix]
     v_to_red, u_to_blue = 2 * (1 - red), 2 * (1 - blue)
     from_u, from_v = u_to_blue * blue / (1 - red - blue), v_to_red * red / (1 - red - blue)

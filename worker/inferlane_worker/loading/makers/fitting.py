@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from inferlane_schemas.errors import printable
@@ -71,7 +72,9 @@ def normalised(mean: Levels, std: Levels, scale: float = 1 / 255) -> Keys:
     """The keys for (level * scale - mean) / std."""
 
     def in_levels(value: Levels) -> Levels:
-        return [each / scale for each in value] if isinstance(value, list) else value / scale
+        # Rounding keeps a std of exactly one level from coming out just under it.
+        levels: Levels = (np.array(value) / scale).round(9).tolist()
+        return levels
 
     return {"mean": in_levels(mean), "std": in_levels(std)}
 
