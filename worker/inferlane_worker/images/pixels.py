@@ -7,6 +7,9 @@ import numpy as np
 
 from inferlane_schemas.images import Box, ImageSpec, Transform
 from inferlane_schemas.tensors import Array
+from inferlane_worker.images.antialias import antialiased
+from inferlane_worker.images.geometry import exact_source
+from inferlane_worker.images.rules import Size
 from inferlane_worker.images.target import Target
 
 # The worker's threads belong to the model.
@@ -16,6 +19,7 @@ _INTERPOLATIONS = {
     "linear": cv2.INTER_LINEAR,
     "area": cv2.INTER_AREA,
     "cubic": cv2.INTER_CUBIC,
+    "lanczos": cv2.INTER_LANCZOS4,
     "nearest": cv2.INTER_NEAREST_EXACT,
 }
 # The shares of red and blue in luma.
@@ -27,26 +31,31 @@ _STAND_INS = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.float64}
 # OpenCV's warps address pixels with 16 bits.
 _LARGEST_WARP = 32_000
 
-Size = tuple[int, int]
-
 
 def prepare(
-    planes: Sequence[Array], image: ImageSpec, transform: Transform, target: Target, out: Array
+    planes: Sequence[Array], image: ImageSpec, row: Box, transform: Transform, target: Target, out: Array
 ) -> None:
-    """Fill `out`, one row of the input, from the [H,W,C] planes of the pixels that were sent."""
-    source, canvas, sent = transform.source, transform.target, image.sent
-    box = Box(source.x - sent.x, source.y - sent.y, source.width, source.height)
-    size, how = (canvas.width, canvas.height), _INTERPOLATIONS[target.config.interpolation]
+    """Fill `out`, one row of the input, from the [H,W,C] planes of the pixels that were sent.
+
+    `row` is the crop or the whole frame, of which the transform may show only the middle.
+    """
+    canvas, sent = transform.target, image.sent
+    row, box = (Box(b.x - sent.x, b.y - sent.y, b.width, b.height) for b in (row, transform.source))
+    size, how = (canvas.width, canvas.height), _INTERPOLATIONS[target.interpolation]
+    blue_first, gray = image.format == "bgr", target.color == "gray"
     first = planes[0][box.y : box.y + box.height, box.x : box.x + box.width]
-    if len(planes) == 1:
-        channels = _from_packed(_resized(first, size, how), image.format == "bgr", target.color == "gray")
+    if target.antialias:
+        picture = antialiased(planes, image, row, exact_source(target, row, box), size, target.interpolation)
+        channels = _from_packed(picture, blue_first, gray)
+    elif len(planes) == 1:
+        channels = _from_packed(_resized(first, size, how), blue_first, gray)
     else:
-        channels = _from_yuv(first, () if target.color == "gray" else planes[1:], box, size, how, image)
+        channels = _from_yuv(first, () if gray else planes[1:], box, size, how, image)
 
     height, width = out.shape[1:] if target.channels_first else out.shape[:2]
     if size != (width, height):
         bars = (canvas.y, height - canvas.y - canvas.height, canvas.x, width - canvas.x - canvas.width)
-        fill = [target.config.fill]
+        fill = [target.fill]
         channels = [cv2.copyMakeBorder(c, *bars, cv2.BORDER_CONSTANT, value=fill) for c in channels]
     _store(channels[::-1] if target.color == "bgr" else channels, target, out)
 
