@@ -11,6 +11,7 @@ from PIL.ExifTags import Base
 from inferlane_schemas.codec import Buffer
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, printable
 from inferlane_schemas.images import JPEG_START, MAX_PIXELS, PNG_START
+from inferlane_schemas.photo_samples import visible
 from inferlane_schemas.tensors import Array
 
 # By EXIF orientation. From 5 up, width and height change places.
@@ -30,6 +31,7 @@ class Photo:
 
     def __init__(self, data: Buffer, *, any_format: bool = False) -> None:
         self._image: Image.Image
+        self._data = data
         with _decoding():
             if data[: len(JPEG_START)] == JPEG_START:
                 self._image = JpegImagePlugin.JpegImageFile(io.BytesIO(data))
@@ -47,10 +49,15 @@ class Photo:
         self._orientation = _orientation(self._image)
         self.width, self.height = (height, width) if self._orientation >= 5 else (width, height)
 
+    def count_pages(self) -> int:
+        """The pages or animation frames in the file. `pixels` gives the first."""
+        with _decoding():
+            return int(getattr(self._image, "n_frames", 1))
+
     def pixels(self) -> Array:
         """uint8 [H,W,3] in RGB order, or [H,W,1] for a grey image."""
         with _decoding():
-            image = _flattened(self._image)
+            image = visible(self._image, self._data)
             if self._orientation in _UPRIGHT:
                 image = image.transpose(_UPRIGHT[self._orientation])
             return np.atleast_3d(np.asarray(image))
@@ -61,7 +68,8 @@ def _decoding() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise InferenceError(INVALID_INPUT, "cannot decode the image: its format is unknown") from None
+        reason = "its format, or the layout of its samples, is not one that we read; save it as PNG"
+        raise InferenceError(INVALID_INPUT, f"cannot decode the image: {reason}") from None
     # Pillow's parsers meet damaged files with a dozen unrelated exception types.
     except Exception as error:
         reason = printable(str(error)[:200])
@@ -78,13 +86,3 @@ def _orientation(image: Image.Image) -> int:
     except InferenceError:
         return 1
     return orientation if isinstance(orientation, int) and orientation in _UPRIGHT else 1
-
-
-def _flattened(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # Pillow would clip 16-bit grey at 255, not scale it.
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from inferlane.frame import Frame
 from inferlane_schemas.errors import InferenceError
+from inferlane_schemas.images import PNG_START
 from tests.support.images import distance, noise, planned, prepared, saved
 
 PHOTO = Image.fromarray(noise(12, 20, 3))
@@ -85,3 +86,49 @@ def test_damaged_bytes_give_an_image_or_an_inference_error(format):
         with contextlib.suppress(InferenceError):
             decoded += len(prepared(Frame.encoded(data), ("N", 3, 8, 8)))
     assert decoded < 150
+
+
+def png(depth, samples, key):
+    """One row of grey samples or RGB triples, in which `key` is transparent."""
+    values = np.array(samples)
+    bits = "".join(f"{value:0{depth}b}" for value in values.ravel())
+    row = int(bits.ljust(-(-len(bits) // 8) * 8, "0"), 2).to_bytes(-(-len(bits) // 8))
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", len(values), 1, depth, 2 * (values.ndim - 1), 0, 0, 0),
+        b"tRNS" + np.array(key, ">u2").tobytes(),
+        b"IDAT" + zlib.compress(b"\0" + row),
+        b"IEND",
+    ]
+    return PNG_START + b"".join((len(c) - 4).to_bytes(4) + c + zlib.crc32(c).to_bytes(4) for c in chunks)
+
+
+@pytest.mark.parametrize(
+    ("depth", "samples", "key", "shown"),
+    [
+        (1, [0, 1], 0, [255, 255]),
+        (1, [0, 1], 1, [0, 255]),
+        (2, [0, 1, 2], 1, [0, 255, 170]),
+        (4, [0, 5, 6], 5, [0, 255, 102]),
+        (8, [0, 5, 6], 5, [0, 255, 6]),
+        (16, [0x0040, 0x4040, 0x4041], 0x4040, [0, 255, 64]),
+        (8, [[1, 2, 3], [1, 2, 4]], [1, 2, 3], [[255] * 3, [1, 2, 4]]),
+        (
+            16,
+            [[0x1001, 0x2002, 0x3003], [0x1001, 0x2002, 0x3004]],
+            [0x1001, 0x2002, 0x3003],
+            [[255] * 3, [16, 32, 48]],
+        ),
+        (16, [[0, 0, 0], [1, 0, 0]], [0, 0, 0], [[255] * 3, [0, 0, 0]]),
+    ],
+)
+def test_a_transparent_colour_is_matched_at_the_depth_of_the_file(depth, samples, key, shown):
+    expected = np.broadcast_to(np.reshape(shown, (len(shown), -1)), (len(shown), 3))
+
+    np.testing.assert_array_equal(prepared(Frame.encoded(png(depth, samples, key)))[0, 0], expected)
+
+
+def test_a_four_channel_jpeg_that_does_not_name_its_channels_is_refused():
+    data = saved(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG").replace(b"Adobe", b"Other")
+
+    with pytest.raises(InferenceError, match="no Adobe marker"):
+        prepared(Frame.encoded(data))
