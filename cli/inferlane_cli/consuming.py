@@ -16,6 +16,7 @@ def consume_streams(
     client: Client, names: Sequence[str], from_seq: int | None, lossless: bool, follow: bool, printer: Printer
 ) -> None:
     names = list(dict.fromkeys(names))
+    printer.names.ask(client)
     arrivals = queue.Queue[Arrival](16)
     for name in names:
         subscription = client.subscribe(name, from_seq=from_seq, lossless=lossless, follow=follow)

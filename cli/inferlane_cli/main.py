@@ -1,5 +1,6 @@
 """The `inferlane` command. Each command imports what it needs, so that none pays for another's libraries."""
 
+import errno
 import io
 import logging
 import os
@@ -64,7 +65,8 @@ def send(
         str | None, Option(metavar="N,3,8", help="Of .bin and .raw files. Default: the model's.")
     ] = None,
     dtype: Annotated[
-        str | None, Option(metavar="TYPE", help="Of .bin and .raw files. Default: the model's.")
+        str | None,
+        Option(metavar="TYPE", help="Of .bin and .raw files. Other tensor files are converted to it."),
     ] = None,
     rows: Annotated[
         int | None, Option(min=1, metavar="N", help="Split tensors into requests of N rows.")
@@ -190,13 +192,31 @@ def install_runtime(
     print(f"installed in {install(kind, requirement)}")
 
 
+def _run() -> None:
+    """Run the command. A full disk is the user's to mend, so it ends with one line like any other fault."""
+    try:
+        try:
+            app(prog_name="inferlane")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EPIPE):
+            raise
+        # Python flushes standard output again as it exits, and would report the same fault.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if error.errno == errno.EPIPE:
+            sys.exit(1)
+        raise SetupError(f"cannot write {error.filename or 'the output'}: {error.strerror}") from None
+
+
 def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     set_up_logs("inferlane", logging.WARNING)
     try:
-        app(prog_name="inferlane")
+        _run()
     except (SetupError, InferenceError) as error:
         if not logs_are_json():
             sys.exit(f"error: {error}")

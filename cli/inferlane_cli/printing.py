@@ -8,12 +8,14 @@ import msgspec
 import numpy as np
 
 from inferlane import InferenceError, Result
-from inferlane.files import read_labels, write_outputs
+from inferlane.files import write_outputs, write_transforms
 from inferlane.files.outputs import OutputFormat
+from inferlane_cli.class_names import ClassNames
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.layout import describe
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.tensors import Array, dtype_name
-from inferlane_schemas.topk import is_ranking, shortened, top_tensors
+from inferlane_schemas.topk import count_classes, is_ranking, shortened, top_tensors
 
 _SHOWN_VALUES = 12
 
@@ -41,15 +43,6 @@ def _ranked(rank: dict[str, Any]) -> str:
     return f"{rank['index']}{name} ({rank['score']:.4g})"
 
 
-def _labels(path: Path) -> dict[int, str]:
-    try:
-        return read_labels(path)
-    except OSError as error:
-        raise SetupError(f"cannot read labels {path}: {error.strerror}") from None
-    except ValueError as error:
-        raise SetupError(str(error)) from None
-
-
 class Printer:
     def __init__(
         self,
@@ -64,7 +57,7 @@ class Printer:
         self.shown = self.failures = 0
         self._top = top
         self._ranked_by_worker = False
-        self._labels = _labels(labels) if labels else {}
+        self.names = ClassNames(labels)
         self._output = output
         self._format = file_format
         self._as_json = as_json
@@ -76,9 +69,9 @@ class Printer:
                     f"cannot write to {output}: {error.strerror}; choose another --output"
                 ) from None
 
-    def leave_top_to_worker(self) -> int | None:
+    def leave_top_to_worker(self, info: ModelInfo) -> int | None:
         """The `top` to ask the worker for, if nothing but the top is needed."""
-        self._ranked_by_worker = not self._output
+        self._ranked_by_worker = not self._output and not self.names.need_all_scores(info)
         return self._top if self._ranked_by_worker else None
 
     def show(self, result: Result, source: str | None, file_stem: str) -> None:
@@ -89,9 +82,11 @@ class Printer:
         try:
             record["meta"] = result.meta
             if self._output and outputs:
-                record["files"] = self._write(self._output, file_stem, outputs)
+                record["files"] = self._write(self._output, file_stem, outputs, result)
             if self._top:
-                record["top"] = self._top_rows(outputs, self._top, source is None) if outputs else None
+                record["top"] = (
+                    self._top_rows(result, outputs, self._top, source is None) if outputs else None
+                )
         except InferenceError as fault:
             error = fault
         if error:
@@ -106,24 +101,29 @@ class Printer:
         else:
             print("\n".join(self._lines(label, record, outputs)), flush=True)
 
-    def _write(self, folder: Path, stem: str, outputs: dict[str, Array]) -> list[str]:
+    def _write(self, folder: Path, stem: str, outputs: dict[str, Array], result: Result) -> list[str]:
+        """The files of the outputs. The transforms go first, so whoever sees the outputs can read them."""
         try:
+            write_transforms(folder, stem, result.transforms)
             return [str(path) for path in write_outputs(folder, stem, outputs, self._format)]
         except OSError as error:
             raise SetupError(f"cannot write to {folder}: {error.strerror or error}") from None
 
-    def _top_rows(self, outputs: dict[str, Array], k: int, consumed: bool) -> list[list[dict[str, Any]]]:
+    def _top_rows(
+        self, result: Result, outputs: dict[str, Array], k: int, consumed: bool
+    ) -> list[list[dict[str, Any]]]:
+        classes = None
         if self._ranked_by_worker:
             ranked = outputs
         elif consumed and is_ranking(outputs):
             # The producer asked the worker for a top of its own.
             ranked = shortened(outputs, k)
         else:
-            ranked = top_tensors(outputs, k)
+            ranked, classes = top_tensors(outputs, k), count_classes(outputs)
+        names = self.names.of(result, classes, int(ranked["index"].max(initial=-1)))
         return [
             [
-                {"index": index, "score": score}
-                | ({"label": self._labels.get(index)} if self._labels else {})
+                {"index": index, "score": score} | ({"label": names.get(index) or None} if names else {})
                 for index, score in zip(*row, strict=True)
                 if index >= 0
             ]
@@ -133,7 +133,7 @@ class Printer:
     def _print_json(self, record: dict[str, Any], result: Result) -> None:
         if not self._top:
             record["outputs"] = result.outputs
-        record |= {"epoch": result.epoch, "version": result.version}
+        record |= {"transforms": result.transforms, "epoch": result.epoch, "version": result.version}
         try:
             line = msgspec.json.encode(record, enc_hook=_jsonable)
         except TypeError:

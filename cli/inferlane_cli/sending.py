@@ -9,11 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from inferlane import Client, InferenceError, Stream
 from inferlane.files import Item
 from inferlane_cli.printing import Printer
 from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
 from inferlane_schemas.messages import PIPELINE
+from inferlane_schemas.model_info import ModelInfo
 
 # Requests sent and not yet shown.
 _AHEAD = 256
@@ -65,9 +68,11 @@ def send_files(
     deadline_ms: float | None,
     printer: Printer,
 ) -> None:
+    info = msgspec.convert(_info(client, model), ModelInfo)
+    printer.names.ask(client, model)
+    printer.names.check(info)
     # Consumers and output files are owed the whole outputs.
-    ranks = not name and _info(client, model)["provider"] != PIPELINE
-    top = printer.leave_top_to_worker() if ranks else None
+    top = printer.leave_top_to_worker(info) if not name and info.provider != PIPELINE else None
     stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
     room = threading.Semaphore(_AHEAD)
     faults: list[Exception] = []
@@ -113,7 +118,9 @@ def _send_all(
         try:
             for item in items:
                 room.acquire()
-                meta = {"source": item.source.encode(errors="backslashreplace").decode()}
+                meta: dict[str, object] = {"source": item.source.encode(errors="backslashreplace").decode()}
+                if item.pts is not None:
+                    meta["pts"] = item.pts
                 try:
                     if item.error is None:
                         stream.send(item.feed, meta=meta)

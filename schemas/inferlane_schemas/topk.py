@@ -1,12 +1,14 @@
 """The highest scores of each row."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.tensors import Array, dtype_name
+from inferlane_schemas.model_info import Port
+from inferlane_schemas.tensors import DTYPES, Array, dtype_name
 
 
 class Ranked(NamedTuple):
@@ -40,13 +42,7 @@ def top_tensors(outputs: Mapping[str, Array], k: int) -> dict[str, Array]:
 
     Ties make some rows longer than others; the shorter ones end in an index of -1 and a score of NaN.
     """
-    # Quantised scores are narrow integers. Wide ones are labels or counts, which mean nothing ranked.
-    floats = [a for a in outputs.values() if a.dtype.kind == "f"]
-    scores = next(
-        iter(floats or (a for a in outputs.values() if a.dtype.kind in "iu" and a.itemsize <= 2)), None
-    )
-    if scores is None:
-        raise InferenceError(INVALID_INPUT, "top needs an output of scores, and there is none; leave top out")
+    scores = _scores(outputs)
     rows = top_k(scores, k)
     shape = (len(rows), max(map(len, rows), default=0))
     index, score = np.full(shape, -1, np.int64), np.full(shape, np.nan, np.result_type(scores, np.float32))
@@ -54,6 +50,35 @@ def top_tensors(outputs: Mapping[str, Array], k: int) -> dict[str, Array]:
         if row:
             index[number, : len(row)], score[number, : len(row)] = zip(*row, strict=True)
     return {"index": index, "score": score}
+
+
+def _position_of_scores(dtypes: Sequence[np.dtype[Any]]) -> int | None:
+    # Quantised scores are narrow integers. Wide ones are labels or counts, which mean nothing ranked.
+    floats = [i for i, dtype in enumerate(dtypes) if dtype.kind == "f"]
+    narrow = [i for i, dtype in enumerate(dtypes) if dtype.kind in "iu" and dtype.itemsize <= 2]
+    return next(iter(floats or narrow), None)
+
+
+def _scores(outputs: Mapping[str, Array]) -> Array:
+    arrays = list(outputs.values())
+    if (position := _position_of_scores([array.dtype for array in arrays])) is None:
+        raise InferenceError(INVALID_INPUT, "top needs an output of scores, and there is none; leave top out")
+    return arrays[position]
+
+
+def count_classes(outputs: Mapping[str, Array]) -> int:
+    """The number of scores in each row that `top_tensors` ranks."""
+    return math.prod(np.atleast_2d(_scores(outputs)).shape[1:])
+
+
+def declared_classes(ports: Sequence[Port]) -> int | None:
+    """What `count_classes` gives for the outputs of a model, if their declared shapes settle it."""
+    position = _position_of_scores([DTYPES.get(port.dtype, np.dtype(object)) for port in ports])
+    if position is None or not (shape := ports[position].shape):
+        return None
+    row = shape[1:] or shape
+    sizes = [size for size in row if isinstance(size, int)]
+    return math.prod(sizes) if len(sizes) == len(row) else None
 
 
 def is_ranking(outputs: Mapping[str, Array]) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from pathlib import Path
 
 import av
 import numpy as np
@@ -94,11 +95,13 @@ def test_shape_dtype_and_rows(send):
     values = np.arange(10, dtype="<i2").reshape(5, 2)
     values.tofile("x.bin")
 
-    assert "give a shape" in send("free", "x.bin", status=1)["x.bin"]["error"]["message"]
-    records = send(
-        "free", "x.bin", "--shape", "N,2", "--dtype", "int16", "--rows", 2, "--deadline-ms", 60_000
-    )
+    np.save("doubles.npy", [[1.0, -2.0]])
 
+    assert "give a shape" in send("free", "x.bin", status=1)["x.bin"]["error"]["message"]
+    options = ["--shape", "N,2", "--dtype", "int16", "--rows", 2, "--deadline-ms", 60_000]
+    records = send("free", "x.bin", "doubles.npy", *options)
+
+    assert y(records.pop("doubles.npy")).tolist() == [[1, -2]]
     assert list(records) == ["x.bin#0", "x.bin#2", "x.bin#4"]
     assert np.array_equal(np.concatenate([y(record) for record in records.values()]), values)
 
@@ -174,12 +177,19 @@ def test_video_files_and_raw_video(send, tmp_path):
     (tmp_path / "red.nv12").write_bytes(bytes([81] * 8 + [90, 240, 90, 240]))
     (tmp_path / "short.yuv").write_bytes(bytes(13))
 
-    records = send("pixels", "clip.mp4", "short.yuv", "red.yuv", "red.nv12", "--size", "4x2", status=1)
+    files = ["clip.mp4", "short.yuv", "red.yuv", "red.nv12"]
+    records = send("pixels", *files, "--size", "4x2", "--output", "out", status=1)
 
     assert "expected 12 bytes" in records.pop("short.yuv")["error"]["message"]
     assert list(records) == ["clip.mp4#0", "clip.mp4#1", "clip.mp4#2", "red.yuv#0", "red.yuv#1", "red.nv12#0"]
     for record, colour in zip(records.values(), colours + [(255, 0, 0)] * 3, strict=True):
         assert np.abs(y(record) - colour).max() <= 5
+    assert [record["meta"].get("pts") for record in records.values()] == [0, 0.1, 0.2, None, None, None]
+    first, whole = records["clip.mp4#0"], [0, 0, 32, 16]
+    assert first["transforms"] == {"x": [{"source": whole, "target": whole}]}
+    assert json.loads((tmp_path / "out/000000-clip.transforms.json").read_text()) == first["transforms"]
+    with np.load(*first["files"]) as archive:
+        assert list(archive) == ["y"]
 
 
 def test_pixel_format_matrix_and_range(send, tmp_path):
@@ -213,7 +223,7 @@ def test_output_formats_keep_files_of_one_name_apart(send, tmp_path, format):
 @pytest.mark.parametrize("whole", [[], ["--stream", "ranked"]], ids=["in the worker", "in the command"])
 def test_top_prints_labels_and_all_ties(service, tmp_path, whole):
     np.save("x.npy", TIED)
-    (tmp_path / "labels.txt").write_text("ant\nbee\ncrème brûlée\n")
+    (tmp_path / "labels.txt").write_text("id,name\n0,ant\n1,bee\n2,crème brûlée\n")
 
     done = cli(
         "send", "rows", "x.npy", "--top", 2, "--labels", "labels.txt", *whole, "--connect", service.endpoint
@@ -243,15 +253,31 @@ def test_consume_shows_the_classes_of_a_stream_that_the_worker_ranked(service):
         (["--labels", "x.npy"], "add --top"),
         (["--top", 1, "--labels", "absent.txt"], "cannot read labels absent.txt"),
         (["--top", 1, "--labels", "x.npy"], "UTF-8"),
+        (["--top", 1, "--labels", "five.txt"], "have 5 names, but the model has 4 classes"),
         (["--shape", "1,,3"], "1,3,224,224"),
         (["--size", "1080p"], "1920x1080"),
         (["--output", "x.npy"], "choose another --output"),
     ],
 )
-def test_a_bad_option_is_one_clear_line(service, options, text):
+def test_a_bad_option_is_one_clear_line(service, tmp_path, options, text):
     np.save("x.npy", X)
+    (tmp_path / "five.txt").write_text("background\nash\nbirch\ncedar\npalm\n")
 
     assert text in refusal("send", "rows", "x.npy", *options, "--connect", service.endpoint)
+
+
+@pytest.mark.parametrize("command", [["send", "rows", "x.npy", "--json"], ["status"]])
+def test_a_full_disk_on_standard_output_is_one_line(service, command):
+    np.save("x.npy", X)
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run(
+            [*COMMAND, *command, "--connect", service.endpoint],
+            stdout=full,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+
+    assert (done.returncode, done.stderr) == (1, "error: cannot write the output: No space left on device\n")
 
 
 def test_a_long_job_shows_progress_even_while_it_waits_and_reads_only_a_little_ahead(service, tmp_path):

@@ -2,6 +2,6 @@
 
 from inferlane.files.inputs import Item, read_inputs
 from inferlane.files.labels import read_labels
-from inferlane.files.outputs import write_outputs
+from inferlane.files.outputs import write_outputs, write_transforms
 
-__all__ = ["Item", "read_inputs", "read_labels", "write_outputs"]
+__all__ = ["Item", "read_inputs", "read_labels", "write_outputs", "write_transforms"]

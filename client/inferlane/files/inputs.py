@@ -4,19 +4,22 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from inferlane.files.pictures import read_image, read_video, read_yuv
+from inferlane.files.pictures import read_image, read_yuv
 from inferlane.files.sources import expand
-from inferlane.files.tensors import Shape, raw_layout, read_numpy, read_proto, read_raw
+from inferlane.files.tensors import Shape, converted, raw_layout, read_numpy, read_proto, read_raw
 from inferlane.frame import Frame
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.images import Matrix, Range, RawFormat
+from inferlane_schemas.messages import ANY
 from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.tensors import DTYPES, Array
+from inferlane_schemas.vision import vision_extra
 
 _IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".h264", ".h265", ".y4m")
@@ -33,12 +36,14 @@ class Item:
     """One request's worth of a file, or the reason why there is none.
 
     `source` is the file's path. For a frame of a video, or a part of a split tensor, `#` and the number of
-    the frame or first row follow. `feed` is a bare array or Frame unless the file names its tensors.
+    the frame or first row follow. `feed` is a bare array or Frame unless the file names its tensors. `pts`
+    is the time of a video's frame, in seconds from the start of the file.
     """
 
     source: str
     feed: Feed | None = None
     error: str | None = None
+    pts: float | None = None
 
 
 def read_inputs(
@@ -57,8 +62,11 @@ def read_inputs(
 
     `inputs` are the model's, as `Client.status` lists them: each has a `name`, a `dtype` and a `shape`.
     `shape` and `dtype` describe .bin and .raw files in their place; an axis that is a name or -1 is settled
-    by the file's size. `rows` splits tensors into requests of at most that many rows. `size` (width,
-    height), `pixel_format`, `matrix` and `range` describe raw video.
+    by the file's size. Other tensor files are converted to `dtype`. `rows` splits tensors into requests of at
+    most that many rows. `size` (width, height), `pixel_format`, `matrix` and `range` describe raw video.
+
+    Files of a folder and pages of a file that are left out are counted in a warning on the logger
+    `inferlane.files`.
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
@@ -67,21 +75,22 @@ def read_inputs(
     def read(path: Path) -> Iterator[Item]:
         suffix = path.suffix.lower()
         if path.is_dir():
-            yield from _tensor_items(path, _read_test_set(path, ports), ports, rows)
+            yield from _tensor_items(path, _read_test_set(path, ports), ports, rows, dtype)
         elif suffix in (".npy", ".npz"):
-            yield from _tensor_items(path, read_numpy(path), ports, rows)
+            yield from _tensor_items(path, read_numpy(path), ports, rows, dtype)
         elif suffix == ".pb":
-            yield from _tensor_items(path, {"": read_proto(path)[1]}, ports, rows)
+            yield from _tensor_items(path, {"": read_proto(path)[1]}, ports, rows, dtype)
         elif suffix in (".bin", ".raw"):
             layout = raw_layout(_only(ports), shape, dtype)
-            yield from _tensor_items(path, {"": read_raw(path, *layout)}, ports, rows)
+            yield from _tensor_items(path, {"": read_raw(path, *layout)}, ports, rows, dtype)
         elif suffix in _IMAGES:
             yield Item(str(path), read_image(path))
         elif suffix in _VIDEOS:
-            yield from _frame_items(path, read_video(path))
+            yield from _video_items(path)
         elif suffix in (".yuv", ".nv12"):
             format = pixel_format or ("nv12" if suffix == ".nv12" else "i420")
-            yield from _frame_items(path, read_yuv(path, size, format, matrix, range))
+            for index, frame in enumerate(read_yuv(path, size, format, matrix, range)):
+                yield Item(f"{path}#{index}", frame)
         else:
             raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(_SUFFIXES)}")
 
@@ -135,24 +144,48 @@ def _read_test_set(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
     return arrays
 
 
-def _frame_items(path: Path, frames: Iterator[Frame]) -> Iterator[Item]:
-    return (Item(f"{path}#{index}", frame) for index, frame in enumerate(frames))
+def _video_items(path: Path) -> Iterator[Item]:
+    with vision_extra("reading video"):
+        from inferlane.files.video import Gap, read_video
+    numbers = count()
+    for part in read_video(path):
+        if isinstance(part, Gap):
+            yield Item(str(path), error=part.reason)
+        else:
+            yield Item(f"{path}#{next(numbers)}", part.frame, pts=part.pts)
 
 
 def _tensor_items(
-    path: Path, arrays: dict[str, Array], ports: Sequence[Port], rows: int | None
+    path: Path, arrays: dict[str, Array], ports: Sequence[Port], rows: int | None, dtype: str | None
 ) -> Iterator[Item]:
     by_name = {"": _only(ports)} if "" in arrays else {port.name: port for port in ports}
     arrays = {name: _with_batch_axis(array, by_name.get(name)) for name, array in arrays.items()}
+    # Each part is converted when its turn comes, so a mapped file is never in memory as a whole.
+    for source, part in _parts(path, arrays, rows):
+        try:
+            feed = {name: _as_dtype(array, dtype, by_name.get(name)) for name, array in part.items()}
+        except ValueError as error:
+            yield _failed(source, error)
+        else:
+            yield Item(source, feed.get("", feed))
+
+
+def _parts(path: Path, arrays: dict[str, Array], rows: int | None) -> Iterator[tuple[str, dict[str, Array]]]:
     counts = {len(array) if array.ndim else 0 for array in arrays.values()}
     if rows is None or max(counts) <= rows:
-        yield Item(str(path), arrays.get("", arrays))
+        yield str(path), arrays
         return
     if len(counts) > 1:
         raise ValueError(f"cannot split tensors with {' and '.join(map(str, sorted(counts)))} rows")
     for first in range(0, max(counts), rows):
-        part = {name: array[first : first + rows] for name, array in arrays.items()}
-        yield Item(f"{path}#{first}", part.get("", part))
+        yield f"{path}#{first}", {name: array[first : first + rows] for name, array in arrays.items()}
+
+
+def _as_dtype(array: Array, dtype: str | None, port: Port | None) -> Array:
+    """An array for an input of another type, such as token ids beside floats, stays as it is."""
+    if dtype is None or (dtype in DTYPES and port and port.dtype not in (dtype, ANY)):
+        return array
+    return converted(array, dtype)
 
 
 def _with_batch_axis(array: Array, port: Port | None) -> Array:

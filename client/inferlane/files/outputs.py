@@ -4,13 +4,15 @@ import hashlib
 import os
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+import msgspec
 import numpy as np
 
+from inferlane.transform import Transform
 from inferlane_schemas.tensors import Array, pack
 
 OutputFormat = Literal["raw", "npy", "npz"]
@@ -45,6 +47,22 @@ def write_outputs(
             else:
                 file.write(pack(output, array)[1])
     return paths
+
+
+def write_transforms(
+    folder: str | os.PathLike[str], name: str, transforms: Mapping[str, Sequence[Transform]]
+) -> Path | None:
+    """Write a result's transforms as NAME.transforms.json, beside its outputs, and return the path.
+
+    A result with none removes the file that an earlier one left under its name. Raises OSError.
+    """
+    path = Path(folder, f"{_safe(name)}.transforms.json")
+    if not transforms:
+        path.unlink(missing_ok=True)
+        return None
+    with _created(path) as file:
+        file.write(msgspec.json.encode(dict(transforms)) + b"\n")
+    return path
 
 
 def _safe(name: str) -> str:

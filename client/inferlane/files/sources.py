@@ -1,9 +1,14 @@
 """Which files a name on the command line stands for."""
 
 import glob
+import logging
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from pathlib import Path
+
+from inferlane_schemas.errors import printable
+
+log = logging.getLogger("inferlane.files")
 
 _NUMBER = re.compile(r"%(0\d+)?d")
 
@@ -12,19 +17,41 @@ def expand(source: str, suffixes: Container[str]) -> list[Path]:
     """A file; the files with a known suffix in a folder or matching a glob; or a numbered series."""
     path = Path(source)
     if path.is_dir():
-        entries: Iterable[Path] = (entry for entry in path.iterdir() if not entry.name.startswith("."))
+        entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
     elif path.exists():
         return [path]
     elif number := _NUMBER.search(path.name):
         return _numbered(path, number)
     elif glob.escape(source) != source:
-        entries = map(Path, glob.iglob(str(path.expanduser()), recursive=True))  # noqa: PTH207
+        matches = map(Path, glob.iglob(str(path.expanduser()), recursive=True))  # noqa: PTH207
+        entries = [entry for entry in matches if not entry.is_dir()]
     else:
         raise ValueError("no such file or folder")
     files = [entry for entry in entries if entry.suffix.lower() in suffixes and not entry.is_dir()]
+    left_out = _described(set(entries) - set(files))
     if not files:
-        raise ValueError("found no tensor, image or video files")
+        raise ValueError(f"found no tensor, image or video files{left_out and f', only {left_out}'}")
+    if left_out:
+        log.warning(
+            "%s: reading %s, and leaving out %s", printable(source), _counted(len(files), "file"), left_out
+        )
     return sorted(files, key=_natural)
+
+
+def _described(left_out: set[Path]) -> str:
+    folders = {entry for entry in left_out if entry.is_dir()}
+    parts = []
+    if others := left_out - folders:
+        suffixes = sorted({printable(entry.suffix.lower()) or "none" for entry in others})
+        shown = ", ".join(suffixes[:5] + ["..."] * (len(suffixes) > 5))
+        parts.append(f"{_counted(len(others), 'file')} with another suffix ({shown})")
+    if folders:
+        parts.append(_counted(len(folders), "subfolder"))
+    return " and ".join(parts)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count > 1)}"
 
 
 def _numbered(pattern: Path, number: re.Match[str]) -> list[Path]:

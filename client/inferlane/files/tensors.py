@@ -89,5 +89,26 @@ def read_raw(path: Path, dtype: str, shape: Shape) -> Array:
     return np.asarray(np.memmap(path, DTYPES[dtype], "r")).reshape(sizes)
 
 
+def converted(array: Array, dtype: str) -> Array:
+    """The same values in another dtype. Floats may be rounded, but no value may change beyond that."""
+    if dtype not in DTYPES:
+        raise ValueError(f"cannot convert to {quoted(dtype)}; {choices(dtype, DTYPES)}")
+    target = DTYPES[dtype]
+    if array.dtype == target:
+        return array
+    if array.dtype.kind not in ("biufc" if target.kind == "c" else "biuf"):
+        raise ValueError(f"cannot convert {array.dtype.name} to {dtype}; save real numbers")
+    with np.errstate(all="ignore"):
+        result = array.astype(target)
+        if target.kind in "fc":
+            changed = np.isfinite(array) & ~np.isfinite(result)
+        else:
+            # The way back is exact for large integers, and the direct comparison sees a change of sign.
+            changed = (result.astype(array.dtype) != array) | (result != array)
+    if changed.any():
+        raise ValueError(f"cannot convert to {dtype}, which does not hold the value {array[changed].flat[0]}")
+    return result
+
+
 def _is_fixed(size: int | str) -> bool:
     return isinstance(size, int) and size >= 0

@@ -1,7 +1,10 @@
+import json
+
 import numpy as np
 import pytest
 
-from inferlane.files import write_outputs
+from inferlane import Transform
+from inferlane.files import write_outputs, write_transforms
 
 OUTPUTS = {"file": np.arange(6, dtype=">f4").reshape(2, 3).T, "head/text": np.array(["é"], object)}
 
@@ -34,3 +37,12 @@ def test_a_folder_that_cannot_be_made_is_a_clear_error(tmp_path):
 
     with pytest.raises(OSError, match="out"):
         write_outputs(tmp_path / "out", "a", OUTPUTS)
+
+
+def test_transforms_never_outlive_their_result(tmp_path):
+    path = write_transforms(tmp_path, "../a", {"x": [Transform((0, 0, 8, 4), (0, 1, 4, 2))]})
+
+    assert path == tmp_path / "%2E%2E%2Fa.transforms.json"
+    assert json.loads(path.read_text()) == {"x": [{"source": [0, 0, 8, 4], "target": [0, 1, 4, 2]}]}
+    assert write_transforms(tmp_path, "../a", {}) is None
+    assert not path.exists()

@@ -33,6 +33,34 @@ def test_a_folder_of_photos_as_people_have_them(tmp_path):
         assert distance(prepared(item.feed), np.full((1, 4, 6, 3), COLOURS[0])) <= 2
 
 
+def test_files_that_are_left_out_are_counted(tmp_path, warnings):
+    (tmp_path / "deeper").mkdir()
+    for name in ("a.HEIC", "b.heic", "notes.txt", ".DS_Store"):
+        (tmp_path / name).touch()
+    others = "3 files with another suffix (.heic, .txt)"
+
+    (item,) = read_inputs(tmp_path)
+    assert item.error == f"found no tensor, image or video files, only {others} and 1 subfolder"
+
+    Image.new("RGB", (2, 2)).save(tmp_path / "c.png")
+    assert len(list(read_inputs([tmp_path, tmp_path / "**", tmp_path / "*.png"]))) == 3
+    assert warnings == [
+        f"{tmp_path}: reading 1 file, and leaving out {others} and 1 subfolder",
+        f"{tmp_path / '**'}: reading 1 file, and leaving out {others}",
+    ]
+
+
+@pytest.mark.parametrize("suffix", ["tif", "gif", "webp", "png"])
+def test_pages_that_are_left_out_are_counted(tmp_path, warnings, suffix):
+    first, *rest = (Image.new("RGB", (6, 4), colour) for colour in COLOURS)
+    first.save(path := tmp_path / f"a.{suffix}", save_all=True, append_images=rest, lossless=True)
+
+    (item,) = read_inputs(path)
+
+    assert distance(prepared(item.feed), np.full((1, 4, 6, 3), COLOURS[0])) == 0
+    assert warnings == [f"{path}: read the first of 3 pages, and left out 2"]
+
+
 @pytest.mark.parametrize("format", ["TIFF", "WEBP"])
 def test_other_formats_are_turned_upright_once(tmp_path, format):
     pixels, exif = noise(4, 6, 3), Image.Exif()

@@ -151,3 +151,37 @@ def test_one_path_needs_no_list(tmp_path):
 def test_inputs_of_another_form_are_refused():
     with pytest.raises(ValueError, match="name, dtype and shape"):
         next(read_inputs("a.npy", ["x"]))
+
+
+def test_dtype_converts_tensor_files_but_not_the_arrays_for_other_inputs():
+    doubles = (X.astype(float) / 3).astype(">f8")
+    np.save("a.npy", doubles)
+    np.savez("b.npz", x=doubles, ids=np.arange(4))
+
+    parts = [item.feed for item in read_inputs("a.npy", [PORT], dtype="float32", rows=3)]
+    both = read_one("b.npz", [PORT, port("ids", "int64", ("N",))], dtype="float32").feed
+
+    for got in (np.concatenate(parts), both["x"]):
+        np.testing.assert_array_equal(got, doubles.astype(np.float32), strict=True)
+    np.testing.assert_array_equal(both["ids"], np.arange(4), strict=True)
+    assert read_one("a.npy", [PORT]).feed.dtype == ">f8"
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "text"),
+    [
+        ([np.inf, np.nan, 1e300], "float32", "does not hold the value 1e+300"),
+        ([1.0, 0.5], "uint8", "does not hold the value 0.5"),
+        ([np.nan], "int64", "does not hold the value nan"),
+        ([255, 256], "uint8", "does not hold the value 256"),
+        ([-1], "uint64", "does not hold the value -1"),
+        ([0, 1, 2], "bool", "does not hold the value 2"),
+        ([1j], "float32", "cannot convert complex128"),
+        (["1"], "float32", "cannot convert str"),
+        ([1.0], "flaot32", 'did you mean "float32"'),
+    ],
+)
+def test_a_conversion_that_would_change_a_value_is_refused(values, dtype, text):
+    np.save("a.npy", values)
+
+    assert text in read_one("a.npy", dtype=dtype).error

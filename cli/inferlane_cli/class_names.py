@@ -1,0 +1,87 @@
+"""The names that `--top` prints: those of `--labels`, or else the ones that the model came with."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from pathlib import Path
+
+import msgspec
+
+from inferlane import Client, InferenceError, Result
+from inferlane.files.labels import read_label_file
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.topk import declared_classes
+
+_STATUS_TIMEOUT_S = 3.0
+
+
+class ClassNames:
+    """Raises SetupError for a label file that cannot be read, or that does not fit the model."""
+
+    def __init__(self, path: Path | None) -> None:
+        try:
+            with _refusing():
+                self._file = read_label_file(path) if path else None
+        except OSError as error:
+            raise SetupError(f"cannot read labels {path}: {error.strerror}") from None
+        self._client: Client | None = None
+        self._model: str | None = None
+        self._described = lru_cache(maxsize=1024)(self._describe)
+
+    def ask(self, client: Client, model: str | None = None) -> None:
+        """Have models described through this client. Without `model`, each stream's own is looked up."""
+        self._client, self._model = client, model
+
+    def check(self, info: ModelInfo) -> None:
+        """Refuse the label file before anything is sent, if the model declares its number of classes."""
+        if self._file and (classes := declared_classes(info.outputs)) is not None:
+            with _refusing():
+                self._file.check_count(classes)
+
+    def need_all_scores(self, info: ModelInfo) -> bool:
+        """Whether only this model's whole outputs can show that the names fit it."""
+        return bool(self._file or info.labels) and declared_classes(info.outputs) is None
+
+    def of(self, result: Result, classes: int | None, highest: int) -> Mapping[int, str]:
+        """`classes` is the number of scores in a row, unless only their top has come."""
+        own: dict[int, str] = {}
+        if classes is None or not self._file:
+            # The result is still worth showing while no broker answers. The next one asks again.
+            with suppress(InferenceError):
+                declared, own = self._described(result.stream, result.epoch, result.version)
+                classes = declared if classes is None else classes
+        if not self._file:
+            # A detector has labels too, but they do not name the places in its raw output.
+            return own if len(own) == classes else {}
+        with _refusing():
+            if classes is not None:
+                self._file.check_count(classes)
+            self._file.check_index(highest)
+        return self._file.names
+
+    def _describe(
+        self, stream: str | None, _epoch: str, version: str | None
+    ) -> tuple[int | None, dict[int, str]]:
+        """The declared class count and the labels of the model that gave a result, if it is still served.
+
+        The epoch only keys the cache: a stream may be opened again on another model.
+        """
+        assert self._client
+        status = self._client.status(timeout_s=_STATUS_TIMEOUT_S)
+        name = self._model or next((s["model"] for s in status["streams"] if s["name"] == stream), None)
+        infos = [msgspec.convert(model["info"], ModelInfo) for model in status["models"] if model["info"]]
+        # One file can be served under several names, each with labels of its own.
+        same_file = [info for info in infos if info.version == version]
+        found = [info for info in same_file if info.name == name] or same_file
+        if len({info.labels for info in found}) != 1:
+            return None, {}
+        return declared_classes(found[0].outputs), dict(enumerate(found[0].labels))
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise SetupError(str(error)) from None

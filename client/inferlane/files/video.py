@@ -1,0 +1,144 @@
+"""Video files as the ffmpeg command reads them: the same stream, frames, orientation and times.
+
+This module needs the vision extra.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+from av.codec.context import Flags
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.stream import VideoStream
+
+from inferlane.files.video_frames import as_frame
+from inferlane.files.video_times import Clock, Holes
+from inferlane.frame import Frame
+from inferlane_schemas.errors import printable
+
+log = logging.getLogger("inferlane.files")
+
+# When ffmpeg chooses a stream, the default flag counts for this many pixels.
+_DEFAULT_STREAM_PIXELS = 5_000_000
+
+
+class TimedFrame(NamedTuple):
+    frame: Frame
+    pts: float
+
+
+class Gap(NamedTuple):
+    """A stretch that could not be read, between the frames around it."""
+
+    reason: str
+
+
+def read_video(path: Path) -> Iterator[TimedFrame | Gap]:
+    if not path.stat().st_size:
+        raise ValueError("the video file is empty")
+    # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it elsewhere.
+    options = {"protocol_whitelist": "none"}
+    try:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options=options, metadata_errors="replace") as container,
+        ):
+            yield from _frames_and_gaps(path, container, _chosen_stream(container))
+    except av.FFmpegError as error:
+        raise ValueError(f"cannot decode the video: {error.strerror}") from None
+
+
+def _chosen_stream(container: InputContainer) -> VideoStream:
+    """The largest picture wins, with a bonus for the default stream. Cover art comes last."""
+
+    def merit(stream: VideoStream) -> tuple[bool, bool, int]:
+        codec = stream.codec_context
+        bonus = _DEFAULT_STREAM_PIXELS if stream.disposition & Disposition.default else 0
+        is_cover = bool(stream.disposition & Disposition.attached_pic)
+        # The pixel format stays unknown for a stream that is declared but has no packets.
+        return not is_cover, codec.format is not None, codec.width * codec.height + bonus
+
+    if not container.streams.video:
+        raise ValueError("the file has no video")
+    if not (decodable := [stream for stream in container.streams.video if stream.codec_context]):
+        raise ValueError("there is no decoder for the video's codec")
+    return max(decodable, key=merit)
+
+
+def _frames_and_gaps(
+    path: Path, container: InputContainer, stream: VideoStream
+) -> Iterator[TimedFrame | Gap]:
+    clock = Clock(container, stream)
+    holes = Holes(float(clock.period))
+    count = concealed = lost = 0
+    pts, where = 0.0, "at its start"
+    for decoded in _decode(container, stream, clock):
+        if decoded is None:
+            lost += 1
+            continue
+        if lost:
+            yield _gap(where, lost)
+        holes.see(pts := clock.time_of(decoded), after_gap=bool(lost))
+        yield TimedFrame(as_frame(decoded), pts)
+        where = f"after frame {count}, at {pts:.3f} s"
+        count, concealed, lost = count + 1, concealed + decoded.is_corrupt, 0
+    if lost:
+        yield _gap(where, lost)
+    elif not count:
+        raise ValueError("the video has no frames")
+    elif end := _declared_end_s(container, stream):
+        holes.see(end - float(clock.period))
+    name = printable(str(path))
+    if concealed:
+        log.warning("%s: the decoder filled in damage in %d of %d frames", name, concealed, count)
+    if holes.count:
+        log.warning(
+            "%s: no frames for %.3f s in all, first after %.3f s; it is damaged, or its frame rate varies",
+            name,
+            holes.total_s,
+            holes.first_s,
+        )
+
+
+def _gap(where: str, packets: int) -> Gap:
+    return Gap(f"the video is damaged {where}: {packets} packet{'s' * (packets > 1)} could not be decoded")
+
+
+def _declared_end_s(container: InputContainer, stream: VideoStream) -> float | None:
+    """Where a Matroska file says that the stream ends. One that is cut short gives no other sign."""
+    if found := re.fullmatch(r"([0-9]+):([0-9]+):([0-9]+\.[0-9]+)", stream.metadata.get("DURATION", "")):
+        hours, minutes, seconds = map(float, found.groups())
+        return 3600 * hours + 60 * minutes + seconds - (container.start_time or 0) / av.time_base
+    return None
+
+
+def _decode(container: InputContainer, stream: VideoStream, clock: Clock) -> Iterator[av.VideoFrame | None]:
+    """Every frame that can be decoded, and None for each packet that cannot."""
+    if stream.codec_context.name == "hevc":
+        # Unlike the others, this decoder would silently leave out the frames that refer to a lost one.
+        stream.codec_context.flags |= Flags.output_corrupt
+    try:
+        for packet in container.demux(stream):
+            # An empty packet would tell the decoder that the stream has ended.
+            if packet.size:
+                clock.join(packet)
+                yield from _decode_packet(stream, packet)
+    except av.FFmpegError:
+        # The rest of the file cannot be read, but the decoder still holds the last frames before it.
+        yield from _decode_packet(stream, None)
+        yield None
+    else:
+        yield from _decode_packet(stream, None)
+
+
+def _decode_packet(
+    stream: VideoStream, packet: "av.Packet[VideoStream] | None"
+) -> Sequence[av.VideoFrame | None]:
+    try:
+        return stream.codec_context.decode(packet)
+    except av.FFmpegError:
+        return [None]
