@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LOWEST := .cache/lowest
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-external test-operators simulate fuzz soak lint
+.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak lint
 
 demo: .venv/.installed
 	$(BIN)/inferlane demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 3
+
+test-lowest: $(LOWEST)/.installed
+	$(LOWEST)/bin/pytest -q -n 3
 
 test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external
@@ -46,4 +50,10 @@ $(BIN)/python:
 
 .venv/.installed-external: .venv/.installed-dev
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev,external]'
+	touch $@
+
+$(LOWEST)/.installed: pyproject.toml constraints.txt scripts/lowest_versions.py | .venv/.installed-dev
+	$(PYTHON) -m venv --clear $(LOWEST)
+	$(BIN)/python scripts/lowest_versions.py > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/pip install -q --disable-pip-version-check -c $(LOWEST)/constraints.txt -e '.[test]'
 	touch $@
