@@ -27,7 +27,9 @@ def unwinding_on_signals() -> Iterator[None]:
 
     A signal that is ignored, as SIGHUP is under nohup, stays ignored.
     """
-    numbers = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    # Windows has no SIGHUP.
+    stopping = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+    numbers = [n for n in stopping if signal.getsignal(n) == signal.SIG_DFL]
     try:
         try:
             for number in numbers:

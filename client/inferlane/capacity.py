@@ -4,6 +4,7 @@ import weakref
 
 import zmq
 
+from inferlane_schemas.descriptors import raise_descriptor_limit
 from inferlane_schemas.transport import Socket
 
 # A connection takes four descriptors and its shared memory two. A `Client` takes four more for its threads.
@@ -28,9 +29,6 @@ def context_for(connection: object) -> zmq.Context[Socket]:
     """The context in which to dial. Once there are many connections, this raises the descriptor limit."""
     _connections.add(connection)
     if len(_connections) > _FEW_CONNECTIONS:
-        # Imported here, because only Unix has such a limit.
-        from inferlane_schemas.descriptors import raise_descriptor_limit
-
         raise_descriptor_limit()
     return _Context.instance()
 

@@ -25,7 +25,10 @@ _NUMBERS = tuple(sorted(_signal.valid_signals()))
 _get_handler, _set_handler = _signal.getsignal, _signal.signal
 # Setting a Python handler also overwrites what the kernel has for that signal: the flag that `siginterrupt`
 # sets, or a native library's handler. So that is saved and put back, as an opaque `struct sigaction`.
-_sigaction = ctypes.PyDLL(None).sigaction
+# A system without `siginterrupt`, such as Windows, has no `sigaction` either, and nothing to save.
+_sigaction: Callable[..., object] = (
+    ctypes.PyDLL(None).sigaction if hasattr(_signal, "siginterrupt") else lambda *_: None
+)
 # The struct has 152 bytes on Linux, and fewer on macOS and the BSDs.
 _NativeAction = ctypes.c_char * 256
 
@@ -141,4 +144,5 @@ class Shield:
 
 
 shield = Shield()
-os.register_at_fork(after_in_child=shield.after_fork)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=shield.after_fork)

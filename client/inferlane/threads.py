@@ -10,7 +10,6 @@ thread gives up the lock and its role as driver, lets the handler run, and then 
 
 import atexit
 import math
-import select
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -26,6 +25,7 @@ from inferlane.forks import disown_after_fork, inherited
 from inferlane.link import Link, clock
 from inferlane.operations import Operations, Steps, T
 from inferlane.package import FeedLike
+from inferlane.polling import reading_poller
 from inferlane.sequence import Sequence
 from inferlane.signals import shield
 from inferlane_schemas.transport import poll_ms
@@ -296,9 +296,7 @@ class ThreadRunner:
             if shield.caught:
                 return
         fds, until = self._link.fds, min(until, self._link.wake_at)
-        poller = select.poll()
-        for fd in (*fds, self._driver_wakeup.fd):
-            poller.register(fd, select.POLLIN)
+        poller = reading_poller((*fds, self._driver_wakeup.fd))
         self._driver = (ready, fds, until)
         self._lock.release()
         try:
@@ -312,8 +310,7 @@ class ThreadRunner:
             self._pump(check=not set(fds[1::2]).isdisjoint(woken))
 
     def _background(self) -> None:
-        poller = select.poll()
-        poller.register(self._park_wakeup.fd, select.POLLIN)
+        poller = reading_poller([self._park_wakeup.fd])
 
         def has_other_work() -> bool:
             needless = clock() < self._flood_until or not self._core.expecting

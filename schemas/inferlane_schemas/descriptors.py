@@ -1,6 +1,5 @@
 """The process's limit on open files and sockets."""
 
-import resource
 from contextlib import suppress
 
 # Container runtimes may set a hard limit of a billion, and some programs loop over every possible descriptor.
@@ -9,6 +8,11 @@ _ENOUGH = 1 << 20
 
 def raise_descriptor_limit() -> None:
     """Raise the soft limit, which is often 1,024, to the hard limit. Child processes inherit it."""
+    try:
+        import resource
+    except ImportError:
+        # Only Unix has such a limit.
+        return
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _ENOUGH if hard == resource.RLIM_INFINITY else min(hard, _ENOUGH)
     if soft != resource.RLIM_INFINITY and soft < wanted:

@@ -6,7 +6,6 @@ opened through its holder's entry in /proc, and only if it starts with the diges
 has shown: naming someone else's segment, or any other file, gets nothing.
 """
 
-import fcntl
 import hashlib
 import hmac
 import mmap
@@ -22,6 +21,9 @@ _NAME = "inferlane"
 HEADER_BYTES = 4096
 MAX_BYTES = 16 << 30
 SUPPORTED = hasattr(os, "memfd_create")
+
+if SUPPORTED:
+    import fcntl
 
 
 def _digest(secret: str) -> bytes:
