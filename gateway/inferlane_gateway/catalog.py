@@ -26,8 +26,6 @@ class _Known:
     status: ModelStatus
     # When a broker's list first lacked it.
     missing_since: float = math.inf
-    # The last known description. It stays the same object until it changes.
-    info: ModelInfo | None = None
     # The repository version of each recent file, by the file's hash.
     numbers: dict[str, int | None] = field(default_factory=dict)
 
@@ -39,6 +37,8 @@ class Catalog:
         self.ready = False
         # The broker's last list.
         self.models: dict[str, ModelStatus] = {}
+        # Each known model's last description. It stays the same object until it changes.
+        self.infos: dict[str, ModelInfo] = {}
         self._known: dict[str, _Known] = {}
         self._answers = False
         self._client = client
@@ -50,17 +50,15 @@ class Catalog:
     def is_served(self, name: str) -> bool:
         return self._answers and name in self.models and self.models[name].ready
 
-    def info(self, name: str) -> ModelInfo | None:
-        return known.info if (known := self._known.get(name)) else None
-
     async def repository_version(self, name: str, file_hash: str | None = None) -> int | None:
         """That of the file with this hash, which has just answered; or else that of the model's latest."""
-        if not ((known := self._known.get(name)) and known.info):
+        if not (info := self.infos.get(name)):
             return None
-        if file_hash and file_hash not in known.numbers and known.info.repository_version is not None:
+        numbers = self._known[name].numbers
+        if file_hash and file_hash not in numbers and info.repository_version is not None:
             with suppress(InferenceError):
                 await self.refresh()
-        return known.numbers.get(file_hash or "", known.info.repository_version)
+        return numbers.get(file_hash or "", info.repository_version)
 
     async def refresh(self) -> None:
         """Callers that come together share one question to the broker."""
@@ -86,8 +84,8 @@ class Catalog:
         for name, model in self.models.items():
             known = self._known.setdefault(name, _Known(model))
             known.status, known.missing_since = model, math.inf
-            if model.info and model.info != known.info:
-                known.info = model.info
+            if model.info and model.info != self.infos.get(name):
+                self.infos[name] = model.info
                 known.numbers.pop(model.info.version, None)
                 known.numbers[model.info.version] = model.info.repository_version
                 if len(known.numbers) > _KEPT_FILES:
@@ -97,6 +95,7 @@ class Catalog:
             known.missing_since = min(known.missing_since, now)
             if now - known.missing_since >= _GRACE_S:
                 del self._known[name]
+                self.infos.pop(name, None)
 
     async def find(self, name: str, fresh: bool = False) -> ModelStatus:
         if not fresh and (known := self._known.get(name)):

@@ -233,7 +233,7 @@ class Dispatcher:
         return any_sent and not passed_over
 
     def _forecast(self, model: str) -> Forecast:
-        info, forecast = self._catalog.info(model), self._forecasts.get(model)
+        info, forecast = self._catalog.infos.get(model), self._forecasts.get(model)
         if not forecast or forecast.info is not info:
             forecast = self._forecasts[model] = Forecast(info, self._room.total_bytes, self._room.jump_cost)
         return forecast

@@ -96,7 +96,7 @@ class Service:
         return actual
 
     async def info(self, name: str, version: str, fresh: bool = True) -> ModelInfo:
-        if not fresh and (info := self._catalog.info(name)):
+        if not fresh and (info := self._catalog.infos.get(name)):
             return info
         if not (info := (await self.find(name, version, fresh=True)).info):
             raise InferenceError(errors.UNAVAILABLE, f"no worker has loaded model {quoted(name)} yet")
