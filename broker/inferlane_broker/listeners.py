@@ -96,7 +96,6 @@ class Listeners:
         elif self._pair:
             # A listener keeps the options that the socket had when it was bound.
             router.curve_server = False
-            router.set(zmq.ZAP_ENFORCE_DOMAIN, 0)
         router.ipv6 = "[" in endpoint
         try:
             router.bind(endpoint)

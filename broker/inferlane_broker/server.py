@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -34,6 +35,7 @@ _MESSAGES_PER_TURN = 64
 _READ_FOR_S = 0.005
 _STUCK_AFTER_S = 30.0
 _LOOK_EVERY_S = 0.05
+_KEY_LENGTH = 40
 T = TypeVar("T")
 
 
@@ -192,12 +194,11 @@ class BrokerServer:
         """The next message; or, if its sender's key is no longer admitted, only the sender."""
         peer = router.recv(zmq.NOBLOCK, copy=False)
         frames = transport.receive(router)
-        try:
+        key = b""
+        with suppress(zmq.ZMQError):
             key = str(peer.get("User-Id")).encode()
-        except zmq.ZMQError:
-            # It came through a private endpoint.
-            return [peer.bytes, *frames]
-        if key in self._listeners.admitted[domain]:
+        # Only a connection to a private endpoint has no key.
+        if len(key) != _KEY_LENGTH or key in self._listeners.admitted[domain]:
             return [peer.bytes, *frames]
         log.warning("ended a connection whose key is no longer among the %s under [security]", domain)
         is_worker = domain == "workers"

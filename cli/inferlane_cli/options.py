@@ -35,6 +35,9 @@ LogJson = Annotated[bool, Option("--log-json", help="Log one JSON object a line.
 Top = Annotated[
     int | None, Option(min=1, metavar="K", help="Show each row's K highest scores, and all that tie.")
 ]
-Labels = Annotated[Path | None, Option(metavar="FILE", help="Class names for --top, one a line.")]
+Labels = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Class names for --top, in place of the model's: text, CSV or JSON."),
+]
 Output = Annotated[Path | None, Option(metavar="DIR", help="Write each result's outputs to a file here.")]
 DEVICE_HELP = "cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's name; a|b falls back."

@@ -69,7 +69,7 @@ def _model_row(model: dict[str, Any]) -> list[object]:
     ok = model["outcomes"].get("ok", 0)
     mean = f"{model['batch_rows'] / model['batches']:.1f}" if model["batches"] else None
     errors = sum(model["outcomes"].values()) - ok
-    workers = worker_count(model["workers"], model["ready"])
+    workers = "loading" if model["loading"] else worker_count(model["workers"], model["ready"])
     return [model["name"], workers, model["queued"], ok, errors, mean, model["preferred_batch"]]
 
 
@@ -99,6 +99,14 @@ def render(status: dict[str, Any]) -> Group:
             map(_worker_row, status["workers"]),
         ),
     ]
+    troubles = [f"reload failed: {why}" for why in status["reload_errors"].values()]
+    for worker in status["workers"]:
+        troubles += (
+            f"{worker['name']} gets no requests for {quoted(name)}: {why}"
+            for name, why in worker["standby"].items()
+        )
+    if troubles:
+        parts += (Text(), *(Text(printable(line), "bold red") for line in troubles))
     if streams := status["streams"]:
         headings = ("stream", "model", "published", "errors", "pending", "consumers", "lag", "state")
         parts += (Text(), _table(headings, map(_stream_row, streams[:_SHOWN_STREAMS])))

@@ -157,6 +157,7 @@ def _summary(status: Status, warning: str) -> Text:
     return Text.assemble(
         ("ready", "bold green") if status.ready else ("not ready", "bold red"),
         f", up {up}, {status.clients} client(s), {status.pending:,} pending",
+        (", a reload failed" if status.reload_errors else "", "bold red"),
         (warning, "bold red"),
         no_wrap=True,
     )

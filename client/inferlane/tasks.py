@@ -6,6 +6,7 @@ run again. Such an exception can still make the loop lose the one callback that 
 
 import asyncio
 import math
+from asyncio.proactor_events import BaseProactorEventLoop
 from collections import deque
 from collections.abc import Callable
 
@@ -42,7 +43,13 @@ class TaskRunner:
         if self._disowned:
             raise inherited("an AsyncClient")
         if self._loop is None:
-            self._loop = asyncio.get_running_loop()
+            if isinstance(loop := asyncio.get_running_loop(), BaseProactorEventLoop):
+                # Windows' default loop cannot wait on ZeroMQ's descriptors.
+                raise RuntimeError(
+                    "an AsyncClient needs a selector event loop; "
+                    "use asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)"
+                )
+            self._loop = loop
         elif self._loop.is_closed():
             raise RuntimeError("an AsyncClient belongs to the event loop that first used it; make a new one")
         return self._loop

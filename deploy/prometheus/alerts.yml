@@ -32,6 +32,14 @@ groups:
           summary: "No worker serves {{ $labels.model }}."
           action: Start a worker, or read its log for why it cannot load the model or reach a broker.
 
+      - alert: InferlaneReloadFailed
+        expr: max by (namespace, model) (inferlane_reload_failed) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last change to {{ $labels.model }} is not in effect."
+          action: Read why in `inferlane status`. The version before it serves on, but a restart would take the new one.
+
       - alert: InferlaneQueueGrowing
         # A queue that has reached its limit grows no more, so a long wait is enough by itself.
         expr: |

@@ -223,3 +223,20 @@ tests:
             exp_annotations:
               summary: 100% of what is sent to b is errors.
               action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+
+  - name: A failed reload fires once it lasts, on any broker, until it is mended
+    interval: 1m
+    input_series:
+      - {series: 'inferlane_reload_failed{instance="0", model="a"}', values: '0 0 1 1 1 1 0 0'}
+      - {series: 'inferlane_reload_failed{instance="1", model="a"}', values: '0x7'}
+      - {series: 'inferlane_reload_failed{instance="0", model="b"}', values: '0x7'}
+    alert_rule_test:
+      - {alertname: InferlaneReloadFailed, eval_time: 2m30s, exp_alerts: []}
+      - alertname: InferlaneReloadFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, model: a}
+            exp_annotations:
+              summary: The last change to a is not in effect.
+              action: Read why in `inferlane status`. The version before it serves on, but a restart would take the new one.
+      - {alertname: InferlaneReloadFailed, eval_time: 7m, exp_alerts: []}

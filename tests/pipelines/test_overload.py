@@ -99,7 +99,6 @@ class Run:
         ((0.05, 0.03), 500, {}),
         ((0.03, 0.05), 500, {}),
         ((0.005, 0.05, 0.045), 300, {}),
-        ((0.05, 0.05), 140, {}),
         ((0.03, 0.05), 500, {"spread": 0.8}),
         ((0.03, 0.05), 500, {"nested": True}),
     ],
@@ -109,6 +108,14 @@ def test_results_are_on_time_at_close_to_capacity_wherever_the_slow_node_is(cost
     run = Run(costs_s, [capacity * load / 6] * 6, deadline_ms, **more)
     assert sum(run.on_time) >= 0.9 * capacity * SECONDS
     assert min(run.on_time) >= 0.8 * max(run.on_time), run.on_time
+
+
+@pytest.mark.parametrize("load", [1.5, 4])
+def test_a_deadline_that_leaves_no_time_to_queue_starves_no_stream(load):
+    """The streams' period is a multiple of the costs, so some always arrive at a bad moment."""
+    run = Run((0.05, 0.05), [40 * load / 6] * 6, deadline_ms=140)
+    assert sum(run.on_time) >= 0.9 * 40 * SECONDS
+    assert min(run.on_time) >= 0.7 * sum(run.on_time) / 6, run.on_time
 
 
 def test_a_flood_takes_nothing_from_a_stream_that_asks_for_less_than_its_share():

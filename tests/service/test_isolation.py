@@ -139,6 +139,7 @@ def test_a_worker_that_cannot_start_again_is_retried_ever_later_until_it_can(tmp
         os.kill(*service.worker_pids(), signal.SIGKILL)
         found = service.expect(r"another in (\S+) s\n(?s:.*)FileNotFoundError.*another in (\S+) s")
         assert float(found[1]) < float(found[2]) and service.get("/readyz")[0] == 503
+        assert service.metric("inferlane_worker_restarts_total") >= 2 and service.log.count("joined") == 1
         with fails("unavailable"):
             client.infer("p", np.array(1))
         (tmp_path / "needed").touch()

@@ -46,11 +46,3 @@ def test_counters_survive_a_restart_and_agree_with_the_client(rig):
         assert service.metric("inferlane_worker_restarts_total") == 1
         assert service.metric("inferlane_worker_busy_seconds_total", worker="worker-0") > busy_s
         until(lambda: service.metric("inferlane_worker_memory_bytes", worker="worker-0") > 10 << 20)
-
-
-def test_replacements_that_cannot_load_count_as_restarts(rig):
-    with rig.serve() as service:
-        (rig.folder / "puppet.onnx").unlink()
-        os.kill(service.worker_pids()[0], signal.SIGKILL)
-        until(lambda: service.metric("inferlane_worker_restarts_total") >= 2)
-        assert service.log.count("joined") == 1 and service.metric("inferlane_model_ready") == 0

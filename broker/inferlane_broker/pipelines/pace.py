@@ -22,6 +22,7 @@ _REVIEW_EVERY_S = 0.01
 _STRETCH = 1.5
 # The shares of a request's time to its deadline that it may spend inside, at least and at most.
 _LEAST_INSIDE, _MOST_INSIDE = 0.25, 0.6
+_ROUNDING = 0.1
 # With others waiting, a request starts only with this many times the time that it needs.
 _MARGIN = 1.2
 # Under lasting overload there are always fresher requests, and those also survive a slow run.
@@ -48,13 +49,13 @@ class Pace:
         self._needed_s = 0.0
         self._review_at = self._overloaded_until = -math.inf
 
-    def is_stale(self, request: Task, waiting: int, now: float) -> bool:
-        """Whether to give the request up. `waiting` counts it and those behind it."""
-        if request.deadline == math.inf or not (self.running or waiting > 1):
+    def is_stale(self, request: Task, rivals: int, now: float) -> bool:
+        """Whether to give the request up. `rivals` wait behind it, and could have its place."""
+        if request.deadline == math.inf or not (self.running or rivals):
             return False
         allowed_s = request.deadline - request.tail_s - (request.root or request).arrived
-        needed_s = self._needed_s * (_MARGIN if waiting > 1 else 1)
-        if waiting > 2 and now < self._overloaded_until:
+        needed_s = self._needed_s * (_MARGIN if rivals else 1)
+        if rivals > 1 and now < self._overloaded_until:
             needed_s = max(needed_s, min(self._needed_s * _OVERLOAD_MARGIN, allowed_s * _OVERLOAD_MOST))
         if is_stale := request.deadline - request.tail_s - now < min(needed_s, allowed_s * _FRESH):
             self._overloaded_until = now + min(allowed_s, 4 * self._needed_s)
@@ -97,5 +98,6 @@ class Pace:
         interval_s = self.interval_s()
         inside_s = max(path_s * _STRETCH + interval_s, allowed_s * _LEAST_INSIDE)
         inside_s = min(inside_s, max(path_s, allowed_s * _MOST_INSIDE))
-        self.limit = max(1, math.ceil(inside_s / interval_s)) if interval_s else math.inf
+        # Measured times are a little above the costs, and that alone must not add a place.
+        self.limit = max(1, math.ceil(inside_s / interval_s - _ROUNDING)) if interval_s else math.inf
         self.has_spare_place = (self.limit + 1) * interval_s < allowed_s

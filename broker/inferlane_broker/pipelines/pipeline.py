@@ -103,7 +103,9 @@ class Pipeline:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
         total = 0
         for model in self._targets.values():
-            total += model.pipeline.capacity() if model.pipeline else sum(s.credit.rows for s in model.slots)
+            # A worker that takes one request at a time should have the next waiting for it.
+            rows = (max(2, slot.credit.rows) for slot in model.slots)
+            total += model.pipeline.capacity() if model.pipeline else sum(rows)
         return min(MAX_RUNNING, total or 1)
 
     def advancing(self) -> int:
@@ -130,7 +132,9 @@ class Pipeline:
         while self.advancing() < capacity and (head := model.queue.head()):
             if self.holds_back(head):
                 return
-            if self.pace.is_stale(head, model.queue.requests, now):
+            # A stream that has been losing requests does not give way to fresher ones.
+            rivals = 0 if model.queue.is_owed(head.flow) else model.queue.requests - 1
+            if self.pace.is_stale(head, rivals, now):
                 tracker.give_up(tracker.split(head, 1), now)
                 continue
             if not (request := tracker.take_next(model, head, 1, model.result_bytes(head))):

@@ -79,9 +79,9 @@ spec:
           configMap: {name: inferlane-config}
         - name: keys
           secret: {secretName: inferlane-worker, defaultMode: 0440}
-        # For the providers' caches, and for pipeline functions.
+        # For the providers' caches, pipeline functions, and a copy of each model (two during a reload).
         - name: tmp
-          emptyDir: {sizeLimit: 2Gi}
+          emptyDir: {sizeLimit: 10Gi}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
