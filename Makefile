@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST := .cache/lowest
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak lint
+.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn lint
 
 demo: .venv/.installed
 	$(BIN)/inferlane demo
@@ -30,6 +30,9 @@ fuzz: .venv/.installed-dev
 
 soak: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.soak
+
+churn: .venv/.installed-dev
+	$(BIN)/python -m benchmarks.churn
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

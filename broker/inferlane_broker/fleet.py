@@ -19,7 +19,7 @@ from inferlane_schemas import codec
 from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import BrokerConfig
-from inferlane_schemas.errors import INVALID_INPUT, ProtocolError, quoted
+from inferlane_schemas.errors import ProtocolError, quoted
 
 # A worker's pulse is taken once it has missed this many heartbeats, and at twice that it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25
@@ -105,17 +105,16 @@ class Fleet:
 
     def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
         name, pid = registration.name, registration.pid
-        if registration.dialect != m.DIALECT:
-            why = "worker and broker are of different releases; install the same one for both"
-            self.events.append(WorkerEvent("refused", name, pid, why))
-            self._outbox.to_worker(peer, m.Refused(m.Failure(INVALID_INPUT, why)))
-            return
         if peer not in self._dispatcher.workers:
-            self.events.append(WorkerEvent("joined", name, pid, registration.device))
             beat_ms, silence_ms = self.beat_s * 1000, self._config.client_timeout_s * 1000
-            self._outbox.to_worker(
-                peer, m.Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=m.DIALECT)
-            )
+            welcome = m.Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=m.DIALECT)
+            self._outbox.to_worker(peer, welcome)
+            if registration.dialect != m.DIALECT:
+                # The worker learns the same from the welcome.
+                why = "worker and broker are of different releases; install the same one for both"
+                self.events.append(WorkerEvent("refused", name, pid, why))
+                return
+            self.events.append(WorkerEvent("joined", name, pid, registration.device))
         worker = self._dispatcher.register(peer, registration, now)
         if not worker.leaving:
             remove_at = now + self._config.unavailable_after_s

@@ -92,7 +92,11 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/inferlane, readOnly: true}
             - {name: keys, mountPath: /run/inferlane/keys, readOnly: true}
+            - {name: spool, mountPath: /var/tmp}
       volumes:
+        # For answers that callers have yet to read.
+        - name: spool
+          emptyDir: {sizeLimit: 17Gi}
         - name: config
           configMap: {name: inferlane-config}
         - name: keys

@@ -487,4 +487,4 @@ FromClient = (
     | Goodbye
 )
 FromWorker = Register | Shared | Call | Answers | Stuck | Pulse | Heartbeat | Goodbye
-ToWorker = Welcome | Jobs | Reply | Recall | Standby | Pulse | Heartbeat | Goodbye | Reset | Refused
+ToWorker = Welcome | Jobs | Reply | Recall | Standby | Pulse | Heartbeat | Goodbye | Reset

@@ -98,7 +98,7 @@ def test_a_worker_of_another_dialect_is_refused_by_name(rig):
     worker = FakeClient(rig, model=None)
     worker.handle = rig.broker.on_worker
     worker.say(m.Register("old", 1, "cpu", 1, [offer()]))
-    assert "different releases" in worker.heard(m.Refused)[0].error.message
+    assert "different releases" in rig.broker.fleet.events[0].detail
     assert rig.status().workers == []
 
 

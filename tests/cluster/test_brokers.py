@@ -137,11 +137,10 @@ def test_producers_of_a_join_meet_and_commands_take_several_endpoints(rig, socke
 def test_a_request_that_kills_a_shared_worker_ends_alone(rig, sockets):
     with cluster(rig, sockets) as c, Client(c.endpoints[0]) as one, Client(c.endpoints[1]) as other:
         poison = one.submit("puppet", request(rigged_command.CRASH), deadline_ms=100_000)
-        worker, bystanders = c.worker, []
-        for _ in range(3):
+        bystanders = []
+        for deaths in range(1, 4):
             bystanders.append(other.submit("puppet", request(), deadline_ms=100_000))
-            worker.wait()
-            worker = c.start_worker()
+            until(lambda deaths=deaths: c.worker.log.count("starting another") >= deaths, 60)
         with fails("worker_lost"):
             poison.result(60)
         assert [future.exception(60) for future in bystanders] == [None] * 3

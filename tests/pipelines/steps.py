@@ -117,3 +117,19 @@ class Untidy:
 
     def close(self):
         (self._folder / "closed").touch()
+
+
+def flatten_rows(x):
+    return {"y": np.concatenate(x)}
+
+
+def sleep(x, ms):
+    time.sleep(ms / 1000)
+    return {"y": x}
+
+
+def compute(x, ms):
+    until = time.thread_time() + ms / 1000
+    while time.thread_time() < until:
+        pass
+    return {"y": x}

@@ -61,7 +61,7 @@ def test_after_a_restart_mid_request_everyone_resumes(rig, addresses):
             assert_answers([*consumed, *subscription], run_affine, inputs)
             for future in futures:
                 assert_outputs(future.result(30), run_affine({"x": lone}))
-            assert second.worker_pids() == [process.pid]
+            assert second.worker_pids() == [rig.runner_of(held)] and process.popen.poll() is None
 
 
 def test_restarts_under_load_lose_and_repeat_nothing(tmp_path, addresses, run_mlp):

@@ -170,10 +170,6 @@ class BrokerLink:
                     log.warning(
                         "%s sends no requests for %s: %s", self.endpoint, quoted(model), printable(why)
                     )
-            case m.Refused():
-                raise Refusal(
-                    f"the broker at {self.endpoint} refused this worker: {printable(message.error.message)}"
-                )
             case m.Welcome():
                 if message.dialect != m.DIALECT:
                     raise Refusal(

@@ -21,14 +21,16 @@ class PulseLink:
         self._context = zmq.Context()
         self._dialer = transport.Dialer(self._context, endpoint, credentials, send_queue=16)
         self._dialer.socket.disable_monitor()
+        # Once the context is ending, no option can be set any more.
+        self._dialer.socket.linger = self._dialer.monitor.linger = 0
         self._dialer.send(encode(Pulse(self.token)))
         threading.Thread(target=self._echo, name="pulse", daemon=True).start()
 
     def _echo(self) -> None:
         with suppress(zmq.ContextTerminated):
             zmq.proxy(self._dialer.socket, self._dialer.socket)
-        self._dialer.monitor.close(0)
-        self._dialer.socket.close(0)
+        self._dialer.monitor.close()
+        self._dialer.socket.close()
 
     def close(self) -> None:
         self._context.term()
