@@ -64,7 +64,7 @@ def fan_out():
             call.result()
             print(
                 f"fan-out of {len(members):,}, {name}: {time.perf_counter() - started:.1f} s; "
-                f"the broker's longest wait to answer `status` was {max(waits) * 1000:.0f} ms, of {len(waits)}"
+                f"the longest wait for `status` was {max(waits) * 1000:.0f} ms, of {len(waits)}"
             )
 
 

@@ -48,7 +48,9 @@ def test_listed_clients_and_workers_are_admitted(guarded, keys, member, run_mlp)
     assert_outputs(member.infer("mlp", X), run_mlp({"x": X}))
     assert output("status", "--connect", guarded.endpoint, *keys.flags("clients/door")).startswith("ready")
     with worker(guarded, keys.config, *keys.flags("workers/gpu")) as process:
-        until(lambda: process.pid in [entry["pid"] for entry in member.status()["workers"]], 90)
+        until(
+            lambda: any(entry["name"].endswith(f"-{process.pid}") for entry in member.status()["workers"]), 90
+        )
         assert process.stop() == 0
 
 
