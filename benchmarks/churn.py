@@ -95,8 +95,8 @@ class Operator:
             time.sleep(2)
             until(is_as_it_began, 120, service.status)
         children = sum(child.memory_info().rss for child in parent.children())
-        return f"serve {parent.memory_info().rss / 1e6:.0f} MB and {parent.num_fds()} descriptors, workers
-        {children / 1e6:.0f} MB"
+        own = f"serve {parent.memory_info().rss / 1e6:.0f} MB and {parent.num_fds()} descriptors"
+        return f"{own}, workers {children / 1e6:.0f} MB"
 
 
 def load(service, model, outcomes, done):
