@@ -49,6 +49,7 @@ class Operator:
 
     def add_or_remove(self, service):
         if self.guests.pop(name := self.random.choice(_GUESTS), None) is None:
+            save(self._large, self.folder, name)
             self.guests[name] = self.random.choice([{}, {"workers": 1}, {"max_batch": 8}])
         self.write()
 

@@ -61,8 +61,7 @@ class Broker:
         self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
-        # Why the last change to this process's own configuration or models is not in effect.
-        self.own_reload_errors: Mapping[str, str] = {}
+        self._reload_errors: Mapping[str, str] = {}
         # Maps a client's shared memory, if that can be done.
         self.attach: Callable[[m.SegmentRef], segments.Segment | None] = segments.attach
         self._from_client = codec.from_client(limits)
@@ -328,9 +327,13 @@ class Broker:
             reload_errors=self.reload_errors(),
         )
 
+    def show_reload_errors(self, errors: Mapping[str, str]) -> None:
+        """Why changes to its own configuration or models are not in effect. Safe from any thread."""
+        self._reload_errors = errors
+
     def reload_errors(self) -> dict[str, str]:
         """Safe from any thread."""
-        return {**self.fleet.reload_errors(), **self.own_reload_errors}
+        return {**self.fleet.reload_errors(), **self._reload_errors}
 
     def validate(self) -> None:
         """Check each part's accounts against what it really holds. Raises AssertionError."""

@@ -30,7 +30,7 @@ class Dispatcher:
         self._broker_name = broker_name
         self.catalog = tracker.catalog
         self.workers: dict[bytes, Worker] = {}
-        self.fleet = FleetStats()
+        self.stats = FleetStats()
         self._tracker = tracker
         self._backpressure = tracker.backpressure
         self._outbox = outbox
@@ -46,7 +46,7 @@ class Dispatcher:
 
     def register(self, peer: bytes, registration: Register, now: float) -> Worker:
         if not (worker := self.workers.get(peer)):
-            stats = self.fleet.joined(registration.name, {w.registration.name for w in self.workers.values()})
+            stats = self.stats.joined(registration.name, {w.registration.name for w in self.workers.values()})
             worker = self.workers[peer] = Worker(peer, registration, heard=now, told=now, stats=stats)
         if registration.shared and not worker.registration.shared:
             for holding in worker.holdings.values():
@@ -62,7 +62,7 @@ class Dispatcher:
             self._unpin_all(model)
             model.slots, model.unserved_since = slots, now
         self._tracker.stir(model)
-        self._stir_pipelines()
+        self._tracker.stir_pipelines()
 
     def pin_version(self, slot: Slot) -> None:
         """The slot's ports are changing. Jobs on their way to it may meet a version that they do not fit."""
@@ -81,11 +81,6 @@ class Dispatcher:
     def set_mute(self, worker: Worker, mute: bool) -> None:
         worker.mute = mute
         self._stir_models_of(worker)
-
-    def _stir_pipelines(self) -> None:
-        """Their capacity follows that of their nodes' workers."""
-        for model in self.catalog.pipelines:
-            self._tracker.stir(model)
 
     def _unpin_all(self, model: Model) -> None:
         """Keys move when workers come or go."""
@@ -128,7 +123,7 @@ class Dispatcher:
             if slot := worker.slots.get(name):
                 slot.credit = credit
                 self._tracker.stir(self.catalog.entries[name])
-                self._stir_pipelines()
+                self._tracker.stir_pipelines()
         position = 0
         for answer in message.answers:
             payload = frames[position : position + len(answer.tensors)]
@@ -179,17 +174,24 @@ class Dispatcher:
     # Handing out
 
     def dispatch(self, now: float) -> None:
-        if self._recovery.with_suspects:
-            self._recovery.run_suspects(self.workers.values(), now)
+        recovery = self._recovery
+        if recovery.with_suspects:
+            recovery.run_suspects(self.workers.values(), now)
+        self._dispatch_stirred(now)
+        if recovery.end_pause():
+            recovery.run_suspects(self.workers.values(), now)
+            self._dispatch_stirred(now)
+        for worker in self._with_jobs:
+            self._send_jobs(worker, now)
+        self._with_jobs.clear()
+
+    def _dispatch_stirred(self, now: float) -> None:
         while stirred := self._tracker.take_stirred():
             for model in stirred:
                 if model.pipeline:
                     model.pipeline.start_requests(now)
                 else:
                     self._dispatch_queue(model, now)
-        for worker in self._with_jobs:
-            self._send_jobs(worker, now)
-        self._with_jobs.clear()
 
     def _dispatch_queue(self, model: Model, now: float) -> None:
         for own in model.slots:

@@ -150,7 +150,7 @@ class Fleet:
         if worker.leaving and not worker.holdings:
             kind = "left"
         else:
-            self._dispatcher.fleet.count_restart()
+            self._dispatcher.stats.count_restart()
         self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
         self._report(self._offers.withdraw_all(worker, math.inf, now))
         self._dispatcher.lose(worker, now)

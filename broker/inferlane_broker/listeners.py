@@ -19,13 +19,14 @@ from inferlane_schemas.transport import LINGER_MS, Socket, check_endpoint
 log = logging.getLogger("inferlane.broker")
 
 
-Admitted = dict[str, frozenset[bytes]]
+# For `clients` and for `workers`, the public key in each file.
+Admitted = dict[str, dict[Path, bytes]]
 # A connection that has not said who it is by then is closed. ZeroMQ's default is 30 s.
 _HANDSHAKE_MS = 10_000
 
 
 def read_admitted(security: SecurityConfig | None) -> Admitted:
-    """The public keys of `clients` and of `workers`. Raises SetupError."""
+    """Raises SetupError."""
     if not security:
         return {}
     return {"clients": keys.read_allowed(security.clients), "workers": keys.read_allowed(security.workers)}
@@ -36,7 +37,7 @@ class _AllowList:
         self._listeners = listeners
 
     def callback(self, domain: str, key: bytes) -> bool:
-        if key in self._listeners.admitted[domain]:
+        if self._listeners.admits(domain, key):
             return True
         # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
         log.warning("refused a connection whose key is not among the %s under [security]", domain)
@@ -50,8 +51,7 @@ class Listeners:
         self._cleanup = ExitStack()
         self._insecure = insecure
         self._pair = security and keys.read_pair(security.key)
-        # Replaced whole when the lists change.
-        self.admitted = read_admitted(security)
+        self.admit(read_admitted(security))
         # Each client takes a descriptor, and two more for its shared memory.
         raise_descriptor_limit()
         self._context = zmq.Context()
@@ -64,6 +64,14 @@ class Listeners:
             self._cleanup.callback(authenticator.stop)
             for domain in self.admitted:
                 authenticator.configure_curve_callback(domain, _AllowList(self))
+
+    def admit(self, admitted: Admitted) -> None:
+        """Replace the lists. Safe from any thread."""
+        self.admitted = admitted
+        self._keys = {domain: frozenset(by_file.values()) for domain, by_file in admitted.items()}
+
+    def admits(self, domain: str, key: bytes) -> bool:
+        return key in self._keys[domain]
 
     def router(self, max_frame_bytes: int, receive_queue: int) -> Socket:
         router = self._context.socket(zmq.ROUTER)

@@ -124,12 +124,12 @@ class BrokerCollector(Collector):
     def _workers(self, scrape: Scrape) -> None:
         dispatcher, now = self._broker.dispatcher, self._clock()
         scrape.counter("worker_restarts", "Times that a worker died, hung or was cut off.")(
-            dispatcher.fleet.restarts
+            dispatcher.stats.restarts
         )
         busy = scrape.counter("worker_busy_seconds", "Time spent preparing and running batches.", "worker")
         memory = scrape.gauge("worker_memory_bytes", "A worker's resident memory.", "worker")
         stalled = scrape.gauge("worker_stalled_seconds", "Time with work and without an answer.", "worker")
-        for name, totals in dispatcher.fleet.by_name.copy().items():
+        for name, totals in dispatcher.stats.by_name.copy().items():
             busy(totals.busy_s, name)
         # A worker that reconnects is here twice for a moment.
         for name, worker in {w.registration.name: w for w in dispatcher.workers.copy().values()}.items():

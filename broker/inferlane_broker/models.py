@@ -47,6 +47,13 @@ class Runner(Protocol):
 
     def interval_s(self) -> float: ...
 
+    @property
+    def keyed(self) -> list["Model"]:
+        """The models and functions that it scatters by key."""
+
+    def held_back(self) -> list[Task]:
+        """Its requests that wait outside its queue."""
+
     def start_requests(self, now: float) -> None: ...
 
 
@@ -110,6 +117,8 @@ class Model:
     def waiting(self) -> list[Task]:
         """The tasks that wait for a worker. Safe from any thread."""
         tasks = self.queue.tasks() if self.queue.flows else []
+        if pipeline := self.pipeline:
+            tasks += pipeline.held_back()
         if self.suspects:
             tasks += (task for task in self.suspects.copy() if task.state is State.SUSPECT)
         for slot in self.slots.copy():
@@ -131,8 +140,7 @@ class Catalog:
         # For each configured function, the contract that an offer must have.
         self.contracts: Mapping[str, str] = {}
         self.pipelines: list[Model] = []
-        # The models and functions that `serve` is starting a worker for.
-        self.expected: Collection[str] = ()
+        self._expected: Collection[str] = ()
         self.removed: dict[str, None] = {}
         self.stats: dict[str, ModelStats] = {}
         # The outcomes of removed models that `stats` no longer has.
@@ -212,10 +220,14 @@ class Catalog:
             f"no model is called {quoted(name)}; {choices(name[:256], self.known - self.functions)}",
         )
 
+    def expect(self, names: Collection[str]) -> None:
+        """`serve` is starting workers for these models and functions. Safe from any thread."""
+        self._expected = names
+
     def is_loading(self, model: Model) -> bool:
         """Whether it lacks only workers that are on their way."""
         if not model.pipeline:
-            return not model.slots and model.name in self.expected
+            return not model.slots and model.name in self._expected
         lacking = [target for target in model.pipeline.targets if not target.served]
         return bool(lacking) and all(map(self.is_loading, lacking))
 

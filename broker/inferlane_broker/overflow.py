@@ -14,7 +14,7 @@ from inferlane_broker.task import State, Task
 from inferlane_broker.tracker import Tracker
 from inferlane_schemas.overflow import OVERTAKEN, drop_oldest
 
-_WAITING = (State.QUEUED, State.PARKED)
+_WAITING = (State.QUEUED, State.PARKED, State.PINNED)
 _seq = attrgetter("seq")
 # A task's requests up to a seq.
 _Span = tuple[Task, int]

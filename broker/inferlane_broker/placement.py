@@ -18,15 +18,17 @@ _MARGIN = 1.2
 _SMALLEST_SHARE = 0.3
 
 
-def candidates(model: Model, task: Task) -> list[Slot]:
-    """With an affinity, one by rendezvous hashing: a worker that comes or goes moves only its own keys."""
-    if (affinity := task.affinity) is None:
-        return model.slots
+def slot_for(model: Model, affinity: str) -> Slot:
+    """By rendezvous hashing: a worker that comes or goes moves only its own keys."""
 
     def weight(slot: Slot) -> bytes:
         return hashlib.sha256(f"{slot.worker.registration.name} {affinity}".encode()).digest()
 
-    return sorted(model.slots, key=weight)[:1]
+    return min(model.slots, key=weight)
+
+
+def candidates(model: Model, task: Task) -> list[Slot]:
+    return model.slots if task.affinity is None or not model.slots else [slot_for(model, task.affinity)]
 
 
 def choose_slot(model: Model, task: Task, now: float) -> Slot | None:

@@ -38,8 +38,12 @@ class Recovery:
         self._tracker = tracker
         self._catalog = tracker.catalog
         self._run_alone = run_alone
+        # The workers that were last given a suspect; and whether one of them has just finished it.
+        self._trying: set[Worker] = set()
+        self._paused = False
 
     def after_death(self, worker: Worker, now: float) -> None:
+        self._trying.discard(worker)
         holdings = list(worker.holdings.values())
         lone = _is_one_request(holdings) and not worker.registration.shared
         for holding in holdings:
@@ -100,6 +104,10 @@ class Recovery:
             for holding in worker.holdings.values():
                 if holding.alone:
                     _reserve(holding.slot, holding.parts[0])
+        if finished := {worker for worker in self._trying if not worker.holdings}:
+            self._trying -= finished
+            self._paused = True
+            return
         for model in list(self.with_suspects):
             suspects = model.suspects
             while suspects and suspects[0].state is not State.SUSPECT:
@@ -111,6 +119,11 @@ class Recovery:
             elif not suspects and not any(_holds_suspect(worker, model) for worker in workers):
                 del self.with_suspects[model]
 
+    def end_pause(self) -> bool:
+        """Between two suspects, a worker takes other work once. Then `run_suspects` must be called again."""
+        paused, self._paused = self._paused, False
+        return paused
+
     def _try_next(self, model: Model, now: float) -> None:
         task = model.suspects[0]
 
@@ -120,6 +133,7 @@ class Recovery:
         slot = min(candidates(model, task), key=lambda s: (s.worker.mute, is_occupied(s), s.backlog(now)[0]))
         _reserve(slot, task)
         if not is_occupied(slot):
+            self._trying.add(slot.worker)
             self._run_alone(
                 self._tracker.split(task, 1) if task.count > 1 else model.suspects.popleft(), slot, now
             )

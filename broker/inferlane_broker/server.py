@@ -16,13 +16,13 @@ from inferlane_broker.core import Broker
 from inferlane_broker.doorman import Doorman, hang_up
 from inferlane_broker.fleet import WorkerEvent
 from inferlane_broker.garbage import Collector
-from inferlane_broker.listeners import Admitted, Listeners
+from inferlane_broker.listeners import Listeners, read_admitted
 from inferlane_broker.metrics import metrics_app
 from inferlane_broker.outbox import Send
 from inferlane_broker.receipts import Receipts
 from inferlane_schemas import segments, transport
 from inferlane_schemas.codec import Frames, notice_for
-from inferlane_schemas.config import Config
+from inferlane_schemas.config import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_schemas.probes import serve_probes
 from inferlane_schemas.waiting import Waiter
@@ -97,11 +97,26 @@ class BrokerServer:
             if endpoint:
                 self._listeners.bind(router, endpoint, None, "TMPDIR")
 
-    def reconfigure(self, config: Config, admitted: Admitted) -> None:
-        """The keys stay if none are given. A removed key's connection ends at its next message."""
+    def reconfigure(self, config: Config) -> None:
         self.broker.configure(config, time.monotonic())
-        if self._listeners.admitted and admitted:
-            self._listeners.admitted = admitted
+
+    def read_keys(self, security: SecurityConfig) -> None:
+        """A removed key's connection ends at its next message. Safe from any thread.
+
+        Raises SetupError if a key cannot be read. Even then, those whose files have gone are removed.
+        """
+        if not (earlier := self._listeners.admitted):
+            return
+        try:
+            self._listeners.admit(read_admitted(security))
+        except SetupError:
+            self._listeners.admit(
+                {
+                    name: {file: key for file, key in keys.items() if file.exists()}
+                    for name, keys in earlier.items()
+                }
+            )
+            raise
 
     def submit(self, errand: Callable[[], T]) -> Future[T]:
         """From another thread: have the loop call this between two turns."""
@@ -198,7 +213,7 @@ class BrokerServer:
         with suppress(zmq.ZMQError):
             key = str(peer.get("User-Id")).encode()
         # Only a connection to a private endpoint has no key.
-        if len(key) != _KEY_LENGTH or key in self._listeners.admitted[domain]:
+        if len(key) != _KEY_LENGTH or self._listeners.admits(domain, key):
             return [peer.bytes, *frames]
         log.warning("ended a connection whose key is no longer among the %s under [security]", domain)
         is_worker = domain == "workers"

@@ -54,6 +54,9 @@ class Tracker:
             self._stirred[model] = None
         elif state in _RUNNING:
             self.catalog.entries[task.flow.model].queue.count_running(task.flow, task.count)
+        if was is State.PINNED or state is State.PINNED:
+            # Pipelines keep back the requests of a key whose worker has tasks waiting.
+            self.stir_pipelines()
         if state not in _RESERVING:
             self.backpressure.release(task)
         if state is State.QUEUED:
@@ -110,7 +113,7 @@ class Tracker:
             return self.split(task, min(count, room))
         self.move(task, State.PARKED)
         # A pipeline starts other streams' requests in the place of those that wait.
-        self._stirred.update((each, None) for each in self.catalog.pipelines)
+        self.stir_pipelines()
         self._stirred[model] = None
         return None
 
@@ -130,6 +133,9 @@ class Tracker:
 
     def stir(self, model: Model) -> None:
         self._stirred[model] = None
+
+    def stir_pipelines(self) -> None:
+        self._stirred.update((each, None) for each in self.catalog.pipelines)
 
     def take_stirred(self) -> dict[Model, None]:
         """The models whose queues may be able to move, since the last call."""

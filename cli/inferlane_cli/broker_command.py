@@ -11,7 +11,7 @@ from functools import partial
 from msgspec.structs import asdict
 
 from inferlane_broker.fleet import WorkerEvent
-from inferlane_broker.listeners import Admitted, read_admitted
+from inferlane_broker.listeners import read_admitted
 from inferlane_broker.server import BrokerServer
 from inferlane_cli.reloading import Reloader
 from inferlane_schemas.config import Config, ModelConfig
@@ -39,10 +39,13 @@ class BrokerCommand:
         self.server = server
         self._read = read
         self._started_with = _fixed_settings(config, self.with_gateway)
+        self._security = config.security
         self._failure: BaseException | None = None
         self._ended = False
 
     def read(self) -> Reading:
+        # A change to the key files waits neither for models to load nor for the configuration to be sound.
+        self._read_keys()
         reading = self._read()
         if security := reading.config.security:
             places = [*security.clients, *security.workers]
@@ -62,14 +65,18 @@ class BrokerCommand:
         return f"the change to {changed} needs a restart; the rest is in effect" if changed else None
 
     def apply(self, config: Config) -> None:
-        admitted: Admitted = {}
-        # `read` reports keys that cannot be read.
+        self.ask_broker(partial(self.server.reconfigure, config))
+        self._security = config.security or self._security
+        self._read_keys()
+
+    def _read_keys(self) -> None:
+        # `read` reports the keys that cannot be read.
         with suppress(SetupError):
-            admitted = read_admitted(config.security)
-        self.ask_broker(partial(self.server.reconfigure, config, admitted))
+            if self._security:
+                self.server.read_keys(self._security)
 
     def show_errors(self, errors: Mapping[str, str]) -> None:
-        self.server.broker.own_reload_errors = errors
+        self.server.broker.show_reload_errors(errors)
 
     def ask_broker(self, errand: Callable[[], None]) -> None:
         """From another thread. Returns once it is done, or the loop has ended. Raises SetupError."""

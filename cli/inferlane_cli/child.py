@@ -24,7 +24,8 @@ from inferlane_worker.orders import fault_of
 
 class _Line:
     def __init__(self) -> None:
-        # A function's subprocesses must not read from it. It closes only with the process, which says when.
+        # The socket moves off standard input, where a function's subprocesses would read from it. It is never
+        # closed, so the supervisor sees its end only when this process has ended.
         self._fd = os.dup(0)
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), 0)

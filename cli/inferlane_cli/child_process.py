@@ -10,6 +10,9 @@ from contextlib import suppress
 from inferlane_cli.orders import Order, Report, Start, decode, encode
 from inferlane_worker.orders import Fault, Health, Obeyed
 
+# A killed process is gone within this time, unless the kernel holds it.
+_DEATH_S = 1.0
+
 
 class ChildProcess:
     def __init__(self, start: Start, now: float) -> None:
@@ -80,8 +83,11 @@ class ChildProcess:
     def bury(self) -> str:
         """End it, if it has not ended, and say why it stopped."""
         self.kill()
-        code = self._process.wait()
         self.line.close()
+        try:
+            code = self._process.wait(_DEATH_S)
+        except subprocess.TimeoutExpired:
+            return "it is stuck in the kernel, as in a driver or on a network disk"
         if self.fault:
             return self.fault.message
         if code >= 0:

@@ -68,7 +68,7 @@ class _LoneWorker:
                 raise self._failure
             self._finish()
         finally:
-            crew.stop(0.0, bool)
+            crew.stop(0.0, impatient=lambda: True)
 
     def _finish(self) -> None:
         """A function that calls others leaves before they do. Later pipelines call earlier ones."""
@@ -123,8 +123,11 @@ class _LoneWorker:
 
     # For the supervisor
 
-    def repair(self) -> None:
-        self._crew.reloader.restore_copies()
+    def repair(self, names: list[str]) -> None:
+        self._crew.reloader.restore_copies(names)
+
+    def on_refusal(self, why: str) -> None:
+        self.on_fatal(SetupError(why))
 
     def on_expected(self, names: frozenset[str]) -> None:
         """Its brokers cannot know."""

@@ -20,6 +20,8 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from inferlane_cli.copies import Changed, ModelCopy
 from inferlane_cli.file_watch import FileWatch
 from inferlane_cli.private_folder import PrivateFolder
@@ -31,7 +33,7 @@ from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.graph import compile_graphs
 from inferlane_schemas.sources import Reading
 from inferlane_schemas.status import CONFIGURATION
-from inferlane_worker.orders import stamp, text_of
+from inferlane_worker.orders import Stamp, stamp, text_of
 
 log = logging.getLogger("inferlane.serve")
 POLL_S = 0.5
@@ -70,6 +72,10 @@ class Reloader:
         self._generations = count()
         self._errors: dict[str, str] = {}
         self._watch = FileWatch()
+        # During a reload: the files of the versions that were tried, each with its stamp from before that.
+        self._tried: dict[Path, Stamp] = {}
+        # Copies that are out of service, by their models' names. A worker that is starting may yet read one.
+        self._retired: list[tuple[str, ModelCopy]] = []
         self._read_at = math.inf
         # Each entry asks for a reload, and says whether it is forced. A signal handler may add one.
         self._asked: SimpleQueue[bool] = SimpleQueue()
@@ -110,6 +116,7 @@ class Reloader:
             is_due = (has_changed or time.monotonic() >= self._read_at) and moving.isdisjoint(self._sources)
             if (asked or is_due) and not self._stopped:
                 self._reload(any(asked), () if any(asked) else moving)
+            self._remove_retired()
 
     def ask(self, forced: bool) -> None:
         """Look now. With `forced`, load every model again, changed or not."""
@@ -119,10 +126,10 @@ class Reloader:
         self._stopped = True
         self.ask(forced=False)
 
-    def restore_copies(self) -> None:
+    def restore_copies(self, names: list[str]) -> None:
         """Raises OSError."""
-        for version in self._versions.values():
-            if version.copy:
+        for version in map(self._versions.get, names):
+            if version and version.copy:
                 version.copy.restore()
 
     # One reload
@@ -132,7 +139,8 @@ class Reloader:
         paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
         stamps = {path: stamp([path]) for path in paths if path not in moving}
         errors: dict[str, str] = {}
-        if forced:
+        self._tried = {}
+        if forced or not self._errors:
             self._trials.forget()
         try:
             self._read_at = time.monotonic() + _READ_AGAIN_S
@@ -141,8 +149,12 @@ class Reloader:
             errors = self._take(reading, forced, moving)
             if note := self._service.needs_restart(reading.config):
                 errors[CONFIGURATION] = note
-        except SetupError as error:
-            with suppress(SetupError):
+        except Exception as error:
+            # Whatever goes wrong here, what is in service is sound and must go on.
+            if not isinstance(error, SetupError):
+                self._read_at = time.monotonic() + _READ_AGAIN_S
+                log.error("could not reload: %r", error, exc_info=not isinstance(error, OSError))
+            with suppress(Exception):
                 errors = self._take(self._reading, forced, moving)
             errors[CONFIGURATION] = f"{text_of(error)}; the change is refused, and the service runs as before"
         if self._stopped:
@@ -154,7 +166,7 @@ class Reloader:
         self._service.show_errors(errors)
         # A path with no stamp from before this reload counts as changed, so that nothing is missed.
         paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
-        self._watch.follow(self._trials.stamps() | {path: stamps.get(path, ()) for path in paths})
+        self._watch.follow(self._tried | {path: stamps.get(path, ()) for path in paths})
 
     def _wanted(self, reading: Reading, extra: Mapping[str, ModelConfig]) -> dict[str, Version]:
         """The versions in service where their definitions are unchanged, and new ones for the rest."""
@@ -169,7 +181,7 @@ class Reloader:
     def _take(self, reading: Reading, forced: bool, moving: Collection[Path]) -> dict[str, str]:
         """Put into effect what can be, and return each model's error. SetupError refuses it all."""
         if not self._rollout:
-            self._apply(reading)
+            self._apply(reading, reading.config)
             return {}
         before, wanted = self._versions, self._wanted(reading, self._service.extra_models())
         in_file = definitions_in(reading.config) if reading.is_one_file else {}
@@ -188,6 +200,8 @@ class Reloader:
                 candidates[name] = Version(
                     version.definition, next(self._generations), version.repository_version
                 )
+        for version in (*edited.values(), *candidates.values()):
+            self._tried |= {path: stamp([path]) for path in version.files}
         errors = self._trials.run(wanted | candidates, before, [*edited, *candidates])
         for name in edited.keys() & errors.keys():
             raise SetupError(errors[name])
@@ -217,7 +231,14 @@ class Reloader:
             for name, version in new.items():
                 self._keep(name, version)
             self._rollout.grow(versions)
-            self._apply(reading)
+            # The broker must not wait for a folder's model that did not load.
+            listed = reading.config.models.keys() | reading.refused.keys()
+            models = {
+                name: v.definition
+                for name, v in versions.items()
+                if name in listed and isinstance(v.definition, ModelConfig)
+            }
+            self._apply(reading, replace(reading.config, models=models))
             in_use = versions
         except Changed:
             self._read_at = time.monotonic() + POLL_S
@@ -225,17 +246,19 @@ class Reloader:
             self._versions = in_use
             self._rollout.shrink(in_use)
             used = set(in_use.values())
-            unused = [
-                each.copy for each in (*before.values(), *new.values()) if each.copy and each not in used
-            ]
-            if unused:
-                self._rollout.settle()
-            for copy in unused:
-                copy.remove()
+            for name, version in (*before.items(), *new.items()):
+                if version.copy and version not in used:
+                    self._retired.append((name, version.copy))
         _log_changes(before, in_use)
 
-    def _apply(self, reading: Reading) -> None:
-        self._service.apply(reading.config)
+    def _remove_retired(self) -> None:
+        for name, copy in self._retired.copy():
+            if not (self._rollout and self._rollout.is_reading(name)):
+                copy.remove()
+                self._retired.remove((name, copy))
+
+    def _apply(self, reading: Reading, config: Config) -> None:
+        self._service.apply(config)
         _log_notes(reading, self._reading.notes)
         if reading.config.pipelines != self._reading.config.pipelines:
             log.info(

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -22,6 +21,7 @@ from inferlane_worker.orders import LONGEST_LOAD_S, FunctionOrder, Loaded, Model
 # A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.
 _CONNECT_S = 5.0
 _TRIALS_AT_ONCE = 4
+_TRIAL_EXIT_S = 2.0
 
 
 @dataclass(eq=False)
@@ -102,13 +102,18 @@ class Rollout:
             models = {key: threads for key, threads in plan.models.items() if key == name}
             alone = WorkerPlan(plan.place, "trial", plan.threads, models, plan.function)
             post = self._supervisor.add(replace(self._orders(alone, versions), brokers=[]), is_trial=True)
-            # Its end is awaited, so that a function has let go of what the next one may need.
-            self._supervisor.wait_for(partial(getattr, post, "trouble"))
-            self._supervisor.dismiss(post)
-            if name not in post.loaded:
-                return post.trouble or f"it did not load within {LONGEST_LOAD_S:g} s"
+            if error := self._outcome(post):
+                return error
             versions[name].loaded = post.loaded[name]
         return None
+
+    def _outcome(self, trial: Post) -> str | None:
+        supervisor = self._supervisor
+        supervisor.wait_for(lambda: trial.loaded or trial.trouble, None)
+        # A function may have taken a port or a device that its workers will need.
+        supervisor.wait_for(lambda: not trial.process, _TRIAL_EXIT_S)
+        supervisor.dismiss(trial)
+        return None if trial.loaded else trial.trouble or "the service is stopping"
 
     def start(self, versions: Versions) -> dict[str, list[Loaded]]:
         """Start the first workers, and return what each loaded. Raises SetupError."""
@@ -156,10 +161,12 @@ class Rollout:
             else:
                 self._supervisor.dismiss(self._posts.pop(key))
 
-    def settle(self) -> None:
-        """Wait until no worker can still be reading the files of earlier orders."""
-        posts = self._posts.values()
-        self._supervisor.wait_for(lambda: all(post.obeyed or not post.process for post in posts))
+    def is_reading(self, name: str) -> bool:
+        """Whether a worker may still be loading an earlier version of this model."""
+        with self._supervisor.changed:
+            return any(
+                name in post.names and post.process and not post.obeyed for post in self._posts.values()
+            )
 
     def show_errors(self, errors: Mapping[str, str]) -> None:
         """Have the workers tell their brokers."""

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from inferlane_broker.fleet import WorkerEvent
 from inferlane_broker.server import BrokerServer
 from inferlane_cli import gateway
@@ -17,7 +15,7 @@ from inferlane_cli.crew import NO_MODEL, Crew
 from inferlane_cli.orders import GatewayOrders, Listening, Report, Uploaded
 from inferlane_cli.private_folder import PrivateFolder
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_workers
-from inferlane_cli.supervisor import CLEAN_UP_S, Post
+from inferlane_cli.supervisor import CLEAN_UP_S
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.sources import Reading
@@ -55,7 +53,6 @@ class _Serve(BrokerCommand):
         self._config = config
         self._folder = folder
         self._uploads = _upload_folder(config)
-        self._gateway: Post | None = None
         self._gateway_addresses: dict[str, str] = {}
         self._is_ready = False
 
@@ -69,7 +66,7 @@ class _Serve(BrokerCommand):
         self.handle_signals(crew.reloader)
         try:
             if gateway_orders:
-                self._gateway = crew.supervisor.add(gateway_orders)
+                crew.supervisor.add(gateway_orders)
             crew.start(reading, self._announce)
             self.run_loop(self._on_events)
         finally:
@@ -106,7 +103,7 @@ class _Serve(BrokerCommand):
         # A worker that has lost its connection needs the path again, as a new one does.
         reading.watched += self.server.private_paths
         with suppress(OSError):
-            self.repair()
+            self.repair([])
         if self._uploads:
             reading.watched.append(self._uploads)
         elif not definitions_in(reading.config):
@@ -119,30 +116,27 @@ class _Serve(BrokerCommand):
 
     # For the supervisor
 
-    def repair(self) -> None:
-        self._crew.reloader.restore_copies()
+    def repair(self, names: list[str]) -> None:
+        self._folder.ensure()
         if not all(path.exists() for path in self.server.private_paths):
-            self._folder.ensure()
             self.ask_broker(self.server.bind_private)
+        self._crew.reloader.restore_copies(names)
 
     def on_expected(self, names: frozenset[str]) -> None:
-        self.server.broker.catalog.expected = names
+        self.server.broker.catalog.expect(names)
 
     def on_failed_start(self) -> None:
         # The broker counts the workers that it loses, but never hears of one that dies while loading.
-        self.server.submit(self.server.broker.dispatcher.fleet.count_restart)
+        self.server.submit(self.server.broker.dispatcher.stats.count_restart)
 
     def on_report(self, report: Report) -> None:
         if isinstance(report, Uploaded):
             self._crew.reloader.ask(forced=False)
-        elif (
-            isinstance(report, Listening)
-            and self._gateway
-            and isinstance(orders := self._gateway.orders, GatewayOrders)
-        ):
+        elif isinstance(report, Listening):
             self._gateway_addresses = report.addresses
-            # A replacement listens on the same ports, also where the system chose them.
-            self._gateway.orders = replace(orders, settings=replace(orders.settings, **report.addresses))
+
+    def on_refusal(self, why: str) -> None:
+        """Its own broker refuses a worker only if the package was upgraded under it. The rest serve on."""
 
 
 def _stop_at_eof(server: BrokerServer) -> None:

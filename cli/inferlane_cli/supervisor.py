@@ -11,15 +11,18 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Protocol
+
+from msgspec.structs import replace
 
 from inferlane_cli.child_process import ChildProcess
 from inferlane_cli.logs import logs_are_json
 from inferlane_cli.orders import GatewayOrders, Listening, Report, Start
-from inferlane_schemas.errors import SetupError
+from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.waiting import Waiter
 from inferlane_schemas.wakeup import Wakeup
-from inferlane_worker.orders import LONGEST_LOAD_S, Fault, Health, Loaded, Obeyed, Quit, WorkerOrders
+from inferlane_worker.orders import LONGEST_LOAD_S, Done, Fault, Health, Loaded, Obeyed, Quit, WorkerOrders
 
 log = logging.getLogger("inferlane.serve")
 
@@ -33,6 +36,8 @@ _LOOK_EVERY_S = 0.5
 # How long functions get to clean up once the broker has stopped, or a dismissed worker beyond its longest
 # run.
 CLEAN_UP_S = 10.0
+# Once it has, how long its `atexit` handlers and its threads get.
+_EXIT_S = 5.0
 
 
 @dataclass(eq=False)
@@ -73,8 +78,11 @@ class Post:
 class Owner(Protocol):
     """What a supervisor tells. It is called on the supervisor's thread."""
 
-    def repair(self) -> None:
-        """Put back what processes need, if a cleaner has removed it. Raises OSError or SetupError."""
+    def repair(self, names: list[str]) -> None:
+        """Put back what a process for these models needs, if it was cleaned away. Raises OSError."""
+
+    def on_refusal(self, why: str) -> None:
+        """Every broker has refused a worker."""
 
     def on_expected(self, names: frozenset[str]) -> None:
         """The models and functions for which a worker is on its way."""
@@ -97,6 +105,7 @@ class Supervisor:
         # Processes that have been told to finish, each with the time when it is killed instead.
         self._leaving: dict[ChildProcess, float] = {}
         self._expected: frozenset[str] = frozenset()
+        self._silent: SimpleQueue[tuple[str, int]] = SimpleQueue()
         self._wakeup = Wakeup()
         self._ended = False
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
@@ -137,16 +146,9 @@ class Supervisor:
 
     def kill(self, name: str, pid: int) -> None:
         """For a worker that has fallen silent. One elsewhere may have the same pid as one of ours."""
-        with self.changed:
-            named = (
-                each
-                for post in self.posts
-                if post.orders.name == name
-                for each in (post.process, post.predecessor)
-            )
-            for process in filter(None, named):
-                if process.pid == pid:
-                    process.kill()
+        # The broker's loop calls this, and must not wait for the lock.
+        self._silent.put((name, pid))
+        self._wakeup.set()
 
     def begin_stop(self) -> None:
         """Start no more processes, and end all waits."""
@@ -162,7 +164,7 @@ class Supervisor:
             while self._leaving and not impatient():
                 self.changed.wait(0.1)
 
-    def stop(self, patience_s: float, impatient: Callable[[], bool] = bool) -> None:
+    def stop(self, patience_s: float, impatient: Callable[[], bool]) -> None:
         """For when no broker will send more. Functions may clean up, and the gateway finish replying."""
         self.begin_stop()
         with self.changed:
@@ -196,13 +198,13 @@ class Supervisor:
 
     def _let_go(self, process: ChildProcess, post: Post) -> None:
         limits = [0.0]
-        if isinstance(orders := post.orders, WorkerOrders):
+        if isinstance(orders := post.orders, WorkerOrders) and not post.is_trial:
             limits += (order.config.run_timeout_s for order in orders.models.values())
             limits += [orders.function.plan.node.run_timeout_s] if orders.function else []
-        # A trial that has loaded is on its way out, and may be cleaning up.
+        # A trial that has loaded is already on its way out, and may be cleaning up.
         if not (post.is_trial and process.obeyed):
             process.terminate()
-        # It may hold a run and the next.
+        # A worker may have to finish the run under way and one more.
         self._leaving[process] = time.monotonic() + 2 * max(limits) + CLEAN_UP_S
         self._wakeup.set()
 
@@ -222,9 +224,16 @@ class Supervisor:
 
     def _look(self, now: float) -> float:
         """Take in reports and ends, and say how long to wait for more."""
+        while not self._silent.empty():
+            name, pid = self._silent.get()
+            named = [post for post in self.posts if post.orders.name == name]
+            for each in (each for post in named for each in (post.process, post.predecessor)):
+                if each and each.pid == pid:
+                    each.kill()
         for process, kill_at in list(self._leaving.items()):
             process.flush()
-            process.read()
+            if any(isinstance(report, Done) for report in process.read()):
+                self._leaving[process] = kill_at = min(kill_at, now + _EXIT_S)
             if process.has_ended() or now >= kill_at:
                 process.bury()
                 del self._leaving[process]
@@ -260,6 +269,15 @@ class Supervisor:
             self._hear(post, process, report, now)
         if has_ended or process.has_ended():
             self._on_end(post, process, process.bury(), now)
+        elif (
+            (post.ever_served or post.is_trial)
+            and not (process.obeyed or post.serving)
+            and now - process.started > LONGEST_LOAD_S
+        ):
+            process.fault = Fault(
+                f"{', '.join(map(quoted, post.names))} did not load within {LONGEST_LOAD_S:g} s"
+            )
+            process.kill()
         elif process.health.stuck and not post.predecessor:
             post.predecessor = process
             self._on_end(post, process, "a run passed its run_timeout_s", now)
@@ -274,7 +292,9 @@ class Supervisor:
                     log.error("%s: %s", post.orders.name, error)
             case Health():
                 process.health = report
-            case Listening():
+            case Listening() if isinstance(orders := post.orders, GatewayOrders):
+                # A replacement listens on the same ports, also where the system chose them.
+                post.orders = replace(orders, settings=replace(orders.settings, **report.addresses))
                 process.health = Health(connected=True)
             case Fault():
                 process.fault = report
@@ -284,14 +304,20 @@ class Supervisor:
 
     def _on_end(self, post: Post, process: ChildProcess, why: str, now: float) -> None:
         if process.fault and process.fault.final:
-            raise SetupError(why)
+            self._owner.on_refusal(why)
         post.process, name = None, post.orders.name
         if post.is_trial:
             post.start_at = math.inf
-            post.trouble = why if process.fault else f"it crashed its process while loading: {why}"
+            if not post.loaded:
+                post.trouble = (
+                    why
+                    if process.fault
+                    else f"{quoted(post.names[0])} crashed its process while loading: {why}"
+                )
             return
         if process.served_since is not None:
-            post.failures *= now - process.served_since < HEALTHY_AFTER_S
+            if now - process.served_since >= HEALTHY_AFTER_S:
+                post.failures = 0
         else:
             post.failed_starts += 1
             if post.names:
@@ -314,12 +340,12 @@ class Supervisor:
             log.warning("%s %s; starting another in %.2f s", post.orders.name, what, delay)
 
     def _start_due(self) -> None:
-        """One process at a time holds the lock, so that the broker's thread never waits long for it."""
+        """Start a process for each empty post whose time has come. Repairs can be slow, and hold no lock."""
         for post in list(self.posts):
             if post.process or time.monotonic() < post.start_at or self.stopping:
                 continue
             try:
-                self._owner.repair()
+                self._owner.repair(post.names)
                 with self.changed:
                     if post in self.posts and not self.stopping:
                         level, as_json = self._logs

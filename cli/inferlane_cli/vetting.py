@@ -32,31 +32,24 @@ class Trials:
     def forget(self) -> None:
         self._failed.clear()
 
-    def stamps(self) -> dict[Path, Stamp]:
-        """The files of what failed, each as it was then."""
-        pairs = (zip(each.files, each.stamp, strict=True) for each in self._failed.values())
-        return {path: (mark,) for each in pairs for path, mark in each}
-
     def run(self, wanted: Versions, before: Versions, names: Sequence[str]) -> dict[str, str]:
         """Returns the error of each of `names` that does not load."""
-        known, self._failed, untried = self._failed, {}, {}
+        errors, untried = {}, {}
         for name in names:
-            definition, failed = wanted[name].definition, known.get(name)
+            definition, failed = wanted[name].definition, self._failed.pop(name, None)
             if (
                 failed
                 and failed.definition == definition
                 and failed.files
                 and stamp(failed.files) == failed.stamp
             ):
-                self._failed[name] = failed
+                self._failed[name], errors[name] = failed, failed.error
             else:
                 # A model that fails does not say which files it has. Its last version's are the best guess.
                 files = [*wanted[name].files, *(before[name].files if name in before else ())]
                 untried[name] = _Failed(definition, files, stamp(files), "")
         for name, error in self._try_out(wanted, list(untried)).items():
-            self._failed[name] = untried[name]._replace(error=error)
-        errors = {name: failed.error for name, failed in self._failed.items()}
-        self._failed |= {name: each for name, each in known.items() if name not in wanted}
+            self._failed[name], errors[name] = untried[name]._replace(error=error), error
         return errors
 
 

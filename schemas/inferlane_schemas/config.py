@@ -176,7 +176,12 @@ def load_config(path: Path) -> Config:
     def beside_file(_: type, value: Any) -> Path:
         if not isinstance(value, str):
             raise ValueError(f"Expected a path in quotes, got `{value}`")
-        return path.absolute().parent / Path(value).expanduser()
+        try:
+            return path.absolute().parent / Path(value).expanduser()
+        except RuntimeError:
+            raise ValueError(
+                f"{quoted(value)} starts with the home folder of a user who does not exist"
+            ) from None
 
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))

@@ -56,15 +56,18 @@ def read_pair(path: Path) -> tuple[bytes, bytes]:
     return zmq.curve_public(secret), secret
 
 
-def read_allowed(places: Iterable[Path]) -> frozenset[bytes]:
-    """The public keys in these files, and in the .key files of these folders."""
-    files = [
-        file
-        for place in places
-        for file in (sorted(place.iterdir()) if place.is_dir() else [place])
-        if file == place or file.suffix.lower() == PUBLIC_SUFFIX
-    ]
-    return frozenset(_read(file)[0] for file in files)
+def read_allowed(places: Iterable[Path]) -> dict[Path, bytes]:
+    """The public key in each of these files, and in each .key file of these folders."""
+    try:
+        files = [
+            file
+            for place in places
+            for file in (sorted(place.iterdir()) if place.is_dir() else [place])
+            if file == place or file.suffix.lower() == PUBLIC_SUFFIX
+        ]
+    except OSError as error:
+        raise SetupError(f"cannot read the keys in {error.filename}: {error.strerror}") from None
+    return {file: _read(file)[0] for file in files}
 
 
 def read_credentials(key: str | Path | None, broker_key: str | Path | None) -> Credentials | None:

@@ -54,6 +54,17 @@ def test_a_hang_blames_only_its_run_and_its_retries_hold_up_no_other_model():
     assert bystander.endings == [(seq, None) for seq in range(3)]
 
 
+def test_one_model_s_suspects_let_the_worker_s_other_models_take_turns():
+    rig = BrokerRig(models=("m", "other"))
+    FakeClient(rig).send(*range(8))
+    for _ in range(2):
+        kill(FakeWorker(rig))
+    worker = FakeWorker(rig)
+    worker.offer(offer("m"), offer("other"))
+    FakeClient(rig, "other").send(99)
+    assert worker.answer_all() == [0, 99, *range(1, 8)]
+
+
 class Pulse:
     """A worker's second connection."""
 

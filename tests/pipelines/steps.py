@@ -3,6 +3,7 @@
 import ctypes
 import os
 import subprocess
+import threading
 import time
 from pathlib import Path
 
@@ -133,3 +134,13 @@ def compute(x, ms):
     while time.thread_time() < until:
         pass
     return {"y": x}
+
+
+class ScaleBesideAThread:
+    """Its thread keeps the process from exiting."""
+
+    def __init__(self):
+        threading.Thread(target=time.sleep, args=(600,)).start()
+
+    def __call__(self, x):
+        return scale(x)

@@ -233,7 +233,8 @@ def test_drop_oldest_is_one_sender_s_own(start):
     right.put_all([10] * 5, port="b")
     rig.worker.run()
     assert left.got() == [10, 11, 12, 13, 14]
-    assert right.got() == [10, "dropped", "dropped", "dropped", 14]
+    # The pipeline starts two at once: one for the worker, and one to follow it.
+    assert right.got() == [10, 11, "dropped", "dropped", 14]
 
 
 def test_a_sender_that_reconnects_is_joined_again_with_what_its_partner_sent(start):

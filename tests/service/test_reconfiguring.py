@@ -92,13 +92,15 @@ def test_a_bad_edit_is_refused_whole_and_a_change_that_needs_a_restart_says_so(t
     with serve(config) as service, service.client() as client, steady_load(client, "kept"):
         config.write_text("[models")
         until(lambda: "not valid TOML" in errors(client).get("(configuration)", ""))
-        edit(tmp_path, {"good": {}, "kept": {}, "late": {}}, broker={"max_streams": 99})
+        edit(tmp_path, {"kept": {"path": "~nobody-at-all/kept.onnx"}})
+        until(lambda: "a user who does not exist" in errors(client).get("(configuration)", ""))
+        edit(tmp_path, {"good": {}, "kept": {"path": "late.onnx"}}, broker={"max_streams": 99})
         until(lambda: "late.onnx does not exist" in errors(client).get("(configuration)", ""))
         assert served(client) == ["kept"]
         assert service.metric("inferlane_reload_failed", model="(configuration)") == 1
 
         save(affine(), tmp_path, "late")
-        until(lambda: served(client) == ["good", "kept", "late"])
+        until(lambda: served(client) == ["good", "kept"])
         until(lambda: "broker.max_streams needs a restart" in errors(client)["(configuration)"])
 
 
@@ -129,6 +131,7 @@ def test_a_repository_is_watched_for_models_and_versions(tmp_path):
             lambda: served(client) == ["m", "new"] and values[-1] == 11 and list(errors(client)) == ["broken"]
         )
         assert service.model("m")["info"]["repository_version"] == 10
+        assert service.get("/readyz")[0] == 200
 
         put("m", 11, affine()).write_text("no model")
         shutil.rmtree(tmp_path / "new"), shutil.rmtree(tmp_path / "broken")
@@ -143,7 +146,11 @@ def test_a_lone_broker_and_worker_follow_the_file_too(tmp_path):
     with broker(config) as service, worker(service, config) as process, service.client() as client:
         client.wait_ready(timeout_s=90)
         with steady_load(client, "kept"):
-            edit(tmp_path, {"kept": {}, "extra": {}}, pipelines={"p": pipeline({"n": step("scale")})})
+            edit(
+                tmp_path,
+                {"kept": {}, "extra": {}},
+                pipelines={"p": pipeline({"n": step("ScaleBesideAThread")})},
+            )
             until(lambda: served(client) == ["extra", "kept", "p"])
             assert client.infer("p", X)["y"].tolist() == [[2, 2, 2]]
             (tmp_path / "extra.onnx").write_text("no model")
@@ -159,9 +166,13 @@ def test_keys_are_admitted_and_removed(tmp_path):
     ):
         door.infer("mlp", x)
         shutil.copy(tmp_path / "stranger.key", tmp_path / "clients")
+        with service.client(**keys.keywords("stranger")) as stranger:
+            until(lambda: codes(stranger.map("mlp", [x])) == ["ok"])
+        (junk := tmp_path / "clients" / "junk.key").write_text("no key")
         (tmp_path / "clients" / "door.key").unlink()
         until(lambda: codes(door.map("mlp", [x])) == ["unauthorized"])
         assert "no longer among the clients" in service.log
+        junk.unlink()
         with service.client(**keys.keywords("stranger")) as stranger:
             assert stranger.infer("mlp", x)["y"].shape == (1, 3)
             with worker(service, save(mlp(), tmp_path, "other"), *keys.flags("workers/gpu")) as process:

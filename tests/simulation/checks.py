@@ -99,15 +99,11 @@ def _check_bounds(scenario, broker):
 def _check_progress(seen, broker):
     """No worker idles while work that it could take waits."""
     for model in broker.catalog.entries.values():
+        assert not (model.pipeline and model.pipeline.is_idling()), f"pipeline {model.name} idles"
         for task in model.waiting():
             seen["pinned"] += task.state is State.PINNED
             if task.state is State.SUSPECT or task.flow.running >= task.flow.max_running:
                 continue
-            if pipeline := model.pipeline:
-                is_busy = pipeline.advancing() >= pipeline.capacity() or pipeline.holds_back(
-                    model.queue.head() or task
-                )
-                assert is_busy or not pipeline.ready, f"pipeline {model.name} idles while requests wait"
             for slot in candidates(model, task):
                 assert slot.rows or slot.is_closed, f"a worker idles by {model.name}"
     backpressure = broker.tracker.backpressure

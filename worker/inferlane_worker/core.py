@@ -175,7 +175,8 @@ class Worker:
                 timed_out.append(run.batch.served)
             elif run.is_stalled(now):
                 # Other workers may be idle.
-                self._stalled += (name,) * (name not in self._stalled)
+                if name not in self._stalled:
+                    self._stalled += (name,)
                 self._give_back_waiting(run.batch)
         return timed_out
 

@@ -95,7 +95,11 @@ class Fault(Struct, tag=True):
     final: bool = False
 
 
-WorkerReport = Obeyed | Health | Fault
+class Done(Struct, tag=True):
+    """Its function has been closed, and only the exit of the interpreter is left."""
+
+
+WorkerReport = Done | Obeyed | Health | Fault
 
 
 class Refusal(SetupError):

@@ -24,6 +24,7 @@ from inferlane_worker.functions import Function
 from inferlane_worker.links import Links
 from inferlane_worker.loop import WorkerLoop
 from inferlane_worker.orders import (
+    Done,
     FunctionOrder,
     Health,
     Loaded,
@@ -72,6 +73,10 @@ def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, re
         function.close()
         # Files that the instance left open are flushed as it is freed.
         gc.collect()
+        # A thread that the function left running would keep the interpreter from doing this.
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        report(Done())
 
 
 def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:

@@ -45,6 +45,7 @@ MAX_MEMBERS = 1 << 17
 MAX_TASKS = 2048
 _PART_OVERHEAD_BYTES = 256
 _SECONDS = struct.Struct("<f")
+_SECONDS_SPEC = TensorSpec("", "float32", (), None, TIMING)
 _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 
 
@@ -55,12 +56,29 @@ class Part(NamedTuple):
     frame: Buffer
     offset: int | None = None
 
-    def named(self, name: str, role: str | None = None) -> Part:
+    def plain(self) -> Part:
+        """Without its role."""
         spec = self.spec
-        return Part(
-            TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role),
-            *self[1:],
+        return Part(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.frame, self.offset)
+
+
+class Bundle:
+    """The tensors of a task or a result, kept as the three lists that those need."""
+
+    __slots__ = ("frames", "offsets", "specs")
+
+    def __init__(self) -> None:
+        self.specs: list[TensorSpec] = []
+        self.frames: Frames = []
+        self.offsets: list[int | None] = []
+
+    def add(self, part: Part, name: str, role: str | None = None) -> None:
+        spec = part.spec
+        self.specs.append(
+            TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role)
         )
+        self.frames.append(part.frame)
+        self.offsets.append(part.offset)
 
 
 Ports = dict[str, list[Part]]
@@ -73,8 +91,8 @@ def _ends_step(index: int) -> bool:
     return index % TENSORS_PER_STEP == TENSORS_PER_STEP - 1
 
 
-def _marker(name: str, role: str) -> Part:
-    return Part(TensorSpec(name, "uint8", (0,), None, role), b"")
+# Stands for the start of a list, or for a member that failed.
+_MARKER = Part(TensorSpec("", "uint8", (0,)), b"")
 
 
 def _members_in(ports: Ports) -> int:
@@ -185,14 +203,14 @@ class Execution:
 
     def _make_members(self, node: Node, path: Path, lists: Ports) -> Steps:
         for index in range(_members_in(lists)):
-            member = {port: [parts[index + 1].named(port, "")] for port, parts in lists.items()}
+            member = {port: [parts[index + 1].plain()] for port, parts in lists.items()}
             self._record(node.name, (*path, index), member)
             self._enter(node.output_scope, (*path, index))
             yield
 
     def _run(self, instance: Instance) -> Steps:
         """Collect the instance's inputs, less those that failed, and act on them."""
-        parts: list[Part] = []
+        bundle = Bundle()
         failures: list[Failure] = []
 
         def value(result: Result, ref: Ref) -> list[Part] | None:
@@ -205,24 +223,24 @@ class Execution:
 
         for name, ref in instance.inputs.items():
             if (key := self._key(instance, ref)) in self._gathered:
-                parts.append(_marker(name, LIST))
+                bundle.add(_MARKER, name, LIST)
                 for index, result in enumerate(self._members[key].results):
                     found = value(result, ref)
-                    parts.append(found[0].named(name, MEMBER) if found else _marker(name, FAILED_MEMBER))
+                    bundle.add(found[0] if found else _MARKER, name, MEMBER if found else FAILED_MEMBER)
                     if _ends_step(index):
                         yield
             else:
                 for index, part in enumerate(value(self._results[key], ref) or ()):
-                    parts.append(part.named(name))
+                    bundle.add(part, name)
                     if _ends_step(index):
                         yield
         failure, now = failures[0] if failures else None, self._now
         if not (node := instance.node):
-            self._finish(parts, failure, now)
+            self._finish(bundle, failure, now)
         elif failure and not node.config.catch:
             self._fail(node, instance.path, failure, now)
         else:
-            task = self._pipeline.submit(self, self.request, node, parts, failure, now)
+            task = self._pipeline.submit(self, self.request, node, bundle, failure, now)
             self._running[task] = instance
 
     def _begin(self, steps: Steps) -> None:
@@ -244,7 +262,7 @@ class Execution:
 
     def _fail(self, node: Node, path: Path, failure: Failure, now: float) -> None:
         if node.fatal or failure.code == DEADLINE_EXCEEDED:
-            self._finish([], failure, now)
+            self._finish(Bundle(), failure, now)
         else:
             self._resolve(node, path, failure)
 
@@ -270,7 +288,7 @@ class Execution:
                 f"{self._pipeline.max_bytes} bytes at node {quoted(node.name)}; send less in one request, "
                 "or raise max_request_mb in the broker's configuration"
             )
-            self._finish([], Failure(TOO_LARGE, message), now)
+            self._finish(Bundle(), Failure(TOO_LARGE, message), now)
             return
         if task.deadline < math.inf and not answer.error:
             self._pipeline.pace.note_run(node.name, now - task.started)
@@ -288,7 +306,7 @@ class Execution:
             elif not path:
                 self._notes[f"{node.name}/{name}", role] = part
             if role == TRANSFORM:
-                ports.setdefault(TRANSFORM, [part.named(TRANSFORM, "")])
+                ports.setdefault(TRANSFORM, [part.plain()])
             if _ends_step(index):
                 yield
         error = answer.error
@@ -309,19 +327,24 @@ class Execution:
         for usage in self._usages:
             self._pipeline.admission.charge_results(usage, size)
 
-    def _finish(self, parts: list[Part], failure: Failure | None, now: float) -> None:
+    def _finish(self, bundle: Bundle, failure: Failure | None, now: float) -> None:
         if failure:
-            parts = []
-        parts += (part.named(name) for (name, _), part in self._notes.items())
+            bundle = Bundle()
+        for (name, _), part in self._notes.items():
+            bundle.add(part, name)
         for name, (started, ended) in self._spans.items():
-            parts.append(Part(TensorSpec(name, "float32", (), None, TIMING), _SECONDS.pack(ended - started)))
-        # An input that is passed straight through must not point into memory that its sender reuses.
-        frames: Frames = [part.frame if part.offset is None else bytes(part.frame) for part in parts]
+            bundle.add(Part(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
+        frames = bundle.frames
+        if self.request.shared:
+            # An input that is passed straight through must not point into memory that its sender reuses.
+            frames = [
+                each if at is None else bytes(each) for each, at in zip(frames, bundle.offsets, strict=True)
+            ]
         if not failure:
             self._pipeline.note_result(self.request, sum(map(len, frames)))
         self.stop(now, answered=not failure)
         version = "" if failure else self._wiring.info.version
-        answer = Answer(0, 0, 1, tuple(part.spec for part in parts), failure, version)
+        answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)
         self._pipeline.tracker.end(self.request, answer, frames, now)
 
     def stop(self, now: float, answered: bool = False) -> None:

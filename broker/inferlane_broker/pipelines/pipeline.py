@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from inferlane_broker.admission import Admission
 from inferlane_broker.models import Model
 from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
-from inferlane_broker.pipelines.execution import Execution, Part, Ports
+from inferlane_broker.pipelines.execution import Bundle, Execution, Part, Ports
 from inferlane_broker.pipelines.pace import Pace
 from inferlane_broker.pipelines.slices import Slices
+from inferlane_broker.pipelines.turnstile import Turnstile, affinity_of
 from inferlane_broker.stats import ModelStats
 from inferlane_broker.task import Reader, State, Task
 from inferlane_broker.tracker import Tracker
@@ -35,6 +36,13 @@ def input_name(graph: Graph, name: str) -> str:
     raise InferenceError(INVALID_INPUT, f"pipeline {quoted(graph.name)} {what}; {choices(name, inputs)}")
 
 
+def _executions_of(task: Task) -> Iterator[Execution]:
+    """The execution that a node's task is part of, and those that this is nested in."""
+    while isinstance(task.owner, Execution):
+        yield task.owner
+        task = task.owner.request
+
+
 class Pipeline:
     def __init__(
         self, graph: Graph, tracker: Tracker, admission: Admission, slices: Slices, max_bytes: int
@@ -56,6 +64,7 @@ class Pipeline:
         self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
         self.pace = Pace(graph, self._targets)
+        self._turnstile = Turnstile(tracker)
         # The ports of its targets when it was last wired.
         self._wired_to: list[object] = []
         self._wiring: Wiring | None = None
@@ -84,6 +93,13 @@ class Pipeline:
         if (ports := [model.ports for model in self.targets]) != self._wired_to:
             self._wired_to = [*ports]
             self.restart_requests(now)
+        keyed = [
+            self._targets[node.target] for node in self.graph.nodes.values() if node.config.scatter == "key"
+        ]
+        keyed += (model for target in self.targets if target.pipeline for model in target.pipeline.keyed)
+        self._turnstile.keyed = list(dict.fromkeys(keyed))
+        # Keys move when workers come or go.
+        self._turnstile.release_all()
         self._wiring = None
         self._wiring = self.try_wiring({})
         if self._wiring:
@@ -92,9 +108,17 @@ class Pipeline:
 
     def restart_requests(self, now: float) -> None:
         """Put the running requests back in the queue. None may be answered partly by an earlier graph."""
+        self._turnstile.release_all()
         for execution in list(self.executions):
             execution.stop(now)
             self.tracker.submit(execution.request)
+
+    @property
+    def keyed(self) -> list[Model]:
+        return self._turnstile.keyed
+
+    def held_back(self) -> list[Task]:
+        return self._turnstile.requests()
 
     def interval_s(self) -> float:
         return self.pace.interval_s()
@@ -108,32 +132,56 @@ class Pipeline:
             total += model.pipeline.capacity() if model.pipeline else sum(rows)
         return min(MAX_RUNNING, total or 1)
 
-    def advancing(self) -> int:
-        """The executions that can use workers. Those that wait for a slow reader must keep out no others."""
-        count = len(self.executions)
+    def _blocked(self) -> int:
+        """Executions that wait for a slow reader or for their key's worker. They keep out no others."""
+        count = 0
         if parked := self.tracker.backpressure.parked:
-            count -= sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
-        return count
+            count += sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
+        if self.keyed:
+            nested = (task for each in self.targets if each.pipeline for task in each.pipeline.held_back())
+            owners = {
+                each for task in (*self._turnstile.pinned_tasks(), *nested) for each in _executions_of(task)
+            }
+            count += len(owners & self.executions.keys())
+        return min(count, len(self.executions))
 
-    def holds_back(self, request: Task) -> bool:
-        """Whether as many requests with deadlines are advancing as its slowest node has use for."""
+    def _is_full_for(self, request: Task, capacity: int, blocked: int) -> bool:
+        if len(self.executions) - blocked >= capacity:
+            return True
         if request.deadline == math.inf:
             return False
-        # With a tight deadline, a stream's requests may never be waiting at the moment when a place comes
-        # free.
+        # With a tight deadline, a stream's requests may never be waiting when a place comes free.
         limit = self.pace.limit + (self.pace.has_spare_place and self._model.queue.is_owed(request.flow))
-        return self.pace.running - (len(self.executions) - self.advancing()) >= limit
+        return self.pace.running - blocked >= limit
+
+    def _next_request(self) -> tuple[Task, int] | None:
+        """The request whose turn it is, and how many wait behind it."""
+        queue = self._model.queue
+        if self.keyed and (waited := self._turnstile.next_request()):
+            return waited
+        while head := queue.head():
+            if not self._turnstile.holds(head):
+                # A stream that has been losing requests does not give way to fresher ones.
+                return head, 0 if queue.is_owed(head.flow) else queue.requests - 1
+        return None
+
+    def is_idling(self) -> bool:
+        """Whether it has room for every request that waits, and some do. For checks: it changes nothing."""
+        head, capacity, blocked = self._model.queue.head(), self.capacity(), self._blocked()
+        waiting = [*self._turnstile.free_to_go(), *filter(None, [head])]
+        return (
+            self.ready
+            and bool(waiting)
+            and not any(self._is_full_for(each, capacity, blocked) for each in waiting)
+        )
 
     def start_requests(self, now: float) -> None:
         model, tracker = self._model, self.tracker
-        if not (model.queue.requests and self._wiring and self.ready):
+        if not ((model.queue.requests or self.keyed) and self._wiring and self.ready):
             return
-        capacity = self.capacity()
-        while self.advancing() < capacity and (head := model.queue.head()):
-            if self.holds_back(head):
-                return
-            # A stream that has been losing requests does not give way to fresher ones.
-            rivals = 0 if model.queue.is_owed(head.flow) else model.queue.requests - 1
+        capacity, blocked = self.capacity(), self._blocked()
+        while (turn := self._next_request()) and not self._is_full_for(turn[0], capacity, blocked):
+            head, rivals = turn
             if self.pace.is_stale(head, rivals, now):
                 tracker.give_up(tracker.split(head, 1), now)
                 continue
@@ -157,7 +205,7 @@ class Pipeline:
         name, wanted = quoted(self.graph.name), self.graph.config.inputs
         offsets = task.shared[1] if task.shared else [None] * len(task.frames)
         parts = map(Part, task.tensors, task.frames, offsets)
-        inputs = {(port := input_name(self.graph, part.spec.name)): [part.named(port, "")] for part in parts}
+        inputs = {input_name(self.graph, part.spec.name): [part.plain()] for part in parts}
         if task.top:
             raise InferenceError(INVALID_INPUT, f"pipeline {name} does not take top; rank in a function node")
         if not (missing := ", ".join(quoted(port) for port in wanted if port not in inputs)):
@@ -173,22 +221,22 @@ class Pipeline:
         owner: Execution,
         request: Task,
         node: Node,
-        parts: list[Part],
+        bundle: Bundle,
         failure: Failure | None,
         now: float,
     ) -> Task:
-        frames = [part.frame for part in parts]
+        frames = bundle.frames
         flow, size = request.flow.toward(node.target), sum(map(len, frames)) + RUN_OVERHEAD_BYTES
-        tensors = tuple(part.spec for part in parts)
+        tensors = tuple(bundle.specs)
         task = Task(owner, flow, 0, 1, tensors, frames, None, size, request.priority, now, request.deadline)
         task.key, task.caught, task.root = request.key, failure, request.root or request
         if request.deadline < math.inf:
             task.tail_s, task.on_hopeless = request.tail_s + self.pace.tails[node.name], owner.give_up
             owner.rows[node.name] += rows_in(self._targets[node.target].info, tensors)
         if node.config.scatter == "key":
-            task.affinity = flow.stream if request.key is None else repr(request.key)
-        if request.shared and any(part.offset is not None for part in parts):
-            task.share(request.shared[0], [part.offset for part in parts])
+            task.affinity = affinity_of(request)
+        if request.shared and any(offset is not None for offset in bundle.offsets):
+            task.share(request.shared[0], bundle.offsets)
         self.tracker.submit(task)
         return task
 

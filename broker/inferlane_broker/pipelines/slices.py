@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 # The steps in one turn. A step, such as starting one member, takes about 20 microseconds.
-STEPS_PER_TURN = 256
+STEPS_PER_TURN = 128
 # Passing on or freeing so many tensors counts as one step.
 TENSORS_PER_STEP = 16
 
