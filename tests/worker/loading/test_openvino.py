@@ -1,5 +1,6 @@
 """A run that OpenVINO cannot compute ends in an error, and spoils no other."""
 
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -7,10 +8,11 @@ import pytest
 
 from inferlane import InferenceError
 from inferlane_worker.loading.openvino import SmallInputGuard, renewed_after_failure
+from inferlane_worker.loading.session import plain_run
 from inferlane_worker.model import RunError
-from tests.support import real_models
+from tests.support import models, real_models
 from tests.support.graphs import assert_same, bare, normal, parse, save
-from tests.support.service import serve
+from tests.support.service import fails, serve
 
 
 def image(height, width, rows=1):
@@ -44,6 +46,19 @@ def test_a_size_that_either_provider_refuses_reaches_openvino_once_at_most():
             with pytest.raises(RunError, match="small"):
                 run(image(1, 1))
         assert device.call_count == runs
+
+
+def test_an_output_that_is_an_input_keeps_its_values_when_that_memory_is_reused():
+    """onnxruntime 1.24, which the OpenVINO build has, returns the input's own memory for it."""
+    x, y = SimpleNamespace(name="x"), SimpleNamespace(name="y")
+    session = Mock(get_inputs=lambda: [x], get_outputs=lambda: [y, x], get_overridable_initializers=list)
+    session._sess.run = lambda names, feed, options: [-feed["x"], feed["x"][:]]
+    slot = np.float32([1, 2])
+
+    outputs = plain_run(session)({"x": slot})
+    slot[:] = 0
+
+    assert [output.tolist() for output in outputs] == [[-1, -2], [1, 2]]
 
 
 def graph(nodes, **weights):
@@ -91,3 +106,15 @@ def test_openvino_gives_the_cpu_providers_answer_or_an_error(threads, tmp_path):
                 for output, expected in alone(feed).items():
                     assert_same(outputs[output], expected)
         assert service.worker_pids() == workers
+
+
+@pytest.mark.external
+@pytest.mark.timeout(900)
+def test_openvino_refuses_a_token_id_that_is_out_of_range(tmp_path):
+    path, environment = save(models.tokens(), tmp_path), real_models.runtime_environment("openvino")
+    good = {"ids": np.int64([[0, 49, -50]]), "mask": np.ones((1, 3), np.float32)}
+    with serve(path, "--device", "openvino:CPU", env=environment) as service, service.client() as client:
+        for index in (50, -51, 2**32 + 1):
+            with fails("model_failed", f"the index {index}, which is out of bounds"):
+                client.infer("model", good | {"ids": np.int64([[0, index, 1]])})
+            models.assert_outputs(client.infer("model", good), bare(path)(good))

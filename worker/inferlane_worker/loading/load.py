@@ -16,6 +16,7 @@ from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, Device, pars
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.binding import BoundRun
 from inferlane_worker.loading.files import model_files
+from inferlane_worker.loading.lookups import checking_indices
 from inferlane_worker.loading.makers.labels import find_labels
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.openvino import SmallInputGuard, renewed_after_failure, reporting_errors
@@ -85,6 +86,8 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     else:
         run = _serving_run(session, plan, outputs, device, providers, few_shapes)
         trial = limited(session) if plan.has_loops else run
+    if providers[0][0] != CPU:
+        run, trial = (checking_indices(each, plan.lookups) for each in (run, trial))
 
     exact = keeps_precision(device, providers) and not plan.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION

@@ -7,6 +7,7 @@ from inferlane_schemas.errors import SetupError
 from inferlane_schemas.model_info import Port
 from inferlane_worker.loading.files import Source, all_nodes, metadata_of, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
+from inferlane_worker.loading.lookups import Lookup, find_lookups
 from inferlane_worker.loading.makers.side_files import SideFile, read_side_files, version_with
 from inferlane_worker.loading.ports import declared_outputs, input_ports
 from inferlane_worker.loading.protos import ModelProto, TensorProto
@@ -29,6 +30,7 @@ class Plan:
     has_convolutions: bool
     # Some of its arithmetic is in float16, whatever the types of its outputs.
     has_float16: bool
+    lookups: tuple[Lookup, ...]
     metadata: dict[str, str]
     side_files: dict[str, SideFile]
     # With `free_batch_axis`: the graph as it was exported, and its number of rows.
@@ -69,6 +71,7 @@ def make_plan(config: ModelConfig) -> Plan:
         has_loops,
         has_convolutions,
         _has_float16(proto),
+        find_lookups(proto.graph),
         metadata,
         side_files,
         exported,

@@ -116,12 +116,17 @@ def plain_run(session: Any, run_options: Any = None) -> Run:
     # The public `run` repeats in Python the checks that the runtime makes anyway.
     run = session._sess.run
     names = [output.name for output in session.get_outputs()]
+    # For an input that is also an output, older releases return the caller's memory, which is soon reused.
+    inputs = {value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())}
+    passed_through = [position for position, name in enumerate(names) if name in inputs]
 
     def plain(feed: Mapping[str, Array]) -> list[Array]:
         try:
             outputs: list[Array] = run(names, feed, run_options)
         except Exception as error:
             raise RunError(reason(error)) from None
+        for position in passed_through:
+            outputs[position] = outputs[position].copy()
         return outputs
 
     return plain
