@@ -1,5 +1,6 @@
 """The names that `--top` prints: those of `--labels`, or else the ones that the model came with."""
 
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
@@ -9,9 +10,9 @@ import msgspec
 
 from inferlane import Client, InferenceError, Result
 from inferlane.files.labels import read_label_file
-from inferlane_schemas.errors import SetupError
+from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.topk import declared_classes
+from inferlane_schemas.topk import NO_LABELS, declared_classes
 
 _STATUS_TIMEOUT_S = 3.0
 
@@ -27,6 +28,7 @@ class ClassNames:
             raise SetupError(f"cannot read labels {path}: {error.strerror}") from None
         self._client: Client | None = None
         self._model: str | None = None
+        self._told: set[str] = set()
         self._described = lru_cache(maxsize=1024)(self._describe)
 
     def ask(self, client: Client, model: str | None = None) -> None:
@@ -76,7 +78,16 @@ class ClassNames:
         found = [info for info in same_file if info.name == name] or same_file
         if len({info.labels for info in found}) != 1:
             return None, {}
+        if not self._file:
+            self._say_why_unnamed(found[0])
         return declared_classes(found[0].outputs), dict(enumerate(found[0].labels))
+
+    def _say_why_unnamed(self, info: ModelInfo) -> None:
+        for note in info.notes:
+            line = f"model {quoted(info.name)}: {note}; for names, give --labels a file of them"
+            if note.startswith(NO_LABELS) and line not in self._told:
+                self._told.add(line)
+                print(f"warning: {printable(line)}", file=sys.stderr, flush=True)
 
 
 @contextmanager

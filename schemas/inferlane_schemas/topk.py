@@ -10,6 +10,9 @@ from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.model_info import Port
 from inferlane_schemas.tensors import DTYPES, Array, dtype_name
 
+# How a model's note begins if it says why its classes have no names.
+NO_LABELS = "no labels"
+
 
 class Ranked(NamedTuple):
     position: int

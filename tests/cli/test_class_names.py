@@ -11,6 +11,7 @@ from inferlane_cli.printing import Printer
 from inferlane_schemas.errors import UNAVAILABLE, SetupError
 from inferlane_schemas.model_info import ModelInfo, Port
 from inferlane_schemas.topk import top_tensors
+from inferlane_worker.info_limits import sendable_labels
 
 SCORES = {"label": np.int64([2]), "y": np.float32([[1, 2, 3]])}
 RANKED = top_tensors(SCORES, 3)
@@ -64,6 +65,24 @@ def test_the_model_names_its_classes_unless_a_file_does(consumed, outputs):
 )
 def test_names_that_may_belong_to_something_else_are_not_shown(consumed, client):
     assert consumed(client, SCORES) == "2 (3)  1 (2)"
+
+
+@pytest.mark.parametrize("with_file", [False, True])
+def test_names_that_were_too_many_to_send_are_announced_once(with_file, capsys, tmp_path):
+    labels, note = sendable_labels(tuple(letter * 20_000 for letter in "abc"))
+    (path := tmp_path / "labels.txt").write_text("ash\nbirch\ncedar\n")
+    printer = Printer(2, path if with_file else None, None, "npz", False)
+    printer.names.ask(service(msgspec.structs.replace(model(labels=labels), notes=("another note", note))))
+
+    for epoch in "aab":
+        fields = {"stream": "door", "seq": 0, "epoch": epoch, "version": "v1", "meta": None, "error": None}
+        printer.show(SimpleNamespace(outputs=RANKED, **fields), None, "")
+
+    warning = (
+        'warning: model "pets": no labels are sent to clients: the 3 labels take 60009 bytes, and the limit '
+        "is 32768; for names, give --labels a file of them\n"
+    )
+    assert capsys.readouterr().err == ("" if with_file else warning)
 
 
 def test_results_are_shown_while_no_broker_answers(consumed):

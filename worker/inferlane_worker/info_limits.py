@@ -7,6 +7,7 @@ every model's labels and metadata have a limit.
 from collections.abc import Mapping
 
 from inferlane_schemas.errors import quoted
+from inferlane_schemas.topk import NO_LABELS
 
 # ImageNet's 1,000 full names take 23 KB.
 MAX_LABEL_BYTES = 32 << 10
@@ -21,8 +22,8 @@ def sendable_labels(labels: tuple[str, ...]) -> tuple[tuple[str, ...], str | Non
     """All of the labels, or none and a note that says why."""
     if (size := _bytes(*labels)) <= MAX_LABEL_BYTES:
         return labels, None
-    reason = f"the {len(labels)} labels take {size} bytes, and clients are sent at most {MAX_LABEL_BYTES}"
-    return (), f"{reason}; give --labels a file of them"
+    reason = f"the {len(labels)} labels take {size} bytes, and the limit is {MAX_LABEL_BYTES}"
+    return (), f"{NO_LABELS} are sent to clients: {reason}"
 
 
 def sendable_metadata(metadata: Mapping[str, str]) -> tuple[tuple[tuple[str, str], ...], str | None]:

@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from inferlane_schemas.errors import printable
+from inferlane_schemas.topk import NO_LABELS
 from inferlane_worker.loading.makers import huggingface, timm, ultralytics
 from inferlane_worker.loading.makers.side_files import CONFIG, SideFile
 
@@ -33,7 +34,7 @@ def find_labels(
             got = ", ".join(str(list(shape or ())) for shape in shapes[:4])
             raise ValueError(f"it names {len(labels)} classes, but the outputs are {got}")
     except (ValueError, msgspec.ValidationError) as error:
-        return (), f"no labels from {origin}: {printable(str(error)[:300])}"
+        return (), f"{NO_LABELS} from {origin}: {printable(str(error)[:300])}"
     return labels, None
 
 
