@@ -247,3 +247,11 @@ def test_nms_agrees_with_opencv(seed):
     assert nms(corners, scores).tolist() == list(cv2.dnn.NMSBoxes(sized.tolist(), scores.tolist(), 0, 0.4))
     expected = cv2.dnn.NMSBoxesBatched(sized.tolist(), scores.tolist(), classes.tolist(), 0, 0.4)
     assert nms(corners, scores, classes=classes, limit=50).tolist() == list(expected[:50])
+
+
+def test_three_heads_of_yolov5_are_not_decoded_with_the_anchors_of_yolov7():
+    heads = [np.zeros((1, 18, 64 // stride, 64 // stride), np.float32) for stride in (8, 16, 32)]
+
+    assert [len(found) for found in decode("yolo-generic", heads, 64, 64)] == [0]
+    with pytest.raises(ValueError, match="anchors are not known here; export it with its grid"):
+        decode("yolo-generic", heads, 64, 64, metadata={"stride": "32", "names": "{0: 'person'}"})

@@ -93,7 +93,9 @@ def test_the_config_has_the_metadata_that_ultralytics_reads(edited):
 
 
 @pytest.mark.parametrize(
-    "text", ["print(1)", "'print(1)'", "b'print(1)'", "[1e999]", "[" * 500, "\0", "{[]: 1}"]
+    "text",
+    ["print(1)", "'print(1)'", "b'print(1)'", "[1e999]", "[" * 500, "\0", "{[]: 1}", hex(1 << 20_000)],
+    ids=lambda text: ascii(text[:12]),
 )
 def test_metadata_that_is_not_a_literal_is_left_out(text):
     assert ast.literal_eval(metadata_literal([*EXPORTED.items(), ("kpt_shape", text)])) == READ

@@ -24,6 +24,8 @@ class Declared:
 
     classes: int | None = None
     end_to_end: bool | None = None
+    # It has the keys that the exporters of YOLOv5 and Ultralytics write, and that of YOLOv7 does not.
+    by_ultralytics: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,23 +1,14 @@
 """What the ONNX metadata of Ultralytics and YOLOv5 says about a head. Its values are Python literals."""
 
-import ast
 from collections.abc import Mapping
 from functools import lru_cache
 
 from inferlane.detection._heads import Declared, WrongHead
 from inferlane_schemas.errors import quoted
+from inferlane_schemas.literals import read_literal
 
 _OTHER_TASKS = ("segment", "pose", "obb", "classify")
-_MAX_LITERAL_CHARACTERS = 1 << 20
-
-
-@lru_cache(maxsize=64)
-def _literal(text: str) -> object:
-    """None for any other text, as other makers may use the same keys in their own way."""
-    try:
-        return ast.literal_eval(text) if len(text) <= _MAX_LITERAL_CHARACTERS else None
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return None
+_literal = lru_cache(maxsize=64)(read_literal)
 
 
 def read_metadata(metadata: Mapping[str, str]) -> Declared:
@@ -33,4 +24,5 @@ def read_metadata(metadata: Mapping[str, str]) -> Declared:
     return Declared(
         classes=len(names) if names and isinstance(names, dict | list) else None,
         end_to_end=end_to_end if isinstance(end_to_end, bool) else None,
+        by_ultralytics=metadata.keys() >= {"stride", "names"},
     )

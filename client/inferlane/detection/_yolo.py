@@ -161,6 +161,8 @@ def _with_anchors(head: Head) -> Iterator[Candidates]:
     )
     channels = finest_first[0].shape[1]
     require(channels % 3 == 0)
+    if head.declared.by_ultralytics:
+        raise WrongHead("its metadata is YOLOv5's, whose anchors are not known here; export it with its grid")
     _check_classes(head, channels // 3 - 5)
     if [output.shape[2:] for output in finest_first] != [_grid(head, stride) for stride in _STRIDES]:
         raise _off_grid(head)

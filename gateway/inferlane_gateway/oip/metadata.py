@@ -4,15 +4,16 @@ That client runs the text through `eval`, and some of its values through `eval` 
 from anyone, so the text is built here from plain values, and never passed on as it stands.
 """
 
-import ast
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
+
+from inferlane_schemas.literals import read_literal
 
 # The client evaluates these a second time if they are text.
 _EVALUATED = frozenset({"imgsz", "names", "kpt_shape", "kpt_names", "args", "end2end"})
 # Given any metadata, the client fails unless it has these.
 _REQUIRED = frozenset({"stride", "task", "batch", "imgsz", "names"})
-_MAX_VALUE_CHARACTERS = 1 << 20
 
 
 def metadata_literal(pairs: Sequence[tuple[str, str]]) -> str | None:
@@ -26,13 +27,10 @@ def metadata_literal(pairs: Sequence[tuple[str, str]]) -> str | None:
 
 def _literal(text: str) -> object:
     """The list, dict or number that the text spells, or else None."""
-    if len(text) > _MAX_VALUE_CHARACTERS:
-        return None
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            value = ast.literal_eval(text)
-        # Infinities and the like have no literal of their own.
-        is_plain = isinstance(value, list | tuple | dict | int) and ast.literal_eval(repr(value)) == value
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        return None
-    return value if is_plain else None
+    with warnings.catch_warnings(action="ignore"):
+        value = read_literal(text)
+    # Infinities and the like have no literal of their own, and `repr` refuses a huge integer.
+    with suppress(ValueError):
+        if isinstance(value, list | tuple | dict | int) and read_literal(repr(value)) == value:
+            return value
+    return None

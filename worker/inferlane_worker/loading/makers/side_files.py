@@ -54,8 +54,10 @@ def version_with(version: str, files: dict[str, SideFile]) -> str:
 
 def _read(path: Path, name: str) -> SideFile:
     try:
-        if not path.is_file() or path.stat().st_size > _MAX_BYTES:
-            return SideFile(name, fault=f"it is not a regular file of at most {_MAX_BYTES >> 20} MiB")
+        # These give one fault and one version, so that an empty file can stand for any of them in a copy.
+        if not path.is_file() or not 0 < path.stat().st_size <= _MAX_BYTES:
+            fault = f"it is empty, a broken link, or not a regular file of at most {_MAX_BYTES >> 20} MiB"
+            return SideFile(name, fault=fault)
         data = path.read_bytes()
     except OSError as error:
         return SideFile(name, fault=f"it cannot be read ({error.strerror})")

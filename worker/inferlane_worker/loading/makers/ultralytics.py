@@ -1,6 +1,5 @@
 """The metadata of an Ultralytics export, read as its predictor reads it. Values are Python literals."""
 
-import ast
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import msgspec
 
 from inferlane_schemas.errors import quoted
+from inferlane_schemas.literals import read_literal
 from inferlane_schemas.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.rules import Size, ThinBars
@@ -84,6 +84,6 @@ def _literal(metadata: Mapping[str, str], key: str, kind: Any) -> Any:
     if key not in metadata:
         raise ValueError(f"it has no {key}")
     try:
-        return msgspec.convert(ast.literal_eval(metadata[key]), kind)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, msgspec.ValidationError):
+        return msgspec.convert(read_literal(metadata[key]), kind)
+    except msgspec.ValidationError:
         raise ValueError(f"its {key}, {quoted(metadata[key])}, is not as Ultralytics writes it") from None
