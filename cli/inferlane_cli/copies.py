@@ -4,6 +4,7 @@ So a file that is later broken or deleted cannot keep a replacement from startin
 open, and is written again from there if a cleaner of temporary folders has removed it.
 """
 
+import io
 import os
 import shutil
 import threading
@@ -35,6 +36,9 @@ class ModelCopy:
                 if mark and original.is_file():
                     with original.open("rb") as source:
                         self._write(self._place(original), source)
+                elif os.path.lexists(original):
+                    # Like this broken link, an empty file makes the model refuse frames.
+                    self._write(self._place(original), io.BytesIO())
             if stamp(loaded.files) != loaded.stamp:
                 raise Changed
             undo.pop_all()

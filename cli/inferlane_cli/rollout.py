@@ -14,9 +14,10 @@ from inferlane_cli.supervisor import Post, Supervisor
 from inferlane_schemas.config import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.messages import LONGEST_LOAD_S
 from inferlane_schemas.transport import Credentials
 from inferlane_worker.devices import usable_cpus
-from inferlane_worker.orders import LONGEST_LOAD_S, FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
+from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 
 # A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.
 _CONNECT_S = 5.0

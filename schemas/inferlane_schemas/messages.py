@@ -331,6 +331,8 @@ class Subscribed(Message):
 
 # Raised with each change to the messages below. Brokers and workers of different dialects refuse each other.
 DIALECT = 2
+# A worker that takes longer to load a model or a function is taken to have hung.
+LONGEST_LOAD_S = 600.0
 
 
 class Credit(Record, frozen=True):

@@ -13,7 +13,7 @@ from inferlane import Frame
 from inferlane.detection import decode
 from tests.support.graphs import parse
 from tests.support.models import configure
-from tests.support.service import output, serve, until
+from tests.support.service import fails, output, serve, until
 
 PROCESSOR = {
     "image_processor_type": "ViTImageProcessor",
@@ -62,6 +62,19 @@ def test_a_downloaded_folder_keeps_its_preparation_and_names_through_an_edit_and
         assert service.model("main")["info"] == info
         assert info["preparations"][0]["origin"] == "../preprocessor_config.json"
         assert str(copies) not in json.dumps(service.status())
+
+
+def test_a_side_file_that_is_a_broken_link_refuses_frames_after_a_lost_worker_too(tmp_path):
+    download(tmp_path, "model.onnx", parse("(float[N,3,8,8] x) => (float[N,3,8,8] y) { y = Relu(x) }"))
+    (tmp_path / "snapshots" / "main" / "preprocessor_config.json").symlink_to("gone")
+
+    with serve(tmp_path / "snapshots" / "main") as service, service.client() as client:
+        info = service.model("main")["info"]
+        os.kill(*service.worker_pids(), signal.SIGKILL)
+
+        with fails("invalid_input", "broken link"):
+            client.infer("main", Frame.rgb(WHITE))
+        assert service.model("main")["info"] == info
 
 
 def ultralytics_detector():

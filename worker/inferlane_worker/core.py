@@ -20,7 +20,6 @@ from inferlane_schemas.turns import BRIEF_S
 from inferlane_worker.account import Account
 from inferlane_worker.batcher import Batcher, MayStart
 from inferlane_worker.intake import pieces_of
-from inferlane_worker.orders import LONGEST_LOAD_S
 from inferlane_worker.runs import Run, may_start
 from inferlane_worker.served import Served
 from inferlane_worker.work import Batch, Piece, Ran
@@ -97,7 +96,7 @@ class Worker:
     def vouch_s(self) -> float:
         """How long its loop may stand still: a run may hold the GIL, and so may a load."""
         limits = (served.model.config.run_timeout_s for served in self.models.copy().values())
-        return max(limits, default=0.0) + LONGEST_LOAD_S
+        return max(limits, default=0.0) + m.LONGEST_LOAD_S
 
     def serve(self, served: Served, repository_version: int | None = None) -> None:
         """Offer a model, or a new version of one. Work already here finishes on the old one."""

@@ -11,8 +11,6 @@ from inferlane_schemas.graph import FunctionPlan
 from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.transport import Credentials
 
-# A load that takes longer is taken to have hung.
-LONGEST_LOAD_S = 600.0
 # For each file, what changes when it does; None if it is missing.
 Stamp = tuple[tuple[int, int, int, int] | None, ...]
 
