@@ -7,6 +7,7 @@ from functools import partial
 from inferlane_broker.admission import Admission
 from inferlane_broker.backpressure import Backpressure
 from inferlane_broker.dispatch import Dispatcher
+from inferlane_broker.edits import Edit
 from inferlane_broker.fleet import Fleet
 from inferlane_broker.leases import Lease
 from inferlane_broker.models import Catalog
@@ -22,8 +23,8 @@ from inferlane_schemas import messages as m
 from inferlane_schemas.codec import Frames
 from inferlane_schemas.config import BrokerConfig, Config
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
-from inferlane_schemas.graph import compile_graphs, contract, function_plans
-from inferlane_schemas.status import Status
+from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.status import CONFIGURATION, Status
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
 # connection is found.
@@ -56,7 +57,9 @@ class Broker:
         self.tracker = Tracker(self.catalog, Backpressure(self.admission))
         self.dispatcher = Dispatcher(self.tracker, self._outbox, name)
         self.pipelines = Pipelines(config, self.tracker, self.admission)
-        self.fleet = Fleet(config, self.tracker, self.dispatcher, self.pipelines, self._outbox)
+        self.fleet = Fleet(
+            config, self.tracker, self.dispatcher, self.pipelines, self._outbox, self._edit_fits
+        )
         self.topics = Topics(config, self.admission, self._outbox)
         self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
         self._cancelling: dict[Stream, None] = {}
@@ -70,17 +73,35 @@ class Broker:
         self._drain_until = math.inf
         self._standing = m.Standing()
         self._served_at: dict[str, float] = {}
-        self._configure(models, graphs or Config(), now)
+        # An edit that waits for workers, and why.
+        self._edit: Edit | None = None
+        self._obstacle: str | None = None
+        self._configure(models, Edit(graphs or Config()), now)
 
     # Configuration
 
     def configure(self, config: Config, now: float) -> None:
-        """Replace the models and pipelines, or raise SetupError and change nothing."""
-        self._configure(config.models, config, now)
+        """Replace the models and pipelines as soon as the workers allow. Raises SetupError."""
+        self._edit = Edit(config)
+        self._try_edit(now)
 
-    def _configure(self, models: Iterable[str], config: Config, now: float) -> None:
-        graphs = compile_graphs(config)
-        contracts = {name: contract(plan.node, plan.inputs) for name, plan in function_plans(graphs).items()}
+    @property
+    def waiting_edit(self) -> str | None:
+        """Why the last configuration is not in effect yet, if it is not."""
+        return self._obstacle and f"the edit waits for workers that fit it: {self._obstacle}"
+
+    def _try_edit(self, now: float) -> None:
+        if edit := self._edit:
+            self._obstacle = edit.obstacle(self.catalog, {})
+            if not self._obstacle:
+                self._edit = None
+                self._configure(edit.config.models, edit, now)
+
+    def _edit_fits(self, instead: Mapping[str, ModelInfo]) -> bool:
+        return self._edit is not None and not self._edit.obstacle(self.catalog, instead)
+
+    def _configure(self, models: Iterable[str], edit: Edit, now: float) -> None:
+        config, graphs, contracts = edit.config, edit.graphs, edit.contracts
         reshaped = self.pipelines.reshaped_by(config, graphs)
         self.sessions.close_streams_of(reshaped, _RESHAPED, now)
         for name in reshaped:
@@ -222,6 +243,7 @@ class Broker:
     def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
         try:
             if self.fleet.on_message(peer, frames, now):
+                self._try_edit(now)
                 self._review_standing(now)
         except ProtocolError:
             self.malformed += 1
@@ -272,6 +294,7 @@ class Broker:
         stalled = now - self._ticked > 3 * self.fleet.beat_s
         self._ticked = now
         self.fleet.tick(stalled, now)
+        self._try_edit(now)
         self.sessions.settle_claims(now)
         self.topics.send_echoes(now)
         self._review_standing(now)
@@ -333,7 +356,8 @@ class Broker:
 
     def reload_errors(self) -> dict[str, str]:
         """Safe from any thread."""
-        return {**self.fleet.reload_errors(), **self._reload_errors}
+        waiting = {CONFIGURATION: why} if (why := self.waiting_edit) else {}
+        return {**self.fleet.reload_errors(), **waiting, **self._reload_errors}
 
     def validate(self) -> None:
         """Check each part's accounts against what it really holds. Raises AssertionError."""

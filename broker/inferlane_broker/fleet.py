@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from inferlane_broker.dispatch import Dispatcher
-from inferlane_broker.offers import Offers
+from inferlane_broker.offers import EditFits, Offers
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.pipelines.calls import Caller
 from inferlane_broker.pipelines.service import Pipelines
@@ -45,6 +45,7 @@ class Fleet:
         dispatcher: Dispatcher,
         pipelines: Pipelines,
         outbox: Outbox,
+        edit_fits: EditFits,
     ) -> None:
         self.events: list[WorkerEvent] = []
         self.beat_s = config.worker_timeout_s / 5
@@ -55,7 +56,7 @@ class Fleet:
         self._tracker = tracker
         self._dispatcher = dispatcher
         self._outbox = outbox
-        self._offers = Offers(tracker.catalog, dispatcher, pipelines, self._on_standby)
+        self._offers = Offers(tracker.catalog, dispatcher, pipelines, edit_fits, self._on_standby)
         self._decoder = codec.from_worker()
         self._callers: dict[bytes, Caller] = {}
         # For each token, the connection of that pulse and when it last came back.
@@ -78,6 +79,7 @@ class Fleet:
                 self._on_pulse(peer, message.token, now)
             elif worker:
                 self._on_other(worker, message, payload, now)
+                return isinstance(message, m.Goodbye)
             else:
                 self._outbox.to_worker(peer, m.Reset())
         except ProtocolError as error:
@@ -127,13 +129,13 @@ class Fleet:
             for spare in [each for each in self._pulses if each not in used][:-_SPARE_PULSES]:
                 del self._pulses[spare]
 
-    def _on_standby(self, worker: Worker, reasons: dict[str, str]) -> None:
-        for model, why in reasons.items():
+    def _on_standby(self, worker: Worker, standby: m.Standby) -> None:
+        for model, why in standby.reasons.items():
             detail = f"{quoted(model)}: {why}"
             self.events.append(
                 WorkerEvent("standby", worker.registration.name, worker.registration.pid, detail)
             )
-        self._outbox.to_worker(worker.peer, m.Standby(reasons))
+        self._outbox.to_worker(worker.peer, standby)
 
     def _report(self, misfits: list[str]) -> None:
         self.events += (WorkerEvent("misfit", "", 0, fault) for fault in misfits)

@@ -6,16 +6,19 @@ and then stopping the old. An offer that would no longer fit a running pipeline 
 pipeline changes.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.models import Catalog, Model
 from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.workers import Slot, Worker
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.messages import Offer
+from inferlane_schemas.messages import Offer, Standby
+from inferlane_schemas.model_info import ModelInfo
 from inferlane_schemas.wiring import ports_of
 
+# Whether an edit of the configuration is waiting that these new signatures would fit.
+EditFits = Callable[[Mapping[str, ModelInfo]], bool]
 _OTHER_PORTS = (
     "its inputs or outputs differ from those of the workers that serve it, and it takes over once those have "
     "stopped"
@@ -28,12 +31,14 @@ class Offers:
         catalog: Catalog,
         dispatcher: Dispatcher,
         pipelines: Pipelines,
-        on_standby: Callable[[Worker, dict[str, str]], None],
+        edit_fits: EditFits,
+        on_standby: Callable[[Worker, Standby], None],
     ) -> None:
         """`on_standby` hears of each offer that is put on standby, and why."""
         self._catalog = catalog
         self._dispatcher = dispatcher
         self._pipelines = pipelines
+        self._edit_fits = edit_fits
         self._on_standby = on_standby
         self._with_standby: list[Model] = []
 
@@ -77,15 +82,25 @@ class Offers:
             model: [slot for slot in model.offers if not self._objection(model, slot)]
             for model in (*touched, *self._with_standby)
         }
+        others = {
+            model.name: slot.info
+            for model, slots in usable.items()
+            for slot in slots
+            if slot.ports != model.ports
+        }
+        # Only where no worker has the present ports any more can others take over.
         proposed = {
-            model.name: slots[-1].info
+            model.name: others[model.name]
             for model, slots in usable.items()
             if slots and all(slot.ports != model.ports for slot in slots)
         }
-        misfits = self._pipelines.misfits(proposed)
+        blocked = self._pipelines.misfits(proposed)
+        misfits = self._pipelines.misfits(others)
+        if misfits and self._edit_fits(others):
+            misfits = {}
         news: dict[Worker, dict[str, str]] = {}
         for model, slots in usable.items():
-            if model.name in proposed and model.name not in misfits:
+            if model.name in proposed and model.name not in blocked:
                 model.describe(proposed[model.name])
             if serving := [slot for slot in slots if slot.ports == model.ports]:
                 model.describe(serving[-1].info)
@@ -99,7 +114,7 @@ class Offers:
             self._dispatcher.serve_with(model, serving, now)
         self._with_standby = [model for model in usable if len(model.offers) > len(model.slots)]
         for worker, reasons in news.items():
-            self._on_standby(worker, reasons)
+            self._on_standby(worker, Standby(reasons, tuple(name for name in reasons if name in misfits)))
         return self._pipelines.rewire(now)
 
     def _objection(self, model: Model, slot: Slot) -> str | None:

@@ -117,6 +117,10 @@ class BrokerServer:
                 }
             )
             raise
+        finally:
+            for name, keys in self._listeners.admitted.items():
+                if keys != earlier[name]:
+                    log.info("the keys of %s have changed; %d are admitted", name, len(keys))
 
     def submit(self, errand: Callable[[], T]) -> Future[T]:
         """From another thread: have the loop call this between two turns."""
@@ -140,7 +144,7 @@ class BrokerServer:
         self.stop_requests += 1
         self.wakeup.set()
 
-    def run(self, on_events: Callable[[list[WorkerEvent]], None] | None = None) -> None:
+    def run(self, on_event: Callable[[WorkerEvent], None]) -> None:
         """Serve until stopped."""
         assert self._doorman
         waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, Collector()
@@ -161,9 +165,7 @@ class BrokerServer:
             if events := broker.fleet.events:
                 broker.fleet.events = []
                 for event in events:
-                    _log_event(event)
-                if on_events:
-                    on_events(events)
+                    on_event(event)
             # A loop that is never idle never waits on its descriptors.
             if now >= look_at:
                 look_at = now + _LOOK_EVERY_S
@@ -246,7 +248,7 @@ class BrokerServer:
         self._receipts.wakeup.close()
 
 
-def _log_event(event: WorkerEvent) -> None:
+def log_event(event: WorkerEvent) -> None:
     name, detail = quoted(event.name), printable(event.detail)
     if event.kind in ("lost", "silent"):
         log.warning("worker %s is lost: %s", name, detail)

@@ -168,7 +168,7 @@ class Tracker:
             failure = Failure(
                 UNAVAILABLE,
                 f"no worker has served model {quoted(model.name)} for {patience_s:g} s; "
-                "start one with `inferlane worker`, or look in the service's log for why it stopped",
+                "start one with `inferlane worker`, or look for the cause in `inferlane status` and the log",
             )
             for task in model.waiting():
                 if task.deadline == math.inf and now - task.arrived >= patience_s:

@@ -12,8 +12,8 @@ from msgspec.structs import asdict
 
 from inferlane_broker.fleet import WorkerEvent
 from inferlane_broker.listeners import read_admitted
-from inferlane_broker.server import BrokerServer
-from inferlane_cli.reloading import Reloader
+from inferlane_broker.server import BrokerServer, log_event
+from inferlane_cli.reloading import NO_MODEL, Reloader
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.sources import Reading
@@ -33,13 +33,15 @@ def _fixed_settings(config: Config, with_gateway: bool) -> dict[str, object]:
 class BrokerCommand:
     """The broker's loop runs on the main thread, and the other threads hand it errands."""
 
-    with_gateway = False
+    # It runs workers and a gateway of its own.
+    has_workers = False
 
     def __init__(self, read: Read, server: BrokerServer, config: Config) -> None:
         self.server = server
         self._read = read
-        self._started_with = _fixed_settings(config, self.with_gateway)
+        self._started_with = _fixed_settings(config, self.has_workers)
         self._security = config.security
+        self._named_any = bool(config.models or config.pipelines)
         self._failure: BaseException | None = None
         self._ended = False
 
@@ -47,6 +49,9 @@ class BrokerCommand:
         # A change to the key files waits neither for models to load nor for the configuration to be sound.
         self._read_keys()
         reading = self._read()
+        # An editor may have emptied the file before it writes it anew.
+        if self._named_any and not (reading.config.models or reading.config.pipelines):
+            raise SetupError(NO_MODEL)
         if security := reading.config.security:
             places = [*security.clients, *security.workers]
             reading.watched += [
@@ -60,12 +65,16 @@ class BrokerCommand:
         return {}
 
     def needs_restart(self, config: Config) -> str | None:
-        now = _fixed_settings(config, self.with_gateway)
+        now = _fixed_settings(config, self.has_workers)
         changed = ", ".join(key for key, value in now.items() if value != self._started_with[key])
         return f"the change to {changed} needs a restart; the rest is in effect" if changed else None
 
     def apply(self, config: Config) -> None:
         self.ask_broker(partial(self.server.reconfigure, config))
+        # Under `serve`, the workers' new offers are already on their way.
+        if (why := self.server.broker.waiting_edit) and not self.has_workers:
+            log.warning("%s", why)
+        self._named_any = bool(config.models or config.pipelines)
         self._security = config.security or self._security
         self._read_keys()
 
@@ -102,9 +111,12 @@ class BrokerCommand:
         signal.signal(signal.SIGHUP, lambda *_: reloader.ask(forced=True))
         signal.set_wakeup_fd(self.server.wakeup.writer_fd, warn_on_full_buffer=False)
 
-    def run_loop(self, on_events: Callable[[list[WorkerEvent]], None] | None = None) -> None:
+    def on_event(self, event: WorkerEvent) -> None:
+        log_event(event)
+
+    def run_loop(self) -> None:
         try:
-            self.server.run(on_events)
+            self.server.run(self.on_event)
         finally:
             self._ended = True
             signal.set_wakeup_fd(-1)

@@ -16,8 +16,6 @@ from inferlane_schemas.transport import Credentials
 
 log = logging.getLogger("inferlane.serve")
 
-NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
-
 
 class Command(Service, Owner, Protocol):
     """`serve` or `worker`."""
@@ -31,6 +29,7 @@ class Crew:
         brokers: list[str],
         credentials: Credentials | None,
         folders: list[Path],
+        has_own_broker: bool,
     ) -> None:
         """`folders` are the command's temporary ones."""
         self._command = command
@@ -41,7 +40,7 @@ class Crew:
             log.warning("there is no temporary folder to keep copies of the models in; set TMPDIR")
             copies = None
         self.supervisor = Supervisor(command, [*folders, copies.path] if copies else folders)
-        self.rollout = Rollout(self.supervisor, planner, brokers, credentials)
+        self.rollout = Rollout(self.supervisor, planner, brokers, credentials, has_own_broker)
         self.reloader = Reloader(command, self.rollout, copies)
         self._thread: threading.Thread | None = None
 

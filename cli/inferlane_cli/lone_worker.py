@@ -8,8 +8,9 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from inferlane_cli.crew import NO_MODEL, Crew
+from inferlane_cli.crew import Crew
 from inferlane_cli.orders import Report
+from inferlane_cli.reloading import NO_MODEL
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_lone_worker
 from inferlane_cli.supervisor import Post
 from inferlane_schemas.config import Config, ModelConfig
@@ -49,7 +50,7 @@ class _LoneWorker:
         def planner(definitions: Mapping[str, Definition], _: Sequence[WorkerPlan]) -> list[WorkerPlan]:
             return plan_lone_worker(definitions, name, device, threads, usable_cpus())
 
-        self._crew = Crew(self, planner, brokers, credentials, [])
+        self._crew = Crew(self, planner, brokers, credentials, [], has_own_broker=False)
 
     def run(self, health: str | None) -> None:
         crew = self._crew

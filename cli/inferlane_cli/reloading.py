@@ -36,6 +36,7 @@ from inferlane_schemas.status import CONFIGURATION
 from inferlane_worker.orders import Stamp, stamp, text_of
 
 log = logging.getLogger("inferlane.serve")
+NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
 POLL_S = 0.5
 # Sources that cannot be read do not say which paths to watch, so they are tried again this often.
 _READ_AGAIN_S = 2.0
@@ -89,13 +90,26 @@ class Reloader:
         """Start the first workers. Raises SetupError."""
         self._reading = reading
         _log_notes(reading, ())
-        if self._rollout:
-            self._versions = self._wanted(reading, {})
-            for name, reports in self._rollout.start(self._versions).items():
-                # If the file changed between two workers' loads, the outdated one brings about a reload.
-                self._versions[name].loaded = min(
-                    reports, key=lambda each: stamp(each.files) == each.stamp, default=None
-                )
+        if not self._rollout:
+            return
+        self._versions = self._wanted(reading, {})
+        try:
+            loaded = self._rollout.start(self._versions)
+        except SetupError:
+            if reading.is_one_file or not reading.watched or self._stopped:
+                raise
+            # A folder's models stand or fall singly, as they do later.
+            self._versions = {}
+            self._rollout.dismiss_all()
+            self._take(reading, forced=False, moving=())
+            if not self._versions:
+                raise
+            return
+        for name, reports in loaded.items():
+            # If the file changed between two workers' loads, the outdated one brings about a reload.
+            self._versions[name].loaded = min(
+                reports, key=lambda each: stamp(each.files) == each.stamp, default=None
+            )
 
     def run(self) -> None:
         """Follow changes until `stop`."""
@@ -156,12 +170,16 @@ class Reloader:
                 log.error("could not reload: %r", error, exc_info=not isinstance(error, OSError))
             with suppress(Exception):
                 errors = self._take(self._reading, forced, moving)
-            errors[CONFIGURATION] = f"{text_of(error)}; the change is refused, and the service runs as before"
+            errors[CONFIGURATION] = (
+                f"{_sentence(text_of(error))} The change is refused, and the service runs as before."
+            )
         if self._stopped:
             return
         for name, text in errors.items():
             if forced or self._errors.get(name) != text:
                 log.error("%s", text)
+        if self._errors and not errors:
+            log.info("the service agrees with its files again")
         self._errors = errors
         self._service.show_errors(errors)
         # A path with no stamp from before this reload counts as changed, so that nothing is missed.
@@ -196,12 +214,15 @@ class Reloader:
                 continue
             if version is not before.get(name):
                 candidates[name] = version
-            elif version.is_outdated(forced) and name not in reading.refused:
+            elif self._is_due(name, version, forced) and name not in reading.refused:
                 candidates[name] = Version(
                     version.definition, next(self._generations), version.repository_version
                 )
-        for version in (*edited.values(), *candidates.values()):
-            self._tried |= {path: stamp([path]) for path in version.files}
+        for name, version in (edited | candidates).items():
+            earlier = before[name].loaded if name in before else None
+            self._tried |= {
+                path: stamp([path]) for path in (*version.files, *(earlier.files if earlier else ()))
+            }
         errors = self._trials.run(wanted | candidates, before, [*edited, *candidates])
         for name in edited.keys() & errors.keys():
             raise SetupError(errors[name])
@@ -218,9 +239,14 @@ class Reloader:
             errors |= dict.fromkeys(sound, text_of(error))
         errors |= misfits | reading.refused
         for name in errors.keys() & before.keys():
-            if loaded := before[name].loaded:
-                errors[name] += f"; version {loaded.info.version} goes on serving"
+            errors[name] = f"{_sentence(errors[name])} Version {before[name].label} goes on serving."
         return errors
+
+    def _is_due(self, name: str, version: Version, forced: bool) -> bool:
+        if version.is_model:
+            return forced or version.has_changed
+        # A restart costs a class its state, so it waits for SIGHUP. That holds until it has succeeded.
+        return version.has_changed and (forced or name in self._errors)
 
     def _roll_out(self, reading: Reading, versions: Versions) -> None:
         """Raises SetupError, and has then put everything back."""
@@ -269,11 +295,11 @@ class Reloader:
 
     def _keep(self, name: str, version: Version) -> None:
         """Raises Changed."""
-        if self._folder and version.loaded and version.is_model:
+        if self._folder and version.loaded and version.is_model and not version.copy:
             try:
                 version.copy = ModelCopy(version.loaded, self._folder, str(version.generation))
             except OSError as error:
-                if version.is_outdated(forced=False):
+                if version.has_changed:
                     raise Changed from None
                 log.warning(
                     "cannot keep a copy of model %s in %s: %s; make room there, or set TMPDIR",
@@ -281,6 +307,10 @@ class Reloader:
                     self._folder.path,
                     error.strerror or error,
                 )
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?")) else f"{text}."
 
 
 def _log_notes(reading: Reading, known: Collection[str]) -> None:
@@ -294,6 +324,6 @@ def _log_changes(before: Versions, after: Versions) -> None:
         kind = "model" if version.is_model else "function"
         if name not in after:
             log.info("%s %s removed", kind, quoted(name))
-        elif version is not before.get(name) and version.loaded:
+        elif version is not before.get(name):
             what = "reloaded" if name in before else "added"
-            log.info("%s %s %s: version %s", kind, quoted(name), what, version.loaded.info.version)
+            log.info("%s %s %s: version %s", kind, quoted(name), what, version.label)

@@ -12,15 +12,18 @@ from inferlane_cli.copies import ModelCopy
 from inferlane_cli.sizing import Definition, Place, WorkerPlan
 from inferlane_cli.supervisor import Post, Supervisor
 from inferlane_schemas.config import ModelConfig
-from inferlane_schemas.errors import SetupError
+from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.graph import FunctionPlan
 from inferlane_schemas.messages import LONGEST_LOAD_S
 from inferlane_schemas.transport import Credentials
+from inferlane_schemas.wiring import ports_of
 from inferlane_worker.devices import usable_cpus
 from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 
 # A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.
 _CONNECT_S = 5.0
+# A broker objects to a new signature within this time, if it does.
+_BROKER_ANSWERS_S = 1.5
 _TRIALS_AT_ONCE = 4
 _TRIAL_EXIT_S = 2.0
 
@@ -41,14 +44,20 @@ class Version:
 
     @property
     def files(self) -> list[Path]:
-        """Those to watch. A function's module is not among them, since a restart costs a class its state."""
+        """Those whose change reloads it. A function's module is not among them."""
         if not isinstance(self.definition, ModelConfig):
             return []
         return self.loaded.files if self.loaded else [self.definition.path]
 
-    def is_outdated(self, forced: bool) -> bool:
-        has_changed = not self.loaded or stamp(self.loaded.files) != self.loaded.stamp
-        return (forced or has_changed) if self.is_model else (forced and has_changed)
+    @property
+    def has_changed(self) -> bool:
+        """Whether its files are no longer what was loaded."""
+        return not self.loaded or stamp(self.loaded.files) != self.loaded.stamp
+
+    @property
+    def label(self) -> str:
+        number = f" (folder {self.repository_version})" if self.repository_version is not None else ""
+        return f"{self.loaded.info.version if self.loaded else '?'}{number}"
 
 
 Versions = Mapping[str, Version]
@@ -58,12 +67,18 @@ Planner = Callable[[Mapping[str, Definition], Sequence[WorkerPlan]], list[Worker
 
 class Rollout:
     def __init__(
-        self, supervisor: Supervisor, planner: Planner, brokers: list[str], credentials: Credentials | None
+        self,
+        supervisor: Supervisor,
+        planner: Planner,
+        brokers: list[str],
+        credentials: Credentials | None,
+        has_own_broker: bool,
     ) -> None:
         self._supervisor = supervisor
         self._planner = planner
         self._brokers = brokers
         self._credentials = credentials
+        self._has_own_broker = has_own_broker
         self._plans: list[WorkerPlan] = []
         # A function's process cannot take a new version, so its generation is part of the key.
         self._posts: dict[tuple[Place, int], Post] = {}
@@ -88,7 +103,7 @@ class Rollout:
                 plan.function, version.definition, version.loaded.code if version.loaded else None
             )
         head = (plan.name, plan.device, plan.threads, self._brokers, self._credentials)
-        return WorkerOrders(*head, models, function, self._reload_errors)
+        return WorkerOrders(*head, models, function, self._reload_errors, not self._has_own_broker)
 
     def try_out(self, versions: Versions, names: Sequence[str]) -> dict[str, str]:
         """Load each of `names` in a process of its own, where it can harm nothing. Returns the errors."""
@@ -104,7 +119,7 @@ class Rollout:
             alone = WorkerPlan(plan.place, "trial", plan.threads, models, plan.function)
             post = self._supervisor.add(replace(self._orders(alone, versions), brokers=[]), is_trial=True)
             if error := self._outcome(post):
-                return error
+                return error if quoted(name) in error else f"model {quoted(name)}: {error}"
             versions[name].loaded = post.loaded[name]
         return None
 
@@ -133,11 +148,35 @@ class Rollout:
             elif plan.models and isinstance(post.orders, WorkerOrders):
                 # One worker at a time, since some runtimes hold the GIL while they load.
                 merged = replace(orders, models=post.orders.models | orders.models)
+                earlier = dict(post.loaded)
                 if self._send(post, merged):
                     self._await([post], patience_s)
+                    self._await_brokers(post, earlier)
         self._await(new, patience_s)
         if patience_s:
             self._supervisor.wait_for(lambda: all(post.serving for post in new), _CONNECT_S)
+
+    def _await_brokers(self, post: Post, earlier: Mapping[str, Loaded]) -> None:
+        """Raises SetupError if a new signature does not fit a pipeline that only a broker knows of."""
+        now = post.loaded
+        changed = [
+            name
+            for name in earlier
+            if name in now and ports_of(now[name].info) != ports_of(earlier[name].info)
+        ]
+
+        def faults() -> list[str]:
+            misfits = post.process.health.misfits if post.process else {}
+            return [
+                f"the broker refuses the new version of {quoted(name)}: {misfits[name]}"
+                for name in changed
+                if name in misfits
+            ]
+
+        if changed and not self._has_own_broker:
+            self._supervisor.wait_for(faults, _BROKER_ANSWERS_S)
+            if found := faults():
+                raise SetupError(found[0])
 
     def _await(self, posts: list[Post], patience_s: float | None) -> None:
         def errors() -> list[str]:
@@ -161,6 +200,10 @@ class Rollout:
                 self._send(post, self._orders(wanted[key], versions))
             else:
                 self._supervisor.dismiss(self._posts.pop(key))
+
+    def dismiss_all(self) -> None:
+        while self._posts:
+            self._supervisor.dismiss(self._posts.popitem()[1])
 
     def is_reading(self, name: str) -> bool:
         """Whether a worker may still be loading an earlier version of this model."""

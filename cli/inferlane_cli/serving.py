@@ -11,9 +11,10 @@ from inferlane_broker.fleet import WorkerEvent
 from inferlane_broker.server import BrokerServer
 from inferlane_cli import gateway
 from inferlane_cli.broker_command import BrokerCommand, Read
-from inferlane_cli.crew import NO_MODEL, Crew
+from inferlane_cli.crew import Crew
 from inferlane_cli.orders import GatewayOrders, Listening, Report, Uploaded
 from inferlane_cli.private_folder import PrivateFolder
+from inferlane_cli.reloading import NO_MODEL
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_workers
 from inferlane_cli.supervisor import CLEAN_UP_S
 from inferlane_schemas.config import Config, ModelConfig
@@ -38,7 +39,7 @@ def _upload_folder(config: Config) -> Path | None:
 
 
 class _Serve(BrokerCommand):
-    with_gateway = True
+    has_workers = True
 
     def __init__(
         self,
@@ -59,7 +60,9 @@ class _Serve(BrokerCommand):
         def planner(definitions: Mapping[str, Definition], before: Sequence[WorkerPlan]) -> list[WorkerPlan]:
             return plan_workers(definitions, devices, workers, usable_cpus(), before)
 
-        self._crew = Crew(self, planner, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path])
+        self._crew = Crew(
+            self, planner, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path], has_own_broker=True
+        )
 
     def run(self, reading: Reading, gateway_orders: GatewayOrders | None) -> None:
         crew, server = self._crew, self.server
@@ -68,7 +71,7 @@ class _Serve(BrokerCommand):
             if gateway_orders:
                 crew.supervisor.add(gateway_orders)
             crew.start(reading, self._announce)
-            self.run_loop(self._on_events)
+            self.run_loop()
         finally:
             crew.stop(CLEAN_UP_S, impatient=lambda: server.stop_requests > 1)
 
@@ -85,16 +88,20 @@ class _Serve(BrokerCommand):
         self.ask_broker(lambda: None)
         if not self._failure:
             self._is_ready, config = True, self._config
+            served = [name for name in config.models if name in self._crew.reloader.names]
             places = (self.describe(), gateway.describe(config.gateway, self._gateway_addresses))
-            names = ", ".join(map(quoted, [*config.models, *config.pipelines])) or "for uploads"
+            names = ", ".join(map(quoted, [*served, *config.pipelines])) or "for uploads"
             log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
 
-    def _on_events(self, events: list[WorkerEvent]) -> None:
-        for event in events:
-            if event.kind == "silent":
-                self._crew.supervisor.kill(event.name, event.pid)
-            elif event.kind == "misfit" and not self._is_ready:
-                self.on_fatal(SetupError(event.detail))
+    def on_event(self, event: WorkerEvent) -> None:
+        supervisor = self._crew.supervisor
+        # Its own workers pass through standby in every change of a signature.
+        if event.kind != "standby" or all(post.orders.name != event.name for post in supervisor.posts.copy()):
+            super().on_event(event)
+        if event.kind == "silent":
+            supervisor.kill(event.name, event.pid)
+        elif event.kind == "misfit" and not self._is_ready:
+            self.on_fatal(SetupError(event.detail))
 
     # For the reloader
 

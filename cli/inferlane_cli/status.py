@@ -115,8 +115,9 @@ def render(status: dict[str, Any]) -> Group:
     for model in status["models"]:
         if info := model["info"]:
             errors = [f"{code} {count}" for code, count in model["outcomes"].items() if code != "ok"]
+            folder = f" (folder {info['repository_version']})" if "repository_version" in info else ""
             lines = [
-                f"\n{printable(model['name'])}, version {printable(info['version'])}",
+                f"\n{printable(model['name'])}, version {printable(info['version'])}{folder}",
                 *describe_model(info),
             ]
             parts.append(Text("\n".join([*lines, *([f"  errors: {', '.join(errors)}"] if errors else [])])))

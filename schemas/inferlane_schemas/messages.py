@@ -381,6 +381,8 @@ class Standby(Message):
     """The broker gives this worker no requests for these models, each for the reason given."""
 
     reasons: dict[str, str]
+    # Those of them that would break a pipeline, and so will not take over from other workers either.
+    misfits: tuple[str, ...] = ()
 
 
 class Stuck(Message):

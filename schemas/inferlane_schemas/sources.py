@@ -1,6 +1,7 @@
 """What the commands take as their configuration."""
 
 import logging
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -89,6 +90,8 @@ def _read_models(sources: Sequence[Path], scan: Scan) -> Reading:
 def _models_at(source: Path, scan: Scan) -> dict[str, tuple[Path, Found | str]]:
     """For each name in one source: the file or folder that has it, and the model or why it is refused."""
     if not is_folder(source):
+        if source.suffix.lower() != ".onnx" and not os.path.lexists(source):
+            raise SetupError(printable(f"{source} does not exist; check the path"))
         return {source.stem: (source, Found(source))}
     members = [(folder_name(source), source)] if scan.is_one_model(source) else scan.members(source)
     models: dict[str, tuple[Path, Found | str]] = {}

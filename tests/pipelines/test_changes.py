@@ -53,10 +53,10 @@ def test_a_change_of_windows_closes_that_pipeline_s_streams():
 def test_a_function_that_was_set_up_for_another_node_gets_no_requests():
     rig = PipelineRig({"p": pipeline({"n": step("same")})})
     rig.configure({"p": pipeline({"n": step("each", fan_out=True)})})
-    sender = rig.sender()
+    newer, sender = Runner(rig), rig.sender()
     sender.put([1, 2])
     assert rig.worker.held == [] and "fan_out" in rig.worker.heard(m.Standby)[0].reasons["p/n"]
-    Runner(rig).run()
+    newer.run()
     assert sender.got() == [[[1], [2]]]
 
 
@@ -69,6 +69,18 @@ def test_a_signature_that_does_not_fit_stands_by_until_the_pipeline_changes():
     assert 'node "n" has no output "x"' in rig.worker.heard(m.Standby)[0].reasons["echo"]
     rig.configure(echoing("y"), {"echo": {}})
     assert rig.worker.holding == ["echo"] and rig.broker.ready
+
+
+def test_an_edit_that_the_workers_do_not_fit_waits_for_them():
+    rig = PipelineRig(echoing("x"), {"echo": {}}, [ECHO])
+    rig.configure(echoing("y"), {"echo": {}})
+    assert rig.through(1).got() == [1] and 'no output "y"' in rig.status().reload_errors["(configuration)"]
+    rig.infos = [RENAMED]
+    newer = Runner(rig)
+    assert rig.through(2).got() == [2] and newer.heard(m.Standby)[0].misfits == ()
+    rig.worker.say(m.Goodbye())
+    rig.sender().put(3)
+    assert newer.holding == ["echo"] and rig.broker.ready and rig.status().reload_errors == {}
 
 
 def test_two_signatures_that_fit_only_each_other_take_over_together():

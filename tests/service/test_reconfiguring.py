@@ -123,16 +123,18 @@ def test_a_repository_is_watched_for_models_and_versions(tmp_path):
         (folder := tmp_path / name / str(number)).mkdir(parents=True)
         return save(model, folder)
 
-    put("m", 2, affine(2.0))
+    put("m", 2, affine(2.0)), put("broken", 1, affine()).write_text("no model")
     with serve(tmp_path) as service, service.client() as client, steady_load(client, "m") as values:
         put("m", 10, affine(10.0)), put("new", 1, affine())
-        put("broken", 1, affine()).write_text("no model")
         until(
             lambda: served(client) == ["m", "new"] and values[-1] == 11 and list(errors(client)) == ["broken"]
         )
         assert service.model("m")["info"]["repository_version"] == 10
         assert service.get("/readyz")[0] == 200
 
+        away = tmp_path.rename(tmp_path.with_name("away"))
+        until(lambda: "does not exist" in errors(client).get("(configuration)", ""))
+        away.rename(tmp_path)
         put("m", 11, affine()).write_text("no model")
         shutil.rmtree(tmp_path / "new"), shutil.rmtree(tmp_path / "broken")
         until(lambda: list(errors(client)) == ["m"] and served(client) == ["m"])
@@ -156,6 +158,18 @@ def test_a_lone_broker_and_worker_follow_the_file_too(tmp_path):
             (tmp_path / "extra.onnx").write_text("no model")
             assert "goes on serving" in until(lambda: errors(client))["extra"]
         assert process.stop(signal.SIGTERM) == 0
+
+
+def test_a_lone_worker_goes_back_to_the_version_that_fits_its_broker_s_pipeline(tmp_path):
+    model = save(affine(), tmp_path, "m")
+    config = edit(tmp_path, {"m": {}}, pipelines={"p": pipeline({"n": {"model": "m"}})})
+    with broker(config) as service, worker(service, model), service.client() as client:
+        client.wait_ready(timeout_s=90)
+        with steady_load(client, "p") as values:
+            save(RENAMED, tmp_path, "m")
+            config.write_text("")
+            until(lambda: errors(client).keys() == {"m", "(configuration)"} and served(client) == ["m", "p"])
+        assert set(values) == {3} and 'has no output "y"' in errors(client)["m"]
 
 
 def test_keys_are_admitted_and_removed(tmp_path):

@@ -50,7 +50,7 @@ def test_a_replaced_file_takes_over_and_a_broken_one_is_refused_with_no_failed_r
         wait_for(new)
 
         path.write_bytes(newest.SerializeToString()[:400])
-        until(lambda: f"version {version_of(new)} goes on serving" in service.log)
+        until(lambda: f"Version {version_of(new)} goes on serving" in service.log)
         until(lambda: service.metric("inferlane_reload_failed", model="mlp"))
         assert list(client.status()["reload_errors"]) == ["mlp"]
         assert "partly copied" in service.log

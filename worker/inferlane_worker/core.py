@@ -13,6 +13,7 @@ from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,
     InferenceError,
+    printable,
     quoted,
 )
 from inferlane_schemas.tensors import Array
@@ -66,6 +67,9 @@ class Worker:
         self._look_again_at = math.inf
         self._repository_versions: dict[str, int | None] = {}
         self._reload_errors: dict[str, str] = {}
+        self.logs_standby = True
+        # Replaced, never changed: another thread reads it.
+        self.misfits: dict[str, str] = {}
         self._identity = (name, pid, device, threads)
         self._accounts: list[Account] = []
         self._batcher = Batcher(_give_up)
@@ -102,6 +106,7 @@ class Worker:
         """Offer a model, or a new version of one. Work already here finishes on the old one."""
         self.models[served.model.name] = served
         self._repository_versions[served.model.name] = repository_version
+        self.misfits = {name: why for name, why in self.misfits.items() if name != served.model.name}
         self._register_again()
 
     def withdraw(self, name: str) -> None:
@@ -109,6 +114,11 @@ class Worker:
         self.models.pop(name, None)
         self._repository_versions.pop(name, None)
         self._register_again()
+
+    def on_standby(self, message: m.Standby) -> None:
+        self.misfits = self.misfits | {name: message.reasons[name] for name in message.misfits}
+        for name, why in message.reasons.items() if self.logs_standby else ():
+            self.notices.append(f"a broker sends no requests for {quoted(name)}: {printable(why)}")
 
     def report_reload_errors(self, errors: Mapping[str, str]) -> None:
         if errors != self._reload_errors:

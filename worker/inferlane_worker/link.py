@@ -9,7 +9,7 @@ import zmq
 
 from inferlane_schemas import codec, transport
 from inferlane_schemas import messages as m
-from inferlane_schemas.errors import ProtocolError, printable, quoted
+from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.transport import Credentials, Dialer
 from inferlane_worker.account import Account
 from inferlane_worker.calling import Calls, Mailbox
@@ -166,10 +166,7 @@ class BrokerLink:
             case m.Recall():
                 self._worker.on_recall(self.account, message)
             case m.Standby():
-                for model, why in message.reasons.items():
-                    log.warning(
-                        "%s sends no requests for %s: %s", self.endpoint, quoted(model), printable(why)
-                    )
+                self._worker.on_standby(message)
             case m.Welcome():
                 if message.dialect != m.DIALECT:
                     raise Refusal(

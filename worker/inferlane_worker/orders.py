@@ -54,6 +54,8 @@ class WorkerOrders(Struct, frozen=True, tag=True):
     function: FunctionOrder | None = None
     # For its brokers to show.
     reload_errors: dict[str, str] = field(default_factory=dict)
+    # False under `serve`, where a standby is only a step in a change.
+    logs_standby: bool = True
     number: int = 0
 
 
@@ -84,6 +86,8 @@ class Health(Struct, frozen=True, tag=True):
     alive: bool = True
     # A run has passed its time limit, so it should be replaced.
     stuck: bool = False
+    # The models whose present version does not fit a broker's pipeline, each with the fault.
+    misfits: dict[str, str] = field(default_factory=dict)
 
 
 class Fault(Struct, tag=True):

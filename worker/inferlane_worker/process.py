@@ -101,6 +101,7 @@ class _Process:
         self, orders: WorkerOrders, worker: Worker, inbox: Inbox, report: Report, shelf: "Shelf | None"
     ) -> None:
         worker.report_reload_errors(orders.reload_errors)
+        worker.logs_standby = orders.logs_standby
         self._orders = orders
         self._worker = worker
         self._inbox = inbox
@@ -138,7 +139,8 @@ class _Process:
             _HEALTH_EVERY_S if said.connected or time.monotonic() > until else _HEALTH_AT_START_S
         ):
             now = time.monotonic()
-            health = Health(links.serving and not links.leaving, links.alive(now), self.loop.is_stuck)
+            connected = links.serving and not links.leaving
+            health = Health(connected, links.alive(now), self.loop.is_stuck, self._worker.misfits)
             if health != said:
                 self._report(said := health)
             if watchdog_s:
