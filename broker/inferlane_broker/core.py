@@ -10,7 +10,7 @@ from inferlane_broker.dispatch import Dispatcher
 from inferlane_broker.edits import Edit
 from inferlane_broker.fleet import Fleet
 from inferlane_broker.leases import Lease
-from inferlane_broker.models import Catalog
+from inferlane_broker.models import Catalog, InService
 from inferlane_broker.outbox import Outbox, Send
 from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.sessions import Session, Sessions
@@ -90,6 +90,10 @@ class Broker:
         """Why the last configuration is not in effect yet, if it is not."""
         return self._obstacle and f"the edit waits for workers that fit it: {self._obstacle}"
 
+    def switch(self, config: Config, versions: Mapping[str, InService], now: float) -> None:
+        """For `serve`, which has checked that they fit: take a configuration and its versions in one step."""
+        self._configure(config.models, Edit(config), now, versions)
+
     def _try_edit(self, now: float) -> None:
         if edit := self._edit:
             self._obstacle = edit.obstacle(self.catalog, {})
@@ -100,14 +104,19 @@ class Broker:
     def _edit_fits(self, instead: Mapping[str, ModelInfo]) -> bool:
         return self._edit is not None and not self._edit.obstacle(self.catalog, instead)
 
-    def _configure(self, models: Iterable[str], edit: Edit, now: float) -> None:
+    def _configure(
+        self, models: Iterable[str], edit: Edit, now: float, versions: Mapping[str, InService] | None = None
+    ) -> None:
         config, graphs, contracts = edit.config, edit.graphs, edit.contracts
         reshaped = self.pipelines.reshaped_by(config, graphs)
         self.sessions.close_streams_of(reshaped, _RESHAPED, now)
         for name in reshaped:
             self.fleet.fail_calls_to(name, _RESHAPED, now)
         self.catalog.configure([*models, *graphs], contracts, now)
-        self.pipelines.configure(config, graphs, now)
+        changed = self.pipelines.configure(config, graphs, now)
+        together = self.pipelines.restart_if_mixed(changed | self.catalog.changed_by(versions or {}), now)
+        if versions:
+            self.catalog.put_in_service(versions, at_once=together)
         self.fleet.review_offers(now)
         if reshaped:
             news = m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)

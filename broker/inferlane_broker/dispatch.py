@@ -94,7 +94,7 @@ class Dispatcher:
             self._tracker.stir(self.catalog.entries[name])
 
     def lose(self, worker: Worker, now: float) -> None:
-        """Take back all that the worker held. Its offers must have been withdrawn."""
+        """Take back all that the worker held. Its offers must be withdrawn next."""
         del self.workers[worker.peer]
         self._recovery.after_death(worker, now)
         worker.holdings.clear()

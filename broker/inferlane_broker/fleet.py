@@ -154,8 +154,9 @@ class Fleet:
         else:
             self._dispatcher.stats.count_restart()
         self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
-        self._report(self._offers.withdraw_all(worker, math.inf, now))
+        # Its requests are blamed first, since the withdrawal of its offers may start them again.
         self._dispatcher.lose(worker, now)
+        self._report(self._offers.withdraw_all(worker, math.inf, now))
         self._pulses.pop(worker.registration.pulse, None)
         if caller := self._callers.pop(worker.peer, None):
             caller.leave(now)

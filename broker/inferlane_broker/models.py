@@ -14,7 +14,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from inferlane_broker.queue import ModelQueue
 from inferlane_broker.stats import UNKNOWN, ModelStats
@@ -32,6 +32,13 @@ STARTUP_GRACE_S = 2.0
 _MAX_RESULT_BYTES = 1 << 40
 # So many removed models keep their counts, in case they come back.
 _REMOVED_KEPT = 32
+
+
+class InService(NamedTuple):
+    """The version of a model or function that `serve` has chosen."""
+
+    generation: int
+    info: ModelInfo
 
 
 class Runner(Protocol):
@@ -141,6 +148,8 @@ class Catalog:
         self.contracts: Mapping[str, str] = {}
         self.pipelines: list[Model] = []
         self._expected: Collection[str] = ()
+        # For each model and function of `serve`, the generations that get requests. The last is the present.
+        self._generations: dict[str, tuple[int, ...]] = {}
         self.removed: dict[str, None] = {}
         self.stats: dict[str, ModelStats] = {}
         # The outcomes of removed models that `stats` no longer has.
@@ -159,6 +168,34 @@ class Catalog:
             self.entries[name].remove_at = -math.inf
         self.contracts = contracts
         self.functions = (self.functions - self.configured) | contracts.keys()
+
+    def changed_by(self, versions: Mapping[str, InService]) -> set[str]:
+        return {
+            name
+            for name, each in versions.items()
+            if name in self._generations and each.generation not in self._generations[name][-1:]
+        }
+
+    def put_in_service(self, versions: Mapping[str, InService], at_once: Collection[str]) -> None:
+        """Of `serve`'s own workers, only those with these versions get requests.
+
+        A model's last version serves on until its workers have switched, unless it is among `at_once` or had
+        other ports.
+        """
+        changed, earlier, self._generations = self.changed_by(versions), self._generations, {}
+        for name, (generation, info) in versions.items():
+            accepted = earlier.get(name, (generation,))
+            if name in changed:
+                model = self.entries.get(name)
+                may_overlap = model and model.ports == ports_of(info) and name not in at_once
+                accepted = (accepted[-1], generation) if may_overlap else (generation,)
+                if model:
+                    model.describe(info)
+            self._generations[name] = accepted
+
+    def is_in_service(self, name: str, generation: int | None) -> bool:
+        """Any version is until `serve` has named the first, and so is that of a worker from elsewhere."""
+        return generation is None or not self._generations or generation in self._generations.get(name, ())
 
     def entry(self, name: str, now: float) -> Model:
         return self.entries.get(name) or self.entries.setdefault(name, Model(name, now))

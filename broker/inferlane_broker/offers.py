@@ -60,7 +60,7 @@ class Offers:
             elif (ports, offer.contract) != (known.ports, known.contract):
                 self._dispatcher.pin_version(known)
             is_newer = not known.offered or known.info != offer.info
-            known.info, known.credit = offer.info, offer.credit
+            known.info, known.credit, known.generation = offer.info, offer.credit, offer.generation
             if not known.offered:
                 known.ports, known.contract, known.offered = ports, offer.contract, True
                 catalog.on_offer(known, worker.registration.device, now)
@@ -121,6 +121,8 @@ class Offers:
         """Why the offer cannot be used, whatever other workers offer."""
         if model.pipeline:
             return "that is the name of a pipeline in the broker's configuration"
+        if not self._catalog.is_in_service(model.name, slot.generation):
+            return "that version is not in service"
         wanted = self._catalog.contracts.get(model.name, "")
         if model.name in self._catalog.configured and slot.contract != wanted:
             return (

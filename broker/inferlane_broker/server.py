@@ -97,9 +97,6 @@ class BrokerServer:
             if endpoint:
                 self._listeners.bind(router, endpoint, None, "TMPDIR")
 
-    def reconfigure(self, config: Config) -> None:
-        self.broker.configure(config, time.monotonic())
-
     def read_keys(self, security: SecurityConfig) -> None:
         """A removed key's connection ends at its next message. Safe from any thread.
 

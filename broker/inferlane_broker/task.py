@@ -147,6 +147,10 @@ class Task:
         lease.hold()
         self.shared = (lease, offsets)
 
+    def inherit_deaths(self, other: Task) -> None:
+        if (other.deaths, other.lone_deaths) > (self.deaths, self.lone_deaths):
+            self.deaths, self.lone_deaths, self.hung = other.deaths, other.lone_deaths, other.hung
+
     def drop_payload(self) -> None:
         self.frames = []
         if self.shared:
@@ -171,7 +175,7 @@ class Task:
         )
         head.withdraw = self.withdraw
         if self.deaths:
-            head.deaths, head.lone_deaths, head.hung = self.deaths, self.lone_deaths, self.hung
+            head.inherit_deaths(self)
         head.reserved, head.reserved_in = self.reserved, self.reserved_in
         head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
         head.end_segment = self.end_segment

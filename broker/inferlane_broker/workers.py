@@ -33,9 +33,10 @@ class Slot:
     worker: Worker
     info: ModelInfo
     credit: Credit
-    # `wiring.ports_of` its info, and the offer's contract.
+    # `wiring.ports_of` its info, and the rest of the offer.
     ports: Hashable = None
     contract: str = ""
+    generation: int | None = None
     offered: bool = True
     # Why it gets no requests although it is offered.
     standby: str | None = None

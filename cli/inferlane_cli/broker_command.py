@@ -3,20 +3,24 @@
 import logging
 import signal
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import wait
 from contextlib import closing, suppress
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import asdict
 
 from inferlane_broker.fleet import WorkerEvent
 from inferlane_broker.listeners import read_admitted
 from inferlane_broker.server import BrokerServer, log_event
-from inferlane_cli.reloading import NO_MODEL, Reloader
-from inferlane_schemas.config import Config, ModelConfig
+from inferlane_cli.reloading import NO_MODEL, POLL_S, Reloader
+from inferlane_cli.rollout import Versions
+from inferlane_schemas.config import Config, ModelConfig, SecurityConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.sources import Reading
+from inferlane_worker.orders import stamp
 
 log = logging.getLogger("inferlane.serve")
 Read = Callable[[], Reading]
@@ -30,34 +34,33 @@ def _fixed_settings(config: Config, with_gateway: bool) -> dict[str, object]:
     return settings | {"security.key": config.security and config.security.key}
 
 
+def _key_files(security: SecurityConfig) -> list[Path]:
+    places = [*security.clients, *security.workers]
+    return [*places, *(file for place in places if place.is_dir() for file in sorted(place.glob("*")))]
+
+
 class BrokerCommand:
     """The broker's loop runs on the main thread, and the other threads hand it errands."""
 
-    # It runs workers and a gateway of its own.
-    has_workers = False
+    with_gateway = False
 
     def __init__(self, read: Read, server: BrokerServer, config: Config) -> None:
         self.server = server
         self._read = read
-        self._started_with = _fixed_settings(config, self.has_workers)
+        self._started_with = _fixed_settings(config, self.with_gateway)
         self._security = config.security
+        self._keys_lock = threading.Lock()
         self._named_any = bool(config.models or config.pipelines)
         self._failure: BaseException | None = None
         self._ended = False
 
     def read(self) -> Reading:
-        # A change to the key files waits neither for models to load nor for the configuration to be sound.
-        self._read_keys()
         reading = self._read()
         # An editor may have emptied the file before it writes it anew.
         if self._named_any and not (reading.config.models or reading.config.pipelines):
             raise SetupError(NO_MODEL)
         if security := reading.config.security:
-            places = [*security.clients, *security.workers]
-            reading.watched += [
-                *places,
-                *(file for place in places if place.is_dir() for file in place.glob("*")),
-            ]
+            reading.watched += _key_files(security)
             read_admitted(security)
         return reading
 
@@ -65,24 +68,37 @@ class BrokerCommand:
         return {}
 
     def needs_restart(self, config: Config) -> str | None:
-        now = _fixed_settings(config, self.has_workers)
+        now = _fixed_settings(config, self.with_gateway)
         changed = ", ".join(key for key, value in now.items() if value != self._started_with[key])
         return f"the change to {changed} needs a restart; the rest is in effect" if changed else None
 
-    def apply(self, config: Config) -> None:
-        self.ask_broker(partial(self.server.reconfigure, config))
-        # Under `serve`, the workers' new offers are already on their way.
-        if (why := self.server.broker.waiting_edit) and not self.has_workers:
-            log.warning("%s", why)
+    def apply(self, config: Config, versions: Versions) -> None:
+        self.ask_broker(partial(self._configure, config, versions))
         self._named_any = bool(config.models or config.pipelines)
         self._security = config.security or self._security
         self._read_keys()
 
+    def _configure(self, config: Config, versions: Versions) -> None:
+        self.server.broker.configure(config, time.monotonic())
+        if why := self.server.broker.waiting_edit:
+            log.warning("%s", why)
+
     def _read_keys(self) -> None:
         # `read` reports the keys that cannot be read.
-        with suppress(SetupError):
+        with self._keys_lock, suppress(SetupError):
             if self._security:
                 self.server.read_keys(self._security)
+
+    def _watch_keys(self) -> None:
+        """A change to the key files waits neither for models to load nor for a sound configuration."""
+        seen = taken = None
+        while self._security and not self._ended:
+            time.sleep(POLL_S)
+            with suppress(OSError):
+                earlier, seen = seen, stamp(_key_files(self._security))
+                if seen == earlier != taken:
+                    taken = seen
+                    self._read_keys()
 
     def show_errors(self, errors: Mapping[str, str]) -> None:
         self.server.broker.show_reload_errors(errors)
@@ -115,6 +131,7 @@ class BrokerCommand:
         log_event(event)
 
     def run_loop(self) -> None:
+        threading.Thread(target=self._watch_keys, name="keys", daemon=True).start()
         try:
             self.server.run(self.on_event)
         finally:

@@ -23,6 +23,8 @@ class ChildProcess:
         self.fault: Fault | None = None
         # When it first served, if it has.
         self.served_since: float | None = None
+        # When it was last seen not to be stopped.
+        self.ran_at = now
         self._unread = b""
         self._unsent = encode(start)
         self._hung_up = False
@@ -71,6 +73,12 @@ class ChildProcess:
     def has_ended(self) -> bool:
         """A process that it forked may keep the line open, so that alone does not tell."""
         return self._hung_up or self._process.poll() is not None
+
+    def is_stopped(self) -> bool:
+        """By a signal such as SIGSTOP."""
+        with suppress(ChildProcessError):
+            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+        return False
 
     def terminate(self) -> None:
         self._process.terminate()

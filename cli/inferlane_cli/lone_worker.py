@@ -11,6 +11,7 @@ from pathlib import Path
 from inferlane_cli.crew import Crew
 from inferlane_cli.orders import Report
 from inferlane_cli.reloading import NO_MODEL
+from inferlane_cli.rollout import Versions
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_lone_worker
 from inferlane_cli.supervisor import Post
 from inferlane_schemas.config import Config, ModelConfig
@@ -116,7 +117,7 @@ class _LoneWorker:
     def needs_restart(self, config: Config) -> str | None:
         return None
 
-    def apply(self, config: Config) -> None:
+    def apply(self, config: Config, versions: Versions) -> None:
         """Its brokers read their own configuration."""
 
     def show_errors(self, errors: Mapping[str, str]) -> None:

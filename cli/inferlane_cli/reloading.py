@@ -4,7 +4,7 @@ After a change, or on SIGHUP:
 
 1. The sources are read again, and whatever is new or different is loaded in a trial process.
 2. The pipelines are checked against what the trials found.
-3. What passed is copied and rolled out, and then the broker is given the new configuration.
+3. What passed is copied, and loaded by the workers. Then the broker switches to it in one step.
 
 An edit of the configuration file is taken whole or not at all. Each model file stands or falls alone. What
 was refused stays on show, and is tried again when any of its files changes.
@@ -27,19 +27,24 @@ from inferlane_cli.file_watch import FileWatch
 from inferlane_cli.private_folder import PrivateFolder
 from inferlane_cli.rollout import Rollout, Version, Versions
 from inferlane_cli.sizing import definitions_in
-from inferlane_cli.vetting import Trials, fitting
+from inferlane_cli.trials import PATIENCE_S, Trials
+from inferlane_cli.vetting import fitting
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.graph import compile_graphs
 from inferlane_schemas.sources import Reading
 from inferlane_schemas.status import CONFIGURATION
-from inferlane_worker.orders import Stamp, stamp, text_of
+from inferlane_worker.orders import stamp, text_of
 
 log = logging.getLogger("inferlane.serve")
 NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
 POLL_S = 0.5
 # Sources that cannot be read do not say which paths to watch, so they are tried again this often.
 _READ_AGAIN_S = 2.0
+
+
+class _StillLoading(Exception):
+    """An edit needs a trial that has not ended."""
 
 
 class Service(Protocol):
@@ -53,7 +58,7 @@ class Service(Protocol):
 
     def needs_restart(self, config: Config) -> str | None: ...
 
-    def apply(self, config: Config) -> None: ...
+    def apply(self, config: Config, versions: Versions) -> None: ...
 
     def show_errors(self, errors: Mapping[str, str]) -> None: ...
 
@@ -63,7 +68,7 @@ class Reloader:
         """A lone broker has no rollout, and no folder for copies."""
         self._service = service
         self._rollout = rollout
-        self._trials = Trials(rollout.try_out if rollout else lambda *_: {})
+        self._trials = Trials(rollout, lambda: self.ask(forced=False)) if rollout else None
         self._folder = folder
         # The reading that is in effect, and the paths of the latest one.
         self._reading = Reading(Config())
@@ -73,8 +78,6 @@ class Reloader:
         self._generations = count()
         self._errors: dict[str, str] = {}
         self._watch = FileWatch()
-        # During a reload: the files of the versions that were tried, each with its stamp from before that.
-        self._tried: dict[Path, Stamp] = {}
         # Copies that are out of service, by their models' names. A worker that is starting may yet read one.
         self._retired: list[tuple[str, ModelCopy]] = []
         self._read_at = math.inf
@@ -101,7 +104,7 @@ class Reloader:
             # A folder's models stand or fall singly, as they do later.
             self._versions = {}
             self._rollout.dismiss_all()
-            self._take(reading, forced=False, moving=())
+            self._take(reading, forced=False, moving=(), patience_s=None)
             if not self._versions:
                 raise
             return
@@ -117,7 +120,7 @@ class Reloader:
             for name, version in self._versions.items():
                 with suppress(Changed):
                     self._keep(name, version)
-            self._rollout.shrink(self._versions)
+            self._rollout.prune(self._versions)
         # The sources may have changed while the first workers loaded.
         self.ask(forced=False)
         while not self._stopped:
@@ -153,8 +156,7 @@ class Reloader:
         paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
         stamps = {path: stamp([path]) for path in paths if path not in moving}
         errors: dict[str, str] = {}
-        self._tried = {}
-        if forced or not self._errors:
+        if forced and self._trials:
             self._trials.forget()
         try:
             self._read_at = time.monotonic() + _READ_AGAIN_S
@@ -163,6 +165,9 @@ class Reloader:
             errors = self._take(reading, forced, moving)
             if note := self._service.needs_restart(reading.config):
                 errors[CONFIGURATION] = note
+        except _StillLoading:
+            with suppress(Exception):
+                errors = self._take(self._reading, forced, moving)
         except Exception as error:
             # Whatever goes wrong here, what is in service is sound and must go on.
             if not isinstance(error, SetupError):
@@ -184,7 +189,8 @@ class Reloader:
         self._service.show_errors(errors)
         # A path with no stamp from before this reload counts as changed, so that nothing is missed.
         paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
-        self._watch.follow(self._tried | {path: stamps.get(path, ()) for path in paths})
+        tried = self._trials.end_reload() if self._trials else {}
+        self._watch.follow({**tried, **{path: stamps.get(path, ()) for path in paths}})
 
     def _wanted(self, reading: Reading, extra: Mapping[str, ModelConfig]) -> dict[str, Version]:
         """The versions in service where their definitions are unchanged, and new ones for the rest."""
@@ -196,10 +202,12 @@ class Reloader:
             wanted[name] = version
         return wanted
 
-    def _take(self, reading: Reading, forced: bool, moving: Collection[Path]) -> dict[str, str]:
+    def _take(
+        self, reading: Reading, forced: bool, moving: Collection[Path], patience_s: float | None = PATIENCE_S
+    ) -> dict[str, str]:
         """Put into effect what can be, and return each model's error. SetupError refuses it all."""
-        if not self._rollout:
-            self._apply(reading, reading.config)
+        if not self._trials:
+            self._apply(reading, reading.config, {})
             return {}
         before, wanted = self._versions, self._wanted(reading, self._service.extra_models())
         in_file = definitions_in(reading.config) if reading.is_one_file else {}
@@ -218,18 +226,16 @@ class Reloader:
                 candidates[name] = Version(
                     version.definition, next(self._generations), version.repository_version
                 )
-        for name, version in (edited | candidates).items():
-            earlier = before[name].loaded if name in before else None
-            self._tried |= {
-                path: stamp([path]) for path in (*version.files, *(earlier.files if earlier else ()))
-            }
-        errors = self._trials.run(wanted | candidates, before, [*edited, *candidates])
+        unloaded = self._trials.run(edited | candidates, wanted | candidates, before, patience_s)
+        errors = {name: error for name, error in unloaded.items() if error}
         for name in edited.keys() & errors.keys():
             raise SetupError(errors[name])
+        if edited.keys() & unloaded.keys():
+            raise _StillLoading
         certain = {
             name: edited.get(name) or before[name] for name in wanted if name in edited or name in before
         }
-        sound = {name: version for name, version in candidates.items() if name not in errors}
+        sound = {name: version for name, version in candidates.items() if name not in unloaded}
         chosen, misfits = fitting(compile_graphs(reading.config), certain, sound)
         try:
             self._roll_out(reading, chosen)
@@ -243,6 +249,8 @@ class Reloader:
         return errors
 
     def _is_due(self, name: str, version: Version, forced: bool) -> bool:
+        if self._trials and self._trials.is_late(name):
+            return True
         if version.is_model:
             return forced or version.has_changed
         # A restart costs a class its state, so it waits for SIGHUP. That holds until it has succeeded.
@@ -256,7 +264,7 @@ class Reloader:
         try:
             for name, version in new.items():
                 self._keep(name, version)
-            self._rollout.grow(versions)
+            self._rollout.prepare(versions)
             # The broker must not wait for a folder's model that did not load.
             listed = reading.config.models.keys() | reading.refused.keys()
             models = {
@@ -264,13 +272,19 @@ class Reloader:
                 for name, v in versions.items()
                 if name in listed and isinstance(v.definition, ModelConfig)
             }
-            self._apply(reading, replace(reading.config, models=models))
+            earlier = self._reading
+            self._apply(reading, replace(reading.config, models=models), versions)
+            try:
+                self._rollout.commit(versions, before)
+            except SetupError:
+                self._reading = earlier
+                raise
             in_use = versions
         except Changed:
             self._read_at = time.monotonic() + POLL_S
         finally:
             self._versions = in_use
-            self._rollout.shrink(in_use)
+            self._rollout.prune(in_use)
             used = set(in_use.values())
             for name, version in (*before.items(), *new.items()):
                 if version.copy and version not in used:
@@ -283,8 +297,8 @@ class Reloader:
                 copy.remove()
                 self._retired.remove((name, copy))
 
-    def _apply(self, reading: Reading, config: Config) -> None:
-        self._service.apply(config)
+    def _apply(self, reading: Reading, config: Config, versions: Versions) -> None:
+        self._service.apply(config, versions)
         _log_notes(reading, self._reading.notes)
         if reading.config.pipelines != self._reading.config.pipelines:
             log.info(

@@ -1,7 +1,11 @@
-"""Brings the worker processes from one set of models and functions to the next, with no gap in service."""
+"""Brings the worker processes from one set of models and functions to the next.
 
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+`prepare` has the new versions loaded beside the old. `commit` makes the workers serve them, and `prune` takes
+away what is no longer needed. Under `serve` the broker switches between the first two, all in one step.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -17,14 +21,12 @@ from inferlane_schemas.graph import FunctionPlan
 from inferlane_schemas.messages import LONGEST_LOAD_S
 from inferlane_schemas.transport import Credentials
 from inferlane_schemas.wiring import ports_of
-from inferlane_worker.devices import usable_cpus
 from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 
 # A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.
 _CONNECT_S = 5.0
 # A broker objects to a new signature within this time, if it does.
 _BROKER_ANSWERS_S = 1.5
-_TRIALS_AT_ONCE = 4
 _TRIAL_EXIT_S = 2.0
 
 
@@ -53,6 +55,10 @@ class Version:
     def has_changed(self) -> bool:
         """Whether its files are no longer what was loaded."""
         return not self.loaded or stamp(self.loaded.files) != self.loaded.stamp
+
+    @property
+    def ports(self) -> Hashable:
+        return ports_of(self.loaded.info) if self.loaded else None
 
     @property
     def label(self) -> str:
@@ -99,84 +105,95 @@ class Rollout:
         if plan.function:
             version = versions[plan.function]
             assert isinstance(version.definition, FunctionPlan)
-            function = FunctionOrder(
-                plan.function, version.definition, version.loaded.code if version.loaded else None
-            )
+            code = version.loaded.code if version.loaded else None
+            function = FunctionOrder(plan.function, version.definition, code, version.generation)
         head = (plan.name, plan.device, plan.threads, self._brokers, self._credentials)
-        return WorkerOrders(*head, models, function, self._reload_errors, not self._has_own_broker)
+        return WorkerOrders(*head, models, function, self._reload_errors, self._has_own_broker)
 
-    def try_out(self, versions: Versions, names: Sequence[str]) -> dict[str, str]:
-        """Load each of `names` in a process of its own, where it can harm nothing. Returns the errors."""
-        plans = self.plan(versions)
-        with ThreadPoolExecutor(min(_TRIALS_AT_ONCE, usable_cpus())) as pool:
-            errors = pool.map(lambda name: self._try(name, versions, plans), names)
-            return {name: error for name, error in zip(names, errors, strict=True) if error}
+    def trial_orders(self, versions: Versions, name: str) -> list[WorkerOrders]:
+        """For processes that only load this model or function, one on each of its devices."""
+        by_device = {
+            plan.device: plan for plan in self.plan(versions) if name in (*plan.models, plan.function)
+        }
+        alone = (
+            WorkerPlan(
+                plan.place,
+                "trial",
+                plan.threads,
+                {name: plan.models[name]} if plan.models else {},
+                plan.function,
+            )
+            for plan in by_device.values()
+        )
+        return [replace(self._orders(plan, versions), brokers=[]) for plan in alone]
 
-    def _try(self, name: str, versions: Versions, plans: list[WorkerPlan]) -> str | None:
-        by_device = {plan.device: plan for plan in plans if name in (*plan.models, plan.function)}
-        for plan in by_device.values():
-            models = {key: threads for key, threads in plan.models.items() if key == name}
-            alone = WorkerPlan(plan.place, "trial", plan.threads, models, plan.function)
-            post = self._supervisor.add(replace(self._orders(alone, versions), brokers=[]), is_trial=True)
-            if error := self._outcome(post):
-                return error if quoted(name) in error else f"model {quoted(name)}: {error}"
-            versions[name].loaded = post.loaded[name]
-        return None
-
-    def _outcome(self, trial: Post) -> str | None:
+    def try_out(self, orders: WorkerOrders, unwanted: threading.Event) -> Loaded | str:
+        """Returns what the trial loaded, or why it did not."""
         supervisor = self._supervisor
-        supervisor.wait_for(lambda: trial.loaded or trial.trouble, None)
-        # A function may have taken a port or a device that its workers will need.
-        supervisor.wait_for(lambda: not trial.process, _TRIAL_EXIT_S)
-        supervisor.dismiss(trial)
-        return None if trial.loaded else trial.trouble or "the service is stopping"
+        post = supervisor.add(orders, is_trial=True)
+        supervisor.wait_for(lambda: post.loaded or post.trouble or unwanted.is_set(), None)
+        if post.loaded:
+            # A function may have taken a port or a device that its workers will need.
+            supervisor.wait_for(lambda: not post.process, _TRIAL_EXIT_S)
+        supervisor.dismiss(post)
+        return next(iter(post.loaded.values()), None) or post.trouble or "its trial was called off"
 
     def start(self, versions: Versions) -> dict[str, list[Loaded]]:
         """Start the first workers, and return what each loaded. Raises SetupError."""
-        self.grow(versions, patience_s=None)
-        self.shrink(versions)
+        self._await(self._add_posts(versions), None)
+        self.prune(versions)
         return {name: [p.loaded[name] for p in self._posts.values() if name in p.loaded] for name in versions}
 
-    def grow(self, versions: Versions, patience_s: float | None = LONGEST_LOAD_S) -> None:
-        """Have every version served, and take nothing away yet. Raises SetupError."""
-        new = []
+    def _add_posts(self, versions: Versions) -> list[Post]:
+        new = {}
         for plan in self.plan(versions):
-            orders = self._orders(plan, versions)
-            if not (post := self._posts.get(key := _key(plan, versions))):
-                new.append(post := self._supervisor.add(replace(orders, number=next(self._numbers))))
-                self._posts[key] = post
-            elif plan.models and isinstance(post.orders, WorkerOrders):
-                # One worker at a time, since some runtimes hold the GIL while they load.
-                merged = replace(orders, models=post.orders.models | orders.models)
-                earlier = dict(post.loaded)
-                if self._send(post, merged):
-                    self._await([post], patience_s)
-                    self._await_brokers(post, earlier)
-        self._await(new, patience_s)
-        if patience_s:
-            self._supervisor.wait_for(lambda: all(post.serving for post in new), _CONNECT_S)
+            if (key := _key(plan, versions)) not in self._posts:
+                orders = replace(self._orders(plan, versions), number=next(self._numbers))
+                new[key] = self._supervisor.add(orders)
+        self._posts |= new
+        return list(new.values())
 
-    def _await_brokers(self, post: Post, earlier: Mapping[str, Loaded]) -> None:
+    def _model_posts(self, versions: Versions) -> Iterator[tuple[Post, WorkerOrders]]:
+        """Each running worker for models, with orders for these versions beside the models that it has."""
+        for plan in self.plan(versions):
+            post = self._posts.get(_key(plan, versions))
+            if post and plan.models and isinstance(post.orders, WorkerOrders):
+                orders = self._orders(plan, versions)
+                yield post, replace(orders, models=post.orders.models | orders.models)
+
+    def prepare(self, versions: Versions) -> None:
+        """Raises SetupError."""
+        running = list(self._model_posts(versions))
+        new = self._add_posts(versions)
+        # One worker at a time, since some runtimes hold the GIL while they load.
+        for post, orders in running:
+            if isinstance(post.orders, WorkerOrders) and orders.models != post.orders.models:
+                self._send(post, replace(orders, only_load=True))
+                self._await([post], LONGEST_LOAD_S)
+        self._await(new, LONGEST_LOAD_S)
+        self._supervisor.wait_for(lambda: all(post.serving for post in new), _CONNECT_S)
+
+    def commit(self, versions: Versions, before: Versions) -> None:
         """Raises SetupError if a new signature does not fit a pipeline that only a broker knows of."""
-        now = post.loaded
-        changed = [
-            name
-            for name in earlier
-            if name in now and ports_of(now[name].info) != ports_of(earlier[name].info)
+        posts = [post for post, orders in self._model_posts(versions) if self._send(post, orders)]
+        reshaped = [
+            name for name in versions.keys() & before.keys() if versions[name].ports != before[name].ports
         ]
+        if self._has_own_broker or not (posts and reshaped):
+            return
 
         def faults() -> list[str]:
-            misfits = post.process.health.misfits if post.process else {}
+            misfits = (post.process.health.misfits for post in posts if post.process and post.obeyed)
             return [
-                f"the broker refuses the new version of {quoted(name)}: {misfits[name]}"
-                for name in changed
-                if name in misfits
+                f"the broker refuses the new version of {quoted(name)}: {each[name]}"
+                for each in misfits
+                for name in reshaped
+                if name in each
             ]
 
-        if changed and not self._has_own_broker:
-            self._supervisor.wait_for(faults, _BROKER_ANSWERS_S)
-            if found := faults():
-                raise SetupError(found[0])
+        self._supervisor.wait_for(faults, _BROKER_ANSWERS_S)
+        if found := faults():
+            raise SetupError(found[0])
 
     def _await(self, posts: list[Post], patience_s: float | None) -> None:
         def errors() -> list[str]:
@@ -191,7 +208,7 @@ class Rollout:
         if not (in_time or supervisor.stopping):
             raise SetupError(f"a worker did not load it within {patience_s:g} s")
 
-    def shrink(self, versions: Versions) -> None:
+    def prune(self, versions: Versions) -> None:
         """Leave only what these versions need."""
         self._plans = self.plan(versions)
         wanted = {_key(plan, versions): plan for plan in self._plans}

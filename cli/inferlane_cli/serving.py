@@ -3,11 +3,13 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
 from inferlane_broker.fleet import WorkerEvent
+from inferlane_broker.models import InService
 from inferlane_broker.server import BrokerServer
 from inferlane_cli import gateway
 from inferlane_cli.broker_command import BrokerCommand, Read
@@ -15,6 +17,7 @@ from inferlane_cli.crew import Crew
 from inferlane_cli.orders import GatewayOrders, Listening, Report, Uploaded
 from inferlane_cli.private_folder import PrivateFolder
 from inferlane_cli.reloading import NO_MODEL
+from inferlane_cli.rollout import Versions
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_workers
 from inferlane_cli.supervisor import CLEAN_UP_S
 from inferlane_schemas.config import Config, ModelConfig
@@ -39,7 +42,7 @@ def _upload_folder(config: Config) -> Path | None:
 
 
 class _Serve(BrokerCommand):
-    has_workers = True
+    with_gateway = True
 
     def __init__(
         self,
@@ -116,6 +119,14 @@ class _Serve(BrokerCommand):
         elif not definitions_in(reading.config):
             raise SetupError(NO_MODEL)
         return reading
+
+    def _configure(self, config: Config, versions: Versions) -> None:
+        chosen = {
+            name: InService(each.generation, each.loaded.info)
+            for name, each in versions.items()
+            if each.loaded
+        }
+        self.server.broker.switch(config, chosen, time.monotonic())
 
     def extra_models(self) -> Mapping[str, ModelConfig]:
         paths = sorted(self._uploads.glob("*.onnx")) if self._uploads else []

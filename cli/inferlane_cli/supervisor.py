@@ -33,7 +33,9 @@ MAX_BACKOFF_S = 5.0
 HEALTHY_AFTER_S = 10.0
 # After so many crashes in a row while it loads, a post is not expected to be filled.
 _CRASHES_WHILE_LOADING = 3
+_CRASHES_IN_TRIAL = 2
 _LOOK_EVERY_S = 0.5
+_STOPPED_FOR_S = 2.5
 # How long functions get to clean up once the broker has stopped, or a dismissed worker beyond its longest
 # run.
 CLEAN_UP_S = 10.0
@@ -181,7 +183,7 @@ class Supervisor:
                         process.terminate()
             self.posts.clear()
             for process, kill_at in self._leaving.items():
-                process.send(Quit())
+                process.send(Quit(at_once=True))
                 self._leaving[process] = min(kill_at, until)
         self._wakeup.set()
         self.finish((), lambda: impatient() or not self._thread.is_alive())
@@ -202,8 +204,10 @@ class Supervisor:
         if isinstance(orders := post.orders, WorkerOrders) and not post.is_trial:
             limits += (order.config.run_timeout_s for order in orders.models.values())
             limits += [orders.function.plan.node.run_timeout_s] if orders.function else []
-        # A trial that has loaded is already on its way out, and may be cleaning up.
-        if not (post.is_trial and process.obeyed):
+        # One that has loaded is asked on its line, since a thread that is stuck handles no signal.
+        if process.obeyed:
+            process.send(Quit(at_once=False))
+        else:
             process.terminate()
         # A worker may have to finish the run under way and one more.
         self._leaving[process] = time.monotonic() + 2 * max(limits) + CLEAN_UP_S
@@ -270,18 +274,27 @@ class Supervisor:
             self._hear(post, process, report, now)
         if has_ended or process.has_ended():
             self._on_end(post, process, process.bury(), now)
-        elif (
-            (post.ever_served or post.is_trial)
-            and not (process.obeyed or post.serving)
-            and now - process.started > LONGEST_LOAD_S
-        ):
-            process.fault = Fault(
-                f"{', '.join(map(quoted, post.names))} did not load within {LONGEST_LOAD_S:g} s"
-            )
-            process.kill()
+        elif process.served_since is None:
+            self._watch_start(post, process, now)
         elif process.health.stuck and not post.predecessor:
             post.predecessor = process
             self._on_end(post, process, "a run passed its run_timeout_s", now)
+
+    @staticmethod
+    def _watch_start(post: Post, process: ChildProcess, now: float) -> None:
+        """Until a worker has joined, no broker can tell that it hangs."""
+        if not process.is_stopped():
+            process.ran_at = now
+        elif now - process.ran_at > _STOPPED_FOR_S:
+            process.kill()
+        if (
+            (post.ever_served or post.is_trial)
+            and not process.obeyed
+            and now - process.started > LONGEST_LOAD_S
+        ):
+            names = ", ".join(map(quoted, post.names)) or post.orders.name
+            process.fault = Fault(f"{names} did not load within {LONGEST_LOAD_S:g} s")
+            process.kill()
 
     def _hear(self, post: Post, process: ChildProcess, report: Report, now: float) -> None:
         match report:
@@ -308,13 +321,12 @@ class Supervisor:
             self._owner.on_refusal(why)
         post.process, name = None, post.orders.name
         if post.is_trial:
-            post.start_at = math.inf
-            if not post.loaded:
-                post.trouble = (
-                    why
-                    if process.fault
-                    else f"{quoted(post.names[0])} crashed its process while loading: {why}"
-                )
+            post.failed_starts += 1
+            # Something else may have killed it, so one crash proves nothing.
+            is_over = post.loaded or process.fault or post.failed_starts >= _CRASHES_IN_TRIAL
+            post.start_at = math.inf if is_over else now
+            if is_over and not post.loaded:
+                post.trouble = why if process.fault else f"it crashed its process while loading: {why}"
             return
         if process.served_since is not None:
             if now - process.served_since >= HEALTHY_AFTER_S:

@@ -1,56 +1,11 @@
-"""Decides which new versions of models and functions may go into service."""
+"""Decides which new versions of models and functions fit the pipelines."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import Mapping
 
 from inferlane_cli.rollout import Version, Versions
-from inferlane_cli.sizing import Definition
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.graph import Graph
 from inferlane_schemas.wiring import wire_all
-from inferlane_worker.orders import Stamp, stamp
-
-# Loads the named versions in processes of their own, and returns the errors.
-TryOut = Callable[[Versions, Sequence[str]], dict[str, str]]
-
-
-class _Failed(NamedTuple):
-    definition: Definition
-    files: list[Path]
-    stamp: Stamp
-    error: str
-
-
-class Trials:
-    """Remembers what failed to load, and does not try it again until it has changed."""
-
-    def __init__(self, try_out: TryOut) -> None:
-        self._try_out = try_out
-        self._failed: dict[str, _Failed] = {}
-
-    def forget(self) -> None:
-        self._failed.clear()
-
-    def run(self, wanted: Versions, before: Versions, names: Sequence[str]) -> dict[str, str]:
-        """Returns the error of each of `names` that does not load."""
-        errors, untried = {}, {}
-        for name in names:
-            definition, failed = wanted[name].definition, self._failed.pop(name, None)
-            if (
-                failed
-                and failed.definition == definition
-                and failed.files
-                and stamp(failed.files) == failed.stamp
-            ):
-                self._failed[name], errors[name] = failed, failed.error
-            else:
-                # A model that fails does not say which files it has. Its last version's are the best guess.
-                files = [*wanted[name].files, *(before[name].files if name in before else ())]
-                untried[name] = _Failed(definition, files, stamp(files), "")
-        for name, error in self._try_out(wanted, list(untried)).items():
-            self._failed[name], errors[name] = untried[name]._replace(error=error), error
-        return errors
 
 
 def fitting(

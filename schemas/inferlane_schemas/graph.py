@@ -3,6 +3,8 @@
 A node runs once for each member of every fan-out above it. Those fan-outs, outermost first, are its *scope*.
 """
 
+import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
@@ -76,9 +78,14 @@ class FunctionPlan:
 
 
 def contract(node: NodeConfig, inputs: Iterable[str]) -> str:
-    """What a broker and a worker must agree on about a function node, or its answers would be misread."""
-    kinds = [kind for kind in ("fan_out", "gather", "catch") if getattr(node, kind)]
-    return " ".join([f"{node.function}({', '.join(inputs)}) -> {', '.join(node.outputs)}", *kinds])
+    """What a broker and a worker must agree on about a function node, or its answers would be wrong."""
+    words = [f"{node.function}({', '.join(inputs)}) -> {', '.join(node.outputs)}"]
+    words += (kind for kind in ("fan_out", "gather", "catch") if getattr(node, kind))
+    if node.options:
+        # Options may be secrets, and a contract is shown in logs.
+        text = json.dumps(node.options, sort_keys=True, default=str)
+        words.append(f"with options {hashlib.sha256(text.encode()).hexdigest()[:8]}")
+    return " ".join(words)
 
 
 def compile_graphs(config: Config) -> dict[str, Graph]:

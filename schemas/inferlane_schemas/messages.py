@@ -351,6 +351,8 @@ class Offer(Record, frozen=True):
     credit: Credit
     # For a function: `graph.contract` of the node that it was set up for.
     contract: str = ""
+    # From a worker of `serve`: its number for this version. The broker is told which is in service.
+    generation: int | None = None
 
 
 class Register(Message):

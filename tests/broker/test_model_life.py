@@ -2,6 +2,9 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from inferlane_broker.models import InService
 from inferlane_schemas import messages as m
 from inferlane_schemas.config import Config, ModelConfig
 from inferlane_schemas.model_info import Port
@@ -111,3 +114,21 @@ def test_requests_wait_for_as_long_as_a_worker_is_on_its_way(rig):
     rig.broker.catalog.expect(())
     rig.advance_to(110.2)
     assert client.endings == [(0, "unavailable")]
+
+
+def test_under_serve_a_new_version_gets_requests_only_once_it_is_put_in_service(rig):
+    def switch(generation):
+        rig.broker.switch(
+            Config({"m": ModelConfig(Path("m"))}), {"m": InService(generation, offer().info)}, rig.now
+        )
+        rig.step()
+
+    def serving():
+        return [list(worker.providers) for worker in rig.status().workers]
+
+    switch(1)
+    for generation in (1, 2):
+        FakeWorker(rig).offer(replace(offer(), generation=generation))
+    assert serving() == [["m"], []]
+    switch(2)
+    assert serving() == [["m"], ["m"]]

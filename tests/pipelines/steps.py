@@ -1,8 +1,10 @@
 """The functions that the tests' pipelines are made of."""
 
 import ctypes
+import multiprocessing
 import os
 import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -144,3 +146,17 @@ class ScaleBesideAThread:
 
     def __call__(self, x):
         return scale(x)
+
+
+def misbehave(x):
+    """Ends a process that it forked, lets one run out of the function, or raises what is no `Exception`."""
+    if x == 0:
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(time.sleep, [600])
+            time.sleep(0.1)
+        return {"y": x}
+    if x == 1:
+        if not (pid := os.fork()):
+            sys.exit(7)
+        return {"y": np.array(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))}
+    raise KeyboardInterrupt

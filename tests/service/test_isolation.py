@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.pipelines.rig import pipeline, step
-from tests.support.models import affine, assert_answers, assert_outputs, configure
+from tests.support.models import affine, assert_answers, assert_outputs, configure, counting
 from tests.support.rig import request, requests, run_affine
 from tests.support.service import codes, fails, is_running, serve, until
 
@@ -29,6 +29,7 @@ def folder(tmp_path_factory):
 def functions(folder):
     pipelines = {
         "gil": pipeline({"n": step("hold_gil", run_timeout_s=3)}),
+        "odd": pipeline({"n": step("misbehave")}),
         "checked": pipeline({"n": step("positive")}),
     }
     settings = {"worker_timeout_s": 1.5, "unavailable_after_s": 0.1}
@@ -60,6 +61,25 @@ def test_a_function_s_exceptions_are_logged_with_a_traceback_but_not_without_end
     with functions.client() as client:
         assert codes(client.map("checked", [np.array(-1)] * 50)) == ["model_failed"] * 50
     assert functions.log.count('raise ValueError("below zero")') == 10
+
+
+def test_a_function_may_fork_and_raise_anything(functions):
+    with functions.client() as client:
+        pid = pid_of(functions, "odd/n")
+        assert [client.infer("odd", np.array(case))["y"] for case in (0, 1)] == [0, 7]
+        with fails("model_failed", "KeyboardInterrupt"):
+            client.infer("odd", np.array(2))
+        assert pid_of(functions, "odd/n") == pid
+
+
+def test_a_worker_stuck_inside_the_runtime_leaves_once_it_is_replaced(tmp_path):
+    served = {"counting": (counting(), {"run_timeout_s": 0.3}), "affine": affine()}
+    with serve(configure(tmp_path, served)) as service, service.client() as client:
+        (pid,), endless = service.worker_pids(), client.submit("counting", np.int64(2**62))
+        service.expect("its run_timeout_s")
+        assert endless.cancel()
+        until(lambda: not is_running(pid))
+        assert client.infer("counting", np.int64(5))["y"] == 5
 
 
 def test_a_model_answers_while_another_s_run_goes_on_and_after_that_has_timed_out(rig):
@@ -138,7 +158,8 @@ def test_a_worker_that_cannot_start_again_is_retried_ever_later_until_it_can(tmp
         (tmp_path / "needed").unlink()
         os.kill(*service.worker_pids(), signal.SIGKILL)
         found = service.expect(r"another in (\S+) s\n(?s:.*)FileNotFoundError.*another in (\S+) s")
-        assert float(found[1]) < float(found[2]) and service.get("/readyz")[0] == 503
+        assert float(found[1]) < float(found[2])
+        until(lambda: service.get("/readyz")[0] == 503)
         assert service.metric("inferlane_worker_restarts_total") >= 2 and service.log.count("joined") == 1
         with fails("unavailable"):
             client.infer("p", np.array(1))

@@ -2,11 +2,13 @@
 
 import shutil
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import psutil
 
 from tests.pipelines.rig import pipeline, step
 from tests.support.graphs import mlp, parse, save
@@ -83,6 +85,55 @@ def test_models_and_pipelines_are_added_changed_and_removed_while_the_rest_serve
             with fails("unknown_model", "has been removed"):
                 client.infer(name, X)
         assert service.get("/readyz")[0] == 200 and errors(client) == {}
+
+
+def test_no_request_meets_one_node_as_it_was_and_another_as_it_is(tmp_path):
+    def undoing(by):
+        """Only the two functions and the two models of one edit together give 3."""
+        for name, factor in (("up", by), ("down", 1 / by)):
+            model = parse("(float[N,3] x) => (float[N,3] y) { y = Mul(x, by) }", by=np.float32(factor))
+            save(model, tmp_path, f"{name}-{by}")
+        nodes = {
+            "up": {"model": "up"},
+            "f": step("scale", "up", options={"by": 3 * by}),
+            "wait": step("sleep", "f", options={"ms": 30}),
+            "g": step("scale", "wait", options={"by": 1 / by}),
+            "down": {"model": "down", "inputs": ["g"]},
+        }
+        models = {"up": {"path": f"up-{by}.onnx"}, "down": {"path": f"down-{by}.onnx", "workers": 1}}
+        return edit(tmp_path, models, pipelines={"p": pipeline(nodes)})
+
+    with serve(undoing(2)) as service, service.client() as client, steady_load(client, "p") as values:
+        undoing(8)
+        service.expect('function "p/g" reloaded')
+        count = len(values)
+        until(lambda: len(values) > count + 5)
+    assert set(values) == {3}
+
+
+def test_a_load_that_hangs_holds_up_no_other_change(tmp_path):
+    (tmp_path / "steps.py").write_text(
+        "import pathlib, time\npathlib.Path(__file__).with_name('begun').touch()\ntime.sleep(600)"
+    )
+    save(affine(), tmp_path, "m")
+    impatient = (
+        "import inferlane_cli.trials as t; t.PATIENCE_S = 0.1; from inferlane_cli.main import main; main()"
+    )
+    with (
+        serve(edit(tmp_path, {"m": {}}), command=[sys.executable, "-c", impatient]) as service,
+        service.client() as client,
+        steady_load(client, "m") as values,
+    ):
+        hanging = pipeline({"f": {"function": "steps:f", "outputs": ["y"]}}, folder=tmp_path)
+        edit(tmp_path, {"m": {}}, pipelines={"p": hanging})
+        until((tmp_path / "begun").exists)
+        save(affine(5.0), tmp_path, "m")
+        until(lambda: values[-1] == 6)
+        text = "(float[N,3] x) => (float[N,3] y) { i = Cast<to=7>(x) j = Add(i, far) y = Gather(table, j) }"
+        save(parse(text, far=np.int64(10**6), table=np.zeros(2, np.float32)), tmp_path, "m")
+        assert "fails on inputs that its last version took" in until(lambda: errors(client))["m"]
+        edit(tmp_path, {"m": {}})
+        until(lambda: len(psutil.Process(service.pid).children()) == 1)
 
 
 def test_a_bad_edit_is_refused_whole_and_a_change_that_needs_a_restart_says_so(tmp_path):

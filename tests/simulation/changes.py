@@ -48,6 +48,9 @@ class Operator:
         self._has_guests = not self._has_guests
         self._world.seen["model added" if self._has_guests else "model removed"] += 1
         self._edit()
+        if not self._has_guests:
+            # A restarted broker cannot know that they have gone, and makes each request wait in vain.
+            self._world.after(2, lambda: self._has_guests or self._toggle_guests())
 
     def _rearrange(self):
         self._world.seen["pipeline changed"] += bool(self._base.pipelines)

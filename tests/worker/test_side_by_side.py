@@ -69,7 +69,7 @@ def test_a_run_that_hangs_gives_up_its_own_model_alone(rig):
     assert (answers.stalled, [(a.id, a.returned) for a in answers.answers]) == (("quick",), [(1, True)])
 
     assert rig.worker.watch_runs(5.1) == [hung.served]
-    registration, _, stuck = rig.said()
+    _, stuck, registration = rig.said()
     assert [offer.info.name for offer in registration.offers] == ["slow", "also slow"]
     assert stuck == m.Stuck([0], [0])
     rig.finish(hung, 6.0), rig.give(3, "quick", 6.0)

@@ -65,7 +65,8 @@ class Worker:
         # A batch that was taken ahead of time, and has yet to begin.
         self._ahead: Batch | None = None
         self._look_again_at = math.inf
-        self._repository_versions: dict[str, int | None] = {}
+        # Each model's repository version and generation.
+        self._numbers: dict[str, tuple[int | None, int | None]] = {}
         self._reload_errors: dict[str, str] = {}
         self.logs_standby = True
         # Replaced, never changed: another thread reads it.
@@ -102,17 +103,19 @@ class Worker:
         limits = (served.model.config.run_timeout_s for served in self.models.copy().values())
         return max(limits, default=0.0) + m.LONGEST_LOAD_S
 
-    def serve(self, served: Served, repository_version: int | None = None) -> None:
+    def serve(
+        self, served: Served, repository_version: int | None = None, generation: int | None = None
+    ) -> None:
         """Offer a model, or a new version of one. Work already here finishes on the old one."""
         self.models[served.model.name] = served
-        self._repository_versions[served.model.name] = repository_version
+        self._numbers[served.model.name] = (repository_version, generation)
         self.misfits = {name: why for name, why in self.misfits.items() if name != served.model.name}
         self._register_again()
 
     def withdraw(self, name: str) -> None:
         """Work already here finishes, and later jobs are given back."""
         self.models.pop(name, None)
-        self._repository_versions.pop(name, None)
+        self._numbers.pop(name, None)
         self._register_again()
 
     def on_standby(self, message: m.Standby) -> None:
@@ -362,20 +365,26 @@ class Worker:
     def outgoing(self, account: Account) -> list[Frames]:
         """The messages that are due to one broker."""
         messages = []
+        if account.stuck:
+            # The broker must blame these requests before it hears that their model is withdrawn.
+            if answers := account.answers(self._stalled):
+                messages.append(folded(answers))
+            messages += map(encode, account.stuck)
+            account.stuck = []
         if account.must_register:
             account.must_register = False
             messages.append(encode(self._registration(account)))
         if answers := account.answers(self._stalled):
             messages.append(folded(answers))
-        while account.stuck:
-            messages.append(encode(account.stuck.pop(0)))
         return messages
 
     def _registration(self, account: Account) -> m.Register:
         offers = []
         for name, served in self.models.items():
-            offer, number = served.offer(), self._repository_versions.get(name)
-            offers.append(replace(offer, info=replace(offer.info, repository_version=number)))
+            offer, (number, generation) = served.offer(), self._numbers.get(name, (None, None))
+            offers.append(
+                replace(offer, info=replace(offer.info, repository_version=number), generation=generation)
+            )
         name, pid, device, threads = self._identity
         terms = (self._shared, m.DIALECT, account.pulse, self.vouch_s, self._reload_errors or None)
         return m.Register(name, pid, device, threads, offers, *terms)

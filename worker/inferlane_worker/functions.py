@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import logging
+import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -64,6 +65,7 @@ class Function(Served):
         """
         node = self._node = plan.node
         self._contract = contract(node, plan.inputs)
+        self._pid = os.getpid()
         self.caller: Caller = _no_caller
         self._target, source = _load(name, plan, code)
         self.code = code or (source.read_bytes() if source.is_file() else b"")
@@ -104,14 +106,16 @@ class Function(Served):
         if self._node.calls:
             arguments["call"] = lambda model, feed: self._call(model, feed, deadline, job.priority)
         try:
-            returned = self._target(**arguments)
+            returned = self._run(arguments)
         except InferenceError as error:
             raise InferenceError(
                 error.code if error.code in CODES else MODEL_FAILED, printable(str(error.message)[:2000])
             ) from None
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             # The exception's text is only in the traceback, so that the log's limit on repeats holds.
-            trace = error.__traceback__ and error.__traceback__.tb_next
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_code.co_filename == __file__:
+                trace = trace.tb_next
             kind = type(error)
             log.error(
                 "function %s raised %s", quoted(self.model.name), kind.__name__, exc_info=(kind, error, trace)
@@ -121,6 +125,20 @@ class Function(Served):
             return self._pack(returned)
         except InferenceError as error:
             raise InferenceError(MODEL_FAILED, f"it returned a bad value: {error.message}") from None
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        """A process that the function forks must end where the call does, and not go on as a worker."""
+        status = 1
+        try:
+            returned = self._target(**arguments)
+            status = 0
+        except SystemExit as error:
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+            raise
+        finally:
+            if os.getpid() != self._pid:
+                os._exit(status)
+        return returned
 
     def _call(self, model: str, feed: Any, deadline: float, priority: int) -> dict[str, Any]:
         if model not in self._node.calls:

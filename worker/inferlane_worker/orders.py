@@ -39,6 +39,7 @@ class FunctionOrder(Struct, frozen=True):
     plan: FunctionPlan
     # Its module as it was when it first loaded, if that is a file beside the configuration.
     code: bytes | None = None
+    generation: int = 0
 
 
 class WorkerOrders(Struct, frozen=True, tag=True):
@@ -54,13 +55,18 @@ class WorkerOrders(Struct, frozen=True, tag=True):
     function: FunctionOrder | None = None
     # For its brokers to show.
     reload_errors: dict[str, str] = field(default_factory=dict)
-    # False under `serve`, where a standby is only a step in a change.
-    logs_standby: bool = True
+    # Its supervisor runs the broker too, and tells that which generations are in service.
+    is_local: bool = False
+    # Load what is new, but serve as before until further orders.
+    only_load: bool = False
     number: int = 0
 
 
 class Quit(Struct, tag=True):
-    """Its broker has stopped."""
+    """Finish what it holds, and exit."""
+
+    # Its broker has stopped, so only the runs under way are finished.
+    at_once: bool
 
 
 class Loaded(Struct, frozen=True):
@@ -69,6 +75,8 @@ class Loaded(Struct, frozen=True):
     files: list[Path]
     stamp: Stamp
     code: bytes | None = None
+    # A made-up input ran through it.
+    has_run: bool = False
 
 
 class Obeyed(Struct, tag=True):

@@ -51,7 +51,7 @@ _WATCHDOG_MARGIN_S = 3.0
 
 
 def run_worker(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
-    """Serve until SIGTERM or `Quit`. Raises SetupError."""
+    """Serve until `Quit` or SIGTERM. Raises SetupError."""
     if orders.function:
         _serve_function(orders, orders.function, inbox, report)
     else:
@@ -65,7 +65,8 @@ def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, re
         code = function.code if path.parent == order.plan.folder else None
         report(Obeyed(orders.number, {order.name: Loaded(function.info(), [path], stamp([path]), code)}, {}))
         if orders.brokers:
-            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, [function])
+            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, [])
+            worker.serve(function, generation=order.generation if orders.is_local else None)
             process = _Process(orders, worker, inbox, report, None)
             function.caller = process.loop.call
             process.run(watchdog_s=order.plan.node.run_timeout_s)
@@ -83,17 +84,36 @@ def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
     from inferlane_worker.shelf import Shelf, log_batching
 
     shelf = Shelf(orders.device)
-    changes = shelf.follow(orders.models, at_once=len(orders.models))
-    if not changes.served:
-        raise SetupError(next(iter(changes.errors.values())))
-    report(Obeyed(orders.number, changes.loaded, changes.errors))
+    loaded, errors = shelf.prepare(orders.models, at_once=len(orders.models))
+    if not loaded:
+        raise SetupError(next(iter(errors.values())))
+    report(Obeyed(orders.number, loaded, errors))
     if orders.brokers:
+        changes = shelf.take_changes(orders.models)
         devices = "+".join(dict.fromkeys(served.model.device for served in changes.served.values()))
         worker = Worker(orders.name, os.getpid(), devices, orders.threads, [])
-        for name in list(changes.served):
+        for name in changes.served:
             log_batching(changes.served[name])
-            worker.serve(changes.served.pop(name), orders.models[name].repository_version)
+        _switch(worker, changes, orders)
         _Process(orders, worker, inbox, report, shelf).run(watchdog_s=None)
+
+
+def _switch(worker: Worker, changes: "Changes", orders: WorkerOrders) -> None:
+    """All at once, since new versions of two models may fit a pipeline only together."""
+    for name in changes.dropped:
+        worker.withdraw(name)
+    for name in list(changes.served):
+        order = orders.models[name]
+        # Only the worker keeps a reference, so that the memory is freed when this version retires.
+        worker.serve(
+            changes.served.pop(name), order.repository_version, order.generation if orders.is_local else None
+        )
+
+
+def _forget_signals() -> None:
+    """For a process that a function forks, which must end on SIGTERM as usual."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
 
 
 class _Process:
@@ -101,7 +121,7 @@ class _Process:
         self, orders: WorkerOrders, worker: Worker, inbox: Inbox, report: Report, shelf: "Shelf | None"
     ) -> None:
         worker.report_reload_errors(orders.reload_errors)
-        worker.logs_standby = orders.logs_standby
+        worker.logs_standby = not orders.is_local
         self._orders = orders
         self._worker = worker
         self._inbox = inbox
@@ -115,6 +135,7 @@ class _Process:
         """With `watchdog_s`, a call that holds the GIL for that long ends the process."""
         signal.signal(signal.SIGTERM, lambda *_: self.loop.stop())
         signal.set_wakeup_fd(self.loop.wakeup.writer_fd, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=_forget_signals)
         watcher = threading.Thread(target=self._watch, args=(watchdog_s,), name="health", daemon=True)
         watcher.start()
         threading.Thread(target=self._obey, name="orders", daemon=True).start()
@@ -155,14 +176,14 @@ class _Process:
             while True:
                 with suppress(Empty):
                     if isinstance(order := self._inbox.get(timeout=_TIDY_EVERY_S), Quit):
-                        self.loop.stop(at_once=True)
-                        return
-                    self._orders = order
-                    self._follow()
+                        self.loop.stop(order.at_once)
+                    else:
+                        self._orders = order
+                        self._follow()
                 if self._shelf:
                     self._shelf.free_retired()
                     is_due = time.monotonic() - tried_at > _RETRY_LOAD_EVERY_S
-                    if is_due and self._shelf.lacks_any(self._orders.models):
+                    if is_due and not self._orders.only_load and self._shelf.lacks_any(self._orders.models):
                         self._follow()
                         tried_at = time.monotonic()
         except Exception as error:
@@ -175,13 +196,7 @@ class _Process:
             self._report(Obeyed(orders.number, {}, {}))
             return
         # One at a time, since the requests in service need the CPU too.
-        changes = self._shelf.follow(orders.models, at_once=1)
-        self.loop.change(partial(self._switch, changes))
-        self._report(Obeyed(orders.number, changes.loaded, changes.errors))
-
-    def _switch(self, changes: "Changes") -> None:
-        """All at once, since new versions of two models may fit a pipeline only together."""
-        for name in changes.dropped:
-            self._worker.withdraw(name)
-        for name, served in changes.served.items():
-            self._worker.serve(served, self._orders.models[name].repository_version)
+        loaded, errors = self._shelf.prepare(orders.models, at_once=1)
+        if not orders.only_load:
+            self.loop.change(partial(_switch, self._worker, self._shelf.take_changes(orders.models), orders))
+        self._report(Obeyed(orders.number, loaded, errors))

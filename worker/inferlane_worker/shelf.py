@@ -24,41 +24,53 @@ log = logging.getLogger("inferlane.worker")
 
 class Changes(NamedTuple):
     served: dict[str, Served]
-    loaded: dict[str, Loaded]
-    errors: dict[str, str]
     dropped: list[str]
 
 
 class Shelf:
     def __init__(self, device: str) -> None:
         self._device = device
-        self._held: dict[str, tuple[tuple[int, int], weakref.ref[Served]]] = {}
-        # Versions that are out of service, and whose memory has yet to be freed.
+        self._in_service: dict[str, tuple[tuple[int, int], weakref.ref[Served]]] = {}
+        self._prepared: dict[str, tuple[tuple[int, int], Served]] = {}
+        # Versions that are out of use, and whose memory has yet to be freed.
         self._retired: list[weakref.ref[Served]] = []
 
     def lacks_any(self, orders: Mapping[str, ModelOrder]) -> bool:
-        return not orders.keys() <= self._held.keys()
+        return not orders.keys() <= self._in_service.keys()
 
-    def follow(self, orders: Mapping[str, ModelOrder], at_once: int) -> Changes:
-        """Load what is new or changed, `at_once` side by side."""
-        changes = Changes({}, {}, {}, [name for name in self._held if name not in orders])
-        for name in changes.dropped:
-            self._retired.append(self._held.pop(name)[1])
-        due = [name for name, order in orders.items() if self._held.get(name, (None,))[0] != _version(order)]
+    def prepare(
+        self, orders: Mapping[str, ModelOrder], at_once: int
+    ) -> tuple[dict[str, Loaded], dict[str, str]]:
+        """Load what is new or changed, `at_once` side by side. Returns what loaded, and the errors."""
+        for name, (version, served) in list(self._prepared.items()):
+            if name not in orders or version != _version(orders[name]):
+                del self._prepared[name]
+                self._retired.append(weakref.ref(served))
+        held = {name: entry[0] for name, entry in (*self._in_service.items(), *self._prepared.items())}
+        due = [name for name, order in orders.items() if held.get(name) != _version(order)]
         with ThreadPoolExecutor(min(at_once, usable_cpus())) as pool:
             loads = {name: pool.submit(self._load, name, orders[name]) for name in due}
+        loaded, errors = {}, {}
         # They are warmed one at a time, since that is also when their cost is measured.
         for name, load in loads.items():
             try:
                 model, files, before = load.result()
-                served = changes.served[name] = warm_up(model, time.monotonic)
+                served = warm_up(model, time.monotonic)
             except SetupError as error:
-                changes.errors[name] = text_of(error)
-                continue
-            changes.loaded[name] = Loaded(served.info(), files, before)
-            if name in self._held:
-                self._retired.append(self._held[name][1])
-            self._held[name] = (_version(orders[name]), weakref.ref(served))
+                errors[name] = text_of(error)
+            else:
+                self._prepared[name] = (_version(orders[name]), served)
+                loaded[name] = Loaded(served.info(), files, before, has_run=bool(model.samples))
+        return loaded, errors
+
+    def take_changes(self, orders: Mapping[str, ModelOrder]) -> Changes:
+        """What the worker must do to serve these orders, now that they are prepared."""
+        changes = Changes({}, [name for name in self._in_service if name not in orders])
+        for name in self._in_service.keys() & {*changes.dropped, *self._prepared}:
+            self._retired.append(self._in_service.pop(name)[1])
+        for name, (version, served) in self._prepared.items():
+            self._in_service[name], changes.served[name] = (version, weakref.ref(served)), served
+        self._prepared = {}
         return changes
 
     def _load(self, name: str, order: ModelOrder) -> tuple[Model, list[Path], Stamp]:

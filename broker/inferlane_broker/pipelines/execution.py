@@ -351,6 +351,8 @@ class Execution:
         self._over = True
         for task in list(self._running):
             self._pipeline.tracker.fail(task, _UNWANTED, now)
+            # If the request starts again, it must not get its tries back.
+            self.request.inherit_deaths(task)
         for held in (self._members, self._work, self._ready, self._notes):
             held.clear()
         if self._member_count > MAX_TASKS:

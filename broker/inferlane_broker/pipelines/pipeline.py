@@ -230,6 +230,8 @@ class Pipeline:
         tensors = tuple(bundle.specs)
         task = Task(owner, flow, 0, 1, tensors, frames, None, size, request.priority, now, request.deadline)
         task.key, task.caught, task.root = request.key, failure, request.root or request
+        if request.deaths:
+            task.inherit_deaths(request)
         if request.deadline < math.inf:
             task.tail_s, task.on_hopeless = request.tail_s + self.pace.tails[node.name], owner.give_up
             owner.rows[node.name] += rows_in(self._targets[node.target].info, tensors)

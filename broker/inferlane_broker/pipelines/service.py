@@ -1,7 +1,7 @@
 """All of a broker's pipelines, windows and joins, as the broker's core drives them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from inferlane_broker.admission import Admission
 from inferlane_broker.pipelines.inlets import Inlet, terms_of
@@ -43,8 +43,11 @@ class Pipelines:
         models = self._tracker.catalog.known - self.by_name.keys()
         return inlets | (self.by_name.keys() & config.models) | (graphs.keys() & models)
 
-    def configure(self, config: Config, graphs: Mapping[str, Graph], now: float) -> None:
-        """The streams that `reshaped_by` names must have been closed. `rewire` must follow."""
+    def configure(self, config: Config, graphs: Mapping[str, Graph], now: float) -> set[str]:
+        """Returns the pipelines that are new or changed.
+
+        The streams that `reshaped_by` names must have been closed. `rewire` must follow.
+        """
         tracker, kept = self._tracker, {}
         for name, pipeline in self.by_name.items():
             if name in graphs and graphs[name].config == pipeline.graph.config:
@@ -56,6 +59,7 @@ class Pipelines:
         terms = (tracker, self._admission, self.slices, self._settings.limits().request_bytes)
         self.by_name = {name: kept.get(name) or Pipeline(graph, *terms) for name, graph in graphs.items()}
         self._configure_inlets(_inlets_in(config), graphs)
+        return self.by_name.keys() - kept.keys()
 
     def _configure_inlets(self, joins: Mapping[str, JoinConfig | None], graphs: Mapping[str, Graph]) -> None:
         earlier, self.inlets = self.inlets, {}
@@ -74,6 +78,19 @@ class Pipelines:
         quarter = self._admission.max_bytes // 4
         for inlet in self.inlets.values():
             inlet.resize(quarter // max(1, len(self.windowed)), quarter // max(1, len(self.joined)))
+
+    def restart_if_mixed(self, changed: Collection[str], now: float) -> set[str]:
+        """A request must not meet one of these as it was and another as it is. Returns those that could."""
+        causes, together = {name: {name} for name in changed}, set[str]()
+        for name, pipeline in self.by_name.items():
+            used = (
+                each for node in pipeline.graph.nodes.values() for each in (node.target, *node.config.calls)
+            )
+            causes[name] = {cause for each in (name, *used) for cause in causes.get(each, ())}
+            if len(causes[name]) > 1:
+                pipeline.restart_requests(now)
+                together |= causes[name]
+        return together
 
     def misfits(self, proposed: Mapping[str, ModelInfo]) -> dict[str, str]:
         """Those of these new signatures that would break a pipeline that works now, each with the fault."""
