@@ -197,7 +197,7 @@ def test_only_the_configured_sizes_run_and_all_are_warm_before_ready(rig, check)
 )
 def test_the_strategy_sizes_a_short_queue(rig, service, client, runs, strategy, count, sizes):
     inputs = requests(count)
-    with rig.busy(service), client.stream(strategy) as stream:
+    with rig.halted(service), client.stream(strategy) as stream:
         for x in inputs:
             stream.send(x)
         until(lambda: client.status()["pending"] == 1 + count)

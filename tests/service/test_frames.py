@@ -181,7 +181,7 @@ def test_frames_of_any_kind_share_a_batch_with_plain_tensors(rig, client):
 def test_a_damaged_jpeg_fails_alone(rig, service, client):
     files = [saved(Image.fromarray(noise(12, 16, 3, seed=seed)), "JPEG", quality=95) for seed in range(5)]
     files[2] = files[2][:-150]
-    with rig.busy(service), client.stream("small") as stream:
+    with rig.halted(service), client.stream("small") as stream:
         for data in files:
             stream.send(Frame.encoded(data))
         until(lambda: service.metric("inferlane_pending_requests") == 6)

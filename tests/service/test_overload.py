@@ -133,7 +133,7 @@ def test_reject_refuses_at_the_broker_s_limit_in_bytes(tight, tight_rig, client)
         return tight.metric("inferlane_requests_total", model="echo", outcome="overloaded")
 
     before = refused()
-    with tight_rig.busy(tight), client.stream("echo", overflow="reject") as stream:
+    with tight_rig.halted(tight), client.stream("echo", overflow="reject") as stream:
         for x in numbered(QUEUE_MB + 4, columns=2**18):
             stream.send(x)
         until(lambda: refused() >= before + 4)

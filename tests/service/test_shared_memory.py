@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 from msgspec.structs import asdict
 
@@ -231,16 +232,19 @@ def test_slots_survive_a_killed_worker_and_then_a_killed_broker(rig, sockets):
     model = save(PUPPET, rig.folder, "puppet")
     with ExitStack() as stack:
         first = stack.enter_context(broker(**addresses))
-        workers = [stack.enter_context(worker(first, model, command=rig.command)) for _ in range(2)]
+        supervisors = [stack.enter_context(worker(first, model, command=rig.command)) for _ in range(2)]
         client = stack.enter_context(first.client(unavailable_after_s=100))
         until(lambda: len(client.status()["workers"]) == 2, 90)
+        pids = set(first.worker_pids())
         inode = share(client)
 
         with rig.blocker() as held, client.stream("puppet") as stream:
             for seed in range(8):
                 stream.send(feed(seed, held if seed == 0 else None))
-            os.kill(victim := rig.runner_of(held), signal.SIGKILL)
-            (survivor,) = {process.pid for process in workers} - {victim}
+            owner = psutil.Process(victim := rig.runner_of(held)).ppid()
+            os.kill(victim, signal.SIGKILL)
+            next(each for each in supervisors if each.pid == owner).stop(signal.SIGKILL)
+            (survivor,) = pids - {victim}
             assert rig.runner_of(held, attempt=1) == survivor and inode in mapped(survivor)
         assert_all_own(stream.results(), 8)
         # The lost worker might still read the old memory.

@@ -83,7 +83,8 @@ def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeyp
 
     monkeypatch.setattr(Dispatcher, "_hand_over", without_a_hold)
     with pytest.raises(AssertionError, match=WRONG_VALUES):
-        run_seeds(range(SEEDS), "chain")
+        # About one seed in 400 has a request end while its job waits, and then reuses its slot.
+        run_seeds(range(600, 3000), "chain")
 
 
 def test_catches_results_that_pass_the_limit(monkeypatch):

@@ -1,6 +1,7 @@
 """Steers and observes the workers of `rigged_command.py`."""
 
 import json
+import os
 import sys
 from contextlib import contextmanager
 from itertools import count
@@ -62,7 +63,22 @@ class Rig:
 
     @contextmanager
     def busy(self, service):
-        """Keep one worker inside a run, and give its pid."""
+        """Keep one worker inside a run of "puppet", and give its pid."""
         with service.client() as client, self.blocker() as x:
             client.submit("puppet", x)
             yield self.runner_of(x)
+
+    @contextmanager
+    def halted(self, service):
+        """Keep one worker from running any model. It then finds all that was sent meanwhile waiting."""
+        x = request(rigged_command.HOLD_GIL)
+        os.mkfifo(pipe := self.folder / f"pipe-{x[0, 0]:.0f}")
+        with service.client() as client:
+            try:
+                client.submit("puppet", x)
+                self.runner_of(x)
+                yield
+            finally:
+                other_end = os.open(pipe, os.O_RDWR)
+                pipe.unlink()
+                os.close(other_end)

@@ -6,6 +6,7 @@ An input `x` of three columns holds a request's number, an order and an amount. 
 its cost. Time passes in sleeps, so the tests hold on a busy machine. The outputs are the real model's.
 """
 
+import ctypes
 import dataclasses
 import json
 import os
@@ -16,7 +17,7 @@ import time
 from pathlib import Path
 
 # No trial input has these values. SLEEP's amount is seconds; BREAK and LAG apply to the worker of that pid.
-HOLD, SLEEP, CRASH, BREAK, FAIL, LAG = range(7001, 7007)
+HOLD, SLEEP, CRASH, BREAK, FAIL, LAG, HOLD_GIL = range(7001, 7008)
 
 
 class RiggedRun:
@@ -59,6 +60,9 @@ class RiggedRun:
             time.sleep(amount)
         if order == LAG and amount == os.getpid():
             time.sleep(0.05)
+        if order == HOLD_GIL:
+            # Opening a pipe waits for its other end.
+            ctypes.PyDLL(None).open(bytes(self._folder / f"pipe-{number:.0f}"), os.O_RDONLY)
         while order == HOLD and not (self._folder / f"release-{number:.0f}").exists():
             time.sleep(0.005)
 
