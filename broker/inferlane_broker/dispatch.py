@@ -12,7 +12,7 @@ from itertools import count
 from inferlane_broker.models import Model
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.placement import candidates, choose_slot, is_stale, portion
-from inferlane_broker.recovery import Recovery, is_last_chance
+from inferlane_broker.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_last_chance
 from inferlane_broker.stats import FleetStats
 from inferlane_broker.task import State, Task
 from inferlane_broker.tracker import Tracker
@@ -199,7 +199,10 @@ class Dispatcher:
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
                     self._dispatch_task(model, pinned, own, now)
         while task := model.queue.head():
-            if slot := choose_slot(model, task, now):
+            if task.deaths >= SUSPECT_AFTER_DEATHS:
+                # Its pipeline's request was a suspect before it started again.
+                self._recovery.retry(model, task)
+            elif slot := choose_slot(model, task, now):
                 self._dispatch_task(model, task, slot, now)
             elif task.affinity is not None and any(not each.rows or each.takes(task) for each in model.slots):
                 # Its own worker is full, but another could take what waits behind it.

@@ -18,7 +18,7 @@ from inferlane_schemas.messages import Failure
 
 MAX_DEATHS = 3
 _LONE_DEATHS = 2
-_SUSPECT_AFTER_DEATHS = 2
+SUSPECT_AFTER_DEATHS = 2
 
 
 def is_last_chance(holding: Holding) -> bool:
@@ -65,7 +65,9 @@ class Recovery:
         if holding.lease:
             holding.lease.forfeit()
         for task in holding.parts:
-            if task.state is State.DONE:
+            # A node's task is withdrawn when its request starts again, and that must not clear its record.
+            request = task.root if task.state is State.DONE else task
+            if not request or request.state is State.DONE:
                 continue
             task.deaths += blamed
             task.lone_deaths += blamed and lone
@@ -76,14 +78,16 @@ class Recovery:
                     "this request; it is probably the cause, so do not send it again"
                 )
                 self._tracker.on_withdrawal(task, None)
-                self._tracker.fail(task, Failure(WORKER_LOST, message), now)
-            else:
+                self._tracker.fail(request, Failure(WORKER_LOST, message), now)
+            elif request is task:
                 self._catalog.stats[model.name].redeliveries += task.count
                 self.retry(model, task)
+            else:
+                request.inherit_deaths(task)
 
     def retry(self, model: Model, task: Task) -> None:
         """For a task that a worker held and did not run to its end."""
-        if task.deaths < _SUSPECT_AFTER_DEATHS:
+        if task.deaths < SUSPECT_AFTER_DEATHS:
             self._tracker.submit(task)
         else:
             self._tracker.move(task, State.SUSPECT)

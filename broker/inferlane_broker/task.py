@@ -45,7 +45,15 @@ class State(enum.IntEnum):
 
 TRANSITIONS: dict[State, tuple[State, ...]] = {
     State.NEW: (State.QUEUED, State.GATHERING, State.DONE),
-    State.QUEUED: (State.HELD, State.EXECUTING, State.PARKED, State.PINNED, State.HOPELESS, State.DONE),
+    State.QUEUED: (
+        State.HELD,
+        State.EXECUTING,
+        State.PARKED,
+        State.PINNED,
+        State.SUSPECT,
+        State.HOPELESS,
+        State.DONE,
+    ),
     State.PARKED: (State.QUEUED, State.DONE),
     State.PINNED: (State.HELD, State.EXECUTING, State.QUEUED, State.PARKED, State.HOPELESS, State.DONE),
     State.HELD: (State.DONE, State.QUEUED, State.SUSPECT, State.HOPELESS),

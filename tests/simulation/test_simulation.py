@@ -115,3 +115,7 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
 def test_rare_cases_of_a_consumer_with_several_brokers(seed):
     """A replaying consumer whose stream's end is lost, or not; and an earlier run that comes late."""
     assert simulate(seed, changing=False)["ok"]
+
+
+def test_a_poisonous_request_ends_although_each_death_makes_its_pipeline_start_it_again():
+    assert simulate(1930)["worker_lost"]
