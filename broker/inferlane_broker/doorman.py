@@ -22,12 +22,15 @@ _RESERVED_DESCRIPTORS = 256
 
 
 def hang_up(fd: int, endpoint: str) -> None:
-    scheme, _, address = endpoint.partition("://")
+    address = endpoint.partition("://")[2]
     with suppress(OSError):
         connection = socket.socket(fileno=fd)
         try:
             local = connection.getsockname()
-            ours = local == address if scheme == "ipc" else str(local[1]) == address.rpartition(":")[2]
+            # A TCP socket's name is a tuple with its port in second place; any other's is a path.
+            ours = (
+                str(local[1]) == address.rpartition(":")[2] if isinstance(local, tuple) else local == address
+            )
             if ours and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
                 connection.shutdown(socket.SHUT_RDWR)
         finally:
