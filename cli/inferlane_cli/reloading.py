@@ -236,7 +236,11 @@ class Reloader:
             name: edited.get(name) or before[name] for name in wanted if name in edited or name in before
         }
         sound = {name: version for name, version in candidates.items() if name not in unloaded}
-        chosen, misfits = fitting(compile_graphs(reading.config), certain, sound)
+        pipelines = reading.config.pipelines
+        unedited = [
+            name for name, each in pipelines.items() if each == self._reading.config.pipelines.get(name)
+        ]
+        chosen, misfits = fitting(compile_graphs(reading.config), unedited, certain, sound)
         try:
             self._roll_out(reading, chosen)
         except SetupError as error:

@@ -66,11 +66,22 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
     return Wiring(info, inputs, outputs, types)
 
 
-def wire_all(graphs: Mapping[str, Graph], infos: Mapping[str, ModelInfo]) -> None:
-    """Raises SetupError unless every pipeline fits these models and functions."""
+def wire_all(graphs: Mapping[str, Graph], infos: Mapping[str, ModelInfo]) -> dict[str, ModelInfo]:
+    """Each pipeline's description. Raises SetupError unless all fit these models and functions."""
     known = dict(infos)
     for name, graph in graphs.items():
         known[name] = wire(graph, known).info
+    return {name: known[name] for name in graphs}
+
+
+def takes_all_of(new: Port, old: Port) -> bool:
+    """Whether every tensor that fits the old input fits the new one."""
+    if new.dtype not in (ANY, old.dtype):
+        return False
+    if new.shape is None or old.shape is None:
+        return new.shape is None
+    sizes = zip(new.shape, old.shape, strict=False)
+    return len(new.shape) == len(old.shape) and all(isinstance(a, str) or a == b for a, b in sizes)
 
 
 def ports_of(info: ModelInfo) -> Hashable:

@@ -162,8 +162,13 @@ def test_a_file_that_no_longer_fits_is_refused_until_its_pipeline_is_edited(tmp_
     save(affine(), tmp_path, "m")
     config = edit(tmp_path, {"m": {}}, pipelines=taking("y"))
     with serve(config, workers=2) as service, service.client() as client, steady_load(client, "p") as values:
+        save(mlp(), tmp_path, "m")
+        assert (
+            "its callers send float32 [N,3], and it would take float32 [N,8]"
+            in until(lambda: errors(client))["m"]
+        )
         save(RENAMED, tmp_path, "m")
-        assert 'has no output "y"' in until(lambda: errors(client))["m"]
+        until(lambda: 'has no output "y"' in errors(client)["m"])
         assert set(values) == {3}
         edit(tmp_path, {"m": {}}, pipelines=taking("z"))
         until(lambda: values[-1] == -1 and not errors(client))
