@@ -223,7 +223,7 @@ class ClientCore:
 
     def _advance(self, following: Following, now: float) -> None:
         if self.placement.usable and not following.active:
-            following.activate(now)
+            following.activate(len(self.placement.sessions), now)
         following.advance()
         if following.inbox.ended:
             self.unfollow(following)

@@ -37,6 +37,8 @@ class Following:
         self._past: dict[str, tuple[int, bool]] = {}
         self._taps: dict[Session, Tap] = {}
         self._brokers: dict[Session, str] = {}
+        # Those that are out of reach count too.
+        self._has_several_brokers = False
         self._echoes = 0
         # What a broker published before this time is another run's, and of no interest.
         self._since = -math.inf
@@ -103,13 +105,14 @@ class Following:
             tap.pop()
             tap.reply, tap.published_at = Subscribed(self.number, tap.epoch, tap.seq, outcome.end), now
 
-    def activate(self, now: float) -> None:
-        """Once every broker has replied, start from the one that published last."""
+    def activate(self, brokers: int, now: float) -> None:
+        """Once every broker in reach has replied, start from the one that published last."""
         replies = {tap: tap.reply for tap in self._taps.values() if tap.live and tap.reply}
         if self.active or not replies or any(tap.live and not tap.reply for tap in self._taps.values()):
             return
         self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
         lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
+        self._has_several_brokers = brokers > 1
         self.active, self._since = True, lead.published_at
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         # It replays a run whose rest may have been on a broker that has since been replaced.
@@ -203,7 +206,8 @@ class Following:
             ends_later_run = outcome.end and outcome.epoch > self._epoch
             return ended or (outcome.seq + outcome.count <= next_seq and not ends_later_run)
         # A single broker's log gives the order of runs; among several, their epochs do.
-        precedes = len(self._taps) > 1 and outcome.epoch < self._first_epoch
+        is_among_several = self._has_several_brokers or len(self._taps) > 1
+        precedes = is_among_several and outcome.epoch < self._first_epoch
         if held.early and precedes:
             # The rest of that run may come only now, for lack of credit, and is just as old.
             self._past[outcome.epoch] = (0, True)

@@ -119,3 +119,7 @@ def test_rare_cases_of_a_consumer_with_several_brokers(seed):
 
 def test_a_poisonous_request_ends_although_each_death_makes_its_pipeline_start_it_again():
     assert simulate(1930)["worker_lost"]
+
+
+def test_a_consumer_that_resumes_while_a_broker_is_down_gets_no_earlier_run_again():
+    assert simulate(9173)["consumer resume"]
