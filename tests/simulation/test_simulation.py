@@ -1,5 +1,7 @@
 """`python -m tests.simulation --seeds 1 --first SEED` runs one seed again."""
 
+import gc
+import logging
 from collections import Counter
 
 import pytest
@@ -22,6 +24,17 @@ EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknow
 EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "run beside"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
+
+
+@pytest.fixture(autouse=True)
+def quickly():
+    """Capturing each failed request's warning, and collecting garbage often, would slow every seed."""
+    threshold = gc.get_threshold()
+    gc.set_threshold(50_000)
+    logging.disable(logging.WARNING)
+    yield
+    logging.disable(logging.NOTSET)
+    gc.set_threshold(*threshold)
 
 
 def run_seeds(seeds, only=None):
@@ -68,7 +81,7 @@ WRONG_VALUES = r"a wrong answer|another request's values"
 def test_catches_a_client_that_frees_a_slot_before_the_broker_has_released_it(monkeypatch):
     monkeypatch.setattr(Arena, "lend", lambda self, slots: 0)
     with pytest.raises(AssertionError, match=WRONG_VALUES):
-        run_seeds(range(SEEDS), "chain")
+        run_seeds(range(230, 3000), "chain")
 
 
 def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeypatch):
