@@ -33,6 +33,23 @@ Format = Annotated[
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from inferlane import __version__
+
+        print(f"inferlane {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def common_options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def demo() -> None:
     """Run everything at once, on the bundled digit model."""

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from inferlane.async_client import AsyncClient
     from inferlane.async_stream import AsyncStream, AsyncSubscription
 
+    __version__: str
+
 __all__ = [
     "AsyncClient",
     "AsyncStream",
@@ -30,7 +32,11 @@ InferenceError.__module__ = __name__
 
 
 def __getattr__(name: str) -> object:
-    """Programs that use only threads do not pay for importing asyncio."""
+    """Import asyncio and the package's metadata only for programs that use them, as both are slow to load."""
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("inferlane")
     if name not in __all__:
         raise AttributeError(f"module 'inferlane' has no attribute {name!r}")
     from inferlane import async_client

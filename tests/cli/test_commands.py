@@ -3,12 +3,15 @@
 import json
 import stat
 import subprocess
+import tomllib
 from contextlib import ExitStack
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 
+import inferlane
 from tests.support import models
 from tests.support.graphs import assert_same, mlp, save
 from tests.support.models import assert_outputs, rows
@@ -30,6 +33,12 @@ def files(tmp_path):
 
 def records(text):
     return [json.loads(line) for line in text.splitlines() if line.startswith("{")]
+
+
+def test_the_command_and_the_package_give_the_projects_version():
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    assert output("--version") == f"inferlane {declared}\n"
+    assert inferlane.__version__ == declared
 
 
 def test_send_and_consume_print_the_same_json(service, files, run_mlp):
