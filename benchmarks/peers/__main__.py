@@ -82,7 +82,8 @@ def main() -> None:
                 print(
                     f"  the host withheld {stolen:.0%} of the CPU time; measure {row.name} again", flush=True
                 )
-    print(f"\n{report.table(rows or ROWS, results)}\n\ntook {time.time() - started:.0f} s")
+    print(f"\n{report.table(rows or ROWS, results, with_targets=True)}")
+    print(f"\ntook {time.time() - started:.0f} s")
     if options.write:
         report.write(ROWS, results, PAGE, PLOT)
 

@@ -82,8 +82,8 @@ def _markdown(head: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (head, ["---"] * len(head), *lines))
 
 
-def table(rows: Iterable[Row], results: Results) -> str:
-    """A line for each target."""
+def table(rows: Iterable[Row], results: Results, *, with_targets: bool) -> str:
+    """One line for each ratio. The terminal shows targets and verdicts; the manual shows only the figures."""
     lines = []
     for row in (row for row in rows if row.targets):
         figures = results.get(row.name, {})
@@ -91,9 +91,11 @@ def table(rows: Iterable[Row], results: Results) -> str:
         for target in row.targets:
             found = _ratio_text(figures, ratio(row, figures, target.against))
             wanted = f"{target.relation} {target.bound:g}" if target.relation else ""
-            lines.append([*cells, found, wanted, verdict(row, figures, target)])
+            judged = [wanted, verdict(row, figures, target)] if with_targets else []
+            lines.append([*cells, found, *judged])
             cells = [""] * len(cells)
-    return _markdown(["Measure", *LABELS.values(), "Inferlane's ratio", "Target", "Met"], lines)
+    head = ["Measure", *LABELS.values(), "Inferlane's ratio"]
+    return _markdown([*head, "Target", "Met"] if with_targets else head, lines)
 
 
 def settings_table(rows: Iterable[Row], results: Results) -> str:
@@ -118,7 +120,7 @@ def replace_section(page: str, text: str) -> str:
 
 
 def write(rows: list[Row], results: Results, page: Path, plot: Path) -> None:
-    parts = [table(rows, results)]
+    parts = [table(rows, results, with_targets=False)]
     panels = {
         f"{row.title}: {what}": {
             label: [(point[0], point[column]) for point in series["values"]]

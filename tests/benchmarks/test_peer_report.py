@@ -61,10 +61,11 @@ def test_writing_replaces_only_the_marked_section(tmp_path):
     lines = page.read_text().splitlines()
     assert lines[:2] + lines[-2:] == ["before", report.BEGIN, report.END, "after"] and "stale" not in lines
     assert lines[5:7] == [
-        "| ResNet-18, requests/s | 48.0 | 40.0 | 30.0 | 20.0 | 50.0 | 0.96 (0.96 to 0.96) of bare "
-        "| at least 0.92 | yes |",
-        "|  |  |  |  |  |  | 1.20 (1.20 to 1.20) of mosec | at least 1 | yes |",
+        "| ResNet-18, requests/s | 48.0 | 40.0 | 30.0 | 20.0 | 50.0 | 0.96 (0.96 to 0.96) of bare |",
+        "|  |  |  |  |  |  | 1.20 (1.20 to 1.20) of mosec |",
     ]
+    printed = report.table([ROW["resnet"]], results, with_targets=True).splitlines()
+    assert printed[2:] == [f"{lines[5]} at least 0.92 | yes |", f"{lines[6]} at least 1 | yes |"]
     with pytest.raises(ValueError, match="needs"):
         report.replace_section("a page with no markers", "table")
 
