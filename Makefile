@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST := .cache/lowest
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn lint
+.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn lint hooks
 
 demo: .venv/.installed
 	$(BIN)/inferlane demo
@@ -39,6 +39,9 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+hooks: .venv/.installed-dev
+	$(BIN)/pre-commit install
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,15 @@
+from pathlib import Path
+
+import pytest
+
+from tests.support.programs import program
+from tests.support.service import cli
+
+WORKFLOWS = Path(__file__).resolve().parents[2] / ".github" / "workflows"
+
+
+@pytest.mark.external
+def test_actionlint_accepts_the_workflows():
+    files = sorted(WORKFLOWS.iterdir())
+    done = cli(*files, command=[program("actionlint")])
+    assert files and done.returncode == 0, done.stdout + done.stderr
