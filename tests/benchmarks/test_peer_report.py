@@ -26,7 +26,7 @@ def test_ratios_pair_the_turns_with_the_peer_whose_median_is_best():
 
 def test_figures_from_separate_runs_are_not_passed_off_as_turns():
     results = {"mlp": figures(inferlane=[300]) | figures(run=2, mosec=[50, 100, 200])}
-    assert "3.00 (separate runs) of mosec" in report.table([ROW["mlp"]], results)
+    assert "3.00 (separate runs) of mosec" in report.table([ROW["mlp"]], results, with_targets=False)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,19 @@
 """Keys, allow-lists, and listening beyond loopback."""
 
 import asyncio
-import shutil
 
 import pytest
 
 from inferlane import AsyncClient, Client
 from tests.support.keys import Keys
 from tests.support.models import assert_outputs, configure, rows
+from tests.support.programs import own_network
 from tests.support.service import (
     ANY_ADDRESSES,
     ANY_PORT,
     COMMAND,
     Service,
     broker,
-    cli,
     codes,
     fails,
     output,
@@ -136,10 +135,7 @@ def test_misused_key_files_are_named(keys, sockets):
 @pytest.fixture(scope="module")
 def isolated():
     """The command in a network namespace of its own, where no address leads anywhere."""
-    unshare = ["unshare", "--map-root-user", "--net"]
-    if not shutil.which("unshare") or cli("true", command=unshare).returncode:
-        pytest.skip("needs a network namespace")
-    return [*unshare, *COMMAND]
+    return [*own_network(), *COMMAND]
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -18,3 +19,11 @@ def program(name: str) -> str:
         command = f"apt-get install {package}" if package else "scripts/install-programs"
         pytest.skip(f"{name} is not installed; run `{command}`")
     return found
+
+
+def own_network() -> list[str]:
+    """The prefix that gives a command a network namespace of its own. Skips the test if there can be none."""
+    unshare = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    return unshare

@@ -215,6 +215,7 @@ def worker(service, *arguments, **options):
     return Process("worker", *arguments, "--broker", service.worker_endpoint, "--threads", 1, **options)
 
 
-def script(source, *arguments, **options):
+def script(source, *arguments, prefix=(), **options):
     """A Python program in a process of its own."""
-    return Process(*arguments, command=[sys.executable, "-u", "-c", textwrap.dedent(source)], **options)
+    command = [*prefix, sys.executable, "-u", "-c", textwrap.dedent(source)]
+    return Process(*arguments, command=command, **options)
