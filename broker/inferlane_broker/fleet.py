@@ -72,7 +72,7 @@ class Fleet:
             message, payload = self._decoder.decode(frames)
             if worker and isinstance(message, m.Answers):
                 self._dispatcher.on_answers(worker, message, payload, now)
-            elif isinstance(message, m.Register):
+            elif isinstance(message, m.Register) and (worker or not message.again):
                 self._on_register(peer, message, now)
                 return True
             elif isinstance(message, m.Pulse):

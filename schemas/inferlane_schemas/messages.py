@@ -371,6 +371,8 @@ class Register(Message):
     vouch_s: Duration = 0.0
     # Why the last change to a model, or to the worker's configuration, is not in effect.
     reload_errors: dict[str, str] | None = None
+    # It has registered on this connection before. A broker that has since dropped it answers with `Reset`.
+    again: bool = False
 
 
 class Pulse(Message):

@@ -30,6 +30,17 @@ def test_a_silent_workers_requests_go_to_another_and_its_late_answer_is_discarde
     assert silent.heard(m.Reset)
 
 
+def test_a_dropped_worker_that_updates_its_offers_is_reset_and_given_no_work(rig):
+    client, silent = FakeClient(rig), FakeWorker(rig)
+    silent.vanish()
+    rig.advance_to(3)
+    resets = len(silent.heard(m.Reset))
+    silent.say(registration("silent", [offer()], again=True))
+    client.send(1)
+    assert len(silent.heard(m.Reset)) == resets + 1 and not silent.heard(m.Jobs)
+    assert FakeWorker(rig).answer() == [1]
+
+
 def test_a_long_run_with_heartbeats_is_not_a_death(rig):
     client, worker = FakeClient(rig), FakeWorker(rig)
     client.send(1)

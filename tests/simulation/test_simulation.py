@@ -134,5 +134,9 @@ def test_a_poisonous_request_ends_although_each_death_makes_its_pipeline_start_i
     assert simulate(1930)["worker_lost"]
 
 
+def test_a_worker_whose_offers_change_after_it_was_dropped_is_not_taken_for_a_new_one():
+    assert simulate(75519)["model added"]
+
+
 def test_a_consumer_that_resumes_while_a_broker_is_down_gets_no_earlier_run_again():
     assert simulate(9173)["consumer resume"]

@@ -15,6 +15,7 @@ class Account:
         self.reports: list[m.BatchReport] = []
         self.credits: dict[str, m.Credit] = {}
         self.must_register = True
+        self.has_registered = False
         # The job on trial that the broker has yet to be told of.
         self.trying: int | None = None
         # Jobs that were given up with a run that hung.

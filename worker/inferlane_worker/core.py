@@ -374,6 +374,7 @@ class Worker:
         if account.must_register:
             account.must_register = False
             messages.append(encode(self._registration(account)))
+            account.has_registered = True
         if answers := account.answers(self._stalled):
             messages.append(folded(answers))
         return messages
@@ -387,7 +388,7 @@ class Worker:
             )
         name, pid, device, threads = self._identity
         terms = (self._shared, m.DIALECT, account.pulse, self.vouch_s, self._reload_errors or None)
-        return m.Register(name, pid, device, threads, offers, *terms)
+        return m.Register(name, pid, device, threads, offers, *terms, again=account.has_registered)
 
     def validate(self) -> None:
         """Raises AssertionError if its accounts are astray, or it holds work that nobody waits for."""
