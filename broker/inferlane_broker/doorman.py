@@ -13,6 +13,7 @@ from contextlib import suppress
 import zmq
 
 from inferlane_schemas import segments, transport
+from inferlane_schemas.descriptors import borrowed_socket
 from inferlane_schemas.messages import SegmentRef
 
 log = logging.getLogger("inferlane.broker")
@@ -23,18 +24,12 @@ _RESERVED_DESCRIPTORS = 256
 
 def hang_up(fd: int, endpoint: str) -> None:
     address = endpoint.partition("://")[2]
-    with suppress(OSError):
-        connection = socket.socket(fileno=fd)
-        try:
-            local = connection.getsockname()
-            # A TCP socket's name is a tuple with its port in second place; any other's is a path.
-            ours = (
-                str(local[1]) == address.rpartition(":")[2] if isinstance(local, tuple) else local == address
-            )
-            if ours and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
-                connection.shutdown(socket.SHUT_RDWR)
-        finally:
-            connection.detach()
+    with suppress(OSError), borrowed_socket(fd) as connection:
+        local = connection.getsockname()
+        # A TCP socket's name is a tuple with its port in second place; any other's is a path.
+        ours = str(local[1]) == address.rpartition(":")[2] if isinstance(local, tuple) else local == address
+        if ours and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
+            connection.shutdown(socket.SHUT_RDWR)
 
 
 class Doorman:
@@ -44,24 +39,20 @@ class Doorman:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = sys.maxsize if limit < 0 else limit - min(_RESERVED_DESCRIPTORS, limit // 4)
         self._router = router
-        router.monitor(address := f"inproc://accepted-{id(self)}", zmq.EVENT_ACCEPTED)
-        self._monitor = router.context.socket(zmq.PAIR)
-        # A full monitor would block ZeroMQ's I/O thread.
-        self._monitor.rcvhwm = 0
-        self._monitor.connect(address)
+        self._monitor = transport.monitor(router, zmq.EVENT_ACCEPTED)
         self.fd = self._monitor.fileno()
         self.look()
 
     def look(self) -> None:
         """Call it when `fd` is readable."""
         while transport.readable(self._monitor):
-            event, endpoint = self._monitor.recv_multipart()
+            _, fd, endpoint = transport.next_event(self._monitor)
             # A new descriptor gets the lowest free number, so its number says how many are in use.
-            if (fd := int.from_bytes(event[2:6], sys.byteorder)) >= self._most:
+            if fd >= self._most:
                 log.warning(
                     "refused a client for lack of file descriptors; raise the hard limit (ulimit -Hn)"
                 )
-                hang_up(fd, endpoint.decode(errors="replace"))
+                hang_up(fd, endpoint)
 
     def attach(self, segment: SegmentRef) -> segments.Segment | None:
         """Map a client's shared memory, unless that would take reserved descriptors."""

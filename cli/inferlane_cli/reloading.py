@@ -151,10 +151,12 @@ class Reloader:
 
     # One reload
 
+    def _paths(self) -> list[Path]:
+        return [*self._sources, *(path for version in self._versions.values() for path in version.files)]
+
     def _reload(self, forced: bool, moving: Collection[Path]) -> None:
         """Models whose files are `moving` are left for later."""
-        paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
-        stamps = {path: stamp([path]) for path in paths if path not in moving}
+        stamps = {path: stamp([path]) for path in self._paths() if path not in moving}
         errors: dict[str, str] = {}
         if forced and self._trials:
             self._trials.forget()
@@ -188,9 +190,8 @@ class Reloader:
         self._errors = errors
         self._service.show_errors(errors)
         # A path with no stamp from before this reload counts as changed, so that nothing is missed.
-        paths = [*self._sources, *(path for version in self._versions.values() for path in version.files)]
         tried = self._trials.end_reload() if self._trials else {}
-        self._watch.follow({**tried, **{path: stamps.get(path, ()) for path in paths}})
+        self._watch.follow({**tried, **{path: stamps.get(path, ()) for path in self._paths()}})
 
     def _wanted(self, reading: Reading, extra: Mapping[str, ModelConfig]) -> dict[str, Version]:
         """The versions in service where their definitions are unchanged, and new ones for the rest."""

@@ -36,7 +36,7 @@ class Departures:
 
     def _drain(self) -> None:
         while transport.readable(self._monitor):
-            event, descriptor = transport.next_event(self._monitor)
+            event, descriptor, _ = transport.next_event(self._monitor)
             if (closing := self._closings.get(descriptor)) and not closing.done():
                 closing.set_result(None)
             if event == zmq.EVENT_ACCEPTED:

@@ -1,6 +1,8 @@
-"""The process's limit on open files and sockets."""
+"""File descriptors: the process's limit on them, and access to sockets that a library owns."""
 
-from contextlib import suppress
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 # Container runtimes may set a hard limit of a billion, and some programs loop over every possible descriptor.
 _ENOUGH = 1 << 20
@@ -19,3 +21,13 @@ def raise_descriptor_limit() -> None:
         # A sandbox may forbid the change. The process then works within the limit that it has.
         with suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@contextmanager
+def borrowed_socket(fd: int) -> Iterator[socket.socket]:
+    """The socket with this descriptor, which stays open for its owner. Raises OSError if it is no socket."""
+    borrowed = socket.socket(fileno=fd)
+    try:
+        yield borrowed
+    finally:
+        borrowed.detach()

@@ -68,14 +68,20 @@ def receive(socket: Socket) -> Frames:
 
 def monitor(socket: Socket, wanted: int) -> Socket:
     """A socket that receives the `wanted` events of another's connections."""
-    return socket.get_monitor_socket(wanted, f"inproc://monitor-{next(_monitor_numbers)}")
+    socket.monitor(address := f"inproc://monitor-{next(_monitor_numbers)}", wanted)
+    events: Socket = socket.context.socket(zmq.PAIR)
+    # A full monitor would block ZeroMQ's I/O thread.
+    events.rcvhwm = 0
+    events.connect(address)
+    return events
 
 
-def next_event(monitor: Socket) -> tuple[int, int]:
-    """A readable monitor's next event and its value, which for most is the connection's descriptor."""
+def next_event(monitor: Socket) -> tuple[int, int, str]:
+    """A readable monitor's next event, its value (for most, the connection's descriptor) and its endpoint."""
     # pyzmq's parser for this imports asyncio, which would slow every start.
-    data = monitor.recv_multipart()[0]
-    return int.from_bytes(data[:2], sys.byteorder), int.from_bytes(data[2:], sys.byteorder)
+    data, endpoint = monitor.recv_multipart()
+    event, value = int.from_bytes(data[:2], sys.byteorder), int.from_bytes(data[2:], sys.byteorder)
+    return event, value, endpoint.decode(errors="replace")
 
 
 def poll_ms(seconds: float) -> int:
@@ -140,7 +146,7 @@ class Dialer:
         """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""
         if not readable(self.monitor):
             return None
-        event, _ = next_event(self.monitor)
+        event, _, _ = next_event(self.monitor)
         if event & _REFUSALS:
             return "refused"
         return "closed" if event == zmq.EVENT_DISCONNECTED else "handshake"

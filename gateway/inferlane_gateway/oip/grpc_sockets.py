@@ -7,6 +7,8 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from urllib.parse import unquote
 
+from inferlane_schemas.descriptors import borrowed_socket
+
 log = logging.getLogger("inferlane.gateway")
 
 
@@ -16,17 +18,11 @@ def hang_up(port: int, peer: str) -> None:
     wanted = (port, _plain(host.strip("[]")), int(peer_port))
     for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
         # Other descriptors are files, have no peer, or have been closed since the listing.
-        with suppress(OSError):
-            found = socket.socket(fileno=descriptor)
-            try:
-                if _ends_of(found) == wanted:
-                    found.shutdown(socket.SHUT_RDWR)
-                    log.warning(
-                        "closed the gRPC connection from %s: it reads no answers, and others wait", peer
-                    )
-                    return
-            finally:
-                found.detach()
+        with suppress(OSError), borrowed_socket(descriptor) as found:
+            if _ends_of(found) == wanted:
+                found.shutdown(socket.SHUT_RDWR)
+                log.warning("closed the gRPC connection from %s: it reads no answers, and others wait", peer)
+                return
 
 
 def _ends_of(connection: socket.socket) -> tuple[int, IPv4Address | IPv6Address, int] | None:

@@ -1,12 +1,12 @@
 """What the protocol's calls mean, over either transport. Answers are in the protocol's JSON form."""
 
 from collections.abc import Hashable, Sequence
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
 
+import inferlane
 from inferlane import InferenceError
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.dispatcher import Answer, Place, Ticket
@@ -69,7 +69,7 @@ class Service:
         self._catalog = backend.catalog
         self.metadata = {
             "name": "inferlane",
-            "version": version("inferlane"),
+            "version": inferlane.__version__,
             "extensions": ["binary_tensor_data", "model_configuration", "schedule_policy", "sequence"],
         }
 
