@@ -201,18 +201,25 @@ class AsyncClient:
 
         return self._runner.prepare(open_stream)
 
-    def expect_any_size(self, target: str | AsyncStream) -> None:
-        """For the gateway, which must hold few results of unknown size: those of a model's calls or a stream.
+    def send_singly(self, target: str | AsyncStream) -> None:
+        """For the gateway: each further call to a model, or request of a stream, gets a run of its own.
 
-        A run's results come as one outcome, so each further request gets a run of its own.
+        A run is withdrawn only as a whole, and its results come as one outcome.
         """
+        self._runner.do(self._separate_runs, target)
 
-        def separate() -> None:
-            channel = self._operations.calls_for(target) if isinstance(target, str) else target._channel
-            channel.run_packages = 1
+    def expect_any_size(self, target: str | AsyncStream) -> None:
+        """As `send_singly`, for results of unknown size, of which the gateway must hold few."""
+
+        def narrow() -> None:
+            self._separate_runs(target)
             self._link.narrow()
 
-        self._runner.do(separate)
+        self._runner.do(narrow)
+
+    def _separate_runs(self, target: str | AsyncStream) -> None:
+        channel = self._operations.calls_for(target) if isinstance(target, str) else target._channel
+        channel.run_packages = 1
 
     def subscribe(
         self,

@@ -280,6 +280,8 @@ class Dispatcher:
                 feed, entry.feed = entry.feed, None
                 if not self._forecast(model).is_certain(ticket.basis):
                     self._client.expect_any_size(model)
+                elif entry.impatient:
+                    self._client.send_singly(model)
                 sent = self._client.submit(
                     model, feed, deadline_ms=entry.deadline_ms, priority=entry.priority
                 )

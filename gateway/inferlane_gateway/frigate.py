@@ -155,7 +155,7 @@ class Frigate:
         frames, started = exchange.frames, time.monotonic()
         image = read_array(header.dtype, header.shape, read_payload(frames))
         width, height = _size_of(image)
-        entry = Entry(await self._feed(model, image), deadline_ms=_DETECTION_MS)
+        entry = Entry(await self._feed(model, image), deadline_ms=_DETECTION_MS, impatient=True)
         # The client copies the image, and the claim covers one copy.
         del image
         frames.clear()

@@ -26,6 +26,8 @@ class Entry:
     meta: object = None
     deadline_ms: float | None = None
     priority: int = 0
+    # Its caller often gives up, and it must then be withdrawn whatever was sent with it.
+    impatient: bool = False
 
 
 class Lane:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
+import psutil
 import pytest
 import zmq
 
@@ -13,7 +14,7 @@ from tests.support.fixtures import PATIENT
 from tests.support.gateway import FrigateDetector, detector, serve_with_gateway
 from tests.support.models import configure
 from tests.support.rig import Rig
-from tests.support.service import ANY_PORT, until
+from tests.support.service import ANY_PORT, frozen, until
 
 WHITE = np.ones((1, 3, 32, 64), np.float32)
 # The second of the model's three boxes overlaps the first.
@@ -114,6 +115,33 @@ def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(t
         # On waking, the worker may begin the first of the three before it reads that all were withdrawn.
         assert len(rig.runs("flat_100")) - runs in (1, 2)
         assert service.log.count("request_timeout_ms") == 1
+
+
+def test_a_detection_is_withdrawn_although_one_that_came_with_it_is_still_awaited(tmp_path):
+    def outcomes():
+        return {outcome: count for outcome, count in service.model("flat_100")["outcomes"].items() if count}
+
+    config = configure(tmp_path, {"flat_100": detector()}, broker=PATIENT)
+    with (
+        serve_with_gateway(config, "--frigate", ANY_PORT) as service,
+        FrigateDetector(service.at["frigate"]) as patient,
+    ):
+        [worker] = service.worker_pids()
+        [gateway] = {child.pid for child in psutil.Process(service.pid).children()} - {worker}
+        assert patient.ask("flat_100") == LOADED
+        graphs.assert_same(patient.detect(WHITE), SEEN)
+        with frozen(worker):
+            with FrigateDetector(service.at["frigate"]) as hasty:
+                assert hasty.ask("flat_100") == LOADED
+                # The gateway then finds both detections at once.
+                with frozen(gateway):
+                    for frigate in (patient, hasty):
+                        frigate.socket.rcvtimeo = 50
+                        with pytest.raises(zmq.Again):
+                            frigate.detect(WHITE)
+                until(lambda: service.status()["pending"] == 2)
+            until(lambda: outcomes() == {"ok": 1, "deadline_exceeded": 1}, 5, what=outcomes)
+        until(lambda: outcomes() == {"ok": 2, "deadline_exceeded": 1}, what=outcomes)
 
 
 def test_uploads_are_off_by_default(gateway):
