@@ -12,8 +12,8 @@ import numpy as np
 
 from inferlane.frame import Frame
 from inferlane.packing import pack_value
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images import ImagePlan
 
 WIDTH, HEIGHT, SIDE = 1920, 1080, 224

@@ -18,13 +18,14 @@ from inferlane_broker.stats import RequestCounts
 from inferlane_broker.stream import Stream
 from inferlane_broker.topics import Topics
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas import codec, segments
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.config import BrokerConfig, Config
+from inferlane_schemas.config.tables import BrokerConfig, Config
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.status import CONFIGURATION, Status
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.status import CONFIGURATION, Status
+from inferlane_transport import shared_memory
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
 # connection is found.
@@ -66,7 +67,7 @@ class Broker:
         self.malformed = 0
         self._reload_errors: Mapping[str, str] = {}
         # Maps a client's shared memory, if that can be done.
-        self.attach: Callable[[m.SegmentRef], segments.Segment | None] = segments.attach
+        self.attach: Callable[[m.SegmentRef], shared_memory.Segment | None] = shared_memory.attach
         self._from_client = codec.from_client(limits)
         self._client_beat_s = config.client_timeout_s / 10
         self._started = self._ticked = self._swept = now

@@ -13,8 +13,8 @@ from inferlane_broker.admission import Admission, Usage
 from inferlane_broker.ordering import ArrivalBuffer, Finished, ReorderBuffer
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.publishing import Topic
-from inferlane_schemas.layout import credit_bytes
-from inferlane_schemas.messages import Open, Outcome
+from inferlane_schemas.wire.messages import Open, Outcome
+from inferlane_schemas.wire.sizes import credit_bytes
 
 
 class Delivery:

@@ -17,9 +17,9 @@ from inferlane_broker.stats import FleetStats
 from inferlane_broker.task import State, Task
 from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import Holding, Slot, Worker, rows_in
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
-from inferlane_schemas.messages import Answer, Answers, Job, Jobs, Recall, Register, Stuck
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
 _MAX_BIAS = 1.25

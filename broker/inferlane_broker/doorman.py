@@ -12,9 +12,9 @@ from contextlib import suppress
 
 import zmq
 
-from inferlane_schemas import segments, transport
-from inferlane_schemas.descriptors import borrowed_socket
-from inferlane_schemas.messages import SegmentRef
+from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_transport import shared_memory, sockets
+from inferlane_transport.descriptors import borrowed_socket
 
 log = logging.getLogger("inferlane.broker")
 
@@ -35,18 +35,18 @@ def hang_up(fd: int, endpoint: str) -> None:
 class Doorman:
     """Turns new clients away while the process is short of descriptors."""
 
-    def __init__(self, router: transport.Socket) -> None:
+    def __init__(self, router: sockets.Socket) -> None:
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._most = sys.maxsize if limit < 0 else limit - min(_RESERVED_DESCRIPTORS, limit // 4)
         self._router = router
-        self._monitor = transport.monitor(router, zmq.EVENT_ACCEPTED)
+        self._monitor = sockets.monitor(router, zmq.EVENT_ACCEPTED)
         self.fd = self._monitor.fileno()
         self.look()
 
     def look(self) -> None:
         """Call it when `fd` is readable."""
-        while transport.readable(self._monitor):
-            _, fd, endpoint = transport.next_event(self._monitor)
+        while sockets.readable(self._monitor):
+            _, fd, endpoint = sockets.next_event(self._monitor)
             # A new descriptor gets the lowest free number, so its number says how many are in use.
             if fd >= self._most:
                 log.warning(
@@ -54,11 +54,11 @@ class Doorman:
                 )
                 hang_up(fd, endpoint)
 
-    def attach(self, segment: SegmentRef) -> segments.Segment | None:
+    def attach(self, segment: SegmentRef) -> shared_memory.Segment | None:
         """Map a client's shared memory, unless that would take reserved descriptors."""
         with suppress(OSError), socket.socket() as probe:
             if probe.fileno() < self._most:
-                return segments.attach(segment)
+                return shared_memory.attach(segment)
         return None
 
     def close(self) -> None:

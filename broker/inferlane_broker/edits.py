@@ -7,11 +7,11 @@ would work too, or the present one works no longer. Workers and broker can then 
 from collections.abc import Mapping
 
 from inferlane_broker.models import Catalog
-from inferlane_schemas.config import Config
+from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.graph import Graph, compile_graphs, contract, function_plans
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.wiring import wire
+from inferlane_schemas.pipelines.graph import Graph, compile_graphs, contract, function_plans
+from inferlane_schemas.pipelines.wiring import wire
+from inferlane_schemas.wire.model_info import ModelInfo
 
 
 class Edit:

@@ -15,11 +15,11 @@ from inferlane_broker.pipelines.calls import Caller
 from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import Worker
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import ProtocolError, quoted
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames
 
 # A worker's pulse is taken once it has missed this many heartbeats, and at twice that it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25

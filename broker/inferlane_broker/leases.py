@@ -7,7 +7,7 @@ when the last of them lets go.
 
 from collections.abc import Callable
 
-from inferlane_schemas.segments import Segment
+from inferlane_transport.shared_memory import Segment
 
 
 class Lease:

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import zmq
 
-from inferlane_schemas import keys
-from inferlane_schemas.config import SecurityConfig
-from inferlane_schemas.descriptors import raise_descriptor_limit
+from inferlane_schemas.config.tables import SecurityConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.transport import LINGER_MS, Socket, check_endpoint
+from inferlane_transport import keys
+from inferlane_transport.descriptors import raise_descriptor_limit
+from inferlane_transport.sockets import LINGER_MS, Socket, check_endpoint
 
 log = logging.getLogger("inferlane.broker")
 

@@ -18,7 +18,7 @@ from inferlane_broker.models import Model
 from inferlane_broker.scrape import Scrape
 from inferlane_broker.stats import OK, REASONS, UNKNOWN
 from inferlane_schemas.errors import CODES, printable
-from inferlane_schemas.status import CONFIGURATION, StreamStatus
+from inferlane_schemas.wire.status import CONFIGURATION, StreamStatus
 
 # The label that the named streams beyond `max_metric_streams` share.
 OTHER = "(other)"

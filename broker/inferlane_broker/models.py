@@ -21,11 +21,11 @@ from inferlane_broker.stats import UNKNOWN, ModelStats
 from inferlane_broker.task import State, Task
 from inferlane_broker.workers import Slot, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
-from inferlane_schemas.layout import ITEM_BYTES
-from inferlane_schemas.messages import PYTHON, Failure
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.status import ModelStatus
-from inferlane_schemas.wiring import ports_of
+from inferlane_schemas.pipelines.wiring import ports_of
+from inferlane_schemas.wire.messages import PYTHON, Failure
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import ITEM_BYTES
+from inferlane_schemas.wire.status import ModelStatus
 
 # After a start, workers that served an earlier broker need this long to find the new one.
 STARTUP_GRACE_S = 2.0

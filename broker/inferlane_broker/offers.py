@@ -13,9 +13,9 @@ from inferlane_broker.models import Catalog, Model
 from inferlane_broker.pipelines.service import Pipelines
 from inferlane_broker.workers import Slot, Worker
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.messages import Offer, Standby
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.wiring import ports_of
+from inferlane_schemas.pipelines.wiring import ports_of
+from inferlane_schemas.wire.messages import Offer, Standby
+from inferlane_schemas.wire.model_info import ModelInfo
 
 # Whether an edit of the configuration is waiting that these new signatures would fit.
 EditFits = Callable[[Mapping[str, ModelInfo]], bool]

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlane_broker.admission import Admission, Usage
-from inferlane_schemas.codec import Frames, encode, folded
-from inferlane_schemas.messages import Message, Outcome, Outcomes
+from inferlane_schemas.wire.codec import Frames, encode, folded
+from inferlane_schemas.wire.messages import Message, Outcome, Outcomes
 
 _OUTCOMES_PER_MESSAGE = 256
 # A receipt wakes a thread, which pays only for this many bytes.

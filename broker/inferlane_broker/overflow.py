@@ -12,7 +12,7 @@ from operator import attrgetter
 
 from inferlane_broker.task import State, Task
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.overflow import OVERTAKEN, drop_oldest
+from inferlane_transport.overflow import OVERTAKEN, drop_oldest
 
 _WAITING = (State.QUEUED, State.PARKED, State.PINNED)
 _seq = attrgetter("seq")

@@ -19,9 +19,9 @@ from inferlane_broker.admission import Admission, Usage
 from inferlane_broker.ordering import Finished, finished
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.stats import StreamStats
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.layout import credit_bytes, cut_frames
-from inferlane_schemas.messages import Allow, Outcome, Subscribe, Subscribed
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Allow, Outcome, Subscribe, Subscribed
+from inferlane_schemas.wire.sizes import credit_bytes, cut_frames
 
 _MAX_MISSED_EPOCHS = 256
 

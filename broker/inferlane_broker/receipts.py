@@ -10,8 +10,8 @@ from typing import cast
 
 import zmq
 
-from inferlane_schemas.codec import Buffer
-from inferlane_schemas.wakeup import Wakeup
+from inferlane_schemas.wire.codec import Buffer
+from inferlane_transport.wakeup import Wakeup
 
 
 class Receipts:

@@ -14,7 +14,7 @@ from inferlane_broker.task import State, Task
 from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import Holding, Slot, Worker
 from inferlane_schemas.errors import WORKER_LOST, quoted
-from inferlane_schemas.messages import Failure
+from inferlane_schemas.wire.messages import Failure
 
 MAX_DEATHS = 3
 _LONE_DEATHS = 2

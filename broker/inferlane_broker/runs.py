@@ -1,17 +1,17 @@
 """Checks on a run as it arrives. The broker counts its bytes, and never reads them."""
 
 from inferlane_broker.leases import Lease
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceError, ProtocolError, quoted
-from inferlane_schemas.layout import (
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Failure, Limits, Run
+from inferlane_schemas.wire.sizes import (
     check_request_bytes,
     check_run,
     description_bytes,
     is_joinable,
     package_sizes,
 )
-from inferlane_schemas.messages import Failure, Limits, Run
-from inferlane_schemas.segments import Segment
+from inferlane_transport.shared_memory import Segment
 
 _MAX_ERROR_CHARACTERS = 4096
 

@@ -20,13 +20,13 @@ from inferlane_broker.listeners import Listeners, read_admitted
 from inferlane_broker.metrics import metrics_app
 from inferlane_broker.outbox import Send
 from inferlane_broker.receipts import Receipts
-from inferlane_schemas import segments, transport
-from inferlane_schemas.codec import Frames, notice_for
-from inferlane_schemas.config import Config, SecurityConfig
+from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.probes import serve_probes
-from inferlane_schemas.waiting import Waiter
-from inferlane_schemas.wakeup import Wakeup
+from inferlane_schemas.wire.codec import Frames, notice_for
+from inferlane_transport import shared_memory, sockets
+from inferlane_transport.health import serve_probes
+from inferlane_transport.polling import Waiter
+from inferlane_transport.wakeup import Wakeup
 
 log = logging.getLogger("inferlane.broker")
 
@@ -50,7 +50,7 @@ class BrokerServer:
         """Bind everything. The private endpoints, for workers and for clients, are open without keys."""
         settings = config.broker
         self.broker = Broker(settings, config.models, time.monotonic(), config, secrets.token_hex(8))
-        self._probe = segments.create(0)
+        self._probe = shared_memory.create(0)
         self.broker.fleet.probe = self._probe.ref if self._probe else None
         for pipeline in self.broker.pipelines.by_name.values():
             for note in pipeline.graph.notes():
@@ -175,7 +175,7 @@ class BrokerServer:
                 if broker.drained(now):
                     return
             # The descriptors signal only changes, and a send may have swallowed one.
-            if not (transport.readable(self._workers) or transport.readable(self._clients)):
+            if not (sockets.readable(self._workers) or sockets.readable(self._clients)):
                 ready = waiter.wait(
                     fds, broker.next_wake() - time.monotonic(), eager=broker.counts.pending <= 1
                 )
@@ -187,16 +187,16 @@ class BrokerServer:
                     doorman.look()
 
     def _read(
-        self, router: transport.Socket, domain: str, handle: Callable[[bytes, Frames, float], None]
+        self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Frames, float], None]
     ) -> None:
         until = 0.0
         for _ in range(_MESSAGES_PER_TURN):
-            if not transport.readable(router):
+            if not sockets.readable(router):
                 return
             peer, *frames = (
                 self._receive_admitted(router, domain)
                 if self._listeners.admitted
-                else transport.receive(router)
+                else sockets.receive(router)
             )
             now = time.monotonic()
             if frames:
@@ -204,10 +204,10 @@ class BrokerServer:
             if now > (until := until or now + _READ_FOR_S):
                 return
 
-    def _receive_admitted(self, router: transport.Socket, domain: str) -> Frames:
+    def _receive_admitted(self, router: sockets.Socket, domain: str) -> Frames:
         """The next message; or, if its sender's key is no longer admitted, only the sender."""
         peer = router.recv(zmq.NOBLOCK, copy=False)
-        frames = transport.receive(router)
+        frames = sockets.receive(router)
         key = b""
         with suppress(zmq.ZMQError):
             key = str(peer.get("User-Id")).encode()
@@ -231,8 +231,8 @@ class BrokerServer:
                     frames[-1] = self._receipts.attach(frames[-1], send.peer, send.receipt)
                 try:
                     if notice := notice_for(send.frames):
-                        transport.send(router, [send.peer, *notice])
-                    transport.send(router, frames)
+                        sockets.send(router, [send.peer, *notice])
+                    sockets.send(router, frames)
                 except zmq.ZMQError:
                     self.broker.on_unreachable(send, time.monotonic())
                     again = True

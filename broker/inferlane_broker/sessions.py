@@ -9,7 +9,7 @@ from inferlane_broker.outbox import Outbox
 from inferlane_broker.publishing import Subscription
 from inferlane_broker.stream import Stream
 from inferlane_broker.topics import Topics
-from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import (
     DROPPED,
     INVALID_INPUT,
@@ -18,9 +18,9 @@ from inferlane_schemas.errors import (
     InferenceError,
     quoted,
 )
-from inferlane_schemas.layout import check_name
-from inferlane_schemas.messages import AWAY_S, Close, Failure, Heartbeat, Open, Refused, Subscribe
-from inferlane_schemas.segments import Segment
+from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Heartbeat, Open, Refused, Subscribe
+from inferlane_schemas.wire.sizes import check_name
+from inferlane_transport.shared_memory import Segment
 
 # What a dead producer sent last may still be read this long after its successor came.
 _LAST_WORDS_S = 0.3

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.messages import BatchReport, Outcome
+from inferlane_schemas.wire.messages import BatchReport, Outcome
 
 OK = "ok"
 # The label for every name that no worker has offered, so that callers cannot create labels.

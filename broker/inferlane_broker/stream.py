@@ -20,7 +20,6 @@ from inferlane_broker.runs import check_contents, check_position
 from inferlane_broker.stats import OK, RequestCounts
 from inferlane_broker.task import Readers, State, Task
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,
@@ -29,8 +28,8 @@ from inferlane_schemas.errors import (
     InferenceError,
     ProtocolError,
 )
-from inferlane_schemas.layout import check_run
-from inferlane_schemas.messages import (
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import (
     Allow,
     Answer,
     Failure,
@@ -42,7 +41,8 @@ from inferlane_schemas.messages import (
     Resume,
     Run,
 )
-from inferlane_schemas.segments import Segment
+from inferlane_schemas.wire.sizes import check_run
+from inferlane_transport.shared_memory import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
 _GONE = Failure(DROPPED, "its producer went away before it was answered")

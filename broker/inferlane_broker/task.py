@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from inferlane_broker.admission import Usage
 from inferlane_broker.leases import Lease
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.layout import cut_frames
-from inferlane_schemas.messages import Answer, Failure, Signature
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure, Signature
+from inferlane_schemas.wire.sizes import cut_frames
 
 if TYPE_CHECKING:
     from inferlane_broker.queue import Flow

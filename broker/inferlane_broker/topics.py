@@ -7,9 +7,9 @@ from inferlane_broker.admission import Admission
 from inferlane_broker.outbox import Outbox
 from inferlane_broker.publishing import Subscription, Topic
 from inferlane_broker.stream import Stream
-from inferlane_schemas.config import BrokerConfig
-from inferlane_schemas.messages import AWAY_S, Allow, Outcome
-from inferlane_schemas.status import StreamStatus
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.wire.messages import AWAY_S, Allow, Outcome
+from inferlane_schemas.wire.status import StreamStatus
 
 
 class _Echo(NamedTuple):

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from inferlane_broker.backpressure import Backpressure
 from inferlane_broker.models import Catalog, Model
 from inferlane_broker.task import TRANSITIONS, State, Task
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
-from inferlane_schemas.messages import Answer, Failure
-from inferlane_schemas.timers import Timers
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure
+from inferlane_transport.timers import Timers
 
 Withdraw = Callable[[float], None]
 

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from inferlane_broker.leases import Lease
 from inferlane_broker.stats import WorkerStats
 from inferlane_broker.task import State, Task
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.images import image_rows
-from inferlane_schemas.messages import Credit, Heartbeat, Job, Register, Shared, Signature
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.status import WorkerStatus
-from inferlane_schemas.turns import waits_for
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.images import image_rows
+from inferlane_schemas.wire.messages import Credit, Heartbeat, Job, Register, Shared, Signature
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.status import WorkerStatus
+from inferlane_transport.turns import waits_for
 
 
 def rows_in(info: ModelInfo | None, tensors: Signature) -> int:

@@ -17,9 +17,9 @@ from inferlane_broker.listeners import read_admitted
 from inferlane_broker.server import BrokerServer, log_event
 from inferlane_cli.reloading import NO_MODEL, POLL_S, Reloader
 from inferlane_cli.rollout import Versions
-from inferlane_schemas.config import Config, ModelConfig, SecurityConfig
+from inferlane_schemas.config.load import Reading
+from inferlane_schemas.config.tables import Config, ModelConfig, SecurityConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.sources import Reading
 from inferlane_worker.orders import stamp
 
 log = logging.getLogger("inferlane.serve")

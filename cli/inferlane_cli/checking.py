@@ -14,12 +14,12 @@ import msgspec
 from inferlane_cli.mermaid import flowchart
 from inferlane_cli.sizing import default_threads, devices_of
 from inferlane_cli.status import describe_model
-from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.graph import FunctionPlan, compile_graphs, function_plans
-from inferlane_schemas.keys import read_allowed, read_pair
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.wiring import wire
+from inferlane_schemas.pipelines.graph import FunctionPlan, compile_graphs, function_plans
+from inferlane_schemas.pipelines.wiring import wire
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_transport.keys import read_allowed, read_pair
 from inferlane_worker.devices import prepare_process, usable_cpus
 
 Report = dict[str, Any]

@@ -10,9 +10,9 @@ import msgspec
 
 from inferlane import Client, InferenceError, Result
 from inferlane.files.labels import read_label_file
+from inferlane_schemas.arrays.topk import NO_LABELS, declared_classes
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.topk import NO_LABELS, declared_classes
+from inferlane_schemas.wire.model_info import ModelInfo
 
 _STATUS_TIMEOUT_S = 3.0
 

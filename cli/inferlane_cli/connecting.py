@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from inferlane import Client
-from inferlane_schemas.config import CLIENT_ENDPOINT
+from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import SetupError
 
 # Long enough for a service that was started in the same breath.

@@ -11,8 +11,8 @@ from inferlane_cli.private_folder import PrivateFolder
 from inferlane_cli.reloading import Reloader, Service
 from inferlane_cli.rollout import Planner, Rollout
 from inferlane_cli.supervisor import Owner, Supervisor
-from inferlane_schemas.sources import Reading
-from inferlane_schemas.transport import Credentials
+from inferlane_schemas.config.load import Reading
+from inferlane_transport.sockets import Credentials
 
 log = logging.getLogger("inferlane.serve")
 

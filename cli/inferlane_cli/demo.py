@@ -13,8 +13,8 @@ import numpy as np
 
 from inferlane import Client, InferenceError, Result
 from inferlane_cli.private_folder import PrivateFolder
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.tensors import Array
 
 DATA = Path(__file__).with_name("data")
 MODEL = DATA / "digits.onnx"

@@ -12,9 +12,9 @@ from typer import Argument, Option
 
 from inferlane_cli import options as o
 from inferlane_cli.logs import set_up_logs
-from inferlane_schemas.config import CLIENT_ENDPOINT, Config, load_config
+from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import CLIENT_ENDPOINT, Config, load_config
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.gateway_config import GatewayConfig
 
 if TYPE_CHECKING:
     from inferlane import AsyncClient
@@ -101,7 +101,7 @@ def run_gateway(
     import asyncio
 
     from inferlane_gateway.server import serving
-    from inferlane_schemas.descriptors import raise_descriptor_limit
+    from inferlane_transport.descriptors import raise_descriptor_limit
 
     raise_descriptor_limit()
     # gRPC would write a line for each stranger's failed handshake.

@@ -14,12 +14,12 @@ from inferlane_cli.reloading import NO_MODEL
 from inferlane_cli.rollout import Versions
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_lone_worker
 from inferlane_cli.supervisor import Post
-from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.config.load import Reading
+from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.keys import read_credentials
-from inferlane_schemas.probes import serve_probes
-from inferlane_schemas.sources import Reading
-from inferlane_schemas.transport import Credentials, check_endpoint
+from inferlane_transport.health import serve_probes
+from inferlane_transport.keys import read_credentials
+from inferlane_transport.sockets import Credentials, check_endpoint
 from inferlane_worker.devices import usable_cpus
 from inferlane_worker.orders import WorkerOrders
 

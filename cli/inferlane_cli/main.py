@@ -17,9 +17,9 @@ from inferlane_cli.bench.command import bench
 from inferlane_cli.logs import logs_are_json, set_up_logs
 from inferlane_cli.optimize.command import optimize
 from inferlane_cli.service_commands import broker, serve, worker
+from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
-from inferlane_schemas.images import Matrix, Range, RawFormat
-from inferlane_schemas.sources import load_sources
+from inferlane_schemas.wire.images import Matrix, Range, RawFormat
 
 app = typer.Typer(
     help="Serves ONNX models to streams of tensors over ZeroMQ. Start with `inferlane demo`.",
@@ -189,7 +189,7 @@ def keygen(
     output: Annotated[Path, Option(metavar="DIR", help="Where the keys go.")] = Path(),
 ) -> None:
     """Make CURVE key pairs: NAME.key to hand out, and NAME.key_secret to keep."""
-    from inferlane_schemas.keys import generate
+    from inferlane_transport.keys import generate
 
     for name in names:
         public, secret = generate((output / name).parent, (output / name).name)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from inferlane_schemas.graph import Graph, Ref
-from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import ANY
-from inferlane_schemas.model_info import ModelInfo, Port
-from inferlane_schemas.wiring import Wiring
+from inferlane_schemas.pipelines.graph import Graph, Ref
+from inferlane_schemas.pipelines.wiring import Wiring
+from inferlane_schemas.wire.messages import ANY
+from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.sizes import describe
 
 
 def _label(*lines: str) -> str:

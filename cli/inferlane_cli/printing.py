@@ -11,11 +11,11 @@ from inferlane import InferenceError, Result
 from inferlane.files import write_outputs, write_transforms
 from inferlane.files.outputs import OutputFormat
 from inferlane_cli.class_names import ClassNames
+from inferlane_schemas.arrays.tensors import Array, dtype_name
+from inferlane_schemas.arrays.topk import count_classes, is_ranking, shortened, top_tensors
 from inferlane_schemas.errors import SetupError, printable
-from inferlane_schemas.layout import describe
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.tensors import Array, dtype_name
-from inferlane_schemas.topk import count_classes, is_ranking, shortened, top_tensors
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import describe
 
 _SHOWN_VALUES = 12
 

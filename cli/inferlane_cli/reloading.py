@@ -29,11 +29,11 @@ from inferlane_cli.rollout import Rollout, Version, Versions
 from inferlane_cli.sizing import definitions_in
 from inferlane_cli.trials import PATIENCE_S, Trials
 from inferlane_cli.vetting import fitting
-from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.config.load import Reading
+from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.graph import compile_graphs
-from inferlane_schemas.sources import Reading
-from inferlane_schemas.status import CONFIGURATION
+from inferlane_schemas.pipelines.graph import compile_graphs
+from inferlane_schemas.wire.status import CONFIGURATION
 from inferlane_worker.orders import stamp, text_of
 
 log = logging.getLogger("inferlane.serve")

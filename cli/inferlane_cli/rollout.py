@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from inferlane_cli.copies import ModelCopy
 from inferlane_cli.sizing import Definition, Place, WorkerPlan
 from inferlane_cli.supervisor import Post, Supervisor
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.graph import FunctionPlan
-from inferlane_schemas.messages import LONGEST_LOAD_S
-from inferlane_schemas.transport import Credentials
-from inferlane_schemas.wiring import ports_of
+from inferlane_schemas.pipelines.graph import FunctionPlan
+from inferlane_schemas.pipelines.wiring import ports_of
+from inferlane_schemas.wire.messages import LONGEST_LOAD_S
+from inferlane_transport.sockets import Credentials
 from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 
 # A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.

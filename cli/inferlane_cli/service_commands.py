@@ -9,8 +9,8 @@ from typer import Argument, Option
 from inferlane_cli import gateway
 from inferlane_cli import options as o
 from inferlane_cli.logs import set_up_logs
-from inferlane_schemas.config import WORKER_ENDPOINT, BrokerConfig, Config, load_config
-from inferlane_schemas.sources import Reading, read_sources
+from inferlane_schemas.config.load import Reading, read_sources
+from inferlane_schemas.config.tables import WORKER_ENDPOINT, BrokerConfig, Config, load_config
 
 
 def _set_addresses(

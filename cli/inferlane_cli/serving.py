@@ -20,9 +20,9 @@ from inferlane_cli.reloading import NO_MODEL
 from inferlane_cli.rollout import Versions
 from inferlane_cli.sizing import Definition, WorkerPlan, definitions_in, plan_workers
 from inferlane_cli.supervisor import CLEAN_UP_S
-from inferlane_schemas.config import Config, ModelConfig
+from inferlane_schemas.config.load import Reading
+from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.sources import Reading
 from inferlane_worker.devices import usable_cpus
 
 log = logging.getLogger("inferlane.serve")

@@ -13,8 +13,8 @@ from rich.text import Text
 from inferlane import Client
 from inferlane_cli.watching import REFRESH_S, absent_brokers, span, stream_state, watch_status, worker_count
 from inferlane_schemas.errors import printable, quoted
-from inferlane_schemas.layout import describe
-from inferlane_schemas.status import StreamStatus
+from inferlane_schemas.wire.sizes import describe
+from inferlane_schemas.wire.status import StreamStatus
 
 _SHOWN_STREAMS = 40
 _SHOWN_LABELS = 2

@@ -20,9 +20,9 @@ from inferlane_cli.child_process import ChildProcess
 from inferlane_cli.logs import logs_are_json
 from inferlane_cli.orders import GatewayOrders, Listening, Report, Start
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.messages import LONGEST_LOAD_S
-from inferlane_schemas.waiting import Waiter
-from inferlane_schemas.wakeup import Wakeup
+from inferlane_schemas.wire.messages import LONGEST_LOAD_S
+from inferlane_transport.polling import Waiter
+from inferlane_transport.wakeup import Wakeup
 from inferlane_worker.orders import Done, Fault, Health, Loaded, Obeyed, Quit, WorkerOrders
 
 log = logging.getLogger("inferlane.serve")

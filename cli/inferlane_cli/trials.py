@@ -13,7 +13,7 @@ from pathlib import Path
 from inferlane_cli.rollout import Rollout, Version, Versions
 from inferlane_cli.sizing import Definition
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.pipelines.graph import FunctionPlan
 from inferlane_worker.devices import usable_cpus
 from inferlane_worker.orders import Loaded, Stamp, WorkerOrders, stamp
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 from inferlane_cli.rollout import Version, Versions
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.graph import Graph
-from inferlane_schemas.layout import describe
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.wiring import takes_all_of, wire_all
+from inferlane_schemas.pipelines.graph import Graph
+from inferlane_schemas.pipelines.wiring import takes_all_of, wire_all
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import describe
 
 
 def fitting(

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from inferlane import Client
 from inferlane_schemas.errors import InferenceError, printable
-from inferlane_schemas.status import ModelStatus, Status, StreamStatus, WorkerStatus
+from inferlane_schemas.wire.status import ModelStatus, Status, StreamStatus, WorkerStatus
 
 REFRESH_S = 1.0
 _ANSWER_S = 2.0

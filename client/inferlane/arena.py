@@ -13,8 +13,8 @@ from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
-from inferlane_schemas import segments
-from inferlane_schemas.messages import Share
+from inferlane_schemas.wire.messages import Share
+from inferlane_transport import shared_memory
 
 # Smaller tensors go faster in a run with their neighbours.
 MIN_SLOT_BYTES = 128 << 10
@@ -39,10 +39,10 @@ class Arena:
         self.size = size
         # The broker has mapped it.
         self.accepted = False
-        self._segment: segments.Segment | None = None
+        self._segment: shared_memory.Segment | None = None
         self._tried = not size
         # Free stretches as (start, end), in order.
-        self._free = [(segments.HEADER_BYTES, segments.HEADER_BYTES + size)]
+        self._free = [(shared_memory.HEADER_BYTES, shared_memory.HEADER_BYTES + size)]
         # How many hold each slot that is in use, by its offset.
         self._holders: dict[int, int] = {}
         self.leases: dict[int, list[Slot]] = {}
@@ -55,7 +55,7 @@ class Arena:
         _reserved[key := object()] = self.size
         try:
             if sum(_reserved.values()) - self.size < _PROCESS_BYTES:
-                self._tried, self._segment = True, segments.create(self.size)
+                self._tried, self._segment = True, shared_memory.create(self.size)
         finally:
             if self._segment:
                 weakref.finalize(self._segment, _reserved.pop, key)

@@ -23,10 +23,10 @@ from inferlane.result import Result, results_of
 from inferlane.sequence import Sequence
 from inferlane.signals import shield
 from inferlane.tasks import TaskRunner
-from inferlane_schemas.config import CLIENT_ENDPOINT
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, OVERLOADED, InferenceError
-from inferlane_schemas.messages import Overflow
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.messages import Overflow
 
 Outputs = dict[str, Array]
 # `submit` cannot wait for room, so it is allowed this many times the room before it refuses.

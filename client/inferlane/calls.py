@@ -6,8 +6,8 @@ from inferlane.channel import Channel
 from inferlane.credit import Deferred
 from inferlane.entry import Entry
 from inferlane.result import Block, Result
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Allow, Failure, Open, Outcome
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome
 
 MAX_PENDING = 8192
 MAX_BYTES = 256 << 20

@@ -4,8 +4,8 @@ import weakref
 
 import zmq
 
-from inferlane_schemas.descriptors import raise_descriptor_limit
-from inferlane_schemas.transport import Socket
+from inferlane_transport.descriptors import raise_descriptor_limit
+from inferlane_transport.sockets import Socket
 
 # A connection takes four descriptors and its shared memory two. A `Client` takes four more for its threads.
 DESCRIPTORS_EACH = 10

@@ -19,8 +19,8 @@ from inferlane.entry import Entry, Terms
 from inferlane.keeping import Keeper
 from inferlane.package import FeedLike, Packer
 from inferlane.session import Session
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Allow, Failure, Open, Outcome, Signature, Welcome
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature, Welcome
 
 RUN_PACKAGES = 256
 RUN_BYTES = 1 << 20

@@ -20,10 +20,10 @@ from inferlane.sequence import Sequence
 from inferlane.signals import shield
 from inferlane.stream import Stream, Subscription
 from inferlane.threads import ThreadRunner
-from inferlane_schemas.config import CLIENT_ENDPOINT
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.messages import Overflow
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.messages import Overflow
 
 
 class Client:

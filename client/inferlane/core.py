@@ -14,9 +14,6 @@ from inferlane.package import FeedLike
 from inferlane.placement import Placement
 from inferlane.sequence import Sequence
 from inferlane.session import Session
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames, encode
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,
@@ -25,10 +22,13 @@ from inferlane_schemas.errors import (
     ProtocolError,
     quoted,
 )
-from inferlane_schemas.layout import check_request_bytes
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.status import Status
-from inferlane_schemas.timers import Timers
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import check_request_bytes
+from inferlane_schemas.wire.status import Status
+from inferlane_transport.timers import Timers
 
 REQUESTS, CONTROL = 1, 2
 

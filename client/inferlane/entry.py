@@ -6,8 +6,8 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from inferlane.arena import Arena, Slot
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Failure, Run, Signature
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Failure, Run, Signature
 
 if TYPE_CHECKING:
     from inferlane.channel import Channel

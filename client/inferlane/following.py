@@ -13,9 +13,9 @@ from inferlane.inbox import Inbox
 from inferlane.result import Block, rest_of
 from inferlane.session import Session
 from inferlane.tap import Held, Tap
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED, UNAVAILABLE, quoted
-from inferlane_schemas.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed
 
 _EPOCHS_REMEMBERED = 256
 

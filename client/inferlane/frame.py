@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
-from inferlane_schemas.images import (
+from inferlane_schemas.wire.images import (
     JPEG_START,
     PNG_START,
     Box,
@@ -20,8 +21,7 @@ from inferlane_schemas.images import (
     RawFormat,
     plane_shapes,
 )
-from inferlane_schemas.layout import describe
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.sizes import describe
 
 Bytes = bytes | bytearray | memoryview | Array
 

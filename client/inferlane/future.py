@@ -10,7 +10,7 @@ from inferlane.result import Result, bytes_of
 from inferlane.signals import shield
 from inferlane.threads import ThreadRunner
 from inferlane.waitable import WaitableFuture
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 Outputs = dict[str, Array]
 

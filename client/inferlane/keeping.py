@@ -8,8 +8,8 @@ from collections import deque
 from typing import NamedTuple
 
 from inferlane.entry import Entry
-from inferlane_schemas.codec import Frames, encode
-from inferlane_schemas.messages import Outcome, Restore, Signature
+from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.messages import Outcome, Restore, Signature
 
 
 class Kept(NamedTuple):

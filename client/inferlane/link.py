@@ -11,12 +11,12 @@ import zmq
 from inferlane.capacity import context_for, shortage
 from inferlane.core import ClientCore
 from inferlane.session import Session
-from inferlane_schemas import keys, transport
-from inferlane_schemas.addresses import Addresses
-from inferlane_schemas.codec import Frames, encode, notice_for
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
-from inferlane_schemas.messages import Failure, Goodbye
-from inferlane_schemas.transport import Credentials, Dialer
+from inferlane_schemas.wire.codec import Frames, encode, notice_for
+from inferlane_schemas.wire.messages import Failure, Goodbye
+from inferlane_transport import keys, sockets
+from inferlane_transport.endpoints import Addresses
+from inferlane_transport.sockets import Credentials, Dialer
 
 clock = time.monotonic
 
@@ -178,19 +178,19 @@ class _Line:
             return True
         session, socket = self.session, dialer.socket
         while True:
-            events = transport.events(socket)
-            if events & transport.WRITABLE and self._announced:
+            events = sockets.events(socket)
+            if events & sockets.WRITABLE and self._announced:
                 dialer.send(self._announced)
                 self._announced = None
-            elif events & transport.WRITABLE and session.welcome and (session.control or session.with_unsent):
+            elif events & sockets.WRITABLE and session.welcome and (session.control or session.with_unsent):
                 if frames := core.next_message(session, clock()):
                     if notice := notice_for(frames):
                         self._announced, frames = frames, notice
                     dialer.send(frames)
-            elif not events & transport.READABLE:
-                self._full = not events & transport.WRITABLE
+            elif not events & sockets.READABLE:
+                self._full = not events & sockets.WRITABLE
                 return True
-            elif not core.on_message(session, transport.receive(socket), now):
+            elif not core.on_message(session, sockets.receive(socket), now):
                 return False
 
     def fault(self, dialer: Dialer, awake: float) -> Failure | bool:
@@ -200,7 +200,7 @@ class _Line:
             self._broken_handshakes = 0
         elif trouble == "handshake":
             self._broken_handshakes += 1
-        if trouble == "refused" or (trouble and self._broken_handshakes >= transport.BROKEN_HANDSHAKES):
+        if trouble == "refused" or (trouble and self._broken_handshakes >= sockets.BROKEN_HANDSHAKES):
             message = (
                 f"the broker at {self.address} refused the connection; check that both sides use keys or "
                 "neither does, that broker_key is this broker's, and that it lists this client's key"
@@ -215,9 +215,9 @@ class _Line:
     def close(self) -> None:
         if dialer := self.dialer:
             # Consumers and producers elsewhere wait for these last words, so give them time to find room.
-            until = clock() + transport.LINGER_MS / 1000
+            until = clock() + sockets.LINGER_MS / 1000
             for message in (*self.session.control, Goodbye()) if self.session.welcome else ():
-                if dialer.socket.poll(transport.poll_ms(until - clock()), zmq.POLLOUT):
+                if dialer.socket.poll(sockets.poll_ms(until - clock()), zmq.POLLOUT):
                     dialer.send(encode(message))
-            dialer.close(transport.LINGER_MS if self.session.welcome else 0)
+            dialer.close(sockets.LINGER_MS if self.session.welcome else 0)
         self.session.arena.release()

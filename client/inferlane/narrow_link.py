@@ -7,12 +7,12 @@ one of them at once. ZeroMQ's own thread would read them all, however busy the e
 from weakref import WeakSet
 
 from inferlane.link import Link
-from inferlane_schemas import transport
+from inferlane_transport import sockets
 
 
 class NarrowLink(Link):
     # The connections that have been narrowed, once that has been asked for.
-    _narrowed: WeakSet[transport.Dialer] | None = None
+    _narrowed: WeakSet[sockets.Dialer] | None = None
 
     def narrow(self) -> None:
         """From now on, ZeroMQ queues one message from each broker. The rest wait in that broker."""
@@ -24,7 +24,7 @@ class NarrowLink(Link):
             for line in self._lines.values():
                 # ZeroMQ's thread learns how much has been read only when a message is read. With the limit
                 # lowered on an empty queue, it would take the queue for full, and never add to it again.
-                if (dialer := line.dialer) and dialer not in narrowed and transport.readable(dialer.socket):
+                if (dialer := line.dialer) and dialer not in narrowed and sockets.readable(dialer.socket):
                     dialer.socket.rcvhwm = 1
                     narrowed.add(dialer)
         super().pump(check)

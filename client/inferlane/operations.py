@@ -35,9 +35,9 @@ from inferlane_schemas.errors import (
     choices,
     quoted,
 )
-from inferlane_schemas.layout import check_name
-from inferlane_schemas.messages import Failure, Overflow
-from inferlane_schemas.status import Status, merge
+from inferlane_schemas.wire.messages import Failure, Overflow
+from inferlane_schemas.wire.sizes import check_name
+from inferlane_schemas.wire.status import Status, merge
 
 T = TypeVar("T")
 Steps = Generator[tuple[Callable[[], object], float], None, T]

@@ -7,11 +7,11 @@ import numpy as np
 
 from inferlane.arena import MIN_SLOT_BYTES, Slot
 from inferlane.packing import pack_value
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.layout import check_request_bytes, is_joinable, package_sizes
-from inferlane_schemas.messages import Limits, Signature
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Limits, Signature
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import check_request_bytes, is_joinable, package_sizes
 
 # A dict of named tensors or frames, or one alone for a model with one input.
 FeedLike = Any

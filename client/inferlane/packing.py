@@ -8,13 +8,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferlane.frame import Frame, Pixels, describe_pixels, parts
-from inferlane_schemas.codec import Buffer
+from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name, pack
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
-from inferlane_schemas.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
-from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import TensorSpec
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import DTYPES, Array, dtype_name, pack
+from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
+from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import describe
 
 # Gives a place for this many bytes, or None to have them in a new `bytes`.
 Allocate = Callable[[int], memoryview | None]

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from inferlane.channel import Channel
 from inferlane.session import Session
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 
 # After the first welcome, the other brokers get this long to give theirs before any stream is placed.
 SETTLE_S = 0.25

@@ -9,12 +9,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferlane.transform import Transform
-from inferlane_schemas.codec import Frames
+from inferlane_schemas.arrays.tensors import Array, unpack
+from inferlane_schemas.arrays.values import values_of
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.layout import credit_bytes, cut_frames
-from inferlane_schemas.messages import TIMING, TRANSFORM, Outcome, TensorSpec
-from inferlane_schemas.tensors import Array, unpack
-from inferlane_schemas.values import values_of
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import TIMING, TRANSFORM, Outcome, TensorSpec
+from inferlane_schemas.wire.sizes import credit_bytes, cut_frames
 
 
 def _plain(value: object) -> object:

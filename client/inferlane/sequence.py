@@ -11,11 +11,11 @@ from inferlane.credit import is_too_much
 from inferlane.entry import Entry, Terms
 from inferlane.inbox import Inbox
 from inferlane.result import Block, rest_of
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
-from inferlane_schemas.layout import credit_bytes
-from inferlane_schemas.messages import Allow, Failure, Open, Outcome, Signature
-from inferlane_schemas.overflow import OVERTAKEN, drop_oldest
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature
+from inferlane_schemas.wire.sizes import credit_bytes
+from inferlane_transport.overflow import OVERTAKEN, drop_oldest
 
 log = logging.getLogger("inferlane")
 

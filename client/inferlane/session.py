@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from inferlane.arena import Arena, Slot
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames, encode
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames, encode
 
 if TYPE_CHECKING:
     from inferlane.channel import Channel

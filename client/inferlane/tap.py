@@ -5,9 +5,9 @@ from collections import deque
 from typing import NamedTuple
 
 from inferlane.inbox import Inbox
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.layout import credit_bytes
-from inferlane_schemas.messages import Allow, Outcome, Subscribed
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Allow, Outcome, Subscribed
+from inferlane_schemas.wire.sizes import credit_bytes
 
 WINDOW = 1024
 WINDOW_BYTES = 32 << 20

@@ -28,8 +28,8 @@ from inferlane.package import FeedLike
 from inferlane.polling import reading_poller
 from inferlane.sequence import Sequence
 from inferlane.signals import shield
-from inferlane_schemas.transport import poll_ms
-from inferlane_schemas.wakeup import Wakeup
+from inferlane_transport.sockets import poll_ms
+from inferlane_transport.wakeup import Wakeup
 
 # A caller that sent this recently is in a burst: what it adds next is left for one message, which goes as
 # soon as any thread is free to send it.

@@ -9,8 +9,8 @@ import socket
 import ssl
 from dataclasses import dataclass
 
+from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.gateway_config import GatewayConfig
 
 log = logging.getLogger("inferlane.gateway")
 

@@ -7,7 +7,7 @@ from inferlane import AsyncClient, InferenceError
 from inferlane_gateway.catalog import Catalog
 from inferlane_gateway.dispatcher import Dispatcher
 from inferlane_gateway.room import Room
-from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.config.gateway_table import GatewayConfig
 
 _WATCH_S = 2.0
 

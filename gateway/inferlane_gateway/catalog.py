@@ -10,8 +10,8 @@ import msgspec
 
 from inferlane import AsyncClient, InferenceError
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL, choices, quoted
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.status import ModelStatus
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.status import ModelStatus
 
 _ANSWER_S = 3.0
 # A restarted broker may list no model until its workers are back. So a model that leaves the list is known

@@ -10,18 +10,18 @@ import asyncio
 
 import zmq
 
-from inferlane_schemas import transport
-from inferlane_schemas.codec import Frames
+from inferlane_schemas.wire.codec import Frames
+from inferlane_transport import sockets
 
 _SOURCE = int(zmq.SRCFD)
 
 
 class Departures:
-    def __init__(self, router: transport.Socket) -> None:
+    def __init__(self, router: sockets.Socket) -> None:
         """Make this before the socket is bound."""
         self._router = router
         self._loop = asyncio.get_running_loop()
-        self._monitor = transport.monitor(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
+        self._monitor = sockets.monitor(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)
         # By descriptor, a future that is done once its newest connection has closed.
         self._closings: dict[int, asyncio.Future[None]] = {}
         self._loop.add_reader(self._monitor.fileno(), self._drain)
@@ -30,13 +30,13 @@ class Departures:
     def receive(self) -> tuple[Frames, asyncio.Future[None] | None]:
         """The readable socket's next message, and a future that is done once its sender has gone."""
         peer = self._router.recv(zmq.NOBLOCK, copy=False)
-        frames = [peer.bytes, *transport.receive(self._router)]
+        frames = [peer.bytes, *sockets.receive(self._router)]
         self._drain()
         return frames, self._closings.get(int(peer.get(_SOURCE)))
 
     def _drain(self) -> None:
-        while transport.readable(self._monitor):
-            event, descriptor, _ = transport.next_event(self._monitor)
+        while sockets.readable(self._monitor):
+            event, descriptor, _ = sockets.next_event(self._monitor)
             if (closing := self._closings.get(descriptor)) and not closing.done():
                 closing.set_result(None)
             if event == zmq.EVENT_ACCEPTED:

@@ -22,6 +22,8 @@ from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
 from inferlane_gateway.streams import Entry
 from inferlane_gateway.uploads import Uploads
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     INVALID_INPUT,
@@ -30,8 +32,6 @@ from inferlane_schemas.errors import (
     printable,
     quoted,
 )
-from inferlane_schemas.gateway_config import GatewayConfig
-from inferlane_schemas.tensors import Array
 
 log = logging.getLogger("inferlane.gateway")
 

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from inferlane.detection import decode, nms
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 log = logging.getLogger("inferlane.gateway")
 

@@ -18,10 +18,10 @@ from inferlane_gateway.replies import Exchange
 from inferlane_gateway.room import Claim
 from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload, set_limits
 from inferlane_gateway.streams import Entry, Lane
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
-from inferlane_schemas.gateway_config import GatewayConfig
-from inferlane_schemas.tensors import Array
-from inferlane_schemas.transport import check_endpoint
+from inferlane_transport.sockets import check_endpoint
 
 # Larger outputs are for consumers of the stream: as text they would cost more than the model.
 _MAX_REPLY_VALUES = 16_384

@@ -15,9 +15,9 @@ import zmq
 from inferlane import InferenceError
 from inferlane_gateway.room import OVERHEAD_BYTES, Claim, Room
 from inferlane_gateway.spool import Body
-from inferlane_schemas import transport
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import OVERLOADED
+from inferlane_schemas.wire.codec import Frames
+from inferlane_transport import sockets
 
 log = logging.getLogger("inferlane.gateway")
 
@@ -68,7 +68,7 @@ class _Reply:
 
 
 class Outbox:
-    def __init__(self, router: transport.Socket, after_send: Callable[[], None]) -> None:
+    def __init__(self, router: sockets.Socket, after_send: Callable[[], None]) -> None:
         router.router_mandatory, router.sndhwm = 1, _QUEUED_REPLIES
         self._router = router
         self._after_send = after_send
@@ -113,7 +113,7 @@ class Outbox:
                 claim.hand_over(len(data))
                 self._leaving.setdefault(reply.peer, deque()).append((frame.tracker, claim))
                 return True
-            transport.send(self._router, [*reply.head, data])
+            sockets.send(self._router, [*reply.head, data])
         except InferenceError:
             # The room has dropped the reply, and has logged that.
             pass

@@ -14,7 +14,7 @@ from inferlane_gateway.oip.service import Service
 from inferlane_gateway.room import SPOOL_ROOMS
 from inferlane_gateway.sockets import serve_requests
 from inferlane_gateway.uploads import Host, Uploads
-from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.config.gateway_table import GatewayConfig
 
 
 @asynccontextmanager

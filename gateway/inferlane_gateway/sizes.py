@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferlane_schemas.layout import ITEM_BYTES
-from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import ITEM_BYTES
 
 # The most that an answer takes while it is written in pieces: text, a compressor and the socket's buffer.
 _WRITING_BYTES = 512 << 10

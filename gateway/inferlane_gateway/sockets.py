@@ -20,11 +20,11 @@ from inferlane_gateway.access import Access, cannot_listen
 from inferlane_gateway.departures import Departures
 from inferlane_gateway.replies import Exchange, Outbox
 from inferlane_gateway.room import Room
-from inferlane_schemas import transport
-from inferlane_schemas.codec import Frames
+from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
-from inferlane_schemas.layout import describe
-from inferlane_schemas.tensors import DTYPES, Array
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.sizes import describe
+from inferlane_transport import sockets
 
 log = logging.getLogger("inferlane.gateway")
 
@@ -74,7 +74,7 @@ def read_array(dtype: str, shape: Sequence[int], data: memoryview) -> Array:
     return np.frombuffer(data, DTYPES[dtype]).reshape(shape)
 
 
-def set_limits(receiver: transport.Socket | zmq.asyncio.Socket, request_bytes: int) -> None:
+def set_limits(receiver: sockets.Socket | zmq.asyncio.Socket, request_bytes: int) -> None:
     # Twice the limit, so that a request somewhat too large gets a reply and not a closed connection.
     receiver.maxmsgsize = 2 * request_bytes
     receiver.rcvhwm = 4
@@ -106,14 +106,14 @@ async def serve_requests(
     def receive() -> None:
         """A plain socket and a callback cost a round trip much less than zmq.asyncio does."""
         for _ in range(_MESSAGES_PER_TURN):
-            if not (receiving and transport.readable(router)):
+            if not (receiving and sockets.readable(router)):
                 return
             task = loop.create_task(reply(*departures.receive()))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
         loop.call_soon(receive)
 
-    router: transport.Socket = zmq.Context.instance().socket(zmq.ROUTER)
+    router: sockets.Socket = zmq.Context.instance().socket(zmq.ROUTER)
     with router, closing(Departures(router)) as departures:
         set_limits(router, request_bytes)
         # The descriptor signals only changes, and a send may have swallowed one.
@@ -135,8 +135,8 @@ async def serve_requests(
                 Path(bound.removeprefix("ipc://")).unlink(missing_ok=True)
 
 
-def _bind(router: transport.Socket, endpoint: str, flag: str, access: Access) -> str:
-    transport.check_endpoint(endpoint)
+def _bind(router: sockets.Socket, endpoint: str, flag: str, access: Access) -> str:
+    sockets.check_endpoint(endpoint)
     endpoint = endpoint.replace("tcp://localhost:", "tcp://127.0.0.1:")
     if endpoint.startswith("ipc://"):
         _check_path_is_free(Path(endpoint.removeprefix("ipc://")), flag)

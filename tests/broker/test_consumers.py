@@ -2,8 +2,8 @@
 
 import pytest
 
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, Peer
 
 

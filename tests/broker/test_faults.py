@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer, registration
 
 

@@ -4,8 +4,8 @@ import msgpack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import encode
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import encode
 from tests.support.frames import CLIENT_MESSAGES, WORKER_MESSAGES, assail
 
 VALID = [(False, frames) for frames in CLIENT_MESSAGES] + [(True, frames) for frames in WORKER_MESSAGES]

@@ -3,18 +3,18 @@
 import pytest
 
 from inferlane_broker.outbox import Send
-from inferlane_schemas import messages as m
-from inferlane_schemas import segments
+from inferlane_schemas.wire import messages as m
+from inferlane_transport import shared_memory
 from tests.support.broker_rig import ROW, FakeClient, FakeWorker
 
-pytestmark = pytest.mark.skipif(not segments.SUPPORTED, reason="shared memory needs Linux")
-AT = segments.HEADER_BYTES
+pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
+AT = shared_memory.HEADER_BYTES
 
 
 @pytest.fixture
 def client(rig):
     client = FakeClient(rig)
-    client.segment = segments.create(4096)
+    client.segment = shared_memory.create(4096)
     client.segment.view[AT] = 5
     client.say(m.Share(client.segment.ref))
     return client

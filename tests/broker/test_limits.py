@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 
 from inferlane_broker.metrics import BrokerCollector
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker
 
 LIMITS = m.Limits()

@@ -1,7 +1,7 @@
 """Peers that are alive must not be taken for dead."""
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import encode
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import encode
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 

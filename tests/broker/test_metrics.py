@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inferlane_broker import scrape as scraping
 from inferlane_broker.metrics import BrokerCollector
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 
 

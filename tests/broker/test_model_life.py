@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferlane_broker.models import InService
-from inferlane_schemas import messages as m
-from inferlane_schemas.config import Config, ModelConfig
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.config.tables import Config, ModelConfig
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.model_info import Port
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer
 
 WIDE = (Port("x", "int64", ("N", 8)),)

@@ -1,7 +1,7 @@
 """Retries after a worker dies or hangs, and how a live worker is told from a dead one."""
 
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer
 
 

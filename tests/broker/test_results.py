@@ -4,7 +4,7 @@ import pytest
 
 from inferlane_broker.queue import Flow
 from inferlane_broker.task import State, Task
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, Peer, offer, registration
 
 RESULT_BYTES = 256 << 10

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import FakeClient, FakeWorker
 
 

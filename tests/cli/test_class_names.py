@@ -8,9 +8,9 @@ import pytest
 
 from inferlane import InferenceError
 from inferlane_cli.printing import Printer
+from inferlane_schemas.arrays.topk import top_tensors
 from inferlane_schemas.errors import UNAVAILABLE, SetupError
-from inferlane_schemas.model_info import ModelInfo, Port
-from inferlane_schemas.topk import top_tensors
+from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_worker.info_limits import sendable_labels
 
 SCORES = {"label": np.int64([2]), "y": np.float32([[1, 2, 3]])}

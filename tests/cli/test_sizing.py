@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from inferlane_cli.sizing import plan_lone_worker, plan_workers
-from inferlane_schemas.config import ModelConfig, NodeConfig
-from inferlane_schemas.graph import FunctionPlan
+from inferlane_schemas.config.tables import ModelConfig, NodeConfig
+from inferlane_schemas.pipelines.graph import FunctionPlan
 
 
 def on(*devices, **keys):

@@ -10,7 +10,7 @@ from rich.console import Console
 from inferlane import InferenceError
 from inferlane_cli import watching
 from inferlane_cli.watching import Reading, render
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferlane.arena import Arena
-from inferlane_schemas import segments
+from inferlane_transport import shared_memory
 
-pytestmark = pytest.mark.skipif(not segments.SUPPORTED, reason="shared memory needs Linux")
+pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
 
 SIZE = 64 << 10
 
@@ -31,7 +31,7 @@ def test_a_slot_is_what_the_broker_reads_at_its_offset():
     slot = arena.take(3)
     slot.view[:] = b"abc"
 
-    assert segments.attach(offer.segment).read(slot.offset, 3) == b"abc"
+    assert shared_memory.attach(offer.segment).read(slot.offset, 3) == b"abc"
 
 
 def test_a_refused_arena_gives_no_more_slots_and_keeps_those_it_gave():
@@ -44,7 +44,7 @@ def test_a_refused_arena_gives_no_more_slots_and_keeps_those_it_gave():
 
 
 def test_without_memory_nothing_is_offered_or_accepted(monkeypatch):
-    monkeypatch.setattr(segments, "SUPPORTED", False)
+    monkeypatch.setattr(shared_memory, "SUPPORTED", False)
     arena, offer = offered()
     arena.on_reply(True)
 
@@ -59,7 +59,7 @@ def test_slots_never_overlap_and_all_the_space_comes_back(steps):
         if give_back and held:
             arena.give_back(held.pop(number % len(held)))
         elif slot := arena.take(number):
-            assert len(slot.view) == number and slot.offset >= segments.HEADER_BYTES
+            assert len(slot.view) == number and slot.offset >= shared_memory.HEADER_BYTES
             held.append(slot)
         spans = sorted((slot.offset, slot.offset + len(slot.view)) for slot in held)
         assert all(end <= start for (_, end), (start, _) in pairwise(spans))

@@ -8,9 +8,9 @@ import pytest
 from inferlane import credit
 from inferlane.core import DEADLINE_GRACE_S, ClientCore
 from inferlane.operations import Operations, terms_of
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
 from inferlane_schemas.errors import InferenceError
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 
 PLAIN = terms_of(0, None)
 VALUE = (m.TensorSpec("y", "uint8", ()),)

@@ -5,10 +5,10 @@ import pytest
 
 from inferlane.frame import Frame
 from inferlane.packing import pack_value
+from inferlane_schemas.arrays.tensors import unpack
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.images import Box, Crop, image_rows
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import unpack
+from inferlane_schemas.wire.images import Box, Crop, image_rows
+from inferlane_schemas.wire.model_info import Port
 
 
 def camera(width=1920, height=1080, **options):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from inferlane import AsyncClient, Client
-from inferlane_schemas import addresses
+from inferlane_transport import endpoints as addresses
 from tests.support import rigged_command
 from tests.support.fixtures import PATIENT
 from tests.support.graphs import normal, parse

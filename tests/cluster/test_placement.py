@@ -8,8 +8,8 @@ import numpy as np
 from inferlane.core import ClientCore
 from inferlane.operations import Operations
 from inferlane.placement import HANDOVER_S, SETTLE_S
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 from tests.client.test_core import PLAIN, VALUE, at_once, drain
 
 

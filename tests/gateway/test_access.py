@@ -21,9 +21,9 @@ from inferlane_cli import gateway as command
 from inferlane_gateway.access import Access
 from inferlane_gateway.room import Room
 from inferlane_gateway.server import serving
+from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.gateway_config import GatewayConfig
-from inferlane_schemas.keys import generate
+from inferlane_transport.keys import generate
 from tests.support.gateway import OIP, addresses, call, serve_with_gateway
 from tests.support.graphs import assert_same, normal
 from tests.support.service import ANY_PORT, Process, cli, until

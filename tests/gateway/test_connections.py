@@ -46,7 +46,7 @@ def wait_closed(connection):
 def test_the_soft_limit_is_raised():
     program = """
 from resource import *
-from inferlane_schemas.descriptors import raise_descriptor_limit
+from inferlane_transport.descriptors import raise_descriptor_limit
 setrlimit(RLIMIT_NOFILE, (64, 512))
 raise_descriptor_limit()
 print(getrlimit(RLIMIT_NOFILE))"""

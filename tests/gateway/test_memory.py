@@ -12,7 +12,7 @@ from inferlane import AsyncClient
 from inferlane_gateway.backend import Backend
 from inferlane_gateway.room import Caller
 from inferlane_gateway.streams import Entry
-from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.config.gateway_table import GatewayConfig
 from tests.gateway import callers
 from tests.gateway.callers import OIP_CALLERS, grpc_streaming, http_connections, http_pipelined
 from tests.support.gateway import EVERYTHING, OIP, Valve, peak_mb, serve_with_gateway, spooled_mb, stopped

@@ -16,7 +16,7 @@ from inferlane_gateway.dispatcher import Answer, Place
 from inferlane_gateway.oip.metadata import metadata_literal
 from inferlane_gateway.oip.service import Service
 from inferlane_gateway.streams import Entry
-from inferlane_schemas.gateway_config import GatewayConfig
+from inferlane_schemas.config.gateway_table import GatewayConfig
 from tests.gateway.test_tritonclient import MODULES, Triton
 from tests.support.gateway import gateway_in_thread
 from tests.support.graphs import assert_same, normal

@@ -9,7 +9,7 @@ import pytest
 from inferlane import InferenceError
 from inferlane_gateway.room import Caller, Fit, Room
 from inferlane_gateway.sizes import Forecast, cost_of
-from inferlane_schemas.model_info import ModelInfo, Port
+from inferlane_schemas.wire.model_info import ModelInfo, Port
 
 MB = 1 << 20
 

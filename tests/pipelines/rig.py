@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from inferlane.result import Block, results_of
 from inferlane_broker.admission import Usage
 from inferlane_broker.core import Broker
-from inferlane_schemas import messages as m
-from inferlane_schemas.config import Config
+from inferlane_schemas.arrays.values import pack_values
+from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.graph import compile_graphs, function_plans
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.values import pack_values
+from inferlane_schemas.pipelines.graph import compile_graphs, function_plans
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_worker.functions import Function
 from tests.support.broker_rig import BrokerRig, FakeClient, Peer, registration
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from inferlane_broker.pipelines import execution, slices
-from inferlane_schemas import messages as m
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.model_info import Port
 from tests.pipelines.rig import PipelineRig, Runner, model_info, pipeline, step
 
 X, Y = Port("x", "int64", ()), Port("y", "int64", ())

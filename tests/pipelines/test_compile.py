@@ -3,9 +3,9 @@
 import pytest
 
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.graph import Ref, compile_graphs
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.wiring import wire
+from inferlane_schemas.pipelines.graph import Ref, compile_graphs
+from inferlane_schemas.pipelines.wiring import wire
+from inferlane_schemas.wire.model_info import Port
 from tests.pipelines.rig import config_of, functions_of, model_info, pipeline, step
 
 FLOATS = Port("x", "float32", ("N", 3))

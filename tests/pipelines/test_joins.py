@@ -2,8 +2,8 @@
 
 import pytest
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.model_info import Port
 from tests.pipelines.rig import Runner, model_info, pipeline, step
 
 

@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from inferlane_broker.core import Broker
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
-from inferlane_schemas.graph import compile_graphs
+from inferlane_schemas.pipelines.graph import compile_graphs
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 from tests.pipelines.rig import config_of, functions_of, pipeline, step
 from tests.support.broker_rig import ROW, registration
 

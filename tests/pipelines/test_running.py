@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferlane_broker.pipelines import execution
-from inferlane_schemas import messages as m
+from inferlane_schemas.wire import messages as m
 from tests.pipelines.rig import Runner, pipeline, step
 
 CHAIN = pipeline({"first": step("positive"), "second": step("scale", "first")})

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.values import pack_values
+from inferlane_schemas.arrays.values import pack_values
+from inferlane_schemas.wire import messages as m
 from tests.pipelines.rig import pipeline, step
 
 _ = None

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
 from inferlane_schemas.errors import ProtocolError
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 
 NUMBERS = st.integers(0, 2**53)
 SPECS = st.builds(m.TensorSpec, st.text(), st.text(), st.lists(NUMBERS, max_size=3).map(tuple))

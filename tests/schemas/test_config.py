@@ -2,9 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from inferlane_schemas.config import load_config
+from inferlane_schemas.config.load import load_sources
+from inferlane_schemas.config.tables import load_config
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.sources import load_sources
 
 MODEL = '[models.net]\npath = "net.onnx"\n'
 

@@ -7,8 +7,8 @@ from typing import get_args
 import msgpack
 import pytest
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Decoder, ToClient, encode
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Decoder, ToClient, encode
 
 ANY_MESSAGE = m.FromClient | ToClient | m.FromWorker | m.ToWorker
 PINNED = Path(__file__).with_name("golden_headers.txt")

@@ -2,7 +2,15 @@ import msgspec
 import pytest
 
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.images import Box, Crop, ImageSpec, Transform, check_image, frame_bytes, image_rows
+from inferlane_schemas.wire.images import (
+    Box,
+    Crop,
+    ImageSpec,
+    Transform,
+    check_image,
+    frame_bytes,
+    image_rows,
+)
 
 
 def test_odd_sizes_round_chroma_up():

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from inferlane_schemas import segments
-from inferlane_schemas.messages import SegmentRef
-from inferlane_schemas.segments import HEADER_BYTES, attach, create
+from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_transport import shared_memory
+from inferlane_transport.shared_memory import HEADER_BYTES, attach, create
 from tests.support.service import Process
 
-pytestmark = pytest.mark.skipif(not segments.SUPPORTED, reason="shared memory needs Linux")
+pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_the_space_is_reserved_and_cannot_be_taken_away(segment):
 
 def test_a_segment_outlives_its_maker_and_can_be_passed_on():
     source = """if True:
-        import sys; from inferlane_schemas.segments import create
+        import sys; from inferlane_transport.shared_memory import create
         segment = create(4096); segment.view[4096:4100] = b"kept"
         print(segment.ref.fd, segment.ref.secret, flush=True); sys.stdin.read()"""
     with Process(source, command=[sys.executable, "-c"]) as maker:

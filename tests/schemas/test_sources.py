@@ -9,10 +9,10 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.load import read_sources
+from inferlane_schemas.config.pbtxt import model_class
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.pbtxt import model_class
-from inferlane_schemas.sources import read_sources
 from tests.support.graphs import save
 from tests.support.models import affine
 from tests.support.service import cli
@@ -335,7 +335,7 @@ def test_a_folder_that_is_refused_refuses_its_configuration_file(root, path, cau
 def test_protobuf_is_not_imported_without_a_config_pbtxt(root):
     make(root, "net/1/model.onnx")
     program = (
-        "import pathlib, sys; from inferlane_schemas.sources import read_sources; "
+        "import pathlib, sys; from inferlane_schemas.config.load import read_sources; "
         "print(*read_sources([pathlib.Path(sys.argv[1])]).versions, 'google.protobuf' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", program, root], text=True) == "net False\n"

@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.status import StreamStatus, WorkerStatus, merge
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.status import StreamStatus, WorkerStatus, merge
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 

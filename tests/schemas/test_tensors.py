@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
+from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.layout import ITEM_BYTES, check_run, cut_frames
-from inferlane_schemas.messages import Limits, TensorSpec
-from inferlane_schemas.tensors import pack, unpack
+from inferlane_schemas.wire.messages import Limits, TensorSpec
+from inferlane_schemas.wire.sizes import ITEM_BYTES, check_run, cut_frames
 
 STRUCT_CODES = {
     "bool": "?",

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferlane_schemas.arrays.topk import top_k
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.topk import top_k
 
 
 @given(st.lists(st.integers(0, 6), max_size=12), st.integers(1, 14))

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from inferlane import Frame
-from inferlane_schemas.photos import Photo
+from inferlane_schemas.arrays.image_decoding import Photo
 from inferlane_worker.loading.makers.processors import PROCESSORS
 from tests.support import real_models
 from tests.support.graphs import bare

@@ -6,7 +6,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from inferlane_schemas.config import ModelConfig, PaddingConfig
+from inferlane_schemas.config.tables import ModelConfig, PaddingConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.load import load_model
 from inferlane_worker.padding import padding_for

@@ -13,7 +13,7 @@ import pytest
 from msgspec.structs import asdict
 
 from inferlane import Frame
-from inferlane_schemas import segments
+from inferlane_transport import shared_memory
 from tests.support.graphs import parse, save
 from tests.support.images import noise
 from tests.support.models import echo
@@ -21,7 +21,7 @@ from tests.support.rig import Rig, request
 from tests.support.service import broker, codes, fails, frozen, script, until, worker
 from tests.support.wire import peer
 
-pytestmark = pytest.mark.skipif(not segments.SUPPORTED, reason="shared memory needs Linux")
+pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
 
 BYTES = 256 << 10
 # `x` carries the rig's orders. A held run reads `big` only after its release.
@@ -267,9 +267,7 @@ def test_slots_survive_a_killed_worker_and_then_a_killed_broker(rig, sockets):
 
 
 def test_a_worker_that_cannot_map_the_memory_gets_the_bytes_from_the_broker(tmp_path):
-    elsewhere = (
-        "from inferlane_schemas import segments as s; s.SUPPORTED = False; import inferlane_cli.__main__"
-    )
+    elsewhere = "from inferlane_transport import shared_memory as s; s.SUPPORTED = False; import inferlane_cli.__main__"
     command = [sys.executable, "-c", elsewhere]
     with (
         broker() as service,
@@ -298,7 +296,7 @@ def read_at(connection, offset, size=16):
 
 
 def test_a_peer_is_served_only_from_within_its_own_segment(steady, tmp_path):
-    own, other = segments.create(4096), segments.create(4096)
+    own, other = shared_memory.create(4096), shared_memory.create(4096)
     own.view[4096:4112], other.view[4096:4112] = b"o" * 16, b"x" * 16
     (tmp_path / "copy").write_bytes(own.view)
     with peer(steady[1].endpoint) as owner, peer(steady[1].endpoint) as stranger:

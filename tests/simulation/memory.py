@@ -1,7 +1,7 @@
 """Shared memory for processes that are all one."""
 
-from inferlane_schemas.messages import SegmentRef
-from inferlane_schemas.segments import HEADER_BYTES, Segment
+from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_transport.shared_memory import HEADER_BYTES, Segment
 
 
 class FakeSegment(Segment):

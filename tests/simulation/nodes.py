@@ -7,9 +7,10 @@ from functools import partial
 from inferlane.core import ClientCore
 from inferlane.operations import Operations
 from inferlane_broker.core import Broker
-from inferlane_schemas import codec, segments
-from inferlane_schemas import messages as m
-from inferlane_schemas.layout import tensor_bytes
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.sizes import tensor_bytes
+from inferlane_transport import shared_memory
 from inferlane_worker.assembly import stage
 from inferlane_worker.core import Worker
 from inferlane_worker.runner import run
@@ -144,7 +145,10 @@ class Line:
     def note_shared(self, frames):
         for job in _TO_WORKER.decode(frames)[0].jobs:
             if job.segment:
-                segment, places = segments.attach(job.segment), zip(job.offsets, job.tensors, strict=True)
+                segment, places = (
+                    shared_memory.attach(job.segment),
+                    zip(job.offsets, job.tensors, strict=True),
+                )
                 views = [segment.read(offset, tensor_bytes(spec)) for offset, spec in places if offset]
                 self.shared[job.id] = [(view, bytes(view)) for view in views]
 

@@ -10,9 +10,10 @@ from unittest.mock import patch
 from inferlane import channel, credit, following, package, tap
 from inferlane_broker import backpressure, outbox, sessions
 from inferlane_broker.pipelines import execution, slices
-from inferlane_schemas import codec, segments
-from inferlane_schemas.config import JoinConfig, WindowConfig
+from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
+from inferlane_schemas.wire import codec
+from inferlane_transport import shared_memory
 from inferlane_worker import core as worker_core
 from tests.simulation.changes import Operator
 from tests.simulation.checks import check_broker, leftovers
@@ -224,8 +225,8 @@ def simulate(seed, only=None, changing=True):
         (execution, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
         (execution, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_FRAMES", scenario.world.changes.choice([5, 4096])),
-        (segments, "create", memory.create),
-        (segments, "attach", memory.attach),
+        (shared_memory, "create", memory.create),
+        (shared_memory, "attach", memory.attach),
         # Epochs decide where nameless streams go.
         (time, "time_ns", count().__next__),
         (secrets, "token_hex", lambda size: scenario.world.random.randbytes(size).hex()),

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from inferlane_schemas.config import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
-from inferlane_schemas.graph import compile_graphs, function_plans
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.config.tables import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
+from inferlane_schemas.pipelines.graph import compile_graphs, function_plans
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.functions import Function
 from inferlane_worker.model import Verdict
 from inferlane_worker.served import Served

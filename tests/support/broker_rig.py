@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from inferlane_broker.core import Broker
 from inferlane_broker.outbox import Send
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
-from inferlane_schemas.config import BrokerConfig
-from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.model_info import ModelInfo
 
 ROW = (m.TensorSpec("x", "int64", (1,)),)
 

@@ -3,10 +3,11 @@
 from unittest.mock import patch
 
 from inferlane_broker.core import Broker
-from inferlane_schemas import codec, segments
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import encode
-from inferlane_schemas.config import BrokerConfig
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import encode
+from inferlane_transport import shared_memory
 from tests.support.broker_rig import ROW, offer, registration
 
 ENDED = m.Failure("upstream", "no frame")
@@ -51,7 +52,7 @@ WORKER_MESSAGES = [
 
 
 # A made-up reference to shared memory would name a descriptor of some other process.
-@patch.object(segments, "attach", lambda reference: None)
+@patch.object(shared_memory, "attach", lambda reference: None)
 def assail(messages):
     """Give a busy broker these (from a worker?, frames) pairs, and then some seconds.
 

@@ -6,8 +6,8 @@ import numpy as np
 from onnx import helper
 
 from inferlane.packing import pack_value
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images import ImagePlan
 from inferlane_worker.served import Served
 from tests.support.graphs import load, parse

@@ -6,7 +6,7 @@ import tomllib
 import numpy as np
 import pytest
 
-from inferlane_schemas.config import PaddingConfig
+from inferlane_schemas.config.tables import PaddingConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.padding import padding_for
 from tests.support.graphs import assert_same, bare, load, normal, parse

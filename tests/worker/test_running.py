@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from inferlane_schemas.config import PaddingConfig
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.config.tables import PaddingConfig
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker import core
 from inferlane_worker.assembly import stage
 from inferlane_worker.model import RunError

@@ -2,9 +2,9 @@
 
 import pytest
 
-from inferlane_schemas import codec
-from inferlane_schemas import messages as m
-from inferlane_schemas.tensors import pack
+from inferlane_schemas.arrays.tensors import pack
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
 from inferlane_worker.assembly import stage
 from inferlane_worker.core import Worker
 from inferlane_worker.runner import run

@@ -1,7 +1,7 @@
 """A worker's dealings over one connection to one broker. After a reconnection, job ids mean nothing."""
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames, encode
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames, encode
 from inferlane_worker.answers import AnswerBook
 from inferlane_worker.mappings import Mappings
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from inferlane_schemas.codec import Frames
+from inferlane_schemas.arrays.tensors import Array, dtype_name, pack
+from inferlane_schemas.arrays.topk import top_tensors
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
-from inferlane_schemas.layout import STRING
-from inferlane_schemas.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
-from inferlane_schemas.tensors import Array, dtype_name, pack
-from inferlane_schemas.topk import top_tensors
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
+from inferlane_schemas.wire.sizes import STRING
 from inferlane_worker.model import Model
 from inferlane_worker.unprepared import Unprepared
 from inferlane_worker.work import Piece, Whole

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name
 from inferlane_schemas.errors import InferenceError, quoted
-from inferlane_schemas.messages import Failure, TensorSpec
-from inferlane_schemas.tensors import Array, Feed, dtype_name
+from inferlane_schemas.wire.messages import Failure, TensorSpec
 from inferlane_worker.served import Served
 from inferlane_worker.unprepared import Unprepared
 from inferlane_worker.work import Batch

@@ -4,9 +4,9 @@ import math
 import queue
 from itertools import count
 
-from inferlane_schemas.codec import Frames, encode
 from inferlane_schemas.errors import UNAVAILABLE, InferenceError
-from inferlane_schemas.messages import Call, Failure, Reply, Signature
+from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.messages import Call, Failure, Reply, Signature
 
 Mailbox = queue.SimpleQueue[tuple[Reply, Frames]]
 NO_BROKER = Failure(UNAVAILABLE, "the worker lost its broker")

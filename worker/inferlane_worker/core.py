@@ -7,8 +7,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from inferlane_schemas import messages as m
-from inferlane_schemas.codec import Frames, encode, folded
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,
@@ -16,8 +15,9 @@ from inferlane_schemas.errors import (
     printable,
     quoted,
 )
-from inferlane_schemas.tensors import Array
-from inferlane_schemas.turns import BRIEF_S
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames, encode, folded
+from inferlane_transport.turns import BRIEF_S
 from inferlane_worker.account import Account
 from inferlane_worker.batcher import Batcher, MayStart
 from inferlane_worker.intake import pieces_of

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from inferlane_schemas.codec import Buffer, Frames
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.arrays.tensors import Array, unpack
+from inferlane_schemas.arrays.values import pack_values, values_of
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import (
     CODES,
     INVALID_INPUT,
@@ -29,11 +30,10 @@ from inferlane_schemas.errors import (
     printable,
     quoted,
 )
-from inferlane_schemas.graph import FunctionPlan, contract
-from inferlane_schemas.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import Array, unpack
-from inferlane_schemas.values import pack_values, values_of
+from inferlane_schemas.pipelines.graph import FunctionPlan, contract
+from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images import ImagePlan
 from inferlane_worker.model import Model, RunError, Verdict
 from inferlane_worker.served import Served

@@ -6,8 +6,8 @@ every model's labels and metadata have a limit.
 
 from collections.abc import Mapping
 
+from inferlane_schemas.arrays.topk import NO_LABELS
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.topk import NO_LABELS
 
 # ImageNet's 1,000 full names take 23 KB.
 MAX_LABEL_BYTES = 32 << 10

@@ -7,10 +7,10 @@ from itertools import groupby
 
 import numpy as np
 
-from inferlane_schemas.codec import Buffer, Frames
-from inferlane_schemas.layout import cut_frames
-from inferlane_schemas.messages import Job, TensorSpec
-from inferlane_schemas.tensors import Array, unpack
+from inferlane_schemas.arrays.tensors import Array, unpack
+from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.messages import Job, TensorSpec
+from inferlane_schemas.wire.sizes import cut_frames
 from inferlane_worker.account import Account
 from inferlane_worker.functions import Function
 from inferlane_worker.served import Served

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import zmq
 
-from inferlane_schemas import codec, transport
-from inferlane_schemas import messages as m
 from inferlane_schemas.errors import ProtocolError
-from inferlane_schemas.transport import Credentials, Dialer
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_transport import sockets
+from inferlane_transport.sockets import Credentials, Dialer
 from inferlane_worker.account import Account
 from inferlane_worker.calling import Calls, Mailbox
 from inferlane_worker.core import Worker
@@ -34,7 +35,7 @@ def _memory_bytes() -> int:
 class BrokerLink:
     def __init__(
         self,
-        context: zmq.Context[transport.Socket],
+        context: zmq.Context[sockets.Socket],
         endpoint: str,
         credentials: Credentials | None,
         worker: Worker,
@@ -135,9 +136,9 @@ class BrokerLink:
         while True:
             for frames in self._worker.outgoing(self.account):
                 self._send(frames)
-            if not transport.readable(dialer.socket):
+            if not sockets.readable(dialer.socket):
                 break
-            frames = transport.receive(dialer.socket)
+            frames = sockets.receive(dialer.socket)
             self._heard = now
             if why := self._handle(frames, now):
                 self._drop(why, now)
@@ -186,7 +187,7 @@ class BrokerLink:
     def _check(self, dialer: Dialer, now: float) -> None:
         trouble = dialer.trouble()
         self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
-        if trouble == "refused" or (trouble and self._broken_handshakes >= transport.BROKEN_HANDSHAKES):
+        if trouble == "refused" or (trouble and self._broken_handshakes >= sockets.BROKEN_HANDSHAKES):
             raise Refusal(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"
@@ -197,7 +198,7 @@ class BrokerLink:
         elif now - self._heard > (self.welcome.silence_ms / 1000 if self.welcome else _NO_WELCOME_S):
             self._drop("nothing answers", now)
 
-    def close(self, linger_ms: int = transport.LINGER_MS) -> None:
+    def close(self, linger_ms: int = sockets.LINGER_MS) -> None:
         """Forget the connection and all its work: the broker has given that to others, or is gone."""
         if self._dialer:
             self._dialer.close(linger_ms if self.welcome else 0)

@@ -4,8 +4,8 @@ import math
 
 import zmq
 
-from inferlane_schemas.addresses import Addresses
-from inferlane_schemas.transport import Credentials
+from inferlane_transport.endpoints import Addresses
+from inferlane_transport.sockets import Credentials
 from inferlane_worker.account import Account
 from inferlane_worker.core import Worker
 from inferlane_worker.link import BrokerLink

@@ -17,11 +17,11 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import NoReturn
 
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import InferenceError, quoted
-from inferlane_schemas.messages import Signature
-from inferlane_schemas.waiting import Waiter
-from inferlane_schemas.wakeup import Wakeup
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Signature
+from inferlane_transport.polling import Waiter
+from inferlane_transport.wakeup import Wakeup
 from inferlane_worker.assembly import Staged, stage
 from inferlane_worker.calling import NO_BROKER, outcome
 from inferlane_worker.links import Links

@@ -1,10 +1,10 @@
 """The shared memory that a worker reads jobs from. It maps only what a broker holds open."""
 
-from inferlane_schemas import segments
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import ProtocolError
-from inferlane_schemas.layout import tensor_bytes
-from inferlane_schemas.messages import Job, SegmentRef
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Job, SegmentRef
+from inferlane_schemas.wire.sizes import tensor_bytes
+from inferlane_transport import shared_memory
 
 # An unused mapping is let go after this long, so that a departed client's memory is freed.
 _IDLE_S = 2.0
@@ -12,10 +12,10 @@ _IDLE_S = 2.0
 
 class Mappings:
     def __init__(self) -> None:
-        self._mapped: dict[SegmentRef, tuple[segments.Segment, float]] = {}
+        self._mapped: dict[SegmentRef, tuple[shared_memory.Segment, float]] = {}
 
-    def map(self, ref: SegmentRef, now: float) -> segments.Segment | None:
-        segment = self._mapped[ref][0] if ref in self._mapped else segments.attach(ref)
+    def map(self, ref: SegmentRef, now: float) -> shared_memory.Segment | None:
+        segment = self._mapped[ref][0] if ref in self._mapped else shared_memory.attach(ref)
         if segment:
             self._mapped[ref] = (segment, now)
         return segment

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from inferlane_schemas.config import ModelConfig
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import Array, Feed
+from inferlane_schemas.arrays.tensors import Array, Feed
+from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.rounding import FULL_PRECISION
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.graph import FunctionPlan
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.transport import Credentials
+from inferlane_schemas.pipelines.graph import FunctionPlan
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_transport.sockets import Credentials
 
 # For each file, what changes when it does; None if it is missing.
 Stamp = tuple[tuple[int, int, int, int] | None, ...]

@@ -17,8 +17,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from inferlane_schemas.addresses import Addresses
 from inferlane_schemas.errors import SetupError
+from inferlane_transport.endpoints import Addresses
 from inferlane_worker.core import Worker
 from inferlane_worker.functions import Function
 from inferlane_worker.links import Links

@@ -9,17 +9,17 @@ from contextlib import suppress
 
 import zmq
 
-from inferlane_schemas import transport
-from inferlane_schemas.codec import encode
-from inferlane_schemas.messages import Pulse
+from inferlane_schemas.wire.codec import encode
+from inferlane_schemas.wire.messages import Pulse
+from inferlane_transport import sockets
 
 
 class PulseLink:
-    def __init__(self, endpoint: str, credentials: transport.Credentials | None) -> None:
+    def __init__(self, endpoint: str, credentials: sockets.Credentials | None) -> None:
         self.token = secrets.token_hex(8)
         # Ending a context is the one way to stop a plain proxy, so each pulse has its own.
         self._context = zmq.Context()
-        self._dialer = transport.Dialer(self._context, endpoint, credentials, send_queue=16)
+        self._dialer = sockets.Dialer(self._context, endpoint, credentials, send_queue=16)
         self._dialer.socket.disable_monitor()
         # Once the context is ending, no option can be set any more.
         self._dialer.socket.linger = self._dialer.monitor.linger = 0

@@ -7,7 +7,7 @@ on the scale of the values around it.
 
 import numpy as np
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 # The share of its scale by which a value may differ: with float32 arithmetic, and with the 10-bit fractions
 # of float16 or TF32.

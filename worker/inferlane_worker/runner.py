@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, printable, quoted
-from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import Failure
-from inferlane_schemas.tensors import Array, dtype_name
+from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.assembly import Clock, Staged
 from inferlane_worker.functions import Function
 from inferlane_worker.model import RunError

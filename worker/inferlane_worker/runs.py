@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from inferlane_schemas.turns import waits_for
+from inferlane_transport.turns import waits_for
 from inferlane_worker.served import Served
 from inferlane_worker.work import Batch
 

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from inferlane_schemas.arrays.tensors import Feed
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
-from inferlane_schemas.messages import Credit, Offer, Signature, TensorSpec
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.tensors import Feed
+from inferlane_schemas.wire.messages import Credit, Offer, Signature, TensorSpec
+from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_worker.cost import BATCH_OVERHEAD_S, CostModel
 from inferlane_worker.images import ImagePlan, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import astuple
 
-from inferlane_schemas.codec import Buffer
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.wire.codec import Buffer
 from inferlane_worker.images import ImagePlan
 
 

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Feed, dtype_name
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.messages import TensorSpec
-from inferlane_schemas.tensors import Feed, dtype_name
+from inferlane_schemas.wire.messages import TensorSpec
 from inferlane_worker.account import Account
 from inferlane_worker.assembly import Clock, stage
 from inferlane_worker.model import Model

@@ -6,9 +6,9 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import Answer, Failure, Job, Signature
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure, Job, Signature
 from inferlane_worker.served import Plan, Served
 from inferlane_worker.unprepared import Unprepared
 

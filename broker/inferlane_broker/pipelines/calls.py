@@ -7,10 +7,10 @@ from inferlane_broker.outbox import Outbox
 from inferlane_broker.queue import Flow
 from inferlane_broker.task import Readers, Task
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED, UNKNOWN_MODEL, InferenceError, quoted
-from inferlane_schemas.layout import check_run
-from inferlane_schemas.messages import Answer, Call, Failure, Limits, Reply
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Call, Failure, Limits, Reply
+from inferlane_schemas.wire.sizes import check_run
 
 _CALLER_GONE = Failure(DROPPED, "the worker that asked for it is gone")
 

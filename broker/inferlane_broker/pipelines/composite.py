@@ -10,9 +10,9 @@ from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.packages import Package
 from inferlane_broker.task import Readers, State, Task
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.messages import Answer, Failure
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
 

@@ -19,10 +19,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from inferlane_broker.pipelines.slices import TENSORS_PER_STEP
 from inferlane_broker.stats import OK
 from inferlane_broker.task import Readers, State, Task
-from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
-from inferlane_schemas.graph import Node, Ref, Scope
-from inferlane_schemas.messages import (
+from inferlane_schemas.pipelines.graph import Node, Ref, Scope
+from inferlane_schemas.pipelines.wiring import Wiring
+from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.messages import (
     FAILED_MEMBER,
     LIST,
     MEMBER,
@@ -32,7 +33,6 @@ from inferlane_schemas.messages import (
     Failure,
     TensorSpec,
 )
-from inferlane_schemas.wiring import Wiring
 
 if TYPE_CHECKING:
     from inferlane_broker.pipelines.pipeline import Pipeline

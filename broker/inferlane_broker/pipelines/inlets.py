@@ -11,12 +11,12 @@ from inferlane_broker.pipelines.packages import Package, Parts
 from inferlane_broker.pipelines.pipeline import input_name
 from inferlane_broker.pipelines.windows import Window
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.config import BrokerConfig, JoinConfig, WindowConfig
+from inferlane_schemas.config.tables import BrokerConfig, JoinConfig, WindowConfig
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
-from inferlane_schemas.graph import Graph
-from inferlane_schemas.messages import Signature, TensorSpec
-from inferlane_schemas.timers import Timers
+from inferlane_schemas.pipelines.graph import Graph
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Signature, TensorSpec
+from inferlane_transport.timers import Timers
 
 Action = Callable[[float], None]
 

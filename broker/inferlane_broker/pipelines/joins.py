@@ -23,10 +23,10 @@ from inferlane_broker.pipelines.packages import Package, Party
 from inferlane_broker.pipelines.snapshots import Key, RequestId
 from inferlane_broker.task import State
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.config import JoinConfig
+from inferlane_schemas.config.tables import JoinConfig
 from inferlane_schemas.errors import NOT_ALIGNED, quoted
-from inferlane_schemas.messages import Answer, Failure
-from inferlane_schemas.timers import Timers
+from inferlane_schemas.wire.messages import Answer, Failure
+from inferlane_transport.timers import Timers
 
 _RESTARTED = "a producer has restarted, so their seq no longer count the same items; give each item a key"
 _MAY_HAVE_RESTARTED = "; if a producer has restarted, seq no longer lines up, so give each item a key"

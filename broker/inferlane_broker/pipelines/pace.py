@@ -13,7 +13,7 @@ from statistics import median_low
 
 from inferlane_broker.models import Model
 from inferlane_broker.task import Task
-from inferlane_schemas.graph import Graph
+from inferlane_schemas.pipelines.graph import Graph
 
 # Estimates rest on this many recent runs. A median then ignores a stray one, and soon follows a change.
 _RECENT = 9

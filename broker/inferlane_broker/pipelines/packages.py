@@ -10,7 +10,7 @@ from typing import Protocol
 from inferlane_broker.admission import Usage
 from inferlane_broker.pipelines.snapshots import Key, Note, RequestId, Snapshot, Span
 from inferlane_broker.task import State, Task
-from inferlane_schemas.messages import Open, TensorSpec
+from inferlane_schemas.wire.messages import Open, TensorSpec
 
 Parts = dict[str, tuple[TensorSpec, bytes]]
 

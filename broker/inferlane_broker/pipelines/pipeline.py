@@ -18,10 +18,10 @@ from inferlane_broker.task import Reader, State, Task
 from inferlane_broker.tracker import Tracker
 from inferlane_broker.workers import rows_in
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
-from inferlane_schemas.graph import Graph, Node, Scope
-from inferlane_schemas.messages import Failure
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.wiring import Wiring, wire
+from inferlane_schemas.pipelines.graph import Graph, Node, Scope
+from inferlane_schemas.pipelines.wiring import Wiring, wire
+from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.model_info import ModelInfo
 
 # No more requests are started while this many run.
 MAX_RUNNING = 1024

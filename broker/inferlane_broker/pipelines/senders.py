@@ -17,10 +17,10 @@ from inferlane_broker.pipelines.packages import Package, Party, Source
 from inferlane_broker.pipelines.snapshots import Note, Snapshot, WindowState
 from inferlane_broker.pipelines.windows import Window
 from inferlane_broker.task import State, Task
-from inferlane_schemas.codec import Frames
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, quoted
-from inferlane_schemas.images import image_rows
-from inferlane_schemas.messages import Answer, Failure, Outcome, Restore, Signature
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.images import image_rows
+from inferlane_schemas.wire.messages import Answer, Failure, Outcome, Restore, Signature
 
 _ITEM = snapshots.encode(Note(item=True))
 _OVERRUN = Failure(NOT_ALIGNED, "its window was still open when the requests behind it had filled the stream")

@@ -8,10 +8,10 @@ from inferlane_broker.pipelines.inlets import Inlet, terms_of
 from inferlane_broker.pipelines.pipeline import Pipeline
 from inferlane_broker.pipelines.slices import Slices
 from inferlane_broker.tracker import Tracker
-from inferlane_schemas.config import BrokerConfig, Config, JoinConfig
+from inferlane_schemas.config.tables import BrokerConfig, Config, JoinConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.graph import Graph
-from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.pipelines.graph import Graph
+from inferlane_schemas.wire.model_info import ModelInfo
 
 
 def _inlets_in(config: Config) -> dict[str, JoinConfig | None]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, quoted
-from inferlane_schemas.layout import describe, tensor_bytes
-from inferlane_schemas.messages import TensorSpec
+from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.sizes import describe, tensor_bytes
 
 # Joining on an inner axis copies a stretch for each item and each index of the axes before it.
 MAX_STRETCHES = 65_536

@@ -16,9 +16,9 @@ from typing import NamedTuple
 from inferlane_broker.pipelines.packages import Package, Parts
 from inferlane_broker.pipelines.snapshots import Span, WindowState, encode
 from inferlane_broker.pipelines.stacking import check_item, stack, zeros_like
-from inferlane_schemas.config import WindowConfig
+from inferlane_schemas.config.tables import WindowConfig
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, TOO_LARGE, InferenceError
-from inferlane_schemas.messages import Failure
+from inferlane_schemas.wire.messages import Failure
 
 _ITEM_OVERHEAD_BYTES = 512
 _INTERRUPTED = "this window began before its producer reconnected, and its earlier items are gone"

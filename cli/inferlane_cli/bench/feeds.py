@@ -11,11 +11,11 @@ import msgspec
 from inferlane import InferenceError
 from inferlane.files import Item, read_inputs
 from inferlane_cli.bench.target import Target
+from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.errors import INVALID_INPUT, MODEL_FAILED, TOO_LARGE, SetupError, printable, quoted
-from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import ANY
-from inferlane_schemas.model_info import ModelInfo, Port
-from inferlane_schemas.tensors import Array, dtype_name
+from inferlane_schemas.wire.messages import ANY
+from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.sizes import describe
 
 _MOST_SAMPLES = 256
 _MOST_TRIAL_S = 10.0

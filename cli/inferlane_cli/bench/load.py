@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from inferlane_cli.bench.target import Target
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import UNAVAILABLE
-from inferlane_schemas.tensors import Array
 
 UNSENT = "unsent"
 _FEWEST_REQUESTS = 10

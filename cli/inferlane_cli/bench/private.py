@@ -6,9 +6,9 @@ from pathlib import Path
 
 from inferlane_cli.logs import set_up_logs
 from inferlane_cli.serving import run_service
+from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.load import Reading, read_sources
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.gateway_config import GatewayConfig
-from inferlane_schemas.sources import Reading, read_sources
 
 
 def serve(source: str, endpoint: str, devices: list[str], workers: int | None, fault_file: str) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferlane_cli.bench.load import Trial
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 ON_TIME = 0.99
 _SHARES_OF_CAPACITY = (0.1, 0.25, 0.5, 0.7, 0.85, 1.0, 1.2)

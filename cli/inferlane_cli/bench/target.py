@@ -16,8 +16,8 @@ from inferlane_cli.private_folder import PrivateFolder
 from inferlane_cli.sending import model_inputs
 from inferlane_cli.sizing import definitions_in, plan_workers
 from inferlane_cli.subject import choose
+from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import UNAVAILABLE, SetupError, printable, quoted
-from inferlane_schemas.sources import load_sources
 from inferlane_worker.devices import usable_cpus
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from inferlane_cli.optimize.graphs import Layer, layers_of, session_for
-from inferlane_schemas.tensors import Array, Feed
+from inferlane_schemas.arrays.tensors import Array, Feed
 
 _VALUES_KEPT = 1 << 18
 _PATCHES_KEPT = 4096

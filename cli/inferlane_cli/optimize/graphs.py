@@ -15,7 +15,7 @@ from onnx import (
     version_converter,
 )
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.devices import CPU
 from inferlane_worker.loading.plan import make_plan

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferlane_cli.optimize.samples import Sample, repeated
+from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.tensors import Array, Feed
 from inferlane_worker.model import Model
 
 DEFAULT_MAX_ERROR = 0.02

@@ -11,7 +11,7 @@ from onnxruntime.quantization.calibrate import TensorsData
 from inferlane_cli.optimize.calibration import Range, calibrate
 from inferlane_cli.optimize.graphs import layers_of
 from inferlane_cli.optimize.rounding import compensated
-from inferlane_schemas.tensors import Array, Feed
+from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_worker.loading.saturation import mark_full_range, sums_saturate
 
 _LAYERS = ("Conv", "Gemm", "MatMul")

@@ -13,8 +13,8 @@ from typing import Any
 from inferlane_cli.optimize.judging import Tolerance
 from inferlane_cli.optimize.search import Candidate, Search, best
 from inferlane_cli.subject import choose
+from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import SetupError, printable
-from inferlane_schemas.sources import load_sources
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.makers.side_files import read_side_files
 from inferlane_worker.model import Model

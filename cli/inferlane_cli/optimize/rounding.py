@@ -6,7 +6,7 @@ real inputs show that they vary together. This is the method of GPTQ (Frantar an
 
 import numpy as np
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 # Inputs make up for each other within blocks of this many; the time grows with its square.
 _BLOCK = 576

@@ -9,9 +9,9 @@ import numpy as np
 
 from inferlane.files import Item, read_inputs
 from inferlane.packing import pack_value
+from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
-from inferlane_schemas.messages import TensorSpec
-from inferlane_schemas.tensors import Feed, unpack
+from inferlane_schemas.wire.messages import TensorSpec
 from inferlane_worker.model import Model
 from inferlane_worker.served import Served
 from inferlane_worker.signature import check_signature

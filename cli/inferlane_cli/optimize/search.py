@@ -11,7 +11,7 @@ from inferlane_cli.optimize.candidates import Maker, candidates, quietly
 from inferlane_cli.optimize.graphs import served_graph
 from inferlane_cli.optimize.judging import Answer, Closeness, Stopwatch, Tolerance, answer, compare, scores_of
 from inferlane_cli.optimize.samples import Sample, divide, read_samples
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_worker.loading.load import load_model
 from inferlane_worker.loading.session import reason

@@ -14,9 +14,9 @@ from inferlane.detection import _detr, _yolo
 from inferlane.detection._heads import Decoder, Head, WrongHead
 from inferlane.detection._metadata import read_metadata
 from inferlane.detection._suppression import nms
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import choices, quoted
-from inferlane_schemas.layout import describe
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.sizes import describe
 
 __all__ = ["decode", "nms"]
 

@@ -19,7 +19,7 @@ from inferlane.detection._heads import (
     corners,
     require,
 )
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 # Published models have 100 queries or more. With far fewer, they need not be mostly background.
 _MANY_QUERIES = 50

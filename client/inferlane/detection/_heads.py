@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 # Quantised models overshoot the range of a score a little.
 _SCORE_SLACK = 0.05

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from inferlane.detection._heads import Declared, WrongHead
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.literals import read_literal
+from inferlane_schemas.wire.metadata import read_literal
 
 _OTHER_TASKS = ("segment", "pose", "obb", "classify")
 _literal = lru_cache(maxsize=64)(read_literal)

@@ -24,7 +24,7 @@ from inferlane.detection._heads import (
     highest,
     require,
 )
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 _STRIDES = (8, 16, 32)
 # The usual strides, and then those of the published P6, P2, tiny, P3-P4 and P7 variants.

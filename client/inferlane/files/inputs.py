@@ -14,12 +14,12 @@ from inferlane.files.pictures import read_image, read_yuv
 from inferlane.files.sources import expand
 from inferlane.files.tensors import Shape, converted, raw_layout, read_numpy, read_proto, read_raw
 from inferlane.frame import Frame
+from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import InferenceError, SetupError, printable
-from inferlane_schemas.images import Matrix, Range, RawFormat
-from inferlane_schemas.messages import ANY
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import DTYPES, Array
-from inferlane_schemas.vision import vision_extra
+from inferlane_schemas.extras import vision_extra
+from inferlane_schemas.wire.images import Matrix, Range, RawFormat
+from inferlane_schemas.wire.messages import ANY
+from inferlane_schemas.wire.model_info import Port
 
 _IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".h264", ".h265", ".y4m")

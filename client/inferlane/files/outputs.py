@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from inferlane.transform import Transform
-from inferlane_schemas.tensors import Array, pack
+from inferlane_schemas.arrays.tensors import Array, pack
 
 OutputFormat = Literal["raw", "npy", "npz"]
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from inferlane.frame import Frame
 from inferlane_schemas.errors import InferenceError, printable
-from inferlane_schemas.images import JPEG_START, PNG_START, Matrix, Range, RawFormat, frame_bytes
-from inferlane_schemas.vision import vision_extra
+from inferlane_schemas.extras import vision_extra
+from inferlane_schemas.wire.images import JPEG_START, PNG_START, Matrix, Range, RawFormat, frame_bytes
 
 log = logging.getLogger("inferlane.files")
 
@@ -21,7 +21,7 @@ def read_image(path: Path) -> Frame:
         _report_pages(path, _png_pages(data) if data.startswith(PNG_START) else 1)
         return Frame.encoded(data)
     with vision_extra("reading images other than JPEG and PNG"):
-        from inferlane_schemas.photos import Photo
+        from inferlane_schemas.arrays.image_decoding import Photo
     photo = Photo(data, any_format=True)
     pixels = photo.pixels()
     try:

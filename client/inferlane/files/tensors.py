@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import choices, quoted
-from inferlane_schemas.layout import describe
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import DTYPES, Array
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import describe
 
 Shape = Sequence[int | str]
 

@@ -8,8 +8,8 @@ import av
 import numpy as np
 
 from inferlane.frame import Frame
-from inferlane_schemas.images import Matrix, plane_shapes
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.wire.images import Matrix, plane_shapes
 
 # FFmpeg's numbers for the matrices that a Frame can name; 2 is "not stated".
 _MATRICES: dict[int, Matrix] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}

@@ -12,8 +12,8 @@ from inferlane_gateway.oip.service import Outputs, Parameters, Unsigned, unsuppo
 from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_gateway.room import Room
 from inferlane_gateway.spool import Body, Bytes
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import printable
-from inferlane_schemas.tensors import Array
 
 
 class _TensorParameters(Struct, frozen=True):

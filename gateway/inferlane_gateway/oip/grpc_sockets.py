@@ -7,7 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from urllib.parse import unquote
 
-from inferlane_schemas.descriptors import borrowed_socket
+from inferlane_transport.descriptors import borrowed_socket
 
 log = logging.getLogger("inferlane.gateway")
 

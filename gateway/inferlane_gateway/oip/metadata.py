@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-from inferlane_schemas.literals import read_literal
+from inferlane_schemas.wire.metadata import read_literal
 
 # The client evaluates these a second time if they are text.
 _EVALUATED = frozenset({"imgsz", "names", "kpt_shape", "kpt_names", "args", "end2end"})

@@ -11,8 +11,8 @@ from inferlane_gateway.oip.service import Outputs, Parameters, unsupported
 from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_gateway.room import Room
 from inferlane_gateway.spool import Bytes
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.tensors import Array
 
 _CONTENTS = {
     "BOOL": "bool_contents",

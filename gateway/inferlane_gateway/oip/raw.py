@@ -4,10 +4,10 @@ import math
 
 from inferlane_gateway.oip.service import dims_of, takes_batches
 from inferlane_gateway.oip.tensors import THEIR_TYPES, Input, invalid
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.layout import ITEM_BYTES, STRING
-from inferlane_schemas.model_info import ModelInfo
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import ITEM_BYTES, STRING
 
 _ADVICE = "describe the tensors in JSON, and give its length in Inference-Header-Content-Length"
 

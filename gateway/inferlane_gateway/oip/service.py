@@ -15,10 +15,10 @@ from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_gateway.room import Claim
 from inferlane_gateway.streams import Entry
 from inferlane_schemas import errors
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import choices, quoted
-from inferlane_schemas.model_info import ModelInfo, Port
-from inferlane_schemas.status import ModelStatus
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.status import ModelStatus
 
 PLATFORM = "onnxruntime_onnx"
 # The protocol's priority 1 is its highest, and 0 its default.

@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 
 from inferlane.frame import Frame
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.images import PNG_START
+from inferlane_schemas.wire.images import PNG_START
 from tests.support.images import distance, noise, planned, prepared, saved
 
 PHOTO = Image.fromarray(noise(12, 20, 3))

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from inferlane.frame import Frame
-from inferlane_schemas.config import load_config
+from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import load_config
 from inferlane_schemas.errors import InferenceError, SetupError
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images import check_images
 from tests.support.images import noise, planned, prepared
 

@@ -21,7 +21,7 @@ from inferlane_worker.devices import prepare_process
 prepare_process(sys.argv[1])
 from pathlib import Path
 import numpy as np
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_worker.loading.load import load_model
 folder = Path(sys.argv[2])
 model = load_model("model", ModelConfig(path=folder / "model.onnx"), sys.argv[1], 1)

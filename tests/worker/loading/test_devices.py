@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import onnxruntime
 import pytest
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker import runtimes
 from inferlane_worker.devices import CPU, CUDA, TENSORRT, is_cpu, parse_devices, pinned_cpus, usable_cpus

@@ -8,9 +8,9 @@ import onnx
 import psutil
 import pytest
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.load import load_model, model_files
 from inferlane_worker.loading.makers.side_files import side_paths
 from inferlane_worker.model import RunError
@@ -240,7 +240,7 @@ def test_loading_does_without_the_slow_import_of_onnx(tmp_path):
     code = f"""
 import sys
 from pathlib import Path
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_worker.loading import load, protos
 load.load_model("model", ModelConfig(path=Path({str(save(mlp(), tmp_path))!r})), "cpu", 1)
 print("onnx" in sys.modules)

@@ -15,8 +15,8 @@ from PIL import Image
 
 from inferlane import Frame
 from inferlane_cli.status import describe_model
+from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.errors import InferenceError, SetupError
-from inferlane_schemas.image_config import ImageConfig
 from inferlane_worker.loading.load import model_files
 from inferlane_worker.served import Served
 from tests.support.graphs import load, parse

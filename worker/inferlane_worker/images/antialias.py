@@ -10,9 +10,9 @@ import av
 import numpy as np
 from PIL import Image
 
-from inferlane_schemas.image_config import Interpolation
-from inferlane_schemas.images import Box, ImageSpec
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.config.image_table import Interpolation
+from inferlane_schemas.wire.images import Box, ImageSpec
 from inferlane_worker.images.rules import Area, Size
 
 _FILTERS = {

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from inferlane_schemas.images import Box, Transform
+from inferlane_schemas.wire.images import Box, Transform
 from inferlane_worker.images.rules import Area, ByEdges, ResizeThenCrop, Size, ThinBars
 from inferlane_worker.images.target import Target
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from inferlane_schemas.images import Box, ImageSpec, Transform
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.wire.images import Box, ImageSpec, Transform
 from inferlane_worker.images.antialias import antialiased
 from inferlane_worker.images.geometry import exact_source
 from inferlane_worker.images.rules import Size

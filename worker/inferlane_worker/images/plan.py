@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from inferlane_schemas.codec import Buffer
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, SetupError, choices, quoted
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.images import Box, Crop, Transform, check_image, frame_bytes, plane_shapes
-from inferlane_schemas.layout import ITEM_BYTES, describe
-from inferlane_schemas.messages import TensorSpec
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import Array
-from inferlane_schemas.vision import vision_extra
+from inferlane_schemas.extras import vision_extra
+from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.images import Box, Crop, Transform, check_image, frame_bytes, plane_shapes
+from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import ITEM_BYTES, describe
 from inferlane_worker.images.geometry import fixed_size, place, tensor_sizes
 from inferlane_worker.images.rules import Rule
 from inferlane_worker.images.target import resolve
 
 if TYPE_CHECKING:
-    from inferlane_schemas.photos import Photo
+    from inferlane_schemas.arrays.image_decoding import Photo
 
 # A few bytes of header can ask for any amount of memory and time, so both are limited for each package.
 MAX_PREPARED_BYTES = 1 << 30
@@ -54,7 +54,7 @@ def preload_libraries() -> None:
 
 def _import_libraries() -> None:
     with vision_extra("a worker that prepares images"):
-        import_module("inferlane_schemas.photos")
+        import_module("inferlane_schemas.arrays.image_decoding")
         import_module("inferlane_worker.images.pixels")
 
 
@@ -160,7 +160,7 @@ class ImagePlan:
         return planes
 
     def _photo(self, payload: Buffer, frame: int) -> "Photo":
-        from inferlane_schemas.photos import Photo
+        from inferlane_schemas.arrays.image_decoding import Photo
 
         try:
             return Photo(memoryview(payload)[self._starts[frame] : self._starts[frame + 1]])

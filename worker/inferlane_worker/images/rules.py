@@ -5,7 +5,7 @@ A shift of one pixel can change a classifier's top class, so each rule rounds as
 
 from dataclasses import dataclass
 
-from inferlane_schemas.images import Box
+from inferlane_schemas.wire.images import Box
 
 # Width and height.
 Size = tuple[int, int]

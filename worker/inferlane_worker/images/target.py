@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlane_schemas.image_config import ImageConfig, Interpolation, Resize
-from inferlane_schemas.images import MAX_PIXELS
-from inferlane_schemas.layout import describe
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import DTYPES, Array
+from inferlane_schemas.arrays.tensors import DTYPES, Array
+from inferlane_schemas.config.image_table import ImageConfig, Interpolation, Resize
+from inferlane_schemas.wire.images import MAX_PIXELS
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.images.rules import Rule
 
 # The grey with which YOLO models are trained.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnxruntime import OrtValue
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_worker.loading.session import plain_run, reason
 from inferlane_worker.model import RunError
 

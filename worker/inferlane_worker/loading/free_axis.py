@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.files import subgraphs
 from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, make_node
 from inferlane_worker.loading.rows.trace import trace

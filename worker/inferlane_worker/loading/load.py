@@ -8,10 +8,10 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.layout import STRING
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import STRING
 from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, Device, parse_devices
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.binding import BoundRun

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.tensors import Array
 from inferlane_worker.loading.protos import GraphProto, NodeProto, TensorProto
 from inferlane_worker.loading.session import Run
 from inferlane_worker.model import RunError

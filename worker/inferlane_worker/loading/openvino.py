@@ -14,8 +14,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.tensors import Array
 from inferlane_worker.devices import Device
 from inferlane_worker.loading.protos import ModelProto, declare_floats, make_node
 from inferlane_worker.loading.providers import DeviceError, Providers

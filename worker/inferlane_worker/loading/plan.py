@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.files import Source, all_nodes, metadata_of, read_model
 from inferlane_worker.loading.free_axis import free_batch_axis
 from inferlane_worker.loading.lookups import Lookup, find_lookups

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.layout import ITEM_BYTES, STRING
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import ITEM_BYTES, STRING
 from inferlane_worker.loading.protos import ModelProto, TensorProto, ValueInfoProto
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.tensors import Array, Feed
 from inferlane_worker.loading.samples import Sample
 from inferlane_worker.loading.session import Run
 from inferlane_worker.model import RunError, Verdict

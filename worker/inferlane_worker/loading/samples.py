@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
-from inferlane_schemas.layout import STRING
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import Array, Feed
+from inferlane_schemas.arrays.tensors import Array, Feed
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import STRING
 from inferlane_worker.loading.session import Run
 from inferlane_worker.model import RunError
 from inferlane_worker.signature import spatial_axes

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnxruntime
 
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError, printable
-from inferlane_schemas.tensors import Array
 from inferlane_worker.devices import CPU, CUDA, TENSORRT, Device
 from inferlane_worker.loading.files import Source
 from inferlane_worker.loading.protos import ModelProto, declare_floats, make_node

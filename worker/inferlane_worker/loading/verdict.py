@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.protos import ModelProto
 from inferlane_worker.loading.rows.sizes import N
 from inferlane_worker.loading.rows.trace import trace

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from inferlane_schemas.errors import SetupError, choices, quoted
-from inferlane_schemas.layout import STRING
+from inferlane_schemas.wire.sizes import STRING
 from inferlane_worker.model import Model
 from inferlane_worker.padding.scheme import Padding
 from inferlane_worker.padding.trials import Fault, harmless_values, padding_fault

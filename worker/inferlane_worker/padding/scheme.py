@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 
 # Without configured buckets: lengths up to this share one, and each next is this much longer.
 _SHORTEST_BUCKET = 8

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.tensors import Array, Feed
 from inferlane_worker.model import Model, RunError
 from inferlane_worker.padding.scheme import Padding
 from inferlane_worker.rounding import same

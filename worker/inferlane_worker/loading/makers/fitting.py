@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.errors import printable
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.layout import describe
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.rules import ByEdges, ResizeThenCrop, Rule, Size, ThinBars
 from inferlane_worker.images.target import numbers, resolve

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
+from inferlane_schemas.arrays.topk import NO_LABELS
 from inferlane_schemas.errors import printable
-from inferlane_schemas.topk import NO_LABELS
 from inferlane_worker.loading.makers import huggingface, timm, ultralytics
 from inferlane_worker.loading.makers.side_files import CONFIG, SideFile
 

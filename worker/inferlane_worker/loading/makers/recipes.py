@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.target import resolve
 from inferlane_worker.loading.makers import huggingface, timm, ultralytics

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.makers.fitting import (
     Keys,

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.literals import read_literal
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.metadata import read_literal
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.rules import Size, ThinBars
 from inferlane_worker.loading.makers.fitting import (

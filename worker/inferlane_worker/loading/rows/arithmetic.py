@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_worker.loading.protos import TensorProto
 from inferlane_worker.loading.rows.sizes import (
     Item,

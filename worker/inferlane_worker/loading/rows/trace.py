@@ -9,7 +9,7 @@ from graphlib import CycleError, TopologicalSorter
 import numpy as np
 
 from inferlane_schemas.errors import printable, quoted
-from inferlane_schemas.model_info import Port
+from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.files import subgraphs
 from inferlane_worker.loading.protos import GraphProto, ModelProto, NodeProto, attribute_value
 from inferlane_worker.loading.rows import algebra, control, images, indexing, layers, layout

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_worker.loading.protos import NodeProto, TensorProto, attribute_value, tensor_content
 from inferlane_worker.loading.rows.sizes import (
     Item,

@@ -5,10 +5,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from inferlane_schemas.errors import choices, quoted
-from inferlane_schemas.graph import Graph, Node, Ref
-from inferlane_schemas.layout import describe
-from inferlane_schemas.messages import ANY, PIPELINE, TRANSFORM
-from inferlane_schemas.model_info import ModelInfo, Port
+from inferlane_schemas.pipelines.graph import Graph, Node, Ref
+from inferlane_schemas.wire.messages import ANY, PIPELINE, TRANSFORM
+from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.sizes import describe
 
 
 @dataclass(frozen=True)

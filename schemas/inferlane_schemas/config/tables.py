@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, field
 
+from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.section import Positive, Section
 from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
-from inferlane_schemas.gateway_config import GatewayConfig
-from inferlane_schemas.image_config import ImageConfig
-from inferlane_schemas.layout import check_name
-from inferlane_schemas.messages import Limits
-from inferlane_schemas.section import Positive, Section
+from inferlane_schemas.wire.messages import Limits
+from inferlane_schemas.wire.sizes import check_name
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
 WORKER_ENDPOINT = "tcp://127.0.0.1:5571"

@@ -16,8 +16,8 @@ from typing import cast
 import zmq
 from zmq.backend import Socket as RawSocket
 
-from inferlane_schemas.codec import Buffer, Frames
 from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.wire.codec import Buffer, Frames
 
 Socket = zmq.Socket[bytes]
 LINGER_MS = 2000

@@ -10,7 +10,7 @@ import select
 import time
 from collections.abc import Sequence
 
-from inferlane_schemas.transport import poll_ms
+from inferlane_transport.sockets import poll_ms
 
 _BRIEF_S = 0.0 if os.environ.get("INFERLANE_BUSY_WAIT") == "0" else 0.001
 

@@ -7,9 +7,9 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from inferlane_schemas import messages as m
 from inferlane_schemas.errors import ProtocolError, printable
-from inferlane_schemas.messages import (
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.messages import (
     Answers,
     Call,
     FromClient,
@@ -23,7 +23,7 @@ from inferlane_schemas.messages import (
     Requests,
     ToWorker,
 )
-from inferlane_schemas.status import Status
+from inferlane_schemas.wire.status import Status
 
 ToClient = (
     m.Welcome

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.model_info import Port
-from inferlane_schemas.tensors import DTYPES, Array, dtype_name
+from inferlane_schemas.wire.model_info import Port
 
 # How a model's note begins if it says why its classes have no names.
 NO_LABELS = "no labels"

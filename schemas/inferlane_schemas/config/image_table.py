@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from inferlane_schemas.section import Positive, Section
+from inferlane_schemas.config.section import Positive, Section
 
 Resize = Literal["stretch", "letterbox", "center_crop"]
 Interpolation = Literal["linear", "area", "cubic", "lanczos", "nearest"]

@@ -6,9 +6,9 @@ A list is a marker tensor with the role `list`, then one tensor of the same name
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from inferlane_schemas.codec import Frames
-from inferlane_schemas.messages import LIST, MEMBER, Signature, TensorSpec
-from inferlane_schemas.tensors import Array, pack
+from inferlane_schemas.arrays.tensors import Array, pack
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import LIST, MEMBER, Signature, TensorSpec
 
 
 def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import NamedTuple
 
-from inferlane_schemas.config import Config, NodeConfig, PipelineConfig
+from inferlane_schemas.config.tables import Config, NodeConfig, PipelineConfig
 from inferlane_schemas.errors import SetupError, choices, quoted
 
 MAX_NESTING = 4

@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from inferlane_schemas.images import ImageSpec
-from inferlane_schemas.model_info import ModelInfo
+from inferlane_schemas.wire.images import ImageSpec
+from inferlane_schemas.wire.model_info import ModelInfo
 
 Number = Annotated[int, Meta(ge=0, le=2**53)]
 Count = Annotated[int, Meta(ge=0, le=65_536)]

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import field
 
-from inferlane_schemas.section import Positive, Section
+from inferlane_schemas.config.section import Positive, Section
 
 DetectorType = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr", "ssd"]
 

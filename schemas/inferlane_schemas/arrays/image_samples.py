@@ -11,8 +11,8 @@ import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 from PIL.ExifTags import Base
 
-from inferlane_schemas.codec import Buffer
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.wire.codec import Buffer
 
 # Values of TIFF's tags.
 _WHITE_IS_ZERO, _YCBCR = 0, 6

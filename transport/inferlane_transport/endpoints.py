@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.transport import check_endpoint
+from inferlane_transport.sockets import check_endpoint
 
 LOOK_UP_EVERY_S = 2.0
 _FIRST_LOOK_S = 0.1

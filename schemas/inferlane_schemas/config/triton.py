@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from inferlane_schemas.config import ModelConfig
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 
 _ONNX_RUNTIME = {
@@ -43,7 +43,7 @@ class TritonSettings:
 def read_triton_settings(path: Path, name: str) -> TritonSettings:
     """Read the config.pbtxt of the model called `name`. Raise SetupError if the model cannot be served."""
     # Importing protobuf takes time that most commands need not spend.
-    from inferlane_schemas.pbtxt import parse_pbtxt
+    from inferlane_schemas.config.pbtxt import parse_pbtxt
 
     config = parse_pbtxt(path)
     settings = TritonSettings(

@@ -14,8 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from inferlane_schemas.config.triton import TritonSettings, read_triton_settings
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.triton import TritonSettings, read_triton_settings
 
 _MAIN_FILE = "model.onnx"
 _TRITON_CONFIG = "config.pbtxt"

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base
 
-from inferlane_schemas.codec import Buffer
+from inferlane_schemas.arrays.image_samples import visible
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, printable
-from inferlane_schemas.images import JPEG_START, MAX_PIXELS, PNG_START
-from inferlane_schemas.photo_samples import visible
-from inferlane_schemas.tensors import Array
+from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.images import JPEG_START, MAX_PIXELS, PNG_START
 
 # By EXIF orientation. From 5 up, width and height change places.
 _UPRIGHT = {

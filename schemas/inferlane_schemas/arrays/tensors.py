@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from inferlane_schemas.codec import Buffer
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
-from inferlane_schemas.layout import ITEM_BYTES, STRING
-from inferlane_schemas.messages import TensorSpec
+from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.sizes import ITEM_BYTES, STRING
 
 Array = NDArray[Any]
 Feed = dict[str, Array]

@@ -1,0 +1,1 @@
+"""The graph that a pipeline's configuration describes, and the checks on its connections."""

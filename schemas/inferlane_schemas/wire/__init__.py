@@ -1,0 +1,1 @@
+"""The messages that clients, brokers and workers exchange, and their encoding. Nothing here needs numpy."""
