@@ -12,9 +12,9 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from inferlane_broker.fleet import WorkerEvent
-from inferlane_broker.listeners import read_admitted
-from inferlane_broker.server import BrokerServer, log_event
+from inferlane_broker.io.listeners import read_admitted
+from inferlane_broker.io.server import BrokerServer, log_event
+from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_cli.reloading import NO_MODEL, POLL_S, Reloader
 from inferlane_cli.rollout import Versions
 from inferlane_schemas.config.load import Reading

@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from inferlane_broker.fleet import WorkerEvent
-from inferlane_broker.models import InService
-from inferlane_broker.server import BrokerServer
+from inferlane_broker.io.server import BrokerServer
+from inferlane_broker.scheduling.catalog import InService
+from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_cli import gateway
 from inferlane_cli.broker_command import BrokerCommand, Read
 from inferlane_cli.crew import Crew

@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferlane_broker.outbox import Send
+from inferlane_broker.capacity.outbox import Send
 from inferlane_schemas.wire import messages as m
 from inferlane_transport import shared_memory
 from tests.support.broker_rig import ROW, FakeClient, FakeWorker

@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from inferlane_broker.metrics import BrokerCollector
+from inferlane_broker.metrics.export import BrokerCollector
 from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker
 

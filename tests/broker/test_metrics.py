@@ -7,8 +7,8 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from inferlane_broker import scrape as scraping
-from inferlane_broker.metrics import BrokerCollector
+from inferlane_broker.metrics import scrape as scraping
+from inferlane_broker.metrics.export import BrokerCollector
 from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 

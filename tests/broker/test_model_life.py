@@ -4,7 +4,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from inferlane_broker.models import InService
+from inferlane_broker.scheduling.catalog import InService
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.model_info import Port

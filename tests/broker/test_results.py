@@ -2,8 +2,8 @@
 
 import pytest
 
-from inferlane_broker.queue import Flow
-from inferlane_broker.task import State, Task
+from inferlane_broker.scheduling.queue import Flow
+from inferlane_broker.scheduling.task import State, Task
 from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, Peer, offer, registration
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from inferlane_broker.metrics import BrokerCollector
+from inferlane_broker.metrics.export import BrokerCollector
 from tests.support import models
 from tests.support.broker_rig import BrokerRig
 from tests.support.graphs import mlp

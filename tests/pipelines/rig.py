@@ -7,8 +7,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from inferlane.result import Block, results_of
-from inferlane_broker.admission import Usage
-from inferlane_broker.core import Broker
+from inferlane_broker.broker import Broker
+from inferlane_broker.capacity.admission import Usage
 from inferlane_schemas.arrays.values import pack_values
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import InferenceError

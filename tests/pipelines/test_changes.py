@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferlane_broker.pipelines import execution, slices
+from inferlane_broker.pipelines import time_slices, traversal
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.model_info import Port
 from tests.pipelines.rig import PipelineRig, Runner, model_info, pipeline, step
@@ -98,7 +98,7 @@ def test_two_signatures_that_fit_only_each_other_take_over_together():
 
 
 def test_no_turn_starts_more_than_a_slice_of_a_large_fan_out(monkeypatch):
-    monkeypatch.setattr(execution, "MAX_TASKS", 500)
+    monkeypatch.setattr(traversal, "MAX_TASKS", 500)
     nodes = {
         "fan": step("each", fan_out=True),
         "n": step("scale", "fan"),
@@ -111,5 +111,5 @@ def test_no_turn_starts_more_than_a_slice_of_a_large_fan_out(monkeypatch):
     sender.put(np.arange(700))
     rig.worker.run()
     assert sender.got() == [list(range(0, 1400, 2))]
-    assert np.diff(sizes).max() <= slices.STEPS_PER_TURN and 490 <= max(sizes) <= 500
+    assert np.diff(sizes).max() <= time_slices.STEPS_PER_TURN and 490 <= max(sizes) <= 500
     rig.assert_empty()

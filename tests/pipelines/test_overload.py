@@ -8,7 +8,7 @@ from itertools import count
 import pytest
 from msgspec.structs import replace
 
-from inferlane_broker.core import Broker
+from inferlane_broker.broker import Broker
 from inferlane_schemas.pipelines.graph import compile_graphs
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferlane_broker.pipelines import execution
+from inferlane_broker.pipelines import traversal
 from inferlane_schemas.wire import messages as m
 from tests.pipelines.rig import Runner, pipeline, step
 
@@ -84,7 +84,7 @@ def test_a_gather_closes_the_innermost_fan_out(start):
 
 
 def test_nested_fan_outs_cannot_multiply_without_limit(start, monkeypatch):
-    monkeypatch.setattr(execution, "MAX_MEMBERS", 6)
+    monkeypatch.setattr(traversal, "MAX_MEMBERS", 6)
     assert start(pipeline(NESTED)).through(4, 3).got() == ["too_large", [[], [3], [3, 4, 4]]]
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlane_broker.placement import candidates
-from inferlane_broker.task import State
+from inferlane_broker.scheduling.task import State
+from inferlane_broker.scheduling.worker_choice import candidates
 from inferlane_schemas import errors
 
 # Requests whose deadlines lie this close may share a run, and so its deadline.

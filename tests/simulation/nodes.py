@@ -6,7 +6,7 @@ from functools import partial
 
 from inferlane.core import ClientCore
 from inferlane.operations import Operations
-from inferlane_broker.core import Broker
+from inferlane_broker.broker import Broker
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.sizes import tensor_bytes

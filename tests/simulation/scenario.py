@@ -8,8 +8,10 @@ from itertools import count
 from unittest.mock import patch
 
 from inferlane import channel, credit, following, package, tap
-from inferlane_broker import backpressure, outbox, sessions
-from inferlane_broker.pipelines import execution, slices
+from inferlane_broker.capacity import outbox
+from inferlane_broker.clients import connections
+from inferlane_broker.pipelines import time_slices, traversal
+from inferlane_broker.scheduling import backpressure
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
@@ -216,14 +218,14 @@ def simulate(seed, only=None, changing=True):
         (tap, "WINDOW", scenario.window),
         (credit, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
         (package, "MIN_SLOT_BYTES", choice([16, 48])),
-        (sessions, "AWAY_S", _AWAY_S),
+        (connections, "AWAY_S", _AWAY_S),
         (following, "AWAY_S", _AWAY_S),
         (outbox, "RECEIPT_BYTES", 4000),
         (backpressure, "_JOB_RESULT_BYTES", _JOB_RESULT_BYTES),
         (worker_core, "EXCESS_BYTES", _EXCESS_BYTES),
-        (slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
-        (execution, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
-        (execution, "TENSORS_PER_STEP", 4),
+        (time_slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
+        (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
+        (traversal, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_FRAMES", scenario.world.changes.choice([5, 4096])),
         (shared_memory, "create", memory.create),
         (shared_memory, "attach", memory.attach),

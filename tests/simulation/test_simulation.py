@@ -8,12 +8,12 @@ import pytest
 
 from inferlane.arena import Arena
 from inferlane.keeping import Keeper
-from inferlane_broker import placement
-from inferlane_broker.admission import Admission
-from inferlane_broker.dispatch import Dispatcher
-from inferlane_broker.leases import Lease
-from inferlane_broker.ordering import ReorderBuffer
-from inferlane_broker.pipelines.packages import Party
+from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.outcomes.ordering import ReorderBuffer
+from inferlane_broker.pipelines.inlets.packages import Party
+from inferlane_broker.scheduling import worker_choice
+from inferlane_broker.scheduling.dispatch import Dispatcher
 from tests.simulation.scenario import simulate
 
 SEEDS = 500
@@ -107,7 +107,7 @@ def test_catches_results_that_pass_the_limit(monkeypatch):
 
 
 def test_catches_a_worker_that_idles_beside_work(monkeypatch):
-    monkeypatch.setattr(placement, "candidates", lambda model, task: model.slots[:1])
+    monkeypatch.setattr(worker_choice, "candidates", lambda model, task: model.slots[:1])
     with pytest.raises(AssertionError, match="idles"):
         run_seeds(range(SEEDS))
 

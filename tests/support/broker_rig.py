@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from inferlane_broker.core import Broker
-from inferlane_broker.outbox import Send
+from inferlane_broker.broker import Broker
+from inferlane_broker.capacity.outbox import Send
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m

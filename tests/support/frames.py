@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from inferlane_broker.core import Broker
+from inferlane_broker.broker import Broker
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m

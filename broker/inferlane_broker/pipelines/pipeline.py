@@ -6,17 +6,17 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
-from inferlane_broker.admission import Admission
-from inferlane_broker.models import Model
-from inferlane_broker.ordering import RUN_OVERHEAD_BYTES
-from inferlane_broker.pipelines.execution import Bundle, Execution, Part, Ports
-from inferlane_broker.pipelines.pace import Pace
-from inferlane_broker.pipelines.slices import Slices
-from inferlane_broker.pipelines.turnstile import Turnstile, affinity_of
-from inferlane_broker.stats import ModelStats
-from inferlane_broker.task import Reader, State, Task
-from inferlane_broker.tracker import Tracker
-from inferlane_broker.workers import rows_in
+from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.counters import ModelStats
+from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
+from inferlane_broker.pipelines.concurrency import Pace
+from inferlane_broker.pipelines.key_limit import Turnstile, affinity_of
+from inferlane_broker.pipelines.time_slices import Slices
+from inferlane_broker.pipelines.traversal import Bundle, Execution, Part, Ports
+from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.task import Reader, State, Task
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.scheduling.worker_state import rows_in
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Scope
 from inferlane_schemas.pipelines.wiring import Wiring, wire

@@ -1,0 +1,387 @@
+"""The broker without its sockets: messages and the time go in, messages come out."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+
+from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.capacity.outbox import Outbox, Send
+from inferlane_broker.clients.connections import Session, Sessions
+from inferlane_broker.clients.stream import Stream
+from inferlane_broker.clients.stream_names import Topics
+from inferlane_broker.counters import RequestCounts
+from inferlane_broker.pipelines.pending_edit import Edit
+from inferlane_broker.pipelines.registry import Pipelines
+from inferlane_broker.scheduling.backpressure import Backpressure
+from inferlane_broker.scheduling.catalog import Catalog, InService
+from inferlane_broker.scheduling.dispatch import Dispatcher
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.workers.fleet import Fleet
+from inferlane_schemas.config.tables import BrokerConfig, Config
+from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.status import CONFIGURATION, Status
+from inferlane_transport import shared_memory
+
+# While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
+# connection is found.
+BUSY_TICK_S = 0.1
+# A model may lack workers this long before clients are told to prefer other brokers.
+_UNSERVED_AFTER_S = 2.0
+_RESHAPED = m.Failure(
+    UNAVAILABLE, "the model's windows, join or kind changed in the configuration; open the stream again"
+)
+
+
+class Broker:
+    def __init__(
+        self,
+        config: BrokerConfig,
+        models: Iterable[str],
+        now: float,
+        graphs: Config | None = None,
+        name: str = "",
+    ) -> None:
+        """`graphs` is the configuration whose pipelines and joins it runs. No two brokers share a `name`."""
+        self.name = name
+        self.config = config
+        models = list(models)
+        self.catalog = Catalog(now, settled=bool(models))
+        self.counts = RequestCounts()
+        self._limits = limits = config.limits()
+        self.admission = Admission(config.max_queue_requests, config.max_queue_bytes, limits.stream_requests)
+        self._outbox = Outbox(self.admission)
+        self.tracker = Tracker(self.catalog, Backpressure(self.admission))
+        self.dispatcher = Dispatcher(self.tracker, self._outbox, name)
+        self.pipelines = Pipelines(config, self.tracker, self.admission)
+        self.fleet = Fleet(
+            config, self.tracker, self.dispatcher, self.pipelines, self._outbox, self._edit_fits
+        )
+        self.topics = Topics(config, self.admission, self._outbox)
+        self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
+        self._cancelling: dict[Stream, None] = {}
+        self.malformed = 0
+        self._reload_errors: Mapping[str, str] = {}
+        # Maps a client's shared memory, if that can be done.
+        self.attach: Callable[[m.SegmentRef], shared_memory.Segment | None] = shared_memory.attach
+        self._from_client = codec.from_client(limits)
+        self._client_beat_s = config.client_timeout_s / 10
+        self._started = self._ticked = self._swept = now
+        self._drain_until = math.inf
+        self._standing = m.Standing()
+        self._served_at: dict[str, float] = {}
+        # An edit that waits for workers, and why.
+        self._edit: Edit | None = None
+        self._obstacle: str | None = None
+        self._configure(models, Edit(graphs or Config()), now)
+
+    # Configuration
+
+    def configure(self, config: Config, now: float) -> None:
+        """Replace the models and pipelines as soon as the workers allow. Raises SetupError."""
+        self._edit = Edit(config)
+        self._try_edit(now)
+
+    @property
+    def waiting_edit(self) -> str | None:
+        """Why the last configuration is not in effect yet, if it is not."""
+        return self._obstacle and f"the edit waits for workers that fit it: {self._obstacle}"
+
+    def switch(self, config: Config, versions: Mapping[str, InService], now: float) -> None:
+        """For `serve`, which has checked that they fit: take a configuration and its versions in one step."""
+        self._configure(config.models, Edit(config), now, versions)
+
+    def _try_edit(self, now: float) -> None:
+        if edit := self._edit:
+            self._obstacle = edit.obstacle(self.catalog, {})
+            if not self._obstacle:
+                self._edit = None
+                self._configure(edit.config.models, edit, now)
+
+    def _edit_fits(self, instead: Mapping[str, ModelInfo]) -> bool:
+        return self._edit is not None and not self._edit.obstacle(self.catalog, instead)
+
+    def _configure(
+        self, models: Iterable[str], edit: Edit, now: float, versions: Mapping[str, InService] | None = None
+    ) -> None:
+        config, graphs, contracts = edit.config, edit.graphs, edit.contracts
+        reshaped = self.pipelines.reshaped_by(config, graphs)
+        self.sessions.close_streams_of(reshaped, _RESHAPED, now)
+        for name in reshaped:
+            self.fleet.fail_calls_to(name, _RESHAPED, now)
+        self.catalog.configure([*models, *graphs], contracts, now)
+        changed = self.pipelines.configure(config, graphs, now)
+        together = self.pipelines.restart_if_mixed(changed | self.catalog.changed_by(versions or {}), now)
+        if versions:
+            self.catalog.put_in_service(versions, at_once=together)
+        self.fleet.review_offers(now)
+        if reshaped:
+            news = m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
+            for peer in self.sessions.by_peer:
+                self._outbox.to_client(peer, news)
+        self._remove_models(now)
+
+    def _remove_models(self, now: float) -> None:
+        catalog = self.catalog
+        for name in catalog.remove_due(self.dispatcher.names_in_workers(), now):
+            failure = catalog.refusal(name, now)
+            assert failure
+            for stream in self.sessions.streams():
+                if stream.opening.model == name:
+                    stream.fail_all(failure, now)
+            self.fleet.fail_calls_to(name, failure, now)
+            self._served_at.pop(name, None)
+        catalog.forget_unknown()
+
+    # Clients
+
+    def on_client(self, peer: bytes, frames: Frames, now: float) -> None:
+        try:
+            message, payload = self._from_client.decode(frames)
+        except ProtocolError as error:
+            self.malformed += 1
+            self._outbox.to_client(peer, m.Refused(m.Failure(INVALID_INPUT, str(error))))
+            return
+        if isinstance(message, m.Hello):
+            self.sessions.greet(peer, message.client, now)
+            if message.folded:
+                self._outbox.fold_for(peer)
+            self._outbox.to_client(peer, self._welcome(now))
+        elif session := self.sessions.by_peer.get(peer):
+            session.heard, session.grace_s = now, message.grace_s if isinstance(message, m.Heartbeat) else 0.0
+            if isinstance(message, m.Requests):
+                self._on_requests(session, message, payload, now)
+            else:
+                self._on_control(session, message, payload, now)
+        else:
+            if isinstance(message, m.Close | m.Goodbye):
+                number = message.stream if isinstance(message, m.Close) else None
+                self.sessions.release_held_for(peer, number, now)
+            if not isinstance(message, m.Goodbye):
+                self._outbox.to_client(peer, m.Reset())
+
+    def _welcome(self, now: float) -> m.Welcome:
+        return m.Welcome(
+            self._client_beat_s * 1000,
+            self.config.client_timeout_s * 500,
+            self._limits,
+            broker=self.name,
+            standing=self._standing,
+            joins=self.pipelines.joined,
+            windows=self.pipelines.windowed,
+            uptime_ms=(now - self._started) * 1000,
+        )
+
+    def _new_stream(self, opening: m.Open, peer: bytes, client: str) -> Stream:
+        return Stream(
+            opening,
+            peer,
+            client,
+            limits=self._limits,
+            admission=self.admission,
+            tracker=self.tracker,
+            outbox=self._outbox,
+            counts=self.counts,
+            inlet=self.pipelines.inlets.get(opening.model),
+        )
+
+    def _on_requests(self, session: Session, message: m.Requests, payload: Frames, now: float) -> None:
+        position = 0
+        for run in message.runs:
+            frames = payload[position : position + len(run.tensors)]
+            position += len(run.tensors)
+            lease = None
+            if run.lease is not None:
+                lease = Lease(session.segment, partial(self._outbox.end_lease, session.peer, run.lease))
+            try:
+                if not (stream := session.streams.get(run.stream)):
+                    raise ProtocolError("it is not open; send `open` before its first run")
+                stream.on_run(run, frames, session.segment, lease, now)
+            except ProtocolError as error:
+                self.malformed += 1
+                failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
+                self.sessions.refuse(session, run.stream, failure, now)
+            if lease:
+                lease.let_go()
+
+    def _on_control(self, session: Session, message: m.FromClient, payload: Frames, now: float) -> None:
+        match message:
+            case m.Open() | m.Subscribe() | m.Restore():
+                try:
+                    if isinstance(message, m.Open):
+                        self.sessions.open(session, message, now)
+                    elif isinstance(message, m.Subscribe):
+                        self.sessions.subscribe(session, message, now)
+                    elif stream := session.streams.get(message.stream):
+                        stream.on_restore(message, payload, now)
+                except InferenceError as error:
+                    self.sessions.refuse(session, message.stream, m.Failure(error.code, error.message), now)
+            case m.Allow() if subscription := session.subscriptions.get(message.stream):
+                self.topics.allow(subscription, message, now)
+            case m.Allow() if stream := session.streams.get(message.stream):
+                stream.on_allow(message, now)
+            case m.Resume() if stream := session.streams.get(message.stream):
+                if stream not in self.sessions.claims:
+                    stream.on_resumed()
+            case m.Cancel() if stream := session.streams.get(message.stream):
+                stream.cancel_soon(message.seq, message.count, message.expired)
+                self._cancelling[stream] = None
+            case m.Flush() if stream := session.streams.get(message.stream):
+                stream.on_flush(now)
+            case m.Share():
+                session.segment = self.attach(message.segment)
+                self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
+            case m.Close():
+                self.sessions.close(session, message, now)
+            case m.Ask():
+                self._outbox.to_client(session.peer, self.status(message, now))
+            case m.Heartbeat():
+                self.sessions.release_held(session.client, now)
+            case m.Goodbye():
+                self.sessions.detach(session, now, may_return=False)
+
+    def on_sent(self, peer: bytes, receipt: int, now: float) -> None:
+        """A message with a receipt has left the process, or never will."""
+        self._outbox.on_sent(peer, receipt, now)
+
+    # Workers
+
+    def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
+        try:
+            if self.fleet.on_message(peer, frames, now):
+                self._try_edit(now)
+                self._review_standing(now)
+        except ProtocolError:
+            self.malformed += 1
+
+    def _review_standing(self, now: float) -> None:
+        for name in self.catalog.known - self.catalog.functions:
+            if self.catalog.entries[name].served:
+                self._served_at[name] = now
+        served = sorted(name for name, at in self._served_at.items() if now - at < _UNSERVED_AFTER_S)
+        standing = m.Standing(self.admission.draining, tuple(served))
+        if standing != self._standing:
+            self._standing = standing
+            for peer in self.sessions.by_peer:
+                self._outbox.to_client(peer, m.Heartbeat(standing=standing))
+
+    def on_unreachable(self, send: Send, now: float) -> None:
+        """A message could not be queued: the peer is gone, or has long stopped reading."""
+        if not send.to_worker:
+            if session := self.sessions.by_peer.get(send.peer):
+                self.sessions.detach(session, now)
+        elif worker := self.dispatcher.workers.get(send.peer):
+            self.fleet.lose(worker, "its connection closed", now)
+
+    # Time
+
+    def step(self, now: float) -> list[Send]:
+        """Act on all that has come in, and on the time."""
+        while self._cancelling:
+            self._cancelling.popitem()[0].apply_cancellations(now)
+        self.tracker.expire(now)
+        if now >= self._next_tick():
+            self._tick(now)
+        self.pipelines.on_time(now)
+        self.dispatcher.dispatch(now)
+        if self.admission.paused:
+            self.admission.resume_paused()
+        return self._outbox.take()
+
+    def next_wake(self) -> float:
+        return min(self.tracker.next_deadline(), self._next_tick(), self.pipelines.next_wake())
+
+    def _next_tick(self) -> float:
+        busy = self.counts.pending or self.sessions.claims or self.topics.echoes or self.admission.draining
+        return self._ticked + min(BUSY_TICK_S if busy else math.inf, self.fleet.beat_s, self._client_beat_s)
+
+    def _tick(self, now: float) -> None:
+        # When the broker itself stood still, nobody's silence means anything.
+        stalled = now - self._ticked > 3 * self.fleet.beat_s
+        self._ticked = now
+        self.fleet.tick(stalled, now)
+        self._try_edit(now)
+        self.sessions.settle_claims(now)
+        self.topics.send_echoes(now)
+        self._review_standing(now)
+        # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
+        self.topics.share_replay((self.admission.max_bytes - self.admission.total.bytes) // 2)
+        self.tracker.give_up_unserved(self.config.unavailable_after_s, now)
+        self._remove_models(now)
+        if now - self._swept >= self._client_beat_s * 0.9:
+            self._sweep_clients(stalled, now)
+
+    def _sweep_clients(self, stalled: bool, now: float) -> None:
+        self._swept = now
+        unknown = self.catalog.entries.keys() - self.catalog.known
+        for session in self.sessions.by_peer.values():
+            if stalled:
+                session.heard = now
+            self._outbox.to_client(session.peer, m.Heartbeat())
+            for stream in session.streams.values() if unknown else ():
+                if stream.opening.model in unknown and (refusal := stream.refusal(now)):
+                    stream.fail_all(refusal, now)
+        self.sessions.expire(now)
+
+    # Stopping and looking in
+
+    def drain(self, now: float) -> None:
+        """Take no more requests. Clients keep them, and send them to the next broker."""
+        self.admission.drain()
+        self._drain_until = min(self._drain_until, now + self.config.drain_timeout_s)
+
+    def drained(self, now: float) -> bool:
+        if not self.admission.draining:
+            return False
+        # What waits in a window or a join cannot finish without more input, and goes to the next broker.
+        has_work = self.dispatcher.has_work() or self.pipelines.slices.unfinished
+        unfinished = has_work or any(topic.behind for topic in self.topics.by_name.values())
+        return not unfinished or now >= self._drain_until
+
+    @property
+    def ready(self) -> bool:
+        return self.catalog.is_ready() and not self.admission.draining
+
+    def status(self, ask: m.Ask, now: float) -> Status:
+        return Status(
+            id=ask.id,
+            ready=self.ready,
+            uptime_s=now - self._started,
+            clients=len(self.sessions.by_peer),
+            received=self.counts.received,
+            pending=self.counts.pending,
+            models=self.catalog.status(),
+            workers=[w.status(now) for w in self.dispatcher.workers.values() if not w.leaving],
+            streams=self.topics.status(now) if ask.streams else [],
+            reload_errors=self.reload_errors(),
+        )
+
+    def show_reload_errors(self, errors: Mapping[str, str]) -> None:
+        """Why changes to its own configuration or models are not in effect. Safe from any thread."""
+        self._reload_errors = errors
+
+    def reload_errors(self) -> dict[str, str]:
+        """Safe from any thread."""
+        waiting = {CONFIGURATION: why} if (why := self.waiting_edit) else {}
+        return {**self.fleet.reload_errors(), **waiting, **self._reload_errors}
+
+    def validate(self) -> None:
+        """Check each part's accounts against what it really holds. Raises AssertionError."""
+        streams, counts = self.sessions.streams(), self.counts
+        pending, size = 0, self.dispatcher.validate() + self.pipelines.validate() + self._outbox.validate()
+        for stream in streams:
+            requests, held = stream.validate()
+            pending += requests
+            size += held
+        size += sum(topic.validate() for topic in self.topics.by_name.values())
+        self.sessions.validate()
+        self.admission.validate([stream.usage for stream in streams], size)
+        ended = sum(stats.outcomes.total() for stats in self.catalog.stats.values())
+        ended += self.catalog.forgotten_outcomes
+        assert counts.pending == pending == counts.received - ended - counts.withdrawn, (
+            "requests are miscounted"
+        )

@@ -1,0 +1,147 @@
+"""The messages that the broker has decided to send, until they have left the process.
+
+ZeroMQ queues messages for a peer that does not read, and counts them but not their bytes. So some messages
+carry a receipt, which the server hands back once ZeroMQ has written them out. Until then their bytes stay
+charged, and a connection with too many of them is given no more outcomes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_schemas.wire.codec import Frames, encode, folded
+from inferlane_schemas.wire.messages import Message, Outcome, Outcomes
+
+_OUTCOMES_PER_MESSAGE = 256
+# A receipt wakes a thread, which pays only for this many bytes.
+RECEIPT_BYTES = 256 << 10
+Waiter = Callable[[float], None]
+
+
+class Send(NamedTuple):
+    to_worker: bool
+    peer: bytes
+    frames: Frames
+    # If above 0, `Broker.on_sent` must be given this once the message has left, or could not be sent.
+    receipt: int = 0
+
+
+@dataclass(slots=True)
+class _Turn:
+    """What one client gets in this turn."""
+
+    outcomes: list[list[Outcome]]
+    frames: list[Frames]
+    receipt: int = 0
+    released: tuple[int, ...] = ()
+    forfeited: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class _Backlog:
+    """The bytes that wait in one client's socket, and those who wait for them to go."""
+
+    bytes: int = 0
+    waiters: dict[Waiter, None] = field(default_factory=dict)
+
+
+def _unchanged(frames: Frames) -> Frames:
+    return frames
+
+
+class Outbox:
+    """Outcomes for one client share a message, which follows the turn's other messages to it."""
+
+    def __init__(self, admission: Admission) -> None:
+        self._admission = admission
+        self._usage = Usage()
+        self._sends: list[Send] = []
+        self._turns: dict[bytes, _Turn] = {}
+        self._backlogs: dict[bytes, _Backlog] = {}
+        # For each client, the bytes sent since its last receipt.
+        self._uncounted: dict[bytes, int] = {}
+        self._read_folded: set[bytes] = set()
+
+    def fold_for(self, peer: bytes) -> None:
+        self._read_folded.add(peer)
+
+    def to_client(self, peer: bytes, message: Message) -> None:
+        self._sends.append(Send(False, peer, encode(message)))
+
+    def to_worker(self, peer: bytes, message: Message, payload: Frames | None = None) -> None:
+        self._sends.append(Send(True, peer, folded(encode(message, payload or ()))))
+
+    def _turn(self, peer: bytes) -> _Turn:
+        if not (turn := self._turns.get(peer)):
+            turn = self._turns[peer] = _Turn([[]], [[]])
+        return turn
+
+    def outcome(self, peer: bytes, outcome: Outcome, frames: Frames, size: int = 0) -> None:
+        """`size` is to be charged until the outcome has left."""
+        turn = self._turn(peer)
+        if len(turn.outcomes[-1]) >= _OUTCOMES_PER_MESSAGE:
+            turn.outcomes.append([])
+            turn.frames.append([])
+        turn.outcomes[-1].append(outcome)
+        turn.frames[-1] += frames
+        size += self._uncounted.get(peer, 0)
+        if size >= RECEIPT_BYTES:
+            turn.receipt += size
+            self._backlogs.setdefault(peer, _Backlog()).bytes += size
+            self._admission.charge_unread(self._usage, size)
+            size = 0
+        self._uncounted[peer] = size
+
+    def end_lease(self, peer: bytes, lease: int, reusable: bool) -> None:
+        if reusable:
+            self._turn(peer).released += (lease,)
+        else:
+            self._turn(peer).forfeited += (lease,)
+
+    def has_room(self, peer: bytes, waiter: Waiter) -> bool:
+        """Whether the client may be sent more. If not, `waiter` is called when that may have changed."""
+        if not (backlog := self._backlogs.get(peer)) or self._is_short(backlog):
+            return True
+        backlog.waiters[waiter] = None
+        return False
+
+    def _is_short(self, backlog: _Backlog) -> bool:
+        return backlog.bytes <= self._admission.backlog_bytes
+
+    def on_sent(self, peer: bytes, receipt: int, now: float) -> None:
+        backlog = self._backlogs[peer]
+        backlog.bytes -= receipt
+        self._admission.charge_unread(self._usage, -receipt)
+        # One who fills the socket again goes to the back, so that a connection's streams take turns.
+        while backlog.waiters and self._is_short(backlog):
+            waiter = next(iter(backlog.waiters))
+            del backlog.waiters[waiter]
+            waiter(now)
+        if not backlog.bytes:
+            del self._backlogs[peer]
+
+    def forget(self, peer: bytes) -> None:
+        """The client is gone. What ZeroMQ still holds for it stays charged."""
+        self._uncounted.pop(peer, None)
+        self._read_folded.discard(peer)
+        if backlog := self._backlogs.get(peer):
+            backlog.waiters.clear()
+
+    def take(self) -> list[Send]:
+        sends, self._sends = self._sends, []
+        for peer, turn in self._turns.items():
+            fold = folded if peer in self._read_folded else _unchanged
+            last = encode(Outcomes(turn.outcomes.pop(), turn.released, turn.forfeited), turn.frames.pop())
+            for outcomes, frames in zip(turn.outcomes, turn.frames, strict=True):
+                sends.append(Send(False, peer, fold(encode(Outcomes(outcomes), frames))))
+            sends.append(Send(False, peer, fold(last), turn.receipt))
+        self._turns.clear()
+        return sends
+
+    def validate(self) -> int:
+        """Returns the bytes that it holds."""
+        assert all(backlog.bytes > 0 for backlog in self._backlogs.values()), (
+            "a waiter has no receipt to come"
+        )
+        return sum(backlog.bytes for backlog in self._backlogs.values())

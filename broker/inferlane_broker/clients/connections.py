@@ -1,0 +1,257 @@
+"""Connected clients, their streams and subscriptions, and who may write under which name."""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.clients.stream import Stream
+from inferlane_broker.clients.stream_names import Topics
+from inferlane_broker.outcomes.subscriptions import Subscription
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.errors import (
+    DROPPED,
+    INVALID_INPUT,
+    TOO_LARGE,
+    UNAUTHORIZED,
+    InferenceError,
+    quoted,
+)
+from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Heartbeat, Open, Refused, Subscribe
+from inferlane_schemas.wire.sizes import check_name
+from inferlane_transport.shared_memory import Segment
+
+# What a dead producer sent last may still be read this long after its successor came.
+_LAST_WORDS_S = 0.3
+_PROBE_EVERY_S = 0.05
+
+
+@dataclass(eq=False, slots=True)
+class Session:
+    peer: bytes
+    client: str
+    heard: float
+    # Further silence that is allowed, while a large message is on its way.
+    grace_s: float = 0.0
+    probed: float = -math.inf
+    segment: Segment | None = None
+    streams: dict[int, Stream] = field(default_factory=dict)
+    subscriptions: dict[int, Subscription] = field(default_factory=dict)
+
+
+class _Held(NamedTuple):
+    """A lossless subscription whose consumer is away."""
+
+    subscription: Subscription
+    since: float
+
+
+class Sessions:
+    def __init__(
+        self,
+        config: BrokerConfig,
+        topics: Topics,
+        outbox: Outbox,
+        new_stream: Callable[[Open, bytes, str], Stream],
+    ) -> None:
+        self.by_peer: dict[bytes, Session] = {}
+        # Streams that wait for a name whose writer may be dead, and since when.
+        self.claims: dict[Stream, float] = {}
+        # By client and number.
+        self.held: dict[str, dict[int, _Held]] = {}
+        self.open_count = 0
+        self._config = config
+        self._limits = config.limits()
+        self._topics = topics
+        self._outbox = outbox
+        self._new_stream = new_stream
+        self._by_client: dict[str, Session] = {}
+
+    def greet(self, peer: bytes, client: str, now: float) -> None:
+        for earlier in (self.by_peer.get(peer), self._by_client.get(client)):
+            if earlier and earlier.peer in self.by_peer:
+                self.detach(earlier, now)
+        self.by_peer[peer] = self._by_client[client] = Session(peer, client, now)
+
+    def detach(self, session: Session, now: float, may_return: bool = True) -> None:
+        """Forget a connection. What it sent under a name still runs, for the consumers' sake."""
+        del self.by_peer[session.peer], self._by_client[session.client]
+        for subscription in session.subscriptions.values():
+            self._topics.suspend(subscription)
+        for number in list(session.streams):
+            stream = self._remove_stream(session, number, may_return, now)
+            if stream.delivery.topic:
+                self._topics.orphan(stream, now)
+                if not may_return:
+                    stream.flush(now)
+            else:
+                self._topics.abandon(stream, now)
+        for number, subscription in session.subscriptions.items():
+            if subscription.confirms:
+                self.held.setdefault(session.client, {})[number] = _Held(subscription, now)
+            else:
+                self._unsubscribe(subscription, now)
+        if not may_return:
+            self.release_held(session.client, now)
+        self._outbox.forget(session.peer)
+        self.settle_claims(now)
+
+    def _check_new(self, session: Session, number: int, name: str, replaces: bool = False) -> None:
+        check_name("stream", name, self._limits)
+        if number in session.streams or number in session.subscriptions:
+            raise InferenceError(INVALID_INPUT, f"stream number {number} is in use on this connection")
+        if len(session.streams) + len(session.subscriptions) >= self._limits.streams:
+            raise InferenceError(
+                TOO_LARGE, f"a client may have {self._limits.streams} streams and subscriptions open"
+            )
+        if self.open_count - replaces >= self._config.max_streams:
+            raise InferenceError(
+                TOO_LARGE,
+                f"the broker has {self.open_count} streams open, its limit; raise max_streams or end some",
+            )
+
+    # Streams
+
+    def open(self, session: Session, opening: Open, now: float) -> None:
+        self._check_new(session, opening.stream, opening.name)
+        check_name("model", opening.model, self._limits)
+        if opening.name and not (opening.epoch and opening.ordered):
+            raise InferenceError(INVALID_INPUT, "a named stream must be ordered and have an epoch")
+        if opening.overflow == "drop_oldest" and not opening.max_pending:
+            raise InferenceError(INVALID_INPUT, "a stream that drops its oldest requests needs max_pending")
+        stream = session.streams[opening.stream] = self._new_stream(opening, session.peer, session.client)
+        self.open_count += 1
+        if opening.name and not self._take_name(stream, now):
+            stream.pause(opening.seq)
+            self.claims[stream] = now
+            self._probe(self._topics.writers[opening.name], now)
+
+    def _take_name(self, stream: Stream, now: float) -> bool:
+        name = stream.opening.name
+        if writer := self._topics.writers.get(name):
+            peer = None if writer.delivery.ended else writer.delivery.peer
+            if peer and (writer.client != stream.client or writer.ending):
+                return False
+            if writer.client == stream.client and writer.opening.epoch == stream.opening.epoch:
+                # The same producer, reconnected: it sends all of this again.
+                writer.delivery.publish_to(None)
+            if peer:
+                failure = Failure(DROPPED, f"this client opened stream {quoted(name)} again")
+                self.refuse(self.by_peer[peer], writer.opening.stream, failure, now)
+            else:
+                self._topics.abandon(writer, now)
+        self._topics.give_name(stream, now)
+        return True
+
+    def settle_claims(self, now: float) -> None:
+        """Give a name to its claimant once the writer is gone; refuse once the writer shows life."""
+        for stream, since in list(self.claims.items()):
+            if self._take_name(stream, now):
+                del self.claims[stream]
+                stream.resume()
+                continue
+            writer = self._topics.writers[stream.opening.name]
+            assert writer.delivery.peer and stream.delivery.peer
+            if not writer.ending and self.by_peer[writer.delivery.peer].heard > since + _LAST_WORDS_S:
+                message = (
+                    f"another client is sending stream {quoted(stream.opening.name)}; "
+                    "stop that producer, or choose another name"
+                )
+                session = self.by_peer[stream.delivery.peer]
+                self.refuse(session, stream.opening.stream, Failure(UNAUTHORIZED, message), now)
+            else:
+                self._probe(writer, now)
+
+    def _probe(self, writer: Stream, now: float) -> None:
+        """Sending is how a closed connection is found. Seldom, so that claims cannot flood the writer."""
+        peer = writer.delivery.peer
+        if peer and now - (session := self.by_peer[peer]).probed >= _PROBE_EVERY_S:
+            session.probed = now
+            self._outbox.to_client(peer, Heartbeat())
+
+    def _remove_stream(self, session: Session, number: int, may_return: bool, now: float) -> Stream:
+        stream = session.streams.pop(number)
+        self.open_count -= 1
+        self.claims.pop(stream, None)
+        stream.lose_producer(may_return, now)
+        return stream
+
+    def refuse(self, session: Session, number: int, failure: Failure, now: float) -> None:
+        self.close(session, Close(number), now)
+        self._outbox.to_client(session.peer, Refused(failure, number))
+
+    def close_streams_of(self, models: Collection[str], failure: Failure, now: float) -> None:
+        for session in list(self.by_peer.values()):
+            for number, stream in list(session.streams.items()):
+                if stream.opening.model in models:
+                    self.refuse(session, number, failure, now)
+        for writer in list(self._topics.writers.values()):
+            if writer.opening.model in models:
+                self._topics.abandon(writer, now)
+
+    def close(self, session: Session, closing: Close, now: float) -> None:
+        if stream := session.streams.get(closing.stream):
+            if closing.moved and (topic := stream.delivery.topic):
+                topic.stats.moved()
+                stream.delivery.publish_to(None)
+            self._remove_stream(session, closing.stream, closing.moved, now)
+            self._topics.abandon(stream, now, closing.end_seq)
+        elif subscription := session.subscriptions.pop(closing.stream, None):
+            self._unsubscribe(subscription, now)
+
+    # Subscriptions
+
+    def subscribe(self, session: Session, request: Subscribe, now: float) -> None:
+        held = self.held.get(session.client, {}).get(request.stream)
+        self._check_new(session, request.stream, request.name, replaces=held is not None)
+        topic = self._topics.topic(request.name, now)
+        earlier = held.subscription if held and held.subscription.topic is topic else None
+        session.subscriptions[request.stream] = topic.subscribe(session.peer, request, earlier, now)
+        self.open_count += 1
+        if held:
+            self._release(session.client, request.stream, now)
+
+    def _unsubscribe(self, subscription: Subscription, now: float) -> None:
+        self.open_count -= 1
+        self._topics.unsubscribe(subscription, now)
+
+    def _release(self, client: str, number: int, now: float) -> None:
+        held = self.held[client].pop(number)
+        if not self.held[client]:
+            del self.held[client]
+        self._unsubscribe(held.subscription, now)
+
+    def release_held(self, client: str, now: float) -> None:
+        """For a client that is back, and has renewed the subscriptions that it still wants."""
+        for number in list(self.held.get(client, ())):
+            self._release(client, number, now)
+
+    def release_held_for(self, peer: bytes, number: int | None, now: float) -> None:
+        """A client that was given up closes one subscription, or all, on its old connection."""
+        for client, held in list(self.held.items()):
+            for each, (subscription, _) in list(held.items()):
+                if subscription.peer == peer and number in (None, each):
+                    self._release(client, each, now)
+
+    # Time and looking in
+
+    def expire(self, now: float) -> None:
+        for session in list(self.by_peer.values()):
+            if now - session.heard > self._config.client_timeout_s + session.grace_s:
+                self.detach(session, now)
+        for client, held in list(self.held.items()):
+            for number in [number for number, (_, since) in held.items() if now - since > AWAY_S]:
+                self._release(client, number, now)
+        self._topics.expire(now, self._config.max_streams, self._config.client_timeout_s)
+
+    def streams(self) -> set[Stream]:
+        """Safe from any thread."""
+        streams = set(self._topics.writers.copy().values())
+        for session in self.by_peer.copy().values():
+            streams.update(session.streams.copy().values())
+        return streams
+
+    def validate(self) -> None:
+        count = sum(len(session.streams) + len(session.subscriptions) for session in self.by_peer.values())
+        assert self.open_count == count + sum(map(len, self.held.values())), "open streams are miscounted"

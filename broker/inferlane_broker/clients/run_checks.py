@@ -1,0 +1,67 @@
+"""Checks on a run as it arrives. The broker counts its bytes, and never reads them."""
+
+from inferlane_broker.capacity.leases import Lease
+from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceError, ProtocolError, quoted
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Failure, Limits, Run
+from inferlane_schemas.wire.sizes import (
+    check_request_bytes,
+    check_run,
+    description_bytes,
+    is_joinable,
+    package_sizes,
+)
+from inferlane_transport.shared_memory import Segment
+
+_MAX_ERROR_CHARACTERS = 4096
+
+
+def check_position(run: Run, next_seq: int, ordered: bool) -> None:
+    """Raises ProtocolError if the run cannot be the stream's next."""
+    if run.seq != next_seq and (ordered or run.seq < next_seq):
+        raise ProtocolError(f"expected the run at seq {next_seq}, got {run.seq}")
+    if run.end != (run.count == 0) or (run.end and not ordered):
+        raise ProtocolError("the run that ends an ordered stream has a count of 0, and no other run has")
+    if run.seq + run.count > 2**53:
+        raise ProtocolError("seq is too large")
+    if run.meta is not None and len(run.meta) != run.count:
+        raise ProtocolError(f"a run of {run.count} has {len(run.meta)} metadata entries")
+
+
+def check_contents(
+    run: Run, frames: Frames, segment: Segment | None, lease: Lease | None, limits: Limits
+) -> tuple[int, Failure | None]:
+    """The run's payload bytes, or why it will not reach the model. Fills in frames from shared memory."""
+    if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
+        return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
+    if error := run.error:
+        if error.code not in CODES:
+            return 0, Failure(INVALID_INPUT, f"{quoted(error.code)} is not an error code")
+        return 0, Failure(error.code, error.message[:_MAX_ERROR_CHARACTERS])
+    if run.skip:
+        return 0, None
+    try:
+        if run.offsets is not None:
+            _read_shared(run, frames, segment, limits, copy=lease is None)
+        return check_run(run.tensors, run.count, frames, limits) + description_bytes(run.tensors), None
+    except InferenceError as fault:
+        return 0, Failure(fault.code, fault.message)
+
+
+def _read_shared(run: Run, frames: Frames, segment: Segment | None, limits: Limits, copy: bool) -> None:
+    """Without a lease the client reuses its memory at the outcome, when a worker may still be reading."""
+    offsets = run.offsets or []
+    if not segment or run.count != 1 or len(offsets) != len(frames):
+        raise InferenceError(
+            INVALID_INPUT, "offsets need an accepted segment, a count of 1, and one for each tensor"
+        )
+    sizes = package_sizes(run.tensors, limits)
+    check_request_bytes(sum(filter(None, sizes)), limits)
+    for index, size in enumerate(sizes):
+        if (offset := offsets[index]) is not None:
+            spec = run.tensors[index]
+            if not (is_joinable((spec,)) and size and (view := segment.read(offset, size))):
+                raise InferenceError(
+                    INVALID_INPUT, f"tensor {quoted(spec.name)} cannot lie at offset {offset}"
+                )
+            frames[index] = bytes(view) if copy else view

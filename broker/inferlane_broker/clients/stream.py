@@ -1,0 +1,354 @@
+"""One producer's stream on one connection: it admits runs as tasks, and takes their outcomes."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect
+from functools import partial
+from itertools import accumulate
+
+from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.clients.overflow import Backlog
+from inferlane_broker.clients.run_checks import check_contents, check_position
+from inferlane_broker.counters import OK, RequestCounts
+from inferlane_broker.outcomes.delivery import Delivery
+from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, Finished, finished, meta_bytes
+from inferlane_broker.pipelines.inlets.inlet import Inlet
+from inferlane_broker.pipelines.inlets.sender import Sender
+from inferlane_broker.scheduling.queue import Flow
+from inferlane_broker.scheduling.task import Readers, State, Task
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_schemas.errors import (
+    DEADLINE_EXCEEDED,
+    DROPPED,
+    INVALID_INPUT,
+    OVERLOADED,
+    InferenceError,
+    ProtocolError,
+)
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import (
+    Allow,
+    Answer,
+    Failure,
+    Limits,
+    Open,
+    Outcome,
+    Pause,
+    Restore,
+    Resume,
+    Run,
+)
+from inferlane_schemas.wire.sizes import check_run
+from inferlane_transport.shared_memory import Segment
+
+_FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
+_GONE = Failure(DROPPED, "its producer went away before it was answered")
+_CANCELLED = Failure(DROPPED, "cancelled by its sender")
+_EXPIRED = Failure(DEADLINE_EXCEEDED, "its sender stopped waiting for it")
+# So many errors may wait in a stream although the broker is full.
+_MAX_WAITING_ERRORS = 16
+
+
+class Stream:
+    def __init__(
+        self,
+        opening: Open,
+        peer: bytes,
+        client: str,
+        *,
+        limits: Limits,
+        admission: Admission,
+        tracker: Tracker,
+        outbox: Outbox,
+        counts: RequestCounts,
+        inlet: Inlet | None,
+    ) -> None:
+        """Raises InferenceError if the opening's snapshot cannot be read."""
+        self.client = client
+        self.opening = opening
+        self.usage = Usage()
+        self.next_seq = opening.seq
+        self.ending = False
+        self._limits = limits
+        self._admission = admission
+        self._tracker = tracker
+        self._outbox = outbox
+        self._counts = counts
+        self._tasks: dict[Task, None] = {}
+        # From a pause until the client's resume, runs are ignored: it will send them again.
+        self._listening = True
+        self._cancelled: dict[Failure, list[tuple[int, int]]] = {}
+        drops = opening.overflow == "drop_oldest"
+        self._backlog = Backlog(tracker, opening.max_pending) if drops else None
+        affinity = opening.name or (opening.ordered and opening.epoch) or client
+        self._flow = Flow(opening.model, opening.max_pending if drops else math.inf, affinity)
+        self._sender = Sender(inlet, self) if inlet else None
+        self._paused_for_sender = False
+        self._asked_for = -1
+        annotate = self._sender.annotate if self._sender and opening.rebuilds else None
+        self.delivery = Delivery(
+            opening, peer, self.usage, admission, outbox, annotate, annotate and self._ask_for_more
+        )
+
+    @property
+    def queued(self) -> int:
+        return self._flow.queued
+
+    # Runs
+
+    def on_run(
+        self, run: Run, frames: Frames, segment: Segment | None, lease: Lease | None, now: float
+    ) -> None:
+        if not self._listening:
+            return
+        if self.ending:
+            raise ProtocolError("a run came after the end of the stream")
+        check_position(run, self.next_seq, self.opening.ordered)
+        if self._sender and self._sender.busy:
+            self._paused_for_sender = True
+            self.pause(run.seq)
+            return
+        if run.end:
+            self._end(now)
+            return
+        count, admission = run.count, self._admission
+        size, failure = check_contents(run, frames, segment, lease, self._limits)
+        if not (failure or run.skip) and (failure := self.refusal(now)):
+            size = 0
+        size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
+        if self._sender and not admission.has_room(self.usage, count, size):
+            self._sender.give_up_waiting(partial(admission.is_overrun, self.usage), now)
+        if not admission.admits(self, count, size):
+            if not (admission.draining or failure or run.skip):
+                failure = self._overflow(count, size, now)
+            if admission.draining or not (
+                (failure and self._may_wait(count)) or admission.admits(self, count, size)
+            ):
+                admission.pause(self, count, size)
+                self.pause(run.seq)
+                return
+        self.next_seq = run.seq + count
+        self.delivery.expect(self.next_seq, now)
+        unit_bytes = -(-size // count)
+        deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
+        head = (self, self._flow, run.seq, count, run.tensors, frames, run.meta)
+        task = Task(*head, unit_bytes, run.priority, now, deadline)
+        self._tasks[task] = None
+        admission.charge(self.usage, count, unit_bytes * count)
+        self._counts.admitted(count)
+        if failure or run.skip:
+            if self._sender and run.end_segment:
+                self._sender.end_segments(run.seq, count, now)
+            self._tracker.end(task, Answer(0, 0, count, error=failure), [], now)
+            return
+        task.top, task.key = run.top, run.key
+        if lease and run.offsets:
+            task.share(lease, run.offsets)
+        if self._sender:
+            task.timestamp, task.end_segment = run.timestamp, run.end_segment
+            self._sender.add(task, now)
+            self._ask_for_more()
+        else:
+            self._tracker.submit(task)
+            self.on_runnable(task, now)
+
+    def _end(self, now: float) -> None:
+        self.ending = True
+        if topic := self.delivery.topic:
+            topic.stats.ended(now)
+        self.flush(now)
+        self.delivery.put(self._end_marker(self.next_seq), now)
+
+    def _end_marker(self, seq: int) -> Finished:
+        return finished(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
+
+    def flush(self, now: float) -> None:
+        """Run the open windows."""
+        if self._sender:
+            self._sender.flush(now)
+
+    def refusal(self, now: float) -> Failure | None:
+        catalog = self._tracker.catalog
+        model = self.opening.model
+        if self.opening.served_before and model not in catalog.functions and model not in catalog.removed:
+            return None
+        return catalog.refusal(model, now)
+
+    # A full broker
+
+    def is_awaited(self) -> bool:
+        return self._sender is not None and self._sender.is_awaited()
+
+    def _ask_for_more(self) -> None:
+        """Tell a producer that its limit on pending requests must not hold back the next one."""
+        peer, seq = self.delivery.peer, self.next_seq
+        wanted = self.opening.rebuilds and seq != self._asked_for
+        if peer and wanted and self._sender and self._sender.needs_more:
+            self._asked_for = seq
+            self._outbox.outcome(peer, Outcome(self.opening.stream, seq, 0, awaiting=True), [])
+
+    def _overflow(self, count: int, size: int, now: float) -> Failure | None:
+        """Apply the stream's policy to a run that does not fit. A failure ends the run itself."""
+        if self._backlog:
+            self._backlog.make_room(lambda: 0 if self._admission.admits(self, count, size) else count, now)
+        if self.opening.overflow == "block" or self._admission.admits(self, count, size):
+            return None
+        return Failure(DROPPED if self._backlog else OVERLOADED, _FULL)
+
+    def _may_wait(self, count: int) -> bool:
+        """Whether an error may pass a full broker: it leaves at once, or its stream has few waiting."""
+        waiting = self.delivery.order.requests
+        return not waiting or waiting + count <= _MAX_WAITING_ERRORS
+
+    def pause(self, seq: int) -> None:
+        """Refuse runs from `seq` on, until `resume`."""
+        self._listening = False
+        if self.delivery.peer:
+            self._outbox.to_client(self.delivery.peer, Pause(self.opening.stream, seq))
+
+    def resume(self) -> None:
+        if self.delivery.peer:
+            self._outbox.to_client(self.delivery.peer, Resume(self.opening.stream))
+
+    def on_resumed(self) -> None:
+        self._listening = True
+
+    # The producer's other messages
+
+    def on_restore(self, kept: Restore, frames: Frames, now: float) -> None:
+        """Raises InferenceError."""
+        opening = self.opening
+        if (
+            not opening.rebuilds
+            or self.next_seq != opening.seq
+            or (opening.ordered and kept.seq >= opening.seq)
+        ):
+            raise InferenceError(
+                INVALID_INPUT, "kept requests lie before the stream's seq, and precede its runs"
+            )
+        check_run(kept.tensors, 1, frames, self._limits)
+        if self._sender:
+            self._sender.restore(kept, frames, now)
+
+    def on_flush(self, now: float) -> None:
+        # After a pause, items that the producer counts as sent have yet to come.
+        if self._listening:
+            self.flush(now)
+
+    def on_allow(self, message: Allow, now: float) -> None:
+        if self._sender:
+            self._sender.confirm(message.received, message.answered)
+        self.delivery.allow(message.bytes, now)
+
+    def cancel_soon(self, seq: int, count: int, expired: bool) -> None:
+        """Note a client's cancellation. Many come together, and are then applied in one pass."""
+        self._cancelled.setdefault(_EXPIRED if expired else _CANCELLED, []).append((seq, seq + count))
+
+    def apply_cancellations(self, now: float) -> None:
+        while self._cancelled:
+            failure, ranges = self._cancelled.popitem()
+            self._cancel(sorted(ranges), failure, now)
+
+    def _cancel(self, ranges: list[tuple[int, int]], failure: Failure, now: float) -> None:
+        starts, ends = [start for start, _ in ranges], list(accumulate((end for _, end in ranges), max))
+        for task in list(self._tasks):
+            index = bisect(starts, task.seq)
+            if index and task.seq + task.count <= ends[index - 1]:
+                self._tracker.fail(task, failure, now)
+
+    def fail_all(self, failure: Failure, now: float) -> None:
+        for task in list(self._tasks):
+            self._tracker.fail(task, failure, now)
+
+    def lose_producer(self, may_return: bool, now: float) -> None:
+        self._admission.forget(self)
+        if self._sender:
+            self._sender.leave(may_return, now)
+        self.delivery.lose_producer(now)
+
+    def stop_waiting(self, now: float) -> None:
+        if self._sender:
+            self._sender.stop_waiting(_GONE, now)
+
+    def abandon(self, now: float, end_seq: int | None = None) -> None:
+        """End all that is pending. With `end_seq`, consumers are also told that the stream ends there."""
+        if self._sender:
+            self._sender.discard(_GONE, now)
+        self.fail_all(_GONE, now)
+        self.delivery.release(now, force=True)
+        if (topic := self.delivery.topic) and end_seq is not None and not self.delivery.ended:
+            topic.stats.ended(now)
+            topic.publish(self._end_marker(max(end_seq, self.next_seq)), now)
+        self.delivery.publish_to(None)
+
+    # For its windows and joins
+
+    def is_next(self, seq: int) -> bool:
+        return self.delivery.is_next(seq)
+
+    def has_room_for(self, size: int) -> bool:
+        return self._admission.has_room(self.usage, 0, size) or self.is_awaited()
+
+    def charge_for(self, request: Task, size: int) -> None:
+        """A window's last request is charged for all of it, and gives that back when it ends."""
+        request.unit_bytes += size
+        self._admission.charge(self.usage, 0, size)
+
+    def on_runnable(self, request: Task, now: float) -> None:
+        if self._backlog:
+            self._backlog.add(request, now)
+
+    def send_snapshot(self) -> None:
+        if (peer := self.delivery.peer) and self._sender and self.opening.rebuilds and self.opening.ordered:
+            notice = Outcome(self.opening.stream, self.delivery.order.next_seq, 0)
+            self._outbox.outcome(peer, self._sender.annotate(notice), [])
+
+    def on_caught_up(self) -> None:
+        self._ask_for_more()
+        if self._paused_for_sender:
+            self._paused_for_sender = False
+            self.resume()
+
+    # As the owner of tasks
+
+    def adopt(self, task: Task) -> None:
+        self._tasks[task] = None
+        if self._backlog:
+            self._backlog.adopt(task)
+
+    def readers(self, task: Task) -> Readers:
+        return ((self.delivery, task.seq),)
+
+    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        opening, delivery, count = self.opening, self.delivery, task.count
+        del self._tasks[task]
+        if self._backlog:
+            self._backlog.remove(task)
+        withdrawn = delivery.peer is None and delivery.topic is None
+        self._counts.ended(count, withdrawn)
+        if not withdrawn:
+            self._tracker.catalog.stats_for(opening.model).ended(
+                answer.error.code if answer.error else OK, count, now - task.arrived
+            )
+        self._admission.charge(self.usage, 0, -count * task.unit_bytes)
+        body = (answer.tensors, answer.error, task.meta, answer.version, opening.epoch)
+        delivery.put(finished(Outcome(opening.stream, task.seq, count, *body), frames), now)
+
+    def validate(self) -> tuple[int, int]:
+        """Returns its pending requests, and the bytes that it holds."""
+        pending = size = running = 0
+        for task in self._tasks:
+            assert task.state not in (State.NEW, State.DONE), f"a stream holds a task that is {task.state!r}"
+            pending += task.count
+            size += task.count * task.unit_bytes
+            running += task.count * (task.state in (State.HELD, State.EXECUTING))
+        order = self.delivery.order
+        assert self.usage.requests == pending + order.requests, "a stream has lost count of its requests"
+        assert self._sender or running == self._flow.running, "a flow has lost count of what runs"
+        assert self.delivery.behind == order.ready(), "an outcome has its turn, and nothing will send it"
+        if self._backlog:
+            self._backlog.validate()
+        return pending, size + order.held_bytes() + (self._sender.validate() if self._sender else 0)

@@ -1,0 +1,158 @@
+"""The named streams: who writes under each name, and who reads it."""
+
+from functools import partial
+from typing import NamedTuple
+
+from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.clients.stream import Stream
+from inferlane_broker.outcomes.subscriptions import Subscription, Topic
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.wire.messages import AWAY_S, Allow, Outcome
+from inferlane_schemas.wire.status import StreamStatus
+
+
+class _Echo(NamedTuple):
+    """The number that a consumer wants back, and how far the stream's writer had got when it asked."""
+
+    number: int
+    writer: Stream | None
+    seq: int
+
+
+class Topics:
+    def __init__(self, config: BrokerConfig, admission: Admission, outbox: Outbox) -> None:
+        self.by_name: dict[str, Topic] = {}
+        self.writers: dict[str, Stream] = {}
+        self.echoes: dict[Subscription, _Echo] = {}
+        self._config = config
+        self._admission = admission
+        self._outbox = outbox
+        # Writers whose producers have disconnected, and since when.
+        self._orphans: dict[Stream, float] = {}
+
+    def topic(self, name: str, now: float) -> Topic:
+        if name not in self.by_name:
+            config = self._config
+            if len(self.by_name) >= 2 * config.max_streams:
+                self.expire(now, keep=config.max_streams // 2, patience_s=0.0)
+            limits = (config.replay_results, config.replay_mb << 20)
+            self.by_name[name] = Topic(
+                name, self._outbox, self._admission, *limits, partial(self._unblock, name), now
+            )
+        return self.by_name[name]
+
+    def _unblock(self, name: str, now: float) -> None:
+        if writer := self.writers.get(name):
+            writer.delivery.release(now)
+
+    # Writers
+
+    def give_name(self, stream: Stream, now: float) -> None:
+        topic = self.topic(stream.opening.name, now)
+        topic.stats.opened(stream.opening.model, now)
+        stream.delivery.publish_to(topic)
+        self.writers[topic.name] = stream
+
+    def orphan(self, writer: Stream, now: float) -> None:
+        """What it was sent still runs, for the consumers' sake."""
+        self._orphans[writer] = now
+
+    def abandon(self, stream: Stream, now: float, end_seq: int | None = None) -> None:
+        stream.abandon(now, end_seq)
+        self._orphans.pop(stream, None)
+        if self.writers.get(stream.opening.name) is stream:
+            del self.writers[stream.opening.name]
+
+    # Consumers
+
+    def allow(self, subscription: Subscription, credit: Allow, now: float) -> None:
+        subscription.topic.allow(subscription, credit, now)
+        if credit.echo:
+            echo = self.echoes.get(subscription)
+            if not (echo and echo.number == credit.echo):
+                writer = self.writers.get(subscription.topic.name)
+                self.echoes[subscription] = _Echo(credit.echo, writer, writer.next_seq if writer else 0)
+            self._send_echo(subscription, now)
+
+    def suspend(self, subscription: Subscription) -> None:
+        self.echoes.pop(subscription, None)
+        subscription.topic.suspend(subscription)
+
+    def unsubscribe(self, subscription: Subscription, now: float) -> None:
+        self.echoes.pop(subscription, None)
+        subscription.topic.unsubscribe(subscription, now)
+
+    def send_echoes(self, now: float) -> None:
+        for subscription in list(self.echoes):
+            self._send_echo(subscription, now)
+
+    def _send_echo(self, s: Subscription, now: float) -> None:
+        """Tell a consumer that it has all that was here when it asked, so that it may go on elsewhere.
+
+        Requests that were under way count, unless they have stopped moving.
+        """
+        number, writer, seq = self.echoes[s]
+        if s.topic.has_sent_all(s):
+            if writer and writer.delivery.topic and writer.delivery.order.next_seq < seq:
+                still_s = min(writer.delivery.lag_s(now), now - s.topic.published_at)
+                if still_s < self._config.client_timeout_s / 2:
+                    return
+            writer = self.writers.get(s.topic.name)
+            epoch = writer.opening.epoch if writer and not writer.delivery.ended else ""
+            self._outbox.outcome(s.peer, Outcome(s.stream, 0, 0, epoch=epoch, echo=number), [])
+        elif s.has_credit:
+            return
+        del self.echoes[s]
+
+    # Time and room
+
+    def expire(self, now: float, keep: int, patience_s: float) -> None:
+        """Let go of writers that are done, and of unused names past the `keep` most recent.
+
+        A producer that comes back within `patience_s` goes on with its windows, so they stay open till then.
+        """
+        for writer, since in list(self._orphans.items()):
+            if now - since >= patience_s:
+                writer.stop_waiting(now)
+            if not writer.usage.bytes:
+                self.abandon(writer, now)
+        unused = [t for t in self.by_name.values() if not t.subscriptions and t.name not in self.writers]
+        for rank, topic in enumerate(sorted(unused, key=lambda t: -t.touched)):
+            if rank >= keep or now - topic.touched > AWAY_S:
+                del self.by_name[topic.name]
+
+    def share_replay(self, max_bytes: int) -> None:
+        """Keep all replay buffers together within `max_bytes`, by cutting the largest."""
+        if sum(topic.bytes for topic in self.by_name.values()) > max_bytes:
+            by_size = sorted(self.by_name.values(), key=lambda topic: topic.bytes)
+            for done, topic in enumerate(by_size):
+                topic.trim(max(0, max_bytes) // (len(by_size) - done))
+                max_bytes -= topic.bytes
+
+    # Looking in
+
+    def status(self, now: float) -> list[StreamStatus]:
+        return [self.stream_status(topic, now) for _, topic in sorted(self.by_name.items())]
+
+    def stream_status(self, topic: Topic, now: float) -> StreamStatus:
+        """Safe from any thread."""
+        writer, stats = self.writers.get(topic.name), topic.stats
+        ended_at = stats.ended_at
+        laggards, held_up = topic.laggards(), writer.delivery.order.requests if writer else 0
+        lags = (topic.published - s.passed + (held_up if s.lossless else 0) for s in laggards)
+        return StreamStatus(
+            name=topic.name,
+            model=stats.model,
+            published=topic.published,
+            pending=writer.usage.requests if writer else 0,
+            consumers=len(topic.subscriptions),
+            errors=stats.errors.total(),
+            queued=writer.queued if writer else 0,
+            lag_s=writer.delivery.lag_s(now) if writer else 0.0,
+            idle_s=None if stats.finished or stats.model is None else max(0.0, now - stats.last_input),
+            consumer_lag=max(lags, default=0),
+            blocked=any(s.lossless for s in laggards),
+            failing=stats.failing if writer else None,
+            ended_s=None if ended_at is None else max(0.0, now - ended_at),
+        )

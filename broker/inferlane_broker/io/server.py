@@ -1,0 +1,261 @@
+"""The broker's loop: sockets and the clock on one side, `Broker` on the other."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import zmq
+
+from inferlane_broker.broker import Broker
+from inferlane_broker.capacity.outbox import Send
+from inferlane_broker.io.connection_limit import Doorman, hang_up
+from inferlane_broker.io.garbage_collection import Collector
+from inferlane_broker.io.listeners import Listeners, read_admitted
+from inferlane_broker.io.receipts import Receipts
+from inferlane_broker.metrics.export import metrics_app
+from inferlane_broker.workers.fleet import WorkerEvent
+from inferlane_schemas.config.tables import Config, SecurityConfig
+from inferlane_schemas.errors import SetupError, printable, quoted
+from inferlane_schemas.wire.codec import Frames, notice_for
+from inferlane_transport import shared_memory, sockets
+from inferlane_transport.health import serve_probes
+from inferlane_transport.polling import Waiter
+from inferlane_transport.wakeup import Wakeup
+
+log = logging.getLogger("inferlane.broker")
+
+# Messages read from one socket before the other socket and the timers get their turn.
+_MESSAGES_PER_TURN = 64
+_READ_FOR_S = 0.005
+_STUCK_AFTER_S = 30.0
+_LOOK_EVERY_S = 0.05
+_KEY_LENGTH = 40
+T = TypeVar("T")
+
+
+class BrokerServer:
+    def __init__(
+        self,
+        config: Config,
+        insecure: bool = False,
+        private_endpoint: str | None = None,
+        private_client_endpoint: str | None = None,
+    ) -> None:
+        """Bind everything. The private endpoints, for workers and for clients, are open without keys."""
+        settings = config.broker
+        self.broker = Broker(settings, config.models, time.monotonic(), config, secrets.token_hex(8))
+        self._probe = shared_memory.create(0)
+        self.broker.fleet.probe = self._probe.ref if self._probe else None
+        for pipeline in self.broker.pipelines.by_name.values():
+            for note in pipeline.graph.notes():
+                log.warning("%s", note)
+        self.wakeup = Wakeup()
+        self._receipts = Receipts()
+        self.stop_requests = 0
+        self._errands: deque[Callable[[], None]] = deque()
+        self._doorman: Doorman | None = None
+        self._turned = time.monotonic()
+        self._listeners = listeners = Listeners(config.security, insecure)
+        try:
+            # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
+            self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
+            self._workers = listeners.router(-1, receive_queue=1024)
+            self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
+            self._doorman = Doorman(self._clients)
+            self.broker.attach = self._doorman.attach
+            self.bind_private()
+            self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
+            self.worker_endpoint: str | None = None
+            if settings.worker_bind:
+                self.worker_endpoint = listeners.bind(
+                    self._workers, settings.worker_bind, "workers", "--worker-bind"
+                )
+            self.metrics_address = serve_probes(
+                settings.metrics,
+                "--metrics",
+                self._is_alive,
+                lambda: self.broker.ready,
+                metrics_app(self.broker),
+            )
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def private_paths(self) -> list[Path]:
+        return [Path(endpoint.removeprefix("ipc://")) for _, endpoint in self._private if endpoint]
+
+    def bind_private(self) -> None:
+        """Also for when their paths have been deleted. Connections that came through those stay open."""
+        for router, endpoint in self._private:
+            if endpoint:
+                self._listeners.bind(router, endpoint, None, "TMPDIR")
+
+    def read_keys(self, security: SecurityConfig) -> None:
+        """A removed key's connection ends at its next message. Safe from any thread.
+
+        Raises SetupError if a key cannot be read. Even then, those whose files have gone are removed.
+        """
+        if not (earlier := self._listeners.admitted):
+            return
+        try:
+            self._listeners.admit(read_admitted(security))
+        except SetupError:
+            self._listeners.admit(
+                {
+                    name: {file: key for file, key in keys.items() if file.exists()}
+                    for name, keys in earlier.items()
+                }
+            )
+            raise
+        finally:
+            for name, keys in self._listeners.admitted.items():
+                if keys != earlier[name]:
+                    log.info("the keys of %s have changed; %d are admitted", name, len(keys))
+
+    def submit(self, errand: Callable[[], T]) -> Future[T]:
+        """From another thread: have the loop call this between two turns."""
+        future = Future[T]()
+
+        def run() -> None:
+            try:
+                future.set_result(errand())
+            except SetupError as error:
+                future.set_exception(error)
+
+        self._errands.append(run)
+        self.wakeup.set()
+        return future
+
+    def _is_alive(self) -> bool:
+        return time.monotonic() - self._turned < _STUCK_AFTER_S
+
+    def stop(self) -> None:
+        """Drain and stop; a second call stops at once. Safe in a signal handler or another thread."""
+        self.stop_requests += 1
+        self.wakeup.set()
+
+    def run(self, on_event: Callable[[WorkerEvent], None]) -> None:
+        """Serve until stopped."""
+        assert self._doorman
+        waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, Collector()
+        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, doorman.fd)
+        broker, self._turned, look_at = self.broker, time.monotonic(), 0.0
+        while self.stop_requests < 2:
+            now = time.monotonic()
+            if now - self._turned > broker.config.worker_timeout_s:
+                log.warning("stood still for %.0f s; is it short of CPU or memory?", now - self._turned)
+            self._turned = now
+            while self._errands:
+                self._errands.popleft()()
+            self._read(self._workers, "workers", broker.on_worker)
+            self._read(self._clients, "clients", broker.on_client)
+            while receipts.returned:
+                broker.on_sent(*receipts.returned.popleft(), time.monotonic())
+            self._flush()
+            if events := broker.fleet.events:
+                broker.fleet.events = []
+                for event in events:
+                    on_event(event)
+            # A loop that is never idle never waits on its descriptors.
+            if now >= look_at:
+                look_at = now + _LOOK_EVERY_S
+                doorman.look()
+                collector.on_time(now)
+            if self.stop_requests:
+                if not broker.admission.draining:
+                    log.info("stopping, with %d request(s) to finish", broker.counts.pending)
+                broker.drain(now)
+                if broker.drained(now):
+                    return
+            # The descriptors signal only changes, and a send may have swallowed one.
+            if not (sockets.readable(self._workers) or sockets.readable(self._clients)):
+                ready = waiter.wait(
+                    fds, broker.next_wake() - time.monotonic(), eager=broker.counts.pending <= 1
+                )
+                if receipts.wakeup.fd in ready:
+                    receipts.wakeup.clear()
+                if self.wakeup.fd in ready:
+                    self.wakeup.clear()
+                if doorman.fd in ready:
+                    doorman.look()
+
+    def _read(
+        self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Frames, float], None]
+    ) -> None:
+        until = 0.0
+        for _ in range(_MESSAGES_PER_TURN):
+            if not sockets.readable(router):
+                return
+            peer, *frames = (
+                self._receive_admitted(router, domain)
+                if self._listeners.admitted
+                else sockets.receive(router)
+            )
+            now = time.monotonic()
+            if frames:
+                handle(bytes(peer), frames, now)
+            if now > (until := until or now + _READ_FOR_S):
+                return
+
+    def _receive_admitted(self, router: sockets.Socket, domain: str) -> Frames:
+        """The next message; or, if its sender's key is no longer admitted, only the sender."""
+        peer = router.recv(zmq.NOBLOCK, copy=False)
+        frames = sockets.receive(router)
+        key = b""
+        with suppress(zmq.ZMQError):
+            key = str(peer.get("User-Id")).encode()
+        # Only a connection to a private endpoint has no key.
+        if len(key) != _KEY_LENGTH or self._listeners.admits(domain, key):
+            return [peer.bytes, *frames]
+        log.warning("ended a connection whose key is no longer among the %s under [security]", domain)
+        is_worker = domain == "workers"
+        hang_up(int(peer.get(zmq.SRCFD)), (self.worker_endpoint or "") if is_worker else self.endpoint)
+        self.broker.on_unreachable(Send(is_worker, peer.bytes, []), time.monotonic())
+        return [peer.bytes]
+
+    def _flush(self) -> None:
+        again = True
+        while again:
+            again = False
+            for send in self.broker.step(time.monotonic()):
+                router = self._workers if send.to_worker else self._clients
+                frames = [send.peer, *send.frames]
+                if send.receipt:
+                    frames[-1] = self._receipts.attach(frames[-1], send.peer, send.receipt)
+                try:
+                    if notice := notice_for(send.frames):
+                        sockets.send(router, [send.peer, *notice])
+                    sockets.send(router, frames)
+                except zmq.ZMQError:
+                    self.broker.on_unreachable(send, time.monotonic())
+                    again = True
+
+    def close(self) -> None:
+        if self._doorman:
+            self._doorman.close()
+        self._listeners.close()
+        self.wakeup.close()
+        self._receipts.wakeup.close()
+
+
+def log_event(event: WorkerEvent) -> None:
+    name, detail = quoted(event.name), printable(event.detail)
+    if event.kind in ("lost", "silent"):
+        log.warning("worker %s is lost: %s", name, detail)
+    elif event.kind == "misfit":
+        log.error("%s", detail)
+    elif event.kind == "standby":
+        log.warning("worker %s gets no requests for %s", name, detail)
+    elif event.kind == "refused":
+        log.error("worker %s is refused: %s", name, detail)
+    elif event.kind == "joined":
+        log.info("worker %s joined, on %s", name, detail)
+    else:
+        log.info("worker %s left", name)

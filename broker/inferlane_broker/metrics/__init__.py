@@ -1,0 +1,1 @@
+"""Turns the broker's counters into Prometheus metrics."""

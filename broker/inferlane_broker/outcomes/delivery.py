@@ -1,0 +1,115 @@
+"""The way out for one stream's outcomes: in order, to its producer and its consumers, as fast as they read.
+
+An outcome whose turn has come still waits if the producer has no credit left, if the producer's socket is
+backed up, or if a lossless consumer is behind. It stays charged meanwhile, which is what stops the stream.
+"""
+
+from collections import deque
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.outcomes.ordering import ArrivalBuffer, Finished, ReorderBuffer
+from inferlane_broker.outcomes.subscriptions import Topic
+from inferlane_schemas.wire.messages import Open, Outcome
+from inferlane_schemas.wire.sizes import credit_bytes
+
+
+class Delivery:
+    def __init__(
+        self,
+        opening: Open,
+        peer: bytes,
+        usage: Usage,
+        admission: Admission,
+        outbox: Outbox,
+        annotate: Callable[[Outcome], Outcome] | None,
+        on_release: Callable[[], None] | None,
+    ) -> None:
+        """`annotate` adds what only the producer is told. `on_release` is called after outcomes have left."""
+        self.usage = usage
+        self.ordered = opening.ordered
+        self.peer: bytes | None = peer
+        self.topic: Topic | None = None
+        self.order = (ReorderBuffer if opening.ordered else ArrivalBuffer)(opening.seq)
+        self.behind = self.ended = False
+        self._results = opening.results
+        self._credit = opening.credit_bytes
+        self._admission = admission
+        self._outbox = outbox
+        self._annotate = annotate
+        self._on_release = on_release
+        # Of a named stream: where each run that is not yet released ends, and when it came.
+        self._arrivals: deque[tuple[int, float]] = deque()
+
+    def is_next(self, seq: int) -> bool:
+        return not self.ordered or seq == self.order.next_seq
+
+    def lag_s(self, now: float) -> float:
+        """The age of a named stream's oldest request that is not yet released. Safe from any thread."""
+        try:
+            return max(0.0, now - self._arrivals[0][1])
+        except IndexError:
+            return 0.0
+
+    def publish_to(self, topic: Topic | None) -> None:
+        self.topic = topic
+
+    def lose_producer(self, now: float) -> None:
+        self.peer = None
+        self.release(now)
+
+    def expect(self, end_seq: int, now: float) -> None:
+        if self.topic:
+            self.topic.stats.last_input = now
+            self._arrivals.append((end_seq, now))
+
+    def allow(self, size: int, now: float) -> None:
+        if self._credit is not None:
+            self._credit += size
+            self.release(now)
+
+    def put(self, item: Finished, now: float) -> None:
+        self._admission.charge_results(self.usage, item.size)
+        self.order.put(item)
+        self.release(now)
+
+    def release(self, now: float, force: bool = False) -> None:
+        """Pass on the outcomes whose turn has come."""
+        order, usage, admission = self.order, self.usage, self._admission
+        while (ready := order.ready()) and (force or self._can_send()):
+            item = order.pop()
+            admission.charge(usage, -item.outcome.count, 0)
+            admission.charge_results(usage, -item.size)
+            self.ended = item.outcome.end
+            if self.peer:
+                self._answer(self.peer, item)
+            if self.topic:
+                self.topic.publish(item, now)
+                if self._arrivals and self._arrivals[0][0] <= order.next_seq:
+                    self._arrivals.popleft()
+        if ready or self.behind:
+            self.behind = ready
+            admission.mark_unread(usage, usage.results - usage.reserved if ready else 0)
+        if self._on_release:
+            self._on_release()
+
+    def _can_send(self) -> bool:
+        if self.topic and self.topic.blocked:
+            return False
+        if not self.peer:
+            return True
+        return (self._credit is None or self._credit > 0) and self._outbox.has_room(self.peer, self.release)
+
+    def _answer(self, peer: bytes, item: Finished) -> None:
+        outcome, frames = item.outcome, item.frames
+        if not self._results:
+            outcome, frames = replace(outcome, tensors=(), meta=None), []
+        if self._annotate:
+            outcome = self._annotate(outcome)
+        size = credit_bytes(outcome, frames)
+        if self._credit is not None:
+            self._credit -= size
+        self._outbox.outcome(peer, outcome, frames, size)

@@ -1,0 +1,265 @@
+"""Named streams as consumers see them: a bounded log of outcomes, read against each consumer's credit.
+
+A consumer that falls behind the log is sent a marker with the position it lost up to, so it can name every
+outcome that it missed. A lossless consumer is never passed: while it is behind, the producer waits.
+
+What a consumer was sent may be lost with its connection. So for a lossless one that confirms what it
+receives, the log keeps the rest, and its place is held while it is away.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.counters import StreamStats
+from inferlane_broker.outcomes.ordering import Finished, finished
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Allow, Outcome, Subscribe, Subscribed
+from inferlane_schemas.wire.sizes import credit_bytes, cut_frames
+
+_MAX_MISSED_EPOCHS = 256
+
+
+@dataclass(eq=False, slots=True)
+class Subscription:
+    peer: bytes
+    stream: int
+    topic: Topic
+    lossless: bool
+    confirms: bool
+    cursor: int
+    # Outcomes of this epoch before this seq are not wanted. No epoch means the first that comes.
+    start: tuple[str, int]
+    # Of the topic's published outcomes, how many lie before the cursor.
+    passed: int
+    # Where the log ended when it began.
+    began: int
+    credit: int = 0
+    credit_bytes: int = 0
+    missed: dict[str, Outcome] = field(default_factory=dict)
+    # For each outcome that it was sent and has not confirmed, a place in the log that is not after it.
+    unconfirmed: deque[int] = field(default_factory=deque)
+    confirmed: int = 0
+
+    @property
+    def floor(self) -> int:
+        """The first entry of the log that it may still need."""
+        return self.unconfirmed[0] if self.unconfirmed else self.cursor
+
+    @property
+    def has_credit(self) -> bool:
+        return self.credit > 0 and self.credit_bytes > 0
+
+    def on_room(self, now: float) -> None:
+        self.topic.catch_up(self, now)
+
+    @property
+    def replaying(self) -> bool:
+        """Whether what the cursor passed last is older than the subscription."""
+        return self.cursor <= self.began
+
+    def miss(self, epoch: str, seq: int, end: bool) -> None:
+        self.missed[epoch] = Outcome(self.stream, seq, 0, epoch=epoch, end=end, replayed=self.replaying)
+        if len(self.missed) > _MAX_MISSED_EPOCHS:
+            del self.missed[next(iter(self.missed))]
+
+
+def _from(item: Finished, seq: int) -> Finished | None:
+    """What is left of an outcome from `seq` on."""
+    outcome = item.outcome
+    drop = seq - outcome.seq
+    if drop <= 0:
+        return item
+    if drop >= outcome.count:
+        return item if outcome.end else None
+    rest = replace(outcome, seq=seq, count=outcome.count - drop, meta=outcome.meta and outcome.meta[drop:])
+    return finished(rest, cut_frames(item.frames, outcome.count, drop, outcome.count))
+
+
+class Topic:
+    def __init__(
+        self,
+        name: str,
+        outbox: Outbox,
+        admission: Admission,
+        max_results: int,
+        max_bytes: int,
+        on_unblocked: Callable[[float], None],
+        now: float,
+    ) -> None:
+        """`on_unblocked` is called when the producer may be able to publish again."""
+        self.name = name
+        self.subscriptions: dict[Subscription, None] = {}
+        self.epoch = ""
+        self.next_seq = 0
+        self.ended = False
+        self.published = 0
+        self.stats = StreamStats(now)
+        self.bytes = 0
+        self.touched = self.published_at = now
+        self._outbox = outbox
+        self._max_results = max_results
+        self._max_bytes = max_bytes
+        self._log: dict[int, Finished] = {}
+        self._admission = admission
+        self._on_unblocked = on_unblocked
+        # The log gives way to the queues, but for the part that lossless consumers need. That is charged.
+        self._needed = Usage()
+        # The bytes that were published before each entry of the log, and in all.
+        self._offsets: dict[int, int] = {}
+        self._offset = 0
+        self._results = 0
+        self._first = 0
+        self._end = 0
+
+    @property
+    def blocked(self) -> bool:
+        return any(s.lossless and s.cursor < self._end for s in self.subscriptions)
+
+    @property
+    def behind(self) -> bool:
+        return any(s.cursor < self._end for s in self.subscriptions)
+
+    def laggards(self) -> list[Subscription]:
+        """The consumers that have not been sent all there is. Safe from any thread."""
+        return [s for s in self.subscriptions.copy() if s.cursor < self._end]
+
+    def publish(self, item: Finished, now: float) -> None:
+        """Append an outcome. A producer that reconnects repeats some, and those are left out."""
+        if item.outcome.epoch == self.epoch:
+            if self.ended or not (rest := _from(item, self.next_seq)):
+                return
+            item = rest
+        outcome = item.outcome
+        self.epoch, self.next_seq, self.ended = outcome.epoch, outcome.seq + outcome.count, outcome.end
+        self.touched = self.published_at = now
+        self.published += outcome.count
+        self.stats.published(outcome)
+        self._log[self._end], self._offsets[self._end] = item, self._offset
+        self._offset += item.size
+        self._end += 1
+        self._results += outcome.count
+        self.bytes += item.size
+        for subscription in self.subscriptions:
+            self._feed(subscription)
+        self.trim(self._max_bytes)
+
+    def _floor(self) -> int:
+        return min((s.floor for s in self.subscriptions if s.lossless), default=self._end)
+
+    def trim(self, max_bytes: int) -> None:
+        floor = self._floor() if self.subscriptions else self._end
+        if (needed := self._offset - self._offsets.get(floor, self._offset)) != self._needed.bytes:
+            self._admission.charge_unread(self._needed, needed - self._needed.bytes)
+        while self._first < floor and (self.bytes > max_bytes or self._results > self._max_results):
+            passed = [s for s in self.subscriptions if s.cursor == self._first]
+            del self._offsets[self._first]
+            outcome, _, size = self._log.pop(self._first)
+            self._first += 1
+            self._results -= outcome.count
+            self.bytes -= size
+            for s in passed:
+                s.cursor = self._first
+                s.passed += outcome.count
+                s.miss(outcome.epoch, outcome.seq + outcome.count, outcome.end)
+
+    def subscribe(
+        self, peer: bytes, request: Subscribe, earlier: Subscription | None, now: float
+    ) -> Subscription:
+        """`earlier` is the same subscription on the consumer's last connection, if its place was held."""
+        idle_ms = (now - self.published_at) * 1000 if self.epoch else 0.0
+        if request.seq is None:
+            cursor, start = self._end, (self.epoch, self.next_seq)
+            reply = Subscribed(request.stream, self.epoch, self.next_seq, self.ended, idle_ms)
+        else:
+            start = (request.epoch or self.epoch, request.seq)
+            found = (i for i, item in self._log.items() if item.outcome.epoch == start[0])
+            cursor = next(found, self._end if start[0] == self.epoch else self._first)
+            reply = Subscribed(request.stream, *start, idle_ms=idle_ms)
+            if earlier:
+                cursor, start = earlier.floor, (request.epoch, request.seq)
+        passed = self.published - sum(self._log[i].outcome.count for i in range(cursor, self._end))
+        began = earlier.began if earlier and request.seq is not None else self._end
+        confirms = request.lossless and request.confirms
+        subscription = Subscription(
+            peer, request.stream, self, request.lossless, confirms, cursor, start, passed, began
+        )
+        if request.seq is not None and cursor == self._end and self.epoch:
+            subscription.miss(self.epoch, self.next_seq, self.ended)
+        self.subscriptions[subscription] = None
+        self._outbox.to_client(peer, reply)
+        self.trim(self._max_bytes)
+        return subscription
+
+    def unsubscribe(self, s: Subscription, now: float) -> None:
+        self.suspend(s)
+        del self.subscriptions[s]
+        self.touched = now
+        self.trim(self._max_bytes)
+        self._on_unblocked(now)
+
+    def suspend(self, s: Subscription) -> None:
+        """Send it nothing more."""
+        s.credit = 0
+
+    def allow(self, s: Subscription, credit: Allow, now: float) -> None:
+        s.credit += credit.count
+        s.credit_bytes += credit.bytes
+        while s.unconfirmed and s.confirmed < credit.received:
+            s.unconfirmed.popleft()
+            s.confirmed += 1
+        self.catch_up(s, now)
+
+    def catch_up(self, s: Subscription, now: float) -> None:
+        self._feed(s)
+        if s.lossless:
+            self.trim(self._max_bytes)
+            self._on_unblocked(now)
+
+    def has_sent_all(self, s: Subscription) -> bool:
+        return s.cursor == self._end and not s.missed
+
+    def _feed(self, s: Subscription) -> None:
+        while s.has_credit and not self.has_sent_all(s) and self._has_room(s):
+            place = s.cursor
+            if s.missed:
+                self._send(s, s.missed.pop(next(iter(s.missed))), [], place)
+                continue
+            whole = self._log[place]
+            epoch = whole.outcome.epoch
+            s.cursor += 1
+            s.passed += whole.outcome.count
+            s.start = (s.start[0] or epoch, s.start[1])
+            if item := _from(whole, s.start[1]) if epoch == s.start[0] else whole:
+                self._send(
+                    s, replace(item.outcome, stream=s.stream, replayed=s.replaying), item.frames, place
+                )
+
+    def _has_room(self, s: Subscription) -> bool:
+        if s.unconfirmed:
+            unconfirmed = self._offsets.get(s.cursor, self._offset) - self._offsets.get(s.floor, self._offset)
+            if unconfirmed > self._admission.backlog_bytes:
+                return False
+        return self._outbox.has_room(s.peer, s.on_room)
+
+    def _send(self, s: Subscription, outcome: Outcome, frames: Frames, place: int) -> None:
+        size = credit_bytes(outcome, frames)
+        # What has yet to be confirmed is charged in the log, and must not be charged twice.
+        self._outbox.outcome(s.peer, outcome, frames, 0 if s.confirms else size)
+        s.credit -= outcome.count or 1
+        s.credit_bytes -= size
+        if s.confirms:
+            s.unconfirmed.append(place)
+
+    def validate(self) -> int:
+        """Returns the bytes that are charged for it."""
+        floor = self._floor()
+        assert self._first <= floor, "the log has lost what a lossless consumer needs"
+        assert self._results <= self._max_results or self._first == floor, "a replay buffer overflows"
+        return sum(self._log[index].size for index in range(floor, self._end))

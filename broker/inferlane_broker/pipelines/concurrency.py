@@ -1,0 +1,103 @@
+"""How many requests with deadlines a pipeline runs at once, and which have waited too long to start.
+
+Under overload, requests must wait at the entrance and not between nodes. There the queue is fair between
+streams, and a request that is given up has cost nothing. So the pipeline lets in only enough to keep its
+slowest node busy: by Little's law, the time that one request takes, divided by the interval between results.
+Both come from what the nodes have cost lately.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping
+from statistics import median_low
+
+from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.task import Task
+from inferlane_schemas.pipelines.graph import Graph
+
+# Estimates rest on this many recent runs. A median then ignores a stray one, and soon follows a change.
+_RECENT = 9
+_REVIEW_EVERY_S = 0.01
+# A request may take this many times its time in an empty pipeline, so that uneven costs leave no worker idle.
+_STRETCH = 1.5
+# The shares of a request's time to its deadline that it may spend inside, at least and at most.
+_LEAST_INSIDE, _MOST_INSIDE = 0.25, 0.6
+_ROUNDING = 0.1
+# With others waiting, a request starts only with this many times the time that it needs.
+_MARGIN = 1.2
+# Under lasting overload there are always fresher requests, and those also survive a slow run.
+_OVERLOAD_MARGIN, _OVERLOAD_MOST = 2.0, 0.75
+# A request that has this share of its time left is always tried, which also corrects a wrong estimate.
+_FRESH = 0.9
+
+
+class Pace:
+    def __init__(self, graph: Graph, targets: Mapping[str, Model]) -> None:
+        # The requests with deadlines that run now, and how many may.
+        self.running = 0
+        self.limit = math.inf
+        # One more would be on time too.
+        self.has_spare_place = False
+        # For each node, how long the nodes after it take.
+        self.tails = dict.fromkeys(graph.nodes, 0.0)
+        self._graph = graph
+        self._targets = targets
+        self._run_s = {name: deque([0.0], _RECENT) for name in graph.nodes}
+        self._rows: deque[Counter[str]] = deque(maxlen=_RECENT)
+        self._durations: deque[float] = deque([0.0], _RECENT)
+        self._mean_rows = dict.fromkeys(graph.nodes, 1.0)
+        self._needed_s = 0.0
+        self._review_at = self._overloaded_until = -math.inf
+
+    def is_stale(self, request: Task, rivals: int, now: float) -> bool:
+        """Whether to give the request up. `rivals` wait behind it, and could have its place."""
+        if request.deadline == math.inf or not (self.running or rivals):
+            return False
+        allowed_s = request.deadline - request.tail_s - (request.root or request).arrived
+        needed_s = self._needed_s * (_MARGIN if rivals else 1)
+        if rivals > 1 and now < self._overloaded_until:
+            needed_s = max(needed_s, min(self._needed_s * _OVERLOAD_MARGIN, allowed_s * _OVERLOAD_MOST))
+        if is_stale := request.deadline - request.tail_s - now < min(needed_s, allowed_s * _FRESH):
+            self._overloaded_until = now + min(allowed_s, 4 * self._needed_s)
+        return is_stale
+
+    def interval_s(self) -> float:
+        """The time between results when its slowest model or function is kept busy."""
+        loads = dict.fromkeys(self._targets, 0.0)
+        for name, node in self._graph.nodes.items():
+            loads[node.target] += self._mean_rows[name]
+        return max((rows * self._targets[name].interval_s() for name, rows in loads.items()), default=0.0)
+
+    def note_run(self, node: str, seconds: float) -> None:
+        self._run_s[node].append(seconds)
+
+    def note_end(self, request: Task, rows: Counter[str] | None, now: float) -> None:
+        """`rows` has what it gave each node to do, if it ran to its end."""
+        self.running -= 1
+        if rows is not None:
+            self._rows.append(rows)
+            self._durations.append(now - request.started)
+        if now >= self._review_at:
+            self._review_at = now + _REVIEW_EVERY_S
+            self._review(request.deadline - (request.root or request).arrived)
+
+    def _review(self, allowed_s: float) -> None:
+        tails, path_s = dict.fromkeys(self.tails, 0.0), 0.0
+        for name, node in reversed(self._graph.nodes.items()):
+            if self._rows:
+                self._mean_rows[name] = sum(rows[name] for rows in self._rows) / len(self._rows)
+            spread_s = self._mean_rows[name] * self._targets[node.target].interval_s()
+            from_here_s = max(median_low(self._run_s[name]), spread_s) + tails[name]
+            path_s = max(path_s, from_here_s)
+            for ref in node.inputs.values():
+                if ref.node:
+                    tails[ref.node] = max(tails[ref.node], from_here_s)
+        self.tails = tails
+        # The second longest, so that most requests are quicker and one stray does not count.
+        self._needed_s = max(path_s, sorted(self._durations)[-2:][0])
+        interval_s = self.interval_s()
+        inside_s = max(path_s * _STRETCH + interval_s, allowed_s * _LEAST_INSIDE)
+        inside_s = min(inside_s, max(path_s, allowed_s * _MOST_INSIDE))
+        # Measured times are a little above the costs, and that alone must not add a place.
+        self.limit = max(1, math.ceil(inside_s / interval_s - _ROUNDING)) if interval_s else math.inf
+        self.has_spare_place = (self.limit + 1) * interval_s < allowed_s

@@ -1,0 +1,74 @@
+"""Runs what a window or a join has put together, for the requests that wait for its outcome.
+
+What one sender asks for applies to that sender alone. Each request keeps its own deadline and overflow
+policy. The shared task takes the latest deadline and the highest priority, which can harm none of them.
+"""
+
+from collections.abc import Collection
+
+from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
+from inferlane_broker.pipelines.inlets.packages import Package
+from inferlane_broker.scheduling.task import Readers, State, Task
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_schemas.errors import DROPPED
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure
+
+_UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
+
+
+def run_together(tracker: Tracker, packages: Collection[Package], remark: Failure | None, now: float) -> None:
+    """`remark` is given to the requests beside whatever outputs there are."""
+    waiting = [(package, request) for package in packages if (request := package.waiting)]
+    # Only a worker can rank outputs, so senders who differ in `top` need a run each.
+    for top in sorted({request.top for _, request in waiting}):
+        Composite(tracker, packages, [request for _, request in waiting if request.top == top], remark, now)
+    for package, request in waiting:
+        if package.waiting:
+            package.party.source.on_runnable(request, now)
+
+
+class Composite:
+    def __init__(
+        self,
+        tracker: Tracker,
+        packages: Collection[Package],
+        requests: list[Task],
+        remark: Failure | None,
+        now: float,
+    ) -> None:
+        self._tracker = tracker
+        self._requests = requests
+        self._remark = remark
+        parts = [part for package in packages for part in package.parts.values()]
+        tensors, frames = tuple(spec for spec, _ in parts), Frames(data for _, data in parts)
+        # The least limited flow, so that one sender's `drop_oldest` does not slow the others.
+        flow = max((each.flow for each in requests), key=lambda flow: (flow.max_running, flow.stream))
+        size = sum(map(len, frames)) + RUN_OVERHEAD_BYTES
+        priority, deadline = max(each.priority for each in requests), max(each.deadline for each in requests)
+        self._task = task = Task(self, flow, 0, 1, tensors, frames, None, size, priority, now, deadline)
+        task.top = requests[0].top
+        task.key = next((each.key for each in requests if each.key is not None), None)
+        for request in requests:
+            tracker.carry(request, task, self._on_withdrawal)
+        tracker.submit(task)
+
+    def _waiting(self) -> list[Task]:
+        return [request for request in self._requests if request.state is not State.DONE]
+
+    def _on_withdrawal(self, now: float) -> None:
+        if not self._waiting():
+            self._tracker.fail(self._task, _UNWANTED, now)
+
+    def adopt(self, task: Task) -> None:
+        raise AssertionError("a composite is one request, and is never split")
+
+    def readers(self, task: Task) -> Readers:
+        return [reader for request in self._waiting() for reader in request.owner.readers(request)]
+
+    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        answer = Answer(0, 0, 1, answer.tensors, self._remark or answer.error, answer.version)
+        waiting, self._requests = self._waiting(), []
+        del self._task
+        for request in waiting:
+            self._tracker.end(request, answer, frames, now)

@@ -1,0 +1,121 @@
+"""The way in to a model or pipeline that has windows or a join: what all of its senders share."""
+
+import math
+from collections.abc import Callable, Collection
+
+from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_broker.pipelines.inlets.combined_request import run_together
+from inferlane_broker.pipelines.inlets.joins import Join
+from inferlane_broker.pipelines.inlets.packages import Package, Parts
+from inferlane_broker.pipelines.inlets.retained_inputs import Loans
+from inferlane_broker.pipelines.inlets.windows import Window
+from inferlane_broker.pipelines.pipeline import input_name
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_schemas.config.tables import BrokerConfig, JoinConfig, WindowConfig
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
+from inferlane_schemas.pipelines.graph import Graph
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Signature, TensorSpec
+from inferlane_transport.timers import Timers
+
+Action = Callable[[float], None]
+
+
+def terms_of(graph: Graph | None, join: JoinConfig | None) -> object:
+    return join, graph and (graph.config.inputs, graph.config.windows)
+
+
+class Inlet:
+    def __init__(
+        self,
+        name: str,
+        graph: Graph | None,
+        join: JoinConfig | None,
+        tracker: Tracker,
+        admission: Admission,
+        config: BrokerConfig,
+    ) -> None:
+        """It has no room until `resize`."""
+        self.name = name
+        self.tracker = tracker
+        self.windows: dict[str, WindowConfig] = graph.config.windows if graph else {}
+        self.max_window_bytes = config.limits().request_bytes
+        self.window_room = self._window_bytes = 0
+        # An inlet with other terms could not take over its senders.
+        self.terms = terms_of(graph, join)
+        self._graph = graph
+        self._admission = admission
+        self._delivers = join is not None and join.incomplete == "deliver"
+        # Long enough for a client that was given up for its silence to notice, and come back.
+        loans = Loans(admission, 0, 3 * config.client_timeout_s)
+        self.join = Join(name, join, tracker, loans, self._required) if join else None
+        self._timeouts = Timers[tuple[Window, float, Action]](lambda entry: entry[0].flush_at == entry[1])
+        self._retries: list[Action] = []
+
+    def resize(self, window_bytes: int, loan_bytes: int) -> None:
+        """`window_bytes` is for all of its open windows together, and `loan_bytes` for its join's loans."""
+        self.window_room += window_bytes - self._window_bytes
+        self._window_bytes = window_bytes
+        if self.join:
+            self.join.loans.max_bytes = loan_bytes
+
+    def close(self) -> None:
+        """For one that has no senders left."""
+        if self.join:
+            self.join.loans.give_back_all()
+
+    def _required(self) -> Collection[str] | None:
+        if self._graph:
+            return self._graph.config.inputs
+        info = self.tracker.catalog.entries[self.name].info
+        # Waiting for an optional input is harmless only where the group runs without it in the end.
+        return [port.name for port in info.inputs if self._delivers or not port.optional] if info else None
+
+    def parts_of(self, tensors: Signature, frames: Frames) -> Parts:
+        """Copies, since they may outlive the request and its shared memory. Raises InferenceError."""
+        parts = {}
+        for spec, frame in zip(tensors, frames, strict=True):
+            name = self._input_name(spec.name)
+            parts[name] = (TensorSpec(name, spec.dtype, spec.shape, spec.image), bytes(frame))
+        return parts
+
+    def _input_name(self, name: str) -> str:
+        if self._graph:
+            return input_name(self._graph, name)
+        info = self.tracker.catalog.entries[self.name].info
+        known = [port.name for port in info.inputs] if info else [name]
+        if not name or name not in known:
+            advice = choices(name, known) if info else "send each input by name"
+            raise InferenceError(
+                INVALID_INPUT, f"model {quoted(self.name)} has no input {quoted(name)}; {advice}"
+            )
+        return name
+
+    def pass_on(self, package: Package, now: float) -> None:
+        if self.join:
+            self.join.add(package, now)
+        else:
+            run_together(self.tracker, [package], None, now)
+
+    def charge_window(self, usage: Usage, size: int) -> None:
+        self._admission.charge(usage, 0, size)
+        self.window_room -= size
+
+    def at_timeout(self, window: Window, action: Action) -> None:
+        self._timeouts.add(window.flush_at, (window, window.flush_at, action))
+
+    def retry(self, action: Action) -> None:
+        """Call it once more at the broker's next turn."""
+        self._retries.append(action)
+
+    def next_wake(self) -> float:
+        return min(self._timeouts.next_due(), self.join.next_wake() if self.join else math.inf)
+
+    def on_time(self, now: float) -> None:
+        for _, _, action in self._timeouts.pop_due(now):
+            action(now)
+        if self.join:
+            self.join.on_time(now)
+        retries, self._retries = self._retries, []
+        for action in retries:
+            action(now)

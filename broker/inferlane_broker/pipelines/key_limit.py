@@ -1,0 +1,85 @@
+"""Keeps the requests of a busy key from filling a pipeline that scatters by key.
+
+Such a request can use only one worker. While tasks are already waiting for that worker, further requests for
+it wait here and take no place in the pipeline, so that requests for other workers pass them.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+
+from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.task import State, Task
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.scheduling.worker_choice import slot_for
+from inferlane_broker.scheduling.worker_state import Slot
+
+
+def affinity_of(request: Task) -> str:
+    return request.flow.stream if request.key is None else repr(request.key)
+
+
+def _first_live(tasks: deque[Task]) -> Task | None:
+    while tasks and tasks[0].state is not State.PINNED:
+        tasks.popleft()
+    return tasks[0] if tasks else None
+
+
+class Turnstile:
+    def __init__(self, tracker: Tracker) -> None:
+        # The models and functions that the pipeline scatters by key, also within its nested pipelines.
+        self.keyed: list[Model] = []
+        self._tracker = tracker
+        # For each busy worker, each key's requests. Keys take turns.
+        self._waiting: dict[Slot, dict[str, deque[Task]]] = {}
+
+    def pinned_tasks(self) -> Iterator[Task]:
+        """The nodes' tasks that wait for their key's worker."""
+        slots = (slot for model in self.keyed for slot in model.slots)
+        return (task for slot in slots for task in slot.pinned if task.state is State.PINNED)
+
+    def holds(self, request: Task) -> bool:
+        """Take a queued request, if its worker is busy."""
+        for model in self.keyed:
+            if any(slot.pinned for slot in model.slots):
+                slot = slot_for(model, affinity := affinity_of(request))
+                if _first_live(slot.pinned):
+                    self._tracker.move(request, State.PINNED)
+                    self._waiting.setdefault(slot, {}).setdefault(affinity, deque()).append(request)
+                    return True
+        return False
+
+    def next_request(self) -> tuple[Task, int] | None:
+        """One whose worker is no longer busy, and how many more wait with it. It stays until it is moved."""
+        for slot, lanes in list(self._waiting.items()):
+            while lanes and not _first_live(slot.pinned):
+                lane = lanes[affinity := next(iter(lanes))]
+                first = lane[0]
+                if (request := _first_live(lane)) is first:
+                    return first, len(lane) + len(lanes) - 2
+                # Its first request has gone, so the key has had its turn.
+                del lanes[affinity]
+                if request:
+                    lanes[affinity] = lane
+            if not lanes:
+                del self._waiting[slot]
+        return None
+
+    def free_to_go(self) -> list[Task]:
+        free = (
+            lanes
+            for slot, lanes in self._waiting.items()
+            if not any(t.state is State.PINNED for t in slot.pinned)
+        )
+        return [
+            task for lanes in free for lane in lanes.values() for task in lane if task.state is State.PINNED
+        ]
+
+    def requests(self) -> list[Task]:
+        """Safe from any thread."""
+        lanes = (lane for each in self._waiting.copy().values() for lane in each.copy().values())
+        return [task for lane in lanes for task in lane.copy() if task.state is State.PINNED]
+
+    def release_all(self) -> None:
+        requests, self._waiting = self.requests(), {}
+        for request in dict.fromkeys(requests):
+            self._tracker.submit(request)

@@ -1,0 +1,369 @@
+"""One request's way through a pipeline. Payloads are passed on as they are, never decoded.
+
+Each node has an instance for each member path of its scope. An instance waits for its sources' results, each
+under a key of node and path; a gather waits under the path of the members' parent, for all of them at once.
+
+Work that grows with the number of members is written as generators, and runs a step at a time as `Slices`
+allows.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections import Counter, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+from inferlane_broker.counters import OK
+from inferlane_broker.pipelines.time_slices import TENSORS_PER_STEP
+from inferlane_broker.scheduling.task import Readers, State, Task
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
+from inferlane_schemas.pipelines.graph import Node, Ref, Scope
+from inferlane_schemas.pipelines.wiring import Wiring
+from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.messages import (
+    FAILED_MEMBER,
+    LIST,
+    MEMBER,
+    TIMING,
+    TRANSFORM,
+    Answer,
+    Failure,
+    TensorSpec,
+)
+
+if TYPE_CHECKING:
+    from inferlane_broker.pipelines.pipeline import Pipeline
+
+Path = tuple[int, ...]
+Key = tuple[str, Path]
+# In all of one request's fan-outs, since nested ones multiply.
+MAX_MEMBERS = 1 << 17
+# One request has at most so many tasks at once: enough for the workers' credit, and quick to withdraw.
+MAX_TASKS = 2048
+_PART_OVERHEAD_BYTES = 256
+_SECONDS = struct.Struct("<f")
+_SECONDS_SPEC = TensorSpec("", "float32", (), None, TIMING)
+_UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
+
+
+class Part(NamedTuple):
+    """A tensor. `offset` is its place in the request's shared memory, if it lies there."""
+
+    spec: TensorSpec
+    frame: Buffer
+    offset: int | None = None
+
+    def plain(self) -> Part:
+        """Without its role."""
+        spec = self.spec
+        return Part(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.frame, self.offset)
+
+
+class Bundle:
+    """The tensors of a task or a result, kept as the three lists that those need."""
+
+    __slots__ = ("frames", "offsets", "specs")
+
+    def __init__(self) -> None:
+        self.specs: list[TensorSpec] = []
+        self.frames: Frames = []
+        self.offsets: list[int | None] = []
+
+    def add(self, part: Part, name: str, role: str | None = None) -> None:
+        spec = part.spec
+        self.specs.append(
+            TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role)
+        )
+        self.frames.append(part.frame)
+        self.offsets.append(part.offset)
+
+
+Ports = dict[str, list[Part]]
+Result = Ports | Failure
+# Work that yields after each step.
+Steps = Iterator[None]
+
+
+def _ends_step(index: int) -> bool:
+    return index % TENSORS_PER_STEP == TENSORS_PER_STEP - 1
+
+
+# Stands for the start of a list, or for a member that failed.
+_MARKER = Part(TensorSpec("", "uint8", (0,)), b"")
+
+
+def _members_in(ports: Ports) -> int:
+    """Each of a fan-out's ports is a list: its marker, then the members."""
+    return min(map(len, ports.values()), default=1) - 1
+
+
+@dataclass(eq=False, slots=True)
+class Instance:
+    """With no node, it stands for the pipeline's outputs."""
+
+    node: Node | None
+    path: Path
+    inputs: dict[str, Ref]
+    missing: int = 0
+
+
+@dataclass(slots=True)
+class Members:
+    """One node's results for all members of a fan-out."""
+
+    left: int
+    results: list[Result] = field(default_factory=list)
+
+
+class Execution:
+    def __init__(self, pipeline: Pipeline, wiring: Wiring, request: Task) -> None:
+        self._pipeline = pipeline
+        self._graph = pipeline.graph
+        self._wiring = wiring
+        self.request = request
+        self._results: dict[Key, Result] = {}
+        self._members: dict[Key, Members] = {}
+        self._gathered: set[Key] = set()
+        self._waiting: dict[Key, list[Instance]] = {}
+        self._work: list[Steps] = []
+        self._ready: deque[Instance] = deque()
+        # With a deadline: the rows that it has given each node.
+        self.rows: Counter[str] = Counter()
+        self._running: dict[Task, Instance] = {}
+        # Each node's first start and last end; and what its answers said of time and images.
+        self._spans: dict[str, tuple[float, float]] = {}
+        self._notes: dict[tuple[str, str], Part] = {}
+        self._absent: Failure | None = None
+        self._member_count = 0
+        # Its nodes' outputs are charged to the streams that it runs for.
+        self._usages = [reader.usage for reader, _ in request.owner.readers(request)]
+        self._bytes = 0
+        self._over = False
+        self._now = 0.0
+
+    def start(self, inputs: Ports, absent: Failure | None, now: float) -> None:
+        """`absent` stands in for the inputs that an incomplete join lacks."""
+        self._absent = absent
+        self._results["", ()] = inputs
+        self._enter((), ())
+        self._add(Instance(None, (), self._wiring.outputs))
+        self._advance(now)
+
+    def _enter(self, scope: Scope, path: Path) -> None:
+        for node in self._pipeline.by_scope.get(scope, ()):
+            self._add(Instance(node, path, self._wiring.inputs[node.name]))
+
+    def _key(self, instance: Instance, ref: Ref) -> Key:
+        return ref.node, instance.path[: len(self._graph.scope_of(ref))]
+
+    def _add(self, instance: Instance) -> None:
+        for key in {self._key(instance, ref) for ref in instance.inputs.values()}:
+            if key not in self._results and key not in self._gathered:
+                self._waiting.setdefault(key, []).append(instance)
+                instance.missing += 1
+        if not instance.missing:
+            self._ready.append(instance)
+
+    def _announce(self, key: Key) -> None:
+        for instance in self._waiting.pop(key, ()):
+            instance.missing -= 1
+            if not instance.missing:
+                self._ready.append(instance)
+
+    def _record(self, name: str, path: Path, result: Result) -> None:
+        self._results[name, path] = result
+        self._announce((name, path))
+        if path and (members := self._members.get((name, path[:-1]))):
+            members.results[path[-1]] = result
+            members.left -= 1
+            if not members.left:
+                self._gathered.add((name, path[:-1]))
+                self._announce((name, path[:-1]))
+
+    def _resolve(self, node: Node, path: Path, result: Result) -> None:
+        if not node.config.fan_out:
+            self._record(node.name, path, result)
+            return
+        within = self._pipeline.by_output_scope[node.output_scope]
+        if isinstance(result, Failure):
+            for name in within:
+                self._results[name, path] = result
+                self._announce((name, path))
+            return
+        count = _members_in(result)
+        for name in within:
+            self._members[name, path] = Members(count, [{}] * count)
+            if not count:
+                self._gathered.add((name, path))
+                self._announce((name, path))
+        self._work.append(self._make_members(node, path, result))
+
+    def _make_members(self, node: Node, path: Path, lists: Ports) -> Steps:
+        for index in range(_members_in(lists)):
+            member = {port: [parts[index + 1].plain()] for port, parts in lists.items()}
+            self._record(node.name, (*path, index), member)
+            self._enter(node.output_scope, (*path, index))
+            yield
+
+    def _run(self, instance: Instance) -> Steps:
+        """Collect the instance's inputs, less those that failed, and act on them."""
+        bundle = Bundle()
+        failures: list[Failure] = []
+
+        def value(result: Result, ref: Ref) -> list[Part] | None:
+            if not isinstance(result, Failure) and ref.port in result:
+                return result[ref.port]
+            message = f"pipeline {quoted(self._graph.name)}: {ref} has no value; only frames have a transform"
+            lacking = (not ref.node and self._absent) or Failure(INVALID_INPUT, message)
+            failures.append(result if isinstance(result, Failure) else lacking)
+            return None
+
+        for name, ref in instance.inputs.items():
+            if (key := self._key(instance, ref)) in self._gathered:
+                bundle.add(_MARKER, name, LIST)
+                for index, result in enumerate(self._members[key].results):
+                    found = value(result, ref)
+                    bundle.add(found[0] if found else _MARKER, name, MEMBER if found else FAILED_MEMBER)
+                    if _ends_step(index):
+                        yield
+            else:
+                for index, part in enumerate(value(self._results[key], ref) or ()):
+                    bundle.add(part, name)
+                    if _ends_step(index):
+                        yield
+        failure, now = failures[0] if failures else None, self._now
+        if not (node := instance.node):
+            self._finish(bundle, failure, now)
+        elif failure and not node.config.catch:
+            self._fail(node, instance.path, failure, now)
+        else:
+            task = self._pipeline.submit(self, self.request, node, bundle, failure, now)
+            self._running[task] = instance
+
+    def _begin(self, steps: Steps) -> None:
+        """Most work has one step. The rest of any other waits its turn."""
+        for _ in steps:
+            self._work.append(steps)
+            break
+
+    def _advance(self, now: float) -> None:
+        self._now, ready, work, slices = now, self._ready, self._work, self._pipeline.slices
+        while (ready or work) and len(self._running) < MAX_TASKS and not self._over:
+            if (not ready or ready[0].path) and not slices.take_step(self._advance):
+                return
+            if ready:
+                self._begin(self._run(ready.popleft()))
+            else:
+                # The latest work goes first, so that members finish before more of them are made.
+                self._begin(work.pop())
+
+    def _fail(self, node: Node, path: Path, failure: Failure, now: float) -> None:
+        if node.fatal or failure.code == DEADLINE_EXCEEDED:
+            self._finish(Bundle(), failure, now)
+        else:
+            self._resolve(node, path, failure)
+
+    def adopt(self, task: Task) -> None:
+        raise AssertionError("a node's task is one request, and is never split")
+
+    def readers(self, task: Task) -> Readers:
+        return self.request.owner.readers(self.request)
+
+    def give_up(self, now: float) -> None:
+        """One of its nodes cannot be on time, so the others need not run."""
+        self.stop(now)
+        self._pipeline.tracker.give_up(self.request, now)
+
+    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        instance = self._running.pop(task)
+        if self._over or not (node := instance.node):
+            return
+        self._charge(sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES)
+        if self._bytes > self._pipeline.max_bytes:
+            message = (
+                f"pipeline {quoted(self._graph.name)}: the outputs of one request's nodes passed "
+                f"{self._pipeline.max_bytes} bytes at node {quoted(node.name)}; send less in one request, "
+                "or raise max_request_mb in the broker's configuration"
+            )
+            self._finish(Bundle(), Failure(TOO_LARGE, message), now)
+            return
+        if task.deadline < math.inf and not answer.error:
+            self._pipeline.pace.note_run(node.name, now - task.started)
+        self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
+        self._now = now
+        self._begin(self._take(node, instance.path, answer, frames, now - task.arrived))
+        self._advance(now)
+
+    def _take(self, node: Node, path: Path, answer: Answer, frames: Frames, seconds: float) -> Steps:
+        ports: Ports = {}
+        for index, part in enumerate(map(Part, answer.tensors, frames)):
+            name, role = part.spec.name, part.spec.role
+            if role not in (TIMING, TRANSFORM):
+                ports.setdefault(name, []).append(part)
+            elif not path:
+                self._notes[f"{node.name}/{name}", role] = part
+            if role == TRANSFORM:
+                ports.setdefault(TRANSFORM, [part.plain()])
+            if _ends_step(index):
+                yield
+        error = answer.error
+        if node.config.fan_out and not error:
+            self._member_count += _members_in(ports)
+            if self._member_count > MAX_MEMBERS:
+                error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
+        self._pipeline.stats[node.name].ended(error.code if error else OK, 1, seconds)
+        if error:
+            member = "".join(f" member {index}" for index in path)
+            where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
+            self._fail(node, path, Failure(error.code, f"{where}: {error.message}"), self._now)
+        else:
+            self._resolve(node, path, ports)
+
+    def _charge(self, size: int) -> None:
+        self._bytes += size
+        for usage in self._usages:
+            self._pipeline.admission.charge_results(usage, size)
+
+    def _finish(self, bundle: Bundle, failure: Failure | None, now: float) -> None:
+        if failure:
+            bundle = Bundle()
+        for (name, _), part in self._notes.items():
+            bundle.add(part, name)
+        for name, (started, ended) in self._spans.items():
+            bundle.add(Part(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
+        frames = bundle.frames
+        if self.request.shared:
+            # An input that is passed straight through must not point into memory that its sender reuses.
+            frames = [
+                each if at is None else bytes(each) for each, at in zip(frames, bundle.offsets, strict=True)
+            ]
+        if not failure:
+            self._pipeline.note_result(self.request, sum(map(len, frames)))
+        self.stop(now, answered=not failure)
+        version = "" if failure else self._wiring.info.version
+        answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)
+        self._pipeline.tracker.end(self.request, answer, frames, now)
+
+    def stop(self, now: float, answered: bool = False) -> None:
+        self._over = True
+        for task in list(self._running):
+            self._pipeline.tracker.fail(task, _UNWANTED, now)
+            # If the request starts again, it must not get its tries back.
+            self.request.inherit_deaths(task)
+        for held in (self._members, self._work, self._ready, self._notes):
+            held.clear()
+        if self._member_count > MAX_TASKS:
+            self._pipeline.slices.free_later((self._results, self._waiting))
+        self._results, self._waiting = {}, {}
+        self._charge(-self._bytes)
+        self._pipeline.finished(self, answered, now)
+
+    def validate(self) -> int:
+        """Returns the bytes that it has charged."""
+        assert self.request.state is State.EXECUTING, f"an execution's request is {self.request.state!r}"
+        has_turn_to_come = (self._work or self._ready) and self._pipeline.slices.unfinished
+        assert self._running or has_turn_to_come, "an execution waits for nothing"
+        return self._bytes * len(self._usages)

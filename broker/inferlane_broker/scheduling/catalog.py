@@ -1,0 +1,315 @@
+"""The models that a broker has heard of, each with its queue and the workers that serve it.
+
+A `Model` is one name's record for all of its life:
+
+1. It is known once the configuration names it or a worker offers it.
+2. It is served while at least one offer is in `slots`. `offers.py` decides which offers those are.
+3. Without a worker it is loading if `serve` is starting one, and its requests then wait. Otherwise they give
+   up.
+4. It is removed once it is neither configured nor offered: at once if the configuration dropped it, and a
+   little later if its last worker left cleanly. A worker's crash never removes it.
+"""
+
+import math
+from collections import deque
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from inferlane_broker.counters import UNKNOWN, ModelStats
+from inferlane_broker.scheduling.queue import ModelQueue
+from inferlane_broker.scheduling.task import State, Task
+from inferlane_broker.scheduling.worker_state import Slot, rows_in
+from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
+from inferlane_schemas.pipelines.wiring import ports_of
+from inferlane_schemas.wire.messages import PYTHON, Failure
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import ITEM_BYTES
+from inferlane_schemas.wire.status import ModelStatus
+
+# After a start, workers that served an earlier broker need this long to find the new one.
+STARTUP_GRACE_S = 2.0
+_MAX_RESULT_BYTES = 1 << 40
+# So many removed models keep their counts, in case they come back.
+_REMOVED_KEPT = 32
+
+
+class InService(NamedTuple):
+    """The version of a model or function that `serve` has chosen."""
+
+    generation: int
+    info: ModelInfo
+
+
+class Runner(Protocol):
+    """Takes a model's queue in the place of workers."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def targets(self) -> Iterable["Model"]: ...
+
+    def capacity(self) -> int: ...
+
+    def interval_s(self) -> float: ...
+
+    @property
+    def keyed(self) -> list["Model"]:
+        """The models and functions that it scatters by key."""
+
+    def held_back(self) -> list[Task]:
+        """Its requests that wait outside its queue."""
+
+    def start_requests(self, now: float) -> None: ...
+
+
+@dataclass(eq=False, slots=True)
+class Model:
+    name: str
+    unserved_since: float
+    queue: ModelQueue = field(default_factory=ModelQueue)
+    suspects: deque[Task] = field(default_factory=deque)
+    # Every worker's offer, oldest first; and those of them that get requests.
+    offers: list[Slot] = field(default_factory=list)
+    slots: list[Slot] = field(default_factory=list)
+    info: ModelInfo | None = None
+    ports: Hashable = None
+    # When it is removed, if it is neither configured nor offered by then.
+    remove_at: float = math.inf
+    overloaded_until: float = -math.inf
+    # Every device that has served it, so that the count of workers there can fall to 0 and stay visible.
+    devices: set[str] = field(default_factory=set)
+    pipeline: Runner | None = None
+    # What a stream that has had no result yet should expect for each row.
+    row_bytes: float = 0.0
+
+    @property
+    def served(self) -> bool:
+        return self.pipeline.ready if self.pipeline else bool(self.slots)
+
+    def describe(self, info: ModelInfo) -> None:
+        """Until a result has been seen, expect the declared outputs with each free axis at 1."""
+        if (ports := ports_of(info)) != self.ports:
+            self.row_bytes = 0.0
+        self.info, self.ports = info, ports
+        self.row_bytes = self.row_bytes or sum(
+            math.prod(size for size in port.shape or () if isinstance(size, int) and size > 0)
+            * ITEM_BYTES.get(port.dtype, 0)
+            for port in info.outputs
+        )
+
+    def interval_s(self) -> float:
+        """The time that each row takes when all of its workers are busy; 0 if that is not known."""
+        if self.pipeline:
+            return self.pipeline.interval_s()
+        costs = [slot.row_s for slot in self.slots if not slot.stalled]
+        known = [cost for cost in costs if cost]
+        return len(known) / len(costs) / sum(1 / cost for cost in known) if known else 0.0
+
+    def result_bytes(self, task: Task) -> int:
+        """The expected size of each of the task's results; at least 1."""
+        row_bytes = task.flow.row_bytes
+        if row_bytes is None:
+            row_bytes = self.row_bytes
+        return min(_MAX_RESULT_BYTES, int(row_bytes * rows_in(self.info, task.tensors)) + 1)
+
+    def note_result(self, task: Task, size: float) -> None:
+        """Learn from the size of one result. The estimate rises at once, and falls by an eighth each time."""
+        flow = task.flow
+        flow.row_bytes = max(size / rows_in(self.info, task.tensors), (flow.row_bytes or 0.0) * 0.875)
+        if not task.top:
+            self.row_bytes = flow.row_bytes
+
+    def waiting(self) -> list[Task]:
+        """The tasks that wait for a worker. Safe from any thread."""
+        tasks = self.queue.tasks() if self.queue.flows else []
+        if pipeline := self.pipeline:
+            tasks += pipeline.held_back()
+        if self.suspects:
+            tasks += (task for task in self.suspects.copy() if task.state is State.SUSPECT)
+        for slot in self.slots.copy():
+            if slot.pinned:
+                tasks += (task for task in slot.pinned.copy() if task.state is State.PINNED)
+        return tasks
+
+
+class Catalog:
+    """Names that are not known have an entry only while requests wait for them."""
+
+    def __init__(self, now: float, settled: bool) -> None:
+        """Unless it is `settled`, no name is refused until workers have had time to connect."""
+        self.entries: dict[str, Model] = {}
+        self.known: set[str] = set()
+        self.configured: frozenset[str] = frozenset()
+        # Pipelines' functions: served like models, but not for clients to call.
+        self.functions: set[str] = set()
+        # For each configured function, the contract that an offer must have.
+        self.contracts: Mapping[str, str] = {}
+        self.pipelines: list[Model] = []
+        self._expected: Collection[str] = ()
+        # For each model and function of `serve`, the generations that get requests. The last is the present.
+        self._generations: dict[str, tuple[int, ...]] = {}
+        self.removed: dict[str, None] = {}
+        self.stats: dict[str, ModelStats] = {}
+        # The outcomes of removed models that `stats` no longer has.
+        self.forgotten_outcomes = 0
+        self._settled_at = now if settled else now + STARTUP_GRACE_S
+
+    def configure(self, names: Iterable[str], contracts: Mapping[str, str], now: float) -> None:
+        """`names` are the models and pipelines, and `contracts` has the functions."""
+        before, self.configured = self.configured, frozenset((*names, *contracts))
+        for name in sorted(self.configured):
+            model = self.learn(name, now)
+            model.remove_at = math.inf
+            if self.contracts.get(name) != contracts.get(name) and name in before:
+                model.info = model.ports = None
+        for name in before - self.configured:
+            self.entries[name].remove_at = -math.inf
+        self.contracts = contracts
+        self.functions = (self.functions - self.configured) | contracts.keys()
+
+    def changed_by(self, versions: Mapping[str, InService]) -> set[str]:
+        return {
+            name
+            for name, each in versions.items()
+            if name in self._generations and each.generation not in self._generations[name][-1:]
+        }
+
+    def put_in_service(self, versions: Mapping[str, InService], at_once: Collection[str]) -> None:
+        """Of `serve`'s own workers, only those with these versions get requests.
+
+        A model's last version serves on until its workers have switched, unless it is among `at_once` or had
+        other ports.
+        """
+        changed, earlier, self._generations = self.changed_by(versions), self._generations, {}
+        for name, (generation, info) in versions.items():
+            accepted = earlier.get(name, (generation,))
+            if name in changed:
+                model = self.entries.get(name)
+                may_overlap = model and model.ports == ports_of(info) and name not in at_once
+                accepted = (accepted[-1], generation) if may_overlap else (generation,)
+                if model:
+                    model.describe(info)
+            self._generations[name] = accepted
+
+    def is_in_service(self, name: str, generation: int | None) -> bool:
+        """Any version is until `serve` has named the first, and so is that of a worker from elsewhere."""
+        return generation is None or not self._generations or generation in self._generations.get(name, ())
+
+    def entry(self, name: str, now: float) -> Model:
+        return self.entries.get(name) or self.entries.setdefault(name, Model(name, now))
+
+    def learn(self, name: str, now: float) -> Model:
+        model = self.entry(name, now)
+        self.stats.setdefault(name, ModelStats())
+        self.known.add(name)
+        self.removed.pop(name, None)
+        return model
+
+    def on_offer(self, slot: Slot, device: str, now: float) -> Model:
+        model = self.learn(slot.info.name, now)
+        model.offers.append(slot)
+        model.remove_at = math.inf
+        model.devices.add(device)
+        if slot.info.provider == PYTHON and model.name not in self.configured:
+            self.functions.add(model.name)
+        return model
+
+    def on_withdrawal(self, slot: Slot, remove_at: float) -> Model:
+        model = self.entries[slot.info.name]
+        model.offers.remove(slot)
+        if model.remove_at > -math.inf:
+            model.remove_at = remove_at
+        return model
+
+    def set_pipeline(self, name: str, runner: Runner | None) -> Model:
+        model = self.entries[name]
+        if (runner is None) != (model.pipeline is None):
+            model.info = model.ports = None
+        model.pipeline = runner
+        self.pipelines = [each for each in self.entries.values() if each.pipeline]
+        return model
+
+    def remove_due(self, held: Collection[str], now: float) -> list[str]:
+        """Remove the models whose time has come, unless a worker still has requests for them."""
+        due = [
+            name
+            for name, model in self.entries.items()
+            if model.remove_at <= now and name in self.known and not (name in self.configured or name in held)
+        ]
+        for name in due:
+            self.known.remove(name)
+            self.removed[name] = None
+        return due
+
+    def stats_for(self, name: str) -> ModelStats:
+        return self.stats.get(name) or self.stats.get(UNKNOWN) or self.stats.setdefault(UNKNOWN, ModelStats())
+
+    def refusal(self, name: str, now: float) -> Failure | None:
+        """Why requests for this name should not wait for a worker, if they should not."""
+        if name in self.removed:
+            return Failure(UNKNOWN_MODEL, f"model {quoted(name)} has been removed from the service")
+        if name not in self.functions and (name in self.known or not self.known or now < self._settled_at):
+            return None
+        return Failure(
+            UNKNOWN_MODEL,
+            f"no model is called {quoted(name)}; {choices(name[:256], self.known - self.functions)}",
+        )
+
+    def expect(self, names: Collection[str]) -> None:
+        """`serve` is starting workers for these models and functions. Safe from any thread."""
+        self._expected = names
+
+    def is_loading(self, model: Model) -> bool:
+        """Whether it lacks only workers that are on their way."""
+        if not model.pipeline:
+            return not model.slots and model.name in self._expected
+        lacking = [target for target in model.pipeline.targets if not target.served]
+        return bool(lacking) and all(map(self.is_loading, lacking))
+
+    def unserved_for(self, seconds: float, now: float) -> list[Model]:
+        """The models that have had no worker for so long. Call it regularly."""
+        unserved = []
+        for model in self.entries.values():
+            if model.served or self.is_loading(model):
+                model.unserved_since = now
+            elif now - model.unserved_since >= seconds:
+                unserved.append(model)
+        return unserved
+
+    def forget_unknown(self) -> None:
+        for name in self.entries.keys() - self.known:
+            if not self.entries[name].queue.requests:
+                del self.entries[name]
+                self.functions.discard(name)
+        while len(self.removed) > _REMOVED_KEPT:
+            del self.removed[name := next(iter(self.removed))]
+            self.forgotten_outcomes += self.stats.pop(name).outcomes.total()
+
+    def is_ready(self) -> bool:
+        """Whether all that is configured is served; with no configuration, anything. Safe from any thread."""
+        if configured := self.configured:
+            return all((model := self.entries.get(name)) and model.served for name in configured)
+        return any(model.served for model in self.entries.copy().values())
+
+    def status(self) -> list[ModelStatus]:
+        return [
+            self._status(self.entries[name], self.stats[name]) for name in sorted(self.known - self.functions)
+        ]
+
+    def _status(self, model: Model, stats: ModelStats) -> ModelStatus:
+        return ModelStatus(
+            name=model.name,
+            ready=model.served,
+            workers=len(model.slots),
+            queued=model.queue.requests,
+            outcomes=dict(stats.outcomes),
+            batches=sum(stats.batch_rows.counts),
+            batch_rows=int(stats.batch_rows.total),
+            largest_batch=stats.largest_batch,
+            preferred_batch=max((slot.credit.batch for slot in model.slots), default=None),
+            info=model.info,
+            duration_s=stats.duration.total,
+            loading=self.is_loading(model),
+        )

@@ -1,0 +1,140 @@
+"""One model's waiting requests: by priority, then fairly between streams, then by earliest deadline.
+
+Fairness is start-time fair queueing: each stream counts the rows it was served, and the lowest count goes
+next. A stream that was idle starts level with the one served last, so it saves nothing up. But one
+whose last request left unserved keeps a short lead. Otherwise, with deadlines shorter than the gaps between
+its requests, it would be new each time, and chance alone would decide which streams lose.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from itertools import count
+
+from inferlane_broker.scheduling.task import State, Task
+
+# A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
+PATIENCE_S = 5.0
+_MOST_ROWS_OWED = 8
+_order = count()
+
+
+class Flow:
+    """One stream's share of one model's queue."""
+
+    def __init__(self, model: str, max_running: float = math.inf, stream: str = "") -> None:
+        self.model = model
+        self.stream = stream
+        self._onward: dict[str, Flow] = {}
+        self.heap: list[tuple[int, float, int, Task]] = []
+        self.queued = 0
+        self.running = 0
+        self.max_running = max_running
+        self.priority = 0
+        self.served = 0
+        self.passed_over = False
+        self.entry: tuple[int, int, float, int, Flow] | None = None
+        # The largest result for each row that this stream has had lately, once it has had any.
+        self.row_bytes: float | None = None
+
+    def toward(self, model: str) -> Flow:
+        """The same stream's share of another model's queue."""
+        return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
+
+
+class ModelQueue:
+    def __init__(self) -> None:
+        self.requests = 0
+        self.bytes = 0
+        self.flows: dict[Flow, None] = {}
+        self._turns: list[tuple[int, int, float, int, Flow]] = []
+        self._served: dict[int, int] = {}
+
+    def push(self, task: Task) -> None:
+        flow = task.flow
+        self.requests += task.count
+        self.bytes += task.count * task.unit_bytes
+        flow.queued += task.count
+        self.flows[flow] = None
+        due = task.deadline if task.deadline < math.inf else task.arrived + PATIENCE_S
+        heapq.heappush(flow.heap, (-task.priority, due, next(_order), task))
+        if flow.heap[0][3] is task:
+            self._review(flow)
+
+    def head(self) -> Task | None:
+        """The task whose turn it is."""
+        while self._turns:
+            flow = self._turns[0][4]
+            if flow.entry is self._turns[0]:
+                return flow.heap[0][3]
+            heapq.heappop(self._turns)
+        return None
+
+    def remove(self, task: Task, served_rows: int, starts: bool) -> None:
+        """Account for a task, or a part split from one, whose state is no longer QUEUED."""
+        flow = task.flow
+        self.requests -= task.count
+        self.bytes -= task.count * task.unit_bytes
+        flow.queued -= task.count
+        flow.passed_over = not starts
+        if starts:
+            flow.running += task.count
+        if served_rows:
+            if len(self._served) > 256:
+                self._served.clear()
+            self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
+            flow.served += served_rows
+        if not flow.queued:
+            del self.flows[flow]
+        elif len(flow.heap) > 2 * flow.queued + 64:
+            flow.heap = [entry for entry in flow.heap if entry[3].state is State.QUEUED]
+            heapq.heapify(flow.heap)
+        if not self.requests:
+            self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
+            self._turns.clear()
+        self._review(flow)
+
+    def is_owed(self, flow: Flow) -> bool:
+        """Whether the stream has lost requests here while others were served."""
+        return flow.passed_over and flow.served + 1 < self._served.get(flow.priority, 0)
+
+    def count_running(self, flow: Flow, requests: int) -> None:
+        was_stopped = flow.running >= flow.max_running
+        flow.running += requests
+        if was_stopped != (flow.running >= flow.max_running):
+            self._review(flow)
+
+    def _review(self, flow: Flow) -> None:
+        """Give a flow its place among the others, after its first task or its running count changed."""
+        heap = flow.heap
+        while heap and heap[0][3].state is not State.QUEUED:
+            heapq.heappop(heap)
+        if not heap or flow.running >= flow.max_running:
+            flow.entry = None
+            return
+        rank, due, _, _ = heap[0]
+        level = self._served.get(-rank, 0)
+        least = level - _MOST_ROWS_OWED if flow.passed_over else level
+        flow.served = max(flow.served, least) if flow.priority == -rank else level
+        flow.priority = -rank
+        if len(self._turns) > 2 * len(self.flows) + 64:
+            self._turns = [entry for entry in self._turns if entry[4].entry is entry]
+            heapq.heapify(self._turns)
+        flow.entry = (rank, flow.served, due, next(_order), flow)
+        heapq.heappush(self._turns, flow.entry)
+
+    def tasks(self) -> list[Task]:
+        """Safe from any thread."""
+        entries = (entry for flow in self.flows.copy() for entry in flow.heap.copy())
+        return [entry[3] for entry in entries if entry[3].state is State.QUEUED]
+
+    def validate(self) -> None:
+        requests = size = 0
+        for flow in self.flows:
+            tasks = {entry[3] for entry in flow.heap if entry[3].state is State.QUEUED}
+            assert flow.queued == sum(task.count for task in tasks) > 0, "a flow has lost count"
+            assert (flow.entry is None) == (flow.running >= flow.max_running), "a flow has lost its turn"
+            requests += flow.queued
+            size += sum(task.count * task.unit_bytes for task in tasks)
+        assert (requests, size) == (self.requests, self.bytes), "a queue has lost count"

@@ -1,0 +1,194 @@
+"""A run of requests on its way through the broker, and the states that it passes through.
+
+A task begins as NEW and ends as DONE, exactly once. `TRANSITIONS` lists every step that it may take between.
+Only the `Tracker` moves a task, because it also keeps the accounts that depend on the state.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from inferlane_broker.capacity.admission import Usage
+from inferlane_broker.capacity.leases import Lease
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure, Signature
+from inferlane_schemas.wire.sizes import cut_frames
+
+if TYPE_CHECKING:
+    from inferlane_broker.scheduling.queue import Flow
+
+
+class State(enum.IntEnum):
+    NEW = enum.auto()
+    # In its model's queue.
+    QUEUED = enum.auto()
+    # Out of the queue until there is room for its results.
+    PARKED = enum.auto()
+    # Out of the queue until the one worker that its key allows has room.
+    PINNED = enum.auto()
+    # With a worker.
+    HELD = enum.auto()
+    # Was with two workers that died, and waits to run with no neighbours.
+    SUSPECT = enum.auto()
+    # In an open window, or in a join that waits for partners.
+    GATHERING = enum.auto()
+    # Its window or join is complete, and runs as another task, its `carrier`.
+    CARRIED = enum.auto()
+    # Its pipeline's nodes are running.
+    EXECUTING = enum.auto()
+    # Cannot be answered in time; it will not run, and ends at its deadline.
+    HOPELESS = enum.auto()
+    DONE = enum.auto()
+
+
+TRANSITIONS: dict[State, tuple[State, ...]] = {
+    State.NEW: (State.QUEUED, State.GATHERING, State.DONE),
+    State.QUEUED: (
+        State.HELD,
+        State.EXECUTING,
+        State.PARKED,
+        State.PINNED,
+        State.SUSPECT,
+        State.HOPELESS,
+        State.DONE,
+    ),
+    State.PARKED: (State.QUEUED, State.DONE),
+    State.PINNED: (State.HELD, State.EXECUTING, State.QUEUED, State.PARKED, State.HOPELESS, State.DONE),
+    State.HELD: (State.DONE, State.QUEUED, State.SUSPECT, State.HOPELESS),
+    State.SUSPECT: (State.HELD, State.DONE),
+    State.GATHERING: (State.CARRIED, State.DONE),
+    State.CARRIED: (State.DONE,),
+    State.EXECUTING: (State.DONE, State.QUEUED, State.HOPELESS),
+    State.HOPELESS: (State.DONE,),
+    State.DONE: (),
+}
+
+
+class Reader(Protocol):
+    """A stream, as the place where results wait until they are read."""
+
+    usage: Usage
+    # It has results whose turn has come, and they cannot leave.
+    behind: bool
+    ordered: bool
+
+    def is_next(self, seq: int) -> bool: ...
+
+
+# Each stream that a task's results are for, with the seq of the request there.
+Readers = Sequence[tuple[Reader, int]]
+
+
+class Owner(Protocol):
+    """Whoever waits for tasks."""
+
+    def adopt(self, task: Task) -> None:
+        """One of its tasks was split, and this is the first part."""
+
+    def readers(self, task: Task) -> Readers: ...
+
+    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None: ...
+
+
+class Task:
+    # What few tasks have. Defaults on the class keep the common task quick to make.
+    top = 0
+    key: str | int | None = None
+    timestamp: float | None = None
+    end_segment = False
+    # The shared memory that some of `frames` are views of, and where each of those starts.
+    shared: tuple[Lease, list[int | None]] | None = None
+    # Tasks with the same affinity go to the same worker.
+    affinity: str | None = None
+    caught: Failure | None = None
+    # For a pipeline's node: the request to the outermost pipeline.
+    root: Task | None = None
+    # For a node with a deadline: how long the nodes after it take, and who hears if it cannot be on time.
+    tail_s = 0.0
+    on_hopeless: Callable[[float], None] | None = None
+    # When it last began to run.
+    started = 0.0
+    # Set by the tracker: who must hear if the task is failed in its present state, and what runs for it.
+    withdraw: Callable[[float], None] | None = None
+    carrier: Task | None = None
+    # Set by `Recovery`: how many workers died or hung with it, and how many of those ran nothing else.
+    deaths = 0
+    lone_deaths = 0
+    # The last of those named its run as the one that hung.
+    hung = False
+    # Set by `Backpressure`: the bytes reserved for each request's result, and in whose accounts.
+    reserved = 0
+    reserved_in: Sequence[Usage] = ()
+
+    def __init__(
+        self,
+        owner: Owner,
+        flow: Flow,
+        seq: int,
+        count: int,
+        tensors: Signature,
+        frames: Frames,
+        meta: list[bytes | None] | None,
+        unit_bytes: int,
+        priority: int,
+        arrived: float,
+        deadline: float,
+        state: State = State.NEW,
+    ) -> None:
+        self.owner = owner
+        self.flow = flow
+        self.seq = seq
+        self.count = count
+        self.tensors = tensors
+        self.frames = frames
+        self.meta = meta
+        self.unit_bytes = unit_bytes
+        self.priority = priority
+        self.arrived = arrived
+        self.deadline = deadline
+        self.state = state
+
+    def share(self, lease: Lease, offsets: list[int | None]) -> None:
+        """For a task of one request, whose frames lie in its sender's memory."""
+        lease.hold()
+        self.shared = (lease, offsets)
+
+    def inherit_deaths(self, other: Task) -> None:
+        if (other.deaths, other.lone_deaths) > (self.deaths, self.lone_deaths):
+            self.deaths, self.lone_deaths, self.hung = other.deaths, other.lone_deaths, other.hung
+
+    def drop_payload(self) -> None:
+        self.frames = []
+        if self.shared:
+            self.shared[0].let_go()
+            self.shared = None
+
+    def take(self, count: int) -> Task:
+        """Split off the first `count` requests. This task keeps the rest, and its place in any queue."""
+        head = Task(
+            self.owner,
+            self.flow,
+            self.seq,
+            count,
+            self.tensors,
+            cut_frames(self.frames, self.count, 0, count),
+            self.meta and self.meta[:count],
+            self.unit_bytes,
+            self.priority,
+            self.arrived,
+            self.deadline,
+            self.state,
+        )
+        head.withdraw = self.withdraw
+        if self.deaths:
+            head.inherit_deaths(self)
+        head.reserved, head.reserved_in = self.reserved, self.reserved_in
+        head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
+        head.end_segment = self.end_segment
+        self.frames = cut_frames(self.frames, self.count, count, self.count)
+        self.meta = self.meta and self.meta[count:]
+        self.seq += count
+        self.count -= count
+        return head

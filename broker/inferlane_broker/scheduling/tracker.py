@@ -1,0 +1,175 @@
+"""The one owner of every task's state. It sees that each task ends exactly once.
+
+`move` is the only place where a state changes. It checks the step against `TRANSITIONS`, undoes what the old
+state was counted in (a queue, a flow's running requests, reserved room), and enters the task in the new one.
+"""
+
+import math
+from collections.abc import Callable
+
+from inferlane_broker.scheduling.backpressure import Backpressure
+from inferlane_broker.scheduling.catalog import Catalog, Model
+from inferlane_broker.scheduling.task import TRANSITIONS, State, Task
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure
+from inferlane_transport.timers import Timers
+
+Withdraw = Callable[[float], None]
+
+_RUNNING = (State.HELD, State.EXECUTING)
+# In these states a task keeps the room that was reserved for its results.
+_RESERVING = (State.QUEUED, State.PINNED, State.HELD, State.SUSPECT)
+_WHERE = {
+    State.HELD: "with a worker",
+    State.PARKED: "waiting for earlier results to be read",
+    **dict.fromkeys((State.GATHERING, State.CARRIED, State.EXECUTING), "under way"),
+}
+
+
+class Tracker:
+    def __init__(self, catalog: Catalog, backpressure: Backpressure) -> None:
+        self.catalog = catalog
+        self.backpressure = backpressure
+        self._deadlines = Timers[Task](lambda task: task.state is not State.DONE)
+        self._stirred: dict[Model, None] = {}
+
+    def move(self, task: Task, state: State, withdraw: Withdraw | None = None, served_rows: int = 0) -> None:
+        """`withdraw` is called if the task is failed while it is in the new state."""
+        was = task.state
+        if state not in TRANSITIONS[was]:
+            raise AssertionError(f"a task cannot go from {was.name} to {state.name}")
+        task.state, task.withdraw = state, withdraw
+        if was is State.NEW and state is not State.DONE:
+            self._watch(task)
+        elif was is State.QUEUED:
+            model = self.catalog.entries[task.flow.model]
+            model.queue.remove(task, served_rows, state in _RUNNING)
+            if model.pipeline and state is State.DONE:
+                # The request behind it may be one that the pipeline can start.
+                self._stirred[model] = None
+        elif was in _RUNNING:
+            model = self.catalog.entries[task.flow.model]
+            model.queue.count_running(task.flow, -task.count)
+            self._stirred[model] = None
+        elif state in _RUNNING:
+            self.catalog.entries[task.flow.model].queue.count_running(task.flow, task.count)
+        if was is State.PINNED or state is State.PINNED:
+            # Pipelines keep back the requests of a key whose worker has tasks waiting.
+            self.stir_pipelines()
+        if state not in _RESERVING:
+            self.backpressure.release(task)
+        if state is State.QUEUED:
+            model = self.catalog.entry(task.flow.model, task.arrived)
+            model.queue.push(task)
+            self._stirred[model] = None
+        elif state is State.PARKED:
+            self.backpressure.park(task)
+        elif state is State.DONE or state is State.HOPELESS:
+            task.drop_payload()
+
+    def submit(self, task: Task) -> None:
+        self.move(task, State.QUEUED)
+
+    def carry(self, request: Task, carrier: Task, withdraw: Withdraw) -> None:
+        request.carrier = carrier
+        self.move(request, State.CARRIED, withdraw)
+
+    def on_withdrawal(self, task: Task, withdraw: Withdraw | None) -> None:
+        task.withdraw = withdraw
+
+    def end(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+        self.move(task, State.DONE)
+        task.owner.settle(task, answer, frames, now)
+
+    def fail(self, task: Task, failure: Failure, now: float) -> None:
+        """End a task wherever it is, unless it has ended."""
+        if task.state is not State.DONE:
+            withdraw = task.withdraw
+            self.move(task, State.DONE)
+            if withdraw:
+                withdraw(now)
+            task.owner.settle(task, Answer(0, 0, task.count, error=failure), [], now)
+
+    def give_up(self, task: Task, now: float) -> None:
+        """The task cannot be answered in time. It will not run, and ends at its deadline."""
+        self.move(task, State.HOPELESS)
+        if task.on_hopeless:
+            task.on_hopeless(now)
+
+    def split(self, task: Task, count: int) -> Task:
+        """The first `count` requests as a task of their own. If it was waiting, it must be moved at once."""
+        if count >= task.count:
+            return task
+        head = task.take(count)
+        if head.state is not State.DONE:
+            self._watch(head)
+            head.owner.adopt(head)
+        return head
+
+    def take_next(self, model: Model, task: Task, count: int, result_bytes: int) -> Task | None:
+        """Up to `count` requests of the task at the head of the queue; or None, if it had to be parked."""
+        if room := self.backpressure.room_for(task, result_bytes):
+            return self.split(task, min(count, room))
+        self.move(task, State.PARKED)
+        # A pipeline starts other streams' requests in the place of those that wait.
+        self.stir_pipelines()
+        self._stirred[model] = None
+        return None
+
+    def unpark(self) -> None:
+        """Queue again the parked tasks whose results now have room, and reserve that room."""
+        backpressure = self.backpressure
+        for reader in list(backpressure.parked):
+            while task := backpressure.first_parked(reader):
+                result_bytes = self.catalog.entries[task.flow.model].result_bytes(task)
+                if not (room := backpressure.room_in_turn(task, result_bytes)):
+                    break
+                task = self.split(task, room)
+                backpressure.reserve(task, result_bytes)
+                self.move(task, State.QUEUED)
+
+    # Which queues to look at
+
+    def stir(self, model: Model) -> None:
+        self._stirred[model] = None
+
+    def stir_pipelines(self) -> None:
+        self._stirred.update((each, None) for each in self.catalog.pipelines)
+
+    def take_stirred(self) -> dict[Model, None]:
+        """The models whose queues may be able to move, since the last call."""
+        if self.backpressure.parked:
+            self.unpark()
+        stirred, self._stirred = self._stirred, {}
+        return stirred
+
+    # Time
+
+    def _watch(self, task: Task) -> None:
+        if task.deadline < math.inf:
+            self._deadlines.add(task.deadline, task)
+
+    def next_deadline(self) -> float:
+        return self._deadlines.next_due()
+
+    def expire(self, now: float) -> None:
+        for task in self._deadlines.pop_due(now):
+            where = _WHERE.get(task.state, "waiting")
+            message = (
+                f"model {quoted(task.flow.model)}: still {where} at its deadline; "
+                "allow more time, send less, or add workers"
+            )
+            self.fail(task, Failure(DEADLINE_EXCEEDED, message), now)
+
+    def give_up_unserved(self, patience_s: float, now: float) -> None:
+        """End requests without a deadline whose model has had no worker for too long."""
+        for model in self.catalog.unserved_for(patience_s, now):
+            failure = Failure(
+                UNAVAILABLE,
+                f"no worker has served model {quoted(model.name)} for {patience_s:g} s; "
+                "start one with `inferlane worker`, or look for the cause in `inferlane status` and the log",
+            )
+            for task in model.waiting():
+                if task.deadline == math.inf and now - task.arrived >= patience_s:
+                    self.fail(task, failure, now)

@@ -1,0 +1,199 @@
+"""What the broker knows of each worker: what it offers, and what it holds."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.counters import WorkerStats
+from inferlane_broker.scheduling.task import State, Task
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.images import image_rows
+from inferlane_schemas.wire.messages import Credit, Heartbeat, Job, Register, Shared, Signature
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.status import WorkerStatus
+from inferlane_transport.turns import waits_for
+
+
+def rows_in(info: ModelInfo | None, tensors: Signature) -> int:
+    """The rows that one package counts as."""
+    if info and info.row_input is not None:
+        for spec in tensors:
+            if spec.shape and spec.name in (info.row_input, ""):
+                return image_rows(spec.image) if spec.image else spec.shape[0] or 1
+    return 1
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One model on one worker. It lasts while the worker offers the model, or holds requests for it."""
+
+    worker: Worker
+    info: ModelInfo
+    credit: Credit
+    # `wiring.ports_of` its info, and the rest of the offer.
+    ports: Hashable = None
+    contract: str = ""
+    generation: int | None = None
+    offered: bool = True
+    # Why it gets no requests although it is offered.
+    standby: str | None = None
+    rows: int = 0
+    bytes: int = 0
+    # When it last answered or left idleness: about when its present batch began.
+    progressed: float = 0.0
+    # Its run is taking far longer than expected.
+    stalled: bool = False
+    # It holds a request that hung before, or is being emptied for one.
+    reserved: bool = False
+    # Tasks that only this worker may run, in the order that they left the queue.
+    pinned: deque[Task] = field(default_factory=deque)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.stalled or self.reserved or self.worker.reserved or self.worker.mute
+
+    def takes(self, task: Task) -> bool:
+        """Whether the worker has credit for a request of this task."""
+        if self.is_closed:
+            return False
+        credit = self.credit
+        return not self.rows or (self.rows < credit.rows and self.bytes + task.unit_bytes <= credit.bytes)
+
+    @property
+    def row_s(self) -> float:
+        return self.credit.batch_s / self.credit.batch
+
+    def backlog(self, now: float) -> tuple[float, float]:
+        """How long the work that a new request would wait behind should take, and how long it has had.
+
+        Much longer runs of other models do not count, since the worker runs this one beside them.
+        """
+        total_s, since = 0.0, 0.0
+        for slot in self.worker.busy:
+            if slot is self or (not slot.stalled and waits_for(self.credit.batch_s, slot.credit.batch_s)):
+                total_s += slot.rows * slot.row_s
+                since = max(since, slot.progressed)
+        return total_s, now - since if since else 0.0
+
+
+@dataclass(eq=False, slots=True)
+class Holding:
+    """A job that a worker has not answered in full. `parts` are its unanswered stretches."""
+
+    id: int
+    slot: Slot
+    first_seq: int
+    rows_each: int
+    parts: list[Task]
+    alone: bool
+    # The worker may read the request's shared memory until it has answered, even if the request has ended.
+    lease: Lease | None = None
+    # A shared worker may die of another broker's request. On a last chance, only a begun run counts.
+    excused: bool = False
+    # Set if the worker has changed the model's ports since. Only an answer from this version is then taken.
+    only_version: str | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    peer: bytes
+    registration: Register
+    heard: float
+    told: float
+    stats: WorkerStats
+    slots: dict[str, Slot] = field(default_factory=dict)
+    holdings: dict[int, Holding] = field(default_factory=dict)
+    # The slots that hold requests, and the names of those that it has called stalled.
+    busy: dict[Slot, None] = field(default_factory=dict)
+    stalled: tuple[str, ...] = ()
+    # Holds a suspect, or is being emptied for one.
+    reserved: bool = False
+    leaving: bool = False
+    # Its loop has missed its heartbeats, so it gets no new work.
+    mute: bool = False
+    # Brokers cannot see each other's work on a shared worker. Each misjudges its speed a little, in its own
+    # way, so that they do not all pick the same idle one.
+    bias: float = 1.0
+    # Further silence that is allowed, while a large message is on its way.
+    grace_s: float = 0.0
+    shares_memory: bool = False
+    answered: int = 0
+    memory_bytes: int = 0
+    jobs_out: list[Job] = field(default_factory=list)
+    frames_out: Frames = field(default_factory=list)
+
+    def hear(self, now: float) -> None:
+        self.heard, self.grace_s = now, 0.0
+
+    def excuse_silence(self, now: float) -> None:
+        self.heard = now
+
+    def on_report(self, message: Heartbeat | Shared) -> None:
+        if isinstance(message, Shared):
+            self.shares_memory = message.accepted
+        else:
+            self.memory_bytes, self.grace_s = message.memory_bytes or self.memory_bytes, message.grace_s
+
+    def take_heartbeat(self, every_s: float, now: float) -> bool:
+        """Whether one is due. One that holds work always gets one, as sending finds a closed connection."""
+        if is_due := bool(self.holdings) or now - self.told >= every_s:
+            self.told = now
+        return is_due
+
+    def is_lost(self, vouched: float, timeout_s: float, now: float) -> bool:
+        """Whether it has been silent for too long. `vouched` is when its pulse last came back."""
+        sign_of_life = max(self.heard, min(vouched, self.heard + self.registration.vouch_s))
+        return now - sign_of_life > timeout_s + self.grace_s
+
+    def hold(self, slot: Slot, rows: int, size: int, now: float) -> None:
+        """Take credit; or, with negative amounts, give it back."""
+        if rows < 0 or not slot.rows:
+            slot.progressed = now
+        slot.rows += rows
+        slot.bytes += size
+        if slot.rows:
+            self.busy[slot] = None
+        else:
+            del self.busy[slot]
+
+    def stalled_s(self, now: float) -> float:
+        """Safe from any thread."""
+        return max([0.0, *(now - slot.progressed for slot in self.busy.copy())])
+
+    def validate(self) -> list[Task]:
+        """Returns the tasks that it holds."""
+        tasks, rows, size = [], 0, 0
+        for holding in self.holdings.values():
+            assert holding.parts and not (holding.lease and holding.lease.holders < 1)
+            for part in holding.parts:
+                assert part.state in (State.HELD, State.DONE), f"a worker holds a task that is {part.state!r}"
+                rows += part.count * holding.rows_each
+                size += part.count * part.unit_bytes
+            tasks += holding.parts
+        for slot in self.slots.values():
+            rows -= slot.rows
+            size -= slot.bytes
+        assert not (rows or size), "a worker's credit has lost count"
+        assert self.busy.keys() == {slot for slot in self.slots.values() if slot.rows}
+        return tasks
+
+    def status(self, now: float) -> WorkerStatus:
+        offered = {name: slot for name, slot in self.slots.items() if slot.offered}
+        serving = {name: slot.info for name, slot in offered.items() if not slot.standby}
+        return WorkerStatus(
+            name=self.registration.name,
+            pid=self.registration.pid,
+            device=self.registration.device,
+            threads=self.registration.threads,
+            providers={name: info.provider for name, info in serving.items()},
+            versions={name: info.version for name, info in serving.items()},
+            held=sum(part.count for holding in self.holdings.values() for part in holding.parts),
+            answered=self.answered,
+            memory_bytes=self.memory_bytes,
+            busy_s=self.stats.busy_s,
+            stalled_s=self.stalled_s(now),
+            standby={name: slot.standby for name, slot in offered.items() if slot.standby},
+        )

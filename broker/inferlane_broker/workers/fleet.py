@@ -1,0 +1,187 @@
+"""The broker's side of the dialogue with workers: their messages, their liveness, and their coming and going.
+
+A worker is alive while it sends heartbeats. Its Python code cannot do that while some call holds the GIL, so
+it has a second connection, its pulse, which ZeroMQ's own C code answers. A worker with only a pulse gets no
+new work but keeps what it holds. A stopped or dead process has neither.
+"""
+
+import math
+from typing import NamedTuple
+
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.pipelines.function_calls import Caller
+from inferlane_broker.pipelines.registry import Pipelines
+from inferlane_broker.scheduling.dispatch import Dispatcher
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.scheduling.worker_state import Worker
+from inferlane_broker.workers.offers import EditFits, Offers
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.errors import ProtocolError, quoted
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames
+
+# A worker's pulse is taken once it has missed this many heartbeats, and at twice that it gets no new work.
+_DOUBT_AFTER_BEATS = 1.25
+# A pulse may connect before its worker does. So many such are remembered.
+_SPARE_PULSES = 1024
+
+
+class WorkerEvent(NamedTuple):
+    """A worker `joined`, `left`, was `lost`, fell `silent` (and may run on), or was `refused` or put on
+    `standby`. A `misfit` is a pipeline that does not fit its models."""
+
+    kind: str
+    name: str
+    pid: int
+    detail: str
+
+
+class Fleet:
+    def __init__(
+        self,
+        config: BrokerConfig,
+        tracker: Tracker,
+        dispatcher: Dispatcher,
+        pipelines: Pipelines,
+        outbox: Outbox,
+        edit_fits: EditFits,
+    ) -> None:
+        self.events: list[WorkerEvent] = []
+        self.beat_s = config.worker_timeout_s / 5
+        # An empty segment, by which a worker learns whether it can map those that the broker holds.
+        self.probe: m.SegmentRef | None = None
+        self._config = config
+        self._limits = config.limits()
+        self._tracker = tracker
+        self._dispatcher = dispatcher
+        self._outbox = outbox
+        self._offers = Offers(tracker.catalog, dispatcher, pipelines, edit_fits, self._on_standby)
+        self._decoder = codec.from_worker()
+        self._callers: dict[bytes, Caller] = {}
+        # For each token, the connection of that pulse and when it last came back.
+        self._pulses: dict[str, tuple[bytes, float]] = {}
+
+    def on_message(self, peer: bytes, frames: Frames, now: float) -> bool:
+        """Returns whether offers may have changed. Raises ProtocolError, and has then dropped the worker."""
+        if worker := self._dispatcher.workers.get(peer):
+            worker.hear(now)
+            if worker.mute:
+                self._dispatcher.set_mute(worker, False)
+        try:
+            message, payload = self._decoder.decode(frames)
+            if worker and isinstance(message, m.Answers):
+                self._dispatcher.on_answers(worker, message, payload, now)
+            elif isinstance(message, m.Register) and (worker or not message.again):
+                self._on_register(peer, message, now)
+                return True
+            elif isinstance(message, m.Pulse):
+                self._on_pulse(peer, message.token, now)
+            elif worker:
+                self._on_other(worker, message, payload, now)
+                return isinstance(message, m.Goodbye)
+            else:
+                self._outbox.to_worker(peer, m.Reset())
+        except ProtocolError as error:
+            if worker:
+                self.lose(worker, f"it broke the protocol: {error}", now)
+            self._outbox.to_worker(peer, m.Reset())
+            raise
+        return False
+
+    def _on_other(self, worker: Worker, message: m.FromWorker, payload: Frames, now: float) -> None:
+        match message:
+            case m.Call():
+                if worker.peer not in self._callers:
+                    self._callers[worker.peer] = Caller(
+                        worker.peer, self._tracker, self._outbox, self._limits
+                    )
+                self._callers[worker.peer].on_call(message, payload, now)
+            case m.Shared() | m.Heartbeat():
+                worker.on_report(message)
+            case m.Stuck():
+                self._dispatcher.on_stuck(worker, message, now)
+            case m.Goodbye():
+                self._report(self._offers.withdraw_all(worker, now + self._config.unavailable_after_s, now))
+                self._outbox.to_worker(worker.peer, m.Goodbye())
+
+    def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
+        name, pid = registration.name, registration.pid
+        if peer not in self._dispatcher.workers:
+            beat_ms, silence_ms = self.beat_s * 1000, self._config.client_timeout_s * 1000
+            welcome = m.Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=m.DIALECT)
+            self._outbox.to_worker(peer, welcome)
+            if registration.dialect != m.DIALECT:
+                # The worker learns the same from the welcome.
+                why = "worker and broker are of different releases; install the same one for both"
+                self.events.append(WorkerEvent("refused", name, pid, why))
+                return
+            self.events.append(WorkerEvent("joined", name, pid, registration.device))
+        worker = self._dispatcher.register(peer, registration, now)
+        if not worker.leaving:
+            remove_at = now + self._config.unavailable_after_s
+            self._report(self._offers.replace(worker, registration.offers, remove_at, now))
+
+    def _on_pulse(self, peer: bytes, token: str, now: float) -> None:
+        self._pulses[token] = (peer, now)
+        if len(self._pulses) > len(self._dispatcher.workers) + 2 * _SPARE_PULSES:
+            used = {worker.registration.pulse for worker in self._dispatcher.workers.values()}
+            for spare in [each for each in self._pulses if each not in used][:-_SPARE_PULSES]:
+                del self._pulses[spare]
+
+    def _on_standby(self, worker: Worker, standby: m.Standby) -> None:
+        for model, why in standby.reasons.items():
+            detail = f"{quoted(model)}: {why}"
+            self.events.append(
+                WorkerEvent("standby", worker.registration.name, worker.registration.pid, detail)
+            )
+        self._outbox.to_worker(worker.peer, standby)
+
+    def _report(self, misfits: list[str]) -> None:
+        self.events += (WorkerEvent("misfit", "", 0, fault) for fault in misfits)
+
+    def review_offers(self, now: float) -> None:
+        """After a change of configuration."""
+        self._report(self._offers.review(list(self._tracker.catalog.entries.values()), now))
+
+    def fail_calls_to(self, model: str, failure: m.Failure, now: float) -> None:
+        for caller in self._callers.values():
+            caller.fail_calls_to(model, failure, now)
+
+    def lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
+        if worker.leaving and not worker.holdings:
+            kind = "left"
+        else:
+            self._dispatcher.stats.count_restart()
+        self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
+        # Its requests are blamed first, since the withdrawal of its offers may start them again.
+        self._dispatcher.lose(worker, now)
+        self._report(self._offers.withdraw_all(worker, math.inf, now))
+        self._pulses.pop(worker.registration.pulse, None)
+        if caller := self._callers.pop(worker.peer, None):
+            caller.leave(now)
+
+    def tick(self, stood_still: bool, now: float) -> None:
+        """`stood_still` says that the broker itself did, so that nobody's silence means anything."""
+        timeout_s = self._config.worker_timeout_s
+        for worker in list(self._dispatcher.workers.values()):
+            if stood_still:
+                worker.excuse_silence(now)
+            token = worker.registration.pulse
+            pulse, vouched = self._pulses.get(token, (b"", -math.inf))
+            if worker.is_lost(vouched, timeout_s, now):
+                self.lose(worker, f"it was silent for {timeout_s:g} s", now, "silent")
+                self._outbox.to_worker(worker.peer, m.Reset())
+                continue
+            missed = (now - worker.heard - worker.grace_s) / (self.beat_s * _DOUBT_AFTER_BEATS)
+            if missed > 1 and pulse:
+                self._outbox.to_worker(pulse, m.Pulse(token))
+            if missed > 2 and not worker.mute:
+                self._dispatcher.set_mute(worker, True)
+            if worker.take_heartbeat(self.beat_s * 0.9, now):
+                self._outbox.to_worker(worker.peer, m.Heartbeat())
+
+    def reload_errors(self) -> dict[str, str]:
+        """Safe from any thread."""
+        reports = (worker.registration.reload_errors for worker in self._dispatcher.workers.copy().values())
+        return {name: why for errors in reports if errors for name, why in errors.items()}
