@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from benchmarks.common import compare, median_seconds, rate, serving
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 from tests.pipelines.rig import pipeline, step
 from tests.support.models import echo
 from tests.support.service import codes, memory_mb, serve

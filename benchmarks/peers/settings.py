@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields, replace
 from typing import Literal
 
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 
 CPUS = usable_cpus()
 CALLERS = 256

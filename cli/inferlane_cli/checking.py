@@ -20,7 +20,7 @@ from inferlane_schemas.pipelines.graph import FunctionPlan, compile_graphs, func
 from inferlane_schemas.pipelines.wiring import wire
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_transport.keys import read_allowed, read_pair
-from inferlane_worker.devices import prepare_process, usable_cpus
+from inferlane_worker.devices.names import prepare_process, usable_cpus
 
 Report = dict[str, Any]
 _AT_ONCE = 4
@@ -29,9 +29,9 @@ _AT_ONCE = 4
 def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report:
     threads = default_threads(device, usable_cpus())
     prepare_process(device)
-    from inferlane_worker.functions import Function
+    from inferlane_worker.functions.function import Function
     from inferlane_worker.loading.load import load_model
-    from inferlane_worker.warmup import warm_up
+    from inferlane_worker.running.warmup import warm_up
 
     served = (
         Function(name, what, device)

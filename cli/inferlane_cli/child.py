@@ -18,7 +18,7 @@ from typing import Any
 from inferlane_cli.logs import set_up_logs
 from inferlane_cli.orders import GatewayOrders, Order, Report, Start, decode, encode
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.devices import prepare_process
+from inferlane_worker.devices.names import prepare_process
 from inferlane_worker.orders import fault_of
 
 
@@ -71,7 +71,7 @@ def main() -> None:
             run(orders, line.report)
         else:
             prepare_process(orders.device)
-            from inferlane_worker.process import run_worker
+            from inferlane_worker.io.process import run_worker
 
             run_worker(orders, inbox, line.report)
     except SetupError as error:

@@ -20,7 +20,7 @@ from inferlane_schemas.errors import SetupError
 from inferlane_transport.health import serve_probes
 from inferlane_transport.keys import read_credentials
 from inferlane_transport.sockets import Credentials, check_endpoint
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.orders import WorkerOrders
 
 log = logging.getLogger("inferlane.worker")

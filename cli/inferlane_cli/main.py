@@ -204,7 +204,7 @@ def install_runtime(
     ] = None,
 ) -> None:
     """Install onnxruntime for another device, beside the CPU one."""
-    from inferlane_worker.runtimes import install
+    from inferlane_worker.devices.runtimes import install
 
     print(f"installed in {install(kind, requirement)}")
 

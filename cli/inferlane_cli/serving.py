@@ -23,7 +23,7 @@ from inferlane_cli.supervisor import CLEAN_UP_S
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 
 log = logging.getLogger("inferlane.serve")
 

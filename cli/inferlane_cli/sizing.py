@@ -13,7 +13,7 @@ from itertools import count
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.pipelines.graph import FunctionPlan, compile_graphs, function_plans
-from inferlane_worker.devices import is_cpu, pinned_cpus
+from inferlane_worker.devices.names import is_cpu, pinned_cpus
 
 # Each worker holds its own copy of every model. Past this many, more CPUs become more threads.
 MAX_DEFAULT_WORKERS = 4

@@ -14,7 +14,7 @@ from inferlane_cli.rollout import Rollout, Version, Versions
 from inferlane_cli.sizing import Definition
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.pipelines.graph import FunctionPlan
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.orders import Loaded, Stamp, WorkerOrders, stamp
 
 # Changes that are made together go into service together, if their trials end within this time.

@@ -11,7 +11,7 @@ from inferlane_cli.printing import Printer
 from inferlane_schemas.arrays.topk import top_tensors
 from inferlane_schemas.errors import UNAVAILABLE, SetupError
 from inferlane_schemas.wire.model_info import ModelInfo, Port
-from inferlane_worker.info_limits import sendable_labels
+from inferlane_worker.models.description import sendable_labels
 
 SCORES = {"label": np.int64([2]), "y": np.float32([[1, 2, 3]])}
 RANKED = top_tensors(SCORES, 3)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferlane_cli.optimize import candidates, quantizing
-from inferlane_worker.loading.saturation import sums_saturate
+from inferlane_worker.devices.saturation import sums_saturate
 from tests.support.graphs import assert_same, bare, load, parse
 
 # Large weights of one sign make the largest sums.

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from inferlane_worker.runtimes import PACKAGES
+from inferlane_worker.devices.runtimes import PACKAGES
 from tests.deploy import hosts, manifests
 from tests.deploy.hosts import DEPLOY, ROOT
 

@@ -15,7 +15,7 @@ from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.pipelines.graph import compile_graphs, function_plans
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.model_info import ModelInfo
-from inferlane_worker.functions import Function
+from inferlane_worker.functions.function import Function
 from tests.support.broker_rig import BrokerRig, FakeClient, Peer, registration
 
 ROOT = str(Path(__file__).parents[2])

@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 from tests.support.graphs import mlp, save
 from tests.support.models import affine, assert_answers, assert_outputs, configure, rows
 from tests.support.rig import request, run_affine

@@ -11,9 +11,9 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.sizes import tensor_bytes
 from inferlane_transport import shared_memory
-from inferlane_worker.assembly import stage
-from inferlane_worker.core import Worker
-from inferlane_worker.runner import run
+from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.runner import run
+from inferlane_worker.worker import Worker
 from tests.simulation.services import POISON, served_by
 from tests.simulation.world import Alarm, Connection
 

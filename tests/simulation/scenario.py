@@ -16,7 +16,7 @@ from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
 from inferlane_transport import shared_memory
-from inferlane_worker import core as worker_core
+from inferlane_worker import worker as worker_core
 from tests.simulation.changes import Operator
 from tests.simulation.checks import check_broker, leftovers
 from tests.simulation.gathering import JoinCaller, JoinProducer, WindowProducer

@@ -9,9 +9,9 @@ from msgspec.structs import replace
 from inferlane_schemas.config.tables import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
 from inferlane_schemas.pipelines.graph import compile_graphs, function_plans
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.functions import Function
-from inferlane_worker.model import Verdict
-from inferlane_worker.served import Served
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.functions.function import Function
+from inferlane_worker.models.model import Verdict
 from tests.simulation.steps import side_by_side
 from tests.support.fake_models import BY_ROWS, SINGLY, X, answer_to, doubler, fake_model
 

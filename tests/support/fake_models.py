@@ -4,7 +4,7 @@ from pathlib import Path
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.model import Model, RunError, Verdict
+from inferlane_worker.models.model import Model, RunError, Verdict
 
 # A request that holds this value fails its run.
 BAD = -1

@@ -8,8 +8,8 @@ from onnx import helper
 from inferlane.packing import pack_value
 from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.wire.model_info import Port
+from inferlane_worker.batching.policy import Served
 from inferlane_worker.images import ImagePlan
-from inferlane_worker.served import Served
 from tests.support.graphs import load, parse
 
 OWN_SIZE = ("N", "H", "W", 3)

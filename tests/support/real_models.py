@@ -165,9 +165,9 @@ def sklearn_export(estimator=None, name="iris"):
 
 def runtime_environment(kind):
     """Install a runtime into the cache, and give the environment in which workers find it."""
-    from inferlane_worker.runtimes import FOLDER_VARIABLE
+    from inferlane_worker.devices.runtimes import FOLDER_VARIABLE
 
     environment = {**os.environ, FOLDER_VARIABLE: str(RUNTIMES)}
-    code = f"from inferlane_worker.runtimes import *; installed({kind!r}) or install({kind!r})"
+    code = f"from inferlane_worker.devices.runtimes import *; installed({kind!r}) or install({kind!r})"
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
     return environment

@@ -49,7 +49,7 @@ class RiggedRun:
                 time.sleep(int(ms) / 1000)
 
     def _obey(self, number, order, amount):
-        from inferlane_worker.model import RunError
+        from inferlane_worker.models.model import RunError
 
         self._broken |= order == BREAK and amount == os.getpid()
         if self._broken or order == FAIL:
@@ -68,18 +68,18 @@ class RiggedRun:
 
 
 def rig_models(folder):
-    from inferlane_worker.devices import prepare_process
+    from inferlane_worker.devices.names import prepare_process
 
     prepare_process("cpu")
-    from inferlane_worker import shelf
+    from inferlane_worker.running import loaded_models
 
-    load = shelf.load_model
+    load = loaded_models.load_model
 
     def load_rigged(*arguments):
         model = load(*arguments)
         return dataclasses.replace(model, run=RiggedRun(model, folder))
 
-    shelf.load_model = load_rigged
+    loaded_models.load_model = load_rigged
 
 
 def rig_children(folder):

@@ -5,10 +5,10 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_worker.assembly import stage
-from inferlane_worker.core import Worker
-from inferlane_worker.runner import run
-from inferlane_worker.warmup import warm_up
+from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.runner import run
+from inferlane_worker.running.warmup import warm_up
+from inferlane_worker.worker import Worker
 from tests.support.fake_models import answer_to, doubler, fake_model
 
 WARM = ({"x": np.ones((1, 2), np.int64)},)

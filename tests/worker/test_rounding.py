@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferlane_worker.rounding import FULL_PRECISION, REDUCED_PRECISION, same
+from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION, same
 from tests.support.graphs import normal
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from inferlane_schemas.config.tables import PaddingConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker import core
-from inferlane_worker.assembly import stage
-from inferlane_worker.model import RunError
-from inferlane_worker.runner import DeviceBroken, run
+from inferlane_worker import worker
+from inferlane_worker.models.model import RunError
+from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.runner import DeviceBroken, run
 from tests.support.fake_models import BAD, BY_ROWS, SINGLY, X, Y, answer_to, doubler
 from tests.support.worker_rig import WARM, WorkerRig, answered, rows
 
@@ -188,7 +188,7 @@ def test_memory_levels_off_while_shapes_keep_changing():
 
 
 def test_results_far_larger_than_the_broker_expects_are_returned_with_their_size(monkeypatch):
-    monkeypatch.setattr(core, "EXCESS_BYTES", 20)
+    monkeypatch.setattr(worker, "EXCESS_BYTES", 20)
     rig = WorkerRig(samples=WARM, max_batch=4, max_wait_ms=1)
     job = rig.give(*(rows(value) for value in range(6)), result_bytes=1)
     batch = rig.worker.next_batch(rig.now)

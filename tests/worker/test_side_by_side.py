@@ -5,10 +5,10 @@ import pytest
 from inferlane_schemas.arrays.tensors import pack
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_worker.assembly import stage
-from inferlane_worker.core import Worker
-from inferlane_worker.runner import run
-from inferlane_worker.served import Served
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.runner import run
+from inferlane_worker.worker import Worker
 from tests.support.fake_models import SINGLY, fake_model
 from tests.support.worker_rig import rows
 

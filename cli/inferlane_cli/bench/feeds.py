@@ -60,7 +60,7 @@ def _tried(target: Target, item: Item) -> Any:
 
 def _made_up(target: Target, info: ModelInfo) -> Feeds:
     from inferlane_worker.loading.samples import find_samples
-    from inferlane_worker.model import RunError
+    from inferlane_worker.models.model import RunError
 
     refusals = []
 

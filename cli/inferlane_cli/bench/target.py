@@ -18,7 +18,7 @@ from inferlane_cli.sizing import definitions_in, plan_workers
 from inferlane_cli.subject import choose
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import UNAVAILABLE, SetupError, printable, quoted
-from inferlane_worker.devices import usable_cpus
+from inferlane_worker.devices.names import usable_cpus
 
 
 @dataclass(frozen=True)

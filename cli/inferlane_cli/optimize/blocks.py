@@ -8,7 +8,7 @@ import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
 from inferlane_cli.optimize.graphs import layers_of
-from inferlane_worker.loading.files import all_nodes
+from inferlane_worker.models.files.reading import all_nodes
 
 _BLOCK = 128
 _DOMAIN = "com.microsoft"

@@ -16,7 +16,7 @@ from inferlane_cli.optimize.graphs import for_quantizing, layers_of, optimized
 from inferlane_cli.optimize.quantizing import Quantizer
 from inferlane_cli.optimize.stem import fold_stems
 from inferlane_schemas.arrays.tensors import Feed
-from inferlane_worker.loading.saturation import mark_full_range, sums_saturate
+from inferlane_worker.devices.saturation import mark_full_range, sums_saturate
 
 # Gives None where it does not apply. The runtime's tools may raise anything.
 Maker = Callable[[], ModelProto | None]

@@ -17,8 +17,8 @@ from onnx import (
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable
-from inferlane_worker.devices import CPU
-from inferlane_worker.loading.plan import make_plan
+from inferlane_worker.devices.names import CPU
+from inferlane_worker.loading.inspection import make_plan
 
 _MOST_BYTES = 2_000_000_000
 # The first opset with a scale for each channel.

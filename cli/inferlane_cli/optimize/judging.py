@@ -11,7 +11,7 @@ import numpy as np
 from inferlane_cli.optimize.samples import Sample, repeated
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_worker.model import Model
+from inferlane_worker.models.model import Model
 
 DEFAULT_MAX_ERROR = 0.02
 _TURNS = 7

@@ -12,7 +12,7 @@ from inferlane_cli.optimize.calibration import Range, calibrate
 from inferlane_cli.optimize.graphs import layers_of
 from inferlane_cli.optimize.rounding import compensated
 from inferlane_schemas.arrays.tensors import Array, Feed
-from inferlane_worker.loading.saturation import mark_full_range, sums_saturate
+from inferlane_worker.devices.saturation import mark_full_range, sums_saturate
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
 # What lies between the layers of a convolutional network. Left in float, each would cost two conversions.

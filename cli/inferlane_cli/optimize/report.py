@@ -16,8 +16,8 @@ from inferlane_cli.subject import choose
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.loading.makers.recipes import find_recipes
-from inferlane_worker.loading.makers.side_files import read_side_files
-from inferlane_worker.model import Model
+from inferlane_worker.models.files.side_files import read_side_files
+from inferlane_worker.models.model import Model
 
 _ROW = "{:<14}{:>9}{:>9}{:>11}  {}"
 

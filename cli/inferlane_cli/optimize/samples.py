@@ -12,9 +12,9 @@ from inferlane.packing import pack_value
 from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.messages import TensorSpec
-from inferlane_worker.model import Model
-from inferlane_worker.served import Served
-from inferlane_worker.signature import check_signature
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.models.model import Model
+from inferlane_worker.models.signature import check_signature
 
 FEWEST = 8
 _MOST = 2000

@@ -13,10 +13,10 @@ from inferlane_cli.optimize.judging import Answer, Closeness, Stopwatch, Toleran
 from inferlane_cli.optimize.samples import Sample, divide, read_samples
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.devices.session import reason
 from inferlane_worker.loading.load import load_model
-from inferlane_worker.loading.session import reason
-from inferlane_worker.model import Model, RunError
-from inferlane_worker.served import Served
+from inferlane_worker.models.model import Model, RunError
 
 # A smaller gain is not worth a second file, and may be noise.
 LEAST_SPEEDUP = 1.1

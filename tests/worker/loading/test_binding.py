@@ -8,16 +8,15 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from inferlane_worker import runtimes
-from inferlane_worker.loading import binding
-from inferlane_worker.loading.binding import BoundRun
-from inferlane_worker.model import RunError
+from inferlane_worker.devices import binding, runtimes
+from inferlane_worker.devices.binding import BoundRun
+from inferlane_worker.models.model import RunError
 from tests.support.graphs import assert_same, bare, mlp, normal, parse, save
 from tests.support.real_models import runtime_environment
 
 ON_DEVICE = """
 import sys
-from inferlane_worker.devices import prepare_process
+from inferlane_worker.devices.names import prepare_process
 prepare_process(sys.argv[1])
 from pathlib import Path
 import numpy as np

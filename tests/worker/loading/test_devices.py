@@ -10,11 +10,19 @@ import pytest
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_worker import runtimes
-from inferlane_worker.devices import CPU, CUDA, TENSORRT, is_cpu, parse_devices, pinned_cpus, usable_cpus
-from inferlane_worker.loading.plan import make_plan
-from inferlane_worker.loading.providers import keeps_precision, providers_for
-from inferlane_worker.loading.session import check_device, open_session
+from inferlane_worker.devices import runtimes
+from inferlane_worker.devices.names import (
+    CPU,
+    CUDA,
+    TENSORRT,
+    is_cpu,
+    parse_devices,
+    pinned_cpus,
+    usable_cpus,
+)
+from inferlane_worker.devices.providers import keeps_precision, providers_for
+from inferlane_worker.devices.session import check_device, open_session
+from inferlane_worker.loading.inspection import make_plan
 from tests.support.graphs import load, mlp, save
 
 ALLOWED = sorted(os.sched_getaffinity(0))
@@ -22,7 +30,11 @@ without_cuda = pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(),
 
 
 def python(code, **environment):
-    command = [sys.executable, "-c", f"import json, os, sys\nfrom inferlane_worker.devices import *\n{code}"]
+    command = [
+        sys.executable,
+        "-c",
+        f"import json, os, sys\nfrom inferlane_worker.devices.names import *\n{code}",
+    ]
     return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 

@@ -12,8 +12,8 @@ from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.load import load_model, model_files
-from inferlane_worker.loading.makers.side_files import side_paths
-from inferlane_worker.model import RunError
+from inferlane_worker.models.files.side_files import side_paths
+from inferlane_worker.models.model import RunError
 from tests.support import graphs
 from tests.support.graphs import assert_same, bare, by_name, load, mlp, normal, parse, save
 

@@ -5,8 +5,8 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from inferlane_worker.loading.lookups import checking_indices, find_lookups
-from inferlane_worker.model import RunError
+from inferlane_worker.devices.index_checks import checking_indices, find_lookups
+from inferlane_worker.models.model import RunError
 from tests.support.graphs import bare, normal, parse
 
 WEIGHTS = {

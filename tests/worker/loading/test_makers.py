@@ -17,8 +17,8 @@ from inferlane import Frame
 from inferlane_cli.status import describe_model
 from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.errors import InferenceError, SetupError
+from inferlane_worker.batching.policy import Served
 from inferlane_worker.loading.load import model_files
-from inferlane_worker.served import Served
 from tests.support.graphs import load, parse
 from tests.support.images import noise, saved, served_frames, served_with
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from inferlane import InferenceError
-from inferlane_worker.loading.openvino import SmallInputGuard, renewed_after_failure
-from inferlane_worker.loading.session import plain_run
-from inferlane_worker.model import RunError
+from inferlane_worker.devices.openvino import SmallInputGuard, renewed_after_failure
+from inferlane_worker.devices.session import plain_run
+from inferlane_worker.models.model import RunError
 from tests.support import models, real_models
 from tests.support.graphs import assert_same, bare, normal, parse, save
 from tests.support.service import fails, serve

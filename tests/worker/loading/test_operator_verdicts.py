@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.loading.plan import make_plan
-from inferlane_worker.loading.rows.trace import trace
+from inferlane_worker.loading.batch_safety.rules.trace import trace
+from inferlane_worker.loading.inspection import make_plan
 from tests.support.graphs import assert_rows_independent, by_name, load
 from tests.support.operator_cases import chosen_cases
 

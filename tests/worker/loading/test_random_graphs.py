@@ -2,9 +2,9 @@
 
 import pytest
 
-from inferlane_worker.loading.free_axis import free_batch_axis
-from inferlane_worker.loading.ports import input_ports
-from inferlane_worker.loading.verdict import judge
+from inferlane_worker.loading.batch_safety.free_axis import free_batch_axis
+from inferlane_worker.loading.batch_safety.verdict import judge
+from inferlane_worker.models.files.ports import input_ports
 from tests.support.graphs import assert_rows_independent, assert_same, bare, normal
 from tests.support.random_graphs import RandomGraph
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.loading.ports import input_ports
-from inferlane_worker.loading.verdict import judge
+from inferlane_worker.loading.batch_safety.verdict import judge
+from inferlane_worker.models.files.ports import input_ports
 from tests.support.graphs import bare, load, normal, parse
 
 # Each form of the operator, with its opset. MODE stands for the interpolation.

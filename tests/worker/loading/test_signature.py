@@ -2,7 +2,7 @@ import pytest
 
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.messages import TensorSpec
-from inferlane_worker.signature import check_signature
+from inferlane_worker.models.signature import check_signature
 from tests.support.graphs import image_model, load, mlp, parse
 
 PAIR = """(float[N,S] left, float[N,S] right, float[1] gain) => (float[] y)

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.loading.probes import Prober
+from inferlane_worker.loading.batch_safety.trials import Prober
 from inferlane_worker.loading.samples import Sample
-from inferlane_worker.model import RunError, Verdict
-from inferlane_worker.rounding import FULL_PRECISION, REDUCED_PRECISION
+from inferlane_worker.models.model import RunError, Verdict
+from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
 from tests.support.graphs import assert_rows_independent, assert_same, bare, by_name, load, mlp, normal, parse
 
 X = "(float[N,4] x) => (float[] y)"

@@ -12,20 +12,12 @@ from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
-from inferlane_worker.devices import CPU, CUDA, OPENVINO, TENSORRT, Device, parse_devices
-from inferlane_worker.images.recipe import Recipe
-from inferlane_worker.loading.binding import BoundRun
-from inferlane_worker.loading.files import model_files
-from inferlane_worker.loading.lookups import checking_indices
-from inferlane_worker.loading.makers.labels import find_labels
-from inferlane_worker.loading.makers.recipes import find_recipes
-from inferlane_worker.loading.openvino import SmallInputGuard, renewed_after_failure, reporting_errors
-from inferlane_worker.loading.plan import Plan, make_plan
-from inferlane_worker.loading.ports import output_ports
-from inferlane_worker.loading.probes import Prober
-from inferlane_worker.loading.providers import DeviceError, Providers, keeps_precision, providers_for
-from inferlane_worker.loading.samples import Sample, find_samples
-from inferlane_worker.loading.session import (
+from inferlane_worker.devices.binding import BoundRun
+from inferlane_worker.devices.index_checks import checking_indices
+from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT, Device, parse_devices
+from inferlane_worker.devices.openvino import SmallInputGuard, renewed_after_failure, reporting_errors
+from inferlane_worker.devices.providers import DeviceError, Providers, keeps_precision, providers_for
+from inferlane_worker.devices.session import (
     Run,
     check_device,
     limited_run,
@@ -33,9 +25,17 @@ from inferlane_worker.loading.session import (
     plain_run,
     shrinking_run,
 )
-from inferlane_worker.loading.verdict import TRUSTED
-from inferlane_worker.model import Model, Verdict
-from inferlane_worker.rounding import FULL_PRECISION, REDUCED_PRECISION
+from inferlane_worker.images.recipe import Recipe
+from inferlane_worker.loading.batch_safety.trials import Prober
+from inferlane_worker.loading.batch_safety.verdict import TRUSTED
+from inferlane_worker.loading.inspection import Plan, make_plan
+from inferlane_worker.loading.makers.labels import find_labels
+from inferlane_worker.loading.makers.recipes import find_recipes
+from inferlane_worker.loading.samples import Sample, find_samples
+from inferlane_worker.models.files.ports import output_ports
+from inferlane_worker.models.files.reading import model_files
+from inferlane_worker.models.model import Model, Verdict
+from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
 
 __all__ = ["load_model", "model_files"]
 

@@ -10,9 +10,9 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
-from inferlane_worker.loading.session import Run
-from inferlane_worker.model import RunError
-from inferlane_worker.signature import spatial_axes
+from inferlane_worker.devices.session import Run
+from inferlane_worker.models.model import RunError
+from inferlane_worker.models.signature import spatial_axes
 
 Shapes = dict[str, tuple[int, ...]]
 

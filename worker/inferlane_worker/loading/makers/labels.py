@@ -8,7 +8,7 @@ import msgspec
 from inferlane_schemas.arrays.topk import NO_LABELS
 from inferlane_schemas.errors import printable
 from inferlane_worker.loading.makers import huggingface, timm, ultralytics
-from inferlane_worker.loading.makers.side_files import CONFIG, SideFile
+from inferlane_worker.models.files.side_files import CONFIG, SideFile
 
 Shape = tuple[int | str, ...] | None
 _MAX_CLASSES = 1 << 20

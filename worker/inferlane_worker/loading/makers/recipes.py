@@ -8,7 +8,7 @@ from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.target import resolve
 from inferlane_worker.loading.makers import huggingface, timm, ultralytics
-from inferlane_worker.loading.makers.side_files import CONFIG, PREPROCESSOR, PROCESSOR, SideFile
+from inferlane_worker.models.files.side_files import CONFIG, PREPROCESSOR, PROCESSOR, SideFile
 
 # What transformers and Ultralytics call the input of an export.
 _HUGGING_FACE_INPUT = "pixel_values"

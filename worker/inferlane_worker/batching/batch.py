@@ -1,0 +1,121 @@
+"""Work inside a worker: pieces of jobs, the batches made of them, and what a run gives back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Answer, Failure, Job, Signature
+from inferlane_worker.batching.policy import Plan, Served
+from inferlane_worker.images.unprepared import Unprepared
+
+if TYPE_CHECKING:
+    from inferlane_worker.batching.broker_state import Account
+
+# A request without a deadline ranks as if it had this one. It is shorter than the broker's, whose fair order
+# a worker should disturb only briefly.
+PATIENCE_S = 1.0
+
+
+@dataclass(eq=False, slots=True)
+class Whole:
+    """One package with more rows than a batch, being run in parts."""
+
+    first: int
+    rows_left: int
+    parts: dict[int, list[Array]] = field(default_factory=dict)
+    failed: bool = False
+    # Its parts that are in batches. An answer would free its shared memory, so `ending` waits for those.
+    running: int = 0
+    ending: Answer | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """Consecutive packages of one job; or, with `whole`, consecutive rows of one package.
+
+    Each array has one entry for each of the `count` units on its first axis.
+    """
+
+    account: Account
+    job: int
+    first: int
+    count: int
+    plan: Plan
+    arrays: list[Array | Unprepared]
+    priority: int
+    deadline: float
+    # When it reached the broker, and when it reached this worker.
+    born: float
+    arrived: float
+    top: int = 0
+    # What the broker has set aside for each package's result; 0 for no limit.
+    result_bytes: int = 0
+    whole: Whole | None = None
+    # For a function, which takes its job as it came.
+    raw: tuple[Job, Frames] | None = None
+
+    @property
+    def rank(self) -> tuple[int, float]:
+        return -self.priority, self.deadline if self.deadline < math.inf else self.arrived + PATIENCE_S
+
+    def take(self, count: int) -> Piece:
+        """Split off the first `count` units."""
+        head = Piece(
+            self.account,
+            self.job,
+            self.first,
+            count,
+            self.plan,
+            [array[:count] for array in self.arrays],
+            self.priority,
+            self.deadline,
+            self.born,
+            self.arrived,
+            self.top,
+            self.result_bytes,
+            self.whole,
+        )
+        self.arrays = [array[count:] for array in self.arrays]
+        self.first += count
+        self.count -= count
+        return head
+
+
+@dataclass(eq=False, slots=True)
+class Batch:
+    served: Served
+    pieces: list[Piece]
+    rows: int
+    # Why it left: full, ready (no cause to wait), waited, deadline, or retry (after a failed run).
+    reason: str
+    formed: float
+
+    def halves(self) -> list[list[Piece]]:
+        pieces = self.pieces
+        if len(pieces) == 1:
+            pieces = [pieces[0].take(pieces[0].count // 2), pieces[0]]
+        return [pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]]
+
+    @property
+    def is_one_request(self) -> bool:
+        return len(self.pieces) == 1 and (self.pieces[0].count == 1 or self.pieces[0].whole is not None)
+
+
+@dataclass(slots=True)
+class Ran:
+    """A run's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
+
+    outputs: list[list[Array]] = field(default_factory=list)
+    # A function's outputs instead.
+    packed: tuple[Signature, Frames] | None = None
+    failure: Failure | None = None
+    # The outputs do not have the batch's rows, so this model must not be batched after all.
+    misshapen: str | None = None
+    run_rows: int = 0
+    prepare_s: float = 0.0
+    run_s: float = 0.0
+    total_s: float = 0.0

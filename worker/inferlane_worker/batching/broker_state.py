@@ -1,0 +1,36 @@
+"""A worker's dealings over one connection to one broker. After a reconnection, job ids mean nothing."""
+
+from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_worker.batching.answers import AnswerBook
+from inferlane_worker.batching.shared_memory import Mappings
+
+
+class Account:
+    def __init__(self, pulse: str = "") -> None:
+        """`pulse` is the token of the connection's pulse."""
+        self.pulse = pulse
+        self.book = AnswerBook()
+        self.mappings = Mappings()
+        self.reports: list[m.BatchReport] = []
+        self.credits: dict[str, m.Credit] = {}
+        self.must_register = True
+        self.has_registered = False
+        # The job on trial that the broker has yet to be told of.
+        self.trying: int | None = None
+        # Jobs that were given up with a run that hung.
+        self.stuck: list[m.Stuck] = []
+        self._said_stalled: tuple[str, ...] = ()
+
+    @property
+    def has_answers(self) -> bool:
+        return bool(self.book.answers) or self.trying is not None or bool(self.stuck)
+
+    def answers(self, stalled: tuple[str, ...]) -> Frames | None:
+        """The message that is due, if one is."""
+        if not (self.has_answers or self.reports or stalled != self._said_stalled):
+            return None
+        book, self.book = self.book, AnswerBook()
+        message = m.Answers(book.answers, self.reports, self.credits or None, stalled, self.trying)
+        self.reports, self.credits, self.trying, self._said_stalled = [], {}, None, stalled
+        return encode(message, book.payload)

@@ -1,0 +1,91 @@
+"""Turns a job from the broker into pieces that the batcher can take."""
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from inferlane_schemas.arrays.tensors import Array, unpack
+from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.messages import Job, TensorSpec
+from inferlane_schemas.wire.sizes import cut_frames
+from inferlane_worker.batching.batch import Piece, Whole
+from inferlane_worker.batching.broker_state import Account
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.functions.function import Function
+from inferlane_worker.images.unprepared import Unprepared
+
+
+def pieces_of(
+    account: Account, served: Served, job: Job, frames: Frames, now: float
+) -> list[tuple[Piece, Hashable]]:
+    """The job's pieces, each with the values of its inputs that have no rows. Raises InferenceError."""
+    deadline = math.inf if job.ttl_ms is None else now + job.ttl_ms / 1000
+    born = now - job.waited_ms / 1000
+    if isinstance(served, Function):
+        piece = Piece(account, job.id, 0, job.count, served.alone(()), [], job.priority, deadline, born, now)
+        piece.raw, piece.result_bytes = (job, frames), job.result_bytes
+        return [(piece, None)]
+    tensors = job.tensors
+    if len(tensors) > 1:
+        # One order for everyone, so that the order of a caller's dict does not keep requests apart.
+        order = sorted(range(len(tensors)), key=lambda index: job.tensors[index].name)
+        tensors, frames = tuple(tensors[index] for index in order), [frames[index] for index in order]
+    images: dict[int, Unprepared] = {}
+    for index, spec in enumerate(tensors):
+        if spec.image:
+            prepared, image = _as_prepared(served, spec, job.count, frames[index])
+            tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
+            if image:
+                images[index] = image
+    plan, row_inputs = served.plan(tensors), served.model.verdict.row_inputs
+    if images and any(plan.tensors[index].name not in row_inputs for index in images):
+        plan = served.alone(plan.tensors)
+    shared = []
+    if plan.kind.batched and len(tensors) > len(row_inputs):
+        shared = [index for index, spec in enumerate(plan.tensors) if spec.name not in row_inputs]
+        # Neighbours will run on these bytes too, so they cannot stay in memory that their sender may reuse.
+        frames = [bytes(frame) if index in shared else frame for index, frame in enumerate(frames)]
+    arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(plan.tensors)]
+    piece = Piece(account, job.id, 0, job.count, plan, arrays, job.priority, deadline, born, now, job.top)
+    piece.result_bytes = job.result_bytes
+    if not shared and plan.rows <= served.max_rows:
+        return [(piece, None)]
+    rowless = [frames[index] for index in shared]
+    values = [tuple(map(bytes, cut_frames(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
+    pieces: list[tuple[Piece, Hashable]] = []
+    for value, alike in groupby(values):
+        part = piece.take(len(list(alike)))
+        parts = _as_rows(served, part) if plan.rows > served.max_rows else [part]
+        pieces += ((each, value) for each in parts)
+    return pieces
+
+
+def _as_prepared(
+    served: Served, spec: TensorSpec, count: int, frame: Buffer
+) -> tuple[TensorSpec, Unprepared | None]:
+    """The tensor that an image will become, and the image."""
+    if not (plan := served.image_plan(spec)):
+        return TensorSpec(spec.name, spec.dtype, spec.shape), None
+    payloads = [cut_frames([frame], count, index, index + 1)[0] for index in range(count)]
+    shape = plan.shape_of(payloads[0])
+    return TensorSpec(spec.name, plan.dtype, shape), Unprepared(plan, [(p, 0) for p in payloads], shape)
+
+
+def _as_rows(served: Served, piece: Piece) -> Iterator[Piece]:
+    """Each package as a piece whose units are its rows, so that it can be spread over batches."""
+    plan, row_inputs = piece.plan, served.model.verdict.row_inputs
+
+    def by_row(spec: TensorSpec, array: Array | Unprepared, index: int) -> Array | Unprepared:
+        if isinstance(array, Unprepared):
+            return array.rows_of(index)
+        if spec.name in row_inputs:
+            return array[index, :, np.newaxis]
+        return np.broadcast_to(array[index, ...], (plan.rows, *spec.shape))
+
+    for index in range(piece.count):
+        arrays = [by_row(spec, array, index) for spec, array in zip(plan.tensors, piece.arrays, strict=True)]
+        whole = Whole(piece.first + index, plan.rows)
+        yield replace(piece, first=0, count=plan.rows, plan=replace(plan, rows=1), arrays=arrays, whole=whole)

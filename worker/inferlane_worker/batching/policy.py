@@ -1,0 +1,242 @@
+"""One version of a model in service: how each kind of request is batched, and what that costs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from inferlane_schemas.arrays.tensors import Feed
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
+from inferlane_schemas.wire.messages import Credit, Offer, Signature, TensorSpec
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_worker.batching.cost import BATCH_OVERHEAD_S, CostModel
+from inferlane_worker.images import ImagePlan, check_images, preload_libraries
+from inferlane_worker.images.recipe import preparations, recipes_for, refusal
+from inferlane_worker.models.description import sendable_labels, sendable_metadata
+from inferlane_worker.models.model import Model
+from inferlane_worker.models.padding import padding_for
+from inferlane_worker.models.signature import check_signature
+
+DEFAULT_MAX_BATCH = 256
+# With a wait but no max_batch configured, a batch is not full below this.
+_WAITED_FOR_ROWS = 32
+_RETRY_LARGER_EVERY = 32
+_ARRIVALS_S = 0.25
+CREDIT_BYTES = 128 << 20
+# Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
+_CREDIT_S = 0.003
+_CREDIT_BATCHES = 16
+# Holding more of several kinds fills more batches, but leaves other workers idle at the end of a job.
+_MIXED_CREDIT_S = 0.5
+_MIX_RUNS = 32
+_MIXED_FOR_S = 2.0
+
+
+@dataclass(eq=False, slots=True)
+class Kind:
+    """Requests that cost alike, and that may share a batch if their inputs without rows are equal."""
+
+    batched: bool
+    cost: CostModel
+    # The rows (unbatched: packages) of a full batch.
+    full: int
+    full_runs: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What to do with packages of one signature."""
+
+    tensors: Signature
+    kind: Kind
+    rows: int = 1
+    # Of the padded axis, and what it is padded to at most.
+    length: int = 0
+    bucket: int = 0
+    # It has no rows, which many models cannot take: filler runs instead, to give the outputs their shapes.
+    empty: bool = False
+
+
+class Served:
+    def __init__(self, model: Model) -> None:
+        config, verdict = model.config, model.verdict
+        self.recipes = recipes_for(model.inputs, model.recipes, config.images)
+        combined = {name: self.recipes[name].config for name in config.images if name in self.recipes}
+        check_images(model.name, model.inputs, config.images | combined)
+        if model.recipes:
+            preload_libraries()
+        self.model = model
+        self.batched = verdict.batched
+        self.reason = verdict.reason
+        self.padding = padding_for(model)
+        self.sizes = [verdict.fixed_rows] if verdict.fixed_rows else sorted(set(config.batch_sizes or ()))
+        self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or DEFAULT_MAX_BATCH
+        # Rows of one run that may be real; a model exported for more than max_batch gets filler for the rest.
+        self.max_rows = min(self.max_rows, config.max_batch or self.max_rows)
+        self.max_wait_s = None if config.max_wait_ms is None else config.max_wait_ms / 1000
+        # A feed that has worked, for telling a bad request from a broken device.
+        self.canary: Feed | None = model.samples[0] if model.samples else None
+        self.plan = lru_cache(maxsize=512)(self._plan)
+        self.image_plan = lru_cache(maxsize=256)(self._image_plan)
+        self._kind = lru_cache(maxsize=256)(self._new_kind)
+        self.overloaded = False
+        self.recent = self._new_kind((), self.batched)
+        self.kinds_waiting = 1
+        # When a run last showed what the model costs.
+        self.measured = 0.0
+        self._arrivals = (0.0, 0.0)
+        # Fading sums over the runs of all kinds.
+        self._rows = self._seconds = 0.0
+        self._mixed_until = -math.inf
+
+    def _plan(self, tensors: Signature) -> Plan:
+        tensors = check_signature(self.model, tensors)
+        row_inputs = self.model.verdict.row_inputs
+        with_rows = [spec for spec in tensors if spec.name in row_inputs]
+        counts = {spec.shape[0] if spec.shape else 0 for spec in with_rows}
+        if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1:
+            return self.alone(tensors)
+        if any(0 in spec.shape[1:] for spec in with_rows):
+            return self.alone(tensors)
+        if 0 in counts:
+            return replace(self.alone(tensors), empty=all(spec.shape for spec in with_rows))
+        length = self._length(with_rows)
+        bucket = self.padding.bucket(length) if self.padding else 0
+        key = frozenset(self._without_rows(spec, bucket) if spec in with_rows else spec for spec in tensors)
+        return Plan(tensors, self._kind(key, True), counts.pop(), length, bucket)
+
+    def alone(self, tensors: Signature) -> Plan:
+        return Plan(tensors, self._kind(tensors, False))
+
+    def _image_plan(self, spec: TensorSpec) -> ImagePlan | None:
+        """None if the name is not that of one input, which the signature check will then explain."""
+        inputs = self.model.inputs
+        ports = (
+            [p for p in inputs if p.name == spec.name] if spec.name else [p for p in inputs if not p.optional]
+        )
+        if len(ports) != 1:
+            return None
+        name = ports[0].name
+        recipe = self.recipes[name]
+        if recipe.fault:
+            where = f"model {quoted(self.model.name)} input {quoted(name)}"
+            raise InferenceError(INVALID_INPUT, f"{where} takes no frames: {refusal(name, recipe)}")
+        return ImagePlan(ports[0], recipe.config, spec, recipe.rule)
+
+    def _length(self, with_rows: list[TensorSpec]) -> int:
+        if not (padding := self.padding):
+            return 0
+        lengths = {
+            spec.name: spec.shape[padding.axis :][:1] for spec in with_rows if spec.name in padding.values
+        }
+        if len(set(lengths.values())) != 1 or () in lengths.values():
+            got = ", ".join(f"{quoted(name)} {size[0] if size else 'none'}" for name, size in lengths.items())
+            raise InferenceError(
+                INVALID_INPUT,
+                f"model {quoted(self.model.name)}: expected one length on axis {padding.axis} of the padded "
+                f"inputs, got {got}",
+            )
+        return next(iter(lengths.values()))[0]
+
+    def _without_rows(self, spec: TensorSpec, bucket: int) -> TensorSpec:
+        shape = list(spec.shape)
+        if self.padding and spec.name in self.padding.values:
+            shape[self.padding.axis] = bucket
+        return TensorSpec(spec.name, spec.dtype, tuple(shape[1:]))
+
+    def _new_kind(self, key: Hashable, batched: bool) -> Kind:
+        kind = Kind(batched, CostModel(), 1)
+        self._resize(kind)
+        return kind
+
+    def _resize(self, kind: Kind) -> None:
+        if not kind.batched:
+            return
+        if self.sizes or (self.max_wait_s is not None and self.model.config.max_batch):
+            kind.full = self.max_rows
+        else:
+            # Under overload, each per cent of efficiency is a per cent more answers.
+            preferred = kind.cost.preferred(self.max_rows, 1.02 if self.overloaded else 1.05)
+            kind.full = max(preferred, _WAITED_FOR_ROWS if self.max_wait_s else 1)
+
+    def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
+        """Learn from a run, and say whether the credit may have changed."""
+        self._rows += (rows if kind.batched else 1) - self._rows / _MIX_RUNS
+        self._seconds += seconds - self._seconds / _MIX_RUNS
+        if kind is not self.recent and self.recent.cost.observed:
+            self._mixed_until = now + _MIXED_FOR_S
+        self.recent, self.measured = kind, now
+        if kind.batched and kind.full <= rows < self.max_rows:
+            kind.full_runs += 1
+            # Larger sizes are not being run, so what is known of them may be stale. Now and then, try again.
+            if kind.full_runs % _RETRY_LARGER_EVERY == 0:
+                kind.cost.forget_above(rows)
+                self._resize(kind)
+        if changed := kind.cost.observe(rows if kind.batched else 1, seconds):
+            self._resize(kind)
+        return changed
+
+    def arriving(self, now: float) -> float:
+        """Rows a second, lately."""
+        rate, since = self._arrivals
+        return rate * math.exp(min(0.0, since - now) / _ARRIVALS_S)
+
+    def note_arrival(self, rows: int, now: float) -> None:
+        self._arrivals = (self.arriving(now) + rows / _ARRIVALS_S, now)
+
+    def stop_batching(self, reason: str) -> None:
+        self.batched, self.reason = False, reason
+        self.plan.cache_clear()
+
+    def size_for(self, waiting: int) -> int:
+        """The configured size to run when `waiting` rows are all there is."""
+        upper = next((size for size in self.sizes if size >= waiting), self.sizes[-1])
+        lower = next((size for size in reversed(self.sizes) if size <= waiting), self.sizes[0])
+        match self.model.config.batch_strategy:
+            case "upper":
+                return upper
+            case "lower":
+                return lower
+        return upper if upper - waiting <= waiting - lower else lower
+
+    def filled(self, rows: int) -> int:
+        """The size that a batch of this many rows really runs at."""
+        return next((size for size in self.sizes if size >= rows), rows)
+
+    def credit(self) -> Credit:
+        """The running batch and the next; more where batches are brief, or of several kinds."""
+        kind = self.recent
+        batch_s = kind.cost.expected(kind.full)
+        batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 10))))
+        rows = kind.full * (batches + min(self.kinds_waiting, _CREDIT_BATCHES) - 1)
+        if self.measured < self._mixed_until and self._seconds > 0:
+            # The last kind alone would make this worker look quick or slow by chance.
+            row_s = self._seconds / self._rows
+            batch_s = kind.full * row_s
+            rows = min(rows, max(kind.full * batches, int(_MIXED_CREDIT_S / row_s)))
+        return Credit(rows, CREDIT_BYTES, kind.full, batch_s, bool(self.max_wait_s))
+
+    def info(self) -> ModelInfo:
+        model = self.model
+        labels, labels_note = sendable_labels(model.labels)
+        metadata, metadata_note = sendable_metadata(model.metadata)
+        return ModelInfo(
+            name=model.name,
+            version=model.version,
+            provider=model.provider,
+            inputs=model.inputs,
+            outputs=model.outputs,
+            batched=self.batched,
+            batching_reason=self.reason,
+            max_batch=self.max_rows if self.batched else 1,
+            row_input=model.verdict.row_inputs[0] if self.batched else None,
+            labels=labels,
+            metadata=metadata,
+            preparations=preparations(model.inputs, self.recipes),
+            notes=tuple(filter(None, (*model.notes, labels_note, metadata_note))),
+        )
+
+    def offer(self) -> Offer:
+        return Offer(self.info(), self.credit())

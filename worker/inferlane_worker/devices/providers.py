@@ -1,0 +1,129 @@
+"""Maps a device to onnxruntime's providers and their options."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+
+import onnxruntime
+
+from inferlane_schemas.errors import SetupError, choices, quoted
+from inferlane_worker.devices import runtimes
+from inferlane_worker.devices.names import (
+    CPU,
+    CUDA,
+    OPENVINO,
+    TENSORRT,
+    TF32_VARIABLE,
+    Device,
+    is_on,
+    short_name,
+)
+from inferlane_worker.models.files.reading import Source
+
+Providers = list[tuple[str, dict[str, str]]]
+Configured = Mapping[str, Mapping[str, str | int | bool]]
+
+_CUDA_DEFAULTS = {
+    # Exhaustive search stalls on every new shape.
+    "cudnn_conv_algo_search": "HEURISTIC",
+    # Doubling the arena leaves no room for a second model.
+    "arena_extend_strategy": "kSameAsRequested",
+    # TF32 rounds the operands of float32 products to 10 bits.
+    "use_tf32": "0",
+}
+_REDUCING_OPTIONS = ("use_tf32", "trt_fp16_enable", "trt_bf16_enable", "trt_int8_enable")
+_CACHE_PREFIX = "trt_engine_cache_prefix"
+_HINTS = {
+    "cuda": "check that `nvidia-smi` lists this GPU, and run `inferlane install-runtime cuda`",
+    "tensorrt": "check that `nvidia-smi` lists this GPU and that TensorRT is on the library path",
+    "openvino": "check that this device and its driver are present; openvino:CPU needs none",
+}
+
+
+class DeviceError(SetupError):
+    """The device cannot be used, whatever the model."""
+
+    def __init__(self, device: Device, cause: str, fix: str | None = None) -> None:
+        fix = fix or _HINTS.get(device.kind, "check the device's driver and the provider's options")
+        super().__init__(f"device {quoted(device.label)} is not available: {cause}; {fix}")
+
+
+def providers_for(device: Device, configured: Configured, threads: int) -> Providers:
+    """The device's provider first, then those that take the nodes it leaves."""
+    known = {short_name(name): name for name in (*onnxruntime.get_all_providers(), CUDA, TENSORRT, OPENVINO)}
+    for key in configured:
+        if short_name(key) not in known:
+            raise SetupError(f"provider_options names no provider {quoted(key)}; {choices(key, known)}")
+    if device.kind not in known:
+        raise SetupError(f"there is no device {quoted(device.label)}; {choices(device.kind, known)}")
+    provider = known[device.kind]
+    if provider not in onnxruntime.get_available_providers():
+        raise _missing(device, provider)
+    names = [provider, *([CUDA] if provider == TENSORRT else []), *([] if provider == CPU else [CPU])]
+    chosen = [(name, _options(name, device, configured, threads)) for name in names]
+    if provider == TENSORRT and is_on(chosen[0][1].get("use_tf32")):
+        raise SetupError(
+            "provider_options.tensorrt cannot set use_tf32, as TensorRT has one setting for a whole worker; "
+            f'remove it, and write the device as "{device.label},use_tf32=1"'
+        )
+    chosen[0][1].update(device.options)
+    # TensorRT would refuse this option. `prepare_process` acts on it, and CUDA takes it as it is.
+    if provider == TENSORRT and (tf32 := chosen[0][1].pop("use_tf32", None)):
+        chosen[1][1]["use_tf32"] = str(int(is_on(tf32)))
+    return chosen
+
+
+def keeps_precision(device: Device, providers: Providers) -> bool:
+    """Whether float32 is known to be computed as float32. Other accelerators may choose float16."""
+    if providers[0][0] not in (CUDA, TENSORRT):
+        return device.on_host
+    return not any(is_on(options.get(name)) for _, options in providers for name in _REDUCING_OPTIONS)
+
+
+def with_cache_key(providers: Providers, source: Source) -> Providers:
+    """Name TensorRT's cached engines after all that they are built from.
+
+    onnxruntime's own names leave out the weights, so a new version would be served by the old one's engine.
+    The version covers the files. The digest covers the graph as it was rewritten, and the settings.
+    """
+    provider, options = providers[0]
+    if provider != TENSORRT:
+        return providers
+    settings = sorted((name, value) for name, value in options.items() if name != "device_id")
+    digest = hashlib.sha256(source.data)
+    digest.update(repr((settings, os.environ.get(TF32_VARIABLE))).encode())
+    prefix = f"{options.get(_CACHE_PREFIX) or 'inferlane'}_{source.version}_{digest.hexdigest()[:12]}"
+    return [(provider, options | {_CACHE_PREFIX: prefix}), *providers[1:]]
+
+
+def _missing(device: Device, provider: str) -> DeviceError:
+    cause = f"onnxruntime {onnxruntime.__version__} has no {provider}"
+    if device.runtime is None:
+        return DeviceError(device, cause, "install a build of onnxruntime that has it")
+    if runtimes.installed(device.runtime):
+        return DeviceError(device, cause, "a process holds one runtime, so give this device its own worker")
+    package = runtimes.PACKAGES[device.runtime].partition("[")[0]
+    return DeviceError(
+        device, cause, f"run `inferlane install-runtime {device.runtime}` to install {package}"
+    )
+
+
+def _options(provider: str, device: Device, configured: Configured, threads: int) -> dict[str, str]:
+    options = dict(_CUDA_DEFAULTS) if provider == CUDA else {}
+    if provider == OPENVINO:
+        options["device_type"] = device.which.upper() or "CPU"
+        if device.on_host:
+            options["num_of_threads"] = str(threads)
+    elif provider != CPU and device.which:
+        options["device_id"] = device.which
+    for key, table in configured.items():
+        if short_name(key) == short_name(provider):
+            options.update({name: _text(provider, value) for name, value in table.items()})
+    return options
+
+
+def _text(provider: str, value: str | int | bool) -> str:
+    """Each provider parses booleans in its own way."""
+    if not isinstance(value, bool) or provider == TENSORRT:
+        return str(value)
+    return str(value).lower() if provider == OPENVINO else str(int(value))

@@ -1,0 +1,172 @@
+"""An onnxruntime session on exactly the device that was asked for, and the cheapest way to run it."""
+
+import re
+import threading
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnxruntime
+
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.errors import SetupError, printable
+from inferlane_worker.devices.names import CPU, CUDA, TENSORRT, Device
+from inferlane_worker.devices.providers import DeviceError, Providers, with_cache_key
+from inferlane_worker.devices.saturation import EXACT_SUMS_OPTION
+from inferlane_worker.models.files.protos import ModelProto, declare_floats, make_node
+from inferlane_worker.models.files.reading import Source
+from inferlane_worker.models.model import RunError
+
+Run = Callable[[Mapping[str, Array]], list[Array]]
+
+_FATAL_ONLY = 4
+# The arena gives memory back after this many runs in a row with under a quarter of the largest input.
+_SMALL_RUNS = 32
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : "
+    r"|\S+\.(?:cc|cpp|cu|h):\d+ "
+    r"(?:[^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? |\w+ )?"
+)
+
+
+def reason(error: Exception) -> str:
+    """The runtime's message on one line, without its status code and C++ source locations."""
+    return printable(" ".join(_NOISE.sub("", str(error)[:4000]).split()))[:1000]
+
+
+def check_device(device: Device, providers: Providers) -> None:
+    """Try a device with a one-node model, so that its faults are not taken for a model's."""
+    onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+    if providers[0][0] == CPU:
+        return
+    if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+    model = ModelProto()
+    model.graph.node.append(make_node("Relu", ["x"], "y"))
+    for value in (model.graph.input.add(name="x"), model.graph.output.add(name="y")):
+        declare_floats(value, [1, 4])
+    trial_session(model, device, providers)
+
+
+def trial_session(model: ModelProto, device: Device, providers: Providers) -> Any:
+    """A session for a graph of our own, so that any fault is the device's."""
+    model.ir_version, model.graph.name = 8, "device"
+    model.opset_import.add(domain="", version=13)
+    try:
+        return _create(Source(model.SerializeToString(), {}, "device"), _options(1), providers)
+    except Exception as error:
+        raise DeviceError(device, reason(error).rstrip(".")) from None
+
+
+def open_session(source: Source, path: Path, providers: Providers, threads: int, few_shapes: bool) -> Any:
+    options = _options(threads)
+    # Older releases can only map the files.
+    if source.weights and hasattr(options, "add_external_initializers_from_files_in_memory"):
+        contents = list(source.weights.values())
+        options.add_external_initializers_from_files_in_memory(
+            list(source.weights), contents, list(map(len, contents))
+        )
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    if source.exact_sums:
+        options.add_session_config_entry(EXACT_SUMS_OPTION, "1")
+    # The runtime keeps a memory plan for every shape it has seen, for ever.
+    options.enable_mem_pattern = few_shapes
+    provider = providers[0][0]
+    if provider != CPU:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+    try:
+        session = _create(source, options, providers)
+    except Exception as error:
+        text = reason(error).rstrip(".")
+        too_new = "IR version" in text or "opset" in text.lower()
+        fix = "export it for an older opset, or upgrade onnxruntime" if too_new else "export the model again"
+        raise SetupError(f"onnxruntime {onnxruntime.__version__} cannot load {path}: {text}; {fix}") from None
+    # Older releases cannot say where the nodes went.
+    if provider != CPU and hasattr(session, "get_provider_graph_assignment_info"):
+        placed = {part.ep_name for part in session.get_provider_graph_assignment_info()}
+        if placed == {CPU}:
+            raise SetupError(
+                f"{provider} runs none of its operators; put it on cpu, or add cpu as a fallback"
+            )
+    return session
+
+
+def _options(threads: int) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # Threads spin between the nodes of a run, and sleep as soon as it ends.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return options
+
+
+def _create(source: Source, options: Any, providers: Providers) -> Any:
+    providers = with_cache_key(providers, source)
+    session = onnxruntime.InferenceSession(source.data, options, providers=providers, enable_fallback=0)
+    session.disable_fallback()
+    if session.get_providers()[0] != providers[0][0]:
+        raise RuntimeError(f"{providers[0][0]} did not start")
+    # Kept only for rebuilding the session on a fallback provider.
+    session._model_bytes = None
+    return session
+
+
+def plain_run(session: Any, run_options: Any = None) -> Run:
+    # The public `run` repeats in Python the checks that the runtime makes anyway.
+    run = session._sess.run
+    names = [output.name for output in session.get_outputs()]
+    # For an input that is also an output, older releases return the caller's memory, which is soon reused.
+    inputs = {value.name for value in (*session.get_inputs(), *session.get_overridable_initializers())}
+    passed_through = [position for position, name in enumerate(names) if name in inputs]
+
+    def plain(feed: Mapping[str, Array]) -> list[Array]:
+        try:
+            outputs: list[Array] = run(names, feed, run_options)
+        except Exception as error:
+            raise RunError(reason(error)) from None
+        for position in passed_through:
+            outputs[position] = outputs[position].copy()
+        return outputs
+
+    return plain
+
+
+def shrinking_run(session: Any) -> Run:
+    """For inputs of any size: gives back the memory of a large request once the requests are small again."""
+    run_options = onnxruntime.RunOptions()
+    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    keep, shrink = plain_run(session), plain_run(session, run_options)
+    largest = small_runs = 0
+
+    def shrinking(feed: Mapping[str, Array]) -> list[Array]:
+        nonlocal largest, small_runs
+        size = sum([array.size for array in feed.values()])
+        if size * 4 >= largest:
+            largest, small_runs = max(largest, size), 0
+        elif (small_runs := small_runs + 1) >= _SMALL_RUNS:
+            largest = small_runs = 0
+            return shrink(feed)
+        return keep(feed)
+
+    return shrinking
+
+
+def limited_run(session: Any, limit_s: float) -> Run:
+    """For made-up inputs, on which a loop in the graph may never end."""
+
+    def limited(feed: Mapping[str, Array]) -> list[Array]:
+        run_options = onnxruntime.RunOptions()
+        timer = threading.Timer(limit_s, setattr, (run_options, "terminate", True))
+        timer.start()
+        try:
+            outputs = plain_run(session, run_options)(feed)
+        except RunError:
+            if run_options.terminate:
+                raise TimeoutError from None
+            raise
+        finally:
+            timer.cancel()
+        return outputs
+
+    return limited

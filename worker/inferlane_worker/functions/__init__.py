@@ -1,0 +1,1 @@
+"""Users' Python functions, which pipelines run as nodes."""

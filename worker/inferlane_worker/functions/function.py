@@ -1,0 +1,258 @@
+"""Users' Python functions, served like unbatched models. Only the worker's own configuration names them."""
+
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from inferlane_schemas.arrays.tensors import Array, unpack
+from inferlane_schemas.arrays.values import pack_values, values_of
+from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.errors import (
+    CODES,
+    INVALID_INPUT,
+    MODEL_FAILED,
+    InferenceError,
+    SetupError,
+    choices,
+    printable,
+    quoted,
+)
+from inferlane_schemas.pipelines.graph import FunctionPlan, contract
+from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
+from inferlane_schemas.wire.model_info import Port
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.images import ImagePlan
+from inferlane_worker.models.model import Model, RunError, Verdict
+
+log = logging.getLogger("inferlane.worker")
+
+# Sends a request through the broker and waits for its outputs: model, tensors, frames, deadline, priority.
+Caller = Callable[[str, Signature, Frames, float, int], tuple[Signature, Frames]]
+MAX_MEMBERS = 65_536
+# A function that takes this long gets one request at a time. The round trip to the broker is then a small
+# cost, and no request waits behind a call that may hang or take the GIL.
+_ONE_AT_A_TIME_S = 0.02
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def _no_caller(*_: object) -> tuple[Signature, Frames]:
+    raise InferenceError(MODEL_FAILED, "a function can call others only inside a running worker")
+
+
+def _no_feed(_: Mapping[str, Array]) -> list[Array]:
+    raise RunError("a function is run through `Function.apply`")
+
+
+class Function(Served):
+    def __init__(self, name: str, plan: FunctionPlan, device: str, code: bytes | None = None) -> None:
+        """Import the function, or set the class up. Raises SetupError.
+
+        `code` stands in for what its module's file holds now.
+        """
+        node = self._node = plan.node
+        self._contract = contract(node, plan.inputs)
+        self._pid = os.getpid()
+        self.caller: Caller = _no_caller
+        self._target, source = _load(name, plan, code)
+        self.code = code or (source.read_bytes() if source.is_file() else b"")
+        parameters = _parameters(name, self._target, plan)
+        mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*plan.inputs})
+        self._absent = dict.fromkeys(mapped)
+        outputs = tuple(Port(output, ANY, None) for output in node.outputs)
+        config = ModelConfig(path=source, run_timeout_s=node.run_timeout_s)
+        version = hashlib.sha256(self.code).hexdigest()[:12]
+        verdict = Verdict(False, "it is a Python function")
+        super().__init__(Model(name, config, version, device, PYTHON, parameters, outputs, verdict, _no_feed))
+
+    def credit(self) -> Credit:
+        credit = super().credit()
+        is_brief = self.recent.cost.observed and credit.batch_s < _ONE_AT_A_TIME_S
+        return credit if is_brief else replace(credit, rows=1)
+
+    def offer(self) -> Offer:
+        return replace(super().offer(), contract=self._contract)
+
+    def close(self) -> None:
+        """Call a class's `close` method, if it has one, and let go of the instance."""
+        target, self._target = self._target, _no_caller
+        try:
+            if not inspect.isroutine(target) and callable(close := getattr(target, "close", None)):
+                close()
+        except Exception:
+            log.exception("function %s raised an exception as it closed", quoted(self.model.name))
+
+    def apply(self, job: Job, frames: Frames, deadline: float) -> tuple[Signature, Frames]:
+        """Raises InferenceError."""
+        if job.count != 1:
+            raise InferenceError(INVALID_INPUT, "a function takes one package at a time")
+        arguments = _arrays(job.tensors, frames)
+        if self._node.catch:
+            error = InferenceError(job.caught.code, job.caught.message) if job.caught else None
+            arguments = self._absent | arguments | {"error": error}
+        if self._node.calls:
+            arguments["call"] = lambda model, feed: self._call(model, feed, deadline, job.priority)
+        try:
+            returned = self._run(arguments)
+        except InferenceError as error:
+            raise InferenceError(
+                error.code if error.code in CODES else MODEL_FAILED, printable(str(error.message)[:2000])
+            ) from None
+        except BaseException as error:
+            # The exception's text is only in the traceback, so that the log's limit on repeats holds.
+            trace = error.__traceback__
+            while trace and trace.tb_frame.f_code.co_filename == __file__:
+                trace = trace.tb_next
+            kind = type(error)
+            log.error(
+                "function %s raised %s", quoted(self.model.name), kind.__name__, exc_info=(kind, error, trace)
+            )
+            raise InferenceError(MODEL_FAILED, _describe(error)) from None
+        try:
+            return self._pack(returned)
+        except InferenceError as error:
+            raise InferenceError(MODEL_FAILED, f"it returned a bad value: {error.message}") from None
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        """A process that the function forks must end where the call does, and not go on as a worker."""
+        status = 1
+        try:
+            returned = self._target(**arguments)
+            status = 0
+        except SystemExit as error:
+            status = error.code if isinstance(error.code, int) else int(error.code is not None)
+            raise
+        finally:
+            if os.getpid() != self._pid:
+                os._exit(status)
+        return returned
+
+    def _call(self, model: str, feed: Any, deadline: float, priority: int) -> dict[str, Any]:
+        if model not in self._node.calls:
+            advice = choices(str(model), self._node.calls)
+            raise InferenceError(
+                MODEL_FAILED, f"it called {quoted(str(model))}, which its `calls` lacks; {advice}"
+            )
+        tensors, frames = pack_values(feed if isinstance(feed, Mapping) else {"": feed})
+        return _arrays(*self.caller(model, tensors, frames, deadline, priority))
+
+    def _pack(self, returned: Any) -> tuple[Signature, Frames]:
+        node = self._node
+        if node.fan_out and not (isinstance(returned, list | tuple) and len(returned) <= MAX_MEMBERS):
+            raise InferenceError(MODEL_FAILED, f"with fan_out, return a list of up to {MAX_MEMBERS} dicts")
+        for package in returned if node.fan_out else [returned]:
+            if not isinstance(package, Mapping):
+                advice = "; for a list, set fan_out = true" if isinstance(package, list) else ""
+                raise InferenceError(
+                    MODEL_FAILED, f"expected a dict of arrays, got {type(package).__name__}{advice}"
+                )
+            for name in node.outputs:
+                if name not in package:
+                    raise InferenceError(
+                        MODEL_FAILED, f"output {quoted(name)} is missing; it has {list(package)}"
+                    )
+        if node.fan_out:
+            return pack_values(
+                {name: [package[name] for package in returned] for name in node.outputs}, as_lists=True
+            )
+        return pack_values({name: returned[name] for name in node.outputs})
+
+
+def _arrays(tensors: Signature, frames: Frames) -> dict[str, Any]:
+    return values_of((spec, _array(spec, frame)) for spec, frame in zip(tensors, frames, strict=True))
+
+
+def _array(spec: TensorSpec, frame: Buffer) -> Array:
+    """A frame comes as RGB, uint8 [N,H,W,3], at its own size. Every array is the function's to change."""
+    if not spec.image:
+        return unpack(spec, 1, bytearray(frame) if memoryview(frame).readonly else frame)[0, ...]
+    plan = ImagePlan(Port(spec.name, "uint8", ("N", "H", "W", 3)), None, spec)
+    pixels = np.empty(plan.shape_of(frame), np.uint8)
+    plan.write(frame, pixels)
+    return pixels
+
+
+def _describe(error: BaseException) -> str:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if "importlib" not in frame.filename and frame.filename != __file__
+    ]
+    where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
+    return printable(f"{type(error).__name__}: {str(error)[:2000]}{where}")
+
+
+def _import(name: str, folder: Path, code: bytes | None) -> ModuleType:
+    """A module that is one file in the pipeline's folder is made from `code`, if that is given."""
+    spec = importlib.util.spec_from_file_location(name, folder / f"{name}.py")
+    if not (code and spec and "." not in name):
+        return importlib.import_module(name)
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    exec(compile(code, str(spec.origin), "exec"), vars(module))
+    return module
+
+
+def _load(name: str, plan: FunctionPlan, code: bytes | None) -> tuple[Callable[..., Any], Path]:
+    module_name, _, attribute = str(plan.node.function).partition(":")
+    where = f"function {quoted(name)} ({printable(str(plan.node.function))})"
+    if str(plan.folder) not in sys.path:
+        sys.path.insert(0, str(plan.folder))
+    try:
+        module = _import(module_name, plan.folder, code)
+    except (Exception, SystemExit) as error:
+        missing = isinstance(error, ModuleNotFoundError) and module_name.startswith(error.name or "?")
+        cause = (
+            f"there is no {module_name}.py in {plan.folder}"
+            if missing
+            else f"importing it raised {_describe(error)}"
+        )
+        raise SetupError(f"{where}: {cause}") from None
+    if not callable(target := getattr(module, attribute, None)):
+        known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise SetupError(f"{where}: {module.__file__} has no such function; {choices(attribute, known)}")
+    try:
+        if inspect.isclass(target):
+            target = target(**plan.node.options)
+        elif plan.node.options:
+            target = partial(target, **plan.node.options)
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"{where}: setting it up raised {_describe(error)}") from None
+    if not callable(target):
+        raise SetupError(f"{where}: the class needs a __call__ method")
+    return target, Path(module.__file__ or "")
+
+
+def _parameters(name: str, target: Callable[..., Any], plan: FunctionPlan) -> tuple[Port, ...]:
+    """The function's inputs: its parameters, less those that the worker fills in."""
+    try:
+        parameters = inspect.signature(target).parameters.values()
+    except (TypeError, ValueError) as error:
+        raise SetupError(
+            f"function {quoted(name)}: {error}; check its options, or wrap it in a def"
+        ) from None
+    ports = {
+        p.name: Port(p.name, ANY, None, p.default is not p.empty) for p in parameters if p.kind in _NAMED
+    }
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
+    for parameter, key, needed in (("error", "catch", plan.node.catch), ("call", "calls", plan.node.calls)):
+        if needed and not (ports.pop(parameter, None) or takes_any):
+            raise SetupError(
+                f"function {quoted(name)} is declared with {key}, so it needs a parameter `{parameter}`"
+            )
+    if takes_any:
+        others = [port for port in plan.inputs if not port.isdecimal() and port not in ports]
+        ports |= {port: Port(port, ANY, None) for port in others}
+    return tuple(ports.values())

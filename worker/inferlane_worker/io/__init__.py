@@ -1,0 +1,1 @@
+"""The worker's process, threads and sockets. All that reads the clock or the network is here."""

@@ -1,0 +1,209 @@
+"""A worker's connection to one broker: registering, heartbeats, and starting afresh when it breaks."""
+
+import logging
+import math
+import mmap
+from pathlib import Path
+
+import zmq
+
+from inferlane_schemas.errors import ProtocolError
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire import messages as m
+from inferlane_transport import sockets
+from inferlane_transport.sockets import Credentials, Dialer
+from inferlane_worker.batching.broker_state import Account
+from inferlane_worker.functions.calls import Calls, Mailbox
+from inferlane_worker.io.pulse import PulseLink
+from inferlane_worker.orders import Refusal
+from inferlane_worker.worker import Worker
+
+log = logging.getLogger("inferlane.worker")
+_REDIAL_S = 0.1
+_REDIAL_REFUSED_S = 2.0
+_NO_WELCOME_S = 3.0
+
+
+def _memory_bytes() -> int:
+    """Resident memory, where the system tells it."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
+class BrokerLink:
+    def __init__(
+        self,
+        context: zmq.Context[sockets.Socket],
+        endpoint: str,
+        credentials: Credentials | None,
+        worker: Worker,
+        now: float,
+    ) -> None:
+        self.endpoint = endpoint
+        self.account = Account()
+        self.welcome: m.Welcome | None = None
+        # The broker has confirmed that it sends no more work.
+        self.dismissed = False
+        # Why this broker will not have the worker, while that is so.
+        self.refusal: Refusal | None = None
+        self._worker = worker
+        self._credentials = credentials
+        self._context = context
+        self._decoder = codec.to_worker()
+        self._dialer: Dialer | None = None
+        self._heard = self._beat = self._dial_at = now
+        self._complaint = ""
+        self._broken_handshakes = 0
+        self._leaving = False
+        self._calls = Calls()
+        self._pulse: PulseLink | None = None
+        self._dial(now)
+
+    @property
+    def fds(self) -> tuple[int, ...]:
+        return self._dialer.fds if self._dialer else ()
+
+    @property
+    def heartbeat_s(self) -> float:
+        return self.welcome.heartbeat_ms / 1000 if self.welcome else 0.5
+
+    @property
+    def wake_at(self) -> float:
+        return self._beat + self.heartbeat_s if self._dialer else self._dial_at
+
+    def _dial(self, now: float) -> None:
+        # Credit bounds what a worker sends, so the socket needs no bound of its own.
+        self._dialer = Dialer(self._context, self.endpoint, self._credentials, send_queue=0)
+        self._pulse = PulseLink(self.endpoint, self._credentials)
+        self.account = self._worker.open_account(self._pulse.token)
+        self._heard = self._beat = now
+
+    def _drop(self, why: str, now: float) -> None:
+        if why != self._complaint:
+            what = "lost the broker" if self.welcome else "waiting for a broker"
+            log.warning("%s at %s: %s", what, self.endpoint, why)
+            self._complaint = why
+        self.close(linger_ms=0)
+        self._dial_at = math.inf if self._leaving else now + _REDIAL_S
+
+    def put_off(self, now: float) -> None:
+        """After a refusal, while other brokers may yet have this worker."""
+        self._drop(str(self.refusal), now)
+        self._dial_at += _REDIAL_REFUSED_S
+
+    def leave(self) -> None:
+        """Ask for no more work, and never dial again."""
+        if self._leaving:
+            return
+        self._leaving, self._dial_at = True, math.inf
+        if self.welcome:
+            self.send(m.Goodbye())
+        else:
+            self.close(linger_ms=0)
+
+    def send(self, message: m.Message) -> None:
+        if self.welcome:
+            self._send(codec.encode(message))
+
+    def _send(self, frames: codec.Frames) -> None:
+        if self._dialer:
+            if notice := codec.notice_for(frames):
+                self._dialer.send(notice)
+            self._dialer.send(frames)
+
+    def call(
+        self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
+    ) -> Mailbox:
+        message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
+        self._send(codec.folded(message))
+        return mailbox
+
+    def exchange(self, now: float, check: bool = False) -> None:
+        """Send what is due and take in all that has come. `check` also looks at the connection's health.
+
+        Raises Refusal if the broker refuses this worker.
+        """
+        if not self._dialer and now >= self._dial_at:
+            self._dial(now)
+        if not (dialer := self._dialer):
+            return
+        if now >= self._beat + self.heartbeat_s:
+            self._beat, check = now, True
+            self.send(m.Heartbeat(_memory_bytes()))
+            self.account.mappings.let_go(now)
+        while True:
+            for frames in self._worker.outgoing(self.account):
+                self._send(frames)
+            if not sockets.readable(dialer.socket):
+                break
+            frames = sockets.receive(dialer.socket)
+            self._heard = now
+            if why := self._handle(frames, now):
+                self._drop(why, now)
+                return
+        if check:
+            self._check(dialer, now)
+
+    def _handle(self, frames: codec.Frames, now: float) -> str | None:
+        try:
+            message, payload = self._decoder.decode(frames)
+        except ProtocolError as error:
+            raise Refusal(
+                f"{self.endpoint} does not answer as a broker's worker endpoint does ({error}); "
+                "give the address of the broker's --worker-bind"
+            ) from None
+        match message:
+            case m.Jobs():
+                try:
+                    self._worker.on_jobs(self.account, message, payload, now)
+                except ProtocolError as error:
+                    return str(error)
+            case m.Heartbeat():
+                self._heard += message.grace_s
+            case m.Reply():
+                self._calls.on_reply(message, payload)
+            case m.Recall():
+                self._worker.on_recall(self.account, message)
+            case m.Standby():
+                self._worker.on_standby(message)
+            case m.Welcome():
+                if message.dialect != m.DIALECT:
+                    raise Refusal(
+                        f"the broker at {self.endpoint} is of another release; install the same one for both"
+                    )
+                if self._complaint:
+                    log.info("connected to the broker at %s", self.endpoint)
+                self.welcome, self.refusal, self._complaint = message, None, ""
+                if message.segment:
+                    self.send(m.Shared(self.account.mappings.map(message.segment, now) is not None))
+            case m.Goodbye():
+                self.dismissed = True
+            case m.Reset():
+                return "it no longer knows this worker"
+        return None
+
+    def _check(self, dialer: Dialer, now: float) -> None:
+        trouble = dialer.trouble()
+        self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
+        if trouble == "refused" or (trouble and self._broken_handshakes >= sockets.BROKEN_HANDSHAKES):
+            raise Refusal(
+                f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
+                "--broker-key, and list the worker's public key under [security] workers"
+            )
+        if trouble:
+            hint = "; check --secret-key and --broker-key" if trouble == "handshake" else ""
+            self._drop("the connection closed" + hint, now)
+        elif now - self._heard > (self.welcome.silence_ms / 1000 if self.welcome else _NO_WELCOME_S):
+            self._drop("nothing answers", now)
+
+    def close(self, linger_ms: int = sockets.LINGER_MS) -> None:
+        """Forget the connection and all its work: the broker has given that to others, or is gone."""
+        if self._dialer:
+            self._dialer.close(linger_ms if self.welcome else 0)
+            self._worker.close_account(self.account)
+        if self._pulse:
+            self._pulse.close()
+        self._dialer = self._pulse = self.welcome = None
+        self._calls.abandon()

@@ -1,0 +1,237 @@
+"""The worker's threads.
+
+The main thread receives, runs and answers, so a lone request crosses no thread. While it is inside a model,
+the keeper has the sockets: it receives, sends heartbeats, and assembles the next batch for an accelerator. It
+also hands other models' batches to side threads, if they should not wait for that run. `_lock` says whose
+turn it is.
+
+A run that passes its time limit cannot be interrupted. Its thread is left behind, the other models serve on,
+and the process asks to be replaced.
+"""
+
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import NoReturn
+
+from inferlane_schemas.errors import InferenceError, quoted
+from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.messages import Signature
+from inferlane_transport.polling import Waiter
+from inferlane_transport.wakeup import Wakeup
+from inferlane_worker.batching.batch import Batch
+from inferlane_worker.functions.calls import NO_BROKER, outcome
+from inferlane_worker.io.connections import Links
+from inferlane_worker.running.assembly import Staged, stage
+from inferlane_worker.running.runner import run
+
+log = logging.getLogger("inferlane.worker")
+clock = time.monotonic
+
+EXIT_STUCK = 3
+# The keeper is woken at once for a run expected to take this long; otherwise it looks in by itself.
+_LONG_RUN_S = 0.002
+# How often it looks in while runs are frequent, and how often runs under way are checked.
+_LOOK_EVERY_S = 0.04
+# Brief runs follow one another for this long before their answers go out together.
+_ANSWER_EVERY_S = 0.0005
+
+
+class WorkerLoop:
+    def __init__(self, links: Links, die: Callable[[BaseException], NoReturn]) -> None:
+        """`die` ends the process, for an error in a thread other than the caller's."""
+        self.wakeup = Wakeup()
+        # A run has been left behind.
+        self.is_stuck = False
+        self._links = links
+        self._worker = links.worker
+        self._die = die
+        self._lock = threading.Lock()
+        self._keeper_wakeup = Wakeup()
+        # The main thread's batch, and when it last began one.
+        self._running: Batch | None = None
+        self._ran_at = 0.0
+        self._staged: Staged | None = None
+        self._aside: SimpleQueue[Batch] = SimpleQueue()
+        self._idle_side_threads = 0
+        self._stopping = self._at_once = self._stopped = self._ran_alone = False
+
+    def stop(self, at_once: bool = False) -> None:
+        """Finish what is held, or with `at_once` only the runs under way. Safe in a signal handler."""
+        self._stopping, self._at_once = True, at_once or self._at_once
+        self._wake()
+
+    def change(self, action: Callable[[], None]) -> None:
+        """Let another thread change the worker."""
+        with self._lock:
+            action()
+        self._wake()
+
+    def _wake(self) -> None:
+        self.wakeup.set()
+        self._keeper_wakeup.set()
+
+    def call(
+        self, model: str, tensors: Signature, frames: Frames, deadline: float, priority: int
+    ) -> tuple[Signature, Frames]:
+        """For a function that this loop is running. The keeper receives the reply."""
+        with self._lock:
+            if not (link := self._running and self._links.of(self._running.pieces[0].account)):
+                raise InferenceError(NO_BROKER.code, NO_BROKER.message)
+            mailbox = link.call(model, tensors, frames, deadline - clock(), priority)
+        self._keeper_wakeup.set()
+        return outcome(mailbox)
+
+    def run(self) -> None:
+        keeper = threading.Thread(target=self._guarded, args=(self._keep,), name="keeper", daemon=True)
+        keeper.start()
+        try:
+            with self._lock:
+                self._serve()
+        finally:
+            self._stopped = True
+            self._keeper_wakeup.set()
+            keeper.join()
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
+            self._die(error)
+
+    # The main thread
+
+    def _serve(self) -> None:
+        links, worker, check, waiter = self._links, self._worker, False, Waiter()
+        while True:
+            if worker.runs:
+                self._watch_runs()
+            self._exchange(check)
+            exchanged, check = clock(), False
+            if self._run_next(exchanged):
+                while (now := clock()) - exchanged < _ANSWER_EVERY_S and self._run_next(now):
+                    pass
+                continue
+            if worker.has_answers:
+                continue
+            if links.leaving and self._end_if_done():
+                return
+            timeout = min(links.wake_at, worker.wake_at) - clock()
+            if worker.runs:
+                timeout = min(timeout, _LOOK_EVERY_S)
+            fds = links.fds
+            self._lock.release()
+            try:
+                ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._ran_alone)
+            finally:
+                self._lock.acquire()
+            check = len(ready) != 1 or ready[0] not in fds[::2]
+            if self.wakeup.fd in ready:
+                self.wakeup.clear()
+
+    def _run_next(self, now: float) -> bool:
+        worker, staged, self._staged = self._worker, self._staged, None
+        if staged and worker.is_abandoned(staged.batch):
+            staged = None
+        if not (batch := staged.batch if staged else worker.next_batch(now, hurry=self._stopping)):
+            return False
+        kind = batch.pieces[0].plan.kind
+        long = not kind.cost.observed or kind.cost.expected(batch.rows) > _LONG_RUN_S
+        # The keeper sleeps longer while nothing runs, and other models must not wait for that.
+        wake_keeper = long or (now - self._ran_at > _LOOK_EVERY_S and len(worker.models) > 1)
+        worker.begin(batch, now)
+        self._running, self._ran_at, self._ran_alone = batch, now, batch.is_one_request
+        self._lock.release()
+        try:
+            if wake_keeper:
+                self._keeper_wakeup.set()
+            ran = run(staged or stage(batch, clock), clock)
+        finally:
+            self._lock.acquire()
+            self._running = None
+        worker.finish(batch, ran, clock())
+        return True
+
+    # Whichever thread has the sockets
+
+    def _exchange(self, check: bool) -> None:
+        if self._stopping and (self._at_once or not self._links.leaving):
+            self._links.leave(self._at_once)
+        self._links.exchange(clock(), check)
+        while self._worker.notices:
+            log.warning("%s", self._worker.notices.pop())
+
+    def _watch_runs(self) -> None:
+        for served in self._worker.watch_runs(clock()):
+            model = served.model
+            log.error(
+                "%s has run one batch for over %g s, its run_timeout_s; this worker must be replaced",
+                quoted(model.name),
+                model.config.run_timeout_s,
+            )
+            self.is_stuck = True
+            self._stopping = self._stopping or not self._worker.models
+
+    def _end_if_done(self) -> bool:
+        if not self._worker.idle or self._links.serving:
+            return False
+        if self.is_stuck:
+            self._links.close()
+            os._exit(EXIT_STUCK)
+        return True
+
+    # The keeper and the side threads
+
+    def _keep(self) -> None:
+        links, waiter = self._links, Waiter()
+        while not self._stopped:
+            fds, timeout = [self._keeper_wakeup.fd], links.heartbeat_s / 2
+            if clock() - self._ran_at < 2 * _LOOK_EVERY_S and len(self._worker.models) > 1:
+                timeout = min(timeout, _LOOK_EVERY_S)
+            if self._running and self._lock.acquire(timeout=timeout):
+                try:
+                    if self._running:
+                        self._attend(self._running)
+                        fds += links.fds
+                        timeout = min(timeout, _LOOK_EVERY_S, self._worker.wake_at - clock())
+                finally:
+                    self._lock.release()
+            if self._keeper_wakeup.fd in waiter.wait(fds, timeout, eager=False):
+                self._keeper_wakeup.clear()
+
+    def _attend(self, batch: Batch) -> None:
+        worker = self._worker
+        self._exchange(check=True)
+        self._watch_runs()
+        self._exchange(check=False)
+        while other := worker.next_batch(clock(), hurry=self._stopping):
+            self._run_aside(other)
+        if worker.has_answers or (self._stopping and not self._links.leaving):
+            self._keeper_wakeup.set()
+        elif self._links.leaving:
+            self._end_if_done()
+        may_stage = batch.served.model.accelerated and not self._staged
+        if may_stage and (following := worker.full_batch(batch.served, clock())):
+            self._staged = stage(following, clock)
+
+    def _run_aside(self, batch: Batch) -> None:
+        self._worker.begin(batch, clock())
+        self._aside.put(batch)
+        if self._idle_side_threads:
+            self._idle_side_threads -= 1
+        else:
+            threading.Thread(target=self._guarded, args=(self._work_aside,), name="side", daemon=True).start()
+
+    def _work_aside(self) -> None:
+        while True:
+            self._finish_aside(self._aside.get())
+            self._wake()
+
+    def _finish_aside(self, batch: Batch) -> None:
+        ran = run(stage(batch, clock), clock)
+        with self._lock:
+            self._worker.finish(batch, ran, clock())
+            self._idle_side_threads += 1

@@ -1,0 +1,202 @@
+"""A worker process from start to exit. Import it only after `devices.prepare_process`.
+
+It runs either models or one user's function, never both. A function's process does not load onnxruntime.
+"""
+
+import faulthandler
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING, NoReturn
+
+from inferlane_schemas.errors import SetupError
+from inferlane_transport.endpoints import Addresses
+from inferlane_worker.functions.function import Function
+from inferlane_worker.io.connections import Links
+from inferlane_worker.io.loop import WorkerLoop
+from inferlane_worker.orders import (
+    Done,
+    FunctionOrder,
+    Health,
+    Loaded,
+    Obeyed,
+    Quit,
+    WorkerOrders,
+    WorkerReport,
+    fault_of,
+    stamp,
+)
+from inferlane_worker.worker import Worker
+
+if TYPE_CHECKING:
+    from inferlane_worker.running.loaded_models import Changes, Shelf
+
+log = logging.getLogger("inferlane.worker")
+Report = Callable[[WorkerReport], None]
+Inbox = SimpleQueue[WorkerOrders | Quit]
+
+_HEALTH_EVERY_S, _HEALTH_AT_START_S = 0.25, 0.01
+_TIDY_EVERY_S = 1.0
+_RETRY_LOAD_EVERY_S = 5.0
+# The watchdog leaves the loop this long to deal with a run that has timed out, which it does more gently.
+_WATCHDOG_MARGIN_S = 3.0
+
+
+def run_worker(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
+    """Serve until `Quit` or SIGTERM. Raises SetupError."""
+    if orders.function:
+        _serve_function(orders, orders.function, inbox, report)
+    else:
+        _serve_models(orders, inbox, report)
+
+
+def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, report: Report) -> None:
+    function = Function(order.name, order.plan, orders.device, order.code)
+    try:
+        path = function.model.config.path
+        code = function.code if path.parent == order.plan.folder else None
+        report(Obeyed(orders.number, {order.name: Loaded(function.info(), [path], stamp([path]), code)}, {}))
+        if orders.brokers:
+            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, [])
+            worker.serve(function, generation=order.generation if orders.is_local else None)
+            process = _Process(orders, worker, inbox, report, None)
+            function.caller = process.loop.call
+            process.run(watchdog_s=order.plan.node.run_timeout_s)
+    finally:
+        function.close()
+        # Files that the instance left open are flushed as it is freed.
+        gc.collect()
+        # A thread that the function left running would keep the interpreter from doing this.
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        report(Done())
+
+
+def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
+    from inferlane_worker.running.loaded_models import Shelf, log_batching
+
+    shelf = Shelf(orders.device)
+    loaded, errors = shelf.prepare(orders.models, at_once=len(orders.models))
+    if not loaded:
+        raise SetupError(next(iter(errors.values())))
+    report(Obeyed(orders.number, loaded, errors))
+    if orders.brokers:
+        changes = shelf.take_changes(orders.models)
+        devices = "+".join(dict.fromkeys(served.model.device for served in changes.served.values()))
+        worker = Worker(orders.name, os.getpid(), devices, orders.threads, [])
+        for name in changes.served:
+            log_batching(changes.served[name])
+        _switch(worker, changes, orders)
+        _Process(orders, worker, inbox, report, shelf).run(watchdog_s=None)
+
+
+def _switch(worker: Worker, changes: "Changes", orders: WorkerOrders) -> None:
+    """All at once, since new versions of two models may fit a pipeline only together."""
+    for name in changes.dropped:
+        worker.withdraw(name)
+    for name in list(changes.served):
+        order = orders.models[name]
+        # Only the worker keeps a reference, so that the memory is freed when this version retires.
+        worker.serve(
+            changes.served.pop(name), order.repository_version, order.generation if orders.is_local else None
+        )
+
+
+def _forget_signals() -> None:
+    """For a process that a function forks, which must end on SIGTERM as usual."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+
+
+class _Process:
+    def __init__(
+        self, orders: WorkerOrders, worker: Worker, inbox: Inbox, report: Report, shelf: "Shelf | None"
+    ) -> None:
+        worker.report_reload_errors(orders.reload_errors)
+        worker.logs_standby = not orders.is_local
+        self._orders = orders
+        self._worker = worker
+        self._inbox = inbox
+        self._report = report
+        self._shelf = shelf
+        self._links = Links(Addresses(orders.brokers), orders.credentials, worker, time.monotonic())
+        self._ended = threading.Event()
+        self.loop = WorkerLoop(self._links, self._die)
+
+    def run(self, watchdog_s: float | None) -> None:
+        """With `watchdog_s`, a call that holds the GIL for that long ends the process."""
+        signal.signal(signal.SIGTERM, lambda *_: self.loop.stop())
+        signal.set_wakeup_fd(self.loop.wakeup.writer_fd, warn_on_full_buffer=False)
+        os.register_at_fork(after_in_child=_forget_signals)
+        watcher = threading.Thread(target=self._watch, args=(watchdog_s,), name="health", daemon=True)
+        watcher.start()
+        threading.Thread(target=self._obey, name="orders", daemon=True).start()
+        try:
+            with closing(self._links):
+                self.loop.run()
+        finally:
+            self._ended.set()
+            watcher.join()
+            faulthandler.cancel_dump_traceback_later()
+
+    def _die(self, error: BaseException) -> NoReturn:
+        if isinstance(error, SetupError):
+            self._report(fault_of(error))
+        else:
+            log.critical("uncaught %r", error, exc_info=error)
+        os._exit(1)
+
+    def _watch(self, watchdog_s: float | None) -> None:
+        said, links, until = Health(), self._links, time.monotonic() + 1
+        while not self._ended.wait(
+            _HEALTH_EVERY_S if said.connected or time.monotonic() > until else _HEALTH_AT_START_S
+        ):
+            now = time.monotonic()
+            connected = links.serving and not links.leaving
+            health = Health(connected, links.alive(now), self.loop.is_stuck, self._worker.misfits)
+            if health != said:
+                self._report(said := health)
+            if watchdog_s:
+                # Its timer is a C thread, which needs no GIL. It prints where each thread stands, and exits.
+                started = min((run.started for run in self._worker.runs.copy().values()), default=now)
+                left_s = max(0.0, started + watchdog_s - now) + _WATCHDOG_MARGIN_S
+                faulthandler.dump_traceback_later(left_s, exit=True, file=sys.__stderr__ or 2)
+
+    def _obey(self) -> None:
+        tried_at = time.monotonic()
+        try:
+            while True:
+                with suppress(Empty):
+                    if isinstance(order := self._inbox.get(timeout=_TIDY_EVERY_S), Quit):
+                        self.loop.stop(order.at_once)
+                    else:
+                        self._orders = order
+                        self._follow()
+                if self._shelf:
+                    self._shelf.free_retired()
+                    is_due = time.monotonic() - tried_at > _RETRY_LOAD_EVERY_S
+                    if is_due and not self._orders.only_load and self._shelf.lacks_any(self._orders.models):
+                        self._follow()
+                        tried_at = time.monotonic()
+        except Exception as error:
+            self._die(error)
+
+    def _follow(self) -> None:
+        orders = self._orders
+        self.loop.change(partial(self._worker.report_reload_errors, orders.reload_errors))
+        if not self._shelf:
+            self._report(Obeyed(orders.number, {}, {}))
+            return
+        # One at a time, since the requests in service need the CPU too.
+        loaded, errors = self._shelf.prepare(orders.models, at_once=1)
+        if not orders.only_load:
+            self.loop.change(partial(_switch, self._worker, self._shelf.take_changes(orders.models), orders))
+        self._report(Obeyed(orders.number, loaded, errors))

@@ -1,0 +1,320 @@
+"""Rules for operators that move, cut or repeat elements without computing."""
+
+from collections.abc import Sequence
+
+from inferlane_worker.loading.batch_safety.rules.sizes import (
+    Item,
+    N,
+    Size,
+    Unknown,
+    broadcast,
+    counts_rows,
+    derived,
+    fresh,
+    is_size,
+    product,
+    quotient,
+    with_rows,
+)
+from inferlane_worker.loading.batch_safety.rules.values import (
+    ACROSS,
+    COUNTS,
+    UNFOLLOWED,
+    Doubt,
+    Rule,
+    Rules,
+    Step,
+    Value,
+    axis_of,
+    named,
+    of_items,
+    other_axes,
+)
+
+# Exporters write "to the end" as some large number.
+_THE_END = 10**9
+
+
+def as_size(item: Item) -> Size:
+    if item is Unknown.COUNTED:
+        raise Doubt(COUNTS)
+    return item if is_size(item) else fresh()
+
+
+def _shape(step: Step) -> Value:
+    return of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
+
+
+def _size(step: Step) -> Value:
+    return of_items(product(step[0].dims))
+
+
+def _outer_at(source: Value, shape: Sequence[Size], axis: int) -> Size | None:
+    """The `outer` with which `source`'s elements, in their order, have their rows on this axis of `shape`."""
+    outer = quotient(product([*source.dims[: source.axis], source.outer]), product(shape[:axis]))
+    return outer if outer is not None and quotient(shape[axis], product([outer, N])) is not None else None
+
+
+def regrouped(source: Value, shape: Sequence[Size]) -> Value:
+    """The same elements in the same order, under another shape."""
+    axis = Value(tuple(shape)).axis
+    if source.axis is None:
+        if axis is not None:
+            raise Doubt(COUNTS)
+        return Value(tuple(shape))
+    if axis is None or (outer := _outer_at(source, shape, axis)) is None:
+        raise Doubt("does not keep the rows on an axis of their own")
+    return Value(tuple(shape), outer)
+
+
+def _reshape(step: Step) -> Value:
+    step.rows_only_in(0)
+    source, target = step[0], step.vector(1, "shape") or []
+    copies = not step.attribute("allowzero")
+    shape = [
+        source.dims[axis] if item == 0 and copies else 1 if item == -1 else as_size(item)
+        for axis, item in enumerate(target)
+    ]
+    written_out = step.fixed_rows if source.axis is not None and not any(map(counts_rows, shape)) else None
+    if -1 in target:
+        total = fresh() if source.shape is None else product(source.shape)
+        rest = quotient(with_rows(total, written_out) if written_out else total, product(shape))
+        shape[target.index(-1)] = fresh() if rest is None else rest
+    if written_out:
+        shape = _recover_rows(step, shape, target, written_out)
+    return regrouped(source, shape)
+
+
+def _recover_rows(step: Step, shape: list[Size], target: list[Item], rows: int) -> list[Size]:
+    """Find the size in a fixed-batch target that holds the row count. Any that fits is correct."""
+    options = []
+    for axis, size in enumerate(shape):
+        if (each := quotient(size, rows)) is None:
+            continue
+        option = [*shape[:axis], product([each, N]), *shape[axis + 1 :]]
+        if (outer := _outer_at(step[0], option, axis)) is not None:
+            # Later nodes are likeliest to work on rows that lead their axis and stay out of the features.
+            unlikely = outer != 1 or (axis == len(shape) - 1 and each != 1)
+            options.append((unlikely, axis, option))
+    if not options:
+        return shape
+    _, axis, option = min(options, key=lambda option: option[:2])
+    if target[axis] != -1:
+        step.note_size(1, axis, len(target))
+    return option
+
+
+def _flatten(step: Step) -> Value:
+    dims, axis = step[0].dims, step.attribute("axis", 1)
+    return regrouped(step[0], [product(dims[:axis]), product(dims[axis:])])
+
+
+def _squeeze(step: Step) -> Value:
+    step.rows_only_in(0)
+    source = step[0]
+    if not (axes := step.integers(1, "axes")):
+        if source.axis is not None:
+            raise Doubt("removes the row axis when there is one row")
+        if not all(isinstance(size, int) for size in source.dims):
+            raise Doubt(UNFOLLOWED)
+        axes = [axis for axis, size in enumerate(source.dims) if size == 1]
+    gone = other_axes(source, axes)
+    return source.reshaped(size for axis, size in enumerate(source.dims) if axis not in gone)
+
+
+def _unsqueeze(step: Step) -> Value:
+    step.rows_only_in(0)
+    shape, axes = list(step[0].dims), step.integers(1, "axes") or []
+    for axis in sorted(range(len(shape) + len(axes))[axis] for axis in axes):
+        shape.insert(axis, 1)
+    return step[0].reshaped(shape)
+
+
+def _transpose(step: Step) -> Value:
+    dims = step[0].dims
+    order = step.attribute("perm") or range(len(dims))[::-1]
+    if sorted(order) != list(range(len(dims))):
+        raise Doubt(UNFOLLOWED)
+    return step[0].reshaped(dims[axis] for axis in order)
+
+
+def _concat(step: Step) -> Value:
+    like = step.first_with_rows(step.given())
+    [axis] = other_axes(like, [step.attribute("axis", 1)])
+    lengths = [step.aligned(position, like.axis or 0, like).dims[axis] for position in step.given()]
+    numbers = [length for length in lengths if isinstance(length, int)]
+    if len(numbers) == len(lengths):
+        return like.with_size(axis, sum(numbers))
+    equal = len(set(lengths)) == 1
+    return like.with_size(axis, product([lengths[0], len(lengths)]) if equal else derived("sum", *lengths))
+
+
+def _split(step: Step) -> list[Value]:
+    step.rows_only_in(0)
+    source, parts = step[0], len(step.node.output)
+    [axis] = other_axes(source, [step.attribute("axis", 0)])
+    if lengths := step.vector(1, "split"):
+        return [source.with_size(axis, as_size(length)) for length in lengths]
+    each = quotient(source.dims[axis], parts)
+    return [source.with_size(axis, fresh() if each is None else each) for _ in range(parts)]
+
+
+def _slice(step: Step) -> Value:
+    step.rows_only_in(0)
+    source = step[0]
+    starts, ends = step.vector(1, "starts") or [], step.vector(2, "ends") or []
+    axes = step.integers(3, "axes") or range(len(starts))
+    strides = step.vector(4) or [1] * len(starts)
+    shape = list(source.dims)
+    for index, (axis, start, end, stride) in enumerate(zip(axes, starts, ends, strides, strict=True)):
+        size = shape[axis]
+        from_start = start == 0 and stride == 1
+        if from_start and (end == size or (isinstance(end, int) and end >= _THE_END)):
+            continue
+        if axis_of(source, axis) == source.axis:
+            if not from_start or not step.is_fixed_size(end, size):
+                raise Doubt("picks rows by their place in the batch")
+            step.note_size(2, index, len(ends))
+        elif counts_rows(end):
+            raise Doubt(COUNTS)
+        else:
+            shape[axis] = _slice_length(size, start, end, stride)
+    return source.reshaped(shape)
+
+
+def _slice_length(size: Size, start: Item, end: Item, stride: Item) -> Size:
+    match size, start, end, stride:
+        # Going backwards, ONNX clamps the ends in another way than Python.
+        case int(length), int(first), int(last), int(every) if every > 0:
+            return len(range(length)[first:last:every])
+    return derived("slice", size, start, end, stride)
+
+
+def _pad(step: Step) -> Value:
+    step.rows_only_in(0)
+    source, pads = step[0], step.vector(1, "pads") or []
+    shape = list(source.dims)
+    axes = step.integers(3) or range(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        if before == after == 0:
+            continue
+        other_axes(source, [axis])
+        size = shape[axis]
+        if isinstance(size, int) and isinstance(before, int) and isinstance(after, int):
+            shape[axis] = size + before + after
+        else:
+            shape[axis] = derived("pad", size, before, after)
+    return source.reshaped(shape)
+
+
+def _tile(step: Step) -> Value:
+    step.rows_only_in(0)
+    source, repeats = step[0], [as_size(item) for item in step.vector(1) or []]
+    other_axes(source, [axis for axis, times in enumerate(repeats) if times != 1])
+    shape = tuple(product(pair) for pair in zip(source.dims, repeats, strict=True))
+    return Value(
+        shape, source.outer, repeated=frozenset(i for i, size in enumerate(source.dims) if size == 1)
+    )
+
+
+def _expand(step: Step) -> Value:
+    step.rows_only_in(0)
+    source, target = step[0], [as_size(item) for item in step.vector(1) or []]
+    rank = max(len(source.dims), len(target))
+    have: list[Size] = [*[1] * (rank - len(source.dims)), *source.dims]
+    want: list[Size] = [*[1] * (rank - len(target)), *target]
+    shape = []
+    for axis, (old, new) in enumerate(zip(have, want, strict=True)):
+        if counts_rows(old) and new not in (1, old):
+            if not step.is_fixed_size(new, old):
+                raise Doubt(ACROSS)
+            step.note_size(1, axis - rank + len(target), len(target))
+        elif counts_rows(new) and old not in (1, new):
+            old = step.aligned(0, axis - rank + len(source.dims), Value((new,))).dims[axis - rank]
+        shape.append(old if counts_rows(old) else broadcast(old, new))
+    return Value(
+        tuple(shape), source.outer, repeated=frozenset(i for i, size in enumerate(have) if size == 1)
+    )
+
+
+def _constant_of_shape(step: Step) -> Value:
+    step.rows_only_in()
+    shape = tuple(as_size(item) for item in step.vector(0) or [])
+    return Value(shape, repeated=frozenset(range(len(shape))))
+
+
+def _range(step: Step) -> Value:
+    step.rows_only_in()
+    [start], [limit], [delta] = (step.vector(position) or [] for position in range(3))
+    if start == 0 and delta == 1 and is_size(limit):
+        return Value((limit,))
+    return Value((derived("range", start, limit, delta),))
+
+
+def _check_interpolation(step: Step) -> None:
+    """Refuse a linear or cubic Resize whose kernel treats the row axis as an axis of the picture.
+
+    Even at a scale of 1, such a kernel adds the next row with a weight of 0, and 0 times NaN or infinity is
+    NaN. Only the first of four or more axes is never interpolated: the runtime may move the second, when it
+    changes between channels first and channels last.
+    """
+    source = step[0]
+    if source.axis is None or step.attribute("mode", b"nearest") == b"nearest":
+        return
+    if source.axis == 0 and len(source.dims) >= 4:
+        return
+    if step.fixed_rows != 1:
+        raise Doubt("interpolates along the row axis, so a NaN or infinity would reach other rows")
+    step.note_single_row()
+
+
+def _resize(step: Step) -> Value:
+    step.rows_only_in(0)
+    source = step[0]
+    mode = step.attribute("coordinate_transformation_mode", b"")
+    # These sample between or beside the rows even when their number stays the same.
+    shifts = mode == b"tf_half_pixel_for_nn" and step.attribute("nearest_mode") != b"floor"
+    if shifts or mode == b"tf_crop_and_resize":
+        raise Doubt("may sample across rows")
+    _check_interpolation(step)
+    shape = list(source.dims)
+    axes = [axis_of(source, axis) for axis in step.attribute("axes") or range(len(shape))]
+    if not (sizes := step.vector(3)):
+        scales = step.vector(2 if step.opset >= 11 and step.node.op_type == "Resize" else 1, "scales") or []
+        for axis, scale in zip(axes, scales, strict=True):
+            if scale != 1:
+                other_axes(source, [axis])
+                times = int(scale) if isinstance(scale, float) and scale.is_integer() else None
+                shape[axis] = product([shape[axis], times]) if times else fresh()
+        return source.reshaped(shape)
+    stretches = step.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
+    for index, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+        if axis != source.axis:
+            if counts_rows(size):
+                raise Doubt(COUNTS)
+            shape[axis] = as_size(size) if stretches else fresh()
+        elif stretches and step.is_fixed_size(size, shape[axis]):
+            step.note_size(3, index, len(sizes))
+        elif not stretches or size != shape[axis]:
+            raise Doubt(ACROSS)
+    return source.reshaped(shape)
+
+
+RULES: Rules = {
+    "Shape": Rule(_shape, (0,)),
+    "Size": Rule(_size, (0,)),
+    "Reshape": Rule(_reshape, (1,)),
+    "Flatten": Rule(_flatten),
+    "Squeeze": Rule(_squeeze),
+    "Unsqueeze": Rule(_unsqueeze),
+    "Transpose": Rule(_transpose),
+    "Concat": Rule(_concat),
+    "Split": Rule(_split),
+    "Slice": Rule(_slice, (2,)),
+    "Pad": Rule(_pad),
+    "Tile": Rule(_tile, (1,)),
+    "Expand": Rule(_expand, (1,)),
+    "ConstantOfShape": Rule(_constant_of_shape, (0,)),
+    "Range": Rule(_range),
+    **named("Resize Upsample", Rule(_resize, (3,))),
+}

@@ -1,0 +1,192 @@
+"""Walks a graph, applying each operator's rule."""
+
+import contextlib
+from collections import ChainMap
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+
+import numpy as np
+
+from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.wire.model_info import Port
+from inferlane_worker.loading.batch_safety.rules import algebra, control, images, indexing, layers, layout
+from inferlane_worker.loading.batch_safety.rules.arithmetic import evaluate
+from inferlane_worker.loading.batch_safety.rules.sizes import N, Size, fresh
+from inferlane_worker.loading.batch_safety.rules.values import (
+    COUNTS,
+    MAX_ITEMS,
+    UNFOLLOWED,
+    Doubt,
+    Edit,
+    Step,
+    Value,
+    of_constant,
+    of_items,
+)
+from inferlane_worker.models.files.protos import GraphProto, ModelProto, NodeProto, attribute_value
+from inferlane_worker.models.files.reading import subgraphs
+
+Scope = ChainMap[str, Value]
+
+_RULES = algebra.RULES | images.RULES | indexing.RULES | layers.RULES | layout.RULES
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+_WHY_NOT = {
+    **dict.fromkeys(
+        (
+            "DynamicQuantizeLinear",
+            "com.microsoft.DynamicQuantizeLSTM",
+            "com.microsoft.DynamicQuantizeMatMul",
+        ),
+        "takes its scale from all rows together",
+    ),
+    **dict.fromkeys(
+        ("Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique"),
+        "gives a size that depends on the data",
+    ),
+}
+# The graph is traced before the runtime has checked it, so a rule may meet a node that makes no sense.
+_MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Trace:
+    outputs: dict[str, Value]
+    edits: frozenset[Edit]
+
+
+def trace(
+    proto: ModelProto, ports: Sequence[Port], row_inputs: Collection[str], fixed_rows: int | None
+) -> Trace:
+    """What each output is, if `row_inputs` have rows on their first axis. Functions must be inlined."""
+    inputs = {}
+    for port in ports:
+        shape: list[Size] = [size if isinstance(size, int) else fresh() for size in port.shape or ()]
+        if port.name in row_inputs:
+            shape[0] = N
+        inputs[port.name] = Value(None if port.shape is None else tuple(shape))
+    opsets = {
+        "" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import
+    }
+    tracer = _Tracer(opsets, fixed_rows)
+    values = tracer.follow(proto.graph, inputs, ChainMap())
+    return Trace(
+        {o.name: v for o, v in zip(proto.graph.output, values, strict=True)}, frozenset(tracer.edits)
+    )
+
+
+class _Tracer:
+    def __init__(self, opsets: Mapping[str, int], fixed_rows: int | None) -> None:
+        self.opsets = opsets
+        self.fixed_rows = fixed_rows
+        self.edits: set[Edit] = set()
+
+    def follow(self, graph: GraphProto, inputs: Mapping[str, Value], around: Scope) -> list[Value]:
+        scope = around.new_child()
+        for tensor in graph.initializer:
+            try:
+                scope[tensor.name] = of_constant(tensor)
+            except _MALFORMED:
+                scope[tensor.name] = Value()
+        scope.update({sparse.values.name: Value(tuple(sparse.dims)) for sparse in graph.sparse_initializer})
+        scope.update(inputs)
+        for node in _in_order(graph.node):
+            scope.update(zip(node.output, self._outputs(node, scope), strict=False))
+        return [_look_up(scope, output.name) for output in graph.output]
+
+    def _outputs(self, node: NodeProto, scope: Scope) -> list[Value]:
+        inputs = [_look_up(scope, name) if name else None for name in node.input]
+        if doubted := next((value for value in inputs if value and value.doubt), None):
+            return [doubted] * len(node.output)
+        domain = "" if node.domain == "ai.onnx" else node.domain
+        step = Step(node, inputs, self.opsets.get(domain, 1), self.fixed_rows, self.edits)
+        values: list[Value] = []
+        why = "has a further output that may depend on other rows"
+        try:
+            values = self._apply(f"{domain}.{node.op_type}".lstrip("."), step, scope)
+        except Doubt as doubt:
+            why = str(doubt)
+        except _MALFORMED:
+            why = UNFOLLOWED
+        if len(values) >= len(node.output):
+            return values
+        called = quoted(node.name) if node.name else f"for {quoted(node.output[0])}"
+        return [*values, *[Value(doubt=f"{printable(node.op_type)} node {called} {why}")] * len(node.output)]
+
+    def _apply(self, operator: str, step: Step, scope: Scope) -> list[Value]:
+        if operator == "Constant":
+            return [_constant(step.node)]
+        if operator in _RANDOM or (operator == "Dropout" and step.vector(2) not in (None, [0])):
+            raise Doubt("draws random numbers")
+        if operator in control.RULES:
+
+            def follow(graph: GraphProto, values: Sequence[Value]) -> list[Value]:
+                return self.follow(
+                    graph, {i.name: v for i, v in zip(graph.input, values, strict=True)}, scope
+                )
+
+            return control.RULES[operator](step, follow)
+        standard = "." not in operator
+        if standard and (results := evaluate(step)):
+            return results
+        rule = _RULES.get(operator)
+        known = rule or standard or operator.startswith(f"{layers.ML}.")
+        if known and not subgraphs(step.node) and all(step[position].shared for position in step.given()):
+            return _on_shared(operator, step)
+        if rule is None:
+            counted = all(step[position].axis is None for position in step.given()) and known
+            raise Doubt(COUNTS if counted else _WHY_NOT.get(operator, "is not known to keep rows apart"))
+        if any(step[position].counted for position in step.given() if position not in rule.sizes):
+            raise Doubt(COUNTS)
+        result = rule.apply(step)
+        return [result] if isinstance(result, Value) else list(result)
+
+
+def _on_shared(operator: str, step: Step) -> list[Value]:
+    """Whatever a deterministic operator makes of shared inputs is shared; only its shape is in question."""
+    values: list[Value] = []
+    with contextlib.suppress(Doubt, *_MALFORMED):
+        result = _RULES[operator].apply(step)
+        values = [result] if isinstance(result, Value) else list(result)
+    return [*values, *[Value()] * len(step.node.output)]
+
+
+def _look_up(scope: Scope, name: str) -> Value:
+    return scope.get(name) or Value(doubt=f"nothing in the graph makes {quoted(name)}")
+
+
+def _constant(node: NodeProto) -> Value:
+    [attribute] = node.attribute
+    value = attribute_value(attribute)
+    if attribute.name == "value":
+        return of_constant(value)
+    if attribute.name == "sparse_value":
+        return Value(tuple(value.dims))
+    followed = "string" not in attribute.name and np.size(value) <= MAX_ITEMS
+    return of_items(value) if followed else Value(np.shape(value))
+
+
+def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
+    """ONNX asks for sorted nodes, but the runtime takes any order, and edited graphs rely on that."""
+    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    needs = {
+        index: [makers[name] for name in _reads(node) if name in makers] for index, node in enumerate(nodes)
+    }
+    if all(maker < index for index, earlier in needs.items() for maker in earlier):
+        return nodes
+    try:
+        return [nodes[index] for index in TopologicalSorter(needs).static_order()]
+    except CycleError:
+        return nodes
+
+
+def _reads(node: NodeProto) -> list[str]:
+    inner = [name for graph in subgraphs(node) for child in graph.node for name in _reads(child)]
+    return [*node.input, *inner]

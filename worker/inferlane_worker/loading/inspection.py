@@ -1,0 +1,104 @@
+"""Everything that needs the parsed graph, so that it can be let go before the runtime loads the model."""
+
+from dataclasses import dataclass, replace
+
+from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.errors import SetupError
+from inferlane_schemas.wire.model_info import Port
+from inferlane_worker.devices.index_checks import Lookup, find_lookups
+from inferlane_worker.devices.saturation import needs_exact_sums
+from inferlane_worker.loading.batch_safety.free_axis import free_batch_axis
+from inferlane_worker.loading.batch_safety.verdict import judge
+from inferlane_worker.models.files.ports import declared_outputs, input_ports
+from inferlane_worker.models.files.protos import ModelProto, TensorProto
+from inferlane_worker.models.files.reading import Source, all_nodes, metadata_of, read_model
+from inferlane_worker.models.files.side_files import SideFile, read_side_files, version_with
+from inferlane_worker.models.files.zipmap import remove_zipmaps
+from inferlane_worker.models.model import Verdict
+from inferlane_worker.models.signature import spatial_axes
+
+
+@dataclass(frozen=True)
+class Plan:
+    # With the graph as it will be served.
+    source: Source
+    inputs: tuple[Port, ...]
+    outputs: dict[str, Port]
+    # From the graph alone, whatever `batching` says if the axis was freed.
+    verdict: Verdict
+    has_loops: bool
+    has_convolutions: bool
+    # Some of its arithmetic is in float16, whatever the types of its outputs.
+    has_float16: bool
+    lookups: tuple[Lookup, ...]
+    metadata: dict[str, str]
+    side_files: dict[str, SideFile]
+    # With `free_batch_axis`: the graph as it was exported, and its number of rows.
+    exported: tuple[Source, int] | None = None
+
+
+def make_plan(config: ModelConfig) -> Plan:
+    source, proto = read_model(config.path)
+    metadata, side_files = metadata_of(proto), read_side_files(config.path)
+    version = version_with(source.version, side_files)
+    source = replace(source, version=version, exact_sums=needs_exact_sums(proto))
+    if remove_zipmaps(proto):
+        source = replace(source, data=proto.SerializeToString())
+    inputs, outputs = input_ports(proto), declared_outputs(proto)
+    if config.image_sizes and not any(map(spatial_axes, inputs)):
+        raise SetupError("image_sizes is set, but no input has a free height and width; remove it")
+    operators = {node.op_type for node in all_nodes(proto)}
+    has_loops, has_convolutions = "Loop" in operators, any("Conv" in name for name in operators)
+    verdict, exported = Verdict(False, 'batching = "off"'), None
+    if config.batching != "off" or config.free_batch_axis:
+        proto = _inlined(proto)
+        judged = judge(proto, inputs, trusted=config.batching == "on")
+        if config.free_batch_axis and not _is_free(inputs, judged):
+            if not judged.fixed_rows:
+                raise SetupError(f"its batch axis cannot be freed: {judged.reason}; remove free_batch_axis")
+            exported = (source, judged.fixed_rows)
+            free_batch_axis(proto, inputs, judged)
+            source = replace(source, data=proto.SerializeToString())
+            inputs, outputs = input_ports(proto), declared_outputs(proto)
+            reason = judged.reason.replace("; exported for", "; freed from")
+            judged = replace(judged, reason=reason, fixed_rows=None)
+        verdict = judged
+    return Plan(
+        source,
+        inputs,
+        outputs,
+        verdict,
+        has_loops,
+        has_convolutions,
+        _has_float16(proto),
+        find_lookups(proto.graph),
+        metadata,
+        side_files,
+        exported,
+    )
+
+
+def _has_float16(proto: ModelProto) -> bool:
+    casts = (node for node in all_nodes(proto) if node.op_type == "Cast")
+    types = {attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"}
+    return TensorProto.FLOAT16 in types | {value.type.tensor_type.elem_type for value in proto.graph.input}
+
+
+def _is_free(inputs: tuple[Port, ...], verdict: Verdict) -> bool:
+    """Whether there is no fixed batch to free."""
+    if verdict.batched:
+        return verdict.fixed_rows is None
+    return not any(isinstance(port.shape[0], int) for port in inputs[:1] if port.shape)
+
+
+def _inlined(proto: ModelProto) -> ModelProto:
+    if not proto.functions:
+        return proto
+    # Slow to import, and few models have functions.
+    from onnx import inliner
+
+    try:
+        return inliner.inline_local_functions(proto)
+    except Exception:
+        # The calls then stay in the graph as unknown operators, and the runtime reports any real fault.
+        return proto

@@ -1,0 +1,1 @@
+"""Reads a model's ONNX file, and the files that are published with it."""

@@ -1,0 +1,58 @@
+"""A loaded model, as the batching code sees it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from inferlane_schemas.arrays.tensors import Array, Feed
+from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.wire.model_info import Port
+from inferlane_worker.images.recipe import Recipe
+from inferlane_worker.models.rounding import FULL_PRECISION
+
+
+class RunError(Exception):
+    """The runtime refused or failed a run. The text is its reason."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether requests may share a run, and which tensors then carry rows on their first axis.
+
+    Inputs outside `row_inputs` must be equal for requests to share a run. Outputs outside `row_outputs`
+    do not depend on the rows, and go whole to every request.
+    """
+
+    batched: bool
+    reason: str
+    row_inputs: tuple[str, ...] = ()
+    row_outputs: tuple[str, ...] = ()
+    # A model exported for exactly this many rows; shorter batches are filled with copies of their last row.
+    fixed_rows: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    name: str
+    config: ModelConfig
+    version: str
+    device: str
+    provider: str
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    verdict: Verdict
+    # Returns the outputs in the order of `outputs`, as arrays that later runs leave alone; raises RunError.
+    run: Callable[[Mapping[str, Array]], list[Array]]
+    # Feeds that the model is known to accept: one for each of `config.image_sizes`, else one, or none if
+    # no valid input could be made up. A batched model's have one row, or `fixed_rows`.
+    samples: tuple[Feed, ...] = ()
+    # The device computes apart from the CPU, so assembling the next batch during a run gains time.
+    accelerated: bool = False
+    # How far rounding may move an answer on this device, for `rounding.same`.
+    tolerance: float = FULL_PRECISION
+    # How its makers prepare frames, by the name of the input. An `images` table is laid over these.
+    recipes: Mapping[str, Recipe] = field(default_factory=dict)
+    # The names of its classes and the ONNX file's metadata, both in full. A gap is an empty name.
+    labels: tuple[str, ...] = ()
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    # What its files hold that is not used, and why.
+    notes: tuple[str, ...] = ()

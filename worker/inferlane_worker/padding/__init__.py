@@ -1,5 +1,0 @@
-"""Lets requests of different lengths share a batch, where that leaves their answers unchanged."""
-
-from inferlane_worker.padding.resolve import padding_for
-
-__all__ = ["padding_for"]

@@ -1,0 +1,1 @@
+"""Executes batches: builds their inputs, calls the model and splits its outputs."""

@@ -1,0 +1,97 @@
+"""The models that a worker process has loaded, kept in step with its orders."""
+
+import ctypes
+import gc
+import logging
+import time
+import weakref
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from inferlane_schemas.errors import SetupError, quoted
+from inferlane_worker.batching.policy import Served
+from inferlane_worker.devices.names import usable_cpus
+from inferlane_worker.loading.load import load_model, model_files
+from inferlane_worker.models.model import Model
+from inferlane_worker.orders import Loaded, ModelOrder, Stamp, stamp, text_of
+from inferlane_worker.running.warmup import warm_up
+
+log = logging.getLogger("inferlane.worker")
+
+
+class Changes(NamedTuple):
+    served: dict[str, Served]
+    dropped: list[str]
+
+
+class Shelf:
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._in_service: dict[str, tuple[tuple[int, int], weakref.ref[Served]]] = {}
+        self._prepared: dict[str, tuple[tuple[int, int], Served]] = {}
+        # Versions that are out of use, and whose memory has yet to be freed.
+        self._retired: list[weakref.ref[Served]] = []
+
+    def lacks_any(self, orders: Mapping[str, ModelOrder]) -> bool:
+        return not orders.keys() <= self._in_service.keys()
+
+    def prepare(
+        self, orders: Mapping[str, ModelOrder], at_once: int
+    ) -> tuple[dict[str, Loaded], dict[str, str]]:
+        """Load what is new or changed, `at_once` side by side. Returns what loaded, and the errors."""
+        for name, (version, served) in list(self._prepared.items()):
+            if name not in orders or version != _version(orders[name]):
+                del self._prepared[name]
+                self._retired.append(weakref.ref(served))
+        held = {name: entry[0] for name, entry in (*self._in_service.items(), *self._prepared.items())}
+        due = [name for name, order in orders.items() if held.get(name) != _version(order)]
+        with ThreadPoolExecutor(min(at_once, usable_cpus())) as pool:
+            loads = {name: pool.submit(self._load, name, orders[name]) for name in due}
+        loaded, errors = {}, {}
+        # They are warmed one at a time, since that is also when their cost is measured.
+        for name, load in loads.items():
+            try:
+                model, files, before = load.result()
+                served = warm_up(model, time.monotonic)
+            except SetupError as error:
+                errors[name] = text_of(error)
+            else:
+                self._prepared[name] = (_version(orders[name]), served)
+                loaded[name] = Loaded(served.info(), files, before, has_run=bool(model.samples))
+        return loaded, errors
+
+    def take_changes(self, orders: Mapping[str, ModelOrder]) -> Changes:
+        """What the worker must do to serve these orders, now that they are prepared."""
+        changes = Changes({}, [name for name in self._in_service if name not in orders])
+        for name in self._in_service.keys() & {*changes.dropped, *self._prepared}:
+            self._retired.append(self._in_service.pop(name)[1])
+        for name, (version, served) in self._prepared.items():
+            self._in_service[name], changes.served[name] = (version, weakref.ref(served)), served
+        self._prepared = {}
+        return changes
+
+    def _load(self, name: str, order: ModelOrder) -> tuple[Model, list[Path], Stamp]:
+        first = stamp([order.config.path])
+        files = model_files(order.config.path)
+        before = first + stamp(files[1:])
+        return load_model(name, order.config, self._device, order.threads), files, before
+
+    def free_retired(self) -> None:
+        """A version's last runs may go on for a while, so call it now and then."""
+        if self._retired:
+            gc.collect()
+            self._retired = [ref for ref in self._retired if ref()]
+            with suppress(AttributeError, OSError, TypeError):
+                ctypes.CDLL(None).malloc_trim(0)
+
+
+def _version(order: ModelOrder) -> tuple[int, int]:
+    return order.generation, order.threads
+
+
+def log_batching(served: Served) -> None:
+    how, model = "batched" if served.batched else "unbatched", served.model
+    log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, served.reason)
