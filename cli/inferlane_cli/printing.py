@@ -9,7 +9,7 @@ import numpy as np
 
 from inferlane import InferenceError, Result
 from inferlane.files import write_outputs, write_transforms
-from inferlane.files.outputs import OutputFormat
+from inferlane.files._outputs import OutputFormat
 from inferlane_cli.class_names import ClassNames
 from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.arrays.topk import count_classes, is_ranking, shortened, top_tensors

@@ -12,17 +12,17 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+from inferlane._core.operations import Key, deadline_of, error_of, terms_of
+from inferlane._io.asyncio_driver import TaskRunner
+from inferlane._io.connections import clock
+from inferlane._io.pausable_connections import NarrowLink
+from inferlane._io.signals import shield
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike, PortsNeeded
+from inferlane._producer.pending_run import Terms
+from inferlane._producer.unordered import MAX_BYTES, MAX_PENDING, Calls
 from inferlane.async_stream import AsyncStream, AsyncSubscription
-from inferlane.calls import MAX_BYTES, MAX_PENDING, Calls
-from inferlane.entry import Terms
-from inferlane.link import clock
-from inferlane.narrow_link import NarrowLink
-from inferlane.operations import Key, deadline_of, error_of, terms_of
-from inferlane.package import FeedLike, PortsNeeded
 from inferlane.result import Result, results_of
-from inferlane.sequence import Sequence
-from inferlane.signals import shield
-from inferlane.tasks import TaskRunner
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, OVERLOADED, InferenceError

@@ -6,15 +6,15 @@ from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from inferlane.entry import Terms
-from inferlane.following import Following
-from inferlane.handover import Handover
-from inferlane.link import clock
-from inferlane.operations import Key, deadline_of, marked, overridden
-from inferlane.package import FeedLike
+from inferlane._consumer.merge import Following
+from inferlane._core.handover import Handover
+from inferlane._core.operations import Key, deadline_of, marked, overridden
+from inferlane._io.asyncio_driver import TaskRunner
+from inferlane._io.connections import clock
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike
+from inferlane._producer.pending_run import Terms
 from inferlane.result import Result
-from inferlane.sequence import Sequence
-from inferlane.tasks import TaskRunner
 
 # A producer that never has to wait would keep the loop from sending; it gives way this often.
 _GIVE_WAY_S = 0.001

@@ -11,15 +11,15 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-from inferlane.future import CallFuture
-from inferlane.link import Link, clock
-from inferlane.operations import Key, Steps, deadline_of, error_of, terms_of
-from inferlane.package import FeedLike
+from inferlane._core.operations import Key, Steps, deadline_of, error_of, terms_of
+from inferlane._io.connections import Link, clock
+from inferlane._io.future import CallFuture
+from inferlane._io.signals import shield
+from inferlane._io.thread_driver import ThreadRunner
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike
 from inferlane.result import Result, results_of
-from inferlane.sequence import Sequence
-from inferlane.signals import shield
 from inferlane.stream import Stream, Subscription
-from inferlane.threads import ThreadRunner
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import InferenceError

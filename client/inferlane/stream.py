@@ -5,15 +5,15 @@ from functools import partial
 from types import TracebackType
 from typing import Self
 
-from inferlane.entry import Terms
-from inferlane.following import Following
-from inferlane.handover import Handover
-from inferlane.link import clock
-from inferlane.operations import Key, deadline_of, marked, overridden
-from inferlane.package import FeedLike
+from inferlane._consumer.merge import Following
+from inferlane._core.handover import Handover
+from inferlane._core.operations import Key, deadline_of, marked, overridden
+from inferlane._io.connections import clock
+from inferlane._io.thread_driver import ThreadRunner
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike
+from inferlane._producer.pending_run import Terms
 from inferlane.result import Result
-from inferlane.sequence import Sequence
-from inferlane.threads import ThreadRunner
 
 
 class Stream:

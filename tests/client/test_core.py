@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from inferlane import credit
-from inferlane.core import DEADLINE_GRACE_S, ClientCore
-from inferlane.operations import Operations, terms_of
+from inferlane._buffers import credit
+from inferlane._core.operations import Operations, terms_of
+from inferlane._core.state import DEADLINE_GRACE_S, ClientCore
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m

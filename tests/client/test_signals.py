@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from inferlane.signals import shield
+from inferlane._io.signals import shield
 from tests.support.interrupts import SIGNAL, Interrupt, handling, interrupt, points
 from tests.support.service import script
 
@@ -62,7 +62,7 @@ def test_other_threads_leave_the_handlers_alone():
 def test_a_native_handler_on_top_of_pythons_survives():
     source = """
         import faulthandler, signal, sys
-        from inferlane.signals import shield
+        from inferlane._io.signals import shield
 
         signal.signal(signal.SIGUSR1, lambda *_: print("python"))
         faulthandler.register(signal.SIGUSR1, sys.stdout, chain=True)

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from inferlane.waitable import WaitableFuture
+from inferlane._io.waitable import WaitableFuture
 from tests.support.interrupts import handling, points
 
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

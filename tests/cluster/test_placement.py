@@ -5,9 +5,9 @@ from collections import Counter
 
 import numpy as np
 
-from inferlane.core import ClientCore
-from inferlane.operations import Operations
-from inferlane.placement import HANDOVER_S, SETTLE_S
+from inferlane._core.operations import Operations
+from inferlane._core.routing import HANDOVER_S, SETTLE_S
+from inferlane._core.state import ClientCore
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
 from tests.client.test_core import PLAIN, VALUE, at_once, drain

@@ -272,7 +272,7 @@ def test_a_loop_can_be_run_again_after_an_interrupt(service):
 
 
 def test_a_deadline_holds_although_the_loop_loses_a_callback(sockets):
-    for at in points(within="/inferlane/tasks"):
+    for at in points(within="/inferlane/_io/asyncio_driver"):
         client, loop = AsyncClient(f"{sockets}/nobody"), asyncio.new_event_loop()
         task = loop.create_task(client.infer("echo", row(0), deadline_ms=5))
         with suppress(InferenceError):

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from inferlane import credit
+from inferlane._buffers import credit
 from tests.pipelines.rig import pipeline, step
 from tests.support.fixtures import PATIENT
 from tests.support.graphs import parse

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from functools import partial
 
-from inferlane.core import ClientCore
-from inferlane.operations import Operations
+from inferlane._core.operations import Operations
+from inferlane._core.state import ClientCore
 from inferlane_broker.broker import Broker
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m

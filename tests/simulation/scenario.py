@@ -7,7 +7,9 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
-from inferlane import channel, credit, following, package, tap
+from inferlane._buffers import credit
+from inferlane._consumer import cursor, merge
+from inferlane._producer import packing, pending
 from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
@@ -214,12 +216,12 @@ def simulate(seed, only=None, changing=True):
     memory, choice = Memory(), scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
-        (channel, "RUN_PACKAGES", scenario.run_packages),
-        (tap, "WINDOW", scenario.window),
+        (pending, "RUN_PACKAGES", scenario.run_packages),
+        (cursor, "WINDOW", scenario.window),
         (credit, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
-        (package, "MIN_SLOT_BYTES", choice([16, 48])),
+        (packing, "MIN_SLOT_BYTES", choice([16, 48])),
         (connections, "AWAY_S", _AWAY_S),
-        (following, "AWAY_S", _AWAY_S),
+        (merge, "AWAY_S", _AWAY_S),
         (outbox, "RECEIPT_BYTES", 4000),
         (backpressure, "_JOB_RESULT_BYTES", _JOB_RESULT_BYTES),
         (worker_core, "EXCESS_BYTES", _EXCESS_BYTES),

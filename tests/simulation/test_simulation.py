@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from inferlane.arena import Arena
-from inferlane.keeping import Keeper
+from inferlane._buffers.shared_memory import Arena
+from inferlane._producer.retained import Keeper
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.outcomes.ordering import ReorderBuffer

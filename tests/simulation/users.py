@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from inferlane import credit
-from inferlane.core import DEADLINE_GRACE_S
-from inferlane.operations import marked, terms_of
+from inferlane._buffers import credit
+from inferlane._core.operations import marked, terms_of
+from inferlane._core.state import DEADLINE_GRACE_S
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
 from tests.simulation.checks import Request, check_channel_is_empty, check_outcome, check_value
 from tests.simulation.services import ANSWERS, GUEST_ANSWERS, POISON

@@ -1,7 +1,7 @@
 """Files to requests and results to files, as `inferlane send` and `inferlane consume` do it."""
 
-from inferlane.files.inputs import Item, read_inputs
-from inferlane.files.labels import read_labels
-from inferlane.files.outputs import write_outputs, write_transforms
+from inferlane.files._inputs import Item, read_inputs
+from inferlane.files._labels import read_labels
+from inferlane.files._outputs import write_outputs, write_transforms
 
 __all__ = ["Item", "read_inputs", "read_labels", "write_outputs", "write_transforms"]

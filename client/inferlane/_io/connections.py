@@ -8,9 +8,9 @@ from pathlib import Path
 
 import zmq
 
-from inferlane.capacity import context_for, shortage
-from inferlane.core import ClientCore
-from inferlane.session import Session
+from inferlane._buffers.broker_state import Session
+from inferlane._core.state import ClientCore
+from inferlane._io.contexts import context_for, shortage
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.wire.codec import Frames, encode, notice_for
 from inferlane_schemas.wire.messages import Failure, Goodbye

@@ -6,7 +6,7 @@ one of them at once. ZeroMQ's own thread would read them all, however busy the e
 
 from weakref import WeakSet
 
-from inferlane.link import Link
+from inferlane._io.connections import Link
 from inferlane_transport import sockets
 
 

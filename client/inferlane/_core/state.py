@@ -4,16 +4,16 @@ import math
 from hashlib import sha256
 from itertools import count, islice
 
-from inferlane.arena import Slot
-from inferlane.calls import Calls
-from inferlane.channel import Channel
-from inferlane.credit import Deferred
-from inferlane.entry import Entry
-from inferlane.following import Following
-from inferlane.package import FeedLike
-from inferlane.placement import Placement
-from inferlane.sequence import Sequence
-from inferlane.session import Session
+from inferlane._buffers.broker_state import Session
+from inferlane._buffers.credit import Deferred
+from inferlane._buffers.shared_memory import Slot
+from inferlane._consumer.merge import Following
+from inferlane._core.routing import Placement
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike
+from inferlane._producer.pending import Channel
+from inferlane._producer.pending_run import Entry
+from inferlane._producer.unordered import Calls
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     DROPPED,

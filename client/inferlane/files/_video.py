@@ -15,8 +15,8 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from inferlane.files.video_frames import as_frame
-from inferlane.files.video_times import Clock, Holes
+from inferlane.files._video_frames import as_frame
+from inferlane.files._video_times import Clock, Holes
 from inferlane.frame import Frame
 from inferlane_schemas.errors import printable
 

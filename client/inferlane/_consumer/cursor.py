@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from inferlane.inbox import Inbox
+from inferlane._buffers.inbox import Inbox
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Outcome, Subscribed
 from inferlane_schemas.wire.sizes import credit_bytes

@@ -14,11 +14,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from inferlane.credit import Credit
-from inferlane.entry import Entry, Terms
-from inferlane.keeping import Keeper
-from inferlane.package import FeedLike, Packer
-from inferlane.session import Session
+from inferlane._buffers.broker_state import Session
+from inferlane._buffers.credit import Credit
+from inferlane._producer.packing import FeedLike, Packer
+from inferlane._producer.pending_run import Entry, Terms
+from inferlane._producer.retained import Keeper
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature, Welcome
 

@@ -14,16 +14,16 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from inferlane.calls import Calls, Reply
-from inferlane.channel import Channel
-from inferlane.core import ClientCore
-from inferlane.entry import PLAIN, Terms
-from inferlane.following import Following
-from inferlane.inbox import Inbox
-from inferlane.package import FeedLike, PortsNeeded, check_text
+from inferlane._buffers.broker_state import Session
+from inferlane._buffers.inbox import Inbox
+from inferlane._consumer.merge import Following
+from inferlane._core.state import ClientCore
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike, PortsNeeded, check_text
+from inferlane._producer.pending import Channel
+from inferlane._producer.pending_run import PLAIN, Terms
+from inferlane._producer.unordered import Calls, Reply
 from inferlane.result import Block, Result, pack_meta
-from inferlane.sequence import Sequence
-from inferlane.session import Session
 from inferlane_schemas.errors import (
     INVALID_INPUT,
     OVERLOADED,

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from inferlane.arena import Arena, Slot
+from inferlane._buffers.shared_memory import Arena, Slot
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import Frames, encode
 
 if TYPE_CHECKING:
-    from inferlane.channel import Channel
+    from inferlane._producer.pending import Channel
 
 
 class Session:

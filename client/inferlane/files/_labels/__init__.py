@@ -9,10 +9,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferlane.files.labels.lines import from_lines
-from inferlane.files.labels.objects import from_json, looks_like_json
-from inferlane.files.labels.tables import from_csv, has_column_header
-from inferlane.files.labels.unparsed import refuse_by_content, refuse_by_suffix
+from inferlane.files._labels.lines import from_lines
+from inferlane.files._labels.objects import from_json, looks_like_json
+from inferlane.files._labels.tables import from_csv, has_column_header
+from inferlane.files._labels.unparsed import refuse_by_content, refuse_by_suffix
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from inferlane.channel import Channel
-from inferlane.credit import Deferred
-from inferlane.entry import Entry
+from inferlane._buffers.credit import Deferred
+from inferlane._producer.pending import Channel
+from inferlane._producer.pending_run import Entry
 from inferlane.result import Block, Result
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome

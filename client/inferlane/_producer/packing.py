@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from inferlane.arena import MIN_SLOT_BYTES, Slot
-from inferlane.packing import pack_value
+from inferlane._buffers.shared_memory import MIN_SLOT_BYTES, Slot
+from inferlane._producer.inputs import pack_value
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Limits, Signature

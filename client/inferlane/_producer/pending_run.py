@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from inferlane.arena import Arena, Slot
+from inferlane._buffers.shared_memory import Arena, Slot
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Failure, Run, Signature
 
 if TYPE_CHECKING:
-    from inferlane.channel import Channel
+    from inferlane._producer.pending import Channel
 
 
 class Terms(NamedTuple):

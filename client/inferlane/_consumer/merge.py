@@ -9,10 +9,10 @@ the stream has a producer, and gives up if none has for a while.
 
 import math
 
-from inferlane.inbox import Inbox
+from inferlane._buffers.broker_state import Session
+from inferlane._buffers.inbox import Inbox
+from inferlane._consumer.cursor import Held, Tap
 from inferlane.result import Block, rest_of
-from inferlane.session import Session
-from inferlane.tap import Held, Tap
 from inferlane_schemas.errors import DROPPED, UNAVAILABLE, quoted
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed

@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from inferlane.channel import Channel
-from inferlane.credit import is_too_much
-from inferlane.entry import Entry, Terms
-from inferlane.inbox import Inbox
+from inferlane._buffers.credit import is_too_much
+from inferlane._buffers.inbox import Inbox
+from inferlane._producer.pending import Channel
+from inferlane._producer.pending_run import Entry, Terms
 from inferlane.result import Block, rest_of
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
 from inferlane_schemas.wire.codec import Frames

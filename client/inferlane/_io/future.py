@@ -5,11 +5,11 @@ from concurrent.futures import InvalidStateError
 from contextlib import suppress
 from functools import partial
 
-from inferlane.forks import inherited
+from inferlane._io.forks import inherited
+from inferlane._io.signals import shield
+from inferlane._io.thread_driver import ThreadRunner
+from inferlane._io.waitable import WaitableFuture
 from inferlane.result import Result, bytes_of
-from inferlane.signals import shield
-from inferlane.threads import ThreadRunner
-from inferlane.waitable import WaitableFuture
 from inferlane_schemas.arrays.tensors import Array
 
 Outputs = dict[str, Array]

@@ -10,9 +10,9 @@ from typing import Any
 
 import msgspec
 
-from inferlane.files.pictures import read_image, read_yuv
-from inferlane.files.sources import expand
-from inferlane.files.tensors import Shape, converted, raw_layout, read_numpy, read_proto, read_raw
+from inferlane.files._paths import expand
+from inferlane.files._pictures import read_image, read_yuv
+from inferlane.files._tensors import Shape, converted, raw_layout, read_numpy, read_proto, read_raw
 from inferlane.frame import Frame
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import InferenceError, SetupError, printable
@@ -146,7 +146,7 @@ def _read_test_set(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
 
 def _video_items(path: Path) -> Iterator[Item]:
     with vision_extra("reading video"):
-        from inferlane.files.video import Gap, read_video
+        from inferlane.files._video import Gap, read_video
     numbers = count()
     for part in read_video(path):
         if isinstance(part, Gap):

@@ -7,7 +7,7 @@ reads neither: when it opens the stream again, it hands both back.
 from collections import deque
 from typing import NamedTuple
 
-from inferlane.entry import Entry
+from inferlane._producer.pending_run import Entry
 from inferlane_schemas.wire.codec import Frames, encode
 from inferlane_schemas.wire.messages import Outcome, Restore, Signature
 

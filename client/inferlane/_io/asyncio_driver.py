@@ -10,13 +10,13 @@ from asyncio.proactor_events import BaseProactorEventLoop
 from collections import deque
 from collections.abc import Callable
 
-from inferlane.entry import Terms
-from inferlane.forks import disown_after_fork, inherited
-from inferlane.link import Link, clock
-from inferlane.operations import Operations, Steps, T
-from inferlane.package import FeedLike
-from inferlane.sequence import Sequence
-from inferlane.signals import Arguments, shield
+from inferlane._core.operations import Operations, Steps, T
+from inferlane._io.connections import Link, clock
+from inferlane._io.forks import disown_after_fork, inherited
+from inferlane._io.signals import Arguments, shield
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike
+from inferlane._producer.pending_run import Terms
 
 # A spare timer follows each timer by this long, in case the loop loses the first.
 _SPARE_TIMER_S = 0.05

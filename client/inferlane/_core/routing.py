@@ -10,8 +10,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from inferlane.channel import Channel
-from inferlane.session import Session
+from inferlane._buffers.broker_state import Session
+from inferlane._producer.pending import Channel
 from inferlane_schemas.wire import messages as m
 
 # After the first welcome, the other brokers get this long to give theirs before any stream is placed.

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
-from inferlane.inbox import Inbox
-from inferlane.operations import Steps
+from inferlane._buffers.inbox import Inbox
+from inferlane._core.operations import Steps
 from inferlane.result import Result
 
 # Taking several results at once spreads the cost of deferring handlers. They count as read from then on, so

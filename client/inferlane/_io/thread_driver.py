@@ -17,17 +17,17 @@ from contextlib import ExitStack, closing
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from inferlane.calls import Calls, Reply
-from inferlane.capacity import shortage
-from inferlane.core import CONTROL
-from inferlane.entry import Terms
-from inferlane.forks import disown_after_fork, inherited
-from inferlane.link import Link, clock
-from inferlane.operations import Operations, Steps, T
-from inferlane.package import FeedLike
-from inferlane.polling import reading_poller
-from inferlane.sequence import Sequence
-from inferlane.signals import shield
+from inferlane._core.operations import Operations, Steps, T
+from inferlane._core.state import CONTROL
+from inferlane._io.connections import Link, clock
+from inferlane._io.contexts import shortage
+from inferlane._io.forks import disown_after_fork, inherited
+from inferlane._io.polling import reading_poller
+from inferlane._io.signals import shield
+from inferlane._producer.ordered import Sequence
+from inferlane._producer.packing import FeedLike
+from inferlane._producer.pending_run import Terms
+from inferlane._producer.unordered import Calls, Reply
 from inferlane_transport.sockets import poll_ms
 from inferlane_transport.wakeup import Wakeup
 

@@ -1,0 +1,1 @@
+"""What producers and consumers both hold: messages to send, unread outcomes, credit and shared memory."""

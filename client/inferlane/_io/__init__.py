@@ -1,0 +1,1 @@
+"""Sockets, threads, the event loop and signals. All that reads the clock or the network is here."""

@@ -1,0 +1,1 @@
+"""The sending side: packs requests, and keeps each until it has its outcome."""
