@@ -18,7 +18,7 @@ from inferlane_schemas.errors import SetupError
 
 if TYPE_CHECKING:
     from inferlane import AsyncClient
-    from inferlane_gateway.uploads import Host
+    from inferlane_gateway.protocols.frigate.uploads import Host
 
 Http = Annotated[str | None, Option(metavar="HOST:PORT", help="Serve the Open Inference Protocol over HTTP.")]
 Grpc = Annotated[str | None, Option(metavar="HOST:PORT", help="Serve the Open Inference Protocol over gRPC.")]

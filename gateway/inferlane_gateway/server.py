@@ -7,13 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from inferlane import AsyncClient
 from inferlane_gateway.access import Access
-from inferlane_gateway.backend import Backend
-from inferlane_gateway.frigate import Frigate
-from inferlane_gateway.imagezmq import ImageZmq
-from inferlane_gateway.oip.service import Service
-from inferlane_gateway.room import SPOOL_ROOMS
-from inferlane_gateway.sockets import serve_requests
-from inferlane_gateway.uploads import Host, Uploads
+from inferlane_gateway.forwarding.backend import Backend
+from inferlane_gateway.memory.budget import SPOOL_ROOMS
+from inferlane_gateway.protocols.frigate.detector import Frigate
+from inferlane_gateway.protocols.frigate.uploads import Host, Uploads
+from inferlane_gateway.protocols.imagezmq import ImageZmq
+from inferlane_gateway.protocols.oip.service import Service
+from inferlane_gateway.protocols.zeromq.requests import serve_requests
 from inferlane_schemas.config.gateway_table import GatewayConfig
 
 
@@ -34,11 +34,11 @@ async def serving(
         stack.callback(asyncio.create_task(backend.watch()).cancel)
         access, enter = Access(config, insecure), stack.enter_async_context
         if config.http:
-            from inferlane_gateway.oip.http import serve_http
+            from inferlane_gateway.protocols.oip.http import serve_http
 
             addresses["http"] = await enter(serve_http(config.http, service, access))
         if config.grpc:
-            from inferlane_gateway.oip.grpc import serve_grpc
+            from inferlane_gateway.protocols.oip.grpc import serve_grpc
 
             addresses["grpc"] = await enter(serve_grpc(config.grpc, service, access))
         if config.frigate:

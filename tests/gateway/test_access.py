@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 from inferlane import AsyncClient, InferenceError
 from inferlane_cli import gateway as command
 from inferlane_gateway.access import Access
-from inferlane_gateway.room import Room
+from inferlane_gateway.memory.budget import Room
 from inferlane_gateway.server import serving
 from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import SetupError

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from tritonclient.grpc import service_pb2
 
-from inferlane_gateway.oip import limits
+from inferlane_gateway.protocols.oip import limits
 from tests.gateway.callers import grpc_output, grpc_request, grpc_stub
 from tests.support.gateway import (
     call,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from inferlane.detection import decode, nms
-from inferlane_gateway.frigate_rows import rows_for
+from inferlane_gateway.protocols.frigate.rows import rows_for
 
 WIDTH, HEIGHT = 96, 64
 CELLS = [(s, x, y) for s in (8, 16, 32) for y in range(HEIGHT // s) for x in range(WIDTH // s)]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from inferlane import AsyncClient
-from inferlane_gateway.backend import Backend
-from inferlane_gateway.room import Caller
-from inferlane_gateway.streams import Entry
+from inferlane_gateway.forwarding.backend import Backend
+from inferlane_gateway.forwarding.streams import Entry
+from inferlane_gateway.memory.budget import Caller
 from inferlane_schemas.config.gateway_table import GatewayConfig
 from tests.gateway import callers
 from tests.gateway.callers import OIP_CALLERS, grpc_streaming, http_connections, http_pipelined

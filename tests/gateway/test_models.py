@@ -10,12 +10,12 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from inferlane import AsyncClient, InferenceError
-from inferlane_gateway import catalog
-from inferlane_gateway.backend import Backend
-from inferlane_gateway.dispatcher import Answer, Place
-from inferlane_gateway.oip.metadata import metadata_literal
-from inferlane_gateway.oip.service import Service
-from inferlane_gateway.streams import Entry
+from inferlane_gateway.forwarding import catalog
+from inferlane_gateway.forwarding.backend import Backend
+from inferlane_gateway.forwarding.dispatcher import Answer, Place
+from inferlane_gateway.forwarding.streams import Entry
+from inferlane_gateway.protocols.oip.metadata import metadata_literal
+from inferlane_gateway.protocols.oip.service import Service
 from inferlane_schemas.config.gateway_table import GatewayConfig
 from tests.gateway.test_tritonclient import MODULES, Triton
 from tests.support.gateway import gateway_in_thread

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from inferlane import InferenceError
-from inferlane_gateway.oip.raw import raw_feed
+from inferlane_gateway.protocols.oip.raw import raw_feed
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from tests.support.gateway import call, http_answer, narrow_connection
 from tests.support.graphs import assert_same, normal

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from inferlane import InferenceError
-from inferlane_gateway.room import Caller, Fit, Room
-from inferlane_gateway.sizes import Forecast, cost_of
+from inferlane_gateway.forwarding.forecast import Forecast, cost_of
+from inferlane_gateway.memory.budget import Caller, Fit, Room
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 
 MB = 1 << 20

@@ -6,9 +6,9 @@ from functools import partial
 import grpc
 import pytest
 
-from inferlane_gateway.oip.grpc_sockets import hang_up
-from inferlane_gateway.oip.writes import Write, Writes
-from inferlane_gateway.room import Caller
+from inferlane_gateway.memory.budget import Caller
+from inferlane_gateway.protocols.oip.grpc_sockets import hang_up
+from inferlane_gateway.protocols.oip.writes import Write, Writes
 
 MB = 1 << 20
 

@@ -13,15 +13,15 @@ from aiohttp.http import HttpProcessingError
 
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
-from inferlane_gateway.oip.bodies import Request, Response, decode_request
-from inferlane_gateway.oip.connections import connection_of
-from inferlane_gateway.oip.listener import Listener
-from inferlane_gateway.oip.raw import raw_feed
-from inferlane_gateway.oip.responses import JSON_LENGTH, WINDOW_BITS, respond
-from inferlane_gateway.oip.service import Parameters, Service, chosen, statuses
-from inferlane_gateway.oip.tensors import invalid
-from inferlane_gateway.room import Claim
-from inferlane_gateway.sizes import size_of
+from inferlane_gateway.forwarding.forecast import size_of
+from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway.protocols.oip.bodies import Request, Response, decode_request
+from inferlane_gateway.protocols.oip.connections import connection_of
+from inferlane_gateway.protocols.oip.listener import Listener
+from inferlane_gateway.protocols.oip.raw import raw_feed
+from inferlane_gateway.protocols.oip.responses import JSON_LENGTH, WINDOW_BITS, respond
+from inferlane_gateway.protocols.oip.service import Parameters, Service, chosen, statuses
+from inferlane_gateway.protocols.oip.tensors import invalid
 from inferlane_schemas.errors import printable, quoted
 
 log = logging.getLogger("inferlane.gateway")

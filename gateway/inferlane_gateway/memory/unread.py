@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 
-from inferlane_gateway.spool import Body, Bytes, Spool
+from inferlane_gateway.memory.spool import Body, Bytes, Spool
 
 log = logging.getLogger("inferlane.gateway")
 

@@ -8,9 +8,9 @@ from contextlib import suppress
 from aiohttp import web
 
 from inferlane import InferenceError
-from inferlane_gateway.oip.bodies import PIECE_BYTES, Response
-from inferlane_gateway.oip.connections import connection_of
-from inferlane_gateway.room import Claim
+from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway.protocols.oip.bodies import PIECE_BYTES, Response
+from inferlane_gateway.protocols.oip.connections import connection_of
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 WINDOW_BITS = {"gzip": 31, "deflate": 15}

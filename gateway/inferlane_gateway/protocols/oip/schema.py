@@ -55,7 +55,7 @@ def _build(text: str) -> dict[str, Any]:
     return {name: message_factory.GetMessageClass(kind) for name, kind in built.message_types_by_name.items()}
 
 
-_TEXT = files("inferlane_gateway.oip").joinpath("inference.proto").read_text(encoding="utf-8")
+_TEXT = files("inferlane_gateway.protocols.oip").joinpath("inference.proto").read_text(encoding="utf-8")
 MESSAGES = _build(_TEXT)
 # For each method, the classes of its request and its answer.
 METHODS = {

@@ -14,14 +14,14 @@ import msgspec
 import numpy as np
 
 from inferlane import InferenceError
-from inferlane_gateway.backend import Backend
-from inferlane_gateway.dispatcher import Answer, Ticket
-from inferlane_gateway.frigate_rows import ROWS, rows_for
-from inferlane_gateway.replies import Exchange
-from inferlane_gateway.room import Claim
-from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload
-from inferlane_gateway.streams import Entry
-from inferlane_gateway.uploads import Uploads
+from inferlane_gateway.forwarding.backend import Backend
+from inferlane_gateway.forwarding.dispatcher import Answer, Ticket
+from inferlane_gateway.forwarding.streams import Entry
+from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway.protocols.frigate.rows import ROWS, rows_for
+from inferlane_gateway.protocols.frigate.uploads import Uploads
+from inferlane_gateway.protocols.zeromq.replies import Exchange
+from inferlane_gateway.protocols.zeromq.requests import Faults, read_array, read_header, read_payload
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import (

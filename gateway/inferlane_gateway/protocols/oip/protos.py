@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 from google.protobuf.message import DecodeError
 
-from inferlane_gateway.oip.schema import MESSAGES
-from inferlane_gateway.oip.service import Outputs, Parameters, unsupported
-from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
-from inferlane_gateway.room import Room
-from inferlane_gateway.spool import Bytes
+from inferlane_gateway.memory.budget import Room
+from inferlane_gateway.memory.spool import Bytes
+from inferlane_gateway.protocols.oip.schema import MESSAGES
+from inferlane_gateway.protocols.oip.service import Outputs, Parameters, unsupported
+from inferlane_gateway.protocols.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
 

@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from inferlane_gateway.room import Caller
-from inferlane_gateway.unread import PATIENCE_S
+from inferlane_gateway.memory.budget import Caller
+from inferlane_gateway.memory.unread import PATIENCE_S
 
 # Shares of the room. The largest write is left out of the first two, so that one of any size can go.
 _ORDINARY = 3 / 16

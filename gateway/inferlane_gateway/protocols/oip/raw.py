@@ -2,8 +2,8 @@
 
 import math
 
-from inferlane_gateway.oip.service import dims_of, takes_batches
-from inferlane_gateway.oip.tensors import THEIR_TYPES, Input, invalid
+from inferlane_gateway.protocols.oip.service import dims_of, takes_batches
+from inferlane_gateway.protocols.oip.tensors import THEIR_TYPES, Input, invalid
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.model_info import ModelInfo

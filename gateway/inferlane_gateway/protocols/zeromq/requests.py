@@ -17,9 +17,9 @@ import zmq.asyncio
 
 from inferlane import InferenceError
 from inferlane_gateway.access import Access, cannot_listen
-from inferlane_gateway.departures import Departures
-from inferlane_gateway.replies import Exchange, Outbox
-from inferlane_gateway.room import Room
+from inferlane_gateway.memory.budget import Room
+from inferlane_gateway.protocols.zeromq.departures import Departures
+from inferlane_gateway.protocols.zeromq.replies import Exchange, Outbox
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
 from inferlane_schemas.wire.codec import Frames

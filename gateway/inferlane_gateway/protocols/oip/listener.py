@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from inferlane_gateway.oip import limits
-from inferlane_gateway.oip.connections import Connection
+from inferlane_gateway.protocols.oip import limits
+from inferlane_gateway.protocols.oip.connections import Connection
 
 log = logging.getLogger("inferlane.gateway")
 

@@ -12,12 +12,18 @@ import zmq
 import zmq.asyncio
 
 from inferlane import Frame, InferenceError, Result
-from inferlane_gateway.backend import Backend
-from inferlane_gateway.dispatcher import Place
-from inferlane_gateway.replies import Exchange
-from inferlane_gateway.room import Claim
-from inferlane_gateway.sockets import Faults, read_array, read_header, read_payload, set_limits
-from inferlane_gateway.streams import Entry, Lane
+from inferlane_gateway.forwarding.backend import Backend
+from inferlane_gateway.forwarding.dispatcher import Place
+from inferlane_gateway.forwarding.streams import Entry, Lane
+from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway.protocols.zeromq.replies import Exchange
+from inferlane_gateway.protocols.zeromq.requests import (
+    Faults,
+    read_array,
+    read_header,
+    read_payload,
+    set_limits,
+)
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.errors import DROPPED, SetupError, quoted

@@ -9,7 +9,7 @@ from functools import partial
 from typing import cast
 
 from inferlane import AsyncClient, AsyncStream, InferenceError, Result
-from inferlane_gateway.catalog import Catalog
+from inferlane_gateway.forwarding.catalog import Catalog
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
 from inferlane_schemas.wire.messages import Overflow
 

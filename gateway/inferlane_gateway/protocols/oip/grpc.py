@@ -14,16 +14,16 @@ from google.protobuf.json_format import ParseDict
 
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
-from inferlane_gateway.dispatcher import Ticket
-from inferlane_gateway.oip import limits, protos
-from inferlane_gateway.oip.grpc_sockets import hang_up
-from inferlane_gateway.oip.schema import MESSAGES, METHODS, SERVICE
-from inferlane_gateway.oip.service import Json, Service, chosen, statuses
-from inferlane_gateway.oip.tensors import invalid
-from inferlane_gateway.oip.writes import Write, Writer
-from inferlane_gateway.room import OVERHEAD_BYTES, Caller, Claim
-from inferlane_gateway.sizes import size_of
-from inferlane_gateway.spool import Body
+from inferlane_gateway.forwarding.dispatcher import Ticket
+from inferlane_gateway.forwarding.forecast import size_of
+from inferlane_gateway.memory.budget import OVERHEAD_BYTES, Caller, Claim
+from inferlane_gateway.memory.spool import Body
+from inferlane_gateway.protocols.oip import limits, protos
+from inferlane_gateway.protocols.oip.grpc_sockets import hang_up
+from inferlane_gateway.protocols.oip.schema import MESSAGES, METHODS, SERVICE
+from inferlane_gateway.protocols.oip.service import Json, Service, chosen, statuses
+from inferlane_gateway.protocols.oip.tensors import invalid
+from inferlane_gateway.protocols.oip.writes import Write, Writer
 from inferlane_schemas.errors import DROPPED, SetupError, printable
 
 Context = grpc.aio.ServicerContext[bytes, bytes]

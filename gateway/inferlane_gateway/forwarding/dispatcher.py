@@ -18,10 +18,10 @@ from typing import Any
 import numpy as np
 
 from inferlane import AsyncClient, InferenceError, Result
-from inferlane_gateway.catalog import Catalog
-from inferlane_gateway.room import OVERHEAD_BYTES, Claim, Fit, Room
-from inferlane_gateway.sizes import Basis, Forecast, size_of
-from inferlane_gateway.streams import Entry, Streams
+from inferlane_gateway.forwarding.catalog import Catalog
+from inferlane_gateway.forwarding.forecast import Basis, Forecast, size_of
+from inferlane_gateway.forwarding.streams import Entry, Streams
+from inferlane_gateway.memory.budget import OVERHEAD_BYTES, Claim, Fit, Room
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
 
 # Small requests free a few bytes each. Those who wait are looked at for them only this often.

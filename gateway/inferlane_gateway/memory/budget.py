@@ -18,8 +18,8 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from inferlane import InferenceError
-from inferlane_gateway.spool import Body, Bytes, Spool
-from inferlane_gateway.unread import Unread
+from inferlane_gateway.memory.spool import Body, Bytes, Spool
+from inferlane_gateway.memory.unread import Unread
 from inferlane_schemas.errors import OVERLOADED, TOO_LARGE, UNAVAILABLE
 
 # What a request costs beyond its bytes, so that the one limit bounds their number too.

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import zmq
 
 from inferlane import InferenceError
-from inferlane_gateway.room import OVERHEAD_BYTES, Claim, Room
-from inferlane_gateway.spool import Body
+from inferlane_gateway.memory.budget import OVERHEAD_BYTES, Claim, Room
+from inferlane_gateway.memory.spool import Body
 from inferlane_schemas.errors import OVERLOADED
 from inferlane_schemas.wire.codec import Frames
 from inferlane_transport import sockets

@@ -8,12 +8,12 @@ from msgspec import Meta, Struct
 
 import inferlane
 from inferlane import InferenceError
-from inferlane_gateway.backend import Backend
-from inferlane_gateway.dispatcher import Answer, Place, Ticket
-from inferlane_gateway.oip.metadata import metadata_literal
-from inferlane_gateway.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
-from inferlane_gateway.room import Claim
-from inferlane_gateway.streams import Entry
+from inferlane_gateway.forwarding.backend import Backend
+from inferlane_gateway.forwarding.dispatcher import Answer, Place, Ticket
+from inferlane_gateway.forwarding.streams import Entry
+from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway.protocols.oip.metadata import metadata_literal
+from inferlane_gateway.protocols.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_schemas import errors
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import choices, quoted

@@ -8,10 +8,10 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from inferlane_gateway.oip.service import Outputs, Parameters, Unsigned, unsupported
-from inferlane_gateway.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
-from inferlane_gateway.room import Room
-from inferlane_gateway.spool import Body, Bytes
+from inferlane_gateway.memory.budget import Room
+from inferlane_gateway.memory.spool import Body, Bytes
+from inferlane_gateway.protocols.oip.service import Outputs, Parameters, Unsigned, unsupported
+from inferlane_gateway.protocols.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import printable
 

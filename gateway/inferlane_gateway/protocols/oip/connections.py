@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from aiohttp import web
 
-from inferlane_gateway.room import Caller
+from inferlane_gateway.memory.budget import Caller
 
 _READ_AHEAD_BYTES = 32 << 10
 _WRITE_BUFFER_BYTES = 32 << 10

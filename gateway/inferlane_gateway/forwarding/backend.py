@@ -4,9 +4,9 @@ import asyncio
 from contextlib import suppress
 
 from inferlane import AsyncClient, InferenceError
-from inferlane_gateway.catalog import Catalog
-from inferlane_gateway.dispatcher import Dispatcher
-from inferlane_gateway.room import Room
+from inferlane_gateway.forwarding.catalog import Catalog
+from inferlane_gateway.forwarding.dispatcher import Dispatcher
+from inferlane_gateway.memory.budget import Room
 from inferlane_schemas.config.gateway_table import GatewayConfig
 
 _WATCH_S = 2.0

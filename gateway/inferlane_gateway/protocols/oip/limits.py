@@ -2,7 +2,7 @@
 
 import resource
 
-from inferlane_gateway.unread import PATIENCE_S
+from inferlane_gateway.memory.unread import PATIENCE_S
 
 # As nginx. Load balancers commonly keep an idle connection for 60 s, and must be the ones to close it.
 HTTP_IDLE_S = 75.0

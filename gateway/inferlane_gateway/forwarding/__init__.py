@@ -1,0 +1,1 @@
+"""Sends the requests of every protocol to the broker, through one ordinary client."""

@@ -1,0 +1,1 @@
+"""Limits the bytes that the gateway holds for its callers."""

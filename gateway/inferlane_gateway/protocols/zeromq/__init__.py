@@ -1,0 +1,1 @@
+"""Requests and replies over ZeroMQ, as both Frigate and imagezmq use them."""
