@@ -17,7 +17,7 @@ from benchmarks.peers.measures import Measurement
 from benchmarks.peers.rows import LABELS, PEER_NAMES, ROWS
 from benchmarks.peers.stage import Stage
 from benchmarks.peers.workloads import BenchmarkError
-from inferlane_cli.plotting import check_plot
+from inferlane_cli.output.plotting import check_plot
 from inferlane_schemas.errors import SetupError
 
 MOST_STOLEN = 0.05

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.peers.rows import BEST_PEER, CAPACITY, LABELS, PEER_NAMES, Row, Target
-from inferlane_cli.plotting import latency_plot
+from inferlane_cli.output.plotting import latency_plot
 
 # By side: its `values`, its `settings`, and the `run` in which they were taken.
 Figures = Mapping[str, Mapping[str, Any]]

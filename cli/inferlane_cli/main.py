@@ -11,12 +11,12 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from inferlane_cli import gateway
 from inferlane_cli import options as o
-from inferlane_cli.bench.command import bench
-from inferlane_cli.logs import logs_are_json, set_up_logs
-from inferlane_cli.optimize.command import optimize
-from inferlane_cli.service_commands import broker, serve, worker
+from inferlane_cli.commands import gateway
+from inferlane_cli.commands.bench.command import bench
+from inferlane_cli.commands.optimize.command import optimize
+from inferlane_cli.commands.services import broker, serve, worker
+from inferlane_cli.output.logs import logs_are_json, set_up_logs
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.images import Matrix, Range, RawFormat
@@ -53,7 +53,7 @@ def common_options(
 @app.command()
 def demo() -> None:
     """Run everything at once, on the bundled digit model."""
-    from inferlane_cli.demo import run_demo
+    from inferlane_cli.commands.demo import run_demo
 
     run_demo()
 
@@ -97,9 +97,9 @@ def send(
 ) -> None:
     """Send files to a model, and print the results in order."""
     from inferlane.files import read_inputs
-    from inferlane_cli.connecting import connected, unwinding_on_signals
-    from inferlane_cli.printing import Printer
-    from inferlane_cli.sending import model_inputs, parse_shape, parse_size, send_files
+    from inferlane_cli.commands.connecting import connected, unwinding_on_signals
+    from inferlane_cli.commands.send import model_inputs, parse_shape, parse_size, send_files
+    from inferlane_cli.output.printing import Printer
 
     printer = Printer(top, labels, output, file_format, json)
     axes, frame_size = parse_shape(shape), parse_size(size)
@@ -139,9 +139,9 @@ def consume(
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Print the results of named streams, until they end."""
-    from inferlane_cli.connecting import connected, unwinding_on_signals
-    from inferlane_cli.consuming import consume_streams
-    from inferlane_cli.printing import Printer
+    from inferlane_cli.commands.connecting import connected, unwinding_on_signals
+    from inferlane_cli.commands.consume import consume_streams
+    from inferlane_cli.output.printing import Printer
 
     printer = Printer(top, labels, output, file_format, json)
     with unwinding_on_signals(), connected(connect, key, broker_key) as client:
@@ -157,8 +157,8 @@ def status(
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Show a running service's models, workers and streams."""
-    from inferlane_cli.connecting import connected
-    from inferlane_cli.status import show_status
+    from inferlane_cli.commands.connecting import connected
+    from inferlane_cli.commands.status import show_status
 
     with connected(connect, key, broker_key) as client:
         show_status(client, json, watch)
@@ -172,7 +172,7 @@ def check(
     graph: Annotated[bool, Option("--graph", help="Print each pipeline as a Mermaid flowchart.")] = False,
 ) -> None:
     """Load models without serving them: their inputs, outputs, and whether they batch."""
-    from inferlane_cli.checking import check_models
+    from inferlane_cli.commands.check import check_models
 
     raise typer.Exit(0 if check_models(load_sources(sources), device, json, graph) else 1)
 

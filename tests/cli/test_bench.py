@@ -9,10 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from inferlane_cli.bench import load
-from inferlane_cli.bench.feeds import feeds_for
-from inferlane_cli.bench.sweep import highest_rate, summarize, sweep
-from inferlane_cli.bench.target import Target
+from inferlane_cli.commands.bench import load
+from inferlane_cli.commands.bench.feeds import feeds_for
+from inferlane_cli.commands.bench.sweep import highest_rate, summarize, sweep
+from inferlane_cli.commands.bench.target import Target
 from inferlane_schemas.errors import SetupError
 from tests.support.graphs import mlp, normal, save
 from tests.support.service import cli, output
@@ -90,7 +90,7 @@ def test_numbers_are_checked(flag, value):
 
 
 def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
-    monkeypatch.setattr("inferlane_cli.plotting.find_spec", lambda _: None)
+    monkeypatch.setattr("inferlane_cli.output.plotting.find_spec", lambda _: None)
     assert "pip install 'inferlane[plot]'" in error_of("bench", "m.onnx", "--plot", "sweep.png")
 
 

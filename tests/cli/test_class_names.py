@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from inferlane import InferenceError
-from inferlane_cli.printing import Printer
+from inferlane_cli.output.printing import Printer
 from inferlane_schemas.arrays.topk import top_tensors
 from inferlane_schemas.errors import UNAVAILABLE, SetupError
 from inferlane_schemas.wire.model_info import ModelInfo, Port

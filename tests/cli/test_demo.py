@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 
-from inferlane_cli.demo import DATA, MODEL
+from inferlane_cli.commands.demo import DATA, MODEL
 from tests.support.graphs import bare
 from tests.support.service import Process, is_running, output, until
 

@@ -10,8 +10,8 @@ from logging.handlers import BufferingHandler
 
 import pytest
 
-from inferlane_cli.demo import MODEL
-from inferlane_cli.logs import REPEATS, RepeatLimiter
+from inferlane_cli.commands.demo import MODEL
+from inferlane_cli.output.logs import REPEATS, RepeatLimiter
 from tests.support.graphs import mlp
 from tests.support.models import configure
 from tests.support.service import broker, cli, script, serve, until
@@ -87,7 +87,7 @@ def test_a_failed_start_is_json_too(command, tmp_path):
 def test_libraries_warnings_and_crashes_are_one_json_line_each_and_repeats_are_reported_at_exit():
     source = """
         import logging, warnings
-        from inferlane_cli.logs import set_up_logs
+        from inferlane_cli.output.logs import set_up_logs
         set_up_logs("worker", as_json=True)
         warnings.warn("old")
         for _ in range(12):

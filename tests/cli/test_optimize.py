@@ -10,12 +10,12 @@ import onnx
 import pytest
 from PIL import Image
 
-from inferlane_cli.optimize import judging, samples
-from inferlane_cli.optimize.graphs import for_quantizing
-from inferlane_cli.optimize.judging import Tolerance, compare
-from inferlane_cli.optimize.rounding import compensated
-from inferlane_cli.optimize.samples import Sample, divide, read_samples
-from inferlane_cli.optimize.stem import fold_stems
+from inferlane_cli.commands.optimize import judging, samples
+from inferlane_cli.commands.optimize.graphs import for_quantizing
+from inferlane_cli.commands.optimize.judging import Tolerance, compare
+from inferlane_cli.commands.optimize.rounding import compensated
+from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
+from inferlane_cli.commands.optimize.stem import fold_stems
 from inferlane_schemas.config.image_table import ImageConfig
 from tests.support.graphs import assert_same, bare, load, mlp, normal, parse, save
 from tests.support.service import cli

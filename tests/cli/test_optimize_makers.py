@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from inferlane_cli.optimize import judging
+from inferlane_cli.commands.optimize import judging
 from tests.support.graphs import normal, parse, save
 from tests.support.tuning import error_of, invoke
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from inferlane_cli.optimize import candidates, quantizing
+from inferlane_cli.commands.optimize import candidates, quantizing
 from inferlane_worker.devices.saturation import sums_saturate
 from tests.support.graphs import assert_same, bare, load, parse
 

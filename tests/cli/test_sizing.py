@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from inferlane_cli.sizing import plan_lone_worker, plan_workers
+from inferlane_cli.supervisor.sizing import plan_lone_worker, plan_workers
 from inferlane_schemas.config.tables import ModelConfig, NodeConfig
 from inferlane_schemas.pipelines.graph import FunctionPlan
 

@@ -8,8 +8,8 @@ import pytest
 from rich.console import Console
 
 from inferlane import InferenceError
-from inferlane_cli import watching
-from inferlane_cli.watching import Reading, render
+from inferlane_cli.output import watching
+from inferlane_cli.output.watching import Reading, render
 from inferlane_schemas.wire import messages as m
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 

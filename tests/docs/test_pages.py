@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 from PIL import Image
 
-from inferlane_cli.demo import MODEL
+from inferlane_cli.commands.demo import MODEL
 from tests.docs.reader import follow
 from tests.support import real_models
 from tests.support.graphs import bare

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from inferlane import Frame
-from inferlane_cli.demo import MODEL
+from inferlane_cli.commands.demo import MODEL
 from tests.support import real_models
 from tests.support.graphs import assert_same, bare
 from tests.support.service import Process, frozen, output, serve, until

@@ -17,7 +17,7 @@ import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 from inferlane import AsyncClient, InferenceError
-from inferlane_cli import gateway as command
+from inferlane_cli.commands import gateway as command
 from inferlane_gateway.access import Access
 from inferlane_gateway.memory.budget import Room
 from inferlane_gateway.server import serving

@@ -116,9 +116,7 @@ def test_a_load_that_hangs_holds_up_no_other_change(tmp_path):
         "import pathlib, time\npathlib.Path(__file__).with_name('begun').touch()\ntime.sleep(600)"
     )
     save(affine(), tmp_path, "m")
-    impatient = (
-        "import inferlane_cli.trials as t; t.PATIENCE_S = 0.1; from inferlane_cli.main import main; main()"
-    )
+    impatient = "import inferlane_cli.reloading.trials as t; t.PATIENCE_S = 0.1; from inferlane_cli.main import main; main()"
     with (
         serve(edit(tmp_path, {"m": {}}), command=[sys.executable, "-c", impatient]) as service,
         service.client() as client,

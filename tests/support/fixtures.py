@@ -5,7 +5,7 @@ import tempfile
 import onnx
 import pytest
 
-from inferlane_cli.demo import MODEL as DIGITS
+from inferlane_cli.commands.demo import MODEL as DIGITS
 from tests.support import models
 from tests.support.graphs import bare, mlp
 from tests.support.rig import Rig

@@ -14,7 +14,7 @@ from onnx import helper
 from PIL import Image
 
 from inferlane import Frame
-from inferlane_cli.status import describe_model
+from inferlane_cli.commands.status import describe_model
 from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.errors import InferenceError, SetupError
 from inferlane_worker.batching.policy import Served

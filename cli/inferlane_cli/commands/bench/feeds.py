@@ -1,0 +1,93 @@
+"""What is sent: the user's files, or an input made up from the model's signature."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from inferlane import InferenceError
+from inferlane.files import Item, read_inputs
+from inferlane_cli.commands.bench.target import Target
+from inferlane_schemas.arrays.tensors import Array, dtype_name
+from inferlane_schemas.errors import INVALID_INPUT, MODEL_FAILED, TOO_LARGE, SetupError, printable, quoted
+from inferlane_schemas.wire.messages import ANY
+from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.sizes import describe
+
+_MOST_SAMPLES = 256
+_MOST_TRIAL_S = 10.0
+_REFUSALS = (INVALID_INPUT, MODEL_FAILED, TOO_LARGE)
+
+
+@dataclass(frozen=True)
+class Feeds:
+    """Inputs that the model has answered."""
+
+    each: list[Any]
+    description: str
+
+
+def feeds_for(target: Target, samples: Sequence[str]) -> Feeds:
+    described = target.status()["info"]
+    info = msgspec.convert(described, ModelInfo)
+    if not samples:
+        return _made_up(target, info)
+    items = read_inputs(samples, described["inputs"], rows=1 if info.batched else None)
+    feeds, started = [], time.monotonic()
+    for item in islice(items, _MOST_SAMPLES):
+        feeds.append(_tried(target, item))
+        if time.monotonic() - started > _MOST_TRIAL_S:
+            break
+    if not feeds:
+        raise SetupError("--samples holds no input; name files that have at least one row or frame")
+    return Feeds(feeds, f"{len(feeds)} sample{'s' * (len(feeds) > 1)} in turn")
+
+
+def _tried(target: Target, item: Item) -> Any:
+    if item.error:
+        raise SetupError(printable(f"{item.source}: {item.error}"))
+    try:
+        target.client.infer(target.model, item.feed)
+    except InferenceError as error:
+        if error.code not in _REFUSALS:
+            raise
+        raise SetupError(printable(f"{item.source}: {error.message}")) from None
+    return item.feed
+
+
+def _made_up(target: Target, info: ModelInfo) -> Feeds:
+    from inferlane_worker.loading.samples import find_samples
+    from inferlane_worker.models.model import RunError
+
+    refusals = []
+
+    def run(feed: Mapping[str, Array]) -> list[Array]:
+        try:
+            return list(target.client.infer(target.model, feed).values())
+        except InferenceError as error:
+            if error.code not in _REFUSALS:
+                raise
+            refusals.append(error.message)
+            raise RunError from None
+
+    ports = _with_one_row(info)
+    typed = all(port.dtype != ANY for port in ports)
+    if not (typed and (sample := next(find_samples(run, ports, [port.name for port in ports]), None))):
+        cause = f" ({refusals[0]})" if refusals else ""
+        raise SetupError(f"no input could be made up for {quoted(info.name)}{cause}; give --samples")
+    tensors = ", ".join(f"{name} {describe(dtype_name(a), a.shape)}" for name, a in sample.feed.items())
+    return Feeds([sample.feed], f"made-up {tensors}")
+
+
+def _with_one_row(info: ModelInfo) -> list[Port]:
+    """A model that was exported for a fixed batch is sent single rows too."""
+    rows = next((port.shape[0] for port in info.inputs if port.name == info.row_input and port.shape), None)
+    return [
+        msgspec.structs.replace(port, shape=(1, *port.shape[1:]))
+        if port.shape and port.shape[0] == rows
+        else port
+        for port in info.inputs
+    ]

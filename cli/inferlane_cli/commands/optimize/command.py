@@ -1,0 +1,44 @@
+"""The flags of `inferlane optimize`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+from inferlane_cli import options as o
+from inferlane_cli.commands.model_choice import Name, a_number
+
+
+def optimize(
+    source: Annotated[Path, Argument(metavar="MODEL.onnx | CONFIG.toml", help="The model to start from.")],
+    samples: Annotated[
+        list[str], Option(metavar="PATH", help="Real inputs: files, a folder or a glob. May be repeated.")
+    ],
+    max_error: Annotated[
+        float | None,
+        Option(
+            min=0, callback=a_number, metavar="SHARE", help="Each output's relative error. Default: 0.02."
+        ),
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1,
+            callback=a_number,
+            metavar="SHARE",
+            help="For a classifier: judge its scores by how often the top class stays the same.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, Option(metavar="FILE", help="A new file. Default: MODEL.optimized.onnx.")
+    ] = None,
+    name: Name = None,
+    json: o.Json = False,
+) -> None:
+    """Try quantisation and graph optimisers, and write the fastest close match as a new file."""
+    from inferlane_cli.commands.optimize.judging import Tolerance
+    from inferlane_cli.commands.optimize.report import run_optimize
+
+    written = run_optimize(source, name, samples, Tolerance(max_error, min_agreement), output, json)
+    raise Exit(0 if written else 1)

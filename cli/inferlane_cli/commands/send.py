@@ -1,0 +1,133 @@
+"""`inferlane send`: files go out on one thread while results are shown on another."""
+
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from inferlane import Client, InferenceError, Stream
+from inferlane.files import Item
+from inferlane_cli.output.printing import Printer
+from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
+from inferlane_schemas.wire.messages import PIPELINE
+from inferlane_schemas.wire.model_info import ModelInfo
+
+# Requests sent and not yet shown.
+_AHEAD = 256
+_PROGRESS_S = 2.0
+# When stopped early, requests already sent get this long to reach the stream's consumers as results.
+_GRACE_S = 1.0
+
+
+def model_inputs(client: Client, model: str) -> list[dict[str, Any]]:
+    status = client.status()
+    known = [entry["name"] for entry in status["models"]]
+    # A young broker may not have heard from every worker yet.
+    if known and model not in known and status["uptime_s"] > 2:
+        raise InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {choices(model, known)}")
+    client.wait_ready(model, timeout_s=30 if model in known else 5)
+    return list(_info(client, model)["inputs"])
+
+
+def _info(client: Client, model: str) -> Any:
+    return next(entry["info"] for entry in client.status()["models"] if entry["name"] == model)
+
+
+def parse_shape(text: str | None) -> list[int | str] | None:
+    if text is None:
+        return None
+    if not re.fullmatch(
+        r"([0-9]{1,12}|-1|[A-Za-z])([,x]([0-9]{1,12}|-1|[A-Za-z]))*",
+        compact := re.sub(r"[\s\[\]()]", "", text),
+    ):
+        raise SetupError(
+            f"--shape {quoted(text)} is not a shape; write it as 1,3,224,224, with N for a free axis"
+        )
+    return [axis if axis.isalpha() else int(axis) for axis in re.split("[,x]", compact) if axis]
+
+
+def parse_size(text: str | None) -> tuple[int, int] | None:
+    if text is None:
+        return None
+    if not (found := re.fullmatch(r"([0-9]{1,6})\s*[xX,]\s*([0-9]{1,6})", text.strip())):
+        raise SetupError(f"--size {quoted(text)} is not a size; write it as 1920x1080")
+    return int(found[1]), int(found[2])
+
+
+def send_files(
+    client: Client,
+    model: str,
+    items: Iterable[Item],
+    name: str | None,
+    deadline_ms: float | None,
+    printer: Printer,
+) -> None:
+    info = msgspec.convert(_info(client, model), ModelInfo)
+    printer.names.ask(client, model)
+    printer.names.check(info)
+    # Consumers and output files are owed the whole outputs.
+    top = printer.leave_top_to_worker(info) if not name and info.provider != PIPELINE else None
+    stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
+    room = threading.Semaphore(_AHEAD)
+    faults: list[Exception] = []
+    try:
+        threading.Thread(target=_send_all, args=(stream, items, room, faults), daemon=True).start()
+        with _progress(printer):
+            for result in stream.results():
+                room.release()
+                source = result.meta["source"]
+                printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
+    except BaseException:
+        # The sending thread may be waiting for room or for a file, and consumers wait for the stream's end.
+        stream.end()
+        client.close(_GRACE_S)
+        raise
+    if faults:
+        raise faults[0]
+
+
+@contextmanager
+def _progress(printer: Printer) -> Iterator[None]:
+    """Report now and then, also while nothing arrives. On a terminal the results themselves show it."""
+    started, finished = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not finished.wait(_PROGRESS_S) and not sys.stdout.isatty():
+            rate = printer.shown / (time.monotonic() - started)
+            sys.stderr.write(f"{printer.shown:,} done, {printer.failures:,} failed, {rate:,.1f} a second\n")
+
+    reporter = threading.Thread(target=report, daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        finished.set()
+        reporter.join()
+
+
+def _send_all(
+    stream: Stream, items: Iterable[Item], room: threading.Semaphore, faults: list[Exception]
+) -> None:
+    with stream:
+        try:
+            for item in items:
+                room.acquire()
+                meta: dict[str, object] = {"source": item.source.encode(errors="backslashreplace").decode()}
+                if item.pts is not None:
+                    meta["pts"] = item.pts
+                try:
+                    if item.error is None:
+                        stream.send(item.feed, meta=meta)
+                        continue
+                    error = item.error
+                except InferenceError as refusal:
+                    error = str(refusal)
+                stream.skip(meta=meta, error=error)
+        except Exception as fault:
+            faults.append(fault)

@@ -1,0 +1,1 @@
+"""What the commands show: results, status, logs, plots and diagrams."""

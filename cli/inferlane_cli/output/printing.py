@@ -1,0 +1,160 @@
+"""Results as `send` and `consume` show them: for people, as JSON, and as files."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from inferlane import InferenceError, Result
+from inferlane.files import write_outputs, write_transforms
+from inferlane.files._outputs import OutputFormat
+from inferlane_cli.output.class_names import ClassNames
+from inferlane_schemas.arrays.tensors import Array, dtype_name
+from inferlane_schemas.arrays.topk import count_classes, is_ranking, shortened, top_tensors
+from inferlane_schemas.errors import SetupError, printable
+from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.sizes import describe
+
+_SHOWN_VALUES = 12
+
+
+def _jsonable(value: object) -> object:
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    return [value.real, value.imag] if isinstance(value, complex) else repr(value)
+
+
+def _flat(outputs: dict[str, Array]) -> dict[str, Array]:
+    """A pipeline's lists as one output for each member: `name.0`, `name.1` and so on."""
+    flat: dict[str, Array] = {}
+    for name, value in outputs.items():
+        flat |= (
+            {name: value}
+            if isinstance(value, np.ndarray)
+            else {f"{name}.{i}": v for i, v in enumerate(value)}
+        )
+    return flat
+
+
+def _ranked(rank: dict[str, Any]) -> str:
+    name = f" {printable(rank['label'])}" if rank.get("label") else ""
+    return f"{rank['index']}{name} ({rank['score']:.4g})"
+
+
+class Printer:
+    def __init__(
+        self,
+        top: int | None,
+        labels: Path | None,
+        output: Path | None,
+        file_format: OutputFormat,
+        as_json: bool,
+    ) -> None:
+        if labels and not top:
+            raise SetupError("--labels names the classes that --top shows; add --top K")
+        self.shown = self.failures = 0
+        self._top = top
+        self._ranked_by_worker = False
+        self.names = ClassNames(labels)
+        self._output = output
+        self._format = file_format
+        self._as_json = as_json
+        if output:
+            try:
+                output.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise SetupError(
+                    f"cannot write to {output}: {error.strerror}; choose another --output"
+                ) from None
+
+    def leave_top_to_worker(self, info: ModelInfo) -> int | None:
+        """The `top` to ask the worker for, if nothing but the top is needed."""
+        self._ranked_by_worker = not self._output and not self.names.need_all_scores(info)
+        return self._top if self._ranked_by_worker else None
+
+    def show(self, result: Result, source: str | None, file_stem: str) -> None:
+        """`source` is the file that was sent, where that is known."""
+        self.shown += 1
+        record: dict[str, Any] = {"stream": result.stream, "seq": result.seq, "error": None}
+        outputs, error = _flat(result.outputs), result.error
+        try:
+            record["meta"] = result.meta
+            if self._output and outputs:
+                record["files"] = self._write(self._output, file_stem, outputs, result)
+            if self._top:
+                record["top"] = (
+                    self._top_rows(result, outputs, self._top, source is None) if outputs else None
+                )
+        except InferenceError as fault:
+            error = fault
+        if error:
+            self.failures += 1
+            record["error"] = {"code": error.code, "message": error.message}
+        if self._as_json:
+            self._print_json(record, result)
+            return
+        label = printable(source or f"{result.stream} {result.seq}")
+        if error:
+            print(f"{label}: error: {printable(str(error))}", file=sys.stderr, flush=True)
+        else:
+            print("\n".join(self._lines(label, record, outputs)), flush=True)
+
+    def _write(self, folder: Path, stem: str, outputs: dict[str, Array], result: Result) -> list[str]:
+        """The files of the outputs. The transforms go first, so whoever sees the outputs can read them."""
+        try:
+            write_transforms(folder, stem, result.transforms)
+            return [str(path) for path in write_outputs(folder, stem, outputs, self._format)]
+        except OSError as error:
+            raise SetupError(f"cannot write to {folder}: {error.strerror or error}") from None
+
+    def _top_rows(
+        self, result: Result, outputs: dict[str, Array], k: int, consumed: bool
+    ) -> list[list[dict[str, Any]]]:
+        classes = None
+        if self._ranked_by_worker:
+            ranked = outputs
+        elif consumed and is_ranking(outputs):
+            # The producer asked the worker for a top of its own.
+            ranked = shortened(outputs, k)
+        else:
+            ranked, classes = top_tensors(outputs, k), count_classes(outputs)
+        names = self.names.of(result, classes, int(ranked["index"].max(initial=-1)))
+        return [
+            [
+                {"index": index, "score": score} | ({"label": names.get(index) or None} if names else {})
+                for index, score in zip(*row, strict=True)
+                if index >= 0
+            ]
+            for row in zip(ranked["index"].tolist(), ranked["score"].tolist(), strict=True)
+        ]
+
+    def _print_json(self, record: dict[str, Any], result: Result) -> None:
+        if not self._top:
+            record["outputs"] = result.outputs
+        record |= {"transforms": result.transforms, "epoch": result.epoch, "version": result.version}
+        try:
+            line = msgspec.json.encode(record, enc_hook=_jsonable)
+        except TypeError:
+            # msgpack has map keys that JSON lacks.
+            line = msgspec.json.encode(record | {"meta": repr(record["meta"])}, enc_hook=_jsonable)
+        sys.stdout.buffer.write(line + b"\n")
+        sys.stdout.buffer.flush()
+
+    @staticmethod
+    def _lines(label: str, record: dict[str, Any], outputs: dict[str, Array]) -> list[str]:
+        if not outputs:
+            return [f"{label}: no outputs"]
+        lines = []
+        for number, row in enumerate(record.get("top") or ()):
+            ranks = "  ".join(map(_ranked, row))
+            lines.append(f"{label}{f' row {number}' if len(record['top']) > 1 else ''}: {ranks}")
+        if "files" in record:
+            lines.append(f"{label}: wrote {printable(', '.join(record['files']))}")
+        for name, array in () if lines else outputs.items():
+            values = np.array2string(array.ravel(), 10_000, 4, threshold=_SHOWN_VALUES)
+            lines.append(
+                f"{label}: {printable(name)} {describe(dtype_name(array), array.shape)} {printable(values)}"
+            )
+        return lines

@@ -1,0 +1,1 @@
+"""Applies changes to the configuration and the model files while a service runs."""

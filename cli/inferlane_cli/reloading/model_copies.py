@@ -1,0 +1,76 @@
+"""Private copies of the model files that are in service, from which every later worker loads.
+
+So a file that is later broken or deleted cannot keep a replacement from starting. Each copy is also held
+open, and is written again from there if a cleaner of temporary folders has removed it.
+"""
+
+import io
+import os
+import shutil
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from inferlane_cli.supervisor.private_folder import PrivateFolder
+from inferlane_worker.orders import Loaded, stamp
+
+_CHUNK_BYTES = 4 << 20
+
+
+class Changed(Exception):
+    """The files are no longer those that were loaded."""
+
+
+class ModelCopy:
+    def __init__(self, loaded: Loaded, folder: PrivateFolder, label: str) -> None:
+        """Raises OSError or Changed."""
+        self._folder = folder
+        self._root = folder.path / label
+        self._lock = threading.Lock()
+        self._files: dict[Path, BinaryIO] = {}
+        self.path = self._place(loaded.files[0])
+        with ExitStack() as undo:
+            undo.callback(self.remove)
+            for original, mark in zip(loaded.files, loaded.stamp, strict=True):
+                if mark and original.is_file():
+                    with original.open("rb") as source:
+                        self._write(self._place(original), source)
+                elif os.path.lexists(original):
+                    # Like this broken link, an empty file makes the model refuse frames.
+                    self._write(self._place(original), io.BytesIO())
+            if stamp(loaded.files) != loaded.stamp:
+                raise Changed
+            undo.pop_all()
+
+    def _place(self, original: Path) -> Path:
+        """The whole path is mirrored, since a model finds its other files by where they lie."""
+        return self._root.joinpath(*Path(os.path.normpath(original.absolute())).parts[1:])
+
+    def _write(self, path: Path, source: BinaryIO) -> None:
+        self._folder.ensure()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.draft")
+        with ExitStack() as undo:
+            undo.callback(draft.unlink, missing_ok=True)
+            copy = undo.enter_context(draft.open("w+b"))
+            shutil.copyfileobj(source, copy, _CHUNK_BYTES)
+            copy.flush()
+            draft.rename(path)
+            undo.pop_all()
+        self._files[path] = copy
+
+    def restore(self) -> None:
+        """Raises OSError."""
+        with self._lock:
+            for path, file in list(self._files.items()):
+                if not os.fstat(file.fileno()).st_nlink:
+                    file.seek(0)
+                    self._write(path, file)
+                    file.close()
+
+    def remove(self) -> None:
+        with self._lock:
+            while self._files:
+                self._files.popitem()[1].close()
+            shutil.rmtree(self._root, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""The long-running processes behind `serve`, `broker` and `worker`."""

@@ -1,0 +1,1 @@
+"""Starts the workers and the gateway as child processes, and keeps them running."""

@@ -1,0 +1,83 @@
+"""A worker or the gateway, as a process that a supervisor has started.
+
+Its standard input is a socket. Orders come on it and reports go back, each a line of JSON. Its end means that
+the supervisor is gone, however that died.
+"""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+from inferlane_cli.output.logs import set_up_logs
+from inferlane_cli.supervisor.orders import GatewayOrders, Order, Report, Start, decode, encode
+from inferlane_schemas.errors import SetupError
+from inferlane_worker.devices.names import prepare_process
+from inferlane_worker.orders import fault_of
+
+
+class _Line:
+    def __init__(self) -> None:
+        # The socket moves off standard input, where a function's subprocesses would read from it. It is never
+        # closed, so the supervisor sees its end only when this process has ended.
+        self._fd = os.dup(0)
+        with Path(os.devnull).open("rb") as nothing:
+            os.dup2(nothing.fileno(), 0)
+        self._lock = threading.Lock()
+
+    def lines(self) -> Iterator[bytes]:
+        rest = b""
+        with suppress(ConnectionError):
+            while data := os.read(self._fd, 1 << 16):
+                *lines, rest = (rest + data).split(b"\n")
+                yield from lines
+
+    def report(self, report: Report) -> None:
+        data = memoryview(encode(report))
+        with self._lock, suppress(ConnectionError):
+            while data:
+                data = data[os.write(self._fd, data) :]
+
+
+def _listen(lines: Iterator[bytes], inbox: SimpleQueue[Any], folders: list[Path]) -> None:
+    for line in lines:
+        inbox.put(decode(line, Order))
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    # The group has this process, and those that a function has started.
+    os.killpg(0, signal.SIGKILL)
+
+
+def main() -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    line = _Line()
+    lines = line.lines()
+    if not (first := next(lines, None)):
+        return
+    start: Start = decode(first, Start)
+    orders, inbox = start.orders, SimpleQueue[Any]()
+    threading.Thread(target=_listen, args=(lines, inbox, start.folders), daemon=True).start()
+    set_up_logs(orders.name, start.log_level, start.log_json)
+    try:
+        if isinstance(orders, GatewayOrders):
+            from inferlane_cli.supervisor.gateway_child import run
+
+            run(orders, line.report)
+        else:
+            prepare_process(orders.device)
+            from inferlane_worker.io.process import run_worker
+
+            run_worker(orders, inbox, line.report)
+    except SetupError as error:
+        line.report(fault_of(error))
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
