@@ -18,7 +18,7 @@ test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external
 
 test-operators: .venv/.installed-dev
-	INFERLANE_ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/service/test_operators.py tests/worker/loading/test_operator_verdicts.py
+	INFERLANE_ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/integration/test_operators.py tests/worker/loading/batch_safety/test_operator_verdicts.py
 
 simulate: .venv/.installed-dev
 	$(BIN)/python -m tests.simulation

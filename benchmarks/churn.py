@@ -19,9 +19,9 @@ import numpy as np
 import psutil
 
 from benchmarks.common import mlp
-from tests.pipelines.rig import pipeline, step
 from tests.support.graphs import save
 from tests.support.models import affine, write_config
+from tests.support.pipeline_rig import pipeline, step
 from tests.support.service import serve, until
 
 _GUESTS = ("guest-a", "guest-b", "guest-c")

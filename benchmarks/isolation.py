@@ -9,9 +9,9 @@ import numpy as np
 import psutil
 
 from benchmarks.common import mlp, serving
-from tests.pipelines.rig import pipeline, step
 from tests.support.graphs import parse
 from tests.support.models import echo
+from tests.support.pipeline_rig import pipeline, step
 from tests.support.service import script
 
 X = np.ones((1, 4), np.float32)

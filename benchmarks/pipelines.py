@@ -7,8 +7,8 @@ import numpy as np
 
 from benchmarks.common import compare, median_seconds, rate, serving
 from inferlane_worker.devices.names import usable_cpus
-from tests.pipelines.rig import pipeline, step
 from tests.support.models import echo
+from tests.support.pipeline_rig import pipeline, step
 from tests.support.service import codes, memory_mb, serve
 
 PAGES = 6
@@ -20,7 +20,7 @@ ROW = np.ones((1, 8), np.float32)
 
 def ocr():
     # Imported after `benchmarks.common`, which turns onnxruntime's telemetry off.
-    from tests.pipelines import plain_ocr
+    from tests.support import plain_ocr
 
     page, cores = plain_ocr.fetch_page(), usable_cpus()
     wide, narrow = plain_ocr.reader(cores), plain_ocr.reader(1)

@@ -3,6 +3,8 @@ import os
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# OpenBLAS's idle threads otherwise spin for 0.1 s in each of the many processes that import numpy.
+os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")

@@ -1,8 +1,9 @@
 from importlib.resources import files
-from pathlib import Path
 
 import numpy as np
 import onnxruntime
+
+from tests.support.paths import ROOT
 
 DATA = files("inferlane_cli") / "data"
 
@@ -22,7 +23,7 @@ def test_the_bundled_model_is_small_and_reads_held_out_digits():
 
 
 def test_the_example_file_holds_the_first_held_out_digits():
-    example = np.load(Path(__file__).parents[2] / "cli/inferlane_cli/data/sample.npy")
+    example = np.load(ROOT / "cli/inferlane_cli/data/sample.npy")
     with np.load(DATA / "digits.npz") as digits:
         expected = digits["images"][:8, None].astype(np.float32) / 255
 

@@ -8,7 +8,6 @@ import shlex
 import shutil
 import socket
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import numpy as np
 import typer
@@ -16,9 +15,9 @@ import typer
 from inferlane_cli.main import app
 from inferlane_schemas.config.tables import load_config
 from tests.support.gateway import call
+from tests.support.paths import ROOT
 from tests.support.service import Process, output, until
 
-ROOT = Path(__file__).resolve().parents[2]
 DEPLOY = ROOT / "deploy"
 MANUAL = ROOT / "docs" / "deploy.md"
 DATA = ROOT / "cli" / "inferlane_cli" / "data"

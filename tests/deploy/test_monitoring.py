@@ -9,7 +9,6 @@ import threading
 import urllib.parse
 import urllib.request
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import yaml
@@ -18,10 +17,10 @@ from inferlane_broker.metrics.export import BrokerCollector
 from tests.support import models
 from tests.support.broker_rig import BrokerRig
 from tests.support.graphs import mlp
+from tests.support.paths import ROOT
 from tests.support.programs import program
 from tests.support.service import Process, serve, until
 
-ROOT = Path(__file__).resolve().parents[2]
 GRAFANA, ALERTS = ROOT / "deploy/grafana", ROOT / "deploy/prometheus/alerts.yml"
 DASHBOARD = GRAFANA / "dashboards/inferlane.json"
 BOARD = json.loads(DASHBOARD.read_text())

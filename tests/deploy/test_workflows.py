@@ -1,11 +1,10 @@
-from pathlib import Path
-
 import pytest
 
+from tests.support.paths import ROOT
 from tests.support.programs import program
 from tests.support.service import cli
 
-WORKFLOWS = Path(__file__).resolve().parents[2] / ".github" / "workflows"
+WORKFLOWS = ROOT / ".github" / "workflows"
 
 
 @pytest.mark.external

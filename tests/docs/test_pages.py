@@ -2,7 +2,6 @@
 
 import re
 import shutil
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -14,9 +13,9 @@ from inferlane_cli.commands.demo import MODEL
 from tests.docs.reader import follow
 from tests.support import real_models
 from tests.support.graphs import bare
+from tests.support.paths import ROOT
 from tests.support.programs import program
 
-ROOT = Path(__file__).resolve().parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
 
 

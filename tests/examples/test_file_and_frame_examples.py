@@ -14,9 +14,10 @@ from inferlane import Frame
 from inferlane_cli.commands.demo import MODEL
 from tests.support import real_models
 from tests.support.graphs import assert_same, bare
+from tests.support.paths import ROOT
 from tests.support.service import Process, frozen, output, serve, until
 
-EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 PYTHON = [sys.executable]
 
 

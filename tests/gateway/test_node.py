@@ -3,12 +3,12 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.graphs import assert_same, normal
+from tests.support.paths import ROOT
 from tests.support.service import Process, broker, serve, until
 
 pytestmark = [
@@ -20,7 +20,7 @@ pytestmark = [
 @pytest.fixture(scope="module")
 def examples(tmp_path_factory):
     folder = tmp_path_factory.mktemp("examples") / "node"
-    source = Path(__file__).parents[2] / "examples" / "node"
+    source = ROOT / "examples" / "node"
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("node_modules"))
     subprocess.run(["npm", "install", "--no-audit", "--no-fund"], cwd=folder, check=True)
     return folder

@@ -14,6 +14,7 @@ from inferlane_worker.functions.function import Function
 from inferlane_worker.models.model import Verdict
 from tests.simulation.steps import side_by_side
 from tests.support.fake_models import BY_ROWS, SINGLY, X, answer_to, doubler, fake_model
+from tests.support.paths import ROOT
 
 # A request that holds this value kills the worker that runs it, or hangs there.
 POISON = -2
@@ -23,7 +24,6 @@ GUESTS = ("guest", "visit")
 # How many times larger than its input a wide result is.
 WIDENING = 1000
 _PAIR = Verdict(False, "it has two inputs")
-_ROOT = Path(__file__).parents[2]
 
 
 def widened(y):
@@ -55,7 +55,7 @@ def _step(name, *inputs, **keys):
 
 
 def _pipeline(inputs, nodes, **keys):
-    return PipelineConfig(inputs, {"y": f"{list(nodes)[-1]}.y"}, nodes, folder=_ROOT, **keys)
+    return PipelineConfig(inputs, {"y": f"{list(nodes)[-1]}.y"}, nodes, folder=ROOT, **keys)
 
 
 class SmallBroker(BrokerConfig):

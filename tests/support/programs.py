@@ -3,11 +3,12 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-INSTALLED = Path(__file__).resolve().parents[2] / ".cache" / "programs" / "bin"
+from tests.support.paths import ROOT
+
+INSTALLED = ROOT / ".cache" / "programs" / "bin"
 DEBIAN_PACKAGES = {"systemd-analyze": "systemd", "ip": "iproute2", "openssl": "openssl"}
 
 

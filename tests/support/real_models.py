@@ -11,7 +11,9 @@ from pathlib import Path
 
 import numpy as np
 
-CACHE = Path(__file__).resolve().parents[2] / ".cache"
+from tests.support.paths import ROOT
+
+CACHE = ROOT / ".cache"
 RUNTIMES = CACHE / "runtimes"
 HUB_CACHE = CACHE / "huggingface"
 RAPIDOCR = "rapidocr==3.10.0"

@@ -1,1 +1,0 @@
-from tests.support.fixtures import rig, sockets  # noqa: F401
