@@ -14,7 +14,7 @@ from inferlane._producer.inputs import pack_value
 from inferlane.frame import Frame
 from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.images import ImagePlan
+from inferlane_worker.images import ImagePreparer
 
 WIDTH, HEIGHT, SIDE = 1920, 1080, 224
 MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
@@ -54,7 +54,7 @@ def main():
     payloads = [scene(rng) for _ in range(FRAMES)]
     port = Port("x", "float32", ("N", 3, SIDE, SIDE))
     spec, _ = pack_value("x", Frame.from_buffer(payloads[0], "nv12", WIDTH, HEIGHT), port)
-    plan = ImagePlan(port, ImageConfig(mean=MEAN, std=STD), spec)
+    plan = ImagePreparer(port, ImageConfig(mean=MEAN, std=STD), spec)
 
     ways = [(way, np.empty(plan.shape, np.float32)) for way in (convert_then_resize, plan.write)]
     print(f"{'':20}{'convert first':>15}{'inferlane':>12}{'ratio':>8}")

@@ -7,12 +7,12 @@ from functools import partial
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.capacity.outbox import Outbox, Send
-from inferlane_broker.clients.connections import Session, Sessions
+from inferlane_broker.clients.connections import ClientConnection, ClientConnections
+from inferlane_broker.clients.named_streams import NamedStreams
 from inferlane_broker.clients.stream import Stream
-from inferlane_broker.clients.stream_names import Topics
 from inferlane_broker.counters import RequestCounts
-from inferlane_broker.pipelines.pending_edit import Edit
-from inferlane_broker.pipelines.registry import Pipelines
+from inferlane_broker.pipelines.pending_edit import PendingEdit
+from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.backpressure import Backpressure
 from inferlane_broker.scheduling.catalog import Catalog, InService
 from inferlane_broker.scheduling.dispatch import Dispatcher
@@ -57,12 +57,12 @@ class Broker:
         self._outbox = Outbox(self.admission)
         self.tracker = Tracker(self.catalog, Backpressure(self.admission))
         self.dispatcher = Dispatcher(self.tracker, self._outbox, name)
-        self.pipelines = Pipelines(config, self.tracker, self.admission)
+        self.pipelines = PipelineRegistry(config, self.tracker, self.admission)
         self.fleet = Fleet(
             config, self.tracker, self.dispatcher, self.pipelines, self._outbox, self._edit_fits
         )
-        self.topics = Topics(config, self.admission, self._outbox)
-        self.sessions = Sessions(config, self.topics, self._outbox, self._new_stream)
+        self.named_streams = NamedStreams(config, self.admission, self._outbox)
+        self.connections = ClientConnections(config, self.named_streams, self._outbox, self._new_stream)
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
         self._reload_errors: Mapping[str, str] = {}
@@ -75,15 +75,15 @@ class Broker:
         self._standing = m.Standing()
         self._served_at: dict[str, float] = {}
         # An edit that waits for workers, and why.
-        self._edit: Edit | None = None
+        self._edit: PendingEdit | None = None
         self._obstacle: str | None = None
-        self._configure(models, Edit(graphs or Config()), now)
+        self._configure(models, PendingEdit(graphs or Config()), now)
 
     # Configuration
 
     def configure(self, config: Config, now: float) -> None:
         """Replace the models and pipelines as soon as the workers allow. Raises SetupError."""
-        self._edit = Edit(config)
+        self._edit = PendingEdit(config)
         self._try_edit(now)
 
     @property
@@ -93,7 +93,7 @@ class Broker:
 
     def switch(self, config: Config, versions: Mapping[str, InService], now: float) -> None:
         """For `serve`, which has checked that they fit: take a configuration and its versions in one step."""
-        self._configure(config.models, Edit(config), now, versions)
+        self._configure(config.models, PendingEdit(config), now, versions)
 
     def _try_edit(self, now: float) -> None:
         if edit := self._edit:
@@ -106,11 +106,15 @@ class Broker:
         return self._edit is not None and not self._edit.obstacle(self.catalog, instead)
 
     def _configure(
-        self, models: Iterable[str], edit: Edit, now: float, versions: Mapping[str, InService] | None = None
+        self,
+        models: Iterable[str],
+        edit: PendingEdit,
+        now: float,
+        versions: Mapping[str, InService] | None = None,
     ) -> None:
         config, graphs, contracts = edit.config, edit.graphs, edit.contracts
         reshaped = self.pipelines.reshaped_by(config, graphs)
-        self.sessions.close_streams_of(reshaped, _RESHAPED, now)
+        self.connections.close_streams_of(reshaped, _RESHAPED, now)
         for name in reshaped:
             self.fleet.fail_calls_to(name, _RESHAPED, now)
         self.catalog.configure([*models, *graphs], contracts, now)
@@ -121,7 +125,7 @@ class Broker:
         self.fleet.review_offers(now)
         if reshaped:
             news = m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
-            for peer in self.sessions.by_peer:
+            for peer in self.connections.by_peer:
                 self._outbox.to_client(peer, news)
         self._remove_models(now)
 
@@ -130,7 +134,7 @@ class Broker:
         for name in catalog.remove_due(self.dispatcher.names_in_workers(), now):
             failure = catalog.refusal(name, now)
             assert failure
-            for stream in self.sessions.streams():
+            for stream in self.connections.streams():
                 if stream.opening.model == name:
                     stream.fail_all(failure, now)
             self.fleet.fail_calls_to(name, failure, now)
@@ -147,20 +151,23 @@ class Broker:
             self._outbox.to_client(peer, m.Refused(m.Failure(INVALID_INPUT, str(error))))
             return
         if isinstance(message, m.Hello):
-            self.sessions.greet(peer, message.client, now)
+            self.connections.greet(peer, message.client, now)
             if message.folded:
                 self._outbox.fold_for(peer)
             self._outbox.to_client(peer, self._welcome(now))
-        elif session := self.sessions.by_peer.get(peer):
-            session.heard, session.grace_s = now, message.grace_s if isinstance(message, m.Heartbeat) else 0.0
+        elif connection := self.connections.by_peer.get(peer):
+            connection.heard, connection.grace_s = (
+                now,
+                message.grace_s if isinstance(message, m.Heartbeat) else 0.0,
+            )
             if isinstance(message, m.Requests):
-                self._on_requests(session, message, payload, now)
+                self._on_requests(connection, message, payload, now)
             else:
-                self._on_control(session, message, payload, now)
+                self._on_control(connection, message, payload, now)
         else:
             if isinstance(message, m.Close | m.Goodbye):
                 number = message.stream if isinstance(message, m.Close) else None
-                self.sessions.release_held_for(peer, number, now)
+                self.connections.release_held_for(peer, number, now)
             if not isinstance(message, m.Goodbye):
                 self._outbox.to_client(peer, m.Reset())
 
@@ -189,60 +196,66 @@ class Broker:
             inlet=self.pipelines.inlets.get(opening.model),
         )
 
-    def _on_requests(self, session: Session, message: m.Requests, payload: Frames, now: float) -> None:
+    def _on_requests(
+        self, connection: ClientConnection, message: m.Requests, payload: Frames, now: float
+    ) -> None:
         position = 0
         for run in message.runs:
             frames = payload[position : position + len(run.tensors)]
             position += len(run.tensors)
             lease = None
             if run.lease is not None:
-                lease = Lease(session.segment, partial(self._outbox.end_lease, session.peer, run.lease))
+                lease = Lease(connection.segment, partial(self._outbox.end_lease, connection.peer, run.lease))
             try:
-                if not (stream := session.streams.get(run.stream)):
+                if not (stream := connection.streams.get(run.stream)):
                     raise ProtocolError("it is not open; send `open` before its first run")
-                stream.on_run(run, frames, session.segment, lease, now)
+                stream.on_run(run, frames, connection.segment, lease, now)
             except ProtocolError as error:
                 self.malformed += 1
                 failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
-                self.sessions.refuse(session, run.stream, failure, now)
+                self.connections.refuse(connection, run.stream, failure, now)
             if lease:
                 lease.let_go()
 
-    def _on_control(self, session: Session, message: m.FromClient, payload: Frames, now: float) -> None:
+    def _on_control(
+        self, connection: ClientConnection, message: m.FromClient, payload: Frames, now: float
+    ) -> None:
         match message:
             case m.Open() | m.Subscribe() | m.Restore():
                 try:
                     if isinstance(message, m.Open):
-                        self.sessions.open(session, message, now)
+                        self.connections.open(connection, message, now)
                     elif isinstance(message, m.Subscribe):
-                        self.sessions.subscribe(session, message, now)
-                    elif stream := session.streams.get(message.stream):
+                        self.connections.subscribe(connection, message, now)
+                    elif stream := connection.streams.get(message.stream):
                         stream.on_restore(message, payload, now)
                 except InferenceError as error:
-                    self.sessions.refuse(session, message.stream, m.Failure(error.code, error.message), now)
-            case m.Allow() if subscription := session.subscriptions.get(message.stream):
-                self.topics.allow(subscription, message, now)
-            case m.Allow() if stream := session.streams.get(message.stream):
+                    self.connections.refuse(
+                        connection, message.stream, m.Failure(error.code, error.message), now
+                    )
+            case m.Allow() if subscription := connection.subscriptions.get(message.stream):
+                self.named_streams.allow(subscription, message, now)
+            case m.Allow() if stream := connection.streams.get(message.stream):
                 stream.on_allow(message, now)
-            case m.Resume() if stream := session.streams.get(message.stream):
-                if stream not in self.sessions.claims:
+            case m.Resume() if stream := connection.streams.get(message.stream):
+                if stream not in self.connections.claims:
                     stream.on_resumed()
-            case m.Cancel() if stream := session.streams.get(message.stream):
+            case m.Cancel() if stream := connection.streams.get(message.stream):
                 stream.cancel_soon(message.seq, message.count, message.expired)
                 self._cancelling[stream] = None
-            case m.Flush() if stream := session.streams.get(message.stream):
+            case m.Flush() if stream := connection.streams.get(message.stream):
                 stream.on_flush(now)
             case m.Share():
-                session.segment = self.attach(message.segment)
-                self._outbox.to_client(session.peer, m.Shared(session.segment is not None))
+                connection.segment = self.attach(message.segment)
+                self._outbox.to_client(connection.peer, m.Shared(connection.segment is not None))
             case m.Close():
-                self.sessions.close(session, message, now)
+                self.connections.close(connection, message, now)
             case m.Ask():
-                self._outbox.to_client(session.peer, self.status(message, now))
+                self._outbox.to_client(connection.peer, self.status(message, now))
             case m.Heartbeat():
-                self.sessions.release_held(session.client, now)
+                self.connections.release_held(connection.client, now)
             case m.Goodbye():
-                self.sessions.detach(session, now, may_return=False)
+                self.connections.detach(connection, now, may_return=False)
 
     def on_sent(self, peer: bytes, receipt: int, now: float) -> None:
         """A message with a receipt has left the process, or never will."""
@@ -266,14 +279,14 @@ class Broker:
         standing = m.Standing(self.admission.draining, tuple(served))
         if standing != self._standing:
             self._standing = standing
-            for peer in self.sessions.by_peer:
+            for peer in self.connections.by_peer:
                 self._outbox.to_client(peer, m.Heartbeat(standing=standing))
 
     def on_unreachable(self, send: Send, now: float) -> None:
         """A message could not be queued: the peer is gone, or has long stopped reading."""
         if not send.to_worker:
-            if session := self.sessions.by_peer.get(send.peer):
-                self.sessions.detach(session, now)
+            if connection := self.connections.by_peer.get(send.peer):
+                self.connections.detach(connection, now)
         elif worker := self.dispatcher.workers.get(send.peer):
             self.fleet.lose(worker, "its connection closed", now)
 
@@ -296,7 +309,12 @@ class Broker:
         return min(self.tracker.next_deadline(), self._next_tick(), self.pipelines.next_wake())
 
     def _next_tick(self) -> float:
-        busy = self.counts.pending or self.sessions.claims or self.topics.echoes or self.admission.draining
+        busy = (
+            self.counts.pending
+            or self.connections.claims
+            or self.named_streams.echoes
+            or self.admission.draining
+        )
         return self._ticked + min(BUSY_TICK_S if busy else math.inf, self.fleet.beat_s, self._client_beat_s)
 
     def _tick(self, now: float) -> None:
@@ -305,11 +323,11 @@ class Broker:
         self._ticked = now
         self.fleet.tick(stalled, now)
         self._try_edit(now)
-        self.sessions.settle_claims(now)
-        self.topics.send_echoes(now)
+        self.connections.settle_claims(now)
+        self.named_streams.send_echoes(now)
         self._review_standing(now)
         # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
-        self.topics.share_replay((self.admission.max_bytes - self.admission.total.bytes) // 2)
+        self.named_streams.share_replay((self.admission.max_bytes - self.admission.total.bytes) // 2)
         self.tracker.give_up_unserved(self.config.unavailable_after_s, now)
         self._remove_models(now)
         if now - self._swept >= self._client_beat_s * 0.9:
@@ -318,14 +336,14 @@ class Broker:
     def _sweep_clients(self, stalled: bool, now: float) -> None:
         self._swept = now
         unknown = self.catalog.entries.keys() - self.catalog.known
-        for session in self.sessions.by_peer.values():
+        for connection in self.connections.by_peer.values():
             if stalled:
-                session.heard = now
-            self._outbox.to_client(session.peer, m.Heartbeat())
-            for stream in session.streams.values() if unknown else ():
+                connection.heard = now
+            self._outbox.to_client(connection.peer, m.Heartbeat())
+            for stream in connection.streams.values() if unknown else ():
                 if stream.opening.model in unknown and (refusal := stream.refusal(now)):
                     stream.fail_all(refusal, now)
-        self.sessions.expire(now)
+        self.connections.expire(now)
 
     # Stopping and looking in
 
@@ -339,7 +357,7 @@ class Broker:
             return False
         # What waits in a window or a join cannot finish without more input, and goes to the next broker.
         has_work = self.dispatcher.has_work() or self.pipelines.slices.unfinished
-        unfinished = has_work or any(topic.behind for topic in self.topics.by_name.values())
+        unfinished = has_work or any(named.behind for named in self.named_streams.by_name.values())
         return not unfinished or now >= self._drain_until
 
     @property
@@ -351,12 +369,12 @@ class Broker:
             id=ask.id,
             ready=self.ready,
             uptime_s=now - self._started,
-            clients=len(self.sessions.by_peer),
+            clients=len(self.connections.by_peer),
             received=self.counts.received,
             pending=self.counts.pending,
             models=self.catalog.status(),
             workers=[w.status(now) for w in self.dispatcher.workers.values() if not w.leaving],
-            streams=self.topics.status(now) if ask.streams else [],
+            streams=self.named_streams.status(now) if ask.streams else [],
             reload_errors=self.reload_errors(),
         )
 
@@ -371,14 +389,14 @@ class Broker:
 
     def validate(self) -> None:
         """Check each part's accounts against what it really holds. Raises AssertionError."""
-        streams, counts = self.sessions.streams(), self.counts
+        streams, counts = self.connections.streams(), self.counts
         pending, size = 0, self.dispatcher.validate() + self.pipelines.validate() + self._outbox.validate()
         for stream in streams:
             requests, held = stream.validate()
             pending += requests
             size += held
-        size += sum(topic.validate() for topic in self.topics.by_name.values())
-        self.sessions.validate()
+        size += sum(named.validate() for named in self.named_streams.by_name.values())
+        self.connections.validate()
         self.admission.validate([stream.usage for stream in streams], size)
         ended = sum(stats.outcomes.total() for stats in self.catalog.stats.values())
         ended += self.catalog.forgotten_outcomes

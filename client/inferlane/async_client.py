@@ -13,14 +13,14 @@ from types import TracebackType
 from typing import Any, Self
 
 from inferlane._core.operations import Key, deadline_of, error_of, terms_of
-from inferlane._io.asyncio_driver import TaskRunner
+from inferlane._io.asyncio_driver import AsyncioDriver
 from inferlane._io.connections import clock
-from inferlane._io.pausable_connections import NarrowLink
+from inferlane._io.pausable_connections import PausableConnections
 from inferlane._io.signals import shield
-from inferlane._producer.ordered import Sequence
+from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike, PortsNeeded
 from inferlane._producer.pending_run import Terms
-from inferlane._producer.unordered import MAX_BYTES, MAX_PENDING, Calls
+from inferlane._producer.unordered import MAX_BYTES, MAX_PENDING, UnorderedStream
 from inferlane.async_stream import AsyncStream, AsyncSubscription
 from inferlane.result import Result, results_of
 from inferlane_schemas.arrays.tensors import Array
@@ -45,17 +45,17 @@ class AsyncClient:
         unavailable_after_s: float = 10.0,
         shared_memory_mb: float = 64,
     ) -> None:
-        self._link = shield.call(
-            NarrowLink, endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb
+        self._connections = shield.call(
+            PausableConnections, endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb
         )
-        self._runner = TaskRunner(self._link)
-        self._operations = self._runner.operations
+        self._driver = AsyncioDriver(self._connections)
+        self._operations = self._driver.operations
 
     async def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
-        await self._runner.run(self._operations.wait_ready(model, timeout_s))
+        await self._driver.run(self._operations.wait_ready(model, timeout_s))
 
     async def status(self, timeout_s: float | None = None) -> dict[str, Any]:
-        return await self._runner.run(self._operations.status_dict(timeout_s))
+        return await self._driver.run(self._operations.status_dict(timeout_s))
 
     async def infer(
         self,
@@ -85,39 +85,39 @@ class AsyncClient:
     def _call(
         self, model: str, feed: FeedLike, terms: Terms, deadline_ms: float | None, wait: bool
     ) -> asyncio.Future[Outputs]:
-        runner, core = self._runner, self._operations.core
-        future, deadline = _Call(loop=runner.loop), deadline_of(deadline_ms, clock())
+        driver, core = self._driver, self._operations.core
+        future, deadline = _Call(loop=driver.loop), deadline_of(deadline_ms, clock())
         # Joining the run that waits to be sent is one step, and needs no shield from signal handlers.
         if (calls := core.calls.get(model)) and not self._operations.closed:
             calls.expect_next(future.complete)
             if calls.join(feed, terms, deadline):
-                future.withdraw = partial(_withdraw, runner, calls, calls.next_seq - 1)
+                future.withdraw = partial(_withdraw, driver, calls, calls.next_seq - 1)
                 return future
-        return runner.do(self._start_call, future, model, feed, terms, deadline, wait)
+        return driver.do(self._start_call, future, model, feed, terms, deadline, wait)
 
     def _start_call(
         self, future: _Call, model: str, feed: FeedLike, terms: Terms, deadline: float, wait: bool
     ) -> asyncio.Future[Outputs]:
-        runner, operations = self._runner, self._operations
+        driver, operations = self._driver, self._operations
         try:
             calls = operations.calls_for(model)
             if calls.full and wait:
-                return runner.loop.create_task(self._call_later(model, feed, terms, deadline))
+                return driver.loop.create_task(self._call_later(model, feed, terms, deadline))
             if (
                 calls.pending >= _SUBMIT_ALLOWANCE * MAX_PENDING
                 or calls.bytes >= _SUBMIT_ALLOWANCE * MAX_BYTES
             ):
                 raise InferenceError(OVERLOADED, f"{calls.pending} requests are pending; await some first")
             seq = operations.call_now(calls, feed, terms, deadline, future.complete)
-            future.withdraw = partial(_withdraw, runner, calls, seq)
+            future.withdraw = partial(_withdraw, driver, calls, seq)
         except PortsNeeded:
-            return runner.loop.create_task(self._call_later(model, deepcopy(feed), terms, deadline))
+            return driver.loop.create_task(self._call_later(model, deepcopy(feed), terms, deadline))
         except InferenceError as error:
             future.set_exception(error)
         return future
 
     async def _call_later(self, model: str, feed: FeedLike, terms: Terms, deadline: float) -> Outputs:
-        result = await self._runner.run(self._operations.infer(model, feed, terms, deadline))
+        result = await self._driver.run(self._operations.infer(model, feed, terms, deadline))
         if error := result.error:
             raise error
         return result.outputs
@@ -133,49 +133,49 @@ class AsyncClient:
         top: int | None = None,
         max_pending: int | None = None,
     ) -> AsyncIterator[Result]:
-        runner, operations = self._runner, self._operations
+        driver, operations = self._driver, self._operations
         terms = terms_of(priority, key, top)
         # A signal handler may raise after these are made and before `do` has returned them.
-        started: list[tuple[Sequence, asyncio.Task[None]]] = []
+        started: list[tuple[OrderedStream, asyncio.Task[None]]] = []
 
         def start() -> None:
             stream = operations.open(model, None, True, "block", max_pending)
-            sender = runner.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms))
+            sender = driver.loop.create_task(self._send_all(stream, feeds, deadline_ms, terms))
             # The task ends the stream itself too, and one interrupt cannot prevent both.
-            sender.add_done_callback(lambda _: runner.later(partial(operations.end, stream)))
+            sender.add_done_callback(lambda _: driver.later(partial(operations.end, stream)))
             started.append((stream, sender))
 
         try:
-            runner.do(start)
+            driver.do(start)
             stream, sender = started[0]
-            while block := await runner.run(operations.read_block(stream, or_room=False)):
-                for result in results_of(block):
+            while received := await driver.run(operations.read_outcome(stream, or_room=False)):
+                for result in results_of(received):
                     yield result
             await sender
         finally:
             for stream, sender in started:
-                runner.later(partial(operations.abandon, stream))
-                runner.cancel(sender)
+                driver.later(partial(operations.abandon, stream))
+                driver.cancel(sender)
 
     async def _send_all(
         self,
-        stream: Sequence,
+        stream: OrderedStream,
         feeds: Iterable[FeedLike] | AsyncIterable[FeedLike],
         deadline_ms: float | None,
         terms: Terms,
     ) -> None:
-        runner, operations = self._runner, self._operations
+        driver, operations = self._driver, self._operations
         try:
             async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
-                if runner.join(stream, feed, terms, deadline) is None:
-                    await runner.run(operations.send_or_fail(stream, feed, terms, deadline))
+                if driver.join(stream, feed, terms, deadline) is None:
+                    await driver.run(operations.send_or_fail(stream, feed, terms, deadline))
                 if not stream.may_read_ahead():
-                    await runner.run(operations.until(stream.may_read_ahead))
+                    await driver.run(operations.until(stream.may_read_ahead))
                 if stream.closed:
                     raise error_of(stream.closed)
         finally:
-            runner.finish(operations.end, stream)
+            driver.finish(operations.end, stream)
 
     def stream(
         self,
@@ -194,32 +194,32 @@ class AsyncClient:
         deadline_of(deadline_ms, 0.0)
 
         def open_stream() -> AsyncStream:
-            channel = self._operations.open(model, name, results, overflow, max_pending)
-            stream = AsyncStream(self._runner, channel, deadline_ms, terms)
-            weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
+            state = self._operations.open(model, name, results, overflow, max_pending)
+            stream = AsyncStream(self._driver, state, deadline_ms, terms)
+            weakref.finalize(stream, setattr, state, "keep_s", 0.0)
             return stream
 
-        return self._runner.prepare(open_stream)
+        return self._driver.prepare(open_stream)
 
     def send_singly(self, target: str | AsyncStream) -> None:
         """For the gateway: each further call to a model, or request of a stream, gets a run of its own.
 
         A run is withdrawn only as a whole, and its results come as one outcome.
         """
-        self._runner.do(self._separate_runs, target)
+        self._driver.do(self._separate_runs, target)
 
     def expect_any_size(self, target: str | AsyncStream) -> None:
         """As `send_singly`, for results of unknown size, of which the gateway must hold few."""
 
         def narrow() -> None:
             self._separate_runs(target)
-            self._link.narrow()
+            self._connections.narrow()
 
-        self._runner.do(narrow)
+        self._driver.do(narrow)
 
     def _separate_runs(self, target: str | AsyncStream) -> None:
-        channel = self._operations.calls_for(target) if isinstance(target, str) else target._channel
-        channel.run_packages = 1
+        stream = self._operations.calls_for(target) if isinstance(target, str) else target._stream
+        stream.run_packages = 1
 
     def subscribe(
         self,
@@ -232,18 +232,18 @@ class AsyncClient:
         timeout_s: float | None = None,
     ) -> AsyncSubscription:
         """Await the subscription, or enter it with `async with`, to know that it is active."""
-        runner, operations = self._runner, self._operations
+        driver, operations = self._driver, self._operations
 
         def open_subscription() -> AsyncSubscription:
-            following = operations.subscribe(stream, from_seq, epoch, lossless, follow)
-            subscription = AsyncSubscription(runner, following, timeout_s)
-            weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
+            state = operations.subscribe(stream, from_seq, epoch, lossless, follow)
+            subscription = AsyncSubscription(driver, state, timeout_s)
+            weakref.finalize(subscription, driver.later, partial(operations.core.unsubscribe, state))
             return subscription
 
-        return runner.do(open_subscription)
+        return driver.do(open_subscription)
 
     async def close(self, timeout_s: float | None = None) -> None:
-        await self._runner.close(timeout_s)
+        await self._driver.close(timeout_s)
 
     async def __aenter__(self) -> Self:
         return self
@@ -276,8 +276,8 @@ class _Call(asyncio.Future[Outputs]):
         return cancelled
 
 
-def _withdraw(runner: TaskRunner, calls: Calls, seq: int, expired: bool) -> None:
-    runner.later(partial(runner.operations.core.cancel, calls, seq, expired))
+def _withdraw(driver: AsyncioDriver, calls: UnorderedStream, seq: int, expired: bool) -> None:
+    driver.later(partial(driver.operations.core.cancel, calls, seq, expired))
 
 
 async def _as_async(feeds: Iterable[FeedLike]) -> AsyncIterator[FeedLike]:

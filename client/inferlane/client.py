@@ -12,11 +12,11 @@ from types import TracebackType
 from typing import Any, Self
 
 from inferlane._core.operations import Key, Steps, deadline_of, error_of, terms_of
-from inferlane._io.connections import Link, clock
+from inferlane._io.connections import Connections, clock
 from inferlane._io.future import CallFuture
 from inferlane._io.signals import shield
-from inferlane._io.thread_driver import ThreadRunner
-from inferlane._producer.ordered import Sequence
+from inferlane._io.thread_driver import ThreadDriver
+from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
 from inferlane.result import Result, results_of
 from inferlane.stream import Stream, Subscription
@@ -45,21 +45,21 @@ class Client:
         shared_memory_mb: float = 64,
     ) -> None:
         def connect() -> None:
-            self._runner = ThreadRunner(
-                Link(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
+            self._driver = ThreadDriver(
+                Connections(endpoint, secret_key, broker_key, unavailable_after_s, shared_memory_mb)
             )
-            self._operations = self._runner.operations
-            weakref.finalize(self, self._runner.close_soon).atexit = False
+            self._operations = self._driver.operations
+            weakref.finalize(self, self._driver.close_soon).atexit = False
 
         shield.call(connect)
 
     def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
         """Return once a worker serves the model (or every model), or raise InferenceError."""
-        self._runner.run(self._operations.wait_ready(model, timeout_s))
+        self._driver.run(self._operations.wait_ready(model, timeout_s))
 
     def status(self, timeout_s: float | None = None) -> dict[str, Any]:
         """The service's models, workers and streams, as `inferlane status --json` prints them."""
-        return self._runner.run(self._operations.status_dict(timeout_s))
+        return self._driver.run(self._operations.status_dict(timeout_s))
 
     def infer(
         self,
@@ -73,7 +73,7 @@ class Client:
     ) -> dict[str, Array]:
         """Run one request and return the model's outputs, or raise InferenceError."""
         deadline = deadline_of(deadline_ms, clock())
-        result = self._runner.run(self._operations.infer(model, feed, terms_of(priority, key, top), deadline))
+        result = self._driver.run(self._operations.infer(model, feed, terms_of(priority, key, top), deadline))
         if error := result.error:
             raise error
         return result.outputs
@@ -89,13 +89,13 @@ class Client:
         top: int | None = None,
     ) -> Future[dict[str, Array]]:
         """Like `infer`, without waiting. Callbacks run on the client's thread, and must not block."""
-        runner, operations, future = self._runner, self._operations, CallFuture(self._runner)
+        driver, operations, future = self._driver, self._operations, CallFuture(self._driver)
         terms, deadline = terms_of(priority, key, top), deadline_of(deadline_ms, clock())
-        runner.check_usable()
+        driver.check_usable()
         calls = operations.core.calls.get(model)
         try:
-            if not calls or (seq := runner.join_call(calls, feed, terms, deadline, future.reply)) is None:
-                calls, seq = runner.run(operations.call(model, feed, terms, deadline, future.reply))
+            if not calls or (seq := driver.join_call(calls, feed, terms, deadline, future.reply)) is None:
+                calls, seq = driver.run(operations.call(model, feed, terms, deadline, future.reply))
         except InferenceError as error:
             future.set_exception(error)
         else:
@@ -114,12 +114,12 @@ class Client:
         max_pending: int | None = None,
     ) -> Iterator[Result]:
         """Yield a result for each feed, in order, reading at most `max_pending` feeds ahead."""
-        runner, operations, terms = self._runner, self._operations, terms_of(priority, key, top)
+        driver, operations, terms = self._driver, self._operations, terms_of(priority, key, top)
         deadline_of(deadline_ms, 0.0)
         # A signal handler may raise after the stream is opened and before `do` has returned it.
-        opened: list[Sequence] = []
+        opened: list[OrderedStream] = []
         try:
-            runner.do(lambda: opened.append(operations.open(model, None, True, "block", max_pending)))
+            driver.do(lambda: opened.append(operations.open(model, None, True, "block", max_pending)))
             stream = opened[0]
             inbox, fault = stream.inbox, None
             source = iter(feeds)
@@ -133,14 +133,14 @@ class Client:
                     fault = error
                     break
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
-                if runner.join(stream, feed, terms, deadline) is None:
-                    runner.run(operations.send_or_fail(stream, feed, terms, deadline))
+                if driver.join(stream, feed, terms, deadline) is None:
+                    driver.run(operations.send_or_fail(stream, feed, terms, deadline))
                 while inbox.unread or (stream.full and not inbox.ended):
-                    yield from results_of(runner.run(operations.read_block(stream)))
+                    yield from results_of(driver.run(operations.read_outcome(stream)))
             refusal = stream.closed
-            runner.do(lambda: operations.end(stream))
+            driver.do(lambda: operations.end(stream))
             while inbox.unread or not inbox.ended:
-                yield from results_of(runner.run(operations.read_block(stream)))
+                yield from results_of(driver.run(operations.read_outcome(stream)))
             if fault:
                 raise fault
             if refusal:
@@ -149,7 +149,7 @@ class Client:
             if opened:
                 # Should a handler's exception prevent the chore, the stream closes once it is idle.
                 opened[0].keep_s = 0.0
-                runner.later(partial(operations.abandon, opened[0]))
+                driver.later(partial(operations.abandon, opened[0]))
 
     def stream(
         self,
@@ -169,12 +169,12 @@ class Client:
         deadline_of(deadline_ms, 0.0)
 
         def open_stream() -> Stream:
-            channel = self._operations.open(model, name, results, overflow, max_pending)
-            stream = Stream(self, self._runner, channel, deadline_ms, terms)
-            weakref.finalize(stream, setattr, channel, "keep_s", 0.0)
+            state = self._operations.open(model, name, results, overflow, max_pending)
+            stream = Stream(self, self._driver, state, deadline_ms, terms)
+            weakref.finalize(stream, setattr, state, "keep_s", 0.0)
             return stream
 
-        return self._runner.do(open_stream)
+        return self._driver.do(open_stream)
 
     def subscribe(
         self,
@@ -187,19 +187,19 @@ class Client:
         timeout_s: float | None = None,
     ) -> Subscription:
         """Receive a named stream's results, from now or from `from_seq`, until it ends."""
-        runner, operations = self._runner, self._operations
+        driver, operations = self._driver, self._operations
 
         def subscribing() -> Steps[Subscription]:
-            following = operations.subscribe(stream, from_seq, epoch, lossless, follow)
-            subscription = Subscription(self, runner, following, timeout_s)
-            weakref.finalize(subscription, runner.later, partial(operations.core.unfollow, following))
+            state = operations.subscribe(stream, from_seq, epoch, lossless, follow)
+            subscription = Subscription(self, driver, state, timeout_s)
+            weakref.finalize(subscription, driver.later, partial(operations.core.unsubscribe, state))
             made.append(subscription)
-            yield from operations.until_active(following)
+            yield from operations.until_active(state)
             return subscription
 
         made: list[Subscription] = []
         try:
-            return runner.run(subscribing())
+            return driver.run(subscribing())
         except BaseException:
             # A traceback keeps the subscription alive, and a lossless one would hold up its producer.
             if made:
@@ -208,7 +208,7 @@ class Client:
 
     def close(self, timeout_s: float | None = None) -> None:
         """Wait for the outcomes of all that was sent, at most `timeout_s`, then disconnect."""
-        self._runner.close(timeout_s)
+        self._driver.close(timeout_s)
 
     def __enter__(self) -> Self:
         return self

@@ -42,7 +42,7 @@ def rest_of(outcome: Outcome, frames: Frames, seq: int) -> tuple[Outcome, Frames
     return rest, cut_frames(frames, outcome.count, seen, outcome.count)
 
 
-class Block:
+class ReceivedOutcome:
     """The outcome of a run of requests. Its payload becomes arrays only when someone looks."""
 
     __slots__ = ("_arrays", "_frames", "missed", "outcome", "size", "stream")
@@ -92,10 +92,10 @@ class Block:
 class Result:
     """The outcome of one request: `outputs`, or else an `error`. Made by the library, never by callers."""
 
-    __slots__ = ("_block", "_outputs", "_seq")
+    __slots__ = ("_outputs", "_received", "_seq")
 
-    def __init__(self, block: Block, seq: int) -> None:
-        self._block = block
+    def __init__(self, received: ReceivedOutcome, seq: int) -> None:
+        self._received = received
         self._seq = seq
         self._outputs: dict[str, Array] | None = None
 
@@ -108,27 +108,27 @@ class Result:
     def outputs(self) -> dict[str, Array]:
         """The model's outputs by name. Empty after an error or a skip. A pipeline's may be lists."""
         if self._outputs is None:
-            self._outputs = self._block.outputs(self._seq - self._block.outcome.seq)
+            self._outputs = self._received.outputs(self._seq - self._received.outcome.seq)
         return self._outputs
 
     @property
     def error(self) -> InferenceError | None:
-        return self._block.error()
+        return self._received.error()
 
     @property
     def transforms(self) -> dict[str, list[Transform]]:
         """For each input that was sent as frames: what preparation did to each row."""
-        return self._block.transforms(self._seq - self._block.outcome.seq)
+        return self._received.transforms(self._seq - self._received.outcome.seq)
 
     @property
     def timings(self) -> dict[str, float]:
         """For a pipeline: each node's seconds from its inputs to its outputs, waiting included."""
-        return self._block.timings(self._seq - self._block.outcome.seq)
+        return self._received.timings(self._seq - self._received.outcome.seq)
 
     @property
     def meta(self) -> Any:
         """What the producer passed as `meta`."""
-        outcome = self._block.outcome
+        outcome = self._received.outcome
         if not (packed := outcome.meta and outcome.meta[self._seq - outcome.seq]):
             return None
         try:
@@ -138,37 +138,39 @@ class Result:
 
     @property
     def stream(self) -> str | None:
-        return self._block.stream
+        return self._received.stream
 
     @property
     def epoch(self) -> str:
         """Tells apart the times that a stream was opened under one name; `seq` starts at 0 in each."""
-        return self._block.outcome.epoch
+        return self._received.outcome.epoch
 
     @property
     def version(self) -> str | None:
         """A hash of the model file that gave the outputs."""
-        return self._block.outcome.version or None
+        return self._received.outcome.version or None
 
     @property
     def missed(self) -> bool:
         """This consumer fell too far behind to be given the outcome. `error.code` is then `dropped`."""
-        return self._block.missed
+        return self._received.missed
 
     def __repr__(self) -> str:
         if error := self.error:
             return f"Result(seq={self._seq}, error={error!r})"
         outputs = ", ".join(
-            f"{t.name!r}: {t.dtype}{list(t.shape)}" for t in self._block.outcome.tensors if not t.role
+            f"{t.name!r}: {t.dtype}{list(t.shape)}" for t in self._received.outcome.tensors if not t.role
         )
         return f"Result(seq={self._seq}, outputs={{{outputs}}})"
 
 
 def bytes_of(result: Result) -> int:
-    return result._block.size // result._block.outcome.count
+    return result._received.size // result._received.outcome.count
 
 
-def results_of(block: Block | None) -> Iterable[Result]:
-    if block is None:
+def results_of(received: ReceivedOutcome | None) -> Iterable[Result]:
+    if received is None:
         return ()
-    return map(Result, repeat(block), range(block.outcome.seq, block.outcome.seq + block.outcome.count))
+    return map(
+        Result, repeat(received), range(received.outcome.seq, received.outcome.seq + received.outcome.count)
+    )

@@ -107,16 +107,16 @@ def test_a_cancelled_future_wakes_its_waiters_wherever_cancel_is_interrupted(soc
 def test_shared_memory_is_neither_leaked_nor_reused_early(service):
     with service.client(shared_memory_mb=1) as client:
         client.infer("echo", row(0, SHARED_COLUMNS))
-        (session,) = client._operations.core.placement.sessions
-        arena = session.arena
+        (broker,) = client._operations.core.routing.brokers
+        arena = broker.arena
         for value, at in enumerate(points(step=2)):
             before = client.submit("echo", row(value, SHARED_COLUMNS))
             at.run(lambda: client.infer("echo", row(-1, SHARED_COLUMNS)))
             assert value_of(client.infer("echo", row(-value, SHARED_COLUMNS))) == -value
             assert value_of(before.result(30)) == value
-        assert session.arena is arena
+        assert broker.arena is arena
         if arena.accepted:
-            until(lambda: client._runner.do(lambda: arena.take(arena.size)))
+            until(lambda: client._driver.do(lambda: arena.take(arena.size)))
 
 
 def test_what_a_stream_took_ends_once_and_in_order(client):

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
-from inferlane._buffers import credit
+from inferlane._common import credit
 from tests.support.fixtures import PATIENT
 from tests.support.graphs import parse
 from tests.support.models import configure, echo

@@ -64,7 +64,7 @@ def check_broker(scenario, broker):
     seen = scenario.world.seen
     seen["pause"] += bool(broker.admission.paused)
     seen["parked"] += bool(broker.tracker.backpressure.parked)
-    seen["held place"] += bool(broker.sessions.held)
+    seen["held place"] += bool(broker.connections.held)
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
     if broker.admission.total.bytes:
         _check_bounds(scenario, broker)
@@ -72,7 +72,7 @@ def check_broker(scenario, broker):
 
 
 def _check_bounds(scenario, broker):
-    admission, streams = broker.admission, broker.sessions.streams()
+    admission, streams = broker.admission, broker.connections.streams()
     # An empty broker takes a run of any size. Errors pass a full one, a few for each stream, and so do the
     # requests that a window or a join waits for.
     room = max(admission.max_requests, scenario.run_packages)
@@ -81,7 +81,7 @@ def _check_bounds(scenario, broker):
     )
     assert broker.counts.pending <= room + inlets, "more requests are pending than the limit allows"
     assert admission.total.requests <= room + inlets + len(streams) * max(16, scenario.run_packages)
-    logged = sum(len(topic._log) for topic in broker.topics.by_name.values())
+    logged = sum(len(named._log) for named in broker.named_streams.by_name.values())
     overshoot = scenario.overshoot_bytes(admission.total.requests, logged)
     allowed = admission.max_bytes + admission.spare_bytes + overshoot
     # A result that has left its stream is charged for its producer, two consumers and the log, yet held once.
@@ -104,8 +104,8 @@ def _check_progress(seen, broker):
             seen["pinned"] += task.state is State.PINNED
             if task.state is State.SUSPECT or task.flow.running >= task.flow.max_running:
                 continue
-            for slot in candidates(model, task):
-                assert slot.rows or slot.is_closed, f"a worker idles by {model.name}"
+            for replica in candidates(model, task):
+                assert replica.rows or replica.is_closed, f"a worker idles by {model.name}"
     backpressure = broker.tracker.backpressure
     for reader in list(backpressure.parked):
         if task := backpressure.first_parked(reader):
@@ -117,9 +117,9 @@ def _check_progress(seen, broker):
 
 def leftovers(broker, workers):
     """Whatever is still counted or held, by name."""
-    sessions, topics, total = broker.sessions, broker.topics, broker.admission.total
+    connections, named_streams, total = broker.connections, broker.named_streams, broker.admission.total
     models, known = broker.catalog.entries.values(), broker.dispatcher.workers.values()
-    slots = [slot for model in models for slot in model.slots]
+    replicas = [replica for model in models for replica in model.replicas]
     inlets = broker.pipelines.inlets.values()
     counts = {
         "pending": broker.counts.pending,
@@ -127,20 +127,20 @@ def leftovers(broker, workers):
         "admitted bytes": total.bytes or total.results or total.reserved or total.unread,
         "paused streams": len(broker.admission.paused),
         "parked streams": len(broker.tracker.backpressure.parked),
-        "sessions": len(sessions.by_peer),
-        "open streams": sessions.open_count,
-        "echoes": len(topics.echoes),
-        "claims": len(sessions.claims),
-        "writers": len(topics.writers),
-        "subscriptions": sum(len(topic.subscriptions) for topic in topics.by_name.values()),
+        "sessions": len(connections.by_peer),
+        "open streams": connections.open_count,
+        "echoes": len(named_streams.echoes),
+        "claims": len(connections.claims),
+        "writers": len(named_streams.writers),
+        "subscriptions": sum(len(named.subscriptions) for named in named_streams.by_name.values()),
         "queues": any(model.queue.requests or model.queue.bytes or model.queue.flows for model in models),
         "suspects": sum(len(model.suspects) for model in models),
-        "executions": sum(len(pipeline.executions) for pipeline in broker.pipelines.by_name.values()),
+        "executions": sum(len(pipeline.traversals) for pipeline in broker.pipelines.by_name.values()),
         "joins": sum(inlet.join.groups + len(inlet.join.loans.parties) for inlet in inlets if inlet.join),
         "deadlines": broker.tracker.next_deadline() < math.inf,
-        "credit in use": any(slot.rows or slot.bytes for slot in slots),
-        "held jobs": sum(len(worker.holdings) for worker in known),
-        "reserved workers": sum(slot.is_closed for slot in slots),
+        "credit in use": any(replica.rows or replica.bytes for replica in replicas),
+        "held jobs": sum(len(worker.dispatched_jobs) for worker in known),
+        "reserved workers": sum(replica.is_closed for replica in replicas),
         "unfinished fan-outs": broker.pipelines.slices.unfinished,
         "busy workers": sum(not node.worker.idle for node in workers),
         "missing workers": len(workers) - len(known),
@@ -148,6 +148,6 @@ def leftovers(broker, workers):
     return {name: count for name, count in counts.items() if count}
 
 
-def check_channel_is_empty(channel):
-    held = (channel.pending, channel.in_flight, channel.bytes, len(channel.entries))
+def check_stream_is_empty(stream):
+    held = (stream.pending, stream.in_flight, stream.bytes, len(stream.runs))
     assert held == (0, 0, 0, 0), f"a closed stream counts {held} as pending, in flight, bytes and runs"

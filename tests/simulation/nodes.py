@@ -11,7 +11,7 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.sizes import tensor_bytes
 from inferlane_transport import shared_memory
-from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.worker import Worker
 from tests.simulation.services import POISON, served_by
@@ -57,8 +57,8 @@ class BrokerNode:
 
     def open_pulse(self, line):
         """It answers while its worker's process runs, even if the worker's loop does not."""
-        self._pulses[peer := line.account.pulse.encode()] = (line, line.connection)
-        self._echo(peer, codec.encode(m.Pulse(line.account.pulse)))
+        self._pulses[peer := line.state.pulse.encode()] = (line, line.connection)
+        self._echo(peer, codec.encode(m.Pulse(line.state.pulse)))
 
     def _echo(self, peer, frames):
         line, connection = self._pulses[peer]
@@ -291,12 +291,12 @@ class WorkerNode(Peer):
         return self.world.now + self._spent_s
 
     def on_dialed(self, line):
-        line.account = self.worker.open_account(self.world.changes.randbytes(4).hex())
+        line.state = self.worker.add_broker(self.world.changes.randbytes(4).hex())
         line.beat, line.dismissed = self.world.now, False
         line.hub.open_pulse(line)
 
     def on_dropped(self, line):
-        self.worker.close_account(line.account)
+        self.worker.remove_broker(line.state)
         line.welcome = None
 
     def kill(self):
@@ -347,12 +347,12 @@ class WorkerNode(Peer):
 
     def _begin(self, batch, now):
         self.world.seen["run beside"] += bool(self._running)
-        self.world.seen["mixed batch"] += len({piece.account for piece in batch.pieces}) > 1
+        self.world.seen["mixed batch"] += len({piece.broker for piece in batch.pieces}) > 1
         self._spent_s = 0.0
         self._check_memory(batch)
         self.worker.begin(batch, now)
         try:
-            ran = run(stage(batch, self._clock), self._clock)
+            ran = run(assemble(batch, self._clock), self._clock)
         except Crash:
             ran = None
         self._spent_s = self._spent_s or self._run_s
@@ -361,7 +361,7 @@ class WorkerNode(Peer):
     def _check_memory(self, batch):
         for line in self.lines:
             for piece in batch.pieces if line.shared else ():
-                for view, sent in line.shared.get(piece.job, ()) if piece.account is line.account else ():
+                for view, sent in line.shared.get(piece.job, ()) if piece.broker is line.state else ():
                     assert view == sent, "a worker reads another request's values from a slot that was reused"
 
     def handle(self, line, frames):
@@ -371,10 +371,10 @@ class WorkerNode(Peer):
             case m.Jobs():
                 self.world.seen["trial"] += any(job.on_trial for job in message.jobs)
                 self.world.seen["shared job"] += any(job.segment for job in message.jobs)
-                self.worker.on_jobs(line.account, message, payload, self.world.now)
+                self.worker.on_jobs(line.state, message, payload, self.world.now)
             case m.Recall():
                 self.world.seen["recall"] += 1
-                self.worker.on_recall(line.account, message)
+                self.worker.on_recall(line.state, message)
             case m.Welcome():
                 line.welcome = message
                 line.connection.up(codec.encode(m.Shared(self._shares_memory)))
@@ -387,7 +387,7 @@ class WorkerNode(Peer):
                 line.drop()
 
     def _send(self, line, now):
-        for frames in self.worker.outgoing(line.account):
+        for frames in self.worker.outgoing(line.state):
             line.connection.up(frames)
         if line.welcome:
             if now >= line.beat + line.welcome.heartbeat_ms / 1000:
@@ -403,7 +403,7 @@ class ClientNode(Peer):
         super().__init__(hubs)
         self.core = ClientCore(name, "the simulated broker", patience_s, self.world.now, shared_bytes)
         for line in self.lines:
-            line.session = self.core.add_broker()
+            line.state = self.core.add_broker()
         self.operations = Operations(self.core, lambda: self.world.now)
         self.scripts = {}
 
@@ -418,20 +418,20 @@ class ClientNode(Peer):
         yield bool, self.world.now + seconds
 
     def on_dialed(self, line):
-        line.connection.up(line.session.hello())
+        line.connection.up(line.state.hello())
 
     def on_dropped(self, line):
-        self.core.on_disconnected(line.session, self.world.now)
+        self.core.on_disconnected(line.state, self.world.now)
 
     def handle(self, line, frames):
-        if not self.core.on_message(line.session, frames, self.world.now):
+        if not self.core.on_message(line.state, frames, self.world.now):
             self.world.seen["client reset"] += 1
             line.drop()
 
     def close(self, timeout_s=None):
         yield from self.operations.close(timeout_s)
         for line in self.lines:
-            for message in (*line.session.control, m.Goodbye()) if line.session.welcome else ():
+            for message in (*line.state.control, m.Goodbye()) if line.state.welcome else ():
                 line.connection.up(codec.encode(message))
         self.hang_up()
 
@@ -441,11 +441,11 @@ class ClientNode(Peer):
             if now >= core.next_wake():
                 core.on_time(now)
             for line in self.lines:
-                while line.session.welcome and (line.session.control or line.session.with_unsent):
-                    for said in line.session.control[:1]:
+                while line.state.welcome and (line.state.control or line.state.with_unsent):
+                    for said in line.state.control[:1]:
                         self.world.seen["move"] += getattr(said, "moved", False)
                         self.world.seen["rebuild"] += bool(getattr(said, "snapshot", b""))
-                    if frames := core.next_message(line.session, now):
+                    if frames := core.next_message(line.state, now):
                         line.connection.up(frames)
             moved = False
             for script, (ready, until) in list(self.scripts.items()):

@@ -7,9 +7,9 @@ from functools import partial
 from itertools import count
 from unittest.mock import patch
 
-from inferlane._buffers import credit
+from inferlane._common import credit
 from inferlane._consumer import cursor, merge
-from inferlane._producer import packing, pending
+from inferlane._producer import packing, stream
 from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
@@ -216,7 +216,7 @@ def simulate(seed, only=None, changing=True):
     memory, choice = Memory(), scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
-        (pending, "RUN_PACKAGES", scenario.run_packages),
+        (stream, "RUN_PACKAGES", scenario.run_packages),
         (cursor, "WINDOW", scenario.window),
         (credit, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
         (packing, "MIN_SLOT_BYTES", choice([16, 48])),

@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from inferlane._buffers.shared_memory import Arena
-from inferlane._producer.retained import Keeper
+from inferlane._common.shared_memory import Arena
+from inferlane._producer.retained import RetainedRequests
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.outcomes.ordering import ReorderBuffer
@@ -79,7 +79,7 @@ WRONG_VALUES = r"a wrong answer|another request's values"
 
 
 def test_catches_a_client_that_frees_a_slot_before_the_broker_has_released_it(monkeypatch):
-    monkeypatch.setattr(Arena, "lend", lambda self, slots: 0)
+    monkeypatch.setattr(Arena, "lend", lambda self, replicas: 0)
     with pytest.raises(AssertionError, match=WRONG_VALUES):
         run_seeds(range(230, 3000), "chain")
 
@@ -87,11 +87,11 @@ def test_catches_a_client_that_frees_a_slot_before_the_broker_has_released_it(mo
 def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeypatch):
     hand_over = Dispatcher._hand_over
 
-    def without_a_hold(self, task, slot, *terms, **more):
-        hand_over(self, task, slot, *terms, **more)
-        holding = next(reversed(slot.worker.holdings.values()))
-        if lease := holding.lease:
-            holding.lease = Lease(lease.segment, bool)
+    def without_a_hold(self, task, replica, *terms, **more):
+        hand_over(self, task, replica, *terms, **more)
+        dispatched = next(reversed(replica.worker.dispatched_jobs.values()))
+        if lease := dispatched.lease:
+            dispatched.lease = Lease(lease.segment, bool)
             lease.let_go()
 
     monkeypatch.setattr(Dispatcher, "_hand_over", without_a_hold)
@@ -107,13 +107,13 @@ def test_catches_results_that_pass_the_limit(monkeypatch):
 
 
 def test_catches_a_worker_that_idles_beside_work(monkeypatch):
-    monkeypatch.setattr(worker_choice, "candidates", lambda model, task: model.slots[:1])
+    monkeypatch.setattr(worker_choice, "candidates", lambda model, task: model.replicas[:1])
     with pytest.raises(AssertionError, match="idles"):
         run_seeds(range(SEEDS))
 
 
 def test_catches_a_window_that_is_not_rebuilt(monkeypatch):
-    monkeypatch.setattr(Keeper, "rewind", lambda self: None)
+    monkeypatch.setattr(RetainedRequests, "rewind", lambda self: None)
     with pytest.raises(AssertionError, match="not_aligned"):
         run_seeds(range(SEEDS), "windowed")
 

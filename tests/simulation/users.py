@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from inferlane._buffers import credit
+from inferlane._common import credit
 from inferlane._core.operations import marked, terms_of
 from inferlane._core.state import DEADLINE_GRACE_S
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
-from tests.simulation.checks import Request, check_channel_is_empty, check_outcome, check_value
+from tests.simulation.checks import Request, check_outcome, check_stream_is_empty, check_value
 from tests.simulation.services import ANSWERS, GUEST_ANSWERS, POISON
 from tests.support.fake_models import BAD
 
@@ -87,8 +87,8 @@ class Caller(User):
             yield from self.pause(node)
         yield (lambda: not self._waiting), math.inf
         yield from node.close()
-        for channel in channels:
-            check_channel_is_empty(channel)
+        for stream in channels:
+            check_stream_is_empty(stream)
         self.done = True
 
     def _cancel(self, number, calls, seq):
@@ -159,7 +159,7 @@ class Producer(User):
         yield from node.close()
         for stream, sent, read, _ in streams:
             assert len(read) == len(sent) * self.results, f"{len(read)} outcomes for {len(sent)} requests"
-            check_channel_is_empty(stream)
+            check_stream_is_empty(stream)
             if self.results:
                 self.check_all(sent, read)
         self.done = True
@@ -177,7 +177,7 @@ class Producer(User):
         return stream, sent, read, reading
 
     def _count_unheard(self, node, stream):
-        yield (lambda: node.core.placement.usable), math.inf
+        yield (lambda: node.core.routing.usable), math.inf
         self.unheard[stream.opening.epoch] = stream.first_unanswered
 
     def next_request(self, sent):
@@ -209,7 +209,7 @@ class Producer(User):
             self.world.seen["unread"] += stream.too_much_unread
             assert result.seq == len(read), f"out of order: the producer got {result} for seq {len(read)}"
             excused = self.excused(result.seq)
-            if self.leaves_early and stream.opening.stream not in node.core.channels:
+            if self.leaves_early and stream.opening.stream not in node.core.streams:
                 excused = excused | {stream.closed.code, UNAVAILABLE}
             if check_outcome(self.world, sent[result.seq], result, excused):
                 self.check_answer(sent, result, read)
@@ -273,7 +273,7 @@ class Consumer(User):
             if not following.inbox.ready():
                 return None
         try:
-            return (yield from operations.read_followed(following, None))
+            return (yield from operations.read_subscription(following, None))
         except InferenceError as error:
             lost = self.world.seen["broker restart"]
             assert error.code == UNAVAILABLE and lost, f"a subscription failed with {error}"

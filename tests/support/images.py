@@ -8,8 +8,8 @@ from onnx import helper
 from inferlane._producer.inputs import pack_value
 from inferlane_schemas.config.image_table import ImageConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.batching.policy import Served
-from inferlane_worker.images import ImagePlan
+from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.images import ImagePreparer
 from tests.support.graphs import load, parse
 
 OWN_SIZE = ("N", "H", "W", 3)
@@ -18,14 +18,14 @@ OWN_SIZE = ("N", "H", "W", 3)
 def planned(value, shape=OWN_SIZE, dtype="uint8", **config):
     port = Port("x", dtype, shape)
     spec, payload = pack_value("x", value, port)
-    return ImagePlan(port, ImageConfig(**config) if config else None, spec), payload
+    return ImagePreparer(port, ImageConfig(**config) if config else None, spec), payload
 
 
 def prepared(value, shape=OWN_SIZE, dtype="uint8", **config):
     """By default, each row's RGB pixels as they are."""
-    plan, payload = planned(value, shape, dtype, **config)
-    out = np.full(plan.shape_of(payload), 77, plan.dtype)
-    plan.write(payload, out)
+    preparer, payload = planned(value, shape, dtype, **config)
+    out = np.full(preparer.shape_of(payload), 77, preparer.dtype)
+    preparer.write(payload, out)
     return out
 
 
@@ -50,13 +50,13 @@ def served_with(folder, declared="float[N,3,H,W]", metadata=None, name="pixel_va
     """A model that returns its input, loaded from beside whatever `folder` holds."""
     model = parse(f"({declared} {name}) => ({declared} y) {{ y = Identity({name}) }}")
     helper.set_model_props(model, metadata or {})
-    return Served(load(model, folder, **config))
+    return BatchPolicy(load(model, folder, **config))
 
 
-def served_frames(served, value):
+def served_frames(policy, value):
     """The tensor that a loaded model makes of a frame, or of a list of them."""
     spec, payload = pack_value("", value, None)
-    plan = served.image_plan(spec)
-    out = np.empty(plan.shape_of(payload), plan.dtype)
-    plan.write(payload, out)
+    preparer = policy.image_preparer(spec)
+    out = np.empty(preparer.shape_of(payload), preparer.dtype)
+    preparer.write(payload, out)
     return out

@@ -6,13 +6,13 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from inferlane.result import Block, results_of
+from inferlane.result import ReceivedOutcome, results_of
 from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.admission import Usage
 from inferlane_schemas.arrays.values import pack_values
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.pipelines.graph import compile_graphs, function_plans
+from inferlane_schemas.pipelines.graph import compile_graphs, function_specs
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_worker.functions.function import Function
@@ -43,7 +43,7 @@ def config_of(pipelines, models=(), **tables):
 
 
 def functions_of(graphs):
-    return {name: Function(name, plan, "cpu") for name, plan in function_plans(graphs).items()}
+    return {name: Function(name, plan, "cpu") for name, plan in function_specs(graphs).items()}
 
 
 def plain(value):
@@ -116,7 +116,7 @@ class Sender(FakeClient):
         for message, payload in self.rig.mail[self.peer]:
             frames = iter(payload)
             for outcome in getattr(message, "outcomes", ()):
-                results += results_of(Block(None, outcome, [next(frames) for _ in outcome.tensors]))
+                results += results_of(ReceivedOutcome(None, outcome, [next(frames) for _ in outcome.tensors]))
         return results
 
     def got(self, name="y"):
@@ -154,7 +154,7 @@ class PipelineRig(BrokerRig):
         broker, pipelines = self.broker, self.broker.pipelines
         broker.validate()
         assert (broker.admission.total, broker.counts.pending) == (Usage(), 0)
-        assert not any(each.executions for each in pipelines.by_name.values())
+        assert not any(each.traversals for each in pipelines.by_name.values())
         assert not any(inlet.join.groups for inlet in pipelines.inlets.values() if inlet.join)
         assert not any(
             model.queue.requests or model.queue.bytes for model in self.broker.catalog.entries.values()

@@ -5,7 +5,7 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.running.warmup import warm_up
 from inferlane_worker.worker import Worker
@@ -29,10 +29,10 @@ class WorkerRig:
         self.runs, self.results = [], {}
         self._model = model
         self._jobs = 0
-        self.served = warm_up(fake_model(self._run, **options), self.clock)
+        self.policy = warm_up(fake_model(self._run, **options), self.clock)
         self.warm_up_sizes, self.runs = self.sizes, []
-        self.worker = Worker("w", 1, "cpu", 1, [self.served])
-        self.account = self.worker.open_account()
+        self.worker = Worker("w", 1, "cpu", 1, [self.policy])
+        self.broker = self.worker.add_broker()
         self._collect()
 
     def clock(self):
@@ -59,7 +59,7 @@ class WorkerRig:
         frames = [b"".join(pack(name, feed[name])[1] for feed in feeds) for name in feeds[0]]
         self._jobs += 1
         self.worker.on_jobs(
-            self.account, m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), frames, self.now
+            self.broker, m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), frames, self.now
         )
         return self._jobs
 
@@ -67,7 +67,7 @@ class WorkerRig:
         return [self.give(rows(value), **terms) for value in values]
 
     def run(self, batch):
-        self.worker.finish(batch, run(stage(batch, self.clock), self.clock), self.now)
+        self.worker.finish(batch, run(assemble(batch, self.clock), self.clock), self.now)
         self._collect()
 
     def work(self, at=None):
@@ -78,7 +78,7 @@ class WorkerRig:
         self._collect()
 
     def _collect(self):
-        for frames in self.worker.outgoing(self.account):
+        for frames in self.worker.outgoing(self.broker):
             message, payload = codec.from_worker().decode(frames)
             if isinstance(message, m.Register):
                 self.offer = message.offers[0]

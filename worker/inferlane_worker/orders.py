@@ -7,7 +7,7 @@ from msgspec import Struct, field
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.pipelines.graph import FunctionPlan
+from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_transport.sockets import Credentials
 
@@ -36,7 +36,7 @@ class ModelOrder(Struct, frozen=True):
 
 class FunctionOrder(Struct, frozen=True):
     name: str
-    plan: FunctionPlan
+    spec: FunctionSpec
     # Its module as it was when it first loaded, if that is a file beside the configuration.
     code: bytes | None = None
     generation: int = 0

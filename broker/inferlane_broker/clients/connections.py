@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.clients.named_streams import NamedStreams
 from inferlane_broker.clients.stream import Stream
-from inferlane_broker.clients.stream_names import Topics
 from inferlane_broker.outcomes.subscriptions import Subscription
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import (
@@ -28,7 +28,7 @@ _PROBE_EVERY_S = 0.05
 
 
 @dataclass(eq=False, slots=True)
-class Session:
+class ClientConnection:
     peer: bytes
     client: str
     heard: float
@@ -47,15 +47,15 @@ class _Held(NamedTuple):
     since: float
 
 
-class Sessions:
+class ClientConnections:
     def __init__(
         self,
         config: BrokerConfig,
-        topics: Topics,
+        named_streams: NamedStreams,
         outbox: Outbox,
         new_stream: Callable[[Open, bytes, str], Stream],
     ) -> None:
-        self.by_peer: dict[bytes, Session] = {}
+        self.by_peer: dict[bytes, ClientConnection] = {}
         # Streams that wait for a name whose writer may be dead, and since when.
         self.claims: dict[Stream, float] = {}
         # By client and number.
@@ -63,45 +63,47 @@ class Sessions:
         self.open_count = 0
         self._config = config
         self._limits = config.limits()
-        self._topics = topics
+        self._named_streams = named_streams
         self._outbox = outbox
         self._new_stream = new_stream
-        self._by_client: dict[str, Session] = {}
+        self._by_client: dict[str, ClientConnection] = {}
 
     def greet(self, peer: bytes, client: str, now: float) -> None:
         for earlier in (self.by_peer.get(peer), self._by_client.get(client)):
             if earlier and earlier.peer in self.by_peer:
                 self.detach(earlier, now)
-        self.by_peer[peer] = self._by_client[client] = Session(peer, client, now)
+        self.by_peer[peer] = self._by_client[client] = ClientConnection(peer, client, now)
 
-    def detach(self, session: Session, now: float, may_return: bool = True) -> None:
+    def detach(self, connection: ClientConnection, now: float, may_return: bool = True) -> None:
         """Forget a connection. What it sent under a name still runs, for the consumers' sake."""
-        del self.by_peer[session.peer], self._by_client[session.client]
-        for subscription in session.subscriptions.values():
-            self._topics.suspend(subscription)
-        for number in list(session.streams):
-            stream = self._remove_stream(session, number, may_return, now)
-            if stream.delivery.topic:
-                self._topics.orphan(stream, now)
+        del self.by_peer[connection.peer], self._by_client[connection.client]
+        for subscription in connection.subscriptions.values():
+            self._named_streams.suspend(subscription)
+        for number in list(connection.streams):
+            stream = self._remove_stream(connection, number, may_return, now)
+            if stream.delivery.named:
+                self._named_streams.orphan(stream, now)
                 if not may_return:
                     stream.flush(now)
             else:
-                self._topics.abandon(stream, now)
-        for number, subscription in session.subscriptions.items():
+                self._named_streams.abandon(stream, now)
+        for number, subscription in connection.subscriptions.items():
             if subscription.confirms:
-                self.held.setdefault(session.client, {})[number] = _Held(subscription, now)
+                self.held.setdefault(connection.client, {})[number] = _Held(subscription, now)
             else:
                 self._unsubscribe(subscription, now)
         if not may_return:
-            self.release_held(session.client, now)
-        self._outbox.forget(session.peer)
+            self.release_held(connection.client, now)
+        self._outbox.forget(connection.peer)
         self.settle_claims(now)
 
-    def _check_new(self, session: Session, number: int, name: str, replaces: bool = False) -> None:
+    def _check_new(
+        self, connection: ClientConnection, number: int, name: str, replaces: bool = False
+    ) -> None:
         check_name("stream", name, self._limits)
-        if number in session.streams or number in session.subscriptions:
+        if number in connection.streams or number in connection.subscriptions:
             raise InferenceError(INVALID_INPUT, f"stream number {number} is in use on this connection")
-        if len(session.streams) + len(session.subscriptions) >= self._limits.streams:
+        if len(connection.streams) + len(connection.subscriptions) >= self._limits.streams:
             raise InferenceError(
                 TOO_LARGE, f"a client may have {self._limits.streams} streams and subscriptions open"
             )
@@ -113,23 +115,25 @@ class Sessions:
 
     # Streams
 
-    def open(self, session: Session, opening: Open, now: float) -> None:
-        self._check_new(session, opening.stream, opening.name)
+    def open(self, connection: ClientConnection, opening: Open, now: float) -> None:
+        self._check_new(connection, opening.stream, opening.name)
         check_name("model", opening.model, self._limits)
         if opening.name and not (opening.epoch and opening.ordered):
             raise InferenceError(INVALID_INPUT, "a named stream must be ordered and have an epoch")
         if opening.overflow == "drop_oldest" and not opening.max_pending:
             raise InferenceError(INVALID_INPUT, "a stream that drops its oldest requests needs max_pending")
-        stream = session.streams[opening.stream] = self._new_stream(opening, session.peer, session.client)
+        stream = connection.streams[opening.stream] = self._new_stream(
+            opening, connection.peer, connection.client
+        )
         self.open_count += 1
         if opening.name and not self._take_name(stream, now):
             stream.pause(opening.seq)
             self.claims[stream] = now
-            self._probe(self._topics.writers[opening.name], now)
+            self._probe(self._named_streams.writers[opening.name], now)
 
     def _take_name(self, stream: Stream, now: float) -> bool:
         name = stream.opening.name
-        if writer := self._topics.writers.get(name):
+        if writer := self._named_streams.writers.get(name):
             peer = None if writer.delivery.ended else writer.delivery.peer
             if peer and (writer.client != stream.client or writer.ending):
                 return False
@@ -140,8 +144,8 @@ class Sessions:
                 failure = Failure(DROPPED, f"this client opened stream {quoted(name)} again")
                 self.refuse(self.by_peer[peer], writer.opening.stream, failure, now)
             else:
-                self._topics.abandon(writer, now)
-        self._topics.give_name(stream, now)
+                self._named_streams.abandon(writer, now)
+        self._named_streams.give_name(stream, now)
         return True
 
     def settle_claims(self, now: float) -> None:
@@ -151,70 +155,72 @@ class Sessions:
                 del self.claims[stream]
                 stream.resume()
                 continue
-            writer = self._topics.writers[stream.opening.name]
+            writer = self._named_streams.writers[stream.opening.name]
             assert writer.delivery.peer and stream.delivery.peer
             if not writer.ending and self.by_peer[writer.delivery.peer].heard > since + _LAST_WORDS_S:
                 message = (
                     f"another client is sending stream {quoted(stream.opening.name)}; "
                     "stop that producer, or choose another name"
                 )
-                session = self.by_peer[stream.delivery.peer]
-                self.refuse(session, stream.opening.stream, Failure(UNAUTHORIZED, message), now)
+                connection = self.by_peer[stream.delivery.peer]
+                self.refuse(connection, stream.opening.stream, Failure(UNAUTHORIZED, message), now)
             else:
                 self._probe(writer, now)
 
     def _probe(self, writer: Stream, now: float) -> None:
         """Sending is how a closed connection is found. Seldom, so that claims cannot flood the writer."""
         peer = writer.delivery.peer
-        if peer and now - (session := self.by_peer[peer]).probed >= _PROBE_EVERY_S:
-            session.probed = now
+        if peer and now - (connection := self.by_peer[peer]).probed >= _PROBE_EVERY_S:
+            connection.probed = now
             self._outbox.to_client(peer, Heartbeat())
 
-    def _remove_stream(self, session: Session, number: int, may_return: bool, now: float) -> Stream:
-        stream = session.streams.pop(number)
+    def _remove_stream(
+        self, connection: ClientConnection, number: int, may_return: bool, now: float
+    ) -> Stream:
+        stream = connection.streams.pop(number)
         self.open_count -= 1
         self.claims.pop(stream, None)
         stream.lose_producer(may_return, now)
         return stream
 
-    def refuse(self, session: Session, number: int, failure: Failure, now: float) -> None:
-        self.close(session, Close(number), now)
-        self._outbox.to_client(session.peer, Refused(failure, number))
+    def refuse(self, connection: ClientConnection, number: int, failure: Failure, now: float) -> None:
+        self.close(connection, Close(number), now)
+        self._outbox.to_client(connection.peer, Refused(failure, number))
 
     def close_streams_of(self, models: Collection[str], failure: Failure, now: float) -> None:
-        for session in list(self.by_peer.values()):
-            for number, stream in list(session.streams.items()):
+        for connection in list(self.by_peer.values()):
+            for number, stream in list(connection.streams.items()):
                 if stream.opening.model in models:
-                    self.refuse(session, number, failure, now)
-        for writer in list(self._topics.writers.values()):
+                    self.refuse(connection, number, failure, now)
+        for writer in list(self._named_streams.writers.values()):
             if writer.opening.model in models:
-                self._topics.abandon(writer, now)
+                self._named_streams.abandon(writer, now)
 
-    def close(self, session: Session, closing: Close, now: float) -> None:
-        if stream := session.streams.get(closing.stream):
-            if closing.moved and (topic := stream.delivery.topic):
-                topic.stats.moved()
+    def close(self, connection: ClientConnection, closing: Close, now: float) -> None:
+        if stream := connection.streams.get(closing.stream):
+            if closing.moved and (named := stream.delivery.named):
+                named.stats.moved()
                 stream.delivery.publish_to(None)
-            self._remove_stream(session, closing.stream, closing.moved, now)
-            self._topics.abandon(stream, now, closing.end_seq)
-        elif subscription := session.subscriptions.pop(closing.stream, None):
+            self._remove_stream(connection, closing.stream, closing.moved, now)
+            self._named_streams.abandon(stream, now, closing.end_seq)
+        elif subscription := connection.subscriptions.pop(closing.stream, None):
             self._unsubscribe(subscription, now)
 
     # Subscriptions
 
-    def subscribe(self, session: Session, request: Subscribe, now: float) -> None:
-        held = self.held.get(session.client, {}).get(request.stream)
-        self._check_new(session, request.stream, request.name, replaces=held is not None)
-        topic = self._topics.topic(request.name, now)
-        earlier = held.subscription if held and held.subscription.topic is topic else None
-        session.subscriptions[request.stream] = topic.subscribe(session.peer, request, earlier, now)
+    def subscribe(self, connection: ClientConnection, request: Subscribe, now: float) -> None:
+        held = self.held.get(connection.client, {}).get(request.stream)
+        self._check_new(connection, request.stream, request.name, replaces=held is not None)
+        named = self._named_streams.named(request.name, now)
+        earlier = held.subscription if held and held.subscription.named is named else None
+        connection.subscriptions[request.stream] = named.subscribe(connection.peer, request, earlier, now)
         self.open_count += 1
         if held:
-            self._release(session.client, request.stream, now)
+            self._release(connection.client, request.stream, now)
 
     def _unsubscribe(self, subscription: Subscription, now: float) -> None:
         self.open_count -= 1
-        self._topics.unsubscribe(subscription, now)
+        self._named_streams.unsubscribe(subscription, now)
 
     def _release(self, client: str, number: int, now: float) -> None:
         held = self.held[client].pop(number)
@@ -237,21 +243,23 @@ class Sessions:
     # Time and looking in
 
     def expire(self, now: float) -> None:
-        for session in list(self.by_peer.values()):
-            if now - session.heard > self._config.client_timeout_s + session.grace_s:
-                self.detach(session, now)
+        for connection in list(self.by_peer.values()):
+            if now - connection.heard > self._config.client_timeout_s + connection.grace_s:
+                self.detach(connection, now)
         for client, held in list(self.held.items()):
             for number in [number for number, (_, since) in held.items() if now - since > AWAY_S]:
                 self._release(client, number, now)
-        self._topics.expire(now, self._config.max_streams, self._config.client_timeout_s)
+        self._named_streams.expire(now, self._config.max_streams, self._config.client_timeout_s)
 
     def streams(self) -> set[Stream]:
         """Safe from any thread."""
-        streams = set(self._topics.writers.copy().values())
-        for session in self.by_peer.copy().values():
-            streams.update(session.streams.copy().values())
+        streams = set(self._named_streams.writers.copy().values())
+        for connection in self.by_peer.copy().values():
+            streams.update(connection.streams.copy().values())
         return streams
 
     def validate(self) -> None:
-        count = sum(len(session.streams) + len(session.subscriptions) for session in self.by_peer.values())
+        count = sum(
+            len(connection.streams) + len(connection.subscriptions) for connection in self.by_peer.values()
+        )
         assert self.open_count == count + sum(map(len, self.held.values())), "open streams are miscounted"

@@ -59,9 +59,9 @@ class Backlog:
             # Tasks may have been dropped meanwhile.
             index = bisect_left(tasks, end, key=_seq)
 
-    def adopt(self, part: Task) -> None:
-        if part.state is not State.GATHERING:
-            insort(self._tasks, part, key=_seq)
+    def adopt(self, subtask: Task) -> None:
+        if subtask.state is not State.GATHERING:
+            insort(self._tasks, subtask, key=_seq)
 
     def remove(self, task: Task) -> None:
         index = bisect_left(self._tasks, task.seq, key=_seq)

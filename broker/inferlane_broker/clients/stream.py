@@ -14,7 +14,7 @@ from inferlane_broker.clients.overflow import Backlog
 from inferlane_broker.clients.run_checks import check_contents, check_position
 from inferlane_broker.counters import OK, RequestCounts
 from inferlane_broker.outcomes.delivery import Delivery
-from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, Finished, finished, meta_bytes
+from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, PendingOutcome, meta_bytes, pending_outcome
 from inferlane_broker.pipelines.inlets.inlet import Inlet
 from inferlane_broker.pipelines.inlets.sender import Sender
 from inferlane_broker.scheduling.queue import Flow
@@ -157,13 +157,13 @@ class Stream:
 
     def _end(self, now: float) -> None:
         self.ending = True
-        if topic := self.delivery.topic:
-            topic.stats.ended(now)
+        if named := self.delivery.named:
+            named.stats.ended(now)
         self.flush(now)
         self.delivery.put(self._end_marker(self.next_seq), now)
 
-    def _end_marker(self, seq: int) -> Finished:
-        return finished(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
+    def _end_marker(self, seq: int) -> PendingOutcome:
+        return pending_outcome(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
 
     def flush(self, now: float) -> None:
         """Run the open windows."""
@@ -279,9 +279,9 @@ class Stream:
             self._sender.discard(_GONE, now)
         self.fail_all(_GONE, now)
         self.delivery.release(now, force=True)
-        if (topic := self.delivery.topic) and end_seq is not None and not self.delivery.ended:
-            topic.stats.ended(now)
-            topic.publish(self._end_marker(max(end_seq, self.next_seq)), now)
+        if (named := self.delivery.named) and end_seq is not None and not self.delivery.ended:
+            named.stats.ended(now)
+            named.publish(self._end_marker(max(end_seq, self.next_seq)), now)
         self.delivery.publish_to(None)
 
     # For its windows and joins
@@ -327,7 +327,7 @@ class Stream:
         del self._tasks[task]
         if self._backlog:
             self._backlog.remove(task)
-        withdrawn = delivery.peer is None and delivery.topic is None
+        withdrawn = delivery.peer is None and delivery.named is None
         self._counts.ended(count, withdrawn)
         if not withdrawn:
             self._tracker.catalog.stats_for(opening.model).ended(
@@ -335,7 +335,7 @@ class Stream:
             )
         self._admission.charge(self.usage, 0, -count * task.unit_bytes)
         body = (answer.tensors, answer.error, task.meta, answer.version, opening.epoch)
-        delivery.put(finished(Outcome(opening.stream, task.seq, count, *body), frames), now)
+        delivery.put(pending_outcome(Outcome(opening.stream, task.seq, count, *body), frames), now)
 
     def validate(self) -> tuple[int, int]:
         """Returns its pending requests, and the bytes that it holds."""

@@ -32,7 +32,7 @@ def hang_up(fd: int, endpoint: str) -> None:
             connection.shutdown(socket.SHUT_RDWR)
 
 
-class Doorman:
+class ConnectionLimit:
     """Turns new clients away while the process is short of descriptors."""
 
     def __init__(self, router: sockets.Socket) -> None:

@@ -14,7 +14,7 @@ _FEW_MORE_BLOCKS = 200_000
 _AT_LEAST_EVERY_S = 600.0
 
 
-class Collector:
+class GarbageCollector:
     def __init__(self) -> None:
         # Modules and classes never become garbage.
         gc.freeze()

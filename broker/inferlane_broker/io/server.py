@@ -14,8 +14,8 @@ import zmq
 
 from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.outbox import Send
-from inferlane_broker.io.connection_limit import Doorman, hang_up
-from inferlane_broker.io.garbage_collection import Collector
+from inferlane_broker.io.connection_limit import ConnectionLimit, hang_up
+from inferlane_broker.io.garbage_collection import GarbageCollector
 from inferlane_broker.io.listeners import Listeners, read_admitted
 from inferlane_broker.io.receipts import Receipts
 from inferlane_broker.metrics.export import metrics_app
@@ -59,7 +59,7 @@ class BrokerServer:
         self._receipts = Receipts()
         self.stop_requests = 0
         self._errands: deque[Callable[[], None]] = deque()
-        self._doorman: Doorman | None = None
+        self._doorman: ConnectionLimit | None = None
         self._turned = time.monotonic()
         self._listeners = listeners = Listeners(config.security, insecure)
         try:
@@ -67,7 +67,7 @@ class BrokerServer:
             self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
             self._workers = listeners.router(-1, receive_queue=1024)
             self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
-            self._doorman = Doorman(self._clients)
+            self._doorman = ConnectionLimit(self._clients)
             self.broker.attach = self._doorman.attach
             self.bind_private()
             self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
@@ -144,7 +144,7 @@ class BrokerServer:
     def run(self, on_event: Callable[[WorkerEvent], None]) -> None:
         """Serve until stopped."""
         assert self._doorman
-        waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, Collector()
+        waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, GarbageCollector()
         fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, doorman.fd)
         broker, self._turned, look_at = self.broker, time.monotonic(), 0.0
         while self.stop_requests < 2:

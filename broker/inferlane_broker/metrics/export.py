@@ -16,7 +16,7 @@ from prometheus_client.registry import Collector
 from inferlane_broker.broker import Broker
 from inferlane_broker.counters import OK, REASONS, UNKNOWN
 from inferlane_broker.metrics.scrape import Scrape
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_schemas.errors import CODES, printable
 from inferlane_schemas.wire.status import CONFIGURATION, StreamStatus
 
@@ -44,7 +44,7 @@ class BrokerCollector(Collector):
         self._nodes(scrape)
         return scrape.families()
 
-    def _known(self) -> list[Model]:
+    def _known(self) -> list[ModelState]:
         catalog = self._broker.catalog
         return [model for name, model in sorted(catalog.entries.copy().items()) if name in catalog.known]
 
@@ -74,7 +74,7 @@ class BrokerCollector(Collector):
         age = scrape.gauge("queue_oldest_age_seconds", "The longest present wait for a worker.", "model")
         reorder = scrape.gauge("reorder_requests", "Outcomes that wait for their turn in a stream.", "model")
         waiting: Counter[str] = Counter()
-        for stream in scrape.paced(self._broker.sessions.streams()):
+        for stream in scrape.paced(self._broker.connections.streams()):
             waiting[stream.opening.model] += stream.delivery.order.requests
         for model in self._known():
             requests(model.queue.requests, model.name)
@@ -82,7 +82,7 @@ class BrokerCollector(Collector):
             age(self._oldest_age(model, scrape), model.name)
             reorder(waiting[model.name], model.name)
 
-    def _oldest_age(self, model: Model, scrape: Scrape) -> float:
+    def _oldest_age(self, model: ModelState, scrape: Scrape) -> float:
         """Queues are not in order of arrival, and keeping them so as well would cost every request."""
         now = self._clock()
         return now - min([now, *(task.arrived for task in scrape.paced(model.waiting()))])
@@ -114,11 +114,13 @@ class BrokerCollector(Collector):
             failed(name in errors, printable(name))
         for model in self._known():
             ready(model.served, model.name)
-            slots = model.slots.copy()
-            devices = Counter(slot.worker.registration.device for slot in slots)
+            replicas = model.replicas.copy()
+            devices = Counter(replica.worker.registration.device for replica in replicas)
             for device in model.devices.copy():
                 workers(devices[device], model.name, device)
-            for labels, count in Counter((slot.info.provider, slot.info.version) for slot in slots).items():
+            for labels, count in Counter(
+                (replica.info.provider, replica.info.version) for replica in replicas
+            ).items():
                 kinds(count, model.name, *labels)
 
     def _workers(self, scrape: Scrape) -> None:
@@ -144,19 +146,19 @@ class BrokerCollector(Collector):
         idle = scrape.gauge("stream_idle_seconds", "Time since the last input, until it ends.", *labels)
         ended = scrape.gauge("stream_ended_seconds", "Time since its producer ended it.", *labels)
         behind = scrape.gauge("stream_consumer_lag_results", "Results a consumer has yet to take.", *labels)
-        named = self._broker.topics
+        registry = self._broker.named_streams
         # Live streams come first, and the older of them, so that a stream keeps its series.
-        topics = [topic for topic in named.by_name.copy().values() if topic.stats.model is not None]
-        topics.sort(key=lambda topic: topic.stats.finished)
+        named_streams = [named for named in registry.by_name.copy().values() if named.stats.model is not None]
+        named_streams.sort(key=lambda named: named.stats.finished)
         groups: dict[tuple[str, str], list[StreamStatus]] = {}
         # Escaping control characters can make two names one.
         counts: Counter[tuple[str, str, str]] = Counter()
-        for rank, topic in enumerate(scrape.paced(topics)):
-            name = printable(topic.name) if rank < self._broker.config.max_metric_streams else OTHER
-            model, errors = self._label(topic.stats.model or ""), topic.stats.errors.copy()
-            groups.setdefault((name, model), []).append(named.stream_status(topic, self._clock()))
+        for rank, named in enumerate(scrape.paced(named_streams)):
+            name = printable(named.name) if rank < self._broker.config.max_metric_streams else OTHER
+            model, errors = self._label(named.stats.model or ""), named.stats.errors.copy()
+            groups.setdefault((name, model), []).append(registry.stream_status(named, self._clock()))
             if name != OTHER:
-                for outcome, count in {OK: topic.stats.ok, **errors}.items():
+                for outcome, count in {OK: named.stats.ok, **errors}.items():
                     counts[name, model, outcome] += count
         for series, count in counts.items():
             requests(count, *series)

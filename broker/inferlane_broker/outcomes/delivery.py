@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
-from inferlane_broker.outcomes.ordering import ArrivalBuffer, Finished, ReorderBuffer
-from inferlane_broker.outcomes.subscriptions import Topic
+from inferlane_broker.outcomes.ordering import ArrivalBuffer, PendingOutcome, ReorderBuffer
+from inferlane_broker.outcomes.subscriptions import NamedStream
 from inferlane_schemas.wire.messages import Open, Outcome
 from inferlane_schemas.wire.sizes import credit_bytes
 
@@ -32,7 +32,7 @@ class Delivery:
         self.usage = usage
         self.ordered = opening.ordered
         self.peer: bytes | None = peer
-        self.topic: Topic | None = None
+        self.named: NamedStream | None = None
         self.order = (ReorderBuffer if opening.ordered else ArrivalBuffer)(opening.seq)
         self.behind = self.ended = False
         self._results = opening.results
@@ -54,16 +54,16 @@ class Delivery:
         except IndexError:
             return 0.0
 
-    def publish_to(self, topic: Topic | None) -> None:
-        self.topic = topic
+    def publish_to(self, named: NamedStream | None) -> None:
+        self.named = named
 
     def lose_producer(self, now: float) -> None:
         self.peer = None
         self.release(now)
 
     def expect(self, end_seq: int, now: float) -> None:
-        if self.topic:
-            self.topic.stats.last_input = now
+        if self.named:
+            self.named.stats.last_input = now
             self._arrivals.append((end_seq, now))
 
     def allow(self, size: int, now: float) -> None:
@@ -71,7 +71,7 @@ class Delivery:
             self._credit += size
             self.release(now)
 
-    def put(self, item: Finished, now: float) -> None:
+    def put(self, item: PendingOutcome, now: float) -> None:
         self._admission.charge_results(self.usage, item.size)
         self.order.put(item)
         self.release(now)
@@ -86,8 +86,8 @@ class Delivery:
             self.ended = item.outcome.end
             if self.peer:
                 self._answer(self.peer, item)
-            if self.topic:
-                self.topic.publish(item, now)
+            if self.named:
+                self.named.publish(item, now)
                 if self._arrivals and self._arrivals[0][0] <= order.next_seq:
                     self._arrivals.popleft()
         if ready or self.behind:
@@ -97,13 +97,13 @@ class Delivery:
             self._on_release()
 
     def _can_send(self) -> bool:
-        if self.topic and self.topic.blocked:
+        if self.named and self.named.blocked:
             return False
         if not self.peer:
             return True
         return (self._credit is None or self._credit > 0) and self._outbox.has_room(self.peer, self.release)
 
-    def _answer(self, peer: bytes, item: Finished) -> None:
+    def _answer(self, peer: bytes, item: PendingOutcome) -> None:
         outcome, frames = item.outcome, item.frames
         if not self._results:
             outcome, frames = replace(outcome, tensors=(), meta=None), []

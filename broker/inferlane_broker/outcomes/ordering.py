@@ -10,15 +10,15 @@ from inferlane_schemas.wire.messages import Outcome
 RUN_OVERHEAD_BYTES = 1024
 
 
-class Finished(NamedTuple):
+class PendingOutcome(NamedTuple):
     outcome: Outcome
     frames: Frames
     size: int
 
 
-def finished(outcome: Outcome, frames: Frames) -> Finished:
+def pending_outcome(outcome: Outcome, frames: Frames) -> PendingOutcome:
     size = sum(map(len, frames)) + meta_bytes(outcome.meta) + RUN_OVERHEAD_BYTES
-    return Finished(outcome, frames, size + len(outcome.error.message) if outcome.error else size)
+    return PendingOutcome(outcome, frames, size + len(outcome.error.message) if outcome.error else size)
 
 
 def meta_bytes(meta: list[bytes | None] | None) -> int:
@@ -29,9 +29,9 @@ class ReorderBuffer:
     def __init__(self, first_seq: int) -> None:
         self.next_seq = first_seq
         self.requests = 0
-        self._early: dict[int, Finished] = {}
+        self._early: dict[int, PendingOutcome] = {}
 
-    def put(self, item: Finished) -> None:
+    def put(self, item: PendingOutcome) -> None:
         self._early[item.outcome.seq] = item
         self.requests += item.outcome.count
 
@@ -39,7 +39,7 @@ class ReorderBuffer:
         """Whether the outcome that is next in order has come."""
         return self.next_seq in self._early
 
-    def pop(self) -> Finished:
+    def pop(self) -> PendingOutcome:
         item = self._early.pop(self.next_seq)
         self.next_seq += item.outcome.count
         self.requests -= item.outcome.count
@@ -54,16 +54,16 @@ class ArrivalBuffer(ReorderBuffer):
 
     def __init__(self, first_seq: int) -> None:
         super().__init__(first_seq)
-        self._arrived: deque[Finished] = deque()
+        self._arrived: deque[PendingOutcome] = deque()
 
-    def put(self, item: Finished) -> None:
+    def put(self, item: PendingOutcome) -> None:
         self._arrived.append(item)
         self.requests += item.outcome.count
 
     def ready(self) -> bool:
         return bool(self._arrived)
 
-    def pop(self) -> Finished:
+    def pop(self) -> PendingOutcome:
         self.requests -= self._arrived[0].outcome.count
         return self._arrived.popleft()
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import StreamStats
-from inferlane_broker.outcomes.ordering import Finished, finished
+from inferlane_broker.outcomes.ordering import PendingOutcome, pending_outcome
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.sizes import credit_bytes, cut_frames
@@ -30,7 +30,7 @@ _MAX_MISSED_EPOCHS = 256
 class Subscription:
     peer: bytes
     stream: int
-    topic: Topic
+    named: NamedStream
     lossless: bool
     confirms: bool
     cursor: int
@@ -57,7 +57,7 @@ class Subscription:
         return self.credit > 0 and self.credit_bytes > 0
 
     def on_room(self, now: float) -> None:
-        self.topic.catch_up(self, now)
+        self.named.catch_up(self, now)
 
     @property
     def replaying(self) -> bool:
@@ -70,7 +70,7 @@ class Subscription:
             del self.missed[next(iter(self.missed))]
 
 
-def _from(item: Finished, seq: int) -> Finished | None:
+def _from(item: PendingOutcome, seq: int) -> PendingOutcome | None:
     """What is left of an outcome from `seq` on."""
     outcome = item.outcome
     drop = seq - outcome.seq
@@ -79,10 +79,10 @@ def _from(item: Finished, seq: int) -> Finished | None:
     if drop >= outcome.count:
         return item if outcome.end else None
     rest = replace(outcome, seq=seq, count=outcome.count - drop, meta=outcome.meta and outcome.meta[drop:])
-    return finished(rest, cut_frames(item.frames, outcome.count, drop, outcome.count))
+    return pending_outcome(rest, cut_frames(item.frames, outcome.count, drop, outcome.count))
 
 
-class Topic:
+class NamedStream:
     def __init__(
         self,
         name: str,
@@ -106,7 +106,7 @@ class Topic:
         self._outbox = outbox
         self._max_results = max_results
         self._max_bytes = max_bytes
-        self._log: dict[int, Finished] = {}
+        self._log: dict[int, PendingOutcome] = {}
         self._admission = admission
         self._on_unblocked = on_unblocked
         # The log gives way to the queues, but for the part that lossless consumers need. That is charged.
@@ -130,7 +130,7 @@ class Topic:
         """The consumers that have not been sent all there is. Safe from any thread."""
         return [s for s in self.subscriptions.copy() if s.cursor < self._end]
 
-    def publish(self, item: Finished, now: float) -> None:
+    def publish(self, item: PendingOutcome, now: float) -> None:
         """Append an outcome. A producer that reconnects repeats some, and those are left out."""
         if item.outcome.epoch == self.epoch:
             if self.ended or not (rest := _from(item, self.next_seq)):

@@ -11,7 +11,7 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from statistics import median_low
 
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Task
 from inferlane_schemas.pipelines.graph import Graph
 
@@ -31,8 +31,8 @@ _OVERLOAD_MARGIN, _OVERLOAD_MOST = 2.0, 0.75
 _FRESH = 0.9
 
 
-class Pace:
-    def __init__(self, graph: Graph, targets: Mapping[str, Model]) -> None:
+class ConcurrencyLimit:
+    def __init__(self, graph: Graph, targets: Mapping[str, ModelState]) -> None:
         # The requests with deadlines that run now, and how many may.
         self.running = 0
         self.limit = math.inf

@@ -7,11 +7,11 @@ it wait here and take no place in the pipeline, so that requests for other worke
 from collections import deque
 from collections.abc import Iterator
 
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
-from inferlane_broker.scheduling.worker_choice import slot_for
-from inferlane_broker.scheduling.worker_state import Slot
+from inferlane_broker.scheduling.worker_choice import replica_for
+from inferlane_broker.scheduling.worker_state import Replica
 
 
 def affinity_of(request: Task) -> str:
@@ -24,34 +24,34 @@ def _first_live(tasks: deque[Task]) -> Task | None:
     return tasks[0] if tasks else None
 
 
-class Turnstile:
+class KeyLimit:
     def __init__(self, tracker: Tracker) -> None:
         # The models and functions that the pipeline scatters by key, also within its nested pipelines.
-        self.keyed: list[Model] = []
+        self.keyed: list[ModelState] = []
         self._tracker = tracker
         # For each busy worker, each key's requests. Keys take turns.
-        self._waiting: dict[Slot, dict[str, deque[Task]]] = {}
+        self._waiting: dict[Replica, dict[str, deque[Task]]] = {}
 
     def pinned_tasks(self) -> Iterator[Task]:
         """The nodes' tasks that wait for their key's worker."""
-        slots = (slot for model in self.keyed for slot in model.slots)
-        return (task for slot in slots for task in slot.pinned if task.state is State.PINNED)
+        replicas = (replica for model in self.keyed for replica in model.replicas)
+        return (task for replica in replicas for task in replica.pinned if task.state is State.PINNED)
 
     def holds(self, request: Task) -> bool:
         """Take a queued request, if its worker is busy."""
         for model in self.keyed:
-            if any(slot.pinned for slot in model.slots):
-                slot = slot_for(model, affinity := affinity_of(request))
-                if _first_live(slot.pinned):
+            if any(replica.pinned for replica in model.replicas):
+                replica = replica_for(model, affinity := affinity_of(request))
+                if _first_live(replica.pinned):
                     self._tracker.move(request, State.PINNED)
-                    self._waiting.setdefault(slot, {}).setdefault(affinity, deque()).append(request)
+                    self._waiting.setdefault(replica, {}).setdefault(affinity, deque()).append(request)
                     return True
         return False
 
     def next_request(self) -> tuple[Task, int] | None:
         """One whose worker is no longer busy, and how many more wait with it. It stays until it is moved."""
-        for slot, lanes in list(self._waiting.items()):
-            while lanes and not _first_live(slot.pinned):
+        for replica, lanes in list(self._waiting.items()):
+            while lanes and not _first_live(replica.pinned):
                 lane = lanes[affinity := next(iter(lanes))]
                 first = lane[0]
                 if (request := _first_live(lane)) is first:
@@ -61,14 +61,14 @@ class Turnstile:
                 if request:
                     lanes[affinity] = lane
             if not lanes:
-                del self._waiting[slot]
+                del self._waiting[replica]
         return None
 
     def free_to_go(self) -> list[Task]:
         free = (
             lanes
-            for slot, lanes in self._waiting.items()
-            if not any(t.state is State.PINNED for t in slot.pinned)
+            for replica, lanes in self._waiting.items()
+            if not any(t.state is State.PINNED for t in replica.pinned)
         )
         return [
             task for lanes in free for lane in lanes.values() for task in lane if task.state is State.PINNED

@@ -9,18 +9,18 @@ from collections.abc import Mapping
 from inferlane_broker.scheduling.catalog import Catalog
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.pipelines.graph import Graph, compile_graphs, contract, function_plans
+from inferlane_schemas.pipelines.graph import Graph, compile_graphs, contract, function_specs
 from inferlane_schemas.pipelines.wiring import wire
 from inferlane_schemas.wire.model_info import ModelInfo
 
 
-class Edit:
+class PendingEdit:
     def __init__(self, config: Config) -> None:
         """Raises SetupError for a graph that is wrong whatever its models look like."""
         self.config = config
         self.graphs = compile_graphs(config)
-        plans = function_plans(self.graphs)
-        self.contracts = {name: contract(plan.node, plan.inputs) for name, plan in plans.items()}
+        specs = function_specs(self.graphs)
+        self.contracts = {name: contract(spec.node, spec.inputs) for name, spec in specs.items()}
 
     def obstacle(self, catalog: Catalog, instead: Mapping[str, ModelInfo]) -> str | None:
         """Why a pipeline that works now would not under this edit, with some models' ports replaced."""
@@ -40,8 +40,8 @@ class Edit:
         if not (model := catalog.entries.get(name)):
             return None
         wanted = self.contracts.get(name, "")
-        for slots in (model.slots, model.offers):
-            if usable := [slot for slot in slots if slot.contract == wanted]:
+        for replicas in (model.replicas, model.offers):
+            if usable := [replica for replica in replicas if replica.contract == wanted]:
                 return usable[-1].info
         return None
 

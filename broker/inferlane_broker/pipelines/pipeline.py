@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterator, Mapping
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.counters import ModelStats
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
-from inferlane_broker.pipelines.concurrency import Pace
-from inferlane_broker.pipelines.key_limit import Turnstile, affinity_of
-from inferlane_broker.pipelines.time_slices import Slices
-from inferlane_broker.pipelines.traversal import Bundle, Execution, Part, Ports
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
+from inferlane_broker.pipelines.key_limit import KeyLimit, affinity_of
+from inferlane_broker.pipelines.time_slices import TimeSlices
+from inferlane_broker.pipelines.traversal import Bundle, Ports, Tensor, Traversal
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Reader, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_state import rows_in
@@ -36,16 +36,16 @@ def input_name(graph: Graph, name: str) -> str:
     raise InferenceError(INVALID_INPUT, f"pipeline {quoted(graph.name)} {what}; {choices(name, inputs)}")
 
 
-def _executions_of(task: Task) -> Iterator[Execution]:
+def _traversals_of(task: Task) -> Iterator[Traversal]:
     """The execution that a node's task is part of, and those that this is nested in."""
-    while isinstance(task.owner, Execution):
+    while isinstance(task.owner, Traversal):
         yield task.owner
         task = task.owner.request
 
 
 class Pipeline:
     def __init__(
-        self, graph: Graph, tracker: Tracker, admission: Admission, slices: Slices, max_bytes: int
+        self, graph: Graph, tracker: Tracker, admission: Admission, slices: TimeSlices, max_bytes: int
     ) -> None:
         """`max_bytes` is for the outputs of all of one request's nodes."""
         self.graph = graph
@@ -63,12 +63,12 @@ class Pipeline:
         self._model = catalog.set_pipeline(graph.name, self)
         self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
-        self.pace = Pace(graph, self._targets)
-        self._turnstile = Turnstile(tracker)
+        self.pace = ConcurrencyLimit(graph, self._targets)
+        self._turnstile = KeyLimit(tracker)
         # The ports of its targets when it was last wired.
         self._wired_to: list[object] = []
         self._wiring: Wiring | None = None
-        self.executions: dict[Execution, tuple[Reader, ...]] = {}
+        self.traversals: dict[Traversal, tuple[Reader, ...]] = {}
         self._by_readers: Counter[tuple[Reader, ...]] = Counter()
 
     @property
@@ -76,7 +76,7 @@ class Pipeline:
         return self._wiring is not None and all(model.served for model in self._targets.values())
 
     @property
-    def targets(self) -> Collection[Model]:
+    def targets(self) -> Collection[ModelState]:
         return self._targets.values()
 
     @property
@@ -109,12 +109,12 @@ class Pipeline:
     def restart_requests(self, now: float) -> None:
         """Put the running requests back in the queue. None may be answered partly by an earlier graph."""
         self._turnstile.release_all()
-        for execution in list(self.executions):
-            execution.stop(now)
-            self.tracker.submit(execution.request)
+        for traversal in list(self.traversals):
+            traversal.stop(now)
+            self.tracker.submit(traversal.request)
 
     @property
-    def keyed(self) -> list[Model]:
+    def keyed(self) -> list[ModelState]:
         return self._turnstile.keyed
 
     def held_back(self) -> list[Task]:
@@ -128,7 +128,7 @@ class Pipeline:
         total = 0
         for model in self._targets.values():
             # A worker that takes one request at a time should have the next waiting for it.
-            rows = (max(2, slot.credit.rows) for slot in model.slots)
+            rows = (max(2, replica.credit.rows) for replica in model.replicas)
             total += model.pipeline.capacity() if model.pipeline else sum(rows)
         return min(MAX_RUNNING, total or 1)
 
@@ -140,13 +140,13 @@ class Pipeline:
         if self.keyed:
             nested = (task for each in self.targets if each.pipeline for task in each.pipeline.held_back())
             owners = {
-                each for task in (*self._turnstile.pinned_tasks(), *nested) for each in _executions_of(task)
+                each for task in (*self._turnstile.pinned_tasks(), *nested) for each in _traversals_of(task)
             }
-            count += len(owners & self.executions.keys())
-        return min(count, len(self.executions))
+            count += len(owners & self.traversals.keys())
+        return min(count, len(self.traversals))
 
     def _is_full_for(self, request: Task, capacity: int, blocked: int) -> bool:
-        if len(self.executions) - blocked >= capacity:
+        if len(self.traversals) - blocked >= capacity:
             return True
         if request.deadline == math.inf:
             return False
@@ -193,19 +193,19 @@ class Pipeline:
             except InferenceError as error:
                 tracker.fail(request, Failure(error.code, error.message), now)
                 continue
-            execution = Execution(self, self._wiring, request)
-            readers = self.executions[execution] = tuple(each for each, _ in request.owner.readers(request))
+            traversal = Traversal(self, self._wiring, request)
+            readers = self.traversals[traversal] = tuple(each for each, _ in request.owner.readers(request))
             self._by_readers[readers] += 1
-            tracker.move(request, State.EXECUTING, execution.stop, served_rows=1)
+            tracker.move(request, State.EXECUTING, traversal.stop, served_rows=1)
             request.started = now
             self.pace.running += request.deadline < math.inf
-            execution.start(inputs, absent, now)
+            traversal.start(inputs, absent, now)
 
     def _inputs(self, task: Task) -> tuple[Ports, Failure | None]:
         name, wanted = quoted(self.graph.name), self.graph.config.inputs
         offsets = task.shared[1] if task.shared else [None] * len(task.frames)
-        parts = map(Part, task.tensors, task.frames, offsets)
-        inputs = {input_name(self.graph, part.spec.name): [part.plain()] for part in parts}
+        tensors = map(Tensor, task.tensors, task.frames, offsets)
+        inputs = {input_name(self.graph, tensor.spec.name): [tensor.plain()] for tensor in tensors}
         if task.top:
             raise InferenceError(INVALID_INPUT, f"pipeline {name} does not take top; rank in a function node")
         if not (missing := ", ".join(quoted(port) for port in wanted if port not in inputs)):
@@ -218,7 +218,7 @@ class Pipeline:
 
     def submit(
         self,
-        owner: Execution,
+        owner: Traversal,
         request: Task,
         node: Node,
         bundle: Bundle,
@@ -242,10 +242,10 @@ class Pipeline:
         self.tracker.submit(task)
         return task
 
-    def finished(self, execution: Execution, answered: bool, now: float) -> None:
-        if execution.request.deadline < math.inf:
-            self.pace.note_end(execution.request, execution.rows if answered else None, now)
-        readers = self.executions.pop(execution)
+    def finished(self, traversal: Traversal, answered: bool, now: float) -> None:
+        if traversal.request.deadline < math.inf:
+            self.pace.note_end(traversal.request, traversal.rows if answered else None, now)
+        readers = self.traversals.pop(traversal)
         self._by_readers[readers] -= 1
         if not self._by_readers[readers]:
             del self._by_readers[readers]
@@ -255,6 +255,6 @@ class Pipeline:
 
     def validate(self) -> int:
         """Returns the bytes that its executions hold."""
-        assert len(self.executions) == self._by_readers.total()
-        assert self.pace.running == sum(each.request.deadline < math.inf for each in self.executions)
-        return sum(execution.validate() for execution in self.executions)
+        assert len(self.traversals) == self._by_readers.total()
+        assert self.pace.running == sum(each.request.deadline < math.inf for each in self.traversals)
+        return sum(traversal.validate() for traversal in self.traversals)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.pipelines.inlets.inlet import Inlet, terms_of
 from inferlane_broker.pipelines.pipeline import Pipeline
-from inferlane_broker.pipelines.time_slices import Slices
+from inferlane_broker.pipelines.time_slices import TimeSlices
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.config.tables import BrokerConfig, Config, JoinConfig
 from inferlane_schemas.errors import SetupError
@@ -22,14 +22,14 @@ def _inlets_in(config: Config) -> dict[str, JoinConfig | None]:
     return joins | {name: each.join for name, each in config.pipelines.items() if each.join or each.windows}
 
 
-class Pipelines:
+class PipelineRegistry:
     def __init__(self, settings: BrokerConfig, tracker: Tracker, admission: Admission) -> None:
         # Each comes after those that it uses. Replaced, never changed: the metrics read it from their thread.
         self.by_name: dict[str, Pipeline] = {}
         self.inlets: dict[str, Inlet] = {}
         self.joined: tuple[str, ...] = ()
         self.windowed: tuple[str, ...] = ()
-        self.slices = Slices()
+        self.slices = TimeSlices()
         self._settings = settings
         self._tracker = tracker
         self._admission = admission

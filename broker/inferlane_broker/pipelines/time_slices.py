@@ -9,7 +9,7 @@ STEPS_PER_TURN = 128
 TENSORS_PER_STEP = 16
 
 
-class Slices:
+class TimeSlices:
     def __init__(self) -> None:
         self._steps_left = STEPS_PER_TURN
         self._waiting: dict[Callable[[float], None], None] = {}

@@ -49,17 +49,17 @@ _SECONDS_SPEC = TensorSpec("", "float32", (), None, TIMING)
 _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 
 
-class Part(NamedTuple):
+class Tensor(NamedTuple):
     """A tensor. `offset` is its place in the request's shared memory, if it lies there."""
 
     spec: TensorSpec
     frame: Buffer
     offset: int | None = None
 
-    def plain(self) -> Part:
+    def plain(self) -> Tensor:
         """Without its role."""
         spec = self.spec
-        return Part(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.frame, self.offset)
+        return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.frame, self.offset)
 
 
 class Bundle:
@@ -72,16 +72,16 @@ class Bundle:
         self.frames: Frames = []
         self.offsets: list[int | None] = []
 
-    def add(self, part: Part, name: str, role: str | None = None) -> None:
-        spec = part.spec
+    def add(self, tensor: Tensor, name: str, role: str | None = None) -> None:
+        spec = tensor.spec
         self.specs.append(
             TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role)
         )
-        self.frames.append(part.frame)
-        self.offsets.append(part.offset)
+        self.frames.append(tensor.frame)
+        self.offsets.append(tensor.offset)
 
 
-Ports = dict[str, list[Part]]
+Ports = dict[str, list[Tensor]]
 Result = Ports | Failure
 # Work that yields after each step.
 Steps = Iterator[None]
@@ -92,7 +92,7 @@ def _ends_step(index: int) -> bool:
 
 
 # Stands for the start of a list, or for a member that failed.
-_MARKER = Part(TensorSpec("", "uint8", (0,)), b"")
+_MARKER = Tensor(TensorSpec("", "uint8", (0,)), b"")
 
 
 def _members_in(ports: Ports) -> int:
@@ -118,7 +118,7 @@ class Members:
     results: list[Result] = field(default_factory=list)
 
 
-class Execution:
+class Traversal:
     def __init__(self, pipeline: Pipeline, wiring: Wiring, request: Task) -> None:
         self._pipeline = pipeline
         self._graph = pipeline.graph
@@ -135,7 +135,7 @@ class Execution:
         self._running: dict[Task, Instance] = {}
         # Each node's first start and last end; and what its answers said of time and images.
         self._spans: dict[str, tuple[float, float]] = {}
-        self._notes: dict[tuple[str, str], Part] = {}
+        self._notes: dict[tuple[str, str], Tensor] = {}
         self._absent: Failure | None = None
         self._member_count = 0
         # Its nodes' outputs are charged to the streams that it runs for.
@@ -203,7 +203,7 @@ class Execution:
 
     def _make_members(self, node: Node, path: Path, lists: Ports) -> Steps:
         for index in range(_members_in(lists)):
-            member = {port: [parts[index + 1].plain()] for port, parts in lists.items()}
+            member = {port: [tensors[index + 1].plain()] for port, tensors in lists.items()}
             self._record(node.name, (*path, index), member)
             self._enter(node.output_scope, (*path, index))
             yield
@@ -213,7 +213,7 @@ class Execution:
         bundle = Bundle()
         failures: list[Failure] = []
 
-        def value(result: Result, ref: Ref) -> list[Part] | None:
+        def value(result: Result, ref: Ref) -> list[Tensor] | None:
             if not isinstance(result, Failure) and ref.port in result:
                 return result[ref.port]
             message = f"pipeline {quoted(self._graph.name)}: {ref} has no value; only frames have a transform"
@@ -230,8 +230,8 @@ class Execution:
                     if _ends_step(index):
                         yield
             else:
-                for index, part in enumerate(value(self._results[key], ref) or ()):
-                    bundle.add(part, name)
+                for index, tensor in enumerate(value(self._results[key], ref) or ()):
+                    bundle.add(tensor, name)
                     if _ends_step(index):
                         yield
         failure, now = failures[0] if failures else None, self._now
@@ -299,14 +299,14 @@ class Execution:
 
     def _take(self, node: Node, path: Path, answer: Answer, frames: Frames, seconds: float) -> Steps:
         ports: Ports = {}
-        for index, part in enumerate(map(Part, answer.tensors, frames)):
-            name, role = part.spec.name, part.spec.role
+        for index, tensor in enumerate(map(Tensor, answer.tensors, frames)):
+            name, role = tensor.spec.name, tensor.spec.role
             if role not in (TIMING, TRANSFORM):
-                ports.setdefault(name, []).append(part)
+                ports.setdefault(name, []).append(tensor)
             elif not path:
-                self._notes[f"{node.name}/{name}", role] = part
+                self._notes[f"{node.name}/{name}", role] = tensor
             if role == TRANSFORM:
-                ports.setdefault(TRANSFORM, [part.plain()])
+                ports.setdefault(TRANSFORM, [tensor.plain()])
             if _ends_step(index):
                 yield
         error = answer.error
@@ -330,10 +330,10 @@ class Execution:
     def _finish(self, bundle: Bundle, failure: Failure | None, now: float) -> None:
         if failure:
             bundle = Bundle()
-        for (name, _), part in self._notes.items():
-            bundle.add(part, name)
+        for (name, _), tensor in self._notes.items():
+            bundle.add(tensor, name)
         for name, (started, ended) in self._spans.items():
-            bundle.add(Part(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
+            bundle.add(Tensor(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
         frames = bundle.frames
         if self.request.shared:
             # An input that is passed straight through must not point into memory that its sender reuses.

@@ -1,6 +1,6 @@
 """The models that a broker has heard of, each with its queue and the workers that serve it.
 
-A `Model` is one name's record for all of its life:
+A `ModelState` is one name's record for all of its life:
 
 1. It is known once the configuration names it or a worker offers it.
 2. It is served while at least one offer is in `slots`. `offers.py` decides which offers those are.
@@ -19,7 +19,7 @@ from typing import NamedTuple, Protocol
 from inferlane_broker.counters import UNKNOWN, ModelStats
 from inferlane_broker.scheduling.queue import ModelQueue
 from inferlane_broker.scheduling.task import State, Task
-from inferlane_broker.scheduling.worker_state import Slot, rows_in
+from inferlane_broker.scheduling.worker_state import Replica, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.messages import PYTHON, Failure
@@ -48,14 +48,14 @@ class Runner(Protocol):
     def ready(self) -> bool: ...
 
     @property
-    def targets(self) -> Iterable["Model"]: ...
+    def targets(self) -> Iterable["ModelState"]: ...
 
     def capacity(self) -> int: ...
 
     def interval_s(self) -> float: ...
 
     @property
-    def keyed(self) -> list["Model"]:
+    def keyed(self) -> list["ModelState"]:
         """The models and functions that it scatters by key."""
 
     def held_back(self) -> list[Task]:
@@ -65,14 +65,14 @@ class Runner(Protocol):
 
 
 @dataclass(eq=False, slots=True)
-class Model:
+class ModelState:
     name: str
     unserved_since: float
     queue: ModelQueue = field(default_factory=ModelQueue)
     suspects: deque[Task] = field(default_factory=deque)
     # Every worker's offer, oldest first; and those of them that get requests.
-    offers: list[Slot] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
+    offers: list[Replica] = field(default_factory=list)
+    replicas: list[Replica] = field(default_factory=list)
     info: ModelInfo | None = None
     ports: Hashable = None
     # When it is removed, if it is neither configured nor offered by then.
@@ -86,7 +86,7 @@ class Model:
 
     @property
     def served(self) -> bool:
-        return self.pipeline.ready if self.pipeline else bool(self.slots)
+        return self.pipeline.ready if self.pipeline else bool(self.replicas)
 
     def describe(self, info: ModelInfo) -> None:
         """Until a result has been seen, expect the declared outputs with each free axis at 1."""
@@ -103,7 +103,7 @@ class Model:
         """The time that each row takes when all of its workers are busy; 0 if that is not known."""
         if self.pipeline:
             return self.pipeline.interval_s()
-        costs = [slot.row_s for slot in self.slots if not slot.stalled]
+        costs = [replica.row_s for replica in self.replicas if not replica.stalled]
         known = [cost for cost in costs if cost]
         return len(known) / len(costs) / sum(1 / cost for cost in known) if known else 0.0
 
@@ -128,9 +128,9 @@ class Model:
             tasks += pipeline.held_back()
         if self.suspects:
             tasks += (task for task in self.suspects.copy() if task.state is State.SUSPECT)
-        for slot in self.slots.copy():
-            if slot.pinned:
-                tasks += (task for task in slot.pinned.copy() if task.state is State.PINNED)
+        for replica in self.replicas.copy():
+            if replica.pinned:
+                tasks += (task for task in replica.pinned.copy() if task.state is State.PINNED)
         return tasks
 
 
@@ -139,14 +139,14 @@ class Catalog:
 
     def __init__(self, now: float, settled: bool) -> None:
         """Unless it is `settled`, no name is refused until workers have had time to connect."""
-        self.entries: dict[str, Model] = {}
+        self.entries: dict[str, ModelState] = {}
         self.known: set[str] = set()
         self.configured: frozenset[str] = frozenset()
         # Pipelines' functions: served like models, but not for clients to call.
         self.functions: set[str] = set()
         # For each configured function, the contract that an offer must have.
         self.contracts: Mapping[str, str] = {}
-        self.pipelines: list[Model] = []
+        self.pipelines: list[ModelState] = []
         self._expected: Collection[str] = ()
         # For each model and function of `serve`, the generations that get requests. The last is the present.
         self._generations: dict[str, tuple[int, ...]] = {}
@@ -197,33 +197,33 @@ class Catalog:
         """Any version is until `serve` has named the first, and so is that of a worker from elsewhere."""
         return generation is None or not self._generations or generation in self._generations.get(name, ())
 
-    def entry(self, name: str, now: float) -> Model:
-        return self.entries.get(name) or self.entries.setdefault(name, Model(name, now))
+    def entry(self, name: str, now: float) -> ModelState:
+        return self.entries.get(name) or self.entries.setdefault(name, ModelState(name, now))
 
-    def learn(self, name: str, now: float) -> Model:
+    def learn(self, name: str, now: float) -> ModelState:
         model = self.entry(name, now)
         self.stats.setdefault(name, ModelStats())
         self.known.add(name)
         self.removed.pop(name, None)
         return model
 
-    def on_offer(self, slot: Slot, device: str, now: float) -> Model:
-        model = self.learn(slot.info.name, now)
-        model.offers.append(slot)
+    def on_offer(self, replica: Replica, device: str, now: float) -> ModelState:
+        model = self.learn(replica.info.name, now)
+        model.offers.append(replica)
         model.remove_at = math.inf
         model.devices.add(device)
-        if slot.info.provider == PYTHON and model.name not in self.configured:
+        if replica.info.provider == PYTHON and model.name not in self.configured:
             self.functions.add(model.name)
         return model
 
-    def on_withdrawal(self, slot: Slot, remove_at: float) -> Model:
-        model = self.entries[slot.info.name]
-        model.offers.remove(slot)
+    def on_withdrawal(self, replica: Replica, remove_at: float) -> ModelState:
+        model = self.entries[replica.info.name]
+        model.offers.remove(replica)
         if model.remove_at > -math.inf:
             model.remove_at = remove_at
         return model
 
-    def set_pipeline(self, name: str, runner: Runner | None) -> Model:
+    def set_pipeline(self, name: str, runner: Runner | None) -> ModelState:
         model = self.entries[name]
         if (runner is None) != (model.pipeline is None):
             model.info = model.ports = None
@@ -261,14 +261,14 @@ class Catalog:
         """`serve` is starting workers for these models and functions. Safe from any thread."""
         self._expected = names
 
-    def is_loading(self, model: Model) -> bool:
+    def is_loading(self, model: ModelState) -> bool:
         """Whether it lacks only workers that are on their way."""
         if not model.pipeline:
-            return not model.slots and model.name in self._expected
+            return not model.replicas and model.name in self._expected
         lacking = [target for target in model.pipeline.targets if not target.served]
         return bool(lacking) and all(map(self.is_loading, lacking))
 
-    def unserved_for(self, seconds: float, now: float) -> list[Model]:
+    def unserved_for(self, seconds: float, now: float) -> list[ModelState]:
         """The models that have had no worker for so long. Call it regularly."""
         unserved = []
         for model in self.entries.values():
@@ -298,17 +298,17 @@ class Catalog:
             self._status(self.entries[name], self.stats[name]) for name in sorted(self.known - self.functions)
         ]
 
-    def _status(self, model: Model, stats: ModelStats) -> ModelStatus:
+    def _status(self, model: ModelState, stats: ModelStats) -> ModelStatus:
         return ModelStatus(
             name=model.name,
             ready=model.served,
-            workers=len(model.slots),
+            workers=len(model.replicas),
             queued=model.queue.requests,
             outcomes=dict(stats.outcomes),
             batches=sum(stats.batch_rows.counts),
             batch_rows=int(stats.batch_rows.total),
             largest_batch=stats.largest_batch,
-            preferred_batch=max((slot.credit.batch for slot in model.slots), default=None),
+            preferred_batch=max((replica.credit.batch for replica in model.replicas), default=None),
             info=model.info,
             duration_s=stats.duration.total,
             loading=self.is_loading(model),

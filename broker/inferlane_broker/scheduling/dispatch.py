@@ -11,12 +11,12 @@ from itertools import count
 
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import FleetStats
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_last_chance
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
-from inferlane_broker.scheduling.worker_choice import candidates, choose_slot, is_stale, portion
-from inferlane_broker.scheduling.worker_state import Holding, Slot, Worker, rows_in
+from inferlane_broker.scheduling.worker_choice import candidates, choose_replica, is_stale, portion
+from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Answer, Answers, Job, Jobs, Recall, Register, Stuck
@@ -29,99 +29,112 @@ class Dispatcher:
     def __init__(self, tracker: Tracker, outbox: Outbox, broker_name: str) -> None:
         self._broker_name = broker_name
         self.catalog = tracker.catalog
-        self.workers: dict[bytes, Worker] = {}
+        self.workers: dict[bytes, WorkerState] = {}
         self.stats = FleetStats()
         self._tracker = tracker
         self._backpressure = tracker.backpressure
         self._outbox = outbox
         self._job_ids = count()
         self._recovery = Recovery(tracker, self._run_alone)
-        self._with_jobs: dict[Worker, None] = {}
+        self._with_jobs: dict[WorkerState, None] = {}
 
     def has_work(self) -> bool:
         queued = any(model.queue.requests for model in self.catalog.entries.values())
-        return queued or bool(self._recovery.with_suspects) or any(w.holdings for w in self.workers.values())
+        return (
+            queued
+            or bool(self._recovery.with_suspects)
+            or any(w.dispatched_jobs for w in self.workers.values())
+        )
 
     # Workers
 
-    def register(self, peer: bytes, registration: Register, now: float) -> Worker:
+    def register(self, peer: bytes, registration: Register, now: float) -> WorkerState:
         if not (worker := self.workers.get(peer)):
             stats = self.stats.joined(registration.name, {w.registration.name for w in self.workers.values()})
-            worker = self.workers[peer] = Worker(peer, registration, heard=now, told=now, stats=stats)
+            worker = self.workers[peer] = WorkerState(peer, registration, heard=now, told=now, stats=stats)
         if registration.shared and not worker.registration.shared:
-            for holding in worker.holdings.values():
-                holding.excused = is_last_chance(holding)
+            for dispatched in worker.dispatched_jobs.values():
+                dispatched.excused = is_last_chance(dispatched)
         worker.registration = registration
         if registration.shared:
             worker.bias = random.Random(self._broker_name + registration.name).uniform(1, _MAX_BIAS)
         return worker
 
-    def serve_with(self, model: Model, slots: list[Slot], now: float) -> None:
+    def serve_with(self, model: ModelState, replicas: list[Replica], now: float) -> None:
         """From now on, only these get the model's requests."""
-        if set(slots) != set(model.slots):
+        if set(replicas) != set(model.replicas):
             self._unpin_all(model)
-            model.slots, model.unserved_since = slots, now
+            model.replicas, model.unserved_since = replicas, now
         self._tracker.stir(model)
         self._tracker.stir_pipelines()
 
-    def pin_version(self, slot: Slot) -> None:
-        """The slot's ports are changing. Jobs on their way to it may meet a version that they do not fit."""
-        for holding in slot.worker.holdings.values():
-            if holding.slot is slot and holding.only_version is None:
-                holding.only_version = slot.info.version
+    def pin_version(self, replica: Replica) -> None:
+        """The replica's ports are changing. Jobs on their way may meet a version that they do not fit."""
+        for dispatched in replica.worker.dispatched_jobs.values():
+            if dispatched.replica is replica and dispatched.only_version is None:
+                dispatched.only_version = replica.info.version
 
     def names_in_workers(self) -> set[str]:
-        """The models that any worker offers, or still holds requests for. Other slots are let go."""
+        """The models that any worker offers, or still holds requests for. Other replicas are let go."""
         names: set[str] = set()
         for worker in self.workers.values():
-            worker.slots = {name: slot for name, slot in worker.slots.items() if slot.offered or slot.rows}
-            names.update(worker.slots)
+            worker.replicas = {
+                name: replica for name, replica in worker.replicas.items() if replica.offered or replica.rows
+            }
+            names.update(worker.replicas)
         return names
 
-    def set_mute(self, worker: Worker, mute: bool) -> None:
+    def set_mute(self, worker: WorkerState, mute: bool) -> None:
         worker.mute = mute
         self._stir_models_of(worker)
 
-    def _unpin_all(self, model: Model) -> None:
+    def _unpin_all(self, model: ModelState) -> None:
         """Keys move when workers come or go."""
-        for slot in model.slots:
-            while slot.pinned:
-                if (task := slot.pinned.popleft()).state is State.PINNED:
+        for replica in model.replicas:
+            while replica.pinned:
+                if (task := replica.pinned.popleft()).state is State.PINNED:
                     self._tracker.submit(task)
 
-    def _stir_models_of(self, worker: Worker) -> None:
-        for name in worker.slots:
+    def _stir_models_of(self, worker: WorkerState) -> None:
+        for name in worker.replicas:
             self._tracker.stir(self.catalog.entries[name])
 
-    def lose(self, worker: Worker, now: float) -> None:
+    def lose(self, worker: WorkerState, now: float) -> None:
         """Take back all that the worker held. Its offers must be withdrawn next."""
         del self.workers[worker.peer]
         self._recovery.after_death(worker, now)
-        worker.holdings.clear()
+        worker.dispatched_jobs.clear()
 
-    def on_stuck(self, worker: Worker, message: Stuck, now: float) -> None:
-        holdings = [worker.holdings.pop(number) for number in message.ids if number in worker.holdings]
-        for holding in holdings:
-            for part in holding.parts:
-                worker.hold(holding.slot, -part.count * holding.rows_each, -part.count * part.unit_bytes, now)
-        self._recovery.after_hang(holdings, message.running, worker.registration.shared, now)
+    def on_stuck(self, worker: WorkerState, message: Stuck, now: float) -> None:
+        dispatched_jobs = [
+            worker.dispatched_jobs.pop(number) for number in message.ids if number in worker.dispatched_jobs
+        ]
+        for dispatched in dispatched_jobs:
+            for subtask in dispatched.subtasks:
+                worker.hold(
+                    dispatched.replica,
+                    -subtask.count * dispatched.rows_each,
+                    -subtask.count * subtask.unit_bytes,
+                    now,
+                )
+        self._recovery.after_hang(dispatched_jobs, message.running, worker.registration.shared, now)
         self._stir_models_of(worker)
 
-    def on_answers(self, worker: Worker, message: Answers, frames: Frames, now: float) -> None:
+    def on_answers(self, worker: WorkerState, message: Answers, frames: Frames, now: float) -> None:
         if worker.stalled != message.stalled:
             worker.stalled = message.stalled
-            for name, each in worker.slots.items():
+            for name, each in worker.replicas.items():
                 each.stalled = name in message.stalled
             self._stir_models_of(worker)
-        if message.trying is not None and message.trying in worker.holdings:
-            worker.holdings[message.trying].excused = False
+        if message.trying is not None and message.trying in worker.dispatched_jobs:
+            worker.dispatched_jobs[message.trying].excused = False
         for report in message.batches:
-            if report.model in worker.slots:
+            if report.model in worker.replicas:
                 self.catalog.stats[report.model].ran(report)
                 worker.stats.busy_s += report.prepare_s + report.run_s
         for name, credit in (message.credits or {}).items():
-            if slot := worker.slots.get(name):
-                slot.credit = credit
+            if replica := worker.replicas.get(name):
+                replica.credit = credit
                 self._tracker.stir(self.catalog.entries[name])
                 self._tracker.stir_pipelines()
         position = 0
@@ -130,46 +143,53 @@ class Dispatcher:
             position += len(answer.tensors)
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
-            holding, task = self._answered_part(worker, answer, now)
+            dispatched, task = self._answered_part(worker, answer, now)
             if task.state is not State.DONE:
-                self._on_answer(holding, task, answer, payload, now)
+                self._on_answer(dispatched, task, answer, payload, now)
 
-    def _on_answer(self, holding: Holding, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def _on_answer(
+        self, dispatched: DispatchedJob, task: Task, answer: Answer, frames: Frames, now: float
+    ) -> None:
         model = self.catalog.entries[task.flow.model]
         if size := answer.result_bytes or (answer.tensors and sum(map(len, frames)) / task.count):
             model.note_result(task, size)
-        if answer.returned or holding.only_version not in (None, answer.version):
+        if answer.returned or dispatched.only_version not in (None, answer.version):
             self._recovery.retry(model, task)
         elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
             self._tracker.give_up(task, now)
         else:
-            holding.slot.worker.answered += task.count
+            dispatched.replica.worker.answered += task.count
             self._tracker.end(task, answer, frames, now)
 
-    def _answered_part(self, worker: Worker, answer: Answer, now: float) -> tuple[Holding, Task]:
+    def _answered_part(self, worker: WorkerState, answer: Answer, now: float) -> tuple[DispatchedJob, Task]:
         """Take the requests that an answer is for out of their job, and give the worker their credit back."""
-        if (holding := worker.holdings.get(answer.id)) and answer.count:
-            seq, slot = holding.first_seq + answer.first, holding.slot
-            for part in holding.parts:
-                if part.seq <= seq and seq + answer.count <= part.seq + part.count:
-                    if part.seq < seq:
-                        holding.parts.append(self._tracker.split(part, seq - part.seq))
-                    if answer.count < part.count:
-                        part = self._tracker.split(part, answer.count)
+        if (dispatched := worker.dispatched_jobs.get(answer.id)) and answer.count:
+            seq, replica = dispatched.first_seq + answer.first, dispatched.replica
+            for subtask in dispatched.subtasks:
+                if subtask.seq <= seq and seq + answer.count <= subtask.seq + subtask.count:
+                    if subtask.seq < seq:
+                        dispatched.subtasks.append(self._tracker.split(subtask, seq - subtask.seq))
+                    if answer.count < subtask.count:
+                        subtask = self._tracker.split(subtask, answer.count)
                     else:
-                        holding.parts.remove(part)
-                    if not holding.parts:
-                        del worker.holdings[answer.id]
-                        if holding.lease:
-                            holding.lease.let_go()
-                    worker.hold(slot, -part.count * holding.rows_each, -part.count * part.unit_bytes, now)
-                    self._tracker.stir(self.catalog.entries[slot.info.name])
-                    return holding, part
+                        dispatched.subtasks.remove(subtask)
+                    if not dispatched.subtasks:
+                        del worker.dispatched_jobs[answer.id]
+                        if dispatched.lease:
+                            dispatched.lease.let_go()
+                    worker.hold(
+                        replica,
+                        -subtask.count * dispatched.rows_each,
+                        -subtask.count * subtask.unit_bytes,
+                        now,
+                    )
+                    self._tracker.stir(self.catalog.entries[replica.info.name])
+                    return dispatched, subtask
         raise ProtocolError(f"it answered requests of job {answer.id} that it does not hold")
 
-    def _recall(self, holding: Holding, now: float) -> None:
-        if all(part.state is State.DONE for part in holding.parts):
-            self._outbox.to_worker(holding.slot.worker.peer, Recall([holding.id]))
+    def _recall(self, dispatched: DispatchedJob, now: float) -> None:
+        if all(subtask.state is State.DONE for subtask in dispatched.subtasks):
+            self._outbox.to_worker(dispatched.replica.worker.peer, Recall([dispatched.id]))
 
     # Handing out
 
@@ -193,8 +213,8 @@ class Dispatcher:
                 else:
                     self._dispatch_queue(model, now)
 
-    def _dispatch_queue(self, model: Model, now: float) -> None:
-        for own in model.slots:
+    def _dispatch_queue(self, model: ModelState, now: float) -> None:
+        for own in model.replicas:
             while own.pinned and (own.pinned[0].state is not State.PINNED or own.takes(own.pinned[0])):
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
                     self._dispatch_task(model, pinned, own, now)
@@ -202,35 +222,37 @@ class Dispatcher:
             if task.deaths >= SUSPECT_AFTER_DEATHS:
                 # Its pipeline's request was a suspect before it started again.
                 self._recovery.retry(model, task)
-            elif slot := choose_slot(model, task, now):
-                self._dispatch_task(model, task, slot, now)
-            elif task.affinity is not None and any(not each.rows or each.takes(task) for each in model.slots):
+            elif replica := choose_replica(model, task, now):
+                self._dispatch_task(model, task, replica, now)
+            elif task.affinity is not None and any(
+                not each.rows or each.takes(task) for each in model.replicas
+            ):
                 # Its own worker is full, but another could take what waits behind it.
                 self._tracker.move(task, State.PINNED)
                 candidates(model, task)[0].pinned.append(task)
             else:
                 return
 
-    def _dispatch_task(self, model: Model, task: Task, slot: Slot, now: float) -> None:
-        rows_each, result_bytes = rows_in(slot.info, task.tensors), model.result_bytes(task)
-        count, stale = portion(model, slot, task, rows_each), is_stale(model, slot, task, now)
+    def _dispatch_task(self, model: ModelState, task: Task, replica: Replica, now: float) -> None:
+        rows_each, result_bytes = rows_in(replica.info, task.tensors), model.result_bytes(task)
+        count, stale = portion(model, replica, task, rows_each), is_stale(model, replica, task, now)
         if stale:
-            model.overloaded_until = now + 4 * slot.credit.batch_s
+            model.overloaded_until = now + 4 * replica.credit.batch_s
             self._tracker.give_up(self._tracker.split(task, count), now)
         elif taken := self._tracker.take_next(model, task, count, result_bytes):
             self._backpressure.reserve(taken, result_bytes)
-            self._hand_over(taken, slot, rows_each, now, alone=False)
+            self._hand_over(taken, replica, rows_each, now, alone=False)
 
-    def _run_alone(self, task: Task, slot: Slot, now: float) -> None:
-        self._hand_over(task, slot, rows_in(slot.info, task.tensors), now, alone=True)
+    def _run_alone(self, task: Task, replica: Replica, now: float) -> None:
+        self._hand_over(task, replica, rows_in(replica.info, task.tensors), now, alone=True)
 
-    def _hand_over(self, task: Task, slot: Slot, rows_each: int, now: float, alone: bool) -> None:
-        worker = slot.worker
-        holding = Holding(next(self._job_ids), slot, task.seq, rows_each, [task], alone)
-        holding.excused = worker.registration.shared and is_last_chance(holding)
-        worker.holdings[holding.id] = holding
-        self._tracker.move(task, State.HELD, partial(self._recall, holding), task.count * rows_each)
-        worker.hold(slot, task.count * rows_each, task.count * task.unit_bytes, now)
+    def _hand_over(self, task: Task, replica: Replica, rows_each: int, now: float, alone: bool) -> None:
+        worker = replica.worker
+        dispatched = DispatchedJob(next(self._job_ids), replica, task.seq, rows_each, [task], alone)
+        dispatched.excused = worker.registration.shared and is_last_chance(dispatched)
+        worker.dispatched_jobs[dispatched.id] = dispatched
+        self._tracker.move(task, State.HELD, partial(self._recall, dispatched), task.count * rows_each)
+        worker.hold(replica, task.count * rows_each, task.count * task.unit_bytes, now)
         task.started = now
         ttl_ms = None if task.deadline == math.inf else max(0.0, task.deadline - now) * 1000
         waited_s = now - task.arrived
@@ -239,21 +261,23 @@ class Dispatcher:
         overload = now < model.overloaded_until
         frames, ref, offsets = task.frames, None, None
         if task.shared:
-            holding.lease = lease = task.shared[0]
+            dispatched.lease = lease = task.shared[0]
             lease.hold()
             if worker.shares_memory and lease.segment:
                 ref, offsets = lease.segment.ref, task.shared[1]
                 frames = [frame if at is None else b"" for frame, at in zip(frames, offsets, strict=True)]
         terms = (ttl_ms, task.priority, waited_s * 1000, overload, task.top, ref, offsets, task.caught)
         worker.jobs_out.append(
-            Job(holding.id, model.name, task.count, task.tensors, *terms, holding.excused, task.reserved)
+            Job(
+                dispatched.id, model.name, task.count, task.tensors, *terms, dispatched.excused, task.reserved
+            )
         )
         worker.frames_out += frames
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:
             self._send_jobs(worker, now)
 
-    def _send_jobs(self, worker: Worker, now: float) -> None:
+    def _send_jobs(self, worker: WorkerState, now: float) -> None:
         if worker.jobs_out:
             self._outbox.to_worker(worker.peer, Jobs(worker.jobs_out), worker.frames_out)
             worker.jobs_out, worker.frames_out, worker.told = [], [], now

@@ -8,11 +8,11 @@ death names its cause. A request ends as `worker_lost` once `MAX_DEATHS` workers
 
 from collections.abc import Callable, Collection
 
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_choice import candidates
-from inferlane_broker.scheduling.worker_state import Holding, Slot, Worker
+from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState
 from inferlane_schemas.errors import WORKER_LOST, quoted
 from inferlane_schemas.wire.messages import Failure
 
@@ -21,50 +21,55 @@ _LONE_DEATHS = 2
 SUSPECT_AFTER_DEATHS = 2
 
 
-def is_last_chance(holding: Holding) -> bool:
+def is_last_chance(dispatched: DispatchedJob) -> bool:
     """Whether a crash would end the request. One that hung before ends only by hanging again."""
-    task = holding.parts[0]
+    task = dispatched.subtasks[0]
     is_last = task.deaths + 1 >= MAX_DEATHS and task.lone_deaths + 1 >= _LONE_DEATHS
-    return is_last and holding.alone and not task.hung
+    return is_last and dispatched.alone and not task.hung
 
 
-def _is_one_request(holdings: Collection[Holding]) -> bool:
-    return sum(part.count for holding in holdings for part in holding.parts) == 1
+def _is_one_request(dispatched_jobs: Collection[DispatchedJob]) -> bool:
+    return sum(subtask.count for dispatched in dispatched_jobs for subtask in dispatched.subtasks) == 1
 
 
 class Recovery:
-    def __init__(self, tracker: Tracker, run_alone: Callable[[Task, Slot, float], None]) -> None:
-        self.with_suspects: dict[Model, None] = {}
+    def __init__(self, tracker: Tracker, run_alone: Callable[[Task, Replica, float], None]) -> None:
+        self.with_suspects: dict[ModelState, None] = {}
         self._tracker = tracker
         self._catalog = tracker.catalog
         self._run_alone = run_alone
         # The workers that were last given a suspect; and whether one of them has just finished it.
-        self._trying: set[Worker] = set()
+        self._trying: set[WorkerState] = set()
         self._paused = False
 
-    def after_death(self, worker: Worker, now: float) -> None:
+    def after_death(self, worker: WorkerState, now: float) -> None:
         self._trying.discard(worker)
-        holdings = list(worker.holdings.values())
-        lone = _is_one_request(holdings) and not worker.registration.shared
-        for holding in holdings:
+        dispatched_jobs = list(worker.dispatched_jobs.values())
+        lone = _is_one_request(dispatched_jobs) and not worker.registration.shared
+        for dispatched in dispatched_jobs:
             # A request that hung before ran beside other models, and any of them may have crashed the worker.
-            beside_others = holding.alone and holding.parts[0].hung and not lone
+            beside_others = dispatched.alone and dispatched.subtasks[0].hung and not lone
             self._take_back(
-                holding, not (holding.excused or beside_others), lone or holding.alone, False, now
+                dispatched, not (dispatched.excused or beside_others), lone or dispatched.alone, False, now
             )
 
-    def after_hang(self, holdings: list[Holding], running: Collection[int], shared: bool, now: float) -> None:
+    def after_hang(
+        self, dispatched_jobs: list[DispatchedJob], running: Collection[int], shared: bool, now: float
+    ) -> None:
         """Only the jobs in `running` were in the run that hung."""
-        lone = _is_one_request([holding for holding in holdings if holding.id in running]) and not shared
-        for holding in holdings:
-            blamed = holding.id in running and not holding.excused
-            self._take_back(holding, blamed, lone or holding.alone, blamed, now)
+        lone = (
+            _is_one_request([dispatched for dispatched in dispatched_jobs if dispatched.id in running])
+            and not shared
+        )
+        for dispatched in dispatched_jobs:
+            blamed = dispatched.id in running and not dispatched.excused
+            self._take_back(dispatched, blamed, lone or dispatched.alone, blamed, now)
 
-    def _take_back(self, holding: Holding, blamed: bool, lone: bool, hung: bool, now: float) -> None:
-        model = self._catalog.entries[holding.slot.info.name]
-        if holding.lease:
-            holding.lease.forfeit()
-        for task in holding.parts:
+    def _take_back(self, dispatched: DispatchedJob, blamed: bool, lone: bool, hung: bool, now: float) -> None:
+        model = self._catalog.entries[dispatched.replica.info.name]
+        if dispatched.lease:
+            dispatched.lease.forfeit()
+        for task in dispatched.subtasks:
             # A node's task is withdrawn when its request starts again, and that must not clear its record.
             request = task.root if task.state is State.DONE else task
             if not request or request.state is State.DONE:
@@ -85,7 +90,7 @@ class Recovery:
             else:
                 request.inherit_deaths(task)
 
-    def retry(self, model: Model, task: Task) -> None:
+    def retry(self, model: ModelState, task: Task) -> None:
         """For a task that a worker held and did not run to its end."""
         if task.deaths < SUSPECT_AFTER_DEATHS:
             self._tracker.submit(task)
@@ -94,7 +99,7 @@ class Recovery:
             model.suspects.append(task)
             self.with_suspects[model] = None
 
-    def run_suspects(self, workers: Collection[Worker], now: float) -> None:
+    def run_suspects(self, workers: Collection[WorkerState], now: float) -> None:
         """Run each model's next suspect on a worker that holds nothing else.
 
         A worker names a run that hangs. So a suspect of a hang needs only its own model to be free there, and
@@ -102,13 +107,13 @@ class Recovery:
         """
         for worker in workers:
             worker.reserved = False
-            for slot in worker.slots.values():
-                slot.reserved = False
-                self._tracker.stir(self._catalog.entries[slot.info.name])
-            for holding in worker.holdings.values():
-                if holding.alone:
-                    _reserve(holding.slot, holding.parts[0])
-        if finished := {worker for worker in self._trying if not worker.holdings}:
+            for replica in worker.replicas.values():
+                replica.reserved = False
+                self._tracker.stir(self._catalog.entries[replica.info.name])
+            for dispatched in worker.dispatched_jobs.values():
+                if dispatched.alone:
+                    _reserve(dispatched.replica, dispatched.subtasks[0])
+        if finished := {worker for worker in self._trying if not worker.dispatched_jobs}:
             self._trying -= finished
             self._paused = True
             return
@@ -116,9 +121,9 @@ class Recovery:
             suspects = model.suspects
             while suspects and suspects[0].state is not State.SUSPECT:
                 suspects.popleft()
-            if any(slot.reserved or slot.worker.reserved for slot in model.slots):
+            if any(replica.reserved or replica.worker.reserved for replica in model.replicas):
                 continue
-            if suspects and model.slots:
+            if suspects and model.replicas:
                 self._try_next(model, now)
             elif not suspects and not any(_holds_suspect(worker, model) for worker in workers):
                 del self.with_suspects[model]
@@ -128,27 +133,31 @@ class Recovery:
         paused, self._paused = self._paused, False
         return paused
 
-    def _try_next(self, model: Model, now: float) -> None:
+    def _try_next(self, model: ModelState, now: float) -> None:
         task = model.suspects[0]
 
-        def is_occupied(slot: Slot) -> bool:
-            return bool(slot.rows if task.hung else slot.worker.holdings)
+        def is_occupied(replica: Replica) -> bool:
+            return bool(replica.rows if task.hung else replica.worker.dispatched_jobs)
 
-        slot = min(candidates(model, task), key=lambda s: (s.worker.mute, is_occupied(s), s.backlog(now)[0]))
-        _reserve(slot, task)
-        if not is_occupied(slot):
-            self._trying.add(slot.worker)
+        replica = min(
+            candidates(model, task), key=lambda s: (s.worker.mute, is_occupied(s), s.backlog(now)[0])
+        )
+        _reserve(replica, task)
+        if not is_occupied(replica):
+            self._trying.add(replica.worker)
             self._run_alone(
-                self._tracker.split(task, 1) if task.count > 1 else model.suspects.popleft(), slot, now
+                self._tracker.split(task, 1) if task.count > 1 else model.suspects.popleft(), replica, now
             )
 
 
-def _reserve(slot: Slot, suspect: Task) -> None:
+def _reserve(replica: Replica, suspect: Task) -> None:
     if suspect.hung:
-        slot.reserved = True
+        replica.reserved = True
     else:
-        slot.worker.reserved = True
+        replica.worker.reserved = True
 
 
-def _holds_suspect(worker: Worker, model: Model) -> bool:
-    return any(each.alone and each.slot.info.name == model.name for each in worker.holdings.values())
+def _holds_suspect(worker: WorkerState, model: ModelState) -> bool:
+    return any(
+        each.alone and each.replica.info.name == model.name for each in worker.dispatched_jobs.values()
+    )

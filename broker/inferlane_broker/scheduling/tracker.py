@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 from inferlane_broker.scheduling.backpressure import Backpressure
-from inferlane_broker.scheduling.catalog import Catalog, Model
+from inferlane_broker.scheduling.catalog import Catalog, ModelState
 from inferlane_broker.scheduling.task import TRANSITIONS, State, Task
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
 from inferlane_schemas.wire.codec import Frames
@@ -32,7 +32,7 @@ class Tracker:
         self.catalog = catalog
         self.backpressure = backpressure
         self._deadlines = Timers[Task](lambda task: task.state is not State.DONE)
-        self._stirred: dict[Model, None] = {}
+        self._stirred: dict[ModelState, None] = {}
 
     def move(self, task: Task, state: State, withdraw: Withdraw | None = None, served_rows: int = 0) -> None:
         """`withdraw` is called if the task is failed while it is in the new state."""
@@ -107,7 +107,7 @@ class Tracker:
             head.owner.adopt(head)
         return head
 
-    def take_next(self, model: Model, task: Task, count: int, result_bytes: int) -> Task | None:
+    def take_next(self, model: ModelState, task: Task, count: int, result_bytes: int) -> Task | None:
         """Up to `count` requests of the task at the head of the queue; or None, if it had to be parked."""
         if room := self.backpressure.room_for(task, result_bytes):
             return self.split(task, min(count, room))
@@ -131,13 +131,13 @@ class Tracker:
 
     # Which queues to look at
 
-    def stir(self, model: Model) -> None:
+    def stir(self, model: ModelState) -> None:
         self._stirred[model] = None
 
     def stir_pipelines(self) -> None:
         self._stirred.update((each, None) for each in self.catalog.pipelines)
 
-    def take_stirred(self) -> dict[Model, None]:
+    def take_stirred(self) -> dict[ModelState, None]:
         """The models whose queues may be able to move, since the last call."""
         if self.backpressure.parked:
             self.unpark()

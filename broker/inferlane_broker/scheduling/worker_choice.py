@@ -3,9 +3,9 @@
 import hashlib
 import math
 
-from inferlane_broker.scheduling.catalog import Model
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Task
-from inferlane_broker.scheduling.worker_state import Slot
+from inferlane_broker.scheduling.worker_state import Replica
 
 # Work shorter than this is not worth dividing between idle workers.
 _WORTH_SHARING_S = 0.001
@@ -18,71 +18,73 @@ _MARGIN = 1.2
 _SMALLEST_SHARE = 0.3
 
 
-def slot_for(model: Model, affinity: str) -> Slot:
+def replica_for(model: ModelState, affinity: str) -> Replica:
     """By rendezvous hashing: a worker that comes or goes moves only its own keys."""
 
-    def weight(slot: Slot) -> bytes:
-        return hashlib.sha256(f"{slot.worker.registration.name} {affinity}".encode()).digest()
+    def weight(replica: Replica) -> bytes:
+        return hashlib.sha256(f"{replica.worker.registration.name} {affinity}".encode()).digest()
 
-    return min(model.slots, key=weight)
-
-
-def candidates(model: Model, task: Task) -> list[Slot]:
-    return model.slots if task.affinity is None or not model.slots else [slot_for(model, task.affinity)]
+    return min(model.replicas, key=weight)
 
 
-def choose_slot(model: Model, task: Task, now: float) -> Slot | None:
+def candidates(model: ModelState, task: Task) -> list[Replica]:
+    return (
+        model.replicas if task.affinity is None or not model.replicas else [replica_for(model, task.affinity)]
+    )
+
+
+def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
     """Of the workers with credit for this task, the one that should finish it first."""
     best, best_s = None, math.inf
-    for slot in candidates(model, task):
-        if not slot.takes(task):
+    for replica in candidates(model, task):
+        if not replica.takes(task):
             continue
-        credit = slot.credit
-        if credit.waits and slot.rows % credit.batch:
-            return slot
-        finish_s = slot.row_s * slot.worker.bias
-        if slot.worker.holdings:
+        credit = replica.credit
+        if credit.waits and replica.rows % credit.batch:
+            return replica
+        finish_s = replica.row_s * replica.worker.bias
+        if replica.worker.dispatched_jobs:
             # A worker that is overdue will probably stay busy for as long again.
-            finish_s += max(*slot.backlog(now), _BESIDE_S)
+            finish_s += max(*replica.backlog(now), _BESIDE_S)
         if finish_s < best_s:
-            best, best_s = slot, finish_s
+            best, best_s = replica, finish_s
     return best
 
 
-def portion(model: Model, slot: Slot, task: Task, rows_each: int) -> int:
+def portion(model: ModelState, replica: Replica, task: Task, rows_each: int) -> int:
     """How many of the task's requests to send now; at least one."""
     if task.count == 1:
         return 1
-    credit = slot.credit
+    credit = replica.credit
     # Cutting a run to fit the credit costs more than a brief batch, and leaves gaps that cut the next run.
-    taken = 0 if credit.batch_s < _WORTH_CUTTING_S else slot.rows
+    taken = 0 if credit.batch_s < _WORTH_CUTTING_S else replica.rows
     rows = min(credit.rows - taken, credit.batch)
-    if len(model.slots) > 1 and not credit.waits and rows * slot.row_s > _WORTH_SHARING_S:
-        idle = sum(not other.worker.holdings for other in model.slots)
+    if len(model.replicas) > 1 and not credit.waits and rows * replica.row_s > _WORTH_SHARING_S:
+        idle = sum(not other.worker.dispatched_jobs for other in model.replicas)
         if idle > 1:
             rows = min(rows, -(-model.queue.requests // idle) * rows_each)
     room = task.flow.max_running - task.flow.running
     return max(
-        1, int(min(task.count, rows // rows_each, (credit.bytes - slot.bytes) // task.unit_bytes, room))
+        1, int(min(task.count, rows // rows_each, (credit.bytes - replica.bytes) // task.unit_bytes, room))
     )
 
 
-def is_stale(model: Model, slot: Slot, task: Task, now: float) -> bool:
+def is_stale(model: ModelState, replica: Replica, task: Task, now: float) -> bool:
     """Whether the task waited so long that it would miss a full batch, which others are waiting to fill.
 
     Sending it would make the worker choose between a small batch and a late answer; under overload that
     choice, made every time, costs most of the capacity.
     """
-    if task.deadline == math.inf or model.queue.requests <= slot.credit.rows - slot.rows:
+    if task.deadline == math.inf or model.queue.requests <= replica.credit.rows - replica.rows:
         return False
-    backlog_s, spent_s = slot.backlog(now)
+    backlog_s, spent_s = replica.backlog(now)
     busy_s = max(0.0, backlog_s - spent_s)
     left_s = task.deadline - task.tail_s - now
     if (
         now < model.overloaded_until
         and task.priority <= 0
-        and left_s < busy_s + slot.credit.batch_s * _SMALLEST_SHARE
+        and left_s < busy_s + replica.credit.batch_s * _SMALLEST_SHARE
     ):
         return True
-    needed_s = (busy_s + slot.credit.batch_s) * _MARGIN
+    needed_s = (busy_s + replica.credit.batch_s) * _MARGIN
     return left_s < needed_s <= task.deadline - task.tail_s - (task.root or task).arrived

@@ -27,10 +27,10 @@ def rows_in(info: ModelInfo | None, tensors: Signature) -> int:
 
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Replica:
     """One model on one worker. It lasts while the worker offers the model, or holds requests for it."""
 
-    worker: Worker
+    worker: WorkerState
     info: ModelInfo
     credit: Credit
     # `wiring.ports_of` its info, and the rest of the offer.
@@ -72,22 +72,24 @@ class Slot:
         Much longer runs of other models do not count, since the worker runs this one beside them.
         """
         total_s, since = 0.0, 0.0
-        for slot in self.worker.busy:
-            if slot is self or (not slot.stalled and waits_for(self.credit.batch_s, slot.credit.batch_s)):
-                total_s += slot.rows * slot.row_s
-                since = max(since, slot.progressed)
+        for replica in self.worker.busy:
+            if replica is self or (
+                not replica.stalled and waits_for(self.credit.batch_s, replica.credit.batch_s)
+            ):
+                total_s += replica.rows * replica.row_s
+                since = max(since, replica.progressed)
         return total_s, now - since if since else 0.0
 
 
 @dataclass(eq=False, slots=True)
-class Holding:
-    """A job that a worker has not answered in full. `parts` are its unanswered stretches."""
+class DispatchedJob:
+    """A job that a worker has not answered in full. `subtasks` are its unanswered stretches."""
 
     id: int
-    slot: Slot
+    replica: Replica
     first_seq: int
     rows_each: int
-    parts: list[Task]
+    subtasks: list[Task]
     alone: bool
     # The worker may read the request's shared memory until it has answered, even if the request has ended.
     lease: Lease | None = None
@@ -98,16 +100,16 @@ class Holding:
 
 
 @dataclass(eq=False, slots=True)
-class Worker:
+class WorkerState:
     peer: bytes
     registration: Register
     heard: float
     told: float
     stats: WorkerStats
-    slots: dict[str, Slot] = field(default_factory=dict)
-    holdings: dict[int, Holding] = field(default_factory=dict)
-    # The slots that hold requests, and the names of those that it has called stalled.
-    busy: dict[Slot, None] = field(default_factory=dict)
+    replicas: dict[str, Replica] = field(default_factory=dict)
+    dispatched_jobs: dict[int, DispatchedJob] = field(default_factory=dict)
+    # The replicas that hold requests, and the names of those that it has called stalled.
+    busy: dict[Replica, None] = field(default_factory=dict)
     stalled: tuple[str, ...] = ()
     # Holds a suspect, or is being emptied for one.
     reserved: bool = False
@@ -139,7 +141,7 @@ class Worker:
 
     def take_heartbeat(self, every_s: float, now: float) -> bool:
         """Whether one is due. One that holds work always gets one, as sending finds a closed connection."""
-        if is_due := bool(self.holdings) or now - self.told >= every_s:
+        if is_due := bool(self.dispatched_jobs) or now - self.told >= every_s:
             self.told = now
         return is_due
 
@@ -148,41 +150,43 @@ class Worker:
         sign_of_life = max(self.heard, min(vouched, self.heard + self.registration.vouch_s))
         return now - sign_of_life > timeout_s + self.grace_s
 
-    def hold(self, slot: Slot, rows: int, size: int, now: float) -> None:
+    def hold(self, replica: Replica, rows: int, size: int, now: float) -> None:
         """Take credit; or, with negative amounts, give it back."""
-        if rows < 0 or not slot.rows:
-            slot.progressed = now
-        slot.rows += rows
-        slot.bytes += size
-        if slot.rows:
-            self.busy[slot] = None
+        if rows < 0 or not replica.rows:
+            replica.progressed = now
+        replica.rows += rows
+        replica.bytes += size
+        if replica.rows:
+            self.busy[replica] = None
         else:
-            del self.busy[slot]
+            del self.busy[replica]
 
     def stalled_s(self, now: float) -> float:
         """Safe from any thread."""
-        return max([0.0, *(now - slot.progressed for slot in self.busy.copy())])
+        return max([0.0, *(now - replica.progressed for replica in self.busy.copy())])
 
     def validate(self) -> list[Task]:
         """Returns the tasks that it holds."""
         tasks, rows, size = [], 0, 0
-        for holding in self.holdings.values():
-            assert holding.parts and not (holding.lease and holding.lease.holders < 1)
-            for part in holding.parts:
-                assert part.state in (State.HELD, State.DONE), f"a worker holds a task that is {part.state!r}"
-                rows += part.count * holding.rows_each
-                size += part.count * part.unit_bytes
-            tasks += holding.parts
-        for slot in self.slots.values():
-            rows -= slot.rows
-            size -= slot.bytes
+        for dispatched in self.dispatched_jobs.values():
+            assert dispatched.subtasks and not (dispatched.lease and dispatched.lease.holders < 1)
+            for subtask in dispatched.subtasks:
+                assert subtask.state in (State.HELD, State.DONE), (
+                    f"a worker holds a task that is {subtask.state!r}"
+                )
+                rows += subtask.count * dispatched.rows_each
+                size += subtask.count * subtask.unit_bytes
+            tasks += dispatched.subtasks
+        for replica in self.replicas.values():
+            rows -= replica.rows
+            size -= replica.bytes
         assert not (rows or size), "a worker's credit has lost count"
-        assert self.busy.keys() == {slot for slot in self.slots.values() if slot.rows}
+        assert self.busy.keys() == {replica for replica in self.replicas.values() if replica.rows}
         return tasks
 
     def status(self, now: float) -> WorkerStatus:
-        offered = {name: slot for name, slot in self.slots.items() if slot.offered}
-        serving = {name: slot.info for name, slot in offered.items() if not slot.standby}
+        offered = {name: replica for name, replica in self.replicas.items() if replica.offered}
+        serving = {name: replica.info for name, replica in offered.items() if not replica.standby}
         return WorkerStatus(
             name=self.registration.name,
             pid=self.registration.pid,
@@ -190,10 +194,14 @@ class Worker:
             threads=self.registration.threads,
             providers={name: info.provider for name, info in serving.items()},
             versions={name: info.version for name, info in serving.items()},
-            held=sum(part.count for holding in self.holdings.values() for part in holding.parts),
+            held=sum(
+                subtask.count
+                for dispatched in self.dispatched_jobs.values()
+                for subtask in dispatched.subtasks
+            ),
             answered=self.answered,
             memory_bytes=self.memory_bytes,
             busy_s=self.stats.busy_s,
             stalled_s=self.stalled_s(now),
-            standby={name: slot.standby for name, slot in offered.items() if slot.standby},
+            standby={name: replica.standby for name, replica in offered.items() if replica.standby},
         )

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.pipelines.function_calls import Caller
-from inferlane_broker.pipelines.registry import Pipelines
+from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.scheduling.tracker import Tracker
-from inferlane_broker.scheduling.worker_state import Worker
+from inferlane_broker.scheduling.worker_state import WorkerState
 from inferlane_broker.workers.offers import EditFits, Offers
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import ProtocolError, quoted
@@ -43,7 +43,7 @@ class Fleet:
         config: BrokerConfig,
         tracker: Tracker,
         dispatcher: Dispatcher,
-        pipelines: Pipelines,
+        pipelines: PipelineRegistry,
         outbox: Outbox,
         edit_fits: EditFits,
     ) -> None:
@@ -89,7 +89,7 @@ class Fleet:
             raise
         return False
 
-    def _on_other(self, worker: Worker, message: m.FromWorker, payload: Frames, now: float) -> None:
+    def _on_other(self, worker: WorkerState, message: m.FromWorker, payload: Frames, now: float) -> None:
         match message:
             case m.Call():
                 if worker.peer not in self._callers:
@@ -129,7 +129,7 @@ class Fleet:
             for spare in [each for each in self._pulses if each not in used][:-_SPARE_PULSES]:
                 del self._pulses[spare]
 
-    def _on_standby(self, worker: Worker, standby: m.Standby) -> None:
+    def _on_standby(self, worker: WorkerState, standby: m.Standby) -> None:
         for model, why in standby.reasons.items():
             detail = f"{quoted(model)}: {why}"
             self.events.append(
@@ -148,8 +148,8 @@ class Fleet:
         for caller in self._callers.values():
             caller.fail_calls_to(model, failure, now)
 
-    def lose(self, worker: Worker, why: str, now: float, kind: str = "lost") -> None:
-        if worker.leaving and not worker.holdings:
+    def lose(self, worker: WorkerState, why: str, now: float, kind: str = "lost") -> None:
+        if worker.leaving and not worker.dispatched_jobs:
             kind = "left"
         else:
             self._dispatcher.stats.count_restart()

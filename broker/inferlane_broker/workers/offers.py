@@ -8,10 +8,10 @@ pipeline changes.
 
 from collections.abc import Callable, Iterable, Mapping
 
-from inferlane_broker.pipelines.registry import Pipelines
-from inferlane_broker.scheduling.catalog import Catalog, Model
+from inferlane_broker.pipelines.registry import PipelineRegistry
+from inferlane_broker.scheduling.catalog import Catalog, ModelState
 from inferlane_broker.scheduling.dispatch import Dispatcher
-from inferlane_broker.scheduling.worker_state import Slot, Worker
+from inferlane_broker.scheduling.worker_state import Replica, WorkerState
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.messages import Offer, Standby
@@ -30,9 +30,9 @@ class Offers:
         self,
         catalog: Catalog,
         dispatcher: Dispatcher,
-        pipelines: Pipelines,
+        pipelines: PipelineRegistry,
         edit_fits: EditFits,
-        on_standby: Callable[[Worker, Standby], None],
+        on_standby: Callable[[WorkerState, Standby], None],
     ) -> None:
         """`on_standby` hears of each offer that is put on standby, and why."""
         self._catalog = catalog
@@ -40,23 +40,25 @@ class Offers:
         self._pipelines = pipelines
         self._edit_fits = edit_fits
         self._on_standby = on_standby
-        self._with_standby: list[Model] = []
+        self._with_standby: list[ModelState] = []
 
-    def replace(self, worker: Worker, offers: list[Offer], remove_at: float, now: float) -> list[str]:
+    def replace(self, worker: WorkerState, offers: list[Offer], remove_at: float, now: float) -> list[str]:
         """Take these in the place of the worker's earlier offers. Returns the faults in pipelines' wiring.
 
         A model that this leaves without any offer is removed at `remove_at`, unless it is configured.
         """
         catalog, touched = self._catalog, []
         new = {offer.info.name: (offer, ports_of(offer.info)) for offer in offers}
-        for name, slot in worker.slots.items():
+        for name, replica in worker.replicas.items():
             offer, ports = new.get(name, (None, None))
-            if slot.offered and not (offer and (ports, offer.contract) == (slot.ports, slot.contract)):
-                slot.offered, slot.standby = False, None
-                touched.append(catalog.on_withdrawal(slot, remove_at))
+            if replica.offered and not (
+                offer and (ports, offer.contract) == (replica.ports, replica.contract)
+            ):
+                replica.offered, replica.standby = False, None
+                touched.append(catalog.on_withdrawal(replica, remove_at))
         for name, (offer, ports) in new.items():
-            if not (known := worker.slots.get(name)):
-                known = worker.slots[name] = Slot(worker, offer.info, offer.credit, offered=False)
+            if not (known := worker.replicas.get(name)):
+                known = worker.replicas[name] = Replica(worker, offer.info, offer.credit, offered=False)
             elif (ports, offer.contract) != (known.ports, known.contract):
                 self._dispatcher.pin_version(known)
             is_newer = not known.offered or known.info != offer.info
@@ -70,63 +72,63 @@ class Offers:
                 model.offers.append(known)
         return self.review(touched, now)
 
-    def withdraw_all(self, worker: Worker, remove_at: float, now: float) -> list[str]:
+    def withdraw_all(self, worker: WorkerState, remove_at: float, now: float) -> list[str]:
         if worker.leaving:
             return []
         worker.leaving = True
         return self.replace(worker, [], remove_at, now)
 
-    def review(self, touched: Iterable[Model], now: float) -> list[str]:
+    def review(self, touched: Iterable[ModelState], now: float) -> list[str]:
         """Decide again for these models, and for all that have offers on standby."""
         usable = {
-            model: [slot for slot in model.offers if not self._objection(model, slot)]
+            model: [replica for replica in model.offers if not self._objection(model, replica)]
             for model in (*touched, *self._with_standby)
         }
         others = {
-            model.name: slot.info
-            for model, slots in usable.items()
-            for slot in slots
-            if slot.ports != model.ports
+            model.name: replica.info
+            for model, replicas in usable.items()
+            for replica in replicas
+            if replica.ports != model.ports
         }
         # Only where no worker has the present ports any more can others take over.
         proposed = {
             model.name: others[model.name]
-            for model, slots in usable.items()
-            if slots and all(slot.ports != model.ports for slot in slots)
+            for model, replicas in usable.items()
+            if replicas and all(replica.ports != model.ports for replica in replicas)
         }
         blocked = self._pipelines.misfits(proposed)
         misfits = self._pipelines.misfits(others)
         if misfits and self._edit_fits(others):
             misfits = {}
-        news: dict[Worker, dict[str, str]] = {}
-        for model, slots in usable.items():
+        news: dict[WorkerState, dict[str, str]] = {}
+        for model, replicas in usable.items():
             if model.name in proposed and model.name not in blocked:
                 model.describe(proposed[model.name])
-            if serving := [slot for slot in slots if slot.ports == model.ports]:
+            if serving := [replica for replica in replicas if replica.ports == model.ports]:
                 model.describe(serving[-1].info)
-            for slot in model.offers:
+            for replica in model.offers:
                 why = None
-                if slot not in serving:
-                    why = self._objection(model, slot) or misfits.get(model.name, _OTHER_PORTS)
-                if why and why != slot.standby:
-                    news.setdefault(slot.worker, {})[model.name] = why
-                slot.standby = why
+                if replica not in serving:
+                    why = self._objection(model, replica) or misfits.get(model.name, _OTHER_PORTS)
+                if why and why != replica.standby:
+                    news.setdefault(replica.worker, {})[model.name] = why
+                replica.standby = why
             self._dispatcher.serve_with(model, serving, now)
-        self._with_standby = [model for model in usable if len(model.offers) > len(model.slots)]
+        self._with_standby = [model for model in usable if len(model.offers) > len(model.replicas)]
         for worker, reasons in news.items():
             self._on_standby(worker, Standby(reasons, tuple(name for name in reasons if name in misfits)))
         return self._pipelines.rewire(now)
 
-    def _objection(self, model: Model, slot: Slot) -> str | None:
+    def _objection(self, model: ModelState, replica: Replica) -> str | None:
         """Why the offer cannot be used, whatever other workers offer."""
         if model.pipeline:
             return "that is the name of a pipeline in the broker's configuration"
-        if not self._catalog.is_in_service(model.name, slot.generation):
+        if not self._catalog.is_in_service(model.name, replica.generation):
             return "that version is not in service"
         wanted = self._catalog.contracts.get(model.name, "")
-        if model.name in self._catalog.configured and slot.contract != wanted:
+        if model.name in self._catalog.configured and replica.contract != wanted:
             return (
                 f"the broker's configuration has it as {quoted(wanted) if wanted else 'a model'}, and the "
-                f"worker's as {quoted(slot.contract) if slot.contract else 'a model'}"
+                f"worker's as {quoted(replica.contract) if replica.contract else 'a model'}"
             )
         return None

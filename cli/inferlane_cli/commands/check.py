@@ -16,7 +16,7 @@ from inferlane_cli.output.mermaid import flowchart
 from inferlane_cli.supervisor.sizing import default_threads, devices_of
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.pipelines.graph import FunctionPlan, compile_graphs, function_plans
+from inferlane_schemas.pipelines.graph import FunctionSpec, compile_graphs, function_specs
 from inferlane_schemas.pipelines.wiring import wire
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_transport.keys import read_allowed, read_pair
@@ -26,7 +26,7 @@ Report = dict[str, Any]
 _AT_ONCE = 4
 
 
-def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report:
+def _inspect(name: str, what: ModelConfig | FunctionSpec, device: str) -> Report:
     threads = default_threads(device, usable_cpus())
     prepare_process(device)
     from inferlane_worker.functions.function import Function
@@ -35,7 +35,7 @@ def _inspect(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report
 
     served = (
         Function(name, what, device)
-        if isinstance(what, FunctionPlan)
+        if isinstance(what, FunctionSpec)
         else warm_up(load_model(name, what, device, threads), time.monotonic)
     )
     credit, cost = served.credit(), served.recent.cost
@@ -53,7 +53,7 @@ def _die_on_ctrl_c() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
-def _inspect_apart(name: str, what: ModelConfig | FunctionPlan, device: str) -> Report | SetupError:
+def _inspect_apart(name: str, what: ModelConfig | FunctionSpec, device: str) -> Report | SetupError:
     """In a process of its own: a device may need its own runtime package, and a bad model may crash."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _die_on_ctrl_c) as pool:
         # The child inherits this thread's mask, which holds Ctrl-C back until it would print no traceback.
@@ -73,7 +73,7 @@ def check_models(config: Config, device: str | None, as_json: bool, as_graph: bo
     graphs = compile_graphs(config)
     if as_graph and not graphs:
         raise SetupError("--graph draws pipelines, and there is none; add a [pipelines.NAME] table")
-    things: dict[str, ModelConfig | FunctionPlan] = {**config.models, **function_plans(graphs)}
+    things: dict[str, ModelConfig | FunctionSpec] = {**config.models, **function_specs(graphs)}
     if not things and not as_json:
         print("the configuration is valid, and names no model")
     trials = [

@@ -13,11 +13,11 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferlane_cli.reloading.model_copies import ModelCopy
-from inferlane_cli.supervisor.sizing import Definition, Place, WorkerPlan
+from inferlane_cli.supervisor.sizing import Definition, Place, WorkerSpec
 from inferlane_cli.supervisor.supervisor import Post, Supervisor
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.pipelines.graph import FunctionPlan
+from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.messages import LONGEST_LOAD_S
 from inferlane_transport.sockets import Credentials
@@ -68,7 +68,7 @@ class Version:
 
 Versions = Mapping[str, Version]
 # The workers for these models and functions, given those that there are. Raises SetupError.
-Planner = Callable[[Mapping[str, Definition], Sequence[WorkerPlan]], list[WorkerPlan]]
+Planner = Callable[[Mapping[str, Definition], Sequence[WorkerSpec]], list[WorkerSpec]]
 
 
 class Rollout:
@@ -85,47 +85,47 @@ class Rollout:
         self._brokers = brokers
         self._credentials = credentials
         self._has_own_broker = has_own_broker
-        self._plans: list[WorkerPlan] = []
+        self._specs: list[WorkerSpec] = []
         # A function's process cannot take a new version, so its generation is part of the key.
         self._posts: dict[tuple[Place, int], Post] = {}
         self._numbers = count(1)
         self._reload_errors: dict[str, str] = {}
 
-    def plan(self, versions: Versions) -> list[WorkerPlan]:
-        return self._planner({name: each.definition for name, each in versions.items()}, self._plans)
+    def spec(self, versions: Versions) -> list[WorkerSpec]:
+        return self._planner({name: each.definition for name, each in versions.items()}, self._specs)
 
-    def _orders(self, plan: WorkerPlan, versions: Versions) -> WorkerOrders:
+    def _orders(self, spec: WorkerSpec, versions: Versions) -> WorkerOrders:
         models, function = {}, None
-        for name, threads in plan.models.items():
+        for name, threads in spec.models.items():
             version = versions[name]
             config = version.definition
             assert isinstance(config, ModelConfig)
             config = replace(config, path=version.copy.path) if version.copy else config
             models[name] = ModelOrder(config, threads, version.generation, version.repository_version)
-        if plan.function:
-            version = versions[plan.function]
-            assert isinstance(version.definition, FunctionPlan)
+        if spec.function:
+            version = versions[spec.function]
+            assert isinstance(version.definition, FunctionSpec)
             code = version.loaded.code if version.loaded else None
-            function = FunctionOrder(plan.function, version.definition, code, version.generation)
-        head = (plan.name, plan.device, plan.threads, self._brokers, self._credentials)
+            function = FunctionOrder(spec.function, version.definition, code, version.generation)
+        head = (spec.name, spec.device, spec.threads, self._brokers, self._credentials)
         return WorkerOrders(*head, models, function, self._reload_errors, self._has_own_broker)
 
     def trial_orders(self, versions: Versions, name: str) -> list[WorkerOrders]:
         """For processes that only load this model or function, one on each of its devices."""
         by_device = {
-            plan.device: plan for plan in self.plan(versions) if name in (*plan.models, plan.function)
+            spec.device: spec for spec in self.spec(versions) if name in (*spec.models, spec.function)
         }
         alone = (
-            WorkerPlan(
-                plan.place,
+            WorkerSpec(
+                spec.place,
                 "trial",
-                plan.threads,
-                {name: plan.models[name]} if plan.models else {},
-                plan.function,
+                spec.threads,
+                {name: spec.models[name]} if spec.models else {},
+                spec.function,
             )
-            for plan in by_device.values()
+            for spec in by_device.values()
         )
-        return [replace(self._orders(plan, versions), brokers=[]) for plan in alone]
+        return [replace(self._orders(spec, versions), brokers=[]) for spec in alone]
 
     def try_out(self, orders: WorkerOrders, unwanted: threading.Event) -> Loaded | str:
         """Returns what the trial loaded, or why it did not."""
@@ -146,19 +146,19 @@ class Rollout:
 
     def _add_posts(self, versions: Versions) -> list[Post]:
         new = {}
-        for plan in self.plan(versions):
-            if (key := _key(plan, versions)) not in self._posts:
-                orders = replace(self._orders(plan, versions), number=next(self._numbers))
+        for spec in self.spec(versions):
+            if (key := _key(spec, versions)) not in self._posts:
+                orders = replace(self._orders(spec, versions), number=next(self._numbers))
                 new[key] = self._supervisor.add(orders)
         self._posts |= new
         return list(new.values())
 
     def _model_posts(self, versions: Versions) -> Iterator[tuple[Post, WorkerOrders]]:
         """Each running worker for models, with orders for these versions beside the models that it has."""
-        for plan in self.plan(versions):
-            post = self._posts.get(_key(plan, versions))
-            if post and plan.models and isinstance(post.orders, WorkerOrders):
-                orders = self._orders(plan, versions)
+        for spec in self.spec(versions):
+            post = self._posts.get(_key(spec, versions))
+            if post and spec.models and isinstance(post.orders, WorkerOrders):
+                orders = self._orders(spec, versions)
                 yield post, replace(orders, models=post.orders.models | orders.models)
 
     def prepare(self, versions: Versions) -> None:
@@ -210,8 +210,8 @@ class Rollout:
 
     def prune(self, versions: Versions) -> None:
         """Leave only what these versions need."""
-        self._plans = self.plan(versions)
-        wanted = {_key(plan, versions): plan for plan in self._plans}
+        self._specs = self.spec(versions)
+        wanted = {_key(spec, versions): spec for spec in self._specs}
         for key, post in list(self._posts.items()):
             if key in wanted:
                 self._send(post, self._orders(wanted[key], versions))
@@ -243,5 +243,5 @@ class Rollout:
         return is_new
 
 
-def _key(plan: WorkerPlan, versions: Versions) -> tuple[Place, int]:
-    return plan.place, versions[plan.function].generation if plan.function else 0
+def _key(spec: WorkerSpec, versions: Versions) -> tuple[Place, int]:
+    return spec.place, versions[spec.function].generation if spec.function else 0

@@ -13,7 +13,7 @@ from pathlib import Path
 from inferlane_cli.reloading.rollout import Rollout, Version, Versions
 from inferlane_cli.supervisor.sizing import Definition
 from inferlane_schemas.errors import quoted
-from inferlane_schemas.pipelines.graph import FunctionPlan
+from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.orders import Loaded, Stamp, WorkerOrders, stamp
 
@@ -44,8 +44,8 @@ class _Trial:
 
 def _likely_files(version: Version, earlier: Version | None) -> list[Path]:
     files = [*version.files, *(earlier.loaded.files if earlier and earlier.loaded else ())]
-    if isinstance(plan := version.definition, FunctionPlan):
-        files.append(plan.folder / f"{str(plan.node.function).partition(':')[0].replace('.', '/')}.py")
+    if isinstance(spec := version.definition, FunctionSpec):
+        files.append(spec.folder / f"{str(spec.node.function).partition(':')[0].replace('.', '/')}.py")
     return files
 
 

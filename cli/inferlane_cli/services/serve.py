@@ -15,10 +15,10 @@ from inferlane_cli.commands import gateway
 from inferlane_cli.reloading.reloader import NO_MODEL
 from inferlane_cli.reloading.rollout import Versions
 from inferlane_cli.services.broker import BrokerCommand, Read
-from inferlane_cli.services.worker_pool import Crew
+from inferlane_cli.services.worker_pool import WorkerPool
 from inferlane_cli.supervisor.orders import GatewayOrders, Listening, Report, Uploaded
 from inferlane_cli.supervisor.private_folder import PrivateFolder
-from inferlane_cli.supervisor.sizing import Definition, WorkerPlan, definitions_in, plan_workers
+from inferlane_cli.supervisor.sizing import Definition, WorkerSpec, definitions_in, worker_specs
 from inferlane_cli.supervisor.supervisor import CLEAN_UP_S
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig
@@ -60,26 +60,26 @@ class _Serve(BrokerCommand):
         self._gateway_addresses: dict[str, str] = {}
         self._is_ready = False
 
-        def planner(definitions: Mapping[str, Definition], before: Sequence[WorkerPlan]) -> list[WorkerPlan]:
-            return plan_workers(definitions, devices, workers, usable_cpus(), before)
+        def planner(definitions: Mapping[str, Definition], before: Sequence[WorkerSpec]) -> list[WorkerSpec]:
+            return worker_specs(definitions, devices, workers, usable_cpus(), before)
 
-        self._crew = Crew(
+        self._pool = WorkerPool(
             self, planner, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path], has_own_broker=True
         )
 
     def run(self, reading: Reading, gateway_orders: GatewayOrders | None) -> None:
-        crew, server = self._crew, self.server
-        self.handle_signals(crew.reloader)
+        pool, server = self._pool, self.server
+        self.handle_signals(pool.reloader)
         try:
             if gateway_orders:
-                crew.supervisor.add(gateway_orders)
-            crew.start(reading, self._announce)
+                pool.supervisor.add(gateway_orders)
+            pool.start(reading, self._announce)
             self.run_loop()
         finally:
-            crew.stop(CLEAN_UP_S, impatient=lambda: server.stop_requests > 1)
+            pool.stop(CLEAN_UP_S, impatient=lambda: server.stop_requests > 1)
 
     def _announce(self) -> None:
-        supervisor = self._crew.supervisor
+        supervisor = self._pool.supervisor
         posts = list(supervisor.posts)
         if not supervisor.wait_for(
             lambda: all(post.ever_served for post in posts) or any(p.trouble for p in posts), None
@@ -91,13 +91,13 @@ class _Serve(BrokerCommand):
         self.ask_broker(lambda: None)
         if not self._failure:
             self._is_ready, config = True, self._config
-            served = [name for name in config.models if name in self._crew.reloader.names]
+            served = [name for name in config.models if name in self._pool.reloader.names]
             places = (self.describe(), gateway.describe(config.gateway, self._gateway_addresses))
             names = ", ".join(map(quoted, [*served, *config.pipelines])) or "for uploads"
             log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
 
     def on_event(self, event: WorkerEvent) -> None:
-        supervisor = self._crew.supervisor
+        supervisor = self._pool.supervisor
         # Its own workers pass through standby in every change of a signature.
         if event.kind != "standby" or all(post.orders.name != event.name for post in supervisor.posts.copy()):
             super().on_event(event)
@@ -138,7 +138,7 @@ class _Serve(BrokerCommand):
         self._folder.ensure()
         if not all(path.exists() for path in self.server.private_paths):
             self.ask_broker(self.server.bind_private)
-        self._crew.reloader.restore_copies(names)
+        self._pool.reloader.restore_copies(names)
 
     def on_expected(self, names: frozenset[str]) -> None:
         self.server.broker.catalog.expect(names)
@@ -149,7 +149,7 @@ class _Serve(BrokerCommand):
 
     def on_report(self, report: Report) -> None:
         if isinstance(report, Uploaded):
-            self._crew.reloader.ask(forced=False)
+            self._pool.reloader.ask(forced=False)
         elif isinstance(report, Listening):
             self._gateway_addresses = report.addresses
 

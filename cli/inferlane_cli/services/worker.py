@@ -10,9 +10,9 @@ from pathlib import Path
 
 from inferlane_cli.reloading.reloader import NO_MODEL
 from inferlane_cli.reloading.rollout import Versions
-from inferlane_cli.services.worker_pool import Crew
+from inferlane_cli.services.worker_pool import WorkerPool
 from inferlane_cli.supervisor.orders import Report
-from inferlane_cli.supervisor.sizing import Definition, WorkerPlan, definitions_in, plan_lone_worker
+from inferlane_cli.supervisor.sizing import Definition, WorkerSpec, definitions_in, lone_worker_specs
 from inferlane_cli.supervisor.supervisor import Post
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig
@@ -28,7 +28,7 @@ log = logging.getLogger("inferlane.worker")
 
 def _calls_others(post: Post) -> bool:
     function = post.orders.function if isinstance(post.orders, WorkerOrders) else None
-    return function is not None and bool(function.plan.node.calls)
+    return function is not None and bool(function.spec.node.calls)
 
 
 class _LoneWorker:
@@ -48,37 +48,37 @@ class _LoneWorker:
         self._first: list[Post] = []
         name = f"{socket.gethostname()}-{os.getpid()}"
 
-        def planner(definitions: Mapping[str, Definition], _: Sequence[WorkerPlan]) -> list[WorkerPlan]:
-            return plan_lone_worker(definitions, name, device, threads, usable_cpus())
+        def planner(definitions: Mapping[str, Definition], _: Sequence[WorkerSpec]) -> list[WorkerSpec]:
+            return lone_worker_specs(definitions, name, device, threads, usable_cpus())
 
-        self._crew = Crew(self, planner, brokers, credentials, [], has_own_broker=False)
+        self._pool = WorkerPool(self, planner, brokers, credentials, [], has_own_broker=False)
 
     def run(self, health: str | None) -> None:
-        crew = self._crew
+        pool = self._pool
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
-        signal.signal(signal.SIGHUP, lambda *_: crew.reloader.ask(forced=True))
+        signal.signal(signal.SIGHUP, lambda *_: pool.reloader.ask(forced=True))
         try:
             reading = self.read()
             if health:
                 address = serve_probes(health, "--health", self._is_alive, self._is_ready)
                 log.info("health checks at http://%s/healthz and /readyz", address)
-            crew.start(reading, self._on_loaded)
+            pool.start(reading, self._on_loaded)
             while not (self._stop_requests or self._stopping.wait(0.1)):
                 pass
             if self._failure:
                 raise self._failure
             self._finish()
         finally:
-            crew.stop(0.0, impatient=lambda: True)
+            pool.stop(0.0, impatient=lambda: True)
 
     def _finish(self) -> None:
         """A function that calls others leaves before they do. Later pipelines call earlier ones."""
         supervisor, order = (
-            self._crew.supervisor,
-            {name: n for n, name in enumerate(self._crew.reloader.names)},
+            self._pool.supervisor,
+            {name: n for n, name in enumerate(self._pool.reloader.names)},
         )
-        self._crew.reloader.stop()
+        self._pool.reloader.stop()
         supervisor.begin_stop()
         callers = sorted(
             filter(_calls_others, supervisor.posts), key=lambda post: order.get(post.names[0], 0)
@@ -90,17 +90,17 @@ class _LoneWorker:
         self._stop_requests += 1
 
     def _on_loaded(self) -> None:
-        self._first = self._crew.supervisor.posts.copy()
+        self._first = self._pool.supervisor.posts.copy()
 
     def _is_alive(self) -> bool:
         return all(
-            process.health.alive for post in self._crew.supervisor.posts.copy() if (process := post.process)
+            process.health.alive for post in self._pool.supervisor.posts.copy() if (process := post.process)
         )
 
     def _is_ready(self) -> bool:
         """A process that a reload is starting does not count until it has served."""
         posts = [
-            post for post in self._crew.supervisor.posts.copy() if post.ever_served or post in self._first
+            post for post in self._pool.supervisor.posts.copy() if post.ever_served or post in self._first
         ]
         return bool(self._first) and not self._stop_requests and all(post.serving for post in posts)
 
@@ -121,12 +121,12 @@ class _LoneWorker:
         """Its brokers read their own configuration."""
 
     def show_errors(self, errors: Mapping[str, str]) -> None:
-        self._crew.rollout.show_errors(errors)
+        self._pool.rollout.show_errors(errors)
 
     # For the supervisor
 
     def repair(self, names: list[str]) -> None:
-        self._crew.reloader.restore_copies(names)
+        self._pool.reloader.restore_copies(names)
 
     def on_refusal(self, why: str) -> None:
         self.on_fatal(SetupError(why))

@@ -21,7 +21,7 @@ class Command(Service, Owner, Protocol):
     """`serve` or `worker`."""
 
 
-class Crew:
+class WorkerPool:
     def __init__(
         self,
         command: Command,

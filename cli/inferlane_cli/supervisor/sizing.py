@@ -12,12 +12,12 @@ from itertools import count
 
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_schemas.pipelines.graph import FunctionPlan, compile_graphs, function_plans
+from inferlane_schemas.pipelines.graph import FunctionSpec, compile_graphs, function_specs
 from inferlane_worker.devices.names import is_cpu, pinned_cpus
 
 # Each worker holds its own copy of every model. Past this many, more CPUs become more threads.
 MAX_DEFAULT_WORKERS = 4
-Definition = ModelConfig | FunctionPlan
+Definition = ModelConfig | FunctionSpec
 # What a worker is for, its device, and its number among those alike. It is the same from one plan to the
 # next.
 Place = tuple[str, str, int]
@@ -25,7 +25,7 @@ _SHARED, _OWN = "", "/"
 
 
 @dataclass
-class WorkerPlan:
+class WorkerSpec:
     place: Place
     name: str = ""
     threads: int = 1
@@ -40,13 +40,13 @@ class WorkerPlan:
 
 def definitions_in(config: Config) -> dict[str, Definition]:
     """Its models and functions. Raises SetupError."""
-    return {**config.models, **function_plans(compile_graphs(config))}
+    return {**config.models, **function_specs(compile_graphs(config))}
 
 
 def devices_of(what: Definition, instead: str | None = None) -> list[str]:
     if instead:
         return [instead]
-    listed = what.node.devices if isinstance(what, FunctionPlan) else what.devices
+    listed = what.node.devices if isinstance(what, FunctionSpec) else what.devices
     return [device if isinstance(device, str) else "|".join(device) for device in listed] or ["cpu"]
 
 
@@ -57,13 +57,13 @@ def default_threads(device: str, cpus: int) -> int:
     return cpus if is_cpu(device) else 1
 
 
-def plan_workers(
+def worker_specs(
     definitions: Mapping[str, Definition],
     devices: Sequence[str],
     workers: int | None,
     cpus: int,
-    before: Sequence[WorkerPlan] = (),
-) -> list[WorkerPlan]:
+    before: Sequence[WorkerSpec] = (),
+) -> list[WorkerSpec]:
     """For `serve`. `devices`, if any, replace the models' own, and `workers` counts for each device.
 
     As far as it can, it leaves models where they were `before`.
@@ -72,79 +72,79 @@ def plan_workers(
     if workers is None:
         only_cpu = all(each == {"cpu": 1} for each in uses.values())
         workers = min(cpus, MAX_DEFAULT_WORKERS) if only_cpu else 1
-    plans: dict[Place, WorkerPlan] = {}
+    specs: dict[Place, WorkerSpec] = {}
     own: list[tuple[str, ModelConfig, str, int]] = []
     for name, what in definitions.items():
         for device, times in uses[name].items():
-            if isinstance(what, FunctionPlan):
+            if isinstance(what, FunctionSpec):
                 for place in ((name, device, n) for n in range(times * (what.node.workers or workers))):
-                    plans[place] = WorkerPlan(place, function=name)
+                    specs[place] = WorkerSpec(place, function=name)
             elif what.workers:
                 own.append((name, what, device, times * what.workers))
             else:
                 for place in ((_SHARED, device, n) for n in range(times * workers)):
-                    plans.setdefault(place, WorkerPlan(place)).models[name] = what.threads or 0
-    _share_out_threads([plan for plan in plans.values() if plan.models], cpus)
-    planned = [*plans.values(), *_own_workers(own, cpus, before)]
+                    specs.setdefault(place, WorkerSpec(place)).models[name] = what.threads or 0
+    _share_out_threads([spec for spec in specs.values() if spec.models], cpus)
+    planned = [*specs.values(), *_own_workers(own, cpus, before)]
     _name(planned, before)
     return planned
 
 
-def _share_out_threads(plans: list[WorkerPlan], cpus: int) -> None:
-    sharing: dict[frozenset[int], list[WorkerPlan]] = {}
-    for plan in plans:
-        if is_cpu(plan.device):
-            sharing.setdefault(frozenset(pinned_cpus(plan.device) or ()), []).append(plan)
+def _share_out_threads(specs: list[WorkerSpec], cpus: int) -> None:
+    sharing: dict[frozenset[int], list[WorkerSpec]] = {}
+    for spec in specs:
+        if is_cpu(spec.device):
+            sharing.setdefault(frozenset(pinned_cpus(spec.device) or ()), []).append(spec)
     unpinned = cpus - len(frozenset().union(*sharing))
     for pinned, group in sharing.items():
         each, extra = divmod(min(len(pinned), cpus) if pinned else max(0, unpinned), len(group))
-        for index, plan in enumerate(group):
-            plan.threads = max(1, each + (index < extra))
-    for plan in plans:
-        plan.models = {name: threads or plan.threads for name, threads in plan.models.items()}
+        for index, spec in enumerate(group):
+            spec.threads = max(1, each + (index < extra))
+    for spec in specs:
+        spec.models = {name: threads or spec.threads for name, threads in spec.models.items()}
 
 
 def _own_workers(
-    wanted: list[tuple[str, ModelConfig, str, int]], cpus: int, before: Sequence[WorkerPlan]
-) -> list[WorkerPlan]:
+    wanted: list[tuple[str, ModelConfig, str, int]], cpus: int, before: Sequence[WorkerSpec]
+) -> list[WorkerSpec]:
     """`wanted` has each model, its device, and its number of workers there.
 
     A process takes about 60 MB before any model, and no more can compute at once than there are CPUs. So past
     that many on a device, models are spread over those that exist.
     """
-    plans: dict[Place, WorkerPlan] = {}
+    specs: dict[Place, WorkerSpec] = {}
 
     def put(name: str, config: ModelConfig, place: Place, copies: int) -> None:
-        plan = plans.setdefault(place, WorkerPlan(place))
-        plan.models[name] = config.threads or max(1, default_threads(place[1], cpus) // copies)
-        plan.threads = max(plan.models.values())
+        spec = specs.setdefault(place, WorkerSpec(place))
+        spec.models[name] = config.threads or max(1, default_threads(place[1], cpus) // copies)
+        spec.threads = max(spec.models.values())
 
     for name, config, device, copies in wanted:
-        earlier = [plan.place for plan in before if plan.place[:2] == (_OWN, device) and name in plan.models]
+        earlier = [spec.place for spec in before if spec.place[:2] == (_OWN, device) and name in spec.models]
         for place in earlier[:copies]:
             put(name, config, place, copies)
     for name, config, device, copies in wanted:
         places = [(_OWN, device, n) for n in range(max(cpus, MAX_DEFAULT_WORKERS, copies))]
-        holders = [place for place, plan in plans.items() if place[1] == device and name in plan.models]
+        holders = [place for place, spec in specs.items() if place[1] == device and name in spec.models]
         free = [place for place in places if place not in holders]
-        free.sort(key=lambda place: len(plans[place].models) if place in plans else 0)
+        free.sort(key=lambda place: len(specs[place].models) if place in specs else 0)
         for place in free[: copies - len(holders)]:
             put(name, config, place, copies)
-    return list(plans.values())
+    return list(specs.values())
 
 
-def _name(plans: list[WorkerPlan], before: Sequence[WorkerPlan]) -> None:
-    names = {plan.place: plan.name for plan in before}
+def _name(specs: list[WorkerSpec], before: Sequence[WorkerSpec]) -> None:
+    names = {spec.place: spec.name for spec in before}
     taken = set(names.values())
-    for plan in plans:
-        fresh = (name for n in count() if (name := f"{plan.function or 'worker'}-{n}") not in taken)
-        plan.name = names.get(plan.place) or next(fresh)
-        taken.add(plan.name)
+    for spec in specs:
+        fresh = (name for n in count() if (name := f"{spec.function or 'worker'}-{n}") not in taken)
+        spec.name = names.get(spec.place) or next(fresh)
+        taken.add(spec.name)
 
 
-def plan_lone_worker(
+def lone_worker_specs(
     definitions: Mapping[str, Definition], name: str, device: str | None, threads: int | None, cpus: int
-) -> list[WorkerPlan]:
+) -> list[WorkerSpec]:
     """For `inferlane worker`: one process for all models, and one for each function. Raises SetupError."""
     models = {key: what for key, what in definitions.items() if isinstance(what, ModelConfig)}
     if device is None:
@@ -154,9 +154,9 @@ def plan_lone_worker(
             raise SetupError(f"a worker has one device; choose with --device from {listed}")
     default = threads or default_threads(device, cpus)
     each = {key: threads or what.threads or default for key, what in models.items()}
-    plans = [WorkerPlan((_SHARED, device, 0), name, default, each)] if models else []
-    return plans + [
-        WorkerPlan((key, device, 0), f"{name}/{key}", function=key)
+    specs = [WorkerSpec((_SHARED, device, 0), name, default, each)] if models else []
+    return specs + [
+        WorkerSpec((key, device, 0), f"{name}/{key}", function=key)
         for key in definitions
         if key not in models
     ]

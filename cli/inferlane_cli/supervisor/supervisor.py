@@ -203,7 +203,7 @@ class Supervisor:
         limits = [0.0]
         if isinstance(orders := post.orders, WorkerOrders) and not post.is_trial:
             limits += (order.config.run_timeout_s for order in orders.models.values())
-            limits += [orders.function.plan.node.run_timeout_s] if orders.function else []
+            limits += [orders.function.spec.node.run_timeout_s] if orders.function else []
         # One that has loaded is asked on its line, since a thread that is stuck handles no signal.
         if process.obeyed:
             process.send(Quit(at_once=False))

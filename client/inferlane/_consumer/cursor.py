@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from inferlane._buffers.inbox import Inbox
+from inferlane._common.inbox import Inbox
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Outcome, Subscribed
 from inferlane_schemas.wire.sizes import credit_bytes
@@ -23,9 +23,9 @@ class Held(NamedTuple):
     early: bool
 
 
-class Tap:
-    def __init__(self, broker: str, inbox: Inbox, confirms: bool) -> None:
-        self.broker = broker
+class Cursor:
+    def __init__(self, broker_name: str, inbox: Inbox, confirms: bool) -> None:
+        self.broker_name = broker_name
         self.live = False
         self.reply: Subscribed | None = None
         # When the broker last published, before it replied; and whether that was before our time.

@@ -9,10 +9,10 @@ the stream has a producer, and gives up if none has for a while.
 
 import math
 
-from inferlane._buffers.broker_state import Session
-from inferlane._buffers.inbox import Inbox
-from inferlane._consumer.cursor import Held, Tap
-from inferlane.result import Block, rest_of
+from inferlane._common.broker_state import BrokerState
+from inferlane._common.inbox import Inbox
+from inferlane._consumer.cursor import Cursor, Held
+from inferlane.result import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, UNAVAILABLE, quoted
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed
@@ -20,7 +20,7 @@ from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Outcome, Sub
 _EPOCHS_REMEMBERED = 256
 
 
-class Following:
+class SubscriptionState:
     def __init__(
         self, number: int, name: str, epoch: str, seq: int | None, lossless: bool, follow: bool
     ) -> None:
@@ -35,8 +35,8 @@ class Following:
         self._end_seen = False
         # Where other epochs stood when they were left: the next seq, and whether they had ended.
         self._past: dict[str, tuple[int, bool]] = {}
-        self._taps: dict[Session, Tap] = {}
-        self._brokers: dict[Session, str] = {}
+        self._cursors: dict[BrokerState, Cursor] = {}
+        self._brokers: dict[BrokerState, str] = {}
         # Those that are out of reach count too.
         self._has_several_brokers = False
         self._echoes = 0
@@ -50,76 +50,83 @@ class Following:
 
     # Brokers
 
-    def attach(self, session: Session, broker: str) -> None:
+    def attach(self, broker: BrokerState, broker_name: str) -> None:
         """Start, or after a reconnection resume, the subscription on one broker."""
-        tap = self._taps.get(session)
-        if not (tap and self.active and tap.broker == broker):
-            if tap and self.active and tap.held:
+        cursor = self._cursors.get(broker)
+        if not (cursor and self.active and cursor.broker_name == broker_name):
+            if cursor and self.active and cursor.held:
                 # Another broker has the address now. What its predecessor sent is still good.
-                self._taps[Session()], tap.epoch = tap, ""
-            tap = self._taps[session] = Tap(broker, self.inbox, self._lossless)
-        if self._brokers.setdefault(session, broker) != broker:
-            self._brokers[session], self._lost_broker = broker, self.active
-        own = tap.epoch and tap.epoch != self._epoch
-        epoch, seq = (tap.epoch, tap.seq) if own else (self._epoch, self._next_seq)
-        if tap.stale:
-            tap.new_after = max(tap.epoch, self._first_epoch)
-        tap.restart()
-        session.say(Subscribe(self.number, self.name, epoch, seq, self._lossless, self._lossless))
-        session.is_awaited |= self._lossless
+                self._cursors[BrokerState()], cursor.epoch = cursor, ""
+            cursor = self._cursors[broker] = Cursor(broker_name, self.inbox, self._lossless)
+        if self._brokers.setdefault(broker, broker_name) != broker_name:
+            self._brokers[broker], self._lost_broker = broker_name, self.active
+        own = cursor.epoch and cursor.epoch != self._epoch
+        epoch, seq = (cursor.epoch, cursor.seq) if own else (self._epoch, self._next_seq)
+        if cursor.stale:
+            cursor.new_after = max(cursor.epoch, self._first_epoch)
+        cursor.restart()
+        broker.say(Subscribe(self.number, self.name, epoch, seq, self._lossless, self._lossless))
+        broker.is_awaited |= self._lossless
         self.top_up()
 
-    def detach(self, session: Session, for_good: bool = False) -> None:
-        if for_good and self._brokers.pop(session, ""):
+    def detach(self, broker: BrokerState, for_good: bool = False) -> None:
+        if for_good and self._brokers.pop(broker, ""):
             self._lost_broker = True
-        if tap := self._taps.get(session):
-            tap.live = False
+        if cursor := self._cursors.get(broker):
+            cursor.live = False
             if for_good:
-                tap.epoch = ""
+                cursor.epoch = ""
 
     def close(self) -> None:
-        for session, tap in self._taps.items():
-            if tap.live:
-                session.say(Close(self.number))
-        self._taps.clear()
+        for broker, cursor in self._cursors.items():
+            if cursor.live:
+                broker.say(Close(self.number))
+        self._cursors.clear()
 
     def top_up(self) -> None:
-        for session, tap in self._taps.items():
-            if credit := tap.credit(self.number):
-                session.say(credit)
+        for broker, cursor in self._cursors.items():
+            if credit := cursor.credit(self.number):
+                broker.say(credit)
 
-    def on_subscribed(self, session: Session, message: Subscribed, now: float) -> None:
-        tap = self._taps[session]
-        tap.on_subscribed(message, now)
-        if self.active and tap.stale is None:
-            tap.stale = -math.inf < tap.published_at < self._since
+    def on_subscribed(self, broker: BrokerState, message: Subscribed, now: float) -> None:
+        cursor = self._cursors[broker]
+        cursor.on_subscribed(message, now)
+        if self.active and cursor.stale is None:
+            cursor.stale = -math.inf < cursor.published_at < self._since
 
-    def on_outcome(self, session: Session, outcome: Outcome, frames: Frames, now: float) -> None:
-        tap = self._taps[session]
+    def on_outcome(self, broker: BrokerState, outcome: Outcome, frames: Frames, now: float) -> None:
+        cursor = self._cursors[broker]
         if outcome.echo:
-            tap.on_echo(outcome)
+            cursor.on_echo(outcome)
             return
-        tap.hold(outcome, frames, self._echoes + 1, early=not self.active)
+        cursor.hold(outcome, frames, self._echoes + 1, early=not self.active)
         if self._next_seq is None:
             # It starts from the present, and the present is when the last broker replies.
-            tap.pop()
-            tap.reply, tap.published_at = Subscribed(self.number, tap.epoch, tap.seq, outcome.end), now
+            cursor.pop()
+            cursor.reply, cursor.published_at = (
+                Subscribed(self.number, cursor.epoch, cursor.seq, outcome.end),
+                now,
+            )
 
     def activate(self, brokers: int, now: float) -> None:
         """Once every broker in reach has replied, start from the one that published last."""
-        replies = {tap: tap.reply for tap in self._taps.values() if tap.live and tap.reply}
-        if self.active or not replies or any(tap.live and not tap.reply for tap in self._taps.values()):
+        replies = {cursor: cursor.reply for cursor in self._cursors.values() if cursor.live and cursor.reply}
+        if (
+            self.active
+            or not replies
+            or any(cursor.live and not cursor.reply for cursor in self._cursors.values())
+        ):
             return
-        self._taps = {session: tap for session, tap in self._taps.items() if tap.live}
-        lead = max(replies, key=lambda tap: (tap.published_at, replies[tap].epoch))
+        self._cursors = {broker: cursor for broker, cursor in self._cursors.items() if cursor.live}
+        lead = max(replies, key=lambda cursor: (cursor.published_at, replies[cursor].epoch))
         self._has_several_brokers = brokers > 1
         self.active, self._since = True, lead.published_at
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         # It replays a run whose rest may have been on a broker that has since been replaced.
         replays = self._next_seq is not None and bool(self._epoch)
-        self._lost_broker = replays and any(each.broker_started > lead.published_at for each in self._taps)
-        for tap in replies:
-            tap.stale = tap is not lead and tap.published_at > -math.inf
+        self._lost_broker = replays and any(each.broker_started > lead.published_at for each in self._cursors)
+        for cursor in replies:
+            cursor.stale = cursor is not lead and cursor.published_at > -math.inf
         if self._next_seq is None:
             self._since = now
             for reply in sorted(replies.values(), key=lambda reply: (reply.seq, reply.ended)):
@@ -135,10 +142,10 @@ class Following:
         if self._follow or self._end_seen or not (in_doubt and self._epoch):
             self._no_producer_since, self._inquiry = math.inf, 0
             return None
-        taps = [tap for tap in self._taps.values() if tap.live]
-        if self._inquiry and all(tap.echoed >= self._inquiry and not tap.held for tap in taps):
+        cursors = [cursor for cursor in self._cursors.values() if cursor.live]
+        if self._inquiry and all(cursor.echoed >= self._inquiry and not cursor.held for cursor in cursors):
             self._inquiry = 0
-            if any(tap.has_producer for tap in taps):
+            if any(cursor.has_producer for cursor in cursors):
                 self._lost_broker, self._cut_off_since, self._no_producer_since = False, math.inf, math.inf
                 return None
             self._no_producer_since = min(self._no_producer_since, now)
@@ -150,8 +157,8 @@ class Following:
                 return Failure(UNAVAILABLE, message)
         if not self._inquiry:
             self._inquiry = self._echoes = self._echoes + 1
-        for tap in taps:
-            tap.wanted = max(tap.wanted, self._inquiry)
+        for cursor in cursors:
+            cursor.wanted = max(cursor.wanted, self._inquiry)
         self.top_up()
         return None
 
@@ -159,35 +166,39 @@ class Following:
 
     def advance(self) -> None:
         """Pass on all that has its turn."""
-        while self.active and not self.inbox.ended and (tap := self._next_tap()):
-            held = tap.pop()
-            if not self._is_old(tap, held):
+        while self.active and not self.inbox.ended and (cursor := self._next_cursor()):
+            held = cursor.pop()
+            if not self._is_old(cursor, held):
                 self._take(held.outcome, held.frames)
-        for session, tap in list(self._taps.items()):
-            if not (tap.live or tap.held or tap.epoch):
-                del self._taps[session]
+        for broker, cursor in list(self._cursors.items()):
+            if not (cursor.live or cursor.held or cursor.epoch):
+                del self._cursors[broker]
         self.top_up()
 
-    def _next_tap(self) -> Tap | None:
-        waiting = [tap for tap in self._taps.values() if tap.held]
-        for tap in waiting:
-            outcome = tap.held[0].outcome
+    def _next_cursor(self) -> Cursor | None:
+        waiting = [cursor for cursor in self._cursors.values() if cursor.held]
+        for cursor in waiting:
+            outcome = cursor.held[0].outcome
             if outcome.epoch == self._epoch and outcome.seq <= (self._next_seq or 0):
-                return tap
-            if self._is_old(tap, tap.held[0]) or self._is_late_tail(outcome):
-                return tap
+                return cursor
+            if self._is_old(cursor, cursor.held[0]) or self._is_late_tail(outcome):
+                return cursor
         if not waiting:
             return None
         first = min(waiting, key=self._rank)
         echo = first.held[0].echo
-        unsure = [tap for tap in self._taps.values() if tap.live and not tap.held and tap.echoed < echo]
-        for tap in unsure:
-            if tap.wanted < echo:
-                tap.wanted = self._echoes = max(self._echoes, echo)
+        unsure = [
+            cursor
+            for cursor in self._cursors.values()
+            if cursor.live and not cursor.held and cursor.echoed < echo
+        ]
+        for cursor in unsure:
+            if cursor.wanted < echo:
+                cursor.wanted = self._echoes = max(self._echoes, echo)
         return None if unsure else first
 
-    def _rank(self, tap: Tap) -> tuple[bool, str, int]:
-        outcome = tap.held[0].outcome
+    def _rank(self, cursor: Cursor) -> tuple[bool, str, int]:
+        outcome = cursor.held[0].outcome
         return outcome.epoch != self._epoch, outcome.epoch, outcome.seq
 
     def _is_late_tail(self, outcome: Outcome) -> bool:
@@ -195,7 +206,7 @@ class Following:
         past = self._past.get(outcome.epoch)
         return past is not None and outcome.epoch < self._epoch and outcome.seq <= past[0]
 
-    def _is_old(self, tap: Tap, held: Held) -> bool:
+    def _is_old(self, cursor: Cursor, held: Held) -> bool:
         """Whether it belongs to another run of the producer, and one that has had its turn."""
         outcome = held.outcome
         if outcome.epoch == self._epoch:
@@ -206,12 +217,12 @@ class Following:
             ends_later_run = outcome.end and outcome.epoch > self._epoch
             return ended or (outcome.seq + outcome.count <= next_seq and not ends_later_run)
         # A single broker's log gives the order of runs; among several, their epochs do.
-        is_among_several = self._has_several_brokers or len(self._taps) > 1
+        is_among_several = self._has_several_brokers or len(self._cursors) > 1
         precedes = is_among_several and outcome.epoch < self._first_epoch
         if held.early and precedes:
             # The rest of that run may come only now, for lack of credit, and is just as old.
             self._past[outcome.epoch] = (0, True)
-        return held.early and bool(tap.stale or precedes)
+        return held.early and bool(cursor.stale or precedes)
 
     def _take(self, outcome: Outcome, frames: Frames) -> None:
         if self._epoch and outcome.epoch != self._epoch:
@@ -225,7 +236,7 @@ class Following:
         if outcome.seq < expected < end:
             outcome, frames = rest_of(outcome, frames, expected)
         if outcome.count and end > expected:
-            self.inbox.put(Block(self.name, outcome, frames))
+            self.inbox.put(ReceivedOutcome(self.name, outcome, frames))
         self._next_seq = max(expected, end)
         if outcome.end and not self._end_seen:
             self._end_seen = True
@@ -237,4 +248,4 @@ class Following:
             cause = f"it fell behind (read faster, raise replay_results, or pass lossless=True), or {cause}"
         failure = Failure(DROPPED, f"this consumer missed seq {first} to {end - 1}: {cause}")
         gap = Outcome(0, first, end - first, (), failure, epoch=self._epoch)
-        self.inbox.put(Block(self.name, gap, [], missed=True))
+        self.inbox.put(ReceivedOutcome(self.name, gap, [], missed=True))

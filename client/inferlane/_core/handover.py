@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
-from inferlane._buffers.inbox import Inbox
+from inferlane._common.inbox import Inbox
 from inferlane._core.operations import Steps
 from inferlane.result import Result
 

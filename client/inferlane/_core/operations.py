@@ -14,16 +14,16 @@ from typing import Any, TypeVar, get_args
 
 import msgspec
 
-from inferlane._buffers.broker_state import Session
-from inferlane._buffers.inbox import Inbox
-from inferlane._consumer.merge import Following
+from inferlane._common.broker_state import BrokerState
+from inferlane._common.inbox import Inbox
+from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.state import ClientCore
-from inferlane._producer.ordered import Sequence
+from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike, PortsNeeded, check_text
-from inferlane._producer.pending import Channel
 from inferlane._producer.pending_run import PLAIN, Terms
-from inferlane._producer.unordered import Calls, Reply
-from inferlane.result import Block, Result, pack_meta
+from inferlane._producer.stream import ProducerStream
+from inferlane._producer.unordered import Reply, UnorderedStream
+from inferlane.result import ReceivedOutcome, Result, pack_meta
 from inferlane_schemas.errors import (
     INVALID_INPUT,
     OVERLOADED,
@@ -99,7 +99,7 @@ def deadline_of(deadline_ms: float | None, now: float) -> float:
     return now + float(deadline_ms) / 1000
 
 
-def _merged(replies: dict[Session, Status]) -> Status:
+def _merged(replies: dict[BrokerState, Status]) -> Status:
     # Two addresses may lead to one broker.
     return merge(list({s.welcome.broker if s.welcome else s: r for s, r in replies.items()}.values()))
 
@@ -128,14 +128,14 @@ class Operations:
 
     # Sending
 
-    def calls_for(self, model: str) -> Calls:
+    def calls_for(self, model: str) -> UnorderedStream:
         if self.closed or model not in self.core.calls:
             self._check("model", model)
         return self.core.calls_for(model)
 
     def call(
         self, model: str, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
-    ) -> Steps[tuple[Calls, int]]:
+    ) -> Steps[tuple[UnorderedStream, int]]:
         while (calls := self.calls_for(model)).full:
             if self.clock() >= deadline:
                 raise error_of(self.core.too_late(calls))
@@ -146,7 +146,9 @@ class Operations:
             yield from self._learn_ports(model, deadline)
             return (yield from self.call(model, feed, terms, deadline, reply))
 
-    def call_now(self, calls: Calls, feed: FeedLike, terms: Terms, deadline: float, reply: Reply) -> int:
+    def call_now(
+        self, calls: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
+    ) -> int:
         parts = self.core.pack(calls, feed)
         return calls.expect(calls.add(parts, terms, deadline, None, self.clock()), reply)
 
@@ -170,7 +172,7 @@ class Operations:
 
     def open(
         self, model: str, name: str | None, results: bool, overflow: Overflow, max_pending: int | None
-    ) -> Sequence:
+    ) -> OrderedStream:
         self._check("model", model)
         if name is not None:
             self._check("stream", name)
@@ -188,7 +190,7 @@ class Operations:
 
     def send(
         self,
-        stream: Sequence,
+        stream: OrderedStream,
         feed: FeedLike,
         terms: Terms,
         deadline: float,
@@ -209,15 +211,17 @@ class Operations:
             stream.fit_to_arena()
         if stream.drops_oldest:
             stream.shed()
-            stream.deliver_failures(stream.session.welcome is not None)
+            stream.deliver_failures(stream.broker.welcome is not None)
         return stream.next_seq - 1
 
-    def skip(self, stream: Sequence, meta: object, error: str | BaseException | None) -> Steps[int]:
+    def skip(self, stream: OrderedStream, meta: object, error: str | BaseException | None) -> Steps[int]:
         text = str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
         failure = None if error is None else Failure(UPSTREAM, text or type(error).__name__)
         return self.send(stream, None, Terms(skip=True, error=failure), math.inf, meta)
 
-    def send_or_fail(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> Steps[int]:
+    def send_or_fail(
+        self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float
+    ) -> Steps[int]:
         """For `map`, where a feed that cannot be sent becomes an error in its place."""
         try:
             return (yield from self.send(stream, feed, terms, deadline, None, will_read=True))
@@ -231,7 +235,7 @@ class Operations:
             raise InferenceError(TOO_LARGE, f"meta takes {len(packed)} bytes; the limit is {limit}")
         return packed
 
-    def _make_room(self, stream: Sequence, will_read: bool) -> Steps[None]:
+    def _make_room(self, stream: OrderedStream, will_read: bool) -> Steps[None]:
         def must_read() -> bool:
             return stream.too_much_unread and not will_read
 
@@ -255,26 +259,26 @@ class Operations:
                 yield (lambda: stream.has_room() or must_read()), math.inf
         raise RuntimeError(self.closed) if self.closed else error_of(stream.closed)
 
-    def end(self, stream: Sequence) -> None:
+    def end(self, stream: OrderedStream) -> None:
         if not stream.closed:
             stream.closed = Failure(INVALID_INPUT, "the stream has ended; open a new one")
             stream.start((), Terms(end=True), math.inf, self.clock())
 
-    def abandon(self, stream: Channel) -> None:
-        self.core.close_channel(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
+    def abandon(self, stream: ProducerStream) -> None:
+        self.core.close_stream(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
 
     # Reading
 
-    def read_block(self, stream: Sequence, or_room: bool = True) -> Steps[Block | None]:
+    def read_outcome(self, stream: OrderedStream, or_room: bool = True) -> Steps[ReceivedOutcome | None]:
         """The next run of results; or None once the stream is over or, with `or_room`, can take more."""
         inbox = stream.inbox
         if not inbox.ready():
             yield (lambda: inbox.ready() or (or_room and not (stream.full or stream.closed))), math.inf
-        block = inbox.pop_block() if inbox.unread else None
+        received = inbox.pop_outcome() if inbox.unread else None
         self.core.report(stream)
-        return block
+        return received
 
-    def read_own(self, stream: Sequence, timeout_s: float | None) -> Steps[Result | None]:
+    def read_own(self, stream: OrderedStream, timeout_s: float | None) -> Steps[Result | None]:
         result = yield from self._read(stream.inbox, timeout_s)
         self.core.report(stream)
         return result
@@ -295,38 +299,42 @@ class Operations:
 
     def subscribe(
         self, name: str, from_seq: int | None, epoch: str | None, lossless: bool, follow: bool
-    ) -> Following:
+    ) -> SubscriptionState:
         self._check("stream", name)
         if from_seq is not None and not 0 <= (from_seq := int(operator.index(from_seq))) <= 2**53:
             raise ValueError(f"from_seq cannot be {from_seq}")
         if epoch and (from_seq is None or not epoch.isascii() or len(epoch) > 64):
             raise ValueError("epoch goes with from_seq, and is that of an earlier result")
-        following = Following(next(self.core.numbers), name, epoch or "", from_seq, bool(lossless), follow)
-        self.core.follow(following)
-        return following
+        subscription = SubscriptionState(
+            next(self.core.numbers), name, epoch or "", from_seq, bool(lossless), follow
+        )
+        self.core.subscribe(subscription)
+        return subscription
 
-    def until_active(self, following: Following) -> Steps[None]:
-        yield from self._within(self.core.patience_s, lambda: following.active or following.inbox.ended)
-        if not following.active:
-            self.core.unfollow(following, self.core.no_broker())
-            raise error_of(following.inbox.failure or CLOSED)
+    def until_active(self, subscription: SubscriptionState) -> Steps[None]:
+        yield from self._within(self.core.patience_s, lambda: subscription.active or subscription.inbox.ended)
+        if not subscription.active:
+            self.core.unsubscribe(subscription, self.core.no_broker())
+            raise error_of(subscription.inbox.failure or CLOSED)
 
-    def read_followed(self, following: Following, timeout_s: float | None) -> Steps[Result | None]:
-        result = yield from self._read(following.inbox, timeout_s)
-        following.top_up()
+    def read_subscription(
+        self, subscription: SubscriptionState, timeout_s: float | None
+    ) -> Steps[Result | None]:
+        result = yield from self._read(subscription.inbox, timeout_s)
+        subscription.top_up()
         return result
 
     # Asking
 
-    def _ask(self, timeout_s: float, streams: bool) -> Steps[dict[Session, Status]]:
+    def _ask(self, timeout_s: float, streams: bool) -> Steps[dict[BrokerState, Status]]:
         if self.closed:
             raise RuntimeError(self.closed)
         core = self.core
         number, replies = core.ask(streams)
 
         def all_replied() -> bool:
-            usable = core.placement.usable
-            return bool(usable) and all(session in replies for session in usable)
+            usable = core.routing.usable
+            return bool(usable) and all(broker in replies for broker in usable)
 
         try:
             yield from self._within(timeout_s, lambda: all_replied() or core.barred or self.closed)
@@ -343,8 +351,8 @@ class Operations:
         replies = yield from self._ask(self.core.patience_s if timeout_s is None else timeout_s, streams=True)
         fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(_merged(replies)))
         del fields["type"], fields["id"]
-        sessions = self.core.placement.sessions
-        fields["brokers"] = [{"address": s.address, "answered": s in replies} for s in sessions]
+        brokers = self.core.routing.brokers
+        fields["brokers"] = [{"address": s.address, "answered": s in replies} for s in brokers]
         return fields
 
     def wait_ready(self, model: str | None, timeout_s: float) -> Steps[None]:
@@ -374,26 +382,26 @@ class Operations:
         self.closed = self.closed or "the client is closed"
         try:
             # Its own unread lossless subscription could hold up the tail.
-            for following in list(core.followings.values()):
-                core.unfollow(following)
+            for subscription in list(core.subscriptions.values()):
+                core.unsubscribe(subscription)
             until = math.inf if timeout_s is None else self.clock() + timeout_s
-            stalled: dict[Sequence, tuple[int, float]] = {}
+            stalled: dict[OrderedStream, tuple[int, float]] = {}
             while core.pending and self.clock() < until:
                 core.flush_windows()
                 self._discard_unread(stalled)
                 yield (lambda: not core.pending), min(until, self.clock() + _FLUSH_EVERY_S)
             # A broker that holds a place for this client must hear that it is no longer wanted.
-            awaiting = [session for session in core.placement.sessions if session.is_awaited]
-            yield from self._within(_RECONNECT_S, lambda: all(session.welcome for session in awaiting))
+            awaiting = [broker for broker in core.routing.brokers if broker.is_awaited]
+            yield from self._within(_RECONNECT_S, lambda: all(broker.welcome for broker in awaiting))
         finally:
-            for channel in list(core.channels.values()):
-                core.close_channel(channel, CLOSED)
+            for stream in list(core.streams.values()):
+                core.close_stream(stream, CLOSED)
 
-    def _discard_unread(self, stalled: dict[Sequence, tuple[int, float]]) -> None:
+    def _discard_unread(self, stalled: dict[OrderedStream, tuple[int, float]]) -> None:
         """A closing client does not wait for ever for room that no reader makes. `stalled` is its memory."""
         now = self.core.awake(self.clock())
-        for stream in self.core.channels.values():
-            if isinstance(stream, Sequence) and stream.too_much_unread:
+        for stream in self.core.streams.values():
+            if isinstance(stream, OrderedStream) and stream.too_much_unread:
                 read, since = stalled.get(stream, (-1, now))
                 if read != stream.inbox.read:
                     stalled[stream] = (stream.inbox.read, now)

@@ -10,8 +10,8 @@ from itertools import count
 
 from msgspec.structs import replace
 
-from inferlane._buffers.broker_state import Session
-from inferlane._producer.pending import Channel
+from inferlane._common.broker_state import BrokerState
+from inferlane._producer.stream import ProducerStream
 from inferlane_schemas.wire import messages as m
 
 # After the first welcome, the other brokers get this long to give theirs before any stream is placed.
@@ -25,55 +25,55 @@ def weight(broker: str, key: str) -> bytes:
     return sha256(f"{broker}\0{key}".encode()).digest()
 
 
-class Placement:
+class Routing:
     def __init__(self, client_id: str) -> None:
-        self.sessions: list[Session] = []
+        self.brokers: list[BrokerState] = []
         # Where channels wait while no broker is usable.
-        self.nowhere = Session()
-        self.usable: list[Session] = []
-        self.channels: dict[int, Channel] = {}
+        self.nowhere = BrokerState()
+        self.usable: list[BrokerState] = []
+        self.streams: dict[int, ProducerStream] = {}
         self.numbers = count()
         self.wake_at = math.inf
         self._id = client_id
         self._settled_at = math.inf
-        self._leaving: dict[Channel, float] = {}
+        self._leaving: dict[ProducerStream, float] = {}
 
-    def add(self, channel: Channel) -> None:
-        self.channels[channel.opening.stream] = channel
-        channel.move_to(self._home(channel))
+    def add(self, stream: ProducerStream) -> None:
+        self.streams[stream.opening.stream] = stream
+        stream.move_to(self._home(stream))
 
     def review(self, now: float) -> None:
         """After a broker came, went or changed its standing, and at `wake_at`."""
-        up = [session for session in self.sessions if session.welcome]
+        up = [broker for broker in self.brokers if broker.welcome]
         self._settled_at = min(self._settled_at, now + SETTLE_S) if up else math.inf
-        if up and all(session.welcome or session.barred for session in self.sessions):
+        if up and all(broker.welcome or broker.barred for broker in self.brokers):
             self._settled_at = -math.inf
         self.usable = up if now >= self._settled_at else []
         earlier, self._leaving = self._leaving, {}
-        for channel in list(self.channels.values()):
-            session, home = channel.session, self._home(channel)
-            until = earlier.get(channel, now + HANDOVER_S)
-            channel.leaving = False
-            if home is session or (session.welcome and self._stays(channel, home)):
-                if channel.unsent:
-                    session.with_unsent[channel] = None
-            elif session.welcome and channel.in_flight and now < until:
-                channel.leaving, self._leaving[channel] = True, until
+        for stream in list(self.streams.values()):
+            broker, home = stream.broker, self._home(stream)
+            until = earlier.get(stream, now + HANDOVER_S)
+            stream.leaving = False
+            if home is broker or (broker.welcome and self._stays(stream, home)):
+                if stream.unsent:
+                    broker.with_unsent[stream] = None
+            elif broker.welcome and stream.in_flight and now < until:
+                stream.leaving, self._leaving[stream] = True, until
             else:
-                self._move(channel, home)
+                self._move(stream, home)
         self.wake_at = min(self._leaving.values(), default=math.inf if self.usable else self._settled_at)
 
-    def on_answered(self, channel: Channel) -> None:
+    def on_answered(self, stream: ProducerStream) -> None:
         """For a channel that is leaving."""
-        if not channel.in_flight and self.channels.get(channel.opening.stream) is channel:
-            del self._leaving[channel]
-            self._move(channel, self._home(channel))
+        if not stream.in_flight and self.streams.get(stream.opening.stream) is stream:
+            del self._leaving[stream]
+            self._move(stream, self._home(stream))
 
-    def _home(self, channel: Channel) -> Session:
+    def _home(self, stream: ProducerStream) -> BrokerState:
         if len(self.usable) < 2:
             return self.usable[0] if self.usable else self.nowhere
-        opening = channel.opening
-        welcomes = {session: session.welcome for session in self.usable if session.welcome}
+        opening = stream.opening
+        welcomes = {broker: broker.welcome for broker in self.usable if broker.welcome}
         if any(opening.model in welcome.joins for welcome in welcomes.values()):
             key = opening.model
         else:
@@ -82,25 +82,25 @@ class Placement:
         return max(ranks, key=ranks.__getitem__)
 
     @staticmethod
-    def _stays(channel: Channel, home: Session) -> bool:
+    def _stays(stream: ProducerStream, home: BrokerState) -> bool:
         """Whether to stay with a broker that is no worse: a move would come too late."""
-        here, there, model = channel.session.welcome, home.welcome, channel.opening.model
+        here, there, model = stream.broker.welcome, home.welcome, stream.opening.model
         if (
             not (here and there)
             or here.standing.rank(model) < there.standing.rank(model)
             or model in here.joins
         ):
             return False
-        return channel.opened and channel.closed is not None
+        return stream.opened and stream.closed is not None
 
-    def _move(self, channel: Channel, home: Session) -> None:
-        session, number = channel.session, channel.opening.stream
-        session.with_unsent.pop(channel, None)
-        if session.welcome and channel.opened:
-            session.say(m.Close(number, moved=True))
+    def _move(self, stream: ProducerStream, home: BrokerState) -> None:
+        broker, number = stream.broker, stream.opening.stream
+        broker.with_unsent.pop(stream, None)
+        if broker.welcome and stream.opened:
+            broker.say(m.Close(number, moved=True))
             # Should it come back, what that broker says of its earlier stay must not be taken for news.
-            channel.opening = replace(channel.opening, stream=next(self.numbers))
-            self.channels[channel.opening.stream] = self.channels.pop(number)
-        channel.move_to(home)
-        channel.deliver_failures(connected=home.welcome is not None)
-        home.with_unsent[channel] = None
+            stream.opening = replace(stream.opening, stream=next(self.numbers))
+            self.streams[stream.opening.stream] = self.streams.pop(number)
+        stream.move_to(home)
+        stream.deliver_failures(connected=home.welcome is not None)
+        home.with_unsent[stream] = None

@@ -11,10 +11,10 @@ from collections import deque
 from collections.abc import Callable
 
 from inferlane._core.operations import Operations, Steps, T
-from inferlane._io.connections import Link, clock
+from inferlane._io.connections import Connections, clock
 from inferlane._io.forks import disown_after_fork, inherited
 from inferlane._io.signals import Arguments, shield
-from inferlane._producer.ordered import Sequence
+from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
 from inferlane._producer.pending_run import Terms
 
@@ -22,12 +22,12 @@ from inferlane._producer.pending_run import Terms
 _SPARE_TIMER_S = 0.05
 
 
-class TaskRunner:
+class AsyncioDriver:
     """Binds to the loop that first uses it."""
 
-    def __init__(self, link: Link) -> None:
-        self.operations = Operations(link.core, clock)
-        self._link = link
+    def __init__(self, connections: Connections) -> None:
+        self.operations = Operations(connections.core, clock)
+        self._connections = connections
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
         self._chores: deque[Callable[[], object]] = deque()
@@ -35,7 +35,7 @@ class TaskRunner:
         self._timers: list[asyncio.TimerHandle] = []
         self._timer_at = math.inf
         self._pump_due = self._stopped = self._disowned = False
-        link.before_change = self._unwatch
+        connections.before_change = self._unwatch
         disown_after_fork(self)
 
     @property
@@ -63,7 +63,7 @@ class TaskRunner:
             if steps.gi_suspended:  # type: ignore[attr-defined]
                 self.finish(steps.close)
 
-    def join(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
+    def join(self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
         """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
 
         This goes without the shield, as `Channel.join` takes the request in one step. Whatever started the
@@ -130,14 +130,14 @@ class TaskRunner:
     def _exchange(self, check: bool) -> None:
         while self._chores:
             self._chores.popleft()()
-        link = self._link
-        link.pump(check)
-        if link.fds and not self._watched:
-            self._watched = link.fds
-            for index, fd in enumerate(link.fds):
+        connections = self._connections
+        connections.pump(check)
+        if connections.fds and not self._watched:
+            self._watched = connections.fds
+            for index, fd in enumerate(connections.fds):
                 self.loop.add_reader(fd, self._pump, index % 2 == 1)
         # A timer that is overdue may have been lost, with its spare.
-        if (wake_at := link.wake_at) < self._timer_at or self._timer_at + _SPARE_TIMER_S < clock():
+        if (wake_at := connections.wake_at) < self._timer_at or self._timer_at + _SPARE_TIMER_S < clock():
             self._set_timers(wake_at)
         for waiter, ready in self._waiters.items():
             if ready():
@@ -177,7 +177,7 @@ class TaskRunner:
             steps.close()
         self._stopped = True
         self._cancel_timers()
-        self._link.close()
+        self._connections.close()
         for waiter in self._waiters:
             _wake(waiter)
 

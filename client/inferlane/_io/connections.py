@@ -8,7 +8,7 @@ from pathlib import Path
 
 import zmq
 
-from inferlane._buffers.broker_state import Session
+from inferlane._common.broker_state import BrokerState
 from inferlane._core.state import ClientCore
 from inferlane._io.contexts import context_for, shortage
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
@@ -27,7 +27,7 @@ _NO_WELCOME_S = 3.0
 _SEND_QUEUE = 8
 
 
-class Link:
+class Connections:
     """Not thread-safe, and never blocks. Call `pump` when one of `fds` is readable, and at `wake_at`."""
 
     def __init__(
@@ -78,9 +78,9 @@ class Link:
             if address not in self._lines:
                 self._lines[address] = _Line(self.core.add_broker(address))
         for address, line in list(self._lines.items()):
-            if address not in current and not line.session.welcome:
+            if address not in current and not line.broker.welcome:
                 self._drop(line, now)
-                self.core.remove_broker(self._lines.pop(address).session)
+                self.core.remove_broker(self._lines.pop(address).broker)
             elif not line.dialer and now >= line.dial_at:
                 self.before_change()
                 try:
@@ -96,7 +96,7 @@ class Link:
         self.before_change()
         line.hang_up(now + (_REDIAL_BARRED_S if barred else _REDIAL_S))
         self._changed()
-        self.core.on_disconnected(line.session, now, barred)
+        self.core.on_disconnected(line.broker, now, barred)
 
     def pump(self, check: bool = False) -> None:
         """Do all that can be done now. `check` also looks at the connections' health."""
@@ -146,9 +146,9 @@ class Link:
 class _Line:
     """The connection to one address."""
 
-    def __init__(self, session: Session) -> None:
-        self.address = session.address
-        self.session = session
+    def __init__(self, broker: BrokerState) -> None:
+        self.address = broker.address
+        self.broker = broker
         self.dialer: Dialer | None = None
         self.dial_at = 0.0
         # By `ClientCore.awake`, as is the session's `heard`.
@@ -161,7 +161,7 @@ class _Line:
     def dial(self, credentials: Credentials | None, awake: float) -> None:
         self.dialer = Dialer(context_for(self), self.address, credentials, _SEND_QUEUE)
         self._dialed = awake
-        self.dialer.send(self.session.hello())
+        self.dialer.send(self.broker.hello())
 
     def hang_up(self, dial_at: float) -> None:
         if self.dialer:
@@ -169,34 +169,34 @@ class _Line:
         self.dialer, self.dial_at, self._announced = None, dial_at, None
 
     def can_send(self) -> bool:
-        session = self.session
-        return bool(session.welcome and not self._full and (session.control or session.with_unsent))
+        broker = self.broker
+        return bool(broker.welcome and not self._full and (broker.control or broker.with_unsent))
 
     def exchange(self, core: ClientCore, now: float) -> bool:
         """Returns False if the broker has forgotten this connection."""
         if not (dialer := self.dialer):
             return True
-        session, socket = self.session, dialer.socket
+        broker, socket = self.broker, dialer.socket
         while True:
             events = sockets.events(socket)
             if events & sockets.WRITABLE and self._announced:
                 dialer.send(self._announced)
                 self._announced = None
-            elif events & sockets.WRITABLE and session.welcome and (session.control or session.with_unsent):
-                if frames := core.next_message(session, clock()):
+            elif events & sockets.WRITABLE and broker.welcome and (broker.control or broker.with_unsent):
+                if frames := core.next_message(broker, clock()):
                     if notice := notice_for(frames):
                         self._announced, frames = frames, notice
                     dialer.send(frames)
             elif not events & sockets.READABLE:
                 self._full = not events & sockets.WRITABLE
                 return True
-            elif not core.on_message(session, sockets.receive(socket), now):
+            elif not core.on_message(broker, sockets.receive(socket), now):
                 return False
 
     def fault(self, dialer: Dialer, awake: float) -> Failure | bool:
         """Whether the connection is of no more use; a failure, if dialing again is unlikely to help."""
-        session, trouble = self.session, dialer.trouble()
-        if session.welcome:
+        broker, trouble = self.broker, dialer.trouble()
+        if broker.welcome:
             self._broken_handshakes = 0
         elif trouble == "handshake":
             self._broken_handshakes += 1
@@ -206,18 +206,16 @@ class _Line:
                 "neither does, that broker_key is this broker's, and that it lists this client's key"
             )
             return Failure(UNAUTHORIZED, message)
-        if session.welcome:
-            return (
-                bool(trouble) or awake - session.heard > session.welcome.silence_ms / 1000 + session.grace_s
-            )
+        if broker.welcome:
+            return bool(trouble) or awake - broker.heard > broker.welcome.silence_ms / 1000 + broker.grace_s
         return bool(trouble) or awake - self._dialed > _NO_WELCOME_S
 
     def close(self) -> None:
         if dialer := self.dialer:
             # Consumers and producers elsewhere wait for these last words, so give them time to find room.
             until = clock() + sockets.LINGER_MS / 1000
-            for message in (*self.session.control, Goodbye()) if self.session.welcome else ():
+            for message in (*self.broker.control, Goodbye()) if self.broker.welcome else ():
                 if dialer.socket.poll(sockets.poll_ms(until - clock()), zmq.POLLOUT):
                     dialer.send(encode(message))
-            dialer.close(sockets.LINGER_MS if self.session.welcome else 0)
-        self.session.arena.release()
+            dialer.close(sockets.LINGER_MS if self.broker.welcome else 0)
+        self.broker.arena.release()

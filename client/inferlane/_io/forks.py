@@ -10,15 +10,15 @@ import weakref
 from typing import Protocol
 
 
-class Runner(Protocol):
+class Driver(Protocol):
     def disown(self) -> None: ...
 
 
-_runners: weakref.WeakSet[Runner] = weakref.WeakSet()
+_drivers: weakref.WeakSet[Driver] = weakref.WeakSet()
 
 
-def disown_after_fork(runner: Runner) -> None:
-    _runners.add(runner)
+def disown_after_fork(driver: Driver) -> None:
+    _drivers.add(driver)
 
 
 def inherited(what: str) -> RuntimeError:
@@ -26,8 +26,8 @@ def inherited(what: str) -> RuntimeError:
 
 
 def _disown_all() -> None:
-    for runner in _runners:
-        runner.disown()
+    for driver in _drivers:
+        driver.disown()
 
 
 if hasattr(os, "register_at_fork"):

@@ -7,7 +7,7 @@ from functools import partial
 
 from inferlane._io.forks import inherited
 from inferlane._io.signals import shield
-from inferlane._io.thread_driver import ThreadRunner
+from inferlane._io.thread_driver import ThreadDriver
 from inferlane._io.waitable import WaitableFuture
 from inferlane.result import Result, bytes_of
 from inferlane_schemas.arrays.tensors import Array
@@ -16,19 +16,19 @@ Outputs = dict[str, Array]
 
 
 class CallFuture(WaitableFuture[Outputs]):
-    def __init__(self, runner: ThreadRunner) -> None:
+    def __init__(self, driver: ThreadDriver) -> None:
         super().__init__()
-        self._runner = runner
+        self._driver = driver
         # Withdraws the request, once there is one.
         self.withdraw: Callable[[], object] | None = None
 
     def reply(self, result: Result) -> None:
         """Called under the runner's lock, where users' callbacks must not run."""
-        self._runner.operations.core.deferred.add(size := bytes_of(result))
-        self._runner.callbacks.append(partial(self._complete, result, size))
+        self._driver.operations.core.deferred.add(size := bytes_of(result))
+        self._driver.callbacks.append(partial(self._complete, result, size))
 
     def _complete(self, result: Result, size: int) -> None:
-        self._runner.operations.core.deferred.take(size)
+        self._driver.operations.core.deferred.take(size)
         with suppress(InvalidStateError):
             if error := result.error:
                 self.set_exception(error)
@@ -45,7 +45,7 @@ class CallFuture(WaitableFuture[Outputs]):
         with self._condition:
             withdraw, self.withdraw = self.withdraw, None
         if withdraw:
-            self._runner.later(withdraw)
+            self._driver.later(withdraw)
             # This is what wakes `concurrent.futures.wait` and `as_completed`.
             self.set_running_or_notify_cancel()
         return True
@@ -59,5 +59,5 @@ class CallFuture(WaitableFuture[Outputs]):
         return super().exception(timeout)
 
     def _check_process(self) -> None:
-        if self._runner.disowned and not self.done():
+        if self._driver.disowned and not self.done():
             raise inherited("a Client")

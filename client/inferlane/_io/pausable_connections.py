@@ -6,11 +6,11 @@ one of them at once. ZeroMQ's own thread would read them all, however busy the e
 
 from weakref import WeakSet
 
-from inferlane._io.connections import Link
+from inferlane._io.connections import Connections
 from inferlane_transport import sockets
 
 
-class NarrowLink(Link):
+class PausableConnections(Connections):
     # The connections that have been narrowed, once that has been asked for.
     _narrowed: WeakSet[sockets.Dialer] | None = None
 

@@ -52,7 +52,7 @@ def _do_nothing() -> None:
     pass
 
 
-class Shield:
+class SignalShield:
     def __init__(self) -> None:
         # The signals whose handlers are yet to run, with the frames that they arrived in.
         self.caught: dict[int, FrameType | None] = {}
@@ -143,6 +143,6 @@ class Shield:
         self._restore()
 
 
-shield = Shield()
+shield = SignalShield()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=shield.after_fork)

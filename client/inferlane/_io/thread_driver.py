@@ -19,15 +19,15 @@ from queue import Empty, SimpleQueue
 
 from inferlane._core.operations import Operations, Steps, T
 from inferlane._core.state import CONTROL
-from inferlane._io.connections import Link, clock
+from inferlane._io.connections import Connections, clock
 from inferlane._io.contexts import shortage
 from inferlane._io.forks import disown_after_fork, inherited
 from inferlane._io.polling import reading_poller
 from inferlane._io.signals import shield
-from inferlane._producer.ordered import Sequence
+from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
 from inferlane._producer.pending_run import Terms
-from inferlane._producer.unordered import Calls, Reply
+from inferlane._producer.unordered import Reply, UnorderedStream
 from inferlane_transport.sockets import poll_ms
 from inferlane_transport.wakeup import Wakeup
 
@@ -49,15 +49,15 @@ _SIGNAL_CHECK_S = 0.1
 Wait = tuple[Callable[[], object], float]
 
 
-class ThreadRunner:
-    def __init__(self, link: Link) -> None:
-        self.operations = Operations(link.core, clock)
+class ThreadDriver:
+    def __init__(self, connections: Connections) -> None:
+        self.operations = Operations(connections.core, clock)
         # Run by the background thread without the lock, because they call users' code.
         self.callbacks: deque[Callable[[], object]] = deque()
         # True in a forked child.
         self.disowned = False
-        self._link = link
-        self._core = link.core
+        self._connections = connections
+        self._core = connections.core
         # Never taken twice. Unlike a plain lock, it can tell a thread that it holds the lock already.
         self._lock = threading.RLock()
         self._chores: deque[Callable[[], object]] = deque()
@@ -70,7 +70,7 @@ class ThreadRunner:
         self._uncounted = 0
         self._thread = threading.Thread(target=self._background, name="inferlane", daemon=True)
         with ExitStack() as undo:
-            undo.callback(link.close)
+            undo.callback(connections.close)
             try:
                 self._driver_wakeup = undo.enter_context(closing(Wakeup()))
                 self._park_wakeup = undo.enter_context(closing(Wakeup()))
@@ -128,7 +128,7 @@ class ThreadRunner:
                 self._leave()
 
     def join_call(
-        self, calls: Calls, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
+        self, calls: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
     ) -> int | None:
         """Like `join`, for `submit`."""
         with self._lock:
@@ -142,7 +142,7 @@ class ThreadRunner:
             self.do(lambda: None)
         return seq
 
-    def join(self, stream: Sequence, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
+    def join(self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
         """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
 
         This runs for every row, so it goes without the shield. `Channel.join` takes the request in one step
@@ -162,10 +162,10 @@ class ThreadRunner:
                 self._pumped = now
             if stream.closed or stream.drops_oldest or self._stopped:
                 return None
-            if not (entry := stream.join(feed, terms, deadline)):
+            if not (run := stream.join(feed, terms, deadline)):
                 return None
             seq = stream.next_seq - 1
-            if entry.count == stream.run_packages:
+            if run.count == stream.run_packages:
                 self._pumped = 0.0
             if now - self._pumped <= (_FLOOD_BURST_S if now < self._flood_until else _BURST_S):
                 return seq
@@ -236,10 +236,12 @@ class ThreadRunner:
             self._sleepers.popitem()[0].put(None)
 
     def _pump(self, check: bool = False) -> None:
-        self._link.pump(check)
+        self._connections.pump(check)
         self._pumped = clock()
         self._notify()
-        if self._driver and (self._link.fds != self._driver[1] or self._link.wake_at < self._driver[2]):
+        if self._driver and (
+            self._connections.fds != self._driver[1] or self._connections.wake_at < self._driver[2]
+        ):
             self._wake_driver()
         if self.callbacks and self._parked:
             self._parked = False
@@ -295,7 +297,7 @@ class ThreadRunner:
             shield.wake = self._driver_wakeup.set
             if shield.caught:
                 return
-        fds, until = self._link.fds, min(until, self._link.wake_at)
+        fds, until = self._connections.fds, min(until, self._connections.wake_at)
         poller = reading_poller((*fds, self._driver_wakeup.fd))
         self._driver = (ready, fds, until)
         self._lock.release()
@@ -341,7 +343,7 @@ class ThreadRunner:
                 self._looking_in = self._flood_until > 0
                 if clock() >= self._flood_until:
                     self._flood_until = 0.0
-                wait_s = max(self._link.wake_at - clock(), 0.1 if self._driver else 0)
+                wait_s = max(self._connections.wake_at - clock(), 0.1 if self._driver else 0)
             while not (woken := poller.poll(poll_ms(_LOOK_IN_S if self._looking_in else wait_s))):
                 if clock() >= min(self._flood_until, self._pumped + _LOOK_IN_S):
                     break
@@ -377,7 +379,7 @@ class ThreadRunner:
                     self._wake_background()
                     while self._sleepers:
                         self._sleepers.popitem()[0].put(None)
-                    self._link.close()
+                    self._connections.close()
 
     def close_soon(self, timeout_s: float | None = _EXIT_TIMEOUT_S) -> None:
         """For a finalizer."""

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from inferlane._buffers.credit import is_too_much
-from inferlane._buffers.inbox import Inbox
-from inferlane._producer.pending import Channel
-from inferlane._producer.pending_run import Entry, Terms
-from inferlane.result import Block, rest_of
+from inferlane._common.credit import is_too_much
+from inferlane._common.inbox import Inbox
+from inferlane._producer.pending_run import PendingRun, Terms
+from inferlane._producer.stream import ProducerStream
+from inferlane.result import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature
@@ -26,16 +26,16 @@ MAX_UNREAD = 1 << 20
 _NOT_READ = Failure(OVERLOADED, "the client was closed while earlier results were unread, so it was not kept")
 
 
-class Sequence(Channel):
-    def __init__(self, opening: Open, max_pending: int, on_entry: Callable[[Entry], None]) -> None:
-        super().__init__(opening, max_pending, MAX_BYTES, on_entry)
+class OrderedStream(ProducerStream):
+    def __init__(self, opening: Open, max_pending: int, on_run: Callable[[PendingRun], None]) -> None:
+        super().__init__(opening, max_pending, MAX_BYTES, on_run)
         self.inbox = Inbox()
         self.drops_oldest = opening.overflow == "drop_oldest"
         self._delivered = 0
         # The runs that the broker has yet to answer, and the tail of those that the caller has yet to get.
-        self._unanswered: deque[Entry] = deque()
-        self._undelivered: deque[Entry] = deque()
-        self._with_payload: deque[Entry] = deque()
+        self._unanswered: deque[PendingRun] = deque()
+        self._undelivered: deque[PendingRun] = deque()
+        self._with_payload: deque[PendingRun] = deque()
         self._warned: set[str] = set()
         self._discards = False
         # For a join: the broker knows that the outcomes before this seq have come.
@@ -66,8 +66,8 @@ class Sequence(Channel):
 
     def fit_to_arena(self) -> None:
         """Waiting for a slot is quicker than spilling into sockets. But windows and joins wait for more."""
-        arena = self.session.arena
-        if self.opening.overflow == "block" and arena.accepted and not self.keeper:
+        arena = self.broker.arena
+        if self.opening.overflow == "block" and arena.accepted and not self.retained:
             self.max_bytes = max(1, arena.size - 2 * self.packer.size)
 
     def discard_results(self) -> None:
@@ -76,9 +76,9 @@ class Sequence(Channel):
 
     def open(self) -> Open:
         # The snapshot is that of the last outcome, so what has been answered must not run again.
-        if self.keeper and self._unanswered and (first := self._unanswered[0]).left < first.count:
+        if self.retained and self._unanswered and (first := self._unanswered[0]).left < first.count:
             self.bytes -= first.drop_answered()
-            self.entries = {entry.seq: entry for entry in self._unanswered}
+            self.runs = {run.seq: run for run in self._unanswered}
         opening = super().open()
         if opening.results:
             opening.credit_bytes = self._credit.start(self.inbox.bytes)
@@ -97,48 +97,48 @@ class Sequence(Channel):
         if not self.opening.results:
             raise RuntimeError("this stream was opened with results=False; subscribe to its name instead")
 
-    def start(self, tensors: Signature, terms: Terms, deadline: float, now: float) -> Entry:
-        entry = super().start(tensors, terms, deadline, now)
-        self._unanswered.append(entry)
-        self._undelivered.append(entry)
-        if self.drops_oldest and not entry.terms.skip:
-            self._with_payload.append(entry)
-        return entry
+    def start(self, tensors: Signature, terms: Terms, deadline: float, now: float) -> PendingRun:
+        run = super().start(tensors, terms, deadline, now)
+        self._unanswered.append(run)
+        self._undelivered.append(run)
+        if self.drops_oldest and not run.terms.skip:
+            self._with_payload.append(run)
+        return run
 
     def shed(self) -> None:
         """Keep the payloads of the newest requests only. The broker decides about those already sent."""
         kept = self._with_payload
-        while kept and not (kept[0].left and kept[0].parts):
+        while kept and not (kept[0].left and kept[0].payload):
             kept.popleft()
         drop_oldest(kept, self._in_excess, self._drop)
 
-    def _in_excess(self, entry: Entry) -> bool:
+    def _in_excess(self, run: PendingRun) -> bool:
         """A window needs all of its items, so the broker drops whole windows instead."""
-        overtaken = self.next_seq - entry.seq - entry.count >= self.max_pending and not self.windowed
+        overtaken = self.next_seq - run.seq - run.count >= self.max_pending and not self.windowed
         return overtaken or self.bytes > self.max_bytes
 
-    def _drop(self, entry: Entry) -> None:
-        self.fail(entry, OVERTAKEN)
-        self._drop_payload(entry)
+    def _drop(self, run: PendingRun) -> None:
+        self.fail(run, OVERTAKEN)
+        self._drop_payload(run)
 
     def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
         if not (outcome.count or outcome.end):
             if outcome.awaiting:
                 self._awaited = outcome.seq
-            elif self.keeper:
-                self.keeper.on_snapshot(outcome)
+            elif self.retained:
+                self.retained.on_snapshot(outcome)
             return
         end = outcome.seq + outcome.count
         self._credit.spend(credit_bytes(outcome, frames))
         if self._unanswered:
-            entry = self._unanswered[0]
+            run = self._unanswered[0]
             # After a reconnection a run is answered from its start again.
-            fresh = end - (entry.seq + entry.count - entry.left)
-            if fresh > 0 or (outcome.end and entry.terms.end):
-                if self.keeper:
-                    self.keeper.on_outcome(outcome, entry)
-                self.answered(entry, fresh)
-                if not entry.left:
+            fresh = end - (run.seq + run.count - run.left)
+            if fresh > 0 or (outcome.end and run.terms.end):
+                if self.retained:
+                    self.retained.on_outcome(outcome, run)
+                self.answered(run, fresh)
+                if not run.left:
                     self._unanswered.popleft()
         self._deliver(outcome, frames)
 
@@ -157,7 +157,7 @@ class Sequence(Channel):
         if self._discards and frames and self.too_much_unread:
             outcome, frames = replace(outcome, tensors=(), error=_NOT_READ), []
         if self.opening.results:
-            self.inbox.put(Block(self.opening.name or None, outcome, frames))
+            self.inbox.put(ReceivedOutcome(self.opening.name or None, outcome, frames))
         elif (error := outcome.error) and error.code not in (DROPPED, UPSTREAM, *self._warned):
             # Nobody here reads results, and there may be no consumer either.
             self._warned.add(error.code)
@@ -166,17 +166,17 @@ class Sequence(Channel):
             )
 
     def deliver_failures(self, connected: bool) -> None:
-        while self._undelivered and (entry := self._undelivered[0]).failure:
-            if entry.failure is OVERTAKEN and entry.sent:
+        while self._undelivered and (run := self._undelivered[0]).failure:
+            if run.failure is OVERTAKEN and run.sent:
                 break
-            error = entry.terms.error if entry.terms.skip else entry.failure
-            if entry.terms.end:
+            error = run.terms.error if run.terms.skip else run.failure
+            if run.terms.end:
                 self._undelivered.popleft()
-            epoch, end = self.opening.epoch, entry.terms.end
-            self._deliver(Outcome(0, entry.seq, entry.count, (), error, entry.meta, "", epoch, end), [])
-        while not connected and self._unanswered and (entry := self._unanswered[0]).failure:
-            if self.keeper:
-                self.keeper.on_given_up(entry)
-            self.answered(self._unanswered.popleft(), entry.left)
-        while self.unsent and self.unsent[0].seq not in self.entries:
+            epoch, end = self.opening.epoch, run.terms.end
+            self._deliver(Outcome(0, run.seq, run.count, (), error, run.meta, "", epoch, end), [])
+        while not connected and self._unanswered and (run := self._unanswered[0]).failure:
+            if self.retained:
+                self.retained.on_given_up(run)
+            self.answered(self._unanswered.popleft(), run.left)
+        while self.unsent and self.unsent[0].seq not in self.runs:
             self.unsent.popleft()

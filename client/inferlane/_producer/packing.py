@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from inferlane._buffers.shared_memory import MIN_SLOT_BYTES, Slot
+from inferlane._common.shared_memory import MIN_SLOT_BYTES, Slot
 from inferlane._producer.inputs import pack_value
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.codec import Frames

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
-from inferlane._buffers.shared_memory import Arena, Slot
+from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Failure, Run, Signature
 
 if TYPE_CHECKING:
-    from inferlane._producer.pending import Channel
+    from inferlane._producer.stream import ProducerStream
 
 
 class Terms(NamedTuple):
@@ -29,21 +29,21 @@ class Terms(NamedTuple):
 PLAIN = Terms()
 
 
-class Entry:
+class PendingRun:
     __slots__ = (
-        *("channel", "count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
-        *("parts", "sent", "seq", "size", "slots", "tensors", "terms"),
+        *("stream", "count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
+        *("payload", "sent", "seq", "size", "slots", "tensors", "terms"),
     )
 
     def __init__(
-        self, channel: Channel, seq: int, tensors: Signature, terms: Terms, deadline: float, now: float
+        self, stream: ProducerStream, seq: int, tensors: Signature, terms: Terms, deadline: float, now: float
     ) -> None:
-        self.channel = channel
+        self.stream = stream
         self.seq = seq
         self.count = self.left = self.size = self.meta_bytes = 0
         self.tensors = tensors
         # Each package's bytes for each tensor, package after package.
-        self.parts: Frames = []
+        self.payload: Frames = []
         self.slots: list[Slot] = []
         self.meta: list[bytes | None] | None = None
         self.terms = terms
@@ -64,7 +64,7 @@ class Entry:
         return size
 
     def wire(self, arena: Arena, now: float) -> tuple[Run, Frames]:
-        terms, number = self.terms, self.channel.opening.stream
+        terms, number = self.terms, self.stream.opening.stream
         if self.failure or terms.skip or terms.end:
             marker = Run(
                 number,
@@ -79,7 +79,7 @@ class Entry:
             return marker, []
         width = len(self.tensors)
         frames: Frames = (
-            self.parts if self.count == 1 else [b"".join(self.parts[i::width]) for i in range(width)]
+            self.payload if self.count == 1 else [b"".join(self.payload[i::width]) for i in range(width)]
         )
         offsets = lease = None
         if self.slots and self.slots[0].arena is arena and arena.accepted:
@@ -104,21 +104,21 @@ class Entry:
     def package(self, seq: int) -> Frames:
         """One request's bytes, outside shared memory. Empty if the payload is gone."""
         first = (seq - self.seq) * len(self.tensors)
-        parts = self.parts[first : first + len(self.tensors)]
-        return [bytes(part) for part in parts] if self.slots else parts
+        payload = self.payload[first : first + len(self.tensors)]
+        return [bytes(part) for part in payload] if self.slots else payload
 
     def drop_answered(self) -> int:
         """Let the run begin at its first unanswered request. Returns the bytes that this frees."""
         answered, size = self.count - self.left, self.size
         self.size -= size // self.count * answered
-        del self.parts[: answered * len(self.tensors)]
+        del self.payload[: answered * len(self.tensors)]
         self.meta = self.meta and self.meta[answered:]
         self.seq, self.count = self.seq + answered, self.left
         return size - self.size
 
     def drop_payload(self) -> int:
         """Returns the bytes that this frees."""
-        size, self.parts, self.size = self.size, [], 0
+        size, self.payload, self.size = self.size, [], 0
         while self.slots:
             slot = self.slots.pop()
             slot.arena.give_back(slot)

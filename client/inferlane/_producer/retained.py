@@ -7,7 +7,7 @@ reads neither: when it opens the stream again, it hands both back.
 from collections import deque
 from typing import NamedTuple
 
-from inferlane._producer.pending_run import Entry
+from inferlane._producer.pending_run import PendingRun
 from inferlane_schemas.wire.codec import Frames, encode
 from inferlane_schemas.wire.messages import Outcome, Restore, Signature
 
@@ -22,7 +22,7 @@ class Kept(NamedTuple):
         return encode(Restore(stream, self.seq, self.tensors, self.note), self.frames)
 
 
-class Keeper:
+class RetainedRequests:
     def __init__(self) -> None:
         self.snapshot = b""
         # Requests since the snapshot that ended a segment, and that ended here for lack of a broker.
@@ -31,10 +31,10 @@ class Keeper:
         # Those that the stream's present broker has yet to be sent.
         self.unsent: deque[Kept] = deque()
 
-    def on_outcome(self, outcome: Outcome, entry: Entry) -> None:
-        """`entry` is the run that the outcome answers."""
-        if outcome.note is not None and (frames := entry.package(outcome.seq)):
-            self.kept.append(Kept(outcome.seq, entry.tensors, frames, outcome.note))
+    def on_outcome(self, outcome: Outcome, run: PendingRun) -> None:
+        """`run` is the run that the outcome answers."""
+        if outcome.note is not None and (frames := run.package(outcome.seq)):
+            self.kept.append(Kept(outcome.seq, run.tensors, frames, outcome.note))
         self.on_snapshot(outcome)
 
     def on_snapshot(self, outcome: Outcome) -> None:
@@ -43,8 +43,8 @@ class Keeper:
         while self.kept and self.kept[0].seq < (outcome.keep_from or 0):
             self.kept.popleft()
 
-    def on_given_up(self, entry: Entry) -> None:
-        self.ended_segments += entry.terms.end_segment
+    def on_given_up(self, run: PendingRun) -> None:
+        self.ended_segments += run.terms.end_segment
 
     def rewind(self) -> None:
         self.unsent = self.kept.copy()

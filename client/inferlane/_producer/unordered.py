@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from inferlane._buffers.credit import Deferred
-from inferlane._producer.pending import Channel
-from inferlane._producer.pending_run import Entry
-from inferlane.result import Block, Result
+from inferlane._common.credit import Deferred
+from inferlane._producer.pending_run import PendingRun
+from inferlane._producer.stream import ProducerStream
+from inferlane.result import ReceivedOutcome, Result
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome
 
@@ -14,20 +14,20 @@ MAX_BYTES = 256 << 20
 Reply = Callable[[Result], None]
 
 
-class Calls(Channel):
-    def __init__(self, opening: Open, deferred: Deferred, on_entry: Callable[[Entry], None]) -> None:
-        super().__init__(opening, MAX_PENDING, MAX_BYTES, on_entry)
+class UnorderedStream(ProducerStream):
+    def __init__(self, opening: Open, deferred: Deferred, on_run: Callable[[PendingRun], None]) -> None:
+        super().__init__(opening, MAX_PENDING, MAX_BYTES, on_run)
         self.keep_s = 30.0
         self._deferred = deferred
         # By seq, until the broker answers. The reply is None once the caller has been told or has gone.
-        self._waiting: dict[int, tuple[Entry, Reply | None]] = {}
-        self._failed: list[Entry] = []
+        self._waiting: dict[int, tuple[PendingRun, Reply | None]] = {}
+        self._failed: list[PendingRun] = []
         # For a join: the seqs that were answered since the broker was last told.
         self._unconfirmed: list[int] = []
 
-    def expect(self, entry: Entry, reply: Reply) -> int:
+    def expect(self, run: PendingRun, reply: Reply) -> int:
         """Name who gets the outcome of the package just added, and return its seq."""
-        self._waiting[self.next_seq - 1] = (entry, reply)
+        self._waiting[self.next_seq - 1] = (run, reply)
         return self.next_seq - 1
 
     def expect_next(self, reply: Reply) -> None:
@@ -35,30 +35,30 @@ class Calls(Channel):
         if self._growing:
             self._waiting[self.next_seq] = (self._growing, reply)
 
-    def forget(self, seq: int) -> Entry | None:
+    def forget(self, seq: int) -> PendingRun | None:
         """The caller has gone. Returns its run if nobody waits for any of that now."""
-        entry, reply = self._waiting.get(seq, (None, None))
-        if not (entry and reply):
+        run, reply = self._waiting.get(seq, (None, None))
+        if not (run and reply):
             return None
-        self._waiting[seq] = (entry, None)
+        self._waiting[seq] = (run, None)
         others = (
-            self._waiting.get(s, (None, None))[1] for s in reversed(range(entry.seq, entry.seq + entry.count))
+            self._waiting.get(s, (None, None))[1] for s in reversed(range(run.seq, run.seq + run.count))
         )
-        return None if any(others) else entry
+        return None if any(others) else run
 
     def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
-        block = Block(None, outcome, frames)
+        received = ReceivedOutcome(None, outcome, frames)
         run, count = None, 0
-        self._credit.spend(block.size)
+        self._credit.spend(received.size)
         for seq in range(outcome.seq, outcome.seq + outcome.count):
             if waiting := self._waiting.pop(seq, None):
                 run, reply = waiting
                 count += 1
                 if reply:
-                    reply(Result(block, seq))
+                    reply(Result(received, seq))
         if run:
-            if self.keeper:
-                self.keeper.on_outcome(outcome, run)
+            if self.retained:
+                self.retained.on_outcome(outcome, run)
             if self.joined and outcome.keep_from is not None:
                 self._unconfirmed.append(outcome.seq)
             self.answered(run, count)
@@ -75,20 +75,20 @@ class Calls(Channel):
         answered, self._unconfirmed = tuple(self._unconfirmed), []
         return Allow(self.opening.stream, 0, more, received=self.first_unanswered, answered=answered)
 
-    def fail(self, entry: Entry, failure: Failure) -> None:
-        if not entry.failure:
-            super().fail(entry, failure)
-            self._failed.append(entry)
+    def fail(self, run: PendingRun, failure: Failure) -> None:
+        if not run.failure:
+            super().fail(run, failure)
+            self._failed.append(run)
 
     def deliver_failures(self, connected: bool) -> None:
         failed, self._failed = self._failed, []
-        for entry in failed if connected else [entry for entry in self.entries.values() if entry.failure]:
-            outcome = Outcome(0, entry.seq, entry.count, error=entry.failure)
+        for run in failed if connected else [run for run in self.runs.values() if run.failure]:
+            outcome = Outcome(0, run.seq, run.count, error=run.failure)
             if not connected:
                 self.on_outcome(outcome, [])
                 continue
-            block = Block(None, outcome, [])
-            for seq in range(entry.seq, entry.seq + entry.count):
+            received = ReceivedOutcome(None, outcome, [])
+            for seq in range(run.seq, run.seq + run.count):
                 if reply := self._waiting.get(seq, (None, None))[1]:
-                    self._waiting[seq] = (entry, None)
-                    reply(Result(block, seq))
+                    self._waiting[seq] = (run, None)
+                    reply(Result(received, seq))

@@ -68,7 +68,7 @@ class Graph:
 
 
 @dataclass
-class FunctionPlan:
+class FunctionSpec:
     """All that a worker needs to run one function node."""
 
     node: NodeConfig
@@ -108,9 +108,9 @@ def compile_graphs(config: Config) -> dict[str, Graph]:
     return graphs
 
 
-def function_plans(graphs: Mapping[str, Graph]) -> dict[str, FunctionPlan]:
+def function_specs(graphs: Mapping[str, Graph]) -> dict[str, FunctionSpec]:
     return {
-        node.target: FunctionPlan(node.config, graph.config.folder or Path(), list(node.inputs))
+        node.target: FunctionSpec(node.config, graph.config.folder or Path(), list(node.inputs))
         for graph in graphs.values()
         for node in graph.nodes.values()
         if node.config.function

@@ -55,7 +55,10 @@ def test_a_message_with_any_one_field_at_an_edge_is_taken_or_refused():
 def test_after_any_series_of_messages_a_newcomer_can_open_a_stream(messages):
     newcomer = [m.Goodbye(), m.Hello("new"), m.Open(0, "m", ordered=False)]
     assert (
-        0 in assail([*messages, *((False, encode(each)) for each in newcomer)]).sessions.by_peer[b"c"].streams
+        0
+        in assail([*messages, *((False, encode(each)) for each in newcomer)])
+        .connections.by_peer[b"c"]
+        .streams
     )
 
 
@@ -65,4 +68,4 @@ def test_a_producer_at_the_highest_seq_breaks_no_consumer():
         encode(m.Requests([m.Run(9, 2**53, 2, skip=True)])),
         encode(m.Subscribe(10, "far")),
     ]
-    assert 10 in assail([(False, each) for each in frames]).sessions.by_peer[b"c"].subscriptions
+    assert 10 in assail([(False, each) for each in frames]).connections.by_peer[b"c"].subscriptions

@@ -26,7 +26,7 @@ def test_a_stuck_key_keeps_no_other_key_out_of_its_pipeline(pipelines, terms):
         sender.put(-value, key=keys[free], **terms)
     free.run()
     assert [r.outputs["y"] for r in sender.results[8:]] == [-value for value in range(1, 41)]
-    assert len(rig.broker.pipelines.by_name["p"].executions) <= 5
+    assert len(rig.broker.pipelines.by_name["p"].traversals) <= 5
     stuck.run()
     assert [r.outputs["y"] for r in sender.results[48:]] == list(range(1, 41))
     rig.assert_empty()

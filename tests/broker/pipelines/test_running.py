@@ -15,7 +15,9 @@ CATCH = {"outputs": ["y", "why"], "catch": True}
 def test_results_keep_their_order_and_a_failure_ends_its_request_alone(start):
     sender = start(CHAIN).through(1, -1, 3)
     assert sender.got() == [2, "model_failed", 6]
-    assert 'pipeline "p" node "first": ValueError: below zero (steps.py, line' in str(sender.results[1].error)
+    assert 'pipeline "p" node "first": ValueError: below zero (pipeline_steps.py, line' in str(
+        sender.results[1].error
+    )
 
 
 def test_a_function_may_change_its_input_and_takes_options(start):
@@ -219,7 +221,7 @@ def test_no_more_run_at_once_than_the_workers_need(start, rows, running):
     rig = start(CHAIN, rows=rows)
     sender = rig.sender()
     sender.send(*range(running + 3))
-    assert len(rig.broker.pipelines.by_name["p"].executions) == running
+    assert len(rig.broker.pipelines.by_name["p"].traversals) == running
     rig.worker.run()
     assert sender.got() == [[2 * tag] for tag in range(running + 3)]
 

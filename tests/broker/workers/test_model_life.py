@@ -100,7 +100,9 @@ def test_models_that_have_gone_leave_a_bounded_trace(rig):
         rig.advance_to(rig.now + 0.6)
     rig.broker.validate()
     assert (
-        list(rig.broker.catalog.entries) == list(rig.broker.dispatcher.workers[worker.peer].slots) == [name]
+        list(rig.broker.catalog.entries)
+        == list(rig.broker.dispatcher.workers[worker.peer].replicas)
+        == [name]
     )
     assert len(rig.broker.catalog.stats) < 40
 

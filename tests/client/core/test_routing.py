@@ -18,19 +18,19 @@ class Rig:
         self.now = 0.0
         self.core = ClientCore(client, "the test", 10.0, self.now)
         self.operations = Operations(self.core, lambda: self.now)
-        self.sessions = {name: self.core.add_broker() for name in brokers}
+        self.broker_states = {name: self.core.add_broker() for name in brokers}
         self._welcome = welcome
         for name in brokers if up is None else up:
             self.welcome(name)
 
     def hear(self, broker, message, payload=()):
-        assert self.core.on_message(self.sessions[broker], codec.encode(message, payload), self.now)
+        assert self.core.on_message(self.broker_states[broker], codec.encode(message, payload), self.now)
 
     def welcome(self, broker):
         self.hear(broker, m.Welcome(1000, 5000, m.Limits(), broker=broker, **self._welcome))
 
     def lose(self, broker):
-        self.core.on_disconnected(self.sessions[broker], self.now)
+        self.core.on_disconnected(self.broker_states[broker], self.now)
 
     def wait(self, seconds):
         self.now += seconds
@@ -50,12 +50,14 @@ class Rig:
         self.answer(broker, 0, echo=self.said(broker, m.Allow)[-1].echo)
 
     def home(self, stream):
-        return next((name for name, session in self.sessions.items() if session is stream.session), None)
+        return next(
+            (name for name, broker_state in self.broker_states.items() if broker_state is stream.broker), None
+        )
 
     def said(self, broker, kind=m.Open | m.Close | m.Requests):
-        session, said = self.sessions[broker], []
-        while session.control or session.with_unsent:
-            if frames := self.core.next_message(session, self.now):
+        broker_state, said = self.broker_states[broker], []
+        while broker_state.control or broker_state.with_unsent:
+            if frames := self.core.next_message(broker_state, self.now):
                 said.append(codec.from_client(m.Limits()).decode(frames)[0])
         return [message for message in said if isinstance(message, kind)]
 

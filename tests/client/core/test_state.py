@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 
-from inferlane._buffers import credit
+from inferlane._common import credit
 from inferlane._core.operations import Operations, terms_of
 from inferlane._core.state import DEADLINE_GRACE_S, ClientCore
 from inferlane_schemas.errors import InferenceError
@@ -32,11 +32,11 @@ class ClientRig:
     def __init__(self):
         self.now = 0.0
         self.core = ClientCore("c", "the test", 10.0, self.now)
-        self.session = self.core.add_broker()
+        self.broker_state = self.core.add_broker()
         self.operations = Operations(self.core, lambda: self.now)
 
     def hear(self, message, payload=()):
-        assert self.core.on_message(self.session, codec.encode(message, payload), self.now)
+        assert self.core.on_message(self.broker_state, codec.encode(message, payload), self.now)
 
     def welcome(self, **limits):
         self.hear(m.Welcome(1000, 5000, m.Limits(**limits), uptime_ms=1000))
@@ -62,7 +62,7 @@ class ClientRig:
         """All that it sends now, but heartbeats; `requests` as (seq, payload or error code) for each run."""
         said = []
         while self.core.unsent():
-            if frames := self.core.next_message(self.session, self.now):
+            if frames := self.core.next_message(self.broker_state, self.now):
                 message, payload = codec.from_client(m.Limits()).decode(frames)
                 if isinstance(message, m.Requests):
                     said.append(
@@ -96,7 +96,7 @@ def test_after_a_reconnection_the_unanswered_is_sent_again_and_comes_out_once(ri
     rig.said()
     rig.answer(0, 10)
     rig.answer(1, 20)
-    rig.core.on_disconnected(rig.session, rig.now)
+    rig.core.on_disconnected(rig.broker_state, rig.now)
     rig.welcome()
     opening, runs = rig.said()
     assert (opening.seq, runs) == (1, [(1, [2, 3])])
@@ -205,7 +205,7 @@ def test_a_consumer_names_each_seq_it_missed_and_resumes_where_it_was(rig):
     rig.hear(m.Subscribed(0, "e", 0))
     rig.answer(2, 30, epoch="e")
     assert drain(following.inbox) == [(0, "dropped"), (1, "dropped"), (2, 30)]
-    rig.core.on_disconnected(rig.session, rig.now)
+    rig.core.on_disconnected(rig.broker_state, rig.now)
     rig.welcome()
     assert rig.said()[0] == m.Subscribe(0, "door", "e", 3)
 
@@ -216,7 +216,7 @@ def test_idle_calls_let_the_broker_forget_their_stream(rig):
     rig.answer(0, 10)
     rig.advance_to(32)
     assert rig.said() == [m.Close(0)]
-    assert not rig.core.channels
+    assert not rig.core.streams
 
 
 def test_a_name_is_opened_again_only_after_the_stream_that_ended_under_it(rig):
@@ -232,7 +232,7 @@ def test_its_own_standstill_is_not_the_broker_s_absence(rig):
     rig.send(stream := rig.open(), 1)
     rig.said()
     rig.now = 100.0
-    rig.core.on_disconnected(rig.session, rig.now)
+    rig.core.on_disconnected(rig.broker_state, rig.now)
     rig.advance_to(108)
     assert drain(stream.inbox) == []
     rig.advance_to(110.2)
@@ -301,7 +301,7 @@ def lost_its_broker(rig, follow=False):
     following = rig.operations.subscribe("door", 0, None, False, follow)
     rig.hear(m.Subscribed(0, "e", 0, idle_ms=1.0))
     rig.answer(0, 10, epoch="e")
-    rig.core.on_disconnected(rig.session, rig.now)
+    rig.core.on_disconnected(rig.broker_state, rig.now)
     return following.inbox
 
 
@@ -327,7 +327,7 @@ def test_a_subscription_ends_if_its_broker_was_replaced_and_no_producer_came(
 def test_it_waits_five_minutes_for_a_broker(rig, address_is_gone):
     inbox = lost_its_broker(rig)
     if address_is_gone:
-        rig.core.remove_broker(rig.session)
+        rig.core.remove_broker(rig.broker_state)
     rig.advance_to(299)
     assert not inbox.ended
     rig.advance_to(302)

@@ -173,7 +173,7 @@ def test_a_cost_that_rules_everything_out_is_tried_again_later():
 def test_a_recalled_job_is_answered_without_running():
     rig = WorkerRig()
     recalled, kept = rig.give_each([1, 2])
-    rig.worker.on_recall(rig.account, Recall([recalled]))
+    rig.worker.on_recall(rig.broker, Recall([recalled]))
     rig.work()
     assert rig.batches == [[2]]
     assert rig.results == {recalled: {0: "dropped"}, kept: answered(rows(2))}
@@ -184,7 +184,7 @@ def test_a_job_on_trial_is_announced_runs_alone_and_is_answered_before_all_else(
     rig.give_each([1, 2])
     suspect = rig.give(rows(3), on_trial=True)
     assert rig.worker.next_batch(rig.now) is None
-    assert rig.account.trying == suspect
+    assert rig.broker.trying == suspect
     rig.work(at=rig.worker.wake_at)
     assert (rig.batches, rig.results) == ([[3]], {suspect: answered(rows(3))})
     rig.work(at=rig.worker.wake_at)
@@ -193,10 +193,10 @@ def test_a_job_on_trial_is_announced_runs_alone_and_is_answered_before_all_else(
 
 def test_losing_one_broker_drops_its_jobs_and_no_others():
     rig = WorkerRig()
-    kept, rig.account = rig.account, rig.worker.open_account()
+    kept, rig.broker = rig.broker, rig.worker.add_broker()
     rig.give_each([1, 2])
-    rig.worker.close_account(rig.account)
-    rig.account = kept
+    rig.worker.remove_broker(rig.broker)
+    rig.broker = kept
     job = rig.give(rows(3))
     rig.work()
     assert (rig.batches, rig.results) == ([[3]], {job: answered(rows(3))})
@@ -209,17 +209,17 @@ class TestTakingTheNextBatchDuringARun:
 
     def test_only_a_full_batch_is_taken(self, rig):
         rig.give_each([1, 2, 3])
-        assert rig.worker.full_batch(rig.served, rig.now) is None
+        assert rig.worker.full_batch(rig.policy, rig.now) is None
         rig.give_each([4, 5])
-        rig.run(rig.worker.full_batch(rig.served, rig.now))
+        rig.run(rig.worker.full_batch(rig.policy, rig.now))
         rig.work(at=rig.now + 1)
         assert rig.batches == [[1, 2, 3, 4], [5, 5, 5, 5]]
 
     def test_not_with_a_deadline_close(self, rig):
         rig.give_each([1, 2, 3, 4], ttl_ms=20)
-        assert rig.worker.full_batch(rig.served, rig.now) is None
+        assert rig.worker.full_batch(rig.policy, rig.now) is None
 
     def test_not_while_another_shape_waits(self, rig):
         rig.give_each([1, 2, 3, 4])
         rig.give(rows(5, width=3))
-        assert rig.worker.full_batch(rig.served, rig.now) is None
+        assert rig.worker.full_batch(rig.policy, rig.now) is None

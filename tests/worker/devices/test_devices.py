@@ -22,7 +22,7 @@ from inferlane_worker.devices.names import (
 )
 from inferlane_worker.devices.providers import keeps_precision, providers_for
 from inferlane_worker.devices.session import check_device, open_session
-from inferlane_worker.loading.inspection import make_plan
+from inferlane_worker.loading.inspection import inspect_model
 from tests.support.graphs import load, mlp, save
 
 ALLOWED = sorted(os.sched_getaffinity(0))
@@ -208,7 +208,7 @@ def test_no_two_engines_share_a_name_in_the_tensorrt_cache(
     def prefix(graph, external=False, **settings):
         (tmp_path / "weights").unlink(missing_ok=True)
         path = save(graph, tmp_path, save_as_external_data=external, location="weights", size_threshold=0)
-        source = make_plan(ModelConfig(path=path, **settings)).source
+        source = inspect_model(ModelConfig(path=path, **settings)).source
         open_session(source, path, providers, 1, False)
         assert passed().startswith(start + source.version)
         return passed()

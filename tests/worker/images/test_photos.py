@@ -60,21 +60,21 @@ def test_photos_of_different_sizes_and_their_crops_share_a_request():
 
 
 def test_the_shape_comes_from_the_header_and_damage_shows_on_writing():
-    plan, payload = planned(Frame.encoded(saved(PHOTO, "PNG")[:200]))
+    preparer, payload = planned(Frame.encoded(saved(PHOTO, "PNG")[:200]))
 
-    assert (plan.shape, plan.shape_of(payload)) == (None, (1, 12, 20, 3))
+    assert (preparer.shape, preparer.shape_of(payload)) == (None, (1, 12, 20, 3))
     with pytest.raises(InferenceError, match=r"invalid_input: .* truncated"):
-        plan.write(payload, np.empty((1, 12, 20, 3), np.uint8))
+        preparer.write(payload, np.empty((1, 12, 20, 3), np.uint8))
 
 
 def test_a_decompression_bomb_is_refused_from_its_header():
     data = bytearray(saved(PHOTO, "PNG"))
     data[16:24] = struct.pack(">II", 50_000, 50_000)
     data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    plan, payload = planned(Frame.encoded(data), ("N", 3, 8, 8))
+    preparer, payload = planned(Frame.encoded(data), ("N", 3, 8, 8))
 
     with pytest.raises(InferenceError, match=r"too_large: .* 50000x50000"):
-        plan.shape_of(payload)
+        preparer.shape_of(payload)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])

@@ -106,10 +106,10 @@ def test_an_input_of_one_channel_gets_luma(shape):
 def test_the_transform_leads_back_to_the_source(resize):
     pixels = np.zeros((400, 600), np.uint8)
     pixels[150:210, 260:340] = 255
-    plan, payload = planned(Frame.gray(pixels).crop(101, 81, 400, 200), ("N", 1, 100, 100), resize=resize)
-    out = np.empty(plan.shape, plan.dtype)
+    preparer, payload = planned(Frame.gray(pixels).crop(101, 81, 400, 200), ("N", 1, 100, 100), resize=resize)
+    out = np.empty(preparer.shape, preparer.dtype)
 
-    (transform,) = plan.write(payload, out)
+    (transform,) = preparer.write(payload, out)
 
     ys, xs = np.nonzero(out[0, 0] > 128)
     found = Mapper(astuple(transform.source), astuple(transform.target)).to_source(

@@ -30,21 +30,23 @@ FRAME = Frame.rgb(noise(50, 90, 3))
     ],
 )
 def test_size_and_layout_come_from_the_model_where_it_fixes_them(declared, config, shape):
-    plan, _ = planned(FRAME, declared, "float32", **config)
+    preparer, _ = planned(FRAME, declared, "float32", **config)
 
-    assert (plan.rows, plan.dtype, plan.shape) == (1, "float32", shape)
+    assert (preparer.rows, preparer.dtype, preparer.shape) == (1, "float32", shape)
 
 
 def test_a_package_can_be_written_in_parts_into_slices_of_a_buffer():
     pixels = noise(3, 4, 6, 3)
     batch = Frame.rgb(pixels[:2])
-    plan, payload = planned([batch, Frame.rgb(pixels[2]), batch])
+    preparer, payload = planned([batch, Frame.rgb(pixels[2]), batch])
     buffer = np.zeros((7, 4, 6, 3), np.uint8)
 
-    transforms = plan.write(payload, buffer[1:3]) + plan.write(memoryview(payload), buffer[3:6], first=2)
+    transforms = preparer.write(payload, buffer[1:3]) + preparer.write(
+        memoryview(payload), buffer[3:6], first=2
+    )
 
     np.testing.assert_array_equal(buffer[1:6], pixels[[0, 1, 2, 0, 1]])
-    assert len(transforms) == plan.rows == 5
+    assert len(transforms) == preparer.rows == 5
     assert not buffer[[0, 6]].any()
 
 

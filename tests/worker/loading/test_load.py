@@ -241,7 +241,8 @@ def test_loading_does_without_the_slow_import_of_onnx(tmp_path):
 import sys
 from pathlib import Path
 from inferlane_schemas.config.tables import ModelConfig
-from inferlane_worker.loading import load, protos
+from inferlane_worker.loading import load
+from inferlane_worker.models.files import protos
 load.load_model("model", ModelConfig(path=Path({str(save(mlp(), tmp_path))!r})), "cpu", 1)
 print("onnx" in sys.modules)
 import onnx

@@ -10,7 +10,7 @@ from inferlane_schemas.config.tables import PaddingConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker import worker
 from inferlane_worker.models.model import RunError
-from inferlane_worker.running.assembly import stage
+from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import DeviceBroken, run
 from tests.support.fake_models import BAD, BY_ROWS, SINGLY, X, Y, answer_to, doubler
 from tests.support.worker_rig import WARM, WorkerRig, answered, rows
@@ -165,7 +165,7 @@ def test_padding_lets_similar_lengths_share_a_run_and_is_trimmed_again(buckets, 
 def test_work_already_here_finishes_on_the_old_version():
     rig, new = WorkerRig(), WorkerRig(lambda feed: [feed["x"]], samples=WARM)
     before = rig.give(rows(1))
-    rig.worker.serve(new.served)
+    rig.worker.serve(new.policy)
     after = rig.give(rows(1))
     rig.work()
     assert rig.results == {before: answered(rows(1)), after: {0: {"y": [[1, 1]]}}}
@@ -192,7 +192,7 @@ def test_results_far_larger_than_the_broker_expects_are_returned_with_their_size
     rig = WorkerRig(samples=WARM, max_batch=4, max_wait_ms=1)
     job = rig.give(*(rows(value) for value in range(6)), result_bytes=1)
     batch = rig.worker.next_batch(rig.now)
-    rig.worker.finish(batch, run(stage(batch, rig.clock), rig.clock), rig.now)
-    answers = [(a.id, a.first, a.count, a.returned, a.result_bytes) for a in rig.account.book.answers]
+    rig.worker.finish(batch, run(assemble(batch, rig.clock), rig.clock), rig.now)
+    answers = [(a.id, a.first, a.count, a.returned, a.result_bytes) for a in rig.broker.collector.answers]
     assert answers == [(job, 0, 2, False, 0), (job, 2, 2, True, 16), (job, 4, 2, True, 0)]
     assert rig.worker.idle

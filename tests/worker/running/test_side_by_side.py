@@ -5,8 +5,8 @@ import pytest
 from inferlane_schemas.arrays.tensors import pack
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_worker.batching.policy import Served
-from inferlane_worker.running.assembly import stage
+from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.worker import Worker
 from tests.support.fake_models import SINGLY, fake_model
@@ -18,15 +18,15 @@ SPEC, FRAME = pack("x", rows(1))
 
 class Rig:
     def __init__(self):
-        models = [Served(fake_model(name=name, verdict=SINGLY, run_timeout_s=5)) for name in COSTS_S]
-        for served in models:
-            served.plan((SPEC,)).kind.cost.observe(1, COSTS_S[served.model.name])
+        models = [BatchPolicy(fake_model(name=name, verdict=SINGLY, run_timeout_s=5)) for name in COSTS_S]
+        for policy in models:
+            policy.layout((SPEC,)).batch_class.cost.observe(1, COSTS_S[policy.model.name])
         self.worker = Worker("w", 1, "cpu", 1, models)
-        self.account = self.worker.open_account()
+        self.broker = self.worker.add_broker()
         self.said()
 
     def give(self, number, model, now=0.0):
-        self.worker.on_jobs(self.account, m.Jobs([m.Job(number, model, 1, (SPEC,))]), [FRAME], now)
+        self.worker.on_jobs(self.broker, m.Jobs([m.Job(number, model, 1, (SPEC,))]), [FRAME], now)
 
     def begin(self, now):
         if batch := self.worker.next_batch(now):
@@ -34,10 +34,10 @@ class Rig:
         return batch and batch.pieces[0].job
 
     def finish(self, batch, now):
-        self.worker.finish(batch, run(stage(batch, float), float), now)
+        self.worker.finish(batch, run(assemble(batch, float), float), now)
 
     def said(self):
-        return [codec.from_worker().decode(frames)[0] for frames in self.worker.outgoing(self.account)]
+        return [codec.from_worker().decode(frames)[0] for frames in self.worker.outgoing(self.broker)]
 
 
 @pytest.fixture
@@ -49,9 +49,9 @@ def test_a_quick_model_runs_beside_a_slow_one_and_slow_ones_take_turns(rig):
     for number, model in enumerate(["slow", "slow", "also slow", "quick"]):
         rig.give(number, model, now=number / 1000)
     assert [rig.begin(0.01), rig.begin(0.01), rig.begin(0.01)] == [0, 3, None]
-    rig.finish(rig.worker.runs["quick"].batch, 0.02)
+    rig.finish(rig.worker.executions["quick"].batch, 0.02)
     assert rig.begin(0.9) is None
-    rig.finish(rig.worker.runs["slow"].batch, 1.0)
+    rig.finish(rig.worker.executions["slow"].batch, 1.0)
     assert rig.begin(1.0) == 1
 
 
@@ -63,12 +63,12 @@ def test_even_a_slow_model_passes_a_run_that_is_long_overdue(rig):
 
 def test_a_run_that_hangs_gives_up_its_own_model_alone(rig):
     rig.give(0, "quick"), rig.begin(0.0), rig.give(1, "quick"), rig.give(2, "slow")
-    hung = rig.worker.runs["quick"].batch
+    hung = rig.worker.executions["quick"].batch
     assert rig.worker.watch_runs(1.0) == []
     (answers,) = rig.said()
     assert (answers.stalled, [(a.id, a.returned) for a in answers.answers]) == (("quick",), [(1, True)])
 
-    assert rig.worker.watch_runs(5.1) == [hung.served]
+    assert rig.worker.watch_runs(5.1) == [hung.policy]
     _, stuck, registration = rig.said()
     assert [offer.info.name for offer in registration.offers] == ["slow", "also slow"]
     assert stuck == m.Stuck([0], [0])

@@ -8,7 +8,7 @@ from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
 from inferlane_schemas.wire.sizes import STRING
-from inferlane_worker.batching.batch import Piece, Whole
+from inferlane_worker.batching.batch import Piece, SplitPackage
 from inferlane_worker.images.unprepared import Unprepared
 from inferlane_worker.models.model import Model
 
@@ -16,7 +16,7 @@ from inferlane_worker.models.model import Model
 _LEND_BYTES = 256 << 10
 
 
-class AnswerBook:
+class AnswerCollector:
     def __init__(self) -> None:
         self.answers: list[Answer] = []
         self.payload: Frames = []
@@ -25,29 +25,29 @@ class AnswerBook:
         self.answers.append(Answer(job, first, count, error=failure))
 
     def fail(self, piece: Piece, failure: Failure) -> None:
-        if not (whole := piece.whole):
+        if not (split := piece.split):
             self.refuse(piece.job, piece.first, piece.count, failure)
         else:
-            self._end_early(whole, Answer(piece.job, whole.first, 1, error=failure))
+            self._end_early(split, Answer(piece.job, split.first, 1, error=failure))
 
     def give_back(self, piece: Piece, result_bytes: int = 0) -> None:
-        if not (whole := piece.whole):
+        if not (split := piece.split):
             self.answers.append(
                 Answer(piece.job, piece.first, piece.count, returned=True, result_bytes=result_bytes)
             )
         else:
-            self._end_early(whole, Answer(piece.job, whole.first, 1, returned=True))
+            self._end_early(split, Answer(piece.job, split.first, 1, returned=True))
 
-    def _end_early(self, whole: Whole, answer: Answer) -> None:
-        if not whole.failed:
-            whole.failed, whole.ending = True, answer
-        self.count_running(whole, 0)
+    def _end_early(self, split: SplitPackage, answer: Answer) -> None:
+        if not split.failed:
+            split.failed, split.ending = True, answer
+        self.count_running(split, 0)
 
-    def count_running(self, whole: Whole, parts: int) -> None:
-        whole.running += parts
-        if whole.ending and not whole.running:
-            self.answers.append(whole.ending)
-            whole.ending = None
+    def count_running(self, split: SplitPackage, chunks: int) -> None:
+        split.running += chunks
+        if split.ending and not split.running:
+            self.answers.append(split.ending)
+            split.ending = None
 
     def add_packed(self, model: Model, piece: Piece, tensors: Signature, frames: Frames) -> None:
         self.answers.append(Answer(piece.job, piece.first, 1, tensors, None, model.version))
@@ -55,20 +55,20 @@ class AnswerBook:
 
     def succeed(self, model: Model, piece: Piece, outputs: list[Array]) -> None:
         """`outputs` are the model's, and then the transforms of the piece's images."""
-        if not (whole := piece.whole):
+        if not (split := piece.split):
             self._answer(model, piece, piece.first, piece.count, outputs)
             return
-        whole.parts[piece.first] = outputs
-        whole.rows_left -= piece.count
-        if whole.rows_left or whole.failed:
+        split.chunks[piece.first] = outputs
+        split.rows_left -= piece.count
+        if split.rows_left or split.failed:
             return
-        parts = [whole.parts[row] for row in sorted(whole.parts)]
+        chunks = [split.chunks[row] for row in sorted(split.chunks)]
         rowless = [i for i, port in enumerate(model.outputs) if port.name not in model.verdict.row_outputs]
         try:
             joined = [
-                parts[0][i][:1]
+                chunks[0][i][:1]
                 if i in rowless
-                else np.concatenate([part[i][:, 0] for part in parts])[np.newaxis]
+                else np.concatenate([chunk[i][:, 0] for chunk in chunks])[np.newaxis]
                 for i in range(len(outputs))
             ]
         except ValueError:
@@ -77,7 +77,7 @@ class AnswerBook:
                 piece, Failure(MODEL_FAILED, f'model {quoted(model.name)}: {message}; set batching = "off"')
             )
         else:
-            self._answer(model, piece, whole.first, 1, joined)
+            self._answer(model, piece, split.first, 1, joined)
 
     def _answer(self, model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
         if count > 1 and (piece.top or any(output.dtype == object for output in outputs)):
@@ -97,7 +97,7 @@ class AnswerBook:
             named = {name: array[np.newaxis] for name, array in ranked.items()}
         specs = [self._add(name, output, "") for name, output in named.items()]
         if transforms := outputs[len(model.outputs) :]:
-            inputs = zip(piece.plan.tensors, piece.arrays, strict=True)
+            inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
             names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
             specs += (
                 self._add(name, array, TRANSFORM) for name, array in zip(names, transforms, strict=True)

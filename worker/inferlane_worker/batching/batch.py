@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Answer, Failure, Job, Signature
-from inferlane_worker.batching.policy import Plan, Served
+from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
 from inferlane_worker.images.unprepared import Unprepared
 
 if TYPE_CHECKING:
-    from inferlane_worker.batching.broker_state import Account
+    from inferlane_worker.batching.broker_state import BrokerState
 
 # A request without a deadline ranks as if it had this one. It is shorter than the broker's, whose fair order
 # a worker should disturb only briefly.
@@ -21,12 +21,12 @@ PATIENCE_S = 1.0
 
 
 @dataclass(eq=False, slots=True)
-class Whole:
+class SplitPackage:
     """One package with more rows than a batch, being run in parts."""
 
     first: int
     rows_left: int
-    parts: dict[int, list[Array]] = field(default_factory=dict)
+    chunks: dict[int, list[Array]] = field(default_factory=dict)
     failed: bool = False
     # Its parts that are in batches. An answer would free its shared memory, so `ending` waits for those.
     running: int = 0
@@ -35,16 +35,16 @@ class Whole:
 
 @dataclass(eq=False, slots=True)
 class Piece:
-    """Consecutive packages of one job; or, with `whole`, consecutive rows of one package.
+    """Consecutive packages of one job; or, with `split`, consecutive rows of one package.
 
     Each array has one entry for each of the `count` units on its first axis.
     """
 
-    account: Account
+    broker: BrokerState
     job: int
     first: int
     count: int
-    plan: Plan
+    layout: PackageLayout
     arrays: list[Array | Unprepared]
     priority: int
     deadline: float
@@ -54,7 +54,7 @@ class Piece:
     top: int = 0
     # What the broker has set aside for each package's result; 0 for no limit.
     result_bytes: int = 0
-    whole: Whole | None = None
+    split: SplitPackage | None = None
     # For a function, which takes its job as it came.
     raw: tuple[Job, Frames] | None = None
 
@@ -65,11 +65,11 @@ class Piece:
     def take(self, count: int) -> Piece:
         """Split off the first `count` units."""
         head = Piece(
-            self.account,
+            self.broker,
             self.job,
             self.first,
             count,
-            self.plan,
+            self.layout,
             [array[:count] for array in self.arrays],
             self.priority,
             self.deadline,
@@ -77,7 +77,7 @@ class Piece:
             self.arrived,
             self.top,
             self.result_bytes,
-            self.whole,
+            self.split,
         )
         self.arrays = [array[count:] for array in self.arrays]
         self.first += count
@@ -87,7 +87,7 @@ class Piece:
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    served: Served
+    policy: BatchPolicy
     pieces: list[Piece]
     rows: int
     # Why it left: full, ready (no cause to wait), waited, deadline, or retry (after a failed run).
@@ -102,11 +102,11 @@ class Batch:
 
     @property
     def is_one_request(self) -> bool:
-        return len(self.pieces) == 1 and (self.pieces[0].count == 1 or self.pieces[0].whole is not None)
+        return len(self.pieces) == 1 and (self.pieces[0].count == 1 or self.pieces[0].split is not None)
 
 
 @dataclass(slots=True)
-class Ran:
+class BatchResult:
     """A run's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
 
     outputs: list[list[Array]] = field(default_factory=list)

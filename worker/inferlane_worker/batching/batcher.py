@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from inferlane_worker.batching.batch import Batch, Piece
-from inferlane_worker.batching.policy import Kind, Served
+from inferlane_worker.batching.policy import BatchClass, BatchPolicy
 
 # A run is planned to take this much longer than expected, or more where runs vary, and its answer to need
 # this long to get back.
@@ -28,20 +28,20 @@ _BENEFIT = 0.7
 
 _rank = attrgetter("rank")
 # Whether a run of this model that takes so long may start now.
-MayStart = Callable[[Served, float], bool]
+MayStart = Callable[[BatchPolicy, float], bool]
 
 
 @dataclass(eq=False, slots=True)
 class Group:
-    served: Served
-    kind: Kind
+    policy: BatchPolicy
+    batch_class: BatchClass
     key: Hashable
     pieces: list[Piece] = field(default_factory=list)
     rows: int = 0
 
     def cost(self, rows: int) -> float:
-        cost = self.kind.cost
-        return cost.expected(self.served.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
+        cost = self.batch_class.cost
+        return cost.expected(self.policy.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
 
 
 class Batcher:
@@ -50,25 +50,25 @@ class Batcher:
         self.groups: dict[Hashable, Group] = {}
         self.wake_at = math.inf
         self._give_up = give_up
-        self._crowd: tuple[Kind | None, int, float] = (None, 0, 0.0)
+        self._crowd: tuple[BatchClass | None, int, float] = (None, 0, 0.0)
 
-    def add(self, served: Served, piece: Piece, shared_values: Hashable) -> None:
-        key = (piece.plan.kind, shared_values)
+    def add(self, policy: BatchPolicy, piece: Piece, shared_values: Hashable) -> None:
+        key = (piece.layout.batch_class, shared_values)
         if not (group := self.groups.get(key)):
-            group = self.groups[key] = Group(served, piece.plan.kind, key)
+            group = self.groups[key] = Group(policy, piece.layout.batch_class, key)
         insort(group.pieces, piece, key=_rank)
-        group.rows += piece.count * piece.plan.rows
-        served.note_arrival(piece.count * piece.plan.rows, piece.arrived)
+        group.rows += piece.count * piece.layout.rows
+        policy.note_arrival(piece.count * piece.layout.rows, piece.arrived)
 
     def remove(self, unwanted: Callable[[Piece], bool], only: str | None = None) -> list[Piece]:
         """`only` names a model."""
-        groups = [group for group in self.groups.values() if only in (None, group.served.model.name)]
+        groups = [group for group in self.groups.values() if only in (None, group.policy.model.name)]
         return [piece for group in groups for piece in self._remove(group, unwanted)]
 
     def validate(self) -> None:
         for key, group in self.groups.items():
             assert group.pieces and group.key == key, "an empty group is kept"
-            assert group.rows == sum(p.count * p.plan.rows for p in group.pieces), "a group has lost count"
+            assert group.rows == sum(p.count * p.layout.rows for p in group.pieces), "a group has lost count"
 
     def _remove(self, group: Group, unwanted: Callable[[Piece], bool]) -> list[Piece]:
         kept: list[Piece] = []
@@ -76,7 +76,7 @@ class Batcher:
         for piece in group.pieces:
             (removed if unwanted(piece) else kept).append(piece)
         group.pieces = kept
-        group.rows -= sum(piece.count * piece.plan.rows for piece in removed)
+        group.rows -= sum(piece.count * piece.layout.rows for piece in removed)
         if not kept:
             del self.groups[group.key]
         return removed
@@ -84,9 +84,11 @@ class Batcher:
     def finished(self, batch: Batch, seconds: float, now: float) -> None:
         """Note how many rows were about at once. Their senders, just answered, may be back in a moment."""
         if seconds >= _REGROUP_MIN_COST_S:
-            kind = batch.pieces[0].plan.kind
-            crowd = batch.rows + sum(group.rows for group in self.groups.values() if group.kind is kind)
-            self._crowd = (kind, crowd, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S))
+            batch_class = batch.pieces[0].layout.batch_class
+            crowd = batch.rows + sum(
+                group.rows for group in self.groups.values() if group.batch_class is batch_class
+            )
+            self._crowd = (batch_class, crowd, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S))
 
     def next_batch(self, now: float, hurry: bool = False, may_start: MayStart | None = None) -> Batch | None:
         """The batch to run now. If there is none, `wake_at` is when to ask again."""
@@ -94,7 +96,9 @@ class Batcher:
         groups = list(self.groups.values())
         if may_start:
             groups = [
-                g for g in groups if may_start(g.served, g.kind.cost.expected(min(g.rows, g.kind.full)))
+                g
+                for g in groups
+                if may_start(g.policy, g.batch_class.cost.expected(min(g.rows, g.batch_class.full)))
             ]
         if len(groups) > 1:
             groups.sort(key=lambda group: group.pieces[0].rank)
@@ -117,20 +121,25 @@ class Batcher:
     @staticmethod
     def _is_hopeless(group: Group, piece: Piece, now: float) -> bool:
         left_s = piece.deadline - now
-        if left_s <= 0 or left_s >= group.cost(piece.plan.rows):
+        if left_s <= 0 or left_s >= group.cost(piece.layout.rows):
             return left_s <= 0
-        best_s = group.kind.cost.at_best(piece.plan.rows)
-        return left_s < best_s and now - group.served.measured < max(_DOUBT_AFTER_S, 10 * best_s)
+        best_s = group.batch_class.cost.at_best(piece.layout.rows)
+        return left_s < best_s and now - group.policy.measured < max(_DOUBT_AFTER_S, 10 * best_s)
 
     def _leave_at(self, group: Group, urgent: bool, now: float) -> tuple[float, str]:
-        served, kind = group.served, group.kind
-        if group.rows >= kind.full:
+        policy, batch_class = group.policy, group.batch_class
+        if group.rows >= batch_class.full:
             return now, "full"
-        if served.max_wait_s is not None:
-            leave_at = min(piece.born for piece in group.pieces) + served.max_wait_s
+        if policy.max_wait_s is not None:
+            leave_at = min(piece.born for piece in group.pieces) + policy.max_wait_s
         else:
             crowd_kind, crowd, leave_at = self._crowd
-            if leave_at <= now or crowd_kind is not kind or group.rows >= crowd or len(self.groups) > 1:
+            if (
+                leave_at <= now
+                or crowd_kind is not batch_class
+                or group.rows >= crowd
+                or len(self.groups) > 1
+            ):
                 return now, "ready"
             if group.cost(2 * group.rows) > 1.5 * group.cost(group.rows):
                 return now, "ready"
@@ -142,14 +151,14 @@ class Batcher:
         return leave_at, "waited"
 
     def _form(self, group: Group, reason: str, urgent: bool, now: float) -> Batch:
-        served, kind = group.served, group.kind
-        limit = kind.full
-        if kind.batched and served.sizes and group.rows < limit:
-            limit = min(limit, served.size_for(group.rows))
+        policy, batch_class = group.policy, group.batch_class
+        limit = batch_class.full
+        if batch_class.batched and policy.sizes and group.rows < limit:
+            limit = min(limit, policy.size_for(group.rows))
         chosen, rows = self._choose(group, limit, now if urgent else None)
         if urgent and rows < min(limit, group.rows):
-            falling_behind = group.rows >= 2 * rows and served.arriving(now) > rows / group.cost(rows)
-            if served.overloaded or falling_behind:
+            falling_behind = group.rows >= 2 * rows and policy.arriving(now) > rows / group.cost(rows)
+            if policy.overloaded or falling_behind:
                 chosen, rows = self._choose_for_overload(group, limit, chosen, rows, now)
             if rows < min(limit, group.rows):
                 reason = "deadline"
@@ -163,7 +172,7 @@ class Batcher:
         group.rows -= rows
         if not group.pieces:
             del self.groups[group.key]
-        return Batch(served, pieces, rows, reason, now)
+        return Batch(policy, pieces, rows, reason, now)
 
     def _choose(
         self, group: Group, limit: int, now: float | None, at_least_s: float = 0.0
@@ -172,7 +181,7 @@ class Batcher:
         chosen: list[tuple[Piece, int]] = []
         rows, left_s = 0, math.inf
         for piece in group.pieces:
-            each = piece.plan.rows
+            each = piece.layout.rows
             count = min(piece.count, (limit - rows) // each) or int(not rows)
             if now is not None and count:
                 own_s = piece.deadline - now
@@ -190,7 +199,7 @@ class Batcher:
             return chosen, rows
         # Nothing is expected to be on time, yet nothing is ruled out: the latest has the best chance.
         piece = max(group.pieces, key=attrgetter("deadline"))
-        return [(piece, 1)], piece.plan.rows
+        return [(piece, 1)], piece.layout.rows
 
     def _choose_for_overload(
         self, group: Group, limit: int, chosen: list[tuple[Piece, int]], rows: int, now: float

@@ -2,15 +2,15 @@
 
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import Frames, encode
-from inferlane_worker.batching.answers import AnswerBook
+from inferlane_worker.batching.answers import AnswerCollector
 from inferlane_worker.batching.shared_memory import Mappings
 
 
-class Account:
+class BrokerState:
     def __init__(self, pulse: str = "") -> None:
         """`pulse` is the token of the connection's pulse."""
         self.pulse = pulse
-        self.book = AnswerBook()
+        self.collector = AnswerCollector()
         self.mappings = Mappings()
         self.reports: list[m.BatchReport] = []
         self.credits: dict[str, m.Credit] = {}
@@ -24,13 +24,13 @@ class Account:
 
     @property
     def has_answers(self) -> bool:
-        return bool(self.book.answers) or self.trying is not None or bool(self.stuck)
+        return bool(self.collector.answers) or self.trying is not None or bool(self.stuck)
 
     def answers(self, stalled: tuple[str, ...]) -> Frames | None:
         """The message that is due, if one is."""
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
             return None
-        book, self.book = self.book, AnswerBook()
-        message = m.Answers(book.answers, self.reports, self.credits or None, stalled, self.trying)
+        collector, self.collector = self.collector, AnswerCollector()
+        message = m.Answers(collector.answers, self.reports, self.credits or None, stalled, self.trying)
         self.reports, self.credits, self.trying, self._said_stalled = [], {}, None, stalled
-        return encode(message, book.payload)
+        return encode(message, collector.payload)

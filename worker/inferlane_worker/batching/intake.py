@@ -11,21 +11,21 @@ from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.wire.codec import Buffer, Frames
 from inferlane_schemas.wire.messages import Job, TensorSpec
 from inferlane_schemas.wire.sizes import cut_frames
-from inferlane_worker.batching.batch import Piece, Whole
-from inferlane_worker.batching.broker_state import Account
-from inferlane_worker.batching.policy import Served
+from inferlane_worker.batching.batch import Piece, SplitPackage
+from inferlane_worker.batching.broker_state import BrokerState
+from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
 
 
 def pieces_of(
-    account: Account, served: Served, job: Job, frames: Frames, now: float
+    broker: BrokerState, policy: BatchPolicy, job: Job, frames: Frames, now: float
 ) -> list[tuple[Piece, Hashable]]:
     """The job's pieces, each with the values of its inputs that have no rows. Raises InferenceError."""
     deadline = math.inf if job.ttl_ms is None else now + job.ttl_ms / 1000
     born = now - job.waited_ms / 1000
-    if isinstance(served, Function):
-        piece = Piece(account, job.id, 0, job.count, served.alone(()), [], job.priority, deadline, born, now)
+    if isinstance(policy, Function):
+        piece = Piece(broker, job.id, 0, job.count, policy.alone(()), [], job.priority, deadline, born, now)
         piece.raw, piece.result_bytes = (job, frames), job.result_bytes
         return [(piece, None)]
     tensors = job.tensors
@@ -36,56 +36,62 @@ def pieces_of(
     images: dict[int, Unprepared] = {}
     for index, spec in enumerate(tensors):
         if spec.image:
-            prepared, image = _as_prepared(served, spec, job.count, frames[index])
+            prepared, image = _as_prepared(policy, spec, job.count, frames[index])
             tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
             if image:
                 images[index] = image
-    plan, row_inputs = served.plan(tensors), served.model.verdict.row_inputs
-    if images and any(plan.tensors[index].name not in row_inputs for index in images):
-        plan = served.alone(plan.tensors)
+    layout, row_inputs = policy.layout(tensors), policy.model.verdict.row_inputs
+    if images and any(layout.tensors[index].name not in row_inputs for index in images):
+        layout = policy.alone(layout.tensors)
     shared = []
-    if plan.kind.batched and len(tensors) > len(row_inputs):
-        shared = [index for index, spec in enumerate(plan.tensors) if spec.name not in row_inputs]
+    if layout.batch_class.batched and len(tensors) > len(row_inputs):
+        shared = [index for index, spec in enumerate(layout.tensors) if spec.name not in row_inputs]
         # Neighbours will run on these bytes too, so they cannot stay in memory that their sender may reuse.
         frames = [bytes(frame) if index in shared else frame for index, frame in enumerate(frames)]
-    arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(plan.tensors)]
-    piece = Piece(account, job.id, 0, job.count, plan, arrays, job.priority, deadline, born, now, job.top)
+    arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(layout.tensors)]
+    piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now, job.top)
     piece.result_bytes = job.result_bytes
-    if not shared and plan.rows <= served.max_rows:
+    if not shared and layout.rows <= policy.max_rows:
         return [(piece, None)]
     rowless = [frames[index] for index in shared]
     values = [tuple(map(bytes, cut_frames(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
     pieces: list[tuple[Piece, Hashable]] = []
     for value, alike in groupby(values):
-        part = piece.take(len(list(alike)))
-        parts = _as_rows(served, part) if plan.rows > served.max_rows else [part]
-        pieces += ((each, value) for each in parts)
+        alike_piece = piece.take(len(list(alike)))
+        chunks = _as_rows(policy, alike_piece) if layout.rows > policy.max_rows else [alike_piece]
+        pieces += ((each, value) for each in chunks)
     return pieces
 
 
 def _as_prepared(
-    served: Served, spec: TensorSpec, count: int, frame: Buffer
+    policy: BatchPolicy, spec: TensorSpec, count: int, frame: Buffer
 ) -> tuple[TensorSpec, Unprepared | None]:
     """The tensor that an image will become, and the image."""
-    if not (plan := served.image_plan(spec)):
+    if not (preparer := policy.image_preparer(spec)):
         return TensorSpec(spec.name, spec.dtype, spec.shape), None
     payloads = [cut_frames([frame], count, index, index + 1)[0] for index in range(count)]
-    shape = plan.shape_of(payloads[0])
-    return TensorSpec(spec.name, plan.dtype, shape), Unprepared(plan, [(p, 0) for p in payloads], shape)
+    shape = preparer.shape_of(payloads[0])
+    return TensorSpec(spec.name, preparer.dtype, shape), Unprepared(
+        preparer, [(p, 0) for p in payloads], shape
+    )
 
 
-def _as_rows(served: Served, piece: Piece) -> Iterator[Piece]:
+def _as_rows(policy: BatchPolicy, piece: Piece) -> Iterator[Piece]:
     """Each package as a piece whose units are its rows, so that it can be spread over batches."""
-    plan, row_inputs = piece.plan, served.model.verdict.row_inputs
+    layout, row_inputs = piece.layout, policy.model.verdict.row_inputs
 
     def by_row(spec: TensorSpec, array: Array | Unprepared, index: int) -> Array | Unprepared:
         if isinstance(array, Unprepared):
             return array.rows_of(index)
         if spec.name in row_inputs:
             return array[index, :, np.newaxis]
-        return np.broadcast_to(array[index, ...], (plan.rows, *spec.shape))
+        return np.broadcast_to(array[index, ...], (layout.rows, *spec.shape))
 
     for index in range(piece.count):
-        arrays = [by_row(spec, array, index) for spec, array in zip(plan.tensors, piece.arrays, strict=True)]
-        whole = Whole(piece.first + index, plan.rows)
-        yield replace(piece, first=0, count=plan.rows, plan=replace(plan, rows=1), arrays=arrays, whole=whole)
+        arrays = [
+            by_row(spec, array, index) for spec, array in zip(layout.tensors, piece.arrays, strict=True)
+        ]
+        split = SplitPackage(piece.first + index, layout.rows)
+        yield replace(
+            piece, first=0, count=layout.rows, layout=replace(layout, rows=1), arrays=arrays, split=split
+        )

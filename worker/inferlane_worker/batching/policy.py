@@ -12,7 +12,7 @@ from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.messages import Credit, Offer, Signature, TensorSpec
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_worker.batching.cost import BATCH_OVERHEAD_S, CostModel
-from inferlane_worker.images import ImagePlan, check_images, preload_libraries
+from inferlane_worker.images import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
 from inferlane_worker.models.model import Model
@@ -35,7 +35,7 @@ _MIXED_FOR_S = 2.0
 
 
 @dataclass(eq=False, slots=True)
-class Kind:
+class BatchClass:
     """Requests that cost alike, and that may share a batch if their inputs without rows are equal."""
 
     batched: bool
@@ -46,11 +46,11 @@ class Kind:
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class PackageLayout:
     """What to do with packages of one signature."""
 
     tensors: Signature
-    kind: Kind
+    batch_class: BatchClass
     rows: int = 1
     # Of the padded axis, and what it is padded to at most.
     length: int = 0
@@ -59,7 +59,7 @@ class Plan:
     empty: bool = False
 
 
-class Served:
+class BatchPolicy:
     def __init__(self, model: Model) -> None:
         config, verdict = model.config, model.verdict
         self.recipes = recipes_for(model.inputs, model.recipes, config.images)
@@ -78,12 +78,12 @@ class Served:
         self.max_wait_s = None if config.max_wait_ms is None else config.max_wait_ms / 1000
         # A feed that has worked, for telling a bad request from a broken device.
         self.canary: Feed | None = model.samples[0] if model.samples else None
-        self.plan = lru_cache(maxsize=512)(self._plan)
-        self.image_plan = lru_cache(maxsize=256)(self._image_plan)
-        self._kind = lru_cache(maxsize=256)(self._new_kind)
+        self.layout = lru_cache(maxsize=512)(self._layout)
+        self.image_preparer = lru_cache(maxsize=256)(self._image_preparer)
+        self._batch_class = lru_cache(maxsize=256)(self._new_batch_class)
         self.overloaded = False
-        self.recent = self._new_kind((), self.batched)
-        self.kinds_waiting = 1
+        self.recent = self._new_batch_class((), self.batched)
+        self.classes_waiting = 1
         # When a run last showed what the model costs.
         self.measured = 0.0
         self._arrivals = (0.0, 0.0)
@@ -91,7 +91,7 @@ class Served:
         self._rows = self._seconds = 0.0
         self._mixed_until = -math.inf
 
-    def _plan(self, tensors: Signature) -> Plan:
+    def _layout(self, tensors: Signature) -> PackageLayout:
         tensors = check_signature(self.model, tensors)
         row_inputs = self.model.verdict.row_inputs
         with_rows = [spec for spec in tensors if spec.name in row_inputs]
@@ -105,12 +105,12 @@ class Served:
         length = self._length(with_rows)
         bucket = self.padding.bucket(length) if self.padding else 0
         key = frozenset(self._without_rows(spec, bucket) if spec in with_rows else spec for spec in tensors)
-        return Plan(tensors, self._kind(key, True), counts.pop(), length, bucket)
+        return PackageLayout(tensors, self._batch_class(key, True), counts.pop(), length, bucket)
 
-    def alone(self, tensors: Signature) -> Plan:
-        return Plan(tensors, self._kind(tensors, False))
+    def alone(self, tensors: Signature) -> PackageLayout:
+        return PackageLayout(tensors, self._batch_class(tensors, False))
 
-    def _image_plan(self, spec: TensorSpec) -> ImagePlan | None:
+    def _image_preparer(self, spec: TensorSpec) -> ImagePreparer | None:
         """None if the name is not that of one input, which the signature check will then explain."""
         inputs = self.model.inputs
         ports = (
@@ -123,7 +123,7 @@ class Served:
         if recipe.fault:
             where = f"model {quoted(self.model.name)} input {quoted(name)}"
             raise InferenceError(INVALID_INPUT, f"{where} takes no frames: {refusal(name, recipe)}")
-        return ImagePlan(ports[0], recipe.config, spec, recipe.rule)
+        return ImagePreparer(ports[0], recipe.config, spec, recipe.rule)
 
     def _length(self, with_rows: list[TensorSpec]) -> int:
         if not (padding := self.padding):
@@ -146,36 +146,36 @@ class Served:
             shape[self.padding.axis] = bucket
         return TensorSpec(spec.name, spec.dtype, tuple(shape[1:]))
 
-    def _new_kind(self, key: Hashable, batched: bool) -> Kind:
-        kind = Kind(batched, CostModel(), 1)
-        self._resize(kind)
-        return kind
+    def _new_batch_class(self, key: Hashable, batched: bool) -> BatchClass:
+        batch_class = BatchClass(batched, CostModel(), 1)
+        self._resize(batch_class)
+        return batch_class
 
-    def _resize(self, kind: Kind) -> None:
-        if not kind.batched:
+    def _resize(self, batch_class: BatchClass) -> None:
+        if not batch_class.batched:
             return
         if self.sizes or (self.max_wait_s is not None and self.model.config.max_batch):
-            kind.full = self.max_rows
+            batch_class.full = self.max_rows
         else:
             # Under overload, each per cent of efficiency is a per cent more answers.
-            preferred = kind.cost.preferred(self.max_rows, 1.02 if self.overloaded else 1.05)
-            kind.full = max(preferred, _WAITED_FOR_ROWS if self.max_wait_s else 1)
+            preferred = batch_class.cost.preferred(self.max_rows, 1.02 if self.overloaded else 1.05)
+            batch_class.full = max(preferred, _WAITED_FOR_ROWS if self.max_wait_s else 1)
 
-    def observe(self, kind: Kind, rows: int, seconds: float, now: float) -> bool:
+    def observe(self, batch_class: BatchClass, rows: int, seconds: float, now: float) -> bool:
         """Learn from a run, and say whether the credit may have changed."""
-        self._rows += (rows if kind.batched else 1) - self._rows / _MIX_RUNS
+        self._rows += (rows if batch_class.batched else 1) - self._rows / _MIX_RUNS
         self._seconds += seconds - self._seconds / _MIX_RUNS
-        if kind is not self.recent and self.recent.cost.observed:
+        if batch_class is not self.recent and self.recent.cost.observed:
             self._mixed_until = now + _MIXED_FOR_S
-        self.recent, self.measured = kind, now
-        if kind.batched and kind.full <= rows < self.max_rows:
-            kind.full_runs += 1
+        self.recent, self.measured = batch_class, now
+        if batch_class.batched and batch_class.full <= rows < self.max_rows:
+            batch_class.full_runs += 1
             # Larger sizes are not being run, so what is known of them may be stale. Now and then, try again.
-            if kind.full_runs % _RETRY_LARGER_EVERY == 0:
-                kind.cost.forget_above(rows)
-                self._resize(kind)
-        if changed := kind.cost.observe(rows if kind.batched else 1, seconds):
-            self._resize(kind)
+            if batch_class.full_runs % _RETRY_LARGER_EVERY == 0:
+                batch_class.cost.forget_above(rows)
+                self._resize(batch_class)
+        if changed := batch_class.cost.observe(rows if batch_class.batched else 1, seconds):
+            self._resize(batch_class)
         return changed
 
     def arriving(self, now: float) -> float:
@@ -188,7 +188,7 @@ class Served:
 
     def stop_batching(self, reason: str) -> None:
         self.batched, self.reason = False, reason
-        self.plan.cache_clear()
+        self.layout.cache_clear()
 
     def size_for(self, waiting: int) -> int:
         """The configured size to run when `waiting` rows are all there is."""
@@ -207,16 +207,16 @@ class Served:
 
     def credit(self) -> Credit:
         """The running batch and the next; more where batches are brief, or of several kinds."""
-        kind = self.recent
-        batch_s = kind.cost.expected(kind.full)
+        batch_class = self.recent
+        batch_s = batch_class.cost.expected(batch_class.full)
         batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 10))))
-        rows = kind.full * (batches + min(self.kinds_waiting, _CREDIT_BATCHES) - 1)
+        rows = batch_class.full * (batches + min(self.classes_waiting, _CREDIT_BATCHES) - 1)
         if self.measured < self._mixed_until and self._seconds > 0:
             # The last kind alone would make this worker look quick or slow by chance.
             row_s = self._seconds / self._rows
-            batch_s = kind.full * row_s
-            rows = min(rows, max(kind.full * batches, int(_MIXED_CREDIT_S / row_s)))
-        return Credit(rows, CREDIT_BYTES, kind.full, batch_s, bool(self.max_wait_s))
+            batch_s = batch_class.full * row_s
+            rows = min(rows, max(batch_class.full * batches, int(_MIXED_CREDIT_S / row_s)))
+        return Credit(rows, CREDIT_BYTES, batch_class.full, batch_s, bool(self.max_wait_s))
 
     def info(self) -> ModelInfo:
         model = self.model

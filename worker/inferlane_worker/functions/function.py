@@ -30,12 +30,12 @@ from inferlane_schemas.errors import (
     printable,
     quoted,
 )
-from inferlane_schemas.pipelines.graph import FunctionPlan, contract
+from inferlane_schemas.pipelines.graph import FunctionSpec, contract
 from inferlane_schemas.wire.codec import Buffer, Frames
 from inferlane_schemas.wire.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.batching.policy import Served
-from inferlane_worker.images import ImagePlan
+from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.images import ImagePreparer
 from inferlane_worker.models.model import Model, RunError, Verdict
 
 log = logging.getLogger("inferlane.worker")
@@ -57,20 +57,20 @@ def _no_feed(_: Mapping[str, Array]) -> list[Array]:
     raise RunError("a function is run through `Function.apply`")
 
 
-class Function(Served):
-    def __init__(self, name: str, plan: FunctionPlan, device: str, code: bytes | None = None) -> None:
+class Function(BatchPolicy):
+    def __init__(self, name: str, spec: FunctionSpec, device: str, code: bytes | None = None) -> None:
         """Import the function, or set the class up. Raises SetupError.
 
         `code` stands in for what its module's file holds now.
         """
-        node = self._node = plan.node
-        self._contract = contract(node, plan.inputs)
+        node = self._node = spec.node
+        self._contract = contract(node, spec.inputs)
         self._pid = os.getpid()
         self.caller: Caller = _no_caller
-        self._target, source = _load(name, plan, code)
+        self._target, source = _load(name, spec, code)
         self.code = code or (source.read_bytes() if source.is_file() else b"")
-        parameters = _parameters(name, self._target, plan)
-        mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*plan.inputs})
+        parameters = _parameters(name, self._target, spec)
+        mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*spec.inputs})
         self._absent = dict.fromkeys(mapped)
         outputs = tuple(Port(output, ANY, None) for output in node.outputs)
         config = ModelConfig(path=source, run_timeout_s=node.run_timeout_s)
@@ -179,9 +179,9 @@ def _array(spec: TensorSpec, frame: Buffer) -> Array:
     """A frame comes as RGB, uint8 [N,H,W,3], at its own size. Every array is the function's to change."""
     if not spec.image:
         return unpack(spec, 1, bytearray(frame) if memoryview(frame).readonly else frame)[0, ...]
-    plan = ImagePlan(Port(spec.name, "uint8", ("N", "H", "W", 3)), None, spec)
-    pixels = np.empty(plan.shape_of(frame), np.uint8)
-    plan.write(frame, pixels)
+    preparer = ImagePreparer(Port(spec.name, "uint8", ("N", "H", "W", 3)), None, spec)
+    pixels = np.empty(preparer.shape_of(frame), np.uint8)
+    preparer.write(frame, pixels)
     return pixels
 
 
@@ -205,17 +205,17 @@ def _import(name: str, folder: Path, code: bytes | None) -> ModuleType:
     return module
 
 
-def _load(name: str, plan: FunctionPlan, code: bytes | None) -> tuple[Callable[..., Any], Path]:
-    module_name, _, attribute = str(plan.node.function).partition(":")
-    where = f"function {quoted(name)} ({printable(str(plan.node.function))})"
-    if str(plan.folder) not in sys.path:
-        sys.path.insert(0, str(plan.folder))
+def _load(name: str, spec: FunctionSpec, code: bytes | None) -> tuple[Callable[..., Any], Path]:
+    module_name, _, attribute = str(spec.node.function).partition(":")
+    where = f"function {quoted(name)} ({printable(str(spec.node.function))})"
+    if str(spec.folder) not in sys.path:
+        sys.path.insert(0, str(spec.folder))
     try:
-        module = _import(module_name, plan.folder, code)
+        module = _import(module_name, spec.folder, code)
     except (Exception, SystemExit) as error:
         missing = isinstance(error, ModuleNotFoundError) and module_name.startswith(error.name or "?")
         cause = (
-            f"there is no {module_name}.py in {plan.folder}"
+            f"there is no {module_name}.py in {spec.folder}"
             if missing
             else f"importing it raised {_describe(error)}"
         )
@@ -225,9 +225,9 @@ def _load(name: str, plan: FunctionPlan, code: bytes | None) -> tuple[Callable[.
         raise SetupError(f"{where}: {module.__file__} has no such function; {choices(attribute, known)}")
     try:
         if inspect.isclass(target):
-            target = target(**plan.node.options)
-        elif plan.node.options:
-            target = partial(target, **plan.node.options)
+            target = target(**spec.node.options)
+        elif spec.node.options:
+            target = partial(target, **spec.node.options)
     except (Exception, SystemExit) as error:
         raise SetupError(f"{where}: setting it up raised {_describe(error)}") from None
     if not callable(target):
@@ -235,7 +235,7 @@ def _load(name: str, plan: FunctionPlan, code: bytes | None) -> tuple[Callable[.
     return target, Path(module.__file__ or "")
 
 
-def _parameters(name: str, target: Callable[..., Any], plan: FunctionPlan) -> tuple[Port, ...]:
+def _parameters(name: str, target: Callable[..., Any], spec: FunctionSpec) -> tuple[Port, ...]:
     """The function's inputs: its parameters, less those that the worker fills in."""
     try:
         parameters = inspect.signature(target).parameters.values()
@@ -247,12 +247,12 @@ def _parameters(name: str, target: Callable[..., Any], plan: FunctionPlan) -> tu
         p.name: Port(p.name, ANY, None, p.default is not p.empty) for p in parameters if p.kind in _NAMED
     }
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    for parameter, key, needed in (("error", "catch", plan.node.catch), ("call", "calls", plan.node.calls)):
+    for parameter, key, needed in (("error", "catch", spec.node.catch), ("call", "calls", spec.node.calls)):
         if needed and not (ports.pop(parameter, None) or takes_any):
             raise SetupError(
                 f"function {quoted(name)} is declared with {key}, so it needs a parameter `{parameter}`"
             )
     if takes_any:
-        others = [port for port in plan.inputs if not port.isdecimal() and port not in ports]
+        others = [port for port in spec.inputs if not port.isdecimal() and port not in ports]
         ports |= {port: Port(port, ANY, None) for port in others}
     return tuple(ports.values())

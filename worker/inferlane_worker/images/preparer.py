@@ -58,7 +58,7 @@ def _import_libraries() -> None:
         import_module("inferlane_worker.images.pixels")
 
 
-class ImagePlan:
+class ImagePreparer:
     """Serves every package with this TensorSpec, from any thread. Raises only InferenceError.
 
     `rows` and `dtype` describe what one package becomes. So does `shape`, rows first, unless it depends on

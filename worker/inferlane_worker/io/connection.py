@@ -12,9 +12,9 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
 from inferlane_transport import sockets
 from inferlane_transport.sockets import Credentials, Dialer
-from inferlane_worker.batching.broker_state import Account
+from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.functions.calls import Calls, Mailbox
-from inferlane_worker.io.pulse import PulseLink
+from inferlane_worker.io.pulse import PulseConnection
 from inferlane_worker.orders import Refusal
 from inferlane_worker.worker import Worker
 
@@ -32,7 +32,7 @@ def _memory_bytes() -> int:
         return 0
 
 
-class BrokerLink:
+class Connection:
     def __init__(
         self,
         context: zmq.Context[sockets.Socket],
@@ -42,7 +42,7 @@ class BrokerLink:
         now: float,
     ) -> None:
         self.endpoint = endpoint
-        self.account = Account()
+        self.broker = BrokerState()
         self.welcome: m.Welcome | None = None
         # The broker has confirmed that it sends no more work.
         self.dismissed = False
@@ -58,7 +58,7 @@ class BrokerLink:
         self._broken_handshakes = 0
         self._leaving = False
         self._calls = Calls()
-        self._pulse: PulseLink | None = None
+        self._pulse: PulseConnection | None = None
         self._dial(now)
 
     @property
@@ -76,8 +76,8 @@ class BrokerLink:
     def _dial(self, now: float) -> None:
         # Credit bounds what a worker sends, so the socket needs no bound of its own.
         self._dialer = Dialer(self._context, self.endpoint, self._credentials, send_queue=0)
-        self._pulse = PulseLink(self.endpoint, self._credentials)
-        self.account = self._worker.open_account(self._pulse.token)
+        self._pulse = PulseConnection(self.endpoint, self._credentials)
+        self.broker = self._worker.add_broker(self._pulse.token)
         self._heard = self._beat = now
 
     def _drop(self, why: str, now: float) -> None:
@@ -132,9 +132,9 @@ class BrokerLink:
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
             self.send(m.Heartbeat(_memory_bytes()))
-            self.account.mappings.let_go(now)
+            self.broker.mappings.let_go(now)
         while True:
-            for frames in self._worker.outgoing(self.account):
+            for frames in self._worker.outgoing(self.broker):
                 self._send(frames)
             if not sockets.readable(dialer.socket):
                 break
@@ -157,7 +157,7 @@ class BrokerLink:
         match message:
             case m.Jobs():
                 try:
-                    self._worker.on_jobs(self.account, message, payload, now)
+                    self._worker.on_jobs(self.broker, message, payload, now)
                 except ProtocolError as error:
                     return str(error)
             case m.Heartbeat():
@@ -165,7 +165,7 @@ class BrokerLink:
             case m.Reply():
                 self._calls.on_reply(message, payload)
             case m.Recall():
-                self._worker.on_recall(self.account, message)
+                self._worker.on_recall(self.broker, message)
             case m.Standby():
                 self._worker.on_standby(message)
             case m.Welcome():
@@ -177,7 +177,7 @@ class BrokerLink:
                     log.info("connected to the broker at %s", self.endpoint)
                 self.welcome, self.refusal, self._complaint = message, None, ""
                 if message.segment:
-                    self.send(m.Shared(self.account.mappings.map(message.segment, now) is not None))
+                    self.send(m.Shared(self.broker.mappings.map(message.segment, now) is not None))
             case m.Goodbye():
                 self.dismissed = True
             case m.Reset():
@@ -202,7 +202,7 @@ class BrokerLink:
         """Forget the connection and all its work: the broker has given that to others, or is gone."""
         if self._dialer:
             self._dialer.close(linger_ms if self.welcome else 0)
-            self._worker.close_account(self.account)
+            self._worker.remove_broker(self.broker)
         if self._pulse:
             self._pulse.close()
         self._dialer = self._pulse = self.welcome = None

@@ -24,8 +24,8 @@ from inferlane_transport.polling import Waiter
 from inferlane_transport.wakeup import Wakeup
 from inferlane_worker.batching.batch import Batch
 from inferlane_worker.functions.calls import NO_BROKER, outcome
-from inferlane_worker.io.connections import Links
-from inferlane_worker.running.assembly import Staged, stage
+from inferlane_worker.io.connections import Connections
+from inferlane_worker.running.assembly import AssembledBatch, assemble
 from inferlane_worker.running.runner import run
 
 log = logging.getLogger("inferlane.worker")
@@ -41,20 +41,20 @@ _ANSWER_EVERY_S = 0.0005
 
 
 class WorkerLoop:
-    def __init__(self, links: Links, die: Callable[[BaseException], NoReturn]) -> None:
+    def __init__(self, connections: Connections, die: Callable[[BaseException], NoReturn]) -> None:
         """`die` ends the process, for an error in a thread other than the caller's."""
         self.wakeup = Wakeup()
         # A run has been left behind.
         self.is_stuck = False
-        self._links = links
-        self._worker = links.worker
+        self._connections = connections
+        self._worker = connections.worker
         self._die = die
         self._lock = threading.Lock()
         self._keeper_wakeup = Wakeup()
         # The main thread's batch, and when it last began one.
         self._running: Batch | None = None
         self._ran_at = 0.0
-        self._staged: Staged | None = None
+        self._staged: AssembledBatch | None = None
         self._aside: SimpleQueue[Batch] = SimpleQueue()
         self._idle_side_threads = 0
         self._stopping = self._at_once = self._stopped = self._ran_alone = False
@@ -79,9 +79,9 @@ class WorkerLoop:
     ) -> tuple[Signature, Frames]:
         """For a function that this loop is running. The keeper receives the reply."""
         with self._lock:
-            if not (link := self._running and self._links.of(self._running.pieces[0].account)):
+            if not (connection := self._running and self._connections.of(self._running.pieces[0].broker)):
                 raise InferenceError(NO_BROKER.code, NO_BROKER.message)
-            mailbox = link.call(model, tensors, frames, deadline - clock(), priority)
+            mailbox = connection.call(model, tensors, frames, deadline - clock(), priority)
         self._keeper_wakeup.set()
         return outcome(mailbox)
 
@@ -105,9 +105,9 @@ class WorkerLoop:
     # The main thread
 
     def _serve(self) -> None:
-        links, worker, check, waiter = self._links, self._worker, False, Waiter()
+        connections, worker, check, waiter = self._connections, self._worker, False, Waiter()
         while True:
-            if worker.runs:
+            if worker.executions:
                 self._watch_runs()
             self._exchange(check)
             exchanged, check = clock(), False
@@ -117,12 +117,12 @@ class WorkerLoop:
                 continue
             if worker.has_answers:
                 continue
-            if links.leaving and self._end_if_done():
+            if connections.leaving and self._end_if_done():
                 return
-            timeout = min(links.wake_at, worker.wake_at) - clock()
-            if worker.runs:
+            timeout = min(connections.wake_at, worker.wake_at) - clock()
+            if worker.executions:
                 timeout = min(timeout, _LOOK_EVERY_S)
-            fds = links.fds
+            fds = connections.fds
             self._lock.release()
             try:
                 ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._ran_alone)
@@ -133,13 +133,13 @@ class WorkerLoop:
                 self.wakeup.clear()
 
     def _run_next(self, now: float) -> bool:
-        worker, staged, self._staged = self._worker, self._staged, None
-        if staged and worker.is_abandoned(staged.batch):
-            staged = None
-        if not (batch := staged.batch if staged else worker.next_batch(now, hurry=self._stopping)):
+        worker, assembled, self._staged = self._worker, self._staged, None
+        if assembled and worker.is_abandoned(assembled.batch):
+            assembled = None
+        if not (batch := assembled.batch if assembled else worker.next_batch(now, hurry=self._stopping)):
             return False
-        kind = batch.pieces[0].plan.kind
-        long = not kind.cost.observed or kind.cost.expected(batch.rows) > _LONG_RUN_S
+        batch_class = batch.pieces[0].layout.batch_class
+        long = not batch_class.cost.observed or batch_class.cost.expected(batch.rows) > _LONG_RUN_S
         # The keeper sleeps longer while nothing runs, and other models must not wait for that.
         wake_keeper = long or (now - self._ran_at > _LOOK_EVERY_S and len(worker.models) > 1)
         worker.begin(batch, now)
@@ -148,25 +148,25 @@ class WorkerLoop:
         try:
             if wake_keeper:
                 self._keeper_wakeup.set()
-            ran = run(staged or stage(batch, clock), clock)
+            result = run(assembled or assemble(batch, clock), clock)
         finally:
             self._lock.acquire()
             self._running = None
-        worker.finish(batch, ran, clock())
+        worker.finish(batch, result, clock())
         return True
 
     # Whichever thread has the sockets
 
     def _exchange(self, check: bool) -> None:
-        if self._stopping and (self._at_once or not self._links.leaving):
-            self._links.leave(self._at_once)
-        self._links.exchange(clock(), check)
+        if self._stopping and (self._at_once or not self._connections.leaving):
+            self._connections.leave(self._at_once)
+        self._connections.exchange(clock(), check)
         while self._worker.notices:
             log.warning("%s", self._worker.notices.pop())
 
     def _watch_runs(self) -> None:
-        for served in self._worker.watch_runs(clock()):
-            model = served.model
+        for policy in self._worker.watch_runs(clock()):
+            model = policy.model
             log.error(
                 "%s has run one batch for over %g s, its run_timeout_s; this worker must be replaced",
                 quoted(model.name),
@@ -176,26 +176,26 @@ class WorkerLoop:
             self._stopping = self._stopping or not self._worker.models
 
     def _end_if_done(self) -> bool:
-        if not self._worker.idle or self._links.serving:
+        if not self._worker.idle or self._connections.serving:
             return False
         if self.is_stuck:
-            self._links.close()
+            self._connections.close()
             os._exit(EXIT_STUCK)
         return True
 
     # The keeper and the side threads
 
     def _keep(self) -> None:
-        links, waiter = self._links, Waiter()
+        connections, waiter = self._connections, Waiter()
         while not self._stopped:
-            fds, timeout = [self._keeper_wakeup.fd], links.heartbeat_s / 2
+            fds, timeout = [self._keeper_wakeup.fd], connections.heartbeat_s / 2
             if clock() - self._ran_at < 2 * _LOOK_EVERY_S and len(self._worker.models) > 1:
                 timeout = min(timeout, _LOOK_EVERY_S)
             if self._running and self._lock.acquire(timeout=timeout):
                 try:
                     if self._running:
                         self._attend(self._running)
-                        fds += links.fds
+                        fds += connections.fds
                         timeout = min(timeout, _LOOK_EVERY_S, self._worker.wake_at - clock())
                 finally:
                     self._lock.release()
@@ -209,13 +209,13 @@ class WorkerLoop:
         self._exchange(check=False)
         while other := worker.next_batch(clock(), hurry=self._stopping):
             self._run_aside(other)
-        if worker.has_answers or (self._stopping and not self._links.leaving):
+        if worker.has_answers or (self._stopping and not self._connections.leaving):
             self._keeper_wakeup.set()
-        elif self._links.leaving:
+        elif self._connections.leaving:
             self._end_if_done()
-        may_stage = batch.served.model.accelerated and not self._staged
-        if may_stage and (following := worker.full_batch(batch.served, clock())):
-            self._staged = stage(following, clock)
+        may_stage = batch.policy.model.accelerated and not self._staged
+        if may_stage and (following := worker.full_batch(batch.policy, clock())):
+            self._staged = assemble(following, clock)
 
     def _run_aside(self, batch: Batch) -> None:
         self._worker.begin(batch, clock())
@@ -231,7 +231,7 @@ class WorkerLoop:
             self._wake()
 
     def _finish_aside(self, batch: Batch) -> None:
-        ran = run(stage(batch, clock), clock)
+        result = run(assemble(batch, clock), clock)
         with self._lock:
-            self._worker.finish(batch, ran, clock())
+            self._worker.finish(batch, result, clock())
             self._idle_side_threads += 1

@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, NoReturn
 from inferlane_schemas.errors import SetupError
 from inferlane_transport.endpoints import Addresses
 from inferlane_worker.functions.function import Function
-from inferlane_worker.io.connections import Links
+from inferlane_worker.io.connections import Connections
 from inferlane_worker.io.loop import WorkerLoop
 from inferlane_worker.orders import (
     Done,
@@ -37,7 +37,7 @@ from inferlane_worker.orders import (
 from inferlane_worker.worker import Worker
 
 if TYPE_CHECKING:
-    from inferlane_worker.running.loaded_models import Changes, Shelf
+    from inferlane_worker.running.loaded_models import Changes, LoadedModels
 
 log = logging.getLogger("inferlane.worker")
 Report = Callable[[WorkerReport], None]
@@ -59,17 +59,17 @@ def run_worker(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
 
 
 def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, report: Report) -> None:
-    function = Function(order.name, order.plan, orders.device, order.code)
+    function = Function(order.name, order.spec, orders.device, order.code)
     try:
         path = function.model.config.path
-        code = function.code if path.parent == order.plan.folder else None
+        code = function.code if path.parent == order.spec.folder else None
         report(Obeyed(orders.number, {order.name: Loaded(function.info(), [path], stamp([path]), code)}, {}))
         if orders.brokers:
             worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, [])
             worker.serve(function, generation=order.generation if orders.is_local else None)
             process = _Process(orders, worker, inbox, report, None)
             function.caller = process.loop.call
-            process.run(watchdog_s=order.plan.node.run_timeout_s)
+            process.run(watchdog_s=order.spec.node.run_timeout_s)
     finally:
         function.close()
         # Files that the instance left open are flushed as it is freed.
@@ -81,32 +81,32 @@ def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, re
 
 
 def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
-    from inferlane_worker.running.loaded_models import Shelf, log_batching
+    from inferlane_worker.running.loaded_models import LoadedModels, log_batching
 
-    shelf = Shelf(orders.device)
-    loaded, errors = shelf.prepare(orders.models, at_once=len(orders.models))
+    loaded_models = LoadedModels(orders.device)
+    loaded, errors = loaded_models.prepare(orders.models, at_once=len(orders.models))
     if not loaded:
         raise SetupError(next(iter(errors.values())))
     report(Obeyed(orders.number, loaded, errors))
     if orders.brokers:
-        changes = shelf.take_changes(orders.models)
-        devices = "+".join(dict.fromkeys(served.model.device for served in changes.served.values()))
+        changes = loaded_models.take_changes(orders.models)
+        devices = "+".join(dict.fromkeys(policy.model.device for policy in changes.policy.values()))
         worker = Worker(orders.name, os.getpid(), devices, orders.threads, [])
-        for name in changes.served:
-            log_batching(changes.served[name])
+        for name in changes.policy:
+            log_batching(changes.policy[name])
         _switch(worker, changes, orders)
-        _Process(orders, worker, inbox, report, shelf).run(watchdog_s=None)
+        _Process(orders, worker, inbox, report, loaded_models).run(watchdog_s=None)
 
 
 def _switch(worker: Worker, changes: "Changes", orders: WorkerOrders) -> None:
     """All at once, since new versions of two models may fit a pipeline only together."""
     for name in changes.dropped:
         worker.withdraw(name)
-    for name in list(changes.served):
+    for name in list(changes.policy):
         order = orders.models[name]
         # Only the worker keeps a reference, so that the memory is freed when this version retires.
         worker.serve(
-            changes.served.pop(name), order.repository_version, order.generation if orders.is_local else None
+            changes.policy.pop(name), order.repository_version, order.generation if orders.is_local else None
         )
 
 
@@ -118,7 +118,12 @@ def _forget_signals() -> None:
 
 class _Process:
     def __init__(
-        self, orders: WorkerOrders, worker: Worker, inbox: Inbox, report: Report, shelf: "Shelf | None"
+        self,
+        orders: WorkerOrders,
+        worker: Worker,
+        inbox: Inbox,
+        report: Report,
+        loaded_models: "LoadedModels | None",
     ) -> None:
         worker.report_reload_errors(orders.reload_errors)
         worker.logs_standby = not orders.is_local
@@ -126,10 +131,12 @@ class _Process:
         self._worker = worker
         self._inbox = inbox
         self._report = report
-        self._shelf = shelf
-        self._links = Links(Addresses(orders.brokers), orders.credentials, worker, time.monotonic())
+        self._loaded_models = loaded_models
+        self._connections = Connections(
+            Addresses(orders.brokers), orders.credentials, worker, time.monotonic()
+        )
         self._ended = threading.Event()
-        self.loop = WorkerLoop(self._links, self._die)
+        self.loop = WorkerLoop(self._connections, self._die)
 
     def run(self, watchdog_s: float | None) -> None:
         """With `watchdog_s`, a call that holds the GIL for that long ends the process."""
@@ -140,7 +147,7 @@ class _Process:
         watcher.start()
         threading.Thread(target=self._obey, name="orders", daemon=True).start()
         try:
-            with closing(self._links):
+            with closing(self._connections):
                 self.loop.run()
         finally:
             self._ended.set()
@@ -155,18 +162,18 @@ class _Process:
         os._exit(1)
 
     def _watch(self, watchdog_s: float | None) -> None:
-        said, links, until = Health(), self._links, time.monotonic() + 1
+        said, connections, until = Health(), self._connections, time.monotonic() + 1
         while not self._ended.wait(
             _HEALTH_EVERY_S if said.connected or time.monotonic() > until else _HEALTH_AT_START_S
         ):
             now = time.monotonic()
-            connected = links.serving and not links.leaving
-            health = Health(connected, links.alive(now), self.loop.is_stuck, self._worker.misfits)
+            connected = connections.serving and not connections.leaving
+            health = Health(connected, connections.alive(now), self.loop.is_stuck, self._worker.misfits)
             if health != said:
                 self._report(said := health)
             if watchdog_s:
                 # Its timer is a C thread, which needs no GIL. It prints where each thread stands, and exits.
-                started = min((run.started for run in self._worker.runs.copy().values()), default=now)
+                started = min((run.started for run in self._worker.executions.copy().values()), default=now)
                 left_s = max(0.0, started + watchdog_s - now) + _WATCHDOG_MARGIN_S
                 faulthandler.dump_traceback_later(left_s, exit=True, file=sys.__stderr__ or 2)
 
@@ -180,10 +187,14 @@ class _Process:
                     else:
                         self._orders = order
                         self._follow()
-                if self._shelf:
-                    self._shelf.free_retired()
+                if self._loaded_models:
+                    self._loaded_models.free_retired()
                     is_due = time.monotonic() - tried_at > _RETRY_LOAD_EVERY_S
-                    if is_due and not self._orders.only_load and self._shelf.lacks_any(self._orders.models):
+                    if (
+                        is_due
+                        and not self._orders.only_load
+                        and self._loaded_models.lacks_any(self._orders.models)
+                    ):
                         self._follow()
                         tried_at = time.monotonic()
         except Exception as error:
@@ -192,11 +203,13 @@ class _Process:
     def _follow(self) -> None:
         orders = self._orders
         self.loop.change(partial(self._worker.report_reload_errors, orders.reload_errors))
-        if not self._shelf:
+        if not self._loaded_models:
             self._report(Obeyed(orders.number, {}, {}))
             return
         # One at a time, since the requests in service need the CPU too.
-        loaded, errors = self._shelf.prepare(orders.models, at_once=1)
+        loaded, errors = self._loaded_models.prepare(orders.models, at_once=1)
         if not orders.only_load:
-            self.loop.change(partial(_switch, self._worker, self._shelf.take_changes(orders.models), orders))
+            self.loop.change(
+                partial(_switch, self._worker, self._loaded_models.take_changes(orders.models), orders)
+            )
         self._report(Obeyed(orders.number, loaded, errors))

@@ -14,7 +14,7 @@ from inferlane_schemas.wire.messages import Pulse
 from inferlane_transport import sockets
 
 
-class PulseLink:
+class PulseConnection:
     def __init__(self, endpoint: str, credentials: sockets.Credentials | None) -> None:
         self.token = secrets.token_hex(8)
         # Ending a context is the one way to stop a plain proxy, so each pulse has its own.

@@ -19,7 +19,7 @@ from inferlane_worker.models.signature import spatial_axes
 
 
 @dataclass(frozen=True)
-class Plan:
+class Inspection:
     # With the graph as it will be served.
     source: Source
     inputs: tuple[Port, ...]
@@ -37,7 +37,7 @@ class Plan:
     exported: tuple[Source, int] | None = None
 
 
-def make_plan(config: ModelConfig) -> Plan:
+def inspect_model(config: ModelConfig) -> Inspection:
     source, proto = read_model(config.path)
     metadata, side_files = metadata_of(proto), read_side_files(config.path)
     version = version_with(source.version, side_files)
@@ -63,7 +63,7 @@ def make_plan(config: ModelConfig) -> Plan:
             reason = judged.reason.replace("; exported for", "; freed from")
             judged = replace(judged, reason=reason, fixed_rows=None)
         verdict = judged
-    return Plan(
+    return Inspection(
         source,
         inputs,
         outputs,

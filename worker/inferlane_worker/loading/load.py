@@ -28,7 +28,7 @@ from inferlane_worker.devices.session import (
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.batch_safety.trials import Prober
 from inferlane_worker.loading.batch_safety.verdict import TRUSTED
-from inferlane_worker.loading.inspection import Plan, make_plan
+from inferlane_worker.loading.inspection import Inspection, inspect_model
 from inferlane_worker.loading.makers.labels import find_labels
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.samples import Sample, find_samples
@@ -70,45 +70,45 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
 
 
 def _load(name: str, config: ModelConfig, device: Device, providers: Providers, threads: int) -> Model:
-    plan = make_plan(config)
+    inspection = inspect_model(config)
     # Only a batched model's first axis has a limit.
-    bounded = plan.verdict.row_inputs if config.batching != "off" else ()
-    few_shapes = all(_is_fixed(port, skip=port.name in bounded) for port in plan.inputs)
-    open_on = partial(open_session, plan.source, config.path, threads=threads, few_shapes=few_shapes)
+    bounded = inspection.verdict.row_inputs if config.batching != "off" else ()
+    few_shapes = all(_is_fixed(port, skip=port.name in bounded) for port in inspection.inputs)
+    open_on = partial(open_session, inspection.source, config.path, threads=threads, few_shapes=few_shapes)
     session = open_on(providers)
-    outputs = output_ports(plan.outputs, session.get_outputs())
+    outputs = output_ports(inspection.outputs, session.get_outputs())
     limited = partial(limited_run, limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S))
     if providers[0][0] == OPENVINO:
-        guarded = partial(_openvino_run, open_on, providers, plan.has_convolutions and not few_shapes)
+        guarded = partial(_openvino_run, open_on, providers, inspection.has_convolutions and not few_shapes)
         run = guarded(session, plain_run)
         # A failed trial spoils its session, so the two runs cannot share one.
-        trial = guarded(open_on(providers), limited) if plan.has_loops else run
+        trial = guarded(open_on(providers), limited) if inspection.has_loops else run
     else:
-        run = _serving_run(session, plan, outputs, device, providers, few_shapes)
-        trial = limited(session) if plan.has_loops else run
+        run = _serving_run(session, inspection, outputs, device, providers, few_shapes)
+        trial = limited(session) if inspection.has_loops else run
     if providers[0][0] != CPU:
-        run, trial = (checking_indices(each, plan.lookups) for each in (run, trial))
+        run, trial = (checking_indices(each, inspection.lookups) for each in (run, trial))
 
-    exact = keeps_precision(device, providers) and not plan.has_float16
+    exact = keeps_precision(device, providers) and not inspection.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
-    prober = Prober(trial, plan.verdict, [port.name for port in outputs], tolerance)
-    recipes = find_recipes(plan.metadata, plan.side_files, plan.inputs, outputs)
-    samples, trials = _samples(trial, plan, config, recipes)
-    if plan.exported:
-        original, rows = plan.exported
+    prober = Prober(trial, inspection.verdict, [port.name for port in outputs], tolerance)
+    recipes = find_recipes(inspection.metadata, inspection.side_files, inspection.inputs, outputs)
+    samples, trials = _samples(trial, inspection, config, recipes)
+    if inspection.exported:
+        original, rows = inspection.exported
         _check_freed(
             prober, plain_run(open_session(original, config.path, providers, threads, False)), rows, trials
         )
-    verdict = _confirmed(plan, config, prober, trials)
+    verdict = _confirmed(inspection, config, prober, trials)
     shapes = [array.shape for array in samples[0].outputs] if samples else [port.shape for port in outputs]
-    labels, note = find_labels(plan.metadata, plan.side_files, shapes)
+    labels, note = find_labels(inspection.metadata, inspection.side_files, shapes)
     return Model(
         name=name,
         config=config,
-        version=plan.source.version,
+        version=inspection.source.version,
         device=device.label,
         provider=providers[0][0],
-        inputs=plan.inputs,
+        inputs=inspection.inputs,
         outputs=outputs,
         verdict=verdict,
         run=run,
@@ -117,7 +117,7 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         tolerance=tolerance,
         recipes=recipes,
         labels=labels,
-        metadata=plan.metadata,
+        metadata=inspection.metadata,
         notes=(note,) if note else (),
     )
 
@@ -127,12 +127,19 @@ def _is_fixed(port: Port, skip: bool = False) -> bool:
 
 
 def _serving_run(
-    session: Any, plan: Plan, outputs: Sequence[Port], device: Device, providers: Providers, few_shapes: bool
+    session: Any,
+    inspection: Inspection,
+    outputs: Sequence[Port],
+    device: Device,
+    providers: Providers,
+    few_shapes: bool,
 ) -> Run:
     provider, options = providers[0]
     if provider in (CUDA, TENSORRT) and all(port.dtype != STRING for port in outputs):
-        rows = plan.verdict.row_outputs
-        steady = plan.verdict.batched and all(_is_fixed(port, skip=port.name in rows) for port in outputs)
+        rows = inspection.verdict.row_outputs
+        steady = inspection.verdict.batched and all(
+            _is_fixed(port, skip=port.name in rows) for port in outputs
+        )
         return BoundRun(session, "cuda", int(options.get("device_id", 0)), steady)
     return plain_run(session) if few_shapes or device.kind != "cpu" else shrinking_run(session)
 
@@ -149,19 +156,21 @@ def _openvino_run(
 
 
 def _samples(
-    run: Run, plan: Plan, config: ModelConfig, recipes: Mapping[str, Recipe]
+    run: Run, inspection: Inspection, config: ModelConfig, recipes: Mapping[str, Recipe]
 ) -> tuple[list[Sample], list[Sample]]:
     """The feeds to warm up with, and those to probe with."""
-    rows = plan.verdict.row_inputs or [port.name for port in plan.inputs]
+    rows = inspection.verdict.row_inputs or [port.name for port in inspection.inputs]
     if not config.image_sizes:
         # A transformer with free axes may run only at the size that its makers give.
         tables = [recipe.config for recipe in recipes.values()]
         sizes = [None, *((table.height, table.width) for table in tables if table.height and table.width)]
-        found = chain.from_iterable(find_samples(run, plan.inputs, rows, size) for size in sizes)
+        found = chain.from_iterable(find_samples(run, inspection.inputs, rows, size) for size in sizes)
         samples = list(islice(found, 1))
-        more = plan.verdict.batched and samples and _is_small(plan, samples[0])
+        more = inspection.verdict.batched and samples and _is_small(inspection, samples[0])
         return samples, [*samples, *islice(found, 1 if more else 0)]
-    by_size = {size: next(find_samples(run, plan.inputs, rows, size), None) for size in config.image_sizes}
+    by_size = {
+        size: next(find_samples(run, inspection.inputs, rows, size), None) for size in config.image_sizes
+    }
     samples = [sample for sample in by_size.values() if sample]
     if samples and len(samples) < len(by_size):
         height, width = next(size for size, sample in by_size.items() if not sample)
@@ -173,8 +182,8 @@ def _elements(sample: Sample) -> int:
     return sum(array.size for array in sample.feed.values())
 
 
-def _is_small(plan: Plan, sample: Sample) -> bool:
-    size = sum(map(len, (plan.source.data, *plan.source.weights.values())))
+def _is_small(inspection: Inspection, sample: Sample) -> bool:
+    size = sum(map(len, (inspection.source.data, *inspection.source.weights.values())))
     return size <= _THOROUGH_MODEL_BYTES and _elements(sample) <= _THOROUGH_ROW_ELEMENTS
 
 
@@ -184,8 +193,10 @@ def _check_freed(prober: Prober, exported: Run, rows: int, trials: Sequence[Samp
         raise SetupError(f"its batch axis cannot be freed: {fault}; remove free_batch_axis")
 
 
-def _confirmed(plan: Plan, config: ModelConfig, prober: Prober, trials: Sequence[Sample]) -> Verdict:
-    verdict = plan.verdict
+def _confirmed(
+    inspection: Inspection, config: ModelConfig, prober: Prober, trials: Sequence[Sample]
+) -> Verdict:
+    verdict = inspection.verdict
     if config.batching == "off":
         return Verdict(False, 'batching = "off"')
     if not verdict.batched:
@@ -197,7 +208,7 @@ def _confirmed(plan: Plan, config: ModelConfig, prober: Prober, trials: Sequence
             False, 'no trial input runs through it; set sizes, or batching = "on" to skip the trials'
         )
     for sample in trials:
-        if fault := prober.fault(sample, thorough=_is_small(plan, sample)):
+        if fault := prober.fault(sample, thorough=_is_small(inspection, sample)):
             return Verdict(False, fault)
     return verdict
 

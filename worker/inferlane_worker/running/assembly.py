@@ -9,14 +9,14 @@ from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name
 from inferlane_schemas.errors import InferenceError, quoted
 from inferlane_schemas.wire.messages import Failure, TensorSpec
 from inferlane_worker.batching.batch import Batch
-from inferlane_worker.batching.policy import Served
+from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.images.unprepared import Unprepared
 
 Clock = Callable[[], float]
 
 
 @dataclass(slots=True)
-class Staged:
+class AssembledBatch:
     """A batch with its inputs assembled, or with the reason why they could not be."""
 
     batch: Batch
@@ -28,64 +28,64 @@ class Staged:
     prepare_s: float = 0.0
 
 
-def stage(batch: Batch, clock: Clock) -> Staged:
+def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
     started = clock()
-    served, first = batch.served, batch.pieces[0]
-    batched = first.plan.kind.batched
-    staged = Staged(batch, served.filled(batch.rows) if batched else 1)
+    policy, first = batch.policy, batch.pieces[0]
+    batched = first.layout.batch_class.batched
+    assembled = AssembledBatch(batch, policy.filled(batch.rows) if batched else 1)
     try:
-        for index, spec in enumerate(first.plan.tensors):
-            if batched and spec.name in served.model.verdict.row_inputs:
-                staged.feed[spec.name] = _gather(staged, index)
-            elif first.plan.empty and spec.name in served.model.verdict.row_inputs:
-                staged.feed[spec.name] = _stand_in(served, spec)
+        for index, spec in enumerate(first.layout.tensors):
+            if batched and spec.name in policy.model.verdict.row_inputs:
+                assembled.feed[spec.name] = _gather(assembled, index)
+            elif first.layout.empty and spec.name in policy.model.verdict.row_inputs:
+                assembled.feed[spec.name] = _stand_in(policy, spec)
             elif isinstance(source := first.arrays[index], Unprepared):
-                staged.feed[spec.name] = np.empty(spec.shape, spec.dtype)
-                staged.transforms.setdefault(0, []).append(source.write(staged.feed[spec.name]))
+                assembled.feed[spec.name] = np.empty(spec.shape, spec.dtype)
+                assembled.transforms.setdefault(0, []).append(source.write(assembled.feed[spec.name]))
             else:
-                staged.feed[spec.name] = source[0, ...]
+                assembled.feed[spec.name] = source[0, ...]
     except InferenceError as error:
-        staged.failure = Failure(error.code, f"model {quoted(served.model.name)} {error.message}")
-    staged.prepare_s = clock() - started
-    return staged
+        assembled.failure = Failure(error.code, f"model {quoted(policy.model.name)} {error.message}")
+    assembled.prepare_s = clock() - started
+    return assembled
 
 
-def _stand_in(served: Served, spec: TensorSpec) -> Array:
+def _stand_in(policy: BatchPolicy, spec: TensorSpec) -> Array:
     """Rows to run for a request that has none to copy, from values that the model is known to accept."""
-    shape = (served.filled(1), *spec.shape[1:])
-    for sample in served.model.samples:
+    shape = (policy.filled(1), *spec.shape[1:])
+    for sample in policy.model.samples:
         if (known := sample[spec.name]).size and dtype_name(known) == spec.dtype:
             return np.resize(known, shape)
     return np.full(shape, "1", object) if spec.dtype == "string" else np.ones(shape, spec.dtype)
 
 
-def _gather(staged: Staged, index: int) -> Array:
-    batch = staged.batch
-    plan, padding = batch.pieces[0].plan, batch.served.padding
-    spec = plan.tensors[index]
+def _gather(assembled: AssembledBatch, index: int) -> Array:
+    batch = assembled.batch
+    layout, padding = batch.pieces[0].layout, batch.policy.padding
+    spec = layout.tensors[index]
     if padding and spec.name not in padding.values:
         padding = None
-    if staged.run_rows == batch.rows and not padding:
+    if assembled.run_rows == batch.rows and not padding:
         blocks = [
-            source.reshape(piece.count * piece.plan.rows, *spec.shape[1:])
+            source.reshape(piece.count * piece.layout.rows, *spec.shape[1:])
             for piece in batch.pieces
             if not isinstance(source := piece.arrays[index], Unprepared)
         ]
         if len(blocks) == len(batch.pieces):
             return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    shape = [staged.run_rows, *spec.shape[1:]]
+    shape = [assembled.run_rows, *spec.shape[1:]]
     if padding:
-        shape[padding.axis] = plan.bucket if padding.buckets else max(p.plan.length for p in batch.pieces)
+        shape[padding.axis] = layout.bucket if padding.buckets else max(p.layout.length for p in batch.pieces)
     buffer = np.empty(shape, object if spec.dtype == "string" else spec.dtype)
     if padding:
         buffer[: batch.rows] = padding.values[spec.name]
     row = 0
     for number, piece in enumerate(batch.pieces):
-        rows, source = piece.count * piece.plan.rows, piece.arrays[index]
-        place = buffer[(slice(row, row + rows), *map(slice, piece.plan.tensors[index].shape[1:]))]
+        rows, source = piece.count * piece.layout.rows, piece.arrays[index]
+        place = buffer[(slice(row, row + rows), *map(slice, piece.layout.tensors[index].shape[1:]))]
         if isinstance(source, Unprepared):
             target = place if place.flags.c_contiguous else np.empty_like(place)
-            staged.transforms.setdefault(number, []).append(source.write(target))
+            assembled.transforms.setdefault(number, []).append(source.write(target))
             if target is not place:
                 place[...] = target
         else:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_worker.batching.policy import Served
+from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.loading.load import load_model, model_files
 from inferlane_worker.models.model import Model
@@ -23,17 +23,17 @@ log = logging.getLogger("inferlane.worker")
 
 
 class Changes(NamedTuple):
-    served: dict[str, Served]
+    policy: dict[str, BatchPolicy]
     dropped: list[str]
 
 
-class Shelf:
+class LoadedModels:
     def __init__(self, device: str) -> None:
         self._device = device
-        self._in_service: dict[str, tuple[tuple[int, int], weakref.ref[Served]]] = {}
-        self._prepared: dict[str, tuple[tuple[int, int], Served]] = {}
+        self._in_service: dict[str, tuple[tuple[int, int], weakref.ref[BatchPolicy]]] = {}
+        self._prepared: dict[str, tuple[tuple[int, int], BatchPolicy]] = {}
         # Versions that are out of use, and whose memory has yet to be freed.
-        self._retired: list[weakref.ref[Served]] = []
+        self._retired: list[weakref.ref[BatchPolicy]] = []
 
     def lacks_any(self, orders: Mapping[str, ModelOrder]) -> bool:
         return not orders.keys() <= self._in_service.keys()
@@ -42,10 +42,10 @@ class Shelf:
         self, orders: Mapping[str, ModelOrder], at_once: int
     ) -> tuple[dict[str, Loaded], dict[str, str]]:
         """Load what is new or changed, `at_once` side by side. Returns what loaded, and the errors."""
-        for name, (version, served) in list(self._prepared.items()):
+        for name, (version, policy) in list(self._prepared.items()):
             if name not in orders or version != _version(orders[name]):
                 del self._prepared[name]
-                self._retired.append(weakref.ref(served))
+                self._retired.append(weakref.ref(policy))
         held = {name: entry[0] for name, entry in (*self._in_service.items(), *self._prepared.items())}
         due = [name for name, order in orders.items() if held.get(name) != _version(order)]
         with ThreadPoolExecutor(min(at_once, usable_cpus())) as pool:
@@ -55,12 +55,12 @@ class Shelf:
         for name, load in loads.items():
             try:
                 model, files, before = load.result()
-                served = warm_up(model, time.monotonic)
+                policy = warm_up(model, time.monotonic)
             except SetupError as error:
                 errors[name] = text_of(error)
             else:
-                self._prepared[name] = (_version(orders[name]), served)
-                loaded[name] = Loaded(served.info(), files, before, has_run=bool(model.samples))
+                self._prepared[name] = (_version(orders[name]), policy)
+                loaded[name] = Loaded(policy.info(), files, before, has_run=bool(model.samples))
         return loaded, errors
 
     def take_changes(self, orders: Mapping[str, ModelOrder]) -> Changes:
@@ -68,8 +68,8 @@ class Shelf:
         changes = Changes({}, [name for name in self._in_service if name not in orders])
         for name in self._in_service.keys() & {*changes.dropped, *self._prepared}:
             self._retired.append(self._in_service.pop(name)[1])
-        for name, (version, served) in self._prepared.items():
-            self._in_service[name], changes.served[name] = (version, weakref.ref(served)), served
+        for name, (version, policy) in self._prepared.items():
+            self._in_service[name], changes.policy[name] = (version, weakref.ref(policy)), policy
         self._prepared = {}
         return changes
 
@@ -92,6 +92,6 @@ def _version(order: ModelOrder) -> tuple[int, int]:
     return order.generation, order.threads
 
 
-def log_batching(served: Served) -> None:
-    how, model = "batched" if served.batched else "unbatched", served.model
-    log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, served.reason)
+def log_batching(policy: BatchPolicy) -> None:
+    how, model = "batched" if policy.batched else "unbatched", policy.model
+    log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, policy.reason)

@@ -8,10 +8,10 @@ from inferlane_schemas.arrays.tensors import Feed, dtype_name
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.messages import TensorSpec
 from inferlane_worker.batching.batch import Batch, Piece
-from inferlane_worker.batching.broker_state import Account
-from inferlane_worker.batching.policy import Served
+from inferlane_worker.batching.broker_state import BrokerState
+from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.models.model import Model
-from inferlane_worker.running.assembly import Clock, stage
+from inferlane_worker.running.assembly import Clock, assemble
 from inferlane_worker.running.runner import run
 
 # No larger size is tried once a run takes this long; the sizes above it are explored under load.
@@ -20,18 +20,18 @@ _SLOW_RUN_S = 0.03
 _MEASURE_S = 0.06
 
 
-def warm_up(model: Model, clock: Clock) -> Served:
-    served = Served(model)
+def warm_up(model: Model, clock: Clock) -> BatchPolicy:
+    policy = BatchPolicy(model)
     for sample in model.samples:
-        for feed in _lengths(served, sample):
-            _measure(served, feed, clock)
-    return served
+        for feed in _lengths(policy, sample):
+            _measure(policy, feed, clock)
+    return policy
 
 
-def _lengths(served: Served, sample: Feed) -> Iterator[Feed]:
+def _lengths(policy: BatchPolicy, sample: Feed) -> Iterator[Feed]:
     """The sample as one row; with configured buckets, at each of their lengths."""
-    row_inputs, padding = served.model.verdict.row_inputs, served.padding
-    feed = {name: a[:1] if served.batched and name in row_inputs else a for name, a in sorted(sample.items())}
+    row_inputs, padding = policy.model.verdict.row_inputs, policy.padding
+    feed = {name: a[:1] if policy.batched and name in row_inputs else a for name, a in sorted(sample.items())}
     if not (padding and padding.buckets):
         yield feed
         return
@@ -42,25 +42,25 @@ def _lengths(served: Served, sample: Feed) -> Iterator[Feed]:
         }
 
 
-def _measure(served: Served, feed: Feed, clock: Clock) -> None:
+def _measure(policy: BatchPolicy, feed: Feed, clock: Clock) -> None:
     try:
-        plan = served.plan(tuple(TensorSpec(name, dtype_name(a), a.shape) for name, a in feed.items()))
+        layout = policy.layout(tuple(TensorSpec(name, dtype_name(a), a.shape) for name, a in feed.items()))
     except InferenceError:
         return
-    steps = [4**power for power in range(8) if 4**power < served.max_rows]
-    sizes = (served.sizes or [*steps, served.max_rows]) if plan.kind.batched else [1]
+    steps = [4**power for power in range(8) if 4**power < policy.max_rows]
+    sizes = (policy.sizes or [*steps, policy.max_rows]) if layout.batch_class.batched else [1]
     for size in sizes:
         arrays = [np.repeat(array[np.newaxis], size, axis=0) for array in feed.values()]
-        piece = Piece(Account(), 0, 0, size, plan, [*arrays], 0, 0.0, 0.0, 0.0)
-        batch = Batch(served, [piece], size, "full", 0.0)
+        piece = Piece(BrokerState(), 0, 0, size, layout, [*arrays], 0, 0.0, 0.0, 0.0)
+        batch = Batch(policy, [piece], size, "full", 0.0)
         # The first run at a size allocates, and on some devices compiles.
-        if not run(stage(batch, clock), clock).outputs:
+        if not run(assemble(batch, clock), clock).outputs:
             return
         started = clock()
         for _ in range(3):
-            ran = run(stage(batch, clock), clock)
-            served.observe(plan.kind, size, ran.total_s, clock())
+            result = run(assemble(batch, clock), clock)
+            policy.observe(layout.batch_class, size, result.total_s, clock())
             if clock() - started > _MEASURE_S:
                 break
-        if ran.total_s > _SLOW_RUN_S and not served.sizes:
+        if result.total_s > _SLOW_RUN_S and not policy.sizes:
             return

@@ -22,13 +22,15 @@ def run_together(tracker: Tracker, packages: Collection[Package], remark: Failur
     waiting = [(package, request) for package in packages if (request := package.waiting)]
     # Only a worker can rank outputs, so senders who differ in `top` need a run each.
     for top in sorted({request.top for _, request in waiting}):
-        Composite(tracker, packages, [request for _, request in waiting if request.top == top], remark, now)
+        CombinedRequest(
+            tracker, packages, [request for _, request in waiting if request.top == top], remark, now
+        )
     for package, request in waiting:
         if package.waiting:
             package.party.source.on_runnable(request, now)
 
 
-class Composite:
+class CombinedRequest:
     def __init__(
         self,
         tracker: Tracker,
@@ -40,8 +42,8 @@ class Composite:
         self._tracker = tracker
         self._requests = requests
         self._remark = remark
-        parts = [part for package in packages for part in package.parts.values()]
-        tensors, frames = tuple(spec for spec, _ in parts), Frames(data for _, data in parts)
+        by_input = [tensor for package in packages for tensor in package.by_input.values()]
+        tensors, frames = tuple(spec for spec, _ in by_input), Frames(data for _, data in by_input)
         # The least limited flow, so that one sender's `drop_oldest` does not slow the others.
         flow = max((each.flow for each in requests), key=lambda flow: (flow.max_running, flow.stream))
         size = sum(map(len, frames)) + RUN_OVERHEAD_BYTES

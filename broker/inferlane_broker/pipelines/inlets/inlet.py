@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.pipelines.inlets.combined_request import run_together
 from inferlane_broker.pipelines.inlets.joins import Join
-from inferlane_broker.pipelines.inlets.packages import Package, Parts
-from inferlane_broker.pipelines.inlets.retained_inputs import Loans
+from inferlane_broker.pipelines.inlets.packages import ByInput, Package
+from inferlane_broker.pipelines.inlets.retained_inputs import RetainedInputs
 from inferlane_broker.pipelines.inlets.windows import Window
 from inferlane_broker.pipelines.pipeline import input_name
 from inferlane_broker.scheduling.tracker import Tracker
@@ -47,7 +47,7 @@ class Inlet:
         self._admission = admission
         self._delivers = join is not None and join.incomplete == "deliver"
         # Long enough for a client that was given up for its silence to notice, and come back.
-        loans = Loans(admission, 0, 3 * config.client_timeout_s)
+        loans = RetainedInputs(admission, 0, 3 * config.client_timeout_s)
         self.join = Join(name, join, tracker, loans, self._required) if join else None
         self._timeouts = Timers[tuple[Window, float, Action]](lambda entry: entry[0].flush_at == entry[1])
         self._retries: list[Action] = []
@@ -71,13 +71,13 @@ class Inlet:
         # Waiting for an optional input is harmless only where the group runs without it in the end.
         return [port.name for port in info.inputs if self._delivers or not port.optional] if info else None
 
-    def parts_of(self, tensors: Signature, frames: Frames) -> Parts:
+    def by_input(self, tensors: Signature, frames: Frames) -> ByInput:
         """Copies, since they may outlive the request and its shared memory. Raises InferenceError."""
-        parts = {}
+        by_input = {}
         for spec, frame in zip(tensors, frames, strict=True):
             name = self._input_name(spec.name)
-            parts[name] = (TensorSpec(name, spec.dtype, spec.shape, spec.image), bytes(frame))
-        return parts
+            by_input[name] = (TensorSpec(name, spec.dtype, spec.shape, spec.image), bytes(frame))
+        return by_input
 
     def _input_name(self, name: str) -> str:
         if self._graph:

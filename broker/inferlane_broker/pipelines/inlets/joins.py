@@ -19,7 +19,7 @@ from itertools import takewhile
 
 from inferlane_broker.pipelines.inlets.combined_request import run_together
 from inferlane_broker.pipelines.inlets.packages import Package, Party
-from inferlane_broker.pipelines.inlets.retained_inputs import Loans
+from inferlane_broker.pipelines.inlets.retained_inputs import RetainedInputs
 from inferlane_broker.pipelines.inlets.snapshots import Key, RequestId
 from inferlane_broker.scheduling.task import State
 from inferlane_broker.scheduling.tracker import Tracker
@@ -57,7 +57,7 @@ class Join:
         name: str,
         config: JoinConfig,
         tracker: Tracker,
-        loans: Loans,
+        loans: RetainedInputs,
         inputs: Callable[[], Collection[str] | None],
     ) -> None:
         """`inputs` gives the names that make a group complete, once they are known."""
@@ -79,7 +79,7 @@ class Join:
     def missing(self, packages: Collection[Package]) -> list[str] | None:
         if (inputs := self._inputs()) is None:
             return None
-        return [name for name in inputs if not any(name in package.parts for package in packages)]
+        return [name for name in inputs if not any(name in package.by_input for package in packages)]
 
     def add(self, package: Package, now: float) -> None:
         lent = self.loans.lent_to(package)
@@ -96,8 +96,8 @@ class Join:
 
     def _has_optional_inputs_for(self, packages: list[Package]) -> bool:
         group = self._groups.get(packages[0].key)
-        waiting = {name for member in group.members.values() for name in member.parts} if group else None
-        return bool(waiting and all(waiting.isdisjoint(package.parts) for package in packages))
+        waiting = {name for member in group.members.values() for name in member.by_input} if group else None
+        return bool(waiting and all(waiting.isdisjoint(package.by_input) for package in packages))
 
     def restore(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
         """For a package that has had its outcome, and that these requests may need again."""
@@ -120,7 +120,7 @@ class Join:
             if member.id == package.id:
                 self._refuse([package], "another stream has the same epoch", now)
                 return False
-            if repeated := member.parts.keys() & package.parts.keys():
+            if repeated := member.by_input.keys() & package.by_input.keys():
                 self._refuse([package], f"input {quoted(min(repeated))} is already waiting", now)
                 return False
             if restarted := self._find_restart(member, package):
@@ -172,7 +172,7 @@ class Join:
                 self._timeouts.add(now + self._timeout_s, group)
         for package in packages:
             others = (each for each in group.members.values() if each.id != package.id)
-            if any(each.parts.keys() & package.parts.keys() for each in others):
+            if any(each.by_input.keys() & package.by_input.keys() for each in others):
                 continue
             if package.request or package.id not in group.members:
                 group.members[package.id] = package

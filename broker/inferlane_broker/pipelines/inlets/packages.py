@@ -12,7 +12,7 @@ from inferlane_broker.pipelines.inlets.snapshots import Key, Note, RequestId, Sn
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_schemas.wire.messages import Open, TensorSpec
 
-Parts = dict[str, tuple[TensorSpec, bytes]]
+ByInput = dict[str, tuple[TensorSpec, bytes]]
 
 
 class Source(Protocol):
@@ -61,15 +61,15 @@ class Party:
     def other_partner(self, package: Package) -> str | None:
         """Who this party has been matched with by seq for the package's inputs, if not its sender."""
         if package.by_seq:
-            for name in package.parts:
+            for name in package.by_input:
                 if (partner := self.partners.get(name)) not in (None, package.party.identity):
                     return partner
         return None
 
     def bind(self, package: Package) -> None:
         """The producer is told at once, since this request's outcome may wait long for its turn."""
-        if package.by_seq and self.source.opening.ordered and package.parts.keys() - self.partners.keys():
-            self.partners.update(dict.fromkeys(package.parts, package.party.identity))
+        if package.by_seq and self.source.opening.ordered and package.by_input.keys() - self.partners.keys():
+            self.partners.update(dict.fromkeys(package.by_input, package.party.identity))
             self.source.send_snapshot()
 
     def go_astray(self) -> None:
@@ -107,7 +107,7 @@ class Package:
 
     party: Party
     seq: int
-    parts: Parts
+    by_input: ByInput
     # None if it has had its outcome, and is here only for its partners.
     request: Task | None
     key: Key
@@ -127,7 +127,7 @@ class Package:
 
     @property
     def size(self) -> int:
-        return sum(len(data) for _, data in self.parts.values())
+        return sum(len(data) for _, data in self.by_input.values())
 
     @property
     def waiting(self) -> Task | None:

@@ -31,7 +31,7 @@ class _Borrower:
     seqs: list[int] = field(default_factory=list)
 
 
-class Loans:
+class RetainedInputs:
     def __init__(self, admission: Admission, max_bytes: int, patience_s: float) -> None:
         """Past `max_bytes` nothing is lent. Loans to a sender that is away are kept for `patience_s`."""
         self.parties: dict[str, Party] = {}

@@ -114,17 +114,17 @@ class Sender:
     def _package(
         self, seq: int, tensors: Signature, frames: Frames, key: str | int | None, request: Task | None
     ) -> Package:
-        parts = self._inlet.parts_of(tensors, frames)
+        by_input = self._inlet.by_input(tensors, frames)
         rows = (image_rows(spec.image) if spec.image else spec.shape[0] for spec in tensors if spec.shape)
         return Package(
-            self._party, seq, parts, request, seq if key is None else key, key is None, next(rows, None)
+            self._party, seq, by_input, request, seq if key is None else key, key is None, next(rows, None)
         )
 
     # Windows
 
     def _window_for(self, package: Package) -> Window | None:
         tables = self._inlet.windows
-        if not (inputs := tuple(sorted(package.parts.keys() & tables.keys()))):
+        if not (inputs := tuple(sorted(package.by_input.keys() & tables.keys()))):
             return None
         if not self._source.opening.ordered:
             raise InferenceError(

@@ -13,7 +13,7 @@ import zlib
 from collections import deque
 from typing import NamedTuple
 
-from inferlane_broker.pipelines.inlets.packages import Package, Parts
+from inferlane_broker.pipelines.inlets.packages import ByInput, Package
 from inferlane_broker.pipelines.inlets.snapshots import Span, WindowState, encode
 from inferlane_broker.pipelines.inlets.stacking import check_item, stack, zeros_like
 from inferlane_schemas.config.tables import WindowConfig
@@ -26,7 +26,7 @@ _INTERRUPTED = "this window began before its producer reconnected, and its earli
 
 class Item(NamedTuple):
     seq: int
-    parts: Parts
+    by_input: ByInput
     size: int
 
 
@@ -93,12 +93,14 @@ class Window:
             self._forget_before(number + 1)
 
     def _item(self, package: Package) -> Item:
-        parts = {name: package.parts[name] for name in self._inputs}
-        return Item(package.seq, parts, sum(len(data) for _, data in parts.values()) + _ITEM_OVERHEAD_BYTES)
+        by_input = {name: package.by_input[name] for name in self._inputs}
+        return Item(
+            package.seq, by_input, sum(len(data) for _, data in by_input.values()) + _ITEM_OVERHEAD_BYTES
+        )
 
     def _check(self, item: Item, like: Item | None) -> None:
-        for name, (spec, _) in item.parts.items():
-            check_item(spec, like.parts[name][0] if like else None, self.config.axis)
+        for name, (spec, _) in item.by_input.items():
+            check_item(spec, like.by_input[name][0] if like else None, self.config.axis)
 
     def end_segments(self, count: int) -> None:
         self._finish_restoring()
@@ -183,12 +185,12 @@ class Window:
     def _fill(self, package: Package, began_at: int) -> None:
         """Put all of the items in the place of the package's own. Raises InferenceError."""
         config, items = self.config, self._items
-        for name, (spec, _) in items[-1].parts.items():
-            column = [item.parts[name] for item in items]
+        for name, (spec, _) in items[-1].by_input.items():
+            column = [item.by_input[name] for item in items]
             if config.size and config.padding and len(items) < config.size:
-                by_seq, zeros = {item.seq: item.parts[name] for item in items}, zeros_like(spec)
+                by_seq, zeros = {item.seq: item.by_input[name] for item in items}, zeros_like(spec)
                 column = [by_seq.get(began_at + index, zeros) for index in range(config.size)]
-            package.parts[name] = stack(column, config.axis, self._max_bytes)
+            package.by_input[name] = stack(column, config.axis, self._max_bytes)
         package.rows, package.span = None, Span(items[0].seq, len(items), began_at)
 
     # Rebuilding

@@ -15,7 +15,7 @@ from inferlane_cli.commands.connecting import connected
 from inferlane_cli.commands.model_choice import choose
 from inferlane_cli.commands.send import model_inputs
 from inferlane_cli.supervisor.private_folder import PrivateFolder
-from inferlane_cli.supervisor.sizing import definitions_in, plan_workers
+from inferlane_cli.supervisor.sizing import definitions_in, worker_specs
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import UNAVAILABLE, SetupError, printable, quoted
 from inferlane_worker.devices.names import usable_cpus
@@ -57,7 +57,7 @@ def private_service(
         )
     config = load_sources([source])
     model = choose([*config.models, *config.pipelines], name)
-    expected = len(plan_workers(definitions_in(config), devices, workers, usable_cpus()))
+    expected = len(worker_specs(definitions_in(config), devices, workers, usable_cpus()))
     with PrivateFolder.for_sockets() as folder, (folder.path / "log").open("w") as log:
         endpoint, fault = f"ipc://{folder.path}/clients", folder.path / "fault"
         arguments = json.dumps([str(source), endpoint, devices, workers, str(fault)])

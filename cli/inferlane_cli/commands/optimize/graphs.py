@@ -18,7 +18,7 @@ from onnx import (
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.devices.names import CPU
-from inferlane_worker.loading.inspection import make_plan
+from inferlane_worker.loading.inspection import inspect_model
 
 _MOST_BYTES = 2_000_000_000
 # The first opset with a scale for each channel.
@@ -55,7 +55,7 @@ def layers_of(proto: ModelProto) -> list[Layer]:
 
 def served_graph(config: ModelConfig) -> ModelProto:
     """The graph as a worker would run it, with its weights inside."""
-    source = make_plan(config).source
+    source = inspect_model(config).source
     if sum(map(len, (source.data, *source.weights.values()))) > _MOST_BYTES:
         raise SetupError(printable(f"{config.path} is over 2 GB, which is more than one ONNX file can hold"))
     proto = onnx.load_model_from_string(source.data)

@@ -12,7 +12,7 @@ from inferlane.files import Item, read_inputs
 from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.messages import TensorSpec
-from inferlane_worker.batching.policy import Served
+from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.signature import check_signature
 
@@ -31,7 +31,7 @@ class Sample:
 
 def read_samples(model: Model, sources: Sequence[str]) -> list[Sample]:
     """All of them, or an even draw from more than time and memory allow."""
-    served, draw = Served(model), random.Random(0)
+    served, draw = BatchPolicy(model), random.Random(0)
     kept: list[Sample] = []
     most = _MOST
     for seen, item in enumerate(_items(model, sources)):
@@ -82,17 +82,17 @@ def _items(model: Model, sources: Sequence[str]) -> Iterator[Item]:
         yield item
 
 
-def _prepared(served: Served, item: Item) -> Sample:
+def _prepared(served: BatchPolicy, item: Item) -> Sample:
     model = served.model
     values = item.feed if isinstance(item.feed, Mapping) else {"": item.feed}
     try:
         specs, arrays = [], []
         for name, value in values.items():
             spec, payload = pack_value(name, value, None)
-            if spec.image and (plan := served.image_plan(spec)):
-                arrays.append(np.empty(plan.shape_of(payload), plan.dtype))
-                plan.write(payload, arrays[-1])
-                specs.append(TensorSpec(name, plan.dtype, arrays[-1].shape))
+            if spec.image and (preparer := served.image_preparer(spec)):
+                arrays.append(np.empty(preparer.shape_of(payload), preparer.dtype))
+                preparer.write(payload, arrays[-1])
+                specs.append(TensorSpec(name, preparer.dtype, arrays[-1].shape))
             else:
                 arrays.append(unpack(spec, 1, payload)[0, ...])
                 specs.append(spec)

@@ -6,14 +6,14 @@ import pytest
 
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.batch_safety.rules.trace import trace
-from inferlane_worker.loading.inspection import make_plan
+from inferlane_worker.loading.inspection import inspect_model
 from tests.support.graphs import assert_rows_independent, by_name, load
 from tests.support.operator_cases import chosen_cases
 
 
 def check_rows(model, case):
     """Whether the graph alone, before any probe, was judged batchable; if so, the case must bear that out."""
-    verdict = make_plan(model.config).verdict
+    verdict = inspect_model(model.config).verdict
     if not verdict.batched or len({len(case.feed[name]) for name in verdict.row_inputs}) > 1:
         return False
     assert_rows_independent(by_name(model), verdict, case.feed, tolerance=2e-3)

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from inferlane._buffers.shared_memory import Arena, Slot
+from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import Frames, encode
 
 if TYPE_CHECKING:
-    from inferlane._producer.pending import Channel
+    from inferlane._producer.stream import ProducerStream
 
 
-class Session:
+class BrokerState:
     """It outlives its connections. Without a `welcome`, nothing is sent."""
 
     def __init__(self, client_id: str = "", shared_bytes: int = 0, address: str = "") -> None:
@@ -28,7 +28,7 @@ class Session:
         # The broker may hold a lossless subscription's place for this client, and so hold up its producer.
         self.is_awaited = False
         self.control: list[m.Message] = []
-        self.with_unsent: dict[Channel, None] = {}
+        self.with_unsent: dict[ProducerStream, None] = {}
 
     def hello(self) -> Frames:
         return encode(m.Hello(self.id, folded=True))

@@ -7,7 +7,7 @@ limit together, and the broker stops running a stream that nobody reads.
 MAX_UNREAD_BYTES = 512 << 20
 
 
-class Credit:
+class OutcomeCredit:
     def __init__(self) -> None:
         self._bytes = 0
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.stream import Stream
-from inferlane_broker.outcomes.subscriptions import Subscription, Topic
+from inferlane_broker.outcomes.subscriptions import NamedStream, Subscription
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire.messages import AWAY_S, Allow, Outcome
 from inferlane_schemas.wire.status import StreamStatus
@@ -20,9 +20,9 @@ class _Echo(NamedTuple):
     seq: int
 
 
-class Topics:
+class NamedStreams:
     def __init__(self, config: BrokerConfig, admission: Admission, outbox: Outbox) -> None:
-        self.by_name: dict[str, Topic] = {}
+        self.by_name: dict[str, NamedStream] = {}
         self.writers: dict[str, Stream] = {}
         self.echoes: dict[Subscription, _Echo] = {}
         self._config = config
@@ -31,13 +31,13 @@ class Topics:
         # Writers whose producers have disconnected, and since when.
         self._orphans: dict[Stream, float] = {}
 
-    def topic(self, name: str, now: float) -> Topic:
+    def named(self, name: str, now: float) -> NamedStream:
         if name not in self.by_name:
             config = self._config
             if len(self.by_name) >= 2 * config.max_streams:
                 self.expire(now, keep=config.max_streams // 2, patience_s=0.0)
             limits = (config.replay_results, config.replay_mb << 20)
-            self.by_name[name] = Topic(
+            self.by_name[name] = NamedStream(
                 name, self._outbox, self._admission, *limits, partial(self._unblock, name), now
             )
         return self.by_name[name]
@@ -49,10 +49,10 @@ class Topics:
     # Writers
 
     def give_name(self, stream: Stream, now: float) -> None:
-        topic = self.topic(stream.opening.name, now)
-        topic.stats.opened(stream.opening.model, now)
-        stream.delivery.publish_to(topic)
-        self.writers[topic.name] = stream
+        named = self.named(stream.opening.name, now)
+        named.stats.opened(stream.opening.model, now)
+        stream.delivery.publish_to(named)
+        self.writers[named.name] = stream
 
     def orphan(self, writer: Stream, now: float) -> None:
         """What it was sent still runs, for the consumers' sake."""
@@ -67,21 +67,21 @@ class Topics:
     # Consumers
 
     def allow(self, subscription: Subscription, credit: Allow, now: float) -> None:
-        subscription.topic.allow(subscription, credit, now)
+        subscription.named.allow(subscription, credit, now)
         if credit.echo:
             echo = self.echoes.get(subscription)
             if not (echo and echo.number == credit.echo):
-                writer = self.writers.get(subscription.topic.name)
+                writer = self.writers.get(subscription.named.name)
                 self.echoes[subscription] = _Echo(credit.echo, writer, writer.next_seq if writer else 0)
             self._send_echo(subscription, now)
 
     def suspend(self, subscription: Subscription) -> None:
         self.echoes.pop(subscription, None)
-        subscription.topic.suspend(subscription)
+        subscription.named.suspend(subscription)
 
     def unsubscribe(self, subscription: Subscription, now: float) -> None:
         self.echoes.pop(subscription, None)
-        subscription.topic.unsubscribe(subscription, now)
+        subscription.named.unsubscribe(subscription, now)
 
     def send_echoes(self, now: float) -> None:
         for subscription in list(self.echoes):
@@ -93,12 +93,12 @@ class Topics:
         Requests that were under way count, unless they have stopped moving.
         """
         number, writer, seq = self.echoes[s]
-        if s.topic.has_sent_all(s):
-            if writer and writer.delivery.topic and writer.delivery.order.next_seq < seq:
-                still_s = min(writer.delivery.lag_s(now), now - s.topic.published_at)
+        if s.named.has_sent_all(s):
+            if writer and writer.delivery.named and writer.delivery.order.next_seq < seq:
+                still_s = min(writer.delivery.lag_s(now), now - s.named.published_at)
                 if still_s < self._config.client_timeout_s / 2:
                     return
-            writer = self.writers.get(s.topic.name)
+            writer = self.writers.get(s.named.name)
             epoch = writer.opening.epoch if writer and not writer.delivery.ended else ""
             self._outbox.outcome(s.peer, Outcome(s.stream, 0, 0, epoch=epoch, echo=number), [])
         elif s.has_credit:
@@ -118,35 +118,35 @@ class Topics:
             if not writer.usage.bytes:
                 self.abandon(writer, now)
         unused = [t for t in self.by_name.values() if not t.subscriptions and t.name not in self.writers]
-        for rank, topic in enumerate(sorted(unused, key=lambda t: -t.touched)):
-            if rank >= keep or now - topic.touched > AWAY_S:
-                del self.by_name[topic.name]
+        for rank, named in enumerate(sorted(unused, key=lambda t: -t.touched)):
+            if rank >= keep or now - named.touched > AWAY_S:
+                del self.by_name[named.name]
 
     def share_replay(self, max_bytes: int) -> None:
         """Keep all replay buffers together within `max_bytes`, by cutting the largest."""
-        if sum(topic.bytes for topic in self.by_name.values()) > max_bytes:
-            by_size = sorted(self.by_name.values(), key=lambda topic: topic.bytes)
-            for done, topic in enumerate(by_size):
-                topic.trim(max(0, max_bytes) // (len(by_size) - done))
-                max_bytes -= topic.bytes
+        if sum(named.bytes for named in self.by_name.values()) > max_bytes:
+            by_size = sorted(self.by_name.values(), key=lambda named: named.bytes)
+            for done, named in enumerate(by_size):
+                named.trim(max(0, max_bytes) // (len(by_size) - done))
+                max_bytes -= named.bytes
 
     # Looking in
 
     def status(self, now: float) -> list[StreamStatus]:
-        return [self.stream_status(topic, now) for _, topic in sorted(self.by_name.items())]
+        return [self.stream_status(named, now) for _, named in sorted(self.by_name.items())]
 
-    def stream_status(self, topic: Topic, now: float) -> StreamStatus:
+    def stream_status(self, named: NamedStream, now: float) -> StreamStatus:
         """Safe from any thread."""
-        writer, stats = self.writers.get(topic.name), topic.stats
+        writer, stats = self.writers.get(named.name), named.stats
         ended_at = stats.ended_at
-        laggards, held_up = topic.laggards(), writer.delivery.order.requests if writer else 0
-        lags = (topic.published - s.passed + (held_up if s.lossless else 0) for s in laggards)
+        laggards, held_up = named.laggards(), writer.delivery.order.requests if writer else 0
+        lags = (named.published - s.passed + (held_up if s.lossless else 0) for s in laggards)
         return StreamStatus(
-            name=topic.name,
+            name=named.name,
             model=stats.model,
-            published=topic.published,
+            published=named.published,
             pending=writer.usage.requests if writer else 0,
-            consumers=len(topic.subscriptions),
+            consumers=len(named.subscriptions),
             errors=stats.errors.total(),
             queued=writer.queued if writer else 0,
             lag_s=writer.delivery.lag_s(now) if writer else 0.0,

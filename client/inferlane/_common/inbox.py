@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from inferlane.result import Block, Result
+from inferlane.result import ReceivedOutcome, Result
 from inferlane_schemas.wire.messages import Failure
 
 # About what the Python objects around one run's outcome take.
@@ -16,13 +16,13 @@ class Inbox:
         # Nothing more will come; `failure` says why, unless the stream simply ended.
         self.ended = False
         self.failure: Failure | None = None
-        self._blocks: deque[Block] = deque()
+        self._outcomes: deque[ReceivedOutcome] = deque()
         self._index = 0
 
-    def put(self, block: Block) -> None:
-        self._blocks.append(block)
-        self.unread += block.outcome.count
-        self.bytes += block.size + _BLOCK_BYTES
+    def put(self, received: ReceivedOutcome) -> None:
+        self._outcomes.append(received)
+        self.unread += received.outcome.count
+        self.bytes += received.size + _BLOCK_BYTES
 
     def ready(self) -> bool:
         return self.unread > 0 or self.ended
@@ -31,22 +31,22 @@ class Inbox:
         return self.read > read
 
     def pop(self) -> Result:
-        block = self._blocks[0]
-        outcome = block.outcome
-        result = Result(block, outcome.seq + self._index)
+        received = self._outcomes[0]
+        outcome = received.outcome
+        result = Result(received, outcome.seq + self._index)
         self.unread -= 1
         self.read += 1
         self._index += 1
         if self._index == outcome.count:
-            self._blocks.popleft()
+            self._outcomes.popleft()
             self._index = 0
-            self.bytes -= block.size + _BLOCK_BYTES
+            self.bytes -= received.size + _BLOCK_BYTES
         return result
 
-    def pop_block(self) -> Block:
+    def pop_outcome(self) -> ReceivedOutcome:
         """A whole run at once. Not to be mixed with `pop`."""
-        block = self._blocks.popleft()
-        self.unread -= block.outcome.count
-        self.read += block.outcome.count
-        self.bytes -= block.size + _BLOCK_BYTES
-        return block
+        received = self._outcomes.popleft()
+        self.unread -= received.outcome.count
+        self.read += received.outcome.count
+        self.bytes -= received.size + _BLOCK_BYTES
+        return received

@@ -14,11 +14,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from inferlane._buffers.broker_state import Session
-from inferlane._buffers.credit import Credit
+from inferlane._common.broker_state import BrokerState
+from inferlane._common.credit import OutcomeCredit
 from inferlane._producer.packing import FeedLike, Packer
-from inferlane._producer.pending_run import Entry, Terms
-from inferlane._producer.retained import Keeper
+from inferlane._producer.pending_run import PendingRun, Terms
+from inferlane._producer.retained import RetainedRequests
 from inferlane_schemas.wire.codec import Frames
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature, Welcome
 
@@ -29,18 +29,18 @@ RUN_META_BYTES = 128 << 10
 _SAME_DEADLINE_S = 0.001
 
 
-class Channel(ABC):
-    session: Session
+class ProducerStream(ABC):
+    broker: BrokerState
 
     def __init__(
-        self, opening: Open, max_pending: int, max_bytes: int, on_entry: Callable[[Entry], None]
+        self, opening: Open, max_pending: int, max_bytes: int, on_run: Callable[[PendingRun], None]
     ) -> None:
         self.opening = opening
         self.packer = Packer()
         self.max_pending = max_pending
         self.max_bytes = max_bytes
-        self.entries: dict[int, Entry] = {}
-        self.unsent: deque[Entry] = deque()
+        self.runs: dict[int, PendingRun] = {}
+        self.unsent: deque[PendingRun] = deque()
         self.next_seq = 0
         # Requests not yet answered by the broker; of those, the ones sent; and the payload bytes kept.
         self.pending = self.in_flight = self.bytes = 0
@@ -53,13 +53,13 @@ class Channel(ABC):
         # With nothing pending, it is closed this long after its last use.
         self.used, self.keep_s = 0.0, math.inf
         # For a model with windows or a join, once a broker has said so.
-        self.keeper: Keeper | None = None
+        self.retained: RetainedRequests | None = None
         self.windowed = self.joined = False
         # The seq that an open window in the broker waits for. No limit may hold that request back.
         self._awaited = -1
-        self._credit = Credit()
-        self._on_entry = on_entry
-        self._growing: Entry | None = None
+        self._credit = OutcomeCredit()
+        self._on_run = on_run
+        self._growing: PendingRun | None = None
         self.run_packages = min(RUN_PACKAGES, max(1, max_pending // 4))
 
     @property
@@ -69,78 +69,78 @@ class Channel(ABC):
     def has_room(self) -> bool:
         return not self.full or self.closed is not None
 
-    def add(self, parts: Frames, terms: Terms, deadline: float, meta: bytes | None, now: float) -> Entry:
+    def add(self, parts: Frames, terms: Terms, deadline: float, meta: bytes | None, now: float) -> PendingRun:
         """Take the package that `packer` has just packed, or, for a skip, none."""
-        packer, entry = self.packer, self._growing
+        packer, run = self.packer, self._growing
         tensors, size = ((), 0) if terms.skip else (packer.tensors, packer.size)
         if not (
-            entry
+            run
             and (packer.joinable or terms.skip)
-            and entry.terms == terms
+            and run.terms == terms
             and not terms.end_segment
-            and (entry.tensors is tensors or entry.tensors == tensors)
-            and entry.deadline <= deadline <= entry.deadline + _SAME_DEADLINE_S
-            and entry.count < self.run_packages
-            and entry.size + size <= RUN_BYTES
-            and entry.meta_bytes < RUN_META_BYTES
+            and (run.tensors is tensors or run.tensors == tensors)
+            and run.deadline <= deadline <= run.deadline + _SAME_DEADLINE_S
+            and run.count < self.run_packages
+            and run.size + size <= RUN_BYTES
+            and run.meta_bytes < RUN_META_BYTES
         ):
-            entry = self.start(tensors, terms, deadline, now)
+            run = self.start(tensors, terms, deadline, now)
             if packer.joinable or terms.skip:
-                self._growing = entry
+                self._growing = run
             else:
-                entry.slots = packer.slots
-        if meta is not None or entry.meta is not None:
-            entry.meta = entry.meta or [None] * entry.count
-            entry.meta.append(meta)
-            entry.meta_bytes += len(meta or b"")
-        self._extend(entry, parts, size)
-        return entry
+                run.slots = packer.slots
+        if meta is not None or run.meta is not None:
+            run.meta = run.meta or [None] * run.count
+            run.meta.append(meta)
+            run.meta_bytes += len(meta or b"")
+        self._extend(run, parts, size)
+        return run
 
-    def join(self, feed: FeedLike, terms: Terms, deadline: float) -> Entry | None:
+    def join(self, feed: FeedLike, terms: Terms, deadline: float) -> PendingRun | None:
         """A shortcut past `pack` and `add`, for a package just like the last. None if it is not."""
-        entry, packer = self._growing, self.packer
+        run, packer = self._growing, self.packer
         if not (
-            entry
-            and entry.terms is terms
-            and entry.tensors is packer.tensors
-            and entry.deadline <= deadline <= entry.deadline + _SAME_DEADLINE_S
-            and entry.count < self.run_packages
-            and entry.size + (size := packer.size) <= RUN_BYTES
-            and entry.meta is None
+            run
+            and run.terms is terms
+            and run.tensors is packer.tensors
+            and run.deadline <= deadline <= run.deadline + _SAME_DEADLINE_S
+            and run.count < self.run_packages
+            and run.size + (size := packer.size) <= RUN_BYTES
+            and run.meta is None
             and self.pending < self.max_pending
             and self.bytes < self.max_bytes
             and (parts := packer.pack_alike(feed))
         ):
             return None
-        self._extend(entry, parts, size)
-        return entry
+        self._extend(run, parts, size)
+        return run
 
-    def _extend(self, entry: Entry, parts: Frames, size: int) -> None:
-        entry.parts += parts
-        entry.count += 1
-        entry.left += 1
-        entry.size += size
+    def _extend(self, run: PendingRun, parts: Frames, size: int) -> None:
+        run.payload += parts
+        run.count += 1
+        run.left += 1
+        run.size += size
         self.next_seq += 1
         self.pending += 1
         self.bytes += size
 
-    def start(self, tensors: Signature, terms: Terms, deadline: float, now: float) -> Entry:
-        entry = self.entries[self.next_seq] = Entry(self, self.next_seq, tensors, terms, deadline, now)
-        self.unsent.append(entry)
+    def start(self, tensors: Signature, terms: Terms, deadline: float, now: float) -> PendingRun:
+        run = self.runs[self.next_seq] = PendingRun(self, self.next_seq, tensors, terms, deadline, now)
+        self.unsent.append(run)
         self.used, self._growing = now, None
-        self._on_entry(entry)
-        return entry
+        self._on_run(run)
+        return run
 
     @property
     def first_unanswered(self) -> int:
-        return next(iter(self.entries), self.next_seq)
+        return next(iter(self.runs), self.next_seq)
 
-    def move_to(self, session: Session) -> None:
+    def move_to(self, broker: BrokerState) -> None:
         """Start afresh with a broker, or with the stand-in for none."""
-        self.session, self.window = session, math.inf
+        self.broker, self.window = broker, math.inf
         self.opened = self.paused = self.leaving = False
-        if session.welcome:
-            self._learn(session.welcome)
+        if broker.welcome:
+            self._learn(broker.welcome)
         self.rewind(0)
 
     def on_pause(self, seq: int) -> None:
@@ -154,73 +154,73 @@ class Channel(ABC):
         self.windowed, self.joined = (
             self.opening.model in names for names in (welcome.windows, welcome.joins)
         )
-        if (self.windowed or self.joined) and not self.keeper:
-            self.keeper = Keeper()
+        if (self.windowed or self.joined) and not self.retained:
+            self.retained = RetainedRequests()
 
     def open(self) -> Open:
         """The message that opens the stream on a new connection."""
         self.opened, self._awaited = True, -1
         # A run that was answered in part is sent whole.
-        opening = replace(self.opening, seq=next(iter(self.entries), self.next_seq))
-        if keeper := self.keeper:
-            keeper.rewind()
-            opening.rebuilds, opening.snapshot = True, keeper.snapshot
-            opening.ended_segments = keeper.ended_segments
+        opening = replace(self.opening, seq=next(iter(self.runs), self.next_seq))
+        if retained := self.retained:
+            retained.rewind()
+            opening.rebuilds, opening.snapshot = True, retained.snapshot
+            opening.ended_segments = retained.ended_segments
         return opening
 
-    def take_unsent(self) -> Entry | None:
+    def take_unsent(self) -> PendingRun | None:
         while self.unsent and not (self.paused or self.leaving):
             # In a join, what is in flight may be waiting for a partner who needs a later request first.
             if self.in_flight >= self.window and not (self.joined or self.unsent[0].seq <= self._awaited):
                 break
-            entry = self.unsent.popleft()
-            if self.entries.get(entry.seq) is entry:
-                if entry is self._growing:
+            run = self.unsent.popleft()
+            if self.runs.get(run.seq) is run:
+                if run is self._growing:
                     self._growing = None
-                if entry.failure:
-                    self._drop_payload(entry)
-                entry.sent = True
-                self.in_flight += entry.left
-                return entry
+                if run.failure:
+                    self._drop_payload(run)
+                run.sent = True
+                self.in_flight += run.left
+                return run
         return None
 
     def rewind(self, seq: int) -> None:
         """Count the runs from `seq` on as not sent."""
-        self.unsent = deque(entry for entry in self.entries.values() if entry.seq >= seq or not entry.sent)
-        for entry in self.unsent:
-            if entry.sent:
-                entry.sent = False
-                self.in_flight -= entry.left
+        self.unsent = deque(run for run in self.runs.values() if run.seq >= seq or not run.sent)
+        for run in self.unsent:
+            if run.sent:
+                run.sent = False
+                self.in_flight -= run.left
 
-    def fail(self, entry: Entry, failure: Failure) -> None:
+    def fail(self, run: PendingRun, failure: Failure) -> None:
         """End a run here, without the broker's word."""
-        if not entry.failure:
-            entry.failure = failure
+        if not run.failure:
+            run.failure = failure
             # The broker may have taken it into a window or a join, and may yet ask for it to be kept.
-            if not (self.keeper and entry.sent):
-                self._drop_payload(entry)
+            if not (self.retained and run.sent):
+                self._drop_payload(run)
 
-    def _drop_payload(self, entry: Entry) -> None:
-        if entry is self._growing:
+    def _drop_payload(self, run: PendingRun) -> None:
+        if run is self._growing:
             self._growing = None
-        self.bytes -= entry.drop_payload()
+        self.bytes -= run.drop_payload()
 
-    def answered(self, entry: Entry, count: int) -> None:
-        entry.left -= count
+    def answered(self, run: PendingRun, count: int) -> None:
+        run.left -= count
         self.pending -= count
-        if entry.sent:
+        if run.sent:
             self.in_flight -= count
         self.window += count / 16
-        if not entry.left:
-            self._drop_payload(entry)
-            del self.entries[entry.seq]
+        if not run.left:
+            self._drop_payload(run)
+            del self.runs[run.seq]
 
     def validate(self) -> None:
         pending = in_flight = size = 0
-        for entry in self.entries.values():
-            pending += entry.left
-            in_flight += entry.left * entry.sent
-            size += entry.size
+        for run in self.runs.values():
+            pending += run.left
+            in_flight += run.left * run.sent
+            size += run.size
         assert (pending, in_flight, size) == (self.pending, self.in_flight, self.bytes), "a stream lost count"
 
     @abstractmethod
