@@ -98,12 +98,12 @@ def print_cost(title, service, send):
     print(f"{title}: {cost_us:,.1f} microseconds of the broker's CPU a request", flush=True)
 
 
-def film(streams, frame):
+def film(streams, part):
     """Evenly spaced, so that every frame and result is a message of its own: the broker's worst case."""
     total, started = SECONDS * FRAMES_A_SECOND * len(streams), time.monotonic()
     for number in range(total):
         time.sleep(max(0, started + SECONDS * number / total - time.monotonic()))
-        streams[number % len(streams)].send(frame)
+        streams[number % len(streams)].send(part)
     for stream in streams:
         assert not any(result.error for result in islice(stream.results(30), SECONDS * FRAMES_A_SECOND))
     return total
@@ -121,9 +121,9 @@ def broker_cost():
         for number in range(CAMERAS):
             stack.enter_context(consumer.subscribe(f"camera-{number}"))
         for size in (1000, 100_000):
-            frame = np.zeros((1, size), np.uint8)
+            part = np.zeros((1, size), np.uint8)
             title = f"{CAMERAS} cameras with a consumer, {size // 1000} KB a frame"
-            print_cost(title, service, lambda frame=frame: film(streams, frame))
+            print_cost(title, service, lambda part=part: film(streams, part))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from inferlane_schemas.config.tables import BrokerConfig, Config
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import CONFIGURATION, Status
 from inferlane_transport import shared_memory
@@ -143,9 +143,9 @@ class Broker:
 
     # Clients
 
-    def on_client(self, peer: bytes, frames: Frames, now: float) -> None:
+    def on_client(self, peer: bytes, parts: Parts, now: float) -> None:
         try:
-            message, payload = self._from_client.decode(frames)
+            message, payload = self._from_client.decode(parts)
         except ProtocolError as error:
             self.malformed += 1
             self._outbox.to_client(peer, m.Refused(m.Failure(INVALID_INPUT, str(error))))
@@ -197,11 +197,11 @@ class Broker:
         )
 
     def _on_requests(
-        self, connection: ClientConnection, message: m.Requests, payload: Frames, now: float
+        self, connection: ClientConnection, message: m.Requests, payload: Parts, now: float
     ) -> None:
         position = 0
         for run in message.runs:
-            frames = payload[position : position + len(run.tensors)]
+            parts = payload[position : position + len(run.tensors)]
             position += len(run.tensors)
             lease = None
             if run.lease is not None:
@@ -209,7 +209,7 @@ class Broker:
             try:
                 if not (stream := connection.streams.get(run.stream)):
                     raise ProtocolError("it is not open; send `open` before its first run")
-                stream.on_run(run, frames, connection.segment, lease, now)
+                stream.on_run(run, parts, connection.segment, lease, now)
             except ProtocolError as error:
                 self.malformed += 1
                 failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
@@ -218,7 +218,7 @@ class Broker:
                 lease.let_go()
 
     def _on_control(
-        self, connection: ClientConnection, message: m.FromClient, payload: Frames, now: float
+        self, connection: ClientConnection, message: m.FromClient, payload: Parts, now: float
     ) -> None:
         match message:
             case m.Open() | m.Subscribe() | m.Restore():
@@ -263,9 +263,9 @@ class Broker:
 
     # Workers
 
-    def on_worker(self, peer: bytes, frames: Frames, now: float) -> None:
+    def on_worker(self, peer: bytes, parts: Parts, now: float) -> None:
         try:
-            if self.fleet.on_message(peer, frames, now):
+            if self.fleet.on_message(peer, parts, now):
                 self._try_edit(now)
                 self._review_standing(now)
         except ProtocolError:

@@ -12,9 +12,9 @@ from inferlane.transform import Transform
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.arrays.values import values_of
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import TIMING, TRANSFORM, Outcome, TensorSpec
-from inferlane_schemas.wire.sizes import credit_bytes, cut_frames
+from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
 
 
 def _plain(value: object) -> object:
@@ -35,11 +35,11 @@ def pack_meta(meta: object) -> bytes:
         ) from None
 
 
-def rest_of(outcome: Outcome, frames: Frames, seq: int) -> tuple[Outcome, Frames]:
+def rest_of(outcome: Outcome, parts: Parts, seq: int) -> tuple[Outcome, Parts]:
     """The part of an outcome from `seq` on, which must lie within it."""
     seen = seq - outcome.seq
     rest = replace(outcome, seq=seq, count=outcome.count - seen, meta=outcome.meta and outcome.meta[seen:])
-    return rest, cut_frames(frames, outcome.count, seen, outcome.count)
+    return rest, cut_parts(parts, outcome.count, seen, outcome.count)
 
 
 class ReceivedOutcome:
@@ -47,12 +47,12 @@ class ReceivedOutcome:
 
     __slots__ = ("_arrays", "_frames", "missed", "outcome", "size", "stream")
 
-    def __init__(self, stream: str | None, outcome: Outcome, frames: Frames, missed: bool = False) -> None:
+    def __init__(self, stream: str | None, outcome: Outcome, parts: Parts, missed: bool = False) -> None:
         self.stream = stream
         self.outcome = outcome
         self.missed = missed
-        self.size = credit_bytes(outcome, frames)
-        self._frames = frames
+        self.size = credit_bytes(outcome, parts)
+        self._frames = parts
         self._arrays: list[tuple[TensorSpec, Array]] | None = None
 
     def outputs(self, index: int) -> dict[str, Array]:

@@ -15,7 +15,7 @@ with atheris.instrument_imports(include=["inferlane_schemas", "inferlane_broker"
     from inferlane_schemas.errors import ProtocolError
     from inferlane_schemas.wire import codec
     from inferlane_schemas.wire.messages import Limits
-    from tests.support.frames import CLIENT_MESSAGES, FROM_BROKER, WORKER_MESSAGES, assail
+    from tests.support.hostile_messages import CLIENT_MESSAGES, FROM_BROKER, WORKER_MESSAGES, assail
 
 NEXT_MESSAGE, NEXT_FRAME = b"\xc1\xc1", b"\xc1|"
 _TO_BROKER = (codec.from_client(Limits()), codec.from_worker())
@@ -24,19 +24,19 @@ _TO_BROKER = (codec.from_client(Limits()), codec.from_worker())
 def try_input(data):
     readable = []
     for part in data.split(NEXT_MESSAGE):
-        from_worker, frames = part[:1] == b"w", [codec.TAG, *part[1:].split(NEXT_FRAME)]
+        from_worker, parts = part[:1] == b"w", [codec.TAG, *part[1:].split(NEXT_FRAME)]
         with suppress(ProtocolError):
-            FROM_BROKER[from_worker].decode(frames)
+            FROM_BROKER[from_worker].decode(parts)
         with suppress(ProtocolError):
-            _TO_BROKER[from_worker].decode(frames)
-            readable.append((from_worker, frames))
+            _TO_BROKER[from_worker].decode(parts)
+            readable.append((from_worker, parts))
     if readable:
         assail(readable)
 
 
 def write_seeds(folder):
-    seeds = [b"c" + NEXT_FRAME.join(frames[1:]) for frames in CLIENT_MESSAGES]
-    seeds += [b"w" + NEXT_FRAME.join(frames[1:]) for frames in WORKER_MESSAGES]
+    seeds = [b"c" + NEXT_FRAME.join(parts[1:]) for parts in CLIENT_MESSAGES]
+    seeds += [b"w" + NEXT_FRAME.join(parts[1:]) for parts in WORKER_MESSAGES]
     for number, seed in enumerate([*seeds, NEXT_MESSAGE.join(seeds), NEXT_MESSAGE.join(reversed(seeds))]):
         Path(folder, str(number)).write_bytes(seed)
 

@@ -73,7 +73,7 @@ def header(**fields):
 
 
 @pytest.mark.parametrize(
-    ("frames", "message"),
+    ("parts", "message"),
     [
         ([b""], "expected the version tag"),
         ([b"IL9", b"\x80"], "expected the version tag"),
@@ -81,7 +81,7 @@ def header(**fields):
         ([b"IL1", msgpack.packb({"type": "hello", "client": "a"})[:-1]], "the header is malformed"),
         (header(type="shutdown"), "the header is malformed"),
         (header(type="requests", runs=[{"stream": 0, "seq": -1}]), "the header is malformed"),
-        (header(type="requests", runs=[{"stream": 0, "seq": 0, "tensors": [SPEC]}]), "0 payload frame(s)"),
+        (header(type="requests", runs=[{"stream": 0, "seq": 0, "tensors": [SPEC]}]), "0 payload part(s)"),
         (header(type="heartbeat", filler="x" * 2**20), "the limit is 1048576"),
         ([*header(type="heartbeat"), *[b""] * 4097], "the limit is 4096"),
         ([b"IL1", b"\x82\xa4type\xa9heartbeat\xa1x" + b"\x91" * 500_000 + b"\x00"], "nested too deeply"),
@@ -89,10 +89,10 @@ def header(**fields):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_malformed_message_is_refused_and_the_connection_lives(service, frames, message):
+def test_a_malformed_message_is_refused_and_the_connection_lives(service, parts, message):
     counted = service.metric("inferlane_malformed_messages_total")
     with peer(service.endpoint) as stranger:
-        stranger.socket.send_multipart(frames)
+        stranger.socket.send_multipart(parts)
         reply, _ = stranger.receive()
         assert (reply["type"], reply["error"]["code"]) == ("refused", "invalid_input")
         assert message in reply["error"]["message"]

@@ -44,8 +44,8 @@ class BrokerNode:
         handle = self.broker.on_worker if isinstance(line.node, WorkerNode) else self.broker.on_client
         peer = b"%d" % len(self._connections)
 
-        def receive(connection, frames):
-            self._on_event(handle, connection.peer, frames)
+        def receive(connection, parts):
+            self._on_event(handle, connection.peer, parts)
 
         self._connections[peer] = Connection(self.world, peer, line, receive)
         return self._connections[peer]
@@ -60,10 +60,10 @@ class BrokerNode:
         self._pulses[peer := line.state.pulse.encode()] = (line, line.connection)
         self._echo(peer, codec.encode(m.Pulse(line.state.pulse)))
 
-    def _echo(self, peer, frames):
+    def _echo(self, peer, parts):
         line, connection = self._pulses[peer]
         if connection.open and not line.node.is_frozen:
-            self.world.after(self.world.latency_s, self._on_event, self.broker.on_worker, peer, frames)
+            self.world.after(self.world.latency_s, self._on_event, self.broker.on_worker, peer, parts)
 
     def _on_event(self, handle, *arguments):
         if handle.__self__ is self.broker:
@@ -79,7 +79,7 @@ class BrokerNode:
             again = False
             for send in broker.step(now):
                 if send.peer in self._pulses:
-                    self._echo(send.peer, send.frames)
+                    self._echo(send.peer, send.parts)
                     continue
                 on_read = None
                 if send.receipt:
@@ -90,10 +90,10 @@ class BrokerNode:
                     if (
                         connection.node.connection is connection
                         and send.to_worker
-                        and b"offsets" in send.frames[1]
+                        and b"offsets" in send.parts[1]
                     ):
-                        connection.node.note_shared(send.frames)
-                    connection.down(send.frames, on_read)
+                        connection.node.note_shared(send.parts)
+                    connection.down(send.parts, on_read)
                     continue
                 broker.on_unreachable(send, now)
                 again = True
@@ -138,12 +138,12 @@ class Line:
                 self.world.after(REDIAL_S, self.dial)
             self.node.turn()
 
-    def receive(self, frames, on_read):
-        self.unread.append((frames, on_read))
+    def receive(self, parts, on_read):
+        self.unread.append((parts, on_read))
         self.node.turn()
 
-    def note_shared(self, frames):
-        for job in _TO_WORKER.decode(frames)[0].jobs:
+    def note_shared(self, parts):
+        for job in _TO_WORKER.decode(parts)[0].jobs:
             if job.segment:
                 segment, places = (
                     shared_memory.attach(job.segment),
@@ -153,10 +153,10 @@ class Line:
                 self.shared[job.id] = [(view, bytes(view)) for view in views]
 
     def read(self):
-        frames, on_read = self.unread.popleft()
+        parts, on_read = self.unread.popleft()
         if on_read:
             on_read()
-        return frames
+        return parts
 
     def cut(self):
         if self.connection:
@@ -364,9 +364,9 @@ class WorkerNode(Peer):
                 for view, sent in line.shared.get(piece.job, ()) if piece.broker is line.state else ():
                     assert view == sent, "a worker reads another request's values from a slot that was reused"
 
-    def handle(self, line, frames):
+    def handle(self, line, parts):
         self._unacted = True
-        message, payload = _TO_WORKER.decode(frames)
+        message, payload = _TO_WORKER.decode(parts)
         match message:
             case m.Jobs():
                 self.world.seen["trial"] += any(job.on_trial for job in message.jobs)
@@ -387,8 +387,8 @@ class WorkerNode(Peer):
                 line.drop()
 
     def _send(self, line, now):
-        for frames in self.worker.outgoing(line.state):
-            line.connection.up(frames)
+        for parts in self.worker.outgoing(line.state):
+            line.connection.up(parts)
         if line.welcome:
             if now >= line.beat + line.welcome.heartbeat_ms / 1000:
                 line.beat = now
@@ -423,8 +423,8 @@ class ClientNode(Peer):
     def on_dropped(self, line):
         self.core.on_disconnected(line.state, self.world.now)
 
-    def handle(self, line, frames):
-        if not self.core.on_message(line.state, frames, self.world.now):
+    def handle(self, line, parts):
+        if not self.core.on_message(line.state, parts, self.world.now):
             self.world.seen["client reset"] += 1
             line.drop()
 
@@ -445,8 +445,8 @@ class ClientNode(Peer):
                     for said in line.state.control[:1]:
                         self.world.seen["move"] += getattr(said, "moved", False)
                         self.world.seen["rebuild"] += bool(getattr(said, "snapshot", b""))
-                    if frames := core.next_message(line.state, now):
-                        line.connection.up(frames)
+                    if parts := core.next_message(line.state, now):
+                        line.connection.up(parts)
             moved = False
             for script, (ready, until) in list(self.scripts.items()):
                 if self.alive and (until <= now or ready()):

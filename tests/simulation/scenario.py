@@ -228,7 +228,7 @@ def simulate(seed, only=None, changing=True):
         (time_slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
         (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
         (traversal, "TENSORS_PER_STEP", 4),
-        (codec, "_FOLD_FRAMES", scenario.world.changes.choice([5, 4096])),
+        (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),
         (shared_memory, "create", memory.create),
         (shared_memory, "attach", memory.attach),
         # Epochs decide where nameless streams go.

@@ -69,24 +69,24 @@ class Connection:
         self._up_at = self._down_at = 0.0
         self._lost_from = math.inf
 
-    def up(self, frames):
+    def up(self, parts):
         if self.open:
             self._up_at = max(self._up_at, self._world.now + self._world.delay())
-            self._world.at(self._up_at, self._arrive_up, frames)
+            self._world.at(self._up_at, self._arrive_up, parts)
 
-    def down(self, frames, on_read=None):
+    def down(self, parts, on_read=None):
         """`on_read` is called once the message has left the broker: it was read, or it is lost."""
         self._down_at = max(self._down_at, self._world.now + self._world.delay())
-        self._world.at(self._down_at, self._arrive_down, frames, on_read)
+        self._world.at(self._down_at, self._arrive_down, parts, on_read)
 
-    def _arrive_up(self, frames):
-        # Frames are copied only now, as ZeroMQ reads large ones some time after they were sent.
+    def _arrive_up(self, parts):
+        # Parts are copied only now, as ZeroMQ reads large ones some time after they were sent.
         if self._world.now < self._lost_from:
-            self._to_broker(self, [bytes(frame) for frame in frames])
+            self._to_broker(self, [bytes(part) for part in parts])
 
-    def _arrive_down(self, frames, on_read):
+    def _arrive_down(self, parts, on_read):
         if self._world.now < self._lost_from and self.node.connection is self:
-            self.node.receive([bytes(frame) for frame in frames], on_read)
+            self.node.receive([bytes(part) for part in parts], on_read)
         elif on_read:
             on_read()
 

@@ -45,7 +45,7 @@ class BrokerRig:
 
     def turn(self):
         for send in self.broker.step(self.now):
-            message, payload = self._decoders[send.to_worker].decode(send.frames)
+            message, payload = self._decoders[send.to_worker].decode(send.parts)
             if not isinstance(message, m.Heartbeat):
                 self.mail[send.peer].append((message, payload))
             if send.receipt:
@@ -132,22 +132,22 @@ class FakeWorker(Peer):
     def held(self):
         """The jobs not yet answered, each with its frame."""
         mail = [item for item in self.rig.mail[self.peer] if isinstance(item[0], m.Jobs)]
-        jobs = [pair for message, frames in mail for pair in zip(message.jobs, frames, strict=True)]
-        return [(job, frame) for job, frame in jobs if job.id not in self._answered]
+        jobs = [pair for message, parts in mail for pair in zip(message.jobs, parts, strict=True)]
+        return [(job, part) for job, part in jobs if job.id not in self._answered]
 
     @property
     def tags(self):
-        return [tag for _, frame in self.held for tag in memoryview(frame).cast("q")]
+        return [tag for _, part in self.held for tag in memoryview(part).cast("q")]
 
     def answer(self, index=0, **more):
-        job, frame = self.held[index]
+        job, part = self.held[index]
         self._answered.add(job.id)
-        self.say(m.Answers([m.Answer(job.id, 0, job.count, job.tensors, **more)], []), [frame])
-        return list(memoryview(frame).cast("q"))
+        self.say(m.Answers([m.Answer(job.id, 0, job.count, job.tensors, **more)], []), [part])
+        return list(memoryview(part).cast("q"))
 
     def hang(self, *tags):
         """Give up all that it holds, of which the jobs with these tags were running."""
-        running = [job.id for job, frame in self.held if {*tags} & {*memoryview(frame).cast("q")}]
+        running = [job.id for job, part in self.held if {*tags} & {*memoryview(part).cast("q")}]
         self._answered.update(ids := [job.id for job, _ in self.held])
         self.say(m.Stuck(ids, running))
 

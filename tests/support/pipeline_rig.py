@@ -70,23 +70,23 @@ class Runner(Peer):
     def held(self):
         jobs = []
         for message, payload in self.rig.mail[self.peer]:
-            frames = iter(payload)
-            jobs += [(job, [next(frames) for _ in job.tensors]) for job in getattr(message, "jobs", ())]
-        return [(job, frames) for job, frames in jobs if job.id not in self._answered]
+            parts = iter(payload)
+            jobs += [(job, [next(parts) for _ in job.tensors]) for job in getattr(message, "jobs", ())]
+        return [(job, parts) for job, parts in jobs if job.id not in self._answered]
 
     @property
     def holding(self):
         return [job.model for job, _ in self.held]
 
-    def answer(self, job, frames):
+    def answer(self, job, parts):
         self._answered.add(job.id)
         tensors, failure = job.tensors, None
         try:
             if function := self._functions.get(job.model):
-                tensors, frames = function.apply(job, frames, float("inf"))
+                tensors, parts = function.apply(job, parts, float("inf"))
         except InferenceError as error:
-            tensors, frames, failure = (), [], m.Failure(error.code, error.message)
-        self.say(m.Answers([m.Answer(job.id, 0, 1, tensors, failure)], []), frames)
+            tensors, parts, failure = (), [], m.Failure(error.code, error.message)
+        self.say(m.Answers([m.Answer(job.id, 0, 1, tensors, failure)], []), parts)
 
     def run(self, only=None):
         """Until nothing is left. The newest job goes first, so that order is never kept by luck."""
@@ -114,9 +114,9 @@ class Sender(FakeClient):
     def results(self):
         results = []
         for message, payload in self.rig.mail[self.peer]:
-            frames = iter(payload)
+            parts = iter(payload)
             for outcome in getattr(message, "outcomes", ()):
-                results += results_of(ReceivedOutcome(None, outcome, [next(frames) for _ in outcome.tensors]))
+                results += results_of(ReceivedOutcome(None, outcome, [next(parts) for _ in outcome.tensors]))
         return results
 
     def got(self, name="y"):

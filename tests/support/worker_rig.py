@@ -56,10 +56,10 @@ class WorkerRig:
         """One job, of arrays for `x` or of whole feeds. Returns its id."""
         feeds = [package if isinstance(package, dict) else {"x": package} for package in packages]
         tensors = tuple(pack(name, value)[0] for name, value in feeds[0].items())
-        frames = [b"".join(pack(name, feed[name])[1] for feed in feeds) for name in feeds[0]]
+        parts = [b"".join(pack(name, feed[name])[1] for feed in feeds) for name in feeds[0]]
         self._jobs += 1
         self.worker.on_jobs(
-            self.broker, m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), frames, self.now
+            self.broker, m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), parts, self.now
         )
         return self._jobs
 
@@ -78,14 +78,14 @@ class WorkerRig:
         self._collect()
 
     def _collect(self):
-        for frames in self.worker.outgoing(self.broker):
-            message, payload = codec.from_worker().decode(frames)
+        for parts in self.worker.outgoing(self.broker):
+            message, payload = codec.from_worker().decode(parts)
             if isinstance(message, m.Register):
                 self.offer = message.offers[0]
                 continue
-            frames = iter(payload)
+            parts = iter(payload)
             for answer in message.answers:
-                arrays = {spec.name: unpack(spec, answer.count, next(frames)) for spec in answer.tensors}
+                arrays = {spec.name: unpack(spec, answer.count, next(parts)) for spec in answer.tensors}
                 results = self.results.setdefault(answer.id, {})
                 for index in range(answer.count):
                     assert answer.first + index not in results, "a package was answered twice"

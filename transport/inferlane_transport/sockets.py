@@ -17,7 +17,7 @@ import zmq
 from zmq.backend import Socket as RawSocket
 
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.codec import Buffer, Parts
 
 Socket = zmq.Socket[bytes]
 LINGER_MS = 2000
@@ -31,9 +31,9 @@ _NOBLOCK = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _EVENTS = int(zmq.EVENTS)
 _send: Callable[[Socket, Buffer, int, bool], object] = RawSocket.send  # type: ignore[assignment]
-# Sending without a copy wakes a helper thread, which pays only for large frames.
+# Sending without a copy wakes a helper thread, which pays only for large parts.
 _SEND_COPY_BELOW = 256 << 10
-# Small frames share the socket's read buffer, and would keep all of it alive.
+# Small parts share the socket's read buffer, and would keep all of it alive.
 _RECEIVE_COPY_BELOW = 16 << 10
 
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -41,11 +41,11 @@ _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCO
 _monitor_numbers = count()
 
 
-def send(socket: Socket, frames: Frames) -> None:
+def send(socket: Socket, parts: Parts) -> None:
     """Queue a whole message, or raise zmq.ZMQError having queued none of it."""
-    for frame in frames[:-1]:
-        _send(socket, frame, _MORE, len(frame) < _SEND_COPY_BELOW)
-    _send(socket, frames[-1], _NOBLOCK, len(frames[-1]) < _SEND_COPY_BELOW)
+    for part in parts[:-1]:
+        _send(socket, part, _MORE, len(part) < _SEND_COPY_BELOW)
+    _send(socket, parts[-1], _NOBLOCK, len(parts[-1]) < _SEND_COPY_BELOW)
 
 
 def events(socket: Socket) -> int:
@@ -56,14 +56,14 @@ def readable(socket: Socket) -> bool:
     return bool(events(socket) & READABLE)
 
 
-def receive(socket: Socket) -> Frames:
+def receive(socket: Socket) -> Parts:
     """The next message of a readable socket."""
-    frames: Frames = []
+    parts: Parts = []
     while True:
-        frame = socket.recv(_NOBLOCK, False)
-        frames.append(frame.bytes if len(frame) < _RECEIVE_COPY_BELOW else frame.buffer)
-        if not frame.more:
-            return frames
+        part = socket.recv(_NOBLOCK, False)
+        parts.append(part.bytes if len(part) < _RECEIVE_COPY_BELOW else part.buffer)
+        if not part.more:
+            return parts
 
 
 def monitor(socket: Socket, wanted: int) -> Socket:
@@ -137,10 +137,10 @@ class Dialer:
             self.close()
             raise SetupError(f"cannot connect to {quoted(endpoint)}: {error.strerror}") from None
 
-    def send(self, frames: Frames) -> None:
+    def send(self, parts: Parts) -> None:
         """For a socket with room. It can still refuse, after a failed handshake; `trouble` then says so."""
         with suppress(zmq.Again):
-            send(self.socket, frames)
+            send(self.socket, parts)
 
     def trouble(self) -> str | None:
         """Whether the broker `refused` our key, the `handshake` broke off, or the connection `closed`."""

@@ -16,7 +16,7 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Frames, encode, folded
+from inferlane_schemas.wire.codec import Parts, encode, folded
 from inferlane_transport.turns import BRIEF_S
 from inferlane_worker.batching.batch import Batch, BatchResult, Piece
 from inferlane_worker.batching.batcher import Batcher, MayStart
@@ -149,10 +149,10 @@ class Worker:
         self._trials = deque(trial for trial in self._trials if trial[0] is not broker)
         broker.mappings.let_go(math.inf)
 
-    def on_jobs(self, broker: BrokerState, message: m.Jobs, frames: Frames, now: float) -> None:
+    def on_jobs(self, broker: BrokerState, message: m.Jobs, parts: Parts, now: float) -> None:
         position = 0
         for job in message.jobs:
-            payload = broker.mappings.fill_in(job, frames[position : position + len(job.tensors)], now)
+            payload = broker.mappings.fill_in(job, parts[position : position + len(job.tensors)], now)
             position += len(job.tensors)
             if not (policy := self.models.get(job.model)):
                 broker.collector.answers.append(m.Answer(job.id, 0, job.count, returned=True))
@@ -369,7 +369,7 @@ class Worker:
                 piece.layout = policy.alone(piece.layout.tensors)
                 self._batcher.add(policy, piece, None)
 
-    def outgoing(self, broker: BrokerState) -> list[Frames]:
+    def outgoing(self, broker: BrokerState) -> list[Parts]:
         """The messages that are due to one broker."""
         messages = []
         if broker.stuck:

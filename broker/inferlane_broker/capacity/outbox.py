@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlane_broker.capacity.admission import Admission, Usage
-from inferlane_schemas.wire.codec import Frames, encode, folded
+from inferlane_schemas.wire.codec import Parts, encode, folded
 from inferlane_schemas.wire.messages import Message, Outcome, Outcomes
 
 _OUTCOMES_PER_MESSAGE = 256
@@ -22,7 +22,7 @@ Waiter = Callable[[float], None]
 class Send(NamedTuple):
     to_worker: bool
     peer: bytes
-    frames: Frames
+    parts: Parts
     # If above 0, `Broker.on_sent` must be given this once the message has left, or could not be sent.
     receipt: int = 0
 
@@ -32,7 +32,7 @@ class _Turn:
     """What one client gets in this turn."""
 
     outcomes: list[list[Outcome]]
-    frames: list[Frames]
+    parts: list[Parts]
     receipt: int = 0
     released: tuple[int, ...] = ()
     forfeited: tuple[int, ...] = ()
@@ -46,8 +46,8 @@ class _Backlog:
     waiters: dict[Waiter, None] = field(default_factory=dict)
 
 
-def _unchanged(frames: Frames) -> Frames:
-    return frames
+def _unchanged(parts: Parts) -> Parts:
+    return parts
 
 
 class Outbox:
@@ -69,7 +69,7 @@ class Outbox:
     def to_client(self, peer: bytes, message: Message) -> None:
         self._sends.append(Send(False, peer, encode(message)))
 
-    def to_worker(self, peer: bytes, message: Message, payload: Frames | None = None) -> None:
+    def to_worker(self, peer: bytes, message: Message, payload: Parts | None = None) -> None:
         self._sends.append(Send(True, peer, folded(encode(message, payload or ()))))
 
     def _turn(self, peer: bytes) -> _Turn:
@@ -77,14 +77,14 @@ class Outbox:
             turn = self._turns[peer] = _Turn([[]], [[]])
         return turn
 
-    def outcome(self, peer: bytes, outcome: Outcome, frames: Frames, size: int = 0) -> None:
+    def outcome(self, peer: bytes, outcome: Outcome, parts: Parts, size: int = 0) -> None:
         """`size` is to be charged until the outcome has left."""
         turn = self._turn(peer)
         if len(turn.outcomes[-1]) >= _OUTCOMES_PER_MESSAGE:
             turn.outcomes.append([])
-            turn.frames.append([])
+            turn.parts.append([])
         turn.outcomes[-1].append(outcome)
-        turn.frames[-1] += frames
+        turn.parts[-1] += parts
         size += self._uncounted.get(peer, 0)
         if size >= RECEIPT_BYTES:
             turn.receipt += size
@@ -132,9 +132,9 @@ class Outbox:
         sends, self._sends = self._sends, []
         for peer, turn in self._turns.items():
             fold = folded if peer in self._read_folded else _unchanged
-            last = encode(Outcomes(turn.outcomes.pop(), turn.released, turn.forfeited), turn.frames.pop())
-            for outcomes, frames in zip(turn.outcomes, turn.frames, strict=True):
-                sends.append(Send(False, peer, fold(encode(Outcomes(outcomes), frames))))
+            last = encode(Outcomes(turn.outcomes.pop(), turn.released, turn.forfeited), turn.parts.pop())
+            for outcomes, parts in zip(turn.outcomes, turn.parts, strict=True):
+                sends.append(Send(False, peer, fold(encode(Outcomes(outcomes), parts))))
             sends.append(Send(False, peer, fold(last), turn.receipt))
         self._turns.clear()
         return sends

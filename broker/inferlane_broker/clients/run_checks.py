@@ -2,7 +2,7 @@
 
 from inferlane_broker.capacity.leases import Lease
 from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceError, ProtocolError, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Failure, Limits, Run
 from inferlane_schemas.wire.sizes import (
     check_request_bytes,
@@ -29,9 +29,9 @@ def check_position(run: Run, next_seq: int, ordered: bool) -> None:
 
 
 def check_contents(
-    run: Run, frames: Frames, segment: Segment | None, lease: Lease | None, limits: Limits
+    run: Run, parts: Parts, segment: Segment | None, lease: Lease | None, limits: Limits
 ) -> tuple[int, Failure | None]:
-    """The run's payload bytes, or why it will not reach the model. Fills in frames from shared memory."""
+    """The run's payload bytes, or why it will not reach the model. Fills in parts from shared memory."""
     if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
         return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
     if error := run.error:
@@ -42,16 +42,16 @@ def check_contents(
         return 0, None
     try:
         if run.offsets is not None:
-            _read_shared(run, frames, segment, limits, copy=lease is None)
-        return check_run(run.tensors, run.count, frames, limits) + description_bytes(run.tensors), None
+            _read_shared(run, parts, segment, limits, copy=lease is None)
+        return check_run(run.tensors, run.count, parts, limits) + description_bytes(run.tensors), None
     except InferenceError as fault:
         return 0, Failure(fault.code, fault.message)
 
 
-def _read_shared(run: Run, frames: Frames, segment: Segment | None, limits: Limits, copy: bool) -> None:
+def _read_shared(run: Run, parts: Parts, segment: Segment | None, limits: Limits, copy: bool) -> None:
     """Without a lease the client reuses its memory at the outcome, when a worker may still be reading."""
     offsets = run.offsets or []
-    if not segment or run.count != 1 or len(offsets) != len(frames):
+    if not segment or run.count != 1 or len(offsets) != len(parts):
         raise InferenceError(
             INVALID_INPUT, "offsets need an accepted segment, a count of 1, and one for each tensor"
         )
@@ -64,4 +64,4 @@ def _read_shared(run: Run, frames: Frames, segment: Segment | None, limits: Limi
                 raise InferenceError(
                     INVALID_INPUT, f"tensor {quoted(spec.name)} cannot lie at offset {offset}"
                 )
-            frames[index] = bytes(view) if copy else view
+            parts[index] = bytes(view) if copy else view

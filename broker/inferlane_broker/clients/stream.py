@@ -28,7 +28,7 @@ from inferlane_schemas.errors import (
     InferenceError,
     ProtocolError,
 )
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import (
     Allow,
     Answer,
@@ -100,7 +100,7 @@ class Stream:
     # Runs
 
     def on_run(
-        self, run: Run, frames: Frames, segment: Segment | None, lease: Lease | None, now: float
+        self, run: Run, parts: Parts, segment: Segment | None, lease: Lease | None, now: float
     ) -> None:
         if not self._listening:
             return
@@ -115,7 +115,7 @@ class Stream:
             self._end(now)
             return
         count, admission = run.count, self._admission
-        size, failure = check_contents(run, frames, segment, lease, self._limits)
+        size, failure = check_contents(run, parts, segment, lease, self._limits)
         if not (failure or run.skip) and (failure := self.refusal(now)):
             size = 0
         size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
@@ -134,7 +134,7 @@ class Stream:
         self.delivery.expect(self.next_seq, now)
         unit_bytes = -(-size // count)
         deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
-        head = (self, self._flow, run.seq, count, run.tensors, frames, run.meta)
+        head = (self, self._flow, run.seq, count, run.tensors, parts, run.meta)
         task = Task(*head, unit_bytes, run.priority, now, deadline)
         self._tasks[task] = None
         admission.charge(self.usage, count, unit_bytes * count)
@@ -218,7 +218,7 @@ class Stream:
 
     # The producer's other messages
 
-    def on_restore(self, kept: Restore, frames: Frames, now: float) -> None:
+    def on_restore(self, kept: Restore, parts: Parts, now: float) -> None:
         """Raises InferenceError."""
         opening = self.opening
         if (
@@ -229,9 +229,9 @@ class Stream:
             raise InferenceError(
                 INVALID_INPUT, "kept requests lie before the stream's seq, and precede its runs"
             )
-        check_run(kept.tensors, 1, frames, self._limits)
+        check_run(kept.tensors, 1, parts, self._limits)
         if self._sender:
-            self._sender.restore(kept, frames, now)
+            self._sender.restore(kept, parts, now)
 
     def on_flush(self, now: float) -> None:
         # After a pause, items that the producer counts as sent have yet to come.
@@ -322,7 +322,7 @@ class Stream:
     def readers(self, task: Task) -> Readers:
         return ((self.delivery, task.seq),)
 
-    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         opening, delivery, count = self.opening, self.delivery, task.count
         del self._tasks[task]
         if self._backlog:
@@ -335,7 +335,7 @@ class Stream:
             )
         self._admission.charge(self.usage, 0, -count * task.unit_bytes)
         body = (answer.tensors, answer.error, task.meta, answer.version, opening.epoch)
-        delivery.put(pending_outcome(Outcome(opening.stream, task.seq, count, *body), frames), now)
+        delivery.put(pending_outcome(Outcome(opening.stream, task.seq, count, *body), parts), now)
 
     def validate(self) -> tuple[int, int]:
         """Returns its pending requests, and the bytes that it holds."""

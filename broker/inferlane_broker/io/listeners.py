@@ -73,14 +73,14 @@ class Listeners:
     def admits(self, domain: str, key: bytes) -> bool:
         return key in self._keys[domain]
 
-    def router(self, max_frame_bytes: int, receive_queue: int) -> Socket:
+    def router(self, max_part_bytes: int, receive_queue: int) -> Socket:
         router = self._context.socket(zmq.ROUTER)
         self._cleanup.callback(router.close, LINGER_MS)
         # A send to a full or vanished peer must fail, not drop silently.
         router.router_mandatory = 1
         router.sndhwm = 8192
         router.rcvhwm = receive_queue
-        router.maxmsgsize = max_frame_bytes
+        router.maxmsgsize = max_part_bytes
         router.backlog = 1024
         router.handshake_ivl = _HANDSHAKE_MS
         return router

@@ -1,6 +1,6 @@
 """Finds out when ZeroMQ has written a message out, or has given up on it.
 
-A frame that is sent without a copy keeps its buffer alive for as long as ZeroMQ holds it. So the last frame
+A part that is sent without a copy keeps its buffer alive for as long as ZeroMQ holds it. So the last part
 of a message is lent through a view of its own, and the end of that view is the receipt.
 """
 
@@ -20,9 +20,9 @@ class Receipts:
         self.returned: deque[tuple[bytes, int]] = deque()
         self.wakeup = Wakeup()
 
-    def attach(self, last_frame: Buffer, peer: bytes, receipt: int) -> Buffer:
-        """What to send in place of a message's last frame."""
-        view = memoryview(last_frame)
+    def attach(self, last_part: Buffer, peer: bytes, receipt: int) -> Buffer:
+        """What to send in place of a message's last part."""
+        view = memoryview(last_part)
         weakref.finalize(view, self._on_freed, peer, receipt).atexit = False
         return cast(Buffer, zmq.Frame(view, copy=False))
 

@@ -22,7 +22,7 @@ from inferlane_broker.metrics.export import metrics_app
 from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.wire.codec import Frames, notice_for
+from inferlane_schemas.wire.codec import Parts, notice_for
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.health import serve_probes
 from inferlane_transport.polling import Waiter
@@ -187,33 +187,33 @@ class BrokerServer:
                     doorman.look()
 
     def _read(
-        self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Frames, float], None]
+        self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Parts, float], None]
     ) -> None:
         until = 0.0
         for _ in range(_MESSAGES_PER_TURN):
             if not sockets.readable(router):
                 return
-            peer, *frames = (
+            peer, *parts = (
                 self._receive_admitted(router, domain)
                 if self._listeners.admitted
                 else sockets.receive(router)
             )
             now = time.monotonic()
-            if frames:
-                handle(bytes(peer), frames, now)
+            if parts:
+                handle(bytes(peer), parts, now)
             if now > (until := until or now + _READ_FOR_S):
                 return
 
-    def _receive_admitted(self, router: sockets.Socket, domain: str) -> Frames:
+    def _receive_admitted(self, router: sockets.Socket, domain: str) -> Parts:
         """The next message; or, if its sender's key is no longer admitted, only the sender."""
         peer = router.recv(zmq.NOBLOCK, copy=False)
-        frames = sockets.receive(router)
+        parts = sockets.receive(router)
         key = b""
         with suppress(zmq.ZMQError):
             key = str(peer.get("User-Id")).encode()
         # Only a connection to a private endpoint has no key.
         if len(key) != _KEY_LENGTH or self._listeners.admits(domain, key):
-            return [peer.bytes, *frames]
+            return [peer.bytes, *parts]
         log.warning("ended a connection whose key is no longer among the %s under [security]", domain)
         is_worker = domain == "workers"
         hang_up(int(peer.get(zmq.SRCFD)), (self.worker_endpoint or "") if is_worker else self.endpoint)
@@ -226,13 +226,13 @@ class BrokerServer:
             again = False
             for send in self.broker.step(time.monotonic()):
                 router = self._workers if send.to_worker else self._clients
-                frames = [send.peer, *send.frames]
+                parts = [send.peer, *send.parts]
                 if send.receipt:
-                    frames[-1] = self._receipts.attach(frames[-1], send.peer, send.receipt)
+                    parts[-1] = self._receipts.attach(parts[-1], send.peer, send.receipt)
                 try:
-                    if notice := notice_for(send.frames):
+                    if notice := notice_for(send.parts):
                         sockets.send(router, [send.peer, *notice])
-                    sockets.send(router, frames)
+                    sockets.send(router, parts)
                 except zmq.ZMQError:
                     self.broker.on_unreachable(send, time.monotonic())
                     again = True

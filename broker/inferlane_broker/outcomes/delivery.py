@@ -104,12 +104,12 @@ class Delivery:
         return (self._credit is None or self._credit > 0) and self._outbox.has_room(self.peer, self.release)
 
     def _answer(self, peer: bytes, item: PendingOutcome) -> None:
-        outcome, frames = item.outcome, item.frames
+        outcome, parts = item.outcome, item.parts
         if not self._results:
-            outcome, frames = replace(outcome, tensors=(), meta=None), []
+            outcome, parts = replace(outcome, tensors=(), meta=None), []
         if self._annotate:
             outcome = self._annotate(outcome)
-        size = credit_bytes(outcome, frames)
+        size = credit_bytes(outcome, parts)
         if self._credit is not None:
             self._credit -= size
-        self._outbox.outcome(peer, outcome, frames, size)
+        self._outbox.outcome(peer, outcome, parts, size)

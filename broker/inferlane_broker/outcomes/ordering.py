@@ -3,7 +3,7 @@
 from collections import deque
 from typing import NamedTuple
 
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Outcome
 
 # What the Python objects around one run are reckoned to take, so that small runs are bounded in bytes too.
@@ -12,13 +12,13 @@ RUN_OVERHEAD_BYTES = 1024
 
 class PendingOutcome(NamedTuple):
     outcome: Outcome
-    frames: Frames
+    parts: Parts
     size: int
 
 
-def pending_outcome(outcome: Outcome, frames: Frames) -> PendingOutcome:
-    size = sum(map(len, frames)) + meta_bytes(outcome.meta) + RUN_OVERHEAD_BYTES
-    return PendingOutcome(outcome, frames, size + len(outcome.error.message) if outcome.error else size)
+def pending_outcome(outcome: Outcome, parts: Parts) -> PendingOutcome:
+    size = sum(map(len, parts)) + meta_bytes(outcome.meta) + RUN_OVERHEAD_BYTES
+    return PendingOutcome(outcome, parts, size + len(outcome.error.message) if outcome.error else size)
 
 
 def meta_bytes(meta: list[bytes | None] | None) -> int:

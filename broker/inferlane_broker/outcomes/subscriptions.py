@@ -19,9 +19,9 @@ from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import StreamStats
 from inferlane_broker.outcomes.ordering import PendingOutcome, pending_outcome
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Allow, Outcome, Subscribe, Subscribed
-from inferlane_schemas.wire.sizes import credit_bytes, cut_frames
+from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
 
 _MAX_MISSED_EPOCHS = 256
 
@@ -79,7 +79,7 @@ def _from(item: PendingOutcome, seq: int) -> PendingOutcome | None:
     if drop >= outcome.count:
         return item if outcome.end else None
     rest = replace(outcome, seq=seq, count=outcome.count - drop, meta=outcome.meta and outcome.meta[drop:])
-    return pending_outcome(rest, cut_frames(item.frames, outcome.count, drop, outcome.count))
+    return pending_outcome(rest, cut_parts(item.parts, outcome.count, drop, outcome.count))
 
 
 class NamedStream:
@@ -237,9 +237,7 @@ class NamedStream:
             s.passed += whole.outcome.count
             s.start = (s.start[0] or epoch, s.start[1])
             if item := _from(whole, s.start[1]) if epoch == s.start[0] else whole:
-                self._send(
-                    s, replace(item.outcome, stream=s.stream, replayed=s.replaying), item.frames, place
-                )
+                self._send(s, replace(item.outcome, stream=s.stream, replayed=s.replaying), item.parts, place)
 
     def _has_room(self, s: Subscription) -> bool:
         if s.unconfirmed:
@@ -248,10 +246,10 @@ class NamedStream:
                 return False
         return self._outbox.has_room(s.peer, s.on_room)
 
-    def _send(self, s: Subscription, outcome: Outcome, frames: Frames, place: int) -> None:
-        size = credit_bytes(outcome, frames)
+    def _send(self, s: Subscription, outcome: Outcome, parts: Parts, place: int) -> None:
+        size = credit_bytes(outcome, parts)
         # What has yet to be confirmed is charged in the log, and must not be charged twice.
-        self._outbox.outcome(s.peer, outcome, frames, 0 if s.confirms else size)
+        self._outbox.outcome(s.peer, outcome, parts, 0 if s.confirms else size)
         s.credit -= outcome.count or 1
         s.credit_bytes -= size
         if s.confirms:

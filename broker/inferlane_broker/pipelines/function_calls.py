@@ -8,7 +8,7 @@ from inferlane_broker.scheduling.queue import Flow
 from inferlane_broker.scheduling.task import Readers, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED, UNKNOWN_MODEL, InferenceError, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Answer, Call, Failure, Limits, Reply
 from inferlane_schemas.wire.sizes import check_run
 
@@ -24,17 +24,17 @@ class Caller:
         self._limits = limits
         self._flow = Flow("", stream=peer.hex())
 
-    def on_call(self, call: Call, frames: Frames, now: float) -> None:
+    def on_call(self, call: Call, parts: Parts, now: float) -> None:
         try:
             if call.model not in self._tracker.catalog.known:
                 raise InferenceError(UNKNOWN_MODEL, f"the broker knows no model {quoted(call.model)}")
-            size = check_run(call.tensors, 1, frames, self._limits) + RUN_OVERHEAD_BYTES
+            size = check_run(call.tensors, 1, parts, self._limits) + RUN_OVERHEAD_BYTES
         except InferenceError as error:
             self._reply(Reply(call.id, error=Failure(error.code, error.message)), [])
             return
         deadline = math.inf if call.ttl_ms is None else now + call.ttl_ms / 1000
         flow = self._flow.toward(call.model)
-        task = Task(self, flow, call.id, 1, call.tensors, frames, None, size, call.priority, now, deadline)
+        task = Task(self, flow, call.id, 1, call.tensors, parts, None, size, call.priority, now, deadline)
         self.adopt(task)
         self._tracker.submit(task)
 
@@ -45,13 +45,13 @@ class Caller:
         """None: the function is waiting for this result, and takes it at once."""
         return ()
 
-    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         del self._tasks[task]
-        self._reply(Reply(task.seq, answer.tensors, answer.error), frames)
+        self._reply(Reply(task.seq, answer.tensors, answer.error), parts)
 
-    def _reply(self, reply: Reply, frames: Frames) -> None:
+    def _reply(self, reply: Reply, parts: Parts) -> None:
         if self._peer:
-            self._outbox.to_worker(self._peer, reply, frames)
+            self._outbox.to_worker(self._peer, reply, parts)
 
     def fail_calls_to(self, model: str, failure: Failure, now: float) -> None:
         for task in [task for task in self._tasks if task.flow.model == model]:

@@ -203,8 +203,8 @@ class Pipeline:
 
     def _inputs(self, task: Task) -> tuple[Ports, Failure | None]:
         name, wanted = quoted(self.graph.name), self.graph.config.inputs
-        offsets = task.shared[1] if task.shared else [None] * len(task.frames)
-        tensors = map(Tensor, task.tensors, task.frames, offsets)
+        offsets = task.shared[1] if task.shared else [None] * len(task.parts)
+        tensors = map(Tensor, task.tensors, task.parts, offsets)
         inputs = {input_name(self.graph, tensor.spec.name): [tensor.plain()] for tensor in tensors}
         if task.top:
             raise InferenceError(INVALID_INPUT, f"pipeline {name} does not take top; rank in a function node")
@@ -225,10 +225,10 @@ class Pipeline:
         failure: Failure | None,
         now: float,
     ) -> Task:
-        frames = bundle.frames
-        flow, size = request.flow.toward(node.target), sum(map(len, frames)) + RUN_OVERHEAD_BYTES
+        parts = bundle.parts
+        flow, size = request.flow.toward(node.target), sum(map(len, parts)) + RUN_OVERHEAD_BYTES
         tensors = tuple(bundle.specs)
-        task = Task(owner, flow, 0, 1, tensors, frames, None, size, request.priority, now, request.deadline)
+        task = Task(owner, flow, 0, 1, tensors, parts, None, size, request.priority, now, request.deadline)
         task.key, task.caught, task.root = request.key, failure, request.root or request
         if request.deaths:
             task.inherit_deaths(request)

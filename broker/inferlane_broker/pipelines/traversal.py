@@ -22,7 +22,7 @@ from inferlane_broker.scheduling.task import Readers, State, Task
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
 from inferlane_schemas.pipelines.graph import Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
-from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.messages import (
     FAILED_MEMBER,
     LIST,
@@ -53,23 +53,23 @@ class Tensor(NamedTuple):
     """A tensor. `offset` is its place in the request's shared memory, if it lies there."""
 
     spec: TensorSpec
-    frame: Buffer
+    part: Buffer
     offset: int | None = None
 
     def plain(self) -> Tensor:
         """Without its role."""
         spec = self.spec
-        return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.frame, self.offset)
+        return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.part, self.offset)
 
 
 class Bundle:
     """The tensors of a task or a result, kept as the three lists that those need."""
 
-    __slots__ = ("frames", "offsets", "specs")
+    __slots__ = ("offsets", "parts", "specs")
 
     def __init__(self) -> None:
         self.specs: list[TensorSpec] = []
-        self.frames: Frames = []
+        self.parts: Parts = []
         self.offsets: list[int | None] = []
 
     def add(self, tensor: Tensor, name: str, role: str | None = None) -> None:
@@ -77,7 +77,7 @@ class Bundle:
         self.specs.append(
             TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role)
         )
-        self.frames.append(tensor.frame)
+        self.parts.append(tensor.part)
         self.offsets.append(tensor.offset)
 
 
@@ -277,11 +277,11 @@ class Traversal:
         self.stop(now)
         self._pipeline.tracker.give_up(self.request, now)
 
-    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         instance = self._running.pop(task)
         if self._over or not (node := instance.node):
             return
-        self._charge(sum(map(len, frames)) + len(frames) * _PART_OVERHEAD_BYTES)
+        self._charge(sum(map(len, parts)) + len(parts) * _PART_OVERHEAD_BYTES)
         if self._bytes > self._pipeline.max_bytes:
             message = (
                 f"pipeline {quoted(self._graph.name)}: the outputs of one request's nodes passed "
@@ -294,12 +294,12 @@ class Traversal:
             self._pipeline.pace.note_run(node.name, now - task.started)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         self._now = now
-        self._begin(self._take(node, instance.path, answer, frames, now - task.arrived))
+        self._begin(self._take(node, instance.path, answer, parts, now - task.arrived))
         self._advance(now)
 
-    def _take(self, node: Node, path: Path, answer: Answer, frames: Frames, seconds: float) -> Steps:
+    def _take(self, node: Node, path: Path, answer: Answer, parts: Parts, seconds: float) -> Steps:
         ports: Ports = {}
-        for index, tensor in enumerate(map(Tensor, answer.tensors, frames)):
+        for index, tensor in enumerate(map(Tensor, answer.tensors, parts)):
             name, role = tensor.spec.name, tensor.spec.role
             if role not in (TIMING, TRANSFORM):
                 ports.setdefault(name, []).append(tensor)
@@ -334,18 +334,18 @@ class Traversal:
             bundle.add(tensor, name)
         for name, (started, ended) in self._spans.items():
             bundle.add(Tensor(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
-        frames = bundle.frames
+        parts = bundle.parts
         if self.request.shared:
             # An input that is passed straight through must not point into memory that its sender reuses.
-            frames = [
-                each if at is None else bytes(each) for each, at in zip(frames, bundle.offsets, strict=True)
+            parts = [
+                each if at is None else bytes(each) for each, at in zip(parts, bundle.offsets, strict=True)
             ]
         if not failure:
-            self._pipeline.note_result(self.request, sum(map(len, frames)))
+            self._pipeline.note_result(self.request, sum(map(len, parts)))
         self.stop(now, answered=not failure)
         version = "" if failure else self._wiring.info.version
         answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)
-        self._pipeline.tracker.end(self.request, answer, frames, now)
+        self._pipeline.tracker.end(self.request, answer, parts, now)
 
     def stop(self, now: float, answered: bool = False) -> None:
         self._over = True

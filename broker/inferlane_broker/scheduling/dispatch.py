@@ -18,7 +18,7 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_choice import candidates, choose_replica, is_stale, portion
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Answer, Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
@@ -120,7 +120,7 @@ class Dispatcher:
         self._recovery.after_hang(dispatched_jobs, message.running, worker.registration.shared, now)
         self._stir_models_of(worker)
 
-    def on_answers(self, worker: WorkerState, message: Answers, frames: Frames, now: float) -> None:
+    def on_answers(self, worker: WorkerState, message: Answers, parts: Parts, now: float) -> None:
         if worker.stalled != message.stalled:
             worker.stalled = message.stalled
             for name, each in worker.replicas.items():
@@ -139,7 +139,7 @@ class Dispatcher:
                 self._tracker.stir_pipelines()
         position = 0
         for answer in message.answers:
-            payload = frames[position : position + len(answer.tensors)]
+            payload = parts[position : position + len(answer.tensors)]
             position += len(answer.tensors)
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
@@ -148,10 +148,10 @@ class Dispatcher:
                 self._on_answer(dispatched, task, answer, payload, now)
 
     def _on_answer(
-        self, dispatched: DispatchedJob, task: Task, answer: Answer, frames: Frames, now: float
+        self, dispatched: DispatchedJob, task: Task, answer: Answer, parts: Parts, now: float
     ) -> None:
         model = self.catalog.entries[task.flow.model]
-        if size := answer.result_bytes or (answer.tensors and sum(map(len, frames)) / task.count):
+        if size := answer.result_bytes or (answer.tensors and sum(map(len, parts)) / task.count):
             model.note_result(task, size)
         if answer.returned or dispatched.only_version not in (None, answer.version):
             self._recovery.retry(model, task)
@@ -159,7 +159,7 @@ class Dispatcher:
             self._tracker.give_up(task, now)
         else:
             dispatched.replica.worker.answered += task.count
-            self._tracker.end(task, answer, frames, now)
+            self._tracker.end(task, answer, parts, now)
 
     def _answered_part(self, worker: WorkerState, answer: Answer, now: float) -> tuple[DispatchedJob, Task]:
         """Take the requests that an answer is for out of their job, and give the worker their credit back."""
@@ -259,28 +259,28 @@ class Dispatcher:
         model = self.catalog.entries[task.flow.model]
         self.catalog.stats[model.name].queued.observe(waited_s, task.count)
         overload = now < model.overloaded_until
-        frames, ref, offsets = task.frames, None, None
+        parts, ref, offsets = task.parts, None, None
         if task.shared:
             dispatched.lease = lease = task.shared[0]
             lease.hold()
             if worker.shares_memory and lease.segment:
                 ref, offsets = lease.segment.ref, task.shared[1]
-                frames = [frame if at is None else b"" for frame, at in zip(frames, offsets, strict=True)]
+                parts = [part if at is None else b"" for part, at in zip(parts, offsets, strict=True)]
         terms = (ttl_ms, task.priority, waited_s * 1000, overload, task.top, ref, offsets, task.caught)
         worker.jobs_out.append(
             Job(
                 dispatched.id, model.name, task.count, task.tensors, *terms, dispatched.excused, task.reserved
             )
         )
-        worker.frames_out += frames
+        worker.parts_out += parts
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:
             self._send_jobs(worker, now)
 
     def _send_jobs(self, worker: WorkerState, now: float) -> None:
         if worker.jobs_out:
-            self._outbox.to_worker(worker.peer, Jobs(worker.jobs_out), worker.frames_out)
-            worker.jobs_out, worker.frames_out, worker.told = [], [], now
+            self._outbox.to_worker(worker.peer, Jobs(worker.jobs_out), worker.parts_out)
+            worker.jobs_out, worker.parts_out, worker.told = [], [], now
 
     def validate(self) -> int:
         """Returns the bytes that are reserved for results."""

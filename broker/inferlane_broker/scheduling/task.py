@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Protocol
 
 from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.capacity.leases import Lease
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Answer, Failure, Signature
-from inferlane_schemas.wire.sizes import cut_frames
+from inferlane_schemas.wire.sizes import cut_parts
 
 if TYPE_CHECKING:
     from inferlane_broker.scheduling.queue import Flow
@@ -89,7 +89,7 @@ class Owner(Protocol):
 
     def readers(self, task: Task) -> Readers: ...
 
-    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None: ...
+    def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None: ...
 
 
 class Task:
@@ -98,7 +98,7 @@ class Task:
     key: str | int | None = None
     timestamp: float | None = None
     end_segment = False
-    # The shared memory that some of `frames` are views of, and where each of those starts.
+    # The shared memory that some of `parts` are views of, and where each of those starts.
     shared: tuple[Lease, list[int | None]] | None = None
     # Tasks with the same affinity go to the same worker.
     affinity: str | None = None
@@ -129,7 +129,7 @@ class Task:
         seq: int,
         count: int,
         tensors: Signature,
-        frames: Frames,
+        parts: Parts,
         meta: list[bytes | None] | None,
         unit_bytes: int,
         priority: int,
@@ -142,7 +142,7 @@ class Task:
         self.seq = seq
         self.count = count
         self.tensors = tensors
-        self.frames = frames
+        self.parts = parts
         self.meta = meta
         self.unit_bytes = unit_bytes
         self.priority = priority
@@ -151,7 +151,7 @@ class Task:
         self.state = state
 
     def share(self, lease: Lease, offsets: list[int | None]) -> None:
-        """For a task of one request, whose frames lie in its sender's memory."""
+        """For a task of one request, whose parts lie in its sender's memory."""
         lease.hold()
         self.shared = (lease, offsets)
 
@@ -160,7 +160,7 @@ class Task:
             self.deaths, self.lone_deaths, self.hung = other.deaths, other.lone_deaths, other.hung
 
     def drop_payload(self) -> None:
-        self.frames = []
+        self.parts = []
         if self.shared:
             self.shared[0].let_go()
             self.shared = None
@@ -173,7 +173,7 @@ class Task:
             self.seq,
             count,
             self.tensors,
-            cut_frames(self.frames, self.count, 0, count),
+            cut_parts(self.parts, self.count, 0, count),
             self.meta and self.meta[:count],
             self.unit_bytes,
             self.priority,
@@ -187,7 +187,7 @@ class Task:
         head.reserved, head.reserved_in = self.reserved, self.reserved_in
         head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
         head.end_segment = self.end_segment
-        self.frames = cut_frames(self.frames, self.count, count, self.count)
+        self.parts = cut_parts(self.parts, self.count, count, self.count)
         self.meta = self.meta and self.meta[count:]
         self.seq += count
         self.count -= count

@@ -11,7 +11,7 @@ from inferlane_broker.scheduling.backpressure import Backpressure
 from inferlane_broker.scheduling.catalog import Catalog, ModelState
 from inferlane_broker.scheduling.task import TRANSITIONS, State, Task
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Answer, Failure
 from inferlane_transport.timers import Timers
 
@@ -78,9 +78,9 @@ class Tracker:
     def on_withdrawal(self, task: Task, withdraw: Withdraw | None) -> None:
         task.withdraw = withdraw
 
-    def end(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def end(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         self.move(task, State.DONE)
-        task.owner.settle(task, answer, frames, now)
+        task.owner.settle(task, answer, parts, now)
 
     def fail(self, task: Task, failure: Failure, now: float) -> None:
         """End a task wherever it is, unless it has ended."""

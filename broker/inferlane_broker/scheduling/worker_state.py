@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.counters import WorkerStats
 from inferlane_broker.scheduling.task import State, Task
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.images import image_rows
 from inferlane_schemas.wire.messages import Credit, Heartbeat, Job, Register, Shared, Signature
 from inferlane_schemas.wire.model_info import ModelInfo
@@ -125,7 +125,7 @@ class WorkerState:
     answered: int = 0
     memory_bytes: int = 0
     jobs_out: list[Job] = field(default_factory=list)
-    frames_out: Frames = field(default_factory=list)
+    parts_out: Parts = field(default_factory=list)
 
     def hear(self, now: float) -> None:
         self.heard, self.grace_s = now, 0.0

@@ -19,7 +19,7 @@ from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import ProtocolError, quoted
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 
 # A worker's pulse is taken once it has missed this many heartbeats, and at twice that it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25
@@ -62,14 +62,14 @@ class Fleet:
         # For each token, the connection of that pulse and when it last came back.
         self._pulses: dict[str, tuple[bytes, float]] = {}
 
-    def on_message(self, peer: bytes, frames: Frames, now: float) -> bool:
+    def on_message(self, peer: bytes, parts: Parts, now: float) -> bool:
         """Returns whether offers may have changed. Raises ProtocolError, and has then dropped the worker."""
         if worker := self._dispatcher.workers.get(peer):
             worker.hear(now)
             if worker.mute:
                 self._dispatcher.set_mute(worker, False)
         try:
-            message, payload = self._decoder.decode(frames)
+            message, payload = self._decoder.decode(parts)
             if worker and isinstance(message, m.Answers):
                 self._dispatcher.on_answers(worker, message, payload, now)
             elif isinstance(message, m.Register) and (worker or not message.again):
@@ -89,7 +89,7 @@ class Fleet:
             raise
         return False
 
-    def _on_other(self, worker: WorkerState, message: m.FromWorker, payload: Frames, now: float) -> None:
+    def _on_other(self, worker: WorkerState, message: m.FromWorker, payload: Parts, now: float) -> None:
         match message:
             case m.Call():
                 if worker.peer not in self._callers:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.codec import Parts, encode
 
 if TYPE_CHECKING:
     from inferlane._producer.stream import ProducerStream
@@ -30,7 +30,7 @@ class BrokerState:
         self.control: list[m.Message] = []
         self.with_unsent: dict[ProducerStream, None] = {}
 
-    def hello(self) -> Frames:
+    def hello(self) -> Parts:
         return encode(m.Hello(self.id, folded=True))
 
     def say(self, *messages: m.Message) -> None:

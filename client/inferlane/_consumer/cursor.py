@@ -5,7 +5,7 @@ from collections import deque
 from typing import NamedTuple
 
 from inferlane._common.inbox import Inbox
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Allow, Outcome, Subscribed
 from inferlane_schemas.wire.sizes import credit_bytes
 
@@ -15,7 +15,7 @@ WINDOW_BYTES = 32 << 20
 
 class Held(NamedTuple):
     outcome: Outcome
-    frames: Frames
+    parts: Parts
     size: int
     # An echo with this number or a higher one was asked for after the outcome came.
     echo: int
@@ -78,11 +78,11 @@ class Cursor:
         if message.idle_ms:
             self.published_at = now - message.idle_ms / 1000
 
-    def hold(self, outcome: Outcome, frames: Frames, next_echo: int, early: bool) -> None:
-        size = credit_bytes(outcome, frames)
+    def hold(self, outcome: Outcome, parts: Parts, next_echo: int, early: bool) -> None:
+        size = credit_bytes(outcome, parts)
         if outcome.replayed and (self.new_after is None or outcome.epoch <= self.new_after):
             early = True
-        self.held.append(Held(outcome, frames, size, next_echo, early))
+        self.held.append(Held(outcome, parts, size, next_echo, early))
         self._received += self._confirms
         self._credit -= outcome.count or 1
         self._credit_bytes -= size

@@ -14,7 +14,7 @@ from inferlane._common.inbox import Inbox
 from inferlane._consumer.cursor import Cursor, Held
 from inferlane.result import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, UNAVAILABLE, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed
 
 _EPOCHS_REMEMBERED = 256
@@ -94,12 +94,12 @@ class SubscriptionState:
         if self.active and cursor.stale is None:
             cursor.stale = -math.inf < cursor.published_at < self._since
 
-    def on_outcome(self, broker: BrokerState, outcome: Outcome, frames: Frames, now: float) -> None:
+    def on_outcome(self, broker: BrokerState, outcome: Outcome, parts: Parts, now: float) -> None:
         cursor = self._cursors[broker]
         if outcome.echo:
             cursor.on_echo(outcome)
             return
-        cursor.hold(outcome, frames, self._echoes + 1, early=not self.active)
+        cursor.hold(outcome, parts, self._echoes + 1, early=not self.active)
         if self._next_seq is None:
             # It starts from the present, and the present is when the last broker replies.
             cursor.pop()
@@ -169,7 +169,7 @@ class SubscriptionState:
         while self.active and not self.inbox.ended and (cursor := self._next_cursor()):
             held = cursor.pop()
             if not self._is_old(cursor, held):
-                self._take(held.outcome, held.frames)
+                self._take(held.outcome, held.parts)
         for broker, cursor in list(self._cursors.items()):
             if not (cursor.live or cursor.held or cursor.epoch):
                 del self._cursors[broker]
@@ -224,7 +224,7 @@ class SubscriptionState:
             self._past[outcome.epoch] = (0, True)
         return held.early and bool(cursor.stale or precedes)
 
-    def _take(self, outcome: Outcome, frames: Frames) -> None:
+    def _take(self, outcome: Outcome, parts: Parts) -> None:
         if self._epoch and outcome.epoch != self._epoch:
             self._past[self._epoch] = (self._next_seq or 0, self._end_seen)
             self._next_seq, self._end_seen = self._past.pop(outcome.epoch, (0, False))
@@ -234,9 +234,9 @@ class SubscriptionState:
         if outcome.seq > expected:
             self._miss(expected, outcome.seq)
         if outcome.seq < expected < end:
-            outcome, frames = rest_of(outcome, frames, expected)
+            outcome, parts = rest_of(outcome, parts, expected)
         if outcome.count and end > expected:
-            self.inbox.put(ReceivedOutcome(self.name, outcome, frames))
+            self.inbox.put(ReceivedOutcome(self.name, outcome, parts))
         self._next_seq = max(expected, end)
         if outcome.end and not self._end_seen:
             self._end_seen = True

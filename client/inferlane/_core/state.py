@@ -24,7 +24,7 @@ from inferlane_schemas.errors import (
 )
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes
 from inferlane_schemas.wire.status import Status
@@ -99,7 +99,7 @@ class ClientCore:
         if run.deadline < math.inf:
             self._deadlines.add(run.deadline + (DEADLINE_GRACE_S if broker.welcome else 0), run)
 
-    def pack(self, stream: ProducerStream, feed: FeedLike) -> Frames:
+    def pack(self, stream: ProducerStream, feed: FeedLike) -> Parts:
         ports = self.ports.get(stream.opening.model)
         return stream.packer.pack(feed, self.limits, ports, stream.broker.take_slot)
 
@@ -224,9 +224,9 @@ class ClientCore:
         if subscription.inbox.ended:
             self.unsubscribe(subscription)
 
-    def on_message(self, broker: BrokerState, frames: Frames, now: float) -> bool:
+    def on_message(self, broker: BrokerState, parts: Parts, now: float) -> bool:
         """Returns False if the broker has forgotten this connection. Raises ProtocolError."""
-        message, payload = self._decoder.decode(frames)
+        message, payload = self._decoder.decode(parts)
         self._heard = broker.heard = self.awake(now)
         broker.grace_s = 0.0
         match message:
@@ -281,7 +281,7 @@ class ClientCore:
         elif subscription := self.subscriptions.get(message.stream):
             self.unsubscribe(subscription, message.error)
 
-    def _on_outcomes(self, broker: BrokerState, message: m.Outcomes, payload: Frames, now: float) -> None:
+    def _on_outcomes(self, broker: BrokerState, message: m.Outcomes, payload: Parts, now: float) -> None:
         for lease in message.released:
             broker.arena.on_released(lease)
         if any(lease in broker.arena.leases for lease in message.forfeited):
@@ -290,17 +290,17 @@ class ClientCore:
         touched: dict[ProducerStream, None] = {}
         followed: dict[SubscriptionState, None] = {}
         for outcome in message.outcomes:
-            frames = payload[position : position + len(outcome.tensors)]
+            parts = payload[position : position + len(outcome.tensors)]
             position += len(outcome.tensors)
             if stream := self.streams.get(outcome.stream):
-                stream.on_outcome(outcome, frames)
+                stream.on_outcome(outcome, parts)
                 touched[stream] = None
                 if outcome.version:
                     stream.opening.served_before = True
                 if outcome.end:
                     self.close_stream(stream, _CANCELLED)
             elif subscription := self.subscriptions.get(outcome.stream):
-                subscription.on_outcome(broker, outcome, frames, now)
+                subscription.on_outcome(broker, outcome, parts, now)
                 followed[subscription] = None
         for subscription in followed:
             self._advance(subscription, now)
@@ -312,12 +312,12 @@ class ClientCore:
             elif stream.unsent and stream.opened:
                 broker.with_unsent[stream] = None
 
-    def next_message(self, broker: BrokerState, now: float) -> Frames | None:
+    def next_message(self, broker: BrokerState, now: float) -> Parts | None:
         """One message, so that what the socket cannot take yet stays here. None may mean: ask again."""
         if broker.control:
             return encode(broker.control.pop(0))
         runs: list[m.Run] = []
-        payload: Frames = []
+        payload: Parts = []
         size = header = 0
         with_unsent = broker.with_unsent
         while with_unsent and len(runs) < _MESSAGE_RUNS and size < _MESSAGE_BYTES:
@@ -337,9 +337,9 @@ class ClientCore:
             del with_unsent[stream]
             if run := stream.take_unsent():
                 self._check_before_sending(run, now)
-                described, frames = run.wire(broker.arena, now)
+                described, parts = run.wire(broker.arena, now)
                 runs.append(described)
-                payload += frames
+                payload += parts
                 size += run.size
                 header += run.header_bytes()
                 if stream.unsent:

@@ -12,7 +12,7 @@ from inferlane._common.broker_state import BrokerState
 from inferlane._core.state import ClientCore
 from inferlane._io.contexts import context_for, shortage
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
-from inferlane_schemas.wire.codec import Frames, encode, notice_for
+from inferlane_schemas.wire.codec import Parts, encode, notice_for
 from inferlane_schemas.wire.messages import Failure, Goodbye
 from inferlane_transport import keys, sockets
 from inferlane_transport.endpoints import Addresses
@@ -115,7 +115,7 @@ class Connections:
                 core.on_time(now)
                 self._exchange(now)
         except BaseException:
-            # It may have come between two frames of a message, which would spoil the next.
+            # It may have come between two parts of a message, which would spoil the next.
             for line in self._lines.values():
                 self._drop(line, now)
             raise
@@ -155,7 +155,7 @@ class _Line:
         self._dialed = 0.0
         self._broken_handshakes = 0
         # A large message whose notice has gone, and which waits for room in the socket.
-        self._announced: Frames | None = None
+        self._announced: Parts | None = None
         self._full = False
 
     def dial(self, credentials: Credentials | None, awake: float) -> None:
@@ -183,10 +183,10 @@ class _Line:
                 dialer.send(self._announced)
                 self._announced = None
             elif events & sockets.WRITABLE and broker.welcome and (broker.control or broker.with_unsent):
-                if frames := core.next_message(broker, clock()):
-                    if notice := notice_for(frames):
-                        self._announced, frames = frames, notice
-                    dialer.send(frames)
+                if parts := core.next_message(broker, clock()):
+                    if notice := notice_for(parts):
+                        self._announced, parts = parts, notice
+                    dialer.send(parts)
             elif not events & sockets.READABLE:
                 self._full = not events & sockets.WRITABLE
                 return True

@@ -12,7 +12,7 @@ from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane.result import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature
 from inferlane_schemas.wire.sizes import credit_bytes
 from inferlane_transport.overflow import OVERTAKEN, drop_oldest
@@ -121,7 +121,7 @@ class OrderedStream(ProducerStream):
         self.fail(run, OVERTAKEN)
         self._drop_payload(run)
 
-    def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
+    def on_outcome(self, outcome: Outcome, parts: Parts) -> None:
         if not (outcome.count or outcome.end):
             if outcome.awaiting:
                 self._awaited = outcome.seq
@@ -129,7 +129,7 @@ class OrderedStream(ProducerStream):
                 self.retained.on_snapshot(outcome)
             return
         end = outcome.seq + outcome.count
-        self._credit.spend(credit_bytes(outcome, frames))
+        self._credit.spend(credit_bytes(outcome, parts))
         if self._unanswered:
             run = self._unanswered[0]
             # After a reconnection a run is answered from its start again.
@@ -140,24 +140,24 @@ class OrderedStream(ProducerStream):
                 self.answered(run, fresh)
                 if not run.left:
                     self._unanswered.popleft()
-        self._deliver(outcome, frames)
+        self._deliver(outcome, parts)
 
-    def _deliver(self, outcome: Outcome, frames: Frames) -> None:
+    def _deliver(self, outcome: Outcome, parts: Parts) -> None:
         seen = self._delivered - outcome.seq
         if outcome.end:
             self.inbox.ended = True
         if seen >= outcome.count:
             return
         if seen:
-            outcome, frames = rest_of(outcome, frames, self._delivered)
+            outcome, parts = rest_of(outcome, parts, self._delivered)
         self._delivered += outcome.count
         waiting = self._undelivered
         while waiting and waiting[0].count and waiting[0].seq + waiting[0].count <= self._delivered:
             waiting.popleft()
-        if self._discards and frames and self.too_much_unread:
-            outcome, frames = replace(outcome, tensors=(), error=_NOT_READ), []
+        if self._discards and parts and self.too_much_unread:
+            outcome, parts = replace(outcome, tensors=(), error=_NOT_READ), []
         if self.opening.results:
-            self.inbox.put(ReceivedOutcome(self.opening.name or None, outcome, frames))
+            self.inbox.put(ReceivedOutcome(self.opening.name or None, outcome, parts))
         elif (error := outcome.error) and error.code not in (DROPPED, UPSTREAM, *self._warned):
             # Nobody here reads results, and there may be no consumer either.
             self._warned.add(error.code)

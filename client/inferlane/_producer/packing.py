@@ -8,7 +8,7 @@ import numpy as np
 from inferlane._common.shared_memory import MIN_SLOT_BYTES, Slot
 from inferlane._producer.inputs import pack_value
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Limits, Signature
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes, is_joinable, package_sizes
@@ -38,13 +38,13 @@ class Packer:
         self.slots: list[Slot] = []
         self._like: list[tuple[str, np.dtype[Any], tuple[int, ...]]] | None = None
 
-    def pack_alike(self, feed: FeedLike) -> Frames | None:
+    def pack_alike(self, feed: FeedLike) -> Parts | None:
         """The feed's bytes, if it is plain arrays of the same signature as the last."""
         if type(feed) is not dict:
             feed = {"": feed}
         if not (like := self._like) or len(like) != len(feed):
             return None
-        parts: Frames = []
+        parts: Parts = []
         for name, dtype, shape in like:
             value = feed.get(name)
             if type(value) is not np.ndarray or value.dtype is not dtype or value.shape != shape:
@@ -54,7 +54,7 @@ class Packer:
 
     def pack(
         self, feed: FeedLike, limits: Limits, ports: Sequence[Port] | None, take_slot: TakeSlot
-    ) -> Frames:
+    ) -> Parts:
         """Copy out the feed's bytes, which the attributes then describe."""
         if parts := self.pack_alike(feed):
             return parts
@@ -83,7 +83,7 @@ class Packer:
         ports: Sequence[Port],
         allocate: Callable[[int], memoryview | None],
         slots: list[Slot],
-    ) -> Frames:
+    ) -> Parts:
         for name in feed:
             check_text("an input's name", name)
         check_request_bytes(sum(v.nbytes for v in feed.values() if isinstance(v, np.ndarray)), limits)

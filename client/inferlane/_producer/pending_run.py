@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from inferlane._common.shared_memory import Arena, Slot
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Failure, Run, Signature
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class PendingRun:
         self.count = self.left = self.size = self.meta_bytes = 0
         self.tensors = tensors
         # Each package's bytes for each tensor, package after package.
-        self.payload: Frames = []
+        self.payload: Parts = []
         self.slots: list[Slot] = []
         self.meta: list[bytes | None] | None = None
         self.terms = terms
@@ -63,7 +63,7 @@ class PendingRun:
                 size += 128 + 32 * len(spec.image.crops) + 5 * len(spec.image.lengths)
         return size
 
-    def wire(self, arena: Arena, now: float) -> tuple[Run, Frames]:
+    def wire(self, arena: Arena, now: float) -> tuple[Run, Parts]:
         terms, number = self.terms, self.stream.opening.stream
         if self.failure or terms.skip or terms.end:
             marker = Run(
@@ -78,17 +78,17 @@ class PendingRun:
             )
             return marker, []
         width = len(self.tensors)
-        frames: Frames = (
+        parts: Parts = (
             self.payload if self.count == 1 else [b"".join(self.payload[i::width]) for i in range(width)]
         )
         offsets = lease = None
         if self.slots and self.slots[0].arena is arena and arena.accepted:
             places = {id(slot.view): slot.offset for slot in self.slots}
-            offsets, lease = [places.get(id(frame)) for frame in frames], arena.lend(self.slots)
-            frames = [b"" if id(frame) in places else frame for frame in frames]
+            offsets, lease = [places.get(id(part)) for part in parts], arena.lend(self.slots)
+            parts = [b"" if id(part) in places else part for part in parts]
         elif self.slots:
-            # ZeroMQ reads a large frame later, when the slot may hold another request.
-            frames = self.package(self.seq)
+            # ZeroMQ reads a large part later, when the slot may hold another request.
+            parts = self.package(self.seq)
         ttl_ms = None if self.deadline == math.inf else max(0.0, self.deadline - now) * 1000
         head = (number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key)
         run = Run(
@@ -99,9 +99,9 @@ class PendingRun:
             end_segment=terms.end_segment,
             lease=lease,
         )
-        return run, frames
+        return run, parts
 
-    def package(self, seq: int) -> Frames:
+    def package(self, seq: int) -> Parts:
         """One request's bytes, outside shared memory. Empty if the payload is gone."""
         first = (seq - self.seq) * len(self.tensors)
         payload = self.payload[first : first + len(self.tensors)]

@@ -8,18 +8,18 @@ from collections import deque
 from typing import NamedTuple
 
 from inferlane._producer.pending_run import PendingRun
-from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.messages import Outcome, Restore, Signature
 
 
 class Kept(NamedTuple):
     seq: int
     tensors: Signature
-    frames: Frames
+    parts: Parts
     note: bytes
 
-    def message(self, stream: int) -> Frames:
-        return encode(Restore(stream, self.seq, self.tensors, self.note), self.frames)
+    def message(self, stream: int) -> Parts:
+        return encode(Restore(stream, self.seq, self.tensors, self.note), self.parts)
 
 
 class RetainedRequests:
@@ -33,8 +33,8 @@ class RetainedRequests:
 
     def on_outcome(self, outcome: Outcome, run: PendingRun) -> None:
         """`run` is the run that the outcome answers."""
-        if outcome.note is not None and (frames := run.package(outcome.seq)):
-            self.kept.append(Kept(outcome.seq, run.tensors, frames, outcome.note))
+        if outcome.note is not None and (parts := run.package(outcome.seq)):
+            self.kept.append(Kept(outcome.seq, run.tensors, parts, outcome.note))
         self.on_snapshot(outcome)
 
     def on_snapshot(self, outcome: Outcome) -> None:

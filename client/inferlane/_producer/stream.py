@@ -19,7 +19,7 @@ from inferlane._common.credit import OutcomeCredit
 from inferlane._producer.packing import FeedLike, Packer
 from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.retained import RetainedRequests
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature, Welcome
 
 RUN_PACKAGES = 256
@@ -69,7 +69,7 @@ class ProducerStream(ABC):
     def has_room(self) -> bool:
         return not self.full or self.closed is not None
 
-    def add(self, parts: Frames, terms: Terms, deadline: float, meta: bytes | None, now: float) -> PendingRun:
+    def add(self, parts: Parts, terms: Terms, deadline: float, meta: bytes | None, now: float) -> PendingRun:
         """Take the package that `packer` has just packed, or, for a skip, none."""
         packer, run = self.packer, self._growing
         tensors, size = ((), 0) if terms.skip else (packer.tensors, packer.size)
@@ -115,7 +115,7 @@ class ProducerStream(ABC):
         self._extend(run, parts, size)
         return run
 
-    def _extend(self, run: PendingRun, parts: Frames, size: int) -> None:
+    def _extend(self, run: PendingRun, parts: Parts, size: int) -> None:
         run.payload += parts
         run.count += 1
         run.left += 1
@@ -228,7 +228,7 @@ class ProducerStream(ABC):
         """What the broker should now be told of the outcomes that have come, or have been read."""
 
     @abstractmethod
-    def on_outcome(self, outcome: Outcome, frames: Frames) -> None: ...
+    def on_outcome(self, outcome: Outcome, parts: Parts) -> None: ...
 
     @abstractmethod
     def deliver_failures(self, connected: bool) -> None:

@@ -6,7 +6,7 @@ from inferlane._common.credit import Deferred
 from inferlane._producer.pending_run import PendingRun
 from inferlane._producer.stream import ProducerStream
 from inferlane.result import ReceivedOutcome, Result
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome
 
 MAX_PENDING = 8192
@@ -46,8 +46,8 @@ class UnorderedStream(ProducerStream):
         )
         return None if any(others) else run
 
-    def on_outcome(self, outcome: Outcome, frames: Frames) -> None:
-        received = ReceivedOutcome(None, outcome, frames)
+    def on_outcome(self, outcome: Outcome, parts: Parts) -> None:
+        received = ReceivedOutcome(None, outcome, parts)
         run, count = None, 0
         self._credit.spend(received.size)
         for seq in range(outcome.seq, outcome.seq + outcome.count):

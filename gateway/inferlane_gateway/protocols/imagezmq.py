@@ -56,12 +56,12 @@ class ImageZmq:
     async def answer(self, exchange: Exchange) -> list[bytes]:
         reply: dict[str, object] = {"stream": None, "seq": None, "error": None, "outputs": {}}
         try:
-            header = read_header(exchange.frames, _Header)
+            header = read_header(exchange.parts, _Header)
             reply["stream"] = header.stream or None
             claim = exchange.admit()
-            entry = self._entry(header, exchange.frames)
+            entry = self._entry(header, exchange.parts)
             # The client copies the image, and the claim covers one copy.
-            exchange.frames.clear()
+            exchange.parts.clear()
             refusal = entry.feed if isinstance(entry.feed, InferenceError) else None
             model = await self._model()
             answer = await self._backend.dispatcher.submit(claim, model, entry, Place(header.stream))
@@ -101,17 +101,17 @@ class ImageZmq:
             finally:
                 receiver.cancel()
 
-    async def _publish(self, frames: list[memoryview]) -> None:
+    async def _publish(self, parts: list[memoryview]) -> None:
         """Nothing can slow a PUB sender, so its newest images win."""
         lane = None
         try:
-            header = read_header(frames, _Header)
+            header = read_header(parts, _Header)
             lane = self._backend.streams.lane(await self._model(), header.stream, "drop_oldest")
             claims = self._claims.setdefault(lane, deque())
             while len(claims) >= _KEPT_IMAGES + lane.unsent:
                 claims.popleft().shrink()
-            claims.append(claim := self._backend.room.claim(sum(map(len, frames))))
-            lane.submit(self._entry(header, frames)).add_done_callback(partial(self._published, claim))
+            claims.append(claim := self._backend.room.claim(sum(map(len, parts))))
+            lane.submit(self._entry(header, parts)).add_done_callback(partial(self._published, claim))
         except InferenceError as error:
             self._faults.note(error)
             if lane:
@@ -128,9 +128,9 @@ class ImageZmq:
             return (await self._backend.catalog.find(name)).name
         return await self._backend.catalog.only_model("imagezmq_model")
 
-    def _entry(self, header: _Header, frames: list[memoryview]) -> Entry:
+    def _entry(self, header: _Header, parts: list[memoryview]) -> Entry:
         try:
-            data = read_payload(frames)
+            data = read_payload(parts)
             self._backend.room.check_size(len(data), "the image")
             if header.dtype is None:
                 return Entry(Frame.encoded(data))

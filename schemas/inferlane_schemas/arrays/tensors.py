@@ -49,7 +49,7 @@ def _as_array(name: str, value: object) -> Array:
 
 
 def _pack_strings(name: str, array: Array) -> bytes:
-    parts: list[bytes] = []
+    pieces: list[bytes] = []
     for item in array.ravel().tolist():
         if not isinstance(item, str | bytes):
             raise InferenceError(
@@ -63,33 +63,33 @@ def _pack_strings(name: str, array: Array) -> bytes:
             raise InferenceError(
                 INVALID_INPUT, f"tensor {quoted(name)} holds invalid text: {error}"
             ) from None
-        parts += (_LENGTH.pack(len(data)), data)
-    return b"".join(parts)
+        pieces += (_LENGTH.pack(len(data)), data)
+    return b"".join(pieces)
 
 
-def unpack(spec: TensorSpec, count: int, frame: Buffer | bytearray) -> Array:
-    """View a frame, whose size has been checked, as `count` tensors stacked on a new first axis."""
+def unpack(spec: TensorSpec, count: int, part: Buffer | bytearray) -> Array:
+    """View a part, whose size has been checked, as `count` tensors stacked on a new first axis."""
     if spec.dtype == STRING:
-        return _unpack_strings(spec, frame).reshape((count, *spec.shape))
-    array = np.frombuffer(frame, DTYPES[spec.dtype]).reshape((count, *spec.shape))
+        return _unpack_strings(spec, part).reshape((count, *spec.shape))
+    array = np.frombuffer(part, DTYPES[spec.dtype]).reshape((count, *spec.shape))
     return array if array.flags.aligned else array.copy()
 
 
-def _unpack_strings(spec: TensorSpec, frame: Buffer | bytearray) -> Array:
+def _unpack_strings(spec: TensorSpec, part: Buffer | bytearray) -> Array:
     expected = math.prod(spec.shape)
     items: list[str] = []
     offset = 0
     try:
-        while offset < len(frame) and len(items) < expected:
+        while offset < len(part) and len(items) < expected:
             start = offset + _LENGTH.size
-            offset = start + _LENGTH.unpack_from(frame, offset)[0]
-            items.append(str(frame[start:offset], "utf-8"))
+            offset = start + _LENGTH.unpack_from(part, offset)[0]
+            items.append(str(part[start:offset], "utf-8"))
     except (struct.error, UnicodeDecodeError):
         offset = -1
-    if offset != len(frame) or len(items) != expected:
+    if offset != len(part) or len(items) != expected:
         raise InferenceError(
             INVALID_INPUT,
             f"tensor {quoted(spec.name)}: expected {expected} string(s) of UTF-8, each after its length in "
-            f"4 bytes; the {len(frame)} bytes sent are not that",
+            f"4 bytes; the {len(part)} bytes sent are not that",
         )
     return np.array(items, dtype=object)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inferlane_schemas.arrays.tensors import Array, pack
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import LIST, MEMBER, Signature, TensorSpec
 
 
@@ -25,15 +25,15 @@ def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:
     return values
 
 
-def pack_values(values: Mapping[str, Any], as_lists: bool = False) -> tuple[Signature, Frames]:
+def pack_values(values: Mapping[str, Any], as_lists: bool = False) -> tuple[Signature, Parts]:
     specs: list[TensorSpec] = []
-    frames: Frames = []
+    parts: Parts = []
     for name, value in values.items():
         if as_lists:
             specs.append(TensorSpec(name, "uint8", (0,), None, LIST))
-            frames.append(b"")
+            parts.append(b"")
         for item in value if as_lists else [value]:
             spec, data = pack(name, item)
             specs.append(TensorSpec(name, spec.dtype, spec.shape, None, MEMBER) if as_lists else spec)
-            frames.append(data)
-    return tuple(specs), frames
+            parts.append(data)
+    return tuple(specs), parts

@@ -1,4 +1,4 @@
-"""Messages to frames and back: a version tag, a msgpack header, then one frame for each tensor."""
+"""Messages to parts and back: a version tag, a msgpack header, then one part for each tensor."""
 
 import struct
 from collections.abc import Sequence
@@ -38,38 +38,38 @@ ToClient = (
     | m.Reset
 )
 TAG = b"IL1"
-# After this tag and the header come two frames: each tensor's length, and then all of their bytes.
+# After this tag and the header come two parts: each tensor's length, and then all of their bytes.
 FOLDED_TAG = b"IL1F"
-# Each frame costs a microsecond or two, so a long list would hold up the broker's loop.
-_FOLD_FRAMES = 4096
-# Above this mean size, copying the frames into one would cost more than it saves.
+# Each part costs a microsecond or two, so a long list would hold up the broker's loop.
+_FOLD_PARTS = 4096
+# Above this mean size, copying the parts into one would cost more than it saves.
 _FOLD_MEAN_BYTES = 16 << 10
 # Below this mean size, a copy of each tensor is smaller than a view of it.
 _VIEW_MEAN_BYTES = 256
 _NOTICE_BYTES = 2 << 20
 Buffer = bytes | memoryview
-Frames = list[Buffer]
+Parts = list[Buffer]
 M = TypeVar("M", bound=Message)
 
 _encode_header = msgspec.msgpack.Encoder().encode
 
 
-def encode(message: Message, payload: Sequence[Buffer] = ()) -> Frames:
+def encode(message: Message, payload: Sequence[Buffer] = ()) -> Parts:
     return [TAG, _encode_header(message), *payload]
 
 
-def folded(frames: Frames) -> Frames:
-    """The same message in four frames, if it has very many small ones."""
-    if len(frames) <= _FOLD_FRAMES:
-        return frames
-    payload = frames[2:]
+def folded(parts: Parts) -> Parts:
+    """The same message in four parts, if it has very many small ones."""
+    if len(parts) <= _FOLD_PARTS:
+        return parts
+    payload = parts[2:]
     lengths = list(map(len, payload))
     if sum(lengths) > _FOLD_MEAN_BYTES * len(lengths):
-        return frames
-    return [FOLDED_TAG, frames[1], struct.pack(f"<{len(lengths)}I", *lengths), b"".join(payload)]
+        return parts
+    return [FOLDED_TAG, parts[1], struct.pack(f"<{len(lengths)}I", *lengths), b"".join(payload)]
 
 
-def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Frames:
+def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Parts:
     lengths = struct.unpack_from(f"<{len(table) // 4}I", table)
     if sum(lengths) != len(data):
         raise ProtocolError(f"a folded message lists {sum(lengths)} bytes but holds {len(data)}")
@@ -77,13 +77,13 @@ def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Frames:
     return [TAG, header, *[data[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]]
 
 
-def notice_for(frames: Frames) -> Frames | None:
+def notice_for(parts: Parts) -> Parts | None:
     """The heartbeat to send first, if this message is so large that it could be mistaken for silence."""
-    size = sum(map(len, frames))
+    size = sum(map(len, parts))
     return encode(Heartbeat(next_bytes=size)) if size > _NOTICE_BYTES else None
 
 
-def _frames_described(message: Message) -> int:
+def _parts_described(message: Message) -> int:
     match message:
         case (
             Requests(runs=entries)
@@ -107,32 +107,32 @@ class Decoder(Generic[M]):
         self._decode = msgspec.msgpack.Decoder(kinds).decode
         self._limits = limits
 
-    def decode(self, frames: Frames) -> tuple[M, Frames]:
-        if len(frames) < 2 or frames[0] != TAG:
-            if len(frames) == 4 and frames[0] == FOLDED_TAG and not self._limits:
-                return self.decode(_unfolded(*frames[1:]))
+    def decode(self, parts: Parts) -> tuple[M, Parts]:
+        if len(parts) < 2 or parts[0] != TAG:
+            if len(parts) == 4 and parts[0] == FOLDED_TAG and not self._limits:
+                return self.decode(_unfolded(*parts[1:]))
             raise ProtocolError(
-                f"expected the version tag {TAG!r} and a header, got {len(frames)} frame(s) starting with "
-                f"{bytes(frames[0][:16]) if frames else b''!r}; send messages as docs/protocol.md describes"
+                f"expected the version tag {TAG!r} and a header, got {len(parts)} part(s) starting with "
+                f"{bytes(parts[0][:16]) if parts else b''!r}; send messages as docs/protocol.md describes"
             )
-        payload = frames[2:]
+        payload = parts[2:]
         if limits := self._limits:
-            if len(frames[1]) > limits.header_bytes:
+            if len(parts[1]) > limits.header_bytes:
                 raise ProtocolError(
-                    f"the header has {len(frames[1])} bytes; the limit is {limits.header_bytes}"
+                    f"the header has {len(parts[1])} bytes; the limit is {limits.header_bytes}"
                 )
             if len(payload) > limits.frames:
-                raise ProtocolError(f"the message has {len(payload)} frames; the limit is {limits.frames}")
+                raise ProtocolError(f"the message has {len(payload)} parts; the limit is {limits.frames}")
         try:
-            message: M = self._decode(frames[1])
+            message: M = self._decode(parts[1])
         except RecursionError:
             raise ProtocolError("the header is nested too deeply") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ProtocolError(f"the header is malformed: {printable(str(error)[:300])}") from None
-        if (described := _frames_described(message)) != len(payload):
+        if (described := _parts_described(message)) != len(payload):
             raise ProtocolError(
-                f"the header describes {described} tensor(s) but {len(payload)} payload frame(s) follow; "
-                "send one frame for each tensor of each run"
+                f"the header describes {described} tensor(s) but {len(payload)} payload part(s) follow; "
+                "send one part for each tensor of each run"
             )
         return message, payload
 

@@ -191,7 +191,7 @@ class Run(Record, frozen=True):
     error: Failure | None = None
     end: bool = False
     top: Count = 0
-    # For each tensor, where it lies in the client's shared memory. Its frame is then empty.
+    # For each tensor, where it lies in the client's shared memory. Its part is then empty.
     offsets: list[Number | None] | None = None
     timestamp: Annotated[float, Meta(ge=-1e18, le=1e18)] | None = None
     end_segment: bool = False

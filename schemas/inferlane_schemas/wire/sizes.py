@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, printable, quoted
-from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.images import check_image
 from inferlane_schemas.wire.messages import Limits, Outcome, Signature, TensorSpec
 
@@ -102,31 +102,31 @@ def check_request_bytes(size: int, limits: Limits) -> None:
         )
 
 
-def check_run(tensors: Signature, count: int, frames: Sequence[Buffer], limits: Limits) -> int:
-    """Check that the frames hold exactly `count` packages of this signature, and return their bytes."""
+def check_run(tensors: Signature, count: int, parts: Sequence[Buffer], limits: Limits) -> int:
+    """Check that the parts hold exactly `count` packages of this signature, and return their bytes."""
     total = 0
-    for spec, size, frame in zip(tensors, package_sizes(tensors, limits), frames, strict=True):
-        total += len(frame)
+    for spec, size, part in zip(tensors, package_sizes(tensors, limits), parts, strict=True):
+        total += len(part)
         if count > 1 and (size is None or (spec.image and spec.image.lengths)):
             raise InferenceError(INVALID_INPUT, "a run with strings or encoded images must have a count of 1")
-        if size is not None and len(frame) != size * count:
+        if size is not None and len(part) != size * count:
             raise InferenceError(
                 INVALID_INPUT,
                 f"tensor {quoted(spec.name)}: expected {size * count} bytes for {count} package(s) of "
-                f"{describe(spec.dtype, spec.shape)}, got {len(frame)}",
+                f"{describe(spec.dtype, spec.shape)}, got {len(part)}",
             )
     check_request_bytes(total // count, limits)
     return total
 
 
-def credit_bytes(outcome: Outcome, frames: Frames) -> int:
+def credit_bytes(outcome: Outcome, parts: Parts) -> int:
     """What an outcome takes from its receiver's credit."""
-    size = sum(map(len, frames))
+    size = sum(map(len, parts))
     return size + sum(map(len, filter(None, outcome.meta))) if outcome.meta else size
 
 
-def cut_frames(frames: Frames, count: int, start: int, stop: int) -> Frames:
+def cut_parts(parts: Parts, count: int, start: int, stop: int) -> Parts:
     """Packages `start` to `stop` of a run of `count`, without copying."""
     if stop - start == count:
-        return frames
-    return [memoryview(f)[len(f) // count * start : len(f) // count * stop] for f in frames]
+        return parts
+    return [memoryview(f)[len(f) // count * start : len(f) // count * stop] for f in parts]

@@ -15,9 +15,9 @@ class Inflater(FakeWorker):
     """Gives each request a large result that starts with its tag."""
 
     def answer(self, index=0):
-        job, frame = self.held[index]
+        job, part = self.held[index]
         self._answered.add(job.id)
-        tags = list(memoryview(frame).cast("q"))
+        tags = list(memoryview(part).cast("q"))
         payload = b"".join(bytes([tag]).ljust(RESULT_BYTES) for tag in tags)
         self.say(m.Answers([m.Answer(job.id, 0, job.count, LARGE)], []), [payload])
         self.rig.broker.validate()
@@ -26,8 +26,8 @@ class Inflater(FakeWorker):
 
 
 def tags_of(client):
-    frames = [frame for _, payload in client.rig.mail[client.peer] for frame in payload]
-    return [tag for frame in frames for tag in frame[::RESULT_BYTES]]
+    parts = [part for _, payload in client.rig.mail[client.peer] for part in payload]
+    return [tag for part in parts for tag in part[::RESULT_BYTES]]
 
 
 @pytest.fixture

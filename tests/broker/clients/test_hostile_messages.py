@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import encode
-from tests.support.frames import CLIENT_MESSAGES, WORKER_MESSAGES, assail
+from tests.support.hostile_messages import CLIENT_MESSAGES, WORKER_MESSAGES, assail
 
-VALID = [(False, frames) for frames in CLIENT_MESSAGES] + [(True, frames) for frames in WORKER_MESSAGES]
+VALID = [(False, parts) for parts in CLIENT_MESSAGES] + [(True, parts) for parts in WORKER_MESSAGES]
 EDGES = [None, True, False, -1, 0, 1, 2, 3, 65_536, 2**53, 2**64 - 1, 0.0, 1e12, float("nan")]
 EDGES += ["", "m", "door", "string", "\n" * 300, b"", [], [0], [None], [2**62, 2**62, 0], {}]
 
@@ -42,8 +42,8 @@ def spliced(draw):
 
 
 @given(st.booleans(), st.lists(st.binary(), max_size=4))
-def test_arbitrary_frames_are_counted_as_malformed(from_worker, frames):
-    assert assail([(from_worker, frames), (from_worker, [b"IL1", *frames])]).malformed == 2
+def test_arbitrary_frames_are_counted_as_malformed(from_worker, parts):
+    assert assail([(from_worker, parts), (from_worker, [b"IL1", *parts])]).malformed == 2
 
 
 def test_a_message_with_any_one_field_at_an_edge_is_taken_or_refused():
@@ -63,9 +63,9 @@ def test_after_any_series_of_messages_a_newcomer_can_open_a_stream(messages):
 
 
 def test_a_producer_at_the_highest_seq_breaks_no_consumer():
-    frames = [
+    parts = [
         encode(m.Open(9, "m", "far", "e", seq=2**53)),
         encode(m.Requests([m.Run(9, 2**53, 2, skip=True)])),
         encode(m.Subscribe(10, "far")),
     ]
-    assert 10 in assail([(False, each) for each in frames]).connections.by_peer[b"c"].subscriptions
+    assert 10 in assail([(False, each) for each in parts]).connections.by_peer[b"c"].subscriptions

@@ -72,7 +72,7 @@ class Run:
 
     def step(self):
         for send in self.broker.step(self.now):
-            message = (_TO_WORKER if send.to_worker else _TO_CLIENT).decode(send.frames)[0]
+            message = (_TO_WORKER if send.to_worker else _TO_CLIENT).decode(send.parts)[0]
             for outcome in getattr(message, "outcomes", ()):
                 self.on_time[outcome.stream] += not outcome.error
             for job in getattr(message, "jobs", ()):

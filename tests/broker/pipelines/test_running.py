@@ -196,7 +196,7 @@ def test_scatter_spreads_evenly_or_keeps_related_items_together(start, scatter, 
     workers, sender = [rig.worker, Runner(rig)], rig.sender()
     for key in keys:
         sender.put(ord(key or " "), key=key)
-    left, right = ([bytes(frames[0]) for _, frames in worker.held] for worker in workers)
+    left, right = ([bytes(parts[0]) for _, parts in worker.held] for worker in workers)
     if scatter == "even":
         assert len(left) == len(right) == 4
     else:

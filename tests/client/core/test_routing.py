@@ -57,8 +57,8 @@ class Rig:
     def said(self, broker, kind=m.Open | m.Close | m.Requests):
         broker_state, said = self.broker_states[broker], []
         while broker_state.control or broker_state.with_unsent:
-            if frames := self.core.next_message(broker_state, self.now):
-                said.append(codec.from_client(m.Limits()).decode(frames)[0])
+            if parts := self.core.next_message(broker_state, self.now):
+                said.append(codec.from_client(m.Limits()).decode(parts)[0])
         return [message for message in said if isinstance(message, kind)]
 
 

@@ -62,8 +62,8 @@ class ClientRig:
         """All that it sends now, but heartbeats; `requests` as (seq, payload or error code) for each run."""
         said = []
         while self.core.unsent():
-            if frames := self.core.next_message(self.broker_state, self.now):
-                message, payload = codec.from_client(m.Limits()).decode(frames)
+            if parts := self.core.next_message(self.broker_state, self.now):
+                message, payload = codec.from_client(m.Limits()).decode(parts)
                 if isinstance(message, m.Requests):
                     said.append(
                         [

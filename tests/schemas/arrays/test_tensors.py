@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as arrays
 from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.messages import Limits, TensorSpec
-from inferlane_schemas.wire.sizes import ITEM_BYTES, check_run, cut_frames
+from inferlane_schemas.wire.sizes import ITEM_BYTES, check_run, cut_parts
 
 STRUCT_CODES = {
     "bool": "?",
@@ -98,4 +98,4 @@ def test_a_misaligned_frame_gives_an_aligned_array():
 
 
 def test_a_run_is_cut_between_packages():
-    assert [bytes(frame) for frame in cut_frames([b"aabbcc", b"123", b""], 3, 1, 3)] == [b"bbcc", b"23", b""]
+    assert [bytes(frame) for frame in cut_parts([b"aabbcc", b"123", b""], 3, 1, 3)] == [b"bbcc", b"23", b""]

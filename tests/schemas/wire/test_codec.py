@@ -25,8 +25,8 @@ RUNS = st.builds(
 HELLO = msgpack.packb({"type": "hello", "client": "c"})
 
 
-def decode(frames, /, **limits):
-    return codec.from_client(m.Limits(**limits)).decode(frames)
+def decode(parts, /, **limits):
+    return codec.from_client(m.Limits(**limits)).decode(parts)
 
 
 def requests(**run):
@@ -40,7 +40,7 @@ def test_requests_come_back_as_they_were(runs, data):
 
 
 @pytest.mark.parametrize(
-    ("frames", "cause"),
+    ("parts", "cause"),
     [
         ([], "version tag"),
         ([b"IL1"], "version tag"),
@@ -57,9 +57,9 @@ def test_requests_come_back_as_they_were(runs, data):
         ([b"IL1", b"\x83" + HELLO[1:] + b"\xa1x" + b"\x91" * 100_000 + b"\0"], "nested too deeply"),
     ],
 )
-def test_what_is_no_message_is_refused_with_its_cause(frames, cause):
+def test_what_is_no_message_is_refused_with_its_cause(parts, cause):
     with pytest.raises(ProtocolError, match=cause):
-        decode(frames)
+        decode(parts)
 
 
 def test_a_header_may_be_as_long_as_its_limit():
@@ -69,19 +69,19 @@ def test_a_header_may_be_as_long_as_its_limit():
 
 
 def test_a_message_may_have_as_many_frames_as_its_limit():
-    frames = [b"IL1", requests(tensors=[{"name": "", "dtype": "int8", "shape": []}] * 3), b"1", b"2", b"3"]
-    assert decode(frames, frames=3)[1] == [b"1", b"2", b"3"]
-    with pytest.raises(ProtocolError, match="3 frames; the limit is 2"):
-        decode(frames, frames=2)
+    parts = [b"IL1", requests(tensors=[{"name": "", "dtype": "int8", "shape": []}] * 3), b"1", b"2", b"3"]
+    assert decode(parts, parts=3)[1] == [b"1", b"2", b"3"]
+    with pytest.raises(ProtocolError, match="3 parts; the limit is 2"):
+        decode(parts, parts=2)
 
 
 @pytest.mark.parametrize("size", [0, 3, 1000])
 def test_a_long_list_is_folded_into_four_frames_and_comes_out_the_same(size):
     payload = [bytes([number % 256]) * (size + number % 2) for number in range(5000)]
-    message = m.Reply(1, tuple(m.TensorSpec("y", "uint8", (len(frame),)) for frame in payload))
-    frames = codec.folded(codec.encode(message, payload))
-    assert len(frames) == 4 and codec.to_worker().decode(frames) == (message, payload)
+    message = m.Reply(1, tuple(m.TensorSpec("y", "uint8", (len(part),)) for part in payload))
+    parts = codec.folded(codec.encode(message, payload))
+    assert len(parts) == 4 and codec.to_worker().decode(parts) == (message, payload)
     with pytest.raises(ProtocolError, match="folded message lists"):
-        codec.to_worker().decode([*frames[:3], frames[3] + b"!"])
+        codec.to_worker().decode([*parts[:3], parts[3] + b"!"])
     with pytest.raises(ProtocolError, match="version tag"):
-        codec.from_client(m.Limits()).decode(frames)
+        codec.from_client(m.Limits()).decode(parts)

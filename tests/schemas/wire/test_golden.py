@@ -145,8 +145,8 @@ def test_every_message_has_a_vector():
 def test_a_header_is_read_and_written_byte_for_byte(kind):
     pinned = dict(line.split() for line in PINNED.read_text().splitlines())[kind]
     assert msgpack.packb(header_of(kind)).hex() == pinned
-    frames = [b"IL1", bytes.fromhex(pinned), *payload_of(kind)]
-    assert encode(*Decoder(ANY_MESSAGE).decode(frames)) == [b"IL1", as_written(kind, frames[1]), *frames[2:]]
+    parts = [b"IL1", bytes.fromhex(pinned), *payload_of(kind)]
+    assert encode(*Decoder(ANY_MESSAGE).decode(parts)) == [b"IL1", as_written(kind, parts[1]), *parts[2:]]
 
 
 @pytest.mark.parametrize("kind", HEADERS)

@@ -37,7 +37,7 @@ class Rig:
         self.worker.finish(batch, run(assemble(batch, float), float), now)
 
     def said(self):
-        return [codec.from_worker().decode(frames)[0] for frames in self.worker.outgoing(self.broker)]
+        return [codec.from_worker().decode(parts)[0] for parts in self.worker.outgoing(self.broker)]
 
 
 @pytest.fixture

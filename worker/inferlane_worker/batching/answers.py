@@ -5,7 +5,7 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import Array, dtype_name, pack
 from inferlane_schemas.arrays.topk import top_tensors
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
 from inferlane_schemas.wire.sizes import STRING
 from inferlane_worker.batching.batch import Piece, SplitPackage
@@ -19,7 +19,7 @@ _LEND_BYTES = 256 << 10
 class AnswerCollector:
     def __init__(self) -> None:
         self.answers: list[Answer] = []
-        self.payload: Frames = []
+        self.payload: Parts = []
 
     def refuse(self, job: int, first: int, count: int, failure: Failure) -> None:
         self.answers.append(Answer(job, first, count, error=failure))
@@ -49,9 +49,9 @@ class AnswerCollector:
             self.answers.append(split.ending)
             split.ending = None
 
-    def add_packed(self, model: Model, piece: Piece, tensors: Signature, frames: Frames) -> None:
+    def add_packed(self, model: Model, piece: Piece, tensors: Signature, parts: Parts) -> None:
         self.answers.append(Answer(piece.job, piece.first, 1, tensors, None, model.version))
-        self.payload += frames
+        self.payload += parts
 
     def succeed(self, model: Model, piece: Piece, outputs: list[Array]) -> None:
         """`outputs` are the model's, and then the transforms of the piece's images."""
@@ -81,7 +81,7 @@ class AnswerCollector:
 
     def _answer(self, model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
         if count > 1 and (piece.top or any(output.dtype == object for output in outputs)):
-            # Strings and ties vary in size, so each package needs frames of its own.
+            # Strings and ties vary in size, so each package needs parts of its own.
             for index in range(count):
                 self._answer(
                     model, piece, first + index, 1, [output[index : index + 1] for output in outputs]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Answer, Failure, Job, Signature
 from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
 from inferlane_worker.images.unprepared import Unprepared
@@ -56,7 +56,7 @@ class Piece:
     result_bytes: int = 0
     split: SplitPackage | None = None
     # For a function, which takes its job as it came.
-    raw: tuple[Job, Frames] | None = None
+    raw: tuple[Job, Parts] | None = None
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -111,7 +111,7 @@ class BatchResult:
 
     outputs: list[list[Array]] = field(default_factory=list)
     # A function's outputs instead.
-    packed: tuple[Signature, Frames] | None = None
+    packed: tuple[Signature, Parts] | None = None
     failure: Failure | None = None
     # The outputs do not have the batch's rows, so this model must not be batched after all.
     misshapen: str | None = None

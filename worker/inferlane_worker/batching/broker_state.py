@@ -1,7 +1,7 @@
 """A worker's dealings over one connection to one broker. After a reconnection, job ids mean nothing."""
 
 from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_worker.batching.answers import AnswerCollector
 from inferlane_worker.batching.shared_memory import Mappings
 
@@ -26,7 +26,7 @@ class BrokerState:
     def has_answers(self) -> bool:
         return bool(self.collector.answers) or self.trying is not None or bool(self.stuck)
 
-    def answers(self, stalled: tuple[str, ...]) -> Frames | None:
+    def answers(self, stalled: tuple[str, ...]) -> Parts | None:
         """The message that is due, if one is."""
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
             return None

@@ -8,9 +8,9 @@ from itertools import groupby
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, unpack
-from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.messages import Job, TensorSpec
-from inferlane_schemas.wire.sizes import cut_frames
+from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_worker.batching.batch import Piece, SplitPackage
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import BatchPolicy
@@ -19,24 +19,24 @@ from inferlane_worker.images.unprepared import Unprepared
 
 
 def pieces_of(
-    broker: BrokerState, policy: BatchPolicy, job: Job, frames: Frames, now: float
+    broker: BrokerState, policy: BatchPolicy, job: Job, parts: Parts, now: float
 ) -> list[tuple[Piece, Hashable]]:
     """The job's pieces, each with the values of its inputs that have no rows. Raises InferenceError."""
     deadline = math.inf if job.ttl_ms is None else now + job.ttl_ms / 1000
     born = now - job.waited_ms / 1000
     if isinstance(policy, Function):
         piece = Piece(broker, job.id, 0, job.count, policy.alone(()), [], job.priority, deadline, born, now)
-        piece.raw, piece.result_bytes = (job, frames), job.result_bytes
+        piece.raw, piece.result_bytes = (job, parts), job.result_bytes
         return [(piece, None)]
     tensors = job.tensors
     if len(tensors) > 1:
         # One order for everyone, so that the order of a caller's dict does not keep requests apart.
         order = sorted(range(len(tensors)), key=lambda index: job.tensors[index].name)
-        tensors, frames = tuple(tensors[index] for index in order), [frames[index] for index in order]
+        tensors, parts = tuple(tensors[index] for index in order), [parts[index] for index in order]
     images: dict[int, Unprepared] = {}
     for index, spec in enumerate(tensors):
         if spec.image:
-            prepared, image = _as_prepared(policy, spec, job.count, frames[index])
+            prepared, image = _as_prepared(policy, spec, job.count, parts[index])
             tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
             if image:
                 images[index] = image
@@ -47,14 +47,14 @@ def pieces_of(
     if layout.batch_class.batched and len(tensors) > len(row_inputs):
         shared = [index for index, spec in enumerate(layout.tensors) if spec.name not in row_inputs]
         # Neighbours will run on these bytes too, so they cannot stay in memory that their sender may reuse.
-        frames = [bytes(frame) if index in shared else frame for index, frame in enumerate(frames)]
-    arrays = [images.get(i) or unpack(spec, job.count, frames[i]) for i, spec in enumerate(layout.tensors)]
+        parts = [bytes(part) if index in shared else part for index, part in enumerate(parts)]
+    arrays = [images.get(i) or unpack(spec, job.count, parts[i]) for i, spec in enumerate(layout.tensors)]
     piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now, job.top)
     piece.result_bytes = job.result_bytes
     if not shared and layout.rows <= policy.max_rows:
         return [(piece, None)]
-    rowless = [frames[index] for index in shared]
-    values = [tuple(map(bytes, cut_frames(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
+    rowless = [parts[index] for index in shared]
+    values = [tuple(map(bytes, cut_parts(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
     pieces: list[tuple[Piece, Hashable]] = []
     for value, alike in groupby(values):
         alike_piece = piece.take(len(list(alike)))
@@ -64,12 +64,12 @@ def pieces_of(
 
 
 def _as_prepared(
-    policy: BatchPolicy, spec: TensorSpec, count: int, frame: Buffer
+    policy: BatchPolicy, spec: TensorSpec, count: int, part: Buffer
 ) -> tuple[TensorSpec, Unprepared | None]:
     """The tensor that an image will become, and the image."""
     if not (preparer := policy.image_preparer(spec)):
         return TensorSpec(spec.name, spec.dtype, spec.shape), None
-    payloads = [cut_frames([frame], count, index, index + 1)[0] for index in range(count)]
+    payloads = [cut_parts([part], count, index, index + 1)[0] for index in range(count)]
     shape = preparer.shape_of(payloads[0])
     return TensorSpec(spec.name, preparer.dtype, shape), Unprepared(
         preparer, [(p, 0) for p in payloads], shape

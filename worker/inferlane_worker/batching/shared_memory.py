@@ -1,7 +1,7 @@
 """The shared memory that a worker reads jobs from. It maps only what a broker holds open."""
 
 from inferlane_schemas.errors import ProtocolError
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Job, SegmentRef
 from inferlane_schemas.wire.sizes import tensor_bytes
 from inferlane_transport import shared_memory
@@ -20,17 +20,17 @@ class Mappings:
             self._mapped[ref] = (segment, now)
         return segment
 
-    def fill_in(self, job: Job, frames: Frames, now: float) -> Frames:
-        """The job's frames, with views of shared memory in place of the empty ones."""
+    def fill_in(self, job: Job, parts: Parts, now: float) -> Parts:
+        """The job's parts, with views of shared memory in place of the empty ones."""
         if not (job.segment and job.offsets):
-            return frames
+            return parts
         segment = self.map(job.segment, now)
         for index, offset in enumerate(job.offsets):
             if offset is not None:
                 if not (view := segment and segment.read(offset, tensor_bytes(job.tensors[index]))):
                     raise ProtocolError("a job's shared memory cannot be read")
-                frames[index] = view
-        return frames
+                parts[index] = view
+        return parts
 
     def let_go(self, now: float) -> None:
         self._mapped = {ref: entry for ref, entry in self._mapped.items() if now - entry[1] < _IDLE_S}

@@ -5,10 +5,10 @@ import queue
 from itertools import count
 
 from inferlane_schemas.errors import UNAVAILABLE, InferenceError
-from inferlane_schemas.wire.codec import Frames, encode
+from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.messages import Call, Failure, Reply, Signature
 
-Mailbox = queue.SimpleQueue[tuple[Reply, Frames]]
+Mailbox = queue.SimpleQueue[tuple[Reply, Parts]]
 NO_BROKER = Failure(UNAVAILABLE, "the worker lost its broker")
 
 
@@ -20,25 +20,25 @@ class Calls:
         self._waiting: dict[int, Mailbox] = {}
 
     def make(
-        self, model: str, tensors: Signature, frames: Frames, left_s: float, priority: int
-    ) -> tuple[Frames, Mailbox]:
+        self, model: str, tensors: Signature, parts: Parts, left_s: float, priority: int
+    ) -> tuple[Parts, Mailbox]:
         call = Call(
             next(self._ids), model, tensors, None if left_s == math.inf else max(0.0, left_s) * 1000, priority
         )
         self._waiting[call.id] = Mailbox()
-        return encode(call, frames), self._waiting[call.id]
+        return encode(call, parts), self._waiting[call.id]
 
-    def on_reply(self, reply: Reply, frames: Frames) -> None:
+    def on_reply(self, reply: Reply, parts: Parts) -> None:
         if mailbox := self._waiting.pop(reply.id, None):
-            mailbox.put((reply, frames))
+            mailbox.put((reply, parts))
 
     def abandon(self) -> None:
         for number in list(self._waiting):
             self.on_reply(Reply(number, error=NO_BROKER), [])
 
 
-def outcome(mailbox: Mailbox) -> tuple[Signature, Frames]:
-    reply, frames = mailbox.get()
+def outcome(mailbox: Mailbox) -> tuple[Signature, Parts]:
+    reply, parts = mailbox.get()
     if reply.error:
         raise InferenceError(reply.error.code, reply.error.message)
-    return reply.tensors, frames
+    return reply.tensors, parts

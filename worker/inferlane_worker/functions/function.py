@@ -31,7 +31,7 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.pipelines.graph import FunctionSpec, contract
-from inferlane_schemas.wire.codec import Buffer, Frames
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.batching.policy import BatchPolicy
@@ -40,8 +40,8 @@ from inferlane_worker.models.model import Model, RunError, Verdict
 
 log = logging.getLogger("inferlane.worker")
 
-# Sends a request through the broker and waits for its outputs: model, tensors, frames, deadline, priority.
-Caller = Callable[[str, Signature, Frames, float, int], tuple[Signature, Frames]]
+# Sends a request through the broker and waits for its outputs: model, tensors, parts, deadline, priority.
+Caller = Callable[[str, Signature, Parts, float, int], tuple[Signature, Parts]]
 MAX_MEMBERS = 65_536
 # A function that takes this long gets one request at a time. The round trip to the broker is then a small
 # cost, and no request waits behind a call that may hang or take the GIL.
@@ -49,7 +49,7 @@ _ONE_AT_A_TIME_S = 0.02
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def _no_caller(*_: object) -> tuple[Signature, Frames]:
+def _no_caller(*_: object) -> tuple[Signature, Parts]:
     raise InferenceError(MODEL_FAILED, "a function can call others only inside a running worker")
 
 
@@ -95,11 +95,11 @@ class Function(BatchPolicy):
         except Exception:
             log.exception("function %s raised an exception as it closed", quoted(self.model.name))
 
-    def apply(self, job: Job, frames: Frames, deadline: float) -> tuple[Signature, Frames]:
+    def apply(self, job: Job, parts: Parts, deadline: float) -> tuple[Signature, Parts]:
         """Raises InferenceError."""
         if job.count != 1:
             raise InferenceError(INVALID_INPUT, "a function takes one package at a time")
-        arguments = _arrays(job.tensors, frames)
+        arguments = _arrays(job.tensors, parts)
         if self._node.catch:
             error = InferenceError(job.caught.code, job.caught.message) if job.caught else None
             arguments = self._absent | arguments | {"error": error}
@@ -146,10 +146,10 @@ class Function(BatchPolicy):
             raise InferenceError(
                 MODEL_FAILED, f"it called {quoted(str(model))}, which its `calls` lacks; {advice}"
             )
-        tensors, frames = pack_values(feed if isinstance(feed, Mapping) else {"": feed})
-        return _arrays(*self.caller(model, tensors, frames, deadline, priority))
+        tensors, parts = pack_values(feed if isinstance(feed, Mapping) else {"": feed})
+        return _arrays(*self.caller(model, tensors, parts, deadline, priority))
 
-    def _pack(self, returned: Any) -> tuple[Signature, Frames]:
+    def _pack(self, returned: Any) -> tuple[Signature, Parts]:
         node = self._node
         if node.fan_out and not (isinstance(returned, list | tuple) and len(returned) <= MAX_MEMBERS):
             raise InferenceError(MODEL_FAILED, f"with fan_out, return a list of up to {MAX_MEMBERS} dicts")
@@ -171,27 +171,27 @@ class Function(BatchPolicy):
         return pack_values({name: returned[name] for name in node.outputs})
 
 
-def _arrays(tensors: Signature, frames: Frames) -> dict[str, Any]:
-    return values_of((spec, _array(spec, frame)) for spec, frame in zip(tensors, frames, strict=True))
+def _arrays(tensors: Signature, parts: Parts) -> dict[str, Any]:
+    return values_of((spec, _array(spec, part)) for spec, part in zip(tensors, parts, strict=True))
 
 
-def _array(spec: TensorSpec, frame: Buffer) -> Array:
+def _array(spec: TensorSpec, part: Buffer) -> Array:
     """A frame comes as RGB, uint8 [N,H,W,3], at its own size. Every array is the function's to change."""
     if not spec.image:
-        return unpack(spec, 1, bytearray(frame) if memoryview(frame).readonly else frame)[0, ...]
+        return unpack(spec, 1, bytearray(part) if memoryview(part).readonly else part)[0, ...]
     preparer = ImagePreparer(Port(spec.name, "uint8", ("N", "H", "W", 3)), None, spec)
-    pixels = np.empty(preparer.shape_of(frame), np.uint8)
-    preparer.write(frame, pixels)
+    pixels = np.empty(preparer.shape_of(part), np.uint8)
+    preparer.write(part, pixels)
     return pixels
 
 
 def _describe(error: BaseException) -> str:
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if "importlib" not in frame.filename and frame.filename != __file__
+    parts = [
+        entry
+        for entry in traceback.extract_tb(error.__traceback__)
+        if "importlib" not in entry.filename and entry.filename != __file__
     ]
-    where = f" ({Path(frames[0].filename).name}, line {frames[0].lineno})" if frames else ""
+    where = f" ({Path(parts[0].filename).name}, line {parts[0].lineno})" if parts else ""
     return printable(f"{type(error).__name__}: {str(error)[:2000]}{where}")
 
 

@@ -107,16 +107,16 @@ class Connection:
         if self.welcome:
             self._send(codec.encode(message))
 
-    def _send(self, frames: codec.Frames) -> None:
+    def _send(self, parts: codec.Parts) -> None:
         if self._dialer:
-            if notice := codec.notice_for(frames):
+            if notice := codec.notice_for(parts):
                 self._dialer.send(notice)
-            self._dialer.send(frames)
+            self._dialer.send(parts)
 
     def call(
-        self, model: str, tensors: m.Signature, frames: codec.Frames, left_s: float, priority: int
+        self, model: str, tensors: m.Signature, parts: codec.Parts, left_s: float, priority: int
     ) -> Mailbox:
-        message, mailbox = self._calls.make(model, tensors, frames, left_s, priority)
+        message, mailbox = self._calls.make(model, tensors, parts, left_s, priority)
         self._send(codec.folded(message))
         return mailbox
 
@@ -134,21 +134,21 @@ class Connection:
             self.send(m.Heartbeat(_memory_bytes()))
             self.broker.mappings.let_go(now)
         while True:
-            for frames in self._worker.outgoing(self.broker):
-                self._send(frames)
+            for parts in self._worker.outgoing(self.broker):
+                self._send(parts)
             if not sockets.readable(dialer.socket):
                 break
-            frames = sockets.receive(dialer.socket)
+            parts = sockets.receive(dialer.socket)
             self._heard = now
-            if why := self._handle(frames, now):
+            if why := self._handle(parts, now):
                 self._drop(why, now)
                 return
         if check:
             self._check(dialer, now)
 
-    def _handle(self, frames: codec.Frames, now: float) -> str | None:
+    def _handle(self, parts: codec.Parts, now: float) -> str | None:
         try:
-            message, payload = self._decoder.decode(frames)
+            message, payload = self._decoder.decode(parts)
         except ProtocolError as error:
             raise Refusal(
                 f"{self.endpoint} does not answer as a broker's worker endpoint does ({error}); "

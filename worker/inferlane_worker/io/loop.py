@@ -18,7 +18,7 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from inferlane_schemas.errors import InferenceError, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Signature
 from inferlane_transport.polling import Waiter
 from inferlane_transport.wakeup import Wakeup
@@ -75,13 +75,13 @@ class WorkerLoop:
         self._keeper_wakeup.set()
 
     def call(
-        self, model: str, tensors: Signature, frames: Frames, deadline: float, priority: int
-    ) -> tuple[Signature, Frames]:
+        self, model: str, tensors: Signature, parts: Parts, deadline: float, priority: int
+    ) -> tuple[Signature, Parts]:
         """For a function that this loop is running. The keeper receives the reply."""
         with self._lock:
             if not (connection := self._running and self._connections.of(self._running.pieces[0].broker)):
                 raise InferenceError(NO_BROKER.code, NO_BROKER.message)
-            mailbox = connection.call(model, tensors, frames, deadline - clock(), priority)
+            mailbox = connection.call(model, tensors, parts, deadline - clock(), priority)
         self._keeper_wakeup.set()
         return outcome(mailbox)
 

@@ -11,7 +11,7 @@ from inferlane_broker.pipelines.inlets.packages import Package
 from inferlane_broker.scheduling.task import Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Answer, Failure
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
@@ -43,12 +43,12 @@ class CombinedRequest:
         self._requests = requests
         self._remark = remark
         by_input = [tensor for package in packages for tensor in package.by_input.values()]
-        tensors, frames = tuple(spec for spec, _ in by_input), Frames(data for _, data in by_input)
+        tensors, parts = tuple(spec for spec, _ in by_input), Parts(data for _, data in by_input)
         # The least limited flow, so that one sender's `drop_oldest` does not slow the others.
         flow = max((each.flow for each in requests), key=lambda flow: (flow.max_running, flow.stream))
-        size = sum(map(len, frames)) + RUN_OVERHEAD_BYTES
+        size = sum(map(len, parts)) + RUN_OVERHEAD_BYTES
         priority, deadline = max(each.priority for each in requests), max(each.deadline for each in requests)
-        self._task = task = Task(self, flow, 0, 1, tensors, frames, None, size, priority, now, deadline)
+        self._task = task = Task(self, flow, 0, 1, tensors, parts, None, size, priority, now, deadline)
         task.top = requests[0].top
         task.key = next((each.key for each in requests if each.key is not None), None)
         for request in requests:
@@ -68,9 +68,9 @@ class CombinedRequest:
     def readers(self, task: Task) -> Readers:
         return [reader for request in self._waiting() for reader in request.owner.readers(request)]
 
-    def settle(self, task: Task, answer: Answer, frames: Frames, now: float) -> None:
+    def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         answer = Answer(0, 0, 1, answer.tensors, self._remark or answer.error, answer.version)
         waiting, self._requests = self._waiting(), []
         del self._task
         for request in waiting:
-            self._tracker.end(request, answer, frames, now)
+            self._tracker.end(request, answer, parts, now)

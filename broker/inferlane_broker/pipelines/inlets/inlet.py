@@ -14,7 +14,7 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.config.tables import BrokerConfig, JoinConfig, WindowConfig
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
 from inferlane_schemas.pipelines.graph import Graph
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.messages import Signature, TensorSpec
 from inferlane_transport.timers import Timers
 
@@ -71,12 +71,12 @@ class Inlet:
         # Waiting for an optional input is harmless only where the group runs without it in the end.
         return [port.name for port in info.inputs if self._delivers or not port.optional] if info else None
 
-    def by_input(self, tensors: Signature, frames: Frames) -> ByInput:
+    def by_input(self, tensors: Signature, parts: Parts) -> ByInput:
         """Copies, since they may outlive the request and its shared memory. Raises InferenceError."""
         by_input = {}
-        for spec, frame in zip(tensors, frames, strict=True):
+        for spec, part in zip(tensors, parts, strict=True):
             name = self._input_name(spec.name)
-            by_input[name] = (TensorSpec(name, spec.dtype, spec.shape, spec.image), bytes(frame))
+            by_input[name] = (TensorSpec(name, spec.dtype, spec.shape, spec.image), bytes(part))
         return by_input
 
     def _input_name(self, name: str) -> str:

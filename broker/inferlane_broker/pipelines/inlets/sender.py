@@ -18,7 +18,7 @@ from inferlane_broker.pipelines.inlets.snapshots import Note, Snapshot, WindowSt
 from inferlane_broker.pipelines.inlets.windows import Window
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.images import image_rows
 from inferlane_schemas.wire.messages import Answer, Failure, Outcome, Restore, Signature
 
@@ -93,7 +93,7 @@ class Sender:
         inlet, ordered = self._inlet, self._source.opening.ordered
         self._mark(request.seq)
         try:
-            package = self._package(request.seq, request.tensors, request.frames, request.key, request)
+            package = self._package(request.seq, request.tensors, request.parts, request.key, request)
             window = self._window_for(package)
         except InferenceError:
             self._end_segments(request.end_segment, now)
@@ -112,9 +112,9 @@ class Sender:
         inlet.pass_on(package, now)
 
     def _package(
-        self, seq: int, tensors: Signature, frames: Frames, key: str | int | None, request: Task | None
+        self, seq: int, tensors: Signature, parts: Parts, key: str | int | None, request: Task | None
     ) -> Package:
-        by_input = self._inlet.by_input(tensors, frames)
+        by_input = self._inlet.by_input(tensors, parts)
         rows = (image_rows(spec.image) if spec.image else spec.shape[0] for spec in tensors if spec.shape)
         return Package(
             self._party, seq, by_input, request, seq if key is None else key, key is None, next(rows, None)
@@ -269,11 +269,11 @@ class Sender:
             return snapshots.encode(note)
         return _ITEM if is_item and seq >= keep_from else None
 
-    def restore(self, kept: Restore, frames: Frames, now: float) -> None:
+    def restore(self, kept: Restore, parts: Parts, now: float) -> None:
         """Take a request that the producer kept. One that is of no use any more is ignored."""
         try:
             note = snapshots.decode(kept.note, Note)
-            package = self._package(kept.seq, kept.tensors, frames, note.key, None)
+            package = self._package(kept.seq, kept.tensors, parts, note.key, None)
             window = self._window_for(package)
         except InferenceError:
             return

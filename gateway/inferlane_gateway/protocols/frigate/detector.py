@@ -67,13 +67,13 @@ class Frigate:
         self._too_slow: set[str] = set()
 
     async def answer(self, exchange: Exchange) -> list[bytes] | None:
-        peer, frames = exchange.peer, exchange.frames
+        peer, parts = exchange.peer, exchange.parts
         model = self._models.get(peer) or self._config.frigate_model
         try:
-            header = read_header(frames, _Header)
+            header = read_header(parts, _Header)
             if header.model_request or header.model_data:
-                return [msgspec.json.encode(await self._handshake(peer, header, frames))]
-            self._backend.room.check_size(sum(map(len, frames)))
+                return [msgspec.json.encode(await self._handshake(peer, header, parts))]
+            self._backend.room.check_size(sum(map(len, parts)))
             claim = exchange.admit()
             if not (model := model or await self._only_model(peer)):
                 return None
@@ -107,14 +107,14 @@ class Frigate:
             self._remember(peer, "")
             return None
 
-    async def _handshake(self, peer: bytes, header: _Header, frames: list[memoryview]) -> dict[str, object]:
+    async def _handshake(self, peer: bytes, header: _Header, parts: list[memoryview]) -> dict[str, object]:
         had = "model_saved" if header.model_data else "model_available"
         name = header.model_name[:-5] if header.model_name.lower().endswith(".onnx") else header.model_name
         try:
-            with self._backend.room.claim(sum(map(len, frames))):
+            with self._backend.room.claim(sum(map(len, parts))):
                 try:
                     async with asyncio.timeout(_HANDSHAKE_S):
-                        await self._until_loaded(name, read_payload(frames) if header.model_data else None)
+                        await self._until_loaded(name, read_payload(parts) if header.model_data else None)
                 except TimeoutError:
                     text = f"it was not loaded within {_HANDSHAKE_S:g} s; look in the service's log"
                     raise InferenceError(UNAVAILABLE, text) from None
@@ -152,13 +152,13 @@ class Frigate:
         return {name: np.array([_size_of(image)]) if name == _SIZES_INPUT else image for name in names}
 
     async def _detect(self, model: str, header: _Header, exchange: Exchange, claim: Claim) -> list[bytes]:
-        frames, started = exchange.frames, time.monotonic()
-        image = read_array(header.dtype, header.shape, read_payload(frames))
+        parts, started = exchange.parts, time.monotonic()
+        image = read_array(header.dtype, header.shape, read_payload(parts))
         width, height = _size_of(image)
         entry = Entry(await self._feed(model, image), deadline_ms=_DETECTION_MS, impatient=True)
         # The client copies the image, and the claim covers one copy.
         del image
-        frames.clear()
+        parts.clear()
         ticket = self._backend.dispatcher.submit(claim, model, entry)
         answer = await self._await_answer(ticket, exchange, started)
         if answer.error:

@@ -10,7 +10,7 @@ import asyncio
 
 import zmq
 
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_transport import sockets
 
 _SOURCE = int(zmq.SRCFD)
@@ -27,12 +27,12 @@ class Departures:
         self._loop.add_reader(self._monitor.fileno(), self._drain)
         self._drain()
 
-    def receive(self) -> tuple[Frames, asyncio.Future[None] | None]:
+    def receive(self) -> tuple[Parts, asyncio.Future[None] | None]:
         """The readable socket's next message, and a future that is done once its sender has gone."""
         peer = self._router.recv(zmq.NOBLOCK, copy=False)
-        frames = [peer.bytes, *sockets.receive(self._router)]
+        parts = [peer.bytes, *sockets.receive(self._router)]
         self._drain()
-        return frames, self._closings.get(int(peer.get(_SOURCE)))
+        return parts, self._closings.get(int(peer.get(_SOURCE)))
 
     def _drain(self) -> None:
         while sockets.readable(self._monitor):

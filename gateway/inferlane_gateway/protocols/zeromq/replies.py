@@ -16,7 +16,7 @@ from inferlane import InferenceError
 from inferlane_gateway.memory.budget import OVERHEAD_BYTES, Claim, Room
 from inferlane_gateway.memory.spool import Body
 from inferlane_schemas.errors import OVERLOADED
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_transport import sockets
 
 log = logging.getLogger("inferlane.gateway")
@@ -33,14 +33,14 @@ _MAX_REFUSALS = 32_768
 class Exchange:
     """One request, from its arrival until its reply has left."""
 
-    __slots__ = ("_room", "claim", "envelope", "frames", "gone", "peer")
+    __slots__ = ("_room", "claim", "envelope", "gone", "parts", "peer")
 
     def __init__(
-        self, room: Room, envelope: Frames, frames: list[memoryview], gone: asyncio.Future[None] | None = None
+        self, room: Room, envelope: Parts, parts: list[memoryview], gone: asyncio.Future[None] | None = None
     ) -> None:
         self.peer = bytes(envelope[0])
         self.envelope = envelope
-        self.frames = frames
+        self.parts = parts
         # Done once the sender has closed its connection.
         self.gone = gone
         self.claim: Claim | None = None
@@ -48,7 +48,7 @@ class Exchange:
 
     def admit(self) -> Claim:
         """ZeroMQ cannot stop reading from one peer, so a peer that is past its share is refused."""
-        caller, size = self._room.caller(self.peer), sum(map(len, self.frames))
+        caller, size = self._room.caller(self.peer), sum(map(len, self.parts))
         if not self._room.has_share(caller, size):
             raise InferenceError(
                 OVERLOADED,
@@ -61,8 +61,8 @@ class Exchange:
 @dataclass(slots=True)
 class _Reply:
     peer: bytes
-    # The frames before the last, which alone can be large.
-    head: Frames
+    # The parts before the last, which alone can be large.
+    head: Parts
     last: bytes | Body
     claim: Claim | None
 
@@ -81,7 +81,7 @@ class Outbox:
 
     def send(self, exchange: Exchange, parts: list[bytes] | None) -> None:
         claim, peer = exchange.claim, exchange.peer
-        exchange.frames.clear()
+        exchange.parts.clear()
         if not parts or self._closed:
             if claim:
                 claim.release()
@@ -107,11 +107,11 @@ class Outbox:
         try:
             data = last.read(0, last.size) if isinstance(last, Body) else last
             if claim and len(data) > OVERHEAD_BYTES:
-                frame = zmq.Frame(data, track=True, copy=False)
-                self._router.send_multipart([*reply.head, frame], zmq.NOBLOCK)
-                assert frame.tracker
+                part = zmq.Frame(data, track=True, copy=False)
+                self._router.send_multipart([*reply.head, part], zmq.NOBLOCK)
+                assert part.tracker
                 claim.hand_over(len(data))
-                self._leaving.setdefault(reply.peer, deque()).append((frame.tracker, claim))
+                self._leaving.setdefault(reply.peer, deque()).append((part.tracker, claim))
                 return True
             sockets.send(self._router, [*reply.head, data])
         except InferenceError:

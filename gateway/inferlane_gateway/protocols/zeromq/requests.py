@@ -1,4 +1,4 @@
-"""What Frigate and imagezmq have in common: ZeroMQ requests of a JSON header and one frame of bytes."""
+"""What Frigate and imagezmq have in common: ZeroMQ requests of a JSON header and one part of bytes."""
 
 import asyncio
 import errno
@@ -22,7 +22,7 @@ from inferlane_gateway.protocols.zeromq.departures import Departures
 from inferlane_gateway.protocols.zeromq.replies import Exchange, Outbox
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
-from inferlane_schemas.wire.codec import Frames
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import describe
 from inferlane_transport import sockets
 
@@ -51,19 +51,19 @@ class Faults:
         return error
 
 
-def read_header(frames: Sequence[memoryview], kind: type[T]) -> T:
-    if not frames or len(frames[0]) > _MAX_HEADER_BYTES:
+def read_header(parts: Sequence[memoryview], kind: type[T]) -> T:
+    if not parts or len(parts[0]) > _MAX_HEADER_BYTES:
         raise InferenceError(INVALID_INPUT, f"expected a JSON header of at most {_MAX_HEADER_BYTES} bytes")
     try:
-        return msgspec.json.decode(frames[0], type=kind)
+        return msgspec.json.decode(parts[0], type=kind)
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise InferenceError(INVALID_INPUT, f"cannot read the header: {error}") from None
 
 
-def read_payload(frames: Sequence[memoryview]) -> memoryview:
-    if len(frames) != 2:
-        raise InferenceError(INVALID_INPUT, f"expected a header and one frame, got {len(frames)} frame(s)")
-    return frames[1]
+def read_payload(parts: Sequence[memoryview]) -> memoryview:
+    if len(parts) != 2:
+        raise InferenceError(INVALID_INPUT, f"expected a header and one part, got {len(parts)} part(s)")
+    return parts[1]
 
 
 def read_array(dtype: str, shape: Sequence[int], data: memoryview) -> Array:
@@ -87,21 +87,21 @@ async def serve_requests(
 ) -> AsyncIterator[str]:
     """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port.
 
-    `answer` gives the frames of a reply, or None to send nothing.
+    `answer` gives the parts of a reply, or None to send nothing.
     """
     tasks: set[asyncio.Task[None]] = set()
     loop, receiving = asyncio.get_running_loop(), True
 
-    async def reply(frames: Frames, gone: asyncio.Future[None] | None) -> None:
-        # The envelope ends with an empty frame, which only a DEALER may leave out.
-        start = next((i + 1 for i, frame in enumerate(frames[:3]) if not len(frame)), 1)
-        exchange = Exchange(room, frames[:start], [memoryview(frame) for frame in frames[start:]], gone)
-        frames.clear()
-        parts = None
+    async def reply(parts: Parts, gone: asyncio.Future[None] | None) -> None:
+        # The envelope ends with an empty part, which only a DEALER may leave out.
+        start = next((i + 1 for i, part in enumerate(parts[:3]) if not len(part)), 1)
+        exchange = Exchange(room, parts[:start], [memoryview(part) for part in parts[start:]], gone)
+        parts.clear()
+        answered = None
         try:
-            parts = await answer(exchange)
+            answered = await answer(exchange)
         finally:
-            outbox.send(exchange, parts)
+            outbox.send(exchange, answered)
 
     def receive() -> None:
         """A plain socket and a callback cost a round trip much less than zmq.asyncio does."""

@@ -210,8 +210,8 @@ def reopened(rig, sender, values, spoil=lambda kept: kept):
     sender.say(m.Close(0, moved=True))
     again = rig.sender(seq=len(outcomes), rebuilds=True, snapshot=snapshot)
     for each in spoil([o for o in outcomes if o.note and o.seq >= outcomes[-1].keep_from]):
-        tensors, frames = pack_values({"x": np.asarray(values[each.seq])})
-        again.say(m.Restore(0, each.seq, tensors, each.note), frames)
+        tensors, parts = pack_values({"x": np.asarray(values[each.seq])})
+        again.say(m.Restore(0, each.seq, tensors, each.note), parts)
     again.seq = len(outcomes)
     again.put_all(values[again.seq :])
     return again

@@ -1,4 +1,4 @@
-"""An example of every message to the broker, and a broker in mid-work to aim frames at."""
+"""An example of every message to the broker, and a broker in mid-work to aim parts at."""
 
 from unittest.mock import patch
 
@@ -10,7 +10,7 @@ from inferlane_schemas.wire.codec import encode
 from inferlane_transport import shared_memory
 from tests.support.broker_rig import ROW, offer, registration
 
-ENDED = m.Failure("upstream", "no frame")
+ENDED = m.Failure("upstream", "no part")
 FROM_BROKER = (codec.to_client(), codec.to_worker())
 TWO_ROWS = [bytes(16)]
 CLIENT_MESSAGES = [
@@ -54,30 +54,30 @@ WORKER_MESSAGES = [
 # A made-up reference to shared memory would name a descriptor of some other process.
 @patch.object(shared_memory, "attach", lambda reference: None)
 def assail(messages):
-    """Give a busy broker these (from a worker?, frames) pairs, and then some seconds.
+    """Give a busy broker these (from a worker?, parts) pairs, and then some seconds.
 
     It must not raise, send what its peers cannot read, or lose count.
     """
     broker = Broker(BrokerConfig(max_queue_requests=8, replay_results=2), ["m"], 0.0)
     broker.on_worker(b"w", encode(registration("w", [offer("m")])), 0.0)
-    for frames in (
+    for parts in (
         encode(m.Hello("c1")),
         encode(m.Open(0, "m", "door", "e1")),
         encode(m.Open(1, "m", ordered=False)),
         encode(m.Subscribe(2, "door")),
         encode(m.Requests([m.Run(0, 0, 3, ROW)]), [bytes(24)]),
     ):
-        broker.on_client(b"c", frames, 0.0)
+        broker.on_client(b"c", parts, 0.0)
     now = 0.0
     broker.step(now)
-    for from_worker, frames in messages:
+    for from_worker, parts in messages:
         now += 0.02
         if from_worker:
-            broker.on_worker(b"w", frames, now)
+            broker.on_worker(b"w", parts, now)
         else:
-            broker.on_client(b"c", frames, now)
+            broker.on_client(b"c", parts, now)
         for send in broker.step(now):
-            FROM_BROKER[send.to_worker].decode(send.frames)
+            FROM_BROKER[send.to_worker].decode(send.parts)
     for _ in range(3):
         now += 1.4
         broker.step(now)
