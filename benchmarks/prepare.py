@@ -12,7 +12,7 @@ import numpy as np
 
 from inferlane._producer.inputs import pack_value
 from inferlane.frame import Frame
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images import ImagePreparer
 

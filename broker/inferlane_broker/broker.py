@@ -21,8 +21,33 @@ from inferlane_broker.workers.fleet import Fleet
 from inferlane_schemas.config.tables import BrokerConfig, Config
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import (
+    Allow,
+    Ask,
+    Cancel,
+    Close,
+    Flush,
+    FromClient,
+    Hello,
+    Open,
+    Refused,
+    Requests,
+    Restore,
+    Resume,
+    Share,
+    Subscribe,
+)
 from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import (
+    Failure,
+    Goodbye,
+    Heartbeat,
+    Reset,
+    SegmentRef,
+    Shared,
+    Standing,
+    Welcome,
+)
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import CONFIGURATION, Status
 from inferlane_transport import shared_memory
@@ -32,7 +57,7 @@ from inferlane_transport import shared_memory
 BUSY_TICK_S = 0.1
 # A model may lack workers this long before clients are told to prefer other brokers.
 _UNSERVED_AFTER_S = 2.0
-_RESHAPED = m.Failure(
+_RESHAPED = Failure(
     UNAVAILABLE, "the model's windows, join or kind changed in the configuration; open the stream again"
 )
 
@@ -67,12 +92,12 @@ class Broker:
         self.malformed = 0
         self._reload_errors: Mapping[str, str] = {}
         # Maps a client's shared memory, if that can be done.
-        self.attach: Callable[[m.SegmentRef], shared_memory.Segment | None] = shared_memory.attach
+        self.attach: Callable[[SegmentRef], shared_memory.Segment | None] = shared_memory.attach
         self._from_client = codec.from_client(limits)
         self._client_beat_s = config.client_timeout_s / 10
         self._started = self._ticked = self._swept = now
         self._drain_until = math.inf
-        self._standing = m.Standing()
+        self._standing = Standing()
         self._served_at: dict[str, float] = {}
         # An edit that waits for workers, and why.
         self._edit: PendingEdit | None = None
@@ -124,7 +149,7 @@ class Broker:
             self.catalog.put_in_service(versions, at_once=together)
         self.fleet.review_offers(now)
         if reshaped:
-            news = m.Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
+            news = Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
             for peer in self.connections.by_peer:
                 self._outbox.to_client(peer, news)
         self._remove_models(now)
@@ -148,9 +173,9 @@ class Broker:
             message, payload = self._from_client.decode(parts)
         except ProtocolError as error:
             self.malformed += 1
-            self._outbox.to_client(peer, m.Refused(m.Failure(INVALID_INPUT, str(error))))
+            self._outbox.to_client(peer, Refused(Failure(INVALID_INPUT, str(error))))
             return
-        if isinstance(message, m.Hello):
+        if isinstance(message, Hello):
             self.connections.greet(peer, message.client, now)
             if message.folded:
                 self._outbox.fold_for(peer)
@@ -158,21 +183,21 @@ class Broker:
         elif connection := self.connections.by_peer.get(peer):
             connection.heard, connection.grace_s = (
                 now,
-                message.grace_s if isinstance(message, m.Heartbeat) else 0.0,
+                message.grace_s if isinstance(message, Heartbeat) else 0.0,
             )
-            if isinstance(message, m.Requests):
+            if isinstance(message, Requests):
                 self._on_requests(connection, message, payload, now)
             else:
                 self._on_control(connection, message, payload, now)
         else:
-            if isinstance(message, m.Close | m.Goodbye):
-                number = message.stream if isinstance(message, m.Close) else None
+            if isinstance(message, Close | Goodbye):
+                number = message.stream if isinstance(message, Close) else None
                 self.connections.release_held_for(peer, number, now)
-            if not isinstance(message, m.Goodbye):
-                self._outbox.to_client(peer, m.Reset())
+            if not isinstance(message, Goodbye):
+                self._outbox.to_client(peer, Reset())
 
-    def _welcome(self, now: float) -> m.Welcome:
-        return m.Welcome(
+    def _welcome(self, now: float) -> Welcome:
+        return Welcome(
             self._client_beat_s * 1000,
             self.config.client_timeout_s * 500,
             self._limits,
@@ -183,7 +208,7 @@ class Broker:
             uptime_ms=(now - self._started) * 1000,
         )
 
-    def _new_stream(self, opening: m.Open, peer: bytes, client: str) -> Stream:
+    def _new_stream(self, opening: Open, peer: bytes, client: str) -> Stream:
         return Stream(
             opening,
             peer,
@@ -197,7 +222,7 @@ class Broker:
         )
 
     def _on_requests(
-        self, connection: ClientConnection, message: m.Requests, payload: Parts, now: float
+        self, connection: ClientConnection, message: Requests, payload: Parts, now: float
     ) -> None:
         position = 0
         for run in message.runs:
@@ -212,49 +237,49 @@ class Broker:
                 stream.on_run(run, parts, connection.segment, lease, now)
             except ProtocolError as error:
                 self.malformed += 1
-                failure = m.Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
+                failure = Failure(INVALID_INPUT, f"stream {run.stream}: {error}")
                 self.connections.refuse(connection, run.stream, failure, now)
             if lease:
                 lease.let_go()
 
     def _on_control(
-        self, connection: ClientConnection, message: m.FromClient, payload: Parts, now: float
+        self, connection: ClientConnection, message: FromClient, payload: Parts, now: float
     ) -> None:
         match message:
-            case m.Open() | m.Subscribe() | m.Restore():
+            case Open() | Subscribe() | Restore():
                 try:
-                    if isinstance(message, m.Open):
+                    if isinstance(message, Open):
                         self.connections.open(connection, message, now)
-                    elif isinstance(message, m.Subscribe):
+                    elif isinstance(message, Subscribe):
                         self.connections.subscribe(connection, message, now)
                     elif stream := connection.streams.get(message.stream):
                         stream.on_restore(message, payload, now)
                 except InferenceError as error:
                     self.connections.refuse(
-                        connection, message.stream, m.Failure(error.code, error.message), now
+                        connection, message.stream, Failure(error.code, error.message), now
                     )
-            case m.Allow() if subscription := connection.subscriptions.get(message.stream):
+            case Allow() if subscription := connection.subscriptions.get(message.stream):
                 self.named_streams.allow(subscription, message, now)
-            case m.Allow() if stream := connection.streams.get(message.stream):
+            case Allow() if stream := connection.streams.get(message.stream):
                 stream.on_allow(message, now)
-            case m.Resume() if stream := connection.streams.get(message.stream):
+            case Resume() if stream := connection.streams.get(message.stream):
                 if stream not in self.connections.claims:
                     stream.on_resumed()
-            case m.Cancel() if stream := connection.streams.get(message.stream):
+            case Cancel() if stream := connection.streams.get(message.stream):
                 stream.cancel_soon(message.seq, message.count, message.expired)
                 self._cancelling[stream] = None
-            case m.Flush() if stream := connection.streams.get(message.stream):
+            case Flush() if stream := connection.streams.get(message.stream):
                 stream.on_flush(now)
-            case m.Share():
+            case Share():
                 connection.segment = self.attach(message.segment)
-                self._outbox.to_client(connection.peer, m.Shared(connection.segment is not None))
-            case m.Close():
+                self._outbox.to_client(connection.peer, Shared(connection.segment is not None))
+            case Close():
                 self.connections.close(connection, message, now)
-            case m.Ask():
+            case Ask():
                 self._outbox.to_client(connection.peer, self.status(message, now))
-            case m.Heartbeat():
+            case Heartbeat():
                 self.connections.release_held(connection.client, now)
-            case m.Goodbye():
+            case Goodbye():
                 self.connections.detach(connection, now, may_return=False)
 
     def on_sent(self, peer: bytes, receipt: int, now: float) -> None:
@@ -276,11 +301,11 @@ class Broker:
             if self.catalog.entries[name].served:
                 self._served_at[name] = now
         served = sorted(name for name, at in self._served_at.items() if now - at < _UNSERVED_AFTER_S)
-        standing = m.Standing(self.admission.draining, tuple(served))
+        standing = Standing(self.admission.draining, tuple(served))
         if standing != self._standing:
             self._standing = standing
             for peer in self.connections.by_peer:
-                self._outbox.to_client(peer, m.Heartbeat(standing=standing))
+                self._outbox.to_client(peer, Heartbeat(standing=standing))
 
     def on_unreachable(self, send: Send, now: float) -> None:
         """A message could not be queued: the peer is gone, or has long stopped reading."""
@@ -339,7 +364,7 @@ class Broker:
         for connection in self.connections.by_peer.values():
             if stalled:
                 connection.heard = now
-            self._outbox.to_client(connection.peer, m.Heartbeat())
+            self._outbox.to_client(connection.peer, Heartbeat())
             for stream in connection.streams.values() if unknown else ():
                 if stream.opening.model in unknown and (refusal := stream.refusal(now)):
                     stream.fail_all(refusal, now)
@@ -364,7 +389,7 @@ class Broker:
     def ready(self) -> bool:
         return self.catalog.is_ready() and not self.admission.draining
 
-    def status(self, ask: m.Ask, now: float) -> Status:
+    def status(self, ask: Ask, now: float) -> Status:
         return Status(
             id=ask.id,
             ready=self.ready,

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.wire.messages import BatchReport, Outcome
+from inferlane_schemas.wire.client import Outcome
+from inferlane_schemas.wire.worker import BatchReport
 
 OK = "ok"
 # The label for every name that no worker has offered, so that callers cannot create labels.

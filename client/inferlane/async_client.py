@@ -26,7 +26,7 @@ from inferlane.result import Result, results_of
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, OVERLOADED, InferenceError
-from inferlane_schemas.wire.messages import Overflow
+from inferlane_schemas.wire.common import Overflow
 
 Outputs = dict[str, Array]
 # `submit` cannot wait for room, so it is allowed this many times the room before it refuses.

@@ -23,7 +23,7 @@ from inferlane.stream import Stream, Subscription
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.wire.messages import Overflow
+from inferlane_schemas.wire.common import Overflow
 
 
 class Client:

@@ -12,8 +12,9 @@ from inferlane.transform import Transform
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.arrays.values import values_of
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
+from inferlane_schemas.wire.client import Outcome
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import TIMING, TRANSFORM, Outcome, TensorSpec
+from inferlane_schemas.wire.common import TIMING, TRANSFORM, TensorSpec
 from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
 
 

@@ -9,7 +9,7 @@ import socket
 import ssl
 from dataclasses import dataclass
 
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError, quoted
 
 log = logging.getLogger("inferlane.gateway")

@@ -14,7 +14,7 @@ from inferlane_gateway.protocols.frigate.uploads import Host, Uploads
 from inferlane_gateway.protocols.imagezmq import ImageZmq
 from inferlane_gateway.protocols.oip.service import Service
 from inferlane_gateway.protocols.zeromq.requests import serve_requests
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 
 
 @asynccontextmanager

@@ -13,7 +13,7 @@ import numpy as np
 import typer
 
 from inferlane_cli.main import app
-from inferlane_schemas.config.tables import load_config
+from inferlane_schemas.config.toml import load_config
 from tests.support.gateway import call
 from tests.support.paths import ROOT
 from tests.support.service import Process, output, until

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from inferlane import Client
-from inferlane_schemas.config.tables import load_config
+from inferlane_schemas.config.toml import load_config
 from tests.deploy import hosts
 from tests.support.programs import program
 

@@ -14,7 +14,7 @@ import atheris
 with atheris.instrument_imports(include=["inferlane_schemas", "inferlane_broker"]):
     from inferlane_schemas.errors import ProtocolError
     from inferlane_schemas.wire import codec
-    from inferlane_schemas.wire.messages import Limits
+    from inferlane_schemas.wire.common import Limits
     from tests.support.hostile_messages import CLIENT_MESSAGES, FROM_BROKER, WORKER_MESSAGES, assail
 
 NEXT_MESSAGE, NEXT_FRAME = b"\xc1\xc1", b"\xc1|"

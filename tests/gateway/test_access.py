@@ -21,7 +21,7 @@ from inferlane_cli.commands import gateway as command
 from inferlane_gateway.access import Access
 from inferlane_gateway.memory.budget import Room
 from inferlane_gateway.server import serving
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_transport.keys import generate
 from tests.support.gateway import OIP, addresses, call, serve_with_gateway

@@ -1,6 +1,6 @@
 """Shared memory for processes that are all one."""
 
-from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_schemas.wire.common import SegmentRef
 from inferlane_transport.shared_memory import HEADER_BYTES, Segment
 
 

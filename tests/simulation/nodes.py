@@ -8,8 +8,9 @@ from inferlane._core.operations import Operations
 from inferlane._core.state import ClientCore
 from inferlane_broker.broker import Broker
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.common import Goodbye, Heartbeat, Reset, Shared, Welcome
 from inferlane_schemas.wire.sizes import tensor_bytes
+from inferlane_schemas.wire.worker import Jobs, Pulse, Recall, Standby
 from inferlane_transport import shared_memory
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
@@ -58,7 +59,7 @@ class BrokerNode:
     def open_pulse(self, line):
         """It answers while its worker's process runs, even if the worker's loop does not."""
         self._pulses[peer := line.state.pulse.encode()] = (line, line.connection)
-        self._echo(peer, codec.encode(m.Pulse(line.state.pulse)))
+        self._echo(peer, codec.encode(Pulse(line.state.pulse)))
 
     def _echo(self, peer, parts):
         line, connection = self._pulses[peer]
@@ -309,7 +310,7 @@ class WorkerNode(Peer):
             self.stopping = True
             for line in self.lines:
                 if line.welcome:
-                    line.connection.up(codec.encode(m.Goodbye()))
+                    line.connection.up(codec.encode(Goodbye()))
                 elif line.connection:
                     line.drop()
             self.alarm.set(self.world.now)
@@ -368,21 +369,21 @@ class WorkerNode(Peer):
         self._unacted = True
         message, payload = _TO_WORKER.decode(parts)
         match message:
-            case m.Jobs():
+            case Jobs():
                 self.world.seen["trial"] += any(job.on_trial for job in message.jobs)
                 self.world.seen["shared job"] += any(job.segment for job in message.jobs)
                 self.worker.on_jobs(line.state, message, payload, self.world.now)
-            case m.Recall():
+            case Recall():
                 self.world.seen["recall"] += 1
                 self.worker.on_recall(line.state, message)
-            case m.Welcome():
+            case Welcome():
                 line.welcome = message
-                line.connection.up(codec.encode(m.Shared(self._shares_memory)))
-            case m.Standby():
+                line.connection.up(codec.encode(Shared(self._shares_memory)))
+            case Standby():
                 self.world.seen["standby"] += 1
-            case m.Goodbye():
+            case Goodbye():
                 line.dismissed = True
-            case m.Reset():
+            case Reset():
                 self.world.seen["worker reset"] += 1
                 line.drop()
 
@@ -392,7 +393,7 @@ class WorkerNode(Peer):
         if line.welcome:
             if now >= line.beat + line.welcome.heartbeat_ms / 1000:
                 line.beat = now
-                line.connection.up(codec.encode(m.Heartbeat()))
+                line.connection.up(codec.encode(Heartbeat()))
             self.alarm.set(line.beat + line.welcome.heartbeat_ms / 1000)
 
 
@@ -431,7 +432,7 @@ class ClientNode(Peer):
     def close(self, timeout_s=None):
         yield from self.operations.close(timeout_s)
         for line in self.lines:
-            for message in (*line.state.control, m.Goodbye()) if line.state.welcome else ():
+            for message in (*line.state.control, Goodbye()) if line.state.welcome else ():
                 line.connection.up(codec.encode(message))
         self.hang_up()
 

@@ -6,19 +6,21 @@ from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.outbox import Send
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Ask, Hello, Open, Outcomes, Requests, Run
+from inferlane_schemas.wire.common import Heartbeat, TensorSpec
 from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.worker import DIALECT, Answer, Answers, Credit, Jobs, Offer, Register, Stuck
 
-ROW = (m.TensorSpec("x", "int64", (1,)),)
+ROW = (TensorSpec("x", "int64", (1,)),)
 
 
 def offer(model="m", rows=8, batch=8, batch_s=0.0005, size=1 << 30, inputs=(), version="v1"):
     info = ModelInfo(model, version, "fake", inputs, (), True, "", batch, "x")
-    return m.Offer(info, m.Credit(rows, size, batch, batch_s))
+    return Offer(info, Credit(rows, size, batch, batch_s))
 
 
 def registration(name, offers, **more):
-    return m.Register(name, 1, "cpu", 1, offers, dialect=m.DIALECT, **more)
+    return Register(name, 1, "cpu", 1, offers, dialect=DIALECT, **more)
 
 
 class BrokerRig:
@@ -46,7 +48,7 @@ class BrokerRig:
     def turn(self):
         for send in self.broker.step(self.now):
             message, payload = self._decoders[send.to_worker].decode(send.parts)
-            if not isinstance(message, m.Heartbeat):
+            if not isinstance(message, Heartbeat):
                 self.mail[send.peer].append((message, payload))
             if send.receipt:
                 self._receipts.append((send.peer, send.receipt))
@@ -60,11 +62,11 @@ class BrokerRig:
         while self.now < when:
             self.now = max(self.now, min(when, self.broker.next_wake()))
             for peer in self.living:
-                peer.handle(peer.peer, codec.encode(m.Heartbeat()), self.now)
+                peer.handle(peer.peer, codec.encode(Heartbeat()), self.now)
             self.step()
 
     def status(self):
-        return self.broker.status(m.Ask(0, streams=True), self.now)
+        return self.broker.status(Ask(0, streams=True), self.now)
 
 
 class Peer:
@@ -95,9 +97,9 @@ class FakeClient(Peer):
     def __init__(self, rig, model="m", **opening):
         super().__init__(rig, rig.broker.on_client)
         self.seq = 0
-        self.say(m.Hello(self.peer.decode()))
+        self.say(Hello(self.peer.decode()))
         if model:
-            self.say(m.Open(0, model, epoch=self.peer.decode(), **opening))
+            self.say(Open(0, model, epoch=self.peer.decode(), **opening))
 
     def send(self, *tags, **terms):
         """One run."""
@@ -105,11 +107,11 @@ class FakeClient(Peer):
 
     def send_raw(self, tensors, payload, count=1, **terms):
         self.seq += count
-        self.say(m.Requests([m.Run(0, self.seq - count, count, tensors, **terms)]), payload)
+        self.say(Requests([Run(0, self.seq - count, count, tensors, **terms)]), payload)
 
     @property
     def outcomes(self):
-        return [outcome for message in self.heard(m.Outcomes) for outcome in message.outcomes]
+        return [outcome for message in self.heard(Outcomes) for outcome in message.outcomes]
 
     @property
     def endings(self):
@@ -131,7 +133,7 @@ class FakeWorker(Peer):
     @property
     def held(self):
         """The jobs not yet answered, each with its frame."""
-        mail = [item for item in self.rig.mail[self.peer] if isinstance(item[0], m.Jobs)]
+        mail = [item for item in self.rig.mail[self.peer] if isinstance(item[0], Jobs)]
         jobs = [pair for message, parts in mail for pair in zip(message.jobs, parts, strict=True)]
         return [(job, part) for job, part in jobs if job.id not in self._answered]
 
@@ -142,14 +144,14 @@ class FakeWorker(Peer):
     def answer(self, index=0, **more):
         job, part = self.held[index]
         self._answered.add(job.id)
-        self.say(m.Answers([m.Answer(job.id, 0, job.count, job.tensors, **more)], []), [part])
+        self.say(Answers([Answer(job.id, 0, job.count, job.tensors, **more)], []), [part])
         return list(memoryview(part).cast("q"))
 
     def hang(self, *tags):
         """Give up all that it holds, of which the jobs with these tags were running."""
         running = [job.id for job, part in self.held if {*tags} & {*memoryview(part).cast("q")}]
         self._answered.update(ids := [job.id for job, _ in self.held])
-        self.say(m.Stuck(ids, running))
+        self.say(Stuck(ids, running))
 
     def answer_all(self):
         """Returns the tags in the order that they came."""

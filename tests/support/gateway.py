@@ -19,7 +19,7 @@ import zmq
 
 from inferlane import AsyncClient
 from inferlane_gateway.server import serving
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from tests.support import graphs
 from tests.support.service import ANY_PORT, serve
 

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper
 
 from inferlane._producer.inputs import pack_value
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.images import ImagePreparer

@@ -13,8 +13,9 @@ from inferlane_schemas.arrays.values import pack_values
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.pipelines.graph import compile_graphs, function_specs
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.worker import Answer, Answers, Credit, Offer
 from inferlane_worker.functions.function import Function
 from tests.support.broker_rig import BrokerRig, FakeClient, Peer, registration
 from tests.support.paths import ROOT
@@ -61,8 +62,8 @@ class Runner(Peer):
     def offer(self, infos):
         """These models, and the functions of the rig's present configuration."""
         self._functions = functions_of(compile_graphs(self.rig.config))
-        credit = m.Credit(self._rows, 1 << 30, self._rows, 0.0005)
-        offers = [m.Offer(info, credit) for info in infos]
+        credit = Credit(self._rows, 1 << 30, self._rows, 0.0005)
+        offers = [Offer(info, credit) for info in infos]
         offers += (replace(function.offer(), credit=credit) for function in self._functions.values())
         self.say(registration(self.peer.decode(), offers))
 
@@ -85,8 +86,8 @@ class Runner(Peer):
             if function := self._functions.get(job.model):
                 tensors, parts = function.apply(job, parts, float("inf"))
         except InferenceError as error:
-            tensors, parts, failure = (), [], m.Failure(error.code, error.message)
-        self.say(m.Answers([m.Answer(job.id, 0, 1, tensors, failure)], []), parts)
+            tensors, parts, failure = (), [], Failure(error.code, error.message)
+        self.say(Answers([Answer(job.id, 0, 1, tensors, failure)], []), parts)
 
     def run(self, only=None):
         """Until nothing is left. The newest job goes first, so that order is never kept by luck."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.worker import Job, Jobs, Register
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.running.warmup import warm_up
@@ -59,7 +59,7 @@ class WorkerRig:
         parts = [b"".join(pack(name, feed[name])[1] for feed in feeds) for name in feeds[0]]
         self._jobs += 1
         self.worker.on_jobs(
-            self.broker, m.Jobs([m.Job(self._jobs, "m", len(feeds), tensors, **terms)]), parts, self.now
+            self.broker, Jobs([Job(self._jobs, "m", len(feeds), tensors, **terms)]), parts, self.now
         )
         return self._jobs
 
@@ -80,7 +80,7 @@ class WorkerRig:
     def _collect(self):
         for parts in self.worker.outgoing(self.broker):
             message, payload = codec.from_worker().decode(parts)
-            if isinstance(message, m.Register):
+            if isinstance(message, Register):
                 self.offer = message.offers[0]
                 continue
             parts = iter(payload)

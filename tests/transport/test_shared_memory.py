@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_schemas.wire.common import SegmentRef
 from inferlane_transport import shared_memory
 from inferlane_transport.shared_memory import HEADER_BYTES, attach, create
 from tests.support.service import Process

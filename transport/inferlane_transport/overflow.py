@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import TypeVar
 
 from inferlane_schemas.errors import DROPPED
-from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.common import Failure
 
 R = TypeVar("R")
 OVERTAKEN = Failure(DROPPED, "dropped for a newer request, as the stream's overflow policy asks")

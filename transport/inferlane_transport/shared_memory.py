@@ -14,7 +14,7 @@ import secrets
 import weakref
 from contextlib import ExitStack
 
-from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_schemas.wire.common import SegmentRef
 
 _NAME = "inferlane"
 # Payloads start after the digest, on a page of their own.

@@ -15,8 +15,19 @@ from inferlane_schemas.errors import (
     printable,
     quoted,
 )
-from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import Parts, encode, folded
+from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.worker import (
+    DIALECT,
+    LONGEST_LOAD_S,
+    Answer,
+    BatchReport,
+    Jobs,
+    Recall,
+    Register,
+    Standby,
+    Stuck,
+)
 from inferlane_transport.turns import BRIEF_S
 from inferlane_worker.batching.batch import Batch, BatchResult, Piece
 from inferlane_worker.batching.batcher import Batcher, MayStart
@@ -25,12 +36,12 @@ from inferlane_worker.batching.intake import pieces_of
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.running.executions import Execution, may_start
 
-_TOO_LATE = m.Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
+_TOO_LATE = Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
 # Nothing runs this long before and after a job on trial: a crash would take its notice or answer with it.
 _TRIAL_NOTICE_S = 0.05
 # A batch's results may exceed what the broker has set aside for them by this much, and by one more result.
 EXCESS_BYTES = 16 << 20
-_RECALLED = m.Failure(DROPPED, "recalled by the broker")
+_RECALLED = Failure(DROPPED, "recalled by the broker")
 
 
 def _give_up(piece: Piece) -> None:
@@ -101,7 +112,7 @@ class Worker:
     def vouch_s(self) -> float:
         """How long its loop may stand still: a run may hold the GIL, and so may a load."""
         limits = (policy.model.config.run_timeout_s for policy in self.models.copy().values())
-        return max(limits, default=0.0) + m.LONGEST_LOAD_S
+        return max(limits, default=0.0) + LONGEST_LOAD_S
 
     def serve(
         self, policy: BatchPolicy, repository_version: int | None = None, generation: int | None = None
@@ -118,7 +129,7 @@ class Worker:
         self._numbers.pop(name, None)
         self._register_again()
 
-    def on_standby(self, message: m.Standby) -> None:
+    def on_standby(self, message: Standby) -> None:
         self.misfits = self.misfits | {name: message.reasons[name] for name in message.misfits}
         for name, why in message.reasons.items() if self.logs_standby else ():
             self.notices.append(f"a broker sends no requests for {quoted(name)}: {printable(why)}")
@@ -149,13 +160,13 @@ class Worker:
         self._trials = deque(trial for trial in self._trials if trial[0] is not broker)
         broker.mappings.let_go(math.inf)
 
-    def on_jobs(self, broker: BrokerState, message: m.Jobs, parts: Parts, now: float) -> None:
+    def on_jobs(self, broker: BrokerState, message: Jobs, parts: Parts, now: float) -> None:
         position = 0
         for job in message.jobs:
             payload = broker.mappings.fill_in(job, parts[position : position + len(job.tensors)], now)
             position += len(job.tensors)
             if not (policy := self.models.get(job.model)):
-                broker.collector.answers.append(m.Answer(job.id, 0, job.count, returned=True))
+                broker.collector.answers.append(Answer(job.id, 0, job.count, returned=True))
                 continue
             batcher = self._batcher
             policy.overloaded = job.overload
@@ -165,9 +176,9 @@ class Worker:
                 for piece, shared_values in pieces_of(broker, policy, job, payload, now):
                     batcher.add(policy, piece, shared_values)
             except InferenceError as error:
-                broker.collector.refuse(job.id, 0, job.count, m.Failure(error.code, error.message))
+                broker.collector.refuse(job.id, 0, job.count, Failure(error.code, error.message))
 
-    def on_recall(self, broker: BrokerState, message: m.Recall) -> None:
+    def on_recall(self, broker: BrokerState, message: Recall) -> None:
         ids = set(message.ids)
         for piece in self._batcher.remove(lambda piece: piece.job in ids and piece.broker is broker):
             broker.collector.fail(piece, _RECALLED)
@@ -210,7 +221,7 @@ class Worker:
         for broker in self._brokers:
             ids, running = ({p.job for p in some if p.broker is broker} for some in (pieces, batch.pieces))
             if ids:
-                broker.stuck.append(m.Stuck(sorted(ids), sorted(running)))
+                broker.stuck.append(Stuck(sorted(ids), sorted(running)))
 
     def is_abandoned(self, batch: Batch) -> bool:
         return batch in self._abandoned
@@ -340,7 +351,7 @@ class Worker:
             rows = first.layout.tensors[0].shape[0]
         wait_s = max(0.0, batch.formed - first.arrived)
         first.broker.reports.append(
-            m.BatchReport(name, rows, filler, batch.reason, wait_s, result.prepare_s, result.run_s)
+            BatchReport(name, rows, filler, batch.reason, wait_s, result.prepare_s, result.run_s)
         )
         self._batcher.finished(batch, result.total_s, now)
         if (
@@ -386,7 +397,7 @@ class Worker:
             messages.append(folded(answers))
         return messages
 
-    def _registration(self, broker: BrokerState) -> m.Register:
+    def _registration(self, broker: BrokerState) -> Register:
         offers = []
         for name, policy in self.models.items():
             offer, (number, generation) = policy.offer(), self._numbers.get(name, (None, None))
@@ -394,8 +405,8 @@ class Worker:
                 replace(offer, info=replace(offer.info, repository_version=number), generation=generation)
             )
         name, pid, device, threads = self._identity
-        terms = (self._shared, m.DIALECT, broker.pulse, self.vouch_s, self._reload_errors or None)
-        return m.Register(name, pid, device, threads, offers, *terms, again=broker.has_registered)
+        terms = (self._shared, DIALECT, broker.pulse, self.vouch_s, self._reload_errors or None)
+        return Register(name, pid, device, threads, offers, *terms, again=broker.has_registered)
 
     def validate(self) -> None:
         """Raises AssertionError if its accounts are astray, or it holds work that nobody waits for."""

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_schemas.wire.client import Outcome, Outcomes
 from inferlane_schemas.wire.codec import Parts, encode, folded
-from inferlane_schemas.wire.messages import Message, Outcome, Outcomes
+from inferlane_schemas.wire.common import Message
 
 _OUTCOMES_PER_MESSAGE = 256
 # A receipt wakes a thread, which pays only for this many bytes.

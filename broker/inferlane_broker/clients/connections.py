@@ -18,7 +18,8 @@ from inferlane_schemas.errors import (
     InferenceError,
     quoted,
 )
-from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Heartbeat, Open, Refused, Subscribe
+from inferlane_schemas.wire.client import Close, Open, Refused, Subscribe
+from inferlane_schemas.wire.common import AWAY_S, Failure, Heartbeat
 from inferlane_schemas.wire.sizes import check_name
 from inferlane_transport.shared_memory import Segment
 

@@ -8,7 +8,8 @@ from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.stream import Stream
 from inferlane_broker.outcomes.subscriptions import NamedStream, Subscription
 from inferlane_schemas.config.tables import BrokerConfig
-from inferlane_schemas.wire.messages import AWAY_S, Allow, Outcome
+from inferlane_schemas.wire.client import Allow, Outcome
+from inferlane_schemas.wire.common import AWAY_S
 from inferlane_schemas.wire.status import StreamStatus
 
 

@@ -2,8 +2,9 @@
 
 from inferlane_broker.capacity.leases import Lease
 from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceError, ProtocolError, quoted
+from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Failure, Limits, Run
+from inferlane_schemas.wire.common import Failure, Limits
 from inferlane_schemas.wire.sizes import (
     check_request_bytes,
     check_run,

@@ -28,20 +28,11 @@ from inferlane_schemas.errors import (
     InferenceError,
     ProtocolError,
 )
+from inferlane_schemas.wire.client import Allow, Open, Outcome, Pause, Restore, Resume, Run
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import (
-    Allow,
-    Answer,
-    Failure,
-    Limits,
-    Open,
-    Outcome,
-    Pause,
-    Restore,
-    Resume,
-    Run,
-)
+from inferlane_schemas.wire.common import Failure, Limits
 from inferlane_schemas.wire.sizes import check_run
+from inferlane_schemas.wire.worker import Answer
 from inferlane_transport.shared_memory import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"

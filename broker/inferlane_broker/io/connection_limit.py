@@ -12,7 +12,7 @@ from contextlib import suppress
 
 import zmq
 
-from inferlane_schemas.wire.messages import SegmentRef
+from inferlane_schemas.wire.common import SegmentRef
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.descriptors import borrowed_socket
 

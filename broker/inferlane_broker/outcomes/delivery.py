@@ -13,7 +13,7 @@ from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.outcomes.ordering import ArrivalBuffer, PendingOutcome, ReorderBuffer
 from inferlane_broker.outcomes.subscriptions import NamedStream
-from inferlane_schemas.wire.messages import Open, Outcome
+from inferlane_schemas.wire.client import Open, Outcome
 from inferlane_schemas.wire.sizes import credit_bytes
 
 

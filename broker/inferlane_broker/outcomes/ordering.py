@@ -3,8 +3,8 @@
 from collections import deque
 from typing import NamedTuple
 
+from inferlane_schemas.wire.client import Outcome
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Outcome
 
 # What the Python objects around one run are reckoned to take, so that small runs are bounded in bytes too.
 RUN_OVERHEAD_BYTES = 1024

@@ -19,8 +19,8 @@ from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import StreamStats
 from inferlane_broker.outcomes.ordering import PendingOutcome, pending_outcome
+from inferlane_schemas.wire.client import Allow, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Allow, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
 
 _MAX_MISSED_EPOCHS = 256

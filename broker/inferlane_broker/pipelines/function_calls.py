@@ -9,8 +9,9 @@ from inferlane_broker.scheduling.task import Readers, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED, UNKNOWN_MODEL, InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Answer, Call, Failure, Limits, Reply
+from inferlane_schemas.wire.common import Failure, Limits
 from inferlane_schemas.wire.sizes import check_run
+from inferlane_schemas.wire.worker import Answer, Call, Reply
 
 _CALLER_GONE = Failure(DROPPED, "the worker that asked for it is gone")
 

@@ -20,7 +20,7 @@ from inferlane_broker.scheduling.worker_state import rows_in
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Scope
 from inferlane_schemas.pipelines.wiring import Wiring, wire
-from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # No more requests are started while this many run.

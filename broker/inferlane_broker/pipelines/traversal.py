@@ -23,16 +23,8 @@ from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, 
 from inferlane_schemas.pipelines.graph import Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
 from inferlane_schemas.wire.codec import Buffer, Parts
-from inferlane_schemas.wire.messages import (
-    FAILED_MEMBER,
-    LIST,
-    MEMBER,
-    TIMING,
-    TRANSFORM,
-    Answer,
-    Failure,
-    TensorSpec,
-)
+from inferlane_schemas.wire.common import FAILED_MEMBER, LIST, MEMBER, TIMING, TRANSFORM, Failure, TensorSpec
+from inferlane_schemas.wire.worker import Answer
 
 if TYPE_CHECKING:
     from inferlane_broker.pipelines.pipeline import Pipeline

@@ -22,7 +22,7 @@ from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.worker_state import Replica, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
 from inferlane_schemas.pipelines.wiring import ports_of
-from inferlane_schemas.wire.messages import PYTHON, Failure
+from inferlane_schemas.wire.common import PYTHON, Failure
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.sizes import ITEM_BYTES
 from inferlane_schemas.wire.status import ModelStatus

@@ -19,7 +19,7 @@ from inferlane_broker.scheduling.worker_choice import candidates, choose_replica
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Answer, Answers, Job, Jobs, Recall, Register, Stuck
+from inferlane_schemas.wire.worker import Answer, Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
 _MAX_BIAS = 1.25

@@ -14,7 +14,7 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_choice import candidates
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState
 from inferlane_schemas.errors import WORKER_LOST, quoted
-from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.common import Failure
 
 MAX_DEATHS = 3
 _LONE_DEATHS = 2

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Protocol
 from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.capacity.leases import Lease
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Answer, Failure, Signature
+from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.sizes import cut_parts
+from inferlane_schemas.wire.worker import Answer
 
 if TYPE_CHECKING:
     from inferlane_broker.scheduling.queue import Flow

@@ -12,7 +12,8 @@ from inferlane_broker.scheduling.catalog import Catalog, ModelState
 from inferlane_broker.scheduling.task import TRANSITIONS, State, Task
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Answer, Failure
+from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.worker import Answer
 from inferlane_transport.timers import Timers
 
 Withdraw = Callable[[float], None]

@@ -10,10 +10,11 @@ from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.counters import WorkerStats
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import Heartbeat, Shared, Signature
 from inferlane_schemas.wire.images import image_rows
-from inferlane_schemas.wire.messages import Credit, Heartbeat, Job, Register, Shared, Signature
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import WorkerStatus
+from inferlane_schemas.wire.worker import Credit, Job, Register
 from inferlane_transport.turns import waits_for
 
 

@@ -18,8 +18,9 @@ from inferlane_broker.workers.offers import EditFits, Offers
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import ProtocolError, quoted
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, SegmentRef, Shared, Welcome
+from inferlane_schemas.wire.worker import DIALECT, Answers, Call, FromWorker, Pulse, Register, Standby, Stuck
 
 # A worker's pulse is taken once it has missed this many heartbeats, and at twice that it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25
@@ -50,7 +51,7 @@ class Fleet:
         self.events: list[WorkerEvent] = []
         self.beat_s = config.worker_timeout_s / 5
         # An empty segment, by which a worker learns whether it can map those that the broker holds.
-        self.probe: m.SegmentRef | None = None
+        self.probe: SegmentRef | None = None
         self._config = config
         self._limits = config.limits()
         self._tracker = tracker
@@ -70,48 +71,48 @@ class Fleet:
                 self._dispatcher.set_mute(worker, False)
         try:
             message, payload = self._decoder.decode(parts)
-            if worker and isinstance(message, m.Answers):
+            if worker and isinstance(message, Answers):
                 self._dispatcher.on_answers(worker, message, payload, now)
-            elif isinstance(message, m.Register) and (worker or not message.again):
+            elif isinstance(message, Register) and (worker or not message.again):
                 self._on_register(peer, message, now)
                 return True
-            elif isinstance(message, m.Pulse):
+            elif isinstance(message, Pulse):
                 self._on_pulse(peer, message.token, now)
             elif worker:
                 self._on_other(worker, message, payload, now)
-                return isinstance(message, m.Goodbye)
+                return isinstance(message, Goodbye)
             else:
-                self._outbox.to_worker(peer, m.Reset())
+                self._outbox.to_worker(peer, Reset())
         except ProtocolError as error:
             if worker:
                 self.lose(worker, f"it broke the protocol: {error}", now)
-            self._outbox.to_worker(peer, m.Reset())
+            self._outbox.to_worker(peer, Reset())
             raise
         return False
 
-    def _on_other(self, worker: WorkerState, message: m.FromWorker, payload: Parts, now: float) -> None:
+    def _on_other(self, worker: WorkerState, message: FromWorker, payload: Parts, now: float) -> None:
         match message:
-            case m.Call():
+            case Call():
                 if worker.peer not in self._callers:
                     self._callers[worker.peer] = Caller(
                         worker.peer, self._tracker, self._outbox, self._limits
                     )
                 self._callers[worker.peer].on_call(message, payload, now)
-            case m.Shared() | m.Heartbeat():
+            case Shared() | Heartbeat():
                 worker.on_report(message)
-            case m.Stuck():
+            case Stuck():
                 self._dispatcher.on_stuck(worker, message, now)
-            case m.Goodbye():
+            case Goodbye():
                 self._report(self._offers.withdraw_all(worker, now + self._config.unavailable_after_s, now))
-                self._outbox.to_worker(worker.peer, m.Goodbye())
+                self._outbox.to_worker(worker.peer, Goodbye())
 
-    def _on_register(self, peer: bytes, registration: m.Register, now: float) -> None:
+    def _on_register(self, peer: bytes, registration: Register, now: float) -> None:
         name, pid = registration.name, registration.pid
         if peer not in self._dispatcher.workers:
             beat_ms, silence_ms = self.beat_s * 1000, self._config.client_timeout_s * 1000
-            welcome = m.Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=m.DIALECT)
+            welcome = Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=DIALECT)
             self._outbox.to_worker(peer, welcome)
-            if registration.dialect != m.DIALECT:
+            if registration.dialect != DIALECT:
                 # The worker learns the same from the welcome.
                 why = "worker and broker are of different releases; install the same one for both"
                 self.events.append(WorkerEvent("refused", name, pid, why))
@@ -129,7 +130,7 @@ class Fleet:
             for spare in [each for each in self._pulses if each not in used][:-_SPARE_PULSES]:
                 del self._pulses[spare]
 
-    def _on_standby(self, worker: WorkerState, standby: m.Standby) -> None:
+    def _on_standby(self, worker: WorkerState, standby: Standby) -> None:
         for model, why in standby.reasons.items():
             detail = f"{quoted(model)}: {why}"
             self.events.append(
@@ -144,7 +145,7 @@ class Fleet:
         """After a change of configuration."""
         self._report(self._offers.review(list(self._tracker.catalog.entries.values()), now))
 
-    def fail_calls_to(self, model: str, failure: m.Failure, now: float) -> None:
+    def fail_calls_to(self, model: str, failure: Failure, now: float) -> None:
         for caller in self._callers.values():
             caller.fail_calls_to(model, failure, now)
 
@@ -171,15 +172,15 @@ class Fleet:
             pulse, vouched = self._pulses.get(token, (b"", -math.inf))
             if worker.is_lost(vouched, timeout_s, now):
                 self.lose(worker, f"it was silent for {timeout_s:g} s", now, "silent")
-                self._outbox.to_worker(worker.peer, m.Reset())
+                self._outbox.to_worker(worker.peer, Reset())
                 continue
             missed = (now - worker.heard - worker.grace_s) / (self.beat_s * _DOUBT_AFTER_BEATS)
             if missed > 1 and pulse:
-                self._outbox.to_worker(pulse, m.Pulse(token))
+                self._outbox.to_worker(pulse, Pulse(token))
             if missed > 2 and not worker.mute:
                 self._dispatcher.set_mute(worker, True)
             if worker.take_heartbeat(self.beat_s * 0.9, now):
-                self._outbox.to_worker(worker.peer, m.Heartbeat())
+                self._outbox.to_worker(worker.peer, Heartbeat())
 
     def reload_errors(self) -> dict[str, str]:
         """Safe from any thread."""

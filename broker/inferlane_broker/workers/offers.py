@@ -14,8 +14,8 @@ from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.scheduling.worker_state import Replica, WorkerState
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.pipelines.wiring import ports_of
-from inferlane_schemas.wire.messages import Offer, Standby
 from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.worker import Offer, Standby
 
 # Whether an edit of the configuration is waiting that these new signatures would fit.
 EditFits = Callable[[Mapping[str, ModelInfo]], bool]

@@ -12,8 +12,8 @@ from typer import Argument, Option
 
 from inferlane_cli import options as o
 from inferlane_cli.output.logs import set_up_logs
-from inferlane_schemas.config.gateway_table import GatewayConfig
-from inferlane_schemas.config.tables import CLIENT_ENDPOINT, Config, load_config
+from inferlane_schemas.config.tables import CLIENT_ENDPOINT, Config, GatewayConfig
+from inferlane_schemas.config.toml import load_config
 from inferlane_schemas.errors import SetupError
 
 if TYPE_CHECKING:

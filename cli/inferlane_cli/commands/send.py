@@ -15,7 +15,7 @@ from inferlane import Client, InferenceError, Stream
 from inferlane.files import Item
 from inferlane_cli.output.printing import Printer
 from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
-from inferlane_schemas.wire.messages import PIPELINE
+from inferlane_schemas.wire.common import PIPELINE
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Requests sent and not yet shown.

@@ -10,7 +10,8 @@ from inferlane_cli import options as o
 from inferlane_cli.commands import gateway
 from inferlane_cli.output.logs import set_up_logs
 from inferlane_schemas.config.load import Reading, read_sources
-from inferlane_schemas.config.tables import WORKER_ENDPOINT, BrokerConfig, Config, load_config
+from inferlane_schemas.config.tables import WORKER_ENDPOINT, BrokerConfig, Config
+from inferlane_schemas.config.toml import load_config
 
 
 def _set_addresses(

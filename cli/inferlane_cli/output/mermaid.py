@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from inferlane_schemas.pipelines.graph import Graph, Ref
 from inferlane_schemas.pipelines.wiring import Wiring
-from inferlane_schemas.wire.messages import ANY
+from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
 

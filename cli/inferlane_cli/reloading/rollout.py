@@ -19,7 +19,7 @@ from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.pipelines.wiring import ports_of
-from inferlane_schemas.wire.messages import LONGEST_LOAD_S
+from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.sockets import Credentials
 from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 

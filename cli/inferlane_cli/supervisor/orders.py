@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_worker.orders import Quit, WorkerOrders, WorkerReport
 
 

@@ -20,7 +20,7 @@ from inferlane_cli.output.logs import logs_are_json
 from inferlane_cli.supervisor.child_process import ChildProcess
 from inferlane_cli.supervisor.orders import GatewayOrders, Listening, Report, Start
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.wire.messages import LONGEST_LOAD_S
+from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.polling import Waiter
 from inferlane_transport.wakeup import Wakeup
 from inferlane_worker.orders import Done, Fault, Health, Loaded, Obeyed, Quit, WorkerOrders

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from inferlane._common.shared_memory import Arena, Slot
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Hello
 from inferlane_schemas.wire.codec import Parts, encode
+from inferlane_schemas.wire.common import Failure, Message, Welcome
 
 if TYPE_CHECKING:
     from inferlane._producer.stream import ProducerStream
@@ -19,25 +20,25 @@ class BrokerState:
         self.id = client_id
         self.address = address
         self.arena = Arena(shared_bytes)
-        self.welcome: m.Welcome | None = None
+        self.welcome: Welcome | None = None
         self.broker_started = 0.0
         # When the broker last spoke, and the further silence to allow while a large message arrives.
         self.heard = self.grace_s = 0.0
         # Why the broker will not have this client, while that is so.
-        self.barred: m.Failure | None = None
+        self.barred: Failure | None = None
         # The broker may hold a lossless subscription's place for this client, and so hold up its producer.
         self.is_awaited = False
-        self.control: list[m.Message] = []
+        self.control: list[Message] = []
         self.with_unsent: dict[ProducerStream, None] = {}
 
     def hello(self) -> Parts:
-        return encode(m.Hello(self.id, folded=True))
+        return encode(Hello(self.id, folded=True))
 
-    def say(self, *messages: m.Message) -> None:
+    def say(self, *messages: Message) -> None:
         if self.welcome:
             self.control += messages
 
-    def reset(self, barred: m.Failure | None) -> None:
+    def reset(self, barred: Failure | None) -> None:
         self.welcome, self.barred = None, barred
         self.control.clear()
         self.renew_arena()

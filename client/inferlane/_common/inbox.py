@@ -3,7 +3,7 @@
 from collections import deque
 
 from inferlane.result import ReceivedOutcome, Result
-from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.common import Failure
 
 # About what the Python objects around one run's outcome take.
 _BLOCK_BYTES = 512

@@ -13,7 +13,7 @@ from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
-from inferlane_schemas.wire.messages import Share
+from inferlane_schemas.wire.client import Share
 from inferlane_transport import shared_memory
 
 # Smaller tensors go faster in a run with their neighbours.

@@ -5,8 +5,8 @@ from collections import deque
 from typing import NamedTuple
 
 from inferlane._common.inbox import Inbox
+from inferlane_schemas.wire.client import Allow, Outcome, Subscribed
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Allow, Outcome, Subscribed
 from inferlane_schemas.wire.sizes import credit_bytes
 
 WINDOW = 1024

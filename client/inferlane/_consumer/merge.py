@@ -14,8 +14,9 @@ from inferlane._common.inbox import Inbox
 from inferlane._consumer.cursor import Cursor, Held
 from inferlane.result import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, UNAVAILABLE, quoted
+from inferlane_schemas.wire.client import Close, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import AWAY_S, Close, Failure, Outcome, Subscribe, Subscribed
+from inferlane_schemas.wire.common import AWAY_S, Failure
 
 _EPOCHS_REMEMBERED = 256
 

@@ -35,7 +35,7 @@ from inferlane_schemas.errors import (
     choices,
     quoted,
 )
-from inferlane_schemas.wire.messages import Failure, Overflow
+from inferlane_schemas.wire.common import Failure, Overflow
 from inferlane_schemas.wire.sizes import check_name
 from inferlane_schemas.wire.status import Status, merge
 

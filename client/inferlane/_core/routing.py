@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from inferlane._common.broker_state import BrokerState
 from inferlane._producer.stream import ProducerStream
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Close
 
 # After the first welcome, the other brokers get this long to give theirs before any stream is placed.
 SETTLE_S = 0.25
@@ -97,7 +97,7 @@ class Routing:
         broker, number = stream.broker, stream.opening.stream
         broker.with_unsent.pop(stream, None)
         if broker.welcome and stream.opened:
-            broker.say(m.Close(number, moved=True))
+            broker.say(Close(number, moved=True))
             # Should it come back, what that broker says of its earlier stay must not be taken for news.
             stream.opening = replace(stream.opening, stream=next(self.numbers))
             self.streams[stream.opening.stream] = self.streams.pop(number)

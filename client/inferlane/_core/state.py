@@ -23,8 +23,22 @@ from inferlane_schemas.errors import (
     quoted,
 )
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import (
+    Ask,
+    Cancel,
+    Close,
+    Flush,
+    Open,
+    Outcomes,
+    Pause,
+    Refused,
+    Requests,
+    Resume,
+    Run,
+    Subscribed,
+)
 from inferlane_schemas.wire.codec import Parts, encode
+from inferlane_schemas.wire.common import Failure, Heartbeat, Limits, Overflow, Reset, Shared, Welcome
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes
 from inferlane_schemas.wire.status import Status
@@ -39,7 +53,7 @@ DEADLINE_GRACE_S = 0.02
 _LATE_TICK_S = 0.5
 _MESSAGE_RUNS = 128
 _MESSAGE_BYTES = 1 << 20
-_CANCELLED = m.Failure(DROPPED, "cancelled by its sender")
+_CANCELLED = Failure(DROPPED, "cancelled by its sender")
 
 
 class ClientCore:
@@ -49,11 +63,11 @@ class ClientCore:
         """`where` describes the brokers, for error messages."""
         self.patience_s = patience_s
         # Until a broker has named its limit on size, none is assumed.
-        self.limits = m.Limits(request_bytes=1 << 62)
+        self.limits = Limits(request_bytes=1 << 62)
         self.routing = Routing(client_id)
         self.streams, self.numbers = self.routing.streams, self.routing.numbers
         self.subscriptions: dict[int, SubscriptionState] = {}
-        self.asks: dict[int, tuple[m.Ask, dict[BrokerState, Status]]] = {}
+        self.asks: dict[int, tuple[Ask, dict[BrokerState, Status]]] = {}
         # Each model's declared inputs, as last heard.
         self.ports: dict[str, tuple[Port, ...]] = {}
         self.calls: dict[str, UnorderedStream] = {}
@@ -77,15 +91,15 @@ class ClientCore:
             number = next(self.numbers)
             epoch = sha256(f"{self._id} {number}".encode()).hexdigest()[:20]
             calls = self.calls[model] = UnorderedStream(
-                m.Open(number, model, "", epoch, ordered=False), self.deferred, self._on_run
+                Open(number, model, "", epoch, ordered=False), self.deferred, self._on_run
             )
             self.routing.add(calls)
         return calls
 
     def new_sequence(
-        self, model: str, name: str, epoch: str, results: bool, overflow: m.Overflow, max_pending: int
+        self, model: str, name: str, epoch: str, results: bool, overflow: Overflow, max_pending: int
     ) -> OrderedStream:
-        opening = m.Open(next(self.numbers), model, name, epoch, 0, True, results, overflow, max_pending)
+        opening = Open(next(self.numbers), model, name, epoch, 0, True, results, overflow, max_pending)
         sequence = OrderedStream(opening, max_pending, self._on_run)
         self.routing.add(sequence)
         sequence.broker.with_unsent[sequence] = None
@@ -111,7 +125,7 @@ class ClientCore:
 
     def ask(self, streams: bool) -> tuple[int, dict[BrokerState, Status]]:
         """Ask every broker. The replies gather in the dict, until the number is taken out of `asks`."""
-        ask = m.Ask(next(self.numbers), streams)
+        ask = Ask(next(self.numbers), streams)
         self.asks[ask.id] = (ask, {})
         for broker in self.routing.brokers:
             broker.say(ask)
@@ -121,17 +135,17 @@ class ClientCore:
         if run := calls.forget(seq):
             calls.fail(run, self.too_late(calls) if expired else _CANCELLED)
             if run.sent:
-                calls.broker.say(m.Cancel(calls.opening.stream, run.seq, run.count, expired))
+                calls.broker.say(Cancel(calls.opening.stream, run.seq, run.count, expired))
             calls.deliver_failures(calls.broker.welcome is not None)
 
-    def close_stream(self, stream: ProducerStream, why: m.Failure) -> None:
+    def close_stream(self, stream: ProducerStream, why: Failure) -> None:
         """End all that is pending with `why`, and let the broker forget the stream."""
         if self.streams.pop(stream.opening.stream, None):
             stream.closed = stream.closed or why
             if stream.opened:
                 # An end that the broker has yet to reach must still come to the stream's consumers.
                 ended = any(run.terms.end for run in islice(reversed(stream.runs.values()), 1))
-                stream.broker.say(m.Close(stream.opening.stream, end_seq=stream.next_seq if ended else None))
+                stream.broker.say(Close(stream.opening.stream, end_seq=stream.next_seq if ended else None))
                 stream.opened = False
             stream.broker.with_unsent.pop(stream, None)
             if name := stream.opening.name:
@@ -158,9 +172,9 @@ class ClientCore:
         """For a client that is closing: a pipeline's window keeps a stream's last request until told."""
         for stream in self.streams.values():
             if stream.opening.ordered and stream.opened and stream.runs and not stream.unsent:
-                stream.broker.say(m.Flush(stream.opening.stream))
+                stream.broker.say(Flush(stream.opening.stream))
 
-    def unsubscribe(self, subscription: SubscriptionState, why: m.Failure | None = None) -> None:
+    def unsubscribe(self, subscription: SubscriptionState, why: Failure | None = None) -> None:
         if self.subscriptions.pop(subscription.number, None):
             subscription.inbox.ended, subscription.inbox.failure = True, why
             subscription.close()
@@ -203,7 +217,7 @@ class ClientCore:
         for subscription in self.subscriptions.values():
             subscription.detach(broker, for_good=True)
 
-    def on_disconnected(self, broker: BrokerState, now: float, barred: m.Failure | None = None) -> None:
+    def on_disconnected(self, broker: BrokerState, now: float, barred: Failure | None = None) -> None:
         changed = broker.welcome or broker.barred != barred
         broker.reset(barred)
         for subscription in self.subscriptions.values():
@@ -230,9 +244,9 @@ class ClientCore:
         self._heard = broker.heard = self.awake(now)
         broker.grace_s = 0.0
         match message:
-            case m.Outcomes():
+            case Outcomes():
                 self._on_outcomes(broker, message, payload, now)
-            case m.Welcome():
+            case Welcome():
                 broker.welcome, broker.barred, self.limits = message, None, message.limits
                 broker.broker_started = now - message.uptime_ms / 1000
                 broker.say(*(ask for ask, _ in self.asks.values()))
@@ -240,39 +254,39 @@ class ClientCore:
                     subscription.attach(broker, message.broker)
                 if broker.is_awaited:
                     # This tells the broker that no other subscription will be renewed.
-                    broker.say(m.Heartbeat())
+                    broker.say(Heartbeat())
                 self._tick_at = min(self._tick_at, now + message.heartbeat_ms / 1000)
                 self._review(now)
-            case m.Pause() if stream := self.streams.get(message.stream):
+            case Pause() if stream := self.streams.get(message.stream):
                 stream.on_pause(message.seq)
                 if stream.leaving:
                     self.routing.on_answered(stream)
-            case m.Resume() if stream := self.streams.get(message.stream):
+            case Resume() if stream := self.streams.get(message.stream):
                 stream.on_resume()
                 broker.say(message)
                 broker.with_unsent[stream] = None
-            case m.Heartbeat():
+            case Heartbeat():
                 broker.grace_s = message.grace_s
                 if broker.welcome and message.joins is not None and message.windows is not None:
                     broker.welcome.joins, broker.welcome.windows = message.joins, message.windows
                 if broker.welcome and message.standing is not None:
                     broker.welcome.standing = message.standing
                     self._review(now)
-            case m.Shared():
+            case Shared():
                 broker.arena.on_reply(message.accepted)
-            case m.Refused():
+            case Refused():
                 self._on_refused(message)
-            case m.Subscribed() if subscribed := self.subscriptions.get(message.stream):
+            case Subscribed() if subscribed := self.subscriptions.get(message.stream):
                 subscribed.on_subscribed(broker, message, now)
                 self._advance(subscribed, now)
             case Status() if asked := self.asks.get(message.id):
                 self.ports.update((model.name, model.info.inputs) for model in message.models if model.info)
                 asked[1][broker] = message
-            case m.Reset():
+            case Reset():
                 return False
         return True
 
-    def _on_refused(self, message: m.Refused) -> None:
+    def _on_refused(self, message: Refused) -> None:
         if message.stream is None:
             raise ProtocolError(message.error.message)
         if stream := self.streams.get(message.stream):
@@ -281,7 +295,7 @@ class ClientCore:
         elif subscription := self.subscriptions.get(message.stream):
             self.unsubscribe(subscription, message.error)
 
-    def _on_outcomes(self, broker: BrokerState, message: m.Outcomes, payload: Parts, now: float) -> None:
+    def _on_outcomes(self, broker: BrokerState, message: Outcomes, payload: Parts, now: float) -> None:
         for lease in message.released:
             broker.arena.on_released(lease)
         if any(lease in broker.arena.leases for lease in message.forfeited):
@@ -316,7 +330,7 @@ class ClientCore:
         """One message, so that what the socket cannot take yet stays here. None may mean: ask again."""
         if broker.control:
             return encode(broker.control.pop(0))
-        runs: list[m.Run] = []
+        runs: list[Run] = []
         payload: Parts = []
         size = header = 0
         with_unsent = broker.with_unsent
@@ -345,7 +359,7 @@ class ClientCore:
                 if stream.unsent:
                     # To the back, so that streams take turns.
                     with_unsent[stream] = None
-        return encode(m.Requests(runs), payload) if runs else None
+        return encode(Requests(runs), payload) if runs else None
 
     def _awaits_namesake(self, stream: ProducerStream) -> bool:
         """Opening now would overtake the tail of a stream that ended under the same name, and drop it."""
@@ -356,7 +370,7 @@ class ClientCore:
         try:
             check_request_bytes(run.size // (run.count or 1), self.limits)
         except InferenceError as error:
-            run.stream.fail(run, m.Failure(error.code, error.message))
+            run.stream.fail(run, Failure(error.code, error.message))
         if run.deadline <= now:
             run.stream.fail(run, self.too_late(run.stream))
         if run.failure:
@@ -392,7 +406,7 @@ class ClientCore:
         self._tick_at = now + min((each.heartbeat_ms for each in welcomes), default=100) / 1000
         for broker in self.routing.brokers:
             if not broker.control:
-                broker.say(m.Heartbeat())
+                broker.say(Heartbeat())
         for stream in [c for c in self.streams.values() if not c.runs and now - c.used > c.keep_s]:
             self.close_stream(stream, _CANCELLED)
         # A producer has as long to come back as a broker would give it.
@@ -412,19 +426,17 @@ class ClientCore:
         for subscription in list(self.subscriptions.values()) if barred else ():
             self.unsubscribe(subscription, failure)
 
-    def no_broker(self) -> m.Failure:
-        absent = m.Failure(
+    def no_broker(self) -> Failure:
+        absent = Failure(
             UNAVAILABLE,
             f"no broker answers at {self._where}; start one with `inferlane serve`, or check the address",
         )
         return next((broker.barred for broker in self.routing.brokers if broker.barred), absent)
 
-    def too_late(self, stream: ProducerStream) -> m.Failure:
+    def too_late(self, stream: ProducerStream) -> Failure:
         served = stream.broker.welcome
         cause = "allow more time, send less, or add workers" if served else self.no_broker().message
-        return m.Failure(
-            DEADLINE_EXCEEDED, f"model {quoted(stream.opening.model)}: no answer in time; {cause}"
-        )
+        return Failure(DEADLINE_EXCEEDED, f"model {quoted(stream.opening.model)}: no answer in time; {cause}")
 
     def validate(self) -> None:
         """Check its accounts against what it really holds. Raises AssertionError."""

@@ -13,7 +13,7 @@ from inferlane._core.state import ClientCore
 from inferlane._io.contexts import context_for, shortage
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.wire.codec import Parts, encode, notice_for
-from inferlane_schemas.wire.messages import Failure, Goodbye
+from inferlane_schemas.wire.common import Failure, Goodbye
 from inferlane_transport import keys, sockets
 from inferlane_transport.endpoints import Addresses
 from inferlane_transport.sockets import Credentials, Dialer

@@ -11,8 +11,8 @@ from inferlane.frame import Frame, Pixels, describe_pixels, parts
 from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name, pack
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
-from inferlane_schemas.wire.messages import TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import describe
 

@@ -12,8 +12,9 @@ from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane.result import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
+from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature
+from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.sizes import credit_bytes
 from inferlane_transport.overflow import OVERTAKEN, drop_oldest
 

@@ -9,7 +9,7 @@ from inferlane._common.shared_memory import MIN_SLOT_BYTES, Slot
 from inferlane._producer.inputs import pack_value
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Limits, Signature
+from inferlane_schemas.wire.common import Limits, Signature
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes, is_joinable, package_sizes
 

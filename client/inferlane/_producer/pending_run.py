@@ -6,8 +6,9 @@ import math
 from typing import TYPE_CHECKING, NamedTuple
 
 from inferlane._common.shared_memory import Arena, Slot
+from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Failure, Run, Signature
+from inferlane_schemas.wire.common import Failure, Signature
 
 if TYPE_CHECKING:
     from inferlane._producer.stream import ProducerStream

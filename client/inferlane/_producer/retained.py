@@ -8,8 +8,9 @@ from collections import deque
 from typing import NamedTuple
 
 from inferlane._producer.pending_run import PendingRun
+from inferlane_schemas.wire.client import Outcome, Restore
 from inferlane_schemas.wire.codec import Parts, encode
-from inferlane_schemas.wire.messages import Outcome, Restore, Signature
+from inferlane_schemas.wire.common import Signature
 
 
 class Kept(NamedTuple):

@@ -19,8 +19,9 @@ from inferlane._common.credit import OutcomeCredit
 from inferlane._producer.packing import FeedLike, Packer
 from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.retained import RetainedRequests
+from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome, Signature, Welcome
+from inferlane_schemas.wire.common import Failure, Signature, Welcome
 
 RUN_PACKAGES = 256
 RUN_BYTES = 1 << 20

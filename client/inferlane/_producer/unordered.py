@@ -6,8 +6,9 @@ from inferlane._common.credit import Deferred
 from inferlane._producer.pending_run import PendingRun
 from inferlane._producer.stream import ProducerStream
 from inferlane.result import ReceivedOutcome, Result
+from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Allow, Failure, Open, Outcome
+from inferlane_schemas.wire.common import Failure
 
 MAX_PENDING = 8192
 MAX_BYTES = 256 << 20

@@ -17,8 +17,8 @@ from inferlane.frame import Frame
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.extras import vision_extra
+from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.images import Matrix, Range, RawFormat
-from inferlane_schemas.wire.messages import ANY
 from inferlane_schemas.wire.model_info import Port
 
 _IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")

@@ -7,7 +7,7 @@ from inferlane import AsyncClient, InferenceError
 from inferlane_gateway.forwarding.catalog import Catalog
 from inferlane_gateway.forwarding.dispatcher import Dispatcher
 from inferlane_gateway.memory.budget import Room
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 
 _WATCH_S = 2.0
 

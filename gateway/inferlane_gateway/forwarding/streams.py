@@ -11,7 +11,7 @@ from typing import cast
 from inferlane import AsyncClient, AsyncStream, InferenceError, Result
 from inferlane_gateway.forwarding.catalog import Catalog
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
-from inferlane_schemas.wire.messages import Overflow
+from inferlane_schemas.wire.common import Overflow
 
 MAX_STREAMS = 2048
 IDLE_S = 60.0

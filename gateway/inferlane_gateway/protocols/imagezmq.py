@@ -25,7 +25,7 @@ from inferlane_gateway.protocols.zeromq.requests import (
     set_limits,
 )
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
 from inferlane_transport.sockets import check_endpoint
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.codec import Buffer
-from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.sizes import ITEM_BYTES, STRING
 
 Array = NDArray[Any]

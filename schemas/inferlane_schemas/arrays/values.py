@@ -8,7 +8,7 @@ from typing import Any
 
 from inferlane_schemas.arrays.tensors import Array, pack
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import LIST, MEMBER, Signature, TensorSpec
+from inferlane_schemas.wire.common import LIST, MEMBER, Signature, TensorSpec
 
 
 def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from inferlane_schemas.config.folders import Found, Scan, folder_name, is_folder
-from inferlane_schemas.config.tables import Config, ModelConfig, load_config
+from inferlane_schemas.config.tables import Config, ModelConfig
+from inferlane_schemas.config.toml import load_config
 from inferlane_schemas.errors import SetupError, printable, quoted
 
 _LAYOUTS = "expected NAME.onnx, model.onnx, onnx/model.onnx, NAME/model.onnx or NAME/VERSION/model.onnx"

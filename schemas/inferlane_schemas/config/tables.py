@@ -1,28 +1,49 @@
-"""The configuration file: its keys, their defaults, and reading it."""
+"""The tables of the configuration file: their keys and defaults. docs/configuration.md describes each."""
 
 import re
-import tomllib
-import typing
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import msgspec
-from msgspec import Meta, field
+from msgspec import Meta, Struct, field
 
-from inferlane_schemas.config.gateway_table import GatewayConfig
-from inferlane_schemas.config.image_table import ImageConfig
-from inferlane_schemas.config.section import Positive, Section
-from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
-from inferlane_schemas.wire.messages import Limits
-from inferlane_schemas.wire.sizes import check_name
+from inferlane_schemas.wire.common import Limits
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
 WORKER_ENDPOINT = "tcp://127.0.0.1:5571"
 METRICS_ADDRESS = "127.0.0.1:9570"
 
+Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Sizes = Annotated[list[Positive], Meta(min_length=1)]
 Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Workers = Annotated[int, Meta(ge=1, le=1024)]
+Resize = Literal["stretch", "letterbox", "center_crop"]
+Interpolation = Literal["linear", "area", "cubic", "lanczos", "nearest"]
+DetectorType = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr", "ssd"]
+
+
+class Section(Struct, forbid_unknown_fields=True, kw_only=True):
+    """A table of the file."""
+
+
+class ImageConfig(Section):
+    """How a frame becomes one input. A key left unset comes from the model's files, or has its default."""
+
+    resize: Literal["auto", Resize] = "auto"
+    interpolation: Literal["auto", Interpolation] = "auto"
+    # Resize as Pillow does: the filter widens as the image shrinks, so that every pixel counts.
+    antialias: bool | None = None
+    color: Literal["rgb", "bgr", "gray"] | None = None
+    layout: Literal["nchw", "nhwc"] | None = None
+    width: Positive | None = None
+    height: Positive | None = None
+    # Axes that neither the model nor this table fixes are rounded to a multiple of this.
+    multiple_of: Positive | None = None
+    mean: float | list[float] | None = None
+    std: float | list[float] | None = None
+    # The grey level of a letterbox's bars.
+    fill: Annotated[int, Meta(ge=0, le=255)] | None = None
+    # How much of the largest centred box a center_crop keeps, each way.
+    crop_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
 
 
 class PaddingConfig(Section):
@@ -156,6 +177,31 @@ class BrokerConfig(Section):
         return Limits(request_bytes=min(self.max_request_mb, self.max_queue_mb) << 20)
 
 
+class GatewayConfig(Section):
+    http: str | None = None
+    grpc: str | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    token_file: Path | None = None
+    max_request_mb: Positive = 64
+    max_pending_mb: Positive = 512
+
+    frigate: str | None = None
+    frigate_model: str | None = None
+    frigate_types: dict[str, DetectorType] = field(default_factory=dict)
+    frigate_uploads: Path | None = None
+    frigate_max_upload_mb: Positive = 256
+
+    imagezmq: str | None = None
+    imagezmq_publishers: list[str] = field(default_factory=list)
+    imagezmq_model: str | None = None
+    imagezmq_color: Literal["bgr", "rgb"] = "bgr"
+
+    @property
+    def wanted(self) -> bool:
+        return any((self.http, self.grpc, self.frigate, self.imagezmq, self.imagezmq_publishers))
+
+
 class SecurityConfig(Section):
     """The broker's secret key, and the public keys (files, or folders of them) that may connect."""
 
@@ -170,67 +216,3 @@ class Config(Section):
     broker: BrokerConfig = field(default_factory=BrokerConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     security: SecurityConfig | None = None
-
-
-def load_config(path: Path) -> Config:
-    def beside_file(_: type, value: Any) -> Path:
-        if not isinstance(value, str):
-            raise ValueError(f"Expected a path in quotes, got `{value}`")
-        try:
-            return path.absolute().parent / Path(value).expanduser()
-        except RuntimeError:
-            raise ValueError(
-                f"{quoted(value)} starts with the home folder of a user who does not exist"
-            ) from None
-
-    try:
-        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise SetupError(f"cannot read configuration {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"{path} is not valid TOML: {error}") from None
-    try:
-        _check_keys(table, Config, "")
-        config = msgspec.convert(table, Config, dec_hook=beside_file)
-        for pipeline in config.pipelines.values():
-            pipeline.folder = pipeline.folder or path.absolute().parent
-        for name in (*config.models, *config.pipelines):
-            check_name("model", name, Limits())
-    except InferenceError as error:
-        raise SetupError(f"{path}: {error.message}") from None
-    except ValueError as error:
-        raise SetupError(f"{path}: {error}") from None
-    return config
-
-
-def _check_keys(value: Any, kind: Any, where: str) -> None:
-    """Find faults table by table: msgspec alone names neither the model nor the nearest known key."""
-    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    if origin is Literal:
-        if isinstance(value, str) and value not in arguments:
-            raise ValueError(f"{where} cannot be {quoted(value)}; {choices(value, arguments)}")
-    elif not isinstance(value, dict):
-        return
-    elif origin is dict:
-        for name, entry in value.items():
-            _check_keys(entry, arguments[1], f"{where}.{name}")
-    elif isinstance(kind, type) and issubclass(kind, Section):
-        _check_section(value, kind, where)
-    else:
-        for alternative in arguments:
-            _check_keys(value, alternative, where)
-
-
-def _check_section(table: dict[str, Any], kind: type[Section], where: str) -> None:
-    known = typing.get_type_hints(kind)
-    place = f"in [{where}]" if where else "at the top level"
-    for key, value in table.items():
-        if key not in known:
-            raise ValueError(f"unknown key {quoted(key)} {place}; {choices(key, known)}")
-        _check_keys(value, known[key], f"{where}.{key}".lstrip("."))
-    try:
-        msgspec.convert(table, kind, dec_hook=lambda *_: Path())
-    except msgspec.ValidationError as error:
-        raise ValueError(re.sub(r" - at `\$\.(.*)`$", r" for \1", str(error)) + f" {place}") from None

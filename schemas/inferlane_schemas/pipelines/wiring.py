@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref
-from inferlane_schemas.wire.messages import ANY, PIPELINE, TRANSFORM
+from inferlane_schemas.wire.common import ANY, PIPELINE, TRANSFORM
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
 

@@ -8,35 +8,10 @@ from typing import Generic, TypeVar
 import msgspec
 
 from inferlane_schemas.errors import ProtocolError, printable
-from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.messages import (
-    Answers,
-    Call,
-    FromClient,
-    FromWorker,
-    Heartbeat,
-    Jobs,
-    Limits,
-    Message,
-    Outcomes,
-    Reply,
-    Requests,
-    ToWorker,
-)
-from inferlane_schemas.wire.status import Status
+from inferlane_schemas.wire.client import FromClient, Outcomes, Requests, Restore, ToClient
+from inferlane_schemas.wire.common import Heartbeat, Limits, Message
+from inferlane_schemas.wire.worker import Answers, Call, FromWorker, Jobs, Reply, ToWorker
 
-ToClient = (
-    m.Welcome
-    | m.Shared
-    | Outcomes
-    | m.Pause
-    | m.Resume
-    | m.Refused
-    | m.Subscribed
-    | Status
-    | Heartbeat
-    | m.Reset
-)
 TAG = b"IL1"
 # After this tag and the header come two parts: each tensor's length, and then all of their bytes.
 FOLDED_TAG = b"IL1F"
@@ -95,7 +70,7 @@ def _parts_described(message: Message) -> int:
             for entry in entries:
                 total += len(entry.tensors)
             return total
-        case Call() | Reply() | m.Restore():
+        case Call() | Reply() | Restore():
             return len(message.tensors)
     return 0
 

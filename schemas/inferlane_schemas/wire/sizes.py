@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, printable, quoted
+from inferlane_schemas.wire.client import Outcome
 from inferlane_schemas.wire.codec import Buffer, Parts
+from inferlane_schemas.wire.common import Limits, Signature, TensorSpec
 from inferlane_schemas.wire.images import check_image
-from inferlane_schemas.wire.messages import Limits, Outcome, Signature, TensorSpec
 
 STRING = "string"
 _EMPTY_ITEMS = 1 << 25

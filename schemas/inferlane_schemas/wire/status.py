@@ -9,7 +9,7 @@ from typing import TypeVar
 from msgspec import field
 from msgspec.structs import replace
 
-from inferlane_schemas.wire.messages import Message, Number, Record
+from inferlane_schemas.wire.common import Message, Number, Record
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Stands in for a model's name where an error concerns the configuration as a whole.

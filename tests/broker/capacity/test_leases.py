@@ -3,7 +3,7 @@
 import pytest
 
 from inferlane_broker.capacity.outbox import Send
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Cancel, Close, Outcomes, Share
 from inferlane_transport import shared_memory
 from tests.support.broker_rig import ROW, FakeClient, FakeWorker
 
@@ -16,12 +16,12 @@ def client(rig):
     client = FakeClient(rig)
     client.segment = shared_memory.create(4096)
     client.segment.view[AT] = 5
-    client.say(m.Share(client.segment.ref))
+    client.say(Share(client.segment.ref))
     return client
 
 
 def told(client, field):
-    return [lease for message in client.heard(m.Outcomes) for lease in getattr(message, field)]
+    return [lease for message in client.heard(Outcomes) for lease in getattr(message, field)]
 
 
 @pytest.mark.parametrize("how", ["deadline", "cancel", "close"])
@@ -31,7 +31,7 @@ def test_a_request_that_ends_early_keeps_its_memory_until_its_worker_has_answere
     if how == "deadline":
         rig.advance_to(0.1)
     else:
-        client.say(m.Cancel(0, 0) if how == "cancel" else m.Close(0))
+        client.say(Cancel(0, 0) if how == "cancel" else Close(0))
     assert rig.status().pending == 0 and told(client, "released") == []
     worker.answer()
     assert told(client, "released") == [7]

@@ -6,14 +6,15 @@ import tracemalloc
 import pytest
 
 from inferlane_broker.metrics.export import BrokerCollector
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Close, Open, Pause, Refused, Subscribe
+from inferlane_schemas.wire.common import Goodbye, Limits, TensorSpec, Welcome
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker
 
-LIMITS = m.Limits()
+LIMITS = Limits()
 
 
 def byte(name="x", shape=(1,)):
-    return m.TensorSpec(name, "uint8", shape)
+    return TensorSpec(name, "uint8", shape)
 
 
 RUNS_OF_SIZE = {
@@ -26,14 +27,14 @@ RUNS_OF_SIZE = {
 
 
 def refusals(client):
-    return [(refusal.stream, refusal.error.code) for refusal in client.heard(m.Refused)]
+    return [(refusal.stream, refusal.error.code) for refusal in client.heard(Refused)]
 
 
 @pytest.mark.parametrize("name", RUNS_OF_SIZE)
 def test_a_limit_on_one_request(name):
     rig = BrokerRig(max_request_mb=1)
     client = FakeClient(rig, ordered=False)
-    limit = getattr(client.heard(m.Welcome)[0].limits, name)
+    limit = getattr(client.heard(Welcome)[0].limits, name)
     client.send_raw(**RUNS_OF_SIZE[name](limit))
     client.send_raw(**RUNS_OF_SIZE[name](limit + 1))
     assert client.endings == [(1, "too_large")]
@@ -51,10 +52,10 @@ def test_a_message_over_the_header_or_frame_limit_is_refused_whole(rig):
 
 def test_names_of_models_and_streams(rig):
     client, longest = FakeClient(rig, model=None), "x" * LIMITS.name_bytes
-    client.say(m.Open(0, longest, longest, "e"))
-    client.say(m.Open(1, longest + "x"))
-    client.say(m.Open(2, "m", longest + "x", "e"))
-    client.say(m.Subscribe(3, longest + "x"))
+    client.say(Open(0, longest, longest, "e"))
+    client.say(Open(1, longest + "x"))
+    client.say(Open(2, "m", longest + "x", "e"))
+    client.say(Subscribe(3, longest + "x"))
     assert refusals(client) == [(number, "too_large") for number in (1, 2, 3)]
 
 
@@ -62,9 +63,9 @@ def test_names_of_models_and_streams(rig):
 def test_open_streams_and_closing_one_makes_room(config, limit):
     client = FakeClient(BrokerRig(**config), model=None)
     for number in range(limit + 1):
-        client.say(m.Open(number, "m"))
-    client.say(m.Close(0))
-    client.say(m.Open(limit + 1, "m"))
+        client.say(Open(number, "m"))
+    client.say(Close(0))
+    client.say(Open(limit + 1, "m"))
     assert refusals(client) == [(limit, "too_large")]
 
 
@@ -73,7 +74,7 @@ def test_requests_of_one_stream(rig):
     client.send(*range(LIMITS.stream_requests - 1))
     client.send(1)
     client.send(2)
-    assert client.heard(m.Pause) == [m.Pause(0, LIMITS.stream_requests)]
+    assert client.heard(Pause) == [Pause(0, LIMITS.stream_requests)]
 
 
 def test_queued_bytes():
@@ -89,7 +90,7 @@ def test_queued_bytes():
         (ROW, [bytes(7)], "invalid_input"),
         ((byte(), byte()), [b"1", b"1"], "invalid_input"),
         ((byte(shape=(-1, -1)),), [b"1"], "invalid_input"),
-        ((m.TensorSpec("x", "object", (1,)),), [bytes(8)], "invalid_input"),
+        ((TensorSpec("x", "object", (1,)),), [bytes(8)], "invalid_input"),
         ((byte(shape=(0, 2**40)),), [b""], "too_large"),
     ],
 )
@@ -110,10 +111,10 @@ def test_memory_and_labels_level_off_while_names_shapes_and_connections_change()
             clients = [FakeClient(rig, name=f"stream-{number}"), FakeClient(rig, f"model-{number}")]
             for client in clients:
                 shape = (1, number + 1, 0)
-                client.send_raw((m.TensorSpec("x", "int64", shape),), [b""], priority=number, ttl_ms=1e9)
-            clients[1].say(m.Subscribe(1, f"unheard-of-{number}"))
+                client.send_raw((TensorSpec("x", "int64", shape),), [b""], priority=number, ttl_ms=1e9)
+            clients[1].say(Subscribe(1, f"unheard-of-{number}"))
             worker.answer_all()
-            worker.say(m.Goodbye())
+            worker.say(Goodbye())
             rig.living.clear()
             rig.advance_to(rig.now + 1)
             # The server takes these each turn.

@@ -4,11 +4,13 @@ import pytest
 
 from inferlane_broker.scheduling.queue import Flow
 from inferlane_broker.scheduling.task import State, Task
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Allow, Subscribe
+from inferlane_schemas.wire.common import TensorSpec
+from inferlane_schemas.wire.worker import Answer, Answers, Jobs
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, Peer, offer, registration
 
 RESULT_BYTES = 256 << 10
-LARGE = (m.TensorSpec("y", "uint8", (RESULT_BYTES,)),)
+LARGE = (TensorSpec("y", "uint8", (RESULT_BYTES,)),)
 
 
 class Inflater(FakeWorker):
@@ -19,7 +21,7 @@ class Inflater(FakeWorker):
         self._answered.add(job.id)
         tags = list(memoryview(part).cast("q"))
         payload = b"".join(bytes([tag]).ljust(RESULT_BYTES) for tag in tags)
-        self.say(m.Answers([m.Answer(job.id, 0, job.count, LARGE)], []), [payload])
+        self.say(Answers([Answer(job.id, 0, job.count, LARGE)], []), [payload])
         self.rig.broker.validate()
         assert self.rig.broker.admission.total.bytes <= 9 << 20
         return tags
@@ -55,18 +57,18 @@ def test_a_producer_is_sent_only_what_it_has_credit_for(rig):
     client, worker = FakeClient(rig, credit_bytes=3 * RESULT_BYTES), Inflater(rig, rows=1)
     client.send(*range(100))
     assert len(worker.answer_all()) < 10 and tags_of(client) == [0, 1, 2]
-    client.say(m.Allow(0, 0, 97 * RESULT_BYTES))
+    client.say(Allow(0, 0, 97 * RESULT_BYTES))
     worker.answer_all()
     assert tags_of(client) == list(range(100))
 
 
 def test_a_lossless_consumer_without_credit_stops_the_work_too(rig):
     consumer = FakeClient(rig, model=None)
-    consumer.say(m.Subscribe(0, "door", lossless=True))
+    consumer.say(Subscribe(0, "door", lossless=True))
     producer, worker = FakeClient(rig, name="door", results=False), Inflater(rig, rows=2)
     producer.send(*range(200))
     assert len(worker.answer_all()) < 10
-    consumer.say(m.Allow(0, 1000, 1 << 40))
+    consumer.say(Allow(0, 1000, 1 << 40))
     worker.answer_all()
     assert tags_of(consumer) == list(range(200))
 
@@ -85,7 +87,7 @@ def test_a_result_larger_than_the_broker_s_room_passes_alone():
     client.send(1, 2, 3)
     ((job, _),) = worker.held
     worker._answered.add(job.id)
-    worker.say(m.Answers([m.Answer(job.id, 0, 3, returned=True, result_bytes=2 << 20)], []))
+    worker.say(Answers([Answer(job.id, 0, 3, returned=True, result_bytes=2 << 20)], []))
     for tag in (1, 2, 3):
         assert worker.tags == [tag] and worker.held[0][0].result_bytes > 1 << 20
         worker.answer()
@@ -119,7 +121,7 @@ def test_a_quiet_caller_is_served_however_many_readers_have_stopped(rig):
     worker, caller = Peer(rig, rig.broker.on_worker), FakeClient(rig, "small")
     worker.say(registration("small", [offer("small")]))
     caller.send(1)
-    assert len(worker.heard(m.Jobs)) == 1
+    assert len(worker.heard(Jobs)) == 1
 
 
 def test_a_producer_that_reconnects_with_no_credit_is_sent_nothing(rig):

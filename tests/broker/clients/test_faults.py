@@ -2,7 +2,9 @@
 
 import pytest
 
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Allow, Pause, Refused, Resume, Subscribe
+from inferlane_schemas.wire.common import Reset
+from inferlane_schemas.wire.worker import Answer, Answers, Jobs
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer, registration
 
 
@@ -27,17 +29,17 @@ def test_a_silent_workers_requests_go_to_another_and_its_late_answer_is_discarde
     rig.advance_to(3)
     assert other.answer() == silent.answer() == [1]
     assert client.endings == [(0, None)]
-    assert silent.heard(m.Reset)
+    assert silent.heard(Reset)
 
 
 def test_a_dropped_worker_that_updates_its_offers_is_reset_and_given_no_work(rig):
     client, silent = FakeClient(rig), FakeWorker(rig)
     silent.vanish()
     rig.advance_to(3)
-    resets = len(silent.heard(m.Reset))
+    resets = len(silent.heard(Reset))
     silent.say(registration("silent", [offer()], again=True))
     client.send(1)
-    assert len(silent.heard(m.Reset)) == resets + 1 and not silent.heard(m.Jobs)
+    assert len(silent.heard(Reset)) == resets + 1 and not silent.heard(Jobs)
     assert FakeWorker(rig).answer() == [1]
 
 
@@ -82,7 +84,7 @@ def test_without_a_worker_a_request_ends_as_unavailable(rig):
 
 def test_a_vanished_client_and_all_that_it_left_expire(rig):
     producer, consumer = FakeClient(rig, name="door"), FakeClient(rig, model=None)
-    consumer.say(m.Subscribe(0, "door", lossless=True))
+    consumer.say(Subscribe(0, "door", lossless=True))
     producer.send(1, 2, 3)
     producer.send(4)
     FakeWorker(rig).answer_all()
@@ -100,7 +102,7 @@ def test_a_vanished_client_and_all_that_it_left_expire(rig):
 def test_a_live_producer_keeps_its_name(rig):
     owner, intruder = FakeClient(rig, name="door"), FakeClient(rig, name="door")
     rig.advance_to(1)
-    assert [refusal.error.code for refusal in intruder.heard(m.Refused)] == ["unauthorized"]
+    assert [refusal.error.code for refusal in intruder.heard(Refused)] == ["unauthorized"]
     owner.send(1)
     FakeWorker(rig).answer()
     assert owner.endings == [(0, None)]
@@ -111,7 +113,7 @@ def test_a_draining_broker_finishes_what_it_has_and_takes_no_more(rig):
     client.send(1)
     rig.broker.drain(rig.now)
     client.send(2)
-    assert client.heard(m.Pause) == [m.Pause(0, 1)]
+    assert client.heard(Pause) == [Pause(0, 1)]
     assert not rig.broker.ready
     assert not rig.broker.drained(rig.now)
     assert worker.answer_all() == [1]
@@ -131,9 +133,9 @@ class TestAFullBroker:
 
     def test_pauses_a_blocking_stream_until_there_is_room(self, rig):
         client = self.flood(rig)
-        assert (client.heard(m.Pause), client.heard(m.Resume)) == ([m.Pause(0, 4)], [])
+        assert (client.heard(Pause), client.heard(Resume)) == ([Pause(0, 4)], [])
         assert FakeWorker(rig).answer_all() == [0, 1, 2, 3]
-        assert client.heard(m.Resume) == [m.Resume(0)]
+        assert client.heard(Resume) == [Resume(0)]
 
     def test_rejects_the_newest(self, rig):
         client = self.flood(rig, overflow="reject")
@@ -156,9 +158,7 @@ def test_drop_oldest_drops_what_a_worker_gave_back_before_the_newest(rig):
     client.send(0), client.send(1)
     rig.advance_to(0.01)
     client.send(2)
-    worker.say(
-        m.Answers([m.Answer(job.id, 0, 1, returned=True) for job, _ in worker.held], [], stalled=("m",))
-    )
+    worker.say(Answers([Answer(job.id, 0, 1, returned=True) for job, _ in worker.held], [], stalled=("m",)))
     client.send(3)
     assert FakeWorker(rig).answer_all() == [2, 3]
 
@@ -166,33 +166,33 @@ def test_drop_oldest_drops_what_a_worker_gave_back_before_the_newest(rig):
 def test_a_slow_consumer_slows_nobody_and_is_told_where_it_is():
     rig = BrokerRig(replay_results=2)
     producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)
-    consumer.say(m.Subscribe(0, "door"))
+    consumer.say(Subscribe(0, "door"))
     for tag in range(5):
         producer.send(tag)
         worker.answer()
     assert (len(producer.endings), consumer.outcomes) == (5, [])
-    consumer.say(m.Allow(0, 10, 1000))
+    consumer.say(Allow(0, 10, 1000))
     assert [(outcome.seq, outcome.count) for outcome in consumer.outcomes] == [(3, 0), (3, 1), (4, 1)]
 
 
 def test_a_lossless_consumer_slows_the_producer_instead():
     rig = BrokerRig(replay_results=2)
     producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)
-    consumer.say(m.Subscribe(0, "door", lossless=True))
+    consumer.say(Subscribe(0, "door", lossless=True))
     for tag in range(5):
         producer.send(tag)
         worker.answer()
     assert len(producer.endings) == 1
-    consumer.say(m.Allow(0, 10, 1000))
+    consumer.say(Allow(0, 10, 1000))
     assert producer.endings == consumer.endings == [(seq, None) for seq in range(5)]
 
 
 def asking_for_an_echo(rig):
     """A consumer that asks while one request of its stream is with a worker."""
     producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)
-    consumer.say(m.Subscribe(0, "door"))
+    consumer.say(Subscribe(0, "door"))
     producer.send(1)
-    consumer.say(m.Allow(0, 10, 1000, echo=7))
+    consumer.say(Allow(0, 10, 1000, echo=7))
     assert consumer.outcomes == []
     return producer, consumer, worker
 
@@ -200,7 +200,7 @@ def asking_for_an_echo(rig):
 def test_an_echo_follows_the_requests_that_were_under_way(rig):
     producer, consumer, worker = asking_for_an_echo(rig)
     producer.send(2)
-    consumer.say(m.Allow(0, 0, 0, echo=7))
+    consumer.say(Allow(0, 0, 0, echo=7))
     worker.answer()
     rig.advance_to(0.2)
     assert [(outcome.count, outcome.echo) for outcome in consumer.outcomes] == [(1, 0), (0, 7)]
@@ -210,19 +210,19 @@ def test_an_echo_does_not_wait_for_ever_on_a_stuck_request():
     rig = BrokerRig(client_timeout_s=10)
     _, consumer, _ = asking_for_an_echo(rig)
     rig.advance_to(4.9)
-    consumer.say(m.Allow(0, 0, 0, echo=7))
+    consumer.say(Allow(0, 0, 0, echo=7))
     assert consumer.outcomes == []
     rig.advance_to(6)
-    consumer.say(m.Allow(0, 0, 0, echo=8))
+    consumer.say(Allow(0, 0, 0, echo=8))
     assert [outcome.echo for outcome in consumer.outcomes] == [7, 8]
 
 
 def test_only_what_is_older_than_a_subscription_is_marked_as_replayed(rig):
     producer, consumer, worker = FakeClient(rig, name="door"), FakeClient(rig, model=None), FakeWorker(rig)
     producer.send(1), worker.answer()
-    consumer.say(m.Subscribe(0, "door", seq=0))
+    consumer.say(Subscribe(0, "door", seq=0))
     producer.send(2), worker.answer()
-    consumer.say(m.Allow(0, 10, 1000))
+    consumer.say(Allow(0, 10, 1000))
     assert [outcome.replayed for outcome in consumer.outcomes] == [True, False]
 
 

@@ -4,8 +4,9 @@ import msgpack
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Hello, Open, Requests, Run, Subscribe
 from inferlane_schemas.wire.codec import encode
+from inferlane_schemas.wire.common import Goodbye
 from tests.support.hostile_messages import CLIENT_MESSAGES, WORKER_MESSAGES, assail
 
 VALID = [(False, parts) for parts in CLIENT_MESSAGES] + [(True, parts) for parts in WORKER_MESSAGES]
@@ -53,7 +54,7 @@ def test_a_message_with_any_one_field_at_an_edge_is_taken_or_refused():
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(VALID) | st.sampled_from(CHANGED) | spliced(), max_size=12))
 def test_after_any_series_of_messages_a_newcomer_can_open_a_stream(messages):
-    newcomer = [m.Goodbye(), m.Hello("new"), m.Open(0, "m", ordered=False)]
+    newcomer = [Goodbye(), Hello("new"), Open(0, "m", ordered=False)]
     assert (
         0
         in assail([*messages, *((False, encode(each)) for each in newcomer)])
@@ -64,8 +65,8 @@ def test_after_any_series_of_messages_a_newcomer_can_open_a_stream(messages):
 
 def test_a_producer_at_the_highest_seq_breaks_no_consumer():
     parts = [
-        encode(m.Open(9, "m", "far", "e", seq=2**53)),
-        encode(m.Requests([m.Run(9, 2**53, 2, skip=True)])),
-        encode(m.Subscribe(10, "far")),
+        encode(Open(9, "m", "far", "e", seq=2**53)),
+        encode(Requests([Run(9, 2**53, 2, skip=True)])),
+        encode(Subscribe(10, "far")),
     ]
     assert 10 in assail([(False, each) for each in parts]).connections.by_peer[b"c"].subscriptions

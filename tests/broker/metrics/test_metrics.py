@@ -9,7 +9,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from inferlane_broker.metrics import scrape as scraping
 from inferlane_broker.metrics.export import BrokerCollector
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Allow, Close, Requests, Run, Subscribe
+from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat
+from inferlane_schemas.wire.worker import Answers, BatchReport
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 
 
@@ -38,7 +40,7 @@ def value(rig, name):
 
 def consumer(rig, name, **terms):
     client = FakeClient(rig, model=None)
-    client.say(m.Subscribe(0, name, **terms))
+    client.say(Subscribe(0, name, **terms))
     return client
 
 
@@ -79,7 +81,7 @@ def test_each_stream_counts_what_waits_for_a_worker(rig):
 
 def test_a_worker_that_says_goodbye_is_no_restart(rig):
     worker = FakeWorker(rig)
-    worker.say(m.Goodbye())
+    worker.say(Goodbye())
     worker.vanish()
     rig.advance_to(5)
     assert not rig.broker.dispatcher.workers and value(rig, "worker_restarts_total") == 0
@@ -100,19 +102,19 @@ def test_a_stream_lags_by_its_oldest_unpublished_request(rig):
     worker.answer()
     assert (value(rig, "reorder_requests"), value(rig, "stream_lag_seconds")) == (0, 1)
     worker.answer()
-    client.send(5, error=m.Failure("upstream", "no frame"))
+    client.send(5, error=Failure("upstream", "no frame"))
     assert value(rig, "stream_lag_seconds") == 0
     assert series(rig, "stream_requests_total") == {("m", "ok", "door"): 4, ("m", "upstream", "door"): 1}
 
 
-@pytest.mark.parametrize("farewell", [m.Requests([m.Run(0, 0, 0, end=True)]), m.Close(0, moved=True)])
+@pytest.mark.parametrize("farewell", [Requests([Run(0, 0, 0, end=True)]), Close(0, moved=True)])
 def test_a_stream_is_silent_after_its_producer_dies_but_not_after_it_ends_or_moves(rig, farewell):
     FakeClient(rig, name="done").say(farewell)
     FakeClient(rig, name="dead").vanish()
     consumer(rig, "awaited")
     rig.advance_to(40)
     assert series(rig, "stream_idle_seconds") == {("m", "dead"): 40}
-    ended = {("m", "done"): 40} if isinstance(farewell, m.Requests) else {}
+    ended = {("m", "done"): 40} if isinstance(farewell, Requests) else {}
     assert series(rig, "stream_ended_seconds") == ended
     FakeClient(rig, name="done")
     assert not series(rig, "stream_ended_seconds")
@@ -120,7 +122,7 @@ def test_a_stream_is_silent_after_its_producer_dies_but_not_after_it_ends_or_mov
 
 @pytest.mark.parametrize(
     ("name", "farewell", "dropped"),
-    [("door", m.Close(0, moved=True), 0), ("", m.Goodbye(), 0), ("door", m.Close(0), 2)],
+    [("door", Close(0, moved=True), 0), ("", Goodbye(), 0), ("door", Close(0), 2)],
     ids=["moved", "its sender left", "its consumers are told"],
 )
 def test_an_outcome_that_goes_to_nobody_is_no_error(rig, name, farewell, dropped):
@@ -136,14 +138,14 @@ def test_consumer_lag_counts_what_the_slowest_has_yet_to_take(lossless):
     rig = BrokerRig()
     worker, client = FakeWorker(rig), FakeClient(rig, name="door")
     slow, fast = consumer(rig, "door", lossless=lossless), consumer(rig, "door")
-    fast.say(m.Allow(0, 100, 1 << 20))
+    fast.say(Allow(0, 100, 1 << 20))
     for _ in range(4):
         client.send(1, 2)
     worker.answer_all()
     assert value(rig, "stream_consumer_lag_results") == 8
-    slow.say(m.Allow(0, 4, 1 << 20))
+    slow.say(Allow(0, 4, 1 << 20))
     assert value(rig, "stream_consumer_lag_results") == 4
-    slow.say(m.Allow(0, 4, 1 << 20))
+    slow.say(Allow(0, 4, 1 << 20))
     assert value(rig, "stream_consumer_lag_results") == 0
 
 
@@ -171,7 +173,7 @@ def test_streams_beyond_the_cap_share_a_label_that_shows_the_worst():
     assert series(rig, "stream_lag_seconds") == {("m", "a"): 4, ("m", "b"): 3, ("m", "(other)"): 2}
     assert {key[-1] for key in series(rig, "stream_requests_total")} == {"a", "b"}
 
-    clients[0].say(m.Requests([m.Run(0, 1, 0, end=True)]))
+    clients[0].say(Requests([Run(0, 1, 0, end=True)]))
     assert {key[-1] for key in series(rig, "stream_requests_total")} == {"b", "c"}
 
 
@@ -187,7 +189,7 @@ def test_names_stay_text_and_unknown_models_get_no_label(rig):
 
 def test_a_worker_stalls_only_while_it_holds_work(rig):
     worker, client = FakeWorker(rig), FakeClient(rig)
-    worker.say(m.Heartbeat(memory_bytes=5000))
+    worker.say(Heartbeat(memory_bytes=5000))
     rig.advance_to(10)
     assert (value(rig, "worker_stalled_seconds"), value(rig, "worker_memory_bytes")) == (0, 5000)
     client.send(1)
@@ -204,7 +206,7 @@ def test_busy_time_carries_on_under_a_name_and_departed_names_are_bounded(rig):
         worker = FakeClient(rig, model=None)
         worker.handle = rig.broker.on_worker
         worker.say(registration(name, [offer()]))
-        worker.say(m.Answers([], [m.BatchReport("m", 1, 0, "ready", 9.0, 0.25, 0.5)]))
+        worker.say(Answers([], [BatchReport("m", 1, 0, "ready", 9.0, 0.25, 0.5)]))
         worker.vanish()
         rig.advance_to(rig.now + 4)
 
@@ -226,9 +228,9 @@ def test_a_scrape_gives_way_throughout_and_bears_the_changes_made_meanwhile(rig,
         if number % 10 == 0:
             clients.append(FakeClient(rig, name=f"door {number}"))
             clients[-1].send(1, 2, 3)
-            clients[-1].say(m.Subscribe(1, f"door {number}"))
+            clients[-1].say(Subscribe(1, f"door {number}"))
             if len(clients) > 5:
-                clients.pop(0).say(m.Goodbye())
+                clients.pop(0).say(Goodbye())
                 worker.answer()
 
     for _ in range(100):

@@ -3,7 +3,8 @@
 import pytest
 
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Allow, Close, Hello, Subscribe
+from inferlane_schemas.wire.common import Goodbye, Heartbeat
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, Peer
 
 
@@ -16,12 +17,12 @@ def rig():
 def away(rig):
     """A consumer that was sent three outcomes, confirmed one and fell silent; and its producer."""
     consumer = FakeClient(rig, model=None)
-    consumer.say(m.Subscribe(0, "door", lossless=True, confirms=True))
-    consumer.say(m.Allow(0, 100, 1 << 20))
+    consumer.say(Subscribe(0, "door", lossless=True, confirms=True))
+    consumer.say(Allow(0, 100, 1 << 20))
     producer, worker = FakeClient(rig, name="door"), FakeWorker(rig)
     for tag in range(6):
         if tag == 3:
-            consumer.say(m.Allow(0, 0, 0, received=1))
+            consumer.say(Allow(0, 0, 0, received=1))
             consumer.vanish()
             rig.advance_to(12)
         producer.send(tag)
@@ -33,7 +34,7 @@ def away(rig):
 def back(rig, consumer):
     returned = FakeClient.__new__(FakeClient)
     Peer.__init__(returned, rig, rig.broker.on_client)
-    returned.say(m.Hello(consumer.peer.decode()))
+    returned.say(Hello(consumer.peer.decode()))
     return returned
 
 
@@ -41,8 +42,8 @@ def test_it_goes_on_where_it_was_within_five_minutes(rig, away):
     consumer, producer = away
     rig.advance_to(300)
     consumer = back(rig, consumer)
-    consumer.say(m.Subscribe(0, "door", producer.peer.decode(), 1, lossless=True, confirms=True))
-    consumer.say(m.Allow(0, 100, 1 << 20))
+    consumer.say(Subscribe(0, "door", producer.peer.decode(), 1, lossless=True, confirms=True))
+    consumer.say(Allow(0, 100, 1 << 20))
     assert consumer.endings == [(seq, None) for seq in range(1, 6)]
     assert len(producer.endings) == 6
 
@@ -55,7 +56,7 @@ def test_after_five_minutes_its_producer_goes_on(rig, away):
     assert len(producer.endings) == 6
 
 
-@pytest.mark.parametrize("message", [m.Close(0), m.Goodbye()])
+@pytest.mark.parametrize("message", [Close(0), Goodbye()])
 def test_closing_on_the_old_connection_releases_the_producer_at_once(rig, away, message):
     consumer, producer = away
     consumer.handle(consumer.peer, codec.encode(message), rig.now)
@@ -65,16 +66,16 @@ def test_closing_on_the_old_connection_releases_the_producer_at_once(rig, away, 
 
 def test_so_does_coming_back_without_the_subscription(rig, away):
     consumer, producer = away
-    back(rig, consumer).say(m.Heartbeat())
+    back(rig, consumer).say(Heartbeat())
     assert len(producer.endings) == 6
 
 
 def test_consumers_get_the_end_of_a_stream_that_is_closed_in_a_hurry(rig):
     consumer = FakeClient(rig, model=None)
-    consumer.say(m.Subscribe(0, "door"))
-    consumer.say(m.Allow(0, 100, 1 << 20))
+    consumer.say(Subscribe(0, "door"))
+    consumer.say(Allow(0, 100, 1 << 20))
     producer = FakeClient(rig, name="door")
     producer.send(1, 2)
-    producer.say(m.Close(0, end_seq=5))
+    producer.say(Close(0, end_seq=5))
     assert consumer.endings == [(0, "dropped"), (1, "dropped")]
     assert (consumer.outcomes[-1].seq, consumer.outcomes[-1].end) == (5, True)

@@ -3,8 +3,10 @@
 import numpy as np
 
 from inferlane_broker.pipelines import time_slices, traversal
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Refused
+from inferlane_schemas.wire.common import Goodbye
 from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.worker import Jobs, Standby
 from tests.support.pipeline_rig import PipelineRig, Runner, model_info, pipeline, step
 
 X, Y = Port("x", "int64", ()), Port("y", "int64", ())
@@ -36,7 +38,7 @@ def test_an_edit_leaves_the_other_pipelines_requests_and_windows_alone():
     steady.put(4), steady.end()
     rig.worker.run()
     assert (steady.got(), doomed.got()) == ([None, [1, 2], None, [3, 4]], ["unknown_model"])
-    assert [job.model for jobs in rig.worker.heard(m.Jobs) for job in jobs.jobs].count("kept/n") == 2
+    assert [job.model for jobs in rig.worker.heard(Jobs) for job in jobs.jobs].count("kept/n") == 2
     rig.assert_empty()
 
 
@@ -45,7 +47,7 @@ def test_a_change_of_windows_closes_that_pipeline_s_streams():
     sender = rig.sender()
     sender.put_all([1, 2])
     rig.configure({"p": pipeline({"n": step("same")}, windows={"x": {"size": 2}})})
-    assert "open the stream again" in sender.heard(m.Refused)[0].error.message
+    assert "open the stream again" in sender.heard(Refused)[0].error.message
     assert rig.through(5, 6).got() == [None, [5, 6]]
     rig.assert_empty()
 
@@ -55,7 +57,7 @@ def test_a_function_that_was_set_up_for_another_node_gets_no_requests():
     rig.configure({"p": pipeline({"n": step("each", fan_out=True)})})
     newer, sender = Runner(rig), rig.sender()
     sender.put([1, 2])
-    assert rig.worker.held == [] and "fan_out" in rig.worker.heard(m.Standby)[0].reasons["p/n"]
+    assert rig.worker.held == [] and "fan_out" in rig.worker.heard(Standby)[0].reasons["p/n"]
     newer.run()
     assert sender.got() == [[[1], [2]]]
 
@@ -66,7 +68,7 @@ def test_a_signature_that_does_not_fit_stands_by_until_the_pipeline_changes():
     sender = rig.sender()
     sender.put(1)
     assert rig.worker.held == []
-    assert 'node "n" has no output "x"' in rig.worker.heard(m.Standby)[0].reasons["echo"]
+    assert 'node "n" has no output "x"' in rig.worker.heard(Standby)[0].reasons["echo"]
     rig.configure(echoing("y"), {"echo": {}})
     assert rig.worker.holding == ["echo"] and rig.broker.ready
 
@@ -77,8 +79,8 @@ def test_an_edit_that_the_workers_do_not_fit_waits_for_them():
     assert rig.through(1).got() == [1] and 'no output "y"' in rig.status().reload_errors["(configuration)"]
     rig.infos = [RENAMED]
     newer = Runner(rig)
-    assert rig.through(2).got() == [2] and newer.heard(m.Standby)[0].misfits == ()
-    rig.worker.say(m.Goodbye())
+    assert rig.through(2).got() == [2] and newer.heard(Standby)[0].misfits == ()
+    rig.worker.say(Goodbye())
     rig.sender().put(3)
     assert newer.holding == ["echo"] and rig.broker.ready and rig.status().reload_errors == {}
 

@@ -11,7 +11,9 @@ from msgspec.structs import replace
 from inferlane_broker.broker import Broker
 from inferlane_schemas.pipelines.graph import compile_graphs
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Hello, Open, Requests
+from inferlane_schemas.wire.client import Run as WireRun
+from inferlane_schemas.wire.worker import Answer, Answers
 from tests.support.broker_rig import ROW, registration
 from tests.support.pipeline_rig import config_of, functions_of, pipeline, step
 
@@ -39,19 +41,19 @@ class Run:
             for peer in (f"{name}-0".encode(), f"{name}-1".encode()):
                 self.held[peer], self.costs_s[peer] = deque(), cost_s
                 self.tell(self.broker.on_worker, peer, registration(name, [function.offer()]))
-        self.tell(self.broker.on_client, b"c", m.Hello("c"))
+        self.tell(self.broker.on_client, b"c", Hello("c"))
         for stream, rate in enumerate(rates):
-            self.tell(self.broker.on_client, b"c", m.Open(stream, "p", epoch=str(stream)))
+            self.tell(self.broker.on_client, b"c", Open(stream, "p", epoch=str(stream)))
             phase = self.random.random()
             for seq in range(round(rate * SECONDS)):
                 self.sent[stream] += 1
-                run = m.Run(stream, seq, 1, ROW, ttl_ms=deadline_ms)
+                run = WireRun(stream, seq, 1, ROW, ttl_ms=deadline_ms)
                 self.at(
                     (seq + phase) / rate,
                     self.tell,
                     self.broker.on_client,
                     b"c",
-                    m.Requests([run]),
+                    Requests([run]),
                     [bytes(8)],
                 )
         while self.events:
@@ -88,8 +90,8 @@ class Run:
         job = self.held[peer].popleft()
         if self.held[peer]:
             self.begin(peer)
-        answer = m.Answer(job.id, 0, 1, (replace(ROW[0], name="y"),))
-        self.tell(self.broker.on_worker, peer, m.Answers([answer], []), [bytes(8)])
+        answer = Answer(job.id, 0, 1, (replace(ROW[0], name="y"),))
+        self.tell(self.broker.on_worker, peer, Answers([answer], []), [bytes(8)])
 
 
 @pytest.mark.parametrize("load", [1.5, 4])

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from inferlane_broker.pipelines import traversal
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Cancel, Close
+from inferlane_schemas.wire.common import Goodbye
+from inferlane_schemas.wire.worker import Recall
 from tests.support.pipeline_rig import Runner, pipeline, step
 
 CHAIN = pipeline({"first": step("positive"), "second": step("scale", "first")})
@@ -109,7 +111,7 @@ def test_a_failure_withdraws_its_siblings_and_frees_their_outputs(start):
     assert rig.broker.admission.total.results > rig.broker.admission.total.reserved
     sender.put(-2)
     rig.worker.run("p/check")
-    assert sender.got() == ["model_failed"] * 2 and len(rig.worker.heard(m.Recall)) == 1
+    assert sender.got() == ["model_failed"] * 2 and len(rig.worker.heard(Recall)) == 1
     rig.assert_empty()
     rig.worker.run()
     assert len(sender.results) == 2
@@ -144,7 +146,7 @@ def test_one_deadline_covers_every_node_and_cannot_be_caught(start):
     assert sender.got() == ["deadline_exceeded"] and rig.worker.holding == ["q/second"]
 
 
-@pytest.mark.parametrize("farewell", [m.Cancel(0, 0, 3), m.Close(0), m.Goodbye()])
+@pytest.mark.parametrize("farewell", [Cancel(0, 0, 3), Close(0), Goodbye()])
 def test_a_sender_that_gives_up_leaves_nothing_behind(start, farewell):
     rig = start(pipeline({"inner": {"pipeline": "q"}}), {"q": FORK}, rows=1)
     sender = rig.sender()
@@ -153,7 +155,7 @@ def test_a_sender_that_gives_up_leaves_nothing_behind(start, farewell):
     sender.say(farewell)
     rig.assert_empty()
     rig.worker.run()
-    assert sender.got() == (["dropped"] * 3 if isinstance(farewell, m.Cancel) else [])
+    assert sender.got() == (["dropped"] * 3 if isinstance(farewell, Cancel) else [])
 
 
 def test_drop_oldest_keeps_the_newest(start):

@@ -1,7 +1,9 @@
 """Retries after a worker dies or hangs, and how a live worker is told from a dead one."""
 
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.common import Goodbye, Reset
+from inferlane_schemas.wire.worker import Pulse as WirePulse
+from inferlane_schemas.wire.worker import Register
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer
 
 
@@ -47,7 +49,7 @@ def test_a_hang_blames_only_its_run_and_its_retries_hold_up_no_other_model():
         assert worker.answer(worker.tags.index(100 + attempt)) == [100 + attempt]
         worker.offer(offer("other"))
         worker.hang(666)
-        worker.say(m.Goodbye())
+        worker.say(Goodbye())
         rig.broker.validate()
     FakeWorker(rig).answer_all()
     assert client.endings == [(0, "worker_lost"), (1, None)]
@@ -70,7 +72,7 @@ class Pulse:
 
     def __init__(self, worker, vouch_s):
         self.rig, self.peer = worker.rig, worker.rig.new_peer()
-        self.rig.broker.on_worker(self.peer, codec.encode(m.Pulse("token")), self.rig.now)
+        self.rig.broker.on_worker(self.peer, codec.encode(WirePulse("token")), self.rig.now)
         worker.offer(offer(), pulse="token", vouch_s=vouch_s)
 
     def echo_until(self, when):
@@ -87,7 +89,7 @@ def test_a_worker_with_only_a_pulse_keeps_its_work_and_gets_no_more(rig):
     worker.vanish()
     pulse.echo_until(50)
     client.send(2)
-    assert worker.tags == [1] and not worker.heard(m.Reset)
+    assert worker.tags == [1] and not worker.heard(Reset)
     assert worker.answer_all() == [1, 2]
     assert client.endings == [(0, None), (1, None)]
 
@@ -99,16 +101,16 @@ def test_a_worker_is_lost_when_its_pulse_stops_or_has_stood_in_for_too_long():
         worker.vanish()
         pulse.echo_until(min(echoes_s, lost_at - 0.6))
         rig.advance_to(lost_at - 0.6)
-        assert not worker.heard(m.Reset)
+        assert not worker.heard(Reset)
         pulse.echo_until(min(echoes_s, lost_at + 0.6))
         rig.advance_to(lost_at + 0.6)
-        assert worker.heard(m.Reset)
+        assert worker.heard(Reset)
 
 
 def test_a_worker_of_another_dialect_is_refused_by_name(rig):
     worker = FakeClient(rig, model=None)
     worker.handle = rig.broker.on_worker
-    worker.say(m.Register("old", 1, "cpu", 1, [offer()]))
+    worker.say(Register("old", 1, "cpu", 1, [offer()]))
     assert "different releases" in rig.broker.fleet.events[0].detail
     assert rig.status().workers == []
 

@@ -4,7 +4,8 @@ import math
 
 import pytest
 
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.common import TensorSpec
+from inferlane_schemas.wire.worker import Answers, Credit, Recall
 from tests.support.broker_rig import FakeClient, FakeWorker
 
 
@@ -29,7 +30,7 @@ def test_streams_take_turns_however_much_each_has_sent(rig):
 
 def test_turns_are_counted_in_rows(rig):
     large = FakeClient(rig)
-    large.send_raw((m.TensorSpec("x", "int64", (4,)),), [bytes(8 * 4 * 5)], count=5)
+    large.send_raw((TensorSpec("x", "int64", (4,)),), [bytes(8 * 4 * 5)], count=5)
     FakeClient(rig).send(*[1] * 20)
     first_half = served_order(rig)[:20]
     assert abs(first_half.count(0) - first_half.count(1)) <= 4
@@ -88,7 +89,7 @@ def test_credit_in_bytes_binds_too_but_one_request_always_fits(rig):
 def test_new_credit_takes_effect_at_once(rig):
     worker = FakeWorker(rig, rows=1, batch=1)
     FakeClient(rig).send(*range(5))
-    worker.say(m.Answers([], [], {"m": m.Credit(3, 1 << 20, 1, 0.001)}))
+    worker.say(Answers([], [], {"m": Credit(3, 1 << 20, 1, 0.001)}))
     assert worker.tags == [0, 1, 2]
 
 
@@ -125,7 +126,7 @@ def test_a_held_request_is_recalled_at_its_deadline_and_its_late_answer_discarde
     client, worker = FakeClient(rig), FakeWorker(rig)
     client.send(1, ttl_ms=50)
     rig.advance_to(0.05)
-    assert worker.heard(m.Recall) == [m.Recall([worker.held[0][0].id])]
+    assert worker.heard(Recall) == [Recall([worker.held[0][0].id])]
     worker.answer()
     assert client.endings == [(0, "deadline_exceeded")]
     assert rig.status().workers[0].held == 0

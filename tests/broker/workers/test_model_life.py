@@ -6,8 +6,9 @@ from msgspec.structs import replace
 
 from inferlane_broker.scheduling.catalog import InService
 from inferlane_schemas.config.tables import Config, ModelConfig
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.common import Failure, Goodbye
 from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.worker import Standby
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer
 
 WIDE = (Port("x", "int64", ("N", 8)),)
@@ -26,9 +27,9 @@ def test_another_signature_stands_by_until_the_last_worker_with_the_old_one_has_
     client, old, new = FakeClient(rig), FakeWorker(rig, rows=1), FakeWorker(rig, inputs=WIDE)
     client.send(1), client.send(2)
     assert (old.tags, new.tags) == ([1], [])
-    assert "inputs or outputs differ" in new.heard(m.Standby)[0].reasons["m"]
+    assert "inputs or outputs differ" in new.heard(Standby)[0].reasons["m"]
     assert [(list(w.providers), list(w.standby)) for w in rig.status().workers] == [(["m"], []), ([], ["m"])]
-    old.say(m.Goodbye())
+    old.say(Goodbye())
     assert new.answer() + old.answer() == [2, 1]
     assert client.endings == [(0, None), (1, None)]
     assert rig.status().models[0].info.inputs == WIDE and rig.broker.ready
@@ -45,7 +46,7 @@ def test_a_job_that_meets_a_new_signature_on_its_way_runs_again(rig):
     steady = FakeWorker(rig)
     changing.offer(offer(inputs=WIDE, version="v2"))
     changing.answer(version="v1")
-    changing.answer(error=m.Failure("invalid_input", "expected 8 columns"))
+    changing.answer(error=Failure("invalid_input", "expected 8 columns"))
     assert steady.answer_all() == [2]
     assert client.endings == [(0, None), (1, None)]
 
@@ -62,7 +63,7 @@ def test_a_worker_s_offers_replace_its_earlier_ones(rig):
 def test_an_extra_model_never_costs_readiness_and_goes_after_its_last_worker_has_left(rig):
     FakeWorker(rig)
     leaving, crashing = FakeWorker(rig, model="left"), FakeWorker(rig, model="crashed")
-    leaving.say(m.Goodbye()), kill(crashing)
+    leaving.say(Goodbye()), kill(crashing)
     waiting = FakeClient(rig, "left")
     waiting.send(1, ttl_ms=60_000)
     assert rig.broker.ready and names(rig) == ["crashed", "left", "m"]
@@ -96,7 +97,7 @@ def test_models_that_have_gone_leave_a_bounded_trace(rig):
         configure(rig, name := f"model-{number}")
         worker.offer(offer(name))
         client = FakeClient(rig, name)
-        client.send(number), worker.answer(), client.say(m.Goodbye()), client.vanish()
+        client.send(number), worker.answer(), client.say(Goodbye()), client.vanish()
         rig.advance_to(rig.now + 0.6)
     rig.broker.validate()
     assert (

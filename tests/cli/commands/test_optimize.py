@@ -16,7 +16,7 @@ from inferlane_cli.commands.optimize.judging import Tolerance, compare
 from inferlane_cli.commands.optimize.rounding import compensated
 from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
 from inferlane_cli.commands.optimize.stem import fold_stems
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from tests.support.graphs import assert_same, bare, load, mlp, normal, parse, save
 from tests.support.service import cli
 from tests.support.tuning import error_of, invoke

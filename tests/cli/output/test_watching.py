@@ -10,7 +10,9 @@ from rich.console import Console
 from inferlane import InferenceError
 from inferlane_cli.output import watching
 from inferlane_cli.output.watching import Reading, render
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Requests, Run, Subscribe
+from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.worker import Answers, BatchReport
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 
@@ -36,10 +38,10 @@ def test_rates_latency_and_load_are_of_the_time_between_two_readings():
     worker.answer_all()
     before = read(rig)
     client.send(*range(6))
-    client.send(1, 2, error=m.Failure("upstream", "no frame"))
+    client.send(1, 2, error=Failure("upstream", "no frame"))
     rig.advance_to(0.2)
     worker.answer_all()
-    worker.say(m.Answers([], [m.BatchReport("m", 6, 0, "ready", 0.0, 0.1, 0.9)]))
+    worker.say(Answers([], [BatchReport("m", 6, 0, "ready", 0.0, 0.1, 0.9)]))
     rig.advance_to(2)
 
     lines = screen(read(rig), before)
@@ -76,7 +78,7 @@ def test_a_stream_is_failing_while_its_errors_follow_each_other():
     worker, client = FakeWorker(rig), FakeClient(rig, name="door")
     states = []
     for code in ("upstream", "dropped", "upstream", "upstream", None):
-        client.send(1, error=code and m.Failure(code, "why"))
+        client.send(1, error=code and Failure(code, "why"))
         worker.answer_all()
         states.append(row(screen(read(rig)), "door")[-1])
     assert states == ["live", "live", "live", "failing: upstream", "live"]
@@ -86,15 +88,15 @@ def test_each_stream_says_what_it_waits_for():
     rig = BrokerRig()
     worker = FakeWorker(rig, rows=1)
     clients = {name: FakeClient(rig, name=name) for name in ("read", "run", "queue", "quiet", "skim", "done")}
-    clients["read"].say(m.Subscribe(1, "read", lossless=True))
-    clients["skim"].say(m.Subscribe(1, "skim"))
-    clients["skim"].say(m.Subscribe(2, "awaited"))
-    clients["run"].say(m.Subscribe(1, "run"))
+    clients["read"].say(Subscribe(1, "read", lossless=True))
+    clients["skim"].say(Subscribe(1, "skim"))
+    clients["skim"].say(Subscribe(2, "awaited"))
+    clients["run"].say(Subscribe(1, "run"))
     rig.advance_to(40)
     for name in ("read", "read", "skim", "run", "done"):
         clients[name].send(1)
     worker.answer_all()
-    clients["done"].say(m.Requests([m.Run(0, 1, 0, end=True)]))
+    clients["done"].say(Requests([Run(0, 1, 0, end=True)]))
     clients["run"].send(1)
     clients["queue"].send(1)
     rig.advance_to(42)

@@ -9,7 +9,8 @@ from inferlane._core.operations import Operations
 from inferlane._core.routing import HANDOVER_S, SETTLE_S
 from inferlane._core.state import ClientCore
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Allow, Close, Open, Outcome, Outcomes, Requests, Restore, Subscribed
+from inferlane_schemas.wire.common import Heartbeat, Limits, Standing, Welcome
 from tests.client.core.test_state import PLAIN, VALUE, at_once, drain
 
 
@@ -27,7 +28,7 @@ class Rig:
         assert self.core.on_message(self.broker_states[broker], codec.encode(message, payload), self.now)
 
     def welcome(self, broker):
-        self.hear(broker, m.Welcome(1000, 5000, m.Limits(), broker=broker, **self._welcome))
+        self.hear(broker, Welcome(1000, 5000, Limits(), broker=broker, **self._welcome))
 
     def lose(self, broker):
         self.core.on_disconnected(self.broker_states[broker], self.now)
@@ -43,22 +44,22 @@ class Rig:
         at_once(self.operations.send(stream, np.array(value, np.uint8), PLAIN, math.inf, None))
 
     def answer(self, broker, seq, *values, stream=0, epoch="e", **fields):
-        outcome = m.Outcome(stream, seq, len(values), VALUE if values else (), epoch=epoch, **fields)
-        self.hear(broker, m.Outcomes([outcome]), [bytes(values)] if values else [])
+        outcome = Outcome(stream, seq, len(values), VALUE if values else (), epoch=epoch, **fields)
+        self.hear(broker, Outcomes([outcome]), [bytes(values)] if values else [])
 
     def echo(self, broker):
-        self.answer(broker, 0, echo=self.said(broker, m.Allow)[-1].echo)
+        self.answer(broker, 0, echo=self.said(broker, Allow)[-1].echo)
 
     def home(self, stream):
         return next(
             (name for name, broker_state in self.broker_states.items() if broker_state is stream.broker), None
         )
 
-    def said(self, broker, kind=m.Open | m.Close | m.Requests):
+    def said(self, broker, kind=Open | Close | Requests):
         broker_state, said = self.broker_states[broker], []
         while broker_state.control or broker_state.with_unsent:
             if parts := self.core.next_message(broker_state, self.now):
-                said.append(codec.from_client(m.Limits()).decode(parts)[0])
+                said.append(codec.from_client(Limits()).decode(parts)[0])
         return [message for message in said if isinstance(message, kind)]
 
 
@@ -101,10 +102,10 @@ def test_streams_avoid_a_broker_without_workers_and_one_that_drains():
     rig = Rig()
     stream = rig.open(name_at("a"))
     other = rig.open(name_at("a"), "other")
-    rig.hear("a", m.Heartbeat(standing=m.Standing(served=("other",))))
-    rig.hear("b", m.Heartbeat(standing=m.Standing(served=("m",))))
+    rig.hear("a", Heartbeat(standing=Standing(served=("other",))))
+    rig.hear("b", Heartbeat(standing=Standing(served=("m",))))
     assert (rig.home(stream), rig.home(other)) == ("b", "a")
-    rig.hear("b", m.Heartbeat(standing=m.Standing(draining=True, served=("m",))))
+    rig.hear("b", Heartbeat(standing=Standing(draining=True, served=("m",))))
     assert rig.home(stream) == "a"
 
 
@@ -138,7 +139,7 @@ def test_a_stream_moves_to_a_new_broker_once_its_answers_are_in():
     rig, _ = joined_by_b()
     assert rig.said("a") == rig.said("b") == []
     rig.answer("a", 0, 10)
-    assert rig.said("a") == [m.Close(0, moved=True)]
+    assert rig.said("a") == [Close(0, moved=True)]
     assert rig.said("b")[0].seq == 1
 
 
@@ -154,7 +155,7 @@ def test_a_late_answer_from_the_broker_that_was_left_is_ignored():
 def test_an_open_window_moves_to_a_new_broker_with_its_items():
     rig, stream = joined_by_b(windows=("m",))
     rig.answer("a", 0, 10, note=b"note", keep_from=0, snapshot=b"snapshot")
-    opening, kept, _ = rig.said("b", m.Open | m.Restore | m.Requests)
+    opening, kept, _ = rig.said("b", Open | Restore | Requests)
     assert (rig.home(stream), opening.seq, opening.snapshot) == ("b", 1, b"snapshot")
     assert (kept.seq, kept.note) == (0, b"note")
 
@@ -162,9 +163,9 @@ def test_an_open_window_moves_to_a_new_broker_with_its_items():
 def subscribed(a=None, b=None, from_seq=None):
     rig = Rig()
     following = rig.operations.subscribe("door", from_seq, None, False, False)
-    rig.hear("a", a or m.Subscribed(0))
+    rig.hear("a", a or Subscribed(0))
     assert not following.active
-    rig.hear("b", b or m.Subscribed(0))
+    rig.hear("b", b or Subscribed(0))
     return rig, following.inbox
 
 
@@ -187,7 +188,7 @@ def test_a_gap_is_reported_once_the_other_broker_has_nothing_for_it():
 
 
 def test_an_earlier_run_on_another_broker_is_not_replayed():
-    old, live = m.Subscribed(0, "old", idle_ms=9000), m.Subscribed(0, "e", idle_ms=5)
+    old, live = Subscribed(0, "old", idle_ms=9000), Subscribed(0, "e", idle_ms=5)
     rig, inbox = subscribed(old, live, from_seq=0)
     rig.answer("a", 0, 99, epoch="old", replayed=True)
     rig.answer("a", 1, epoch="old", end=True, replayed=True)
@@ -198,8 +199,8 @@ def test_an_earlier_run_on_another_broker_is_not_replayed():
 def test_a_consumer_that_resumes_is_not_replayed_a_run_before_its_own():
     rig = Rig()
     inbox = rig.operations.subscribe("door", 1, "e", False, False).inbox
-    rig.hear("a", m.Subscribed(0, "e", 1, idle_ms=50))
-    rig.hear("b", m.Subscribed(0, "e", 1))
+    rig.hear("a", Subscribed(0, "e", 1, idle_ms=50))
+    rig.hear("b", Subscribed(0, "e", 1))
     rig.answer("a", 0, 99, epoch="d", replayed=True)
     rig.answer("a", 1, 20)
     assert drain(inbox) == [(1, 20)]
@@ -217,12 +218,12 @@ def test_runs_that_come_from_two_brokers_at_once_are_read_oldest_first():
 
 
 def test_a_run_published_while_the_consumer_reconnects_is_read():
-    old, live = m.Subscribed(0, "d", idle_ms=9000), m.Subscribed(0, "e", idle_ms=5)
+    old, live = Subscribed(0, "d", idle_ms=9000), Subscribed(0, "e", idle_ms=5)
     rig, inbox = subscribed(old, live, from_seq=0)
     rig.answer("a", 0, 98, epoch="d", replayed=True)
     rig.answer("b", 0, 10, replayed=True)
     rig.lose("a"), rig.welcome("a")
-    rig.hear("a", m.Subscribed(0, "d", 1, idle_ms=5))
+    rig.hear("a", Subscribed(0, "d", 1, idle_ms=5))
     rig.answer("a", 1, 99, epoch="d", replayed=True)
     rig.answer("a", 0, 20, epoch="f", replayed=True)
     rig.echo("b")
@@ -242,6 +243,6 @@ def test_the_late_tail_of_an_earlier_run_does_not_wait_behind_the_new_one():
 
 
 def test_a_consumer_that_comes_late_starts_where_the_stream_is():
-    rig, inbox = subscribed(m.Subscribed(0, "e", 4, idle_ms=900), m.Subscribed(0, "e", 7, idle_ms=5))
+    rig, inbox = subscribed(Subscribed(0, "e", 4, idle_ms=900), Subscribed(0, "e", 7, idle_ms=5))
     rig.answer("b", 7, 80)
     assert drain(inbox) == [(7, 80)]

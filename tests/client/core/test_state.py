@@ -10,10 +10,23 @@ from inferlane._core.operations import Operations, terms_of
 from inferlane._core.state import DEADLINE_GRACE_S, ClientCore
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import (
+    Allow,
+    Cancel,
+    Close,
+    Open,
+    Outcome,
+    Outcomes,
+    Pause,
+    Requests,
+    Resume,
+    Subscribe,
+    Subscribed,
+)
+from inferlane_schemas.wire.common import Heartbeat, Limits, TensorSpec, Welcome
 
 PLAIN = terms_of(0, None)
-VALUE = (m.TensorSpec("y", "uint8", ()),)
+VALUE = (TensorSpec("y", "uint8", ()),)
 
 
 def at_once(steps):
@@ -39,10 +52,10 @@ class ClientRig:
         assert self.core.on_message(self.broker_state, codec.encode(message, payload), self.now)
 
     def welcome(self, **limits):
-        self.hear(m.Welcome(1000, 5000, m.Limits(**limits), uptime_ms=1000))
+        self.hear(Welcome(1000, 5000, Limits(**limits), uptime_ms=1000))
 
     def answer(self, seq, *values, epoch=""):
-        self.hear(m.Outcomes([m.Outcome(0, seq, len(values), VALUE, epoch=epoch)]), [bytes(values)])
+        self.hear(Outcomes([Outcome(0, seq, len(values), VALUE, epoch=epoch)]), [bytes(values)])
 
     def open(self, overflow="block", max_pending=None):
         return self.operations.open("m", None, True, overflow, max_pending)
@@ -63,15 +76,15 @@ class ClientRig:
         said = []
         while self.core.unsent():
             if parts := self.core.next_message(self.broker_state, self.now):
-                message, payload = codec.from_client(m.Limits()).decode(parts)
-                if isinstance(message, m.Requests):
+                message, payload = codec.from_client(Limits()).decode(parts)
+                if isinstance(message, Requests):
                     said.append(
                         [
                             (r.seq, r.error.code if r.error else list(payload.pop(0) if r.tensors else b""))
                             for r in message.runs
                         ]
                     )
-                elif not isinstance(message, m.Heartbeat):
+                elif not isinstance(message, Heartbeat):
                     said.append(message)
         return said
 
@@ -109,11 +122,11 @@ def test_a_paused_stream_is_silent_and_then_repeats_what_was_not_taken(rig):
     stream = rig.open()
     rig.send(stream, 1, [2])
     rig.said()
-    rig.hear(m.Pause(0, 1))
+    rig.hear(Pause(0, 1))
     rig.answer(0, 10)
     assert rig.said() == []
-    rig.hear(m.Resume(0))
-    assert rig.said() == [m.Resume(0), [(1, [2])]]
+    rig.hear(Resume(0))
+    assert rig.said() == [Resume(0), [(1, [2])]]
 
 
 def test_a_deadline_ends_a_request_without_the_broker_but_after_those_before_it(rig):
@@ -160,7 +173,7 @@ def test_a_run_is_cancelled_only_once_all_its_callers_have_gone(rig):
     rig.core.cancel(*made[0])
     assert rig.said() == []
     rig.core.cancel(*made[1])
-    assert rig.said() == [m.Cancel(0, 0, 2)]
+    assert rig.said() == [Cancel(0, 0, 2)]
 
 
 def test_block_waits_for_an_outcome(rig):
@@ -202,12 +215,12 @@ def test_a_limit_learnt_at_the_welcome_also_stops_what_was_waiting():
 
 def test_a_consumer_names_each_seq_it_missed_and_resumes_where_it_was(rig):
     following = rig.operations.subscribe("door", 0, None, False, False)
-    rig.hear(m.Subscribed(0, "e", 0))
+    rig.hear(Subscribed(0, "e", 0))
     rig.answer(2, 30, epoch="e")
     assert drain(following.inbox) == [(0, "dropped"), (1, "dropped"), (2, 30)]
     rig.core.on_disconnected(rig.broker_state, rig.now)
     rig.welcome()
-    assert rig.said()[0] == m.Subscribe(0, "door", "e", 3)
+    assert rig.said()[0] == Subscribe(0, "door", "e", 3)
 
 
 def test_idle_calls_let_the_broker_forget_their_stream(rig):
@@ -215,7 +228,7 @@ def test_idle_calls_let_the_broker_forget_their_stream(rig):
     rig.said()
     rig.answer(0, 10)
     rig.advance_to(32)
-    assert rig.said() == [m.Close(0)]
+    assert rig.said() == [Close(0)]
     assert not rig.core.streams
 
 
@@ -223,9 +236,9 @@ def test_a_name_is_opened_again_only_after_the_stream_that_ended_under_it(rig):
     first = rig.operations.open("m", "door", True, "block", None)
     rig.operations.end(first)
     rig.operations.open("m", "door", True, "block", None)
-    assert [message.stream for message in rig.said() if isinstance(message, m.Open)] == [0]
-    rig.hear(m.Outcomes([m.Outcome(0, 0, 0, end=True)]))
-    assert [message.stream for message in rig.said() if isinstance(message, m.Open)] == [1]
+    assert [message.stream for message in rig.said() if isinstance(message, Open)] == [0]
+    rig.hear(Outcomes([Outcome(0, 0, 0, end=True)]))
+    assert [message.stream for message in rig.said() if isinstance(message, Open)] == [1]
 
 
 def test_its_own_standstill_is_not_the_broker_s_absence(rig):
@@ -252,8 +265,8 @@ def test_credit_follows_what_the_caller_has_read(rig, monkeypatch):
     for value in range(3):
         rig.send(stream, value)
         rig.said()
-    large = (m.TensorSpec("y", "uint8", (2000,)),)
-    rig.hear(m.Outcomes([m.Outcome(0, seq, 1, large) for seq in range(2)]), [bytes(2000)] * 2)
+    large = (TensorSpec("y", "uint8", (2000,)),)
+    rig.hear(Outcomes([Outcome(0, seq, 1, large) for seq in range(2)]), [bytes(2000)] * 2)
     assert rig.said() == [] and stream.too_much_unread
     at_once(rig.operations.read_own(stream, None))
     (allow,) = rig.said()
@@ -267,24 +280,24 @@ def test_closing_does_not_wait_for_ever_for_a_reader(rig, monkeypatch):
     rig.answer(0, 10, 10)
     for _, until in rig.operations.close(20):
         rig.advance_to(until)
-        if any(isinstance(message, m.Allow) for message in rig.said()):
+        if any(isinstance(message, Allow) for message in rig.said()):
             rig.answer(2, 20)
     assert 10 <= rig.now < 11 and drain(stream.inbox) == [(0, 10), (1, 10), (2, "overloaded")]
 
 
 def test_a_window_that_awaits_an_item_lifts_every_limit_for_it():
     rig = ClientRig()
-    rig.hear(m.Welcome(1000, 5000, m.Limits(), windows=("m",)))
+    rig.hear(Welcome(1000, 5000, Limits(), windows=("m",)))
     rig.send(stream := rig.open("block", 1), 1)
     rig.said()
     has_room, _ = next(second := rig.sending(stream, 2))
-    rig.hear(m.Outcomes([m.Outcome(0, 1, 0, awaiting=True)]))
+    rig.hear(Outcomes([Outcome(0, 1, 0, awaiting=True)]))
     assert has_room() and at_once(second) == 1 and stream.full
 
 
 def test_drop_oldest_leaves_the_items_of_a_window_to_the_broker():
     rig = ClientRig()
-    rig.hear(m.Welcome(1000, 5000, m.Limits(), windows=("m",)))
+    rig.hear(Welcome(1000, 5000, Limits(), windows=("m",)))
     rig.send(rig.open("drop_oldest", 2), 1, 2, 3, 4)
     assert rig.said()[1:] == [[(seq, [seq + 1]) for seq in range(4)]]
 
@@ -294,12 +307,12 @@ def test_a_stream_that_is_closed_before_its_end_was_reached_says_where_it_ends(r
     rig.said()
     rig.operations.end(stream)
     at_once(rig.operations.close(0))
-    assert rig.said() == [m.Close(0, end_seq=2)]
+    assert rig.said() == [Close(0, end_seq=2)]
 
 
 def lost_its_broker(rig, follow=False):
     following = rig.operations.subscribe("door", 0, None, False, follow)
-    rig.hear(m.Subscribed(0, "e", 0, idle_ms=1.0))
+    rig.hear(Subscribed(0, "e", 0, idle_ms=1.0))
     rig.answer(0, 10, epoch="e")
     rig.core.on_disconnected(rig.broker_state, rig.now)
     return following.inbox
@@ -313,12 +326,12 @@ def test_a_subscription_ends_if_its_broker_was_replaced_and_no_producer_came(
     rig, broker, producer, follow, ends
 ):
     inbox = lost_its_broker(rig, follow)
-    rig.hear(m.Welcome(1000, 5000, m.Limits(), broker=broker))
+    rig.hear(Welcome(1000, 5000, Limits(), broker=broker))
     for second in range(1, 15):
         assert second > 10 or not inbox.ended
         rig.advance_to(second)
         for echo in [message.echo for message in rig.said() if getattr(message, "echo", 0)]:
-            rig.hear(m.Outcomes([m.Outcome(0, 0, 0, epoch=producer, echo=echo)]))
+            rig.hear(Outcomes([Outcome(0, 0, 0, epoch=producer, echo=echo)]))
     assert inbox.ended == ends
     assert not ends or "from seq 1 on is unknown" in inbox.failure.message
 
@@ -340,7 +353,7 @@ def test_results_that_wait_for_their_futures_count_as_unread(rig, monkeypatch):
         rig.operations.call("m", np.zeros(1), PLAIN, math.inf, lambda _: rig.core.deferred.add(2))
     )
     assert rig.said()[0].credit_bytes == 2
-    rig.hear(m.Outcomes([m.Outcome(0, 0, 1, (m.TensorSpec("y", "uint8", (2,)),))]), [bytes(2)])
+    rig.hear(Outcomes([Outcome(0, 0, 1, (TensorSpec("y", "uint8", (2,)),))]), [bytes(2)])
     assert rig.said() == []
     rig.core.deferred.take(2)
     rig.core.report(calls)

@@ -12,7 +12,7 @@ from inferlane import AsyncClient
 from inferlane_gateway.forwarding.backend import Backend
 from inferlane_gateway.forwarding.streams import Entry
 from inferlane_gateway.memory.budget import Caller
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from tests.support import gateway_callers
 from tests.support.gateway import EVERYTHING, OIP, Valve, peak_mb, serve_with_gateway, spooled_mb, stopped
 from tests.support.gateway_callers import OIP_CALLERS, grpc_streaming, http_connections, http_pipelined

@@ -10,7 +10,7 @@ from hypothesis.extra import numpy as arrays
 
 from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.wire.messages import Limits, TensorSpec
+from inferlane_schemas.wire.common import Limits, TensorSpec
 from inferlane_schemas.wire.sizes import ITEM_BYTES, check_run, cut_parts
 
 STRUCT_CODES = {

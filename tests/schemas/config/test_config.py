@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from inferlane_schemas.config.load import load_sources
-from inferlane_schemas.config.tables import load_config
+from inferlane_schemas.config.toml import load_config
 from inferlane_schemas.errors import SetupError
 
 MODEL = '[models.net]\npath = "net.onnx"\n'

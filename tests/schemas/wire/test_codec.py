@@ -5,12 +5,14 @@ from hypothesis import strategies as st
 
 from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Hello, Requests, Run
+from inferlane_schemas.wire.common import Failure, Limits, TensorSpec
+from inferlane_schemas.wire.worker import Reply
 
 NUMBERS = st.integers(0, 2**53)
-SPECS = st.builds(m.TensorSpec, st.text(), st.text(), st.lists(NUMBERS, max_size=3).map(tuple))
+SPECS = st.builds(TensorSpec, st.text(), st.text(), st.lists(NUMBERS, max_size=3).map(tuple))
 RUNS = st.builds(
-    m.Run,
+    Run,
     stream=NUMBERS,
     seq=NUMBERS,
     count=st.integers(0, 65_536),
@@ -19,14 +21,14 @@ RUNS = st.builds(
     priority=st.integers(-(2**31), 2**31 - 1),
     meta=st.none() | st.lists(st.none() | st.binary(), max_size=3),
     key=st.none() | st.text() | st.integers(-(2**63), 2**63 - 1),
-    error=st.none() | st.builds(m.Failure, st.text(), st.text()),
+    error=st.none() | st.builds(Failure, st.text(), st.text()),
     end=st.booleans(),
 )
 HELLO = msgpack.packb({"type": "hello", "client": "c"})
 
 
 def decode(parts, /, **limits):
-    return codec.from_client(m.Limits(**limits)).decode(parts)
+    return codec.from_client(Limits(**limits)).decode(parts)
 
 
 def requests(**run):
@@ -36,7 +38,7 @@ def requests(**run):
 @given(st.lists(RUNS, max_size=3), st.binary())
 def test_requests_come_back_as_they_were(runs, data):
     payload = [data for run in runs for _ in run.tensors]
-    assert decode(codec.encode(m.Requests(runs), payload)) == (m.Requests(runs), payload)
+    assert decode(codec.encode(Requests(runs), payload)) == (Requests(runs), payload)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +65,7 @@ def test_what_is_no_message_is_refused_with_its_cause(parts, cause):
 
 
 def test_a_header_may_be_as_long_as_its_limit():
-    assert decode([b"IL1", HELLO], header_bytes=len(HELLO)) == (m.Hello("c"), [])
+    assert decode([b"IL1", HELLO], header_bytes=len(HELLO)) == (Hello("c"), [])
     with pytest.raises(ProtocolError, match=f"the limit is {len(HELLO) - 1}"):
         decode([b"IL1", HELLO], header_bytes=len(HELLO) - 1)
 
@@ -78,10 +80,10 @@ def test_a_message_may_have_as_many_frames_as_its_limit():
 @pytest.mark.parametrize("size", [0, 3, 1000])
 def test_a_long_list_is_folded_into_four_frames_and_comes_out_the_same(size):
     payload = [bytes([number % 256]) * (size + number % 2) for number in range(5000)]
-    message = m.Reply(1, tuple(m.TensorSpec("y", "uint8", (len(part),)) for part in payload))
+    message = Reply(1, tuple(TensorSpec("y", "uint8", (len(part),)) for part in payload))
     parts = codec.folded(codec.encode(message, payload))
     assert len(parts) == 4 and codec.to_worker().decode(parts) == (message, payload)
     with pytest.raises(ProtocolError, match="folded message lists"):
         codec.to_worker().decode([*parts[:3], parts[3] + b"!"])
     with pytest.raises(ProtocolError, match="version tag"):
-        codec.from_client(m.Limits()).decode(parts)
+        codec.from_client(Limits()).decode(parts)

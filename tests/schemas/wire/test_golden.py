@@ -7,10 +7,11 @@ from typing import get_args
 import msgpack
 import pytest
 
-from inferlane_schemas.wire import messages as m
-from inferlane_schemas.wire.codec import Decoder, ToClient, encode
+from inferlane_schemas.wire.client import FromClient, ToClient
+from inferlane_schemas.wire.codec import Decoder, encode
+from inferlane_schemas.wire.worker import FromWorker, ToWorker
 
-ANY_MESSAGE = m.FromClient | ToClient | m.FromWorker | m.ToWorker
+ANY_MESSAGE = FromClient | ToClient | FromWorker | ToWorker
 PINNED = Path(__file__).with_name("golden_headers.txt")
 
 TENSORS = [{"name": "x", "dtype": "float32", "shape": [1, 2]}]

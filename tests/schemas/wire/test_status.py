@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Close, Requests, Run
 from inferlane_schemas.wire.status import StreamStatus, WorkerStatus, merge
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
@@ -44,7 +44,7 @@ def test_a_stream_that_moved_is_listed_once_with_its_model():
         client.send(1, 2)
         worker.answer()
         if rig is left:
-            client.say(m.Close(0, moved=True))
+            client.say(Close(0, moved=True))
 
     (stream,) = merge([left.status(), taken.status()]).streams
 
@@ -57,7 +57,7 @@ def test_a_stream_that_was_ended_on_one_broker_and_left_on_another_is_what_came_
     left.advance_to(2)
     FakeClient(left, name="door").vanish()
     ended.advance_to(1 if end_first else 3)
-    FakeClient(ended, name="door").say(m.Requests([m.Run(0, 0, 0, end=True)]))
+    FakeClient(ended, name="door").say(Requests([Run(0, 0, 0, end=True)]))
     for rig in rigs:
         rig.advance_to(42)
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from inferlane_schemas.wire.messages import Recall
+from inferlane_schemas.wire.worker import Recall
 from tests.support.worker_rig import WARM, WorkerRig, answered, rows
 
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from inferlane.frame import Frame
-from inferlane_schemas.config.image_table import ImageConfig
-from inferlane_schemas.config.tables import load_config
+from inferlane_schemas.config.tables import ImageConfig
+from inferlane_schemas.config.toml import load_config
 from inferlane_schemas.errors import InferenceError, SetupError
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images import check_images

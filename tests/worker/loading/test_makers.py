@@ -15,7 +15,7 @@ from PIL import Image
 
 from inferlane import Frame
 from inferlane_cli.commands.status import describe_model
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import InferenceError, SetupError
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.loading.load import model_files

@@ -1,7 +1,7 @@
 import pytest
 
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_worker.models.signature import check_signature
 from tests.support.graphs import image_model, load, mlp, parse
 

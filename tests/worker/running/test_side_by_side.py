@@ -4,7 +4,7 @@ import pytest
 
 from inferlane_schemas.arrays.tensors import pack
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.worker import Job, Jobs, Stuck
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
@@ -26,7 +26,7 @@ class Rig:
         self.said()
 
     def give(self, number, model, now=0.0):
-        self.worker.on_jobs(self.broker, m.Jobs([m.Job(number, model, 1, (SPEC,))]), [FRAME], now)
+        self.worker.on_jobs(self.broker, Jobs([Job(number, model, 1, (SPEC,))]), [FRAME], now)
 
     def begin(self, now):
         if batch := self.worker.next_batch(now):
@@ -71,7 +71,7 @@ def test_a_run_that_hangs_gives_up_its_own_model_alone(rig):
     assert rig.worker.watch_runs(5.1) == [hung.policy]
     _, stuck, registration = rig.said()
     assert [offer.info.name for offer in registration.offers] == ["slow", "also slow"]
-    assert stuck == m.Stuck([0], [0])
+    assert stuck == Stuck([0], [0])
     rig.finish(hung, 6.0), rig.give(3, "quick", 6.0)
     assert [(a.id, a.returned) for a in rig.said()[0].answers] == [(3, True)]
     assert rig.begin(6.0) == 2

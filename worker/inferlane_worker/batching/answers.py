@@ -6,8 +6,9 @@ from inferlane_schemas.arrays.tensors import Array, dtype_name, pack
 from inferlane_schemas.arrays.topk import top_tensors
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import TRANSFORM, Answer, Failure, Signature, TensorSpec
+from inferlane_schemas.wire.common import TRANSFORM, Failure, Signature, TensorSpec
 from inferlane_schemas.wire.sizes import STRING
+from inferlane_schemas.wire.worker import Answer
 from inferlane_worker.batching.batch import Piece, SplitPackage
 from inferlane_worker.images.unprepared import Unprepared
 from inferlane_worker.models.model import Model

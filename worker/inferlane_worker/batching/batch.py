@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Answer, Failure, Job, Signature
+from inferlane_schemas.wire.common import Failure, Signature
+from inferlane_schemas.wire.worker import Answer, Job
 from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
 from inferlane_worker.images.unprepared import Unprepared
 

@@ -1,7 +1,7 @@
 """A worker's dealings over one connection to one broker. After a reconnection, job ids mean nothing."""
 
-from inferlane_schemas.wire import messages as m
 from inferlane_schemas.wire.codec import Parts, encode
+from inferlane_schemas.wire.worker import Answers, BatchReport, Credit, Stuck
 from inferlane_worker.batching.answers import AnswerCollector
 from inferlane_worker.batching.shared_memory import Mappings
 
@@ -12,14 +12,14 @@ class BrokerState:
         self.pulse = pulse
         self.collector = AnswerCollector()
         self.mappings = Mappings()
-        self.reports: list[m.BatchReport] = []
-        self.credits: dict[str, m.Credit] = {}
+        self.reports: list[BatchReport] = []
+        self.credits: dict[str, Credit] = {}
         self.must_register = True
         self.has_registered = False
         # The job on trial that the broker has yet to be told of.
         self.trying: int | None = None
         # Jobs that were given up with a run that hung.
-        self.stuck: list[m.Stuck] = []
+        self.stuck: list[Stuck] = []
         self._said_stalled: tuple[str, ...] = ()
 
     @property
@@ -31,6 +31,6 @@ class BrokerState:
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
             return None
         collector, self.collector = self.collector, AnswerCollector()
-        message = m.Answers(collector.answers, self.reports, self.credits or None, stalled, self.trying)
+        message = Answers(collector.answers, self.reports, self.credits or None, stalled, self.trying)
         self.reports, self.credits, self.trying, self._said_stalled = [], {}, None, stalled
         return encode(message, collector.payload)

@@ -9,8 +9,9 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.wire.codec import Buffer, Parts
-from inferlane_schemas.wire.messages import Job, TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.sizes import cut_parts
+from inferlane_schemas.wire.worker import Job
 from inferlane_worker.batching.batch import Piece, SplitPackage
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import BatchPolicy

@@ -9,8 +9,9 @@ from functools import lru_cache
 
 from inferlane_schemas.arrays.tensors import Feed
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
-from inferlane_schemas.wire.messages import Credit, Offer, Signature, TensorSpec
+from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.worker import Credit, Offer
 from inferlane_worker.batching.cost import BATCH_OVERHEAD_S, CostModel
 from inferlane_worker.images import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal

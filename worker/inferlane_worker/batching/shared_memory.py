@@ -2,8 +2,9 @@
 
 from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Job, SegmentRef
+from inferlane_schemas.wire.common import SegmentRef
 from inferlane_schemas.wire.sizes import tensor_bytes
+from inferlane_schemas.wire.worker import Job
 from inferlane_transport import shared_memory
 
 # An unused mapping is let go after this long, so that a departed client's memory is freed.

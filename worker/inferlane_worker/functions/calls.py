@@ -6,7 +6,8 @@ from itertools import count
 
 from inferlane_schemas.errors import UNAVAILABLE, InferenceError
 from inferlane_schemas.wire.codec import Parts, encode
-from inferlane_schemas.wire.messages import Call, Failure, Reply, Signature
+from inferlane_schemas.wire.common import Failure, Signature
+from inferlane_schemas.wire.worker import Call, Reply
 
 Mailbox = queue.SimpleQueue[tuple[Reply, Parts]]
 NO_BROKER = Failure(UNAVAILABLE, "the worker lost its broker")

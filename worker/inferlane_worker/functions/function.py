@@ -32,8 +32,9 @@ from inferlane_schemas.errors import (
 )
 from inferlane_schemas.pipelines.graph import FunctionSpec, contract
 from inferlane_schemas.wire.codec import Buffer, Parts
-from inferlane_schemas.wire.messages import ANY, PYTHON, Credit, Job, Offer, Signature, TensorSpec
+from inferlane_schemas.wire.common import ANY, PYTHON, Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.worker import Credit, Job, Offer
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.images import ImagePreparer
 from inferlane_worker.models.model import Model, RunError, Verdict

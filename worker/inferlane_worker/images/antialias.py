@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.config.image_table import Interpolation
+from inferlane_schemas.config.tables import Interpolation
 from inferlane_schemas.wire.images import Box, ImageSpec
 from inferlane_worker.images.rules import Area, Size
 

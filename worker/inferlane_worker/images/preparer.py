@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, SetupError, choices, quoted
 from inferlane_schemas.extras import vision_extra
 from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.images import Box, Crop, Transform, check_image, frame_bytes, plane_shapes
-from inferlane_schemas.wire.messages import TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import ITEM_BYTES, describe
 from inferlane_worker.images.geometry import fixed_size, place, tensor_sizes

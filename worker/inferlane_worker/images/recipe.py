@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.model_info import Port, Preparation
 from inferlane_worker.images.rules import Rule

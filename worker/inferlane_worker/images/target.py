@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import DTYPES, Array
-from inferlane_schemas.config.image_table import ImageConfig, Interpolation, Resize
+from inferlane_schemas.config.tables import ImageConfig, Interpolation, Resize
 from inferlane_schemas.wire.images import MAX_PIXELS
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import describe

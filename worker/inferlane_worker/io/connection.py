@@ -9,7 +9,8 @@ import zmq
 
 from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.common import Goodbye, Heartbeat, Message, Reset, Shared, Signature, Welcome
+from inferlane_schemas.wire.worker import DIALECT, Jobs, Recall, Reply, Standby
 from inferlane_transport import sockets
 from inferlane_transport.sockets import Credentials, Dialer
 from inferlane_worker.batching.broker_state import BrokerState
@@ -43,7 +44,7 @@ class Connection:
     ) -> None:
         self.endpoint = endpoint
         self.broker = BrokerState()
-        self.welcome: m.Welcome | None = None
+        self.welcome: Welcome | None = None
         # The broker has confirmed that it sends no more work.
         self.dismissed = False
         # Why this broker will not have the worker, while that is so.
@@ -99,11 +100,11 @@ class Connection:
             return
         self._leaving, self._dial_at = True, math.inf
         if self.welcome:
-            self.send(m.Goodbye())
+            self.send(Goodbye())
         else:
             self.close(linger_ms=0)
 
-    def send(self, message: m.Message) -> None:
+    def send(self, message: Message) -> None:
         if self.welcome:
             self._send(codec.encode(message))
 
@@ -114,7 +115,7 @@ class Connection:
             self._dialer.send(parts)
 
     def call(
-        self, model: str, tensors: m.Signature, parts: codec.Parts, left_s: float, priority: int
+        self, model: str, tensors: Signature, parts: codec.Parts, left_s: float, priority: int
     ) -> Mailbox:
         message, mailbox = self._calls.make(model, tensors, parts, left_s, priority)
         self._send(codec.folded(message))
@@ -131,7 +132,7 @@ class Connection:
             return
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
-            self.send(m.Heartbeat(_memory_bytes()))
+            self.send(Heartbeat(_memory_bytes()))
             self.broker.mappings.let_go(now)
         while True:
             for parts in self._worker.outgoing(self.broker):
@@ -155,21 +156,21 @@ class Connection:
                 "give the address of the broker's --worker-bind"
             ) from None
         match message:
-            case m.Jobs():
+            case Jobs():
                 try:
                     self._worker.on_jobs(self.broker, message, payload, now)
                 except ProtocolError as error:
                     return str(error)
-            case m.Heartbeat():
+            case Heartbeat():
                 self._heard += message.grace_s
-            case m.Reply():
+            case Reply():
                 self._calls.on_reply(message, payload)
-            case m.Recall():
+            case Recall():
                 self._worker.on_recall(self.broker, message)
-            case m.Standby():
+            case Standby():
                 self._worker.on_standby(message)
-            case m.Welcome():
-                if message.dialect != m.DIALECT:
+            case Welcome():
+                if message.dialect != DIALECT:
                     raise Refusal(
                         f"the broker at {self.endpoint} is of another release; install the same one for both"
                     )
@@ -177,10 +178,10 @@ class Connection:
                     log.info("connected to the broker at %s", self.endpoint)
                 self.welcome, self.refusal, self._complaint = message, None, ""
                 if message.segment:
-                    self.send(m.Shared(self.broker.mappings.map(message.segment, now) is not None))
-            case m.Goodbye():
+                    self.send(Shared(self.broker.mappings.map(message.segment, now) is not None))
+            case Goodbye():
                 self.dismissed = True
-            case m.Reset():
+            case Reset():
                 return "it no longer knows this worker"
         return None
 

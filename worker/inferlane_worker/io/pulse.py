@@ -10,7 +10,7 @@ from contextlib import suppress
 import zmq
 
 from inferlane_schemas.wire.codec import encode
-from inferlane_schemas.wire.messages import Pulse
+from inferlane_schemas.wire.worker import Pulse
 from inferlane_transport import sockets
 
 

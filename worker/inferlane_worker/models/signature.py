@@ -1,7 +1,7 @@
 """Checks a request's tensors against what the model declares."""
 
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
-from inferlane_schemas.wire.messages import Signature, TensorSpec
+from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING, describe
 from inferlane_worker.models.model import Model

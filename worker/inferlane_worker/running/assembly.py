@@ -7,7 +7,7 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name
 from inferlane_schemas.errors import InferenceError, quoted
-from inferlane_schemas.wire.messages import Failure, TensorSpec
+from inferlane_schemas.wire.common import Failure, TensorSpec
 from inferlane_worker.batching.batch import Batch
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.images.unprepared import Unprepared

@@ -4,7 +4,7 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, printable, quoted
-from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.batching.batch import BatchResult
 from inferlane_worker.batching.policy import BatchPolicy

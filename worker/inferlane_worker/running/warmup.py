@@ -6,7 +6,7 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Feed, dtype_name
 from inferlane_schemas.errors import InferenceError
-from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_worker.batching.batch import Batch, Piece
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import BatchPolicy

@@ -12,7 +12,8 @@ from inferlane_broker.scheduling.task import Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Answer, Failure
+from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.worker import Answer
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
 

@@ -15,7 +15,7 @@ from inferlane_schemas.config.tables import BrokerConfig, JoinConfig, WindowConf
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
 from inferlane_schemas.pipelines.graph import Graph
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.messages import Signature, TensorSpec
+from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_transport.timers import Timers
 
 Action = Callable[[float], None]

@@ -25,7 +25,8 @@ from inferlane_broker.scheduling.task import State
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.config.tables import JoinConfig
 from inferlane_schemas.errors import NOT_ALIGNED, quoted
-from inferlane_schemas.wire.messages import Answer, Failure
+from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.worker import Answer
 from inferlane_transport.timers import Timers
 
 _RESTARTED = "a producer has restarted, so their seq no longer count the same items; give each item a key"

@@ -10,7 +10,8 @@ from typing import Protocol
 from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.pipelines.inlets.snapshots import Key, Note, RequestId, Snapshot, Span
 from inferlane_broker.scheduling.task import State, Task
-from inferlane_schemas.wire.messages import Open, TensorSpec
+from inferlane_schemas.wire.client import Open
+from inferlane_schemas.wire.common import TensorSpec
 
 ByInput = dict[str, tuple[TensorSpec, bytes]]
 

@@ -18,9 +18,11 @@ from inferlane_broker.pipelines.inlets.snapshots import Note, Snapshot, WindowSt
 from inferlane_broker.pipelines.inlets.windows import Window
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, quoted
+from inferlane_schemas.wire.client import Outcome, Restore
 from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.images import image_rows
-from inferlane_schemas.wire.messages import Answer, Failure, Outcome, Restore, Signature
+from inferlane_schemas.wire.worker import Answer
 
 _ITEM = snapshots.encode(Note(item=True))
 _OVERRUN = Failure(NOT_ALIGNED, "its window was still open when the requests behind it had filled the stream")

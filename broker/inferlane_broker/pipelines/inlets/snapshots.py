@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.wire.messages import Number, Token
+from inferlane_schemas.wire.common import Number, Token
 
 # A request, by its stream's identity and its seq.
 RequestId = tuple[Token, Number]

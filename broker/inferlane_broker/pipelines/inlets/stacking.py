@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, quoted
-from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.sizes import describe, tensor_bytes
 
 # Joining on an inner axis copies a stretch for each item and each index of the axes before it.

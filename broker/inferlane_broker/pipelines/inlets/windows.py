@@ -18,7 +18,7 @@ from inferlane_broker.pipelines.inlets.snapshots import Span, WindowState, encod
 from inferlane_broker.pipelines.inlets.stacking import check_item, stack, zeros_like
 from inferlane_schemas.config.tables import WindowConfig
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, TOO_LARGE, InferenceError
-from inferlane_schemas.wire.messages import Failure
+from inferlane_schemas.wire.common import Failure
 
 _ITEM_OVERHEAD_BYTES = 512
 _INTERRUPTED = "this window began before its producer reconnected, and its earlier items are gone"

@@ -13,7 +13,7 @@ from inferlane.files import Item, read_inputs
 from inferlane_cli.commands.bench.target import Target
 from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.errors import INVALID_INPUT, MODEL_FAILED, TOO_LARGE, SetupError, printable, quoted
-from inferlane_schemas.wire.messages import ANY
+from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
 

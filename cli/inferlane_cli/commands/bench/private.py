@@ -6,8 +6,8 @@ from pathlib import Path
 
 from inferlane_cli.output.logs import set_up_logs
 from inferlane_cli.services.serve import run_service
-from inferlane_schemas.config.gateway_table import GatewayConfig
 from inferlane_schemas.config.load import Reading, read_sources
+from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError
 
 

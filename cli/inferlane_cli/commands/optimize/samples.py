@@ -11,7 +11,7 @@ from inferlane._producer.inputs import pack_value
 from inferlane.files import Item, read_inputs
 from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
-from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.signature import check_signature

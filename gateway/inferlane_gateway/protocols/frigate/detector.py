@@ -23,7 +23,7 @@ from inferlane_gateway.protocols.frigate.uploads import Uploads
 from inferlane_gateway.protocols.zeromq.replies import Exchange
 from inferlane_gateway.protocols.zeromq.requests import Faults, read_array, read_header, read_payload
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,
     INVALID_INPUT,

@@ -11,7 +11,7 @@ import numpy as np
 from inferlane import InferenceError
 from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name, pack, unpack
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, choices, quoted
-from inferlane_schemas.wire.messages import TensorSpec
+from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.sizes import ITEM_BYTES, STRING
 
 OUR_TYPES = {

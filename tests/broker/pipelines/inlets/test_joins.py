@@ -2,8 +2,10 @@
 
 import pytest
 
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Allow, Cancel, Close, Hello, Open
+from inferlane_schemas.wire.common import Goodbye, TensorSpec
 from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.worker import Recall
 from tests.support.pipeline_rig import Runner, model_info, pipeline, step
 
 
@@ -47,7 +49,7 @@ def test_with_no_timeout_1024_groups_wait_and_then_the_oldest_gives_way(start):
     right.put(10, "b", key=1)
     rig.worker.run()
     assert right.got() == [11]
-    left.say(m.Goodbye())
+    left.say(Goodbye())
 
 
 @pytest.mark.parametrize("keys", [{"timeout_s": 601}, {"max_groups": 1025}])
@@ -86,8 +88,8 @@ def test_one_sender_s_deadline_is_its_own(start, other_gives_up):
     right.put(10, "b")
     rig.advance_to(1)
     if other_gives_up:
-        right.say(m.Cancel(0, 0))
-    assert len(rig.worker.heard(m.Recall)) == other_gives_up
+        right.say(Cancel(0, 0))
+    assert len(rig.worker.heard(Recall)) == other_gives_up
     rig.worker.run()
     assert (left.got(), right.got()) == (["deadline_exceeded"], ["dropped" if other_gives_up else 11])
 
@@ -131,7 +133,7 @@ def test_a_window_s_last_key_replaces_its_number(start):
 def test_the_window_of_a_producer_that_left_does_not_wait_for_a_partner(start):
     rig, left, _ = joined(start, windows={"a": {"size": 3}}, timeout_s="none")
     left.put(1, "a")
-    left.say(m.Goodbye())
+    left.say(Goodbye())
     rig.assert_empty()
 
 
@@ -167,7 +169,7 @@ def test_what_a_partner_has_passed_over_gives_way(start):
 def test_a_partner_gets_into_a_broker_that_is_full_of_its_groups(start):
     rig = start(pipeline({"n": step("add")}, inputs="ab", join={}), max_queue_requests=4)
     left, right = rig.sender(), rig.sender()
-    left.send_raw((m.TensorSpec("a", "int64", ()),), [bytes(64)], count=8)
+    left.send_raw((TensorSpec("a", "int64", ()),), [bytes(64)], count=8)
     for value in range(8):
         right.put(value, "b")
         rig.worker.run()
@@ -180,7 +182,7 @@ def test_seq_never_pairs_across_a_restart(start, restarted_is_ahead):
     left.put(1, "a")
     right.put(10, "b")
     rig.worker.run()
-    right.say(m.Goodbye())
+    right.say(Goodbye())
     right = rig.sender()
     sends = [lambda: left.put_all([2, 3], port="a"), lambda: right.put_all([20, 30, 40], port="b")]
     for send in reversed(sends) if restarted_is_ahead else sends:
@@ -243,8 +245,8 @@ def test_a_sender_that_reconnects_is_joined_again_with_what_its_partner_sent(sta
     left.put(1, "a", key="k")
     right.put(10, "b", key="k")
     rig.worker.run()
-    right.say(m.Hello(right.peer.decode()))
-    right.say(m.Open(0, "p", epoch=right.peer.decode(), rebuilds=True))
+    right.say(Hello(right.peer.decode()))
+    right.say(Open(0, "p", epoch=right.peer.decode(), rebuilds=True))
     right.seq = 0
     rig.mail.pop(right.peer)
     right.put(10, "b", key="k")
@@ -255,7 +257,7 @@ def test_a_sender_that_reconnects_is_joined_again_with_what_its_partner_sent(sta
     left.put(2, "a", key="k")
     rig.worker.run()
     assert left.got() == right.got() == [11, 22]
-    right.say(m.Allow(0, 0, 0, received=2))
+    right.say(Allow(0, 0, 0, received=2))
 
 
 @pytest.mark.parametrize("name", ["", "door"])
@@ -317,8 +319,8 @@ def test_an_optional_input_that_is_already_waiting_is_used(start):
 def test_producers_of_different_names_may_have_the_same_epoch(start):
     rig, left, right = joined(start)
     for sender, name, port in ((left, "camera", "a"), (right, "microphone", "b")):
-        sender.say(m.Close(0))
-        sender.say(m.Open(0, "p", name, "1"))
+        sender.say(Close(0))
+        sender.say(Open(0, "p", name, "1"))
         sender.put(1, port)
     rig.worker.run()
     assert left.got() == right.got() == [2]
@@ -333,6 +335,6 @@ def test_a_call_that_waits_does_not_keep_later_ones_inputs_in_the_broker(start):
     caller.put(10, "b", key="k")
     rig.worker.run()
     assert rig.broker.admission.total.bytes > held
-    caller.say(m.Allow(0, 0, 0, received=0, answered=(1,)))
+    caller.say(Allow(0, 0, 0, received=0, answered=(1,)))
     assert rig.broker.admission.total.bytes == held
-    caller.say(m.Goodbye())
+    caller.say(Goodbye())

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from inferlane_schemas.arrays.values import pack_values
-from inferlane_schemas.wire import messages as m
+from inferlane_schemas.wire.client import Close, Pause, Refused, Restore
+from inferlane_schemas.wire.common import Failure, TensorSpec
 from tests.support.pipeline_rig import pipeline, step
 
 _ = None
@@ -178,14 +179,14 @@ def test_open_windows_never_fill_the_broker(windowed):
         rig.worker.run()
         if index == 39:
             assert sender.got().count("too_large") == 10
-    assert sender.heard(m.Pause) == [] and len(finished(rig, sender)) == 200
+    assert sender.heard(Pause) == [] and len(finished(rig, sender)) == 200
 
 
 def test_one_run_of_items_cannot_close_more_windows_than_there_is_room_for(windowed):
     rig = windowed({"max_queue_mb": 4}, size=50, stride=1)
     sender = rig.sender()
     items = np.arange(150).repeat(1000)
-    sender.send_raw((m.TensorSpec("x", "int64", (1000,)),), [items.tobytes()], count=150)
+    sender.send_raw((TensorSpec("x", "int64", (1000,)),), [items.tobytes()], count=150)
     while held := rig.worker.held:
         assert rig.broker.admission.total.bytes < 5 << 20
         rig.worker.answer(*held[0])
@@ -198,7 +199,7 @@ def test_an_item_that_failed_in_its_sender_still_ends_its_segment(windowed):
     rig = windowed(segment=True)
     sender = rig.sender()
     sender.put(1)
-    sender.send_raw((), [], error=m.Failure("deadline_exceeded", "late"), end_segment=True)
+    sender.send_raw((), [], error=Failure("deadline_exceeded", "late"), end_segment=True)
     sender.put(3)
     assert finished(rig, sender) == [[1], "deadline_exceeded", [3]]
 
@@ -207,11 +208,11 @@ def reopened(rig, sender, values, spoil=lambda kept: kept):
     """The stream on a new connection, with what a producer that rebuilds would have kept."""
     outcomes = [outcome for outcome in sender.outcomes if outcome.count]
     snapshot = [outcome.snapshot for outcome in outcomes if outcome.snapshot][-1]
-    sender.say(m.Close(0, moved=True))
+    sender.say(Close(0, moved=True))
     again = rig.sender(seq=len(outcomes), rebuilds=True, snapshot=snapshot)
     for each in spoil([o for o in outcomes if o.note and o.seq >= outcomes[-1].keep_from]):
         tensors, parts = pack_values({"x": np.asarray(values[each.seq])})
-        again.say(m.Restore(0, each.seq, tensors, each.note), parts)
+        again.say(Restore(0, each.seq, tensors, each.note), parts)
     again.seq = len(outcomes)
     again.put_all(values[again.seq :])
     return again
@@ -238,7 +239,7 @@ def test_a_window_that_lacks_a_kept_item_is_not_aligned(windowed):
 
 def test_a_snapshot_that_no_broker_gave_is_refused(windowed):
     sender = windowed(size=2).sender(rebuilds=True, snapshot=b"[1]")
-    assert [refusal.error.code for refusal in sender.heard(m.Refused)] == ["invalid_input"]
+    assert [refusal.error.code for refusal in sender.heard(Refused)] == ["invalid_input"]
 
 
 def test_an_item_that_expires_while_it_waits_for_room_still_ends_its_segment(windowed):
@@ -264,7 +265,7 @@ def test_requests_behind_a_window_that_never_closes_do_not_fill_the_broker(start
             sender.put(feed, timestamp=second)
             rig.worker.run()
     for sender in senders:
-        assert sender.heard(m.Pause) == [] and finished(rig, sender)[0] == "not_aligned"
+        assert sender.heard(Pause) == [] and finished(rig, sender)[0] == "not_aligned"
 
 
 def test_the_end_of_a_stream_does_not_move_the_windows_that_a_next_broker_rebuilds(windowed):

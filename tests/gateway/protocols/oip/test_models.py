@@ -16,7 +16,7 @@ from inferlane_gateway.forwarding.dispatcher import Answer, Place
 from inferlane_gateway.forwarding.streams import Entry
 from inferlane_gateway.protocols.oip.metadata import metadata_literal
 from inferlane_gateway.protocols.oip.service import Service
-from inferlane_schemas.config.gateway_table import GatewayConfig
+from inferlane_schemas.config.tables import GatewayConfig
 from tests.gateway.protocols.oip.test_tritonclient import MODULES, Triton
 from tests.support.gateway import gateway_in_thread
 from tests.support.graphs import assert_same, normal

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import printable
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import describe

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from inferlane_schemas.config.image_table import ImageConfig
+from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
