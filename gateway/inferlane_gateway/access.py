@@ -2,7 +2,6 @@
 
 import errno
 import hmac
-import ipaddress
 import logging
 import os
 import socket
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError, quoted
+from inferlane_transport.addresses import Address
 
 log = logging.getLogger("inferlane.gateway")
 
@@ -40,17 +40,17 @@ class Access:
 
     def listen(self, address: str, flag: str) -> socket.socket:
         """A listening socket for HTTP or gRPC. An address without a host is on loopback."""
-        host, _, port = address.rpartition(":")
-        if not (port.isascii() and port.isdecimal()) or int(port) > 65535 or "/" in host:
+        asked = Address.parse(address)
+        if not asked.has_port_number or "/" in asked.host:
             raise SetupError(f"{quoted(address)} is not an address for {flag}; write HOST:PORT")
         try:
             family, *_, place = socket.getaddrinfo(
-                host.strip("[]") or "127.0.0.1",
-                int(port),
-                socket.AF_INET6 if ":" in host else socket.AF_INET,
+                asked.host or "127.0.0.1",
+                int(asked.port),
+                socket.AF_INET6 if asked.is_ipv6 else socket.AF_INET,
                 socket.SOCK_STREAM,
             )[0]
-            if not _is_loopback(str(place[0])):
+            if not Address(str(place[0]), asked.port).is_loopback:
                 self._check_exposure(address)
             return socket.create_server(place, family=family, backlog=1024)
         except (OSError, UnicodeError) as error:
@@ -67,8 +67,7 @@ class Access:
 
     def check_open_endpoint(self, endpoint: str, flag: str) -> None:
         """For protocols that have no authentication."""
-        host = endpoint.removeprefix("tcp://").rpartition(":")[0]
-        if not (self._insecure or _is_loopback(host)):
+        if not (self._insecure or Address.of_endpoint(endpoint).is_loopback):
             raise SetupError(
                 f"{endpoint} can be reached from other machines, and clients of {flag} cannot "
                 "authenticate; pass --insecure on a trusted network"
@@ -85,13 +84,6 @@ def cannot_listen(address: str, error: Exception, flag: str) -> SetupError:
     cause = os.strerror(number) if number > 0 else "no such host"
     fix = "stop what uses it, or choose" if number == errno.EADDRINUSE else "choose"
     return SetupError(f"cannot listen on {address}: {cause}; {fix} another with {flag}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host in ("lo", "lo0")
 
 
 def _read_token(config: GatewayConfig) -> bytes | None:

@@ -1,38 +1,31 @@
 """The brokers that a list of endpoints stands for. A host name stands for each of its addresses."""
 
-import ipaddress
 import socket
 import threading
 from collections.abc import Sequence
 from itertools import chain
 
 from inferlane_schemas.errors import SetupError
-from inferlane_transport.sockets import check_endpoint
+from inferlane_transport.addresses import Address, check_endpoint
 
 LOOK_UP_EVERY_S = 2.0
 _FIRST_LOOK_S = 0.1
 
 
 def _is_fixed(endpoint: str) -> bool:
-    host = endpoint.partition("://")[2].rpartition(":")[0]
-    if endpoint.startswith("ipc://") or host.lower() == "localhost":
-        return True
-    try:
-        ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return False
-    return True
+    address = Address.of_endpoint(endpoint)
+    return endpoint.startswith("ipc://") or address.host.lower() == "localhost" or address.ip is not None
 
 
 def _look_up(endpoint: str) -> list[str]:
-    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    host, port = Address.of_endpoint(endpoint)
     try:
         found = {str(entry[4][0]) for entry in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
     except (OSError, UnicodeError):
         return []
     # A host with both kinds of address is one broker, and not two.
-    hosts = [address for address in found if ":" not in address] or [f"[{address}]" for address in found]
-    return [f"tcp://{address}:{port}" for address in sorted(hosts)]
+    hosts = [each for each in found if ":" not in each] or found
+    return [f"tcp://{Address(each, port)}" for each in sorted(hosts)]
 
 
 class Addresses:

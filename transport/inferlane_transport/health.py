@@ -9,6 +9,7 @@ from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import WSGIApplication
 
 from inferlane_schemas.errors import SetupError, quoted
+from inferlane_transport.addresses import Address
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -44,9 +45,9 @@ def serve_probes(
     metrics: WSGIApplication | None = None,
 ) -> str:
     """Serve from a thread until the process ends, and return the address. `flag` is how users set it."""
-    host, _, port = address.rpartition(":")
+    place = Address.parse(address)
     purpose, checks = flag.lstrip("-"), {"/healthz": alive, "/readyz": ready}
-    if not host or not port.isdecimal() or int(port) > 65535:
+    if not (place.host and place.has_port_number):
         raise SetupError(f"{quoted(address)} is not an address for {purpose}; write HOST:PORT")
 
     def app(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
@@ -59,12 +60,12 @@ def serve_probes(
         start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
         return [status[4:].encode() + b"\n"]
 
-    kind = _Server6 if host.startswith("[") else _Server
+    kind = _Server6 if place.is_ipv6 else _Server
     try:
-        server = make_server(host.strip("[]"), int(port), app, kind, _QuietHandler)
+        server = make_server(place.host, int(place.port), app, kind, _QuietHandler)
     except OSError as error:
         raise SetupError(
             f"cannot serve {purpose} on {address}: {error.strerror}; choose another address with {flag}"
         ) from None
     threading.Thread(target=server.serve_forever, args=(3600,), name=purpose, daemon=True).start()
-    return f"{host}:{server.server_port}"
+    return str(Address(place.host, str(server.server_port)))

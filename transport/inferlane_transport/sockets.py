@@ -18,6 +18,7 @@ from zmq.backend import Socket as RawSocket
 
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.codec import Buffer, Parts
+from inferlane_transport.addresses import check_endpoint
 
 Socket = zmq.Socket[bytes]
 LINGER_MS = 2000
@@ -87,16 +88,6 @@ def next_event(monitor: Socket) -> tuple[int, int, str]:
 def poll_ms(seconds: float) -> int:
     """A poll timeout: fractions would be cut off into a busy loop, and negatives wait for ever."""
     return max(0, math.ceil(min(seconds, 3600) * 1000))
-
-
-def check_endpoint(endpoint: str) -> None:
-    scheme, _, address = endpoint.partition("://")
-    host, _, port = address.rpartition(":")
-    if scheme == "ipc" and address:
-        if len(address.encode()) > zmq.IPC_PATH_MAX_LEN:
-            raise SetupError(f"{endpoint} is too long; an ipc path may have {zmq.IPC_PATH_MAX_LEN} bytes")
-    elif not (scheme == "tcp" and host and (port == "*" or (port.isdecimal() and int(port) < 65536))):
-        raise SetupError(f"{quoted(endpoint)} is not an endpoint; write tcp://HOST:PORT or ipc://PATH")
 
 
 @dataclass(frozen=True, repr=False)

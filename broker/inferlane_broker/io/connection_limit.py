@@ -14,6 +14,7 @@ import zmq
 
 from inferlane_schemas.wire.common import SegmentRef
 from inferlane_transport import shared_memory, sockets
+from inferlane_transport.addresses import Address
 from inferlane_transport.descriptors import borrowed_socket
 
 log = logging.getLogger("inferlane.broker")
@@ -27,7 +28,7 @@ def hang_up(fd: int, endpoint: str) -> None:
     with suppress(OSError), borrowed_socket(fd) as connection:
         local = connection.getsockname()
         # A TCP socket's name is a tuple with its port in second place; any other's is a path.
-        ours = str(local[1]) == address.rpartition(":")[2] if isinstance(local, tuple) else local == address
+        ours = str(local[1]) == Address.parse(address).port if isinstance(local, tuple) else local == address
         if ours and not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN):
             connection.shutdown(socket.SHUT_RDWR)
 

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import ipaddress
 import logging
 import socket
 from contextlib import ExitStack
@@ -13,8 +12,9 @@ import zmq
 from inferlane_schemas.config.tables import SecurityConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_transport import keys
+from inferlane_transport.addresses import Address, check_endpoint
 from inferlane_transport.descriptors import raise_descriptor_limit
-from inferlane_transport.sockets import LINGER_MS, Socket, check_endpoint
+from inferlane_transport.sockets import LINGER_MS, Socket
 
 log = logging.getLogger("inferlane.broker")
 
@@ -115,19 +115,15 @@ class Listeners:
         return router.get_string(zmq.LAST_ENDPOINT)
 
     def _check_reach(self, endpoint: str) -> str:
-        host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
-        if host == "localhost":
-            host = socket.gethostbyname(host)
-        try:
-            local = ipaddress.ip_address(host.strip("[]")).is_loopback
-        except ValueError:
-            local = host in ("lo", "lo0")
-        if not (local or self._pair or self._insecure):
+        address = Address.of_endpoint(endpoint)
+        if address.host == "localhost":
+            address = Address(socket.gethostbyname(address.host), address.port)
+        if not (address.is_loopback or self._pair or self._insecure):
             raise SetupError(
                 f"{endpoint} can be reached from other machines, and no keys are set; make keys with "
                 "`inferlane keygen` and name them under [security], or pass --insecure on a trusted network"
             )
-        return f"tcp://{host}:{port}"
+        return f"tcp://{address}"
 
     def _claim_path(self, path: Path, flag: str) -> None:
         """ZeroMQ would replace whatever is at the path, a live broker's socket included."""

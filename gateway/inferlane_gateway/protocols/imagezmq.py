@@ -27,7 +27,7 @@ from inferlane_gateway.protocols.zeromq.requests import (
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
-from inferlane_transport.sockets import check_endpoint
+from inferlane_transport.addresses import check_endpoint
 
 # Larger outputs are for consumers of the stream: as text they would cost more than the model.
 _MAX_REPLY_VALUES = 16_384

@@ -7,6 +7,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from urllib.parse import unquote
 
+from inferlane_transport.addresses import Address
 from inferlane_transport.descriptors import borrowed_socket
 
 log = logging.getLogger("inferlane.gateway")
@@ -14,8 +15,8 @@ log = logging.getLogger("inferlane.gateway")
 
 def hang_up(port: int, peer: str) -> None:
     """`port` is the server's. `peer` is gRPC's name for the caller, such as `ipv4:127.0.0.1:50000`."""
-    host, _, peer_port = unquote(peer).partition(":")[2].rpartition(":")
-    wanted = (port, _plain(host.strip("[]")), int(peer_port))
+    host, peer_port = Address.parse(unquote(peer).partition(":")[2])
+    wanted = (port, _plain(host), int(peer_port))
     for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
         # Other descriptors are files, have no peer, or have been closed since the listing.
         with suppress(OSError), borrowed_socket(descriptor) as found:

@@ -25,6 +25,7 @@ from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, pri
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import describe
 from inferlane_transport import sockets
+from inferlane_transport.addresses import check_endpoint
 
 log = logging.getLogger("inferlane.gateway")
 
@@ -136,7 +137,7 @@ async def serve_requests(
 
 
 def _bind(router: sockets.Socket, endpoint: str, flag: str, access: Access) -> str:
-    sockets.check_endpoint(endpoint)
+    check_endpoint(endpoint)
     endpoint = endpoint.replace("tcp://localhost:", "tcp://127.0.0.1:")
     if endpoint.startswith("ipc://"):
         _check_path_is_free(Path(endpoint.removeprefix("ipc://")), flag)
