@@ -8,7 +8,7 @@ import zmq
 from zmq.utils import z85
 
 from inferlane_schemas.errors import SetupError
-from inferlane_transport.sockets import Credentials
+from inferlane_transport.dialing import Credentials
 
 PUBLIC_SUFFIX = ".key"
 SECRET_SUFFIX = ".key_secret"

@@ -9,7 +9,7 @@ from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.wire.model_info import ModelInfo
-from inferlane_transport.sockets import Credentials
+from inferlane_transport.dialing import Credentials
 
 # For each file, what changes when it does; None if it is missing.
 Stamp = tuple[tuple[int, int, int, int] | None, ...]

@@ -20,7 +20,7 @@ from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
-from inferlane_transport.sockets import Credentials
+from inferlane_transport.dialing import Credentials
 from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 
 # A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.

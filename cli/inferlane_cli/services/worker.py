@@ -18,9 +18,9 @@ from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_transport.addresses import check_endpoint
+from inferlane_transport.dialing import Credentials
 from inferlane_transport.health import serve_probes
 from inferlane_transport.keys import read_credentials
-from inferlane_transport.sockets import Credentials
 from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.orders import WorkerOrders
 

@@ -12,7 +12,7 @@ from inferlane_cli.reloading.rollout import Planner, Rollout
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.supervisor import Owner, Supervisor
 from inferlane_schemas.config.load import Reading
-from inferlane_transport.sockets import Credentials
+from inferlane_transport.dialing import Credentials
 
 log = logging.getLogger("inferlane.serve")
 

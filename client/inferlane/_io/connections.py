@@ -15,14 +15,13 @@ from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, S
 from inferlane_schemas.wire.codec import Parts, encode, notice_for
 from inferlane_schemas.wire.common import Failure, Goodbye
 from inferlane_transport import keys, sockets
+from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_transport.endpoints import Addresses
-from inferlane_transport.sockets import Credentials, Dialer
 
 clock = time.monotonic
 
 _REDIAL_S = 0.05
 _REDIAL_BARRED_S = 1.0
-_NO_WELCOME_S = 3.0
 # Few, so that requests wait here, where they can still be joined or dropped.
 _SEND_QUEUE = 8
 
@@ -68,23 +67,25 @@ class Connections:
 
     def _changed(self) -> None:
         lines = self._lines.values()
-        self.fds = tuple(fd for line in lines if line.dialer for fd in line.dialer.fds)
-        self._dial_at = min((line.dial_at for line in lines if not line.dialer), default=math.inf)
+        self.fds = tuple(fd for line in lines for fd in line.dialer.fds)
+        self._dial_at = min(
+            (line.dialer.dial_at for line in lines if not line.dialer.current), default=math.inf
+        )
 
     def _dial(self, now: float, is_first: bool = False) -> None:
         """Dial what is due. A broker whose address has left the name service is kept while it answers."""
         current = self._addresses.current
         for address in current:
             if address not in self._lines:
-                self._lines[address] = _Line(self.core.add_broker(address))
+                self._lines[address] = _Line(self.core.add_broker(address), self._credentials)
         for address, line in list(self._lines.items()):
             if address not in current and not line.broker.welcome:
                 self._drop(line, now)
                 self.core.remove_broker(self._lines.pop(address).broker)
-            elif not line.dialer and now >= line.dial_at:
+            elif line.dialer.is_due(now):
                 self.before_change()
                 try:
-                    line.dial(self._credentials, self.core.awake(now))
+                    line.dial(self.core.awake(now))
                 except zmq.ZMQError as error:
                     if is_first:
                         raise
@@ -108,7 +109,7 @@ class Connections:
             self._exchange(now)
             if check or now >= core.next_wake():
                 for line in self._lines.values():
-                    if line.dialer and (fault := line.fault(line.dialer, core.awake(now))):
+                    if fault := line.fault(core.awake(now)):
                         self._drop(line, now, None if fault is True else fault)
                 if self._lines.keys() != set(self._addresses.current):
                     self._dial(now)
@@ -146,27 +147,23 @@ class Connections:
 class _Line:
     """The connection to one address."""
 
-    def __init__(self, broker: BrokerState) -> None:
+    def __init__(self, broker: BrokerState, credentials: Credentials | None) -> None:
         self.address = broker.address
         self.broker = broker
-        self.dialer: Dialer | None = None
-        self.dial_at = 0.0
-        # By `ClientCore.awake`, as is the session's `heard`.
+        self.dialer = Dialer(broker.address, credentials, _SEND_QUEUE)
+        # By `ClientCore.awake`, as is `BrokerState.heard`.
         self._dialed = 0.0
-        self._broken_handshakes = 0
         # A large message whose notice has gone, and which waits for room in the socket.
         self._announced: Parts | None = None
         self._full = False
 
-    def dial(self, credentials: Credentials | None, awake: float) -> None:
-        self.dialer = Dialer(context_for(self), self.address, credentials, _SEND_QUEUE)
+    def dial(self, awake: float) -> None:
+        self.dialer.dial(context_for(self)).send(self.broker.hello())
         self._dialed = awake
-        self.dialer.send(self.broker.hello())
 
     def hang_up(self, dial_at: float) -> None:
-        if self.dialer:
-            self.dialer.close()
-        self.dialer, self.dial_at, self._announced = None, dial_at, None
+        self.dialer.hang_up(dial_at)
+        self._announced = None
 
     def can_send(self) -> bool:
         broker = self.broker
@@ -174,48 +171,43 @@ class _Line:
 
     def exchange(self, core: ClientCore, now: float) -> bool:
         """Returns False if the broker has forgotten this connection."""
-        if not (dialer := self.dialer):
+        if not (current := self.dialer.current):
             return True
-        broker, socket = self.broker, dialer.socket
+        broker, socket = self.broker, current.socket
         while True:
             events = sockets.events(socket)
             if events & sockets.WRITABLE and self._announced:
-                dialer.send(self._announced)
+                current.send(self._announced)
                 self._announced = None
             elif events & sockets.WRITABLE and broker.welcome and (broker.control or broker.with_unsent):
                 if parts := core.next_message(broker, clock()):
                     if notice := notice_for(parts):
                         self._announced, parts = parts, notice
-                    dialer.send(parts)
+                    current.send(parts)
             elif not events & sockets.READABLE:
                 self._full = not events & sockets.WRITABLE
                 return True
             elif not core.on_message(broker, sockets.receive(socket), now):
                 return False
 
-    def fault(self, dialer: Dialer, awake: float) -> Failure | bool:
+    def fault(self, awake: float) -> Failure | bool:
         """Whether the connection is of no more use; a failure, if dialing again is unlikely to help."""
-        broker, trouble = self.broker, dialer.trouble()
-        if broker.welcome:
-            self._broken_handshakes = 0
-        elif trouble == "handshake":
-            self._broken_handshakes += 1
-        if trouble == "refused" or (trouble and self._broken_handshakes >= sockets.BROKEN_HANDSHAKES):
+        broker = self.broker
+        quiet_since = broker.heard + broker.grace_s if broker.welcome else self._dialed
+        if (trouble := self.dialer.trouble(broker.welcome, awake - quiet_since)) == "refused":
             message = (
                 f"the broker at {self.address} refused the connection; check that both sides use keys or "
                 "neither does, that broker_key is this broker's, and that it lists this client's key"
             )
             return Failure(UNAUTHORIZED, message)
-        if broker.welcome:
-            return bool(trouble) or awake - broker.heard > broker.welcome.silence_ms / 1000 + broker.grace_s
-        return bool(trouble) or awake - self._dialed > _NO_WELCOME_S
+        return bool(trouble)
 
     def close(self) -> None:
-        if dialer := self.dialer:
+        if current := self.dialer.current:
             # Consumers and producers elsewhere wait for these last words, so give them time to find room.
             until = clock() + sockets.LINGER_MS / 1000
             for message in (*self.broker.control, Goodbye()) if self.broker.welcome else ():
-                if dialer.socket.poll(sockets.poll_ms(until - clock()), zmq.POLLOUT):
-                    dialer.send(encode(message))
-            dialer.close(sockets.LINGER_MS if self.broker.welcome else 0)
+                if current.socket.poll(sockets.poll_ms(until - clock()), zmq.POLLOUT):
+                    current.send(encode(message))
+            current.close(sockets.LINGER_MS if self.broker.welcome else 0)
         self.broker.arena.release()

@@ -8,11 +8,12 @@ from weakref import WeakSet
 
 from inferlane._io.connections import Connections
 from inferlane_transport import sockets
+from inferlane_transport.dialing import BrokerSocket
 
 
 class PausableConnections(Connections):
     # The connections that have been narrowed, once that has been asked for.
-    _narrowed: WeakSet[sockets.Dialer] | None = None
+    _narrowed: WeakSet[BrokerSocket] | None = None
 
     def narrow(self) -> None:
         """From now on, ZeroMQ queues one message from each broker. The rest wait in that broker."""
@@ -24,7 +25,7 @@ class PausableConnections(Connections):
             for line in self._lines.values():
                 # ZeroMQ's thread learns how much has been read only when a message is read. With the limit
                 # lowered on an empty queue, it would take the queue for full, and never add to it again.
-                if (dialer := line.dialer) and dialer not in narrowed and sockets.readable(dialer.socket):
-                    dialer.socket.rcvhwm = 1
-                    narrowed.add(dialer)
+                if (each := line.dialer.current) and each not in narrowed and sockets.readable(each.socket):
+                    each.socket.rcvhwm = 1
+                    narrowed.add(each)
         super().pump(check)

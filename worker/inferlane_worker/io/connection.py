@@ -12,7 +12,7 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye, Heartbeat, Message, Reset, Shared, Signature, Welcome
 from inferlane_schemas.wire.worker import DIALECT, Jobs, Recall, Reply, Standby
 from inferlane_transport import sockets
-from inferlane_transport.sockets import Credentials, Dialer
+from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.functions.calls import Calls, Mailbox
 from inferlane_worker.io.pulse import PulseConnection
@@ -21,8 +21,12 @@ from inferlane_worker.worker import Worker
 
 log = logging.getLogger("inferlane.worker")
 _REDIAL_S = 0.1
-_REDIAL_REFUSED_S = 2.0
-_NO_WELCOME_S = 3.0
+_REDIAL_REFUSED_S = 2.1
+_COMPLAINTS = {
+    "handshake": "the connection closed; check --secret-key and --broker-key",
+    "closed": "the connection closed",
+    "silent": "nothing answers",
+}
 
 
 def _memory_bytes() -> int:
@@ -53,10 +57,10 @@ class Connection:
         self._credentials = credentials
         self._context = context
         self._decoder = codec.to_worker()
-        self._dialer: Dialer | None = None
-        self._heard = self._beat = self._dial_at = now
+        # Credit bounds what a worker sends, so the socket needs no bound of its own.
+        self._dialer = Dialer(endpoint, credentials, send_queue=0)
+        self._heard = self._beat = now
         self._complaint = ""
-        self._broken_handshakes = 0
         self._leaving = False
         self._calls = Calls()
         self._pulse: PulseConnection | None = None
@@ -64,7 +68,7 @@ class Connection:
 
     @property
     def fds(self) -> tuple[int, ...]:
-        return self._dialer.fds if self._dialer else ()
+        return self._dialer.fds
 
     @property
     def heartbeat_s(self) -> float:
@@ -72,33 +76,30 @@ class Connection:
 
     @property
     def wake_at(self) -> float:
-        return self._beat + self.heartbeat_s if self._dialer else self._dial_at
+        return self._beat + self.heartbeat_s if self._dialer.current else self._dialer.dial_at
 
     def _dial(self, now: float) -> None:
-        # Credit bounds what a worker sends, so the socket needs no bound of its own.
-        self._dialer = Dialer(self._context, self.endpoint, self._credentials, send_queue=0)
+        self._dialer.dial(self._context)
         self._pulse = PulseConnection(self.endpoint, self._credentials)
         self.broker = self._worker.add_broker(self._pulse.token)
         self._heard = self._beat = now
 
-    def _drop(self, why: str, now: float) -> None:
+    def _drop(self, why: str, now: float, pause_s: float = _REDIAL_S) -> None:
         if why != self._complaint:
             what = "lost the broker" if self.welcome else "waiting for a broker"
             log.warning("%s at %s: %s", what, self.endpoint, why)
             self._complaint = why
-        self.close(linger_ms=0)
-        self._dial_at = math.inf if self._leaving else now + _REDIAL_S
+        self.close(linger_ms=0, dial_at=math.inf if self._leaving else now + pause_s)
 
     def put_off(self, now: float) -> None:
         """After a refusal, while other brokers may yet have this worker."""
-        self._drop(str(self.refusal), now)
-        self._dial_at += _REDIAL_REFUSED_S
+        self._drop(str(self.refusal), now, _REDIAL_REFUSED_S)
 
     def leave(self) -> None:
         """Ask for no more work, and never dial again."""
         if self._leaving:
             return
-        self._leaving, self._dial_at = True, math.inf
+        self._leaving = True
         if self.welcome:
             self.send(Goodbye())
         else:
@@ -109,10 +110,10 @@ class Connection:
             self._send(codec.encode(message))
 
     def _send(self, parts: codec.Parts) -> None:
-        if self._dialer:
+        if current := self._dialer.current:
             if notice := codec.notice_for(parts):
-                self._dialer.send(notice)
-            self._dialer.send(parts)
+                current.send(notice)
+            current.send(parts)
 
     def call(
         self, model: str, tensors: Signature, parts: codec.Parts, left_s: float, priority: int
@@ -126,9 +127,9 @@ class Connection:
 
         Raises Refusal if the broker refuses this worker.
         """
-        if not self._dialer and now >= self._dial_at:
+        if self._dialer.is_due(now):
             self._dial(now)
-        if not (dialer := self._dialer):
+        if not (current := self._dialer.current):
             return
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
@@ -137,15 +138,15 @@ class Connection:
         while True:
             for parts in self._worker.outgoing(self.broker):
                 self._send(parts)
-            if not sockets.readable(dialer.socket):
+            if not sockets.readable(current.socket):
                 break
-            parts = sockets.receive(dialer.socket)
+            parts = sockets.receive(current.socket)
             self._heard = now
             if why := self._handle(parts, now):
                 self._drop(why, now)
                 return
         if check:
-            self._check(dialer, now)
+            self._check(now)
 
     def _handle(self, parts: codec.Parts, now: float) -> str | None:
         try:
@@ -185,26 +186,22 @@ class Connection:
                 return "it no longer knows this worker"
         return None
 
-    def _check(self, dialer: Dialer, now: float) -> None:
-        trouble = dialer.trouble()
-        self._broken_handshakes = 0 if self.welcome else self._broken_handshakes + (trouble == "handshake")
-        if trouble == "refused" or (trouble and self._broken_handshakes >= sockets.BROKEN_HANDSHAKES):
+    def _check(self, now: float) -> None:
+        trouble = self._dialer.trouble(self.welcome, now - self._heard)
+        if trouble == "refused":
             raise Refusal(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"
             )
         if trouble:
-            hint = "; check --secret-key and --broker-key" if trouble == "handshake" else ""
-            self._drop("the connection closed" + hint, now)
-        elif now - self._heard > (self.welcome.silence_ms / 1000 if self.welcome else _NO_WELCOME_S):
-            self._drop("nothing answers", now)
+            self._drop(_COMPLAINTS[trouble], now)
 
-    def close(self, linger_ms: int = sockets.LINGER_MS) -> None:
+    def close(self, linger_ms: int = sockets.LINGER_MS, dial_at: float = math.inf) -> None:
         """Forget the connection and all its work: the broker has given that to others, or is gone."""
-        if self._dialer:
-            self._dialer.close(linger_ms if self.welcome else 0)
+        if self._dialer.current:
             self._worker.remove_broker(self.broker)
+        self._dialer.hang_up(dial_at, linger_ms if self.welcome else 0)
         if self._pulse:
             self._pulse.close()
-        self._dialer = self._pulse = self.welcome = None
+        self._pulse = self.welcome = None
         self._calls.abandon()

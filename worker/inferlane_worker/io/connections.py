@@ -4,8 +4,8 @@ import math
 
 import zmq
 
+from inferlane_transport.dialing import Credentials
 from inferlane_transport.endpoints import Addresses
-from inferlane_transport.sockets import Credentials
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.io.connection import Connection
 from inferlane_worker.orders import Refusal

@@ -11,26 +11,26 @@ import zmq
 
 from inferlane_schemas.wire.codec import encode
 from inferlane_schemas.wire.worker import Pulse
-from inferlane_transport import sockets
+from inferlane_transport.dialing import BrokerSocket, Credentials
 
 
 class PulseConnection:
-    def __init__(self, endpoint: str, credentials: sockets.Credentials | None) -> None:
+    def __init__(self, endpoint: str, credentials: Credentials | None) -> None:
         self.token = secrets.token_hex(8)
         # Ending a context is the one way to stop a plain proxy, so each pulse has its own.
         self._context = zmq.Context()
-        self._dialer = sockets.Dialer(self._context, endpoint, credentials, send_queue=16)
-        self._dialer.socket.disable_monitor()
+        self._connection = BrokerSocket(self._context, endpoint, credentials, send_queue=16)
+        self._connection.socket.disable_monitor()
         # Once the context is ending, no option can be set any more.
-        self._dialer.socket.linger = self._dialer.monitor.linger = 0
-        self._dialer.send(encode(Pulse(self.token)))
+        self._connection.socket.linger = self._connection.monitor.linger = 0
+        self._connection.send(encode(Pulse(self.token)))
         threading.Thread(target=self._echo, name="pulse", daemon=True).start()
 
     def _echo(self) -> None:
         with suppress(zmq.ContextTerminated):
-            zmq.proxy(self._dialer.socket, self._dialer.socket)
-        self._dialer.monitor.close()
-        self._dialer.socket.close()
+            zmq.proxy(self._connection.socket, self._connection.socket)
+        self._connection.monitor.close()
+        self._connection.socket.close()
 
     def close(self) -> None:
         self._context.term()
