@@ -1,7 +1,7 @@
 """The broker without its sockets: messages and the time go in, messages come out."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from inferlane_broker.capacity.admission import Admission
@@ -43,14 +43,13 @@ from inferlane_schemas.wire.common import (
     Goodbye,
     Heartbeat,
     Reset,
-    SegmentRef,
     Shared,
     Standing,
     Welcome,
 )
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import CONFIGURATION, Status
-from inferlane_transport import shared_memory
+from inferlane_transport.segments import Attach, unavailable
 
 # While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
 # connection is found.
@@ -91,8 +90,8 @@ class Broker:
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
         self._reload_errors: Mapping[str, str] = {}
-        # Maps a client's shared memory, if that can be done.
-        self.attach: Callable[[SegmentRef], shared_memory.Segment | None] = shared_memory.attach
+        # The server sets this to the function that maps a client's shared memory.
+        self.attach: Attach = unavailable
         self._from_client = codec.from_client(limits)
         self._client_beat_s = config.client_timeout_s / 10
         self._started = self._ticked = self._swept = now

@@ -76,7 +76,7 @@ class Access:
 
 def address_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return str(Address(host, str(port)))
 
 
 def cannot_listen(address: str, error: Exception, flag: str) -> SetupError:

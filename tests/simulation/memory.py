@@ -1,12 +1,7 @@
 """Shared memory for processes that are all one."""
 
 from inferlane_schemas.wire.common import SegmentRef
-from inferlane_transport.shared_memory import HEADER_BYTES, Segment
-
-
-class FakeSegment(Segment):
-    def __init__(self, ref, view):
-        self.ref, self.view = ref, view
+from inferlane_transport.segments import HEADER_BYTES, Segment
 
 
 class Memory:
@@ -15,7 +10,7 @@ class Memory:
 
     def create(self, size):
         self._made.append(memoryview(bytearray(HEADER_BYTES + size)))
-        return FakeSegment(SegmentRef(1, len(self._made) - 1, ""), self._made[-1])
+        return Segment(SegmentRef(1, len(self._made) - 1, ""), self._made[-1])
 
     def attach(self, ref):
-        return FakeSegment(ref, self._made[ref.fd].toreadonly())
+        return Segment(ref, self._made[ref.fd].toreadonly())

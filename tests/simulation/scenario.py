@@ -17,13 +17,13 @@ from inferlane_broker.scheduling import backpressure
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
-from inferlane_transport import shared_memory
 from inferlane_worker import worker as worker_core
 from tests.simulation.changes import Operator
 from tests.simulation.checks import check_broker, leftovers
 from tests.simulation.gathering import JoinCaller, JoinProducer, WindowProducer
-from tests.simulation.memory import Memory
-from tests.simulation.nodes import BrokerNode, ClientNode, WorkerNode
+from tests.simulation.nodes.broker import BrokerNode
+from tests.simulation.nodes.client import ClientNode
+from tests.simulation.nodes.worker import WorkerNode
 from tests.simulation.services import ANSWERS, GUESTS, WIDENING, SmallBroker, configure
 from tests.simulation.users import Caller, Consumer, Producer
 from tests.simulation.world import World
@@ -213,7 +213,7 @@ def simulate(seed, only=None, changing=True):
     is.
     """
     scenario = Scenario(seed, {only: 1} if only else _USES, changing)
-    memory, choice = Memory(), scenario.world.random.choice
+    choice = scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
         (stream, "RUN_PACKAGES", scenario.run_packages),
@@ -229,8 +229,6 @@ def simulate(seed, only=None, changing=True):
         (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
         (traversal, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),
-        (shared_memory, "create", memory.create),
-        (shared_memory, "attach", memory.attach),
         # Epochs decide where nameless streams go.
         (time, "time_ns", count().__next__),
         (secrets, "token_hex", lambda size: scenario.world.random.randbytes(size).hex()),

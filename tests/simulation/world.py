@@ -6,6 +6,8 @@ import random
 from collections import Counter
 from itertools import count
 
+from tests.simulation.memory import Memory
+
 
 class World:
     def __init__(self, seed):
@@ -13,6 +15,7 @@ class World:
         # For the life of models and workers.
         self.changes = random.Random(f"changes {seed}")
         self.now = 0.0
+        self.memory = Memory()
         self.latency_s = self.random.choice([0.0001, 0.001, 0.005])
         # What happened, by name. Checks excuse an error only by a fault that can cause it.
         self.seen = Counter()

@@ -10,6 +10,7 @@ from inferlane_schemas.wire.client import Ask, Hello, Open, Outcomes, Requests, 
 from inferlane_schemas.wire.common import Heartbeat, TensorSpec
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.worker import DIALECT, Answer, Answers, Credit, Jobs, Offer, Register, Stuck
+from inferlane_transport import shared_memory
 
 ROW = (TensorSpec("x", "int64", (1,)),)
 
@@ -27,6 +28,7 @@ class BrokerRig:
     def __init__(self, models=("m",), **config):
         self.now = 0.0
         self.broker = Broker(BrokerConfig(**config), models, self.now)
+        self.broker.attach = shared_memory.attach
         # Those who send heartbeats as time passes.
         self.living = []
         self.mail = defaultdict(list)

@@ -74,6 +74,7 @@ def assail(messages):
     It must not raise, send what its peers cannot read, or lose count.
     """
     broker = Broker(BrokerConfig(max_queue_requests=8, replay_results=2), ["m"], 0.0)
+    broker.attach = shared_memory.attach
     broker.on_worker(b"w", encode(registration("w", [offer("m")])), 0.0)
     for parts in (
         encode(Hello("c1")),

@@ -16,6 +16,7 @@ from inferlane_schemas.pipelines.graph import compile_graphs, function_specs
 from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.worker import Answer, Answers, Credit, Offer
+from inferlane_transport import shared_memory
 from inferlane_worker.functions.function import Function
 from tests.support.broker_rig import BrokerRig, FakeClient, Peer, registration
 from tests.support.paths import ROOT
@@ -132,6 +133,7 @@ class PipelineRig(BrokerRig):
         super().__init__()
         self.config, self.infos = config_of(pipelines, models, broker=broker), infos
         self.broker = Broker(self.config.broker, self.config.models, self.now, self.config)
+        self.broker.attach = shared_memory.attach
         self.worker = Runner(self, rows)
         assert [event.detail for event in self.broker.fleet.events if event.kind == "misfit"] == []
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from inferlane_schemas.wire.common import SegmentRef
 from inferlane_transport import shared_memory
-from inferlane_transport.shared_memory import HEADER_BYTES, attach, create
+from inferlane_transport.segments import HEADER_BYTES
+from inferlane_transport.shared_memory import attach, create
 from tests.support.service import Process
 
 pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")

@@ -110,7 +110,7 @@ class Dialer:
         self.current, self.dial_at = None, dial_at
 
     def trouble(self, welcome: Welcome | None, silent_s: float) -> Trouble | None:
-        """Why the present connection is of no more use, if it is not. `welcome` is the one that came on it."""
+        """Why the present connection must be given up, or None. `welcome` is the one that came on it."""
         if not self.current:
             return None
         trouble = self.current.trouble()

@@ -15,10 +15,9 @@ import weakref
 from contextlib import ExitStack
 
 from inferlane_schemas.wire.common import SegmentRef
+from inferlane_transport.segments import HEADER_BYTES, Segment
 
 _NAME = "inferlane"
-# Payloads start after the digest, on a page of their own.
-HEADER_BYTES = 4096
 MAX_BYTES = 16 << 30
 SUPPORTED = hasattr(os, "memfd_create")
 
@@ -30,16 +29,11 @@ def _digest(secret: str) -> bytes:
     return hashlib.sha256(secret.encode()).digest()
 
 
-class Segment:
-    """Closed when the last reference to it goes; unmapped when the last view of it does."""
-
-    def __init__(self, fd: int, size: int, secret: str, access: int) -> None:
-        self.ref = SegmentRef(os.getpid(), fd, secret)
-        self.view = memoryview(mmap.mmap(fd, size, access=access))
-        weakref.finalize(self, os.close, fd)
-
-    def read(self, offset: int, size: int) -> memoryview | None:
-        return self.view[offset : offset + size] if HEADER_BYTES <= offset <= len(self.view) - size else None
+def _mapped(fd: int, size: int, secret: str, access: int) -> Segment:
+    """Takes over `fd`, which is closed with the segment. The memory is unmapped when its last view goes."""
+    segment = Segment(SegmentRef(os.getpid(), fd, secret), memoryview(mmap.mmap(fd, size, access=access)))
+    weakref.finalize(segment, os.close, fd)
+    return segment
 
 
 def create(size: int) -> Segment | None:
@@ -54,7 +48,7 @@ def create(size: int) -> Segment | None:
             fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
             secret = secrets.token_hex(16)
             os.pwrite(fd, _digest(secret), 0)
-            segment = Segment(fd, HEADER_BYTES + size, secret, mmap.ACCESS_WRITE)
+            segment = _mapped(fd, HEADER_BYTES + size, secret, mmap.ACCESS_WRITE)
             undo.pop_all()
             return segment
     except OSError:
@@ -79,7 +73,7 @@ def attach(ref: SegmentRef) -> Segment | None:
             reserved = HEADER_BYTES <= status.st_size <= min(MAX_BYTES, status.st_blocks * 512)
             if not (sealed and reserved and hmac.compare_digest(os.pread(own, 32, 0), _digest(ref.secret))):
                 return None
-            segment = Segment(own, status.st_size, ref.secret, mmap.ACCESS_READ)
+            segment = _mapped(own, status.st_size, ref.secret, mmap.ACCESS_READ)
             undo.pop_all()
             return segment
     except OSError:

@@ -28,6 +28,7 @@ from inferlane_schemas.wire.worker import (
     Standby,
     Stuck,
 )
+from inferlane_transport.segments import Attach, unavailable
 from inferlane_transport.turns import BRIEF_S
 from inferlane_worker.batching.batch import Batch, BatchResult, Piece
 from inferlane_worker.batching.batcher import Batcher, MayStart
@@ -143,11 +144,11 @@ class Worker:
         for broker in self._brokers:
             broker.must_register = True
 
-    def add_broker(self, pulse: str = "") -> BrokerState:
+    def add_broker(self, pulse: str = "", attach: Attach = unavailable) -> BrokerState:
         if self._brokers and not self._shared:
             self._shared = True
             self._register_again()
-        self._brokers.append(BrokerState(pulse))
+        self._brokers.append(BrokerState(pulse, attach))
         return self._brokers[-1]
 
     def remove_broker(self, broker: BrokerState) -> None:

@@ -7,7 +7,7 @@ when the last of them lets go.
 
 from collections.abc import Callable
 
-from inferlane_transport.shared_memory import Segment
+from inferlane_transport.segments import Segment
 
 
 class Lease:

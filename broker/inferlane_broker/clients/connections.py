@@ -21,7 +21,7 @@ from inferlane_schemas.errors import (
 from inferlane_schemas.wire.client import Close, Open, Refused, Subscribe
 from inferlane_schemas.wire.common import AWAY_S, Failure, Heartbeat
 from inferlane_schemas.wire.sizes import check_name
-from inferlane_transport.shared_memory import Segment
+from inferlane_transport.segments import Segment
 
 # What a dead producer sent last may still be read this long after its successor came.
 _LAST_WORDS_S = 0.3

@@ -12,7 +12,7 @@ from inferlane_schemas.wire.sizes import (
     is_joinable,
     package_sizes,
 )
-from inferlane_transport.shared_memory import Segment
+from inferlane_transport.segments import Segment
 
 _MAX_ERROR_CHARACTERS = 4096
 

@@ -33,7 +33,7 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Limits
 from inferlane_schemas.wire.sizes import check_run
 from inferlane_schemas.wire.worker import Answer
-from inferlane_transport.shared_memory import Segment
+from inferlane_transport.segments import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
 _GONE = Failure(DROPPED, "its producer went away before it was answered")

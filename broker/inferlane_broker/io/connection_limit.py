@@ -16,6 +16,7 @@ from inferlane_schemas.wire.common import SegmentRef
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.addresses import Address
 from inferlane_transport.descriptors import borrowed_socket
+from inferlane_transport.segments import Segment
 
 log = logging.getLogger("inferlane.broker")
 
@@ -55,7 +56,7 @@ class ConnectionLimit:
                 )
                 hang_up(fd, endpoint)
 
-    def attach(self, segment: SegmentRef) -> shared_memory.Segment | None:
+    def attach(self, segment: SegmentRef) -> Segment | None:
         """Map a client's shared memory, unless that would take reserved descriptors."""
         with suppress(OSError), socket.socket() as probe:
             if probe.fileno() < self._most:

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 class BrokerState:
     """It outlives its connections. Without a `welcome`, nothing is sent."""
 
-    def __init__(self, client_id: str = "", shared_bytes: int = 0, address: str = "") -> None:
+    def __init__(self, client_id: str = "", address: str = "", arena: Arena | None = None) -> None:
         self.id = client_id
         self.address = address
-        self.arena = Arena(shared_bytes)
+        self.arena = arena or Arena()
         self.welcome: Welcome | None = None
         self.broker_started = 0.0
         # When the broker last spoke, and the further silence to allow while a large message arrives.
@@ -45,7 +45,7 @@ class BrokerState:
 
     def renew_arena(self) -> None:
         self.arena.release()
-        self.arena = Arena(self.arena.size)
+        self.arena = Arena(self.arena.size, self.arena.create)
 
     def take_slot(self, size: int) -> Slot | None:
         if self.welcome and size <= self.arena.size and (offer := self.arena.offer()):

@@ -14,7 +14,7 @@ from itertools import count
 from typing import NamedTuple
 
 from inferlane_schemas.wire.client import Share
-from inferlane_transport import shared_memory
+from inferlane_transport.segments import HEADER_BYTES, Create, Segment, unavailable
 
 # Smaller tensors go faster in a run with their neighbours.
 MIN_SLOT_BYTES = 128 << 10
@@ -35,14 +35,15 @@ class Slot(NamedTuple):
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int = 0, create: Create = unavailable) -> None:
         self.size = size
+        self.create = create
         # The broker has mapped it.
         self.accepted = False
-        self._segment: shared_memory.Segment | None = None
+        self._segment: Segment | None = None
         self._tried = not size
         # Free stretches as (start, end), in order.
-        self._free = [(shared_memory.HEADER_BYTES, shared_memory.HEADER_BYTES + size)]
+        self._free = [(HEADER_BYTES, HEADER_BYTES + size)]
         # How many hold each slot that is in use, by its offset.
         self._holders: dict[int, int] = {}
         self.leases: dict[int, list[Slot]] = {}
@@ -55,7 +56,7 @@ class Arena:
         _reserved[key := object()] = self.size
         try:
             if sum(_reserved.values()) - self.size < _PROCESS_BYTES:
-                self._tried, self._segment = True, shared_memory.create(self.size)
+                self._tried, self._segment = True, self.create(self.size)
         finally:
             if self._segment:
                 weakref.finalize(self._segment, _reserved.pop, key)

@@ -6,7 +6,7 @@ from itertools import count, islice
 
 from inferlane._common.broker_state import BrokerState
 from inferlane._common.credit import Deferred
-from inferlane._common.shared_memory import Slot
+from inferlane._common.shared_memory import Arena, Slot
 from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.routing import Routing
 from inferlane._producer.ordered import OrderedStream
@@ -57,9 +57,7 @@ _CANCELLED = Failure(DROPPED, "cancelled by its sender")
 
 
 class ClientCore:
-    def __init__(
-        self, client_id: str, where: object, patience_s: float, now: float, shared_bytes: int = 0
-    ) -> None:
+    def __init__(self, client_id: str, where: object, patience_s: float, now: float) -> None:
         """`where` describes the brokers, for error messages."""
         self.patience_s = patience_s
         # Until a broker has named its limit on size, none is assumed.
@@ -74,7 +72,6 @@ class ClientCore:
         self.deferred = Deferred()
         self._where = where
         self._client_ids = (f"{client_id}-{number}" for number in count())
-        self._shared_bytes = shared_bytes
         self._busy: dict[ProducerStream, None] = {}
         self._named: dict[str, list[ProducerStream]] = {}
         self._deadlines = Timers[PendingRun](lambda run: run.seq in run.stream.runs and not run.failure)
@@ -207,8 +204,8 @@ class ClientCore:
 
     # The connections
 
-    def add_broker(self, address: str = "") -> BrokerState:
-        self.routing.brokers.append(BrokerState(next(self._client_ids), self._shared_bytes, address))
+    def add_broker(self, address: str = "", arena: Arena | None = None) -> BrokerState:
+        self.routing.brokers.append(BrokerState(next(self._client_ids), address, arena))
         return self.routing.brokers[-1]
 
     def remove_broker(self, broker: BrokerState) -> None:

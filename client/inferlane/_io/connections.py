@@ -9,12 +9,13 @@ from pathlib import Path
 import zmq
 
 from inferlane._common.broker_state import BrokerState
+from inferlane._common.shared_memory import Arena
 from inferlane._core.state import ClientCore
 from inferlane._io.contexts import context_for, shortage
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.wire.codec import Parts, encode, notice_for
 from inferlane_schemas.wire.common import Failure, Goodbye
-from inferlane_transport import keys, sockets
+from inferlane_transport import keys, shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_transport.endpoints import Addresses
 
@@ -47,12 +48,11 @@ class Connections:
         self.before_change: Callable[[], None] = lambda: None
         self._lines: dict[str, _Line] = {}
         self._dial_at = math.inf
+        self._shared_bytes = int(shared_mb * (1 << 20))
         try:
             self._credentials = keys.read_credentials(key, broker_key)
             self._addresses = Addresses(endpoints)
-            self.core = ClientCore(
-                secrets.token_hex(16), self._addresses, patience_s, clock(), int(shared_mb * (1 << 20))
-            )
+            self.core = ClientCore(secrets.token_hex(16), self._addresses, patience_s, clock())
         except SetupError as error:
             raise ValueError(str(error)) from None
         try:
@@ -77,7 +77,8 @@ class Connections:
         current = self._addresses.current
         for address in current:
             if address not in self._lines:
-                self._lines[address] = _Line(self.core.add_broker(address), self._credentials)
+                arena = Arena(self._shared_bytes, shared_memory.create)
+                self._lines[address] = _Line(self.core.add_broker(address, arena), self._credentials)
         for address, line in list(self._lines.items()):
             if address not in current and not line.broker.welcome:
                 self._drop(line, now)

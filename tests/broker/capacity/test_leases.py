@@ -5,10 +5,11 @@ import pytest
 from inferlane_broker.capacity.outbox import Send
 from inferlane_schemas.wire.client import Cancel, Close, Outcomes, Share
 from inferlane_transport import shared_memory
+from inferlane_transport.segments import HEADER_BYTES
 from tests.support.broker_rig import ROW, FakeClient, FakeWorker
 
 pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
-AT = shared_memory.HEADER_BYTES
+AT = HEADER_BYTES
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from inferlane._common.shared_memory import Arena
 from inferlane_transport import shared_memory
+from inferlane_transport.segments import HEADER_BYTES
 
 pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
 
@@ -13,16 +14,16 @@ SIZE = 64 << 10
 
 
 def offered():
-    arena = Arena(SIZE)
+    arena = Arena(SIZE, shared_memory.create)
     return arena, arena.offer()
 
 
 def test_memory_is_reserved_by_the_first_offer_only():
-    arena = Arena(SIZE)
+    arena = Arena(SIZE, shared_memory.create)
 
     assert arena.take(1) is None
     assert arena.offer() and arena.offer() is None
-    assert Arena(0).offer() is None
+    assert Arena(0, shared_memory.create).offer() is None
 
 
 def test_a_slot_is_what_the_broker_reads_at_its_offset():
@@ -59,7 +60,7 @@ def test_slots_never_overlap_and_all_the_space_comes_back(steps):
         if give_back and held:
             arena.give_back(held.pop(number % len(held)))
         elif slot := arena.take(number):
-            assert len(slot.view) == number and slot.offset >= shared_memory.HEADER_BYTES
+            assert len(slot.view) == number and slot.offset >= HEADER_BYTES
             held.append(slot)
         spans = sorted((slot.offset, slot.offset + len(slot.view)) for slot in held)
         assert all(end <= start for (_, end), (start, _) in pairwise(spans))
@@ -72,7 +73,7 @@ def test_slots_never_overlap_and_all_the_space_comes_back(steps):
 def test_the_arenas_of_one_process_share_a_limit(monkeypatch):
     monkeypatch.setattr("inferlane._common.shared_memory._reserved", {})
     monkeypatch.setattr("inferlane._common.shared_memory._PROCESS_BYTES", 2 << 20)
-    first, second, third = (Arena(1 << 20) for _ in range(3))
+    first, second, third = (Arena(1 << 20, shared_memory.create) for _ in range(3))
     assert first.offer() and second.offer()
     assert (third.offer(), third.take(4096)) == (None, None)
     first.release()

@@ -2,16 +2,17 @@
 
 from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.worker import Answers, BatchReport, Credit, Stuck
+from inferlane_transport.segments import Attach, unavailable
 from inferlane_worker.batching.answers import AnswerCollector
 from inferlane_worker.batching.shared_memory import Mappings
 
 
 class BrokerState:
-    def __init__(self, pulse: str = "") -> None:
+    def __init__(self, pulse: str = "", attach: Attach = unavailable) -> None:
         """`pulse` is the token of the connection's pulse."""
         self.pulse = pulse
         self.collector = AnswerCollector()
-        self.mappings = Mappings()
+        self.mappings = Mappings(attach)
         self.reports: list[BatchReport] = []
         self.credits: dict[str, Credit] = {}
         self.must_register = True

@@ -5,18 +5,19 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import SegmentRef
 from inferlane_schemas.wire.sizes import tensor_bytes
 from inferlane_schemas.wire.worker import Job
-from inferlane_transport import shared_memory
+from inferlane_transport.segments import Attach, Segment
 
 # An unused mapping is let go after this long, so that a departed client's memory is freed.
 _IDLE_S = 2.0
 
 
 class Mappings:
-    def __init__(self) -> None:
-        self._mapped: dict[SegmentRef, tuple[shared_memory.Segment, float]] = {}
+    def __init__(self, attach: Attach) -> None:
+        self._attach = attach
+        self._mapped: dict[SegmentRef, tuple[Segment, float]] = {}
 
-    def map(self, ref: SegmentRef, now: float) -> shared_memory.Segment | None:
-        segment = self._mapped[ref][0] if ref in self._mapped else shared_memory.attach(ref)
+    def map(self, ref: SegmentRef, now: float) -> Segment | None:
+        segment = self._mapped[ref][0] if ref in self._mapped else self._attach(ref)
         if segment:
             self._mapped[ref] = (segment, now)
         return segment

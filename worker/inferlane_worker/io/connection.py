@@ -11,7 +11,7 @@ from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye, Heartbeat, Message, Reset, Shared, Signature, Welcome
 from inferlane_schemas.wire.worker import DIALECT, Jobs, Recall, Reply, Standby
-from inferlane_transport import sockets
+from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.functions.calls import Calls, Mailbox
@@ -81,7 +81,7 @@ class Connection:
     def _dial(self, now: float) -> None:
         self._dialer.dial(self._context)
         self._pulse = PulseConnection(self.endpoint, self._credentials)
-        self.broker = self._worker.add_broker(self._pulse.token)
+        self.broker = self._worker.add_broker(self._pulse.token, shared_memory.attach)
         self._heard = self._beat = now
 
     def _drop(self, why: str, now: float, pause_s: float = _REDIAL_S) -> None:

@@ -1,0 +1,70 @@
+"""A client's driver, simulated around the real `ClientCore`."""
+
+from inferlane._common.shared_memory import Arena
+from inferlane._core.operations import Operations
+from inferlane._core.state import ClientCore
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire.common import Goodbye
+from tests.simulation.nodes.peer import Peer
+
+
+class ClientNode(Peer):
+    """Runs scripts: generators that yield a condition and a time, as the client's own operations do."""
+
+    def __init__(self, hubs, name, patience_s, shared_bytes):
+        super().__init__(hubs)
+        self.core = ClientCore(name, "the simulated broker", patience_s, self.world.now)
+        for line in self.lines:
+            line.state = self.core.add_broker("", Arena(shared_bytes, self.world.memory.create))
+        self.operations = Operations(self.core, lambda: self.world.now)
+        self.scripts = {}
+
+    def start(self, script):
+        self.scripts[script] = (bool, self.world.now)
+        self.alarm.set(self.world.now)
+
+    def validate(self):
+        self.core.validate()
+
+    def sleep(self, seconds):
+        yield bool, self.world.now + seconds
+
+    def on_dialed(self, line):
+        line.connection.up(line.state.hello())
+
+    def on_dropped(self, line):
+        self.core.on_disconnected(line.state, self.world.now)
+
+    def handle(self, line, parts):
+        if not self.core.on_message(line.state, parts, self.world.now):
+            self.world.seen["client reset"] += 1
+            line.drop()
+
+    def close(self, timeout_s=None):
+        yield from self.operations.close(timeout_s)
+        for line in self.lines:
+            for message in (*line.state.control, Goodbye()) if line.state.welcome else ():
+                line.connection.up(codec.encode(message))
+        self.hang_up()
+
+    def act(self, now):
+        core, moved = self.core, True
+        while moved and self.alive:
+            if now >= core.next_wake():
+                core.on_time(now)
+            for line in self.lines:
+                while line.state.welcome and (line.state.control or line.state.with_unsent):
+                    for said in line.state.control[:1]:
+                        self.world.seen["move"] += getattr(said, "moved", False)
+                        self.world.seen["rebuild"] += bool(getattr(said, "snapshot", b""))
+                    if parts := core.next_message(line.state, now):
+                        line.connection.up(parts)
+            moved = False
+            for script, (ready, until) in list(self.scripts.items()):
+                if self.alive and (until <= now or ready()):
+                    moved = True
+                    self.scripts[script] = next(script, None)
+                    if not self.scripts[script]:
+                        del self.scripts[script]
+        if self.alive:
+            self.alarm.set(min([core.next_wake(), *(until for _, until in self.scripts.values())]))

@@ -1,0 +1,128 @@
+"""What simulated clients and workers share: their connections to brokers, and the faults that befall them."""
+
+from collections import deque
+
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire.sizes import tensor_bytes
+from tests.simulation.world import Alarm
+
+REDIAL_S = 0.05
+TO_WORKER = codec.to_worker()
+
+
+class Line:
+    """Dials one broker, and again whenever the connection ends."""
+
+    def __init__(self, node, hub):
+        self.node, self.hub, self.world = node, hub, hub.world
+        self.connection = None
+        self.unread = deque()
+        # For each job in shared memory: a view of each tensor, and its bytes when the broker sent the job.
+        self.shared = {}
+
+    def dial(self):
+        if self.node.alive and not self.connection and not self.node.stopping:
+            self.connection = self.hub.connect(self)
+            if self.connection:
+                self.node.on_dialed(self)
+            else:
+                self.world.after(REDIAL_S, self.dial)
+            self.node.turn()
+
+    def receive(self, parts, on_read):
+        self.unread.append((parts, on_read))
+        self.node.turn()
+
+    def note_shared(self, parts):
+        for job in TO_WORKER.decode(parts)[0].jobs:
+            if job.segment:
+                segment, places = (
+                    self.world.memory.attach(job.segment),
+                    zip(job.offsets, job.tensors, strict=True),
+                )
+                views = [segment.read(offset, tensor_bytes(spec)) for offset, spec in places if offset]
+                self.shared[job.id] = [(view, bytes(view)) for view in views]
+
+    def read(self):
+        parts, on_read = self.unread.popleft()
+        if on_read:
+            on_read()
+        return parts
+
+    def cut(self):
+        if self.connection:
+            self.connection.cut()
+
+    def notice_cut(self, connection):
+        if connection is self.connection:
+            self.drop()
+
+    def drop(self):
+        self.forget()
+        self.node.on_dropped(self)
+        self.node.alarm.set(self.world.now)
+        self.world.after(REDIAL_S, self.dial)
+
+    def forget(self):
+        self.cut()
+        self.connection, self.shared = None, {}
+        while self.unread:
+            self.read()
+
+
+class Peer:
+    def __init__(self, hubs):
+        self.world = hubs[0].world
+        self.lines = [Line(self, hub) for hub in hubs]
+        self.alarm = Alarm(self.world, self.turn)
+        self._stalled_until = self._frozen_until = 0.0
+        self.dial()
+
+    def dial(self):
+        self.alive, self.stopping = True, False
+        for line in self.lines:
+            self.world.after(0, line.dial)
+
+    def stall(self, seconds):
+        self._frozen_until = self.world.now + seconds
+        self.hold_gil(seconds)
+
+    def hold_gil(self, seconds):
+        self._stalled_until = max(self._stalled_until, self.world.now + seconds)
+
+    @property
+    def is_frozen(self):
+        return self.world.now < self._frozen_until
+
+    @property
+    def is_stalled(self):
+        return self.world.now < self._stalled_until
+
+    @property
+    def has_stalled(self):
+        return self._stalled_until > 0
+
+    def turn(self):
+        if self.is_stalled:
+            self.alarm.set(self._stalled_until)
+        elif self.alive:
+            for line in self.lines:
+                while line.unread:
+                    self.handle(line, line.read())
+                    self.validate()
+            self.act(self.world.now)
+            self.validate()
+
+    def cut(self):
+        self.world.random.choice(self.lines).cut()
+
+    def kill(self):
+        self.alive = False
+        for line in self.lines:
+            line.forget()
+
+    def hang_up(self):
+        for line in self.lines:
+            if line.connection:
+                line.connection.close()
+        self.kill()

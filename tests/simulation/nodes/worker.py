@@ -1,0 +1,175 @@
+"""A worker's threads, simulated around the real `Worker`."""
+
+import math
+
+from inferlane_schemas.wire import codec
+from inferlane_schemas.wire.common import Goodbye, Heartbeat, Reset, Shared, Welcome
+from inferlane_schemas.wire.worker import Jobs, Recall, Standby
+from inferlane_worker.running.assembly import assemble
+from inferlane_worker.running.runner import run
+from inferlane_worker.worker import Worker
+from tests.simulation.nodes.peer import TO_WORKER, Peer
+from tests.simulation.services import POISON, served_by
+
+
+class Crash(Exception):
+    pass
+
+
+class WorkerNode(Peer):
+    def __init__(self, hubs, batching, hangs):
+        """With `hangs`, poison makes a run last for ever instead of ending the process."""
+        super().__init__(hubs)
+        self._config, self._batching, self._hangs = hubs[0].config, batching, hangs
+        self._shares_memory = self.world.random.random() < 0.8
+        self._run_s = self.world.random.choice([0.0002, 0.002, 0.008, 0.025])
+        self._row_s = self.world.random.choice([0, 0.0005])
+        self._spent_s = 0.0
+        self._other_ports = set()
+        self._boot()
+
+    def _boot(self):
+        # Each run under way, with the time of its end.
+        self._running, self._unacted = {}, False
+        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, self._served().values())
+        for line in self.lines:
+            line.welcome = None
+        self.dial()
+
+    def _served(self):
+        served = served_by(self._config, self._batching, self._before_run, self._other_ports)
+        return {each.model.name: each for each in served}
+
+    def reload(self, config=None, flip_ports_of=None):
+        """Serve new versions of all in the configuration, and nothing else."""
+        self._config = config or self._config
+        self._other_ports ^= {flip_ports_of}
+        served = self._served()
+        for name in self.worker.models.keys() - served.keys():
+            self.worker.withdraw(name)
+        for each in served.values():
+            self.worker.serve(each)
+        self.alarm.set(self.world.now)
+
+    def validate(self):
+        self.worker.validate()
+        waits = self._running or self.worker.wake_at < math.inf
+        assert self.worker.idle or waits or self._unacted or not self.alive, (
+            "a worker idles with work in hand"
+        )
+
+    def _before_run(self, x, config):
+        rows = len(x)
+        assert rows <= config.get("max_batch", math.inf), f"a run of {rows} rows, with {config}"
+        assert rows in config.get("batch_sizes", [rows]), f"a run of {rows} rows, with {config}"
+        self._spent_s += self._run_s + rows * self._row_s
+        if POISON in x:
+            raise Crash
+
+    def _clock(self):
+        return self.world.now + self._spent_s
+
+    def on_dialed(self, line):
+        line.state = self.worker.add_broker(self.world.changes.randbytes(4).hex(), self.world.memory.attach)
+        line.beat, line.dismissed = self.world.now, False
+        line.hub.open_pulse(line)
+
+    def on_dropped(self, line):
+        self.worker.remove_broker(line.state)
+        line.welcome = None
+
+    def kill(self):
+        if self.alive:
+            super().kill()
+            self.world.after(self.world.random.choice([0.01, 0.1]), self._boot)
+
+    def stop(self):
+        if self.alive and not self.stopping:
+            self.stopping = True
+            for line in self.lines:
+                if line.welcome:
+                    line.connection.up(codec.encode(Goodbye()))
+                elif line.connection:
+                    line.drop()
+            self.alarm.set(self.world.now)
+
+    def act(self, now):
+        self._unacted = False
+        for batch, (ends, ran) in list(self._running.items()):
+            if ends <= now:
+                del self._running[batch]
+                if not ran:
+                    self.world.seen["poisoned"] += 1
+                    self.kill()
+                    return
+                self._check_memory(batch)
+                self.worker.finish(batch, ran, now)
+        if self.worker.watch_runs(now):
+            self.world.seen.update(["poisoned", "hung"])
+            self._running = {b: end for b, end in self._running.items() if not self.worker.is_abandoned(b)}
+            # Its supervisor replaces it.
+            self.world.after(self.world.changes.choice([0.001, 0.05]), self._stop_if_still, self.worker)
+        while batch := self.worker.next_batch(now, hurry=self.stopping):
+            self._begin(batch, now)
+        ends = (min(ends, now + 0.1) for ends, _ in self._running.values())
+        self.alarm.set(min([self.worker.wake_at, *ends]))
+        for line in self.lines:
+            if line.connection:
+                self._send(line, now)
+        serving = any(line.welcome and not line.dismissed for line in self.lines)
+        if self.stopping and self.worker.idle and not self._running and not serving:
+            self.hang_up()
+
+    def _stop_if_still(self, worker):
+        if worker is self.worker:
+            self.stop()
+
+    def _begin(self, batch, now):
+        self.world.seen["run beside"] += bool(self._running)
+        self.world.seen["mixed batch"] += len({piece.broker for piece in batch.pieces}) > 1
+        self._spent_s = 0.0
+        self._check_memory(batch)
+        self.worker.begin(batch, now)
+        try:
+            ran = run(assemble(batch, self._clock), self._clock)
+        except Crash:
+            ran = None
+        self._spent_s = self._spent_s or self._run_s
+        self._running[batch] = (math.inf if self._hangs and not ran else self._clock(), ran)
+
+    def _check_memory(self, batch):
+        for line in self.lines:
+            for piece in batch.pieces if line.shared else ():
+                for view, sent in line.shared.get(piece.job, ()) if piece.broker is line.state else ():
+                    assert view == sent, "a worker reads another request's values from a slot that was reused"
+
+    def handle(self, line, parts):
+        self._unacted = True
+        message, payload = TO_WORKER.decode(parts)
+        match message:
+            case Jobs():
+                self.world.seen["trial"] += any(job.on_trial for job in message.jobs)
+                self.world.seen["shared job"] += any(job.segment for job in message.jobs)
+                self.worker.on_jobs(line.state, message, payload, self.world.now)
+            case Recall():
+                self.world.seen["recall"] += 1
+                self.worker.on_recall(line.state, message)
+            case Welcome():
+                line.welcome = message
+                line.connection.up(codec.encode(Shared(self._shares_memory)))
+            case Standby():
+                self.world.seen["standby"] += 1
+            case Goodbye():
+                line.dismissed = True
+            case Reset():
+                self.world.seen["worker reset"] += 1
+                line.drop()
+
+    def _send(self, line, now):
+        for parts in self.worker.outgoing(line.state):
+            line.connection.up(parts)
+        if line.welcome:
+            if now >= line.beat + line.welcome.heartbeat_ms / 1000:
+                line.beat = now
+                line.connection.up(codec.encode(Heartbeat()))
+            self.alarm.set(line.beat + line.welcome.heartbeat_ms / 1000)
