@@ -75,7 +75,7 @@ def test_at_the_hard_limit_a_client_says_so_and_works_again_once_there_is_room(s
 
     # With so low a limit, the descriptors of the broken connection cannot be used again.
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, 128))
-    link = client._driver._connections
+    connections = client._driver._connections
     client._driver.do(lambda: connections._drop(connections._lines[endpoint], 0))
     try:
         client.infer("echo", row(1))
@@ -84,7 +84,7 @@ def test_at_the_hard_limit_a_client_says_so_and_works_again_once_there_is_room(s
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
     while taken:
         os.close(taken.pop())
-    while client._driver.do(lambda: link.core.barred):
+    while client._driver.do(lambda: connections.core.barred):
         time.sleep(0.02)
     assert client.infer("echo", row(2))["y"][0, 0] == 2
     """

@@ -70,11 +70,11 @@ def test_a_header_may_be_as_long_as_its_limit():
         decode([b"IL1", HELLO], header_bytes=len(HELLO) - 1)
 
 
-def test_a_message_may_have_as_many_frames_as_its_limit():
+def test_a_message_may_have_as_many_parts_as_its_limit():
     parts = [b"IL1", requests(tensors=[{"name": "", "dtype": "int8", "shape": []}] * 3), b"1", b"2", b"3"]
-    assert decode(parts, parts=3)[1] == [b"1", b"2", b"3"]
+    assert decode(parts, frames=3)[1] == [b"1", b"2", b"3"]
     with pytest.raises(ProtocolError, match="3 parts; the limit is 2"):
-        decode(parts, parts=2)
+        decode(parts, frames=2)
 
 
 @pytest.mark.parametrize("size", [0, 3, 1000])
