@@ -1,7 +1,7 @@
 """The broker without its sockets: messages and the time go in, messages come out."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 
 from inferlane_broker.capacity.admission import Admission
@@ -294,6 +294,17 @@ class Broker:
                 self._review_standing(now)
         except ProtocolError:
             self.malformed += 1
+
+    def expect(self, names: Collection[str]) -> None:
+        """Let requests for these models and functions wait, because `serve` is starting their workers.
+
+        Safe from any thread.
+        """
+        self.catalog.expect(names)
+
+    def on_failed_start(self) -> None:
+        """Count a worker that died while loading, and so never connected. Call it on the loop's thread."""
+        self.dispatcher.stats.count_restart()
 
     def _review_standing(self, now: float) -> None:
         for name in self.catalog.known - self.catalog.functions:
