@@ -1,9 +1,13 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal, TypeVar
 
-from typer import Argument, Option
+from msgspec import Struct
+from msgspec.structs import replace
+from typer import Argument, BadParameter, Option
+
+Table = TypeVar("Table", bound=Struct)
 
 Sources = Annotated[
     list[Path],
@@ -11,6 +15,10 @@ Sources = Annotated[
         metavar="MODEL.onnx... | FOLDER... | CONFIG.toml",
         help="Model files, model folders or Triton repositories, or one configuration file.",
     ),
+]
+ConfigFile = Annotated[Path | None, Argument(metavar="[CONFIG.toml]")]
+ModelName = Annotated[
+    str | None, Option("--model", metavar="NAME", help="Which one, if the configuration has several.")
 ]
 Bind = Annotated[
     str | None, Option(metavar="EP", help="Where clients connect. Default: tcp://127.0.0.1:5570.")
@@ -40,4 +48,20 @@ Labels = Annotated[
     Option(metavar="FILE", help="Class names for --top, in place of the model's: text, CSV or JSON."),
 ]
 Output = Annotated[Path | None, Option(metavar="DIR", help="Write each result's outputs to a file here.")]
+Format = Annotated[
+    Literal["npz", "npy", "raw"], Option("--format", help="The kind of file that --output writes.")
+]
 DEVICE_HELP = "cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's name; a|b falls back."
+Device = Annotated[str | None, Option(metavar="D", help=DEVICE_HELP)]
+
+
+def refuse_nan(value: float | None) -> float | None:
+    """A callback for float flags, because NaN passes every range check."""
+    if value != value:
+        raise BadParameter("nan is not a number")
+    return value
+
+
+def with_flags(table: Table, **flags: str | Path | None) -> Table:
+    """A table of the configuration, with the flags that were given in place of its own values."""
+    return replace(table, **{name: value for name, value in flags.items() if value})

@@ -86,7 +86,7 @@ def rig_children(folder):
     popen = subprocess.Popen
 
     def popen_rigged(command, **options):
-        assert command[-1] == "inferlane_cli.supervisor.child"
+        assert command[-1] == "inferlane_cli.services.child"
         return popen([sys.executable, "-P", __file__, folder, "child"], **options)
 
     import inferlane_cli.services.serve  # noqa: F401  Its annotations need the real class.
@@ -98,7 +98,7 @@ if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     (rig_children if sys.argv[2] in ("serve", "worker") else rig_models)(Path(sys.argv.pop(1)))
     if sys.argv[1] == "child":
-        from inferlane_cli.supervisor.child import main
+        from inferlane_cli.services.child import main
     else:
         from inferlane_cli.main import main
     main()

@@ -31,8 +31,8 @@ class ClassNames:
         self._told: set[str] = set()
         self._described = lru_cache(maxsize=1024)(self._describe)
 
-    def ask(self, client: Client, model: str | None = None) -> None:
-        """Have models described through this client. Without `model`, each stream's own is looked up."""
+    def use_client(self, client: Client, model: str | None = None) -> None:
+        """Look models up through this client. Without `model`, each result's stream gives the model."""
         self._client, self._model = client, model
 
     def check(self, info: ModelInfo) -> None:

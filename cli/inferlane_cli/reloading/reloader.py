@@ -37,7 +37,6 @@ from inferlane_schemas.wire.status import CONFIGURATION
 from inferlane_worker.orders import stamp, text_of
 
 log = logging.getLogger("inferlane.serve")
-NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
 POLL_S = 0.5
 # Sources that cannot be read do not say which paths to watch, so they are tried again this often.
 _READ_AGAIN_S = 2.0

@@ -15,8 +15,9 @@ from msgspec.structs import asdict
 from inferlane_broker.io.listeners import read_admitted
 from inferlane_broker.io.server import BrokerServer, log_event
 from inferlane_broker.workers.fleet import WorkerEvent
-from inferlane_cli.reloading.reloader import NO_MODEL, POLL_S, Reloader
+from inferlane_cli.reloading.reloader import POLL_S, Reloader
 from inferlane_cli.reloading.rollout import Versions
+from inferlane_cli.supervisor.sizing import NO_MODEL
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig, SecurityConfig
 from inferlane_schemas.errors import SetupError

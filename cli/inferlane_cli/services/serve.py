@@ -11,14 +11,12 @@ from pathlib import Path
 from inferlane_broker.io.server import BrokerServer
 from inferlane_broker.scheduling.catalog import InService
 from inferlane_broker.workers.fleet import WorkerEvent
-from inferlane_cli.commands import gateway
-from inferlane_cli.reloading.reloader import NO_MODEL
 from inferlane_cli.reloading.rollout import Versions
 from inferlane_cli.services.broker import BrokerCommand, Read
 from inferlane_cli.services.worker_pool import WorkerPool
-from inferlane_cli.supervisor.orders import GatewayOrders, Listening, Report, Uploaded
+from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Uploaded
 from inferlane_cli.supervisor.private_folder import PrivateFolder
-from inferlane_cli.supervisor.sizing import Definition, WorkerSpec, definitions_in, worker_specs
+from inferlane_cli.supervisor.sizing import NO_MODEL, Definition, WorkerSpec, definitions_in, worker_specs
 from inferlane_cli.supervisor.supervisor import CLEAN_UP_S
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig
@@ -57,7 +55,7 @@ class _Serve(BrokerCommand):
         self._config = config
         self._folder = folder
         self._uploads = _upload_folder(config)
-        self._gateway_addresses: dict[str, str] = {}
+        self._gateway_description = ""
         self._is_ready = False
 
         def planner(definitions: Mapping[str, Definition], before: Sequence[WorkerSpec]) -> list[WorkerSpec]:
@@ -67,7 +65,7 @@ class _Serve(BrokerCommand):
             self, planner, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path], has_own_broker=True
         )
 
-    def run(self, reading: Reading, gateway_orders: GatewayOrders | None) -> None:
+    def run(self, reading: Reading, gateway_orders: GatewayAssignment | None) -> None:
         pool, server = self._pool, self.server
         self.handle_signals(pool.reloader)
         try:
@@ -92,7 +90,7 @@ class _Serve(BrokerCommand):
         if not self._failure:
             self._is_ready, config = True, self._config
             served = [name for name in config.models if name in self._pool.reloader.names]
-            places = (self.describe(), gateway.describe(config.gateway, self._gateway_addresses))
+            places = (self.describe(), self._gateway_description)
             names = ", ".join(map(quoted, [*served, *config.pipelines])) or "for uploads"
             log.info("ready: %s; %s", names, ", ".join(filter(None, places)))
 
@@ -141,17 +139,16 @@ class _Serve(BrokerCommand):
         self._pool.reloader.restore_copies(names)
 
     def on_expected(self, names: frozenset[str]) -> None:
-        self.server.broker.catalog.expect(names)
+        self.server.broker.expect(names)
 
     def on_failed_start(self) -> None:
-        # The broker counts the workers that it loses, but never hears of one that dies while loading.
-        self.server.submit(self.server.broker.dispatcher.stats.count_restart)
+        self.server.submit(self.server.broker.on_failed_start)
 
     def on_report(self, report: Report) -> None:
         if isinstance(report, Uploaded):
             self._pool.reloader.ask(forced=False)
         elif isinstance(report, Listening):
-            self._gateway_addresses = report.addresses
+            self._gateway_description = report.description
 
     def on_refusal(self, why: str) -> None:
         """Its own broker refuses a worker only if the package was upgraded under it. The rest serve on."""
@@ -165,17 +162,22 @@ def _stop_at_eof(server: BrokerServer) -> None:
 
 
 def run_service(
-    read: Read, devices: Sequence[str], workers: int | None, insecure: bool, stop_on_eof: bool
+    read: Read,
+    reading: Reading,
+    devices: Sequence[str],
+    workers: int | None,
+    insecure: bool,
+    stop_on_eof: bool,
 ) -> None:
-    config = (reading := read()).config
-    gateway.check_extra(config.gateway)
+    """Serve `reading` until stopped. Each reload calls `read` for a newer one."""
+    config = reading.config
     if not (definitions_in(config) or _upload_folder(config)):
         raise SetupError(NO_MODEL)
     with PrivateFolder.for_sockets() as folder:
         orders = None
         if config.gateway.wanted:
             endpoint, device = f"ipc://{folder.path / _CLIENTS}", devices[0] if devices else "cpu"
-            orders = GatewayOrders(endpoint, config.gateway, insecure, device)
+            orders = GatewayAssignment(endpoint, config.gateway, insecure, device)
         private = f"ipc://{folder.path / _WORKERS}"
         with closing(BrokerServer(config, insecure, private, orders.endpoint if orders else None)) as server:
             if stop_on_eof:

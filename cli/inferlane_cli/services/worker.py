@@ -6,21 +6,23 @@ import signal
 import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 
-from inferlane_cli.reloading.reloader import NO_MODEL
 from inferlane_cli.reloading.rollout import Versions
 from inferlane_cli.services.worker_pool import WorkerPool
-from inferlane_cli.supervisor.orders import Report
-from inferlane_cli.supervisor.sizing import Definition, WorkerSpec, definitions_in, lone_worker_specs
+from inferlane_cli.supervisor.messages import Report
+from inferlane_cli.supervisor.sizing import (
+    NO_MODEL,
+    Definition,
+    WorkerSpec,
+    definitions_in,
+    lone_worker_specs,
+)
 from inferlane_cli.supervisor.supervisor import Post
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_transport.addresses import check_endpoint
 from inferlane_transport.dialing import Credentials
 from inferlane_transport.health import serve_probes
-from inferlane_transport.keys import read_credentials
 from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.orders import WorkerOrders
 
@@ -32,7 +34,7 @@ def _calls_others(post: Post) -> bool:
     return function is not None and bool(function.spec.node.calls)
 
 
-class _LoneWorker:
+class WorkerService:
     def __init__(
         self,
         read: Callable[[], Reading],
@@ -144,17 +146,3 @@ class _LoneWorker:
     def on_fatal(self, error: BaseException) -> None:
         self._failure = self._failure or error
         self._stopping.set()
-
-
-def run_lone_worker(
-    read: Callable[[], Reading],
-    brokers: list[str],
-    device: str | None,
-    threads: int | None,
-    key: Path | None,
-    broker_key: Path | None,
-    health: str | None,
-) -> None:
-    for broker in brokers:
-        check_endpoint(broker)
-    _LoneWorker(read, brokers, read_credentials(key, broker_key), device, threads).run(health)

@@ -1,6 +1,7 @@
 """A command's workers, from their start to their stop: a supervisor, and a reloader that gives it orders."""
 
 import logging
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from inferlane_schemas.config.load import Reading
 from inferlane_transport.dialing import Credentials
 
 log = logging.getLogger("inferlane.serve")
+_CHILD_COMMAND = [sys.executable, "-P", "-m", "inferlane_cli.services.child"]
 
 
 class Command(Service, Owner, Protocol):
@@ -39,7 +41,7 @@ class WorkerPool:
         except OSError:
             log.warning("there is no temporary folder to keep copies of the models in; set TMPDIR")
             copies = None
-        self.supervisor = Supervisor(command, [*folders, copies.path] if copies else folders)
+        self.supervisor = Supervisor(command, _CHILD_COMMAND, [*folders, copies.path] if copies else folders)
         self.rollout = Rollout(self.supervisor, planner, brokers, credentials, has_own_broker)
         self.reloader = Reloader(command, self.rollout, copies)
         self._thread: threading.Thread | None = None

@@ -4,10 +4,9 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 from contextlib import suppress
 
-from inferlane_cli.supervisor.orders import Order, Report, Start, decode, encode
+from inferlane_cli.supervisor.messages import Order, Report, Start, decode, encode
 from inferlane_worker.orders import Fault, Health, Obeyed
 
 # A killed process is gone within this time, unless the kernel holds it.
@@ -15,7 +14,7 @@ _DEATH_S = 1.0
 
 
 class ChildProcess:
-    def __init__(self, start: Start, now: float) -> None:
+    def __init__(self, command: list[str], start: Start, now: float) -> None:
         """Raises OSError."""
         self.started = now
         self.health = Health()
@@ -32,7 +31,6 @@ class ChildProcess:
         with theirs:
             try:
                 # A group of its own keeps Ctrl-C from reaching it before the broker has drained.
-                command = [sys.executable, "-P", "-m", "inferlane_cli.supervisor.child"]
                 self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
             except OSError:
                 self.line.close()

@@ -17,6 +17,7 @@ from inferlane_worker.devices.names import is_cpu, pinned_cpus
 
 # Each worker holds its own copy of every model. Past this many, more CPUs become more threads.
 MAX_DEFAULT_WORKERS = 4
+NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
 Definition = ModelConfig | FunctionSpec
 # What a worker is for, its device, and its number among those alike. It is the same from one plan to the
 # next.

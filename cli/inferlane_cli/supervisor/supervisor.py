@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from inferlane_cli.output.logs import logs_are_json
 from inferlane_cli.supervisor.child_process import ChildProcess
-from inferlane_cli.supervisor.orders import GatewayOrders, Listening, Report, Start
+from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Start
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.polling import Waiter
@@ -45,7 +45,7 @@ _EXIT_S = 5.0
 
 @dataclass(eq=False)
 class Post:
-    orders: WorkerOrders | GatewayOrders
+    orders: WorkerOrders | GatewayAssignment
     # It is started once, only to see whether its model or function loads.
     is_trial: bool = False
     process: ChildProcess | None = None
@@ -62,7 +62,7 @@ class Post:
 
     @property
     def names(self) -> list[str]:
-        if isinstance(orders := self.orders, GatewayOrders):
+        if isinstance(orders := self.orders, GatewayAssignment):
             return []
         return [orders.function.name] if orders.function else list(orders.models)
 
@@ -98,11 +98,12 @@ class Owner(Protocol):
 
 
 class Supervisor:
-    def __init__(self, owner: Owner, folders: list[Path]) -> None:
+    def __init__(self, owner: Owner, command: list[str], folders: list[Path]) -> None:
         self.changed = threading.Condition()
         self.posts: list[Post] = []
         self.stopping = False
         self._owner = owner
+        self._command = command
         self._folders = folders
         self._logs = (log.getEffectiveLevel(), logs_are_json())
         # Processes that have been told to finish, each with the time when it is killed instead.
@@ -116,7 +117,7 @@ class Supervisor:
 
     # For other threads
 
-    def add(self, orders: WorkerOrders | GatewayOrders, is_trial: bool = False) -> Post:
+    def add(self, orders: WorkerOrders | GatewayAssignment, is_trial: bool = False) -> Post:
         with self.changed:
             self.posts.append(post := Post(orders, is_trial))
         self._wakeup.set()
@@ -176,8 +177,8 @@ class Supervisor:
                 if post.predecessor:
                     self._leaving[post.predecessor] = 0.0
                 if process := post.process:
-                    is_gateway = isinstance(post.orders, GatewayOrders)
-                    has_chores = isinstance(post.orders, GatewayOrders) or post.orders.function
+                    is_gateway = isinstance(post.orders, GatewayAssignment)
+                    has_chores = isinstance(post.orders, GatewayAssignment) or post.orders.function
                     self._leaving[process] = until if has_chores and (process.obeyed or post.serving) else 0.0
                     if is_gateway:
                         process.terminate()
@@ -306,7 +307,7 @@ class Supervisor:
                     log.error("%s: %s", post.orders.name, error)
             case Health():
                 process.health = report
-            case Listening() if isinstance(orders := post.orders, GatewayOrders):
+            case Listening() if isinstance(orders := post.orders, GatewayAssignment):
                 # A replacement listens on the same ports, also where the system chose them.
                 post.orders = replace(orders, settings=replace(orders.settings, **report.addresses))
                 process.health = Health(connected=True)
@@ -363,7 +364,7 @@ class Supervisor:
                     if post in self.posts and not self.stopping:
                         level, as_json = self._logs
                         start = Start(post.orders, self._folders, level, as_json)
-                        post.process = ChildProcess(start, time.monotonic())
+                        post.process = ChildProcess(self._command, start, time.monotonic())
             except (OSError, SetupError) as error:
                 with self.changed:
                     post.failed_starts += 1

@@ -38,7 +38,7 @@ def consumed(capsys, tmp_path):
         if labels:
             (tmp_path / "labels.txt").write_text(labels)
         printer = Printer(2, labels and tmp_path / "labels.txt", None, "npz", False)
-        printer.names.ask(client)
+        printer.names.use_client(client)
         fields = {"stream": "door", "seq": 0, "epoch": "e", "version": "v1", "meta": None, "error": None}
         printer.show(SimpleNamespace(outputs=outputs, **fields), None, "")
         return capsys.readouterr().out.removeprefix("door 0: ").rstrip()
@@ -72,7 +72,9 @@ def test_names_that_were_too_many_to_send_are_announced_once(with_file, capsys, 
     labels, note = sendable_labels(tuple(letter * 20_000 for letter in "abc"))
     (path := tmp_path / "labels.txt").write_text("ash\nbirch\ncedar\n")
     printer = Printer(2, path if with_file else None, None, "npz", False)
-    printer.names.ask(service(msgspec.structs.replace(model(labels=labels), notes=("another note", note))))
+    printer.names.use_client(
+        service(msgspec.structs.replace(model(labels=labels), notes=("another note", note)))
+    )
 
     for epoch in "aab":
         fields = {"stream": "door", "seq": 0, "epoch": epoch, "version": "v1", "meta": None, "error": None}

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from inferlane_cli import options as o
-from inferlane_cli.commands.model_choice import Name, a_number
+from inferlane_schemas.errors import SetupError
 
 
 def bench(
@@ -23,16 +23,16 @@ def bench(
         Option(
             min=0.001,
             max=600_000,
-            callback=a_number,
+            callback=o.refuse_nan,
             metavar="MS",
             help="Find the highest rate at which 99% are answered in this time.",
         ),
     ] = None,
     seconds: Annotated[
-        float, Option(min=0.01, max=600, callback=a_number, metavar="S", help="For each rate.")
+        float, Option(min=0.01, max=600, callback=o.refuse_nan, metavar="S", help="For each rate.")
     ] = 2,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the sweep: .png, .svg or .pdf.")] = None,
-    name: Name = None,
+    name: o.ModelName = None,
     workers: Annotated[int | None, Option(min=1, max=1024, metavar="N", help="As for serve.")] = None,
     device: Annotated[list[str] | None, Option(metavar="D", help="As for serve.")] = None,
     connect: Annotated[
@@ -44,9 +44,8 @@ def bench(
 ) -> None:
     """Measure a model's latency at rising load, and the highest rate that meets a deadline."""
     from inferlane_cli.commands.bench.report import run_bench
-    from inferlane_cli.commands.bench.target import private_service, running_service
+    from inferlane_cli.commands.bench.target import private_target, running_target
     from inferlane_cli.output.plotting import check_plot
-    from inferlane_schemas.errors import SetupError
 
     if plot:
         check_plot(plot)
@@ -55,9 +54,9 @@ def bench(
     if not connect and (key or broker_key):
         raise SetupError("keys are for a running service; give its endpoint with --connect")
     with (
-        running_service(source, connect, key, broker_key)
+        running_target(source, connect, key, broker_key)
         if connect
-        else private_service(Path(source), name, device or [], workers)
+        else private_target(Path(source), name, device or [], workers)
     ) as target:
         met = run_bench(target, samples or [], deadline_ms, seconds, plot, json)
     raise Exit(0 if met else 1)

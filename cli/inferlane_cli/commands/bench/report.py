@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from inferlane_cli.commands.bench import load
@@ -12,7 +13,8 @@ from inferlane_cli.commands.bench.feeds import feeds_for
 from inferlane_cli.commands.bench.sweep import ON_TIME, Step, highest_rate, summarize, sweep
 from inferlane_cli.commands.bench.target import Target
 from inferlane_cli.output.plotting import latency_plot
-from inferlane_schemas.errors import DEADLINE_EXCEEDED, printable
+from inferlane_cli.output.report_lines import print_line
+from inferlane_schemas.errors import DEADLINE_EXCEEDED
 
 _HEADINGS = ("offered/s", "answered/s", "p50 ms", "p90 ms", "p99 ms", "on time", "batch", "sent late ms")
 
@@ -26,10 +28,7 @@ def run_bench(
     as_json: bool,
 ) -> bool:
     """False if there is a deadline and no rate met it."""
-
-    def say(line: str) -> None:
-        if not as_json:
-            print(printable(line), flush=True)
+    say = partial(print_line, silent=as_json)
 
     def measure(rate: float) -> Step:
         before = target.status()
@@ -46,7 +45,7 @@ def run_bench(
     say(f"{target.model}, {workers} worker{'s' * (workers != 1)}, {feeds.description}")
     capacity = load.capacity(target, feeds.each, seconds)
     say(f"capacity: {_figure(capacity)} requests a second")
-    say("")
+    say()
     say(_row(_HEADINGS, deadline_ms))
     steps = []
     for step in sweep(measure, capacity):
@@ -56,7 +55,7 @@ def run_bench(
     highest = highest_rate(steps, capacity)
     if deadline_ms is not None:
         goal = f"{ON_TIME:.0%} answered within {deadline_ms:g} ms"
-        say("")
+        say()
         if highest is None:
             say(f"no rate had {goal}, down to {_figure(steps[0].rate)} requests a second")
             say("allow more time, use a faster --device, or try `inferlane optimize`")

@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from inferlane_cli import options as o
-from inferlane_cli.commands.model_choice import Name, a_number
 
 
 def optimize(
@@ -17,7 +16,7 @@ def optimize(
     max_error: Annotated[
         float | None,
         Option(
-            min=0, callback=a_number, metavar="SHARE", help="Each output's relative error. Default: 0.02."
+            min=0, callback=o.refuse_nan, metavar="SHARE", help="Each output's relative error. Default: 0.02."
         ),
     ] = None,
     min_agreement: Annotated[
@@ -25,7 +24,7 @@ def optimize(
         Option(
             min=0,
             max=1,
-            callback=a_number,
+            callback=o.refuse_nan,
             metavar="SHARE",
             help="For a classifier: judge its scores by how often the top class stays the same.",
         ),
@@ -33,7 +32,7 @@ def optimize(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="A new file. Default: MODEL.optimized.onnx.")
     ] = None,
-    name: Name = None,
+    name: o.ModelName = None,
     json: o.Json = False,
 ) -> None:
     """Try quantisation and graph optimisers, and write the fastest close match as a new file."""

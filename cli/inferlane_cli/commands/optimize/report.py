@@ -7,12 +7,14 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from inferlane_cli.commands.model_choice import choose
+from inferlane_cli.commands._shared.model_choice import choose
 from inferlane_cli.commands.optimize.judging import Tolerance
 from inferlane_cli.commands.optimize.search import Candidate, Search, best
+from inferlane_cli.output.report_lines import print_line
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.loading.makers.recipes import find_recipes
@@ -31,11 +33,7 @@ def run_optimize(
     as_json: bool,
 ) -> bool:
     """Whether a file was written."""
-
-    def say(line: str) -> None:
-        if not as_json:
-            print(printable(line), flush=True)
-
+    say = partial(print_line, silent=as_json)
     models = load_sources([source]).models
     name = choose(models, name)
     path = models[name].path
@@ -48,7 +46,7 @@ def run_optimize(
     rows, milliseconds = search.stopwatch.rows, search.stopwatch.milliseconds()
     say(f"{name}: {milliseconds:.3g} ms for a batch of {rows}, on one CPU thread")
     say(f"calibrating on {len(search.calibrating)} samples, judging by {len(search.judging)} others")
-    say("")
+    say()
     say(_ROW.format("candidate", "speed-up", "error", "agreement", "verdict"))
     tried = []
     with tempfile.TemporaryDirectory(prefix="inferlane-") as folder:
@@ -57,7 +55,7 @@ def run_optimize(
             say(_ROW.format(*_cells(candidate)))
         if chosen := best(tried):
             _write_new(Path(folder, f"{chosen.name}.onnx"), output)
-    say("")
+    say()
     if chosen:
         say(f"wrote {output}: {chosen.name}, {chosen.speedup:.2f} times as fast")
         say("Nothing uses it until you serve it. Check it on your own test data first.")

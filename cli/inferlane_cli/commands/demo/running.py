@@ -1,63 +1,22 @@
-"""`inferlane demo`: a real service in other processes, fed with held-out digits."""
+"""Runs the demo: a real service in other processes, loaded by several producers and then by one caller."""
 
 import shlex
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
-from inferlane import Client, InferenceError, Result
-from inferlane_cli.supervisor.private_folder import PrivateFolder
+from inferlane import Client, Result
+from inferlane_cli.commands._shared.private_service import private_service
+from inferlane_cli.commands.demo import DATA, MODEL
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.errors import SetupError
 
-DATA = Path(__file__).parents[1] / "data"
-MODEL = DATA / "digits.onnx"
 WORKERS = 2
 PRODUCERS = 4
 ROUNDS = 10
 LONE_REQUESTS = 300
 DRAWN = 5
-
-
-@contextmanager
-def _service() -> Iterator[tuple[str, Client]]:
-    with PrivateFolder.for_sockets() as private, (private.path / "log").open("w+") as log:
-        folder = private.path
-        endpoint = f"ipc://{folder}/clients"
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "inferlane_cli",
-            "serve",
-            str(MODEL),
-            "--workers",
-            str(WORKERS),
-        ]
-        command += ["--bind", endpoint, "--metrics", "127.0.0.1:0", "--stop-on-eof"]
-        with (
-            subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log) as service,
-            Client(endpoint) as client,
-        ):
-            while not _has_all_workers(client):
-                if service.poll() is not None:
-                    log.seek(0)
-                    raise SetupError(f"the service did not start:\n{log.read()}")
-                time.sleep(0.02)
-            yield endpoint, client
-
-
-def _has_all_workers(client: Client) -> bool:
-    try:
-        return len(client.status(timeout_s=0.5)["workers"]) == WORKERS
-    except InferenceError:
-        return False
 
 
 def _produce(endpoint: str, name: str, rows: Array) -> list[Result]:
@@ -75,7 +34,7 @@ def _scores(result: Result) -> Array:
     return scores
 
 
-def draw(image: Array) -> list[str]:
+def _draw(image: Array) -> list[str]:
     """A 28 x 28 digit as 7 lines of 14 characters, each for two stacked cells."""
     ink = image.reshape(14, 2, 14, 2).mean(axis=(1, 3)) > 90
     shades = " ▀▄█" if "utf" in (sys.stdout.encoding or "").lower() else " '.#"
@@ -90,7 +49,8 @@ def run_demo() -> None:
         images, labels = data["images"], data["labels"]
     rows = (images / np.float32(255)).reshape(-1, 1, 1, 28, 28)
     print(f"Starting a broker and {WORKERS} workers on a small MNIST network...", flush=True)
-    with _service() as (endpoint, client), ThreadPoolExecutor(PRODUCERS) as pool:
+    service = private_service(MODEL, "digits", [], workers=WORKERS, processes=WORKERS)
+    with service as (endpoint, client), ThreadPoolExecutor(PRODUCERS) as pool:
         load = np.concatenate([rows] * ROUNDS)
         started = time.perf_counter()
         streams = list(pool.map(lambda n: _produce(endpoint, f"producer-{n}", load), range(PRODUCERS)))
@@ -108,7 +68,7 @@ def run_demo() -> None:
     median, slow = np.percentile(latencies, [50, 99])
     order = "all in order" if in_order else "OUT OF ORDER"
     print()
-    for line in zip(*map(draw, images[:DRAWN]), strict=True):
+    for line in zip(*map(_draw, images[:DRAWN]), strict=True):
         print(" ".join(line).rstrip())
     print(" ".join(f"{s.argmax()} ({s.max():.0%})".center(14) for s in scores[0, :DRAWN]).rstrip())
     print(f"""

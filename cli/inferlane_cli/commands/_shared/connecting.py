@@ -1,16 +1,17 @@
-"""A client for commands, which tells at once when there is no broker."""
+"""A command's client: it fails quickly if no broker answers, and is closed however the command ends."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from inferlane import Client
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
-from inferlane_schemas.errors import SetupError
+from inferlane_schemas.errors import UNKNOWN_MODEL, InferenceError, SetupError, choices, quoted
 
-# Long enough for a service that was started in the same breath.
-_FIRST_ANSWER_S = 3.0
+# Long enough for a service that was started just before the command.
+_CONNECT_TIMEOUT_S = 3.0
 
 
 class _Terminated(BaseException):
@@ -54,9 +55,20 @@ def connected(endpoints: list[str] | None, key: Path | None, broker_key: Path | 
     except ValueError as error:
         raise SetupError(str(error)) from None
     try:
-        client.status(timeout_s=_FIRST_ANSWER_S)
+        client.status(timeout_s=_CONNECT_TIMEOUT_S)
         yield client
     except BaseException:
         client.close(timeout_s=0)
         raise
     client.close()
+
+
+def wait_for_model(client: Client, model: str) -> dict[str, Any]:
+    """Wait until the model is served, and return its `info` from the status."""
+    status = client.status()
+    known = [entry["name"] for entry in status["models"]]
+    # A broker that has just started may not have heard from every worker yet.
+    if known and model not in known and status["uptime_s"] > 2:
+        raise InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {choices(model, known)}")
+    client.wait_ready(model, timeout_s=30 if model in known else 5)
+    return next(dict(entry["info"]) for entry in client.status()["models"] if entry["name"] == model)

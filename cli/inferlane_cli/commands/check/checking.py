@@ -1,4 +1,4 @@
-"""`inferlane check`: loads each model and function as a worker would, wires the pipelines, and reports."""
+"""Loads each model and function as a worker would, wires the pipelines, and reports."""
 
 import json
 import multiprocessing
@@ -11,37 +11,37 @@ from typing import Any
 
 import msgspec
 
-from inferlane_cli.commands.status import describe_model
 from inferlane_cli.output.mermaid import flowchart
-from inferlane_cli.supervisor.sizing import default_threads, devices_of
-from inferlane_schemas.config.tables import Config, ModelConfig
+from inferlane_cli.output.model_summary import describe_model
+from inferlane_cli.supervisor.sizing import Definition, default_threads, definitions_in, devices_of
+from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.pipelines.graph import FunctionSpec, compile_graphs, function_specs
+from inferlane_schemas.pipelines.graph import FunctionSpec, compile_graphs
 from inferlane_schemas.pipelines.wiring import wire
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_transport.keys import read_allowed, read_pair
 from inferlane_worker.devices.names import prepare_process, usable_cpus
 
 Report = dict[str, Any]
-_AT_ONCE = 4
+_MAX_CONCURRENT_LOADS = 4
 
 
-def _inspect(name: str, what: ModelConfig | FunctionSpec, device: str) -> Report:
+def _inspect(name: str, what: Definition, device: str) -> Report:
     threads = default_threads(device, usable_cpus())
     prepare_process(device)
     from inferlane_worker.functions.function import Function
     from inferlane_worker.loading.load import load_model
     from inferlane_worker.running.warmup import warm_up
 
-    served = (
+    policy = (
         Function(name, what, device)
         if isinstance(what, FunctionSpec)
         else warm_up(load_model(name, what, device, threads), time.monotonic)
     )
-    credit, cost = served.credit(), served.recent.cost
-    report: Report = msgspec.to_builtins(served.info())
+    credit, cost = policy.credit(), policy.recent.cost
+    report: Report = msgspec.to_builtins(policy.info())
     return report | {
-        "device": served.model.device,
+        "device": policy.model.device,
         "preferred_batch": credit.batch,
         "lone_ms": cost.expected(1) * 1000 if cost.observed else None,
         "batch_ms": credit.batch_s * 1000 if cost.observed else None,
@@ -53,10 +53,10 @@ def _die_on_ctrl_c() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
 
 
-def _inspect_apart(name: str, what: ModelConfig | FunctionSpec, device: str) -> Report | SetupError:
-    """In a process of its own: a device may need its own runtime package, and a bad model may crash."""
+def _inspect_in_child(name: str, what: Definition, device: str) -> Report | SetupError:
+    """Each load gets its own process: a device may need its own runtime package, and a model may crash."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _die_on_ctrl_c) as pool:
-        # The child inherits this thread's mask, which holds Ctrl-C back until it would print no traceback.
+        # The child inherits this mask, so Ctrl-C is deferred until the child can die without a traceback.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         try:
             return pool.submit(_inspect, name, what, device).result()
@@ -73,26 +73,26 @@ def check_models(config: Config, device: str | None, as_json: bool, as_graph: bo
     graphs = compile_graphs(config)
     if as_graph and not graphs:
         raise SetupError("--graph draws pipelines, and there is none; add a [pipelines.NAME] table")
-    things: dict[str, ModelConfig | FunctionSpec] = {**config.models, **function_specs(graphs)}
-    if not things and not as_json:
+    definitions = definitions_in(config)
+    if not definitions and not as_json:
         print("the configuration is valid, and names no model")
-    trials = [
-        (name, what, d) for name, what in things.items() for d in dict.fromkeys(devices_of(what, device))
+    loads = [
+        (name, what, d) for name, what in definitions.items() for d in dict.fromkeys(devices_of(what, device))
     ]
     infos: dict[str, ModelInfo] = {}
     devices: dict[str, list[str]] = {}
-    sound = True
-    with ThreadPoolExecutor(min(_AT_ONCE, usable_cpus())) as pool:
-        for report in pool.map(lambda trial: _inspect_apart(*trial), trials):
+    all_loaded = True
+    with ThreadPoolExecutor(min(_MAX_CONCURRENT_LOADS, usable_cpus())) as pool:
+        for report in pool.map(lambda load: _inspect_in_child(*load), loads):
             if isinstance(report, SetupError):
                 print(f"error: {report}", file=sys.stderr)
-                sound = False
+                all_loaded = False
                 continue
             infos[report["name"]] = msgspec.convert(report, ModelInfo)
             devices.setdefault(report["name"], []).append(report["device"])
             if report["name"] in config.models and not as_graph:
                 print(json.dumps(report) if as_json else "\n".join(_lines(report)))
-    for name, graph in graphs.items() if sound else ():
+    for name, graph in graphs.items() if all_loaded else ():
         wiring = wire(graph, infos)
         infos[name], report = wiring.info, msgspec.to_builtins(wiring.info)
         for note in graph.notes():
@@ -102,12 +102,9 @@ def check_models(config: Config, device: str | None, as_json: bool, as_graph: bo
         elif as_json:
             print(json.dumps(report))
         else:
-            print(
-                "\n".join(
-                    [printable(f"{name}, a pipeline of {', '.join(graph.nodes)}"), *describe_model(report)]
-                )
-            )
-    return sound
+            title = printable(f"{name}, a pipeline of {', '.join(graph.nodes)}")
+            print("\n".join([title, *describe_model(report)]))
+    return all_loaded
 
 
 def _lines(report: Report) -> list[str]:

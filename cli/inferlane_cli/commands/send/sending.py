@@ -1,4 +1,4 @@
-"""`inferlane send`: files go out on one thread while results are shown on another."""
+"""Sends files on one thread, and shows the results on another."""
 
 import re
 import sys
@@ -14,29 +14,15 @@ import msgspec
 from inferlane import Client, InferenceError, Stream
 from inferlane.files import Item
 from inferlane_cli.output.printing import Printer
-from inferlane_schemas.errors import UNKNOWN_MODEL, SetupError, choices, quoted
+from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.common import PIPELINE
 from inferlane_schemas.wire.model_info import ModelInfo
 
-# Requests sent and not yet shown.
+# Backpressure: at most this many requests are sent and not yet shown.
 _AHEAD = 256
 _PROGRESS_S = 2.0
 # When stopped early, requests already sent get this long to reach the stream's consumers as results.
 _GRACE_S = 1.0
-
-
-def model_inputs(client: Client, model: str) -> list[dict[str, Any]]:
-    status = client.status()
-    known = [entry["name"] for entry in status["models"]]
-    # A young broker may not have heard from every worker yet.
-    if known and model not in known and status["uptime_s"] > 2:
-        raise InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {choices(model, known)}")
-    client.wait_ready(model, timeout_s=30 if model in known else 5)
-    return list(_info(client, model)["inputs"])
-
-
-def _info(client: Client, model: str) -> Any:
-    return next(entry["info"] for entry in client.status()["models"] if entry["name"] == model)
 
 
 def parse_shape(text: str | None) -> list[int | str] | None:
@@ -63,15 +49,16 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
 def send_files(
     client: Client,
     model: str,
+    described: dict[str, Any],
     items: Iterable[Item],
     name: str | None,
     deadline_ms: float | None,
     printer: Printer,
 ) -> None:
-    info = msgspec.convert(_info(client, model), ModelInfo)
-    printer.names.ask(client, model)
+    info = msgspec.convert(described, ModelInfo)
+    printer.names.use_client(client, model)
     printer.names.check(info)
-    # Consumers and output files are owed the whole outputs.
+    # Consumers and output files need the whole outputs, and not only their top.
     top = printer.leave_top_to_worker(info) if not name and info.provider != PIPELINE else None
     stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
     room = threading.Semaphore(_AHEAD)
@@ -94,7 +81,7 @@ def send_files(
 
 @contextmanager
 def _progress(printer: Printer) -> Iterator[None]:
-    """Report now and then, also while nothing arrives. On a terminal the results themselves show it."""
+    """Print progress regularly, even while no result arrives. On a terminal the results show it already."""
     started, finished = time.monotonic(), threading.Event()
 
     def report() -> None:

@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from inferlane_cli.output.logs import set_up_logs
-from inferlane_cli.supervisor.orders import GatewayOrders, Order, Report, Start, decode, encode
+from inferlane_cli.supervisor.messages import GatewayAssignment, Order, Report, Start, decode, encode
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.devices.names import prepare_process
 from inferlane_worker.orders import fault_of
@@ -65,10 +65,10 @@ def main() -> None:
     threading.Thread(target=_listen, args=(lines, inbox, start.folders), daemon=True).start()
     set_up_logs(orders.name, start.log_level, start.log_json)
     try:
-        if isinstance(orders, GatewayOrders):
-            from inferlane_cli.supervisor.gateway_child import run
+        if isinstance(orders, GatewayAssignment):
+            from inferlane_cli.services.gateway import SupervisedGateway
 
-            run(orders, line.report)
+            SupervisedGateway(orders, line.report).run()
         else:
             prepare_process(orders.device)
             from inferlane_worker.io.process import run_worker

@@ -10,7 +10,7 @@ from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_worker.orders import Quit, WorkerOrders, WorkerReport
 
 
-class GatewayOrders(msgspec.Struct, frozen=True, tag=True):
+class GatewayAssignment(msgspec.Struct, frozen=True, tag=True):
     endpoint: str
     settings: GatewayConfig
     insecure: bool
@@ -22,7 +22,7 @@ class GatewayOrders(msgspec.Struct, frozen=True, tag=True):
 class Start(msgspec.Struct):
     """A child's first line."""
 
-    orders: WorkerOrders | GatewayOrders
+    orders: WorkerOrders | GatewayAssignment
     # The supervisor's temporary folders, for the child to remove if the supervisor is killed.
     folders: list[Path]
     log_level: int
@@ -30,9 +30,10 @@ class Start(msgspec.Struct):
 
 
 class Listening(msgspec.Struct, tag=True):
-    """The gateway's addresses, by the names of their settings."""
+    """The gateway's addresses, by the names of their settings and as text for the log."""
 
     addresses: dict[str, str]
+    description: str
 
 
 class Uploaded(msgspec.Struct, tag=True):

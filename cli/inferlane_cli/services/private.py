@@ -1,4 +1,4 @@
-"""The process behind a private service: `serve`, less every listener that a configuration may ask for."""
+"""The process behind `demo` and `bench`: `serve` on one private socket, whatever the configuration binds."""
 
 import json
 import sys
@@ -21,7 +21,7 @@ def serve(source: str, endpoint: str, devices: list[str], workers: int | None, f
         return reading
 
     try:
-        run_service(read, devices, workers, insecure=False, stop_on_eof=True)
+        run_service(read, read(), devices, workers, insecure=False, stop_on_eof=True)
     except SetupError as error:
         Path(fault_file).write_text(str(error), errors="backslashreplace")
         sys.exit(1)

@@ -1,0 +1,1 @@
+"""`inferlane check`: loads models, functions and pipelines without serving them."""

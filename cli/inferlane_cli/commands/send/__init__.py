@@ -1,0 +1,1 @@
+"""`inferlane send`: sends files to a model, and prints the results."""

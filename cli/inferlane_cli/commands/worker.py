@@ -1,0 +1,44 @@
+"""`inferlane worker`: the flags. The process is in `services/worker.py`."""
+
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
+from inferlane_cli import options as o
+from inferlane_cli.output.logs import set_up_logs
+from inferlane_schemas.config.load import read_sources
+from inferlane_schemas.config.tables import WORKER_ENDPOINT
+
+
+def worker(
+    sources: o.Sources,
+    broker: Annotated[
+        list[str] | None,
+        Option(
+            metavar="EP",
+            help=f"A broker's endpoint for workers; may be repeated. Default: {WORKER_ENDPOINT}.",
+        ),
+    ] = None,
+    device: o.Device = None,
+    threads: Annotated[
+        int | None, Option(min=1, max=4096, metavar="N", help="Default: all usable CPUs.")
+    ] = None,
+    health: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Serve /healthz and /readyz here.")
+    ] = None,
+    key: o.Key = None,
+    broker_key: o.BrokerKey = None,
+    log_json: o.LogJson = False,
+) -> None:
+    """Run one worker, for a broker that runs elsewhere."""
+    from inferlane_cli.services.worker import WorkerService
+    from inferlane_transport.addresses import check_endpoint
+    from inferlane_transport.keys import read_credentials
+
+    set_up_logs("worker", as_json=log_json)
+    brokers = broker or [WORKER_ENDPOINT]
+    for endpoint in brokers:
+        check_endpoint(endpoint)
+    credentials = read_credentials(key, broker_key)
+    WorkerService(partial(read_sources, sources), brokers, credentials, device, threads).run(health)
