@@ -17,8 +17,7 @@ from inferlane_broker.outcomes.delivery import Delivery
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, PendingOutcome, meta_bytes, pending_outcome
 from inferlane_broker.pipelines.inlets.inlet import Inlet
 from inferlane_broker.pipelines.inlets.sender import Sender
-from inferlane_broker.scheduling.queue import Flow
-from inferlane_broker.scheduling.task import Readers, State, Task
+from inferlane_broker.scheduling.task import Flow, Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import (
     DEADLINE_EXCEEDED,

@@ -68,6 +68,9 @@ class ConcurrencyLimit:
             loads[node.target] += self._mean_rows[name]
         return max((rows * self._targets[name].interval_s() for name, rows in loads.items()), default=0.0)
 
+    def note_start(self) -> None:
+        self.running += 1
+
     def note_run(self, node: str, seconds: float) -> None:
         self._run_s[node].append(seconds)
 

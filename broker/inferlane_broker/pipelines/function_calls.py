@@ -4,8 +4,7 @@ import math
 
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
-from inferlane_broker.scheduling.queue import Flow
-from inferlane_broker.scheduling.task import Readers, Task
+from inferlane_broker.scheduling.task import Flow, Readers, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED, UNKNOWN_MODEL, InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts

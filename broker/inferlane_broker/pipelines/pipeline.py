@@ -1,24 +1,20 @@
 """A pipeline in service: it takes requests from its queue as a worker would, and starts their executions."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.counters import ModelStats
-from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
-from inferlane_broker.pipelines.key_limit import KeyLimit, affinity_of
+from inferlane_broker.pipelines.key_limit import KeyLimit
 from inferlane_broker.pipelines.time_slices import TimeSlices
-from inferlane_broker.pipelines.traversal import Bundle, Ports, Tensor, Traversal
+from inferlane_broker.pipelines.traversal import PipelineContext, Ports, Tensor, Traversal
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Reader, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
-from inferlane_broker.scheduling.worker_state import rows_in
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
-from inferlane_schemas.pipelines.graph import Graph, Node, Scope
+from inferlane_schemas.pipelines.graph import Graph
 from inferlane_schemas.pipelines.wiring import Wiring, wire
 from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.model_info import ModelInfo
@@ -47,24 +43,17 @@ class Pipeline:
     def __init__(
         self, graph: Graph, tracker: Tracker, admission: Admission, slices: TimeSlices, max_bytes: int
     ) -> None:
-        """`max_bytes` is for the outputs of all of one request's nodes."""
         self.graph = graph
-        self.tracker = tracker
-        self.admission = admission
-        self.slices = slices
-        self.max_bytes = max_bytes
+        self._tracker = tracker
         self.stats = {name: ModelStats() for name in graph.nodes}
-        self.by_scope: dict[Scope, list[Node]] = {}
-        self.by_output_scope: dict[Scope, list[str]] = {}
-        for node in graph.nodes.values():
-            self.by_scope.setdefault(node.scope, []).append(node)
-            self.by_output_scope.setdefault(node.output_scope, []).append(node.name)
         catalog = tracker.catalog
         self._model = catalog.set_pipeline(graph.name, self)
         self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
-        self.pace = ConcurrencyLimit(graph, self._targets)
-        self._turnstile = KeyLimit(tracker)
+        self._concurrency = ConcurrencyLimit(graph, self._targets)
+        self._key_limit = KeyLimit(tracker)
+        own = (graph, self._model, self._targets, self.stats, self._concurrency)
+        self._context = PipelineContext(*own, tracker, admission, slices, max_bytes, self._on_stop)
         # The ports of its targets when it was last wired.
         self._wired_to: list[object] = []
         self._wiring: Wiring | None = None
@@ -97,31 +86,31 @@ class Pipeline:
             self._targets[node.target] for node in self.graph.nodes.values() if node.config.scatter == "key"
         ]
         keyed += (model for target in self.targets if target.pipeline for model in target.pipeline.keyed)
-        self._turnstile.keyed = list(dict.fromkeys(keyed))
+        self._key_limit.keyed = list(dict.fromkeys(keyed))
         # Keys move when workers come or go.
-        self._turnstile.release_all()
+        self._key_limit.release_all()
         self._wiring = None
         self._wiring = self.try_wiring({})
         if self._wiring:
             self._model.describe(self._wiring.info)
-            self.tracker.stir(self._model)
+            self._tracker.stir(self._model)
 
     def restart_requests(self, now: float) -> None:
         """Put the running requests back in the queue. None may be answered partly by an earlier graph."""
-        self._turnstile.release_all()
+        self._key_limit.release_all()
         for traversal in list(self.traversals):
             traversal.stop(now)
-            self.tracker.submit(traversal.request)
+            self._tracker.submit(traversal.request)
 
     @property
     def keyed(self) -> list[ModelState]:
-        return self._turnstile.keyed
+        return self._key_limit.keyed
 
     def held_back(self) -> list[Task]:
-        return self._turnstile.requests()
+        return self._key_limit.requests()
 
     def interval_s(self) -> float:
-        return self.pace.interval_s()
+        return self._concurrency.interval_s()
 
     def capacity(self) -> int:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
@@ -135,12 +124,12 @@ class Pipeline:
     def _blocked(self) -> int:
         """Executions that wait for a slow reader or for their key's worker. They keep out no others."""
         count = 0
-        if parked := self.tracker.backpressure.parked:
+        if parked := self._tracker.backpressure.parked:
             count += sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
         if self.keyed:
             nested = (task for each in self.targets if each.pipeline for task in each.pipeline.held_back())
             owners = {
-                each for task in (*self._turnstile.pinned_tasks(), *nested) for each in _traversals_of(task)
+                each for task in (*self._key_limit.pinned_tasks(), *nested) for each in _traversals_of(task)
             }
             count += len(owners & self.traversals.keys())
         return min(count, len(self.traversals))
@@ -151,16 +140,18 @@ class Pipeline:
         if request.deadline == math.inf:
             return False
         # With a tight deadline, a stream's requests may never be waiting when a place comes free.
-        limit = self.pace.limit + (self.pace.has_spare_place and self._model.queue.is_owed(request.flow))
-        return self.pace.running - blocked >= limit
+        limit = self._concurrency.limit + (
+            self._concurrency.has_spare_place and self._model.queue.is_owed(request.flow)
+        )
+        return self._concurrency.running - blocked >= limit
 
     def _next_request(self) -> tuple[Task, int] | None:
         """The request whose turn it is, and how many wait behind it."""
         queue = self._model.queue
-        if self.keyed and (waited := self._turnstile.next_request()):
+        if self.keyed and (waited := self._key_limit.next_request()):
             return waited
         while head := queue.head():
-            if not self._turnstile.holds(head):
+            if not self._key_limit.holds(head):
                 # A stream that has been losing requests does not give way to fresher ones.
                 return head, 0 if queue.is_owed(head.flow) else queue.requests - 1
         return None
@@ -168,7 +159,7 @@ class Pipeline:
     def is_idling(self) -> bool:
         """Whether it has room for every request that waits, and some do. For checks: it changes nothing."""
         head, capacity, blocked = self._model.queue.head(), self.capacity(), self._blocked()
-        waiting = [*self._turnstile.free_to_go(), *filter(None, [head])]
+        waiting = [*self._key_limit.free_to_go(), *filter(None, [head])]
         return (
             self.ready
             and bool(waiting)
@@ -176,13 +167,13 @@ class Pipeline:
         )
 
     def start_requests(self, now: float) -> None:
-        model, tracker = self._model, self.tracker
+        model, tracker = self._model, self._tracker
         if not ((model.queue.requests or self.keyed) and self._wiring and self.ready):
             return
         capacity, blocked = self.capacity(), self._blocked()
         while (turn := self._next_request()) and not self._is_full_for(turn[0], capacity, blocked):
             head, rivals = turn
-            if self.pace.is_stale(head, rivals, now):
+            if self._concurrency.is_stale(head, rivals, now):
                 tracker.give_up(tracker.split(head, 1), now)
                 continue
             if not (request := tracker.take_next(model, head, 1, model.result_bytes(head))):
@@ -193,12 +184,10 @@ class Pipeline:
             except InferenceError as error:
                 tracker.fail(request, Failure(error.code, error.message), now)
                 continue
-            traversal = Traversal(self, self._wiring, request)
+            traversal = Traversal(self._context, self._wiring, request)
             readers = self.traversals[traversal] = tuple(each for each, _ in request.owner.readers(request))
             self._by_readers[readers] += 1
             tracker.move(request, State.EXECUTING, traversal.stop, served_rows=1)
-            request.started = now
-            self.pace.running += request.deadline < math.inf
             traversal.start(inputs, absent, now)
 
     def _inputs(self, task: Task) -> tuple[Ports, Failure | None]:
@@ -216,45 +205,14 @@ class Pipeline:
             INVALID_INPUT, f"pipeline {name} is missing input {missing}; send every input by name"
         )
 
-    def submit(
-        self,
-        owner: Traversal,
-        request: Task,
-        node: Node,
-        bundle: Bundle,
-        failure: Failure | None,
-        now: float,
-    ) -> Task:
-        parts = bundle.parts
-        flow, size = request.flow.toward(node.target), sum(map(len, parts)) + RUN_OVERHEAD_BYTES
-        tensors = tuple(bundle.specs)
-        task = Task(owner, flow, 0, 1, tensors, parts, None, size, request.priority, now, request.deadline)
-        task.key, task.caught, task.root = request.key, failure, request.root or request
-        if request.deaths:
-            task.inherit_deaths(request)
-        if request.deadline < math.inf:
-            task.tail_s, task.on_hopeless = request.tail_s + self.pace.tails[node.name], owner.give_up
-            owner.rows[node.name] += rows_in(self._targets[node.target].info, tensors)
-        if node.config.scatter == "key":
-            task.affinity = affinity_of(request)
-        if request.shared and any(offset is not None for offset in bundle.offsets):
-            task.share(request.shared[0], bundle.offsets)
-        self.tracker.submit(task)
-        return task
-
-    def finished(self, traversal: Traversal, answered: bool, now: float) -> None:
-        if traversal.request.deadline < math.inf:
-            self.pace.note_end(traversal.request, traversal.rows if answered else None, now)
+    def _on_stop(self, traversal: Traversal) -> None:
         readers = self.traversals.pop(traversal)
         self._by_readers[readers] -= 1
         if not self._by_readers[readers]:
             del self._by_readers[readers]
 
-    def note_result(self, request: Task, size: int) -> None:
-        self._model.note_result(request, size)
-
     def validate(self) -> int:
         """Returns the bytes that its executions hold."""
         assert len(self.traversals) == self._by_readers.total()
-        assert self.pace.running == sum(each.request.deadline < math.inf for each in self.traversals)
+        assert self._concurrency.running == sum(each.request.deadline < math.inf for each in self.traversals)
         return sum(traversal.validate() for traversal in self.traversals)

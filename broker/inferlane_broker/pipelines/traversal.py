@@ -12,22 +12,26 @@ from __future__ import annotations
 import math
 import struct
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from inferlane_broker.counters import OK
-from inferlane_broker.pipelines.time_slices import TENSORS_PER_STEP
+from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.counters import OK, ModelStats
+from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
+from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
+from inferlane_broker.pipelines.key_limit import affinity_of
+from inferlane_broker.pipelines.time_slices import TENSORS_PER_STEP, TimeSlices
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Readers, State, Task
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.scheduling.worker_state import rows_in
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
-from inferlane_schemas.pipelines.graph import Node, Ref, Scope
+from inferlane_schemas.pipelines.graph import Graph, Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import FAILED_MEMBER, LIST, MEMBER, TIMING, TRANSFORM, Failure, TensorSpec
 from inferlane_schemas.wire.worker import Answer
-
-if TYPE_CHECKING:
-    from inferlane_broker.pipelines.pipeline import Pipeline
 
 Path = tuple[int, ...]
 Key = tuple[str, Path]
@@ -110,10 +114,34 @@ class Members:
     results: list[Result] = field(default_factory=list)
 
 
+@dataclass(slots=True)
+class PipelineContext:
+    """What all traversals of one pipeline share."""
+
+    graph: Graph
+    model: ModelState
+    targets: dict[str, ModelState]
+    node_stats: dict[str, ModelStats]
+    concurrency: ConcurrencyLimit
+    tracker: Tracker
+    admission: Admission
+    slices: TimeSlices
+    # The limit on the outputs of all of one request's nodes.
+    max_bytes: int
+    on_stop: Callable[[Traversal], None]
+    by_scope: dict[Scope, list[Node]] = field(default_factory=dict)
+    by_output_scope: dict[Scope, list[str]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for node in self.graph.nodes.values():
+            self.by_scope.setdefault(node.scope, []).append(node)
+            self.by_output_scope.setdefault(node.output_scope, []).append(node.name)
+
+
 class Traversal:
-    def __init__(self, pipeline: Pipeline, wiring: Wiring, request: Task) -> None:
-        self._pipeline = pipeline
-        self._graph = pipeline.graph
+    def __init__(self, context: PipelineContext, wiring: Wiring, request: Task) -> None:
+        self._context = context
+        self._graph = context.graph
         self._wiring = wiring
         self.request = request
         self._results: dict[Key, Result] = {}
@@ -123,7 +151,7 @@ class Traversal:
         self._work: list[Steps] = []
         self._ready: deque[Instance] = deque()
         # With a deadline: the rows that it has given each node.
-        self.rows: Counter[str] = Counter()
+        self._rows: Counter[str] = Counter()
         self._running: dict[Task, Instance] = {}
         # Each node's first start and last end; and what its answers said of time and images.
         self._spans: dict[str, tuple[float, float]] = {}
@@ -138,14 +166,16 @@ class Traversal:
 
     def start(self, inputs: Ports, absent: Failure | None, now: float) -> None:
         """`absent` stands in for the inputs that an incomplete join lacks."""
-        self._absent = absent
+        self._absent, self.request.started = absent, now
+        if self.request.deadline < math.inf:
+            self._context.concurrency.note_start()
         self._results["", ()] = inputs
         self._enter((), ())
         self._add(Instance(None, (), self._wiring.outputs))
         self._advance(now)
 
     def _enter(self, scope: Scope, path: Path) -> None:
-        for node in self._pipeline.by_scope.get(scope, ()):
+        for node in self._context.by_scope.get(scope, ()):
             self._add(Instance(node, path, self._wiring.inputs[node.name]))
 
     def _key(self, instance: Instance, ref: Ref) -> Key:
@@ -179,7 +209,7 @@ class Traversal:
         if not node.config.fan_out:
             self._record(node.name, path, result)
             return
-        within = self._pipeline.by_output_scope[node.output_scope]
+        within = self._context.by_output_scope[node.output_scope]
         if isinstance(result, Failure):
             for name in within:
                 self._results[name, path] = result
@@ -232,8 +262,26 @@ class Traversal:
         elif failure and not node.config.catch:
             self._fail(node, instance.path, failure, now)
         else:
-            task = self._pipeline.submit(self, self.request, node, bundle, failure, now)
-            self._running[task] = instance
+            self._running[self._submit(node, bundle, failure, now)] = instance
+
+    def _submit(self, node: Node, bundle: Bundle, caught: Failure | None, now: float) -> Task:
+        context, request, parts = self._context, self.request, bundle.parts
+        flow, size = request.flow.toward(node.target), sum(map(len, parts)) + RUN_OVERHEAD_BYTES
+        tensors = tuple(bundle.specs)
+        task = Task(self, flow, 0, 1, tensors, parts, None, size, request.priority, now, request.deadline)
+        task.key, task.caught, task.root = request.key, caught, request.root or request
+        if request.deaths:
+            task.inherit_deaths(request)
+        if request.deadline < math.inf:
+            task.tail_s = request.tail_s + context.concurrency.tails[node.name]
+            task.on_hopeless = self._give_up
+            self._rows[node.name] += rows_in(context.targets[node.target].info, tensors)
+        if node.config.scatter == "key":
+            task.affinity = affinity_of(request)
+        if request.shared and any(offset is not None for offset in bundle.offsets):
+            task.share(request.shared[0], bundle.offsets)
+        context.tracker.submit(task)
+        return task
 
     def _begin(self, steps: Steps) -> None:
         """Most work has one step. The rest of any other waits its turn."""
@@ -242,7 +290,7 @@ class Traversal:
             break
 
     def _advance(self, now: float) -> None:
-        self._now, ready, work, slices = now, self._ready, self._work, self._pipeline.slices
+        self._now, ready, work, slices = now, self._ready, self._work, self._context.slices
         while (ready or work) and len(self._running) < MAX_TASKS and not self._over:
             if (not ready or ready[0].path) and not slices.take_step(self._advance):
                 return
@@ -264,26 +312,26 @@ class Traversal:
     def readers(self, task: Task) -> Readers:
         return self.request.owner.readers(self.request)
 
-    def give_up(self, now: float) -> None:
+    def _give_up(self, now: float) -> None:
         """One of its nodes cannot be on time, so the others need not run."""
         self.stop(now)
-        self._pipeline.tracker.give_up(self.request, now)
+        self._context.tracker.give_up(self.request, now)
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         instance = self._running.pop(task)
         if self._over or not (node := instance.node):
             return
         self._charge(sum(map(len, parts)) + len(parts) * _PART_OVERHEAD_BYTES)
-        if self._bytes > self._pipeline.max_bytes:
+        if self._bytes > self._context.max_bytes:
             message = (
                 f"pipeline {quoted(self._graph.name)}: the outputs of one request's nodes passed "
-                f"{self._pipeline.max_bytes} bytes at node {quoted(node.name)}; send less in one request, "
+                f"{self._context.max_bytes} bytes at node {quoted(node.name)}; send less in one request, "
                 "or raise max_request_mb in the broker's configuration"
             )
             self._finish(Bundle(), Failure(TOO_LARGE, message), now)
             return
         if task.deadline < math.inf and not answer.error:
-            self._pipeline.pace.note_run(node.name, now - task.started)
+            self._context.concurrency.note_run(node.name, now - task.started)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         self._now = now
         self._begin(self._take(node, instance.path, answer, parts, now - task.arrived))
@@ -306,7 +354,7 @@ class Traversal:
             self._member_count += _members_in(ports)
             if self._member_count > MAX_MEMBERS:
                 error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
-        self._pipeline.stats[node.name].ended(error.code if error else OK, 1, seconds)
+        self._context.node_stats[node.name].ended(error.code if error else OK, 1, seconds)
         if error:
             member = "".join(f" member {index}" for index in path)
             where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
@@ -317,7 +365,7 @@ class Traversal:
     def _charge(self, size: int) -> None:
         self._bytes += size
         for usage in self._usages:
-            self._pipeline.admission.charge_results(usage, size)
+            self._context.admission.charge_results(usage, size)
 
     def _finish(self, bundle: Bundle, failure: Failure | None, now: float) -> None:
         if failure:
@@ -333,29 +381,31 @@ class Traversal:
                 each if at is None else bytes(each) for each, at in zip(parts, bundle.offsets, strict=True)
             ]
         if not failure:
-            self._pipeline.note_result(self.request, sum(map(len, parts)))
+            self._context.model.note_result(self.request, sum(map(len, parts)))
         self.stop(now, answered=not failure)
         version = "" if failure else self._wiring.info.version
         answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)
-        self._pipeline.tracker.end(self.request, answer, parts, now)
+        self._context.tracker.end(self.request, answer, parts, now)
 
     def stop(self, now: float, answered: bool = False) -> None:
         self._over = True
         for task in list(self._running):
-            self._pipeline.tracker.fail(task, _UNWANTED, now)
+            self._context.tracker.fail(task, _UNWANTED, now)
             # If the request starts again, it must not get its tries back.
             self.request.inherit_deaths(task)
         for held in (self._members, self._work, self._ready, self._notes):
             held.clear()
         if self._member_count > MAX_TASKS:
-            self._pipeline.slices.free_later((self._results, self._waiting))
+            self._context.slices.free_later((self._results, self._waiting))
         self._results, self._waiting = {}, {}
         self._charge(-self._bytes)
-        self._pipeline.finished(self, answered, now)
+        if self.request.deadline < math.inf:
+            self._context.concurrency.note_end(self.request, self._rows if answered else None, now)
+        self._context.on_stop(self)
 
     def validate(self) -> int:
         """Returns the bytes that it has charged."""
         assert self.request.state is State.EXECUTING, f"an execution's request is {self.request.state!r}"
-        has_turn_to_come = (self._work or self._ready) and self._pipeline.slices.unfinished
+        has_turn_to_come = (self._work or self._ready) and self._context.slices.unfinished
         assert self._running or has_turn_to_come, "an execution waits for nothing"
         return self._bytes * len(self._usages)

@@ -6,41 +6,16 @@ whose last request left unserved keeps a short lead. Otherwise, with deadlines s
 its requests, it would be new each time, and chance alone would decide which streams lose.
 """
 
-from __future__ import annotations
-
 import heapq
 import math
 from itertools import count
 
-from inferlane_broker.scheduling.task import State, Task
+from inferlane_broker.scheduling.task import Flow, State, Task
 
 # A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
 PATIENCE_S = 5.0
 _MOST_ROWS_OWED = 8
 _order = count()
-
-
-class Flow:
-    """One stream's share of one model's queue."""
-
-    def __init__(self, model: str, max_running: float = math.inf, stream: str = "") -> None:
-        self.model = model
-        self.stream = stream
-        self._onward: dict[str, Flow] = {}
-        self.heap: list[tuple[int, float, int, Task]] = []
-        self.queued = 0
-        self.running = 0
-        self.max_running = max_running
-        self.priority = 0
-        self.served = 0
-        self.passed_over = False
-        self.entry: tuple[int, int, float, int, Flow] | None = None
-        # The largest result for each row that this stream has had lately, once it has had any.
-        self.row_bytes: float | None = None
-
-    def toward(self, model: str) -> Flow:
-        """The same stream's share of another model's queue."""
-        return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
 
 
 class ModelQueue:

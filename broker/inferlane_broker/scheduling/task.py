@@ -7,8 +7,9 @@ Only the `Tracker` moves a task, because it also keeps the accounts that depend 
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.capacity.leases import Lease
@@ -16,9 +17,6 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_schemas.wire.worker import Answer
-
-if TYPE_CHECKING:
-    from inferlane_broker.scheduling.queue import Flow
 
 
 class State(enum.IntEnum):
@@ -91,6 +89,29 @@ class Owner(Protocol):
     def readers(self, task: Task) -> Readers: ...
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None: ...
+
+
+class Flow:
+    """One stream's share of one model's queue."""
+
+    def __init__(self, model: str, max_running: float = math.inf, stream: str = "") -> None:
+        self.model = model
+        self.stream = stream
+        self._onward: dict[str, Flow] = {}
+        self.heap: list[tuple[int, float, int, Task]] = []
+        self.queued = 0
+        self.running = 0
+        self.max_running = max_running
+        self.priority = 0
+        self.served = 0
+        self.passed_over = False
+        self.entry: tuple[int, int, float, int, Flow] | None = None
+        # The largest result for each row that this stream has had lately, once it has had any.
+        self.row_bytes: float | None = None
+
+    def toward(self, model: str) -> Flow:
+        """The same stream's share of another model's queue."""
+        return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
 
 
 class Task:
