@@ -6,9 +6,10 @@ from typing import NamedTuple
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.stream import Stream
+from inferlane_broker.outcomes.markers import echo_marker
 from inferlane_broker.outcomes.subscriptions import NamedStream, Subscription
 from inferlane_schemas.config.tables import BrokerConfig
-from inferlane_schemas.wire.client import Allow, Outcome
+from inferlane_schemas.wire.client import Allow
 from inferlane_schemas.wire.common import AWAY_S
 from inferlane_schemas.wire.status import StreamStatus
 
@@ -101,7 +102,7 @@ class NamedStreams:
                     return
             writer = self.writers.get(s.named.name)
             epoch = writer.opening.epoch if writer and not writer.delivery.ended else ""
-            self._outbox.outcome(s.peer, Outcome(s.stream, 0, 0, epoch=epoch, echo=number), [])
+            self._outbox.outcome(s.peer, echo_marker(s.stream, number, epoch), [])
         elif s.has_credit:
             return
         del self.echoes[s]

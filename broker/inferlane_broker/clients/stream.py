@@ -14,6 +14,7 @@ from inferlane_broker.clients.overflow import Backlog
 from inferlane_broker.clients.run_checks import check_contents, check_position
 from inferlane_broker.counters import OK, RequestCounts
 from inferlane_broker.outcomes.delivery import Delivery
+from inferlane_broker.outcomes.markers import awaiting_marker, end_marker, position_marker
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, PendingOutcome, meta_bytes, pending_outcome
 from inferlane_broker.pipelines.inlets.inlet import Inlet
 from inferlane_broker.pipelines.inlets.sender import Sender
@@ -153,7 +154,7 @@ class Stream:
         self.delivery.put(self._end_marker(self.next_seq), now)
 
     def _end_marker(self, seq: int) -> PendingOutcome:
-        return pending_outcome(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
+        return pending_outcome(end_marker(self.opening.stream, seq, self.opening.epoch), [])
 
     def flush(self, now: float) -> None:
         """Run the open windows."""
@@ -178,7 +179,7 @@ class Stream:
         wanted = self.opening.rebuilds and seq != self._asked_for
         if peer and wanted and self._sender and self._sender.needs_more:
             self._asked_for = seq
-            self._outbox.outcome(peer, Outcome(self.opening.stream, seq, 0, awaiting=True), [])
+            self._outbox.outcome(peer, awaiting_marker(self.opening.stream, seq), [])
 
     def _overflow(self, count: int, size: int, now: float) -> Failure | None:
         """Apply the stream's policy to a run that does not fit. A failure ends the run itself."""
@@ -293,8 +294,8 @@ class Stream:
 
     def send_snapshot(self) -> None:
         if (peer := self.delivery.peer) and self._sender and self.opening.rebuilds and self.opening.ordered:
-            notice = Outcome(self.opening.stream, self.delivery.order.next_seq, 0)
-            self._outbox.outcome(peer, self._sender.annotate(notice), [])
+            marker = position_marker(self.opening.stream, self.delivery.order.next_seq)
+            self._outbox.outcome(peer, self._sender.annotate(marker), [])
 
     def on_caught_up(self) -> None:
         self._ask_for_more()

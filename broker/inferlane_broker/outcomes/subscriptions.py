@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import StreamStats
+from inferlane_broker.outcomes.markers import gap_marker
 from inferlane_broker.outcomes.ordering import PendingOutcome, pending_outcome
 from inferlane_schemas.wire.client import Allow, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.codec import Parts
@@ -65,7 +66,7 @@ class Subscription:
         return self.cursor <= self.began
 
     def miss(self, epoch: str, seq: int, end: bool) -> None:
-        self.missed[epoch] = Outcome(self.stream, seq, 0, epoch=epoch, end=end, replayed=self.replaying)
+        self.missed[epoch] = gap_marker(self.stream, seq, epoch, end, self.replaying)
         if len(self.missed) > _MAX_MISSED_EPOCHS:
             del self.missed[next(iter(self.missed))]
 
