@@ -21,14 +21,14 @@ from tests.support.models import configure
 from tests.support.service import COMMAND, serve
 
 UNCOUNTED = """
-from inferlane_broker import stats
+from inferlane_broker import counters
 from inferlane_cli.main import main
 
 for kind, method in (
-    (stats.Histogram, "observe"),
-    (stats.ModelStats, "ended"),
-    (stats.ModelStats, "ran"),
-    (stats.StreamStats, "published"),
+    (counters.Histogram, "observe"),
+    (counters.ModelStats, "ended"),
+    (counters.ModelStats, "ran"),
+    (counters.StreamStats, "published"),
 ):
     getattr(kind, method)
     setattr(kind, method, lambda *_: None)

@@ -392,7 +392,7 @@ class Broker:
             return False
         # What waits in a window or a join cannot finish without more input, and goes to the next broker.
         has_work = self.dispatcher.has_work() or self.pipelines.slices.unfinished
-        unfinished = has_work or any(named.behind for named in self.named_streams.by_name.values())
+        unfinished = has_work or any(named.laggards() for named in self.named_streams.by_name.values())
         return not unfinished or now >= self._drain_until
 
     @property
@@ -418,7 +418,6 @@ class Broker:
         self._reload_errors = errors
 
     def reload_errors(self) -> dict[str, str]:
-        """Safe from any thread."""
         waiting = {CONFIGURATION: why} if (why := self.waiting_edit) else {}
         return {**self.fleet.reload_errors(), **waiting, **self._reload_errors}
 

@@ -253,10 +253,9 @@ class ClientConnections:
         self._named_streams.expire(now, self._config.max_streams, self._config.client_timeout_s)
 
     def streams(self) -> set[Stream]:
-        """Safe from any thread."""
-        streams = set(self._named_streams.writers.copy().values())
-        for connection in self.by_peer.copy().values():
-            streams.update(connection.streams.copy().values())
+        streams = set(self._named_streams.writers.values())
+        for connection in self.by_peer.values():
+            streams.update(connection.streams.values())
         return streams
 
     def validate(self) -> None:

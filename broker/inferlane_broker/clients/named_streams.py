@@ -138,10 +138,9 @@ class NamedStreams:
         return [self.stream_status(named, now) for _, named in sorted(self.by_name.items())]
 
     def stream_status(self, named: NamedStream, now: float) -> StreamStatus:
-        """Safe from any thread."""
         writer, stats = self.writers.get(named.name), named.stats
-        ended_at = stats.ended_at
-        laggards, held_up = named.laggards(), writer.delivery.order.requests if writer else 0
+        laggards = named.laggards()
+        held_up = writer.delivery.order.requests if writer else 0
         lags = (named.published - s.passed + (held_up if s.lossless else 0) for s in laggards)
         return StreamStatus(
             name=named.name,
@@ -156,5 +155,5 @@ class NamedStreams:
             consumer_lag=max(lags, default=0),
             blocked=any(s.lossless for s in laggards),
             failing=stats.failing if writer else None,
-            ended_s=None if ended_at is None else max(0.0, now - ended_at),
+            ended_s=None if stats.ended_at is None else max(0.0, now - stats.ended_at),
         )

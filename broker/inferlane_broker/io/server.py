@@ -18,7 +18,8 @@ from inferlane_broker.io.connection_limit import ConnectionLimit, hang_up
 from inferlane_broker.io.garbage_collection import GarbageCollector
 from inferlane_broker.io.listeners import Listeners, read_admitted
 from inferlane_broker.io.receipts import Receipts
-from inferlane_broker.metrics.export import metrics_app
+from inferlane_broker.metrics.export import BrokerCollector
+from inferlane_broker.metrics.scrape import Scrapes
 from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
@@ -34,6 +35,8 @@ log = logging.getLogger("inferlane.broker")
 _MESSAGES_PER_TURN = 64
 _READ_FOR_S = 0.005
 _STUCK_AFTER_S = 30.0
+# Within the 1 s that Kubernetes gives a probe by default.
+_READY_WAIT_S = 0.5
 _LOOK_EVERY_S = 0.05
 _KEY_LENGTH = 40
 T = TypeVar("T")
@@ -57,6 +60,8 @@ class BrokerServer:
                 log.warning("%s", note)
         self.wakeup = Wakeup()
         self._receipts = Receipts()
+        self._scrapes = Scrapes(BrokerCollector(self.broker, time.monotonic), self.wakeup.set)
+        self._was_ready = False
         self.stop_requests = 0
         self._errands: deque[Callable[[], None]] = deque()
         self._doorman: ConnectionLimit | None = None
@@ -77,11 +82,7 @@ class BrokerServer:
                     self._workers, settings.worker_bind, "workers", "--worker-bind"
                 )
             self.metrics_address = serve_probes(
-                settings.metrics,
-                "--metrics",
-                self._is_alive,
-                lambda: self.broker.ready,
-                metrics_app(self.broker),
+                settings.metrics, "--metrics", self._is_alive, self._is_ready, self._scrapes.app()
             )
         except BaseException:
             self.close()
@@ -136,6 +137,13 @@ class BrokerServer:
     def _is_alive(self) -> bool:
         return time.monotonic() - self._turned < _STUCK_AFTER_S
 
+    def _is_ready(self) -> bool:
+        """Asks the loop from an HTTP thread. If the loop is slow to answer, what it last saw stands."""
+        if self._is_alive() and not self.stop_requests:
+            with suppress(TimeoutError):
+                self._was_ready = self.submit(lambda: self.broker.ready).result(_READY_WAIT_S)
+        return self._was_ready and not self.stop_requests
+
     def stop(self) -> None:
         """Drain and stop; a second call stops at once. Safe in a signal handler or another thread."""
         self.stop_requests += 1
@@ -147,6 +155,7 @@ class BrokerServer:
         waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, GarbageCollector()
         fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, doorman.fd)
         broker, self._turned, look_at = self.broker, time.monotonic(), 0.0
+        scrapes, scraping = self._scrapes, False
         while self.stop_requests < 2:
             now = time.monotonic()
             if now - self._turned > broker.config.worker_timeout_s:
@@ -163,11 +172,14 @@ class BrokerServer:
                 broker.fleet.events = []
                 for event in events:
                     on_event(event)
+            if scraping or scrapes.wanted:
+                scraping = scrapes.work()
             # A loop that is never idle never waits on its descriptors.
             if now >= look_at:
                 look_at = now + _LOOK_EVERY_S
                 doorman.look()
                 collector.on_time(now)
+                self._was_ready = broker.ready
             if self.stop_requests:
                 if not broker.admission.draining:
                     log.info("stopping, with %d request(s) to finish", broker.counts.pending)
@@ -175,7 +187,7 @@ class BrokerServer:
                 if broker.drained(now):
                     return
             # The descriptors signal only changes, and a send may have swallowed one.
-            if not (sockets.readable(self._workers) or sockets.readable(self._clients)):
+            if not (scraping or sockets.readable(self._workers) or sockets.readable(self._clients)):
                 ready = waiter.wait(
                     fds, broker.next_wake() - time.monotonic(), eager=broker.counts.pending <= 1
                 )
@@ -238,6 +250,7 @@ class BrokerServer:
                     again = True
 
     def close(self) -> None:
+        self._scrapes.close()
         if self._doorman:
             self._doorman.close()
         self._listeners.close()

@@ -1,1 +1,1 @@
-"""Turns the broker's counters into Prometheus metrics."""
+"""Prometheus metrics: the loop copies them into a snapshot (`export`), which `scrape` serves as text."""

@@ -48,11 +48,8 @@ class Delivery:
         return not self.ordered or seq == self.order.next_seq
 
     def lag_s(self, now: float) -> float:
-        """The age of a named stream's oldest request that is not yet released. Safe from any thread."""
-        try:
-            return max(0.0, now - self._arrivals[0][1])
-        except IndexError:
-            return 0.0
+        """The age of a named stream's oldest request that is not yet released."""
+        return max(0.0, now - self._arrivals[0][1]) if self._arrivals else 0.0
 
     def publish_to(self, named: NamedStream | None) -> None:
         self.named = named

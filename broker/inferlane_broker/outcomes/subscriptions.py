@@ -123,13 +123,9 @@ class NamedStream:
     def blocked(self) -> bool:
         return any(s.lossless and s.cursor < self._end for s in self.subscriptions)
 
-    @property
-    def behind(self) -> bool:
-        return any(s.cursor < self._end for s in self.subscriptions)
-
     def laggards(self) -> list[Subscription]:
-        """The consumers that have not been sent all there is. Safe from any thread."""
-        return [s for s in self.subscriptions.copy() if s.cursor < self._end]
+        """The consumers that have not been sent all there is."""
+        return [s for s in self.subscriptions if s.cursor < self._end]
 
     def publish(self, item: PendingOutcome, now: float) -> None:
         """Append an outcome. A producer that reconnects repeats some, and those are left out."""

@@ -75,9 +75,8 @@ class KeyLimit:
         ]
 
     def requests(self) -> list[Task]:
-        """Safe from any thread."""
-        lanes = (lane for each in self._waiting.copy().values() for lane in each.copy().values())
-        return [task for lane in lanes for task in lane.copy() if task.state is State.PINNED]
+        lanes = (lane for each in self._waiting.values() for lane in each.values())
+        return [task for lane in lanes for task in lane if task.state is State.PINNED]
 
     def release_all(self) -> None:
         requests, self._waiting = self.requests(), {}

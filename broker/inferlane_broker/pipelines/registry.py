@@ -24,7 +24,7 @@ def _inlets_in(config: Config) -> dict[str, JoinConfig | None]:
 
 class PipelineRegistry:
     def __init__(self, settings: BrokerConfig, tracker: Tracker, admission: Admission) -> None:
-        # Each comes after those that it uses. Replaced, never changed: the metrics read it from their thread.
+        # Each pipeline comes after the pipelines that it uses.
         self.by_name: dict[str, Pipeline] = {}
         self.inlets: dict[str, Inlet] = {}
         self.joined: tuple[str, ...] = ()

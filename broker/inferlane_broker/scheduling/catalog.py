@@ -12,7 +12,7 @@ A `ModelState` is one name's record for all of its life:
 
 import math
 from collections import deque
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -121,17 +121,17 @@ class ModelState:
         if not task.top:
             self.row_bytes = flow.row_bytes
 
-    def waiting(self) -> list[Task]:
-        """The tasks that wait for a worker. Safe from any thread."""
-        tasks = self.queue.tasks() if self.queue.flows else []
-        if pipeline := self.pipeline:
-            tasks += pipeline.held_back()
+    def waiting(self) -> Iterator[Task]:
+        """The tasks that wait for a worker. It walks copies, so the broker may go on between two of them."""
+        if self.queue.flows:
+            yield from self.queue.tasks()
+        if self.pipeline:
+            yield from self.pipeline.held_back()
         if self.suspects:
-            tasks += (task for task in self.suspects.copy() if task.state is State.SUSPECT)
-        for replica in self.replicas.copy():
+            yield from (task for task in self.suspects.copy() if task.state is State.SUSPECT)
+        for replica in self.replicas:
             if replica.pinned:
-                tasks += (task for task in replica.pinned.copy() if task.state is State.PINNED)
-        return tasks
+                yield from (task for task in replica.pinned.copy() if task.state is State.PINNED)
 
 
 class Catalog:
@@ -288,10 +288,10 @@ class Catalog:
             self.forgotten_outcomes += self.stats.pop(name).outcomes.total()
 
     def is_ready(self) -> bool:
-        """Whether all that is configured is served; with no configuration, anything. Safe from any thread."""
-        if configured := self.configured:
-            return all((model := self.entries.get(name)) and model.served for name in configured)
-        return any(model.served for model in self.entries.copy().values())
+        """Whether all that is configured is served; with no configuration, whether anything is."""
+        if self.configured:
+            return all(self.entries[name].served for name in self.configured)
+        return any(model.served for model in self.entries.values())
 
     def status(self) -> list[ModelStatus]:
         return [

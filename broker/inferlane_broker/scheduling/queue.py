@@ -8,6 +8,7 @@ its requests, it would be new each time, and chance alone would decide which str
 
 import heapq
 import math
+from collections.abc import Iterator
 from itertools import count
 
 from inferlane_broker.scheduling.task import Flow, State, Task
@@ -99,10 +100,9 @@ class ModelQueue:
         flow.entry = (rank, flow.served, due, next(_order), flow)
         heapq.heappush(self._turns, flow.entry)
 
-    def tasks(self) -> list[Task]:
-        """Safe from any thread."""
-        entries = (entry for flow in self.flows.copy() for entry in flow.heap.copy())
-        return [entry[3] for entry in entries if entry[3].state is State.QUEUED]
+    def tasks(self) -> Iterator[Task]:
+        entries = (entry for flow in list(self.flows) for entry in flow.heap.copy())
+        return (entry[3] for entry in entries if entry[3].state is State.QUEUED)
 
     def validate(self) -> None:
         requests = size = 0

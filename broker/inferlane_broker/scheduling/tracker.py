@@ -171,6 +171,6 @@ class Tracker:
                 f"no worker has served model {quoted(model.name)} for {patience_s:g} s; "
                 "start one with `inferlane worker`, or look for the cause in `inferlane status` and the log",
             )
-            for task in model.waiting():
+            for task in list(model.waiting()):
                 if task.deadline == math.inf and now - task.arrived >= patience_s:
                     self.fail(task, failure, now)

@@ -163,8 +163,7 @@ class WorkerState:
             del self.busy[replica]
 
     def stalled_s(self, now: float) -> float:
-        """Safe from any thread."""
-        return max([0.0, *(now - replica.progressed for replica in self.busy.copy())])
+        return max([0.0, *(now - replica.progressed for replica in self.busy)])
 
     def validate(self) -> list[Task]:
         """Returns the tasks that it holds."""

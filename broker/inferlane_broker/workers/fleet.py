@@ -183,6 +183,5 @@ class Fleet:
                 self._outbox.to_worker(worker.peer, Heartbeat())
 
     def reload_errors(self) -> dict[str, str]:
-        """Safe from any thread."""
-        reports = (worker.registration.reload_errors for worker in self._dispatcher.workers.copy().values())
+        reports = (worker.registration.reload_errors for worker in self._dispatcher.workers.values())
         return {name: why for errors in reports if errors for name, why in errors.items()}

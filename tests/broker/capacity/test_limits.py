@@ -121,9 +121,7 @@ def test_memory_and_labels_level_off_while_names_shapes_and_connections_change()
             rig.broker.fleet.events.clear()
             rig.mail.clear()
         gc.collect()
-        samples = sum(
-            len(family.samples) for family in BrokerCollector(rig.broker, lambda: rig.now).collect()
-        )
+        samples = sum(len(family.series) for family in BrokerCollector(rig.broker, lambda: rig.now).collect())
         return samples, tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

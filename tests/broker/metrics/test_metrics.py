@@ -1,24 +1,34 @@
 """What the metrics say of a broker on a fake clock, where every figure is known exactly."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
+from threading import Semaphore
 from types import SimpleNamespace
 
 import pytest
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
+from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferlane_broker.metrics import scrape as scraping
-from inferlane_broker.metrics.export import BrokerCollector
+from inferlane_broker.metrics.export import BrokerCollector, MetricsSnapshot
 from inferlane_schemas.wire.client import Allow, Close, Requests, Run, Subscribe
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat
 from inferlane_schemas.wire.worker import Answers, BatchReport
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 
 
+def text_of(metrics):
+    return generate_latest(SimpleNamespace(collect=lambda: metrics)).decode()
+
+
+def collector(rig):
+    return BrokerCollector(rig.broker, lambda: rig.now)
+
+
 def render(rig):
-    registry = CollectorRegistry()
-    registry.register(BrokerCollector(rig.broker, lambda: rig.now))
-    return generate_latest(registry).decode()
+    return text_of(scraping.metrics_of(collector(rig).collect()))
 
 
 def series(rig, name):
@@ -220,7 +230,7 @@ def test_busy_time_carries_on_under_a_name_and_departed_names_are_bounded(rig):
 
 
 def test_a_scrape_gives_way_throughout_and_bears_the_changes_made_meanwhile(rig, monkeypatch):
-    """Here the broker's loop takes a turn at each of the scrape's rests, and every step takes a slice."""
+    """The loop takes a turn after each step of the snapshot, and at each rest while that becomes text."""
     worker, numbers, clients = FakeWorker(rig, rows=2), count(), []
 
     def turn(_):
@@ -235,6 +245,78 @@ def test_a_scrape_gives_way_throughout_and_bears_the_changes_made_meanwhile(rig,
 
     for _ in range(100):
         turn(0)
+    snapshot = MetricsSnapshot()
+    for _ in collector(rig).fill(snapshot):
+        turn(0)
+    at_first, turns = text_of(scraping.metrics_of(snapshot.families)), next(numbers)
     monkeypatch.setattr(scraping, "time", SimpleNamespace(monotonic=count().__next__, sleep=turn))
-    lines = [line for line in render(rig).splitlines() if not line.startswith("#")]
-    assert next(numbers) - 100 > len(lines) > 150
+    assert text_of(scraping.metrics_of(snapshot.families)) == at_first
+    lines = [line for line in at_first.splitlines() if not line.startswith("#")]
+    assert next(numbers) - turns > len(lines) > 150
+
+
+def test_openmetrics_has_every_sample_of_the_plain_format(rig):
+    FakeClient(rig, name="door").send(1)
+    text = openmetrics.generate_latest(
+        SimpleNamespace(collect=lambda: scraping.metrics_of(collector(rig).collect()))
+    )
+    samples = [line for line in text.decode().splitlines() if not line.startswith("#")]
+    assert samples == [line for line in render(rig).splitlines() if not line.startswith("#")]
+
+
+def test_the_loop_can_take_a_turn_after_each_stream_and_each_waiting_task(rig, monkeypatch):
+    for number in range(300):
+        FakeClient(rig, name=f"door {number}").send(1)
+    scrapes = scraping.Scrapes(collector(rig), lambda: None)
+    monkeypatch.setattr(scraping, "time", SimpleNamespace(monotonic=count().__next__))
+    assert sum(iter(scrapes.work, False)) > 3 * 300
+
+
+@pytest.fixture
+def scraped(rig):
+    """The loop's end of the scrapes, and a function that starts a scrape and waits until it has asked."""
+    asked = Semaphore(0)
+    scrapes = scraping.Scrapes(collector(rig), asked.release)
+
+    def start():
+        scrape = pool.submit(lambda: text_of(scrapes.collect()))
+        assert asked.acquire(timeout=30)
+        return scrape
+
+    with ThreadPoolExecutor() as pool:
+        yield scrapes, start
+
+
+def test_a_scrape_gets_a_snapshot_that_began_after_it_came(rig, scraped, monkeypatch):
+    monkeypatch.setattr(scraping, "_SLICE_S", 0)
+    monkeypatch.setattr(scraping, "_WAIT_S", 60)
+    (scrapes, start), client = scraped, FakeClient(rig)
+    client.send(1)
+    first = start()
+    assert scrapes.wanted and scrapes.work()
+    client.send(2)
+    second = start()
+    while scrapes.work():
+        pass
+    assert "inferlane_received_requests_total 2.0" in second.result(30)
+    assert "inferlane_received_requests_total 0.0" not in first.result(30)
+
+
+def test_a_stuck_loop_leaves_a_scrape_the_last_snapshot(rig, scraped, monkeypatch):
+    monkeypatch.setattr(scraping, "_WAIT_S", 0.01)
+    (scrapes, start), client = scraped, FakeClient(rig)
+    client.send(1)
+    while scrapes.work():
+        pass
+    client.send(2)
+    assert "inferlane_received_requests_total 1.0" in start().result(30)
+
+
+def test_no_scrape_waits_for_a_loop_that_has_stopped(scraped, monkeypatch):
+    monkeypatch.setattr(scraping, "_WAIT_S", 60)
+    scrapes, start = scraped
+    waiting = start()
+    scrapes.close()
+    began = time.monotonic()
+    assert waiting.result(30) == text_of(scrapes.collect())
+    assert time.monotonic() - began < 30
