@@ -17,7 +17,7 @@ from inferlane_transport import sockets
 from inferlane_transport.addresses import check_endpoint
 from inferlane_transport.sockets import Socket
 
-# The broker refused our key, the handshake broke off, the connection closed, or the broker says nothing.
+# Why a connection is given up: our key was refused, the handshake broke off, it closed, or nothing arrives.
 Trouble = Literal["refused", "handshake", "closed", "silent"]
 _REFUSALS = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
 # A wrong broker key shows only as a handshake that breaks off, and so does a broker dying at that moment.
@@ -36,7 +36,7 @@ class Credentials:
 
 
 class BrokerSocket:
-    """One connection to a broker, with a monitor that reports its end. It is never used for a second."""
+    """One connection to a broker, with a monitor that reports its end. It never reconnects."""
 
     def __init__(
         self, context: zmq.Context[Socket], endpoint: str, credentials: Credentials | None, send_queue: int
@@ -65,7 +65,7 @@ class BrokerSocket:
             raise SetupError(f"cannot connect to {quoted(endpoint)}: {error.strerror}") from None
 
     def send(self, parts: Parts) -> None:
-        """For a socket with room. It can still refuse, after a failed handshake; `trouble` then says so."""
+        """The caller ensures room. After a failed handshake the message is lost, and `trouble` says so."""
         with suppress(zmq.Again):
             sockets.send(self.socket, parts)
 

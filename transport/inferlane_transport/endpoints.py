@@ -9,6 +9,7 @@ from inferlane_schemas.errors import SetupError
 from inferlane_transport.addresses import Address, check_endpoint
 
 LOOK_UP_EVERY_S = 2.0
+# How long a start waits for the first DNS lookup. After that, the addresses arrive in the background.
 _FIRST_LOOK_S = 0.1
 
 
@@ -29,7 +30,7 @@ def _look_up(endpoint: str) -> list[str]:
 
 
 class Addresses:
-    """`current` follows the name service. Looking up can take seconds, so it has a thread of its own."""
+    """Keeps the brokers' addresses in `current`. A DNS lookup can take seconds, so a thread makes them."""
 
     def __init__(self, endpoints: str | Sequence[str]) -> None:
         given = [endpoints] if isinstance(endpoints, str) else list(dict.fromkeys(endpoints))
@@ -57,7 +58,7 @@ class Addresses:
     def _follow(self, names: list[str], looked: threading.Event) -> None:
         while True:
             for name in names:
-                # While the name service is down, the brokers are most likely where they were.
+                # While DNS is down, the brokers are most likely where they were.
                 self._found[name] = _look_up(name) or self._found[name]
             self._publish()
             looked.set()

@@ -44,10 +44,10 @@ def serve_probes(
     ready: Callable[[], bool],
     metrics: WSGIApplication | None = None,
 ) -> str:
-    """Serve from a thread until the process ends, and return the address. `flag` is how users set it."""
-    place = Address.parse(address)
+    """Serve from a thread until the process ends, and return the bound address. Errors name `flag`."""
+    parsed = Address.parse(address)
     purpose, checks = flag.lstrip("-"), {"/healthz": alive, "/readyz": ready}
-    if not (place.host and place.has_port_number):
+    if not (parsed.host and parsed.has_port_number):
         raise SetupError(f"{quoted(address)} is not an address for {purpose}; write HOST:PORT")
 
     def app(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
@@ -60,12 +60,12 @@ def serve_probes(
         start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
         return [status[4:].encode() + b"\n"]
 
-    kind = _Server6 if place.is_ipv6 else _Server
+    kind = _Server6 if parsed.is_ipv6 else _Server
     try:
-        server = make_server(place.host, int(place.port), app, kind, _QuietHandler)
+        server = make_server(parsed.host, int(parsed.port), app, kind, _QuietHandler)
     except OSError as error:
         raise SetupError(
             f"cannot serve {purpose} on {address}: {error.strerror}; choose another address with {flag}"
         ) from None
     threading.Thread(target=server.serve_forever, args=(3600,), name=purpose, daemon=True).start()
-    return str(Address(place.host, str(server.server_port)))
+    return str(Address(parsed.host, str(server.server_port)))

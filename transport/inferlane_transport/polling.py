@@ -1,8 +1,8 @@
-"""Waiting on descriptors, without going to sleep for what is about to come.
+"""Waits on file descriptors, with a short busy-wait when a message is likely to come soon.
 
-Waking a sleeping processor, and refilling its caches, can cost more than a small model's whole run, above all
-in a virtual machine. So a process whose last wait was brief polls for a moment first, giving way to any other
-thread that has work. One whose last wait was long sleeps at once, so an idle or slow service spends nothing.
+Waking a sleeping processor, and refilling its caches, can cost more than a small model's execution, above all
+in a virtual machine. So after a brief wait a process first polls for a moment, yielding to any thread that
+has work. After a long wait it sleeps at once, so an idle or slow service spends nothing.
 """
 
 import os
@@ -16,6 +16,8 @@ _BRIEF_S = 0.0 if os.environ.get("INFERLANE_BUSY_WAIT") == "0" else 0.001
 
 
 class Waiter:
+    """One thread's poller, which remembers whether its last wait was brief."""
+
     def __init__(self) -> None:
         self._fds: Sequence[int] = ()
         self._poller = select.poll()

@@ -1,4 +1,7 @@
-"""Shared memory as the cores see it. Their loops hand them the functions that make and map real segments."""
+"""Shared memory as the broker, worker and client classes that do no I/O see it.
+
+Their I/O loops pass in `create` and `attach` from `shared_memory`. The simulation passes its own.
+"""
 
 from collections.abc import Callable
 
@@ -9,6 +12,8 @@ HEADER_BYTES = 4096
 
 
 class Segment:
+    """A mapped block of shared memory, and the reference by which another process can map it."""
+
     def __init__(self, ref: SegmentRef, view: memoryview) -> None:
         self.ref = ref
         self.view = view
@@ -23,4 +28,4 @@ Attach = Callable[[SegmentRef], Segment | None]
 
 
 def unavailable(_: object) -> None:
-    """The `Create` and `Attach` of a core that has no shared memory."""
+    """The `Create` and `Attach` to use where there is no shared memory."""

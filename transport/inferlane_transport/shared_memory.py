@@ -1,9 +1,9 @@
 """Shared memory between processes of one user on one Linux host.
 
-A segment is an anonymous memory file, so it is gone once its last user is, however they die. Its pages are
-reserved when it is made and it is sealed against shrinking, so touching it never raises a bus error. It is
-opened through its holder's entry in /proc, and only if it starts with the digest of a secret that the asker
-has shown: naming someone else's segment, or any other file, gets nothing.
+A segment is an anonymous memory file, so it disappears with its last user, even after a crash. Its pages are
+reserved at creation and it is sealed against shrinking, so reading it never raises a bus error. Another
+process opens it through the holder's entry in /proc, and maps it only if it starts with the digest of the
+secret in the `SegmentRef`. So a peer gains nothing by naming someone else's segment, or any other file.
 """
 
 import hashlib
@@ -37,7 +37,7 @@ def _mapped(fd: int, size: int, secret: str, access: int) -> Segment:
 
 
 def create(size: int) -> Segment | None:
-    """A segment with `size` bytes for payloads, or None where there is no such thing or no room."""
+    """A segment with `size` bytes for payloads, or None if the system has no memfd or no room."""
     if not SUPPORTED:
         return None
     try:
@@ -56,7 +56,7 @@ def create(size: int) -> Segment | None:
 
 
 def attach(ref: SegmentRef) -> Segment | None:
-    """Map another process's segment for reading, or return None: it is elsewhere, or not the asker's."""
+    """Map another process's segment for reading. None if it is out of reach, or fails a check."""
     if not SUPPORTED:
         return None
     try:

@@ -1,8 +1,8 @@
 """ZeroMQ sockets as every process uses them.
 
-ZeroMQ's own heartbeats stay off: they abort a process whose receive queue is full, and its I/O thread
-answers them for a process that has hung. Routing ids are left to the broker's socket, which makes a new one
-for each connection; so a connection that may have lost messages is never mistaken for the one before it.
+ZeroMQ's own heartbeats stay off: they abort a process whose receive queue is full, and ZeroMQ's I/O thread
+answers them for a process that has hung. Peers set no routing id, so the broker's socket makes a new one for
+each connection. A new connection is thus never mistaken for an old one, which may have lost messages.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""A heap of things that fall due, from which finished things need not be removed one by one."""
+"""A heap of timers with lazy deletion."""
 
 import heapq
 import math
@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Timers(Generic[T]):
+    """Items by due time. Those that fail `is_live` are skipped, and swept out when the heap has doubled."""
+
     def __init__(self, is_live: Callable[[T], bool]) -> None:
         self._is_live = is_live
         self._heap: list[tuple[float, int, T]] = []

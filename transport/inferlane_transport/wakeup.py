@@ -13,7 +13,7 @@ class Wakeup:
         self.writer_fd = self._writer.fileno()
 
     def set(self) -> None:
-        # Full means that it is readable already, and closed that nobody waits.
+        # If the buffer is full, the descriptor is already readable. If it is closed, nobody is waiting.
         with suppress(OSError):
             self._writer.send(b"\0")
 

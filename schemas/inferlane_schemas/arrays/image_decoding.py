@@ -70,7 +70,7 @@ def _decoding() -> Iterator[None]:
     except UnidentifiedImageError:
         reason = "its format, or the layout of its samples, is not one that we read; save it as PNG"
         raise InferenceError(INVALID_INPUT, f"cannot decode the image: {reason}") from None
-    # Pillow's parsers meet damaged files with a dozen unrelated exception types.
+    # Pillow's parsers raise a dozen unrelated exception types on damaged files.
     except Exception as error:
         reason = printable(str(error)[:200])
         raise InferenceError(INVALID_INPUT, f"cannot decode the image: {reason}") from None

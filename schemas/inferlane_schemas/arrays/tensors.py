@@ -13,6 +13,7 @@ from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.sizes import ITEM_BYTES, STRING
 
 Array = NDArray[Any]
+# The inputs of one execution, by name.
 Feed = dict[str, Array]
 
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name).newbyteorder("<") for name in ITEM_BYTES}

@@ -10,7 +10,7 @@ from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.model_info import Port
 
-# How a model's note begins if it says why its classes have no names.
+# The start of the entry in `ModelInfo.notes` that says why a model's classes have no names.
 NO_LABELS = "no labels"
 
 

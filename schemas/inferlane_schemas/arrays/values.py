@@ -12,7 +12,7 @@ from inferlane_schemas.wire.common import LIST, MEMBER, Signature, TensorSpec
 
 
 def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:
-    """A member that is not a tensor, as after a caught failure, is None. Other roles are left out."""
+    """The values by name. A list's failed member is None. Transforms and timings are left out."""
     values: dict[str, Any] = {}
     members: list[Array | None] = []
     for spec, array in tensors:

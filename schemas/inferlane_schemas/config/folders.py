@@ -1,10 +1,10 @@
 """Finds the models in a folder.
 
-A folder is one model's, or holds several: .onnx files and model folders side by side. A model's folder is
-laid out as Triton does it, with numbered versions, or as Hugging Face does it, with one main file.
+A folder holds either one model or several: .onnx files and model folders side by side. One model's folder
+has Triton's layout, with numbered versions, or Hugging Face's, with one main file.
 
 Every decision rests on listings from `Scan.entries` and on config.pbtxt. `Scan.consulted` records both, so it
-holds exactly the paths whose change could alter the outcome.
+holds exactly the paths whose change could alter what is found.
 """
 
 import os
@@ -57,7 +57,7 @@ def _is_file(path: Path) -> bool:
 
 
 def folder_name(folder: Path) -> str:
-    """The folder's own name, also for `.` and `..`. A link keeps the link's name."""
+    """The folder's own name, also for `.` and `..`. A symlink keeps its own name."""
     return Path(os.path.normpath(folder.absolute())).name
 
 
@@ -179,7 +179,7 @@ class Scan:
         if path and is_folder(path):
             path = self._entry(path, _MAIN_FILE)
         if path and not _is_file(path):
-            # It is a link that leads nowhere. No folder here will change when the link's target appears.
+            # A broken symlink. Watch it, because no listing changes when its target appears.
             self.consulted.append(path)
             return None
         return path

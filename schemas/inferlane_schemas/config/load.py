@@ -1,4 +1,4 @@
-"""What the commands take as their configuration."""
+"""Builds a `Config` from the sources that a command is given: model files, folders, or one TOML file."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ _LAYOUTS = "expected NAME.onnx, model.onnx, onnx/model.onnx, NAME/model.onnx or 
 
 @dataclass
 class Reading:
-    """What the sources said when they were read."""
+    """The configuration that the sources gave, with what a reload needs to know about them."""
 
     config: Config
     # It came from one configuration file, so a change to it is taken or refused whole.

@@ -42,7 +42,7 @@ class ImageConfig(Section):
     std: float | list[float] | None = None
     # The grey level of a letterbox's bars.
     fill: Annotated[int, Meta(ge=0, le=255)] | None = None
-    # How much of the largest centred box a center_crop keeps, each way.
+    # The fraction of the largest centred box's width and height that a center_crop keeps.
     crop_fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
 
 
@@ -69,7 +69,7 @@ class ModelConfig(Section):
     # An entry that is a list names devices to try in turn.
     devices: list[str | Annotated[list[str], Meta(min_length=1)]] = []
     provider_options: dict[str, dict[str, str | int | bool]] = {}
-    # For each device. Left out, the model is in each of the workers that the device's models share.
+    # Workers of its own on each device. Left out, the model shares the device's workers with other models.
     workers: Workers | None = None
     threads: Annotated[int, Meta(ge=1, le=4096)] | None = None
     batching: Literal["auto", "on", "off"] = "auto"
@@ -95,7 +95,7 @@ class ModelConfig(Section):
 
 
 class WindowConfig(Section):
-    """Gathers a stream's items: `size` of them, those within `duration_s`, or those of one segment."""
+    """Stacks a stream's requests: `size` of them, those within `duration_s`, or those of one segment."""
 
     size: Annotated[int, Meta(ge=1, le=65_536)] | None = None
     stride: Positive | None = None

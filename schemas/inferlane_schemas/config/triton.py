@@ -1,7 +1,7 @@
-"""What a Triton config.pbtxt means here.
+"""Translates a Triton config.pbtxt into the keys of a `[models.NAME]` table.
 
 Each setting is taken, ignored or refused. A setting is refused if a model served without it would give other
-answers than under Triton. Ignored settings are named, so that none is dropped in silence.
+results than under Triton. Ignored settings are listed, so that none is dropped in silence.
 """
 
 from collections import Counter
@@ -135,9 +135,9 @@ def _take_devices(config: Any, settings: TritonSettings) -> None:
     if config.instance_group and not groups:
         raise ValueError("every instance_group is passive, so none would answer; remove `passive`")
     # A configuration without groups stands for one group of KIND_AUTO.
-    placements = [(group.kind, list(group.gpus), group.count) for group in groups] or [(_AUTO, [], 0)]
+    requested = [(group.kind, list(group.gpus), group.count) for group in groups] or [(_AUTO, [], 0)]
     counts: Counter[_Device] = Counter()
-    for kind, numbers, count in placements:
+    for kind, numbers, count in requested:
         if kind not in (_AUTO, _GPU, _CPU, _MODEL) or (numbers and kind in (_CPU, _MODEL)):
             raise ValueError("an instance_group must be KIND_CPU without gpus, KIND_GPU or KIND_AUTO")
         if kind == _GPU or (kind == _AUTO and (numbers or gpu)):

@@ -32,11 +32,11 @@ class Ref(NamedTuple):
 class Node:
     name: str
     config: NodeConfig
-    # The model, pipeline or function that runs it, as the broker knows that.
+    # The broker's name for the model, pipeline or function that this node calls.
     target: str
     inputs: dict[str, Ref]
     scope: Scope = ()
-    # No catching node stands between it and the outputs, so its failure ends the request.
+    # Some path from this node to an output has no catching node, so its failure ends the request.
     fatal: bool = False
 
     @property
@@ -46,6 +46,8 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
+    """One pipeline's nodes and outputs. `pruned` names the nodes that reach no output, and are left out."""
+
     name: str
     config: PipelineConfig
     # In an order in which they can run.

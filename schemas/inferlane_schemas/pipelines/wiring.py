@@ -13,7 +13,7 @@ from inferlane_schemas.wire.sizes import describe
 
 @dataclass(frozen=True)
 class Wiring:
-    """Every port here is a real name."""
+    """A checked pipeline. Ports that the configuration gave by position, or left out, now have names."""
 
     info: ModelInfo
     inputs: dict[str, dict[str, Ref]]
@@ -22,7 +22,7 @@ class Wiring:
 
 
 def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
-    """`infos` has each node's target. Raises SetupError."""
+    """Check a pipeline against `infos`, which describes each node's target. Raises SetupError."""
     types: dict[Ref, Port] = {}
     inputs: dict[str, dict[str, Ref]] = {}
     for node in graph.nodes.values():

@@ -1,4 +1,9 @@
-"""The messages between a client and a broker. They are public: docs/protocol.md describes them."""
+"""The messages between a client and a broker. They are public, and docs/protocol.md specifies them.
+
+A client sends `Hello` and gets `Welcome`. A producer then sends `Open` and `Requests`, and a consumer sends
+`Subscribe`. Both receive `Outcomes`, and give credit for more with `Allow`. The field `stream` is a number
+that the client chooses for each of its streams and subscriptions.
+"""
 
 from typing import Annotated
 
@@ -27,16 +32,23 @@ from inferlane_schemas.wire.status import Status
 
 
 class Hello(Message):
+    """A client's first message on each connection. The broker replies with `Welcome`."""
+
+    # A random secret that stays the same across reconnections, so that the broker recognises the client.
     client: Token
-    # The client can read folded messages.
+    # The client can read the messages that `codec.folded` makes.
     folded: bool = False
 
 
 class Share(Message):
+    """A client offers its shared memory. The broker tries to map it, and replies with `Shared`."""
+
     segment: SegmentRef
 
 
 class Open(Message):
+    """A producer opens a stream, and again on each new connection. The only reply is a `Refused`, if any."""
+
     stream: Number
     model: str
     name: str = ""
@@ -46,12 +58,13 @@ class Open(Message):
     results: bool = True
     overflow: Overflow = "block"
     max_pending: Count = 0
+    # The model has answered before, so requests wait for its workers instead of ending as `unknown_model`.
     served_before: bool = False
     # If given, outcomes are sent only against this credit, which `Allow` adds to.
     credit_bytes: Number | None = None
-    # The producer keeps what the broker asks it to, so that any broker can rebuild its windows and joins.
+    # The producer keeps the requests that outcomes mark, so that any broker can rebuild windows and joins.
     rebuilds: bool = False
-    # The last `Outcome.snapshot`, and how many segments have ended since then without reaching a broker.
+    # The last `Outcome.snapshot`, and how many requests with `end_segment` have reached no broker since.
     snapshot: bytes = b""
     ended_segments: Number = 0
 
@@ -75,12 +88,16 @@ class Run(Record, frozen=True):
     offsets: list[Number | None] | None = None
     timestamp: Annotated[float, Meta(ge=-1e18, le=1e18)] | None = None
     end_segment: bool = False
-    # The number by which the broker will say that nobody can still read the memory at `offsets`.
+    # The broker lists this number in `Outcomes.released` once nobody can read the memory at `offsets`.
     lease: Number | None = None
 
 
 class Restore(Message):
-    """A request that has had its outcome, and that the producer kept with this `Outcome.note`."""
+    """After reopening a stream that `rebuilds`, a producer sends each request that it kept, before any run.
+
+    The request has had its outcome, and `note` is that `Outcome.note`. The broker uses the request only to
+    rebuild its windows and joins.
+    """
 
     stream: Number
     seq: Number
@@ -89,48 +106,60 @@ class Restore(Message):
 
 
 class Flush(Message):
-    """Close the stream's open windows, as its end would."""
+    """A producer wants its open windows to run now. The broker closes them, as the stream's end would."""
 
     stream: Number
 
 
 class Requests(Message):
+    """A producer sends runs, with one part for each tensor of each. Every request gets one `Outcome`."""
+
     runs: list[Run]
 
 
 class Cancel(Message):
+    """A producer gives up on requests. The broker ends the unanswered runs that lie within the range."""
+
     stream: Number
     seq: Number
     count: Count = 1
-    # The sender's own time has run out, so the runs end as `deadline_exceeded` and not as `dropped`.
+    # The producer's own timer expired, so the runs end as `deadline_exceeded` and not as `dropped`.
     expired: bool = False
 
 
 class Close(Message):
+    """A client is done with a stream or subscription. The broker forgets it, and sends no more outcomes."""
+
     stream: Number
-    # It goes on at another broker, so its consumers must not be told that anything was dropped.
+    # The stream continues at another broker, so its consumers must not be told that anything was dropped.
     moved: bool = False
     # The producer has ended the stream at this seq, but cannot wait for the rest of its outcomes.
     end_seq: Number | None = None
 
 
 class Subscribe(Message):
+    """A consumer asks for a named stream's outcomes, from `epoch` and `seq` or else from the present.
+
+    The broker replies with `Subscribed`. It sends outcomes once `Allow` has given credit.
+    """
+
     stream: Number
     name: str
     epoch: Token = ""
     seq: Number | None = None
+    # While this consumer has no credit, the broker holds up the producer (backpressure).
     lossless: bool = False
     # The consumer confirms what it receives, and the broker holds its place while it is disconnected.
     confirms: bool = False
 
 
 class Allow(Message):
-    """More credit for a subscription or a stream."""
+    """A client adds to its credit and confirms outcomes. The broker sends what the new credit covers."""
 
     stream: Number
     count: Number
     bytes: Number
-    # To be sent back in an outcome, if this credit covers all that there is to send.
+    # If above 0, the consumer asks for an echo with this number: see `Outcome`.
     echo: Number = 0
     # For a subscription, how many outcomes have come on this connection. For a stream, its first seq that
     # has no outcome yet.
@@ -140,6 +169,8 @@ class Allow(Message):
 
 
 class Ask(Message):
+    """A client asks for the broker's state. The broker replies with a `Status` of the same `id`."""
+
     id: Number
     streams: bool = False
 
@@ -148,7 +179,19 @@ class Ask(Message):
 
 
 class Outcome(Record, frozen=True):
-    """How `count` consecutive requests ended. With a count of 0 it only marks a position."""
+    """How requests ended, or a marker in the same sequence. It takes one of five forms:
+
+    - An *outcome* has a `count` above 0. That many requests from `seq` on ended with `tensors`, with
+      `error`, or with neither if they were skipped. The other forms have a `count` of 0.
+    - An *echo* has the `echo` of a consumer's `Allow`. The broker has sent the outcomes that it had, or was
+      about to have, when asked. `epoch` is set only if the stream has a producer at this broker.
+    - An *awaiting* marker tells a producer that an open window needs the request at `seq`. The producer
+      sends that request even if it has reached its own limit on pending requests.
+    - An *end* has `end` set. The epoch is over, and `seq` follows its last request.
+    - A *position* has none of these, and says that the next outcome is at `seq`. For a consumer, what it
+      has not received before `seq` is a gap. For a producer, a position only carries the fields for
+      rebuilding.
+    """
 
     stream: Number
     seq: Number
@@ -159,51 +202,58 @@ class Outcome(Record, frozen=True):
     version: str = ""
     epoch: str = ""
     end: bool = False
-    # From `Allow`. Such an outcome says only, by its epoch, whether the stream has a producer here.
     echo: Number = 0
     # It was published before the subscription began.
     replayed: bool = False
-    # For a producer that rebuilds. With a note, it keeps this request. It forgets those before `keep_from`.
+    # For a producer that `rebuilds`: keep this request with `note`, forget the kept requests before
+    # `keep_from`, and keep `snapshot` in place of the last one.
     note: bytes | None = None
     keep_from: Number | None = None
     snapshot: bytes | None = None
-    # Says only that the broker has all before `seq`, and that an open window awaits the next request.
     awaiting: bool = False
 
 
 class Outcomes(Message):
+    """The broker sends outcomes, with one part for each tensor of each. The client delivers them."""
+
     outcomes: list[Outcome]
-    # Leases whose memory is free again; and those whose memory a lost worker may yet read at any time.
+    # Leases whose slots the client may reuse.
     released: tuple[Number, ...] = ()
+    # Leases whose slots a lost worker may still read, so the client must never reuse them.
     forfeited: tuple[Number, ...] = ()
 
 
 class Pause(Message):
-    """The run at `seq`, and all sent after it, were not taken."""
+    """Backpressure: the broker took no run from `seq` on. The producer stops sending until `Resume`."""
 
     stream: Number
     seq: Number
 
 
 class Resume(Message):
-    """There is room again. The client sends this back, and then the runs that were not taken."""
+    """The broker has room again. The producer sends this message back, then the runs that were not taken."""
 
     stream: Number
 
 
 class Refused(Message):
-    """The stream or subscription is closed. Without a stream: one message could not be read."""
+    """The broker has closed a stream or subscription, and the client fails what was pending on it.
+
+    Without `stream`, the broker could not read one message, and ignored it.
+    """
 
     error: Failure
     stream: Number | None = None
 
 
 class Subscribed(Message):
+    """The broker's reply to `Subscribe`: where the consumer starts, and whether that epoch has `ended`."""
+
     stream: Number
     epoch: str = ""
     seq: Number = 0
     ended: bool = False
-    # Since the stream's last outcome on this broker.
+    # The time since the stream's last outcome here. A consumer starts from the broker that published last.
     idle_ms: Duration = 0.0
 
 

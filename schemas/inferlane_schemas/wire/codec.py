@@ -15,12 +15,13 @@ from inferlane_schemas.wire.worker import Answers, Call, FromWorker, Jobs, Reply
 TAG = b"IL1"
 # After this tag and the header come two parts: each tensor's length, and then all of their bytes.
 FOLDED_TAG = b"IL1F"
-# Each part costs a microsecond or two, so a long list would hold up the broker's loop.
+# Fold messages of more parts than this. Each part costs a microsecond or two of the broker's loop.
 _FOLD_PARTS = 4096
 # Above this mean size, copying the parts into one would cost more than it saves.
 _FOLD_MEAN_BYTES = 16 << 10
 # Below this mean size, a copy of each tensor is smaller than a view of it.
 _VIEW_MEAN_BYTES = 256
+# A heartbeat announces any message that is larger than this.
 _NOTICE_BYTES = 2 << 20
 Buffer = bytes | memoryview
 Parts = list[Buffer]

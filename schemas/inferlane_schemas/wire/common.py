@@ -1,6 +1,7 @@
 """What messages are made of, and the messages that both clients and workers exchange with a broker.
 
-Fields at their default are left out, and unknown fields are ignored, so a field can always be added.
+Fields at their default are left out, and unknown fields are ignored, so a field can always be added. Times
+travel as durations, so the peers' clocks need not agree.
 """
 
 from typing import Annotated, Literal
@@ -17,7 +18,7 @@ Overflow = Literal["block", "drop_oldest", "reject"]
 
 
 class Record(Struct, frozen=True, omit_defaults=True, gc=False):
-    """Part of a message."""
+    """A structure inside a message's header."""
 
 
 class Message(Struct, omit_defaults=True, gc=False, tag_field="type", tag=str.lower):
@@ -44,8 +45,9 @@ TIMING = "timing"
 LIST = "list"
 MEMBER = "member"
 FAILED_MEMBER = "member_failed"
-# The dtype of a function's port, and the providers of what is not a model.
+# The dtype of a port that takes any tensor, as a function's ports do.
 ANY = "any"
+# What `ModelInfo.provider` says for a function, and for a pipeline.
 PYTHON = "python"
 PIPELINE = "pipeline"
 
@@ -59,6 +61,8 @@ class SegmentRef(Record, frozen=True):
 
 
 class Failure(Record, frozen=True):
+    """Why a request has no result: one of `errors.CODES`, and a text for people."""
+
     code: str
     message: str
 
@@ -67,6 +71,7 @@ class Limits(Record, frozen=True, omit_defaults=False):
     """What a broker accepts. Clients learn it from the welcome."""
 
     header_bytes: int = 1 << 20
+    # Payload parts in one message.
     frames: int = 4096
     tensors: int = 256
     rank: int = 32
@@ -82,7 +87,7 @@ AWAY_S = 300.0
 
 
 class Standing(Record, frozen=True):
-    """How fit a broker is for new streams."""
+    """A broker's readiness for new streams. Clients with several brokers route by it."""
 
     draining: bool = False
     # The models and pipelines that have workers, or had until a moment ago.
@@ -97,12 +102,17 @@ class Standing(Record, frozen=True):
 
 
 class Welcome(Message):
+    """The broker's reply to `Hello` or to a first `Register`. The peer may then send its other messages.
+
+    The peer sends a `Heartbeat` every `heartbeat_ms`, and reconnects after `silence_ms` with no message.
+    """
+
     heartbeat_ms: Duration
     silence_ms: Duration
     limits: Limits
-    # For a worker to try: if it can map this, it can map the clients' shared memory too.
+    # For a worker: an empty segment. A worker that can map it can also map the clients' shared memory.
     segment: SegmentRef | None = None
-    # For a client to place streams by. The name is drawn anew at each start.
+    # The broker's random name, new at each start. Clients hash it to route streams.
     broker: Token = ""
     standing: Standing = Standing()
     # The models and pipelines that join several producers' inputs, and those that have windows.
@@ -114,29 +124,39 @@ class Welcome(Message):
 
 
 class Shared(Message):
-    """Whether the segment that was offered could be mapped."""
+    """Whether a segment could be mapped: the broker's reply to `Share`, or a worker's to `Welcome.segment`.
+
+    If it could not, the receiver goes on sending tensors' bytes in its messages.
+    """
 
     accepted: bool
 
 
 class Heartbeat(Message):
+    """Sent regularly both ways. Each side gives up a connection on which nothing arrives for too long."""
+
+    # From a worker: its resident memory.
     memory_bytes: Number = 0
-    # The size of the next message, if it is large: nothing else can arrive while it does.
+    # The size of the next message, if it is large. No heartbeat can arrive during that transfer.
     next_bytes: Annotated[int, Meta(ge=0, le=2**40)] = 0
+    # To a client, after a change: these three replace the values in `Welcome`.
     standing: Standing | None = None
-    # To a client, after the configuration has changed: these replace the welcome's.
     joins: tuple[str, ...] | None = None
     windows: tuple[str, ...] | None = None
 
     @property
     def grace_s(self) -> float:
-        """The further silence to allow: what the next message takes at 1 MB a second, within an hour."""
+        """The further silence to allow: the next message's transfer at 1 MB/s, up to an hour."""
         return min(3600.0, self.next_bytes / 1e6)
 
 
 class Reset(Message):
-    """The broker holds nothing for this connection (any more): greet it again."""
+    """From the broker, to a peer that it does not know or has just dropped. The peer reconnects."""
 
 
 class Goodbye(Message):
-    """From a client: forget me. From a worker: send no more work. To a worker: none will follow."""
+    """Sent by a peer that is stopping. The broker forgets a client at once.
+
+    The broker withdraws a worker's offers and replies with `Goodbye`, after which no job follows. The
+    worker still answers the jobs that it holds.
+    """

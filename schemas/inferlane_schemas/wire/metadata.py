@@ -6,7 +6,7 @@ _MAX_CHARACTERS = 1 << 20
 
 
 def read_literal(text: str) -> object:
-    """None for any other text, as other makers may use the same keys in their own way."""
+    """None if the text is no literal: other exporters may use the same keys in their own way."""
     try:
         return ast.literal_eval(text) if len(text) <= _MAX_CHARACTERS else None
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

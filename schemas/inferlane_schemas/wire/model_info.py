@@ -18,7 +18,7 @@ class Preparation(Struct, frozen=True, omit_defaults=True, gc=False):
     """How frames become one input, in words for people."""
 
     input: str
-    # The table or the file that says so.
+    # The `images` table or the published file that the steps come from.
     origin: str
     steps: str = ""
     # Why the input takes only tensors, if it does.
@@ -26,6 +26,8 @@ class Preparation(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A model, function or pipeline. `row_input` is the input whose first axis counts a package's rows."""
+
     name: str
     version: str
     provider: str
@@ -35,7 +37,7 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     batching_reason: str
     max_batch: int
     row_input: str | None
-    # The names of its classes, if the model or its folder gives them. A gap is an empty name.
+    # The names of its classes, if the model or its folder gives them. An unnamed class has "".
     # Labels and metadata are left out where they are too large for a header, and `notes` then says so.
     labels: tuple[str, ...] = ()
     # The keys and values of the ONNX file's own metadata.

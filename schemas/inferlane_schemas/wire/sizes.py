@@ -11,6 +11,7 @@ from inferlane_schemas.wire.common import Limits, Signature, TensorSpec
 from inferlane_schemas.wire.images import check_image
 
 STRING = "string"
+# The limit on the product of an empty tensor's other axes. They cost nothing to send, yet size buffers.
 _EMPTY_ITEMS = 1 << 25
 ITEM_BYTES = {
     "bool": 1,
@@ -71,7 +72,6 @@ def package_sizes(tensors: Signature, limits: Limits) -> tuple[int | None, ...]:
         if spec.dtype not in ITEM_BYTES and spec.dtype != STRING:
             advice = choices(spec.dtype[:64], [*ITEM_BYTES, STRING])
             raise InferenceError(INVALID_INPUT, f"{where} has unknown dtype {quoted(spec.dtype)}; {advice}")
-        # An empty tensor's other axes count too, and for less: they cost nothing to send, yet size buffers.
         most = min(limits.request_bytes, _EMPTY_ITEMS) if 0 in spec.shape else limits.request_bytes
         if math.prod(size or 1 for size in spec.shape) > most:
             raise InferenceError(
@@ -130,4 +130,4 @@ def cut_parts(parts: Parts, count: int, start: int, stop: int) -> Parts:
     """Packages `start` to `stop` of a run of `count`, without copying."""
     if stop - start == count:
         return parts
-    return [memoryview(f)[len(f) // count * start : len(f) // count * stop] for f in parts]
+    return [memoryview(part)[len(part) // count * start : len(part) // count * stop] for part in parts]

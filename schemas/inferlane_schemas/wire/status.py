@@ -1,4 +1,4 @@
-"""A broker's answer to `Ask`, which `inferlane status` shows."""
+"""A broker's reply to `Ask`, which `inferlane status` shows, and the merging of several brokers' replies."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ class ModelStatus(Record, frozen=True, omit_defaults=False):
     largest_batch: int
     preferred_batch: int | None
     info: ModelInfo | None
-    # Summed over all outcomes, from admission.
+    # The time from admission to outcome, summed over all requests.
     duration_s: float = 0.0
     # It has no worker, and `serve` is starting one.
     loading: bool = False
@@ -61,19 +61,21 @@ class StreamStatus(Record, frozen=True, omit_defaults=False):
     queued: int = 0
     # The age of the oldest request whose outcome has not been published.
     lag_s: float = 0.0
-    # Since the last input. None before the first producer, and after the end.
+    # The time since the last request. None before the first producer, and after the end.
     idle_s: float | None = None
     # Results that the slowest consumer has yet to take.
     consumer_lag: int = 0
-    # A lossless consumer is holding it up.
+    # A lossless consumer is holding up the producer.
     blocked: bool = False
     # The latest error code, if its last few outcomes were all errors. Drops do not count.
     failing: str | None = None
-    # Since its producer ended it. None again once another starts.
+    # The time since the producer ended the stream. None again once another producer starts.
     ended_s: float | None = None
 
 
 class Status(Message, omit_defaults=False):
+    """The broker's reply to the `Ask` with this `id`. `streams` is filled only if the client asked for it."""
+
     id: Number
     ready: bool
     uptime_s: float
@@ -157,7 +159,7 @@ def _news_age_s(stream: StreamStatus) -> float:
 
 
 def _one_stream(same: list[StreamStatus]) -> StreamStatus:
-    """A stream is still listed by the brokers that it left. The one with the latest news says how it is."""
+    """Brokers still list a stream that has left them. Its state comes from the one that saw it last."""
     latest = min(same, key=lambda stream: (_news_age_s(stream), stream.model is None))
     return replace(
         latest,

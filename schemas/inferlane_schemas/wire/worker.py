@@ -1,4 +1,8 @@
-"""The messages between a worker and a broker. They are private: docs/architecture.md has the dialogue."""
+"""The messages between a worker and a broker. They are private, and may change in any release.
+
+A worker sends `Register` and gets `Welcome`. The broker then sends `Jobs` within the credit of the worker's
+offers, and the worker's `Answers` free that credit. The broker retries what a lost worker left unanswered.
+"""
 
 from typing import Annotated
 
@@ -22,74 +26,90 @@ from inferlane_schemas.wire.common import (
 )
 from inferlane_schemas.wire.model_info import ModelInfo
 
-# Raised with each change to the messages below. Brokers and workers of different dialects refuse each other.
+# Raise this with each change to the messages below. Peers of different dialects refuse each other.
 DIALECT = 2
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
 
 class Credit(Record, frozen=True):
-    """How much of one model's work a worker will hold, and what its preferred batch costs."""
+    """How many `rows` and `bytes` of one model's jobs a worker will hold at once."""
 
     rows: Annotated[int, Meta(ge=1)]
     bytes: Annotated[int, Meta(ge=1)]
+    # The rows of the worker's preferred batch, and the time that such a batch takes.
     batch: Annotated[int, Meta(ge=1)]
     batch_s: Duration
-    # It holds a short batch back for more rows, so rows should go to it and not to an idle worker.
+    # The worker delays a short batch for more rows, so rows should go there and not to an idle worker.
     waits: bool = False
 
 
 class Offer(Record, frozen=True):
+    """A worker's statement that it can serve a model or a function."""
+
     info: ModelInfo
     credit: Credit
     # For a function: `graph.contract` of the node that it was set up for.
     contract: str = ""
-    # From a worker of `serve`: its number for this version. The broker is told which is in service.
+    # The number that `serve` gave this version. The broker uses only the generation that `serve` selects.
     generation: int | None = None
 
 
 class Register(Message):
-    """Sent on connecting, and again whenever the offers change. They replace all earlier ones."""
+    """A worker's first message, sent again whenever its offers change. They replace all earlier offers.
+
+    The broker replies to the first with `Welcome`, and to any offer that it cannot use with `Standby`.
+    """
 
     name: str
     pid: int
     device: str
     threads: int
     offers: list[Offer]
-    # It serves other brokers too.
+    # The worker serves other brokers too.
     shared: bool = False
     dialect: int = 1
-    # The token of its `Pulse` connection, and for how long that may stand in for all other messages.
+    # The token of the worker's `Pulse` connection.
     pulse: Token = ""
+    # For how long after the worker's last other message a returned `Pulse` counts as a heartbeat.
     vouch_s: Duration = 0.0
     # Why the last change to a model, or to the worker's configuration, is not in effect.
     reload_errors: dict[str, str] | None = None
-    # It has registered on this connection before. A broker that has since dropped it answers with `Reset`.
+    # Not the first on this connection. A broker that has dropped the worker meanwhile replies with `Reset`.
     again: bool = False
 
 
 class Pulse(Message):
-    """Opens a worker's second connection, which from then on sends back whatever the broker sends on it."""
+    """A liveness check that works while the worker's Python code is blocked on the GIL.
+
+    The worker sends this once, on a second connection. When its heartbeats are late, the broker sends
+    `Pulse` there, and ZeroMQ's C code sends it back. The worker then keeps the jobs that it holds.
+    """
 
     token: Token
 
 
 class Standby(Message):
-    """The broker gives this worker no requests for these models, each for the reason given."""
+    """The broker will send no jobs for these models, each for the reason given. The worker logs that."""
 
     reasons: dict[str, str]
-    # Those of them that would break a pipeline, and so will not take over from other workers either.
+    # The models whose offered version would break a pipeline. The worker tells its supervisor of them.
     misfits: tuple[str, ...] = ()
 
 
 class Stuck(Message):
-    """A run has passed its time limit. The worker will answer none of `ids`; `running` were in that run."""
+    """A worker reports that an execution passed `run_timeout_s`, and that it will answer none of `ids`.
+
+    The broker takes those jobs back. The ones in `running` were in that execution, and may be the cause.
+    """
 
     ids: list[Number]
     running: list[Number]
 
 
 class Job(Record, frozen=True):
+    """A task as a worker receives it: `count` packages of one signature."""
+
     id: Number
     model: str
     count: Count
@@ -97,31 +117,34 @@ class Job(Record, frozen=True):
     ttl_ms: Duration | None = None
     priority: int = 0
     waited_ms: Duration = 0.0
-    # Requests for this model are expiring in the broker's queue: full batches matter more than any one.
+    # This model's requests are expiring in the broker's queue, so full batches come before any one deadline.
     overload: bool = False
     top: Count = 0
+    # For each tensor, where it lies in a client's shared memory. Its part is then empty.
     segment: SegmentRef | None = None
     offsets: list[Number | None] | None = None
-    # For a function that catches errors: the first among its inputs.
+    # For a function that catches errors: the first failure among its inputs.
     caught: Failure | None = None
-    # For a shared worker: if it dies holding this, the request ends. It must say when it starts on it.
+    # A suspect's final retry on a shared worker. The worker sets `Answers.trying` first, and runs it alone.
     on_trial: bool = False
     # The bytes that the broker has set aside for each request's result.
     result_bytes: Number = 0
 
 
 class Jobs(Message):
+    """The broker sends jobs, with one part for each tensor of each. The worker batches and answers them."""
+
     jobs: list[Job]
 
 
 class Recall(Message):
-    """These jobs are no longer wanted. The worker still answers them, to free their credit."""
+    """The broker no longer wants these jobs. The worker still answers them, to free their credit."""
 
     ids: list[Number]
 
 
 class Answer(Record, frozen=True):
-    """How packages `first` to `first + count` of a job ended."""
+    """How `count` packages of job `id` ended, starting at package `first`."""
 
     id: Number
     first: Count
@@ -129,13 +152,15 @@ class Answer(Record, frozen=True):
     tensors: Signature = ()
     error: Failure | None = None
     version: str = ""
-    # They have no result, and go back to the queue.
+    # The worker gives these packages back without a result, and the broker queues them again.
     returned: bool = False
     # If they were returned because the broker expects far smaller results: the real size of each.
     result_bytes: Number = 0
 
 
 class BatchReport(Record, frozen=True):
+    """One batch's size and timing, and the reason why it was started, for the broker's metrics."""
+
     model: str
     rows: Number
     filler_rows: Number
@@ -146,17 +171,23 @@ class BatchReport(Record, frozen=True):
 
 
 class Answers(Message):
+    """A worker reports on jobs, with one part for each tensor of each answer.
+
+    The broker turns the answers into outcomes, and sends more jobs for the credit that they free.
+    """
+
     answers: list[Answer]
     batches: list[BatchReport]
+    # The credits that have changed, by model.
     credits: dict[str, Credit] | None = None
-    # These models' runs are taking far longer than expected. Send them nothing until a message omits them.
+    # Models whose execution is far overdue. The broker sends them no jobs until a message omits them.
     stalled: tuple[str, ...] = ()
-    # The job on trial that runs next.
+    # The `on_trial` job that starts next. Only from now on does a crash count against that job.
     trying: Number | None = None
 
 
 class Call(Message):
-    """A running function asks for a model or a pipeline."""
+    """A function on a worker calls a model or a pipeline. The broker queues that request, and replies."""
 
     id: Number
     model: str
@@ -166,6 +197,8 @@ class Call(Message):
 
 
 class Reply(Message):
+    """The broker sends the outcome of the `Call` with this `id`. The worker wakes the waiting function."""
+
     id: Number
     tensors: Signature = ()
     error: Failure | None = None
