@@ -92,10 +92,10 @@ def test_what_is_no_tensor_is_refused_by_name(value):
         pack("x", value)
 
 
-def test_a_misaligned_frame_gives_an_aligned_array():
+def test_a_misaligned_part_gives_an_aligned_array():
     array = unpack(TensorSpec("x", "float64", ()), 1, memoryview(b"." + struct.pack("<d", 1.5))[1:])
     assert (array.tolist(), array.flags.aligned) == ([1.5], True)
 
 
 def test_a_run_is_cut_between_packages():
-    assert [bytes(frame) for frame in cut_parts([b"aabbcc", b"123", b""], 3, 1, 3)] == [b"bbcc", b"23", b""]
+    assert [bytes(part) for part in cut_parts([b"aabbcc", b"123", b""], 3, 1, 3)] == [b"bbcc", b"23", b""]

@@ -78,7 +78,7 @@ def test_a_message_may_have_as_many_parts_as_its_limit():
 
 
 @pytest.mark.parametrize("size", [0, 3, 1000])
-def test_a_long_list_is_folded_into_four_frames_and_comes_out_the_same(size):
+def test_a_long_list_is_folded_into_four_parts_and_comes_out_the_same(size):
     payload = [bytes([number % 256]) * (size + number % 2) for number in range(5000)]
     message = Reply(1, tuple(TensorSpec("y", "uint8", (len(part),)) for part in payload))
     parts = codec.folded(codec.encode(message, payload))

@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 
 from inferlane_worker.devices import binding, runtimes
-from inferlane_worker.devices.binding import BoundRun
+from inferlane_worker.devices.binding import BoundExecute
 from inferlane_worker.models.model import RunError
 from tests.support.graphs import assert_same, bare, mlp, normal, parse, save
 from tests.support.real_models import runtime_environment
@@ -32,11 +32,11 @@ INPUTS = [normal(rows, 8, seed=seed) for seed, rows in enumerate([2, 2, 5, 2, 1,
 
 def bound(graph, steady=True):
     session = onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
-    return BoundRun(session, "cpu", 0, steady)
+    return BoundExecute(session, "cpu", 0, steady)
 
 
 @pytest.mark.parametrize("limit", [1, 64])
-def test_results_survive_later_runs_and_changes_of_size(limit, monkeypatch):
+def test_results_survive_later_executions_and_changes_of_size(limit, monkeypatch):
     monkeypatch.setattr(binding, "_MAX_BINDINGS", limit)
     run, inputs = bound(mlp()), [*INPUTS, np.asfortranarray(normal(5, 8)), normal(0, 8)]
     for x, [y] in zip(inputs, [run({"x": x}) for x in inputs], strict=True):
@@ -50,7 +50,7 @@ def test_outputs_may_change_size_with_the_data():
     assert answers == [[[0, 2]], [[]], [[0, 1, 2]]]
 
 
-def test_a_failed_run_does_not_spoil_the_next():
+def test_a_failed_execution_does_not_spoil_the_next():
     run = bound(parse("(int64 i) => (float y) { y = Gather(table, i) }", table=[5.0, 6.0]))
     assert run({"i": np.array(0)})[0] == 5
     with pytest.raises(RunError):

@@ -1,4 +1,4 @@
-"""A run that OpenVINO cannot compute ends in an error, and spoils no other."""
+"""An execution that OpenVINO cannot compute ends in an error, and spoils no other."""
 
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -8,7 +8,7 @@ import pytest
 
 from inferlane import InferenceError
 from inferlane_worker.devices.openvino import SmallInputGuard, renewed_after_failure
-from inferlane_worker.devices.session import plain_run
+from inferlane_worker.devices.session import plain_execute
 from inferlane_worker.models.model import RunError
 from tests.support import models, real_models
 from tests.support.graphs import assert_same, bare, normal, parse, save
@@ -55,7 +55,7 @@ def test_an_output_that_is_an_input_keeps_its_values_when_that_memory_is_reused(
     session._sess.run = lambda names, feed, options: [-feed["x"], feed["x"][:]]
     slot = np.float32([1, 2])
 
-    outputs = plain_run(session)({"x": slot})
+    outputs = plain_execute(session)({"x": slot})
     slot[:] = 0
 
     assert [output.tolist() for output in outputs] == [[-1, -2], [1, 2]]
@@ -66,7 +66,7 @@ def graph(nodes, **weights):
     return lambda folder: save(model, folder)
 
 
-# Each has a good size, and sizes that OpenVINO, left alone, answers with an earlier run's output.
+# Each has a good size, and sizes that OpenVINO, left alone, answers with an earlier output.
 FAULTS = {
     "rapidocr": (lambda _: real_models.ocr("cls"), (48, 192), [(32, 32), (8, 8), (48, 1)]),
     "pool": (graph("y = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)"), (2, 2), [(1, 3)]),

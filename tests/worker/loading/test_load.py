@@ -166,7 +166,7 @@ def test_zipmap_becomes_a_probability_tensor(tmp_path):
     assert_same(got["probability"], np.float32([list(row.values()) for row in expected["probability"]]))
 
 
-def test_sizes_give_a_sample_each(tmp_path):
+def test_image_sizes_give_a_sample_each(tmp_path):
     model = load(graphs.image_model(), tmp_path, image_sizes=[(8, 12), (20, 10)])
     assert [feed["x"].shape for feed in model.samples] == [(1, 3, 8, 12), (1, 3, 20, 10)]
     with pytest.raises(SetupError, match="fails at 1x1"):
@@ -188,7 +188,7 @@ def test_an_endless_loop_does_not_hang_the_load(tmp_path):
     assert load(parse(text), tmp_path, run_timeout_s=0.1).samples == ()
 
 
-def test_a_failed_run_gives_a_plain_reason_and_no_log(tmp_path, capfd):
+def test_a_failed_execution_gives_a_plain_reason_and_no_log(tmp_path, capfd):
     model = load(parse("(float[N,K] x) => (float[] y) { y = Reshape(x, s) }", s=[4]), tmp_path)
     with pytest.raises(RunError, match="cannot be reshaped") as failure:
         model.run({"x": normal(1, 5)})
@@ -197,7 +197,7 @@ def test_a_failed_run_gives_a_plain_reason_and_no_log(tmp_path, capfd):
 
 
 @pytest.mark.parametrize("body", ["y = Identity(x)", "y = Reshape(x, s)", None])
-def test_outputs_do_not_share_memory_with_inputs_or_later_runs(body, tmp_path):
+def test_outputs_do_not_share_memory_with_inputs_or_later_executions(body, tmp_path):
     text = f"(float[N,4] x) => (float[N,4] {'y' if body else 'x'}) {{ {body or ''} }}"
     model, x = load(parse(text, s=[-1, 4]), tmp_path), normal(2, 4)
     [first] = model.run({"x": x})
@@ -206,7 +206,7 @@ def test_outputs_do_not_share_memory_with_inputs_or_later_runs(body, tmp_path):
     assert_same(first, normal(2, 4))
 
 
-def test_threads_sleep_between_runs(tmp_path):
+def test_threads_sleep_between_executions(tmp_path):
     graph = parse("(float[N,256] x) => (float[N,256] y) { y = MatMul(x, w) }", w=normal(256, 256))
     model, feed = load_path(save(graph, tmp_path), threads=2), {"x": normal(64, 256)}
     idle = 0

@@ -96,7 +96,7 @@ def test_a_changed_score_is_seen_beside_large_coordinates(resolve):
         resolve(over_length(nodes, far=[640.0] * 4, little=0.05))
 
 
-def test_batching_on_accepts_a_change_that_no_filling_avoids_and_says_so(resolve, caplog):
+def test_batching_on_accepts_a_change_that_no_pad_value_avoids_and_says_so(resolve, caplog):
     assert resolve(over_length("y = ReduceMean(x, second)"), batching="on")
     assert 'although output "y" changes' in caplog.text
 
@@ -111,6 +111,6 @@ def test_a_bucket_that_the_model_cannot_run_is_refused(resolve):
 
 @pytest.mark.parametrize("batching", ["auto", "on"])
 @pytest.mark.parametrize("value", [-1, 0.5, 256, float("nan")])
-def test_a_filling_must_fit_its_input(value, batching, advised):
+def test_a_pad_value_must_fit_its_input(value, batching, advised):
     graph = parse("(uint8[N,L] x) => (uint8[N,L] y) { y = Identity(x) }")
     assert advised(graph, value=value, batching=batching).values == {"x": 0}

@@ -61,7 +61,7 @@ def test_a_fixed_batch_takes_any_rows_only_when_batched(tmp_path):
     assert "expected float32 [4,8]" in refusal(load(mlp(4), tmp_path, batching="off"), spec("x", 9, 8))
 
 
-def test_sizes_limit_height_and_width(tmp_path):
+def test_image_sizes_limit_height_and_width(tmp_path):
     model = load(image_model(), tmp_path, image_sizes=[(8, 12), (6, 6)])
     assert check_signature(model, (spec("", 2, 3, 8, 12),)) == (spec("x", 2, 3, 8, 12),)
     assert "8x12 or 6x6, got 12x8" in refusal(model, spec("x", 2, 3, 12, 8))

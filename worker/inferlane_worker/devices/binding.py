@@ -9,9 +9,10 @@ import numpy as np
 from onnxruntime import OrtValue
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_worker.devices.session import plain_run, reason
+from inferlane_worker.devices.session import plain_execute, reason
 from inferlane_worker.models.model import RunError
 
+# The limits of the cache. They trade device memory against allocating again for a shape that returns.
 _MAX_BINDINGS = 64
 _MAX_BYTES = 256 << 20
 
@@ -23,11 +24,11 @@ class _Buffers:
     size: int
 
 
-class BoundRun:
+class BoundExecute:
     """Keeps one binding for each recent set of input shapes, since a binding fails on any other shape.
 
-    Outputs are copied to the host, so a later run cannot overwrite them. With `steady_outputs`, their
-    shapes follow from those of the inputs, and their device buffers are reused too.
+    Outputs are copied to the host, so a later execution cannot overwrite them. With `steady_outputs`, the
+    inputs' shapes determine the outputs' shapes, and the outputs' device buffers are reused too.
     """
 
     def __init__(self, session: Any, device_type: str, device_id: int, steady_outputs: bool) -> None:
@@ -35,7 +36,7 @@ class BoundRun:
         self._place = (device_type, device_id)
         self._steady_outputs = steady_outputs
         self._outputs = [output.name for output in session.get_outputs()]
-        self._plain = plain_run(session)
+        self._plain = plain_execute(session)
         self._recent: OrderedDict[object, _Buffers] = OrderedDict()
 
     def __call__(self, feed: Mapping[str, Array]) -> list[Array]:
@@ -43,7 +44,7 @@ class BoundRun:
             return self._plain(feed)
         key = tuple((name, array.dtype, array.shape) for name, array in feed.items())
         try:
-            # A binding is put back only after a good run; a failed one leaves it in an unknown state.
+            # A binding is put back only after a success. A failure leaves it in an unknown state.
             buffers = self._recent.pop(key, None)
             new = buffers is None
             buffers = buffers or self._allocate(feed)

@@ -1,7 +1,7 @@
 """Refuses an index that is out of range, for providers that would answer it with zeros or another row.
 
 Only the CPU provider is sure to fail there. Indices that come from an input, as token ids do, can be checked
-before the run. Those that the graph computes cannot.
+before the execution. Those that the graph computes cannot.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
-from inferlane_worker.devices.session import Run
+from inferlane_worker.devices.session import Execute
 from inferlane_worker.models.files.protos import GraphProto, NodeProto, TensorProto
 from inferlane_worker.models.model import RunError
 
@@ -26,16 +26,16 @@ class Lookup(NamedTuple):
     # The input that holds the indices, and the types that they are cast to on their way.
     indices: str
     casts: tuple[str, ...]
-    # An input, or else a constant of this shape.
+    # The tensor that is indexed: an input, or else a constant of this shape.
     table: str
     shape: tuple[int, ...]
     axis: int
 
 
 def find_lookups(graph: GraphProto) -> tuple[Lookup, ...]:
-    """Subgraphs are left out, because they need not run."""
+    """The lookups whose indices come from an input. Subgraphs are left out, because they need not run."""
     nodes = [node for node in graph.node if node.domain in ("", "ai.onnx") and node.output]
-    makers = {node.output[0]: node for node in nodes}
+    made_by = {node.output[0]: node for node in nodes}
     inputs = {value.name for value in graph.input}
     shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
     constants = (node for node in nodes if node.op_type == "Constant")
@@ -43,8 +43,8 @@ def find_lookups(graph: GraphProto) -> tuple[Lookup, ...]:
     found = []
     for node in nodes:
         if node.op_type in _LOOKUPS and len(node.input) > 1:
-            table, _ = _origin(node.input[0], makers, _KEEP_SHAPE)
-            indices, steps = _origin(node.input[1], makers, _KEEP_VALUES | {"Cast"})
+            table, _ = _origin(node.input[0], made_by, _KEEP_SHAPE)
+            indices, steps = _origin(node.input[1], made_by, _KEEP_VALUES | {"Cast"})
             casts = [_INDEX_TYPES.get(_number(step, "to"), "") for step in steps if step.op_type == "Cast"]
             if indices in inputs and all(casts) and (table in shapes or table in inputs):
                 axis = _number(node, "axis")
@@ -53,12 +53,14 @@ def find_lookups(graph: GraphProto) -> tuple[Lookup, ...]:
 
 
 def _origin(
-    name: str, makers: Mapping[str, NodeProto], through: Collection[str]
+    name: str, made_by: Mapping[str, NodeProto], through: Collection[str]
 ) -> tuple[str, list[NodeProto]]:
     """The tensor that `name` comes from by way of these operators, and their nodes in the order they run."""
     steps: list[NodeProto] = []
     # The graph has not been checked yet, and may have a cycle.
-    while (node := makers.get(name)) and node.op_type in through and node.input and len(steps) < len(makers):
+    while (
+        (node := made_by.get(name)) and node.op_type in through and node.input and len(steps) < len(made_by)
+    ):
         name = node.input[0]
         steps.append(node)
     return name, steps[::-1]
@@ -68,7 +70,7 @@ def _number(node: NodeProto, key: str) -> int:
     return next((attribute.i for attribute in node.attribute if attribute.name == key), 0)
 
 
-def checking_indices(run: Run, lookups: Sequence[Lookup]) -> Run:
+def checking_indices(run: Execute, lookups: Sequence[Lookup]) -> Execute:
     def checking(feed: Mapping[str, Array]) -> list[Array]:
         for lookup in lookups:
             _check(lookup, feed)

@@ -101,7 +101,7 @@ def is_cpu(device: str) -> bool:
 
 
 def pinned_cpus(device: str) -> set[int] | None:
-    """The CPUs that a worker on this device is bound to. In a fallback list, the first entry naming any."""
+    """The CPUs to pin a worker on this device to. In a fallback list, the first entry with CPUs counts."""
     for choice in parse_devices(device):
         if choice.cpus is None:
             continue

@@ -1,11 +1,13 @@
-"""Makes a run that OpenVINO cannot compute end in an error.
+"""Makes an execution that OpenVINO cannot compute end in an error.
 
-Left alone, OpenVINO 2025.4 answers such a run with whatever its buffers hold, in three ways:
+Left alone, OpenVINO 2025.4 answers such an execution with whatever its buffers hold, in three ways:
 
 1. On one thread, it runs the model in an executor that discards every exception.
-2. A failed run leaves some nodes with the new shapes and others with the old, which spoils later runs.
+2. A failure leaves some nodes with the new shapes and others with the old, which corrupts later executions.
 3. A convolution whose input is smaller than its kernel gives an empty tensor and no error. Nodes that read
-   an empty tensor are skipped, and their outputs keep the values of an earlier run.
+   an empty tensor are skipped, and their outputs keep the values of an earlier execution.
+
+`reporting_errors`, `renewed_after_failure` and `SmallInputGuard` handle these, in that order.
 """
 
 import json
@@ -18,23 +20,22 @@ from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.devices.names import Device
 from inferlane_worker.devices.providers import DeviceError, Providers
-from inferlane_worker.devices.session import Run, plain_run, trial_session
-from inferlane_worker.models.files.protos import ModelProto, declare_floats, make_node
+from inferlane_worker.devices.session import Execute, plain_execute, trial_session
 from inferlane_worker.models.model import RunError
 
 # The length of each axis, by the name of its input and its number.
 Sizes = dict[tuple[str, int], int]
 _REMEMBERED_SIZES = 256
-# Trial sessions that hid a failure, with their options. The failed task stays in the executor's queue. If
-# the session were closed, OpenVINO would lend that executor to the next, and the task would crash it.
-_spoiled: list[tuple[Providers, Run]] = []
+# Trial sessions that hid a failure, with their options. They stay open, as the failed task remains in their
+# executor's queue: OpenVINO would reuse a closed session's executor, and that task would crash the process.
+_never_closed: list[tuple[Providers, Execute]] = []
 
 
 def reporting_errors(device: Device, providers: Providers) -> Providers:
-    """The providers, with options under which a failed run raises an error.
+    """The providers, with options under which a failed execution raises an error.
 
-    OpenVINO lowers its thread count to the cores that it finds, so only a trial shows whether it is on one.
-    With no streams it computes on the calling thread, outside the executor.
+    OpenVINO caps its threads at the cores that it finds, so only a trial shows whether it has just one.
+    With NUM_STREAMS at 0 it computes on the calling thread, outside the executor.
     """
     if device.which.upper().startswith(("GPU", "NPU")) or _reports_errors(device, providers):
         return providers
@@ -47,46 +48,43 @@ def reporting_errors(device: Device, providers: Providers) -> Providers:
         raise DeviceError(device, "its load_config is not a JSON object", fix) from None
     providers = [(provider, options | {"load_config": json.dumps(settings)}), *providers[1:]]
     if not _reports_errors(device, providers):
-        cause = "it answers a failed run with an earlier run's output"
+        cause = "it answers a failed execution with an earlier one's output"
         raise DeviceError(device, cause, "give it two threads or more, or use cpu")
     return providers
 
 
 def _reports_errors(device: Device, providers: Providers) -> bool:
-    if any(tried == providers for tried, _ in _spoiled):
+    if any(tried == providers for tried, _ in _never_closed):
         return False
-    model = ModelProto()
-    model.graph.node.append(make_node("Add", ["a", "b"], "sum"))
-    for name in ("a", "b"):
-        declare_floats(model.graph.input.add(name=name), [f"length_{name}"])
-    declare_floats(model.graph.output.add(name="sum"), ["length"])
-    run = plain_run(trial_session(model, device, providers))
+    shapes = {"a": ["length_a"], "b": ["length_b"]}
+    run = plain_execute(trial_session("Add", shapes, ["length"], device, providers))
     try:
-        # The good run comes first, because a hidden failure with no earlier output can crash the process.
+        # The valid input comes first, because a hidden failure with no earlier output can crash the process.
         for length in (2, 3):
             run({"a": np.ones(2, np.float32), "b": np.ones(length, np.float32)})
     except RunError:
         return True
-    _spoiled.append((providers, run))
+    _never_closed.append((providers, run))
     return False
 
 
-def renewed_after_failure(run: Run, reopen: Callable[[], Run]) -> Run:
+def renewed_after_failure(run: Execute, reopen: Callable[[], Execute]) -> Execute:
     """Runs on a new session after each failure.
 
-    The failed run opens that session, so that the time is not taken for the cost of the next run.
+    The failing call opens that session, so that the delay is not measured as the next execution's cost.
     """
-    sound = [run]
+    current: Execute | None = run
 
     def renewing(feed: Mapping[str, Array]) -> list[Array]:
-        if not sound:
-            raise RunError("OpenVINO could not load the model again after a failed run")
+        nonlocal current
+        if current is None:
+            raise RunError("OpenVINO could not load the model again after a failed execution")
         try:
-            return sound[0](feed)
+            return current(feed)
         except (RunError, TimeoutError):
-            sound.clear()
+            current = None
             with suppress(SetupError):
-                sound.append(reopen())
+                current = reopen()
             raise
 
     return renewing
@@ -99,7 +97,7 @@ class SmallInputGuard:
     CPU provider runs only for each new smallest size.
     """
 
-    def __init__(self, run: Run, on_cpu: Run) -> None:
+    def __init__(self, run: Execute, on_cpu: Execute) -> None:
         self._run, self._on_cpu = run, on_cpu
         self._smallest: list[Sizes] = []
         # Sizes that only OpenVINO refuses, with its reason. Each further try would cost a new session.

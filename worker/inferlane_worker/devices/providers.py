@@ -67,7 +67,7 @@ def providers_for(device: Device, configured: Configured, threads: int) -> Provi
             f'remove it, and write the device as "{device.label},use_tf32=1"'
         )
     chosen[0][1].update(device.options)
-    # TensorRT would refuse this option. `prepare_process` acts on it, and CUDA takes it as it is.
+    # TensorRT has no use_tf32: `prepare_process` sets a variable instead. Pass the option on to CUDA.
     if provider == TENSORRT and (tf32 := chosen[0][1].pop("use_tf32", None)):
         chosen[1][1]["use_tf32"] = str(int(is_on(tf32)))
     return chosen

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 
 from inferlane_worker.devices.names import CPU
-from inferlane_worker.models.files.protos import ModelProto, TensorProto, make_node
+from inferlane_worker.models.files.protos import ModelProto, TensorProto, one_node_model
 
 EXACT_SUMS_OPTION = "session.x64quantprecision"
 
@@ -22,13 +22,10 @@ _WIDTH = 64
 @cache
 def sums_saturate() -> bool:
     """Whether this CPU gets the sum of the largest 8-bit products wrong."""
-    model = ModelProto(ir_version=8)
-    model.opset_import.add(domain="", version=13)
+    model = one_node_model("MatMulInteger", ["x", "w"])
     graph = model.graph
-    graph.name = "saturation"
-    graph.node.append(make_node("MatMulInteger", ["x", "w"], "y"))
     graph.input.add(name="x").type.tensor_type.elem_type = TensorProto.UINT8
-    graph.output.add(name="y").type.tensor_type.elem_type = TensorProto.INT32
+    graph.output[0].type.tensor_type.elem_type = TensorProto.INT32
     weights = np.full((_WIDTH, _WIDTH), 127, np.int8)
     graph.initializer.add(
         name="w", data_type=TensorProto.INT8, dims=weights.shape, raw_data=weights.tobytes()

@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +13,17 @@ from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.devices.names import CPU, CUDA, TENSORRT, Device
 from inferlane_worker.devices.providers import DeviceError, Providers, with_cache_key
 from inferlane_worker.devices.saturation import EXACT_SUMS_OPTION
-from inferlane_worker.models.files.protos import ModelProto, declare_floats, make_node
+from inferlane_worker.models.files.protos import declare_floats, one_node_model
 from inferlane_worker.models.files.reading import Source
 from inferlane_worker.models.model import RunError
 
-Run = Callable[[Mapping[str, Array]], list[Array]]
+# Executes a model on one feed, and returns its outputs in order. Raises RunError.
+Execute = Callable[[Mapping[str, Array]], list[Array]]
+_Shape = Sequence[int | str]
 
 _FATAL_ONLY = 4
-# The arena gives memory back after this many runs in a row with under a quarter of the largest input.
-_SMALL_RUNS = 32
+# The arena frees memory after this many executions in a row on under a quarter of the largest input.
+_SMALL_EXECUTIONS = 32
 _NOISE = re.compile(
     r"\[ONNXRuntimeError\] : \d+ : \w+ : "
     r"|\S+\.(?:cc|cpp|cu|h):\d+ "
@@ -41,17 +43,17 @@ def check_device(device: Device, providers: Providers) -> None:
         return
     if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
         onnxruntime.preload_dlls()
-    model = ModelProto()
-    model.graph.node.append(make_node("Relu", ["x"], "y"))
-    for value in (model.graph.input.add(name="x"), model.graph.output.add(name="y")):
-        declare_floats(value, [1, 4])
-    trial_session(model, device, providers)
+    trial_session("Relu", {"x": [1, 4]}, [1, 4], device, providers)
 
 
-def trial_session(model: ModelProto, device: Device, providers: Providers) -> Any:
-    """A session for a graph of our own, so that any fault is the device's."""
-    model.ir_version, model.graph.name = 8, "device"
-    model.opset_import.add(domain="", version=13)
+def trial_session(
+    operator: str, inputs: Mapping[str, _Shape], output: _Shape, device: Device, providers: Providers
+) -> Any:
+    """A session for one operator on floats of these shapes, so that any fault is the device's."""
+    model = one_node_model(operator, inputs)
+    for name, shape in inputs.items():
+        declare_floats(model.graph.input.add(name=name), shape)
+    declare_floats(model.graph.output[0], output)
     try:
         return _create(Source(model.SerializeToString(), {}, "device"), _options(1), providers)
     except Exception as error:
@@ -60,7 +62,7 @@ def trial_session(model: ModelProto, device: Device, providers: Providers) -> An
 
 def open_session(source: Source, path: Path, providers: Providers, threads: int, few_shapes: bool) -> Any:
     options = _options(threads)
-    # Older releases can only map the files.
+    # A device's own build of onnxruntime may be too old for this call, and then maps the files itself.
     if source.weights and hasattr(options, "add_external_initializers_from_files_in_memory"):
         contents = list(source.weights.values())
         options.add_external_initializers_from_files_in_memory(
@@ -96,7 +98,7 @@ def _options(threads: int) -> Any:
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
-    # Threads spin between the nodes of a run, and sleep as soon as it ends.
+    # Threads spin between the nodes of an execution, and sleep as soon as it ends.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
@@ -107,12 +109,12 @@ def _create(source: Source, options: Any, providers: Providers) -> Any:
     session.disable_fallback()
     if session.get_providers()[0] != providers[0][0]:
         raise RuntimeError(f"{providers[0][0]} did not start")
-    # Kept only for rebuilding the session on a fallback provider.
+    # Free the model's bytes, which onnxruntime keeps only to rebuild the session on a fallback provider.
     session._model_bytes = None
     return session
 
 
-def plain_run(session: Any, run_options: Any = None) -> Run:
+def plain_execute(session: Any, run_options: Any = None) -> Execute:
     # The public `run` repeats in Python the checks that the runtime makes anyway.
     run = session._sess.run
     names = [output.name for output in session.get_outputs()]
@@ -132,41 +134,40 @@ def plain_run(session: Any, run_options: Any = None) -> Run:
     return plain
 
 
-def shrinking_run(session: Any) -> Run:
+def shrinking_execute(session: Any) -> Execute:
     """For inputs of any size: gives back the memory of a large request once the requests are small again."""
     run_options = onnxruntime.RunOptions()
     run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
-    keep, shrink = plain_run(session), plain_run(session, run_options)
-    largest = small_runs = 0
+    keep, shrink = plain_execute(session), plain_execute(session, run_options)
+    largest = small_count = 0
 
     def shrinking(feed: Mapping[str, Array]) -> list[Array]:
-        nonlocal largest, small_runs
+        nonlocal largest, small_count
         size = sum([array.size for array in feed.values()])
         if size * 4 >= largest:
-            largest, small_runs = max(largest, size), 0
-        elif (small_runs := small_runs + 1) >= _SMALL_RUNS:
-            largest = small_runs = 0
+            largest, small_count = max(largest, size), 0
+        elif (small_count := small_count + 1) >= _SMALL_EXECUTIONS:
+            largest = small_count = 0
             return shrink(feed)
         return keep(feed)
 
     return shrinking
 
 
-def limited_run(session: Any, limit_s: float) -> Run:
-    """For made-up inputs, on which a loop in the graph may never end."""
+def limited_execute(session: Any, limit_s: float) -> Execute:
+    """Raises TimeoutError after `limit_s`. On made-up inputs, a loop in the graph may never end."""
 
     def limited(feed: Mapping[str, Array]) -> list[Array]:
         run_options = onnxruntime.RunOptions()
         timer = threading.Timer(limit_s, setattr, (run_options, "terminate", True))
         timer.start()
         try:
-            outputs = plain_run(session, run_options)(feed)
+            return plain_execute(session, run_options)(feed)
         except RunError:
             if run_options.terminate:
                 raise TimeoutError from None
             raise
         finally:
             timer.cancel()
-        return outputs
 
     return limited

@@ -1,4 +1,8 @@
-"""Frames to a model's input. Importing this package loads neither OpenCV nor Pillow."""
+"""Prepares frames as a model's input. Importing this folder loads neither OpenCV nor Pillow.
+
+A `Recipe` says how, and `target.resolve` completes it for one input. `ImagePreparer` then applies `geometry`
+and `pixels` to each package.
+"""
 
 from inferlane_worker.images.preparer import ImagePreparer, check_images, preload_libraries
 

@@ -26,7 +26,7 @@ _INTERPOLATIONS = {
 _WEIGHTS = {"bt601": (0.299, 0.114), "bt709": (0.2126, 0.0722)}
 # The level of black, and the gains that stretch luma and chroma to 0-255.
 _RANGES = {"limited": (16, 255 / 219, 255 / 224), "full": (0, 1.0, 1.0)}
-# Looking up only moves values, so any dtype can pass as one of its size that OpenCV knows.
+# A lookup table only copies values, so any dtype can pass as one of its size that OpenCV knows.
 _STAND_INS = {1: np.uint8, 2: np.uint16, 4: np.float32, 8: np.float64}
 # OpenCV's warps address pixels with 16 bits.
 _LARGEST_WARP = 32_000
@@ -80,7 +80,7 @@ def _from_yuv(
 
     def with_luma(plane: Array, weight: float) -> Array:
         weight *= chroma_gain
-        # A chroma plane is ours and is used up here. Writing over it keeps the work within the cache.
+        # A chroma plane is our own copy, and is not read again. Overwriting it keeps the work in the cache.
         into = None if plane is y else plane
         return _resized(
             cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128, into), size, how

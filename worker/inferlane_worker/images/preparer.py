@@ -1,4 +1,4 @@
-"""What one kind of image package becomes for one input of a model."""
+"""Checks packages of frames for one input of a model, and writes their prepared rows into a batch."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -95,7 +95,7 @@ class ImagePreparer:
     def write(self, payload: Buffer, out: Array, first: int = 0) -> tuple[Transform, ...]:
         """Prepare one package's rows from `first` on, as many as `out` has, and return their transforms.
 
-        `out` is a slice of the batch buffer. After an error, as for a damaged JPEG, it holds anything.
+        `out` is a slice of the batch buffer. After an error, such as a damaged JPEG, it is undefined.
         """
         from inferlane_worker.images.pixels import prepare
 

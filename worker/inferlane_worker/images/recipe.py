@@ -1,4 +1,4 @@
-"""How one input's frames are prepared: what the model's files say, under what its `images` table says."""
+"""How one input's frames are prepared: what the model's files say, overridden by its `images` table."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -46,7 +46,7 @@ def _combined(found: Recipe | None, table: ImageConfig | None) -> Recipe:
     if "interpolation" in given:
         replaced.add("antialias")
     kept = {key: value for key, value in _set_keys(found.config).items() if key not in replaced}
-    # Mean and std are listed in the order of the colours, so they turn round with them.
+    # Mean and std are listed in the order of the colours, so swapping rgb and bgr reverses them.
     if {table.color, found.config.color or "rgb"} == {"rgb", "bgr"}:
         kept |= {key: value[::-1] for key, value in kept.items() if isinstance(value, list)}
     rule = None if _SIZING_KEYS & given.keys() else found.rule

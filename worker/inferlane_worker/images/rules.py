@@ -1,4 +1,4 @@
-"""The arithmetic by which a model's makers size an image, where the keys of a table only come close.
+"""The exact arithmetic by which a model's makers size an image. An `images` table can only approximate it.
 
 A shift of one pixel can change a classifier's top class, so each rule rounds as its makers' code does.
 """
@@ -48,7 +48,7 @@ class ResizeThenCrop:
 
 @dataclass(frozen=True)
 class ByEdges:
-    """The image keeps its proportions, and is as large as both limits allow. DETR is trained so."""
+    """The image keeps its proportions, and is as large as both limits allow. DETR uses this."""
 
     shorter: int
     longer: int
@@ -69,7 +69,7 @@ class ByEdges:
 
 @dataclass(frozen=True)
 class ThinBars:
-    """A letterbox less as many whole strides of its bars as can go. Ultralytics feeds free axes so."""
+    """A letterbox whose bars are cut to under one stride. Ultralytics uses this for free axes."""
 
     full: Size
     stride: int

@@ -13,7 +13,8 @@ from inferlane_worker.images.rules import Rule
 
 # The grey with which YOLO models are trained.
 _DEFAULT_FILL = 114
-# A smaller std is taken as meant. One of 1/257 stretches the levels to 16 bits.
+# A std from this up to 1 was probably published for pixels from 0 to 1. A smaller one is taken as deliberate:
+# 1/257, for example, stretches the levels to 16 bits.
 _LEAST_PASTED_STD = 0.05
 
 
@@ -26,14 +27,14 @@ class Target:
     width: int | None
     height: int | None
     resize: Resize
-    # Where there is one, it sizes the image in place of the other fields.
+    # If set, the rule sizes the image, and overrides the other fields.
     rule: Rule | None
     multiple_of: int
     crop_fraction: float
     fill: int
     interpolation: Interpolation
     antialias: bool
-    # One for each channel, in levels.
+    # One for each channel, on the scale of pixel levels (0 to 255).
     mean: Array
     std: Array
     # [channel, level]: the model's value for each of the 256 levels. Mean, std and dtype are all in here.

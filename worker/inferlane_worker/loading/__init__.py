@@ -1,1 +1,1 @@
-"""From a file to a `Model`: reading, the runtime session, and the verdict on batching."""
+"""From a file to a `Model`. `load.load_model` inspects the graph, opens a session, and runs trial inputs."""

@@ -1,4 +1,4 @@
-"""Everything that needs the parsed graph, so that it can be let go before the runtime loads the model."""
+"""Takes all that is needed from the parsed graph, so that it can be freed before the runtime loads it."""
 
 from dataclasses import dataclass, replace
 
@@ -24,7 +24,7 @@ class Inspection:
     source: Source
     inputs: tuple[Port, ...]
     outputs: dict[str, Port]
-    # From the graph alone, whatever `batching` says if the axis was freed.
+    # From the graph alone, before any trial. With `free_batch_axis` it is judged even if batching is off.
     verdict: Verdict
     has_loops: bool
     has_convolutions: bool
@@ -52,17 +52,16 @@ def inspect_model(config: ModelConfig) -> Inspection:
     verdict, exported = Verdict(False, 'batching = "off"'), None
     if config.batching != "off" or config.free_batch_axis:
         proto = _inlined(proto)
-        judged = judge(proto, inputs, trusted=config.batching == "on")
-        if config.free_batch_axis and not _is_free(inputs, judged):
-            if not judged.fixed_rows:
-                raise SetupError(f"its batch axis cannot be freed: {judged.reason}; remove free_batch_axis")
-            exported = (source, judged.fixed_rows)
-            free_batch_axis(proto, inputs, judged)
+        verdict = judge(proto, inputs, trusted=config.batching == "on")
+        if config.free_batch_axis and not _is_free(inputs, verdict):
+            if not verdict.fixed_rows:
+                raise SetupError(f"its batch axis cannot be freed: {verdict.reason}; remove free_batch_axis")
+            exported = (source, verdict.fixed_rows)
+            free_batch_axis(proto, inputs, verdict)
             source = replace(source, data=proto.SerializeToString())
             inputs, outputs = input_ports(proto), declared_outputs(proto)
-            reason = judged.reason.replace("; exported for", "; freed from")
-            judged = replace(judged, reason=reason, fixed_rows=None)
-        verdict = judged
+            reason = verdict.reason.replace("; exported for", "; freed from")
+            verdict = replace(verdict, reason=reason, fixed_rows=None)
     return Inspection(
         source,
         inputs,

@@ -10,7 +10,7 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
-from inferlane_worker.devices.session import Run
+from inferlane_worker.devices.session import Execute
 from inferlane_worker.models.model import RunError
 from inferlane_worker.models.signature import spatial_axes
 
@@ -29,14 +29,14 @@ class Sample:
 
 
 def find_samples(
-    run: Run, ports: Sequence[Port], row_inputs: Collection[str], size: tuple[int, int] | None = None
+    run: Execute, ports: Sequence[Port], row_inputs: Collection[str], size: tuple[int, int] | None = None
 ) -> Iterator[Sample]:
-    """Feeds that run, each of other shapes. Free first axes of `row_inputs` have one row."""
+    """Feeds that run, no two with the same shapes. Free first axes of `row_inputs` have one row."""
     required = [port for port in ports if not port.optional]
     with contextlib.suppress(TimeoutError):
         for shapes in _guesses(required, row_inputs, size):
             # One is a valid id, mask, length and divisor nearly everywhere; zero is the next best guess.
-            for integer in (1, 0) if any(_is_integer(port.dtype) for port in required) else (1,):
+            for integer in (1, 0) if any("int" in port.dtype for port in required) else (1,):
                 rng = np.random.default_rng(0)
                 feed = {port.name: _plain(port.dtype, shapes[port.name], integer, rng) for port in required}
                 try:
@@ -45,10 +45,6 @@ def find_samples(
                     continue
                 yield Sample(feed, outputs)
                 break
-
-
-def _is_integer(dtype: str) -> bool:
-    return "int" in dtype
 
 
 def _guesses(
@@ -79,6 +75,6 @@ def _shape(
 def _plain(dtype: str, shape: tuple[int, ...], integer: int, rng: np.random.Generator) -> Array:
     if dtype == STRING:
         return np.full(shape, "1", dtype=object)
-    if dtype == "bool" or _is_integer(dtype):
+    if dtype == "bool" or "int" in dtype:
         return np.full(shape, integer, dtype=dtype)
     return np.asarray(rng.uniform(0.1, 1.0, shape), dtype=dtype)

@@ -27,7 +27,7 @@ def sendable_labels(labels: tuple[str, ...]) -> tuple[tuple[str, ...], str | Non
 
 
 def sendable_metadata(metadata: Mapping[str, str]) -> tuple[tuple[tuple[str, str], ...], str | None]:
-    """The metadata less its largest entries, and a note that names those."""
+    """The metadata, without its largest entries if it is over the limit, and a note that names those."""
     room, left_out = MAX_METADATA_BYTES, []
     for key in sorted(metadata, key=lambda key: _bytes(key, metadata[key])):
         if (room := room - _bytes(key, metadata[key])) < 0:

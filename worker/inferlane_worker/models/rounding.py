@@ -17,7 +17,7 @@ REDUCED_PRECISION = 2e-2
 _EPSILON = float(np.finfo(np.float32).eps)
 # A slice with fewer values than this does not show what size is usual in it.
 _LEAST_SLICE = 16
-# The error of a sum of a few thousand terms, in steps of float32.
+# The error of a sum of a few thousand terms, in multiples of float32's epsilon.
 _NOISE_STEPS = 64
 
 
@@ -58,8 +58,8 @@ def _usual_size(size: Array) -> Array:
 
 
 def _noise(size: Array) -> float:
-    """The error that any value may have: a few steps of float32, at 1 and at the output's usual size.
+    """The error that any value may have: a few float32 epsilons, at 1 and at the output's usual size.
 
-    A sigmoid, for one, is exact only to a step at 1, however small its result.
+    A sigmoid, for one, is exact only to about one epsilon, however small its result.
     """
     return _EPSILON * (2 + _NOISE_STEPS * float(np.quantile(size, 0.25, method="lower")))

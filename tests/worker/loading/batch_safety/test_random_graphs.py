@@ -1,4 +1,4 @@
-"""The graph analysis alone, with no probes to catch its mistakes, against bare onnxruntime."""
+"""The graph analysis alone, with no trials to catch its mistakes, against bare onnxruntime."""
 
 import pytest
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.loading.batch_safety.trials import Prober
+from inferlane_worker.loading.batch_safety.trials import BatchTrials
 from inferlane_worker.loading.samples import Sample
 from inferlane_worker.models.model import RunError, Verdict
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
@@ -248,10 +248,10 @@ def refuse_batches(x):
         (refuse_batches, "one at a time"),
     ],
 )
-def test_probes_catch_a_runtime_that_departs_from_the_graph(runtime, fault, thorough):
-    prober = Prober(lambda feed: [runtime(feed["x"])], Verdict(True, "", ("x",), ("y",)), ["y"], 1e-3)
+def test_trials_catch_a_runtime_that_departs_from_the_graph(runtime, fault, thorough):
+    trials = BatchTrials(lambda feed: [runtime(feed["x"])], Verdict(True, "", ("x",), ("y",)), ["y"], 1e-3)
     sample = Sample({"x": normal(1, 4)}, [])
-    found = prober.fault(replace(sample, outputs=prober.run(sample.feed)), thorough)
+    found = trials.fault(replace(sample, outputs=trials.run(sample.feed)), thorough)
     assert found is None if fault is None else fault in found
 
 
@@ -272,8 +272,8 @@ def weightless(shift, keep=lambda x: x):
 
 
 def trial_fault(run, feed, fixed_rows=None):
-    prober = Prober(run, Verdict(True, "", tuple(feed), ("y",), fixed_rows), ["y"], 1e-3)
-    return prober.fault(Sample(feed, run(feed)), thorough=False)
+    trials = BatchTrials(run, Verdict(True, "", tuple(feed), ("y",), fixed_rows), ["y"], 1e-3)
+    return trials.fault(Sample(feed, run(feed)), thorough=False)
 
 
 @pytest.mark.parametrize("fixed_rows", [None, 2, 3, 4])
@@ -286,7 +286,7 @@ def trial_fault(run, feed, fixed_rows=None):
         (lambda x: np.fmin(x, 0), "infinity"),
     ],
 )
-def test_probes_catch_a_leak_of_nan_or_infinity_from_either_side(keep, beside, shift, fixed_rows):
+def test_trials_catch_a_leak_of_nan_or_infinity_from_either_side(keep, beside, shift, fixed_rows):
     fault = trial_fault(weightless(shift, keep), {"x": normal(fixed_rows or 1, 4)}, fixed_rows)
     assert fault == f'output "y" changed when a trial row ran beside a row of {beside}'
 

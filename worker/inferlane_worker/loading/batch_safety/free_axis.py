@@ -31,6 +31,8 @@ def free_batch_axis(proto: ModelProto, inputs: Sequence[Port], verdict: Verdict)
 
 
 class _Editor:
+    """Applies each `Edit`, by inserting nodes that compute a node's input from the real row count."""
+
     def __init__(self, row_input: str, rows: int) -> None:
         self.row_input = row_input
         self.rows = rows

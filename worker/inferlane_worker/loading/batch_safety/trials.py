@@ -1,8 +1,4 @@
-"""Runs rows alone and together, and compares the answers.
-
-The graph shows that rows are independent by the ONNX specification. Probes check that the runtime, on
-this device, agrees.
-"""
+"""Runs rows alone and together, and compares the results, to check that this device keeps rows apart."""
 
 import contextlib
 from collections.abc import Sequence
@@ -12,23 +8,26 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_worker.devices.session import Run
+from inferlane_worker.devices.session import Execute
 from inferlane_worker.loading.samples import Sample
 from inferlane_worker.models.model import RunError, Verdict
 from inferlane_worker.models.rounding import same
 
 _WORDS = np.array(["", "1", "2", "a", "The cat", "été"], dtype=object)
-# A row is made of floats of this scale, and of integers below this limit.
-_LOUD = (1000.0, 100)
-_QUIET = ((1.0, 8), (0.0, 1), (0.001, 3), (10.0, 2))
+# Styles of row: the scale of its floats, and the limit of its integers. Modest rows are compared with their
+# lone results. An extreme row is their neighbour, so that even a small leak from it shows.
+_EXTREME = (1000.0, 100)
+_MODEST = ((1.0, 8), (0.0, 1), (0.001, 3), (10.0, 2))
 # A kernel that gives a neighbour a weight of 0 passes every finite trial. Signs alternate within a row, as a
 # ReLU or a maximum would remove either infinity by itself.
 _NOT_FINITE = {"NaN": (np.nan,), "infinity": (np.inf, -np.inf)}
 
 
 @dataclass(frozen=True)
-class Prober:
-    run: Run
+class BatchTrials:
+    """The trials of one loaded model. A fault is returned as text, for `Verdict.reason`."""
+
+    run: Execute
     verdict: Verdict
     outputs: Sequence[str]
     # The difference allowed, for `rounding.same`.
@@ -41,19 +40,19 @@ class Prober:
         plain = {name: array[:1] if name in rows else array for name, array in sample.feed.items()}
         answers = [(plain, sample.outputs)]
         if thorough:
-            answers += self._lone_answers(self.run, fixed or 1, plain, _QUIET)
+            answers += self._lone_answers(self.run, fixed or 1, plain, _MODEST)
         for _, answer in answers:
             if fault := self.misshapen(answer, fixed or 1):
                 return fault
         return None if fixed == 1 else self._compare(answers)
 
-    def differs_from(self, exported: Run, rows: int, sample: Sample) -> str | None:
+    def differs_from(self, exported: Execute, rows: int, sample: Sample) -> str | None:
         """Why the model does not answer as its export for a fixed number of rows does, or None."""
-        answers = self._lone_answers(exported, rows, sample.feed, _QUIET)
+        answers = self._lone_answers(exported, rows, sample.feed, _MODEST)
         return self._compare(answers) if answers else "no trial input runs through it"
 
     def _lone_answers(
-        self, run: Run, height: int, plain: Feed, styles: Sequence[tuple[float, int]]
+        self, run: Execute, height: int, plain: Feed, styles: Sequence[tuple[float, int]]
     ) -> list[tuple[Feed, list[Array]]]:
         rng = np.random.default_rng(1)
         answers = []
@@ -69,7 +68,7 @@ class Prober:
         step = (self.verdict.fixed_rows or len(known) + 1) - 1
         groups = [known[start : start + step] for start in range(0, len(known), step)]
         plain = known[0][0]
-        neighbours = [*self._variants(plain, _LOUD, np.random.default_rng(2)), plain]
+        neighbours = [*self._variants(plain, _EXTREME, np.random.default_rng(2)), plain]
         for group in [*groups, known[:1]] if len(groups[0]) > 1 else groups:
             if fault := self._together(group, neighbours):
                 return fault
@@ -78,7 +77,7 @@ class Prober:
     def _beside_not_finite(self, row: Feed, expected: Sequence[Array]) -> str | None:
         """Run a known row with NaN on both sides of it, and then with infinity."""
         floats = [name for name in self.verdict.row_inputs if row[name].dtype.kind == "f"]
-        # A failed batch is split and spoils no answer. But one input's failure must not hide another's leak.
+        # Failing is harmless, as the worker splits a failed batch. But it must not hide another input's leak.
         choices = [floats, *([name] for name in floats if len(floats) > 1)] if floats else []
         for label, values in _NOT_FINITE.items():
             for names in choices:
@@ -91,7 +90,7 @@ class Prober:
 
     def _alternating(self, neighbour: Feed, row: Feed, expected: Sequence[Array], beside: str) -> str | None:
         height = self.verdict.fixed_rows or 3
-        # Two rows need two runs, for the neighbour to be on each side.
+        # A batch of two rows must run twice, to have the neighbour on each side.
         for first in (1, 0) if height == 2 else (1,):
             places = range(first, height, 2)
             answer = self.run(self._join([row if i in places else neighbour for i in range(height)], height))
@@ -109,7 +108,7 @@ class Prober:
         return None
 
     def _together(self, known: Sequence[tuple[Feed, list[Array]]], neighbours: Sequence[Feed]) -> str | None:
-        """Run known rows behind a loud one, whose own answer is too sensitive to rounding to compare."""
+        """Run known rows behind an extreme one, whose own result is too sensitive to rounding to compare."""
         height = self.verdict.fixed_rows or len(known) + 1
         failure = ""
         for neighbour in neighbours:
@@ -146,7 +145,7 @@ class Prober:
         }
 
     def _variants(self, plain: Feed, style: tuple[float, int], rng: np.random.Generator) -> list[Feed]:
-        """Rows of one style, boldest first: a model may refuse integers beyond 0 and 1."""
+        """Rows of one style, widest range first: a model may refuse integers beyond 0 and 1."""
         scale, limit = style
         integers = any(plain[name].dtype.kind in "iu" for name in self.verdict.row_inputs)
         return [

@@ -1,4 +1,4 @@
-"""Decides from the graph whether requests may share a run."""
+"""Decides from the graph alone whether requests may share a batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,25 +11,24 @@ from inferlane_worker.loading.batch_safety.rules.values import Value
 from inferlane_worker.models.files.protos import ModelProto
 from inferlane_worker.models.model import Verdict
 
-NO_ROWS = "no input has a first axis that could hold rows"
 TRUSTED = 'batching = "on", although'
 
 
 def judge(proto: ModelProto, inputs: Sequence[Port], trusted: bool = False) -> Verdict:
-    """Try each reading of the inputs. If none holds, a trusted graph is batched by the likeliest."""
+    """Try each guess at the inputs with rows. If none holds, a `trusted` graph takes the likeliest."""
     fallback = None
-    for reading in readings(inputs):
-        outputs = trace(proto, inputs, reading.row_inputs, reading.fixed_rows).outputs
-        verdict = replace(reading, row_outputs=tuple(name for name, v in outputs.items() if not v.shared))
-        if not (fault := fault_in(outputs)):
+    for guess in _guesses(inputs):
+        outputs = trace(proto, inputs, guess.row_inputs, guess.fixed_rows).outputs
+        verdict = replace(guess, row_outputs=tuple(name for name, v in outputs.items() if not v.shared))
+        if not (fault := _fault_in(outputs)):
             return verdict
         if fallback is None and trusted and verdict.row_outputs:
             fallback = replace(verdict, reason=f"{TRUSTED} {fault}")
         fallback = fallback or Verdict(False, fault)
-    return fallback or Verdict(False, NO_ROWS)
+    return fallback or Verdict(False, "no input has a first axis that could hold rows")
 
 
-def readings(inputs: Sequence[Port]) -> Iterator[Verdict]:
+def _guesses(inputs: Sequence[Port]) -> Iterator[Verdict]:
     """The ways in which the inputs might carry rows, likeliest first, as verdicts that lack their outputs."""
     shapes = {port.name: port.shape for port in inputs if port.shape and not port.optional}
     free = [name for name, shape in shapes.items() if isinstance(shape[0], str)]
@@ -46,7 +45,7 @@ def readings(inputs: Sequence[Port]) -> Iterator[Verdict]:
             yield Verdict(True, f"rows are independent; exported for {first} at a time", group, (), first)
 
 
-def fault_in(outputs: dict[str, Value]) -> str | None:
+def _fault_in(outputs: dict[str, Value]) -> str | None:
     """Why these outputs cannot be split by rows."""
     for name, value in outputs.items():
         if value.doubt:

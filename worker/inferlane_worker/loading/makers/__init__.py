@@ -1,1 +1,1 @@
-"""What a model's makers say about it, in its ONNX metadata and in the files that are published with it."""
+"""What a model's makers (transformers, timm, Ultralytics) publish with it: frame preparation and labels."""

@@ -18,6 +18,7 @@ from inferlane_worker.images.target import numbers, resolve
 Length = Annotated[int, msgspec.Meta(ge=1, le=8192)]
 # A height and a width. Not a tuple: in msgspec 0.23, the union of one with `Length` crashes the process.
 Pair = Annotated[list[Length], msgspec.Meta(min_length=2, max_length=2)]
+Fraction = Annotated[float, msgspec.Meta(ge=0.01, le=100)]
 Levels = float | list[float]
 # Keys of an images table, and under "rule" the makers' own arithmetic for the size.
 Keys = dict[str, Any]

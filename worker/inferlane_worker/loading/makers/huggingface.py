@@ -11,6 +11,7 @@ from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.rules import ByEdges, Size
 from inferlane_worker.loading.makers.fitting import (
+    Fraction,
     Keys,
     Length,
     Levels,
@@ -45,7 +46,7 @@ class _Sizing(msgspec.Struct):
     do_resize: bool = True
     do_center_crop: bool = False
     crop_size: Lengths = 224
-    crop_pct: Annotated[float, msgspec.Meta(ge=0.01, le=100)] = 1.0
+    crop_pct: Fraction = 1.0
     max_size: Length = 1333
     use_square_size: bool = False
     do_pad: bool = False

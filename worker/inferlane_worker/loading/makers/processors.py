@@ -16,7 +16,7 @@ _EDGES = {"size": {"shortest_edge": 800, "longest_edge": 1333}, "do_pad": True}
 
 @dataclass(frozen=True)
 class Processor:
-    """A processor ignores the keys that are not among its defaults, but for those that all of them read."""
+    """A processor reads only the keys in its `defaults`, and those that every processor reads."""
 
     # What a `size` of one number means: both edges, the shorter edge, ConvNeXt's crop, or DETR's limits.
     sizing: Literal["square", "shorter", "convnext", "detr"]

@@ -1,4 +1,4 @@
-"""Chooses the file that says how a model's frames are prepared, and the input that it speaks of."""
+"""Chooses the file that says how a model's frames are prepared, and the input that it applies to."""
 
 from collections.abc import Mapping, Sequence
 
@@ -21,7 +21,7 @@ def find_recipes(
     inputs: Sequence[Port],
     outputs: Sequence[Port],
 ) -> dict[str, Recipe]:
-    """By the name of each input that the makers speak of."""
+    """The makers' recipes, by the name of the input that each applies to."""
     ports = [port for port in inputs if _takes_images(port)]
     ports = [port for port in ports if port.name in _USUAL_INPUTS][:1] or ports
     found = {port.name: recipe for port in ports if (recipe := _recipe(metadata, files, port, outputs))}

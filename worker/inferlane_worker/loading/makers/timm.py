@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
@@ -10,6 +10,7 @@ from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.makers.fitting import (
+    Fraction,
     Keys,
     Length,
     Levels,
@@ -26,7 +27,6 @@ _FILTERS = {
     "box": "area",
     "lanczos": "lanczos",
 }
-Fraction = Annotated[float, msgspec.Meta(ge=0.01, le=100)]
 
 
 class _Sizing(msgspec.Struct):

@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs as ports, refusing the types that cannot travel."""
+"""A graph's inputs and outputs as ports. Refuses the types that no message can carry."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +36,7 @@ def declared_outputs(proto: ModelProto) -> dict[str, Port]:
 
 
 def output_ports(declared: dict[str, Port], inferred: Sequence[Any]) -> tuple[Port, ...]:
-    """Complete the declared outputs with what the runtime inferred; it shows unknown rank as a scalar."""
+    """Complete the declared outputs with what the runtime inferred, which shows unknown rank as a scalar."""
     ports = []
     for output in inferred:
         dtype = output.type.removeprefix("tensor(").removesuffix(")")

@@ -48,7 +48,7 @@ _ATTRIBUTE_FIELDS: dict[int, str] = {
     AttributeProto.INTS: "ints",
     AttributeProto.STRINGS: "strings",
 }
-# The dtype of the raw bytes, and the field that holds the numbers if there are none. Halves stay bits.
+# The dtype of `raw_data`, and the field that is used in its absence. float16 is read as raw bits.
 _TENSOR_FIELDS: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("<f4", "float_data"),
     TensorProto.DOUBLE: ("<f8", "double_data"),
@@ -87,6 +87,12 @@ def make_node(
             vector = TensorProto(data_type=TensorProto.INT64, dims=[len(value)], int64_data=value)
             node.attribute.add(name=name, type=AttributeProto.TENSOR, t=vector)
     return node
+
+
+def one_node_model(operator: str, inputs: Iterable[str]) -> ModelProto:
+    """A model for trying a device. The caller declares its inputs, and the type of its one output."""
+    graph = GraphProto(name="trial", node=[make_node(operator, inputs, "y")], output=[{"name": "y"}])
+    return ModelProto(ir_version=8, opset_import=[{"domain": "", "version": 13}], graph=graph)
 
 
 def declare_floats(value: ValueInfoProto, shape: Iterable[int | str]) -> None:

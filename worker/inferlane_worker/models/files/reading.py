@@ -21,9 +21,7 @@ _OTHER_FORMATS = (
     (4, b"ORTM", "in onnxruntime's own format"),
     (8, b'{"', "a safetensors file"),
 )
-
-
-# External tensors up to this size move into the graph, where the verdict can read them.
+# External tensors up to this size move into the graph, where the rules of `batch_safety` can read them.
 _INLINE_BYTES = 256 << 10
 
 
@@ -158,7 +156,7 @@ def _place(tensor: TensorProto) -> tuple[str, int, int | None]:
 
 def _read_weights(path: Path, location: str) -> bytes:
     file = path.parent / location
-    # Download caches link both the model and its weights into one other folder.
+    # In a download cache, the model and its weights are both symlinks into one other folder.
     if not any(
         file.resolve().is_relative_to(home) for home in (path.parent.resolve(), path.resolve().parent)
     ):

@@ -38,7 +38,7 @@ def read_side_files(model: Path) -> dict[str, SideFile]:
     """The files that exist, by their bare names."""
     files: dict[str, SideFile] = {}
     for path in side_paths(model):
-        # A link to nothing is a file that is meant to be there, as in a download that was cut short.
+        # A broken symlink counts: the file is meant to be there, as in a download that was cut short.
         if path.name not in files and os.path.lexists(path):
             files[path.name] = _read(path, path.name if path.parent == model.parent else f"../{path.name}")
     return files
@@ -54,7 +54,7 @@ def version_with(version: str, files: dict[str, SideFile]) -> str:
 
 def _read(path: Path, name: str) -> SideFile:
     try:
-        # These give one fault and one version, so that an empty file can stand for any of them in a copy.
+        # These cases share one fault and one version, so a copy of the model can use an empty file for each.
         if not path.is_file() or not 0 < path.stat().st_size <= _MAX_BYTES:
             fault = f"it is empty, a broken link, or not a regular file of at most {_MAX_BYTES >> 20} MiB"
             return SideFile(name, fault=fault)

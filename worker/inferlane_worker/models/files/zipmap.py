@@ -4,7 +4,7 @@ from inferlane_worker.models.files.protos import ModelProto, declare_floats
 
 
 def remove_zipmaps(proto: ModelProto) -> bool:
-    """Replace each ZipMap that feeds only an output. The output keeps its name, with a column a class."""
+    """Replace each ZipMap that feeds only an output. The output keeps its name, with one column per class."""
     graph = proto.graph
     outputs = {value.name: value for value in graph.output}
     changed = False

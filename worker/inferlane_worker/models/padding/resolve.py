@@ -79,7 +79,7 @@ def _holds(dtype: str, value: float) -> bool:
 
 
 def _report(model: Model, padding: Padding, fault: Fault) -> None:
-    """Refuse with the fix. `batching = "on"` accepts changed answers, unless another filling avoids them."""
+    """Refuse with the fix. `batching = "on"` accepts changed answers, unless other pad values avoid them."""
     if values := None if fault.untrimmed else harmless_values(model, padding):
         raise _refusal(model, f"{fault.text}; write value = {_table(values)}, which passes the trials")
     if model.config.batching == "on":
@@ -91,7 +91,7 @@ def _report(model: Model, padding: Padding, fault: Fault) -> None:
     keys = "axis, trim and buckets" if padding.buckets else "axis and trim"
     raise _refusal(
         model,
-        f"{fault.text}, and no other filling that was tried helps; check {keys}. If they are right, remove "
+        f"{fault.text}, and no other value that was tried helps; check {keys}. If they are right, remove "
         'the padding table, so that only equal lengths share a batch, or write batching = "on" to accept it',
     )
 

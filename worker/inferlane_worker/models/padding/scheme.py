@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from inferlane_schemas.arrays.tensors import Array
 
-# Without configured buckets: lengths up to this share one, and each next is this much longer.
+# The default buckets: the first one's length, and the factor from each to the next. A larger factor lets
+# more requests share a batch, and wastes more work on padding.
 _SHORTEST_BUCKET = 8
 _BUCKET_GROWTH = 1.25
 

@@ -1,7 +1,7 @@
-"""Tries whether padding changes a model's answers, and looks for a filling that does not.
+"""Tests whether padding changes a model's results, and looks for pad values that do not.
 
 Trial rows must be varied and also valid. Equal tokens give the same average however many of them a model
-attends to, which hides a filled mask. A row that is wholly masked, on the other hand, has no right answer.
+attends to, which would hide a wrongly padded mask. A row that is wholly masked has no right result at all.
 """
 
 import contextlib
@@ -16,8 +16,8 @@ from inferlane_worker.models.model import Model, RunError
 from inferlane_worker.models.padding.scheme import Padding
 from inferlane_worker.models.rounding import same
 
-# The centre and spread of each trial row's floats. A filling of 0 is the maximum of a negative row, and the
-# minimum of a positive one.
+# The centre and spread of each trial row's floats. A pad value of 0 is the maximum of a negative row, and
+# the minimum of a positive one.
 _FLOAT_STYLES = ((0.0, 1.0), (-5.0, 1.0), (5.0, 1.0))
 # Ranges of integers to try in turn: token ids above the usual special ones, a small vocabulary, and flags.
 _INTEGER_RANGES = ((4, 100), (2, 8), (0, 2))
@@ -42,7 +42,7 @@ def padding_fault(model: Model, padding: Padding) -> Fault | None:
 
 
 def harmless_values(model: Model, padding: Padding) -> dict[str, float] | None:
-    """Fillings that pass the trials, as close to the configured ones as possible."""
+    """Pad values that pass the trials, as close to the configured ones as possible."""
     sample, values = model.samples[0], dict(padding.values)
     masks = [name for name in values if _is_mask(name, sample[name])]
     changes: list[dict[str, float]] = [dict.fromkeys(masks, 0)]
@@ -61,6 +61,8 @@ def harmless_values(model: Model, padding: Padding) -> dict[str, float] | None:
 
 
 class _Trials:
+    """Trials of one `Padding`. If none could be `compared`, `failure` says why."""
+
     def __init__(self, model: Model, padding: Padding) -> None:
         self._model, self._padding = model, padding
         self._rng = np.random.default_rng(0)
@@ -68,7 +70,7 @@ class _Trials:
         self.failure = Fault("no padded trial input runs")
 
     def faults(self) -> Iterator[Fault | None]:
-        """The outcome of each trial: rows that lack one value, most values, or half of a batch's length."""
+        """Each trial's fault, or None. Rows are padded to twice their length, from very short, and by one."""
         padding, sample = self._padding, self._model.samples[0]
         floats = any(sample[name].dtype.kind == "f" for name in padding.values)
         length = sample[next(iter(padding.values))].shape[padding.axis]
@@ -89,7 +91,7 @@ class _Trials:
         row = dict(sample)
         others = {name: fill for name, fill in self._padding.values.items() if not _is_mask(name, row[name])}
         for name, fill in self._padding.values.items():
-            # Masks differ in which value means "keep". If the filling is right, it is the other one.
+            # Masks differ in which value means "keep". Assume that it is the opposite of the pad value.
             if name not in others:
                 row[name] = np.full_like(row[name], not fill)
         for name, fill in others.items():
@@ -112,7 +114,7 @@ class _Trials:
             yield values
 
     def _at_length(self, row: Feed, length: int) -> Iterator[Feed]:
-        """The row cut to a length; and again with that length in any input that could be meant to hold it."""
+        """The row cut to `length`. Then the same, with `length` in each input that may be a length input."""
         feed = self._resized(row, length)
         yield feed
         counts = {

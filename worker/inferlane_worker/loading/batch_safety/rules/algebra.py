@@ -1,6 +1,6 @@
 """Rules for elementwise operators, reductions and matrix products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -21,9 +21,7 @@ from inferlane_worker.loading.batch_safety.rules.values import (
     Rules,
     Step,
     Value,
-    axis_of,
     named,
-    other_axes,
 )
 
 MICROSOFT = "com.microsoft"
@@ -91,50 +89,41 @@ def _quantize(step: Step) -> Value:
     if step.attribute("block_size") and step[0].axis is not None:
         raise Doubt("has a scale for each place in the batch")
     if product(step[1].dims) != 1:
-        other_axes(step[0], [step.attribute("axis", 1)])
+        step[0].non_row_axes([step.attribute("axis", 1)])
     return unchanged(step)
 
 
-def _softmax(step: Step) -> Value:
-    source = step[0]
+def _along(axes: Callable[[Step], Iterable[int]]) -> Rule:
+    """The rule for an operator that works along these axes of its first input, and keeps its shape."""
+
+    def apply(step: Step) -> Value:
+        step[0].non_row_axes(axes(step))
+        return unchanged(step)
+
+    return Rule(apply)
+
+
+def _softmax_axes(step: Step) -> Iterable[int]:
     if step.opset >= 13:
-        other_axes(source, [step.attribute("axis", -1)])
-    else:
-        other_axes(source, range(axis_of(source, step.attribute("axis", 1)), len(source.dims)))
-    return unchanged(step)
+        return [step.attribute("axis", -1)]
+    return range(step[0].from_front(step.attribute("axis", 1)), len(step[0].dims))
 
 
-def _lp_normalization(step: Step) -> Value:
-    other_axes(step[0], [step.attribute("axis", -1)])
-    return unchanged(step)
-
-
-def _mean_variance(step: Step) -> Value:
-    other_axes(step[0], step.attribute("axes", [0, 2, 3]) or range(len(step[0].dims)))
-    return unchanged(step)
-
-
-def _cumulative(step: Step) -> Value:
-    other_axes(step[0], step.integers(1) or [0])
-    return unchanged(step)
-
-
-def _triangle(step: Step) -> Value:
-    other_axes(step[0], [-2, -1])
-    return unchanged(step)
+def _mean_variance_axes(step: Step) -> Iterable[int]:
+    return step.attribute("axes", [0, 2, 3]) or range(len(step[0].dims))
 
 
 def _layer_normalization(step: Step) -> list[Value]:
     step.rows_only_in(0)
     source = step[0]
-    axes = other_axes(source, range(axis_of(source, step.attribute("axis", -1)), len(source.dims)))
+    axes = source.non_row_axes(range(source.from_front(step.attribute("axis", -1)), len(source.dims)))
     _broadcast_shape(step, step.given())
     statistics = _reduced(source, axes, keep=True)
     return [unchanged(step), statistics, statistics]
 
 
 def _reduced(source: Value, axes: Sequence[int], keep: bool) -> Value:
-    gone = other_axes(source, axes)
+    gone = source.non_row_axes(axes)
     return source.reshaped(
         1 if i in gone else size for i, size in enumerate(source.dims) if keep or i not in gone
     )
@@ -152,15 +141,15 @@ def _arg_extreme(step: Step) -> Value:
 
 def _top_k(step: Step) -> list[Value]:
     step.rows_only_in(0)
-    [axis], [k] = other_axes(step[0], [step.attribute("axis", -1)]), step.vector(1, "k") or []
+    [axis], [k] = step[0].non_row_axes([step.attribute("axis", -1)]), step.vector(1, "k") or []
     return [step[0].with_size(axis, as_size(k))] * 2
 
 
 def _matrix_product(step: Step, left: int, right: int) -> Value:
     step.rows_only_in(left, right)
     a, b = step[left], step[right]
-    other_axes(a, [-1])
-    other_axes(b, [-2 if len(b.dims) > 1 else -1])
+    a.non_row_axes([-1])
+    b.non_row_axes([-2 if len(b.dims) > 1 else -1])
     columns = b.dims[-1:] if len(b.dims) > 1 else ()
     shape = [*_broadcast_shape(step, [left, right], trailing=2), *a.dims[-2:-1], *columns]
     return step.first_with_rows([left, right]).reshaped(shape)
@@ -188,7 +177,7 @@ def _quantized_matmul(operands: dict[int, tuple[int, ...]]) -> Rule:
 
 def _matmul_bits(step: Step) -> Value:
     step.rows_only_in(0)
-    [axis] = other_axes(step[0], [-1])
+    [axis] = step[0].non_row_axes([-1])
     return step[0].with_size(axis, step.attribute("N"))
 
 
@@ -197,8 +186,8 @@ def _gemm(right: int, bias: int) -> Rule:
         a, b = step[0], step[right]
         step.rows_only_in(0, right, bias)
         kept_a, kept_b = int(bool(step.attribute("transA"))), int(not step.attribute("transB"))
-        other_axes(a, [1 - kept_a])
-        other_axes(b, [1 - kept_b])
+        a.non_row_axes([1 - kept_a])
+        b.non_row_axes([1 - kept_b])
         result = step.first_with_rows([0, right]).reshaped([a.dims[kept_a], b.dims[kept_b]])
         if addend := step.get(bias):
             axis = -1 if result.axis is None else result.axis - 2 + len(addend.dims)
@@ -241,8 +230,8 @@ def _determinant(step: Step) -> Value:
 
 
 def _pairwise_distances(step: Step) -> Value:
-    other_axes(step[0], [1])
-    other_axes(step[1], [1])
+    step[0].non_row_axes([1])
+    step[1].non_row_axes([1])
     return step.first_with_rows([0, 1]).reshaped([step[0].dims[0], step[1].dims[0]])
 
 
@@ -270,11 +259,11 @@ RULES: Rules = {
     "Dropout": Rule(_dropout),
     **named("QuantizeLinear DequantizeLinear", Rule(_quantize)),
     **named("QuantizeLinear DequantizeLinear", Rule(_quantize), MICROSOFT),
-    **named("Softmax LogSoftmax Hardmax", Rule(_softmax)),
-    "LpNormalization": Rule(_lp_normalization),
-    "MeanVarianceNormalization": Rule(_mean_variance),
-    **named("CumSum CumProd", Rule(_cumulative)),
-    "Trilu": Rule(_triangle),
+    **named("Softmax LogSoftmax Hardmax", _along(_softmax_axes)),
+    "LpNormalization": _along(lambda step: [step.attribute("axis", -1)]),
+    "MeanVarianceNormalization": _along(_mean_variance_axes),
+    **named("CumSum CumProd", _along(lambda step: step.integers(1) or [0])),
+    "Trilu": _along(lambda _: [-2, -1]),
     **named("LayerNormalization RMSNormalization SimplifiedLayerNormalization", Rule(_layer_normalization)),
     **named("ArgMax ArgMin", Rule(_arg_extreme)),
     "TopK": Rule(_top_k),

@@ -1,16 +1,9 @@
-"""Rules for branches and loops. Every request in a run must take the same path through them."""
+"""Rules for branches and loops. Every request in a batch must take the same path through them."""
 
 from collections.abc import Callable, Sequence
 
 from inferlane_worker.loading.batch_safety.rules.sizes import Size, fresh
-from inferlane_worker.loading.batch_safety.rules.values import (
-    COUNTS,
-    UNFOLLOWED,
-    Doubt,
-    Step,
-    Value,
-    other_axes,
-)
+from inferlane_worker.loading.batch_safety.rules.values import COUNTS, UNFOLLOWED, Doubt, Step, Value
 from inferlane_worker.models.files.protos import GraphProto
 
 # Gives a subgraph's outputs for these inputs.
@@ -52,7 +45,7 @@ def _branch(step: Step, follow: Follow) -> list[Value]:
 def _settle(
     initial: Sequence[Value], iterate: Callable[[list[Value]], list[Value]]
 ) -> tuple[list[Value], list[Value]]:
-    """Weaken what is known of a loop's state until it holds in every iteration; also the other outputs."""
+    """Weaken what is known of a loop's state until it is a fixed point. Return it, and the scan outputs."""
     state = [_either(value, value) for value in initial]
     loose: set[tuple[int, int]] = set()
     while True:
@@ -112,7 +105,7 @@ def _scan(step: Step, follow: Follow) -> list[Value]:
     ):
         if value.counted:
             raise Doubt(COUNTS)
-        [axis] = other_axes(value, [stated])
+        [axis] = value.non_row_axes([stated])
         slices.append(value.reshaped([*value.dims[:axis], *value.dims[axis + 1 :]]))
         lengths.append(value.dims[axis])
     state, scans = _settle(values[:-scanned], lambda now: follow(step.attribute("body"), [*now, *slices]))

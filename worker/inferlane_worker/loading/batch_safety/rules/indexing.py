@@ -9,15 +9,13 @@ from inferlane_worker.loading.batch_safety.rules.values import (
     Rules,
     Step,
     Value,
-    axis_of,
     named,
-    other_axes,
 )
 
 
 def _gather(step: Step) -> Value:
     data, indices = step[0], step[1]
-    axis = axis_of(data, step.attribute("axis", 0))
+    axis = data.from_front(step.attribute("axis", 0))
     if axis == data.axis:
         raise Doubt("picks rows by their place in the batch")
     like = step.first_with_rows([0, 1])
@@ -26,7 +24,7 @@ def _gather(step: Step) -> Value:
 
 def _gather_elements(step: Step) -> Value:
     data, indices = step[0], step[1]
-    [axis] = other_axes(data, [step.attribute("axis", 0)])
+    [axis] = data.non_row_axes([step.attribute("axis", 0)])
     if data.axis is None and indices.axis in (None, axis):
         return indices.reshaped(indices.dims)
     indices = step.aligned(1, data.axis or 0, data)
@@ -46,7 +44,7 @@ def _gather_nd(step: Step) -> Value:
 
 def _scatter_elements(step: Step) -> Value:
     like = step.first_with_rows(range(3))
-    other_axes(like, [step.attribute("axis", 0)])
+    like.non_row_axes([step.attribute("axis", 0)])
     data, _, _ = (step.aligned(position, like.axis or 0, like) for position in range(3))
     return data.reshaped(data.dims)
 

@@ -13,7 +13,6 @@ from inferlane_worker.loading.batch_safety.rules.values import (
     Step,
     Value,
     named,
-    other_axes,
 )
 
 ML = "ai.onnx.ml"
@@ -44,7 +43,7 @@ def _batch_normalization(step: Step) -> Value:
 def _fourier(step: Step) -> Value:
     step.rows_only_in(0)
     axes = step.integers(2, "axis") or [-2 if step.opset >= 20 else 1]
-    changed = other_axes(step[0], [*axes, -1])
+    changed = step[0].non_row_axes([*axes, -1])
     return step[0].reshaped(fresh() if axis in changed else size for axis, size in enumerate(step[0].dims))
 
 
@@ -151,7 +150,7 @@ def _one_hot_encoder(step: Step) -> Value:
 
 def _feature_extractor(step: Step) -> Value:
     data, indices = step[0], step[1]
-    other_axes(data, [-1])
+    data.non_row_axes([-1])
     picked = regrouped(indices, [product(indices.dims)])
     return (picked if data.axis is None else data).reshaped([*(data.dims[:-1] or [1]), *picked.dims])
 

@@ -25,10 +25,8 @@ from inferlane_worker.loading.batch_safety.rules.values import (
     Rules,
     Step,
     Value,
-    axis_of,
     named,
     of_items,
-    other_axes,
 )
 
 # Exporters write "to the end" as some large number.
@@ -118,7 +116,7 @@ def _squeeze(step: Step) -> Value:
         if not all(isinstance(size, int) for size in source.dims):
             raise Doubt(UNFOLLOWED)
         axes = [axis for axis, size in enumerate(source.dims) if size == 1]
-    gone = other_axes(source, axes)
+    gone = source.non_row_axes(axes)
     return source.reshaped(size for axis, size in enumerate(source.dims) if axis not in gone)
 
 
@@ -140,7 +138,7 @@ def _transpose(step: Step) -> Value:
 
 def _concat(step: Step) -> Value:
     like = step.first_with_rows(step.given())
-    [axis] = other_axes(like, [step.attribute("axis", 1)])
+    [axis] = like.non_row_axes([step.attribute("axis", 1)])
     lengths = [step.aligned(position, like.axis or 0, like).dims[axis] for position in step.given()]
     numbers = [length for length in lengths if isinstance(length, int)]
     if len(numbers) == len(lengths):
@@ -152,7 +150,7 @@ def _concat(step: Step) -> Value:
 def _split(step: Step) -> list[Value]:
     step.rows_only_in(0)
     source, parts = step[0], len(step.node.output)
-    [axis] = other_axes(source, [step.attribute("axis", 0)])
+    [axis] = source.non_row_axes([step.attribute("axis", 0)])
     if lengths := step.vector(1, "split"):
         return [source.with_size(axis, as_size(length)) for length in lengths]
     each = quotient(source.dims[axis], parts)
@@ -171,7 +169,7 @@ def _slice(step: Step) -> Value:
         from_start = start == 0 and stride == 1
         if from_start and (end == size or (isinstance(end, int) and end >= _THE_END)):
             continue
-        if axis_of(source, axis) == source.axis:
+        if source.from_front(axis) == source.axis:
             if not from_start or not step.is_fixed_size(end, size):
                 raise Doubt("picks rows by their place in the batch")
             step.note_size(2, index, len(ends))
@@ -198,7 +196,7 @@ def _pad(step: Step) -> Value:
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         if before == after == 0:
             continue
-        other_axes(source, [axis])
+        source.non_row_axes([axis])
         size = shape[axis]
         if isinstance(size, int) and isinstance(before, int) and isinstance(after, int):
             shape[axis] = size + before + after
@@ -210,7 +208,7 @@ def _pad(step: Step) -> Value:
 def _tile(step: Step) -> Value:
     step.rows_only_in(0)
     source, repeats = step[0], [as_size(item) for item in step.vector(1) or []]
-    other_axes(source, [axis for axis, times in enumerate(repeats) if times != 1])
+    source.non_row_axes([axis for axis, times in enumerate(repeats) if times != 1])
     shape = tuple(product(pair) for pair in zip(source.dims, repeats, strict=True))
     return Value(
         shape, source.outer, repeated=frozenset(i for i, size in enumerate(source.dims) if size == 1)
@@ -278,12 +276,12 @@ def _resize(step: Step) -> Value:
         raise Doubt("may sample across rows")
     _check_interpolation(step)
     shape = list(source.dims)
-    axes = [axis_of(source, axis) for axis in step.attribute("axes") or range(len(shape))]
+    axes = [source.from_front(axis) for axis in step.attribute("axes") or range(len(shape))]
     if not (sizes := step.vector(3)):
         scales = step.vector(2 if step.opset >= 11 and step.node.op_type == "Resize" else 1, "scales") or []
         for axis, scale in zip(axes, scales, strict=True):
             if scale != 1:
-                other_axes(source, [axis])
+                source.non_row_axes([axis])
                 times = int(scale) if isinstance(scale, float) and scale.is_integer() else None
                 shape[axis] = product([shape[axis], times]) if times else fresh()
         return source.reshaped(shape)

@@ -10,7 +10,7 @@ from typing import TypeGuard
 
 @dataclass(frozen=True)
 class Product:
-    """Never negative. Every symbol but `N` has the same value for all requests that may share a run."""
+    """Never negative. Every symbol but `N` has the same value for all requests that may share a batch."""
 
     factor: int
     symbols: tuple[str, ...]
@@ -75,7 +75,7 @@ def quotient(whole: Size, part: Size) -> Size | None:
 
 
 def with_rows(size: Size, rows: int) -> Size:
-    """The size in a run of this many rows."""
+    """The size in a batch of this many rows."""
     each = quotient(size, N)
     return size if each is None else product([each, rows])
 

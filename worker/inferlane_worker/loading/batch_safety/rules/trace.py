@@ -145,16 +145,14 @@ class _Tracer:
             raise Doubt(COUNTS if counted else _WHY_NOT.get(operator, "is not known to keep rows apart"))
         if any(step[position].counted for position in step.given() if position not in rule.sizes):
             raise Doubt(COUNTS)
-        result = rule.apply(step)
-        return [result] if isinstance(result, Value) else list(result)
+        return rule.outputs(step)
 
 
 def _on_shared(operator: str, step: Step) -> list[Value]:
     """Whatever a deterministic operator makes of shared inputs is shared; only its shape is in question."""
     values: list[Value] = []
     with contextlib.suppress(Doubt, *_MALFORMED):
-        result = _RULES[operator].apply(step)
-        values = [result] if isinstance(result, Value) else list(result)
+        values = _RULES[operator].outputs(step)
     return [*values, *[Value()] * len(step.node.output)]
 
 
@@ -175,11 +173,11 @@ def _constant(node: NodeProto) -> Value:
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:
     """ONNX asks for sorted nodes, but the runtime takes any order, and edited graphs rely on that."""
-    makers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    made_by = {name: index for index, node in enumerate(nodes) for name in node.output if name}
     needs = {
-        index: [makers[name] for name in _reads(node) if name in makers] for index, node in enumerate(nodes)
+        index: [made_by[name] for name in _reads(node) if name in made_by] for index, node in enumerate(nodes)
     }
-    if all(maker < index for index, earlier in needs.items() for maker in earlier):
+    if all(source < index for index, earlier in needs.items() for source in earlier):
         return nodes
     try:
         return [nodes[index] for index in TopologicalSorter(needs).static_order()]

@@ -38,7 +38,7 @@ _ITEM_LIMITS: dict[int, int] = {
 
 
 class Doubt(Exception):
-    """The text completes a sentence that starts with the node's name."""
+    """A rule cannot show that rows stay apart. The text completes a sentence that starts with the node."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +89,16 @@ class Value:
     def with_size(self, axis: int, size: Size) -> "Value":
         return self.reshaped(size if i == axis else old for i, old in enumerate(self.dims))
 
+    def from_front(self, axis: int) -> int:
+        return range(len(self.dims))[axis]
+
+    def non_row_axes(self, axes: Iterable[int]) -> list[int]:
+        """The axes that an operator works along, from the front. Raises Doubt if one is the row axis."""
+        result = [self.from_front(axis) for axis in axes]
+        if self.axis in result:
+            raise Doubt(ACROSS)
+        return result
+
     def elements(self) -> Array | None:
         """The items, with a stand-in for each if this is a small shared tensor of unknown content."""
         if self.items is not None or self.shape is None:
@@ -135,6 +145,8 @@ class Edit:
 
 @dataclass
 class Step:
+    """One node as its rule sees it. `step[i]` is what is known about input `i`."""
+
     node: NodeProto
     inputs: list[Value | None]
     opset: int
@@ -214,25 +226,16 @@ class Step:
         return next((value for value in values if value.axis is not None), values[0])
 
 
-def axis_of(value: Value, axis: int) -> int:
-    """An axis counted from the front."""
-    return range(len(value.dims))[axis]
-
-
-def other_axes(value: Value, axes: Iterable[int]) -> list[int]:
-    """The axes that an operator works along, counted from the front. None may be the row axis."""
-    result = [axis_of(value, axis) for axis in axes]
-    if value.axis in result:
-        raise Doubt(ACROSS)
-    return result
-
-
 @dataclass(frozen=True)
 class Rule:
     # Gives the first outputs; any further ones are in doubt.
     apply: Callable[[Step], Value | Sequence[Value]]
-    # The inputs that may be counted.
+    # The positions of the inputs that may be counted, such as Reshape's target shape.
     sizes: tuple[int, ...] = ()
+
+    def outputs(self, step: Step) -> list[Value]:
+        result = self.apply(step)
+        return [result] if isinstance(result, Value) else list(result)
 
 
 Rules = dict[str, Rule]
