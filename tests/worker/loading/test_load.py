@@ -169,7 +169,7 @@ def test_zipmap_becomes_a_probability_tensor(tmp_path):
 def test_image_sizes_give_a_sample_each(tmp_path):
     model = load(graphs.image_model(), tmp_path, image_sizes=[(8, 12), (20, 10)])
     assert [feed["x"].shape for feed in model.samples] == [(1, 3, 8, 12), (1, 3, 20, 10)]
-    with pytest.raises(SetupError, match="fails at 1x1"):
+    with pytest.raises(SetupError, match=r"fails at 1x1.*remove it from image_sizes"):
         load(graphs.image_model(), tmp_path, image_sizes=[(8, 12), (1, 1)])
     with pytest.raises(SetupError, match="no input has a free height and width"):
         load(mlp(), tmp_path, image_sizes=[(8, 12)])
@@ -179,6 +179,7 @@ def test_a_model_that_takes_no_made_up_input_still_loads(tmp_path):
     model = load(parse("(float[N,K] x) => (float[N,2] y) { y = MatMul(x, w) }", w=normal(37, 2)), tmp_path)
     assert model.samples == ()
     assert not model.verdict.batched
+    assert "set image_sizes" in model.verdict.reason
     assert model.run({"x": normal(1, 37)})[0].shape == (1, 2)
 
 

@@ -174,7 +174,7 @@ def _samples(
     samples = [sample for sample in by_size.values() if sample]
     if samples and len(samples) < len(by_size):
         height, width = next(size for size, sample in by_size.items() if not sample)
-        raise SetupError(f"it fails at {height}x{width} but runs at other sizes; remove that one from sizes")
+        raise SetupError(f"it fails at {height}x{width} but runs at other sizes; remove it from image_sizes")
     return samples, sorted(samples, key=_elements)[:2]
 
 
@@ -205,7 +205,7 @@ def _confirmed(
         return _trusted(verdict, trials, samples[0]) if samples else verdict
     if not samples:
         return Verdict(
-            False, 'no trial input runs through it; set sizes, or batching = "on" to skip the trials'
+            False, 'no trial input runs through it; set image_sizes, or batching = "on" to skip the trials'
         )
     for sample in samples:
         if fault := trials.fault(sample, thorough=_is_small(inspection, sample)):
