@@ -2,17 +2,15 @@
 
 import errno
 import hmac
-import logging
 import os
 import socket
 import ssl
 from dataclasses import dataclass
 
+from inferlane_gateway import log
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_transport.addresses import Address
-
-log = logging.getLogger("inferlane.gateway")
 
 TOKEN_VARIABLE = "INFERLANE_TOKEN"
 NO_TOKEN = 'a valid token is needed; send the header "authorization: Bearer TOKEN"'

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from inferlane import AsyncClient
 from inferlane_gateway.access import Access
-from inferlane_gateway.forwarding.backend import Backend
-from inferlane_gateway.memory.budget import SPOOL_ROOMS
+from inferlane_gateway.forwarding.forwarder import Forwarder
+from inferlane_gateway.memory.budget import SPOOL_FACTOR
 from inferlane_gateway.protocols.frigate.detector import Frigate
 from inferlane_gateway.protocols.frigate.uploads import Host, Uploads
 from inferlane_gateway.protocols.imagezmq import ImageZmq
@@ -25,13 +25,13 @@ async def serving(
 
     Gives each listener's address by the name of its setting. Raises SetupError.
     """
-    backend = Backend(client, config)
-    service, limit, addresses = Service(backend), backend.room.request_bytes, {}
+    forwarder = Forwarder(client, config)
+    service, limit, addresses = Service(forwarder), forwarder.budget.max_request_bytes, {}
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close, 0)
-        backend.room.spool.open(SPOOL_ROOMS * backend.room.total_bytes)
-        stack.callback(backend.room.spool.close)
-        stack.callback(asyncio.create_task(backend.watch()).cancel)
+        forwarder.budget.spool.open(SPOOL_FACTOR * forwarder.budget.total_bytes)
+        stack.callback(forwarder.budget.spool.close)
+        stack.callback(asyncio.create_task(forwarder.watch()).cancel)
         access, enter = Access(config, insecure), stack.enter_async_context
         if config.http:
             from inferlane_gateway.protocols.oip.http import serve_http
@@ -46,26 +46,26 @@ async def serving(
             if config.frigate_uploads and host:
                 uploads = Uploads(config.frigate_uploads, config.frigate_max_upload_mb << 20, host)
                 largest = max(limit, config.frigate_max_upload_mb << 20)
-            answer = Frigate(backend, config, uploads).answer
+            handle = Frigate(forwarder, config, uploads).handle
             addresses["frigate"] = await enter(
-                serve_requests(config.frigate, "--frigate", access, backend.room, largest, answer)
+                serve_requests(config.frigate, "--frigate", access, forwarder.budget, largest, handle)
             )
-        images = ImageZmq(backend, config)
+        images = ImageZmq(forwarder, config)
         if config.imagezmq:
             addresses["imagezmq"] = await enter(
-                serve_requests(config.imagezmq, "--imagezmq", access, backend.room, limit, images.answer)
+                serve_requests(config.imagezmq, "--imagezmq", access, forwarder.budget, limit, images.handle)
             )
         for publisher in config.imagezmq_publishers:
             await enter(images.follow(publisher))
         yield addresses
-        await _drain(backend, drain_s)
+        await _drain(forwarder, drain_s)
 
 
-async def _drain(backend: Backend, drain_s: float) -> None:
+async def _drain(forwarder: Forwarder, drain_s: float) -> None:
     """The listeners stay open meanwhile, so that late callers get an error and not silence."""
-    backend.room.closing = True
+    forwarder.budget.closing = True
     until = time.monotonic() + drain_s
-    while backend.room.used and time.monotonic() < until:
+    while forwarder.budget.used and time.monotonic() < until:
         await asyncio.sleep(0.01)
-    await backend.streams.end_all(min(1.0, max(0.0, until - time.monotonic())))
-    await backend.client.close(0)
+    await forwarder.streams.end_all(min(1.0, max(0.0, until - time.monotonic())))
+    await forwarder.client.close(0)

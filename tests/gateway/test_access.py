@@ -19,7 +19,7 @@ from tritonclient.utils import InferenceServerException
 from inferlane import AsyncClient, InferenceError
 from inferlane_cli.commands import gateway as command
 from inferlane_gateway.access import Access
-from inferlane_gateway.memory.budget import Room
+from inferlane_gateway.memory.budget import MemoryBudget
 from inferlane_gateway.server import serving
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError
@@ -110,21 +110,21 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 def test_room_is_limited_and_given_back():
-    room = Room(request_bytes=1 << 20, total_bytes=2 << 20)
-    with room.claim(1 << 20), pytest.raises(InferenceError, match="overloaded"):
-        room.claim(1 << 20)
-    assert room.used == 0
+    budget = MemoryBudget(max_request_bytes=1 << 20, total_bytes=2 << 20)
+    with budget.admit(1 << 20), pytest.raises(InferenceError, match="overloaded"):
+        budget.admit(1 << 20)
+    assert budget.used == 0
 
 
 def test_room_stays_taken_for_work_that_outlives_its_caller():
     async def run():
-        room, work = Room(1 << 20, 2 << 20), asyncio.Future()
-        with room.claim(1000) as claim:
-            claim.keep_for(work)
-        assert room.used > 1000
+        budget, work = MemoryBudget(1 << 20, 2 << 20), asyncio.Future()
+        with budget.admit(1000) as reservation:
+            reservation.hold_until(work)
+        assert budget.used > 1000
         work.set_result(None)
         await asyncio.sleep(0)
-        assert room.used == 0
+        assert budget.used == 0
 
     asyncio.run(run())
 

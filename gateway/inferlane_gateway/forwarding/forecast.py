@@ -34,7 +34,7 @@ def size_of(value: object) -> int:
     return total
 
 
-class Basis(NamedTuple):
+class SizeHint(NamedTuple):
     """What a request says about its result."""
 
     request_bytes: int
@@ -50,68 +50,68 @@ class _Peak(NamedTuple):
 class Forecast:
     """For one version of one model."""
 
-    def __init__(self, info: ModelInfo | None, room_bytes: int, jump_cost: int) -> None:
-        """A result whose size the shapes do not give costs at least `jump_cost`."""
+    def __init__(self, info: ModelInfo | None, budget_bytes: int, unknown_size_cost: int) -> None:
+        """A result whose size the shapes do not give costs at least `unknown_size_cost`."""
         self.info = info
         # It has answered without outputs, as a window does for each item but its last.
         self.windowed = False
-        self.answered = False
-        self._unseen_cost = int(room_bytes * _UNSEEN_SHARE)
-        self._jump_cost = jump_cost
+        self.has_result = False
+        self._unseen_cost = int(budget_bytes * _UNSEEN_SHARE)
+        self._unknown_size_cost = unknown_size_cost
         # By the bit length of the request's size.
         self._peaks: dict[int, _Peak] = {}
         self._terms = _terms_of(info)
         # Nothing makes a model keep to the names of its axes, so they count once a result has agreed.
         self._trusted = self._terms is not None and all(
-            axis == 0 for _, axes in self._terms for places in axes for _, axis in places
+            axis == 0 for _, axes in self._terms for sources in axes for _, axis in sources
         )
         # The worker has checked that a batched model gives a row for each row. Other names are only promises.
         self._guaranteed = self._trusted and bool(
             info and (info.batched or not any(axes for _, axes in self._terms or ()))
         )
 
-    def basis(self, feed: object, request_bytes: int) -> Basis:
+    def hint(self, feed: object, request_bytes: int) -> SizeHint:
         if self._terms is None:
-            return Basis(request_bytes, None)
+            return SizeHint(request_bytes, None)
         total = 0
         try:
             for size, axes in self._terms:
-                for places in axes:
-                    size *= max(_length(feed, name, axis) for name, axis in places)
+                for sources in axes:
+                    size *= max(_length(feed, name, axis) for name, axis in sources)
                 total += size
         except (LookupError, AttributeError):
-            return Basis(request_bytes, None)
-        return Basis(request_bytes, total)
+            return SizeHint(request_bytes, None)
+        return SizeHint(request_bytes, total)
 
-    def is_certain(self, basis: Basis) -> bool:
+    def is_certain(self, hint: SizeHint) -> bool:
         """Whether the result cannot be larger than `cost` allows for."""
-        return basis.declared_bytes is not None and self._trusted and self._guaranteed
+        return hint.declared_bytes is not None and self._trusted and self._guaranteed
 
-    def cost(self, basis: Basis, may_jump: bool = True) -> int:
-        request_bytes, declared = basis
+    def cost(self, hint: SizeHint, may_grow: bool = True) -> int:
+        request_bytes, declared = hint
         if declared is not None and self._trusted:
             return cost_of(declared)
         group = request_bytes.bit_length()
-        least = self._jump_cost * may_jump if group in self._peaks else self._unseen_cost
+        least = self._unknown_size_cost * may_grow if group in self._peaks else self._unseen_cost
         size = declared or 0
         if known := [other for other in self._peaks if other <= group]:
             peak = self._peaks[max(known)]
             size = max(size, peak.result_bytes, peak.result_bytes * request_bytes // peak.request_bytes)
         return max(least, cost_of(size))
 
-    def learn(self, basis: Basis, outputs: Mapping[str, Any], size: int, now: float) -> None:
-        self.answered = True
+    def learn(self, hint: SizeHint, outputs: Mapping[str, Any], size: int, now: float) -> None:
+        self.has_result = True
         if not outputs:
             self.windowed = True
-        elif basis.declared_bytes is not None and self._terms is not None:
-            self._trusted = size <= basis.declared_bytes
+        elif hint.declared_bytes is not None and self._terms is not None:
+            self._trusted = size <= hint.declared_bytes
             if self._trusted:
                 return
             self._terms = None
-        group = basis.request_bytes.bit_length()
+        group = hint.request_bytes.bit_length()
         peak = self._peaks.get(group)
         if not peak or size >= peak.result_bytes or now - peak.time > _MEMORY_S:
-            self._peaks[group] = _Peak(size, max(1, basis.request_bytes), now)
+            self._peaks[group] = _Peak(size, max(1, hint.request_bytes), now)
         elif 2 * size >= peak.result_bytes:
             self._peaks[group] = peak._replace(time=now)
 
@@ -124,11 +124,11 @@ def _terms_of(info: ModelInfo | None) -> list[_Term] | None:
     """None unless the inputs' shapes fix the size of every output."""
     if not info or not info.outputs:
         return None
-    places: dict[str, list[tuple[str, int]]] = {}
+    sources: dict[str, list[tuple[str, int]]] = {}
     for port in info.inputs:
         for axis, name in enumerate(() if port.optional else port.shape or ()):
             if isinstance(name, str) and name not in ("", "?"):
-                places.setdefault(name, []).append((port.name, axis))
+                sources.setdefault(name, []).append((port.name, axis))
     terms = []
     for port in info.outputs:
         if port.shape is None or port.listed or port.dtype not in ITEM_BYTES:
@@ -137,8 +137,8 @@ def _terms_of(info: ModelInfo | None) -> list[_Term] | None:
         for axis, name in enumerate(port.shape):
             if isinstance(name, int):
                 continue
-            if name in places:
-                axes.append(places[name])
+            if name in sources:
+                axes.append(sources[name])
             elif axis == 0 and info.batched and info.row_input:
                 axes.append([(info.row_input, 0)])
             else:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import cast
 
 from inferlane import AsyncClient, AsyncStream, InferenceError, Result
-from inferlane_gateway.forwarding.catalog import Catalog
+from inferlane_gateway.forwarding.model_cache import ModelCache
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
 from inferlane_schemas.wire.common import Overflow
 
@@ -19,42 +19,39 @@ _MAX_REPORTS = 256
 
 
 @dataclass(slots=True)
-class Entry:
+class Request:
     """A request; or, with an InferenceError for its feed, a place in the stream for one that was bad."""
 
     feed: object
-    meta: object = None
     deadline_ms: float | None = None
     priority: int = 0
     # Its caller often gives up, and it must then be withdrawn whatever was sent with it.
-    impatient: bool = False
+    often_cancelled: bool = False
 
 
-class Lane:
+class StreamSender:
     """One stream. A single task sends, so entries keep their order whichever callers go away."""
 
     def __init__(self, more_is_coming: Callable[[], bool]) -> None:
         self.ended = False
         self._more_is_coming = more_is_coming
         self._idle_timer: asyncio.TimerHandle | None = None
-        self._unsent: asyncio.Queue[tuple[Entry, asyncio.Future[Result]] | None] = asyncio.Queue()
-        self._unanswered: deque[asyncio.Future[Result]] = deque()
+        self._unsent: asyncio.Queue[tuple[Request, asyncio.Future[Result]] | None] = asyncio.Queue()
+        self._in_flight: deque[asyncio.Future[Result]] = deque()
 
     @property
     def unsent(self) -> int:
         return self._unsent.qsize()
 
-    def submit(self, entry: Entry) -> asyncio.Future[Result]:
+    def submit(self, request: Request) -> asyncio.Future[Result]:
         future = asyncio.get_running_loop().create_future()
-        self._unsent.put_nowait((entry, future))
+        self._unsent.put_nowait((request, future))
         return future
 
     def report(self, error: InferenceError) -> None:
         """An entry whose outcome nobody awaits. It is left out when many are already waiting."""
         if self.unsent < _MAX_REPORTS:
-            self.submit(Entry(InferenceError(error.code, error.message))).add_done_callback(
-                asyncio.Future.exception
-            )
+            self.submit(Request(bare_error(error))).add_done_callback(asyncio.Future.exception)
 
     def end(self) -> None:
         if not self.ended:
@@ -62,20 +59,20 @@ class Lane:
             self._unsent.put_nowait(None)
 
     async def run(self, stream: AsyncStream) -> None:
-        sender = asyncio.create_task(self._send_all(stream))
+        sending = asyncio.create_task(self._send_all(stream))
         try:
-            while await self._pass_on_result(stream):
+            while await self._pass_on_outcome(stream):
                 pass
         finally:
             # If the broker closed the stream, what is left to send fails with the broker's reason.
             self.end()
-            await sender
+            await sending
 
-    async def _pass_on_result(self, stream: AsyncStream) -> bool:
+    async def _pass_on_outcome(self, stream: AsyncStream) -> bool:
         """One result to an iterator, since an iterator keeps its last result while it awaits the next."""
         async with aclosing(cast(AsyncGenerator[Result, None], stream.results())) as results:
             result = await anext(results, None)
-        if result and not (future := self._unanswered.popleft()).done():
+        if result and not (future := self._in_flight.popleft()).done():
             future.set_result(result)
         return result is not None
 
@@ -100,24 +97,22 @@ class Lane:
             await self._send(stream, *waiting)
             del waiting
 
-    async def _send(self, stream: AsyncStream, entry: Entry, future: asyncio.Future[Result]) -> None:
-        self._unanswered.append(future)
+    async def _send(self, stream: AsyncStream, request: Request, future: asyncio.Future[Result]) -> None:
+        self._in_flight.append(future)
         try:
-            if isinstance(entry.feed, InferenceError):
-                await stream.skip(meta=entry.meta, error=entry.feed)
+            if isinstance(request.feed, InferenceError):
+                await stream.skip(error=request.feed)
             else:
                 # The client makes its own copy, so the entry lets go of this one.
-                feed, entry.feed = entry.feed, None
-                await stream.send(
-                    feed, meta=entry.meta, deadline_ms=entry.deadline_ms, priority=entry.priority
-                )
+                feed, request.feed = request.feed, None
+                await stream.send(feed, deadline_ms=request.deadline_ms, priority=request.priority)
         except (InferenceError, RuntimeError) as error:
-            _fail(self._unanswered.pop(), error)
+            _fail(self._in_flight.pop(), error)
 
     def fail(self, error: Exception) -> None:
         self.ended = True
-        while self._unanswered:
-            _fail(self._unanswered.pop(), error)
+        while self._in_flight:
+            _fail(self._in_flight.pop(), error)
         while not self._unsent.empty():
             if waiting := self._unsent.get_nowait():
                 _fail(waiting[1], error)
@@ -125,43 +120,50 @@ class Lane:
 
 class Streams:
     def __init__(
-        self, client: AsyncClient, catalog: Catalog, has_waiting: Callable[[str, str], bool]
+        self, client: AsyncClient, models: ModelCache, has_waiting: Callable[[str, str], bool]
     ) -> None:
         """`has_waiting` says whether requests for a model and name wait for room, which keeps it open."""
         self._client = client
-        self._catalog = catalog
+        self._models = models
         self._has_waiting = has_waiting
-        self._lanes: dict[tuple[str, str], tuple[Lane, asyncio.Task[None]]] = {}
+        self._senders: dict[tuple[str, str], tuple[StreamSender, asyncio.Task[None]]] = {}
         # For each name that is published, the model of its stream.
         self._published: dict[str, str] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def lane(self, model: str, name: str, overflow: Overflow = "block", restart: bool = False) -> Lane:
+    def open(
+        self, model: str, name: str, overflow: Overflow = "block", restart: bool = False
+    ) -> StreamSender:
         """The open stream of this model and name, or a new one. An empty name is not published."""
-        lane, before = self._lanes.get((model, name), (None, None))
-        if lane and restart:
-            lane.end()
-        if lane and not lane.ended:
-            return lane
+        sender, before = self._senders.get((model, name), (None, None))
+        if sender and restart:
+            sender.end()
+        if sender and not sender.ended:
+            return sender
         if len(self._tasks) >= MAX_STREAMS:
             raise InferenceError(OVERLOADED, f"the gateway has {MAX_STREAMS} streams open; end some")
-        lane = Lane(partial(self._has_waiting, model, name))
-        task = asyncio.create_task(self._run(lane, model, name, overflow, before))
-        self._lanes[model, name] = lane, task
+        sender = StreamSender(partial(self._has_waiting, model, name))
+        task = asyncio.create_task(self._run(sender, model, name, overflow, before))
+        self._senders[model, name] = sender, task
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-        return lane
+        return sender
 
     async def _run(
-        self, lane: Lane, model: str, name: str, overflow: Overflow, before: asyncio.Task[None] | None
+        self,
+        sender: StreamSender,
+        model: str,
+        name: str,
+        overflow: Overflow,
+        before: asyncio.Task[None] | None,
     ) -> None:
         if before:
             # Opening a name again would drop what its last stream still has pending.
             await before
-        if (other := self._published.get(name)) and other not in self._catalog.models:
+        if (other := self._published.get(name)) and other not in self._models.listed:
             # The name's model has been removed, so consumers follow the name to this one.
-            old_lane, old_task = self._lanes[other, name]
-            old_lane.end()
+            old_sender, old_task = self._senders[other, name]
+            old_sender.end()
             await old_task
         # Callers may use one sequence id with several models, but a name has one producer: the first.
         published = name if name and name not in self._published else None
@@ -171,30 +173,35 @@ class Streams:
         try:
             stream = self._client.stream(model, published, overflow=overflow)
             self._client.expect_any_size(stream)
-            await lane.run(stream)
+            await sender.run(stream)
         except (InferenceError, RuntimeError) as error:
             cause = error
         finally:
-            lane.fail(cause)
+            sender.fail(cause)
             if published:
                 del self._published[published]
-            if self._lanes[model, name][0] is lane:
-                del self._lanes[model, name]
+            if self._senders[model, name][0] is sender:
+                del self._senders[model, name]
 
     def end_removed(self) -> None:
-        for (model, _), (lane, _) in self._lanes.items():
-            if not self._catalog.knows(model):
-                lane.end()
+        for (model, _), (sender, _) in self._senders.items():
+            if not self._models.knows(model):
+                sender.end()
 
     async def end_all(self, timeout_s: float) -> None:
-        for lane, _ in self._lanes.values():
-            lane.end()
+        for sender, _ in self._senders.values():
+            sender.end()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_s)
 
 
 def _fail(future: asyncio.Future[Result], error: Exception) -> None:
     if not future.done():
-        future.set_exception(
-            error if isinstance(error, InferenceError) else InferenceError(UNAVAILABLE, str(error))
-        )
+        future.set_exception(bare_error(error))
+
+
+def bare_error(error: BaseException) -> InferenceError:
+    """A copy without the traceback, which would keep a request's tensors alive."""
+    if isinstance(error, InferenceError):
+        return InferenceError(error.code, error.message)
+    return InferenceError(UNAVAILABLE, str(error))

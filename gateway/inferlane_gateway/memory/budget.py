@@ -2,7 +2,7 @@
 
 A request has one claim, from its admission until its answer has left the process. The claim covers the
 request's own bytes first, then also the result that is expected, and at last the answer and the buffers that
-write it. The protocols turn each result into bytes as soon as it comes, and give those to `Claim.keep`.
+write it. The protocols turn each result into bytes as soon as it comes, and give those to `Reservation.keep`.
 
 A request that does not fit is refused. A result that does not fit makes its request wait, unsent. Neither
 kind may fill the room alone, so admitted requests can always run. Unread answers move to the spool, so they
@@ -13,13 +13,12 @@ import asyncio
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from enum import Enum, auto
-from types import TracebackType
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from inferlane import InferenceError
-from inferlane_gateway.memory.spool import Body, Bytes, Spool
-from inferlane_gateway.memory.unread import Unread
+from inferlane_gateway.memory.spool import Bytes, Spool, StoredResponse
+from inferlane_gateway.memory.unread import UnreadResponses
 from inferlane_schemas.errors import OVERLOADED, TOO_LARGE, UNAVAILABLE
 
 # What a request costs beyond its bytes, so that the one limit bounds their number too.
@@ -27,10 +26,11 @@ from inferlane_schemas.errors import OVERLOADED, TOO_LARGE, UNAVAILABLE
 OVERHEAD_BYTES = 16 << 10
 # The spool's size, in rooms. One model's unread answers may take a quarter of it before its requests wait.
 # The rest is for results that turn out larger than expected.
-SPOOL_ROOMS = 32
+SPOOL_FACTOR = 32
+STOPPING = "the gateway is stopping"
 
 # Shares of the room. The first is for all requests together, and also for all expected results together.
-_EITHER_KIND = 3 / 4
+_REQUESTS_OR_RESULTS = 3 / 4
 _CALLER_REQUESTS = 3 / 8
 # For all callers on one connection, as gRPC has them.
 _CONNECTION_REQUESTS = 1 / 2
@@ -42,18 +42,18 @@ _UNREAD_IN_MEMORY = 1 / 8
 _ONE_RESULT = 1 / 2
 
 
-class Fit(Enum):
+class ResultFit(Enum):
     YES = auto()
     CALLER_FULL = auto()
-    ROOM_FULL = auto()
+    BUDGET_FULL = auto()
 
 
-class Caller:
+class CallerUsage:
     """The account of a connection, or of one caller among several on a `connection`."""
 
     __slots__ = ("__weakref__", "connection", "requests", "results")
 
-    def __init__(self, connection: "Caller | None" = None) -> None:
+    def __init__(self, connection: "CallerUsage | None" = None) -> None:
         self.connection = connection
         self.requests = 0
         # By model, so that a stuck model does not hold up the caller's requests to others.
@@ -67,55 +67,56 @@ def _add(counts: Counter[str], model: str, change: int) -> None:
         del counts[model]
 
 
-class Room:
-    def __init__(self, request_bytes: int, total_bytes: int) -> None:
-        self.request_bytes = request_bytes
+class MemoryBudget:
+    def __init__(
+        self, max_request_bytes: int, total_bytes: int, on_freed: Callable[[int], None] = lambda size: None
+    ) -> None:
+        self.max_request_bytes = max_request_bytes
         self.total_bytes = total_bytes
         self.closing = False
         self.spool = Spool()
-        # Told how many bytes were given back.
-        self.on_freed: Callable[[int], None] = lambda size: None
-        self._either_kind = int(total_bytes * _EITHER_KIND)
-        self._one_result = int(total_bytes * _ONE_RESULT)
+        self.unread = UnreadResponses(self.spool)
+        self.max_result_cost = int(total_bytes * _ONE_RESULT)
+        self._on_freed = on_freed
+        self._either_limit = int(total_bytes * _REQUESTS_OR_RESULTS)
         self._requests = self._expected = self._writing = 0
         self._model_expected: Counter[str] = Counter()
         self._model_unread: Counter[str] = Counter()
-        self._unread = Unread(self.spool)
-        self._callers: WeakValueDictionary[Hashable, Caller] = WeakValueDictionary()
+        self._callers: WeakValueDictionary[Hashable, CallerUsage] = WeakValueDictionary()
 
     @property
     def used(self) -> int:
-        return self._requests + self._expected + self._writing + self._unread.memory_bytes
+        return self._requests + self._expected + self._writing + self.unread.memory_bytes
 
-    def caller(self, connection: Hashable) -> Caller:
+    def caller(self, connection: Hashable) -> CallerUsage:
         """The account of this connection, which lasts while anything refers to it."""
         if not (caller := self._callers.get(connection)):
-            caller = self._callers[connection] = Caller()
+            caller = self._callers[connection] = CallerUsage()
         return caller
 
     # Requests
 
     def check_size(self, size: int, what: str = "the request") -> None:
-        if size > self.request_bytes:
+        if size > self.max_request_bytes:
             raise InferenceError(
                 TOO_LARGE,
-                f"{what} has more than {self.request_bytes} bytes; send fewer rows at a time, "
+                f"{what} has more than {self.max_request_bytes} bytes; send fewer rows at a time, "
                 "or raise max_request_mb under [gateway]",
             )
 
-    def claim(self, size: int = 0, caller: Caller | None = None) -> "Claim":
+    def admit(self, size: int = 0, caller: CallerUsage | None = None) -> "Reservation":
         """Admit a request, or raise."""
         if self.closing:
-            raise InferenceError(UNAVAILABLE, "the gateway is stopping")
-        claim = Claim(self, caller or Caller())
-        claim.grow(size + OVERHEAD_BYTES)
-        return claim
+            raise InferenceError(UNAVAILABLE, STOPPING)
+        reservation = Reservation(self, caller or CallerUsage())
+        reservation.grow(size + OVERHEAD_BYTES)
+        return reservation
 
     def fits(self, size: int) -> bool:
         """Whether a new request of this size would be admitted."""
         return self._admits(size + OVERHEAD_BYTES, 0)
 
-    def has_share(self, caller: Caller, size: int = 0) -> bool:
+    def has_share(self, caller: CallerUsage, size: int = 0) -> bool:
         """Whether a caller may add a request. One that may not is made to wait, where it can be."""
         if caller.connection and caller.connection.requests > self.total_bytes * _CONNECTION_REQUESTS:
             return False
@@ -125,157 +126,158 @@ class Room:
         """Whether a request that holds `held` bytes may take `size` more."""
         requests = self._requests + size
         # Results may exceed their share, and must not shut out every request then.
-        if requests <= self.total_bytes - self._either_kind or (
-            requests <= self._either_kind and self.used + size <= self.total_bytes
+        if requests <= self.total_bytes - self._either_limit or (
+            requests <= self._either_limit and self.used + size <= self.total_bytes
         ):
             return True
         # max_request_mb may be more than the room has. Such requests are admitted one at a time.
-        return self._requests - held <= self.total_bytes - self._either_kind < held + size
+        return self._requests - held <= self.total_bytes - self._either_limit < held + size
 
-    def _set_request(self, claim: "Claim", size: int) -> None:
-        change = size - claim.request
-        if change > 0 and not self._admits(change, claim.request):
+    def count_request(self, caller: CallerUsage, change: int, held: int) -> None:
+        if change > 0 and not self._admits(change, held):
             raise InferenceError(
                 OVERLOADED,
                 f"the gateway holds {self.used} bytes of requests and results; send later, "
                 "or raise max_pending_mb under [gateway]",
             )
-        claim.request = size
-        claim.caller.requests += change
-        if connection := claim.caller.connection:
+        caller.requests += change
+        if connection := caller.connection:
             connection.requests += change
         self._requests += change
         if change < 0:
-            self.on_freed(-change)
+            self._on_freed(-change)
 
     # Results
 
     @property
-    def jump_cost(self) -> int:
+    def unknown_size_cost(self) -> int:
         """The least to reserve for a result that may have any size. It limits how many are on their way."""
-        has_spool = self.spool.capacity >= self.total_bytes * SPOOL_ROOMS // 4
+        has_spool = self.spool.capacity >= self.total_bytes * SPOOL_FACTOR // 4
         return max(2 * OVERHEAD_BYTES, self.total_bytes // (512 if has_spool else 64))
 
-    def fit_of_result(self, caller: Caller, model: str, cost: int) -> Fit:
+    def fit_of_result(self, caller: CallerUsage, model: str, cost: int) -> ResultFit:
         if cost <= OVERHEAD_BYTES:
-            return Fit.YES
+            return ResultFit.YES
         total = self.total_bytes
         if (held := caller.results[model]) and held + cost > total * _CALLER_RESULTS:
-            return Fit.CALLER_FULL
+            return ResultFit.CALLER_FULL
         if self._is_held_by_readers(model):
-            return Fit.ROOM_FULL
+            return ResultFit.BUDGET_FULL
         # A model with nothing running needs only some room, or a result larger than the room would never go.
         more = cost if self._model_expected[model] else 0
         fits = (
             self._model_expected[model] + more <= total * _MODEL_RESULTS
-            and self._expected + more <= self._either_kind
-            and min(self._requests, self._either_kind) + self._writing + self._expected + more <= total
+            and self._expected + more <= self._either_limit
+            and min(self._requests, self._either_limit) + self._writing + self._expected + more <= total
         )
-        return Fit.YES if fits else Fit.ROOM_FULL
+        return ResultFit.YES if fits else ResultFit.BUDGET_FULL
 
     def _is_held_by_readers(self, model: str) -> bool:
         unread_limit = max(self.spool.capacity, self.total_bytes) // 4
-        writing_limit = self.total_bytes - min(self._requests, self._either_kind)
+        writing_limit = self.total_bytes - min(self._requests, self._either_limit)
         return self._model_unread[model] > unread_limit or self._writing > writing_limit
 
     def drop_stale(self, model: str, now: float) -> None:
         """For a model whose requests wait: take back room from readers that stopped long ago."""
-        while self._is_held_by_readers(model) and self._unread.drop_stale(now):
+        while self._is_held_by_readers(model) and self.unread.drop_stale(now):
             pass
 
-    def _set_result(self, claim: "Claim", expected: int = 0, unread: int = 0) -> None:
-        expected = min(expected, self._one_result) if expected > OVERHEAD_BYTES else 0
-        unread = unread if unread > OVERHEAD_BYTES else 0
-        more_expected, more_unread = expected - claim.expected, unread - claim.unread
-        if not (more_expected or more_unread):
-            return
-        claim.expected, claim.unread = expected, unread
+    def count_result(self, caller: CallerUsage, model: str, more_expected: int, more_unread: int) -> None:
         self._expected += more_expected
-        _add(self._model_expected, claim.model, more_expected)
-        _add(self._model_unread, claim.model, more_unread)
-        _add(claim.caller.results, claim.model, more_expected + more_unread)
+        _add(self._model_expected, model, more_expected)
+        _add(self._model_unread, model, more_unread)
+        _add(caller.results, model, more_expected + more_unread)
         if (freed := -min(more_expected, more_unread)) > 0:
-            self.on_freed(freed)
+            self._on_freed(freed)
 
-    def _set_writing(self, claim: "Claim", size: int) -> None:
-        size = min(size, self._one_result)
-        change, claim.writing = size - claim.writing, size
+    def count_writing(self, change: int) -> None:
         self._writing += change
         if change < 0:
-            self.on_freed(-change)
+            self._on_freed(-change)
 
-    def _keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> Body:
-        body = self._unread.add(parts, on_drop)
+    def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> StoredResponse:
+        body = self.unread.add(parts, on_drop)
         # Expected results are left out. Most never take what is reserved, and those that do come here next.
-        allowed = self.total_bytes - min(self._requests + self._writing, self._either_kind)
-        self._unread.shrink(int(self.total_bytes * _UNREAD_IN_MEMORY), allowed)
+        allowed = self.total_bytes - min(self._requests + self._writing, self._either_limit)
+        self.unread.shrink(int(self.total_bytes * _UNREAD_IN_MEMORY), allowed)
         return body
 
 
-class Claim:
+class Reservation:
     """One request's share of the room. Only the room writes its sizes, which are in bytes."""
 
-    __slots__ = ("_body", "_room", "_work", "caller", "expected", "model", "request", "unread", "writing")
+    __slots__ = ("_body", "_budget", "_work", "caller", "expected", "model", "request", "unread", "writing")
 
-    def __init__(self, room: Room, caller: Caller) -> None:
+    def __init__(self, budget: MemoryBudget, caller: CallerUsage) -> None:
         self.caller = caller
         self.model = ""
         self.request = self.expected = self.unread = self.writing = 0
-        self._room = room
+        self._budget = budget
         self._work: asyncio.Future[Any] | None = None
-        self._body: Body | None = None
+        self._body: StoredResponse | None = None
 
     def grow(self, size: int) -> None:
         """For more of the request's bytes. Raises if they do not fit."""
         if size > 0:
-            self._room._set_request(self, self.request + size)
+            self._budget.count_request(self.caller, size, self.request)
+            self.request += size
 
     def shrink(self) -> None:
         """For a request whose bytes are gone."""
         if self.request > OVERHEAD_BYTES:
-            self._room._set_request(self, OVERHEAD_BYTES)
+            self._budget.count_request(self.caller, OVERHEAD_BYTES - self.request, self.request)
+            self.request = OVERHEAD_BYTES
 
-    def reserve(self, model: str, cost: int) -> None:
+    def expect_result(self, model: str, cost: int) -> None:
         """For the result of a request that is being sent."""
         self.model = model
-        self._room._set_result(self, expected=cost)
+        self._set_result(expected=cost)
 
-    def settle(self, size: int) -> None:
+    def set_unread(self, size: int) -> None:
         """For a request that has its answer. The answer is charged whether or not it fits."""
         if self.request:
             self.shrink()
-            self._room._set_result(self, unread=size)
+            self._set_result(unread=size)
 
-    def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None] | None = None) -> Body:
+    def _set_result(self, expected: int = 0, unread: int = 0) -> None:
+        expected = min(expected, self._budget.max_result_cost) if expected > OVERHEAD_BYTES else 0
+        unread = unread if unread > OVERHEAD_BYTES else 0
+        if expected != self.expected or unread != self.unread:
+            self._budget.count_result(self.caller, self.model, expected - self.expected, unread - self.unread)
+            self.expected, self.unread = expected, unread
+
+    def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None] | None = None) -> StoredResponse:
         """Hold the answer's bytes until they are read. The caller must keep no reference to them."""
 
         def dropped() -> None:
-            self.settle(0)
+            self.set_unread(0)
             if on_drop:
                 on_drop()
 
         if (size := sum(map(len, parts))) <= OVERHEAD_BYTES // 2:
-            self.settle(0)
-            return Body(parts, self._room.spool)
-        self.settle(size)
-        self._body = self._room._keep(parts, dropped)
+            self.set_unread(0)
+            return StoredResponse(parts, self._budget.spool)
+        self.set_unread(size)
+        self._body = self._budget.keep(parts, dropped)
         return self._body
 
-    def write(self, size: int) -> None:
+    def set_buffers(self, size: int) -> None:
         """For buffers that hold some of the answer until it has been written, and cannot leave memory."""
-        self._room._set_writing(self, size)
+        size = min(size, self._budget.max_result_cost)
+        self._budget.count_writing(size - self.writing)
+        self.writing = size
 
     def hand_over(self, size: int) -> None:
         """For an answer that a library has taken whole, in buffers of this size."""
         self._discard_body()
-        self.write(size)
+        self.set_buffers(size)
 
     def _discard_body(self) -> None:
         if self._body:
-            self._room._unread.remove(self._body)
+            self._budget.unread.remove(self._body)
             self._body = None
 
-    def keep_for(self, work: asyncio.Future[Any]) -> None:
+    def hold_until(self, work: asyncio.Future[Any]) -> None:
         """For a request that goes on when its caller has gone: `release` waits for it."""
         self._work = work
 
@@ -287,15 +289,14 @@ class Claim:
             self._work = None
         self._discard_body()
         if self.expected or self.unread:
-            self._room._set_result(self)
+            self._set_result()
         if self.writing:
-            self._room._set_writing(self, 0)
-        self._room._set_request(self, 0)
+            self.set_buffers(0)
+        self._budget.count_request(self.caller, -self.request, self.request)
+        self.request = 0
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         self.release()

@@ -1,6 +1,5 @@
 """The bytes of unread answers: in memory at first, then in one nameless temporary file."""
 
-import logging
 import os
 import shutil
 import tempfile
@@ -10,9 +9,8 @@ from itertools import accumulate
 from typing import IO
 
 from inferlane import InferenceError
+from inferlane_gateway import log
 from inferlane_schemas.errors import DROPPED
-
-log = logging.getLogger("inferlane.gateway")
 
 Bytes = bytes | memoryview
 _BLOCK_BYTES = 64 << 10
@@ -91,7 +89,7 @@ def _spans(blocks: list[int], start: int, stop: int) -> Iterator[tuple[int, int]
         start += length
 
 
-class Body:
+class StoredResponse:
     """The bytes of one answer. Readers get copies, so that it can move to the spool between any two reads."""
 
     __slots__ = ("_blocks", "_parts", "_spool", "_starts", "size")

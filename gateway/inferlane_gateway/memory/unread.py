@@ -4,38 +4,36 @@ Nobody can tell that a caller has stopped reading before its answer exists, nor 
 be. So answers leave memory when there are too many, and the gateway's memory depends on neither.
 """
 
-import logging
 import time
 from collections.abc import Callable, Sequence
 
-from inferlane_gateway.memory.spool import Body, Bytes, Spool
-
-log = logging.getLogger("inferlane.gateway")
+from inferlane_gateway import log
+from inferlane_gateway.memory.spool import Bytes, Spool, StoredResponse
 
 # A reader may stop for this long, as a lossless subscriber may, before it loses anything to those who wait.
-PATIENCE_S = 300.0
+READER_TIMEOUT_S = 300.0
 
 
-class Unread:
+class UnreadResponses:
     def __init__(self, spool: Spool) -> None:
         self.memory_bytes = 0
         self._spool = spool
         # Both are oldest first. Each body has the time at which it came, and what to call if it is dropped.
-        self._bodies: dict[Body, tuple[float, Callable[[], None]]] = {}
-        self._in_memory: dict[Body, None] = {}
+        self._bodies: dict[StoredResponse, tuple[float, Callable[[], None]]] = {}
+        self._in_memory: dict[StoredResponse, None] = {}
 
-    def add(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> Body:
-        body = Body(parts, self._spool)
+    def add(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> StoredResponse:
+        body = StoredResponse(parts, self._spool)
         self._bodies[body], self._in_memory[body] = (time.monotonic(), on_drop), None
         self.memory_bytes += body.size
         return body
 
-    def remove(self, body: Body) -> None:
+    def remove(self, body: StoredResponse) -> None:
         self._bodies.pop(body, None)
         self._left_memory(body)
         body.discard()
 
-    def _left_memory(self, body: Body) -> None:
+    def _left_memory(self, body: StoredResponse) -> None:
         if body in self._in_memory:
             del self._in_memory[body]
             self.memory_bytes -= body.size
@@ -63,13 +61,15 @@ class Unread:
 
     def drop_stale(self, now: float) -> bool:
         """Drop the oldest body, if its reader has had all the time that it is due."""
-        for body, (came, _) in self._bodies.items():
-            if stale := now - came >= PATIENCE_S:
-                self._drop(body, f"it was unread for {PATIENCE_S:g} s, and other callers wait for its room")
+        for body, (added, _) in self._bodies.items():
+            if stale := now - added >= READER_TIMEOUT_S:
+                self._drop(
+                    body, f"it was unread for {READER_TIMEOUT_S:g} s, and other callers wait for its room"
+                )
             return stale
         return False
 
-    def _drop(self, body: Body, why: str) -> None:
+    def _drop(self, body: StoredResponse, why: str) -> None:
         log.warning("dropped an answer of %d bytes: %s", body.size, why)
         _, on_drop = self._bodies[body]
         self.remove(body)

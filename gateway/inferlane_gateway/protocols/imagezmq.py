@@ -12,13 +12,12 @@ import zmq
 import zmq.asyncio
 
 from inferlane import Frame, InferenceError, Result
-from inferlane_gateway.forwarding.backend import Backend
-from inferlane_gateway.forwarding.dispatcher import Place
-from inferlane_gateway.forwarding.streams import Entry, Lane
-from inferlane_gateway.memory.budget import Claim
-from inferlane_gateway.protocols.zeromq.replies import Exchange
+from inferlane_gateway.forwarding.forwarder import Forwarder, StreamPosition
+from inferlane_gateway.forwarding.streams import Request, StreamSender, bare_error
+from inferlane_gateway.memory.budget import Reservation
+from inferlane_gateway.protocols.zeromq.replies import IncomingRequest
 from inferlane_gateway.protocols.zeromq.requests import (
-    Faults,
+    ErrorLog,
     read_array,
     read_header,
     read_payload,
@@ -47,29 +46,29 @@ class _Header(msgspec.Struct):
 
 
 class ImageZmq:
-    def __init__(self, backend: Backend, config: GatewayConfig) -> None:
-        self._backend = backend
+    def __init__(self, forwarder: Forwarder, config: GatewayConfig) -> None:
+        self._forwarder = forwarder
         self._config = config
-        self._faults = Faults("imagezmq")
-        self._claims: WeakKeyDictionary[Lane, deque[Claim]] = WeakKeyDictionary()
+        self._error_log = ErrorLog("imagezmq")
+        self._reservations: WeakKeyDictionary[StreamSender, deque[Reservation]] = WeakKeyDictionary()
 
-    async def answer(self, exchange: Exchange) -> list[bytes]:
+    async def handle(self, incoming: IncomingRequest) -> list[bytes]:
         reply: dict[str, object] = {"stream": None, "seq": None, "error": None, "outputs": {}}
         try:
-            header = read_header(exchange.parts, _Header)
+            header = read_header(incoming.parts, _Header)
             reply["stream"] = header.stream or None
-            claim = exchange.admit()
-            entry = self._entry(header, exchange.parts)
+            reservation = incoming.admit()
+            request = self._request(header, incoming.parts)
             # The client copies the image, and the claim covers one copy.
-            exchange.parts.clear()
-            refusal = entry.feed if isinstance(entry.feed, InferenceError) else None
+            incoming.parts.clear()
+            refusal = request.feed if isinstance(request.feed, InferenceError) else None
             model = await self._model()
-            answer = await self._backend.dispatcher.submit(claim, model, entry, Place(header.stream))
-            reply["seq"] = answer.seq
-            answer.error = refusal or answer.error
-            reply["outputs"] = {name: _plain(value) for name, value in answer.take().items()}
+            outcome = await self._forwarder.submit(reservation, model, request, StreamPosition(header.stream))
+            reply["seq"] = outcome.seq
+            outcome.error = refusal or outcome.error
+            reply["outputs"] = {name: _plain(value) for name, value in outcome.take().items()}
         except Exception as fault:
-            error = self._faults.note(fault)
+            error = self._error_log.note(fault)
             reply["error"] = {"code": error.code, "message": error.message}
         return [msgspec.json.encode(reply)]
 
@@ -78,7 +77,7 @@ class ImageZmq:
         """Take a PUB sender's images while the block runs."""
         check_endpoint(endpoint)
         with zmq.asyncio.Context.instance().socket(zmq.SUB) as subscriber:
-            set_limits(subscriber, self._backend.room.request_bytes)
+            set_limits(subscriber, self._forwarder.budget.max_request_bytes)
             subscriber.ipv6 = "[" in endpoint
             # A sender that loses power never closes its connection, and a subscriber never writes to it.
             subscriber.tcp_keepalive, subscriber.tcp_keepalive_idle = 1, 10
@@ -103,41 +102,42 @@ class ImageZmq:
 
     async def _publish(self, parts: list[memoryview]) -> None:
         """Nothing can slow a PUB sender, so its newest images win."""
-        lane = None
+        stream = None
         try:
             header = read_header(parts, _Header)
-            lane = self._backend.streams.lane(await self._model(), header.stream, "drop_oldest")
-            claims = self._claims.setdefault(lane, deque())
-            while len(claims) >= _KEPT_IMAGES + lane.unsent:
-                claims.popleft().shrink()
-            claims.append(claim := self._backend.room.claim(sum(map(len, parts))))
-            lane.submit(self._entry(header, parts)).add_done_callback(partial(self._published, claim))
+            stream = self._forwarder.streams.open(await self._model(), header.stream, "drop_oldest")
+            reservations = self._reservations.setdefault(stream, deque())
+            while len(reservations) >= _KEPT_IMAGES + stream.unsent:
+                reservations.popleft().shrink()
+            reservations.append(reservation := self._forwarder.budget.admit(sum(map(len, parts))))
+            stream.submit(self._request(header, parts)).add_done_callback(
+                partial(self._published, reservation)
+            )
         except InferenceError as error:
-            self._faults.note(error)
-            if lane:
-                lane.report(error)
+            self._error_log.note(error)
+            if stream:
+                stream.report(error)
 
-    def _published(self, claim: Claim, outcome: asyncio.Future[Result]) -> None:
-        claim.release()
+    def _published(self, reservation: Reservation, outcome: asyncio.Future[Result]) -> None:
+        reservation.release()
         error = outcome.exception() or outcome.result().error
         if isinstance(error, InferenceError) and error.code != DROPPED:
-            self._faults.note(error)
+            self._error_log.note(error)
 
     async def _model(self) -> str:
         if name := self._config.imagezmq_model:
-            return (await self._backend.catalog.find(name)).name
-        return await self._backend.catalog.only_model("imagezmq_model")
+            return (await self._forwarder.models.find(name)).name
+        return await self._forwarder.models.only_model("imagezmq_model")
 
-    def _entry(self, header: _Header, parts: list[memoryview]) -> Entry:
+    def _request(self, header: _Header, parts: list[memoryview]) -> Request:
         try:
             data = read_payload(parts)
-            self._backend.room.check_size(len(data), "the image")
+            self._forwarder.budget.check_size(len(data), "the image")
             if header.dtype is None:
-                return Entry(Frame.encoded(data))
-            return Entry(self._feed(read_array(header.dtype, header.shape, data)))
+                return Request(Frame.encoded(data))
+            return Request(self._feed(read_array(header.dtype, header.shape, data)))
         except InferenceError as error:
-            # A new error has no traceback, which would keep the image alive.
-            return Entry(InferenceError(error.code, error.message))
+            return Request(bare_error(error))
 
     def _feed(self, array: Array) -> Frame | Array:
         """An image becomes a frame for the worker to prepare. Any other array is the model's input."""

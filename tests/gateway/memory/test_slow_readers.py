@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from inferlane import AsyncClient
-from inferlane_gateway.forwarding.backend import Backend
-from inferlane_gateway.forwarding.streams import Entry
-from inferlane_gateway.memory.budget import Caller
+from inferlane_gateway.forwarding.forwarder import Forwarder
+from inferlane_gateway.forwarding.streams import Request
+from inferlane_gateway.memory.budget import CallerUsage
 from inferlane_schemas.config.tables import GatewayConfig
 from tests.support import gateway_callers
 from tests.support.gateway import EVERYTHING, OIP, Valve, peak_mb, serve_with_gateway, spooled_mb, stopped
@@ -20,12 +20,12 @@ from tests.support.graphs import parse, save
 from tests.support.models import configure
 from tests.support.service import serve, until
 
-ROOM_MB = 64
+BUDGET_MB = 64
 WIDTH = 1 << 19
 # Random values do not compress, so that the kernel's buffers hold few answers in any coding.
 NOISE = np.random.default_rng(0).random((1, WIDTH), np.float32)
 # Results that the room and the kernel's buffers could hold between them.
-HELD = ROOM_MB // 2
+HELD = BUDGET_MB // 2
 FREE = "(float[N,1] x, int64[2] shape) => (float[A,B] y) { y = Expand(x, shape) }"
 STEPS = "def total(x):\n    return {'y': x.sum(0)}\n"
 
@@ -50,7 +50,7 @@ def service(tmp_path_factory):
         "nodes": {"add": node},
         "windows": {"x": {"size": 2}},
     }
-    settings = {"max_pending_mb": ROOM_MB, "imagezmq_model": "text"}
+    settings = {"max_pending_mb": BUDGET_MB, "imagezmq_model": "text"}
     config = configure(folder, models, gateway=settings, pipelines={"pairs": pairs})
     with serve_with_gateway(config, *EVERYTHING) as service:
         yield service
@@ -194,7 +194,7 @@ def test_few_requests_go_while_the_size_is_unknown(service):
 
 def test_results_that_jump_stay_within_the_limit_and_hold_up_nobody(tmp_path):
     """Every request is at the broker before the first large result exists, and no caller reads."""
-    config = configure(tmp_path, {"jump": parse(FREE)}, gateway={"max_pending_mb": ROOM_MB})
+    config = configure(tmp_path, {"jump": parse(FREE)}, gateway={"max_pending_mb": BUDGET_MB})
     feeds = expanded(12, 3 * WIDTH)
     with serve_with_gateway(config, *OIP) as service, ExitStack() as stack:
         assert_outputs([ask(service, "jump", expanded(1, 1)[0])], expanded(1, 1), expand)
@@ -217,13 +217,13 @@ def test_results_that_jump_stay_within_the_limit_and_hold_up_nobody(tmp_path):
             expected = [feeds, feeds, *([feed] for feed in feeds)]
             list(pool.map(lambda read, sent: assert_outputs(read(), sent, expand), readers, expected))
         # The results come to 216 MiB.
-        assert peak_mb(service) - before < 2 * ROOM_MB
+        assert peak_mb(service) - before < 2 * BUDGET_MB
 
 
 def test_results_larger_than_the_room_arrive_and_hold_up_nobody(service):
-    feeds, [small] = expanded(2, (ROOM_MB + 1) << 18), numbered(1)
+    feeds, [small] = expanded(2, (BUDGET_MB + 1) << 18), numbered(1)
     with http_connections(service, "huge", feeds) as read:
-        until(lambda: spooled_mb(service) > 2 * ROOM_MB)
+        until(lambda: spooled_mb(service) > 2 * BUDGET_MB)
         assert_outputs([ask(service, "wide", small)], [small], wide)
         assert_outputs(read(), feeds, expand)
 
@@ -288,16 +288,19 @@ def test_waiting_requests_end_together_when_the_service_is_gone(tmp_path):
 
     async def run(endpoint, stop_service):
         client = AsyncClient(endpoint, unavailable_after_s=0.2)
-        backend = Backend(client, GatewayConfig())
-        await backend.catalog.find("model")
-        watcher = asyncio.create_task(backend.watch())
+        forwarder = Forwarder(client, GatewayConfig())
+        await forwarder.models.find("model")
+        watcher = asyncio.create_task(forwarder.watch())
         stop_service()
-        while backend.catalog.is_served("model"):
+        while forwarder.models.is_served("model"):
             await asyncio.sleep(0.05)
-        caller = Caller()
-        claims = [backend.room.claim(0, caller) for _ in range(100)]
+        caller = CallerUsage()
+        reservations = [forwarder.budget.admit(0, caller) for _ in range(100)]
         answers = await asyncio.gather(
-            *(backend.dispatcher.submit(claim, "model", Entry(expanded(1, 1)[0])) for claim in claims)
+            *(
+                forwarder.submit(reservation, "model", Request(expanded(1, 1)[0]))
+                for reservation in reservations
+            )
         )
         watcher.cancel()
         await client.close(0)

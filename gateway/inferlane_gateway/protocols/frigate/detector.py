@@ -6,7 +6,6 @@ wait for a detection. When that time is up it closes its connection, and the req
 """
 
 import asyncio
-import logging
 import time
 from contextlib import suppress
 
@@ -14,26 +13,18 @@ import msgspec
 import numpy as np
 
 from inferlane import InferenceError
-from inferlane_gateway.forwarding.backend import Backend
-from inferlane_gateway.forwarding.dispatcher import Answer, Ticket
-from inferlane_gateway.forwarding.streams import Entry
-from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway import log
+from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, PendingRequest
+from inferlane_gateway.forwarding.streams import Request
+from inferlane_gateway.memory.budget import Reservation
 from inferlane_gateway.protocols.frigate.rows import ROWS, rows_for
 from inferlane_gateway.protocols.frigate.uploads import Uploads
-from inferlane_gateway.protocols.zeromq.replies import Exchange
-from inferlane_gateway.protocols.zeromq.requests import Faults, read_array, read_header, read_payload
+from inferlane_gateway.protocols.zeromq.replies import IncomingRequest
+from inferlane_gateway.protocols.zeromq.requests import ErrorLog, read_array, read_header, read_payload
+from inferlane_schemas import errors
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import GatewayConfig
-from inferlane_schemas.errors import (
-    DEADLINE_EXCEEDED,
-    INVALID_INPUT,
-    UNAVAILABLE,
-    UNKNOWN_MODEL,
-    printable,
-    quoted,
-)
-
-log = logging.getLogger("inferlane.gateway")
+from inferlane_schemas.errors import printable, quoted
 
 _REPLY_HEADER = b'{"shape":[20,6],"dtype":"float32"}'
 _NOTHING = [_REPLY_HEADER, bytes(ROWS * 6 * 4)]
@@ -57,30 +48,30 @@ class _Header(msgspec.Struct):
 
 
 class Frigate:
-    def __init__(self, backend: Backend, config: GatewayConfig, uploads: Uploads | None) -> None:
-        self._backend = backend
+    def __init__(self, forwarder: Forwarder, config: GatewayConfig, uploads: Uploads | None) -> None:
+        self._forwarder = forwarder
         self._config = config
         self._uploads = uploads
-        self._faults = Faults("Frigate")
+        self._error_log = ErrorLog("Frigate")
         # Detections name no model. By connection, least recently used first; "" if it has named none.
         self._models: dict[bytes, str] = {}
         self._too_slow: set[str] = set()
 
-    async def answer(self, exchange: Exchange) -> list[bytes] | None:
-        peer, parts = exchange.peer, exchange.parts
+    async def handle(self, incoming: IncomingRequest) -> list[bytes] | None:
+        peer, parts = incoming.peer, incoming.parts
         model = self._models.get(peer) or self._config.frigate_model
         try:
             header = read_header(parts, _Header)
             if header.model_request or header.model_data:
                 return [msgspec.json.encode(await self._handshake(peer, header, parts))]
-            self._backend.room.check_size(sum(map(len, parts)))
-            claim = exchange.admit()
+            self._forwarder.budget.check_size(sum(map(len, parts)))
+            reservation = incoming.admit()
             if not (model := model or await self._only_model(peer)):
                 return None
             self._remember(peer, model)
-            return await self._detect(model, header, exchange, claim)
+            return await self._detect(model, header, incoming, reservation)
         except Exception as fault:
-            self._count(model or next(iter(self._backend.catalog.models), None), self._faults.note(fault))
+            self._count(model or next(iter(self._forwarder.models.listed), None), self._error_log.note(fault))
             return _NOTHING
 
     def _remember(self, peer: bytes, model: str) -> None:
@@ -91,19 +82,19 @@ class Frigate:
 
     def _count(self, model: str | None, error: InferenceError) -> None:
         """Puts an error that the broker has not seen into its metrics, as an outcome of `upstream`."""
-        if model in self._backend.catalog.models:
+        if model in self._forwarder.models.listed:
             with suppress(InferenceError):
-                self._backend.streams.lane(model, "").report(error)
+                self._forwarder.streams.open(model, "").report(error)
 
     async def _only_model(self, peer: bytes) -> str | None:
         """For a connection without a handshake: an old Frigate, or one that outlived the last gateway."""
         try:
-            return await self._backend.catalog.only_model("frigate_model")
+            return await self._forwarder.models.only_model("frigate_model")
         except InferenceError as error:
-            if error.code != UNKNOWN_MODEL or peer in self._models:
+            if error.code != errors.UNKNOWN_MODEL or peer in self._models:
                 raise
             # Zeros would blind it for good. With no reply it times out, and names its model again.
-            self._faults.note(error)
+            self._error_log.note(error)
             self._remember(peer, "")
             return None
 
@@ -111,13 +102,13 @@ class Frigate:
         had = "model_saved" if header.model_data else "model_available"
         name = header.model_name[:-5] if header.model_name.lower().endswith(".onnx") else header.model_name
         try:
-            with self._backend.room.claim(sum(map(len, parts))):
+            with self._forwarder.budget.admit(sum(map(len, parts))):
                 try:
                     async with asyncio.timeout(_HANDSHAKE_S):
                         await self._until_loaded(name, read_payload(parts) if header.model_data else None)
                 except TimeoutError:
                     text = f"it was not loaded within {_HANDSHAKE_S:g} s; look in the service's log"
-                    raise InferenceError(UNAVAILABLE, text) from None
+                    raise InferenceError(errors.UNAVAILABLE, text) from None
         except InferenceError as error:
             if header.model_data or not self._uploads:
                 log.error("Frigate cannot use model %s: %s", quoted(name), printable(error.message))
@@ -128,75 +119,81 @@ class Frigate:
     async def _until_loaded(self, name: str, upload: memoryview | None) -> None:
         while True:
             try:
-                if (await self._backend.catalog.find(name, fresh=True)).ready:
+                if (await self._forwarder.models.find(name, fresh=True)).ready:
                     return
             except InferenceError as error:
                 # Uploads come with `serve`, whose broker knows all its other models from the start.
-                unknown = error.code == UNKNOWN_MODEL or (self._uploads and not self._backend.catalog.models)
+                unknown = error.code == errors.UNKNOWN_MODEL or (
+                    self._uploads and not self._forwarder.models.listed
+                )
                 if unknown and not (self._uploads and self._uploads.has(name)):
                     if upload is None:
                         raise
                     if not self._uploads:
                         text = f"{error.message}; serve its file, or set frigate_uploads under [gateway]"
-                        raise InferenceError(UNKNOWN_MODEL, text) from None
+                        raise InferenceError(errors.UNKNOWN_MODEL, text) from None
                     await self._uploads.save(name, upload)
             await asyncio.sleep(_POLL_S)
 
     async def _feed(self, model: str, image: Array) -> Array | dict[str, Array]:
-        status = await self._backend.catalog.find(model)
-        info = status.info or (await self._backend.catalog.find(model, fresh=True)).info
+        status = await self._forwarder.models.find(model)
+        info = status.info or (await self._forwarder.models.find(model, fresh=True)).info
         names = [port.name for port in info.inputs if not port.optional] if info else []
         if _SIZES_INPUT not in names:
             return image
         # D-FINE multiplies its x, y pairs by this, so the width comes first.
         return {name: np.array([_size_of(image)]) if name == _SIZES_INPUT else image for name in names}
 
-    async def _detect(self, model: str, header: _Header, exchange: Exchange, claim: Claim) -> list[bytes]:
-        parts, started = exchange.parts, time.monotonic()
+    async def _detect(
+        self, model: str, header: _Header, incoming: IncomingRequest, reservation: Reservation
+    ) -> list[bytes]:
+        parts, started = incoming.parts, time.monotonic()
         image = read_array(header.dtype, header.shape, read_payload(parts))
         width, height = _size_of(image)
-        entry = Entry(await self._feed(model, image), deadline_ms=_DETECTION_MS, impatient=True)
+        request = Request(await self._feed(model, image), deadline_ms=_DETECTION_MS, often_cancelled=True)
         # The client copies the image, and the claim covers one copy.
         del image
         parts.clear()
-        ticket = self._backend.dispatcher.submit(claim, model, entry)
-        answer = await self._await_answer(ticket, exchange, started)
-        if answer.error:
-            self._faults.note(answer.error)
-            if not answer.was_sent:
-                self._count(model, answer.error)
+        pending = self._forwarder.submit(reservation, model, request)
+        outcome = await self._await_outcome(pending, incoming, started)
+        if outcome.error:
+            self._error_log.note(outcome.error)
+            if not outcome.was_sent:
+                self._count(model, outcome.error)
             return _NOTHING
-        outputs = answer.take()
+        outputs = outcome.take()
         kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
-        info = self._backend.catalog.infos.get(model)
+        info = self._forwarder.models.infos.get(model)
         try:
             rows = rows_for(kind, outputs, width, height, info.metadata if info else ())
             return [_REPLY_HEADER, rows.tobytes()]
         except ValueError as error:
             advice = "set model_type in Frigate, or frigate_types under [gateway]"
-            raise InferenceError(INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
+            raise InferenceError(errors.INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
 
-    async def _await_answer(self, ticket: Ticket, exchange: Exchange, started: float) -> Answer:
+    async def _await_outcome(
+        self, pending: PendingRequest, incoming: IncomingRequest, started: float
+    ) -> Outcome:
         """Raises CancelledError, which ends the exchange without a reply, if Frigate gives up first."""
 
         def on_gone(_: object) -> None:
-            self._models.pop(exchange.peer, None)
-            if not ticket.done():
-                self._give_up(ticket, time.monotonic() - started)
+            self._models.pop(incoming.peer, None)
+            if not pending.done():
+                self._give_up(pending, time.monotonic() - started)
 
-        if not (gone := exchange.gone):
-            return await ticket
+        if not (gone := incoming.gone):
+            return await pending
         gone.add_done_callback(on_gone)
         try:
-            return await ticket
+            return await pending
         finally:
             gone.remove_done_callback(on_gone)
 
-    def _give_up(self, ticket: Ticket, waited_s: float) -> None:
-        model = ticket.model
-        if not ticket.sent:
-            self._count(model, InferenceError(DEADLINE_EXCEEDED, "Frigate stopped waiting for it"))
-        ticket.cancel(DEADLINE_EXCEEDED)
+    def _give_up(self, pending: PendingRequest, waited_s: float) -> None:
+        model = pending.model
+        if not pending.sent:
+            self._count(model, InferenceError(errors.DEADLINE_EXCEEDED, "Frigate stopped waiting for it"))
+        pending.cancel(errors.DEADLINE_EXCEEDED)
         if waited_s >= _GAVE_UP_S and model not in self._too_slow:
             self._too_slow.add(model)
             log.warning(
@@ -214,4 +211,4 @@ def _size_of(image: Array) -> tuple[int, int]:
             return width, height
         case (height, width, 1, 1 | 3) | (height, width, 3, 1):
             return width, height
-    raise InferenceError(INVALID_INPUT, f"expected one image, got shape {list(image.shape)}")
+    raise InferenceError(errors.INVALID_INPUT, f"expected one image, got shape {list(image.shape)}")

@@ -1,13 +1,10 @@
 """A detector's outputs as the rows that Frigate expects, with Frigate's class numbers and suppression."""
 
-import logging
-
 import numpy as np
 
 from inferlane.detection import decode, nms
+from inferlane_gateway import log
 from inferlane_schemas.arrays.tensors import Array
-
-log = logging.getLogger("inferlane.gateway")
 
 ROWS = 20
 # Frigate's own detectors suppress at this overlap and across classes, so that a car is not also a truck.

@@ -1,16 +1,14 @@
 """Models that Frigate sends. They stay in one folder, and none is ever replaced."""
 
 import asyncio
-import logging
 import re
 import tempfile
 from pathlib import Path
 from typing import Protocol
 
 from inferlane import InferenceError
+from inferlane_gateway import log
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, UNAVAILABLE, quoted
-
-log = logging.getLogger("inferlane.gateway")
 
 # Each one gets a worker of its own.
 MAX_MODELS = 8

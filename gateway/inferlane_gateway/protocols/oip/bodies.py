@@ -8,8 +8,8 @@ import msgspec
 import numpy as np
 from msgspec import Raw, Struct
 
-from inferlane_gateway.memory.budget import Room
-from inferlane_gateway.memory.spool import Body, Bytes
+from inferlane_gateway.memory.budget import MemoryBudget
+from inferlane_gateway.memory.spool import Bytes, StoredResponse
 from inferlane_gateway.protocols.oip.service import Outputs, Parameters, Unsigned, unsupported
 from inferlane_gateway.protocols.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_schemas.arrays.tensors import Array
@@ -56,7 +56,7 @@ _SHORT_VALUES = 8192
 
 
 @dataclass(slots=True)
-class Request:
+class RequestBody:
     """A decoded body, and what the answer needs from it."""
 
     feed: dict[str, Array]
@@ -74,7 +74,7 @@ class Request:
         return feed
 
 
-def decode_request(body: memoryview, json_bytes: int, room: Room) -> Request:
+def decode_request(body: memoryview, json_bytes: int, budget: MemoryBudget) -> RequestBody:
     try:
         header = _decode_header(body[:json_bytes])
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
@@ -83,14 +83,16 @@ def decode_request(body: memoryview, json_bytes: int, room: Room) -> Request:
     for output in header.outputs or ():
         binary = _parameters_of(output).binary_data
         outputs[output.name] = parameters.binary_data_output if binary is None else binary
-    feed = feed_of([tensor.name for tensor in header.inputs], _arrays(header.inputs, body[json_bytes:], room))
-    return Request(feed, parameters, header.id, outputs)
+    feed = feed_of(
+        [tensor.name for tensor in header.inputs], _arrays(header.inputs, body[json_bytes:], budget)
+    )
+    return RequestBody(feed, parameters, header.id, outputs)
 
 
-class Response:
+class ResponseBody:
     """The body of an answer. Long text is made a piece at a time, so no copy of a whole tensor exists."""
 
-    def __init__(self, request: Request, model: str, version: str, outputs: Outputs) -> None:
+    def __init__(self, request: RequestBody, model: str, version: str, outputs: Outputs) -> None:
         tensors: list[dict[str, Any]] = []
         binary: list[Bytes] = []
         as_json: list[Array | None] = []
@@ -117,7 +119,7 @@ class Response:
         parts, self._parts = self._parts, []
         return b"".join(parts)
 
-    def store(self, keep: Callable[[Sequence[Bytes]], Body]) -> None:
+    def store(self, keep: Callable[[Sequence[Bytes]], StoredResponse]) -> None:
         """Gives the tensors away. The pieces are then read from wherever `keep` has put them."""
         parts, self._parts = self._parts, []
         self._body = keep(parts)
@@ -178,10 +180,10 @@ def _parameters_of(tensor: _Input | _Output) -> _TensorParameters:
     return parameters
 
 
-def _arrays(inputs: list[_Input], binary: memoryview, room: Room) -> Iterator[Array]:
+def _arrays(inputs: list[_Input], binary: memoryview, budget: MemoryBudget) -> Iterator[Array]:
     offset = total = 0
     for tensor in inputs:
-        declared = Input(tensor.name, tensor.datatype, tensor.shape, room.request_bytes)
+        declared = Input(tensor.name, tensor.datatype, tensor.shape, budget.max_request_bytes)
         if (size := _parameters_of(tensor).binary_data_size) is None:
             array = declared.from_json(bytes(tensor.data))
         else:
@@ -189,7 +191,7 @@ def _arrays(inputs: list[_Input], binary: memoryview, room: Room) -> Iterator[Ar
                 raise invalid(f"the body ends {offset + size - len(binary)} bytes before its tensors do")
             array = declared.from_bytes(binary[offset : offset + size])
             offset += size
-        room.check_size(total := total + array.nbytes)
+        budget.check_size(total := total + array.nbytes)
         yield array
     if offset != len(binary):
         raise invalid(f"the body has {len(binary) - offset} bytes after its last tensor")

@@ -16,7 +16,7 @@ from typing import Any, cast
 
 from aiohttp import web
 
-from inferlane_gateway.memory.budget import Caller
+from inferlane_gateway.memory.budget import CallerUsage
 
 _READ_AHEAD_BYTES = 32 << 10
 _WRITE_BUFFER_BYTES = 32 << 10
@@ -28,7 +28,7 @@ class Connection(asyncio.Protocol):
     """The socket's protocol, and aiohttp's transport."""
 
     def __init__(self, handler: asyncio.Protocol) -> None:
-        self.caller = Caller()
+        self.caller = CallerUsage()
         self.is_open = False
         self.closed = asyncio.Event()
         # Bytes that do not complete a request's head leave it as it is, so half a request counts as none.

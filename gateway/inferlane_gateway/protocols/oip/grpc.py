@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +14,11 @@ from google.protobuf.json_format import ParseDict
 
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
-from inferlane_gateway.forwarding.dispatcher import Ticket
 from inferlane_gateway.forwarding.forecast import size_of
-from inferlane_gateway.memory.budget import OVERHEAD_BYTES, Caller, Claim
-from inferlane_gateway.memory.spool import Body
+from inferlane_gateway.forwarding.forwarder import PendingRequest
+from inferlane_gateway.forwarding.streams import bare_error
+from inferlane_gateway.memory.budget import OVERHEAD_BYTES, CallerUsage, Reservation
+from inferlane_gateway.memory.spool import StoredResponse
 from inferlane_gateway.protocols.oip import limits, protos
 from inferlane_gateway.protocols.oip.grpc_sockets import hang_up
 from inferlane_gateway.protocols.oip.schema import MESSAGES, METHODS, SERVICE
@@ -32,7 +33,7 @@ _MAX_CALLS = 4096
 _STREAM_WINDOW = 1024
 # A message counts only once it has been read whole, so a connection reads few at a time.
 _READS_AT_ONCE = 4
-_LOOK_AGAIN_S = 0.25
+_POLL_S = 0.25
 # A status travels in a header, and clients drop the call if that is large.
 _MAX_DETAILS = 1500
 
@@ -45,7 +46,7 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         address, port = address_of(listener), listener.getsockname()[1]
     options = {
         "grpc.so_reuseport": 0,
-        "grpc.max_receive_message_length": min(service.room.request_bytes, 2**31 - 1),
+        "grpc.max_receive_message_length": min(service.budget.max_request_bytes, 2**31 - 1),
         "grpc.max_send_message_length": -1,
         # Probing widens every call's window to megabytes, which gRPC then buffers before anything reads it.
         "grpc.http2.bdp_probe": 0,
@@ -79,18 +80,18 @@ class _Peer:
 
     def __init__(self, hang_up: Callable[[], None]) -> None:
         self.hang_up = hang_up
-        self.connection = Caller()
-        self.unary = Caller(self.connection)
+        self.connection = CallerUsage()
+        self.unary = CallerUsage(self.connection)
         self.reading = asyncio.Semaphore(_READS_AT_ONCE)
-        self.answered = asyncio.Event()
+        self.call_ended = asyncio.Event()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """For a condition on the room. Other connections free room too, and give no signal."""
         while not condition():
-            self.answered.clear()
+            self.call_ended.clear()
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LOOK_AGAIN_S):
-                    await self.answered.wait()
+                async with asyncio.timeout(_POLL_S):
+                    await self.call_ended.wait()
 
 
 @dataclass(slots=True)
@@ -98,85 +99,83 @@ class _Call:
     """One inference, from its request until its answer has been written."""
 
     peer: _Peer
-    caller: Caller
+    caller: CallerUsage
     writer: Writer
-    came: float = field(default_factory=time.monotonic)
-    answer: Any = field(default_factory=MESSAGES["InferAnswer"])
+    arrived: float = field(default_factory=time.monotonic)
+    response: Any = field(default_factory=MESSAGES["InferResponse"])
     outputs: list[str] = field(default_factory=list)
-    claim: Claim | None = None
-    ticket: Ticket | None = None
+    reservation: Reservation | None = None
+    pending: PendingRequest | None = None
     # For a streamed call, whose result may come long before its turn: the task that runs `collect`.
     collecting: asyncio.Task[None] | None = None
-    body: Body | None = None
+    body: StoredResponse | None = None
     write: Write | None = None
     error: InferenceError | None = None
 
-    def fail(self, error: InferenceError) -> None:
-        # A new error has no traceback, which would keep the request's tensors alive.
-        self.error = InferenceError(error.code, error.message)
-
     async def collect(self, service: Service, streamed: bool) -> None:
         """Wait for the result, and leave it with the room as the bytes of a message."""
-        if self.ticket:
-            result, answer = await self.ticket, self.answer
+        if self.pending:
+            outcome, response = await self.pending, self.response
             try:
-                answer.model_version = await service.answered_by(
-                    answer.model_name, answer.model_version, result
+                response.model_version = await service.version_used(
+                    response.model_name, response.model_version, outcome
                 )
                 if streamed:
-                    protos.mark_final(answer)
-                outputs = chosen(result.take(), self.outputs)
-                if self.claim:
-                    self.body = self.claim.keep(protos.serialize(answer, outputs, streamed))
+                    protos.mark_final(response)
+                outputs = chosen(outcome.take(), self.outputs)
+                if self.reservation:
+                    self.body = self.reservation.keep(protos.serialize(response, outputs, streamed))
             except InferenceError as error:
-                result.outputs = {}
-                self.fail(error)
+                outcome.outputs = {}
+                self.error = bare_error(error)
 
     async def message(self, last_read: float = 0.0) -> bytes | None:
         """What answers it, once gRPC may have that; or None if it has an error."""
-        if not (self.body and self.claim):
+        if not (self.body and self.reservation):
             return None
         # gRPC copies the message, and keeps the original too.
         if (cost := 2 * self.body.size) > OVERHEAD_BYTES:
             turn = asyncio.Event()
-            self.write = Write(self.caller, cost, max(self.came, last_read), turn.set, self.peer.hang_up)
+            self.write = Write(self.caller, cost, max(self.arrived, last_read), turn.set, self.peer.hang_up)
             self.writer.add(self.write)
             await turn.wait()
         try:
             message = self.body.read(0, self.body.size)
         except InferenceError as error:
-            self.fail(error)
+            self.error = bare_error(error)
             return None
         self.body = None
-        if self.write and self.claim:
-            self.claim.hand_over(cost)
+        if self.write and self.reservation:
+            self.reservation.hand_over(cost)
         return message
 
     def close(self, *_: object) -> None:
         if self.collecting:
             self.collecting.cancel()
-        if self.ticket:
-            self.ticket.cancel()
+        if self.pending:
+            self.pending.cancel()
         if self.write:
             self.writer.end(self.write)
-        if self.claim:
-            self.claim.release()
-        self.ticket = self.claim = None
-        self.peer.answered.set()
+        if self.reservation:
+            self.reservation.release()
+        self.pending = self.reservation = None
+        self.peer.call_ended.set()
 
 
-class _Stream:
+class _StreamingCall:
     def __init__(self, peer: _Peer) -> None:
         self.peer = peer
-        self.caller = Caller(peer.connection)
+        self.caller = CallerUsage(peer.connection)
         self.calls: asyncio.Queue[_Call | None] = asyncio.Queue()
-        self.unanswered = 0
+        self.in_flight = 0
 
 
 def _streamed_error(call: _Call) -> bytes:
-    protos.mark_final(call.answer)
-    answer = MESSAGES["StreamAnswer"](error_message=printable(str(call.error)), infer_response=call.answer)
-    return bytes(answer.SerializeToString())
+    protos.mark_final(call.response)
+    response = MESSAGES["StreamResponse"](
+        error_message=printable(str(call.error)), infer_response=call.response
+    )
+    return bytes(response.SerializeToString())
 
 
 async def _abort(context: Context, error: InferenceError) -> NoReturn:
@@ -186,26 +185,16 @@ async def _abort(context: Context, error: InferenceError) -> NoReturn:
 class _Methods:
     def __init__(self, service: Service, access: Access, port: int) -> None:
         self._port = port
-        self._writer = Writer(service.room.total_bytes)
+        self._writer = Writer(service.budget.total_bytes)
         self._service = service
         self._access = access
         self._peers: WeakValueDictionary[str, _Peer] = WeakValueDictionary()
 
     def table(self) -> "dict[str, grpc.RpcMethodHandler[bytes, bytes]]":
-        service = self._service
-        questions: dict[str, Callable[[Any], Awaitable[Json]]] = {
-            "ServerLive": self._live,
-            "ServerReady": self._ready,
-            "ServerMetadata": self._server_metadata,
-            "ModelReady": self._model_ready,
-            "ModelMetadata": lambda asked: service.model_metadata(asked.name, asked.version),
-            "ModelConfig": self._model_config,
-            "RepositoryIndex": self._index,
-        }
         # Every call is declared as streaming, which is the same on the wire: gRPC then reads no request
         # until the token has been checked.
         return {
-            **{name: self._question(name, answer) for name, answer in questions.items()},
+            **{name: grpc.stream_unary_rpc_method_handler(partial(self._query, name)) for name in METHODS},
             "ModelInfer": grpc.stream_unary_rpc_method_handler(self._infer),
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
         }
@@ -217,10 +206,6 @@ class _Methods:
         if not self._access.admits(next(given, "")):
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"unauthorized: {NO_TOKEN}")
 
-    async def _only_request(self, context: Context) -> bytes:
-        await self._admit(context)
-        return await self._read_one(context)
-
     async def _read_one(self, context: Context) -> bytes:
         try:
             async with asyncio.timeout(limits.GRPC_MESSAGE_S):
@@ -231,42 +216,40 @@ class _Methods:
             await _abort(context, invalid("the call ended without a request"))
         return data
 
-    def _question(
-        self, name: str, answer: Callable[[Any], Awaitable[Json]]
-    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        request_kind, answer_kind = METHODS[name]
-
-        async def handle(requests: object, context: Context) -> bytes:
-            # The health checks need no token, and their requests have no fields to read.
-            data = b"" if name in ("ServerLive", "ServerReady") else await self._only_request(context)
-            try:
-                fields = await answer(protos.parse(request_kind, data))
-            except InferenceError as error:
-                await _abort(context, error)
-            return bytes(ParseDict(fields, answer_kind()).SerializeToString())
-
-        return grpc.stream_unary_rpc_method_handler(handle)
-
-    async def _live(self, asked: Any) -> Json:
-        return {"live": True}
-
-    async def _ready(self, asked: Any) -> Json:
-        return {"ready": await self._service.is_ready()}
-
-    async def _server_metadata(self, asked: Any) -> Json:
-        return self._service.metadata
-
-    async def _model_ready(self, asked: Any) -> Json:
+    async def _query(self, method: str, requests: object, context: Context) -> bytes:
+        """Handles every method but the two that infer."""
+        request_type, response_type = METHODS[method]
+        data = b""
+        # The health checks need no token, and their requests have no fields to read.
+        if method not in ("ServerLive", "ServerReady"):
+            await self._admit(context)
+            data = await self._read_one(context)
         try:
-            return {"ready": (await self._service.find(asked.name, asked.version, fresh=True)).ready}
-        except InferenceError:
-            return {"ready": False}
+            fields = await self._fields(method, protos.parse(request_type, data))
+        except InferenceError as error:
+            await _abort(context, error)
+        return bytes(ParseDict(fields, response_type()).SerializeToString())
 
-    async def _model_config(self, asked: Any) -> Json:
-        return {"config": await self._service.model_config(asked.name, asked.version)}
-
-    async def _index(self, asked: Any) -> Json:
-        return {"models": await self._service.index(asked.ready)}
+    async def _fields(self, method: str, query: Any) -> Json:
+        service = self._service
+        match method:
+            case "ServerLive":
+                return {"live": True}
+            case "ServerReady":
+                return {"ready": await service.is_ready()}
+            case "ServerMetadata":
+                return service.metadata
+            case "ModelReady":
+                with suppress(InferenceError):
+                    return {"ready": (await service.find(query.name, query.version, fresh=True)).ready}
+                return {"ready": False}
+            case "ModelMetadata":
+                return await service.model_metadata(query.name, query.version)
+            case "ModelConfig":
+                return {"config": await service.model_config(query.name, query.version)}
+            case "RepositoryIndex":
+                return {"models": await service.index(query.ready)}
+        raise NotImplementedError(method)
 
     def _peer(self, context: Context) -> _Peer:
         if not (peer := self._peers.get(address := context.peer())):
@@ -277,16 +260,18 @@ class _Methods:
         service = self._service
         try:
             request = protos.parse(MESSAGES["InferRequest"], data)
-            call.answer = protos.empty_answer(request)
-            call.claim = claim = service.room.claim(len(data), call.caller)
+            call.response = protos.empty_response(request)
+            call.reservation = reservation = service.budget.admit(len(data), call.caller)
             model = await service.find(request.model_name, request.model_version)
-            feed = protos.feed_from(request, service.room)
-            claim.grow(size_of(feed) - len(data))
+            feed = protos.feed_from(request, service.budget)
+            reservation.grow(size_of(feed) - len(data))
             call.outputs = [output.name for output in request.outputs]
             parameters = protos.parameters_of(request)
-            call.ticket = service.start(model.name, feed, parameters, claim, context.time_remaining(), stream)
+            call.pending = service.start(
+                model.name, feed, parameters, reservation, context.time_remaining(), stream
+            )
         except InferenceError as error:
-            call.fail(error)
+            call.error = bare_error(error)
 
     async def _infer(self, requests: object, context: Context) -> bytes:
         await self._admit(context)
@@ -296,7 +281,7 @@ class _Methods:
         context.add_done_callback(cast(Any, call.close))
         async with peer.reading:
             # A request that is not read stays with its caller, by HTTP/2's flow control.
-            await peer.until(partial(self._service.room.has_share, peer.unary))
+            await peer.until(partial(self._service.budget.has_share, peer.unary))
             await self._start(call, await self._read_one(context), context)
         await call.collect(self._service, streamed=False)
         if (message := await call.message()) is None:
@@ -306,7 +291,7 @@ class _Methods:
     async def _stream_infer(self, requests: object, context: Context) -> None:
         """Requests run side by side, and are answered in their order. An error ends only its request."""
         await self._admit(context)
-        stream = _Stream(self._peer(context))
+        stream = _StreamingCall(self._peer(context))
         reader = asyncio.create_task(self._read_stream(stream, context))
         last_read = 0.0
         try:
@@ -317,7 +302,7 @@ class _Methods:
                     await context.write(await call.message(last_read) or _streamed_error(call))
                     last_read = time.monotonic()
                 finally:
-                    stream.unanswered -= 1
+                    stream.in_flight -= 1
                     call.close()
             await reader
         finally:
@@ -326,15 +311,15 @@ class _Methods:
                 if call := stream.calls.get_nowait():
                     call.close()
 
-    async def _read_stream(self, stream: _Stream, context: Context) -> None:
-        room, peer = self._service.room, stream.peer
+    async def _read_stream(self, stream: _StreamingCall, context: Context) -> None:
+        budget, peer = self._service.budget, stream.peer
 
         def may_read() -> bool:
-            return stream.unanswered < _STREAM_WINDOW and room.has_share(stream.caller)
+            return stream.in_flight < _STREAM_WINDOW and budget.has_share(stream.caller)
 
         def may_admit(size: int) -> bool:
             """With nothing unanswered there is nothing to wait for, and the request is refused."""
-            return room.fits(size) or not stream.unanswered
+            return budget.fits(size) or not stream.in_flight
 
         try:
             while isinstance(data := await context.read(), bytes):
@@ -346,7 +331,7 @@ class _Methods:
                     call.close()
                     raise
                 call.collecting = asyncio.create_task(call.collect(self._service, streamed=True))
-                stream.unanswered += 1
+                stream.in_flight += 1
                 stream.calls.put_nowait(call)
                 del call, data
                 await peer.until(may_read)

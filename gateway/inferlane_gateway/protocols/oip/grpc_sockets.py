@@ -1,16 +1,14 @@
 """Closes one of gRPC's connections. Its Python server can neither do that nor cancel a stuck write."""
 
-import logging
 import socket
 from contextlib import suppress
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 from urllib.parse import unquote
 
+from inferlane_gateway import log
 from inferlane_transport.addresses import Address
 from inferlane_transport.descriptors import borrowed_socket
-
-log = logging.getLogger("inferlane.gateway")
 
 
 def hang_up(port: int, peer: str) -> None:

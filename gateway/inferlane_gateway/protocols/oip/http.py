@@ -12,10 +12,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from inferlane import InferenceError
+from inferlane_gateway import log
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.forwarding.forecast import size_of
-from inferlane_gateway.memory.budget import Claim
-from inferlane_gateway.protocols.oip.bodies import Request, Response, decode_request
+from inferlane_gateway.memory.budget import Reservation
+from inferlane_gateway.protocols.oip.bodies import RequestBody, ResponseBody, decode_request
 from inferlane_gateway.protocols.oip.connections import connection_of
 from inferlane_gateway.protocols.oip.listener import Listener
 from inferlane_gateway.protocols.oip.raw import raw_feed
@@ -23,8 +24,6 @@ from inferlane_gateway.protocols.oip.responses import JSON_LENGTH, WINDOW_BITS, 
 from inferlane_gateway.protocols.oip.service import Parameters, Service, chosen, statuses
 from inferlane_gateway.protocols.oip.tensors import invalid
 from inferlane_schemas.errors import printable, quoted
-
-log = logging.getLogger("inferlane.gateway")
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _STALLED_S = 30.0
@@ -142,8 +141,8 @@ class _Routes:
         return _json(await self._service.model_config(*_model(request)))
 
     async def _index(self, request: web.Request) -> web.Response:
-        with self._service.room.claim() as claim:
-            body = await self._read(request, claim)
+        with self._service.budget.admit() as reservation:
+            body = await self._read(request, reservation)
             try:
                 asked = msgspec.json.decode(body or b"{}", type=_IndexRequest)
             except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
@@ -154,32 +153,34 @@ class _Routes:
         service, connection = self._service, connection_of(request)
         model, version = _model(request)
         await service.find(model, version)
-        with service.room.claim(0, connection.caller) as claim:
-            call = await self._decode(request, claim)
-            answer = await service.start(model, call.take_feed(), call.parameters, claim)
-            version = await service.answered_by(model, version, answer)
-            body = Response(call, model, version, chosen(answer.take(), list(call.outputs)))
-            return await respond(request, body, claim)
+        with service.budget.admit(0, connection.caller) as reservation:
+            decoded = await self._decode(request, reservation)
+            outcome = await service.start(model, decoded.take_feed(), decoded.parameters, reservation)
+            version = await service.version_used(model, version, outcome)
+            body = ResponseBody(decoded, model, version, chosen(outcome.take(), list(decoded.outputs)))
+            return await respond(request, body, reservation)
 
-    async def _decode(self, request: web.Request, claim: Claim) -> Request:
-        body, room = memoryview(await self._read(request, claim)), self._service.room
+    async def _decode(self, request: web.Request, reservation: Reservation) -> RequestBody:
+        body, budget = memoryview(await self._read(request, reservation)), self._service.budget
         length = request.headers.get(JSON_LENGTH, str(len(body)))
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
         if JSON_LENGTH in request.headers and not int(length):
             info = await self._service.info(*_model(request), fresh=False)
-            call = Request(raw_feed(info, body, room.request_bytes), Parameters(binary_data_output=True))
+            decoded = RequestBody(
+                raw_feed(info, body, budget.max_request_bytes), Parameters(binary_data_output=True)
+            )
         elif int(length) > _INLINE_BYTES:
             loop = asyncio.get_running_loop()
-            call = await loop.run_in_executor(self._decoder, decode_request, body, int(length), room)
+            decoded = await loop.run_in_executor(self._decoder, decode_request, body, int(length), budget)
         else:
-            call = decode_request(body, int(length), room)
-        claim.grow(size_of(call.feed) - len(body))
-        return call
+            decoded = decode_request(body, int(length), budget)
+        reservation.grow(size_of(decoded.feed) - len(body))
+        return decoded
 
-    async def _read(self, request: web.Request, claim: Claim) -> bytearray:
-        room, body = self._service.room, bytearray()
-        room.check_size(request.content_length or 0)
+    async def _read(self, request: web.Request, reservation: Reservation) -> bytearray:
+        budget, body = self._service.budget, bytearray()
+        budget.check_size(request.content_length or 0)
         coding = request.headers.get("Content-Encoding", "identity").strip().lower()
         if coding != "identity" and coding not in WINDOW_BITS:
             raise invalid(f"Content-Encoding cannot be {quoted(coding)}; use gzip or deflate")
@@ -195,8 +196,8 @@ class _Routes:
                     if inflater.unused_data:
                         raise invalid(f"the body goes on after its {coding} data")
                     await asyncio.sleep(0)
-                room.check_size(len(body) + len(piece))
-                claim.grow(len(piece))
+                budget.check_size(len(body) + len(piece))
+                reservation.grow(len(piece))
                 body += piece
         if inflater and not inflater.eof:
             raise invalid(f"the body ends in the middle of its {coding} data")

@@ -2,12 +2,12 @@
 
 import resource
 
-from inferlane_gateway.memory.unread import PATIENCE_S
+from inferlane_gateway.memory.unread import READER_TIMEOUT_S
 
 # As nginx. Load balancers commonly keep an idle connection for 60 s, and must be the ones to close it.
 HTTP_IDLE_S = 75.0
 # gRPC takes a call for over once its answer is in the socket, so this is also how long its reader may stop.
-GRPC_IDLE_S = PATIENCE_S
+GRPC_IDLE_S = READER_TIMEOUT_S
 # gRPC's clients give up on a handshake after this long themselves.
 GRPC_HANDSHAKE_S = 20.0
 # gRPC shows no progress within a message, so this must cover a large request on a slow network.

@@ -4,22 +4,20 @@ asyncio's own server has no limit. Out of descriptors, it logs a traceback for e
 """
 
 import asyncio
-import logging
 import socket
 import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from inferlane_gateway import log
 from inferlane_gateway.protocols.oip import limits
 from inferlane_gateway.protocols.oip.connections import Connection
-
-log = logging.getLogger("inferlane.gateway")
 
 _ACCEPTS_PER_TURN = 64
 _RETRY_S = 0.1
 # A connection that is newer than this may have a request that has not been read yet.
-_JUST_CAME_S = 1.0
+_NEW_CONNECTION_S = 1.0
 
 
 class Listener:
@@ -81,7 +79,7 @@ class Listener:
         if not self._is_behind:
             self._is_behind = True
             log.warning("HTTP callers wait while the gateway closes idle connections: %s", why)
-        for connection in self._idle_for(_JUST_CAME_S)[:_ACCEPTS_PER_TURN]:
+        for connection in self._idle_for(_NEW_CONNECTION_S)[:_ACCEPTS_PER_TURN]:
             self._hang_up(connection)
         self._loop.remove_reader(self._listener)
         self._resuming = self._loop.call_later(_RETRY_S, self._resume)

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from google.protobuf.message import DecodeError
 
-from inferlane_gateway.memory.budget import Room
+from inferlane_gateway.memory.budget import MemoryBudget
 from inferlane_gateway.memory.spool import Bytes
 from inferlane_gateway.protocols.oip.schema import MESSAGES
 from inferlane_gateway.protocols.oip.service import Outputs, Parameters, unsupported
@@ -23,8 +23,8 @@ _CONTENTS = {
 _PLAIN = Parameters()
 _MAX_FIELDS = 2048
 _SMALL_BYTES = 1 << 18
-_RAW_OUTPUT_FIELD = MESSAGES["InferAnswer"].DESCRIPTOR.fields_by_name["raw_output_contents"].number
-_ANSWER_FIELD = MESSAGES["StreamAnswer"].DESCRIPTOR.fields_by_name["infer_response"].number
+_RAW_OUTPUT_FIELD = MESSAGES["InferResponse"].DESCRIPTOR.fields_by_name["raw_output_contents"].number
+_RESPONSE_FIELD = MESSAGES["StreamResponse"].DESCRIPTOR.fields_by_name["infer_response"].number
 
 
 def parse(kind: Any, data: bytes) -> Any:
@@ -78,54 +78,54 @@ def parameters_of(request: Any) -> Parameters:
         raise invalid(f"parameters: {error}") from None
 
 
-def feed_from(request: Any, room: Room) -> dict[str, Array]:
+def feed_from(request: Any, budget: MemoryBudget) -> dict[str, Array]:
     for tensor in (*request.inputs, *request.outputs):
         if parameters := tensor.parameters:
             if "shared_memory_region" in parameters:
                 raise unsupported(tensor.name, "shared memory")
             if "classification" in parameters:
                 raise unsupported(tensor.name, "classification")
-    return feed_of([tensor.name for tensor in request.inputs], _arrays(request, room))
+    return feed_of([tensor.name for tensor in request.inputs], _arrays(request, budget))
 
 
-def _arrays(request: Any, room: Room) -> Iterator[Array]:
+def _arrays(request: Any, budget: MemoryBudget) -> Iterator[Array]:
     raw, total = request.raw_input_contents, 0
     if raw and len(raw) != len(request.inputs):
         raise invalid(f"the request has {len(request.inputs)} inputs, but {len(raw)} raw_input_contents")
     for index, tensor in enumerate(request.inputs):
-        declared = Input(tensor.name, tensor.datatype, tensor.shape, room.request_bytes)
+        declared = Input(tensor.name, tensor.datatype, tensor.shape, budget.max_request_bytes)
         if raw:
             array = declared.from_bytes(raw[index])
         elif field := _CONTENTS.get(tensor.datatype):
             array = declared.from_values(getattr(tensor.contents, field))
         else:
             raise invalid(f"input {quoted(tensor.name)}: {tensor.datatype} goes in raw_input_contents")
-        room.check_size(total := total + array.nbytes)
+        budget.check_size(total := total + array.nbytes)
         yield array
 
 
-def empty_answer(request: Any) -> Any:
-    return MESSAGES["InferAnswer"](
+def empty_response(request: Any) -> Any:
+    return MESSAGES["InferResponse"](
         model_name=request.model_name, model_version=request.model_version, id=request.id
     )
 
 
-def mark_final(answer: Any) -> None:
+def mark_final(response: Any) -> None:
     """Every request has one answer. Triton marks each on a streaming call, whether or not it was asked to."""
-    answer.parameters["triton_final_response"].bool_param = True
+    response.parameters["triton_final_response"].bool_param = True
 
 
-def serialize(answer: Any, outputs: Outputs, streamed: bool) -> list[Bytes]:
-    """An InferAnswer or a StreamAnswer, in parts. Protobuf would copy each tensor three times."""
+def serialize(response: Any, outputs: Outputs, streamed: bool) -> list[Bytes]:
+    """An InferResponse or a StreamResponse, in parts. Protobuf would copy each tensor three times."""
     datatypes = [datatype_of(name, array) for name, array in outputs.items()]
     parts: list[Bytes] = []
     for datatype, (name, array) in zip(datatypes, outputs.items(), strict=True):
-        answer.outputs.add(name=name, datatype=datatype, shape=array.shape)
+        response.outputs.add(name=name, datatype=datatype, shape=array.shape)
         data = bytes_of(name, array)
         parts += (_field_head(_RAW_OUTPUT_FIELD, len(data)), data)
-    parts.insert(0, answer.SerializeToString())
+    parts.insert(0, response.SerializeToString())
     if streamed:
-        parts.insert(0, _field_head(_ANSWER_FIELD, sum(map(len, parts))))
+        parts.insert(0, _field_head(_RESPONSE_FIELD, sum(map(len, parts))))
     return parts
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from aiohttp import web
 
 from inferlane import InferenceError
-from inferlane_gateway.memory.budget import Claim
-from inferlane_gateway.protocols.oip.bodies import PIECE_BYTES, Response
+from inferlane_gateway.memory.budget import Reservation
+from inferlane_gateway.protocols.oip.bodies import PIECE_BYTES, ResponseBody
 from inferlane_gateway.protocols.oip.connections import connection_of
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -23,7 +23,7 @@ _BUFFER_BYTES = 3 * PIECE_BYTES
 _COMPRESSOR_BYTES = 320 << 10
 
 
-async def respond(request: web.Request, body: Response, claim: Claim) -> web.StreamResponse:
+async def respond(request: web.Request, body: ResponseBody, reservation: Reservation) -> web.StreamResponse:
     """Unless the answer is tiny, this returns once it is written or its caller has gone."""
     # HTTP libraries offer a list of codings unasked, and compressing tensors costs more than it saves.
     coding = request.headers.get("Accept-Encoding", "")
@@ -38,7 +38,7 @@ async def respond(request: web.Request, body: Response, claim: Claim) -> web.Str
         short = web.Response(body=zlib.compress(whole, 1, bits) if bits else whole, headers=headers)
         if len(whole) <= _TINY_BYTES:
             return short
-        claim.write(3 * len(whole))
+        reservation.set_buffers(3 * len(whole))
         with suppress(ConnectionError):
             await short.prepare(request)
             await short.write_eof()
@@ -48,8 +48,8 @@ async def respond(request: web.Request, body: Response, claim: Claim) -> web.Str
 
     # Once an answer has begun, only a broken connection can tell its caller that the rest was dropped.
     hang_up = connection_of(request).abort
-    claim.write(_BUFFER_BYTES + _COMPRESSOR_BYTES * bool(bits))
-    body.store(lambda parts: claim.keep(parts, hang_up))
+    reservation.set_buffers(_BUFFER_BYTES + _COMPRESSOR_BYTES * bool(bits))
+    body.store(lambda parts: reservation.keep(parts, hang_up))
     response = web.StreamResponse(headers=headers)
     with suppress(ConnectionError, InferenceError):
         if body.has_binary or not bits:

@@ -59,8 +59,8 @@ _TEXT = files("inferlane_gateway.protocols.oip").joinpath("inference.proto").rea
 MESSAGES = _build(_TEXT)
 # For each method, the classes of its request and its answer.
 METHODS = {
-    name: (MESSAGES[request], MESSAGES[answer])
-    for name, request, answer in re.findall(
+    name: (MESSAGES[request], MESSAGES[response])
+    for name, request, response in re.findall(
         r"rpc (\w+)\((?:stream )?(\w+)\) returns \((?:stream )?(\w+)", _TEXT
     )
 }

@@ -8,10 +8,9 @@ from msgspec import Meta, Struct
 
 import inferlane
 from inferlane import InferenceError
-from inferlane_gateway.forwarding.backend import Backend
-from inferlane_gateway.forwarding.dispatcher import Answer, Place, Ticket
-from inferlane_gateway.forwarding.streams import Entry
-from inferlane_gateway.memory.budget import Claim
+from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, PendingRequest, StreamPosition
+from inferlane_gateway.forwarding.streams import Request
+from inferlane_gateway.memory.budget import STOPPING, Reservation
 from inferlane_gateway.protocols.oip.metadata import metadata_literal
 from inferlane_gateway.protocols.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
 from inferlane_schemas import errors
@@ -63,10 +62,10 @@ def unsupported(name: str, extension: str) -> InferenceError:
 
 
 class Service:
-    def __init__(self, backend: Backend) -> None:
-        self.room = backend.room
-        self._backend = backend
-        self._catalog = backend.catalog
+    def __init__(self, forwarder: Forwarder) -> None:
+        self.budget = forwarder.budget
+        self._forwarder = forwarder
+        self._models = forwarder.models
         self.metadata = {
             "name": "inferlane",
             "version": inferlane.__version__,
@@ -75,28 +74,28 @@ class Service:
 
     async def is_ready(self) -> bool:
         try:
-            await self._catalog.refresh()
+            await self._models.refresh()
         except InferenceError:
             return False
-        return self._catalog.ready and not self.room.closing
+        return self._models.ready and not self.budget.closing
 
     async def find(self, name: str, version: str, fresh: bool = False) -> ModelStatus:
-        model = await self._catalog.find(name, fresh)
+        model = await self._models.find(name, fresh)
         if version and version != version_of(model.info):
             # The model may have been replaced a moment ago.
-            model = model if fresh else await self._catalog.find(name, fresh=True)
+            model = model if fresh else await self._models.find(name, fresh=True)
             _check_version(name, version, version_of(model.info))
         return model
 
-    async def answered_by(self, name: str, version: str, answer: Answer) -> str:
+    async def version_used(self, name: str, version: str, outcome: Outcome) -> str:
         """The version that gave an answer. A request that names a version never gets another's outputs."""
-        actual = _version_text(await self._catalog.repository_version(name, answer.version))
-        if version and not answer.error:
+        actual = _version_text(await self._models.repository_version(name, outcome.version))
+        if version and not outcome.error:
             _check_version(name, version, actual)
         return actual
 
     async def info(self, name: str, version: str, fresh: bool = True) -> ModelInfo:
-        if not fresh and (info := self._catalog.infos.get(name)):
+        if not fresh and (info := self._models.infos.get(name)):
             return info
         if not (info := (await self.find(name, version, fresh=True)).info):
             raise InferenceError(errors.UNAVAILABLE, f"no worker has loaded model {quoted(name)} yet")
@@ -139,11 +138,11 @@ class Service:
         }
 
     async def index(self, only_ready: bool) -> list[Json]:
-        await self._catalog.refresh()
+        await self._models.refresh()
         states = {True: {"state": "READY"}, False: {"state": "UNAVAILABLE", "reason": "no worker serves it"}}
         return [
             {"name": model.name, "version": version_of(model.info), **states[model.ready]}
-            for model in self._catalog.models.values()
+            for model in self._models.listed.values()
             if model.ready or not only_ready
         ]
 
@@ -152,22 +151,24 @@ class Service:
         model: str,
         feed: Outputs,
         parameters: Parameters,
-        claim: Claim,
+        reservation: Reservation,
         left_s: float | None = None,
         call: Hashable = None,
-    ) -> Ticket:
+    ) -> PendingRequest:
         """Send a request to a model that `find` has found. Outside a sequence, cancelling withdraws it."""
-        if self.room.closing:
-            raise InferenceError(errors.UNAVAILABLE, "the gateway is stopping")
+        if self.budget.closing:
+            raise InferenceError(errors.UNAVAILABLE, STOPPING)
         deadline_ms = min(parameters.timeout, 2**63) / 1000 or None
         if left_s is not None and (deadline_ms is None or left_s * 1000 < deadline_ms):
             deadline_ms = left_s * 1000
         priority = parameters.priority and max(_TOP_PRIORITY + 1 - parameters.priority, -(2**31))
-        place = None
+        position = None
         if parameters.sequence_id:
-            place = Place(str(parameters.sequence_id), parameters.sequence_start, parameters.sequence_end)
-        entry = Entry(feed, None, deadline_ms, priority)
-        return self._backend.dispatcher.submit(claim, model, entry, place, call)
+            position = StreamPosition(
+                str(parameters.sequence_id), parameters.sequence_start, parameters.sequence_end
+            )
+        request = Request(feed, deadline_ms, priority)
+        return self._forwarder.submit(reservation, model, request, position, call)
 
 
 def version_of(info: ModelInfo | None) -> str:
@@ -187,14 +188,14 @@ def _check_version(name: str, asked: str, served: str) -> None:
         )
 
 
-def chosen(answer: Outputs, names: Sequence[str]) -> Outputs:
+def chosen(outputs: Outputs, names: Sequence[str]) -> Outputs:
     """The outputs that were asked for, in that order; all of them if none was."""
     if len(names) > MAX_TENSORS:
         raise invalid(f"a request may choose {MAX_TENSORS} outputs, got {len(names)}")
     for name in names:
-        if name not in answer:
-            raise invalid(f"the model has no output {quoted(name)}; {choices(name[:256], answer)}")
-    return {name: _tensor(name, answer[name]) for name in names or answer}
+        if name not in outputs:
+            raise invalid(f"the model has no output {quoted(name)}; {choices(name[:256], outputs)}")
+    return {name: _tensor(name, outputs[name]) for name in names or outputs}
 
 
 def _tensor(name: str, value: Array | list[Any]) -> Array:

@@ -48,12 +48,12 @@ class Input:
     def __init__(self, name: str, datatype: str, shape: Sequence[int], max_bytes: int) -> None:
         self.name, self.datatype = name, datatype
         if not (dtype := OUR_TYPES.get(datatype)):
-            raise self._fault(f"unknown datatype {quoted(datatype)}; {choices(datatype[:32], OUR_TYPES)}")
+            raise self._invalid(f"unknown datatype {quoted(datatype)}; {choices(datatype[:32], OUR_TYPES)}")
         if len(shape) > _MAX_RANK:
-            raise self._fault(f"it has {len(shape)} axes; the limit is {_MAX_RANK}")
+            raise self._invalid(f"it has {len(shape)} axes; the limit is {_MAX_RANK}")
         self.dtype, self.shape = dtype, tuple(shape)
         if self.shape and not 0 <= min(self.shape) <= max(self.shape) < 2**63:
-            raise self._fault(f"shape {list(shape)} has an impossible axis; give the real sizes")
+            raise self._invalid(f"shape {list(shape)} has an impossible axis; give the real sizes")
         self.count = math.prod(self.shape)
         limit = _MAX_STRINGS if dtype == STRING else max_bytes // ITEM_BYTES[dtype]
         if (self.count or math.prod(filter(None, self.shape))) > limit:
@@ -65,18 +65,18 @@ class Input:
     def _described(self) -> str:
         return f"{self.datatype} {list(self.shape)}"
 
-    def _fault(self, text: str) -> InferenceError:
+    def _invalid(self, text: str) -> InferenceError:
         return invalid(f"input {quoted(self.name)}: {text}")
 
     def _check_count(self, count: int) -> None:
         if count != self.count:
-            raise self._fault(f"expected {self.count} elements for {self._described}, got {count}")
+            raise self._invalid(f"expected {self.count} elements for {self._described}, got {count}")
 
     def from_bytes(self, data: bytes | memoryview) -> Array:
         if self.dtype == STRING:
             return unpack(TensorSpec(self.name, STRING, self.shape), 1, data)[0, ...]
         if len(data) != (size := self.count * ITEM_BYTES[self.dtype]):
-            raise self._fault(f"expected {size} bytes for {self._described}, got {len(data)}")
+            raise self._invalid(f"expected {size} bytes for {self._described}, got {len(data)}")
         return np.frombuffer(data, DTYPES[self.dtype]).reshape(self.shape)
 
     def from_values(self, values: Sequence[Any]) -> Array:
@@ -90,14 +90,14 @@ class Input:
         if dtype.kind != "f" and len(values):
             least, most = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
             if min(values) < least or max(values) > most:
-                raise self._fault(f"{self.datatype} holds values from {least} to {most}")
+                raise self._invalid(f"{self.datatype} holds values from {least} to {most}")
         with np.errstate(over="ignore"):
             return np.fromiter(values, dtype, len(values))
 
     def from_json(self, text: bytes) -> Array:
         """From a JSON array, flat or nested, that is known to be well formed."""
         if not text.startswith(b"["):
-            raise self._fault("give its elements as a list in data, or its binary_data_size in parameters")
+            raise self._invalid("give its elements as a list in data, or its binary_data_size in parameters")
         if self.dtype == STRING:
             return self._strings_from_json(text)
         flat = text.translate(None, b"[] \t\r\n")
@@ -112,7 +112,7 @@ class Input:
             except (msgspec.DecodeError, UnicodeDecodeError):
                 values = []
             if not values or (stop < 0 and filled + len(values) < self.count):
-                raise self._fault(f"data holds something that is not a value of {self.datatype}")
+                raise self._invalid(f"data holds something that is not a value of {self.datatype}")
             array[filled : filled + len(values)] = self._numbers(values)
             start, filled = stop + 1, filled + len(values)
         return array.reshape(self.shape)
@@ -121,11 +121,11 @@ class Input:
         outline, count = _JSON_STRING.subn(b"", text, self.count + 1)
         self._check_count(count)
         if outline.translate(None, b"[], \t\r\n"):
-            raise self._fault("data holds something that is not a string")
+            raise self._invalid("data holds something that is not a string")
         try:
             return self.from_values([msgspec.json.decode(found[0]) for found in _JSON_STRING.finditer(text)])
         except (msgspec.DecodeError, UnicodeDecodeError):
-            raise self._fault("data holds text that is not valid Unicode") from None
+            raise self._invalid("data holds text that is not valid Unicode") from None
 
 
 def feed_of(names: Sequence[str], arrays: Iterator[Array]) -> dict[str, Array]:

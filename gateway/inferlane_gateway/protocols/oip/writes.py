@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from inferlane_gateway.memory.budget import Caller
-from inferlane_gateway.memory.unread import PATIENCE_S
+from inferlane_gateway.memory.budget import CallerUsage
+from inferlane_gateway.memory.unread import READER_TIMEOUT_S
 
 # Shares of the room. The largest write is left out of the first two, so that one of any size can go.
 _ORDINARY = 3 / 16
@@ -21,29 +21,29 @@ _CALLER = 1 / 16
 # A write counts as stuck after this long, and may cost its connection after the second time.
 _STUCK_S = 1.0
 _HANG_UP_S = 30.0
-_LOOK_AGAIN_S = 0.25
+_POLL_S = 0.25
 
 
 @dataclass(slots=True, eq=False)
 class Write:
-    caller: Caller
+    caller: CallerUsage
     cost: int
     # When the caller last showed life: by sending this request, or by reading an earlier answer.
-    alive: float
-    go: Callable[[], object]
+    last_active: float
+    start: Callable[[], object]
     hang_up: Callable[[], None]
     began: float = math.inf
 
 
-class Writes:
-    def __init__(self, room_bytes: int) -> None:
-        self._room_bytes = room_bytes
+class WriteScheduler:
+    def __init__(self, budget_bytes: int) -> None:
+        self._budget_bytes = budget_bytes
         # Both are oldest first.
         self._waiting: dict[Write, None] = {}
         self._running: dict[Write, None] = {}
         self._bytes = 0
-        self._caller_bytes: dict[Caller, int] = {}
-        self._trial: Write | None = None
+        self._caller_bytes: dict[CallerUsage, int] = {}
+        self._probe: Write | None = None
 
     @property
     def any_waiting(self) -> bool:
@@ -57,8 +57,8 @@ class Writes:
 
     def end(self, write: Write) -> None:
         self._waiting.pop(write, None)
-        if write is self._trial:
-            self._trial = None
+        if write is self._probe:
+            self._probe = None
         if write in self._running:
             del self._running[write]
             self._bytes -= write.cost
@@ -71,13 +71,13 @@ class Writes:
             if self._caller_has_room(write) and self._fits(write, _ORDINARY, largest):
                 self._begin(write, now)
                 largest = max(largest, write.cost)
-        if self._trial and now - self._trial.began < _STUCK_S:
+        if self._probe and now - self._probe.began < _STUCK_S:
             return
         stuck = [write for write in self._running if now - write.began >= _STUCK_S]
         if not (stuck and (candidate := self._likeliest_reader(stuck[-1].began, now))):
             return
         if self._fits(candidate, _WITH_RESERVE, largest):
-            self._trial = candidate
+            self._probe = candidate
             self._begin(candidate, now)
         elif now - stuck[0].began >= _HANG_UP_S:
             stuck[0].hang_up()
@@ -87,30 +87,31 @@ class Writes:
         candidates = (
             write
             for write in self._waiting
-            if (write.alive > since or now - write.alive >= PATIENCE_S) and self._caller_has_room(write)
+            if (write.last_active > since or now - write.last_active >= READER_TIMEOUT_S)
+            and self._caller_has_room(write)
         )
-        return max(candidates, key=lambda write: write.alive, default=None)
+        return max(candidates, key=lambda write: write.last_active, default=None)
 
     def _caller_has_room(self, write: Write) -> bool:
         held = self._caller_bytes.get(write.caller, 0)
-        return not held or held + write.cost <= self._room_bytes * _CALLER
+        return not held or held + write.cost <= self._budget_bytes * _CALLER
 
     def _fits(self, write: Write, share: float, largest: int) -> bool:
-        return self._bytes + write.cost - max(largest, write.cost) <= self._room_bytes * share
+        return self._bytes + write.cost - max(largest, write.cost) <= self._budget_bytes * share
 
     def _begin(self, write: Write, now: float) -> None:
         self._waiting.pop(write, None)
         self._running[write], write.began = None, now
         self._bytes += write.cost
         self._caller_bytes[write.caller] = self._caller_bytes.get(write.caller, 0) + write.cost
-        write.go()
+        write.start()
 
 
 class Writer:
-    """Runs `Writes` on the event loop."""
+    """Runs `WriteScheduler` on the event loop."""
 
-    def __init__(self, room_bytes: int) -> None:
-        self._writes = Writes(room_bytes)
+    def __init__(self, budget_bytes: int) -> None:
+        self._writes = WriteScheduler(budget_bytes)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
 
@@ -130,4 +131,4 @@ class Writer:
 
     def _review(self) -> None:
         self._writes.review(self._loop.time())
-        self._review_in(_LOOK_AGAIN_S)
+        self._review_in(_POLL_S)

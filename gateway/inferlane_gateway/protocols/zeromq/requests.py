@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import logging
 import math
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -16,10 +15,11 @@ import zmq
 import zmq.asyncio
 
 from inferlane import InferenceError
+from inferlane_gateway import log
 from inferlane_gateway.access import Access, cannot_listen
-from inferlane_gateway.memory.budget import Room
-from inferlane_gateway.protocols.zeromq.departures import Departures
-from inferlane_gateway.protocols.zeromq.replies import Exchange, Outbox
+from inferlane_gateway.memory.budget import MemoryBudget
+from inferlane_gateway.protocols.zeromq.disconnects import DisconnectMonitor
+from inferlane_gateway.protocols.zeromq.replies import IncomingRequest, ReplySender
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, SetupError, printable, quoted
 from inferlane_schemas.wire.codec import Parts
@@ -27,16 +27,14 @@ from inferlane_schemas.wire.sizes import describe
 from inferlane_transport import sockets
 from inferlane_transport.addresses import check_endpoint
 
-log = logging.getLogger("inferlane.gateway")
-
 T = TypeVar("T")
-Answerer = Callable[[Exchange], Awaitable[list[bytes] | None]]
+Handler = Callable[[IncomingRequest], Awaitable[list[bytes] | None]]
 
 _MAX_HEADER_BYTES = 1 << 16
 _MESSAGES_PER_TURN = 16
 
 
-class Faults:
+class ErrorLog:
     """Logs and numbers a protocol's errors. The log's handler limits those that repeat."""
 
     def __init__(self, protocol: str) -> None:
@@ -84,11 +82,11 @@ def set_limits(receiver: sockets.Socket | zmq.asyncio.Socket, request_bytes: int
 
 @asynccontextmanager
 async def serve_requests(
-    endpoint: str, flag: str, access: Access, room: Room, request_bytes: int, answer: Answerer
+    endpoint: str, flag: str, access: Access, budget: MemoryBudget, request_bytes: int, handle: Handler
 ) -> AsyncIterator[str]:
     """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port.
 
-    `answer` gives the parts of a reply, or None to send nothing.
+    `handle` gives the parts of a reply, or None to send nothing.
     """
     tasks: set[asyncio.Task[None]] = set()
     loop, receiving = asyncio.get_running_loop(), True
@@ -96,29 +94,29 @@ async def serve_requests(
     async def reply(parts: Parts, gone: asyncio.Future[None] | None) -> None:
         # The envelope ends with an empty part, which only a DEALER may leave out.
         start = next((i + 1 for i, part in enumerate(parts[:3]) if not len(part)), 1)
-        exchange = Exchange(room, parts[:start], [memoryview(part) for part in parts[start:]], gone)
+        incoming = IncomingRequest(budget, parts[:start], [memoryview(part) for part in parts[start:]], gone)
         parts.clear()
-        answered = None
+        reply_parts = None
         try:
-            answered = await answer(exchange)
+            reply_parts = await handle(incoming)
         finally:
-            outbox.send(exchange, answered)
+            replies.send(incoming, reply_parts)
 
     def receive() -> None:
         """A plain socket and a callback cost a round trip much less than zmq.asyncio does."""
         for _ in range(_MESSAGES_PER_TURN):
             if not (receiving and sockets.readable(router)):
                 return
-            task = loop.create_task(reply(*departures.receive()))
+            task = loop.create_task(reply(*disconnects.receive()))
             tasks.add(task)
             task.add_done_callback(tasks.discard)
         loop.call_soon(receive)
 
     router: sockets.Socket = zmq.Context.instance().socket(zmq.ROUTER)
-    with router, closing(Departures(router)) as departures:
+    with router, closing(DisconnectMonitor(router)) as disconnects:
         set_limits(router, request_bytes)
         # The descriptor signals only changes, and a send may have swallowed one.
-        outbox = Outbox(router, after_send=receive)
+        replies = ReplySender(router, after_send=receive)
         bound = _bind(router, endpoint, flag, access)
         loop.add_reader(router.fileno(), receive)
         loop.call_soon(receive)
@@ -131,7 +129,7 @@ async def serve_requests(
                 await asyncio.wait(tasks, timeout=0.5)
             for task in tasks:
                 task.cancel()
-            outbox.close()
+            replies.close()
             if bound.startswith("ipc://"):
                 Path(bound.removeprefix("ipc://")).unlink(missing_ok=True)
 

@@ -10,10 +10,9 @@ import pytest
 from tritonclient.utils import InferenceServerException
 
 from inferlane import AsyncClient, InferenceError
-from inferlane_gateway.forwarding import catalog
-from inferlane_gateway.forwarding.backend import Backend
-from inferlane_gateway.forwarding.dispatcher import Answer, Place
-from inferlane_gateway.forwarding.streams import Entry
+from inferlane_gateway.forwarding import model_cache
+from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, StreamPosition
+from inferlane_gateway.forwarding.streams import Request
 from inferlane_gateway.protocols.oip.metadata import metadata_literal
 from inferlane_gateway.protocols.oip.service import Service
 from inferlane_schemas.config.tables import GatewayConfig
@@ -102,72 +101,74 @@ def test_metadata_that_is_not_a_literal_is_left_out(text):
     assert metadata_literal(list((EXPORTED | {"names": text}).items())) is None
 
 
-def with_backend(gateway, changes, test):
+def with_forwarder(gateway, changes, test):
     async def run():
         async with EditedClient(gateway.endpoint, changes) as client, asyncio.timeout(30):
-            backend = Backend(client, GatewayConfig())
-            await backend.catalog.refresh()
-            await test(backend)
-            await backend.streams.end_all(5)
+            forwarder = Forwarder(client, GatewayConfig())
+            await forwarder.models.refresh()
+            await test(forwarder)
+            await forwarder.streams.end_all(5)
 
     asyncio.run(run())
 
 
-async def infer(backend, model, place=None):
-    with backend.room.claim() as claim:
-        return await backend.dispatcher.submit(claim, model, Entry({"x": np.ones((1, 8), np.float32)}), place)
+async def infer(forwarder, model, position=None):
+    with forwarder.budget.admit() as reservation:
+        return await forwarder.submit(
+            reservation, model, Request({"x": np.ones((1, 8), np.float32)}), position
+        )
 
 
-@pytest.mark.parametrize("place", [None, Place("versions")])
-def test_an_answer_has_the_version_of_the_file_that_gave_it(gateway, place):
+@pytest.mark.parametrize("position", [None, StreamPosition("versions")])
+def test_an_answer_has_the_version_of_the_file_that_gave_it(gateway, position):
     changes = {"mlp": {"version": "old file", "repository_version": 1}}
 
-    async def test(backend):
-        service = Service(backend)
+    async def test(forwarder):
+        service = Service(forwarder)
         # The real file replaces the old one, and answers before the gateway has heard of it.
         changes["mlp"] = {"repository_version": 2}
-        answer = await infer(backend, "mlp", place)
-        assert await service.answered_by("mlp", "", answer) == "2"
+        outcome = await infer(forwarder, "mlp", position)
+        assert await service.version_used("mlp", "", outcome) == "2"
         with pytest.raises(InferenceError, match="unknown_model"):
-            await service.answered_by("mlp", "1", answer)
-        assert await service.answered_by("mlp", "1", Answer({}, version="old file")) == "1"
+            await service.version_used("mlp", "1", outcome)
+        assert await service.version_used("mlp", "1", Outcome({}, version="old file")) == "1"
 
-    with_backend(gateway, changes, test)
+    with_forwarder(gateway, changes, test)
 
 
 def test_a_removed_model_leaves_nothing_behind_and_may_return(gateway, monkeypatch):
     changes = {}
 
-    async def test(backend):
-        async with backend.client.subscribe("removed") as subscription:
-            assert not (await infer(backend, "mlp", Place("removed"))).error
+    async def test(forwarder):
+        async with forwarder.client.subscribe("removed") as subscription:
+            assert not (await infer(forwarder, "mlp", StreamPosition("removed"))).error
             changes["mlp"] = None
-            await backend.catalog.refresh()
+            await forwarder.models.refresh()
             # A broker that has just restarted looks the same, so it still decides about requests.
-            assert (await backend.catalog.find("mlp")).name == "mlp"
-            monkeypatch.setattr(catalog, "_GRACE_S", 0)
-            await backend.catalog.refresh()
-            backend.dispatcher.tend()
+            assert (await forwarder.models.find("mlp")).name == "mlp"
+            monkeypatch.setattr(model_cache, "_GRACE_S", 0)
+            await forwarder.models.refresh()
+            forwarder.clean_up()
             assert [result.seq async for result in subscription] == [0]
         with pytest.raises(InferenceError, match="unknown_model"):
-            await backend.catalog.find("mlp")
-        owners = (backend.catalog, backend.dispatcher, backend.room)
+            await forwarder.models.find("mlp")
+        owners = (forwarder.models, forwarder, forwarder.budget)
         assert not [t for owner in owners for t in vars(owner).values() if isinstance(t, dict) and "mlp" in t]
         changes.clear()
-        assert not (await infer(backend, (await backend.catalog.find("mlp")).name)).error
+        assert not (await infer(forwarder, (await forwarder.models.find("mlp")).name)).error
 
-    with_backend(gateway, changes, test)
+    with_forwarder(gateway, changes, test)
 
 
 def test_a_stream_name_follows_to_the_model_that_replaces_its_own(gateway):
     changes = {}
 
-    async def test(backend):
-        async with backend.client.subscribe("swapped", follow=True) as subscription:
-            await infer(backend, "mlp", Place("swapped"))
+    async def test(forwarder):
+        async with forwarder.client.subscribe("swapped", follow=True) as subscription:
+            await infer(forwarder, "mlp", StreamPosition("swapped"))
             changes["mlp"] = None
-            await backend.catalog.refresh()
-            await asyncio.gather(*(infer(backend, "pairs", Place("swapped")) for _ in range(2)))
+            await forwarder.models.refresh()
+            await asyncio.gather(*(infer(forwarder, "pairs", StreamPosition("swapped")) for _ in range(2)))
             assert [(await anext(subscription)).seq for _ in range(3)] == [0, 0, 1]
 
-    with_backend(gateway, changes, test)
+    with_forwarder(gateway, changes, test)

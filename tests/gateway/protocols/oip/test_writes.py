@@ -6,20 +6,20 @@ from functools import partial
 import grpc
 import pytest
 
-from inferlane_gateway.memory.budget import Caller
+from inferlane_gateway.memory.budget import CallerUsage
 from inferlane_gateway.protocols.oip.grpc_sockets import hang_up
-from inferlane_gateway.protocols.oip.writes import Write, Writes
+from inferlane_gateway.protocols.oip.writes import Write, WriteScheduler
 
 MB = 1 << 20
 
 
 class Rig:
     def __init__(self):
-        self.writes, self.begun, self.hung_up = Writes(512 * MB), [], []
+        self.writes, self.begun, self.hung_up = WriteScheduler(512 * MB), [], []
 
     def add(self, name, now, cost=8 * MB, caller=None):
         go, close = partial(self.begun.append, name), partial(self.hung_up.append, name)
-        self.writes.add(write := Write(caller or Caller(), cost, now, go, close), now)
+        self.writes.add(write := Write(caller or CallerUsage(), cost, now, go, close), now)
         self.writes.review(now)
         return write
 
@@ -60,7 +60,7 @@ def test_a_reader_that_came_among_stopped_ones_does_not_wait_for_ever():
 
 
 def test_neither_one_caller_nor_one_huge_answer_holds_up_others():
-    rig, caller = Rig(), Caller()
+    rig, caller = Rig(), CallerUsage()
     rig.add("huge", 0, 2000 * MB)
     for _ in range(50):
         rig.add("greedy", 0, caller=caller)

@@ -9,20 +9,22 @@ from dataclasses import dataclass, field
 import msgspec
 
 from inferlane import AsyncClient, InferenceError
+from inferlane_gateway.memory.budget import STOPPING
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL, choices, quoted
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import ModelStatus
 
-_ANSWER_S = 3.0
+_STATUS_TIMEOUT_S = 3.0
 # A restarted broker may list no model until its workers are back. So a model that leaves the list is known
 # for this long more, and the broker decides whether its requests wait or end as `unknown_model`.
 _GRACE_S = 15.0
 # While a model is replaced, its workers answer from the old file and the new.
 _KEPT_FILES = 8
+_NO_MODELS = "no worker has offered a model yet; start one"
 
 
 @dataclass(slots=True)
-class _Known:
+class _KnownModel:
     status: ModelStatus
     # When a broker's list first lacked it.
     missing_since: float = math.inf
@@ -30,25 +32,25 @@ class _Known:
     numbers: dict[str, int | None] = field(default_factory=dict)
 
 
-class Catalog:
+class ModelCache:
     """Callers' model names are checked here first, as each name that reaches the client opens a stream."""
 
     def __init__(self, client: AsyncClient) -> None:
         self.ready = False
         # The broker's last list.
-        self.models: dict[str, ModelStatus] = {}
+        self.listed: dict[str, ModelStatus] = {}
         # Each known model's last description. It stays the same object until it changes.
         self.infos: dict[str, ModelInfo] = {}
-        self._known: dict[str, _Known] = {}
-        self._answers = False
+        self._known: dict[str, _KnownModel] = {}
+        self._reachable = False
         self._client = client
-        self._asking: asyncio.Task[InferenceError | None] | None = None
+        self._refreshing: asyncio.Task[InferenceError | None] | None = None
 
     def knows(self, name: str) -> bool:
         return name in self._known
 
     def is_served(self, name: str) -> bool:
-        return self._answers and name in self.models and self.models[name].ready
+        return self._reachable and name in self.listed and self.listed[name].ready
 
     async def repository_version(self, name: str, file_hash: str | None = None) -> int | None:
         """That of the file with this hash, which has just answered; or else that of the model's latest."""
@@ -62,27 +64,25 @@ class Catalog:
 
     async def refresh(self) -> None:
         """Callers that come together share one question to the broker."""
-        if not self._asking or self._asking.done():
-            self._asking = asyncio.create_task(self._ask())
-        if error := await asyncio.shield(self._asking):
+        if not self._refreshing or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self._fetch())
+        if error := await asyncio.shield(self._refreshing):
             raise InferenceError(error.code, error.message)
 
-    async def _ask(self) -> InferenceError | None:
+    async def _fetch(self) -> InferenceError | None:
         try:
-            status = await self._client.status(_ANSWER_S)
+            status = await self._client.status(_STATUS_TIMEOUT_S)
         except (InferenceError, RuntimeError) as error:
-            self._answers = False
-            if isinstance(error, InferenceError):
-                return error
-            return InferenceError(UNAVAILABLE, "the gateway is stopping")
+            self._reachable = False
+            return error if isinstance(error, InferenceError) else InferenceError(UNAVAILABLE, STOPPING)
         self.ready = status["ready"]
-        self.note(msgspec.convert(status["models"], list[ModelStatus]), time.monotonic())
+        self._update(msgspec.convert(status["models"], list[ModelStatus]), time.monotonic())
         return None
 
-    def note(self, listed: list[ModelStatus], now: float) -> None:
-        self.models, self._answers = {model.name: model for model in listed}, True
-        for name, model in self.models.items():
-            known = self._known.setdefault(name, _Known(model))
+    def _update(self, statuses: list[ModelStatus], now: float) -> None:
+        self.listed, self._reachable = {model.name: model for model in statuses}, True
+        for name, model in self.listed.items():
+            known = self._known.setdefault(name, _KnownModel(model))
             known.status, known.missing_since = model, math.inf
             if model.info and model.info != self.infos.get(name):
                 self.infos[name] = model.info
@@ -90,7 +90,7 @@ class Catalog:
                 known.numbers[model.info.version] = model.info.repository_version
                 if len(known.numbers) > _KEPT_FILES:
                     del known.numbers[next(iter(known.numbers))]
-        for name in self._known.keys() - self.models.keys():
+        for name in self._known.keys() - self.listed.keys():
             known = self._known[name]
             known.missing_since = min(known.missing_since, now)
             if now - known.missing_since >= _GRACE_S:
@@ -101,23 +101,23 @@ class Catalog:
         if not fresh and (known := self._known.get(name)):
             return known.status
         await self.refresh()
-        if model := self.models.get(name):
+        if model := self.listed.get(name):
             return model
-        if not self.models:
-            raise InferenceError(UNAVAILABLE, "no worker has offered a model yet; start one")
-        advice = choices(name[:256], self.models)
+        if not self.listed:
+            raise InferenceError(UNAVAILABLE, _NO_MODELS)
+        advice = choices(name[:256], self.listed)
         raise InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(name)}; {advice}")
 
     async def only_model(self, key: str) -> str:
         """The model for callers that name none. `key` is the setting that chooses among several."""
-        if not self.models and len(self._known) == 1:
+        if not self.listed and len(self._known) == 1:
             return next(iter(self._known))
-        if len(self.models) != 1:
+        if len(self.listed) != 1:
             await self.refresh()
-        if not self.models:
-            raise InferenceError(UNAVAILABLE, "no worker has offered a model yet; start one")
-        if len(self.models) > 1:
+        if not self.listed:
+            raise InferenceError(UNAVAILABLE, _NO_MODELS)
+        if len(self.listed) > 1:
             raise InferenceError(
-                UNKNOWN_MODEL, f"{len(self.models)} models are served; name one with {key} under [gateway]"
+                UNKNOWN_MODEL, f"{len(self.listed)} models are served; name one with {key} under [gateway]"
             )
-        return next(iter(self.models))
+        return next(iter(self.listed))

@@ -16,7 +16,7 @@ from inferlane_transport import sockets
 _SOURCE = int(zmq.SRCFD)
 
 
-class Departures:
+class DisconnectMonitor:
     def __init__(self, router: sockets.Socket) -> None:
         """Make this before the socket is bound."""
         self._router = router

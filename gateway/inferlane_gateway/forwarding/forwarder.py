@@ -1,0 +1,368 @@
+"""Sends each admitted request to the broker once there is room for its result.
+
+A request that must wait stands in up to three lines: that of its connection and model, that of its sequence,
+and that of the streaming call which answers in order. It is eligible when it is first in all of them. Every
+line is in the order of admission, so the oldest request is always eligible and lines cannot block each other.
+"""
+
+import asyncio
+import math
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from inferlane import AsyncClient, InferenceError, Result
+from inferlane_gateway.forwarding.forecast import Forecast, SizeHint, size_of
+from inferlane_gateway.forwarding.model_cache import ModelCache
+from inferlane_gateway.forwarding.streams import Request, Streams, bare_error
+from inferlane_gateway.memory.budget import OVERHEAD_BYTES, MemoryBudget, Reservation, ResultFit
+from inferlane_schemas.config.tables import GatewayConfig
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
+
+# Small requests free a few bytes each. Those who wait are looked at for them only this often.
+_SMALL_FREES_S = 0.02
+_REFRESH_S = 2.0
+
+
+@dataclass(slots=True, frozen=True)
+class StreamPosition:
+    """Where a request goes in an ordered stream."""
+
+    stream: str
+    first: bool = False
+    last: bool = False
+
+
+@dataclass(slots=True)
+class Outcome:
+    outputs: dict[str, Any]
+    error: InferenceError | None = None
+    seq: int | None = None
+    was_sent: bool = True
+    # The hash of the model file that gave the outputs.
+    version: str | None = None
+
+    def take(self) -> dict[str, Any]:
+        """Raise the error, or give the outputs away, so that they are freed when the taker drops them."""
+        if self.error:
+            raise bare_error(self.error)
+        outputs, self.outputs = self.outputs, {}
+        return outputs
+
+
+@dataclass(slots=True)
+class _SequenceProgress:
+    """Of a sequence that has requests at the broker."""
+
+    running: int = 0
+    last_ended: Reservation | None = None
+
+
+class PendingRequest(asyncio.Future[Outcome]):
+    """A request, and the future of its answer. Outside a sequence, cancelling withdraws the request."""
+
+    reservation: Reservation
+    model: str
+    request: Request
+    position: StreamPosition | None
+    hint: SizeHint
+    queues: list[Hashable]
+    deadline: float = math.inf
+    timer: asyncio.TimerHandle | None = None
+    sent: asyncio.Future[Any] | None = None
+    # For a request in a sequence: done once it has run, whether or not its caller is still there.
+    ended: asyncio.Future[None] | None = None
+    forwarder: "Forwarder"
+
+    def cancel(self, msg: Any | None = None) -> bool:
+        if (cancelled := super().cancel(msg)) and not self.position:
+            self.forwarder.withdraw(self, msg)
+        return cancelled
+
+
+class Forwarder:
+    def __init__(self, client: AsyncClient, config: GatewayConfig) -> None:
+        self.client = client
+        self.models = ModelCache(client)
+        self.budget = MemoryBudget(config.max_request_mb << 20, config.max_pending_mb << 20, self._on_freed)
+        self.streams = Streams(client, self.models, lambda model, name: (model, name) in self._queues)
+        self._loop = asyncio.get_running_loop()
+        self._forecasts: dict[str, Forecast] = {}
+        self._queues: dict[Hashable, OrderedDict[PendingRequest, None]] = {}
+        # By model: the requests that wait for room alone, each with its rank.
+        self._eligible: defaultdict[str, dict[PendingRequest, tuple[int, int]]] = defaultdict(dict)
+        self._tie_breaks = count()
+        self._running: Counter[str] = Counter()
+        self._sequences: dict[tuple[str, str], _SequenceProgress] = {}
+        self._review_soon = False
+        self._review_later: asyncio.TimerHandle | None = None
+
+    def submit(
+        self,
+        reservation: Reservation,
+        model: str,
+        request: Request,
+        position: StreamPosition | None = None,
+        call: Hashable = None,
+    ) -> PendingRequest:
+        """Requests with the same `call` are sent in their order. Errors come in the answer."""
+        pending = PendingRequest(loop=self._loop)
+        pending.forwarder, pending.reservation, pending.model = self, reservation, model
+        pending.request, pending.position = request, position
+        forecast = self._forecast(model)
+        pending.hint = forecast.hint(request.feed, size_of(request.feed) or reservation.request)
+        pending.queues = [] if call is None else [call]
+        if position:
+            # Senders without a name share one stream, but have no order among themselves.
+            if position.stream:
+                pending.queues.append((model, position.stream))
+            pending.ended = self._loop.create_future()
+            reservation.hold_until(pending.ended)
+        cost = self._cost(pending, forecast)
+        if cost > OVERHEAD_BYTES:
+            pending.queues.append((reservation.caller, model))
+        if any(map(self._queues.__contains__, pending.queues)) or (
+            cost > OVERHEAD_BYTES and (self._eligible[model] or self._fit(pending, cost) is not ResultFit.YES)
+        ):
+            self._enqueue(pending)
+        else:
+            self._send(pending, cost)
+        return pending
+
+    def withdraw(self, pending: PendingRequest, reason: object = None) -> None:
+        if pending.sent:
+            pending.sent.cancel(reason)
+        else:
+            self._dequeue(pending)
+            pending.request.feed = None
+
+    async def watch(self) -> None:
+        """Runs until cancelled. Models are added, replaced and removed while the gateway runs."""
+        while True:
+            await asyncio.sleep(_REFRESH_S)
+            with suppress(InferenceError):
+                await self.models.refresh()
+            self.clean_up()
+
+    def clean_up(self) -> None:
+        """Call it every few seconds. It lets go of removed models, and of readers that stopped long ago."""
+        for model in self._eligible.keys() | self._forecasts.keys():
+            if self._eligible[model]:
+                self.budget.drop_stale(model, self._loop.time())
+            elif not (self.models.knows(model) or self._running[model]):
+                del self._eligible[model], self._running[model]
+                self._forecasts.pop(model, None)
+        self.streams.end_removed()
+
+    # Waiting
+
+    def _enqueue(self, pending: PendingRequest) -> None:
+        if (deadline_ms := pending.request.deadline_ms) is not None:
+            pending.deadline = self._loop.time() + deadline_ms / 1000
+            pending.timer = self._loop.call_at(pending.deadline, self._expire, pending)
+        for key in pending.queues:
+            self._queues.setdefault(key, OrderedDict())[pending] = None
+        self._promote(pending)
+
+    def _promote(self, pending: PendingRequest) -> None:
+        if all(next(iter(self._queues[key])) is pending for key in pending.queues):
+            self._eligible[pending.model].setdefault(
+                pending, (-pending.request.priority, next(self._tie_breaks))
+            )
+            self._schedule_review()
+
+    def _dequeue(self, pending: PendingRequest) -> None:
+        if pending.timer:
+            pending.timer.cancel()
+        if self._eligible[pending.model].pop(pending, None):
+            self._schedule_review()
+        for key in pending.queues:
+            del self._queues[key][pending]
+        for key in pending.queues:
+            if queue := self._queues[key]:
+                self._promote(next(iter(queue)))
+            else:
+                del self._queues[key]
+
+    def _expire(self, pending: PendingRequest) -> None:
+        text = (
+            f"the gateway had no room for a result of model {quoted(pending.model)} in time; "
+            "read earlier answers, or raise max_pending_mb under [gateway]"
+        )
+        self._give_up(pending, InferenceError(DEADLINE_EXCEEDED, text))
+
+    def _give_up(self, pending: PendingRequest, error: InferenceError) -> None:
+        """End a waiting request. In a sequence it keeps its place, which needs no room."""
+        if pending.position:
+            pending.request.feed = error
+            pending.reservation.shrink()
+            self._schedule_review()
+        else:
+            self.withdraw(pending)
+        if not pending.done():
+            pending.set_result(Outcome({}, error, was_sent=False))
+
+    def _on_freed(self, size: int) -> None:
+        if not self._queues:
+            return
+        if size > OVERHEAD_BYTES:
+            self._schedule_review()
+        elif not self._review_later:
+            self._review_later = self._loop.call_later(_SMALL_FREES_S, self._review)
+
+    def _schedule_review(self) -> None:
+        if not self._review_soon:
+            self._review_soon = True
+            self._loop.call_soon(self._review)
+
+    def _review(self) -> None:
+        self._review_soon = False
+        if self._review_later:
+            self._review_later.cancel()
+            self._review_later = None
+        for model in list(self._eligible):
+            while self._eligible[model] and self._send_what_fits(model):
+                pass
+
+    def _send_what_fits(self, model: str) -> bool:
+        forecast, any_sent, passed_over = self._forecast(model), False, False
+        room_is_coming = self._running[model] and not forecast.windowed
+        for pending, _ in sorted(self._eligible[model].items(), key=itemgetter(1)):
+            # Room that running requests give back is kept for the one passed over, or smaller ones would
+            # starve it. With none running, only readers hold the room, and nobody waits for them needlessly.
+            if passed_over and not pending.position:
+                continue
+            cost = self._cost(pending, forecast)
+            fit = self._fit(pending, cost)
+            if (fit is ResultFit.YES and not passed_over) or self._completes_window(pending, forecast):
+                self._dequeue(pending)
+                self._send(pending, cost)
+                any_sent = True
+            elif fit is ResultFit.BUDGET_FULL and room_is_coming:
+                passed_over = True
+        return any_sent and not passed_over
+
+    def _forecast(self, model: str) -> Forecast:
+        info, forecast = self.models.infos.get(model), self._forecasts.get(model)
+        if not forecast or forecast.info is not info:
+            forecast = self._forecasts[model] = Forecast(
+                info, self.budget.total_bytes, self.budget.unknown_size_cost
+            )
+        return forecast
+
+    def _cost(self, pending: PendingRequest, forecast: Forecast) -> int:
+        if isinstance(pending.request.feed, InferenceError):
+            return 0
+        if not forecast.windowed:
+            return forecast.cost(pending.hint)
+        # Every open window keeps a request at the broker. Room for a jump in each would limit their number.
+        progress = self._progress(pending)
+        return forecast.cost(pending.hint, may_grow=bool(progress and progress.running > 1))
+
+    def _fit(self, pending: PendingRequest, cost: int) -> ResultFit:
+        return self.budget.fit_of_result(pending.reservation.caller, pending.model, cost)
+
+    def _progress(self, pending: PendingRequest) -> _SequenceProgress | None:
+        return self._sequences.get((pending.model, pending.position.stream)) if pending.position else None
+
+    def _completes_window(self, pending: PendingRequest, forecast: Forecast) -> bool:
+        """A window's newest item is answered only once the next has come, so the next goes without room."""
+        progress = self._progress(pending)
+        if not (progress and progress.running == 1 and (forecast.windowed or not forecast.has_result)):
+            return False
+        return not (progress.last_ended and progress.last_ended.unread)
+
+    # Running
+
+    def _send(self, pending: PendingRequest, cost: int) -> None:
+        model, position, request = pending.model, pending.position, pending.request
+        if pending.timer:
+            request.deadline_ms = max(0.0, pending.deadline - self._loop.time()) * 1000
+        pending.reservation.expect_result(model, cost)
+        self._running[model] += 1
+        sent: asyncio.Future[Any]
+        try:
+            if position:
+                self._sequences.setdefault((model, position.stream), _SequenceProgress()).running += 1
+                sender = self.streams.open(model, position.stream, restart=position.first)
+                sent = sender.submit(request)
+                if position.last:
+                    sender.end()
+            else:
+                feed, request.feed = request.feed, None
+                if not self._forecast(model).is_certain(pending.hint):
+                    self.client.expect_any_size(model)
+                elif request.often_cancelled:
+                    self.client.send_singly(model)
+                sent = self.client.submit(
+                    model, feed, deadline_ms=request.deadline_ms, priority=request.priority
+                )
+        except (InferenceError, RuntimeError) as error:
+            sent = self._loop.create_future()
+            sent.set_exception(error)
+        pending.sent = sent
+        sent.add_done_callback(partial(self._finish, pending))
+
+    def _finish(self, pending: PendingRequest, sent: asyncio.Future[Any]) -> None:
+        model, pending.sent = pending.model, None
+        self._running[model] -= 1
+        if pending.position and (progress := self._progress(pending)):
+            progress.running -= 1
+            progress.last_ended = pending.reservation
+            if not progress.running:
+                del self._sequences[model, pending.position.stream]
+        if self._eligible[model]:
+            self._schedule_review()
+        if sent.cancelled():
+            return
+        outcome = _outcome_of(sent)
+        size = size_of(outcome.outputs)
+        if not (outcome.error or isinstance(pending.request.feed, InferenceError)):
+            self._forecast(model).learn(pending.hint, outcome.outputs, size, self._loop.time())
+        pending.reservation.set_unread(size)
+        if pending.ended:
+            pending.ended.set_result(None)
+        if not pending.done():
+            pending.set_result(outcome)
+        if outcome.error and outcome.error.code == UNAVAILABLE and not self.models.is_served(model):
+            self._end_waiting(model, outcome.error)
+
+    def _end_waiting(self, model: str, error: InferenceError) -> None:
+        """With no worker, each request in its turn would wait as long again for the same error."""
+        waiting = {
+            pending: None for queue in self._queues.values() for pending in queue if pending.model == model
+        }
+        for pending in waiting:
+            if not pending.timer:
+                self._give_up(pending, error)
+
+
+def _outcome_of(sent: asyncio.Future[Any]) -> Outcome:
+    try:
+        if failure := sent.exception():
+            return Outcome({}, bare_error(failure))
+        if isinstance(result := sent.result(), Result):
+            return Outcome(_detached(result.outputs), result.error, result.seq, version=result.version)
+        return Outcome(_detached(result), version=getattr(sent, "version", None))
+    except InferenceError as error:
+        return Outcome({}, bare_error(error))
+
+
+def _detached(outputs: dict[str, Any]) -> dict[str, Any]:
+    """Results of one batch may be views of one buffer, and a slow reader's view would keep all of it."""
+    return {name: _own(value) for name, value in outputs.items()}
+
+
+def _own(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_own, value))
+    if value is not None and type(value.base) is np.ndarray and value.base.nbytes > value.nbytes:
+        return value.copy()
+    return value
