@@ -1,4 +1,4 @@
-"""Serves clients that speak other protocols, as an ordinary client of the broker."""
+"""Serves callers that speak other protocols, as an ordinary client of the broker. See server.py."""
 
 import logging
 

@@ -24,6 +24,8 @@ class Tls:
 
 
 class Access:
+    """The token and the TLS files, and the checks on listening beyond loopback."""
+
     def __init__(self, config: GatewayConfig, insecure: bool) -> None:
         self._insecure = insecure
         self._token = _read_token(config)
@@ -42,15 +44,15 @@ class Access:
         if not asked.has_port_number or "/" in asked.host:
             raise SetupError(f"{quoted(address)} is not an address for {flag}; write HOST:PORT")
         try:
-            family, *_, place = socket.getaddrinfo(
+            family, *_, resolved = socket.getaddrinfo(
                 asked.host or "127.0.0.1",
                 int(asked.port),
                 socket.AF_INET6 if asked.is_ipv6 else socket.AF_INET,
                 socket.SOCK_STREAM,
             )[0]
-            if not Address(str(place[0]), asked.port).is_loopback:
+            if not Address(str(resolved[0]), asked.port).is_loopback:
                 self._check_exposure(address)
-            return socket.create_server(place, family=family, backlog=1024)
+            return socket.create_server(resolved, family=family, backlog=1024)
         except (OSError, UnicodeError) as error:
             raise cannot_listen(address, error, flag) from None
 
@@ -64,7 +66,7 @@ class Access:
             log.warning("%s has no TLS, so the token travels in the clear; set tls_cert and tls_key", address)
 
     def check_open_endpoint(self, endpoint: str, flag: str) -> None:
-        """For protocols that have no authentication."""
+        """For protocols without authentication, which may listen beyond loopback only with --insecure."""
         if not (self._insecure or Address.of_endpoint(endpoint).is_loopback):
             raise SetupError(
                 f"{endpoint} can be reached from other machines, and clients of {flag} cannot "

@@ -1,9 +1,10 @@
-"""A gateway from start to stop."""
+"""Starts each configured protocol, and drains pending requests when the gateway stops."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from inferlane import AsyncClient
 from inferlane_gateway.access import Access
@@ -26,13 +27,14 @@ async def serving(
     Gives each listener's address by the name of its setting. Raises SetupError.
     """
     forwarder = Forwarder(client, config)
-    service, limit, addresses = Service(forwarder), forwarder.budget.max_request_bytes, {}
+    budget, service, addresses = forwarder.budget, Service(forwarder), {}
     async with AsyncExitStack() as stack:
         stack.push_async_callback(client.close, 0)
-        forwarder.budget.spool.open(SPOOL_FACTOR * forwarder.budget.total_bytes)
-        stack.callback(forwarder.budget.spool.close)
+        budget.spool.open(SPOOL_FACTOR * budget.total_bytes)
+        stack.callback(budget.spool.close)
         stack.callback(asyncio.create_task(forwarder.watch()).cancel)
         access, enter = Access(config, insecure), stack.enter_async_context
+        serve_zeromq = partial(serve_requests, access, budget)
         if config.http:
             from inferlane_gateway.protocols.oip.http import serve_http
 
@@ -42,19 +44,15 @@ async def serving(
 
             addresses["grpc"] = await enter(serve_grpc(config.grpc, service, access))
         if config.frigate:
-            uploads, largest = None, limit
+            uploads, largest = None, budget.max_request_bytes
             if config.frigate_uploads and host:
                 uploads = Uploads(config.frigate_uploads, config.frigate_max_upload_mb << 20, host)
-                largest = max(limit, config.frigate_max_upload_mb << 20)
+                largest = max(largest, config.frigate_max_upload_mb << 20)
             handle = Frigate(forwarder, config, uploads).handle
-            addresses["frigate"] = await enter(
-                serve_requests(config.frigate, "--frigate", access, forwarder.budget, largest, handle)
-            )
+            addresses["frigate"] = await enter(serve_zeromq(config.frigate, "--frigate", handle, largest))
         images = ImageZmq(forwarder, config)
         if config.imagezmq:
-            addresses["imagezmq"] = await enter(
-                serve_requests(config.imagezmq, "--imagezmq", access, forwarder.budget, limit, images.handle)
-            )
+            addresses["imagezmq"] = await enter(serve_zeromq(config.imagezmq, "--imagezmq", images.handle))
         for publisher in config.imagezmq_publishers:
             await enter(images.follow(publisher))
         yield addresses
@@ -63,7 +61,7 @@ async def serving(
 
 async def _drain(forwarder: Forwarder, drain_s: float) -> None:
     """The listeners stay open meanwhile, so that late callers get an error and not silence."""
-    forwarder.budget.closing = True
+    forwarder.budget.stop_admitting()
     until = time.monotonic() + drain_s
     while forwarder.budget.used and time.monotonic() < until:
         await asyncio.sleep(0.01)

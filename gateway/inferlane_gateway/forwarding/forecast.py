@@ -1,4 +1,4 @@
-"""What a model's next result will cost, from its declared shapes and from the results that it has given."""
+"""Forecasts the memory that a result will take, from the model's declared shapes and its past results."""
 
 import math
 import sys
@@ -10,12 +10,12 @@ import numpy as np
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.sizes import ITEM_BYTES
 
-# The most that an answer takes while it is written in pieces: text, a compressor and the socket's buffer.
+# The most that writing a response in pieces takes: text, a compressor and the socket's buffer.
 _WRITING_BYTES = 512 << 10
-# Where the shapes do not say, a result is given this share of the room until one has been seen.
+# If the shapes give no size, a result is given this share of the budget until one has been seen.
 _UNSEEN_SHARE = 1 / 32
 # The largest result is forgotten this long after the last one that was half its size or more.
-_MEMORY_S = 60.0
+_PEAK_KEPT_S = 60.0
 
 
 def cost_of(size: int) -> int:
@@ -35,7 +35,7 @@ def size_of(value: object) -> int:
 
 
 class SizeHint(NamedTuple):
-    """What a request says about its result."""
+    """A request's size, and its result's size by the declared shapes, if those give one."""
 
     request_bytes: int
     declared_bytes: int | None
@@ -48,24 +48,23 @@ class _Peak(NamedTuple):
 
 
 class Forecast:
-    """For one version of one model."""
+    """For one version of one model. A result of undeclared size costs at least `unknown_size_cost`."""
 
     def __init__(self, info: ModelInfo | None, budget_bytes: int, unknown_size_cost: int) -> None:
-        """A result whose size the shapes do not give costs at least `unknown_size_cost`."""
         self.info = info
-        # It has answered without outputs, as a window does for each item but its last.
+        # True once a result had no outputs, as a window gives for every request but its last.
         self.windowed = False
         self.has_result = False
         self._unseen_cost = int(budget_bytes * _UNSEEN_SHARE)
         self._unknown_size_cost = unknown_size_cost
-        # By the bit length of the request's size.
+        # The largest recent result, by the bit length of the request's size.
         self._peaks: dict[int, _Peak] = {}
         self._terms = _terms_of(info)
-        # Nothing makes a model keep to the names of its axes, so they count once a result has agreed.
+        # Nothing enforces axis names. Beyond an input's first axis, trust them only once a result agrees.
         self._trusted = self._terms is not None and all(
             axis == 0 for _, axes in self._terms for sources in axes for _, axis in sources
         )
-        # The worker has checked that a batched model gives a row for each row. Other names are only promises.
+        # A size is guaranteed if it is fixed, or if the worker has checked for one output row per input row.
         self._guaranteed = self._trusted and bool(
             info and (info.batched or not any(axes for _, axes in self._terms or ()))
         )
@@ -110,7 +109,7 @@ class Forecast:
             self._terms = None
         group = hint.request_bytes.bit_length()
         peak = self._peaks.get(group)
-        if not peak or size >= peak.result_bytes or now - peak.time > _MEMORY_S:
+        if not peak or size >= peak.result_bytes or now - peak.time > _PEAK_KEPT_S:
             self._peaks[group] = _Peak(size, max(1, hint.request_bytes), now)
         elif 2 * size >= peak.result_bytes:
             self._peaks[group] = peak._replace(time=now)

@@ -1,8 +1,14 @@
-"""Sends each admitted request to the broker once there is room for its result.
+"""Sends each admitted request to the broker once the memory budget has room for its result.
 
-A request that must wait stands in up to three lines: that of its connection and model, that of its sequence,
-and that of the streaming call which answers in order. It is eligible when it is first in all of them. Every
-line is in the order of admission, so the oldest request is always eligible and lines cannot block each other.
+`submit` sends most requests at once. The others pass through these states:
+
+1. Queued. The request is in up to three queues: one for its caller and model, one for its sequence (the
+   requests of a named stream), and one for its gRPC streaming call.
+2. Eligible. It is first in all its queues. When memory is freed, `_review` sends those that fit, by priority.
+3. Sent. `_finish` takes its outcome from the client, updates the forecast and resolves the future.
+
+A waiting request also ends if it expires, is cancelled, or its model becomes unavailable. Every queue is in
+the order of submission, so the oldest request is always eligible and the queues cannot deadlock.
 """
 
 import asyncio
@@ -12,7 +18,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain, count
 from operator import itemgetter
 from typing import Any
 
@@ -26,14 +32,14 @@ from inferlane_gateway.memory.budget import OVERHEAD_BYTES, MemoryBudget, Reserv
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
 
-# Small requests free a few bytes each. Those who wait are looked at for them only this often.
+# Small requests free little memory each, so they trigger a review at most this often.
 _SMALL_FREES_S = 0.02
 _REFRESH_S = 2.0
 
 
 @dataclass(slots=True, frozen=True)
 class StreamPosition:
-    """Where a request goes in an ordered stream."""
+    """A request's ordered stream, and whether the request starts that stream anew or ends it."""
 
     stream: str
     first: bool = False
@@ -42,6 +48,8 @@ class StreamPosition:
 
 @dataclass(slots=True)
 class Outcome:
+    """How a request ended. `was_sent` is false if it ended while it waited in the gateway."""
+
     outputs: dict[str, Any]
     error: InferenceError | None = None
     seq: int | None = None
@@ -50,7 +58,7 @@ class Outcome:
     version: str | None = None
 
     def take(self) -> dict[str, Any]:
-        """Raise the error, or give the outputs away, so that they are freed when the taker drops them."""
+        """Raise the error, or return the outputs and forget them, so that the caller can free them."""
         if self.error:
             raise bare_error(self.error)
         outputs, self.outputs = self.outputs, {}
@@ -59,14 +67,14 @@ class Outcome:
 
 @dataclass(slots=True)
 class _SequenceProgress:
-    """Of a sequence that has requests at the broker."""
+    """The state of a sequence that has requests at the broker."""
 
     running: int = 0
     last_ended: Reservation | None = None
 
 
 class PendingRequest(asyncio.Future[Outcome]):
-    """A request, and the future of its answer. Outside a sequence, cancelling withdraws the request."""
+    """A request, and the future of its outcome. Outside a sequence, cancelling withdraws the request."""
 
     reservation: Reservation
     model: str
@@ -77,7 +85,7 @@ class PendingRequest(asyncio.Future[Outcome]):
     deadline: float = math.inf
     timer: asyncio.TimerHandle | None = None
     sent: asyncio.Future[Any] | None = None
-    # For a request in a sequence: done once it has run, whether or not its caller is still there.
+    # In a sequence: done once the request has ended at the broker, even if its caller has gone.
     ended: asyncio.Future[None] | None = None
     forwarder: "Forwarder"
 
@@ -88,6 +96,8 @@ class PendingRequest(asyncio.Future[Outcome]):
 
 
 class Forwarder:
+    """What all protocols share: the client, the model cache, the budget and the waiting requests."""
+
     def __init__(self, client: AsyncClient, config: GatewayConfig) -> None:
         self.client = client
         self.models = ModelCache(client)
@@ -96,7 +106,7 @@ class Forwarder:
         self._loop = asyncio.get_running_loop()
         self._forecasts: dict[str, Forecast] = {}
         self._queues: dict[Hashable, OrderedDict[PendingRequest, None]] = {}
-        # By model: the requests that wait for room alone, each with its rank.
+        # By model: the requests that wait only for room, each with its sort key.
         self._eligible: defaultdict[str, dict[PendingRequest, tuple[int, int]]] = defaultdict(dict)
         self._tie_breaks = count()
         self._running: Counter[str] = Counter()
@@ -112,7 +122,7 @@ class Forwarder:
         position: StreamPosition | None = None,
         call: Hashable = None,
     ) -> PendingRequest:
-        """Requests with the same `call` are sent in their order. Errors come in the answer."""
+        """Requests with the same `call` are sent in order. Errors come in the outcome, and are not raised."""
         pending = PendingRequest(loop=self._loop)
         pending.forwarder, pending.reservation, pending.model = self, reservation, model
         pending.request, pending.position = request, position
@@ -144,7 +154,7 @@ class Forwarder:
             pending.request.feed = None
 
     async def watch(self) -> None:
-        """Runs until cancelled. Models are added, replaced and removed while the gateway runs."""
+        """Follow the models that the broker adds, replaces and removes, until cancelled."""
         while True:
             await asyncio.sleep(_REFRESH_S)
             with suppress(InferenceError):
@@ -152,7 +162,7 @@ class Forwarder:
             self.clean_up()
 
     def clean_up(self) -> None:
-        """Call it every few seconds. It lets go of removed models, and of readers that stopped long ago."""
+        """Forget removed models, and drop timed-out responses that block waiting requests."""
         for model in self._eligible.keys() | self._forecasts.keys():
             if self._eligible[model]:
                 self.budget.drop_stale(model, self._loop.time())
@@ -173,9 +183,8 @@ class Forwarder:
 
     def _promote(self, pending: PendingRequest) -> None:
         if all(next(iter(self._queues[key])) is pending for key in pending.queues):
-            self._eligible[pending.model].setdefault(
-                pending, (-pending.request.priority, next(self._tie_breaks))
-            )
+            rank = -pending.request.priority, next(self._tie_breaks)
+            self._eligible[pending.model].setdefault(pending, rank)
             self._schedule_review()
 
     def _dequeue(self, pending: PendingRequest) -> None:
@@ -194,12 +203,12 @@ class Forwarder:
     def _expire(self, pending: PendingRequest) -> None:
         text = (
             f"the gateway had no room for a result of model {quoted(pending.model)} in time; "
-            "read earlier answers, or raise max_pending_mb under [gateway]"
+            "read earlier responses, or raise max_pending_mb under [gateway]"
         )
         self._give_up(pending, InferenceError(DEADLINE_EXCEEDED, text))
 
     def _give_up(self, pending: PendingRequest, error: InferenceError) -> None:
-        """End a waiting request. In a sequence it keeps its place, which needs no room."""
+        """End a waiting request. In a sequence it is still sent, as a skip, so that it keeps its `seq`."""
         if pending.position:
             pending.request.feed = error
             pending.reservation.shrink()
@@ -235,8 +244,8 @@ class Forwarder:
         forecast, any_sent, passed_over = self._forecast(model), False, False
         room_is_coming = self._running[model] and not forecast.windowed
         for pending, _ in sorted(self._eligible[model].items(), key=itemgetter(1)):
-            # Room that running requests give back is kept for the one passed over, or smaller ones would
-            # starve it. With none running, only readers hold the room, and nobody waits for them needlessly.
+            # Once a request has been passed over, the room that sent requests free is saved for it, so that
+            # smaller ones cannot starve it. With none sent, only readers hold room, and others may go ahead.
             if passed_over and not pending.position:
                 continue
             cost = self._cost(pending, forecast)
@@ -250,11 +259,9 @@ class Forwarder:
         return any_sent and not passed_over
 
     def _forecast(self, model: str) -> Forecast:
-        info, forecast = self.models.infos.get(model), self._forecasts.get(model)
+        info, forecast, budget = self.models.infos.get(model), self._forecasts.get(model), self.budget
         if not forecast or forecast.info is not info:
-            forecast = self._forecasts[model] = Forecast(
-                info, self.budget.total_bytes, self.budget.unknown_size_cost
-            )
+            forecast = self._forecasts[model] = Forecast(info, budget.total_bytes, budget.unknown_size_cost)
         return forecast
 
     def _cost(self, pending: PendingRequest, forecast: Forecast) -> int:
@@ -262,7 +269,7 @@ class Forwarder:
             return 0
         if not forecast.windowed:
             return forecast.cost(pending.hint)
-        # Every open window keeps a request at the broker. Room for a jump in each would limit their number.
+        # Each open window keeps one request at the broker. Reserving extra for it would cap open windows.
         progress = self._progress(pending)
         return forecast.cost(pending.hint, may_grow=bool(progress and progress.running > 1))
 
@@ -273,13 +280,13 @@ class Forwarder:
         return self._sequences.get((pending.model, pending.position.stream)) if pending.position else None
 
     def _completes_window(self, pending: PendingRequest, forecast: Forecast) -> bool:
-        """A window's newest item is answered only once the next has come, so the next goes without room."""
+        """A window's newest request ends only when the next arrives, so the next is sent without room."""
         progress = self._progress(pending)
         if not (progress and progress.running == 1 and (forecast.windowed or not forecast.has_result)):
             return False
         return not (progress.last_ended and progress.last_ended.unread)
 
-    # Running
+    # Sending
 
     def _send(self, pending: PendingRequest, cost: int) -> None:
         model, position, request = pending.model, pending.position, pending.request
@@ -335,12 +342,9 @@ class Forwarder:
             self._end_waiting(model, outcome.error)
 
     def _end_waiting(self, model: str, error: InferenceError) -> None:
-        """With no worker, each request in its turn would wait as long again for the same error."""
-        waiting = {
-            pending: None for queue in self._queues.values() for pending in queue if pending.model == model
-        }
-        for pending in waiting:
-            if not pending.timer:
+        """Fail the model's waiting requests that have no deadline. Each would only time out in its turn."""
+        for pending in dict.fromkeys(chain.from_iterable(self._queues.values())):
+            if pending.model == model and not pending.timer:
                 self._give_up(pending, error)
 
 
@@ -356,7 +360,7 @@ def _outcome_of(sent: asyncio.Future[Any]) -> Outcome:
 
 
 def _detached(outputs: dict[str, Any]) -> dict[str, Any]:
-    """Results of one batch may be views of one buffer, and a slow reader's view would keep all of it."""
+    """Copy outputs that are views of a batch's buffer, or one slow reader would keep the whole buffer."""
     return {name: _own(value) for name, value in outputs.items()}
 
 

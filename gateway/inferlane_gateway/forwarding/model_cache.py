@@ -1,4 +1,4 @@
-"""What the broker serves, as last heard."""
+"""Caches the broker's list of models, so that a request need not ask for it."""
 
 import asyncio
 import math
@@ -15,10 +15,10 @@ from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import ModelStatus
 
 _STATUS_TIMEOUT_S = 3.0
-# A restarted broker may list no model until its workers are back. So a model that leaves the list is known
-# for this long more, and the broker decides whether its requests wait or end as `unknown_model`.
+# A restarted broker may list no model until its workers are back. So a model that leaves the list stays known
+# for this long, and the broker decides whether its requests wait or end as `unknown_model`.
 _GRACE_S = 15.0
-# While a model is replaced, its workers answer from the old file and the new.
+# How many of a model's files are remembered. During a reload, results come from both the old and the new.
 _KEPT_FILES = 8
 _NO_MODELS = "no worker has offered a model yet; start one"
 
@@ -26,14 +26,14 @@ _NO_MODELS = "no worker has offered a model yet; start one"
 @dataclass(slots=True)
 class _KnownModel:
     status: ModelStatus
-    # When a broker's list first lacked it.
+    # When the broker's list first lacked the model.
     missing_since: float = math.inf
     # The repository version of each recent file, by the file's hash.
     numbers: dict[str, int | None] = field(default_factory=dict)
 
 
 class ModelCache:
-    """Callers' model names are checked here first, as each name that reaches the client opens a stream."""
+    """Protocols check a model's name here first, since the client opens a stream for any name it gets."""
 
     def __init__(self, client: AsyncClient) -> None:
         self.ready = False
@@ -53,7 +53,7 @@ class ModelCache:
         return self._reachable and name in self.listed and self.listed[name].ready
 
     async def repository_version(self, name: str, file_hash: str | None = None) -> int | None:
-        """That of the file with this hash, which has just answered; or else that of the model's latest."""
+        """The Triton repository version of the model file with this hash, or else of the latest file."""
         if not (info := self.infos.get(name)):
             return None
         numbers = self._known[name].numbers
@@ -63,7 +63,7 @@ class ModelCache:
         return numbers.get(file_hash or "", info.repository_version)
 
     async def refresh(self) -> None:
-        """Callers that come together share one question to the broker."""
+        """Concurrent calls share one status request to the broker."""
         if not self._refreshing or self._refreshing.done():
             self._refreshing = asyncio.create_task(self._fetch())
         if error := await asyncio.shield(self._refreshing):

@@ -1,4 +1,4 @@
-"""Ordered streams for callers that send one request at a time and each want its own outcome."""
+"""Ordered streams whose requests arrive one at a time, and each need a future for their own outcome."""
 
 import asyncio
 from collections import deque
@@ -20,17 +20,17 @@ _MAX_REPORTS = 256
 
 @dataclass(slots=True)
 class Request:
-    """A request; or, with an InferenceError for its feed, a place in the stream for one that was bad."""
+    """What to send. A `feed` that is an InferenceError is sent as a skip, which keeps its `seq`."""
 
     feed: object
     deadline_ms: float | None = None
     priority: int = 0
-    # Its caller often gives up, and it must then be withdrawn whatever was sent with it.
+    # Travel in a run of its own, since the client can only withdraw a whole run.
     often_cancelled: bool = False
 
 
 class StreamSender:
-    """One stream. A single task sends, so entries keep their order whichever callers go away."""
+    """Sends one stream. A single task does so, and requests keep their order even if callers go away."""
 
     def __init__(self, more_is_coming: Callable[[], bool]) -> None:
         self.ended = False
@@ -49,7 +49,7 @@ class StreamSender:
         return future
 
     def report(self, error: InferenceError) -> None:
-        """An entry whose outcome nobody awaits. It is left out when many are already waiting."""
+        """Send an error as a skip that nobody awaits, unless many requests are already waiting."""
         if self.unsent < _MAX_REPORTS:
             self.submit(Request(bare_error(error))).add_done_callback(asyncio.Future.exception)
 
@@ -69,7 +69,7 @@ class StreamSender:
             await sending
 
     async def _pass_on_outcome(self, stream: AsyncStream) -> bool:
-        """One result to an iterator, since an iterator keeps its last result while it awaits the next."""
+        """Use a new iterator each time, since an iterator keeps its last result while it awaits the next."""
         async with aclosing(cast(AsyncGenerator[Result, None], stream.results())) as results:
             result = await anext(results, None)
         if result and not (future := self._in_flight.popleft()).done():
@@ -103,7 +103,7 @@ class StreamSender:
             if isinstance(request.feed, InferenceError):
                 await stream.skip(error=request.feed)
             else:
-                # The client makes its own copy, so the entry lets go of this one.
+                # The client makes its own copy, so the request lets go of this one.
                 feed, request.feed = request.feed, None
                 await stream.send(feed, deadline_ms=request.deadline_ms, priority=request.priority)
         except (InferenceError, RuntimeError) as error:
@@ -119,10 +119,11 @@ class StreamSender:
 
 
 class Streams:
+    """The open streams. One stays open while `has_waiting(model, name)` reports requests for it."""
+
     def __init__(
         self, client: AsyncClient, models: ModelCache, has_waiting: Callable[[str, str], bool]
     ) -> None:
-        """`has_waiting` says whether requests for a model and name wait for room, which keeps it open."""
         self._client = client
         self._models = models
         self._has_waiting = has_waiting

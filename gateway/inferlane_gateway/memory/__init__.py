@@ -1,1 +1,1 @@
-"""Limits the bytes that the gateway holds for its callers."""
+"""Limits the memory that requests and responses take, and moves unread responses to disk."""

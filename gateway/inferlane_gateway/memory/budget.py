@@ -1,12 +1,15 @@
-"""The accounts of what the gateway holds for its callers, in every protocol.
+"""Counts the memory that the gateway holds for its callers, against `max_pending_mb`.
 
-A request has one claim, from its admission until its answer has left the process. The claim covers the
-request's own bytes first, then also the result that is expected, and at last the answer and the buffers that
-write it. The protocols turn each result into bytes as soon as it comes, and give those to `Reservation.keep`.
+Each request has one `Reservation`, which passes through these phases:
 
-A request that does not fit is refused. A result that does not fit makes its request wait, unsent. Neither
-kind may fill the room alone, so admitted requests can always run. Unread answers move to the spool, so they
-count against their own caller, and against others only once they take gigabytes.
+1. Admitted (`admit`, `grow`): the request's bytes count. A request that does not fit is refused.
+2. Sent (`expect_result`): its forecast result counts too. Until that fits, the request waits unsent.
+3. Unread (`set_unread`, `keep`): the real response replaces both, whether or not it fits.
+4. Writing (`set_buffers`, `hand_over`): the buffers that carry the response to the socket count.
+5. Released (`release`): nothing counts. Any phase may end here.
+
+Neither requests nor expected results may fill the budget alone, so an admitted request can always be sent.
+Unread responses move to the spool, so they hold up other callers only once they take gigabytes.
 """
 
 import asyncio
@@ -21,24 +24,24 @@ from inferlane_gateway.memory.spool import Bytes, Spool, StoredResponse
 from inferlane_gateway.memory.unread import UnreadResponses
 from inferlane_schemas.errors import OVERLOADED, TOO_LARGE, UNAVAILABLE
 
-# What a request costs beyond its bytes, so that the one limit bounds their number too.
-# It includes a result that costs no more than this, so such a request never waits for room.
+# Every request costs this much beyond its bytes, so that the budget also bounds the number of requests.
+# The overhead covers a result of up to the same cost, so a request with such a result never waits for room.
 OVERHEAD_BYTES = 16 << 10
-# The spool's size, in rooms. One model's unread answers may take a quarter of it before its requests wait.
-# The rest is for results that turn out larger than expected.
+# The spool's size as a multiple of the budget. A model's requests wait once its unread responses take a
+# quarter of the spool. The rest is for results that turn out larger than forecast.
 SPOOL_FACTOR = 32
 STOPPING = "the gateway is stopping"
 
-# Shares of the room. The first is for all requests together, and also for all expected results together.
+# Shares of the budget. The first limits all requests together, and separately all expected results.
 _REQUESTS_OR_RESULTS = 3 / 4
 _CALLER_REQUESTS = 3 / 8
 # For all callers on one connection, as gRPC has them.
 _CONNECTION_REQUESTS = 1 / 2
 _MODEL_RESULTS = 1 / 2
-# For one model's results, expected or unread.
+# For one caller's results from one model, expected or unread.
 _CALLER_RESULTS = 1 / 4
 _UNREAD_IN_MEMORY = 1 / 8
-# One result counts as no more than this, so that one which is larger than the room does not stop all others.
+# The most that one result counts, so that a result larger than the budget does not stop all others.
 _ONE_RESULT = 1 / 2
 
 
@@ -49,7 +52,7 @@ class ResultFit(Enum):
 
 
 class CallerUsage:
-    """The account of a connection, or of one caller among several on a `connection`."""
+    """The bytes counted against one connection, or against one of several callers on a `connection`."""
 
     __slots__ = ("__weakref__", "connection", "requests", "results")
 
@@ -68,6 +71,8 @@ def _add(counts: Counter[str], model: str, change: int) -> None:
 
 
 class MemoryBudget:
+    """The totals of all reservations. `on_freed` is called with the size of each decrease."""
+
     def __init__(
         self, max_request_bytes: int, total_bytes: int, on_freed: Callable[[int], None] = lambda size: None
     ) -> None:
@@ -89,10 +94,13 @@ class MemoryBudget:
         return self._requests + self._expected + self._writing + self.unread.memory_bytes
 
     def caller(self, connection: Hashable) -> CallerUsage:
-        """The account of this connection, which lasts while anything refers to it."""
+        """This connection's usage, which is kept for as long as anything refers to it."""
         if not (caller := self._callers.get(connection)):
             caller = self._callers[connection] = CallerUsage()
         return caller
+
+    def stop_admitting(self) -> None:
+        self.closing = True
 
     # Requests
 
@@ -105,7 +113,6 @@ class MemoryBudget:
             )
 
     def admit(self, size: int = 0, caller: CallerUsage | None = None) -> "Reservation":
-        """Admit a request, or raise."""
         if self.closing:
             raise InferenceError(UNAVAILABLE, STOPPING)
         reservation = Reservation(self, caller or CallerUsage())
@@ -117,7 +124,7 @@ class MemoryBudget:
         return self._admits(size + OVERHEAD_BYTES, 0)
 
     def has_share(self, caller: CallerUsage, size: int = 0) -> bool:
-        """Whether a caller may add a request. One that may not is made to wait, where it can be."""
+        """Whether a caller is within its share. If not, its protocol stops reading from it or refuses it."""
         if caller.connection and caller.connection.requests > self.total_bytes * _CONNECTION_REQUESTS:
             return False
         return not caller.requests or caller.requests + size <= self.total_bytes * _CALLER_REQUESTS
@@ -125,12 +132,12 @@ class MemoryBudget:
     def _admits(self, size: int, held: int) -> bool:
         """Whether a request that holds `held` bytes may take `size` more."""
         requests = self._requests + size
-        # Results may exceed their share, and must not shut out every request then.
+        # Results can exceed their share, so requests may always take the part outside that share.
         if requests <= self.total_bytes - self._either_limit or (
             requests <= self._either_limit and self.used + size <= self.total_bytes
         ):
             return True
-        # max_request_mb may be more than the room has. Such requests are admitted one at a time.
+        # max_request_mb may exceed the budget, so one oversized request is admitted at a time.
         return self._requests - held <= self.total_bytes - self._either_limit < held + size
 
     def count_request(self, caller: CallerUsage, change: int, held: int) -> None:
@@ -151,7 +158,7 @@ class MemoryBudget:
 
     @property
     def unknown_size_cost(self) -> int:
-        """The least to reserve for a result that may have any size. It limits how many are on their way."""
+        """The least to reserve for a result of unknown size. This bounds how many can be in flight."""
         has_spool = self.spool.capacity >= self.total_bytes * SPOOL_FACTOR // 4
         return max(2 * OVERHEAD_BYTES, self.total_bytes // (512 if has_spool else 64))
 
@@ -161,9 +168,9 @@ class MemoryBudget:
         total = self.total_bytes
         if (held := caller.results[model]) and held + cost > total * _CALLER_RESULTS:
             return ResultFit.CALLER_FULL
-        if self._is_held_by_readers(model):
+        if self._is_blocked_by_readers(model):
             return ResultFit.BUDGET_FULL
-        # A model with nothing running needs only some room, or a result larger than the room would never go.
+        # A model's first result needs only some room, or one larger than the budget would never be sent.
         more = cost if self._model_expected[model] else 0
         fits = (
             self._model_expected[model] + more <= total * _MODEL_RESULTS
@@ -172,14 +179,14 @@ class MemoryBudget:
         )
         return ResultFit.YES if fits else ResultFit.BUDGET_FULL
 
-    def _is_held_by_readers(self, model: str) -> bool:
+    def _is_blocked_by_readers(self, model: str) -> bool:
         unread_limit = max(self.spool.capacity, self.total_bytes) // 4
         writing_limit = self.total_bytes - min(self._requests, self._either_limit)
         return self._model_unread[model] > unread_limit or self._writing > writing_limit
 
     def drop_stale(self, model: str, now: float) -> None:
-        """For a model whose requests wait: take back room from readers that stopped long ago."""
-        while self._is_held_by_readers(model) and self.unread.drop_stale(now):
+        """While slow readers block this model's requests, drop the responses whose readers timed out."""
+        while self._is_blocked_by_readers(model) and self.unread.drop_stale(now):
             pass
 
     def count_result(self, caller: CallerUsage, model: str, more_expected: int, more_unread: int) -> None:
@@ -197,14 +204,14 @@ class MemoryBudget:
 
     def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> StoredResponse:
         body = self.unread.add(parts, on_drop)
-        # Expected results are left out. Most never take what is reserved, and those that do come here next.
+        # Expected results do not count here: most stay below their forecast, and all pass this check later.
         allowed = self.total_bytes - min(self._requests + self._writing, self._either_limit)
         self.unread.shrink(int(self.total_bytes * _UNREAD_IN_MEMORY), allowed)
         return body
 
 
 class Reservation:
-    """One request's share of the room. Only the room writes its sizes, which are in bytes."""
+    """The bytes that one request counts against the budget. It reports every change to the budget."""
 
     __slots__ = ("_body", "_budget", "_work", "caller", "expected", "model", "request", "unread", "writing")
 
@@ -217,24 +224,23 @@ class Reservation:
         self._body: StoredResponse | None = None
 
     def grow(self, size: int) -> None:
-        """For more of the request's bytes. Raises if they do not fit."""
+        """Count more of the request's bytes. Raises `overloaded` if they do not fit."""
         if size > 0:
             self._budget.count_request(self.caller, size, self.request)
             self.request += size
 
     def shrink(self) -> None:
-        """For a request whose bytes are gone."""
+        """Stop counting the request's bytes, which have been freed. Its overhead still counts."""
         if self.request > OVERHEAD_BYTES:
             self._budget.count_request(self.caller, OVERHEAD_BYTES - self.request, self.request)
             self.request = OVERHEAD_BYTES
 
     def expect_result(self, model: str, cost: int) -> None:
-        """For the result of a request that is being sent."""
         self.model = model
         self._set_result(expected=cost)
 
     def set_unread(self, size: int) -> None:
-        """For a request that has its answer. The answer is charged whether or not it fits."""
+        """Count a response of this size in place of the request and its expected result."""
         if self.request:
             self.shrink()
             self._set_result(unread=size)
@@ -247,7 +253,7 @@ class Reservation:
             self.expected, self.unread = expected, unread
 
     def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None] | None = None) -> StoredResponse:
-        """Hold the answer's bytes until they are read. The caller must keep no reference to them."""
+        """Store the response until it is read. Keep no reference to `parts`, so that they can be freed."""
 
         def dropped() -> None:
             self.set_unread(0)
@@ -262,13 +268,13 @@ class Reservation:
         return self._body
 
     def set_buffers(self, size: int) -> None:
-        """For buffers that hold some of the answer until it has been written, and cannot leave memory."""
+        """Count write buffers of this size. Unlike a stored response, they cannot move to the spool."""
         size = min(size, self._budget.max_result_cost)
         self._budget.count_writing(size - self.writing)
         self.writing = size
 
     def hand_over(self, size: int) -> None:
-        """For an answer that a library has taken whole, in buffers of this size."""
+        """Discard the stored response, which gRPC or ZeroMQ now holds in buffers of this size."""
         self._discard_body()
         self.set_buffers(size)
 
@@ -278,7 +284,7 @@ class Reservation:
             self._body = None
 
     def hold_until(self, work: asyncio.Future[Any]) -> None:
-        """For a request that goes on when its caller has gone: `release` waits for it."""
+        """Delay `release` until `work` is done, for a request that continues after its caller has gone."""
         self._work = work
 
     def release(self, *_: object) -> None:

@@ -1,4 +1,4 @@
-"""The bytes of unread answers: in memory at first, then in one nameless temporary file."""
+"""Stores the bytes of unread responses: in memory at first, then in one nameless temporary file."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ _BLOCK_BYTES = 64 << 10
 
 
 class Spool:
-    """A file of equal blocks. Until `open` succeeds it has no capacity."""
+    """A temporary file, allocated in equal blocks. Until `open` succeeds it has no capacity."""
 
     def __init__(self) -> None:
         self.capacity = 0
@@ -34,7 +34,7 @@ class Spool:
         except OSError as error:
             self.capacity = 0
             log.warning(
-                "cannot keep unread answers in %s (%s), so callers that stop reading can hold up others; "
+                "cannot keep unread responses in %s (%s), so callers that stop reading can hold up others; "
                 "set TMPDIR to a writable folder on a disk",
                 folder,
                 error.strerror,
@@ -63,7 +63,7 @@ class Spool:
                         raise OSError("the disk is full")
                     part, position = part[length:], position + length
         except OSError as error:
-            log.warning("cannot write an unread answer to the temporary file: %s", error)
+            log.warning("cannot write an unread response to the temporary file: %s", error)
             self.free(blocks)
             return None
         return blocks
@@ -90,7 +90,7 @@ def _spans(blocks: list[int], start: int, stop: int) -> Iterator[tuple[int, int]
 
 
 class StoredResponse:
-    """The bytes of one answer. Readers get copies, so that it can move to the spool between any two reads."""
+    """One response's bytes. Reads return copies, so the bytes can move to the spool between two reads."""
 
     __slots__ = ("_blocks", "_parts", "_spool", "_starts", "size")
 
@@ -102,12 +102,12 @@ class StoredResponse:
         self._spool = spool
 
     def read(self, start: int, stop: int) -> bytes:
-        """Raises InferenceError once it has been discarded."""
+        """Raises InferenceError once the response has been discarded."""
         if self._blocks is not None:
             return self._spool.read(self._blocks, start, stop)
         if self._parts is None:
             raise InferenceError(
-                DROPPED, "the gateway ran out of space for unread answers; read answers as they come"
+                DROPPED, "the gateway ran out of space for unread responses; read them as they come"
             )
         if stop - start == self.size:
             return b"".join(self._parts)
@@ -118,7 +118,7 @@ class StoredResponse:
         return b"".join(pieces)
 
     def move_to_spool(self) -> bool:
-        """False if there is no space there."""
+        """False if there is no space in the spool."""
         assert self._parts is not None
         self._blocks = self._spool.write(self._parts)
         if self._blocks is not None:

@@ -1,7 +1,7 @@
-"""Decides where each unread answer is kept: the newest in memory, and the others in the spool.
+"""Decides where each unread response is stored: the newest in memory, and the others in the spool.
 
-Nobody can tell that a caller has stopped reading before its answer exists, nor how large some answers will
-be. So answers leave memory when there are too many, and the gateway's memory depends on neither.
+The gateway cannot know in advance which callers will stop reading, nor how large some results will be.
+Moving responses to disk once they take too much memory keeps the gateway within its budget either way.
 """
 
 import time
@@ -10,15 +10,17 @@ from collections.abc import Callable, Sequence
 from inferlane_gateway import log
 from inferlane_gateway.memory.spool import Bytes, Spool, StoredResponse
 
-# A reader may stop for this long, as a lossless subscriber may, before it loses anything to those who wait.
+# A reader may pause this long, as a lossless consumer may, before it loses responses to waiting callers.
 READER_TIMEOUT_S = 300.0
 
 
 class UnreadResponses:
+    """Every stored response, and how many of their bytes are in memory."""
+
     def __init__(self, spool: Spool) -> None:
         self.memory_bytes = 0
         self._spool = spool
-        # Both are oldest first. Each body has the time at which it came, and what to call if it is dropped.
+        # Both are oldest first. The values are when a response was added, and what to call if it is dropped.
         self._bodies: dict[StoredResponse, tuple[float, Callable[[], None]]] = {}
         self._in_memory: dict[StoredResponse, None] = {}
 
@@ -39,15 +41,15 @@ class UnreadResponses:
             self.memory_bytes -= body.size
 
     def shrink(self, wanted_bytes: int, allowed_bytes: int) -> None:
-        """Move bodies to the spool until memory holds what is wanted, or else drop to what is allowed."""
+        """Spool responses until memory holds `wanted_bytes`. Failing that, drop down to `allowed_bytes`."""
         while not self._spill(wanted_bytes, allowed_bytes):
-            # A single answer may be larger than the room and the spool, and is then served from memory.
+            # One response may be larger than both the budget and the spool. It is served from memory.
             if self.memory_bytes - max(body.size for body in self._in_memory) <= allowed_bytes:
                 return
-            self._drop(next(iter(self._bodies)), "there is no space left for unread answers")
+            self._drop(next(iter(self._bodies)), "there is no space left for unread responses")
 
     def _spill(self, wanted_bytes: int, allowed_bytes: int) -> bool:
-        """False if memory still holds more than is allowed. The newest body stays there if it may."""
+        """False if memory still holds too much. The newest response moves only if the limit requires it."""
         if self.memory_bytes > wanted_bytes and self._spool.capacity:
             *older, newest = self._in_memory
             for body in older:
@@ -60,17 +62,15 @@ class UnreadResponses:
         return self.memory_bytes <= allowed_bytes
 
     def drop_stale(self, now: float) -> bool:
-        """Drop the oldest body, if its reader has had all the time that it is due."""
+        """Drop the oldest response if its reader has timed out, and say whether it had."""
         for body, (added, _) in self._bodies.items():
             if stale := now - added >= READER_TIMEOUT_S:
-                self._drop(
-                    body, f"it was unread for {READER_TIMEOUT_S:g} s, and other callers wait for its room"
-                )
+                self._drop(body, f"it was unread for {READER_TIMEOUT_S:g} s, and other callers need its room")
             return stale
         return False
 
     def _drop(self, body: StoredResponse, why: str) -> None:
-        log.warning("dropped an answer of %d bytes: %s", body.size, why)
+        log.warning("dropped a response of %d bytes: %s", body.size, why)
         _, on_drop = self._bodies[body]
         self.remove(body)
         on_drop()

@@ -1,4 +1,4 @@
-"""imagezmq senders. A sender's name is its stream, and a REQ sender waits for ever for its one reply."""
+"""Takes images from imagezmq's senders. A REQ sender waits for ever, so every request gets one reply."""
 
 import asyncio
 from collections import deque
@@ -28,7 +28,7 @@ from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
 from inferlane_transport.addresses import check_endpoint
 
-# Larger outputs are for consumers of the stream: as text they would cost more than the model.
+# A reply leaves out larger outputs, which are too slow to encode as JSON. Consumers still get them.
 _MAX_REPLY_VALUES = 16_384
 # A stream that drops its oldest requests keeps the pixels of this many.
 _KEPT_IMAGES = 8
@@ -46,6 +46,8 @@ class _Header(msgspec.Struct):
 
 
 class ImageZmq:
+    """Sends each image to the ordered stream that has its sender's name."""
+
     def __init__(self, forwarder: Forwarder, config: GatewayConfig) -> None:
         self._forwarder = forwarder
         self._config = config
@@ -59,13 +61,14 @@ class ImageZmq:
             reply["stream"] = header.stream or None
             reservation = incoming.admit()
             request = self._request(header, incoming.parts)
-            # The client copies the image, and the claim covers one copy.
+            # The client copies the image, and the reservation covers one copy.
             incoming.parts.clear()
             refusal = request.feed if isinstance(request.feed, InferenceError) else None
             model = await self._model()
             outcome = await self._forwarder.submit(reservation, model, request, StreamPosition(header.stream))
             reply["seq"] = outcome.seq
-            outcome.error = refusal or outcome.error
+            if refusal:
+                raise bare_error(refusal)
             reply["outputs"] = {name: _plain(value) for name, value in outcome.take().items()}
         except Exception as fault:
             error = self._error_log.note(fault)
@@ -91,7 +94,7 @@ class ImageZmq:
 
             async def receive() -> None:
                 while True:
-                    await self._publish([f.buffer for f in await subscriber.recv_multipart(copy=False)])
+                    await self._publish([p.buffer for p in await subscriber.recv_multipart(copy=False)])
                     await asyncio.sleep(0)
 
             receiver = asyncio.create_task(receive())
@@ -101,7 +104,7 @@ class ImageZmq:
                 receiver.cancel()
 
     async def _publish(self, parts: list[memoryview]) -> None:
-        """Nothing can slow a PUB sender, so its newest images win."""
+        """A PUB sender takes no backpressure, so the stream drops its oldest images."""
         stream = None
         try:
             header = read_header(parts, _Header)
@@ -110,9 +113,8 @@ class ImageZmq:
             while len(reservations) >= _KEPT_IMAGES + stream.unsent:
                 reservations.popleft().shrink()
             reservations.append(reservation := self._forwarder.budget.admit(sum(map(len, parts))))
-            stream.submit(self._request(header, parts)).add_done_callback(
-                partial(self._published, reservation)
-            )
+            outcome = stream.submit(self._request(header, parts))
+            outcome.add_done_callback(partial(self._published, reservation))
         except InferenceError as error:
             self._error_log.note(error)
             if stream:

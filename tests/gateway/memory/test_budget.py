@@ -87,7 +87,7 @@ def test_unread_answers_leave_memory_and_read_the_same(spooled):
 def test_a_full_spool_drops_the_oldest_answer_and_says_so(spooled, caplog):
     dropped = []
     bodies = [answer(spooled, bytes([n]) * MB, on_drop=partial(dropped.append, n))[1] for n in range(12)]
-    assert dropped == [0, 1, 2] and caplog.text.count("dropped an answer") == 3
+    assert dropped == [0, 1, 2] and caplog.text.count("dropped a response") == 3
     with pytest.raises(InferenceError, match="dropped"):
         bodies[0].read(0, 1)
     assert [body.read(9, 10)[0] for body in bodies[3:]] == list(range(3, 12))

@@ -1,1 +1,1 @@
-"""Frigate's `zmq` detector protocol."""
+"""Frigate's `zmq` detector protocol: handshakes, detections and model uploads."""

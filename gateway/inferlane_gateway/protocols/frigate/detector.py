@@ -1,8 +1,8 @@
-"""Frigate's `zmq` detector.
+"""Handles the handshakes and detections of Frigate's `zmq` detector.
 
-Frigate goes blind after one failed handshake, so that reply waits for the model. It restarts when a
-detection has any shape but [20,6], so every error is answered with zeros. It does not say how long it will
-wait for a detection. When that time is up it closes its connection, and the request is withdrawn then.
+After one failed handshake Frigate detects nothing, so that reply waits until the model is loaded. Frigate
+restarts if a reply has any shape but [20,6], so every error gets a reply of zeros. Frigate does not send its
+timeout. It closes its connection when the timeout passes, and the gateway then withdraws the request.
 """
 
 import asyncio
@@ -48,18 +48,21 @@ class _Header(msgspec.Struct):
 
 
 class Frigate:
+    """Remembers each connection's model, since only a handshake names one."""
+
     def __init__(self, forwarder: Forwarder, config: GatewayConfig, uploads: Uploads | None) -> None:
         self._forwarder = forwarder
+        self._models = forwarder.models
         self._config = config
         self._uploads = uploads
         self._error_log = ErrorLog("Frigate")
-        # Detections name no model. By connection, least recently used first; "" if it has named none.
-        self._models: dict[bytes, str] = {}
+        # By connection, least recently used first. The model is "" if the connection has named none.
+        self._peer_models: dict[bytes, str] = {}
         self._too_slow: set[str] = set()
 
     async def handle(self, incoming: IncomingRequest) -> list[bytes] | None:
         peer, parts = incoming.peer, incoming.parts
-        model = self._models.get(peer) or self._config.frigate_model
+        model = self._peer_models.get(peer) or self._config.frigate_model
         try:
             header = read_header(parts, _Header)
             if header.model_request or header.model_data:
@@ -71,35 +74,35 @@ class Frigate:
             self._remember(peer, model)
             return await self._detect(model, header, incoming, reservation)
         except Exception as fault:
-            self._count(model or next(iter(self._forwarder.models.listed), None), self._error_log.note(fault))
+            self._count(model or next(iter(self._models.listed), None), self._error_log.note(fault))
             return _NOTHING
 
     def _remember(self, peer: bytes, model: str) -> None:
-        self._models.pop(peer, None)
-        self._models[peer] = model
-        if len(self._models) > _MAX_CONNECTIONS:
-            del self._models[next(iter(self._models))]
+        self._peer_models.pop(peer, None)
+        self._peer_models[peer] = model
+        if len(self._peer_models) > _MAX_CONNECTIONS:
+            del self._peer_models[next(iter(self._peer_models))]
 
     def _count(self, model: str | None, error: InferenceError) -> None:
-        """Puts an error that the broker has not seen into its metrics, as an outcome of `upstream`."""
-        if model in self._forwarder.models.listed:
+        """Count an error of the gateway's own in the broker's metrics, where it appears as `upstream`."""
+        if model in self._models.listed:
             with suppress(InferenceError):
                 self._forwarder.streams.open(model, "").report(error)
 
     async def _only_model(self, peer: bytes) -> str | None:
         """For a connection without a handshake: an old Frigate, or one that outlived the last gateway."""
         try:
-            return await self._forwarder.models.only_model("frigate_model")
+            return await self._models.only_model("frigate_model")
         except InferenceError as error:
-            if error.code != errors.UNKNOWN_MODEL or peer in self._models:
+            if error.code != errors.UNKNOWN_MODEL or peer in self._peer_models:
                 raise
-            # Zeros would blind it for good. With no reply it times out, and names its model again.
+            # Given zeros, Frigate would never detect again. With no reply it times out and names its model.
             self._error_log.note(error)
             self._remember(peer, "")
             return None
 
     async def _handshake(self, peer: bytes, header: _Header, parts: list[memoryview]) -> dict[str, object]:
-        had = "model_saved" if header.model_data else "model_available"
+        key = "model_saved" if header.model_data else "model_available"
         name = header.model_name[:-5] if header.model_name.lower().endswith(".onnx") else header.model_name
         try:
             with self._forwarder.budget.admit(sum(map(len, parts))):
@@ -112,20 +115,18 @@ class Frigate:
         except InferenceError as error:
             if header.model_data or not self._uploads:
                 log.error("Frigate cannot use model %s: %s", quoted(name), printable(error.message))
-            return {had: False, "model_loaded": False, "message": error.message}
+            return {key: False, "model_loaded": False, "message": error.message}
         self._remember(peer, name)
-        return {had: True, "model_loaded": True}
+        return {key: True, "model_loaded": True}
 
     async def _until_loaded(self, name: str, upload: memoryview | None) -> None:
         while True:
             try:
-                if (await self._forwarder.models.find(name, fresh=True)).ready:
+                if (await self._models.find(name, fresh=True)).ready:
                     return
             except InferenceError as error:
-                # Uploads come with `serve`, whose broker knows all its other models from the start.
-                unknown = error.code == errors.UNKNOWN_MODEL or (
-                    self._uploads and not self._forwarder.models.listed
-                )
+                # Uploads need `serve`, whose broker lists its models from the start: an empty list is final.
+                unknown = error.code == errors.UNKNOWN_MODEL or (self._uploads and not self._models.listed)
                 if unknown and not (self._uploads and self._uploads.has(name)):
                     if upload is None:
                         raise
@@ -136,8 +137,8 @@ class Frigate:
             await asyncio.sleep(_POLL_S)
 
     async def _feed(self, model: str, image: Array) -> Array | dict[str, Array]:
-        status = await self._forwarder.models.find(model)
-        info = status.info or (await self._forwarder.models.find(model, fresh=True)).info
+        status = await self._models.find(model)
+        info = status.info or (await self._models.find(model, fresh=True)).info
         names = [port.name for port in info.inputs if not port.optional] if info else []
         if _SIZES_INPUT not in names:
             return image
@@ -151,11 +152,11 @@ class Frigate:
         image = read_array(header.dtype, header.shape, read_payload(parts))
         width, height = _size_of(image)
         request = Request(await self._feed(model, image), deadline_ms=_DETECTION_MS, often_cancelled=True)
-        # The client copies the image, and the claim covers one copy.
+        # The client copies the image, and the reservation covers one copy.
         del image
         parts.clear()
         pending = self._forwarder.submit(reservation, model, request)
-        outcome = await self._await_outcome(pending, incoming, started)
+        outcome = await self._outcome(pending, incoming, started)
         if outcome.error:
             self._error_log.note(outcome.error)
             if not outcome.was_sent:
@@ -163,7 +164,7 @@ class Frigate:
             return _NOTHING
         outputs = outcome.take()
         kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
-        info = self._forwarder.models.infos.get(model)
+        info = self._models.infos.get(model)
         try:
             rows = rows_for(kind, outputs, width, height, info.metadata if info else ())
             return [_REPLY_HEADER, rows.tobytes()]
@@ -171,13 +172,11 @@ class Frigate:
             advice = "set model_type in Frigate, or frigate_types under [gateway]"
             raise InferenceError(errors.INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
 
-    async def _await_outcome(
-        self, pending: PendingRequest, incoming: IncomingRequest, started: float
-    ) -> Outcome:
-        """Raises CancelledError, which ends the exchange without a reply, if Frigate gives up first."""
+    async def _outcome(self, pending: PendingRequest, incoming: IncomingRequest, started: float) -> Outcome:
+        """Raises CancelledError, which ends the request without a reply, if Frigate gives up first."""
 
         def on_gone(_: object) -> None:
-            self._models.pop(incoming.peer, None)
+            self._peer_models.pop(incoming.peer, None)
             if not pending.done():
                 self._give_up(pending, time.monotonic() - started)
 

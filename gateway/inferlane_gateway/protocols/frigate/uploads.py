@@ -1,4 +1,4 @@
-"""Models that Frigate sends. They stay in one folder, and none is ever replaced."""
+"""Checks and saves the models that Frigate uploads. They stay in one folder, and none is ever replaced."""
 
 import asyncio
 import re
@@ -10,13 +10,13 @@ from inferlane import InferenceError
 from inferlane_gateway import log
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, UNAVAILABLE, quoted
 
-# Each one gets a worker of its own.
+# Each uploaded model gets a worker of its own.
 MAX_MODELS = 8
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,127}")
 
 
 class Host(Protocol):
-    """Whoever runs the workers. The gateway never loads a model itself."""
+    """The program that runs the workers. The gateway never loads a model itself."""
 
     async def fault_in(self, path: Path) -> str | None:
         """Why this file does not load, if it does not."""
@@ -26,6 +26,8 @@ class Host(Protocol):
 
 
 class Uploads:
+    """The upload folder. One upload is checked at a time."""
+
     def __init__(self, folder: Path, max_bytes: int, host: Host) -> None:
         self._folder = folder
         self._max_bytes = max_bytes

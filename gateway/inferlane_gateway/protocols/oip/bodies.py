@@ -1,4 +1,4 @@
-"""The bodies of an HTTP inference: JSON, then any binary tensors."""
+"""Decodes and encodes the bodies of an HTTP inference: JSON, then any binary tensors."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,7 +49,7 @@ class _Header(Struct):
 _decode_header = msgspec.json.Decoder(_Header).decode
 _encode = msgspec.json.encode
 PIECE_BYTES = 64 << 10
-# Up to about that much text, and a fraction of a millisecond of work.
+# This many numbers make at most about PIECE_BYTES of text, in a fraction of a millisecond.
 _PIECE_VALUES = 3072
 # Text of no more values than this is made in one piece.
 _SHORT_VALUES = 8192
@@ -57,7 +57,7 @@ _SHORT_VALUES = 8192
 
 @dataclass(slots=True)
 class RequestBody:
-    """A decoded body, and what the answer needs from it."""
+    """A decoded body, and what the response needs from it."""
 
     feed: dict[str, Array]
     parameters: Parameters
@@ -69,7 +69,7 @@ class RequestBody:
         return self.outputs.get(output, self.parameters.binary_data_output)
 
     def take_feed(self) -> dict[str, Array]:
-        """Gives the tensors away, so that the body is freed as soon as they have been sent."""
+        """Return the tensors and forget them, so that the body is freed as soon as they have been sent."""
         feed, self.feed = self.feed, {}
         return feed
 
@@ -83,14 +83,13 @@ def decode_request(body: memoryview, json_bytes: int, budget: MemoryBudget) -> R
     for output in header.outputs or ():
         binary = _parameters_of(output).binary_data
         outputs[output.name] = parameters.binary_data_output if binary is None else binary
-    feed = feed_of(
-        [tensor.name for tensor in header.inputs], _arrays(header.inputs, body[json_bytes:], budget)
-    )
+    arrays = _arrays(header.inputs, body[json_bytes:], budget)
+    feed = feed_of([tensor.name for tensor in header.inputs], arrays)
     return RequestBody(feed, parameters, header.id, outputs)
 
 
 class ResponseBody:
-    """The body of an answer. Long text is made a piece at a time, so no copy of a whole tensor exists."""
+    """The body of a response. Long text is made a piece at a time, so no copy of a whole tensor exists."""
 
     def __init__(self, request: RequestBody, model: str, version: str, outputs: Outputs) -> None:
         tensors: list[dict[str, Any]] = []
@@ -107,7 +106,7 @@ class ResponseBody:
         text = list(_text_parts(head, tensors, as_json))
         self.has_binary = bool(binary)
         self.binary_bytes = sum(map(len, binary))
-        # The length of the JSON, unless some of it has yet to be made.
+        # The length of the JSON, or None if some numbers have yet to be turned into text.
         self.text_bytes = (
             None if any(kind is not None for _, kind in text) else sum(len(part) for part, _ in text)
         )
@@ -120,7 +119,7 @@ class ResponseBody:
         return b"".join(parts)
 
     def store(self, keep: Callable[[Sequence[Bytes]], StoredResponse]) -> None:
-        """Gives the tensors away. The pieces are then read from wherever `keep` has put them."""
+        """Move the bytes to `keep`. From then on, pieces are read from the stored response."""
         parts, self._parts = self._parts, []
         self._body = keep(parts)
 

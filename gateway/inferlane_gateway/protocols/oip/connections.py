@@ -1,8 +1,8 @@
-"""Stands between a socket and aiohttp, to limit what an HTTP connection holds.
+"""Stands between a socket and aiohttp, to limit the memory that an HTTP connection holds.
 
-aiohttp reads dozens of pipelined requests ahead, bodies and all, while it answers one. No claim covers those
-yet, so reading stops soon after the current request. It does not stop at once, since only reading shows that
-a caller has disconnected.
+While it handles one request, aiohttp reads dozens of pipelined requests ahead, bodies and all. No reservation
+covers those yet, so reading pauses soon after the current request. It does not pause at once, since only
+reading shows that a caller has disconnected.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class Connection(asyncio.Protocol):
         self.caller = CallerUsage()
         self.is_open = False
         self.closed = asyncio.Event()
-        # Bytes that do not complete a request's head leave it as it is, so half a request counts as none.
+        # Only a complete request head resets this, so a caller that trickles one in still counts as idle.
         self.idle_since = time.monotonic()
         self._handler = handler
         self._busy = False
@@ -40,7 +40,7 @@ class Connection(asyncio.Protocol):
         self._timer: asyncio.TimerHandle | None = None
 
     def is_idle_for(self, seconds: float, now: float) -> bool:
-        """One whose reader has stopped is not idle, since closing it would lose answers."""
+        """A connection with unsent bytes is not idle, since closing it would lose responses."""
         if now - self.idle_since < seconds:
             return False
         if self.is_open and (self._transport.is_closing() or self._has_unsent_bytes()):
@@ -93,7 +93,7 @@ class Connection(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self.is_open = True
         self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
-        # Every answer uses these, so they skip `__getattr__`.
+        # Every response uses these, so they skip `__getattr__`.
         self.write, self.is_closing = self._transport.write, transport.is_closing
         self._handler.connection_made(cast(asyncio.Transport, self))
 

@@ -1,4 +1,4 @@
-"""The protocol over gRPC."""
+"""Serves the Open Inference Protocol over gRPC."""
 
 import asyncio
 import time
@@ -29,9 +29,9 @@ from inferlane_schemas.errors import DROPPED, SetupError, printable
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
 _MAX_CALLS = 4096
-# Requests of one streaming call that may await their answers before reading stops.
+# Requests of one streaming call that may await their responses before reading stops.
 _STREAM_WINDOW = 1024
-# A message counts only once it has been read whole, so a connection reads few at a time.
+# A message counts against the budget only once it is read whole, so a connection reads few at a time.
 _READS_AT_ONCE = 4
 _POLL_S = 0.25
 # A status travels in a header, and clients drop the call if that is large.
@@ -55,7 +55,7 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
         # One connection cannot take every call. Its further calls wait at the caller.
         "grpc.max_concurrent_streams": _MAX_CALLS // 2,
         "grpc.max_allowed_incoming_connections": limits.grpc_connections(),
-        # This is for a connection without calls. Its caller connects again unnoticed when it has one.
+        # Only a connection without calls is idle. Its caller reconnects automatically for the next call.
         "grpc.max_connection_idle_ms": int(limits.GRPC_IDLE_S * 1000),
         "grpc.server_handshake_timeout_ms": int(limits.GRPC_HANDSHAKE_S * 1000),
     }
@@ -76,7 +76,7 @@ async def serve_grpc(address: str, service: Service, access: Access) -> AsyncIte
 
 
 class _Peer:
-    """What the calls of one connection share. Its unary calls are one caller, and each stream is another."""
+    """One connection. Its unary calls count as one caller, and each streaming call as another."""
 
     def __init__(self, hang_up: Callable[[], None]) -> None:
         self.hang_up = hang_up
@@ -86,7 +86,7 @@ class _Peer:
         self.call_ended = asyncio.Event()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """For a condition on the room. Other connections free room too, and give no signal."""
+        """Wait for a condition on the budget. This polls, as other connections free room without a signal."""
         while not condition():
             self.call_ended.clear()
             with suppress(TimeoutError):
@@ -95,8 +95,8 @@ class _Peer:
 
 
 @dataclass(slots=True)
-class _Call:
-    """One inference, from its request until its answer has been written."""
+class _Inference:
+    """One inference, from its request until its response has been written."""
 
     peer: _Peer
     caller: CallerUsage
@@ -106,14 +106,28 @@ class _Call:
     outputs: list[str] = field(default_factory=list)
     reservation: Reservation | None = None
     pending: PendingRequest | None = None
-    # For a streamed call, whose result may come long before its turn: the task that runs `collect`.
+    # In a streaming call an outcome may come long before its turn, so this task runs `collect`.
     collecting: asyncio.Task[None] | None = None
     body: StoredResponse | None = None
     write: Write | None = None
     error: InferenceError | None = None
 
+    async def start(self, service: Service, data: bytes, context: Context, stream: Hashable = None) -> None:
+        try:
+            request = protos.parse(MESSAGES["InferRequest"], data)
+            self.response = protos.empty_response(request)
+            self.reservation = reservation = service.budget.admit(len(data), self.caller)
+            model = await service.find(request.model_name, request.model_version)
+            feed = protos.feed_from(request, service.budget)
+            reservation.grow(size_of(feed) - len(data))
+            self.outputs = [output.name for output in request.outputs]
+            parameters, left_s = protos.parameters_of(request), context.time_remaining()
+            self.pending = service.start(model.name, feed, parameters, reservation, left_s, stream)
+        except InferenceError as error:
+            self.error = bare_error(error)
+
     async def collect(self, service: Service, streamed: bool) -> None:
-        """Wait for the result, and leave it with the room as the bytes of a message."""
+        """Wait for the outcome, serialize it, and store the bytes with the reservation."""
         if self.pending:
             outcome, response = await self.pending, self.response
             try:
@@ -130,7 +144,7 @@ class _Call:
                 self.error = bare_error(error)
 
     async def message(self, last_read: float = 0.0) -> bytes | None:
-        """What answers it, once gRPC may have that; or None if it has an error."""
+        """Wait until the response may be written, and return its bytes; or None if there is an error."""
         if not (self.body and self.reservation):
             return None
         # gRPC copies the message, and keeps the original too.
@@ -149,6 +163,12 @@ class _Call:
             self.reservation.hand_over(cost)
         return message
 
+    def streamed_error(self) -> bytes:
+        protos.mark_final(self.response)
+        text = printable(str(self.error))
+        message = MESSAGES["StreamResponse"](error_message=text, infer_response=self.response)
+        return bytes(message.SerializeToString())
+
     def close(self, *_: object) -> None:
         if self.collecting:
             self.collecting.cancel()
@@ -163,19 +183,13 @@ class _Call:
 
 
 class _StreamingCall:
+    """One ModelStreamInfer call. Its inferences are queued in order, and None ends the queue."""
+
     def __init__(self, peer: _Peer) -> None:
         self.peer = peer
         self.caller = CallerUsage(peer.connection)
-        self.calls: asyncio.Queue[_Call | None] = asyncio.Queue()
+        self.inferences: asyncio.Queue[_Inference | None] = asyncio.Queue()
         self.in_flight = 0
-
-
-def _streamed_error(call: _Call) -> bytes:
-    protos.mark_final(call.response)
-    response = MESSAGES["StreamResponse"](
-        error_message=printable(str(call.error)), infer_response=call.response
-    )
-    return bytes(response.SerializeToString())
 
 
 async def _abort(context: Context, error: InferenceError) -> NoReturn:
@@ -199,7 +213,7 @@ class _Methods:
             "ModelStreamInfer": grpc.stream_stream_rpc_method_handler(self._stream_infer),
         }
 
-    async def _admit(self, context: Context) -> None:
+    async def _authenticate(self, context: Context) -> None:
         if self._access.admits(""):
             return
         given = (str(value) for key, value in context.invocation_metadata() or () if key == "authorization")
@@ -222,7 +236,7 @@ class _Methods:
         data = b""
         # The health checks need no token, and their requests have no fields to read.
         if method not in ("ServerLive", "ServerReady"):
-            await self._admit(context)
+            await self._authenticate(context)
             data = await self._read_one(context)
         try:
             fields = await self._fields(method, protos.parse(request_type, data))
@@ -256,60 +270,43 @@ class _Methods:
             peer = self._peers[address] = _Peer(partial(hang_up, self._port, address))
         return peer
 
-    async def _start(self, call: _Call, data: bytes, context: Context, stream: Hashable = None) -> None:
-        service = self._service
-        try:
-            request = protos.parse(MESSAGES["InferRequest"], data)
-            call.response = protos.empty_response(request)
-            call.reservation = reservation = service.budget.admit(len(data), call.caller)
-            model = await service.find(request.model_name, request.model_version)
-            feed = protos.feed_from(request, service.budget)
-            reservation.grow(size_of(feed) - len(data))
-            call.outputs = [output.name for output in request.outputs]
-            parameters = protos.parameters_of(request)
-            call.pending = service.start(
-                model.name, feed, parameters, reservation, context.time_remaining(), stream
-            )
-        except InferenceError as error:
-            call.error = bare_error(error)
-
     async def _infer(self, requests: object, context: Context) -> bytes:
-        await self._admit(context)
+        await self._authenticate(context)
         peer = self._peer(context)
-        call = _Call(peer, peer.unary, self._writer)
-        # gRPC writes the answer after this returns, and calls back once that is over.
-        context.add_done_callback(cast(Any, call.close))
+        inference = _Inference(peer, peer.unary, self._writer)
+        # gRPC writes the response after this returns, and calls back once that is over.
+        context.add_done_callback(cast(Any, inference.close))
         async with peer.reading:
-            # A request that is not read stays with its caller, by HTTP/2's flow control.
+            # Until it is read, a request stays with its caller: HTTP/2's flow control is the backpressure.
             await peer.until(partial(self._service.budget.has_share, peer.unary))
-            await self._start(call, await self._read_one(context), context)
-        await call.collect(self._service, streamed=False)
-        if (message := await call.message()) is None:
-            await _abort(context, call.error or InferenceError(DROPPED, "cancelled by its sender"))
+            await inference.start(self._service, await self._read_one(context), context)
+        await inference.collect(self._service, streamed=False)
+        if (message := await inference.message()) is None:
+            await _abort(context, inference.error or InferenceError(DROPPED, "cancelled by its sender"))
         return message
 
     async def _stream_infer(self, requests: object, context: Context) -> None:
-        """Requests run side by side, and are answered in their order. An error ends only its request."""
-        await self._admit(context)
+        """Requests run side by side, and their responses keep their order. An error ends only its request."""
+        await self._authenticate(context)
         stream = _StreamingCall(self._peer(context))
         reader = asyncio.create_task(self._read_stream(stream, context))
         last_read = 0.0
         try:
-            while call := await stream.calls.get():
+            while inference := await stream.inferences.get():
                 try:
-                    if call.collecting:
-                        await call.collecting
-                    await context.write(await call.message(last_read) or _streamed_error(call))
+                    if inference.collecting:
+                        await inference.collecting
+                    await context.write(await inference.message(last_read) or inference.streamed_error())
                     last_read = time.monotonic()
                 finally:
                     stream.in_flight -= 1
-                    call.close()
+                    inference.close()
             await reader
         finally:
             reader.cancel()
-            while not stream.calls.empty():
-                if call := stream.calls.get_nowait():
-                    call.close()
+            while not stream.inferences.empty():
+                if inference := stream.inferences.get_nowait():
+                    inference.close()
 
     async def _read_stream(self, stream: _StreamingCall, context: Context) -> None:
         budget, peer = self._service.budget, stream.peer
@@ -318,22 +315,22 @@ class _Methods:
             return stream.in_flight < _STREAM_WINDOW and budget.has_share(stream.caller)
 
         def may_admit(size: int) -> bool:
-            """With nothing unanswered there is nothing to wait for, and the request is refused."""
+            """With nothing in flight there is nothing to wait for: a request that does not fit is refused."""
             return budget.fits(size) or not stream.in_flight
 
         try:
             while isinstance(data := await context.read(), bytes):
                 await peer.until(partial(may_admit, len(data)))
-                call = _Call(peer, stream.caller, self._writer)
+                inference = _Inference(peer, stream.caller, self._writer)
                 try:
-                    await self._start(call, data, context, stream)
+                    await inference.start(self._service, data, context, stream)
                 except BaseException:
-                    call.close()
+                    inference.close()
                     raise
-                call.collecting = asyncio.create_task(call.collect(self._service, streamed=True))
+                inference.collecting = asyncio.create_task(inference.collect(self._service, streamed=True))
                 stream.in_flight += 1
-                stream.calls.put_nowait(call)
-                del call, data
+                stream.inferences.put_nowait(inference)
+                del inference, data
                 await peer.until(may_read)
         finally:
-            stream.calls.put_nowait(None)
+            stream.inferences.put_nowait(None)

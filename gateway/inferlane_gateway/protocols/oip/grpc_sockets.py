@@ -20,7 +20,7 @@ def hang_up(port: int, peer: str) -> None:
         with suppress(OSError), borrowed_socket(descriptor) as found:
             if _ends_of(found) == wanted:
                 found.shutdown(socket.SHUT_RDWR)
-                log.warning("closed the gRPC connection from %s: it reads no answers, and others wait", peer)
+                log.warning("closed the gRPC connection from %s: it reads nothing, and others wait", peer)
                 return
 
 

@@ -1,4 +1,4 @@
-"""The protocol over HTTP."""
+"""Serves the Open Inference Protocol over HTTP."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ from inferlane_schemas.errors import printable, quoted
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 _STALLED_S = 30.0
 _PIECE_BYTES = 1 << 20
-# JSON of more than this goes to a thread, so that other callers are served meanwhile.
+# Longer JSON is decoded in a thread, so that other callers are served meanwhile.
 _INLINE_BYTES = 1 << 18
 
 
@@ -109,7 +109,7 @@ class _Routes:
             except InferenceError as error:
                 return _json({"error": printable(str(error))}, statuses(error)[0])
             except Exception:
-                log.exception("cannot answer %s", quoted(request.path))
+                log.exception("cannot respond to %s", quoted(request.path))
                 return _json({"error": "the gateway failed; look in its log"}, 500)
             finally:
                 connection.end_request()
@@ -167,9 +167,8 @@ class _Routes:
             raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
         if JSON_LENGTH in request.headers and not int(length):
             info = await self._service.info(*_model(request), fresh=False)
-            decoded = RequestBody(
-                raw_feed(info, body, budget.max_request_bytes), Parameters(binary_data_output=True)
-            )
+            feed = raw_feed(info, body, budget.max_request_bytes)
+            decoded = RequestBody(feed, Parameters(binary_data_output=True))
         elif int(length) > _INLINE_BYTES:
             loop = asyncio.get_running_loop()
             decoded = await loop.run_in_executor(self._decoder, decode_request, body, int(length), budget)

@@ -4,15 +4,15 @@ import resource
 
 from inferlane_gateway.memory.unread import READER_TIMEOUT_S
 
-# As nginx. Load balancers commonly keep an idle connection for 60 s, and must be the ones to close it.
+# As in nginx. Load balancers commonly keep an idle connection for 60 s, and must be the ones to close it.
 HTTP_IDLE_S = 75.0
-# gRPC takes a call for over once its answer is in the socket, so this is also how long its reader may stop.
+# To gRPC a call is over once its response is in the socket, so this also limits how long a reader may pause.
 GRPC_IDLE_S = READER_TIMEOUT_S
 # gRPC's clients give up on a handshake after this long themselves.
 GRPC_HANDSHAKE_S = 20.0
 # gRPC shows no progress within a message, so this must cover a large request on a slow network.
 GRPC_MESSAGE_S = 300.0
-# For the brokers, the ZeroMQ listeners and their callers, and files.
+# Descriptors kept for the brokers, the ZeroMQ listeners and their callers, and files.
 _SPARE_DESCRIPTORS = 128
 
 

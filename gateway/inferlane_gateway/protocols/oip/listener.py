@@ -1,6 +1,6 @@
 """Accepts HTTP connections, limits their number, and closes idle ones.
 
-asyncio's own server has no limit. Out of descriptors, it logs a traceback for every caller that waits.
+asyncio's own server has no limit. Once out of descriptors, it logs a traceback for every waiting caller.
 """
 
 import asyncio
@@ -21,6 +21,8 @@ _NEW_CONNECTION_S = 1.0
 
 
 class Listener:
+    """The listening socket and its open connections. At the limit, it pauses accepting."""
+
     def __init__(
         self, listener: socket.socket, handlers: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
     ) -> None:
@@ -67,7 +69,7 @@ class Listener:
 
     async def _serve(self, connection: Connection, accepted: socket.socket) -> None:
         try:
-            # Strangers fail TLS handshakes all day, so that is not logged.
+            # Failed TLS handshakes are routine on a public port, so they are not logged.
             with suppress(OSError):
                 await self._loop.connect_accepted_socket(lambda: connection, accepted, ssl=self._tls)
                 await connection.closed.wait()

@@ -1,4 +1,4 @@
-"""The messages of a gRPC inference."""
+"""Decodes and encodes the protobuf messages of a gRPC inference."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -111,7 +111,7 @@ def empty_response(request: Any) -> Any:
 
 
 def mark_final(response: Any) -> None:
-    """Every request has one answer. Triton marks each on a streaming call, whether or not it was asked to."""
+    """Each request has one response. Triton marks it as final on every streaming call, asked or not."""
     response.parameters["triton_final_response"].bool_param = True
 
 

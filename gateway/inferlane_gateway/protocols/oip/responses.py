@@ -1,4 +1,4 @@
-"""Writes the answer to an HTTP inference no faster than its caller reads it."""
+"""Writes the response to an HTTP inference, no faster than its caller reads it."""
 
 import asyncio
 import zlib
@@ -14,9 +14,9 @@ from inferlane_gateway.protocols.oip.connections import connection_of
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 WINDOW_BITS = {"gzip": 31, "deflate": 15}
-# An answer this small is left to aiohttp, which buffers it for a stopped reader and then waits.
+# A response this small is left to aiohttp, which buffers it for a stopped reader and then waits.
 _TINY_BYTES = 4 << 10
-# Other callers get a turn after this many bytes of binary. Long text gives way after each piece.
+# Yield to the event loop after this many bytes of binary. Long text yields after each piece.
 _TURN_BYTES = 1 << 20
 # What a stopped reader keeps in memory: a piece, its copy in the socket's buffer, and what was there before.
 _BUFFER_BYTES = 3 * PIECE_BYTES
@@ -24,8 +24,8 @@ _COMPRESSOR_BYTES = 320 << 10
 
 
 async def respond(request: web.Request, body: ResponseBody, reservation: Reservation) -> web.StreamResponse:
-    """Unless the answer is tiny, this returns once it is written or its caller has gone."""
-    # HTTP libraries offer a list of codings unasked, and compressing tensors costs more than it saves.
+    """Unless the response is tiny, this returns once it is written or its caller has gone."""
+    # Only a lone coding counts. Libraries offer a list unasked, and compressing tensors seldom pays.
     coding = request.headers.get("Accept-Encoding", "")
     bits = WINDOW_BITS.get(coding)
     headers = {"Content-Type": "application/octet-stream" if body.has_binary else "application/json"}
@@ -46,7 +46,7 @@ async def respond(request: web.Request, body: ResponseBody, reservation: Reserva
         short.body = None
         return short
 
-    # Once an answer has begun, only a broken connection can tell its caller that the rest was dropped.
+    # Once a response has begun, only a broken connection can tell its caller that the rest was dropped.
     hang_up = connection_of(request).abort
     reservation.set_buffers(_BUFFER_BYTES + _COMPRESSOR_BYTES * bool(bits))
     body.store(lambda parts: reservation.keep(parts, hang_up))

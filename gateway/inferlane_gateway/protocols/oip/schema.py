@@ -57,7 +57,7 @@ def _build(text: str) -> dict[str, Any]:
 
 _TEXT = files("inferlane_gateway.protocols.oip").joinpath("inference.proto").read_text(encoding="utf-8")
 MESSAGES = _build(_TEXT)
-# For each method, the classes of its request and its answer.
+# For each method, the classes of its request and its response.
 METHODS = {
     name: (MESSAGES[request], MESSAGES[response])
     for name, request, response in re.findall(

@@ -1,4 +1,4 @@
-"""What the protocol's calls mean, over either transport. Answers are in the protocol's JSON form."""
+"""Implements the protocol's calls for both HTTP and gRPC. Responses are in the protocol's JSON form."""
 
 from collections.abc import Hashable, Sequence
 from typing import Annotated, Any
@@ -43,7 +43,7 @@ Json = dict[str, Any]
 
 
 class Parameters(Struct, frozen=True):
-    """Those of a request. Others are ignored."""
+    """The request parameters that the gateway understands. Others are ignored."""
 
     timeout: Unsigned = 0
     priority: Unsigned = 0
@@ -88,7 +88,7 @@ class Service:
         return model
 
     async def version_used(self, name: str, version: str, outcome: Outcome) -> str:
-        """The version that gave an answer. A request that names a version never gets another's outputs."""
+        """The version that gave an outcome. A request that names a version never gets another's outputs."""
         actual = _version_text(await self._models.repository_version(name, outcome.version))
         if version and not outcome.error:
             _check_version(name, version, actual)
@@ -163,10 +163,8 @@ class Service:
             deadline_ms = left_s * 1000
         priority = parameters.priority and max(_TOP_PRIORITY + 1 - parameters.priority, -(2**31))
         position = None
-        if parameters.sequence_id:
-            position = StreamPosition(
-                str(parameters.sequence_id), parameters.sequence_start, parameters.sequence_end
-            )
+        if name := parameters.sequence_id:
+            position = StreamPosition(str(name), parameters.sequence_start, parameters.sequence_end)
         request = Request(feed, deadline_ms, priority)
         return self._forwarder.submit(reservation, model, request, position, call)
 
@@ -211,7 +209,7 @@ def _tensor(name: str, value: Array | list[Any]) -> Array:
 
 
 def takes_batches(info: ModelInfo) -> bool:
-    """Whether it has a max_batch_size. The dims of every tensor then leave out a free first axis."""
+    """Whether the model reports a max_batch_size. Its dims then leave out the free first axis."""
     ports = (*info.inputs, *info.outputs)
     return info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
 

@@ -1,4 +1,4 @@
-"""The protocol's tensors as arrays. Sizes are checked against shapes before anything is allocated."""
+"""Converts the protocol's tensors to and from arrays. Sizes are checked before anything is allocated."""
 
 import math
 import re
@@ -129,7 +129,7 @@ class Input:
 
 
 def feed_of(names: Sequence[str], arrays: Iterator[Array]) -> dict[str, Array]:
-    """`arrays` is read only once the names are known to be in order."""
+    """`arrays` is read only once the names are known to be valid."""
     if not 0 < len(names) <= MAX_TENSORS:
         raise invalid(f"a request has from 1 to {MAX_TENSORS} inputs, got {len(names)}")
     if len(set(names)) < len(names):
@@ -144,7 +144,7 @@ def datatype_of(name: str, array: Array) -> str:
 
 
 def bytes_of(name: str, array: Array) -> memoryview:
-    """Numbers are viewed where they lie."""
+    """The tensor's bytes on the wire. Contiguous numbers are not copied."""
     if array.dtype.hasobject or not array.size:
         return memoryview(pack(name, array)[1])
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

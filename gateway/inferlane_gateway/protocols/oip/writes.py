@@ -1,9 +1,13 @@
-"""Decides when a large gRPC answer is handed to gRPC, which keeps it in memory until its caller has read it.
+"""Decides when a large response is handed to gRPC, which keeps it in memory until its caller has read it.
 
-Writes share a part of the room. When stopped readers fill that part, most of those who wait are stopped as
-well, and only writing to one shows whether it is. So a reserve is kept for callers that have shown life since
-the last stuck write began, and they try it one at a time. If stuck writes fill the reserve too, the
-connection of the oldest is closed.
+A write is waiting, then running, then ended; a running write is stuck after `_STUCK_S`. Writes start in order
+while they fit the ordinary share of the budget, and their caller's share.
+
+When stuck writes fill the ordinary share, most waiting callers have stopped reading too, and only a write
+shows which. So a reserve is kept for probes. A probe goes to the most recently active caller, if it was
+active after the last stuck write began. The next probe starts when that one ends or is stuck. If stuck writes
+fill the reserve too, the connection of the oldest is closed. Running writes never exceed the ordinary share
+and the reserve together, not counting the largest write.
 """
 
 import asyncio
@@ -14,11 +18,11 @@ from dataclasses import dataclass
 from inferlane_gateway.memory.budget import CallerUsage
 from inferlane_gateway.memory.unread import READER_TIMEOUT_S
 
-# Shares of the room. The largest write is left out of the first two, so that one of any size can go.
+# Shares of the budget. The first two leave out the largest write, so that a write of any size can start.
 _ORDINARY = 3 / 16
 _WITH_RESERVE = 3 / 8
 _CALLER = 1 / 16
-# A write counts as stuck after this long, and may cost its connection after the second time.
+# A write is stuck after the first of these times. After the second, its connection may be closed.
 _STUCK_S = 1.0
 _HANG_UP_S = 30.0
 _POLL_S = 0.25
@@ -28,7 +32,7 @@ _POLL_S = 0.25
 class Write:
     caller: CallerUsage
     cost: int
-    # When the caller last showed life: by sending this request, or by reading an earlier answer.
+    # When the caller sent this request, or last read an earlier response.
     last_active: float
     start: Callable[[], object]
     hang_up: Callable[[], None]
@@ -36,6 +40,8 @@ class Write:
 
 
 class WriteScheduler:
+    """The waiting and running writes. It does no I/O and reads no clock."""
+
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         # Both are oldest first.
@@ -83,13 +89,9 @@ class WriteScheduler:
             stuck[0].hang_up()
 
     def _likeliest_reader(self, since: float, now: float) -> Write | None:
-        """Nothing waits for ever, so callers that have shown no life get their turn in the end."""
-        candidates = (
-            write
-            for write in self._waiting
-            if (write.last_active > since or now - write.last_active >= READER_TIMEOUT_S)
-            and self._caller_has_room(write)
-        )
+        """The write to probe with. Inactive callers qualify after a timeout, so that none waits for ever."""
+        waiting = filter(self._caller_has_room, self._waiting)
+        candidates = (w for w in waiting if w.last_active > since or now - w.last_active >= READER_TIMEOUT_S)
         return max(candidates, key=lambda write: write.last_active, default=None)
 
     def _caller_has_room(self, write: Write) -> bool:

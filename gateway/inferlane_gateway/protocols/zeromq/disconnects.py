@@ -1,9 +1,8 @@
-"""Tells when the sender of a ZeroMQ request has closed its connection.
+"""Detects that the sender of a ZeroMQ request has closed its connection.
 
-A ROUTER socket does not say so itself. Its monitor reports connections by their descriptors, and each message
-carries the descriptor that it came through. Descriptors are reused, but ZeroMQ reports a connection's start
-before it reads from it. So once a message is received and the monitor is drained, the message is from the
-descriptor's newest connection or from an earlier one, and a sender that is still there is never called gone.
+A ROUTER socket does not report this. Its monitor reports connections by descriptor, and each message carries
+the descriptor that it came through. Descriptors are reused, but ZeroMQ reports a new connection before it
+reads from it. So draining the monitor after each receive ensures that a connected sender never seems gone.
 """
 
 import asyncio
@@ -17,8 +16,9 @@ _SOURCE = int(zmq.SRCFD)
 
 
 class DisconnectMonitor:
+    """Follows a ROUTER socket's connections. Create it before the socket is bound."""
+
     def __init__(self, router: sockets.Socket) -> None:
-        """Make this before the socket is bound."""
         self._router = router
         self._loop = asyncio.get_running_loop()
         self._monitor = sockets.monitor(router, zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED)

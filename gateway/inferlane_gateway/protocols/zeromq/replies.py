@@ -1,7 +1,7 @@
-"""Replies to ZeroMQ requests. Each keeps its claim until ZeroMQ has passed it on.
+"""Sends replies to ZeroMQ requests. A reply keeps its reservation until ZeroMQ has passed it on.
 
-A ROUTER socket drops what a slow reader has no room for, and does not say when one peer has room again.
-So such replies wait here, and are tried again on a timer.
+A ROUTER socket cannot queue more for a slow reader than its high-water mark, and does not signal when that
+peer has room again. So such replies wait here, and are retried on a timer.
 """
 
 import asyncio
@@ -20,33 +20,25 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_transport import sockets
 
 _RETRY_S = 0.005
-# ZeroMQ keeps a reply in memory until it has left, so it is given this many large ones for a peer at a time.
+# ZeroMQ keeps a reply in memory until it is written, so it gets only this many large ones per peer.
 _LARGE_REPLIES = 2
-# ZeroMQ holds this many replies for one peer. Those within a request's overhead no longer count by then.
+# The high-water mark for each peer. Small replies in that queue no longer count against the budget.
 _QUEUED_REPLIES = 16
-# Refusals have no claim, so their number is limited instead, over all peers.
+# Refusals have no reservation, so their number is limited instead, over all peers.
 _MAX_REFUSALS = 32_768
 
 
+@dataclass(slots=True)
 class IncomingRequest:
-    """One request, from its arrival until its reply has left."""
+    """One ZeroMQ request, from its arrival until its reply has left."""
 
-    __slots__ = ("_budget", "envelope", "gone", "parts", "peer", "reservation")
-
-    def __init__(
-        self,
-        budget: MemoryBudget,
-        envelope: Parts,
-        parts: list[memoryview],
-        gone: asyncio.Future[None] | None = None,
-    ) -> None:
-        self.peer = bytes(envelope[0])
-        self.envelope = envelope
-        self.parts = parts
-        # Done once the sender has closed its connection.
-        self.gone = gone
-        self.reservation: Reservation | None = None
-        self._budget = budget
+    _budget: MemoryBudget
+    peer: bytes
+    envelope: Parts
+    parts: list[memoryview]
+    # Done once the sender has closed its connection.
+    gone: asyncio.Future[None] | None
+    reservation: Reservation | None = None
 
     def admit(self) -> Reservation:
         """ZeroMQ cannot stop reading from one peer, so a peer that is past its share is refused."""
@@ -70,6 +62,8 @@ class _Reply:
 
 
 class ReplySender:
+    """Queues the replies that a peer has no room for, in order."""
+
     def __init__(self, router: sockets.Socket, after_send: Callable[[], None]) -> None:
         router.router_mandatory, router.sndhwm = 1, _QUEUED_REPLIES
         self._router = router
@@ -117,7 +111,7 @@ class ReplySender:
                 return True
             sockets.send(self._router, [*reply.head, data])
         except InferenceError:
-            # The room has dropped the reply, and has logged that.
+            # The budget has dropped the reply, and has logged that.
             pass
         except zmq.Again:
             return False
@@ -129,7 +123,7 @@ class ReplySender:
         return True
 
     def _count_unsent(self, peer: bytes) -> int:
-        """Release the claims of a peer's large replies that have left, and count those that have not."""
+        """Release the reservations of a peer's large replies that have been written, and count the rest."""
         if not (unsent := self._unsent.get(peer)):
             return 0
         while unsent and unsent[0][0].done:

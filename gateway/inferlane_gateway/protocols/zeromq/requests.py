@@ -1,4 +1,4 @@
-"""What Frigate and imagezmq have in common: ZeroMQ requests of a JSON header and one part of bytes."""
+"""Receives and parses ZeroMQ requests of a JSON header and one part of bytes, for Frigate and imagezmq."""
 
 import asyncio
 import errno
@@ -42,7 +42,7 @@ class ErrorLog:
         self._count = 0
 
     def note(self, fault: Exception) -> InferenceError:
-        """Also takes the gateway's own faults, since a sender needs its reply whatever went wrong."""
+        """Takes any exception, since a sender needs its reply whatever went wrong."""
         error = fault if isinstance(fault, InferenceError) else InferenceError(UNAVAILABLE, repr(fault))
         self._count += 1
         text, trace = printable(str(error)), None if error is fault else fault
@@ -82,11 +82,11 @@ def set_limits(receiver: sockets.Socket | zmq.asyncio.Socket, request_bytes: int
 
 @asynccontextmanager
 async def serve_requests(
-    endpoint: str, flag: str, access: Access, budget: MemoryBudget, request_bytes: int, handle: Handler
+    access: Access, budget: MemoryBudget, endpoint: str, flag: str, handle: Handler, max_bytes: int = 0
 ) -> AsyncIterator[str]:
-    """Answer REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port.
+    """Serve REQ sockets, many at a time, while the block runs. Gives the endpoint with its real port.
 
-    `handle` gives the parts of a reply, or None to send nothing.
+    `handle` gives the parts of a reply, or None to send nothing. `max_bytes` replaces the limit on a request.
     """
     tasks: set[asyncio.Task[None]] = set()
     loop, receiving = asyncio.get_running_loop(), True
@@ -94,7 +94,8 @@ async def serve_requests(
     async def reply(parts: Parts, gone: asyncio.Future[None] | None) -> None:
         # The envelope ends with an empty part, which only a DEALER may leave out.
         start = next((i + 1 for i, part in enumerate(parts[:3]) if not len(part)), 1)
-        incoming = IncomingRequest(budget, parts[:start], [memoryview(part) for part in parts[start:]], gone)
+        body = [memoryview(part) for part in parts[start:]]
+        incoming = IncomingRequest(budget, bytes(parts[0]), parts[:start], body, gone)
         parts.clear()
         reply_parts = None
         try:
@@ -103,7 +104,7 @@ async def serve_requests(
             replies.send(incoming, reply_parts)
 
     def receive() -> None:
-        """A plain socket and a callback cost a round trip much less than zmq.asyncio does."""
+        """A plain socket with a callback adds much less latency than zmq.asyncio does."""
         for _ in range(_MESSAGES_PER_TURN):
             if not (receiving and sockets.readable(router)):
                 return
@@ -114,8 +115,8 @@ async def serve_requests(
 
     router: sockets.Socket = zmq.Context.instance().socket(zmq.ROUTER)
     with router, closing(DisconnectMonitor(router)) as disconnects:
-        set_limits(router, request_bytes)
-        # The descriptor signals only changes, and a send may have swallowed one.
+        set_limits(router, max_bytes or budget.max_request_bytes)
+        # ZeroMQ's descriptor is edge-triggered, and a send can consume the signal for a new message.
         replies = ReplySender(router, after_send=receive)
         bound = _bind(router, endpoint, flag, access)
         loop.add_reader(router.fileno(), receive)
