@@ -26,22 +26,6 @@ from inferlane_cli.commands.worker import worker
 from inferlane_cli.output.logs import logs_are_json, set_up_logs
 from inferlane_schemas.errors import InferenceError, SetupError
 
-# In the order of `inferlane --help`.
-COMMANDS = (
-    demo,
-    serve,
-    broker,
-    worker,
-    gateway,
-    send,
-    consume,
-    status,
-    check,
-    bench,
-    optimize,
-    keygen,
-    install_runtime,
-)
 app = typer.Typer(
     help="Serves ONNX models to streams of tensors over ZeroMQ. Start with `inferlane demo`.",
     no_args_is_help=True,
@@ -49,8 +33,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in COMMANDS:
-    app.command()(command)
+app.command()(demo)
+app.command()(serve)
+app.command()(broker)
+app.command()(worker)
+app.command()(gateway)
+app.command()(send)
+app.command()(consume)
+app.command()(status)
+app.command()(check)
+app.command()(bench)
+app.command()(optimize)
+app.command()(keygen)
+app.command()(install_runtime)
 
 
 def _print_version(asked: bool) -> None:

@@ -38,12 +38,12 @@ class Rig:
         return serve(config, workers=workers, command=self.command)
 
     def runs(self, model):
-        """Every run so far, those of the warm-up included."""
+        """Every execution so far, those of the warm-up included."""
         *lines, _unfinished = (self.folder / "journal").read_text().split("\n")
         return [json.loads(line) for line in lines if line.startswith(f'{{"model": "{model}"')]
 
     def runs_of(self, x, model="puppet"):
-        return [run for run in self.runs(model) if x[0].tolist() in run["rows"]]
+        return [entry for entry in self.runs(model) if x[0].tolist() in entry["rows"]]
 
     def runner_of(self, x, attempt=0):
         """Wait until a request has begun to run, and return its worker's pid."""
@@ -54,7 +54,7 @@ class Rig:
 
     @contextmanager
     def blocker(self):
-        """A request whose run lasts until it is released, or the block ends."""
+        """A request whose execution lasts until it is released, or the block ends."""
         x = request(rigged_command.HOLD)
         try:
             yield x
@@ -63,7 +63,7 @@ class Rig:
 
     @contextmanager
     def busy(self, service):
-        """Keep one worker inside a run of "puppet", and give its pid."""
+        """Keep one worker inside an execution of "puppet", and give its pid."""
         with service.client() as client, self.blocker() as x:
             client.submit("puppet", x)
             yield self.runner_of(x)

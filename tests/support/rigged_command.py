@@ -16,11 +16,11 @@ import sys
 import time
 from pathlib import Path
 
-# No trial input has these values. SLEEP's amount is seconds; BREAK and LAG apply to the worker of that pid.
+# No made-up input has these values. SLEEP's amount is seconds; BREAK and LAG apply to the worker of that pid.
 HOLD, SLEEP, CRASH, BREAK, FAIL, LAG, HOLD_GIL = range(7001, 7008)
 
 
-class RiggedRun:
+class RiggedExecution:
     def __init__(self, model, folder):
         self._model = model
         self._folder = folder
@@ -77,7 +77,7 @@ def rig_models(folder):
 
     def load_rigged(*arguments):
         model = load(*arguments)
-        return dataclasses.replace(model, run=RiggedRun(model, folder))
+        return dataclasses.replace(model, run=RiggedExecution(model, folder))
 
     loaded_models.load_model = load_rigged
 

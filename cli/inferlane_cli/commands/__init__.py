@@ -1,7 +1,7 @@
 """One module or folder for each command, named after it. `_shared/` holds what several commands use.
 
 To add a command, write `NAME.py` here (or `NAME/command.py`, if it needs several files) with a function
-`NAME`, and add that function to `COMMANDS` in `main.py`. Its parameters are the flags, and its docstring is
+`NAME`, and register that function in `main.py`. Its parameters are the flags, and its docstring is
 the help text. Shared flags are in `options.py`. Raise `SetupError` for a mistake that the user can mend.
 
 Every command's flags are imported at each start. So import the client, numpy, onnxruntime, zmq and rich

@@ -28,7 +28,7 @@ class ClassNames:
             raise SetupError(f"cannot read labels {path}: {error.strerror}") from None
         self._client: Client | None = None
         self._model: str | None = None
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._described = lru_cache(maxsize=1024)(self._describe)
 
     def use_client(self, client: Client, model: str | None = None) -> None:
@@ -46,7 +46,7 @@ class ClassNames:
         return bool(self._file or info.labels) and declared_classes(info.outputs) is None
 
     def of(self, result: Result, classes: int | None, highest: int) -> Mapping[int, str]:
-        """`classes` is the number of scores in a row, unless only their top has come."""
+        """`classes` is the number of scores in a row, or None if the result holds only the top scores."""
         own: dict[int, str] = {}
         if classes is None or not self._file:
             # The result is still worth showing while no broker answers. The next one asks again.
@@ -54,7 +54,7 @@ class ClassNames:
                 declared, own = self._described(result.stream, result.epoch, result.version)
                 classes = declared if classes is None else classes
         if not self._file:
-            # A detector has labels too, but they do not name the places in its raw output.
+            # A detector has labels too, but they do not name the indices of its raw output.
             return own if len(own) == classes else {}
         with _refusing():
             if classes is not None:
@@ -85,8 +85,8 @@ class ClassNames:
     def _say_why_unnamed(self, info: ModelInfo) -> None:
         for note in info.notes:
             line = f"model {quoted(info.name)}: {note}; for names, give --labels a file of them"
-            if note.startswith(NO_LABELS) and line not in self._told:
-                self._told.add(line)
+            if note.startswith(NO_LABELS) and line not in self._warned:
+                self._warned.add(line)
                 print(f"warning: {printable(line)}", file=sys.stderr, flush=True)
 
 

@@ -9,7 +9,7 @@ from collections import Counter
 from datetime import UTC, datetime
 from types import TracebackType
 
-# A warning or an error is written this often in a window. The rest are counted, and reported at its end.
+# A warning or an error is written at most this often in a window. Further repeats are only counted.
 REPEATS = 10
 WINDOW_S = 60.0
 _MAX_KINDS = 256
@@ -33,7 +33,7 @@ class _JsonFormatter(logging.Formatter):
 
 
 class RepeatLimiter(logging.Handler):
-    """Passes records on, but for warnings and errors that keep coming with only their numbers changed."""
+    """Rate-limits warnings and errors that differ only in their numbers, and passes other records on."""
 
     def __init__(self, target: logging.Handler, window_s: float = WINDOW_S) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class RepeatLimiter(logging.Handler):
         return kind in self._last_left_out
 
     def flush(self) -> None:
-        """End the window. `logging` also calls this when the process exits."""
+        """End the window, and log the counts. `logging` also calls this when the process exits."""
         assert self.lock
         with self.lock:
             if self._timer:
@@ -94,7 +94,7 @@ def set_up_logs(source: str, level: int = logging.INFO, as_json: bool = False) -
             "%(asctime)s %(levelname)-7s %(source)s: %(message)s", "%H:%M:%S", defaults={"source": source}
         )
     )
-    # As the last resort it also takes the warnings of libraries, and of users' functions.
+    # As `lastResort`, the handler also gets the warnings of libraries and of users' functions.
     logging.lastResort = handler = RepeatLimiter(output)
     logger = logging.getLogger("inferlane")
     logger.handlers, logger.propagate = [handler], False

@@ -82,7 +82,7 @@ def _draw(axes: "Axes", title: str, panel: Panel, names: Sequence[str]) -> None:
     axes.yaxis.set(major_locator=ticks, major_formatter=plain, minor_formatter=NullFormatter())
     axes.grid(color="0.9")
     axes.spines[["top", "right"]].set_visible(False)
-    # Given outright, since matplotlib otherwise leaves out names that start with an underscore.
+    # Pass the names explicitly, since matplotlib otherwise leaves out those that start with an underscore.
     axes.legend(
         lines, [printable(name) for name in panel], fontsize="small", framealpha=0.6, edgecolor="none"
     )

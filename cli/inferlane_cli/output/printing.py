@@ -102,7 +102,7 @@ class Printer:
             print("\n".join(self._lines(label, record, outputs)), flush=True)
 
     def _write(self, folder: Path, stem: str, outputs: dict[str, Array], result: Result) -> list[str]:
-        """The files of the outputs. The transforms go first, so whoever sees the outputs can read them."""
+        """Returns the outputs' files. Transforms are written first, so they exist once the outputs do."""
         try:
             write_transforms(folder, stem, result.transforms)
             return [str(path) for path in write_outputs(folder, stem, outputs, self._format)]

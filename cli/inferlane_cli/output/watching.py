@@ -25,8 +25,8 @@ _BAR_CELLS = 10
 _FIGURE_CELLS = 7
 _NAME_CELLS = 12
 _NAMES = ("model", "worker", "stream", "device", "provider")
-# The columns that a narrow terminal does without, first to last.
-_SPARE = (
+# The columns to drop on a narrow terminal, in this order.
+_OPTIONAL_COLUMNS = (
     "batch",
     "workers",
     "provider",
@@ -43,10 +43,10 @@ Row = Sequence[str | Text]
 
 
 @dataclass(frozen=True)
-class Reading:
+class Snapshot:
     status: Status
     at: float
-    # About brokers that did not answer.
+    # Names the brokers that did not answer.
     warning: str = ""
     # The addresses of those that did.
     brokers: frozenset[str] = frozenset()
@@ -69,7 +69,7 @@ def watch_status(client: Client) -> None:
             else:
                 status = msgspec.convert({"id": 0, **fields}, Status)
                 answered = frozenset(broker["address"] for broker in fields["brokers"] if broker["answered"])
-                now = Reading(status, time.monotonic(), absent_brokers(fields), answered)
+                now = Snapshot(status, time.monotonic(), absent_brokers(fields), answered)
                 view, before = render(now, before, *console.size), now
             if console.is_terminal:
                 live.update(view, refresh=True)
@@ -78,8 +78,8 @@ def watch_status(client: Client) -> None:
             time.sleep(REFRESH_S)
 
 
-def render(now: Reading, before: Reading | None, width: int, height: int) -> Group:
-    """Troubled rows come first, so that they are the last to be left out of a short screen."""
+def render(now: Snapshot, before: Snapshot | None, width: int, height: int) -> Group:
+    """Rows with a problem come first, so that they are the last to be left out of a short screen."""
     if not before or before.brokers != now.brokers:
         # Totals over different brokers give no rate.
         before = now
@@ -118,7 +118,7 @@ def render(now: Reading, before: Reading | None, width: int, height: int) -> Gro
 
 
 def _share(wanted: list[int], lines: int) -> list[int]:
-    """Equal shares, with what one table does not need going to the others."""
+    """Divide the lines equally, with what one table does not need going to the others."""
     shares = [0] * len(wanted)
     for done, index in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
         shares[index] = min(wanted[index], max(0, lines) // (len(wanted) - done))
@@ -140,7 +140,7 @@ def _table(headings: Sequence[str], rows: Sequence[Row], width: int) -> Table:
 
     for name in sorted(widths.keys() & _NAMES, key=lambda name: (name == headings[0], name)):
         widths[name] = min(widths[name], max(_NAME_CELLS, widths[name] - excess()))
-    for heading in _SPARE:
+    for heading in _OPTIONAL_COLUMNS:
         if excess() > 0 and heading != headings[0]:
             widths.pop(heading, None)
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
@@ -164,7 +164,7 @@ def _summary(status: Status, warning: str) -> Text:
 
 
 def _quotient(amount: float, per: float, show: Callable[[float], str]) -> str:
-    """There is none at the first reading, or when counts have gone back with a broker's restart."""
+    """A dash at the first snapshot, or when a broker's restart has reset its counts."""
     return show(amount / per) if per > 0 and amount >= 0 else "-"
 
 
@@ -183,7 +183,7 @@ def span(seconds: float) -> str:
 
 
 def worker_count(workers: int, ready: bool) -> str:
-    """A pipeline is ready with none of its own: workers serve its nodes."""
+    """A dash for a ready pipeline, which has no workers of its own."""
     return "-" if ready and not workers else str(workers)
 
 

@@ -1,4 +1,4 @@
-"""Notices when files have changed and then stood still."""
+"""Notices when files have changed and then settled, so that a half-written file is not loaded."""
 
 from pathlib import Path
 
@@ -7,17 +7,17 @@ from inferlane_worker.orders import Stamp, stamp
 
 class FileWatch:
     def __init__(self) -> None:
-        # Each path's stamp when it was last acted on, and when it was last looked at.
-        self._taken: dict[Path, Stamp] = {}
+        # Each path's stamp when it was last read, and at the last poll.
+        self._read: dict[Path, Stamp] = {}
         self._seen: dict[Path, Stamp] = {}
 
     def follow(self, stamps: dict[Path, Stamp]) -> None:
         """Watch these paths from now on. Each comes with the stamp that it had when it was last read."""
-        self._taken = stamps
+        self._read = stamps
 
-    def look(self) -> tuple[bool, set[Path]]:
-        """Whether any path has changed and then stood still since the last look; and those still changing."""
-        seen, self._seen = self._seen, {path: stamp([path]) for path in self._taken}
-        changed = {path for path, mark in self._seen.items() if mark != self._taken[path]}
-        moving = {path for path in changed if self._seen[path] != seen.get(path)}
-        return changed != moving, moving
+    def poll(self) -> tuple[bool, set[Path]]:
+        """Returns whether any changed path has settled since the last poll, and the paths still changing."""
+        seen, self._seen = self._seen, {path: stamp([path]) for path in self._read}
+        changed = {path for path, mark in self._seen.items() if mark != self._read[path]}
+        changing = {path for path in changed if self._seen[path] != seen.get(path)}
+        return changed != changing, changing

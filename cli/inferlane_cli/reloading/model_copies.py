@@ -1,7 +1,7 @@
 """Private copies of the model files that are in service, from which every later worker loads.
 
-So a file that is later broken or deleted cannot keep a replacement from starting. Each copy is also held
-open, and is written again from there if a cleaner of temporary folders has removed it.
+A model file that is later broken or deleted therefore cannot stop a replacement worker from starting. Each
+copy is also held open, so that it can be rewritten if a cleaner of temporary folders deletes it.
 """
 
 import io
@@ -29,22 +29,22 @@ class ModelCopy:
         self._root = folder.path / label
         self._lock = threading.Lock()
         self._files: dict[Path, BinaryIO] = {}
-        self.path = self._place(loaded.files[0])
+        self.path = self._mirrored(loaded.files[0])
         with ExitStack() as undo:
             undo.callback(self.remove)
             for original, mark in zip(loaded.files, loaded.stamp, strict=True):
                 if mark and original.is_file():
                     with original.open("rb") as source:
-                        self._write(self._place(original), source)
+                        self._write(self._mirrored(original), source)
                 elif os.path.lexists(original):
-                    # Like this broken link, an empty file makes the model refuse frames.
-                    self._write(self._place(original), io.BytesIO())
+                    # The original is a broken symlink. An empty copy likewise makes the model refuse frames.
+                    self._write(self._mirrored(original), io.BytesIO())
             if stamp(loaded.files) != loaded.stamp:
                 raise Changed
             undo.pop_all()
 
-    def _place(self, original: Path) -> Path:
-        """The whole path is mirrored, since a model finds its other files by where they lie."""
+    def _mirrored(self, original: Path) -> Path:
+        """The whole path is mirrored, since a model finds its other files by their relative paths."""
         return self._root.joinpath(*Path(os.path.normpath(original.absolute())).parts[1:])
 
     def _write(self, path: Path, source: BinaryIO) -> None:

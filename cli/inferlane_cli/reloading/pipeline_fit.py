@@ -11,10 +11,10 @@ from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.sizes import describe
 
 
-def fitting(
+def choose_fitting(
     graphs: Mapping[str, Graph], unedited: Collection[str], certain: Versions, candidates: Versions
 ) -> tuple[dict[str, Version], dict[str, str]]:
-    """`certain`, with as many candidates in their places as fit the pipelines; and why the others do not.
+    """Returns `certain` updated with the candidates that fit the pipelines, and why the others do not fit.
 
     A candidate does not fit if one of the `unedited` pipelines would then refuse requests that it takes now.
     Raises SetupError if the pipelines fit neither all of the candidates nor none of them.

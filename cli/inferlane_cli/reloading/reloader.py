@@ -1,13 +1,14 @@
 """Follows the configuration and the model files while a service runs.
 
-After a change, or on SIGHUP:
+The reloader's thread polls the files. SIGHUP, or a change that has settled, starts a reload in three steps:
 
-1. The sources are read again, and whatever is new or different is loaded in a trial process.
-2. The pipelines are checked against what the trials found.
-3. What passed is copied, and loaded by the workers. Then the broker switches to it in one step.
+1. Read the sources again, and load each new or changed model and function in a trial process (`trials.py`).
+2. Check the pipelines against the ports that the trials found (`pipeline_fit.py`).
+3. Copy what passed (`model_copies.py`), and have the workers and the broker switch to it (`rollout.py`).
 
-An edit of the configuration file is taken whole or not at all. Each model file stands or falls alone. What
-was refused stays on show, and is tried again when any of its files changes.
+An edit of the configuration file is adopted whole or not at all. Each model file is adopted or refused
+separately. Whichever step fails, the versions in service go on serving. The error stays in the status, and
+the reload is retried when one of its files changes.
 """
 
 import logging
@@ -18,15 +19,14 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Protocol
 
 from msgspec.structs import replace
 
 from inferlane_cli.reloading.file_watch import FileWatch
 from inferlane_cli.reloading.model_copies import Changed, ModelCopy
-from inferlane_cli.reloading.pipeline_fit import fitting
+from inferlane_cli.reloading.pipeline_fit import choose_fitting
 from inferlane_cli.reloading.rollout import Rollout, Version, Versions
-from inferlane_cli.reloading.trials import PATIENCE_S, Trials
+from inferlane_cli.reloading.trials import PATIENCE_S, TrialLoads
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.sizing import definitions_in
 from inferlane_schemas.config.load import Reading
@@ -43,45 +43,51 @@ _READ_AGAIN_S = 2.0
 
 
 class _StillLoading(Exception):
-    """An edit needs a trial that has not ended."""
+    """An edit of the configuration waits for a trial load that is still running."""
 
 
-class Service(Protocol):
-    """The command that the models are reloaded for."""
+class ReloadHooks:
+    """What a reloader needs from its service."""
 
     def read(self) -> Reading:
-        """Raises SetupError."""
+        """Read the sources again. Raises SetupError."""
+        raise NotImplementedError
 
     def extra_models(self) -> Mapping[str, ModelConfig]:
-        """Models that come from outside the configuration. Each stands or falls alone."""
+        """Models that come from outside the configuration, such as Frigate's uploads."""
+        return {}
 
-    def needs_restart(self, config: Config) -> str | None: ...
+    def needs_restart(self, config: Config) -> str | None:
+        """A message if `config` changes settings that a reload cannot."""
+        return None
 
-    def apply(self, config: Config, versions: Versions) -> None: ...
+    def apply(self, config: Config, versions: Versions) -> None:
+        """Switch the service's own broker, if it has one, to this configuration. Raises SetupError."""
 
-    def show_errors(self, errors: Mapping[str, str]) -> None: ...
+    def show_errors(self, errors: Mapping[str, str]) -> None:
+        """Put these errors in the status, in place of the earlier ones."""
 
 
 class Reloader:
-    def __init__(self, service: Service, rollout: Rollout | None, folder: PrivateFolder | None) -> None:
-        """A lone broker has no rollout, and no folder for copies."""
-        self._service = service
+    def __init__(self, hooks: ReloadHooks, rollout: Rollout | None, folder: PrivateFolder | None) -> None:
+        """A broker without workers of its own has no rollout, and no folder for copies."""
+        self._hooks = hooks
         self._rollout = rollout
-        self._trials = Trials(rollout, lambda: self.ask(forced=False)) if rollout else None
+        self._trials = TrialLoads(rollout, lambda: self.request(forced=False)) if rollout else None
         self._folder = folder
-        # The reading that is in effect, and the paths of the latest one.
+        # The reading that is in effect, and the paths that the latest reading depends on.
         self._reading = Reading(Config())
         self._sources: list[Path] = []
-        # Replaced, never changed: the supervisor reads it from its thread.
+        # The versions in service. The supervisor's thread reads this, so it is replaced, never changed.
         self._versions: Versions = {}
         self._generations = count()
         self._errors: dict[str, str] = {}
         self._watch = FileWatch()
-        # Copies that are out of service, by their models' names. A worker that is starting may yet read one.
+        # Copies that are out of service, with their models' names. A starting worker may still read one.
         self._retired: list[tuple[str, ModelCopy]] = []
         self._read_at = math.inf
         # Each entry asks for a reload, and says whether it is forced. A signal handler may add one.
-        self._asked: SimpleQueue[bool] = SimpleQueue()
+        self._requests: SimpleQueue[bool] = SimpleQueue()
         self._stopped = False
 
     @property
@@ -100,15 +106,15 @@ class Reloader:
         except SetupError:
             if reading.is_one_file or not reading.watched or self._stopped:
                 raise
-            # A folder's models stand or fall singly, as they do later.
+            # One bad model in a folder must not stop the others, so load them as a reload would.
             self._versions = {}
-            self._rollout.dismiss_all()
-            self._take(reading, forced=False, moving=(), patience_s=None)
+            self._rollout.remove_all()
+            self._adopt(reading, forced=False, changing=(), timeout_s=None)
             if not self._versions:
                 raise
             return
         for name, reports in loaded.items():
-            # If the file changed between two workers' loads, the outdated one brings about a reload.
+            # If the file changed between two workers' loads, keep the outdated load, to cause a reload.
             self._versions[name].loaded = min(
                 reports, key=lambda each: stamp(each.files) == each.stamp, default=None
             )
@@ -118,32 +124,32 @@ class Reloader:
         if self._rollout and not self._stopped:
             for name, version in self._versions.items():
                 with suppress(Changed):
-                    self._keep(name, version)
+                    self._make_copy(name, version)
             self._rollout.prune(self._versions)
         # The sources may have changed while the first workers loaded.
-        self.ask(forced=False)
+        self.request(forced=False)
         while not self._stopped:
-            asked = []
+            requests = []
             with suppress(Empty):
-                asked.append(self._asked.get(timeout=POLL_S))
+                requests.append(self._requests.get(timeout=POLL_S))
                 while True:
-                    asked.append(self._asked.get_nowait())
-            has_changed, moving = self._watch.look()
-            is_due = (has_changed or time.monotonic() >= self._read_at) and moving.isdisjoint(self._sources)
-            if (asked or is_due) and not self._stopped:
-                self._reload(any(asked), () if any(asked) else moving)
+                    requests.append(self._requests.get_nowait())
+            has_changed, changing = self._watch.poll()
+            is_due = (has_changed or time.monotonic() >= self._read_at) and changing.isdisjoint(self._sources)
+            if (requests or is_due) and not self._stopped:
+                self._reload(any(requests), () if any(requests) else changing)
             self._remove_retired()
 
-    def ask(self, forced: bool) -> None:
-        """Look now. With `forced`, load every model again, changed or not."""
-        self._asked.put(forced)
+    def request(self, forced: bool) -> None:
+        """Ask for a reload now. With `forced`, load every model again, changed or not."""
+        self._requests.put(forced)
 
     def stop(self) -> None:
         self._stopped = True
-        self.ask(forced=False)
+        self.request(forced=False)
 
     def restore_copies(self, names: list[str]) -> None:
-        """Raises OSError."""
+        """Rewrite these models' copies if they were deleted. Raises OSError."""
         for version in map(self._versions.get, names):
             if version and version.copy:
                 version.copy.restore()
@@ -153,32 +159,29 @@ class Reloader:
     def _paths(self) -> list[Path]:
         return [*self._sources, *(path for version in self._versions.values() for path in version.files)]
 
-    def _reload(self, forced: bool, moving: Collection[Path]) -> None:
-        """Models whose files are `moving` are left for later."""
-        stamps = {path: stamp([path]) for path in self._paths() if path not in moving}
+    def _reload(self, forced: bool, changing: Collection[Path]) -> None:
+        """Models whose files are still `changing` are left for a later reload."""
+        stamps = {path: stamp([path]) for path in self._paths() if path not in changing}
         errors: dict[str, str] = {}
         if forced and self._trials:
             self._trials.forget()
         try:
             self._read_at = time.monotonic() + _READ_AGAIN_S
-            reading = self._service.read()
+            reading = self._hooks.read()
             self._sources, self._read_at = reading.watched, math.inf
-            errors = self._take(reading, forced, moving)
-            if note := self._service.needs_restart(reading.config):
+            errors = self._adopt(reading, forced, changing)
+            if note := self._hooks.needs_restart(reading.config):
                 errors[CONFIGURATION] = note
-        except _StillLoading:
-            with suppress(Exception):
-                errors = self._take(self._reading, forced, moving)
         except Exception as error:
-            # Whatever goes wrong here, what is in service is sound and must go on.
-            if not isinstance(error, SetupError):
+            if not isinstance(error, SetupError | _StillLoading):
                 self._read_at = time.monotonic() + _READ_AGAIN_S
                 log.error("could not reload: %r", error, exc_info=not isinstance(error, OSError))
+            # Keep the earlier configuration, but still follow its model files.
             with suppress(Exception):
-                errors = self._take(self._reading, forced, moving)
-            errors[CONFIGURATION] = (
-                f"{_sentence(text_of(error))} The change is refused, and the service runs as before."
-            )
+                errors = self._adopt(self._reading, forced, changing)
+            if not isinstance(error, _StillLoading):
+                why = _sentence(text_of(error))
+                errors[CONFIGURATION] = f"{why} The change is refused, and the service runs as before."
         if self._stopped:
             return
         for name, text in errors.items():
@@ -187,7 +190,7 @@ class Reloader:
         if self._errors and not errors:
             log.info("the service agrees with its files again")
         self._errors = errors
-        self._service.show_errors(errors)
+        self._hooks.show_errors(errors)
         # A path with no stamp from before this reload counts as changed, so that nothing is missed.
         tried = self._trials.end_reload() if self._trials else {}
         self._watch.follow({**tried, **{path: stamps.get(path, ()) for path in self._paths()}})
@@ -202,14 +205,14 @@ class Reloader:
             wanted[name] = version
         return wanted
 
-    def _take(
-        self, reading: Reading, forced: bool, moving: Collection[Path], patience_s: float | None = PATIENCE_S
+    def _adopt(
+        self, reading: Reading, forced: bool, changing: Collection[Path], timeout_s: float | None = PATIENCE_S
     ) -> dict[str, str]:
-        """Put into effect what can be, and return each model's error. SetupError refuses it all."""
+        """Put what loads and fits into service. Returns the rest's errors; SetupError refuses everything."""
         if not self._trials:
             self._apply(reading, reading.config, {})
             return {}
-        before, wanted = self._versions, self._wanted(reading, self._service.extra_models())
+        before, wanted = self._versions, self._wanted(reading, self._hooks.extra_models())
         in_file = definitions_in(reading.config) if reading.is_one_file else {}
         edited = {
             name: version
@@ -218,7 +221,7 @@ class Reloader:
         }
         candidates = {}
         for name, version in wanted.items():
-            if name in edited or any(path in moving for path in version.files):
+            if name in edited or any(path in changing for path in version.files):
                 continue
             if version is not before.get(name):
                 candidates[name] = version
@@ -226,7 +229,7 @@ class Reloader:
                 candidates[name] = Version(
                     version.definition, next(self._generations), version.repository_version
                 )
-        unloaded = self._trials.run(edited | candidates, wanted | candidates, before, patience_s)
+        unloaded = self._trials.run(edited | candidates, wanted | candidates, before, timeout_s)
         errors = {name: error for name, error in unloaded.items() if error}
         for name in edited.keys() & errors.keys():
             raise SetupError(errors[name])
@@ -235,18 +238,18 @@ class Reloader:
         certain = {
             name: edited.get(name) or before[name] for name in wanted if name in edited or name in before
         }
-        sound = {name: version for name, version in candidates.items() if name not in unloaded}
+        loaded = {name: version for name, version in candidates.items() if name not in unloaded}
         pipelines = reading.config.pipelines
         unedited = [
             name for name, each in pipelines.items() if each == self._reading.config.pipelines.get(name)
         ]
-        chosen, misfits = fitting(compile_graphs(reading.config), unedited, certain, sound)
+        chosen, misfits = choose_fitting(compile_graphs(reading.config), unedited, certain, loaded)
         try:
             self._roll_out(reading, chosen)
         except SetupError as error:
             if reading.is_one_file and reading.config != self._reading.config:
                 raise
-            errors |= dict.fromkeys(sound, text_of(error))
+            errors |= dict.fromkeys(loaded, text_of(error))
         errors |= misfits | reading.refused
         for name in errors.keys() & before.keys():
             errors[name] = f"{_sentence(errors[name])} Version {before[name].label} goes on serving."
@@ -257,17 +260,17 @@ class Reloader:
             return True
         if version.is_model:
             return forced or version.has_changed
-        # A restart costs a class its state, so it waits for SIGHUP. That holds until it has succeeded.
+        # A restart loses a function's state, so it waits for SIGHUP. A failed restart is then retried.
         return version.has_changed and (forced or name in self._errors)
 
     def _roll_out(self, reading: Reading, versions: Versions) -> None:
-        """Raises SetupError, and has then put everything back."""
+        """Put these versions into service. On SetupError, the earlier versions are back in service."""
         assert self._rollout
         in_use = before = self._versions
         new = {name: version for name, version in versions.items() if version is not before.get(name)}
         try:
             for name, version in new.items():
-                self._keep(name, version)
+                self._make_copy(name, version)
             self._rollout.prepare(versions)
             # The broker must not wait for a folder's model that did not load.
             listed = reading.config.models.keys() | reading.refused.keys()
@@ -302,7 +305,7 @@ class Reloader:
                 self._retired.remove((name, copy))
 
     def _apply(self, reading: Reading, config: Config, versions: Versions) -> None:
-        self._service.apply(config, versions)
+        self._hooks.apply(config, versions)
         _log_notes(reading, self._reading.notes)
         if reading.config.pipelines != self._reading.config.pipelines:
             log.info(
@@ -311,8 +314,8 @@ class Reloader:
             )
         self._reading = reading
 
-    def _keep(self, name: str, version: Version) -> None:
-        """Raises Changed."""
+    def _make_copy(self, name: str, version: Version) -> None:
+        """Raises Changed if the files are no longer those that were loaded."""
         if self._folder and version.loaded and version.is_model and not version.copy:
             try:
                 version.copy = ModelCopy(version.loaded, self._folder, str(version.generation))

@@ -1,7 +1,12 @@
 """Brings the worker processes from one set of models and functions to the next.
 
-`prepare` has the new versions loaded beside the old. `commit` makes the workers serve them, and `prune` takes
-away what is no longer needed. Under `serve` the broker switches between the first two, all in one step.
+A rollout has three phases, which the reloader calls in order:
+
+1. `prepare` starts the workers that are missing, and has the others load the new versions beside the old.
+2. `commit` has the workers serve the new versions. Under `serve`, the broker switches just before this.
+3. `prune` unloads the models and drains the workers that the given versions do not need.
+
+The old versions stay loaded until `commit`. If a phase fails, `prune` with the old versions undoes the rest.
 """
 
 import threading
@@ -13,8 +18,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from inferlane_cli.reloading.model_copies import ModelCopy
-from inferlane_cli.supervisor.sizing import Definition, Place, WorkerSpec
-from inferlane_cli.supervisor.supervisor import Post, Supervisor
+from inferlane_cli.supervisor.sizing import Definition, Role, WorkerSpec
+from inferlane_cli.supervisor.supervisor import Child, Supervisor
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.pipelines.graph import FunctionSpec
@@ -23,9 +28,9 @@ from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.dialing import Credentials
 from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
 
-# A new worker gets this long to reach a broker before the one that it replaces leaves. None may be up.
+# A new worker gets this long to connect before the one that it replaces leaves. Every broker may be down.
 _CONNECT_S = 5.0
-# A broker objects to a new signature within this time, if it does.
+# How long to wait for a broker to refuse a model's new ports.
 _BROKER_ANSWERS_S = 1.5
 _TRIAL_EXIT_S = 2.0
 
@@ -46,7 +51,7 @@ class Version:
 
     @property
     def files(self) -> list[Path]:
-        """Those whose change reloads it. A function's module is not among them."""
+        """The files whose change reloads this version. A function's module is not among them."""
         if not isinstance(self.definition, ModelConfig):
             return []
         return self.loaded.files if self.loaded else [self.definition.path]
@@ -67,34 +72,34 @@ class Version:
 
 
 Versions = Mapping[str, Version]
-# The workers for these models and functions, given those that there are. Raises SetupError.
-Planner = Callable[[Mapping[str, Definition], Sequence[WorkerSpec]], list[WorkerSpec]]
+# Chooses the workers for these models and functions, given the present workers. Raises SetupError.
+Sizer = Callable[[Mapping[str, Definition], Sequence[WorkerSpec]], list[WorkerSpec]]
 
 
 class Rollout:
     def __init__(
         self,
         supervisor: Supervisor,
-        planner: Planner,
+        sizer: Sizer,
         brokers: list[str],
         credentials: Credentials | None,
         has_own_broker: bool,
     ) -> None:
         self._supervisor = supervisor
-        self._planner = planner
+        self._sizer = sizer
         self._brokers = brokers
         self._credentials = credentials
         self._has_own_broker = has_own_broker
         self._specs: list[WorkerSpec] = []
         # A function's process cannot take a new version, so its generation is part of the key.
-        self._posts: dict[tuple[Place, int], Post] = {}
+        self._children: dict[tuple[Role, int], Child] = {}
         self._numbers = count(1)
         self._reload_errors: dict[str, str] = {}
 
-    def spec(self, versions: Versions) -> list[WorkerSpec]:
-        return self._planner({name: each.definition for name, each in versions.items()}, self._specs)
+    def _specs_for(self, versions: Versions) -> list[WorkerSpec]:
+        return self._sizer({name: each.definition for name, each in versions.items()}, self._specs)
 
-    def _orders(self, spec: WorkerSpec, versions: Versions) -> WorkerOrders:
+    def _assignment(self, spec: WorkerSpec, versions: Versions) -> WorkerOrders:
         models, function = {}, None
         for name, threads in spec.models.items():
             version = versions[name]
@@ -110,80 +115,73 @@ class Rollout:
         head = (spec.name, spec.device, spec.threads, self._brokers, self._credentials)
         return WorkerOrders(*head, models, function, self._reload_errors, self._has_own_broker)
 
-    def trial_orders(self, versions: Versions, name: str) -> list[WorkerOrders]:
-        """For processes that only load this model or function, one on each of its devices."""
-        by_device = {
-            spec.device: spec for spec in self.spec(versions) if name in (*spec.models, spec.function)
-        }
-        alone = (
-            WorkerSpec(
-                spec.place,
-                "trial",
-                spec.threads,
-                {name: spec.models[name]} if spec.models else {},
-                spec.function,
-            )
-            for spec in by_device.values()
-        )
-        return [replace(self._orders(spec, versions), brokers=[]) for spec in alone]
+    def trial_assignments(self, versions: Versions, name: str) -> list[WorkerOrders]:
+        """Assignments for processes that only load this model or function, one on each of its devices."""
+        by_device = {}
+        for spec in self._specs_for(versions):
+            if name in (*spec.models, spec.function):
+                models = {name: spec.models[name]} if spec.models else {}
+                by_device[spec.device] = WorkerSpec(spec.role, "trial", spec.threads, models, spec.function)
+        return [replace(self._assignment(spec, versions), brokers=[]) for spec in by_device.values()]
 
-    def try_out(self, orders: WorkerOrders, unwanted: threading.Event) -> Loaded | str:
-        """Returns what the trial loaded, or why it did not."""
+    def run_trial(self, assignment: WorkerOrders, cancelled: threading.Event) -> Loaded | str:
+        """Returns what the trial process loaded, or why it failed."""
         supervisor = self._supervisor
-        post = supervisor.add(orders, is_trial=True)
-        supervisor.wait_for(lambda: post.loaded or post.trouble or unwanted.is_set(), None)
-        if post.loaded:
+        child = supervisor.add(assignment, is_trial=True)
+        supervisor.wait_for(lambda: child.loaded or child.error or cancelled.is_set(), None)
+        if child.loaded:
             # A function may have taken a port or a device that its workers will need.
-            supervisor.wait_for(lambda: not post.process, _TRIAL_EXIT_S)
-        supervisor.dismiss(post)
-        return next(iter(post.loaded.values()), None) or post.trouble or "its trial was called off"
+            supervisor.wait_for(lambda: not child.process, _TRIAL_EXIT_S)
+        supervisor.remove(child)
+        return next(iter(child.loaded.values()), None) or child.error or "its trial load was cancelled"
 
     def start(self, versions: Versions) -> dict[str, list[Loaded]]:
         """Start the first workers, and return what each loaded. Raises SetupError."""
-        self._await(self._add_posts(versions), None)
+        self._await(self._add_children(versions), None)
         self.prune(versions)
-        return {name: [p.loaded[name] for p in self._posts.values() if name in p.loaded] for name in versions}
+        reports = [child.loaded for child in self._children.values()]
+        return {name: [loaded[name] for loaded in reports if name in loaded] for name in versions}
 
-    def _add_posts(self, versions: Versions) -> list[Post]:
+    def _add_children(self, versions: Versions) -> list[Child]:
         new = {}
-        for spec in self.spec(versions):
-            if (key := _key(spec, versions)) not in self._posts:
-                orders = replace(self._orders(spec, versions), number=next(self._numbers))
-                new[key] = self._supervisor.add(orders)
-        self._posts |= new
+        for spec in self._specs_for(versions):
+            if (key := _key(spec, versions)) not in self._children:
+                assignment = replace(self._assignment(spec, versions), number=next(self._numbers))
+                new[key] = self._supervisor.add(assignment)
+        self._children |= new
         return list(new.values())
 
-    def _model_posts(self, versions: Versions) -> Iterator[tuple[Post, WorkerOrders]]:
-        """Each running worker for models, with orders for these versions beside the models that it has."""
-        for spec in self.spec(versions):
-            post = self._posts.get(_key(spec, versions))
-            if post and spec.models and isinstance(post.orders, WorkerOrders):
-                orders = self._orders(spec, versions)
-                yield post, replace(orders, models=post.orders.models | orders.models)
+    def _model_children(self, versions: Versions) -> Iterator[tuple[Child, WorkerOrders]]:
+        """Each running model worker, with an assignment that adds these versions to the models it has."""
+        for spec in self._specs_for(versions):
+            child = self._children.get(_key(spec, versions))
+            if child and spec.models and child.worker:
+                assignment = self._assignment(spec, versions)
+                yield child, replace(assignment, models=child.worker.models | assignment.models)
 
     def prepare(self, versions: Versions) -> None:
         """Raises SetupError."""
-        running = list(self._model_posts(versions))
-        new = self._add_posts(versions)
+        running = list(self._model_children(versions))
+        new = self._add_children(versions)
         # One worker at a time, since some runtimes hold the GIL while they load.
-        for post, orders in running:
-            if isinstance(post.orders, WorkerOrders) and orders.models != post.orders.models:
-                self._send(post, replace(orders, only_load=True))
-                self._await([post], LONGEST_LOAD_S)
+        for child, assignment in running:
+            if child.worker and assignment.models != child.worker.models:
+                self._send(child, replace(assignment, only_load=True))
+                self._await([child], LONGEST_LOAD_S)
         self._await(new, LONGEST_LOAD_S)
-        self._supervisor.wait_for(lambda: all(post.serving for post in new), _CONNECT_S)
+        self._supervisor.wait_for(lambda: all(child.serving for child in new), _CONNECT_S)
 
     def commit(self, versions: Versions, before: Versions) -> None:
-        """Raises SetupError if a new signature does not fit a pipeline that only a broker knows of."""
-        posts = [post for post, orders in self._model_posts(versions) if self._send(post, orders)]
+        """Raises SetupError if a model's new ports do not fit a pipeline that only a remote broker knows."""
+        children = [child for child, new in self._model_children(versions) if self._send(child, new)]
         reshaped = [
             name for name in versions.keys() & before.keys() if versions[name].ports != before[name].ports
         ]
-        if self._has_own_broker or not (posts and reshaped):
+        if self._has_own_broker or not (children and reshaped):
             return
 
         def faults() -> list[str]:
-            misfits = (post.process.health.misfits for post in posts if post.process and post.obeyed)
+            misfits = (child.process.health.misfits for child in children if child.process and child.applied)
             return [
                 f"the broker refuses the new version of {quoted(name)}: {each[name]}"
                 for each in misfits
@@ -195,53 +193,55 @@ class Rollout:
         if found := faults():
             raise SetupError(found[0])
 
-    def _await(self, posts: list[Post], patience_s: float | None) -> None:
+    def _await(self, children: list[Child], timeout_s: float | None) -> None:
         def errors() -> list[str]:
-            found = [error for post in posts if post.obeyed for error in post.obeyed.errors.values()]
-            return found + [post.trouble for post in posts if post.trouble]
+            found = [error for child in children if child.applied for error in child.applied.errors.values()]
+            return found + [child.error for child in children if child.error]
 
         supervisor = self._supervisor
-        in_time = supervisor.wait_for(lambda: errors() or all(post.obeyed for post in posts), patience_s)
+        in_time = supervisor.wait_for(lambda: errors() or all(child.applied for child in children), timeout_s)
         with supervisor.changed:
             if found := errors():
                 raise SetupError(found[0])
         if not (in_time or supervisor.stopping):
-            raise SetupError(f"a worker did not load it within {patience_s:g} s")
+            raise SetupError(f"a worker did not load it within {timeout_s:g} s")
 
     def prune(self, versions: Versions) -> None:
-        """Leave only what these versions need."""
-        self._specs = self.spec(versions)
+        """Keep only the workers and models that these versions need."""
+        self._specs = self._specs_for(versions)
         wanted = {_key(spec, versions): spec for spec in self._specs}
-        for key, post in list(self._posts.items()):
+        for key, child in list(self._children.items()):
             if key in wanted:
-                self._send(post, self._orders(wanted[key], versions))
+                self._send(child, self._assignment(wanted[key], versions))
             else:
-                self._supervisor.dismiss(self._posts.pop(key))
+                self._supervisor.remove(self._children.pop(key))
 
-    def dismiss_all(self) -> None:
-        while self._posts:
-            self._supervisor.dismiss(self._posts.popitem()[1])
+    def remove_all(self) -> None:
+        while self._children:
+            self._supervisor.remove(self._children.popitem()[1])
 
     def is_reading(self, name: str) -> bool:
         """Whether a worker may still be loading an earlier version of this model."""
         with self._supervisor.changed:
             return any(
-                name in post.names and post.process and not post.obeyed for post in self._posts.values()
+                name in child.names and child.process and not child.applied
+                for child in self._children.values()
             )
 
     def show_errors(self, errors: Mapping[str, str]) -> None:
-        """Have the workers tell their brokers."""
+        """Have the workers pass these errors to their brokers."""
         self._reload_errors = dict(errors)
-        for post in self._posts.values():
-            if isinstance(post.orders, WorkerOrders):
-                self._send(post, replace(post.orders, reload_errors=self._reload_errors))
+        for child in self._children.values():
+            if child.worker:
+                self._send(child, replace(child.worker, reload_errors=self._reload_errors))
 
-    def _send(self, post: Post, orders: WorkerOrders) -> bool:
-        assert isinstance(post.orders, WorkerOrders)
-        if is_new := replace(orders, number=post.orders.number) != post.orders:
-            self._supervisor.order(post, replace(orders, number=next(self._numbers)))
+    def _send(self, child: Child, assignment: WorkerOrders) -> bool:
+        """Returns False, and sends nothing, if the child already has this assignment."""
+        assert child.worker
+        if is_new := replace(assignment, number=child.worker.number) != child.worker:
+            self._supervisor.assign(child, replace(assignment, number=next(self._numbers)))
         return is_new
 
 
-def _key(spec: WorkerSpec, versions: Versions) -> tuple[Place, int]:
-    return spec.place, versions[spec.function].generation if spec.function else 0
+def _key(spec: WorkerSpec, versions: Versions) -> tuple[Role, int]:
+    return spec.role, versions[spec.function].generation if spec.function else 0

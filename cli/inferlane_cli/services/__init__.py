@@ -1,1 +1,1 @@
-"""The long-running processes behind `serve`, `broker` and `worker`."""
+"""The long-running processes behind `serve`, `broker`, `worker` and `gateway`, and their children."""

@@ -15,11 +15,11 @@ from msgspec.structs import asdict
 from inferlane_broker.io.listeners import read_admitted
 from inferlane_broker.io.server import BrokerServer, log_event
 from inferlane_broker.workers.fleet import WorkerEvent
-from inferlane_cli.reloading.reloader import POLL_S, Reloader
+from inferlane_cli.reloading.reloader import POLL_S, Reloader, ReloadHooks
 from inferlane_cli.reloading.rollout import Versions
 from inferlane_cli.supervisor.sizing import NO_MODEL
 from inferlane_schemas.config.load import Reading
-from inferlane_schemas.config.tables import Config, ModelConfig, SecurityConfig
+from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.orders import stamp
 
@@ -28,7 +28,7 @@ Read = Callable[[], Reading]
 
 
 def _fixed_settings(config: Config, with_gateway: bool) -> dict[str, object]:
-    """What is used only at the start."""
+    """The settings that a reload cannot change."""
     settings: dict[str, object] = {f"broker.{key}": value for key, value in asdict(config.broker).items()}
     if with_gateway:
         settings |= {f"gateway.{key}": value for key, value in asdict(config.gateway).items()}
@@ -40,8 +40,8 @@ def _key_files(security: SecurityConfig) -> list[Path]:
     return [*places, *(file for place in places if place.is_dir() for file in sorted(place.glob("*")))]
 
 
-class BrokerCommand:
-    """The broker's loop runs on the main thread, and the other threads hand it errands."""
+class BrokerService(ReloadHooks):
+    """Runs the broker's loop on the main thread. Other threads reach the broker through `call_on_loop`."""
 
     with_gateway = False
 
@@ -51,22 +51,19 @@ class BrokerCommand:
         self._started_with = _fixed_settings(config, self.with_gateway)
         self._security = config.security
         self._keys_lock = threading.Lock()
-        self._named_any = bool(config.models or config.pipelines)
+        self._had_models = bool(config.models or config.pipelines)
         self._failure: BaseException | None = None
         self._ended = False
 
     def read(self) -> Reading:
         reading = self._read()
         # An editor may have emptied the file before it writes it anew.
-        if self._named_any and not (reading.config.models or reading.config.pipelines):
+        if self._had_models and not (reading.config.models or reading.config.pipelines):
             raise SetupError(NO_MODEL)
         if security := reading.config.security:
             reading.watched += _key_files(security)
             read_admitted(security)
         return reading
-
-    def extra_models(self) -> Mapping[str, ModelConfig]:
-        return {}
 
     def needs_restart(self, config: Config) -> str | None:
         now = _fixed_settings(config, self.with_gateway)
@@ -74,8 +71,8 @@ class BrokerCommand:
         return f"the change to {changed} needs a restart; the rest is in effect" if changed else None
 
     def apply(self, config: Config, versions: Versions) -> None:
-        self.ask_broker(partial(self._configure, config, versions))
-        self._named_any = bool(config.models or config.pipelines)
+        self.call_on_loop(partial(self._configure, config, versions))
+        self._had_models = bool(config.models or config.pipelines)
         self._security = config.security or self._security
         self._read_keys()
 
@@ -91,7 +88,7 @@ class BrokerCommand:
                 self.server.read_keys(self._security)
 
     def _watch_keys(self) -> None:
-        """A change to the key files waits neither for models to load nor for a sound configuration."""
+        """Apply changes to the key files at once, even while models load or the configuration is broken."""
         seen = taken = None
         while self._security and not self._ended:
             time.sleep(POLL_S)
@@ -104,9 +101,9 @@ class BrokerCommand:
     def show_errors(self, errors: Mapping[str, str]) -> None:
         self.server.broker.show_reload_errors(errors)
 
-    def ask_broker(self, errand: Callable[[], None]) -> None:
-        """From another thread. Returns once it is done, or the loop has ended. Raises SetupError."""
-        future = self.server.submit(errand)
+    def call_on_loop(self, action: Callable[[], None]) -> None:
+        """Have the loop's thread call `action`, and wait until it has or the loop ends. Raises SetupError."""
+        future = self.server.submit(action)
         while not wait([future], 0.1).done:
             if self._ended:
                 return
@@ -114,6 +111,10 @@ class BrokerCommand:
 
     def on_fatal(self, error: BaseException) -> None:
         self._failure = self._failure or error
+        self.stop_at_once()
+
+    def stop_at_once(self) -> None:
+        """The first request to stop starts a drain, and the second cuts it short."""
         self.server.stop()
         self.server.stop()
 
@@ -125,7 +126,7 @@ class BrokerCommand:
     def handle_signals(self, reloader: Reloader) -> None:
         signal.signal(signal.SIGINT, lambda *_: self.server.stop())
         signal.signal(signal.SIGTERM, lambda *_: self.server.stop())
-        signal.signal(signal.SIGHUP, lambda *_: reloader.ask(forced=True))
+        signal.signal(signal.SIGHUP, lambda *_: reloader.request(forced=True))
         signal.set_wakeup_fd(self.server.wakeup.writer_fd, warn_on_full_buffer=False)
 
     def on_event(self, event: WorkerEvent) -> None:
@@ -145,13 +146,13 @@ class BrokerCommand:
 def run_broker(read: Read, insecure: bool) -> None:
     reading = read()
     with closing(BrokerServer(reading.config, insecure)) as server:
-        command = BrokerCommand(read, server, reading.config)
-        reloader = Reloader(command, None, None)
+        service = BrokerService(read, server, reading.config)
+        reloader = Reloader(service, None, None)
         reloader.start(reading)
-        command.handle_signals(reloader)
-        log.info("listening: %s", command.describe())
+        service.handle_signals(reloader)
+        log.info("listening: %s", service.describe())
         threading.Thread(target=reloader.run, name="reloader", daemon=True).start()
         try:
-            command.run_loop()
+            service.run_loop()
         finally:
             reloader.stop()

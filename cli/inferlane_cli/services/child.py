@@ -1,7 +1,7 @@
-"""A worker or the gateway, as a process that a supervisor has started.
+"""The entry point of a worker or gateway that a supervisor has started.
 
-Its standard input is a socket. Orders come on it and reports go back, each a line of JSON. Its end means that
-the supervisor is gone, however that died.
+Standard input is a socket that carries the messages of `supervisor/messages.py`. If the socket closes, the
+supervisor has died, and this process kills itself.
 """
 
 import os
@@ -16,16 +16,16 @@ from queue import SimpleQueue
 from typing import Any
 
 from inferlane_cli.output.logs import set_up_logs
-from inferlane_cli.supervisor.messages import GatewayAssignment, Order, Report, Start, decode, encode
+from inferlane_cli.supervisor.messages import GatewayAssignment, Instruction, Report, Start, decode, encode
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.devices.names import prepare_process
 from inferlane_worker.orders import fault_of
 
 
-class _Line:
+class _SupervisorSocket:
     def __init__(self) -> None:
         # The socket moves off standard input, where a function's subprocesses would read from it. It is never
-        # closed, so the supervisor sees its end only when this process has ended.
+        # closed, so the supervisor sees it close only when this process has ended.
         self._fd = os.dup(0)
         with Path(os.devnull).open("rb") as nothing:
             os.dup2(nothing.fileno(), 0)
@@ -47,7 +47,7 @@ class _Line:
 
 def _listen(lines: Iterator[bytes], inbox: SimpleQueue[Any], folders: list[Path]) -> None:
     for line in lines:
-        inbox.put(decode(line, Order))
+        inbox.put(decode(line, Instruction))
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
     # The group has this process, and those that a function has started.
@@ -56,26 +56,26 @@ def _listen(lines: Iterator[bytes], inbox: SimpleQueue[Any], folders: list[Path]
 
 def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    line = _Line()
-    lines = line.lines()
+    supervisor = _SupervisorSocket()
+    lines = supervisor.lines()
     if not (first := next(lines, None)):
         return
     start: Start = decode(first, Start)
-    orders, inbox = start.orders, SimpleQueue[Any]()
+    assignment, inbox = start.assignment, SimpleQueue[Any]()
     threading.Thread(target=_listen, args=(lines, inbox, start.folders), daemon=True).start()
-    set_up_logs(orders.name, start.log_level, start.log_json)
+    set_up_logs(assignment.name, start.log_level, start.log_json)
     try:
-        if isinstance(orders, GatewayAssignment):
+        if isinstance(assignment, GatewayAssignment):
             from inferlane_cli.services.gateway import SupervisedGateway
 
-            SupervisedGateway(orders, line.report).run()
+            SupervisedGateway(assignment, supervisor.report).run()
         else:
-            prepare_process(orders.device)
+            prepare_process(assignment.device)
             from inferlane_worker.io.process import run_worker
 
-            run_worker(orders, inbox, line.report)
+            run_worker(assignment, inbox, supervisor.report)
     except SetupError as error:
-        line.report(fault_of(error))
+        supervisor.report(fault_of(error))
         sys.exit(1)
 
 

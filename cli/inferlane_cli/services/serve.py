@@ -12,8 +12,8 @@ from inferlane_broker.io.server import BrokerServer
 from inferlane_broker.scheduling.catalog import InService
 from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_cli.reloading.rollout import Versions
-from inferlane_cli.services.broker import BrokerCommand, Read
-from inferlane_cli.services.worker_pool import WorkerPool
+from inferlane_cli.services.broker import BrokerService, Read
+from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
 from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Uploaded
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.sizing import NO_MODEL, Definition, WorkerSpec, definitions_in, worker_specs
@@ -39,7 +39,9 @@ def _upload_folder(config: Config) -> Path | None:
     return folder
 
 
-class _Serve(BrokerCommand):
+class ServeService(BrokerService, PoolHooks):
+    """Connects the broker to its own workers: it kills silent ones, and switches versions in one step."""
+
     with_gateway = True
 
     def __init__(
@@ -58,35 +60,42 @@ class _Serve(BrokerCommand):
         self._gateway_description = ""
         self._is_ready = False
 
-        def planner(definitions: Mapping[str, Definition], before: Sequence[WorkerSpec]) -> list[WorkerSpec]:
+        def sizer(definitions: Mapping[str, Definition], before: Sequence[WorkerSpec]) -> list[WorkerSpec]:
             return worker_specs(definitions, devices, workers, usable_cpus(), before)
 
         self._pool = WorkerPool(
-            self, planner, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path], has_own_broker=True
+            self, sizer, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path], has_own_broker=True
         )
 
-    def run(self, reading: Reading, gateway_orders: GatewayAssignment | None) -> None:
+    def run(self, reading: Reading, gateway: GatewayAssignment | None, stop_on_eof: bool) -> None:
         pool, server = self._pool, self.server
+        if stop_on_eof:
+            threading.Thread(target=self._stop_at_eof, daemon=True).start()
         self.handle_signals(pool.reloader)
         try:
-            if gateway_orders:
-                pool.supervisor.add(gateway_orders)
+            if gateway:
+                pool.supervisor.add(gateway)
             pool.start(reading, self._announce)
             self.run_loop()
         finally:
-            pool.stop(CLEAN_UP_S, impatient=lambda: server.stop_requests > 1)
+            pool.stop(CLEAN_UP_S, give_up=lambda: server.stop_requests > 1)
+
+    def _stop_at_eof(self) -> None:
+        while os.read(0, 4096):
+            pass
+        self.stop_at_once()
 
     def _announce(self) -> None:
         supervisor = self._pool.supervisor
-        posts = list(supervisor.posts)
+        children = list(supervisor.children)
         if not supervisor.wait_for(
-            lambda: all(post.ever_served for post in posts) or any(p.trouble for p in posts), None
+            lambda: all(c.ever_served for c in children) or any(c.error for c in children), None
         ):
             return
-        if trouble := next((post.trouble for post in posts if post.trouble), None):
-            raise SetupError(trouble)
-        # The broker reports a misfit in the turn in which the last worker joined, so let that turn end.
-        self.ask_broker(lambda: None)
+        if error := next((child.error for child in children if child.error), None):
+            raise SetupError(error)
+        # The broker checks the pipelines in the loop turn in which the last worker joins. Wait for that turn.
+        self.call_on_loop(lambda: None)
         if not self._failure:
             self._is_ready, config = True, self._config
             served = [name for name in config.models if name in self._pool.reloader.names]
@@ -96,8 +105,9 @@ class _Serve(BrokerCommand):
 
     def on_event(self, event: WorkerEvent) -> None:
         supervisor = self._pool.supervisor
-        # Its own workers pass through standby in every change of a signature.
-        if event.kind != "standby" or all(post.orders.name != event.name for post in supervisor.posts.copy()):
+        # Our own workers pass through standby whenever a model's ports change, so that is not logged.
+        own_names = (child.assignment.name for child in supervisor.children.copy())
+        if event.kind != "standby" or event.name not in own_names:
             super().on_event(event)
         if event.kind == "silent":
             supervisor.kill(event.name, event.pid)
@@ -108,7 +118,7 @@ class _Serve(BrokerCommand):
 
     def read(self) -> Reading:
         reading = super().read()
-        # A worker that has lost its connection needs the path again, as a new one does.
+        # Watch the private sockets' paths, and restore them if removed: workers need them to reconnect.
         reading.watched += self.server.private_paths
         with suppress(OSError):
             self.repair([])
@@ -135,7 +145,7 @@ class _Serve(BrokerCommand):
     def repair(self, names: list[str]) -> None:
         self._folder.ensure()
         if not all(path.exists() for path in self.server.private_paths):
-            self.ask_broker(self.server.bind_private)
+            self.call_on_loop(self.server.bind_private)
         self._pool.reloader.restore_copies(names)
 
     def on_expected(self, names: frozenset[str]) -> None:
@@ -146,19 +156,9 @@ class _Serve(BrokerCommand):
 
     def on_report(self, report: Report) -> None:
         if isinstance(report, Uploaded):
-            self._pool.reloader.ask(forced=False)
+            self._pool.reloader.request(forced=False)
         elif isinstance(report, Listening):
             self._gateway_description = report.description
-
-    def on_refusal(self, why: str) -> None:
-        """Its own broker refuses a worker only if the package was upgraded under it. The rest serve on."""
-
-
-def _stop_at_eof(server: BrokerServer) -> None:
-    while os.read(0, 4096):
-        pass
-    server.stop()
-    server.stop()
 
 
 def run_service(
@@ -174,12 +174,10 @@ def run_service(
     if not (definitions_in(config) or _upload_folder(config)):
         raise SetupError(NO_MODEL)
     with PrivateFolder.for_sockets() as folder:
-        orders = None
+        gateway = for_clients = None
         if config.gateway.wanted:
-            endpoint, device = f"ipc://{folder.path / _CLIENTS}", devices[0] if devices else "cpu"
-            orders = GatewayAssignment(endpoint, config.gateway, insecure, device)
-        private = f"ipc://{folder.path / _WORKERS}"
-        with closing(BrokerServer(config, insecure, private, orders.endpoint if orders else None)) as server:
-            if stop_on_eof:
-                threading.Thread(target=_stop_at_eof, args=(server,), daemon=True).start()
-            _Serve(read, server, config, folder, devices, workers).run(reading, orders)
+            for_clients, device = f"ipc://{folder.path / _CLIENTS}", devices[0] if devices else "cpu"
+            gateway = GatewayAssignment(for_clients, config.gateway, insecure, device)
+        for_workers = f"ipc://{folder.path / _WORKERS}"
+        with closing(BrokerServer(config, insecure, for_workers, for_clients)) as server:
+            ServeService(read, server, config, folder, devices, workers).run(reading, gateway, stop_on_eof)

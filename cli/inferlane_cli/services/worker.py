@@ -1,4 +1,4 @@
-"""`inferlane worker`, which supervises one process for the models and one for each function."""
+"""The process behind `inferlane worker`. It supervises one child for the models and one for each function."""
 
 import logging
 import os
@@ -7,9 +7,7 @@ import socket
 import threading
 from collections.abc import Callable, Mapping, Sequence
 
-from inferlane_cli.reloading.rollout import Versions
-from inferlane_cli.services.worker_pool import WorkerPool
-from inferlane_cli.supervisor.messages import Report
+from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
 from inferlane_cli.supervisor.sizing import (
     NO_MODEL,
     Definition,
@@ -17,24 +15,24 @@ from inferlane_cli.supervisor.sizing import (
     definitions_in,
     lone_worker_specs,
 )
-from inferlane_cli.supervisor.supervisor import Post
+from inferlane_cli.supervisor.supervisor import Child
 from inferlane_schemas.config.load import Reading
-from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_transport.dialing import Credentials
 from inferlane_transport.health import serve_probes
 from inferlane_worker.devices.names import usable_cpus
-from inferlane_worker.orders import WorkerOrders
 
 log = logging.getLogger("inferlane.worker")
 
 
-def _calls_others(post: Post) -> bool:
-    function = post.orders.function if isinstance(post.orders, WorkerOrders) else None
+def _calls_others(child: Child) -> bool:
+    function = child.worker.function if child.worker else None
     return function is not None and bool(function.spec.node.calls)
 
 
-class WorkerService:
+class WorkerService(PoolHooks):
+    """Runs a worker pool for brokers elsewhere, and answers its health checks."""
+
     def __init__(
         self,
         read: Callable[[], Reading],
@@ -47,20 +45,20 @@ class WorkerService:
         self._failure: BaseException | None = None
         self._stop_requests = 0
         self._stopping = threading.Event()
-        # The posts that it started with, once they have loaded.
-        self._first: list[Post] = []
+        # The children that the service started with. Empty until they have loaded.
+        self._initial: list[Child] = []
         name = f"{socket.gethostname()}-{os.getpid()}"
 
-        def planner(definitions: Mapping[str, Definition], _: Sequence[WorkerSpec]) -> list[WorkerSpec]:
+        def sizer(definitions: Mapping[str, Definition], _: Sequence[WorkerSpec]) -> list[WorkerSpec]:
             return lone_worker_specs(definitions, name, device, threads, usable_cpus())
 
-        self._pool = WorkerPool(self, planner, brokers, credentials, [], has_own_broker=False)
+        self._pool = WorkerPool(self, sizer, brokers, credentials, [], has_own_broker=False)
 
     def run(self, health: str | None) -> None:
         pool = self._pool
         signal.signal(signal.SIGTERM, self._on_signal)
         signal.signal(signal.SIGINT, self._on_signal)
-        signal.signal(signal.SIGHUP, lambda *_: pool.reloader.ask(forced=True))
+        signal.signal(signal.SIGHUP, lambda *_: pool.reloader.request(forced=True))
         try:
             reading = self.read()
             if health:
@@ -73,39 +71,35 @@ class WorkerService:
                 raise self._failure
             self._finish()
         finally:
-            pool.stop(0.0, impatient=lambda: True)
+            pool.stop(0.0, give_up=lambda: True)
 
     def _finish(self) -> None:
-        """A function that calls others leaves before they do. Later pipelines call earlier ones."""
-        supervisor, order = (
-            self._pool.supervisor,
-            {name: n for n, name in enumerate(self._pool.reloader.names)},
-        )
+        """Drain the functions that call others before their callees. Later pipelines call earlier ones."""
+        supervisor = self._pool.supervisor
+        order = {name: n for n, name in enumerate(self._pool.reloader.names)}
         self._pool.reloader.stop()
         supervisor.begin_stop()
         callers = sorted(
-            filter(_calls_others, supervisor.posts), key=lambda post: order.get(post.names[0], 0)
+            filter(_calls_others, supervisor.children), key=lambda child: order.get(child.names[0], 0)
         )
-        for posts in (*([post] for post in reversed(callers)), supervisor.posts):
-            supervisor.finish(posts, impatient=lambda: self._stop_requests > 1)
+        for children in (*([child] for child in reversed(callers)), supervisor.children):
+            supervisor.finish(children, give_up=lambda: self._stop_requests > 1)
 
     def _on_signal(self, *_: object) -> None:
         self._stop_requests += 1
 
     def _on_loaded(self) -> None:
-        self._first = self._pool.supervisor.posts.copy()
+        self._initial = self._pool.supervisor.children.copy()
 
     def _is_alive(self) -> bool:
-        return all(
-            process.health.alive for post in self._pool.supervisor.posts.copy() if (process := post.process)
-        )
+        children = self._pool.supervisor.children.copy()
+        return all(process.health.alive for child in children if (process := child.process))
 
     def _is_ready(self) -> bool:
         """A process that a reload is starting does not count until it has served."""
-        posts = [
-            post for post in self._pool.supervisor.posts.copy() if post.ever_served or post in self._first
-        ]
-        return bool(self._first) and not self._stop_requests and all(post.serving for post in posts)
+        children = self._pool.supervisor.children.copy()
+        serving = all(child.serving for child in children if child.ever_served or child in self._initial)
+        return bool(self._initial) and not self._stop_requests and serving
 
     # For the reloader
 
@@ -113,15 +107,6 @@ class WorkerService:
         if not definitions_in((reading := self._read()).config):
             raise SetupError(NO_MODEL)
         return reading
-
-    def extra_models(self) -> Mapping[str, ModelConfig]:
-        return {}
-
-    def needs_restart(self, config: Config) -> str | None:
-        return None
-
-    def apply(self, config: Config, versions: Versions) -> None:
-        """Its brokers read their own configuration."""
 
     def show_errors(self, errors: Mapping[str, str]) -> None:
         self._pool.rollout.show_errors(errors)
@@ -133,15 +118,6 @@ class WorkerService:
 
     def on_refusal(self, why: str) -> None:
         self.on_fatal(SetupError(why))
-
-    def on_expected(self, names: frozenset[str]) -> None:
-        """Its brokers cannot know."""
-
-    def on_failed_start(self) -> None:
-        """Only brokers have metrics."""
-
-    def on_report(self, report: Report) -> None:
-        """Only a gateway reports more than its supervisor needs."""
 
     def on_fatal(self, error: BaseException) -> None:
         self._failure = self._failure or error

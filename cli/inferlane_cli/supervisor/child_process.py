@@ -1,4 +1,4 @@
-"""A supervisor's handle on one child process: its line, what it has reported, and its end."""
+"""A supervisor's handle on one child process: its socket, what it has reported, and its exit."""
 
 import os
 import signal
@@ -6,11 +6,12 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from inferlane_cli.supervisor.messages import Order, Report, Start, decode, encode
+from inferlane_cli.supervisor.messages import Instruction, Listening, Report, Start, decode, encode
 from inferlane_worker.orders import Fault, Health, Obeyed
 
 # A killed process is gone within this time, unless the kernel holds it.
 _DEATH_S = 1.0
+_SUSPENDED_FOR_S = 2.5
 
 
 class ChildProcess:
@@ -18,39 +19,37 @@ class ChildProcess:
         """Raises OSError."""
         self.started = now
         self.health = Health()
-        self.obeyed: Obeyed | None = None
+        self.applied: Obeyed | None = None
         self.fault: Fault | None = None
-        # When it first served, if it has.
         self.served_since: float | None = None
-        # When it was last seen not to be stopped.
-        self.ran_at = now
+        self._seen_running_at = now
         self._unread = b""
         self._unsent = encode(start)
         self._hung_up = False
-        self.line, theirs = socket.socketpair()
+        self.socket, theirs = socket.socketpair()
         with theirs:
             try:
-                # A group of its own keeps Ctrl-C from reaching it before the broker has drained.
+                # Its own process group keeps Ctrl-C from reaching the child before the broker has drained.
                 self._process = subprocess.Popen(command, stdin=theirs.fileno(), process_group=0)
             except OSError:
-                self.line.close()
+                self.socket.close()
                 raise
         self.pid = self._process.pid
-        self.line.setblocking(False)
+        self.socket.setblocking(False)
         self.flush()
 
     @property
     def has_unsent(self) -> bool:
         return bool(self._unsent)
 
-    def send(self, order: Order) -> None:
-        self._unsent += encode(order)
+    def send(self, instruction: Instruction) -> None:
+        self._unsent += encode(instruction)
         self.flush()
 
     def flush(self) -> None:
         try:
             while self._unsent:
-                self._unsent = self._unsent[self.line.send(self._unsent) :]
+                self._unsent = self._unsent[self.socket.send(self._unsent) :]
         except BlockingIOError:
             pass
         except OSError:
@@ -58,7 +57,7 @@ class ChildProcess:
 
     def read(self) -> list[Report]:
         try:
-            while data := self.line.recv(1 << 20):
+            while data := self.socket.recv(1 << 20):
                 self._unread += data
             self._hung_up = True
         except BlockingIOError:
@@ -68,28 +67,47 @@ class ChildProcess:
         *lines, self._unread = self._unread.split(b"\n")
         return [decode(line, Report) for line in lines]
 
+    def record(self, report: Report, now: float) -> None:
+        match report:
+            case Obeyed():
+                self.applied = report
+            case Health():
+                self.health = report
+            case Listening():
+                self.health = Health(connected=True)
+            case Fault():
+                self.fault = report
+        if self.health.connected and self.served_since is None:
+            self.served_since = now
+
     def has_ended(self) -> bool:
-        """A process that it forked may keep the line open, so that alone does not tell."""
+        """Also checks the exit status, because a process that the child forked may keep the socket open."""
         return self._hung_up or self._process.poll() is not None
 
-    def is_stopped(self) -> bool:
-        """By a signal such as SIGSTOP."""
+    def kill_if_suspended(self, now: float) -> None:
+        """Kill the process if a signal such as SIGSTOP has kept it suspended for too long."""
         with suppress(ChildProcessError):
-            return os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
-        return False
+            if not os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT):
+                self._seen_running_at = now
+            elif now - self._seen_running_at > _SUSPENDED_FOR_S:
+                self.kill()
+
+    def fail(self, why: str) -> None:
+        self.fault = Fault(why)
+        self.kill()
 
     def terminate(self) -> None:
         self._process.terminate()
 
     def kill(self) -> None:
-        """Also ends the processes that it started."""
+        """Kill the child, and the processes that it started."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
-    def bury(self) -> str:
-        """End it, if it has not ended, and say why it stopped."""
+    def reap(self) -> str:
+        """Kill the process if it still runs, wait for its exit, and return why it ended."""
         self.kill()
-        self.line.close()
+        self.socket.close()
         try:
             code = self._process.wait(_DEATH_S)
         except subprocess.TimeoutExpired:

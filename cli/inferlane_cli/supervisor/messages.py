@@ -1,4 +1,4 @@
-"""The lines that pass between a supervisor and its child processes."""
+"""The messages between a supervisor and its child processes. Each is one line of JSON."""
 
 import os
 from pathlib import Path
@@ -20,9 +20,9 @@ class GatewayAssignment(msgspec.Struct, frozen=True, tag=True):
 
 
 class Start(msgspec.Struct):
-    """A child's first line."""
+    """The first message that a child gets."""
 
-    orders: WorkerOrders | GatewayAssignment
+    assignment: WorkerOrders | GatewayAssignment
     # The supervisor's temporary folders, for the child to remove if the supervisor is killed.
     folders: list[Path]
     log_level: int
@@ -40,13 +40,13 @@ class Uploaded(msgspec.Struct, tag=True):
     """The gateway has put a model in the folder for uploads."""
 
 
-Order = WorkerOrders | Quit
+Instruction = WorkerOrders | Quit
 Report = WorkerReport | Listening | Uploaded
 
 
-def encode(line: Start | Order | Report) -> bytes:
+def encode(message: Start | Instruction | Report) -> bytes:
     # Paths go as bytes, since a file's name need not be valid Unicode.
-    return msgspec.json.encode(line, enc_hook=lambda path: os.fsencode(path).hex()) + b"\n"
+    return msgspec.json.encode(message, enc_hook=lambda path: os.fsencode(path).hex()) + b"\n"
 
 
 def decode(line: bytes, kind: Any) -> Any:

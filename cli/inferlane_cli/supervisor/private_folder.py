@@ -1,7 +1,7 @@
-"""A temporary folder that only this user can open, and that can be put back if a cleaner removes it.
+"""A temporary folder that only this user can open, and that can be restored if a cleaner of /tmp removes it.
 
-It is locked while it is in use. systemd's cleaner respects that, and the next start removes any folder that a
-killed process left unlocked.
+The folder is locked while in use, so systemd-tmpfiles skips it. A killed process leaves its model copies
+unlocked, and the next start removes them.
 """
 
 import fcntl
@@ -46,7 +46,7 @@ class PrivateFolder:
 
     @classmethod
     def for_copies(cls) -> "PrivateFolder":
-        """/tmp is often in memory, and /var/tmp on disk."""
+        """Prefers /var/tmp, because models are large and /tmp is often in memory."""
         on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
         parent = "/var/tmp" if on_disk else tempfile.gettempdir()
         for other in Path(parent).glob(f"{_COPIES}*"):
@@ -58,7 +58,7 @@ class PrivateFolder:
         return cls(parent, _COPIES)
 
     def ensure(self) -> None:
-        """Raises OSError, also if another user has taken its name."""
+        """Create and lock the folder if it is gone. Raises OSError, also if another user took its name."""
         with self._mutex:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self.path.mkdir(0o700, exist_ok=True)

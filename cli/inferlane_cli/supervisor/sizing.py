@@ -1,7 +1,7 @@
 """Which worker processes are started, on which devices, with which models and how many threads.
 
-- Models share a device's workers, and each of those holds them all.
-- A model with `workers` of its own is in only that many.
+- Models share a device's workers, and each of those workers loads all of them.
+- A model with `workers` of its own is loaded in only that many workers.
 - Each function has processes to itself, so that user code can hold up nothing else.
 """
 
@@ -19,15 +19,14 @@ from inferlane_worker.devices.names import is_cpu, pinned_cpus
 MAX_DEFAULT_WORKERS = 4
 NO_MODEL = "the configuration names no model; add a [models.NAME] table with its path"
 Definition = ModelConfig | FunctionSpec
-# What a worker is for, its device, and its number among those alike. It is the same from one plan to the
-# next.
-Place = tuple[str, str, int]
+# What a worker is for, its device, and its index among similar workers. Reloads keep a worker's role.
+Role = tuple[str, str, int]
 _SHARED, _OWN = "", "/"
 
 
 @dataclass
 class WorkerSpec:
-    place: Place
+    role: Role
     name: str = ""
     threads: int = 1
     # Each model's threads.
@@ -36,11 +35,11 @@ class WorkerSpec:
 
     @property
     def device(self) -> str:
-        return self.place[1]
+        return self.role[1]
 
 
 def definitions_in(config: Config) -> dict[str, Definition]:
-    """Its models and functions. Raises SetupError."""
+    """The models and functions, by name. Raises SetupError."""
     return {**config.models, **function_specs(compile_graphs(config))}
 
 
@@ -67,28 +66,28 @@ def worker_specs(
 ) -> list[WorkerSpec]:
     """For `serve`. `devices`, if any, replace the models' own, and `workers` counts for each device.
 
-    As far as it can, it leaves models where they were `before`.
+    Where possible, models stay in the workers that they had `before`.
     """
     uses = {name: Counter(devices or devices_of(what)) for name, what in definitions.items()}
     if workers is None:
         only_cpu = all(each == {"cpu": 1} for each in uses.values())
         workers = min(cpus, MAX_DEFAULT_WORKERS) if only_cpu else 1
-    specs: dict[Place, WorkerSpec] = {}
+    specs: dict[Role, WorkerSpec] = {}
     own: list[tuple[str, ModelConfig, str, int]] = []
     for name, what in definitions.items():
         for device, times in uses[name].items():
             if isinstance(what, FunctionSpec):
-                for place in ((name, device, n) for n in range(times * (what.node.workers or workers))):
-                    specs[place] = WorkerSpec(place, function=name)
+                for role in ((name, device, n) for n in range(times * (what.node.workers or workers))):
+                    specs[role] = WorkerSpec(role, function=name)
             elif what.workers:
                 own.append((name, what, device, times * what.workers))
             else:
-                for place in ((_SHARED, device, n) for n in range(times * workers)):
-                    specs.setdefault(place, WorkerSpec(place)).models[name] = what.threads or 0
+                for role in ((_SHARED, device, n) for n in range(times * workers)):
+                    specs.setdefault(role, WorkerSpec(role)).models[name] = what.threads or 0
     _share_out_threads([spec for spec in specs.values() if spec.models], cpus)
-    planned = [*specs.values(), *_own_workers(own, cpus, before)]
-    _name(planned, before)
-    return planned
+    all_specs = [*specs.values(), *_own_workers(own, cpus, before)]
+    _name(all_specs, before)
+    return all_specs
 
 
 def _share_out_threads(specs: list[WorkerSpec], cpus: int) -> None:
@@ -110,36 +109,36 @@ def _own_workers(
 ) -> list[WorkerSpec]:
     """`wanted` has each model, its device, and its number of workers there.
 
-    A process takes about 60 MB before any model, and no more can compute at once than there are CPUs. So past
-    that many on a device, models are spread over those that exist.
+    A process takes about 60 MB before any model, and more processes than CPUs cannot compute at once. So once
+    a device has that many workers, further models are spread over them.
     """
-    specs: dict[Place, WorkerSpec] = {}
+    specs: dict[Role, WorkerSpec] = {}
 
-    def put(name: str, config: ModelConfig, place: Place, copies: int) -> None:
-        spec = specs.setdefault(place, WorkerSpec(place))
-        spec.models[name] = config.threads or max(1, default_threads(place[1], cpus) // copies)
+    def put(name: str, config: ModelConfig, role: Role, copies: int) -> None:
+        spec = specs.setdefault(role, WorkerSpec(role))
+        spec.models[name] = config.threads or max(1, default_threads(role[1], cpus) // copies)
         spec.threads = max(spec.models.values())
 
     for name, config, device, copies in wanted:
-        earlier = [spec.place for spec in before if spec.place[:2] == (_OWN, device) and name in spec.models]
-        for place in earlier[:copies]:
-            put(name, config, place, copies)
+        earlier = [spec.role for spec in before if spec.role[:2] == (_OWN, device) and name in spec.models]
+        for role in earlier[:copies]:
+            put(name, config, role, copies)
     for name, config, device, copies in wanted:
-        places = [(_OWN, device, n) for n in range(max(cpus, MAX_DEFAULT_WORKERS, copies))]
-        holders = [place for place, spec in specs.items() if place[1] == device and name in spec.models]
-        free = [place for place in places if place not in holders]
-        free.sort(key=lambda place: len(specs[place].models) if place in specs else 0)
-        for place in free[: copies - len(holders)]:
-            put(name, config, place, copies)
+        roles = [(_OWN, device, n) for n in range(max(cpus, MAX_DEFAULT_WORKERS, copies))]
+        holders = [role for role, spec in specs.items() if role[1] == device and name in spec.models]
+        free = [role for role in roles if role not in holders]
+        free.sort(key=lambda role: len(specs[role].models) if role in specs else 0)
+        for role in free[: copies - len(holders)]:
+            put(name, config, role, copies)
     return list(specs.values())
 
 
 def _name(specs: list[WorkerSpec], before: Sequence[WorkerSpec]) -> None:
-    names = {spec.place: spec.name for spec in before}
+    names = {spec.role: spec.name for spec in before}
     taken = set(names.values())
     for spec in specs:
         fresh = (name for n in count() if (name := f"{spec.function or 'worker'}-{n}") not in taken)
-        spec.name = names.get(spec.place) or next(fresh)
+        spec.name = names.get(spec.role) or next(fresh)
         taken.add(spec.name)
 
 

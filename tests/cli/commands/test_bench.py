@@ -102,9 +102,11 @@ def test_a_stall_in_sending_counts_against_every_request_that_was_due(client):
         return stream
 
     due = np.linspace(0, 0.05, 20)
-    trial = load.offer(Target(SimpleNamespace(stream=stalling_stream), "mlp"), [normal(1, 8)], due, None)
-    assert not trial.failures
-    assert np.all(trial.latencies >= 0.1 - due) and np.all(trial.lags[1:] >= 0.1 - due[1:])
+    measurement = load.offer(
+        Target(SimpleNamespace(stream=stalling_stream), "mlp"), [normal(1, 8)], due, None
+    )
+    assert not measurement.failures
+    assert np.all(measurement.latencies >= 0.1 - due) and np.all(measurement.lags[1:] >= 0.1 - due[1:])
 
 
 def test_the_schedule_has_the_rate_and_is_uneven():
@@ -115,7 +117,7 @@ def test_the_schedule_has_the_rate_and_is_uneven():
 
 
 def step(rate, latencies, deadline_ms=10):
-    return summarize(rate, load.Trial(np.array(latencies), np.zeros(1), {}, 1.0), deadline_ms, None)
+    return summarize(rate, load.Measurement(np.array(latencies), np.zeros(1), {}, 1.0), deadline_ms, None)
 
 
 def test_unanswered_requests_are_not_left_out_of_the_figures():

@@ -38,7 +38,9 @@ def wide():
 def speeds(monkeypatch, tmp_path):
     """Each candidate's speed-up, by name."""
     table = {"int8": 2.0}
-    monkeypatch.setattr(judging, "run_seconds", lambda model, _: 1 / table.get(model.config.path.stem, 1))
+    monkeypatch.setattr(
+        judging, "execution_seconds", lambda model, _: 1 / table.get(model.config.path.stem, 1)
+    )
     monkeypatch.chdir(tmp_path)
     np.save("images.npy", normal(60, 3, 8, 8, seed=1))
     np.save("rows.npy", normal(90, 130, seed=2))
@@ -96,7 +98,7 @@ def test_a_candidate_that_mixes_rows_is_only_for_unbatched_models(tmp_path, spee
         assert report["candidates"]["int8-dynamic"]["rejected"].startswith("not safe to batch")
 
 
-def test_a_tie_goes_to_the_closer_answers(tmp_path, speeds):
+def test_a_tie_goes_to_the_closer_outputs(tmp_path, speeds):
     speeds.update({"int8": 2.05, "int8-blocks": 2})
     path = save(wide(), tmp_path)
     report = optimize(path, "--samples", "rows.npy", "--min-agreement", 0.5)
@@ -162,17 +164,17 @@ def test_mistaken_models(tmp_path):
 
 
 def test_agreement_stands_in_for_the_error_of_scores_and_labels_only():
-    def answers(scores, box):
+    def outputs(scores, box):
         return [{"label": np.argmax(scores, 1), "y": np.float32(scores), "box": np.float32([box])}]
 
-    original = answers([[3, 0], [0, 4]], 10)
-    moved = compare(original, answers([[3, 0], [3, 0]], 10))
+    original = outputs([[3, 0], [0, 4]], 10)
+    moved = compare(original, outputs([[3, 0], [3, 0]], 10))
     assert (moved.errors, moved.agreement) == ({"label": 0.5, "y": 1, "box": 0}, 0.5)
     assert Tolerance(None, 0.5).fault(moved) is None
     assert Tolerance(None, 0.6).fault(moved) == "agreement is under 0.6"
     assert Tolerance(0.9, 0.5).fault(moved) == 'the error of "y" is over 0.9'
-    assert '"box"' in Tolerance(None, 0.5).fault(compare(original, answers([[3, 0], [0, 4]], 11)))
-    broken = compare(original, answers([[np.nan, 0], [0, 4]], 10))
+    assert '"box"' in Tolerance(None, 0.5).fault(compare(original, outputs([[3, 0], [0, 4]], 11)))
+    broken = compare(original, outputs([[np.nan, 0], [0, 4]], 10))
     assert (broken.error, broken.agreement) == (math.inf, 0.5)
 
 
@@ -196,7 +198,7 @@ def test_compensated_rounding_beats_the_nearest_integers_on_new_inputs():
         ("H,W", (7, 7), "3,3,3,3", False),
     ],
 )
-def test_folding_the_first_convolution_changes_no_answer(tmp_path, size, kernel, pads, folds):
+def test_folding_the_first_convolution_changes_no_output(tmp_path, size, kernel, pads, folds):
     node = f"y = Conv<strides = [2,2], pads = [{pads}]>(x, w)"
     text = f"(float[N,3,{size}] x) => (float[N,4,P,Q] y) {{ {node} }}"
     original = parse(text, w=normal(4, 3, *kernel))

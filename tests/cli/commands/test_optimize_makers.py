@@ -14,7 +14,7 @@ from tests.support.tuning import error_of, invoke
 @pytest.fixture
 def model(tmp_path, monkeypatch):
     monkeypatch.setattr(
-        judging, "run_seconds", lambda model, _: 1 if model.config.path.stem == "model" else 0.5
+        judging, "execution_seconds", lambda model, _: 1 if model.config.path.stem == "model" else 0.5
     )
     monkeypatch.chdir(tmp_path)
     np.save("images.npy", normal(12, 3, 8, 8))

@@ -9,7 +9,7 @@ from rich.console import Console
 
 from inferlane import InferenceError
 from inferlane_cli.output import watching
-from inferlane_cli.output.watching import Reading, render
+from inferlane_cli.output.watching import Snapshot, render
 from inferlane_schemas.wire.client import Requests, Run, Subscribe
 from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.worker import Answers, BatchReport
@@ -17,7 +17,7 @@ from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 
 def read(rig):
-    return Reading(rig.status(), rig.now)
+    return Snapshot(rig.status(), rig.now)
 
 
 def screen(now, before=None, width=80, height=24):
@@ -31,7 +31,7 @@ def row(lines, name):
     return found[1:]
 
 
-def test_rates_latency_and_load_are_of_the_time_between_two_readings():
+def test_rates_latency_and_load_are_of_the_time_between_two_snapshots():
     rig = BrokerRig()
     worker, client = FakeWorker(rig), FakeClient(rig, name="door")
     client.send(*range(50))
@@ -49,7 +49,7 @@ def test_rates_latency_and_load_are_of_the_time_between_two_readings():
     assert row(lines, "1")[:5] == ["cpu", "fake", "█████░░░░░", "50%", "3"]
     assert row(lines, "door") == ["m", "3", "1", "0", "0 ms", "live"]
     assert row(screen(before), "m")[1:3] == ["-", "-"]
-    after_restart = screen(Reading(before.status, 3), read(rig))
+    after_restart = screen(Snapshot(before.status, 3), read(rig))
     assert row(after_restart, "m")[1:] == ["-", "-", "0", "-", "-", "ready"]
 
 
@@ -61,10 +61,10 @@ def test_a_broker_that_answers_again_does_not_pass_its_totals_for_a_rate(client,
             "brokers": [{"address": "a", "answered": True}, {"address": "b", "answered": answered}]
         }
 
-    readings = [status(0, False), status(5000, True), status(5007, True), KeyboardInterrupt]
+    snapshots = [status(0, False), status(5000, True), status(5007, True), KeyboardInterrupt]
     monkeypatch.setattr(watching, "time", Mock(**{"monotonic.side_effect": [0, 1, 2]}))
     with pytest.raises(KeyboardInterrupt):
-        watching.watch_status(Mock(**{"status.side_effect": readings}))
+        watching.watch_status(Mock(**{"status.side_effect": snapshots}))
     assert re.findall(r"(?m)^digits +\d+ +(\S+)", capsys.readouterr().out) == ["-", "-", "7"]
 
 

@@ -1,1 +1,1 @@
-"""`inferlane bench`: latency against load, for one model."""
+"""`inferlane bench`: measures one model's latency at rising request rates."""

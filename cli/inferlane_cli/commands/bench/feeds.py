@@ -1,4 +1,4 @@
-"""What is sent: the user's files, or an input made up from the model's signature."""
+"""The inputs that `bench` sends: the user's files, or one input made up from the model's ports."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -18,13 +18,13 @@ from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
 
 _MOST_SAMPLES = 256
-_MOST_TRIAL_S = 10.0
+_MOST_CHECKING_S = 10.0
 _REFUSALS = (INVALID_INPUT, MODEL_FAILED, TOO_LARGE)
 
 
 @dataclass(frozen=True)
 class Feeds:
-    """Inputs that the model has answered."""
+    """Inputs that the model is known to accept."""
 
     each: list[Any]
     description: str
@@ -38,15 +38,15 @@ def feeds_for(target: Target, samples: Sequence[str]) -> Feeds:
     items = read_inputs(samples, described["inputs"], rows=1 if info.batched else None)
     feeds, started = [], time.monotonic()
     for item in islice(items, _MOST_SAMPLES):
-        feeds.append(_tried(target, item))
-        if time.monotonic() - started > _MOST_TRIAL_S:
+        feeds.append(_checked(target, item))
+        if time.monotonic() - started > _MOST_CHECKING_S:
             break
     if not feeds:
         raise SetupError("--samples holds no input; name files that have at least one row or frame")
     return Feeds(feeds, f"{len(feeds)} sample{'s' * (len(feeds) > 1)} in turn")
 
 
-def _tried(target: Target, item: Item) -> Any:
+def _checked(target: Target, item: Item) -> Any:
     if item.error:
         raise SetupError(printable(f"{item.source}: {item.error}"))
     try:

@@ -1,4 +1,4 @@
-"""Makes load: as much as the service takes, or on a schedule that ignores the answers."""
+"""Generates load: closed-loop to find the capacity, and open-loop on a schedule to measure latency."""
 
 import math
 import threading
@@ -23,24 +23,24 @@ _MOST_PENDING = 65_536
 
 
 @dataclass(frozen=True)
-class Trial:
-    """One spell of scheduled load. Times are in seconds."""
+class Measurement:
+    """What one rate's load showed. Times are in seconds."""
 
-    # For each request, from when it was due until its answer; infinite if there was none.
+    # For each request, from when it was due until its result; infinite if it got none.
     latencies: Array
     # For each request that was sent, how long after it was due.
     lags: Array
-    # Counts by error code, and of those that the generator never reached.
+    # Counts by error code. UNSENT counts the requests that the generator never reached.
     failures: dict[str, int]
     elapsed: float
 
 
 def capacity(target: Target, feeds: Sequence[Any], seconds: float) -> float:
-    """Answers a second while the service is never short of work."""
+    """Results a second while the service is saturated."""
     started = perf_counter()
     target.client.infer(target.model, feeds[0])
     window = max(2 * target.workers(), min(256, math.ceil(0.5 / (perf_counter() - started))))
-    # The first spell warms the batch sizes, and shows how many requests keep the service busy.
+    # The first pass warms up the batch sizes, and shows how many requests keep the service busy.
     rate = _saturate(target, feeds, seconds / 2, window)
     return _saturate(target, feeds, seconds, max(window, min(4096, int(rate * min(seconds, 1) / 4))))
 
@@ -67,7 +67,7 @@ def schedule(rate: float, seconds: float) -> Array:
     return np.asarray(due * (count / rate / due[-1]))
 
 
-def offer(target: Target, feeds: Sequence[Any], due: Array, deadline_ms: float | None) -> Trial:
+def offer(target: Target, feeds: Sequence[Any], due: Array, deadline_ms: float | None) -> Measurement:
     """Send each request when it is due. Any delay in sending counts as its latency."""
     stream = target.client.stream(target.model, max_pending=_MOST_PENDING, deadline_ms=deadline_ms)
     lags, ended = array("d"), array("d")
@@ -77,7 +77,7 @@ def offer(target: Target, feeds: Sequence[Any], due: Array, deadline_ms: float |
     origin = perf_counter() + 0.005
 
     def send_all() -> None:
-        # A generator that falls this far behind has shown all that it can.
+        # A generator that falls this far behind stops, since the rate is clearly too high.
         most_lag = max(1.0, times[-1])
         try:
             with stream:
@@ -108,4 +108,4 @@ def offer(target: Target, feeds: Sequence[Any], due: Array, deadline_ms: float |
     latencies = np.full(len(due), math.inf)
     latencies[: len(ended)] = np.asarray(ended) - origin - due[: len(ended)]
     failures[UNSENT] = len(due) - len(ended)
-    return Trial(latencies, np.asarray(lags), dict(+failures), elapsed)
+    return Measurement(latencies, np.asarray(lags), dict(+failures), elapsed)

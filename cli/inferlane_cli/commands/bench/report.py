@@ -32,13 +32,13 @@ def run_bench(
 
     def measure(rate: float) -> Step:
         before = target.status()
-        trial = load.offer(target, feeds.each, load.schedule(rate, seconds), deadline_ms)
+        measurement = load.offer(target, feeds.each, load.schedule(rate, seconds), deadline_ms)
         after = target.status()
         rows, batches = (after[key] - before[key] for key in ("batch_rows", "batches"))
-        return summarize(rate, trial, deadline_ms, rows / batches if batches > 0 else None)
+        return summarize(rate, measurement, deadline_ms, rows / batches if batches > 0 else None)
 
     feeds = feeds_for(target, samples)
-    # The generator's own pauses would count as latency: collections, and one thread keeping the other out.
+    # The generator's own pauses would count as latency, so shorten garbage collections and GIL waits.
     gc.freeze()
     sys.setswitchinterval(0.001)
     workers = target.workers()

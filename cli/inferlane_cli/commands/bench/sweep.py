@@ -1,4 +1,4 @@
-"""Which rates to try, and what each trial shows."""
+"""Chooses the rates to try, and summarises each measurement."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlane_cli.commands.bench.load import Trial
+from inferlane_cli.commands.bench.load import Measurement
 from inferlane_schemas.arrays.tensors import Array
 
 ON_TIME = 0.99
@@ -35,19 +35,21 @@ class Step:
         return self.on_time is not None and self.on_time >= ON_TIME
 
 
-def summarize(rate: float, trial: Trial, deadline_ms: float | None, mean_batch_rows: float | None) -> Step:
-    latencies = trial.latencies
+def summarize(
+    rate: float, measurement: Measurement, deadline_ms: float | None, mean_batch_rows: float | None
+) -> Step:
+    latencies = measurement.latencies
     return Step(
         rate=rate,
         requests=len(latencies),
-        answered_rate=int(np.isfinite(latencies).sum()) / trial.elapsed,
+        answered_rate=int(np.isfinite(latencies).sum()) / measurement.elapsed,
         p50_ms=_percentile_ms(latencies, 50),
         p90_ms=_percentile_ms(latencies, 90),
         p99_ms=_percentile_ms(latencies, 99),
         on_time=None if deadline_ms is None else float(np.mean(latencies * 1000 <= deadline_ms)),
         mean_batch_rows=mean_batch_rows,
-        send_lag_p99_ms=_percentile_ms(trial.lags, 99),
-        failures=trial.failures,
+        send_lag_p99_ms=_percentile_ms(measurement.lags, 99),
+        failures=measurement.failures,
     )
 
 
@@ -57,7 +59,7 @@ def _percentile_ms(seconds: Array, percent: int) -> float | None:
 
 
 def sweep(measure: Callable[[float], Step], capacity: float) -> Iterator[Step]:
-    """Rise to beyond capacity, then close in on the highest rate that meets the deadline."""
+    """Rise to beyond capacity, then bisect for the highest rate that meets the deadline."""
     steps = []
     for share in _SHARES_OF_CAPACITY:
         steps.append(measure(share * capacity))
@@ -70,5 +72,5 @@ def sweep(measure: Callable[[float], Step], capacity: float) -> Iterator[Step]:
 
 
 def highest_rate(steps: Sequence[Step], capacity: float) -> float | None:
-    """Beyond capacity the queue grows for ever, however well a short trial went."""
+    """Rates above capacity never count: the queue would grow for ever, even if a short test went well."""
     return max((step.rate for step in steps if step.meets_deadline and step.rate <= capacity), default=None)

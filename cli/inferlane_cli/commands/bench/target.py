@@ -1,4 +1,4 @@
-"""The service that takes the load: one that is running, or a private one."""
+"""The service under load: one that is already running, or a private one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,1 +1,1 @@
-"""`inferlane optimize`: a faster model that gives nearly the same answers."""
+"""`inferlane optimize`: searches for a faster model with nearly the same outputs. Start at `search.py`."""

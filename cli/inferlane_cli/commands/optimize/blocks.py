@@ -1,7 +1,7 @@
-"""Matrix products as onnxruntime's MatMulNBits, with 8 bits and a scale for each block of each row.
+"""Block quantisation: turns matrix products into onnxruntime's 8-bit MatMulNBits, with a scale per block.
 
-The runtime finds the inputs' scales as it runs, but from one row alone. So rare large values, which ruin a
-transformer under fixed scales, spoil only their own block, and batch neighbours change nothing.
+The runtime computes the inputs' scales at each execution, from one row alone, so batch neighbours change
+nothing. Outliers, which ruin a transformer under fixed scales, spoil only their own block.
 """
 
 import numpy as np

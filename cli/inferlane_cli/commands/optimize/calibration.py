@@ -1,4 +1,4 @@
-"""Watches a model's tensors on real inputs, in bounded memory: their ranges, and what each layer is fed."""
+"""Records each tensor's range, and samples of each layer's input, on real inputs and in bounded memory."""
 
 import math
 from collections.abc import Sequence
@@ -27,10 +27,10 @@ class _Watched:
 
 @dataclass(frozen=True)
 class Calibration:
-    # By tensor: all that was seen, and a range that gives up rare extremes for finer steps.
+    # By tensor: the whole range that was seen, and a range that clips outliers to get finer steps.
     full: dict[str, Range]
     clipped: dict[str, Range]
-    # By weight: rows of the values that one output is computed from, in the weight's own order.
+    # By weight: sampled input patches. Each row is what one output is computed from, in the weight's order.
     patches: dict[str, Array]
 
 
@@ -79,7 +79,7 @@ def _watch(watched: _Watched, values: Array, count: int, rng: np.random.Generato
 
 
 def _clipped(watched: _Watched) -> Range:
-    """Halfway from the full range to the one with the least squared error, as new inputs reach further."""
+    """Halfway between the full range and the one with least squared error, since new inputs go further."""
     if not watched.values or watched.low == watched.high:
         return watched.low, watched.high
     values = np.concatenate(watched.values).astype(np.float64)

@@ -18,7 +18,7 @@ from inferlane_cli.commands.optimize.stem import fold_stems
 from inferlane_schemas.arrays.tensors import Feed
 from inferlane_worker.devices.saturation import mark_full_range, sums_saturate
 
-# Gives None where it does not apply. The runtime's tools may raise anything.
+# Builds one candidate, or gives None if the method does not apply. The runtime's tools may raise anything.
 Maker = Callable[[], ModelProto | None]
 
 
@@ -75,7 +75,7 @@ def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[s
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """The runtime's tools give advice that is meant for those who call them."""
+    """Silence the runtime's tools, whose advice is meant for programmers who call them."""
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):

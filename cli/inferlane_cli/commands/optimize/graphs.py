@@ -7,13 +7,7 @@ from typing import Any
 
 import onnx
 import onnxruntime
-from onnx import (
-    ModelProto,
-    NodeProto,
-    TensorProto,
-    external_data_helper,
-    version_converter,
-)
+from onnx import ModelProto, NodeProto, TensorProto, external_data_helper, version_converter
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable
@@ -32,7 +26,7 @@ class Layer:
 
     node: NodeProto
     weight: TensorProto
-    # Whether the weight's first axis counts the outputs. If not, it is a matrix whose second does.
+    # Whether the weight's first axis is the output axis. If not, the weight is [inputs, outputs].
     outputs_first: bool
 
     @property
@@ -78,7 +72,7 @@ def session_for(proto: ModelProto, level: str = "ALL", save_as: Path | None = No
 
 
 def optimized(proto: ModelProto, level: str, folder: Path) -> ModelProto:
-    """After the runtime's own rewrites. Those above EXTENDED would tie the file to this kind of CPU."""
+    """The graph after the runtime's rewrites. Levels above EXTENDED would tie the file to this CPU type."""
     session_for(proto, level, folder / "rewritten.onnx")
     result = onnx.load(folder / "rewritten.onnx")
     # The runtime imports every domain that it knows, which other releases may refuse.
@@ -90,7 +84,7 @@ def optimized(proto: ModelProto, level: str, folder: Path) -> ModelProto:
 
 
 def for_quantizing(proto: ModelProto, folder: Path) -> ModelProto:
-    """With constants and batch normalisation folded, tensors typed, and a name of its own for each node."""
+    """The graph with constants and batch normalisation folded, tensors typed, and node names unique."""
     opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if 0 < opset < _PER_CHANNEL_OPSET:
         proto = version_converter.convert_version(proto, _PER_CHANNEL_OPSET)

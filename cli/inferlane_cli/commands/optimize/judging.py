@@ -1,4 +1,4 @@
-"""How close a candidate's answers are to the original's, and how much faster it gives them."""
+"""How close a candidate's outputs are to the original's, and how much faster it gives them."""
 
 import math
 import statistics
@@ -19,14 +19,14 @@ _TURN_S = 0.03
 _BATCH_S = 0.03
 _MOST_ROWS = 64
 
-Answer = dict[str, Array]
+Outputs = dict[str, Array]
 
 
 @dataclass(frozen=True)
 class Closeness:
-    # By output: the norm of the differences over that of the original's values, or the share that differ.
+    # By output: the relative L2 error for floats, and the share of differing values for other types.
     errors: dict[str, float]
-    # The share of rows whose highest score is in the same place, in the output that `scores` names.
+    # The share of rows whose top class is unchanged, in the output that `scores` names.
     agreement: float | None
     scores: str | None
     # Outputs that are the top class itself, and so change exactly when it does.
@@ -55,17 +55,17 @@ class Tolerance:
         return f"the error of {quoted(over[0])} is over {limit:g}" if over else None
 
 
-def answer(model: Model, feed: Feed) -> Answer:
+def outputs_of(model: Model, feed: Feed) -> Outputs:
     return {port.name: array for port, array in zip(model.outputs, model.run(feed), strict=True)}
 
 
-def scores_of(first: Answer) -> str | None:
+def scores_of(first: Outputs) -> str | None:
     """The first output of floats, if its last axis could hold classes. One with four axes is an image."""
     name = next((name for name, array in first.items() if array.dtype.kind == "f"), None)
     return name if name is not None and 0 < first[name].ndim < 4 and first[name].shape[-1] > 1 else None
 
 
-def compare(expected: Sequence[Answer], got: Sequence[Answer]) -> Closeness:
+def compare(expected: Sequence[Outputs], got: Sequence[Outputs]) -> Closeness:
     pairs = {name: [(a[name], b[name]) for a, b in zip(expected, got, strict=True)] for name in expected[0]}
     errors = {name: _error(arrays) for name, arrays in pairs.items()}
     if (scores := scores_of(expected[0])) is None:
@@ -105,7 +105,7 @@ def _error(pairs: Sequence[tuple[Array, Array]]) -> float:
 
 
 class Stopwatch:
-    """Times a sample of middling size, in a batch such as a busy worker would run."""
+    """Times a sample of middling size, in a batch such as a busy worker would execute."""
 
     def __init__(self, original: Model, samples: Sequence[Sample], batched: bool) -> None:
         by_size = sorted(samples, key=lambda sample: sum(array.size for array in sample.feed.values()))
@@ -113,26 +113,26 @@ class Stopwatch:
         self.rows = original.verdict.fixed_rows or 1
         if batched and not original.verdict.fixed_rows:
             most = min(_MOST_ROWS, original.config.max_batch or _MOST_ROWS)
-            self.rows = max(1, min(most, int(_BATCH_S / run_seconds(original, self._feed))))
+            self.rows = max(1, min(most, int(_BATCH_S / execution_seconds(original, self._feed))))
             self._feed = repeated(original, self._feed, self.rows)
 
     def milliseconds(self) -> float:
-        return statistics.median(run_seconds(self._original, self._feed) for _ in range(3)) * 1000
+        return statistics.median(execution_seconds(self._original, self._feed) for _ in range(3)) * 1000
 
     def speedup(self, candidate: Model) -> float:
-        """They take turns, so that a change in the machine's speed falls on both."""
+        """The two models alternate, so that a change in the machine's speed affects both."""
         return statistics.median(
-            run_seconds(self._original, self._feed) / run_seconds(candidate, self._feed)
+            execution_seconds(self._original, self._feed) / execution_seconds(candidate, self._feed)
             for _ in range(_TURNS)
         )
 
 
-def run_seconds(model: Model, feed: Feed) -> float:
-    """The CPU time of a run on one thread, which other processes disturb far less than the wall clock."""
-    # The first run brings the weights back into the cache.
+def execution_seconds(model: Model, feed: Feed) -> float:
+    """The CPU time of one single-threaded execution. Other processes disturb it less than wall time."""
+    # The first execution brings the weights back into the cache.
     model.run(feed)
-    runs, started = 0, time.thread_time()
+    executions, started = 0, time.thread_time()
     while (elapsed := time.thread_time() - started) < _TURN_S:
         model.run(feed)
-        runs += 1
-    return elapsed / runs
+        executions += 1
+    return elapsed / executions

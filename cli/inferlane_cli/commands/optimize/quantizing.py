@@ -1,4 +1,4 @@
-"""Static int8 by onnxruntime's quantiser: fixed scales, so that a row's answer owes nothing to its batch."""
+"""Static int8 by onnxruntime's quantiser. Scales are fixed, so a row's result is independent of its batch."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_worker.devices.saturation import mark_full_range, sums_saturate
 
 _LAYERS = ("Conv", "Gemm", "MatMul")
-# What lies between the layers of a convolutional network. Left in float, each would cost two conversions.
+# Operators between the layers of a convolutional network. Left in float, each would cost two conversions.
 _BETWEEN = (
     "Add",
     "AveragePool",
@@ -91,7 +91,7 @@ class Quantizer:
         return quantized
 
     def _round_again(self, quantized: ModelProto) -> None:
-        """Keep the quantiser's scales, and choose the integers by what each layer is really fed."""
+        """Keep the quantiser's scales, and choose the integers to suit each layer's real inputs."""
         tensors = {tensor.name: tensor for tensor in quantized.graph.initializer}
         uses = Counter(layer.weight.name for layer in self._layers)
         for layer in self._layers:

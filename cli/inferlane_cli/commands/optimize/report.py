@@ -38,7 +38,7 @@ def run_optimize(
     name = choose(models, name)
     path = models[name].path
     output = output or path.parent / f"{path.stem}.optimized.onnx"
-    # A missing model is the likelier mistake, and has a better message.
+    # If the model is missing, let the search report that: it is the likelier mistake.
     if os.path.isfile(path):  # noqa: PTH113
         _check_new(output)
     search = Search(name, models[name], samples, tolerance)
@@ -84,7 +84,7 @@ def _check_new(output: Path) -> None:
 
 
 def _check_preparation(model: Model, output: Path) -> None:
-    """Away from the files that say how to prepare its frames, the new model would give other answers."""
+    """Refuse an output folder that lacks the side files that say how to prepare the model's frames."""
     there = find_recipes(model.metadata, read_side_files(output.absolute()), model.inputs, model.outputs)
     for name, recipe in model.recipes.items():
         if name not in there or replace(there[name], origin=recipe.origin) != recipe:

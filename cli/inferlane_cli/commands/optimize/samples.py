@@ -30,17 +30,17 @@ class Sample:
 
 
 def read_samples(model: Model, sources: Sequence[str]) -> list[Sample]:
-    """All of them, or an even draw from more than time and memory allow."""
-    served, draw = BatchPolicy(model), random.Random(0)
+    """All the samples, or a uniform reservoir sample if there are more than time and memory allow."""
+    policy, draw = BatchPolicy(model), random.Random(0)
     kept: list[Sample] = []
     most = _MOST
     for seen, item in enumerate(_items(model, sources)):
         if len(kept) < most:
-            kept.append(_prepared(served, item))
+            kept.append(_prepared(policy, item))
             size = sum(array.nbytes for array in kept[-1].feed.values())
             most = max(len(kept), FEWEST, min(most, _MOST_BYTES // max(1, size)))
         elif (place := draw.randrange(seen + 1)) < most:
-            kept[place] = _prepared(served, item)
+            kept[place] = _prepared(policy, item)
     if len(kept) < FEWEST:
         unit = "row or image" if model.verdict.batched else "file, as this model's rows cannot be split"
         raise SetupError(
@@ -54,7 +54,7 @@ def divide(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
     """About a third to calibrate on, and the rest to judge by.
 
     Frames of one video are much alike, and would flatter a candidate. So where there are several files,
-    none is on both sides.
+    no file is in both parts.
     """
     by_file: dict[str, list[Sample]] = {}
     for sample in samples:
@@ -82,14 +82,14 @@ def _items(model: Model, sources: Sequence[str]) -> Iterator[Item]:
         yield item
 
 
-def _prepared(served: BatchPolicy, item: Item) -> Sample:
-    model = served.model
+def _prepared(policy: BatchPolicy, item: Item) -> Sample:
+    model = policy.model
     values = item.feed if isinstance(item.feed, Mapping) else {"": item.feed}
     try:
         specs, arrays = [], []
         for name, value in values.items():
             spec, payload = pack_value(name, value, None)
-            if spec.image and (preparer := served.image_preparer(spec)):
+            if spec.image and (preparer := policy.image_preparer(spec)):
                 arrays.append(np.empty(preparer.shape_of(payload), preparer.dtype))
                 preparer.write(payload, arrays[-1])
                 specs.append(TensorSpec(name, preparer.dtype, arrays[-1].shape))

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from inferlane_cli.commands.optimize.candidates import Maker, candidates, quietly
 from inferlane_cli.commands.optimize.graphs import served_graph
 from inferlane_cli.commands.optimize.judging import (
-    Answer,
     Closeness,
+    Outputs,
     Stopwatch,
     Tolerance,
-    answer,
     compare,
+    outputs_of,
     scores_of,
 )
 from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
@@ -28,7 +28,7 @@ from inferlane_worker.models.model import Model, RunError
 
 # A smaller gain is not worth a second file, and may be noise.
 LEAST_SPEEDUP = 1.1
-# Speeds within this factor are a tie, which the closer answers win.
+# Speeds within this factor are a tie, which the smaller error wins.
 _TIE = 1.05
 
 
@@ -37,33 +37,33 @@ class Candidate:
     name: str
     # Why it does not qualify.
     fault: str | None
-    # Neither is known of one that could not be made or run.
+    # Both are None if the candidate could not be made or executed.
     speedup: float | None = None
     closeness: Closeness | None = None
     batched: bool = False
-    # It is fast and safe, and only its answers are too far off.
+    # It is fast and safe, and only its outputs are too far off.
     near_miss: bool = False
 
 
 class Search:
     def __init__(self, name: str, config: ModelConfig, sources: Sequence[str], tolerance: Tolerance) -> None:
         self._name, self._tolerance = name, tolerance
-        # Whatever the configuration takes on trust, a candidate must be shown to keep its rows apart.
+        # Even with `batching = "on"`, each candidate is tested for whether its rows are independent.
         self._config = replace(config, batching="auto")
         self.original = load_model(name, config if config.batching == "on" else self._config, "cpu", 1)
         self.must_batch = self.original.verdict.batched and config.batching != "off"
         self.calibrating, self.judging = divide(read_samples(self.original, sources))
-        self._expected = [self._original_answer(sample) for sample in self.judging]
+        self._expected = [self._original_outputs(sample) for sample in self.judging]
         for sample in self.calibrating:
-            self._original_answer(sample)
+            self._original_outputs(sample)
         if tolerance.min_agreement is not None and scores_of(self._expected[0]) is None:
             raise SetupError(f"{quoted(name)} gives no class scores for --min-agreement; use --max-error")
         self.stopwatch = Stopwatch(self.original, self.judging, self.must_batch)
         self._graph = served_graph(config)
 
-    def _original_answer(self, sample: Sample) -> Answer:
+    def _original_outputs(self, sample: Sample) -> Outputs:
         try:
-            return answer(self.original, sample.feed)
+            return outputs_of(self.original, sample.feed)
         except RunError as error:
             raise SetupError(printable(f"{sample.source}: the model fails on it: {error}")) from None
 
@@ -78,7 +78,7 @@ class Search:
             with quietly():
                 if (proto := make()) is None:
                     return None
-            # It may say how frames are prepared, and not every tool keeps it.
+            # The metadata may say how frames are prepared, and not every tool keeps it.
             onnx.helper.set_model_props(proto, dict(self.original.metadata))
             onnx.save(proto, path)
         # The runtime's tools share no exception type, and one that fails says nothing about the others.
@@ -86,7 +86,7 @@ class Search:
             return Candidate(name, f"could not be made: {reason(error)[:300] or type(error).__name__}")
         try:
             model = load_model(self._name, replace(self._config, path=path), "cpu", 1)
-            closeness = compare(self._expected, [answer(model, sample.feed) for sample in self.judging])
+            closeness = compare(self._expected, [outputs_of(model, sample.feed) for sample in self.judging])
             speedup = self.stopwatch.speedup(model)
         except (SetupError, RunError, KeyError) as error:
             return Candidate(name, f"does not run: {str(error)[:300]}")
@@ -96,7 +96,7 @@ class Search:
         return Candidate(name, fault, speedup, closeness, model.verdict.batched, bool(fault and not unusable))
 
     def _unfit(self, model: Model) -> str | None:
-        """Why it could not take the original's place."""
+        """Why this candidate could not replace the original, if it could not."""
         if _interface(model) != _interface(self.original):
             return "its inputs or outputs differ"
         if self.must_batch and not model.verdict.batched:

@@ -15,7 +15,7 @@ _LEAST_KERNEL = 5
 
 
 def fold_stems(proto: ModelProto) -> None:
-    """Needs the tensors' shapes, and a name of its own for each node."""
+    """Needs the tensors' shapes, and unique node names."""
     graph = proto.graph
     uses = Counter(name for node in graph.node for name in node.input)
     shapes = {
