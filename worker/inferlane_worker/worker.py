@@ -7,15 +7,13 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import (
-    DEADLINE_EXCEEDED,
     DROPPED,
     InferenceError,
     printable,
     quoted,
 )
-from inferlane_schemas.wire.codec import Parts, encode, folded
+from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.worker import (
     DIALECT,
@@ -30,6 +28,7 @@ from inferlane_schemas.wire.worker import (
 )
 from inferlane_transport.segments import Attach, unavailable
 from inferlane_transport.turns import BRIEF_S
+from inferlane_worker.batching import answers
 from inferlane_worker.batching.batch import Batch, BatchResult, Piece
 from inferlane_worker.batching.batcher import Batcher, MayStart
 from inferlane_worker.batching.broker_state import BrokerState
@@ -37,7 +36,6 @@ from inferlane_worker.batching.intake import pieces_of
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.running.executions import Execution, may_start
 
-_TOO_LATE = Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
 # Nothing runs this long before and after a job on trial: a crash would take its notice or answer with it.
 _TRIAL_NOTICE_S = 0.05
 # A batch's results may exceed what the broker has set aside for them by this much, and by one more result.
@@ -45,24 +43,9 @@ EXCESS_BYTES = 16 << 20
 _RECALLED = Failure(DROPPED, "recalled by the broker")
 
 
-def _give_up(piece: Piece) -> None:
-    piece.broker.collector.fail(piece, _TOO_LATE)
-
-
-def _count_running(batch: Batch | None, chunks: int) -> Batch | None:
-    for piece in batch.pieces if batch else ():
-        if piece.split:
-            piece.broker.collector.count_running(piece.split, chunks)
+def _count_running(batch: Batch | None, change: int) -> Batch | None:
+    answers.count_running(batch.pieces if batch else [], change)
     return batch
-
-
-def _bytes_of(output: Array) -> int:
-    return sum(map(len, output.flat)) if output.dtype == object else output.nbytes
-
-
-def _excess(piece: Piece, size: int) -> int:
-    """By how much one result of this size passes what the broker has set aside for it."""
-    return max(0, size - piece.result_bytes) if piece.result_bytes and not piece.top else 0
 
 
 class Worker:
@@ -85,7 +68,7 @@ class Worker:
         self.misfits: dict[str, str] = {}
         self._identity = (name, pid, device, threads)
         self._brokers: list[BrokerState] = []
-        self._batcher = Batcher(_give_up)
+        self._batcher = Batcher()
         # Halves of failed batches; the last is next.
         self._retries: list[tuple[BatchPolicy, list[Piece]]] = []
         # Jobs on trial, each in a batcher of its own, and when the first may run.
@@ -167,22 +150,22 @@ class Worker:
             payload = broker.mappings.fill_in(job, parts[position : position + len(job.tensors)], now)
             position += len(job.tensors)
             if not (policy := self.models.get(job.model)):
-                broker.collector.answers.append(Answer(job.id, 0, job.count, returned=True))
+                broker.add_answer(Answer(job.id, 0, job.count, returned=True))
                 continue
             batcher = self._batcher
             policy.overloaded = job.overload
             if job.on_trial:
-                self._trials.append((broker, job.id, batcher := Batcher(_give_up)))
+                self._trials.append((broker, job.id, batcher := Batcher()))
             try:
                 for piece, shared_values in pieces_of(broker, policy, job, payload, now):
                     batcher.add(policy, piece, shared_values)
             except InferenceError as error:
-                broker.collector.refuse(job.id, 0, job.count, Failure(error.code, error.message))
+                broker.add_answer(Answer(job.id, 0, job.count, error=Failure(error.code, error.message)))
 
     def on_recall(self, broker: BrokerState, message: Recall) -> None:
         ids = set(message.ids)
         for piece in self._batcher.remove(lambda piece: piece.job in ids and piece.broker is broker):
-            broker.collector.fail(piece, _RECALLED)
+            answers.fail(piece, _RECALLED)
 
     def begin(self, batch: Batch, now: float) -> None:
         self.executions[batch.policy.model.name] = Execution(batch, now)
@@ -232,10 +215,10 @@ class Worker:
         begun = {piece.split for piece in batch.pieces}
 
         def may_go(piece: Piece) -> bool:
-            return not (piece.split and (piece.split.chunks or piece.split in begun))
+            return not (piece.split and (piece.split.outputs or piece.split in begun))
 
         for piece in self._batcher.remove(may_go, batch.policy.model.name):
-            piece.broker.collector.give_back(piece)
+            answers.give_back(piece)
 
     def next_batch(self, now: float, hurry: bool = False) -> Batch | None:
         """The batch to run now, beside any that are under way."""
@@ -255,7 +238,7 @@ class Worker:
             policy, pieces = self._retries.pop(index)
             for piece in pieces:
                 if piece.deadline <= now:
-                    _give_up(piece)
+                    answers.fail(piece, answers.TOO_LATE)
             if pieces := [p for p in pieces if p.deadline > now and not (p.split and p.split.failed)]:
                 return Batch(policy, pieces, sum(p.count * p.layout.rows for p in pieces), "retry", now)
         if self.executions and (self._trials or self._rest_until):
@@ -298,45 +281,27 @@ class Worker:
             self._stalled = tuple(name for name in self._stalled if name != policy.model.name)
         _count_running(batch, -1)
         if result.packed:
-            first.broker.collector.add_packed(policy.model, first, *result.packed)
+            tensors, parts = result.packed
+            first.broker.add_answer(
+                Answer(first.job, first.first, 1, tensors, None, policy.model.version), parts
+            )
             self._learn(batch, result, now)
             # A function is never run again for this, since it may have side effects.
-            self._after_excess(batch, _excess(first, sum(map(len, result.packed[1]))))
+            self._after_excess(batch, answers.excess_bytes(first, sum(map(len, result.packed[1]))))
         elif result.misshapen:
             self._unbatch(batch, result.misshapen)
         elif result.failure and batch.is_one_request:
-            first.broker.collector.fail(first, result.failure)
+            answers.fail(first, result.failure)
         elif result.failure:
             for half in reversed(batch.halves()):
                 # A broker may have been lost during the run.
                 self._retries.append((policy, [piece for piece in half if piece.broker in self._brokers]))
         else:
             self._learn(batch, result, now)
-            self._answer(batch, result)
+            if excess := answers.answer_batch(policy.model, batch, result.outputs, EXCESS_BYTES):
+                self._after_excess(batch, excess)
         if failed := {piece.split for piece in batch.pieces if piece.split and piece.split.failed}:
             self._batcher.remove(lambda piece: piece.split in failed)
-
-    def _answer(self, batch: Batch, result: BatchResult) -> None:
-        """Results that are far larger than the broker expects would pass its limit, so most go unanswered.
-
-        Their requests are returned with the real size, and come again when the broker has room for them.
-        """
-        model, spare = batch.policy.model, EXCESS_BYTES
-        for piece, outputs in zip(batch.pieces, result.outputs, strict=True):
-            collector, size = piece.broker.collector, sum(map(_bytes_of, outputs)) // piece.count
-            if excess := _excess(piece, size):
-                fitting = piece.count if piece.split else min(piece.count, max(0, spare // excess + 1))
-                spare -= fitting * excess
-                if fitting < piece.count:
-                    if fitting:
-                        collector.succeed(
-                            model, piece.take(fitting), [output[:fitting] for output in outputs]
-                        )
-                    collector.give_back(piece, size)
-                    continue
-            collector.succeed(model, piece, outputs)
-        if spare < EXCESS_BYTES:
-            self._after_excess(batch, EXCESS_BYTES - spare)
 
     def _after_excess(self, batch: Batch, excess: int) -> None:
         """Give back what waits here, if that would probably pass the broker's expectation by too much."""
@@ -376,7 +341,7 @@ class Worker:
             self._register_again()
         for piece in batch.pieces:
             if piece.split:
-                piece.broker.collector.give_back(piece)
+                answers.give_back(piece)
             elif piece.broker in self._brokers:
                 piece.layout = policy.alone(piece.layout.tensors)
                 self._batcher.add(policy, piece, None)
@@ -386,16 +351,14 @@ class Worker:
         messages = []
         if broker.stuck:
             # The broker must blame these requests before it hears that their model is withdrawn.
-            if answers := broker.answers(self._stalled):
-                messages.append(folded(answers))
+            messages += broker.take_answers(self._stalled)
             messages += map(encode, broker.stuck)
             broker.stuck = []
         if broker.must_register:
             broker.must_register = False
             messages.append(encode(self._registration(broker)))
             broker.has_registered = True
-        if answers := broker.answers(self._stalled):
-            messages.append(folded(answers))
+        messages += broker.take_answers(self._stalled)
         return messages
 
     def _registration(self, broker: BrokerState) -> Register:

@@ -193,6 +193,6 @@ def test_results_far_larger_than_the_broker_expects_are_returned_with_their_size
     job = rig.give(*(rows(value) for value in range(6)), result_bytes=1)
     batch = rig.worker.next_batch(rig.now)
     rig.worker.finish(batch, run(assemble(batch, rig.clock), rig.clock), rig.now)
-    answers = [(a.id, a.first, a.count, a.returned, a.result_bytes) for a in rig.broker.collector.answers]
+    answers = [(a.id, a.first, a.count, a.returned, a.result_bytes) for a in rig.broker.answers]
     assert answers == [(job, 0, 2, False, 0), (job, 2, 2, True, 16), (job, 4, 2, True, 0)]
     assert rig.worker.idle

@@ -1,114 +1,135 @@
-"""Collects the answers that are due to the broker. A package that ran in parts is answered once, whole."""
+"""Ends pieces, by adding answers to their broker's next message. A split package is answered once, whole."""
 
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, dtype_name, pack
 from inferlane_schemas.arrays.topk import top_tensors
-from inferlane_schemas.errors import MODEL_FAILED, InferenceError, quoted
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, MODEL_FAILED, InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import TRANSFORM, Failure, Signature, TensorSpec
+from inferlane_schemas.wire.common import TRANSFORM, Failure, TensorSpec
 from inferlane_schemas.wire.sizes import STRING
 from inferlane_schemas.wire.worker import Answer
-from inferlane_worker.batching.batch import Piece, SplitPackage
+from inferlane_worker.batching.batch import Batch, Piece, SplitPackage
 from inferlane_worker.images.unprepared import Unprepared
 from inferlane_worker.models.model import Model
 
-# Outputs this large go to the socket without a copy. No later run writes to them.
-_LEND_BYTES = 256 << 10
+TOO_LATE = Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
+# Outputs this large go to the socket without a copy. That is safe, as no later execution writes to them.
+_ZERO_COPY_BYTES = 256 << 10
 
 
-class AnswerCollector:
-    def __init__(self) -> None:
-        self.answers: list[Answer] = []
-        self.payload: Parts = []
+def fail(piece: Piece, failure: Failure) -> None:
+    _end_early(piece, failure, 0)
 
-    def refuse(self, job: int, first: int, count: int, failure: Failure) -> None:
-        self.answers.append(Answer(job, first, count, error=failure))
 
-    def fail(self, piece: Piece, failure: Failure) -> None:
-        if not (split := piece.split):
-            self.refuse(piece.job, piece.first, piece.count, failure)
+def give_back(piece: Piece, result_bytes: int = 0) -> None:
+    """Return the piece's requests to the broker's queue."""
+    _end_early(piece, None, result_bytes)
+
+
+def _end_early(piece: Piece, error: Failure | None, result_bytes: int) -> None:
+    split = piece.split
+    first, count = (split.first, 1) if split else (piece.first, piece.count)
+    answer = Answer(piece.job, first, count, error=error, returned=not error, result_bytes=result_bytes)
+    if not split:
+        piece.broker.add_answer(answer)
+    elif not split.failed:
+        split.failed, split.ending = True, answer
+        count_running([piece], 0)
+
+
+def count_running(pieces: list[Piece], change: int) -> None:
+    """Note that pieces enter (1) or leave (-1) a batch, and release the answers that waited for them."""
+    for piece in pieces:
+        if split := piece.split:
+            split.running += change
+            if split.ending and not split.running:
+                piece.broker.add_answer(split.ending)
+                split.ending = None
+
+
+def excess_bytes(piece: Piece, size: int) -> int:
+    """By how much one result of this size exceeds the room that the broker has reserved for it."""
+    return max(0, size - piece.result_bytes) if piece.result_bytes and not piece.top else 0
+
+
+def answer_batch(model: Model, batch: Batch, shares: list[list[Array]], allowed_excess: int) -> int:
+    """Answer each piece with its share of the outputs. Returns the excess bytes of the results sent.
+
+    Results far larger than the broker expects would overrun its memory limit. So beyond `allowed_excess`,
+    requests are given back with their results' real size, and come again when the broker has room.
+    """
+    spare = allowed_excess
+    for piece, outputs in zip(batch.pieces, shares, strict=True):
+        size = sum(map(_bytes_of, outputs)) // piece.count
+        if excess := excess_bytes(piece, size):
+            fitting = piece.count if piece.split else min(piece.count, max(0, spare // excess + 1))
+            spare -= fitting * excess
+            if fitting < piece.count:
+                if fitting:
+                    head = piece.take(fitting)
+                    _answer(model, head, head.first, fitting, [output[:fitting] for output in outputs])
+                give_back(piece, size)
+                continue
+        if piece.split:
+            _join(model, piece, piece.split, outputs)
         else:
-            self._end_early(split, Answer(piece.job, split.first, 1, error=failure))
+            _answer(model, piece, piece.first, piece.count, outputs)
+    return allowed_excess - spare
 
-    def give_back(self, piece: Piece, result_bytes: int = 0) -> None:
-        if not (split := piece.split):
-            self.answers.append(
-                Answer(piece.job, piece.first, piece.count, returned=True, result_bytes=result_bytes)
-            )
-        else:
-            self._end_early(split, Answer(piece.job, split.first, 1, returned=True))
 
-    def _end_early(self, split: SplitPackage, answer: Answer) -> None:
-        if not split.failed:
-            split.failed, split.ending = True, answer
-        self.count_running(split, 0)
+def _bytes_of(output: Array) -> int:
+    return sum(map(len, output.flat)) if output.dtype == object else output.nbytes
 
-    def count_running(self, split: SplitPackage, chunks: int) -> None:
-        split.running += chunks
-        if split.ending and not split.running:
-            self.answers.append(split.ending)
-            split.ending = None
 
-    def add_packed(self, model: Model, piece: Piece, tensors: Signature, parts: Parts) -> None:
-        self.answers.append(Answer(piece.job, piece.first, 1, tensors, None, model.version))
-        self.payload += parts
+def _join(model: Model, piece: Piece, split: SplitPackage, outputs: list[Array]) -> None:
+    """Keep one piece's outputs, and answer the split package if they were the last."""
+    split.outputs[piece.first] = outputs
+    split.rows_left -= piece.count
+    if split.rows_left or split.failed:
+        return
+    shares = [split.outputs[row] for row in sorted(split.outputs)]
+    rowless = [i for i, port in enumerate(model.outputs) if port.name not in model.verdict.row_outputs]
+    try:
+        joined = [
+            shares[0][i][:1] if i in rowless else np.concatenate([s[i][:, 0] for s in shares])[np.newaxis]
+            for i in range(len(outputs))
+        ]
+    except ValueError:
+        message = "its outputs for the parts of this request differ in shape"
+        fail(piece, Failure(MODEL_FAILED, f'model {quoted(model.name)}: {message}; set batching = "off"'))
+    else:
+        _answer(model, piece, split.first, 1, joined)
 
-    def succeed(self, model: Model, piece: Piece, outputs: list[Array]) -> None:
-        """`outputs` are the model's, and then the transforms of the piece's images."""
-        if not (split := piece.split):
-            self._answer(model, piece, piece.first, piece.count, outputs)
-            return
-        split.chunks[piece.first] = outputs
-        split.rows_left -= piece.count
-        if split.rows_left or split.failed:
-            return
-        chunks = [split.chunks[row] for row in sorted(split.chunks)]
-        rowless = [i for i, port in enumerate(model.outputs) if port.name not in model.verdict.row_outputs]
+
+def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
+    """`outputs` are the model's, followed by the transforms of the piece's images."""
+    if count > 1 and (piece.top or any(output.dtype == object for output in outputs)):
+        # Strings, and top classes with ties, vary in size. So each package needs message parts of its own.
+        for index in range(count):
+            _answer(model, piece, first + index, 1, [output[index : index + 1] for output in outputs])
+        return
+    named = {port.name: output for port, output in zip(model.outputs, outputs, strict=False)}
+    if piece.top:
         try:
-            joined = [
-                chunks[0][i][:1]
-                if i in rowless
-                else np.concatenate([chunk[i][:, 0] for chunk in chunks])[np.newaxis]
-                for i in range(len(outputs))
-            ]
-        except ValueError:
-            message = "its outputs for the parts of this request differ in shape"
-            self.fail(
-                piece, Failure(MODEL_FAILED, f'model {quoted(model.name)}: {message}; set batching = "off"')
-            )
-        else:
-            self._answer(model, piece, split.first, 1, joined)
-
-    def _answer(self, model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
-        if count > 1 and (piece.top or any(output.dtype == object for output in outputs)):
-            # Strings and ties vary in size, so each package needs parts of its own.
-            for index in range(count):
-                self._answer(
-                    model, piece, first + index, 1, [output[index : index + 1] for output in outputs]
-                )
+            ranked = top_tensors({name: output[0, ...] for name, output in named.items()}, piece.top)
+        except InferenceError as error:
+            piece.broker.add_answer(Answer(piece.job, first, count, error=Failure(error.code, error.message)))
             return
-        named = {port.name: output for port, output in zip(model.outputs, outputs, strict=False)}
-        if piece.top:
-            try:
-                ranked = top_tensors({name: output[0, ...] for name, output in named.items()}, piece.top)
-            except InferenceError as error:
-                self.refuse(piece.job, first, count, Failure(error.code, error.message))
-                return
-            named = {name: array[np.newaxis] for name, array in ranked.items()}
-        specs = [self._add(name, output, "") for name, output in named.items()]
-        if transforms := outputs[len(model.outputs) :]:
-            inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
-            names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
-            specs += (
-                self._add(name, array, TRANSFORM) for name, array in zip(names, transforms, strict=True)
-            )
-        self.answers.append(Answer(piece.job, first, count, tuple(specs), None, model.version))
+        named = {name: array[np.newaxis] for name, array in ranked.items()}
+    parts: Parts = []
+    specs = [_pack_into(parts, name, output, "") for name, output in named.items()]
+    if transforms := outputs[len(model.outputs) :]:
+        inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
+        names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
+        specs += (_pack_into(parts, name, a, TRANSFORM) for name, a in zip(names, transforms, strict=True))
+    piece.broker.add_answer(Answer(piece.job, first, count, tuple(specs), None, model.version), parts)
 
-    def _add(self, name: str, packages: Array, role: str) -> TensorSpec:
-        if packages.nbytes >= _LEND_BYTES and packages.flags.c_contiguous and dtype_name(packages) != STRING:
-            self.payload.append(packages.reshape(-1).view(np.uint8).data)
-            return TensorSpec(name, dtype_name(packages), packages.shape[1:], None, role)
-        spec, data = pack(name, packages)
-        self.payload.append(data)
-        return TensorSpec(name, spec.dtype, spec.shape[1:], None, role)
+
+def _pack_into(parts: Parts, name: str, packages: Array, role: str) -> TensorSpec:
+    if packages.nbytes >= _ZERO_COPY_BYTES and packages.flags.c_contiguous and dtype_name(packages) != STRING:
+        parts.append(packages.reshape(-1).view(np.uint8).data)
+        return TensorSpec(name, dtype_name(packages), packages.shape[1:], None, role)
+    spec, data = pack(name, packages)
+    parts.append(data)
+    return TensorSpec(name, spec.dtype, spec.shape[1:], None, role)

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.worker import Answer, Job
+from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
 from inferlane_worker.images.unprepared import Unprepared
-
-if TYPE_CHECKING:
-    from inferlane_worker.batching.broker_state import BrokerState
 
 # A request without a deadline ranks as if it had this one. It is shorter than the broker's, whose fair order
 # a worker should disturb only briefly.
@@ -27,7 +24,8 @@ class SplitPackage:
 
     first: int
     rows_left: int
-    chunks: dict[int, list[Array]] = field(default_factory=dict)
+    # The outputs so far, by each piece's first row.
+    outputs: dict[int, list[Array]] = field(default_factory=dict)
     failed: bool = False
     # Its parts that are in batches. An answer would free its shared memory, so `ending` waits for those.
     running: int = 0

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from inferlane_worker.batching.answers import TOO_LATE, fail
 from inferlane_worker.batching.batch import Batch, Piece
 from inferlane_worker.batching.policy import BatchClass, BatchPolicy
 
@@ -45,11 +46,9 @@ class Group:
 
 
 class Batcher:
-    def __init__(self, give_up: Callable[[Piece], None]) -> None:
-        """`give_up` hears of each piece that can no longer meet its deadline."""
+    def __init__(self) -> None:
         self.groups: dict[Hashable, Group] = {}
         self.wake_at = math.inf
-        self._give_up = give_up
         self._crowd: tuple[BatchClass | None, int, float] = (None, 0, 0.0)
 
     def add(self, policy: BatchPolicy, piece: Piece, shared_values: Hashable) -> None:
@@ -116,7 +115,7 @@ class Batcher:
 
     def _shed(self, group: Group, now: float) -> None:
         for piece in self._remove(group, lambda piece: self._is_hopeless(group, piece, now)):
-            self._give_up(piece)
+            fail(piece, TOO_LATE)
 
     @staticmethod
     def _is_hopeless(group: Group, piece: Piece, now: float) -> bool:

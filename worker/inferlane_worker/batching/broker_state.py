@@ -1,37 +1,45 @@
-"""A worker's dealings over one connection to one broker. After a reconnection, job ids mean nothing."""
+"""What a worker has yet to tell one broker. Each connection starts afresh, as job ids do not outlive it."""
 
-from inferlane_schemas.wire.codec import Parts, encode
-from inferlane_schemas.wire.worker import Answers, BatchReport, Credit, Stuck
+from collections.abc import Iterable
+
+from inferlane_schemas.wire.codec import Buffer, Parts, encode, folded
+from inferlane_schemas.wire.worker import Answer, Answers, BatchReport, Credit, Stuck
 from inferlane_transport.segments import Attach, unavailable
-from inferlane_worker.batching.answers import AnswerCollector
 from inferlane_worker.batching.shared_memory import Mappings
 
 
 class BrokerState:
+    """The `Worker`'s record for one connection. `pulse` is the token of its `PulseConnection`."""
+
     def __init__(self, pulse: str = "", attach: Attach = unavailable) -> None:
-        """`pulse` is the token of the connection's pulse."""
         self.pulse = pulse
-        self.collector = AnswerCollector()
         self.mappings = Mappings(attach)
+        self.answers: list[Answer] = []
         self.reports: list[BatchReport] = []
         self.credits: dict[str, Credit] = {}
         self.must_register = True
         self.has_registered = False
-        # The job on trial that the broker has yet to be told of.
+        # The id of the job whose final retry is about to start.
         self.trying: int | None = None
-        # Jobs that were given up with a run that hung.
+        # Jobs that were given up because an execution timed out.
         self.stuck: list[Stuck] = []
+        self._payload: Parts = []
         self._said_stalled: tuple[str, ...] = ()
 
     @property
     def has_answers(self) -> bool:
-        return bool(self.collector.answers) or self.trying is not None or bool(self.stuck)
+        return bool(self.answers) or self.trying is not None or bool(self.stuck)
 
-    def answers(self, stalled: tuple[str, ...]) -> Parts | None:
-        """The message that is due, if one is."""
+    def add_answer(self, answer: Answer, parts: Iterable[Buffer] = ()) -> None:
+        self.answers.append(answer)
+        self._payload += parts
+
+    def take_answers(self, stalled: tuple[str, ...]) -> list[Parts]:
+        """An `Answers` message if there is any news, or else none."""
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
-            return None
-        collector, self.collector = self.collector, AnswerCollector()
-        message = Answers(collector.answers, self.reports, self.credits or None, stalled, self.trying)
-        self.reports, self.credits, self.trying, self._said_stalled = [], {}, None, stalled
-        return encode(message, collector.payload)
+            return []
+        message = Answers(self.answers, self.reports, self.credits or None, stalled, self.trying)
+        parts = folded(encode(message, self._payload))
+        self.answers, self._payload, self.reports, self.credits = [], [], [], {}
+        self.trying, self._said_stalled = None, stalled
+        return [parts]
