@@ -6,7 +6,7 @@ from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.models.model import Model, RunError, Verdict
 
-# A request that holds this value fails its run.
+# A request that holds this value fails its execution.
 BAD = -1
 X = Port("x", "int64", ("N", "L"))
 Y = Port("y", "int64", ("N", "L"))
@@ -26,4 +26,4 @@ def doubler(feed):
 
 def fake_model(run=doubler, name="m", verdict=BY_ROWS, inputs=(X,), outputs=(Y,), samples=(), **config):
     settings = ModelConfig(path=Path(name), **config)
-    return Model(name, settings, "v1", "cpu", "fake", inputs, outputs, verdict, run, samples)
+    return Model(name, "v1", "cpu", "fake", inputs, outputs, settings, verdict, run, samples)

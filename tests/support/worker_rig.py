@@ -31,7 +31,8 @@ class WorkerRig:
         self._jobs = 0
         self.policy = warm_up(fake_model(self._run, **options), self.clock)
         self.warm_up_sizes, self.runs = self.sizes, []
-        self.worker = Worker("w", 1, "cpu", 1, [self.policy])
+        self.worker = Worker("w", 1, "cpu", 1)
+        self.worker.serve(self.policy)
         self.broker = self.worker.add_broker()
         self._collect()
 

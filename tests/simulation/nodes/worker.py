@@ -31,7 +31,9 @@ class WorkerNode(Peer):
     def _boot(self):
         # Each run under way, with the time of its end.
         self._running, self._unacted = {}, False
-        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, self._served().values())
+        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1)
+        for replica in self._served().values():
+            self.worker.serve(replica)
         for line in self.lines:
             line.welcome = None
         self.dial()
@@ -104,9 +106,9 @@ class WorkerNode(Peer):
                     return
                 self._check_memory(batch)
                 self.worker.finish(batch, ran, now)
-        if self.worker.watch_runs(now):
+        if self.worker.watch_executions(now):
             self.world.seen.update(["poisoned", "hung"])
-            self._running = {b: end for b, end in self._running.items() if not self.worker.is_abandoned(b)}
+            self._running = {b: end for b, end in self._running.items() if not b.abandoned}
             # Its supervisor replaces it.
             self.world.after(self.world.changes.choice([0.001, 0.05]), self._stop_if_still, self.worker)
         while batch := self.worker.next_batch(now, hurry=self.stopping):

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from inferlane_worker.batching.cost import CostModel
+from inferlane_worker.replicas.cost import CostModel
 from tests.support.worker_rig import WARM, WorkerRig, rows
 
 

@@ -13,20 +13,21 @@ from tests.support.fake_models import SINGLY, fake_model
 from tests.support.worker_rig import rows
 
 COSTS_S = {"slow": 1.0, "also slow": 0.8, "quick": 0.001}
-SPEC, FRAME = pack("x", rows(1))
+SPEC, PART = pack("x", rows(1))
 
 
 class Rig:
     def __init__(self):
-        models = [BatchPolicy(fake_model(name=name, verdict=SINGLY, run_timeout_s=5)) for name in COSTS_S]
-        for policy in models:
-            policy.layout((SPEC,)).batch_class.cost.observe(1, COSTS_S[policy.model.name])
-        self.worker = Worker("w", 1, "cpu", 1, models)
+        self.worker = Worker("w", 1, "cpu", 1)
+        for name, cost_s in COSTS_S.items():
+            policy = BatchPolicy(fake_model(name=name, verdict=SINGLY, run_timeout_s=5))
+            policy.layout((SPEC,)).batch_class.cost.observe(1, cost_s)
+            self.worker.serve(policy)
         self.broker = self.worker.add_broker()
         self.said()
 
     def give(self, number, model, now=0.0):
-        self.worker.on_jobs(self.broker, Jobs([Job(number, model, 1, (SPEC,))]), [FRAME], now)
+        self.worker.on_jobs(self.broker, Jobs([Job(number, model, 1, (SPEC,))]), [PART], now)
 
     def begin(self, now):
         if batch := self.worker.next_batch(now):
@@ -64,11 +65,11 @@ def test_even_a_slow_model_passes_a_run_that_is_long_overdue(rig):
 def test_a_run_that_hangs_gives_up_its_own_model_alone(rig):
     rig.give(0, "quick"), rig.begin(0.0), rig.give(1, "quick"), rig.give(2, "slow")
     hung = rig.worker.executions["quick"].batch
-    assert rig.worker.watch_runs(1.0) == []
+    assert rig.worker.watch_executions(1.0) == []
     (answers,) = rig.said()
     assert (answers.stalled, [(a.id, a.returned) for a in answers.answers]) == (("quick",), [(1, True)])
 
-    assert rig.worker.watch_runs(5.1) == [hung.policy]
+    assert rig.worker.watch_executions(5.1) == [hung.replica]
     _, stuck, registration = rig.said()
     assert [offer.info.name for offer in registration.offers] == ["slow", "also slow"]
     assert stuck == Stuck([0], [0])

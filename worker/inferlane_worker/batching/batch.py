@@ -1,33 +1,37 @@
-"""Work inside a worker: pieces of jobs, the batches made of them, and what a run gives back."""
+"""Work inside a worker: pieces of jobs, the batches made of them, and the result of an execution."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.worker import Answer, Job
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
+from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
 
-# A request without a deadline ranks as if it had this one. It is shorter than the broker's, whose fair order
-# a worker should disturb only briefly.
-PATIENCE_S = 1.0
+AnyReplica = BatchPolicy | Function
+# A request without a deadline ranks as if it were due this long after it arrived. The broker allows longer:
+# a worker should disturb the broker's fair order only briefly.
+_PATIENCE_S = 1.0
 
 
 @dataclass(eq=False, slots=True)
 class SplitPackage:
-    """One package with more rows than a batch, being run in parts."""
+    """One package with more rows than a batch, which is spread over several batches."""
 
+    # Its index in the job.
     first: int
     rows_left: int
     # The outputs so far, by each piece's first row.
     outputs: dict[int, list[Array]] = field(default_factory=dict)
     failed: bool = False
-    # Its parts that are in batches. An answer would free its shared memory, so `ending` waits for those.
+    # How many of its pieces are in batches. An answer would free its slots, so `ending` waits for those.
     running: int = 0
     ending: Answer | None = None
 
@@ -51,7 +55,7 @@ class Piece:
     born: float
     arrived: float
     top: int = 0
-    # What the broker has set aside for each package's result; 0 for no limit.
+    # The room that the broker has reserved for each package's result; 0 for no limit.
     result_bytes: int = 0
     split: SplitPackage | None = None
     # For a function, which takes its job as it came.
@@ -59,7 +63,7 @@ class Piece:
 
     @property
     def rank(self) -> tuple[int, float]:
-        return -self.priority, self.deadline if self.deadline < math.inf else self.arrived + PATIENCE_S
+        return -self.priority, self.deadline if self.deadline < math.inf else self.arrived + _PATIENCE_S
 
     def take(self, count: int) -> Piece:
         """Split off the first `count` units."""
@@ -86,18 +90,14 @@ class Piece:
 
 @dataclass(eq=False, slots=True)
 class Batch:
-    policy: BatchPolicy
+    replica: AnyReplica
     pieces: list[Piece]
     rows: int
-    # Why it left: full, ready (no cause to wait), waited, deadline, or retry (after a failed run).
+    # Why it left: full, ready (no cause to wait), waited, deadline, or retry (after a failed execution).
     reason: str
     formed: float
-
-    def halves(self) -> list[list[Piece]]:
-        pieces = self.pieces
-        if len(pieces) == 1:
-            pieces = [pieces[0].take(pieces[0].count // 2), pieces[0]]
-        return [pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :]]
+    # Its model has timed out, so it is never answered.
+    abandoned: bool = False
 
     @property
     def is_one_request(self) -> bool:
@@ -106,15 +106,15 @@ class Batch:
 
 @dataclass(slots=True)
 class BatchResult:
-    """A run's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
+    """An execution's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
 
     outputs: list[list[Array]] = field(default_factory=list)
-    # A function's outputs instead.
-    packed: tuple[Signature, Parts] | None = None
+    # A function's outputs come packed instead.
+    packed: tuple[Signature, Sequence[Buffer]] = ((), ())
     failure: Failure | None = None
     # The outputs do not have the batch's rows, so this model must not be batched after all.
     misshapen: str | None = None
-    run_rows: int = 0
+    executed_rows: int = 0
     prepare_s: float = 0.0
-    run_s: float = 0.0
+    execution_s: float = 0.0
     total_s: float = 0.0

@@ -1,7 +1,10 @@
-"""Decides which waiting rows run next, and when.
+"""Chooses each batch: its size, its rows, and when it leaves.
 
-Pieces wait in groups that may share a batch, so a different shape never closes someone else's batch. The
-group with the most urgent piece goes first. Its batch is the largest that still meets the deadlines in it.
+Pieces wait in groups that may share a batch, so a different shape never closes someone else's batch. A group
+exists while it has pieces, and keeps them by priority and then deadline. `add` puts a piece in, and
+`next_batch` goes through the groups, most urgent first. It fails the pieces that cannot be on time (`_shed`),
+and asks whether the group should wait for more rows (`_leave_at`). If not, it takes the largest batch that
+still meets the deadlines in it (`_form`), up to the full size that policy.py derives from measured cost.
 """
 
 import math
@@ -11,57 +14,64 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from inferlane_worker.batching.answers import TOO_LATE, fail
-from inferlane_worker.batching.batch import Batch, Piece
-from inferlane_worker.batching.policy import BatchClass, BatchPolicy
+from inferlane_worker.batching.batch import AnyReplica, Batch, Piece
+from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.replicas.replica import BatchClass
 
-# A run is planned to take this much longer than expected, or more where runs vary, and its answer to need
-# this long to get back.
-_SAFETY = 1.1
-_RETURN_S = 0.001
-# A cost that rules requests out is put to the test again after this long, or ten runs' time if longer.
+# Deadlines allow for an execution this many times longer than expected, and for its answer's way back.
+_SAFETY, _RETURN_S = 1.1, 0.001
+# A cost that rules requests out is measured again after this long, or after ten times that cost if longer.
 _DOUBT_AFTER_S = 5.0
-# With no wait configured, a batch waits at most this share of its cost for callers that were just answered.
-_REGROUP_SHARE = 0.1
-_REGROUP_MAX_S = 0.003
-_REGROUP_MIN_COST_S = 0.002
-# Under overload a larger batch gets the benefit of the doubt: a size that is not run keeps a bad estimate.
+# With no wait configured, a batch may wait for callers that were just answered. It waits for a share of the
+# last execution's time, up to a limit, and not at all after a brief execution.
+_REGROUP_SHARE, _REGROUP_MAX_S, _REGROUP_MIN_COST_S = 0.1, 0.003, 0.002
+# Under overload a larger batch wins if its estimated throughput is above this share of the smaller one's.
+# A size that never ran would keep a bad estimate.
 _BENEFIT = 0.7
 
 _rank = attrgetter("rank")
-# Whether a run of this model that takes so long may start now.
-MayStart = Callable[[BatchPolicy, float], bool]
+# Whether an execution of this replica, expected to take so many seconds, may start now.
+MayStart = Callable[[AnyReplica, float], bool]
 
 
 @dataclass(eq=False, slots=True)
 class Group:
-    policy: BatchPolicy
+    """Waiting pieces that may share a batch."""
+
+    replica: AnyReplica
     batch_class: BatchClass
     key: Hashable
     pieces: list[Piece] = field(default_factory=list)
     rows: int = 0
 
     def cost(self, rows: int) -> float:
+        """The time to allow for a batch. The margin grows where executions overrun their estimates."""
         cost = self.batch_class.cost
-        return cost.expected(self.policy.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
+        return cost.expected(self.replica.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
+
+    @property
+    def next_s(self) -> float:
+        return self.batch_class.cost.expected(min(self.rows, self.batch_class.full))
 
 
 class Batcher:
     def __init__(self) -> None:
         self.groups: dict[Hashable, Group] = {}
         self.wake_at = math.inf
-        self._crowd: tuple[BatchClass | None, int, float] = (None, 0, 0.0)
+        # The batch class whose callers may return, how many rows to wait for, and until when.
+        self._regroup: tuple[BatchClass | None, int, float] = (None, 0, 0.0)
 
-    def add(self, policy: BatchPolicy, piece: Piece, shared_values: Hashable) -> None:
+    def add(self, replica: AnyReplica, piece: Piece, shared_values: Hashable) -> None:
         key = (piece.layout.batch_class, shared_values)
         if not (group := self.groups.get(key)):
-            group = self.groups[key] = Group(policy, piece.layout.batch_class, key)
+            group = self.groups[key] = Group(replica, piece.layout.batch_class, key)
         insort(group.pieces, piece, key=_rank)
         group.rows += piece.count * piece.layout.rows
-        policy.note_arrival(piece.count * piece.layout.rows, piece.arrived)
+        replica.note_arrival(piece.count * piece.layout.rows, piece.arrived)
 
     def remove(self, unwanted: Callable[[Piece], bool], only: str | None = None) -> list[Piece]:
-        """`only` names a model."""
-        groups = [group for group in self.groups.values() if only in (None, group.policy.model.name)]
+        """Take out the unwanted pieces, of all models or `only` the one named."""
+        groups = [group for group in self.groups.values() if only in (None, group.replica.model.name)]
         return [piece for group in groups for piece in self._remove(group, unwanted)]
 
     def validate(self) -> None:
@@ -81,35 +91,29 @@ class Batcher:
         return removed
 
     def finished(self, batch: Batch, seconds: float, now: float) -> None:
-        """Note how many rows were about at once. Their senders, just answered, may be back in a moment."""
+        """Record running plus queued rows, so that the next batch can wait briefly for those callers."""
         if seconds >= _REGROUP_MIN_COST_S:
             batch_class = batch.pieces[0].layout.batch_class
-            crowd = batch.rows + sum(
-                group.rows for group in self.groups.values() if group.batch_class is batch_class
-            )
-            self._crowd = (batch_class, crowd, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S))
+            rows = batch.rows + sum(g.rows for g in self.groups.values() if g.batch_class is batch_class)
+            self._regroup = (batch_class, rows, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S))
 
     def next_batch(self, now: float, hurry: bool = False, may_start: MayStart | None = None) -> Batch | None:
         """The batch to run now. If there is none, `wake_at` is when to ask again."""
         self.wake_at = math.inf
         groups = list(self.groups.values())
         if may_start:
-            groups = [
-                g
-                for g in groups
-                if may_start(g.policy, g.batch_class.cost.expected(min(g.rows, g.batch_class.full)))
-            ]
+            groups = [group for group in groups if may_start(group.replica, group.next_s)]
         if len(groups) > 1:
             groups.sort(key=lambda group: group.pieces[0].rank)
         for group in groups:
-            urgent = any(piece.deadline < math.inf for piece in group.pieces)
-            if urgent:
+            has_deadlines = any(piece.deadline < math.inf for piece in group.pieces)
+            if has_deadlines:
                 self._shed(group, now)
             if not group.pieces:
                 continue
-            leave_at, reason = self._leave_at(group, urgent, now)
+            leave_at, reason = self._leave_at(group, has_deadlines, now)
             if leave_at <= now or hurry:
-                return self._form(group, reason, urgent, now)
+                return self._form(group, reason, has_deadlines, now)
             self.wake_at = min(self.wake_at, leave_at)
         return None
 
@@ -123,41 +127,37 @@ class Batcher:
         if left_s <= 0 or left_s >= group.cost(piece.layout.rows):
             return left_s <= 0
         best_s = group.batch_class.cost.at_best(piece.layout.rows)
-        return left_s < best_s and now - group.policy.measured < max(_DOUBT_AFTER_S, 10 * best_s)
+        return left_s < best_s and now - group.replica.measured < max(_DOUBT_AFTER_S, 10 * best_s)
 
-    def _leave_at(self, group: Group, urgent: bool, now: float) -> tuple[float, str]:
-        policy, batch_class = group.policy, group.batch_class
-        if group.rows >= batch_class.full:
+    def _leave_at(self, group: Group, has_deadlines: bool, now: float) -> tuple[float, str]:
+        replica, batch_class, rows = group.replica, group.batch_class, group.rows
+        if rows >= batch_class.full:
             return now, "full"
-        if policy.max_wait_s is not None:
-            leave_at = min(piece.born for piece in group.pieces) + policy.max_wait_s
+        if replica.max_wait_s is not None:
+            leave_at = min(piece.born for piece in group.pieces) + replica.max_wait_s
         else:
-            crowd_kind, crowd, leave_at = self._crowd
-            if (
-                leave_at <= now
-                or crowd_kind is not batch_class
-                or group.rows >= crowd
-                or len(self.groups) > 1
-            ):
+            awaited_class, awaited_rows, leave_at = self._regroup
+            expects_more = awaited_class is batch_class and rows < awaited_rows and now < leave_at
+            # Waiting pays only if no other group needs the device, and more rows would cost little.
+            if not expects_more or len(self.groups) > 1 or group.cost(2 * rows) > 1.5 * group.cost(rows):
                 return now, "ready"
-            if group.cost(2 * group.rows) > 1.5 * group.cost(group.rows):
-                return now, "ready"
-        if urgent:
-            run_s = 1.5 * group.cost(group.rows) + 0.002
-            latest = min(0.9 * p.deadline + 0.1 * p.born - run_s for p in group.pieces)
+        if has_deadlines:
+            # Leave in time to end with a tenth of each request's allowed time to spare.
+            needed_s = 1.5 * group.cost(rows) + 0.002
+            latest = min(0.9 * p.deadline + 0.1 * p.born - needed_s for p in group.pieces)
             if latest < leave_at:
                 return latest, "deadline"
         return leave_at, "waited"
 
-    def _form(self, group: Group, reason: str, urgent: bool, now: float) -> Batch:
-        policy, batch_class = group.policy, group.batch_class
+    def _form(self, group: Group, reason: str, has_deadlines: bool, now: float) -> Batch:
+        replica, batch_class = group.replica, group.batch_class
         limit = batch_class.full
-        if batch_class.batched and policy.sizes and group.rows < limit:
-            limit = min(limit, policy.size_for(group.rows))
-        chosen, rows = self._choose(group, limit, now if urgent else None)
-        if urgent and rows < min(limit, group.rows):
-            falling_behind = group.rows >= 2 * rows and policy.arriving(now) > rows / group.cost(rows)
-            if policy.overloaded or falling_behind:
+        if replica.sizes and group.rows < limit and isinstance(replica, BatchPolicy):
+            limit = min(limit, replica.size_for(group.rows))
+        chosen, rows = self._choose(group, limit, now if has_deadlines else None)
+        if has_deadlines and rows < min(limit, group.rows):
+            falling_behind = group.rows >= 2 * rows and replica.arrival_rate(now) > rows / group.cost(rows)
+            if replica.overloaded or falling_behind:
                 chosen, rows = self._choose_for_overload(group, limit, chosen, rows, now)
             if rows < min(limit, group.rows):
                 reason = "deadline"
@@ -171,12 +171,12 @@ class Batcher:
         group.rows -= rows
         if not group.pieces:
             del self.groups[group.key]
-        return Batch(policy, pieces, rows, reason, now)
+        return Batch(replica, pieces, rows, reason, now)
 
     def _choose(
         self, group: Group, limit: int, now: float | None, at_least_s: float = 0.0
     ) -> tuple[list[tuple[Piece, int]], int]:
-        """Take pieces in rank order, for as long as all those taken stay on time."""
+        """Take pieces in rank order while all stay on time, skipping any with under `at_least_s` to go."""
         chosen: list[tuple[Piece, int]] = []
         rows, left_s = 0, math.inf
         for piece in group.pieces:
@@ -196,21 +196,19 @@ class Batcher:
                     break
         if chosen or at_least_s:
             return chosen, rows
-        # Nothing is expected to be on time, yet nothing is ruled out: the latest has the best chance.
+        # Nothing is expected to be on time, or ruled out. The latest deadline has the best chance.
         piece = max(group.pieces, key=attrgetter("deadline"))
         return [(piece, 1)], piece.layout.rows
 
     def _choose_for_overload(
         self, group: Group, limit: int, chosen: list[tuple[Piece, int]], rows: int, now: float
     ) -> tuple[list[tuple[Piece, int]], int]:
-        """Leave out the most pressed pieces, where that makes a larger batch."""
+        """Leave out the pieces with the nearest deadlines, where that makes a larger batch."""
         priority = chosen[0][0].priority
         while limit > rows:
             other, other_rows = self._choose(group, limit, now, at_least_s=group.cost(limit))
-            better = other_rows > rows and other_rows / group.cost(other_rows) > _BENEFIT * rows / group.cost(
-                rows
-            )
-            if better and other[0][0].priority >= priority:
+            is_better = other_rows / group.cost(other_rows) > _BENEFIT * rows / group.cost(rows)
+            if other_rows > rows and is_better and other[0][0].priority >= priority:
                 chosen, rows = other, other_rows
             limit = limit * 3 // 4
         return chosen, rows

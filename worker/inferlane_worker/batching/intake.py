@@ -1,4 +1,4 @@
-"""Turns a job from the broker into pieces that the batcher can take."""
+"""Checks a job against its model, and turns it into pieces that the batcher can take."""
 
 import math
 from collections.abc import Hashable, Iterator
@@ -8,78 +8,81 @@ from itertools import groupby
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, unpack
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import TensorSpec
 from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_schemas.wire.worker import Job
-from inferlane_worker.batching.batch import Piece, SplitPackage
+from inferlane_worker.batching.batch import AnyReplica, Piece, SplitPackage
 from inferlane_worker.batching.broker_state import BrokerState
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
 
 
 def pieces_of(
-    broker: BrokerState, policy: BatchPolicy, job: Job, parts: Parts, now: float
+    broker: BrokerState, replica: AnyReplica, job: Job, parts: Parts, now: float
 ) -> list[tuple[Piece, Hashable]]:
     """The job's pieces, each with the values of its inputs that have no rows. Raises InferenceError."""
     deadline = math.inf if job.ttl_ms is None else now + job.ttl_ms / 1000
     born = now - job.waited_ms / 1000
-    if isinstance(policy, Function):
-        piece = Piece(broker, job.id, 0, job.count, policy.alone(()), [], job.priority, deadline, born, now)
+    if isinstance(replica, Function):
+        if job.count != 1:
+            raise InferenceError(INVALID_INPUT, "a function takes one package at a time")
+        layout = PackageLayout((), replica.recent)
+        piece = Piece(broker, job.id, 0, 1, layout, [], job.priority, deadline, born, now)
         piece.raw, piece.result_bytes = (job, parts), job.result_bytes
         return [(piece, None)]
     tensors = job.tensors
     if len(tensors) > 1:
-        # One order for everyone, so that the order of a caller's dict does not keep requests apart.
+        # Sort by name, so that the order of a caller's dict does not keep requests out of one batch.
         order = sorted(range(len(tensors)), key=lambda index: job.tensors[index].name)
         tensors, parts = tuple(tensors[index] for index in order), [parts[index] for index in order]
     images: dict[int, Unprepared] = {}
     for index, spec in enumerate(tensors):
         if spec.image:
-            prepared, image = _as_prepared(policy, spec, job.count, parts[index])
+            prepared, image = _as_prepared(replica, spec, job.count, parts[index])
             tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
             if image:
                 images[index] = image
-    layout, row_inputs = policy.layout(tensors), policy.model.verdict.row_inputs
+    layout, row_inputs = replica.layout(tensors), replica.model.verdict.row_inputs
     if images and any(layout.tensors[index].name not in row_inputs for index in images):
-        layout = policy.alone(layout.tensors)
+        layout = replica.alone(layout.tensors)
     shared = []
     if layout.batch_class.batched and len(tensors) > len(row_inputs):
         shared = [index for index, spec in enumerate(layout.tensors) if spec.name not in row_inputs]
-        # Neighbours will run on these bytes too, so they cannot stay in memory that their sender may reuse.
+        # The whole batch will use these bytes, so copy them out of any slot that their sender may reuse.
         parts = [bytes(part) if index in shared else part for index, part in enumerate(parts)]
     arrays = [images.get(i) or unpack(spec, job.count, parts[i]) for i, spec in enumerate(layout.tensors)]
     piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now, job.top)
     piece.result_bytes = job.result_bytes
-    if not shared and layout.rows <= policy.max_rows:
+    if not shared and layout.rows <= replica.max_rows:
         return [(piece, None)]
     rowless = [parts[index] for index in shared]
     values = [tuple(map(bytes, cut_parts(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
     pieces: list[tuple[Piece, Hashable]] = []
     for value, alike in groupby(values):
         alike_piece = piece.take(len(list(alike)))
-        chunks = _as_rows(policy, alike_piece) if layout.rows > policy.max_rows else [alike_piece]
-        pieces += ((each, value) for each in chunks)
+        split = _as_rows(replica, alike_piece) if layout.rows > replica.max_rows else [alike_piece]
+        pieces += ((each, value) for each in split)
     return pieces
 
 
 def _as_prepared(
-    policy: BatchPolicy, spec: TensorSpec, count: int, part: Buffer
+    replica: BatchPolicy, spec: TensorSpec, count: int, part: Buffer
 ) -> tuple[TensorSpec, Unprepared | None]:
     """The tensor that an image will become, and the image."""
-    if not (preparer := policy.image_preparer(spec)):
+    if not (preparer := replica.image_preparer(spec)):
         return TensorSpec(spec.name, spec.dtype, spec.shape), None
     payloads = [cut_parts([part], count, index, index + 1)[0] for index in range(count)]
     shape = preparer.shape_of(payloads[0])
-    return TensorSpec(spec.name, preparer.dtype, shape), Unprepared(
-        preparer, [(p, 0) for p in payloads], shape
-    )
+    image = Unprepared(preparer, [(payload, 0) for payload in payloads], shape)
+    return TensorSpec(spec.name, preparer.dtype, shape), image
 
 
-def _as_rows(policy: BatchPolicy, piece: Piece) -> Iterator[Piece]:
+def _as_rows(replica: BatchPolicy, piece: Piece) -> Iterator[Piece]:
     """Each package as a piece whose units are its rows, so that it can be spread over batches."""
-    layout, row_inputs = piece.layout, policy.model.verdict.row_inputs
+    layout, row_inputs = piece.layout, replica.model.verdict.row_inputs
 
     def by_row(spec: TensorSpec, array: Array | Unprepared, index: int) -> Array | Unprepared:
         if isinstance(array, Unprepared):

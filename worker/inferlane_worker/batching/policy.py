@@ -1,80 +1,63 @@
-"""One version of a model in service: how each kind of request is batched, and what that costs."""
+"""A model's batching rules: which requests may share a batch, and how many rows make a batch full."""
 
-from __future__ import annotations
-
-import math
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from functools import lru_cache
+
+from msgspec import structs
 
 from inferlane_schemas.arrays.tensors import Feed
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_schemas.wire.model_info import ModelInfo
-from inferlane_schemas.wire.worker import Credit, Offer
-from inferlane_worker.batching.cost import BATCH_OVERHEAD_S, CostModel
 from inferlane_worker.images import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.padding import padding_for
 from inferlane_worker.models.signature import check_signature
+from inferlane_worker.replicas.cost import CostModel
+from inferlane_worker.replicas.replica import BatchClass, Replica
 
-DEFAULT_MAX_BATCH = 256
-# With a wait but no max_batch configured, a batch is not full below this.
+_DEFAULT_MAX_BATCH = 256
+# With `max_wait_ms` but no `max_batch` configured, a batch is not full below this.
 _WAITED_FOR_ROWS = 32
+# Sizes above the full one do not run, so their timings go stale. They are retried after so many full batches.
 _RETRY_LARGER_EVERY = 32
-_ARRIVALS_S = 0.25
-CREDIT_BYTES = 128 << 20
-# Credit covers at least this much work, to bridge a round trip to the broker, in at most so many batches.
-_CREDIT_S = 0.003
-_CREDIT_BATCHES = 16
-# Holding more of several kinds fills more batches, but leaves other workers idle at the end of a job.
-_MIXED_CREDIT_S = 0.5
-_MIX_RUNS = 32
-_MIXED_FOR_S = 2.0
-
-
-@dataclass(eq=False, slots=True)
-class BatchClass:
-    """Requests that cost alike, and that may share a batch if their inputs without rows are equal."""
-
-    batched: bool
-    cost: CostModel
-    # The rows (unbatched: packages) of a full batch.
-    full: int
-    full_runs: int = 0
+_CANARY_MAX_BYTES = 16 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class PackageLayout:
-    """What to do with packages of one signature."""
+    """How packages of one signature are batched."""
 
     tensors: Signature
     batch_class: BatchClass
     rows: int = 1
-    # Of the padded axis, and what it is padded to at most.
+    # The length of the padded axis, and the most that it may be padded to.
     length: int = 0
     bucket: int = 0
-    # It has no rows, which many models cannot take: filler runs instead, to give the outputs their shapes.
+    # No rows, which many models cannot take. Filler runs instead, to give the outputs their shapes.
     empty: bool = False
 
 
-class BatchPolicy:
+class BatchPolicy(Replica):
+    """The replica of a model. Building it checks the `images` and `padding` tables, and raises SetupError."""
+
+    model: Model
+
     def __init__(self, model: Model) -> None:
         config, verdict = model.config, model.verdict
+        super().__init__(model, config.run_timeout_s, verdict.batched, verdict.reason)
         self.recipes = recipes_for(model.inputs, model.recipes, config.images)
         combined = {name: self.recipes[name].config for name in config.images if name in self.recipes}
         check_images(model.name, model.inputs, config.images | combined)
         if model.recipes:
             preload_libraries()
-        self.model = model
-        self.batched = verdict.batched
-        self.reason = verdict.reason
         self.padding = padding_for(model)
         self.sizes = [verdict.fixed_rows] if verdict.fixed_rows else sorted(set(config.batch_sizes or ()))
-        self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or DEFAULT_MAX_BATCH
-        # Rows of one run that may be real; a model exported for more than max_batch gets filler for the rest.
+        self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or _DEFAULT_MAX_BATCH
+        # The most real rows in a batch. A model exported for more than `max_batch` gets filler for the rest.
         self.max_rows = min(self.max_rows, config.max_batch or self.max_rows)
         self.max_wait_s = None if config.max_wait_ms is None else config.max_wait_ms / 1000
         # A feed that has worked, for telling a bad request from a broken device.
@@ -82,15 +65,7 @@ class BatchPolicy:
         self.layout = lru_cache(maxsize=512)(self._layout)
         self.image_preparer = lru_cache(maxsize=256)(self._image_preparer)
         self._batch_class = lru_cache(maxsize=256)(self._new_batch_class)
-        self.overloaded = False
-        self.recent = self._new_batch_class((), self.batched)
-        self.classes_waiting = 1
-        # When a run last showed what the model costs.
-        self.measured = 0.0
-        self._arrivals = (0.0, 0.0)
-        # Fading sums over the runs of all kinds.
-        self._rows = self._seconds = 0.0
-        self._mixed_until = -math.inf
+        self._resize(self.recent)
 
     def _layout(self, tensors: Signature) -> PackageLayout:
         tensors = check_signature(self.model, tensors)
@@ -109,6 +84,7 @@ class BatchPolicy:
         return PackageLayout(tensors, self._batch_class(key, True), counts.pop(), length, bucket)
 
     def alone(self, tensors: Signature) -> PackageLayout:
+        """The layout for packages that are executed one at a time."""
         return PackageLayout(tensors, self._batch_class(tensors, False))
 
     def _image_preparer(self, spec: TensorSpec) -> ImagePreparer | None:
@@ -148,7 +124,8 @@ class BatchPolicy:
         return TensorSpec(spec.name, spec.dtype, tuple(shape[1:]))
 
     def _new_batch_class(self, key: Hashable, batched: bool) -> BatchClass:
-        batch_class = BatchClass(batched, CostModel(), 1)
+        """`key` is only for the cache around this method."""
+        batch_class = BatchClass(batched, CostModel())
         self._resize(batch_class)
         return batch_class
 
@@ -163,29 +140,18 @@ class BatchPolicy:
             batch_class.full = max(preferred, _WAITED_FOR_ROWS if self.max_wait_s else 1)
 
     def observe(self, batch_class: BatchClass, rows: int, seconds: float, now: float) -> bool:
-        """Learn from a run, and say whether the credit may have changed."""
-        self._rows += (rows if batch_class.batched else 1) - self._rows / _MIX_RUNS
-        self._seconds += seconds - self._seconds / _MIX_RUNS
-        if batch_class is not self.recent and self.recent.cost.observed:
-            self._mixed_until = now + _MIXED_FOR_S
-        self.recent, self.measured = batch_class, now
         if batch_class.batched and batch_class.full <= rows < self.max_rows:
-            batch_class.full_runs += 1
-            # Larger sizes are not being run, so what is known of them may be stale. Now and then, try again.
-            if batch_class.full_runs % _RETRY_LARGER_EVERY == 0:
+            batch_class.full_executions += 1
+            if batch_class.full_executions % _RETRY_LARGER_EVERY == 0:
                 batch_class.cost.forget_above(rows)
                 self._resize(batch_class)
-        if changed := batch_class.cost.observe(rows if batch_class.batched else 1, seconds):
+        if changed := super().observe(batch_class, rows, seconds, now):
             self._resize(batch_class)
         return changed
 
-    def arriving(self, now: float) -> float:
-        """Rows a second, lately."""
-        rate, since = self._arrivals
-        return rate * math.exp(min(0.0, since - now) / _ARRIVALS_S)
-
-    def note_arrival(self, rows: int, now: float) -> None:
-        self._arrivals = (self.arriving(now) + rows / _ARRIVALS_S, now)
+    def keep_canary(self, feed: Feed) -> None:
+        if sum(array.nbytes for array in feed.values()) <= _CANARY_MAX_BYTES:
+            self.canary = {name: array.copy() for name, array in feed.items()}
 
     def stop_batching(self, reason: str) -> None:
         self.batched, self.reason = False, reason
@@ -202,35 +168,12 @@ class BatchPolicy:
                 return lower
         return upper if upper - waiting <= waiting - lower else lower
 
-    def filled(self, rows: int) -> int:
-        """The size that a batch of this many rows really runs at."""
-        return next((size for size in self.sizes if size >= rows), rows)
-
-    def credit(self) -> Credit:
-        """The running batch and the next; more where batches are brief, or of several kinds."""
-        batch_class = self.recent
-        batch_s = batch_class.cost.expected(batch_class.full)
-        batches = max(2, min(_CREDIT_BATCHES, int(_CREDIT_S / (batch_s + BATCH_OVERHEAD_S / 10))))
-        rows = batch_class.full * (batches + min(self.classes_waiting, _CREDIT_BATCHES) - 1)
-        if self.measured < self._mixed_until and self._seconds > 0:
-            # The last kind alone would make this worker look quick or slow by chance.
-            row_s = self._seconds / self._rows
-            batch_s = batch_class.full * row_s
-            rows = min(rows, max(batch_class.full * batches, int(_MIXED_CREDIT_S / row_s)))
-        return Credit(rows, CREDIT_BYTES, batch_class.full, batch_s, bool(self.max_wait_s))
-
     def info(self) -> ModelInfo:
         model = self.model
         labels, labels_note = sendable_labels(model.labels)
         metadata, metadata_note = sendable_metadata(model.metadata)
-        return ModelInfo(
-            name=model.name,
-            version=model.version,
-            provider=model.provider,
-            inputs=model.inputs,
-            outputs=model.outputs,
-            batched=self.batched,
-            batching_reason=self.reason,
+        return structs.replace(
+            super().info(),
             max_batch=self.max_rows if self.batched else 1,
             row_input=model.verdict.row_inputs[0] if self.batched else None,
             labels=labels,
@@ -238,6 +181,3 @@ class BatchPolicy:
             preparations=preparations(model.inputs, self.recipes),
             notes=tuple(filter(None, (*model.notes, labels_note, metadata_note))),
         )
-
-    def offer(self) -> Offer:
-        return Offer(self.info(), self.credit())

@@ -7,11 +7,13 @@ from inferlane_schemas.wire.sizes import tensor_bytes
 from inferlane_schemas.wire.worker import Job
 from inferlane_transport.segments import Attach, Segment
 
-# An unused mapping is let go after this long, so that a departed client's memory is freed.
+# An unused segment is unmapped after this long, so that a departed client's memory is freed.
 _IDLE_S = 2.0
 
 
 class Mappings:
+    """The segments mapped for one broker, each with the time of its last use."""
+
     def __init__(self, attach: Attach) -> None:
         self._attach = attach
         self._mapped: dict[SegmentRef, tuple[Segment, float]] = {}
@@ -34,5 +36,5 @@ class Mappings:
                 parts[index] = view
         return parts
 
-    def let_go(self, now: float) -> None:
+    def unmap_idle(self, now: float) -> None:
         self._mapped = {ref: entry for ref, entry in self._mapped.items() if now - entry[1] < _IDLE_S}

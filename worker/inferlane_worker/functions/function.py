@@ -1,4 +1,4 @@
-"""Users' Python functions, served like unbatched models. Only the worker's own configuration names them."""
+"""Imports a user's function and calls it. Only the worker's own configuration can name code to import."""
 
 import hashlib
 import importlib
@@ -19,10 +19,8 @@ from msgspec.structs import replace
 
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.arrays.values import pack_values, values_of
-from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import (
     CODES,
-    INVALID_INPUT,
     MODEL_FAILED,
     InferenceError,
     SetupError,
@@ -35,49 +33,40 @@ from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import ANY, PYTHON, Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.worker import Credit, Job, Offer
-from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.images import ImagePreparer
-from inferlane_worker.models.model import Model, RunError, Verdict
+from inferlane_worker.models.model import Servable
+from inferlane_worker.replicas.replica import Replica
 
 log = logging.getLogger("inferlane.worker")
 
 # Sends a request through the broker and waits for its outputs: model, tensors, parts, deadline, priority.
 Caller = Callable[[str, Signature, Parts, float, int], tuple[Signature, Parts]]
-MAX_MEMBERS = 65_536
+_MAX_MEMBERS = 65_536
 # A function that takes this long gets one request at a time. The round trip to the broker is then a small
 # cost, and no request waits behind a call that may hang or take the GIL.
 _ONE_AT_A_TIME_S = 0.02
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
-def _no_caller(*_: object) -> tuple[Signature, Parts]:
-    raise InferenceError(MODEL_FAILED, "a function can call others only inside a running worker")
+class Function(Replica):
+    """The replica of a function. It takes one package at a time, and is never batched."""
 
-
-def _no_feed(_: Mapping[str, Array]) -> list[Array]:
-    raise RunError("a function is run through `Function.apply`")
-
-
-class Function(BatchPolicy):
     def __init__(self, name: str, spec: FunctionSpec, device: str, code: bytes | None = None) -> None:
-        """Import the function, or set the class up. Raises SetupError.
-
-        `code` stands in for what its module's file holds now.
-        """
+        """Import the function, from `code` if given, or set its class up. Raises SetupError."""
         node = self._node = spec.node
         self._contract = contract(node, spec.inputs)
         self._pid = os.getpid()
-        self.caller: Caller = _no_caller
-        self._target, source = _load(name, spec, code)
-        self.code = code or (source.read_bytes() if source.is_file() else b"")
+        self._caller: Caller | None = None
+        self._target, self.path = _load(name, spec, code)
+        self.code = code or (self.path.read_bytes() if self.path.is_file() else b"")
         parameters = _parameters(name, self._target, spec)
         mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*spec.inputs})
+        # A function that catches errors gets None for each input that failed.
         self._absent = dict.fromkeys(mapped)
         outputs = tuple(Port(output, ANY, None) for output in node.outputs)
-        config = ModelConfig(path=source, run_timeout_s=node.run_timeout_s)
         version = hashlib.sha256(self.code).hexdigest()[:12]
-        verdict = Verdict(False, "it is a Python function")
-        super().__init__(Model(name, config, version, device, PYTHON, parameters, outputs, verdict, _no_feed))
+        servable = Servable(name, version, device, PYTHON, parameters, outputs)
+        super().__init__(servable, node.run_timeout_s, False, "it is a Python function")
 
     def credit(self) -> Credit:
         credit = super().credit()
@@ -89,17 +78,19 @@ class Function(BatchPolicy):
 
     def close(self) -> None:
         """Call a class's `close` method, if it has one, and let go of the instance."""
-        target, self._target = self._target, _no_caller
+        target = self._target
+        del self._target
         try:
             if not inspect.isroutine(target) and callable(close := getattr(target, "close", None)):
                 close()
         except Exception:
             log.exception("function %s raised an exception as it closed", quoted(self.model.name))
 
+    def call_through(self, caller: Caller) -> None:
+        self._caller = caller
+
     def apply(self, job: Job, parts: Parts, deadline: float) -> tuple[Signature, Parts]:
-        """Raises InferenceError."""
-        if job.count != 1:
-            raise InferenceError(INVALID_INPUT, "a function takes one package at a time")
+        """Call the function on the job's one package. Raises InferenceError."""
         arguments = _arrays(job.tensors, parts)
         if self._node.catch:
             error = InferenceError(job.caught.code, job.caught.message) if job.caught else None
@@ -113,7 +104,7 @@ class Function(BatchPolicy):
                 error.code if error.code in CODES else MODEL_FAILED, printable(str(error.message)[:2000])
             ) from None
         except BaseException as error:
-            # The exception's text is only in the traceback, so that the log's limit on repeats holds.
+            # The exception's text stays out of the log line, so that the log can recognise repeats.
             trace = error.__traceback__
             while trace and trace.tb_frame.f_code.co_filename == __file__:
                 trace = trace.tb_next
@@ -148,12 +139,14 @@ class Function(BatchPolicy):
                 MODEL_FAILED, f"it called {quoted(str(model))}, which its `calls` lacks; {advice}"
             )
         tensors, parts = pack_values(feed if isinstance(feed, Mapping) else {"": feed})
-        return _arrays(*self.caller(model, tensors, parts, deadline, priority))
+        if not self._caller:
+            raise InferenceError(MODEL_FAILED, "a function can call others only inside a running worker")
+        return _arrays(*self._caller(model, tensors, parts, deadline, priority))
 
     def _pack(self, returned: Any) -> tuple[Signature, Parts]:
         node = self._node
-        if node.fan_out and not (isinstance(returned, list | tuple) and len(returned) <= MAX_MEMBERS):
-            raise InferenceError(MODEL_FAILED, f"with fan_out, return a list of up to {MAX_MEMBERS} dicts")
+        if node.fan_out and not (isinstance(returned, list | tuple) and len(returned) <= _MAX_MEMBERS):
+            raise InferenceError(MODEL_FAILED, f"with fan_out, return a list of up to {_MAX_MEMBERS} dicts")
         for package in returned if node.fan_out else [returned]:
             if not isinstance(package, Mapping):
                 advice = "; for a list, set fan_out = true" if isinstance(package, list) else ""
@@ -177,7 +170,7 @@ def _arrays(tensors: Signature, parts: Parts) -> dict[str, Any]:
 
 
 def _array(spec: TensorSpec, part: Buffer) -> Array:
-    """A frame comes as RGB, uint8 [N,H,W,3], at its own size. Every array is the function's to change."""
+    """A frame comes as RGB, uint8 [N,H,W,3], at its own size. The function may write to any array."""
     if not spec.image:
         return unpack(spec, 1, bytearray(part) if memoryview(part).readonly else part)[0, ...]
     preparer = ImagePreparer(Port(spec.name, "uint8", ("N", "H", "W", 3)), None, spec)
@@ -187,12 +180,12 @@ def _array(spec: TensorSpec, part: Buffer) -> Array:
 
 
 def _describe(error: BaseException) -> str:
-    parts = [
+    entries = [
         entry
         for entry in traceback.extract_tb(error.__traceback__)
         if "importlib" not in entry.filename and entry.filename != __file__
     ]
-    where = f" ({Path(parts[0].filename).name}, line {parts[0].lineno})" if parts else ""
+    where = f" ({Path(entries[0].filename).name}, line {entries[0].lineno})" if entries else ""
     return printable(f"{type(error).__name__}: {str(error)[:2000]}{where}")
 
 

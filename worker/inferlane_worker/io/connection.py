@@ -134,7 +134,7 @@ class Connection:
         if now >= self._beat + self.heartbeat_s:
             self._beat, check = now, True
             self.send(Heartbeat(_memory_bytes()))
-            self.broker.mappings.let_go(now)
+            self.broker.mappings.unmap_idle(now)
         while True:
             for parts in self._worker.outgoing(self.broker):
                 self._send(parts)

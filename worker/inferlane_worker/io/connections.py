@@ -50,7 +50,7 @@ class Connections:
         return any(connection.welcome and not connection.dismissed for connection in self._connections)
 
     def alive(self, now: float) -> bool:
-        return now - self._exchanged < self.worker.vouch_s
+        return now - self._exchanged < self.worker.longest_silence_s
 
     def of(self, broker: BrokerState) -> Connection | None:
         return next(

@@ -25,6 +25,7 @@ from inferlane_transport.wakeup import Wakeup
 from inferlane_worker.batching.batch import Batch
 from inferlane_worker.functions.calls import NO_BROKER, outcome
 from inferlane_worker.io.connections import Connections
+from inferlane_worker.models.model import Model
 from inferlane_worker.running.assembly import AssembledBatch, assemble
 from inferlane_worker.running.runner import run
 
@@ -108,7 +109,7 @@ class WorkerLoop:
         connections, worker, check, waiter = self._connections, self._worker, False, Waiter()
         while True:
             if worker.executions:
-                self._watch_runs()
+                self._watch_executions()
             self._exchange(check)
             exchanged, check = clock(), False
             if self._run_next(exchanged):
@@ -134,7 +135,7 @@ class WorkerLoop:
 
     def _run_next(self, now: float) -> bool:
         worker, assembled, self._staged = self._worker, self._staged, None
-        if assembled and worker.is_abandoned(assembled.batch):
+        if assembled and assembled.batch.abandoned:
             assembled = None
         if not (batch := assembled.batch if assembled else worker.next_batch(now, hurry=self._stopping)):
             return False
@@ -164,13 +165,12 @@ class WorkerLoop:
         while self._worker.notices:
             log.warning("%s", self._worker.notices.pop())
 
-    def _watch_runs(self) -> None:
-        for policy in self._worker.watch_runs(clock()):
-            model = policy.model
+    def _watch_executions(self) -> None:
+        for replica in self._worker.watch_executions(clock()):
             log.error(
                 "%s has run one batch for over %g s, its run_timeout_s; this worker must be replaced",
-                quoted(model.name),
-                model.config.run_timeout_s,
+                quoted(replica.model.name),
+                replica.run_timeout_s,
             )
             self.is_stuck = True
             self._stopping = self._stopping or not self._worker.models
@@ -205,7 +205,7 @@ class WorkerLoop:
     def _attend(self, batch: Batch) -> None:
         worker = self._worker
         self._exchange(check=True)
-        self._watch_runs()
+        self._watch_executions()
         self._exchange(check=False)
         while other := worker.next_batch(clock(), hurry=self._stopping):
             self._run_aside(other)
@@ -213,8 +213,9 @@ class WorkerLoop:
             self._keeper_wakeup.set()
         elif self._connections.leaving:
             self._end_if_done()
-        may_stage = batch.policy.model.accelerated and not self._staged
-        if may_stage and (following := worker.full_batch(batch.policy, clock())):
+        model = batch.replica.model
+        may_stage = isinstance(model, Model) and model.accelerated and not self._staged
+        if may_stage and (following := worker.take_ahead(batch.replica, clock())):
             self._staged = assemble(following, clock)
 
     def _run_aside(self, batch: Batch) -> None:

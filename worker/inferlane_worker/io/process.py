@@ -1,6 +1,7 @@
 """A worker process from start to exit. Import it only after `devices.prepare_process`.
 
 It runs either models or one user's function, never both. A function's process does not load onnxruntime.
+Beside the threads of `WorkerLoop`, one thread follows the supervisor's orders and one reports health.
 """
 
 import faulthandler
@@ -10,18 +11,18 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from inferlane_schemas.errors import SetupError
+from inferlane_schemas.errors import SetupError, quoted
 from inferlane_transport.endpoints import Addresses
+from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.functions.function import Function
 from inferlane_worker.io.connections import Connections
-from inferlane_worker.io.loop import WorkerLoop
+from inferlane_worker.io.loop import WorkerLoop, clock
 from inferlane_worker.orders import (
     Done,
     FunctionOrder,
@@ -37,16 +38,17 @@ from inferlane_worker.orders import (
 from inferlane_worker.worker import Worker
 
 if TYPE_CHECKING:
-    from inferlane_worker.running.loaded_models import Changes, LoadedModels
+    from inferlane_worker.running.loaded_models import LoadedModels
 
 log = logging.getLogger("inferlane.worker")
 Report = Callable[[WorkerReport], None]
 Inbox = SimpleQueue[WorkerOrders | Quit]
 
-_HEALTH_EVERY_S, _HEALTH_AT_START_S = 0.25, 0.01
+# Health is checked more often during the first second, so that readiness is reported promptly.
+_HEALTH_EVERY_S, _HEALTH_FIRST_S = 0.25, 0.01
 _TIDY_EVERY_S = 1.0
 _RETRY_LOAD_EVERY_S = 5.0
-# The watchdog leaves the loop this long to deal with a run that has timed out, which it does more gently.
+# The watchdog leaves the loop this long to handle a timeout itself, which tells the broker whom to blame.
 _WATCHDOG_MARGIN_S = 3.0
 
 
@@ -61,27 +63,27 @@ def run_worker(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
 def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, report: Report) -> None:
     function = Function(order.name, order.spec, orders.device, order.code)
     try:
-        path = function.model.config.path
+        path = function.path
         code = function.code if path.parent == order.spec.folder else None
         report(Obeyed(orders.number, {order.name: Loaded(function.info(), [path], stamp([path]), code)}, {}))
         if orders.brokers:
-            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, [])
+            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, not orders.is_local)
             worker.serve(function, generation=order.generation if orders.is_local else None)
             process = _Process(orders, worker, inbox, report, None)
-            function.caller = process.loop.call
-            process.run(watchdog_s=order.spec.node.run_timeout_s)
+            function.call_through(process.loop.call)
+            process.run(watchdog_s=function.run_timeout_s)
     finally:
         function.close()
         # Files that the instance left open are flushed as it is freed.
         gc.collect()
-        # A thread that the function left running would keep the interpreter from doing this.
+        # If the function left a thread running, the interpreter never gets to flush its output.
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         report(Done())
 
 
 def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
-    from inferlane_worker.running.loaded_models import LoadedModels, log_batching
+    from inferlane_worker.running.loaded_models import LoadedModels
 
     loaded_models = LoadedModels(orders.device)
     loaded, errors = loaded_models.prepare(orders.models, at_once=len(orders.models))
@@ -89,25 +91,29 @@ def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
         raise SetupError(next(iter(errors.values())))
     report(Obeyed(orders.number, loaded, errors))
     if orders.brokers:
-        changes = loaded_models.take_changes(orders.models)
-        devices = "+".join(dict.fromkeys(policy.model.device for policy in changes.policy.values()))
-        worker = Worker(orders.name, os.getpid(), devices, orders.threads, [])
-        for name in changes.policy:
-            log_batching(changes.policy[name])
-        _switch(worker, changes, orders)
+        _, added = loaded_models.take_changes(orders.models)
+        devices = "+".join(dict.fromkeys(policy.model.device for policy in added))
+        worker = Worker(orders.name, os.getpid(), devices, orders.threads, not orders.is_local)
+        _log_batching(added)
+        _switch(worker, orders, [], added)
         _Process(orders, worker, inbox, report, loaded_models).run(watchdog_s=None)
 
 
-def _switch(worker: Worker, changes: "Changes", orders: WorkerOrders) -> None:
-    """All at once, since new versions of two models may fit a pipeline only together."""
-    for name in changes.dropped:
+def _log_batching(policies: list[BatchPolicy]) -> None:
+    for policy in policies:
+        how, model = "batched" if policy.batched else "unbatched", policy.model
+        log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, policy.reason)
+
+
+def _switch(worker: Worker, orders: WorkerOrders, dropped: list[str], added: list[BatchPolicy]) -> None:
+    """Change all models in one step, since new versions of two may fit a pipeline only together."""
+    for name in dropped:
         worker.withdraw(name)
-    for name in list(changes.policy):
-        order = orders.models[name]
-        # Only the worker keeps a reference, so that the memory is freed when this version retires.
-        worker.serve(
-            changes.policy.pop(name), order.repository_version, order.generation if orders.is_local else None
-        )
+    for policy in added:
+        order = orders.models[policy.model.name]
+        worker.serve(policy, order.repository_version, order.generation if orders.is_local else None)
+    # Only the worker may keep a reference, so that the memory is freed when a version retires.
+    added.clear()
 
 
 def _forget_signals() -> None:
@@ -117,6 +123,8 @@ def _forget_signals() -> None:
 
 
 class _Process:
+    """A serving worker's signals and threads. `loaded_models` is None for a function."""
+
     def __init__(
         self,
         orders: WorkerOrders,
@@ -126,15 +134,12 @@ class _Process:
         loaded_models: "LoadedModels | None",
     ) -> None:
         worker.report_reload_errors(orders.reload_errors)
-        worker.logs_standby = not orders.is_local
         self._orders = orders
         self._worker = worker
         self._inbox = inbox
         self._report = report
         self._loaded_models = loaded_models
-        self._connections = Connections(
-            Addresses(orders.brokers), orders.credentials, worker, time.monotonic()
-        )
+        self._connections = Connections(Addresses(orders.brokers), orders.credentials, worker, clock())
         self._ended = threading.Event()
         self.loop = WorkerLoop(self._connections, self._die)
 
@@ -162,23 +167,21 @@ class _Process:
         os._exit(1)
 
     def _watch(self, watchdog_s: float | None) -> None:
-        said, connections, until = Health(), self._connections, time.monotonic() + 1
-        while not self._ended.wait(
-            _HEALTH_EVERY_S if said.connected or time.monotonic() > until else _HEALTH_AT_START_S
-        ):
-            now = time.monotonic()
+        said, connections, until = Health(), self._connections, clock() + 1
+        while not self._ended.wait(_HEALTH_EVERY_S if said.connected or clock() > until else _HEALTH_FIRST_S):
+            now = clock()
             connected = connections.serving and not connections.leaving
             health = Health(connected, connections.alive(now), self.loop.is_stuck, self._worker.misfits)
             if health != said:
                 self._report(said := health)
             if watchdog_s:
-                # Its timer is a C thread, which needs no GIL. It prints where each thread stands, and exits.
-                started = min((run.started for run in self._worker.executions.copy().values()), default=now)
+                # faulthandler's timer needs no GIL. When it fires, it prints each thread's stack and exits.
+                started = min((each.started for each in self._worker.executions.copy().values()), default=now)
                 left_s = max(0.0, started + watchdog_s - now) + _WATCHDOG_MARGIN_S
                 faulthandler.dump_traceback_later(left_s, exit=True, file=sys.__stderr__ or 2)
 
     def _obey(self) -> None:
-        tried_at = time.monotonic()
+        tried_at = clock()
         try:
             while True:
                 with suppress(Empty):
@@ -187,16 +190,12 @@ class _Process:
                     else:
                         self._orders = order
                         self._follow()
-                if self._loaded_models:
-                    self._loaded_models.free_retired()
-                    is_due = time.monotonic() - tried_at > _RETRY_LOAD_EVERY_S
-                    if (
-                        is_due
-                        and not self._orders.only_load
-                        and self._loaded_models.lacks_any(self._orders.models)
-                    ):
+                if models := self._loaded_models:
+                    models.free_retired()
+                    is_due = clock() - tried_at > _RETRY_LOAD_EVERY_S and not self._orders.only_load
+                    if is_due and models.lacks_any(self._orders.models):
                         self._follow()
-                        tried_at = time.monotonic()
+                        tried_at = clock()
         except Exception as error:
             self._die(error)
 
@@ -209,7 +208,6 @@ class _Process:
         # One at a time, since the requests in service need the CPU too.
         loaded, errors = self._loaded_models.prepare(orders.models, at_once=1)
         if not orders.only_load:
-            self.loop.change(
-                partial(_switch, self._worker, self._loaded_models.take_changes(orders.models), orders)
-            )
+            changes = self._loaded_models.take_changes(orders.models)
+            self.loop.change(partial(_switch, self._worker, orders, *changes))
         self._report(Obeyed(orders.number, loaded, errors))

@@ -1,4 +1,4 @@
-"""A loaded model, as the batching code sees it."""
+"""A loaded model, as the rest of the worker sees it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ from inferlane_worker.models.rounding import FULL_PRECISION
 
 
 class RunError(Exception):
-    """The runtime refused or failed a run. The text is its reason."""
+    """The runtime refused or failed an execution. The text is the runtime's reason."""
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """Whether requests may share a run, and which tensors then carry rows on their first axis.
+    """Whether requests may share a batch, and which tensors then carry rows on their first axis.
 
-    Inputs outside `row_inputs` must be equal for requests to share a run. Outputs outside `row_outputs`
+    Inputs outside `row_inputs` must be equal for requests to share a batch. Outputs outside `row_outputs`
     do not depend on the rows, and go whole to every request.
     """
 
@@ -31,28 +31,34 @@ class Verdict:
 
 
 @dataclass(frozen=True, eq=False)
-class Model:
+class Servable:
+    """What callers are told of a model or a function."""
+
     name: str
-    config: ModelConfig
     version: str
     device: str
     provider: str
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Model(Servable):
+    config: ModelConfig
     verdict: Verdict
-    # Returns the outputs in the order of `outputs`, as arrays that later runs leave alone; raises RunError.
+    # Returns the outputs in the order of `outputs`, as arrays that later calls leave alone. Raises RunError.
     run: Callable[[Mapping[str, Array]], list[Array]]
     # Feeds that the model is known to accept: one for each of `config.image_sizes`, else one, or none if
     # no valid input could be made up. A batched model's have one row, or `fixed_rows`.
     samples: tuple[Feed, ...] = ()
-    # The device computes apart from the CPU, so assembling the next batch during a run gains time.
+    # The device computes apart from the CPU, so assembling the next batch during an execution saves time.
     accelerated: bool = False
     # How far rounding may move an answer on this device, for `rounding.same`.
     tolerance: float = FULL_PRECISION
-    # How its makers prepare frames, by the name of the input. An `images` table is laid over these.
+    # How the model's own files say to prepare frames, by input name. An `images` table overrides these.
     recipes: Mapping[str, Recipe] = field(default_factory=dict)
-    # The names of its classes and the ONNX file's metadata, both in full. A gap is an empty name.
+    # Class names and the ONNX file's metadata, both in full. A class without a name has an empty one.
     labels: tuple[str, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
-    # What its files hold that is not used, and why.
+    # What the model's files hold that is not used, and why.
     notes: tuple[str, ...] = ()

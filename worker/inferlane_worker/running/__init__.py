@@ -1,1 +1,1 @@
-"""Executes batches: builds their inputs, calls the model and splits its outputs."""
+"""Executes batches, from inputs to each piece's outputs, and keeps models loaded and warm for that."""

@@ -1,4 +1,4 @@
-"""A batch's pieces as one feed for the model."""
+"""Builds a model's inputs from a batch's pieces, with images prepared and padding and filler added."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -20,25 +20,28 @@ class AssembledBatch:
     """A batch with its inputs assembled, or with the reason why they could not be."""
 
     batch: Batch
-    run_rows: int = 1
+    executed_rows: int = 1
     feed: Feed = field(default_factory=dict)
-    # By the index of a piece: one array for each of its images.
+    # By the index of a piece: for each of its images, how the frame was fitted to the input.
     transforms: dict[int, list[Array]] = field(default_factory=dict)
     failure: Failure | None = None
     prepare_s: float = 0.0
 
 
 def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
+    policy, first = batch.replica, batch.pieces[0]
+    if not isinstance(policy, BatchPolicy):
+        # A function unpacks its own arguments.
+        return AssembledBatch(batch)
     started = clock()
-    policy, first = batch.policy, batch.pieces[0]
     batched = first.layout.batch_class.batched
     assembled = AssembledBatch(batch, policy.filled(batch.rows) if batched else 1)
     try:
         for index, spec in enumerate(first.layout.tensors):
             if batched and spec.name in policy.model.verdict.row_inputs:
-                assembled.feed[spec.name] = _gather(assembled, index)
+                assembled.feed[spec.name] = _gather(policy, assembled, index)
             elif first.layout.empty and spec.name in policy.model.verdict.row_inputs:
-                assembled.feed[spec.name] = _stand_in(policy, spec)
+                assembled.feed[spec.name] = _filler(policy, spec)
             elif isinstance(source := first.arrays[index], Unprepared):
                 assembled.feed[spec.name] = np.empty(spec.shape, spec.dtype)
                 assembled.transforms.setdefault(0, []).append(source.write(assembled.feed[spec.name]))
@@ -50,8 +53,8 @@ def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
     return assembled
 
 
-def _stand_in(policy: BatchPolicy, spec: TensorSpec) -> Array:
-    """Rows to run for a request that has none to copy, from values that the model is known to accept."""
+def _filler(policy: BatchPolicy, spec: TensorSpec) -> Array:
+    """Filler for a request that has no row to copy, made of values that the model is known to accept."""
     shape = (policy.filled(1), *spec.shape[1:])
     for sample in policy.model.samples:
         if (known := sample[spec.name]).size and dtype_name(known) == spec.dtype:
@@ -59,13 +62,13 @@ def _stand_in(policy: BatchPolicy, spec: TensorSpec) -> Array:
     return np.full(shape, "1", object) if spec.dtype == "string" else np.ones(shape, spec.dtype)
 
 
-def _gather(assembled: AssembledBatch, index: int) -> Array:
+def _gather(policy: BatchPolicy, assembled: AssembledBatch, index: int) -> Array:
     batch = assembled.batch
-    layout, padding = batch.pieces[0].layout, batch.policy.padding
+    layout, padding = batch.pieces[0].layout, policy.padding
     spec = layout.tensors[index]
     if padding and spec.name not in padding.values:
         padding = None
-    if assembled.run_rows == batch.rows and not padding:
+    if assembled.executed_rows == batch.rows and not padding:
         blocks = [
             source.reshape(piece.count * piece.layout.rows, *spec.shape[1:])
             for piece in batch.pieces
@@ -73,7 +76,7 @@ def _gather(assembled: AssembledBatch, index: int) -> Array:
         ]
         if len(blocks) == len(batch.pieces):
             return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
-    shape = [assembled.run_rows, *spec.shape[1:]]
+    shape = [assembled.executed_rows, *spec.shape[1:]]
     if padding:
         shape[padding.axis] = layout.bucket if padding.buckets else max(p.layout.length for p in batch.pieces)
     buffer = np.empty(shape, object if spec.dtype == "string" else spec.dtype)
@@ -91,6 +94,6 @@ def _gather(assembled: AssembledBatch, index: int) -> Array:
         else:
             place[...] = source.reshape(place.shape)
         row += rows
-    # Filler repeats a real row. Zeros could fail the run, as a divisor does, or turn into NaN in the model.
+    # Filler repeats a real row. Zeros could fail the execution, as a divisor would, or turn into NaN.
     buffer[row:] = buffer[row - 1 : row]
     return buffer

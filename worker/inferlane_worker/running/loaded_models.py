@@ -1,17 +1,21 @@
-"""The models that a worker process has loaded, kept in step with its orders."""
+"""The models that a worker process has loaded, kept in step with its orders.
+
+A version of a model goes through three states. `prepare` loads and warms it while the old version still
+serves. `take_changes` puts all prepared versions in service at once. A version is retired when it is
+replaced or no longer ordered, and `free_retired` frees its memory once its last batch has finished.
+Only prepared versions are held strongly here, so that nothing keeps a retired one alive.
+"""
 
 import ctypes
 import gc
-import logging
 import time
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.errors import SetupError
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.devices.names import usable_cpus
 from inferlane_worker.loading.load import load_model, model_files
@@ -19,20 +23,12 @@ from inferlane_worker.models.model import Model
 from inferlane_worker.orders import Loaded, ModelOrder, Stamp, stamp, text_of
 from inferlane_worker.running.warmup import warm_up
 
-log = logging.getLogger("inferlane.worker")
-
-
-class Changes(NamedTuple):
-    policy: dict[str, BatchPolicy]
-    dropped: list[str]
-
 
 class LoadedModels:
     def __init__(self, device: str) -> None:
         self._device = device
         self._in_service: dict[str, tuple[tuple[int, int], weakref.ref[BatchPolicy]]] = {}
         self._prepared: dict[str, tuple[tuple[int, int], BatchPolicy]] = {}
-        # Versions that are out of use, and whose memory has yet to be freed.
         self._retired: list[weakref.ref[BatchPolicy]] = []
 
     def lacks_any(self, orders: Mapping[str, ModelOrder]) -> bool:
@@ -63,24 +59,25 @@ class LoadedModels:
                 loaded[name] = Loaded(policy.info(), files, before, has_run=bool(model.samples))
         return loaded, errors
 
-    def take_changes(self, orders: Mapping[str, ModelOrder]) -> Changes:
-        """What the worker must do to serve these orders, now that they are prepared."""
-        changes = Changes({}, [name for name in self._in_service if name not in orders])
-        for name in self._in_service.keys() & {*changes.dropped, *self._prepared}:
+    def take_changes(self, orders: Mapping[str, ModelOrder]) -> tuple[list[str], list[BatchPolicy]]:
+        """What the worker must withdraw and what it must serve, now that these orders are prepared."""
+        dropped = [name for name in self._in_service if name not in orders]
+        for name in self._in_service.keys() & {*dropped, *self._prepared}:
             self._retired.append(self._in_service.pop(name)[1])
         for name, (version, policy) in self._prepared.items():
-            self._in_service[name], changes.policy[name] = (version, weakref.ref(policy)), policy
-        self._prepared = {}
-        return changes
+            self._in_service[name] = (version, weakref.ref(policy))
+        prepared, self._prepared = self._prepared, {}
+        return dropped, [policy for _, policy in prepared.values()]
 
     def _load(self, name: str, order: ModelOrder) -> tuple[Model, list[Path], Stamp]:
+        # Files are stamped before they are read, so that a change during the load is noticed later.
         first = stamp([order.config.path])
         files = model_files(order.config.path)
         before = first + stamp(files[1:])
         return load_model(name, order.config, self._device, order.threads), files, before
 
     def free_retired(self) -> None:
-        """A version's last runs may go on for a while, so call it now and then."""
+        """A retired version's last batches may take a while, so call this regularly."""
         if self._retired:
             gc.collect()
             self._retired = [ref for ref in self._retired if ref()]
@@ -90,8 +87,3 @@ class LoadedModels:
 
 def _version(order: ModelOrder) -> tuple[int, int]:
     return order.generation, order.threads
-
-
-def log_batching(policy: BatchPolicy) -> None:
-    how, model = "batched" if policy.batched else "unbatched", policy.model
-    log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, policy.reason)

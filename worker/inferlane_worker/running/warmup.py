@@ -1,4 +1,4 @@
-"""Runs a model before it is offered: so that the first request is not the slow one, and to learn its cost."""
+"""Executes a model before it is offered, to measure its cost and spare the first request a slow start."""
 
 from collections.abc import Iterator
 
@@ -14,8 +14,8 @@ from inferlane_worker.models.model import Model
 from inferlane_worker.running.assembly import Clock, assemble
 from inferlane_worker.running.runner import run
 
-# No larger size is tried once a run takes this long; the sizes above it are explored under load.
-_SLOW_RUN_S = 0.03
+# No larger size is tried once an execution takes this long. Larger sizes are explored under load.
+_SLOW_S = 0.03
 # Each size is measured up to three times, within this much time.
 _MEASURE_S = 0.06
 
@@ -53,7 +53,7 @@ def _measure(policy: BatchPolicy, feed: Feed, clock: Clock) -> None:
         arrays = [np.repeat(array[np.newaxis], size, axis=0) for array in feed.values()]
         piece = Piece(BrokerState(), 0, 0, size, layout, [*arrays], 0, 0.0, 0.0, 0.0)
         batch = Batch(policy, [piece], size, "full", 0.0)
-        # The first run at a size allocates, and on some devices compiles.
+        # The first execution at a size allocates, and on some devices compiles.
         if not run(assemble(batch, clock), clock).outputs:
             return
         started = clock()
@@ -62,5 +62,5 @@ def _measure(policy: BatchPolicy, feed: Feed, clock: Clock) -> None:
             policy.observe(layout.batch_class, size, result.total_s, clock())
             if clock() - started > _MEASURE_S:
                 break
-        if result.total_s > _SLOW_RUN_S and not policy.sizes:
+        if result.total_s > _SLOW_S and not policy.sizes:
             return

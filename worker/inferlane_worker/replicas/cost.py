@@ -1,7 +1,7 @@
-"""What a batch of each size costs, from the most recent runs.
+"""Estimates how long a batch of each size takes, and which size is efficient, from recent executions.
 
-Runs are kept in bins by powers of two. A bin speaks with the median of its last few, so one outlier changes
-nothing and a lasting change shows within three runs. Sizes between bins are interpolated.
+Executions are binned by size, in powers of two. A bin's estimate is the median of its last few, so one
+outlier changes nothing and a lasting change shows within three. Sizes between bins are interpolated.
 """
 
 import math
@@ -13,49 +13,54 @@ from statistics import linear_regression
 BATCH_OVERHEAD_S = 0.0004
 # Bins that differ by less than this may differ only by chance, so the trend through them all decides.
 _NOISE = 1.2
-# A long batch delays everyone, and its estimate rests on few runs. So a yet longer one must gain more.
+# A long batch delays everyone, and its estimate rests on few executions. So beyond `_LONG_S`, the gain that
+# a larger batch must show grows with each second, up to a limit.
 _LONG_S, _SLACK_A_SECOND, _MOST_SLACK = 0.1, 1.0, 0.15
 _JITTER_MATTERS_S = 0.001
 _KEPT = 5
 
 
 class CostModel:
+    """The timings of one batch class."""
+
     def __init__(self) -> None:
         self.observed = 0
-        # By what share runs have lately exceeded their estimate, on average.
+        # The share by which executions exceed their estimate, as a moving average.
         self.overrun = 0.0
         self._bins: dict[int, deque[tuple[float, int]]] = {}
         self._fastest: dict[int, float] = {}
         self._rows: list[int] = []
         self._seconds: list[float] = []
-        self._unseen_s = 0.0
+        self._unfitted_s = 0.0
 
     def observe(self, rows: int, seconds: float) -> bool:
-        """Record a run, and say whether the estimates were worked out again."""
+        """Record an execution, and say whether the estimates were refitted."""
         self.observed += 1
         if seconds > _JITTER_MATTERS_S and (expected := self.expected(rows)):
             self.overrun += (min(1.0, max(0.0, seconds / expected - 1)) - self.overrun) / 16
         index = (rows - 1).bit_length()
-        runs = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
-        runs.append((seconds / rows, rows))
+        timings = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
+        timings.append((seconds / rows, rows))
         if seconds < self._fastest.get(index, math.inf):
             self._fastest[index] = seconds
-        self._unseen_s += seconds
-        # Refitting after each run of a tiny model would cost more than the run.
-        if len(runs) < _KEPT or self._unseen_s > 0.004:
+        self._unfitted_s += seconds
+        # Refitting after each execution of a tiny model would cost more than the execution.
+        if len(timings) < _KEPT or self._unfitted_s > 0.004:
             self._fit()
             return True
         return False
 
     def forget_above(self, rows: int) -> None:
-        self._bins = {index: runs for index, runs in self._bins.items() if index <= (rows - 1).bit_length()}
+        self._bins = {
+            index: timings for index, timings in self._bins.items() if index <= (rows - 1).bit_length()
+        }
         self._fit()
 
     def _fit(self) -> None:
-        self._unseen_s = 0.0
+        self._unfitted_s = 0.0
         self._rows, self._seconds = [], []
-        for _, runs in sorted(self._bins.items()):
-            row_s, rows = sorted(runs)[(len(runs) - 1) // 2]
+        for _, timings in sorted(self._bins.items()):
+            row_s, rows = sorted(timings)[(len(timings) - 1) // 2]
             self._rows.append(rows)
             self._seconds.append(row_s * rows)
 
@@ -72,13 +77,13 @@ class CostModel:
         return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
 
     def at_best(self, rows: int) -> float:
-        """A time that no run of this size has beaten, or 0 when none as small has been seen."""
+        """A lower bound on the time for this many rows, or 0 if no batch as small has been seen."""
         index = (rows - 1).bit_length()
         below = [i for i in self._fastest if i < index or i == index == 0]
         return min(seconds for i, seconds in self._fastest.items() if i >= max(below)) if below else 0.0
 
-    def preferred(self, limit: int, good_enough: float = 1.05) -> int:
-        """The smallest batch whose rows cost at most `good_enough` times the best; or one up, to try."""
+    def preferred(self, limit: int, good_enough: float) -> int:
+        """The smallest size within `good_enough` of the best cost a row. The largest yet tried is doubled."""
         if not self._rows:
             return min(limit, 4)
         largest = min(limit, 1 << (self._rows[-1] - 1).bit_length())
@@ -95,7 +100,7 @@ class CostModel:
 
     @staticmethod
     def _trend(sizes: list[int], row_s: list[float]) -> list[float]:
-        """The costs of a row if a run were a fixed part plus a part for each row."""
+        """The cost of a row at each size, smoothed by fitting a fixed cost plus a cost for each row."""
         if len(sizes) < 3:
             return row_s
         fixed, each = linear_regression([1 / size for size in sizes], row_s)
