@@ -127,18 +127,18 @@ def rearranged(config):
     return replace(config, pipelines={name: renamed(each) for name, each in config.pipelines.items()})
 
 
-def served_by(config, batching, before_run, other_ports=()):
-    """All that a worker serves. `before_run` is told of each run of a model, with that model's settings.
+def served_by(config, batching, before_execution, other_ports=()):
+    """All that a worker serves. `before_execution` hears of each model's executions, with its settings.
 
     The models in `other_ports` take an optional input too, and answer as before.
     """
 
     def run(settings, then, feed):
-        before_run(feed["x"], settings)
+        before_execution(feed["x"], settings)
         return [then(y) if then else y for y in doubler(feed)]
 
     def run_pair(feed):
-        before_run(feed["a"], {})
+        before_execution(feed["a"], {})
         return [side_by_side(**feed)["y"]]
 
     served, limit = [], {"run_timeout_s": RUN_TIMEOUT_S}

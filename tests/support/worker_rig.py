@@ -3,13 +3,17 @@
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import pack, unpack
+from inferlane_schemas.config.tables import NodeConfig
+from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.worker import Job, Jobs, Register
+from inferlane_worker.functions.function import Function
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.running.warmup import warm_up
 from inferlane_worker.worker import Worker
 from tests.support.fake_models import answer_to, doubler, fake_model
+from tests.support.paths import ROOT
 
 WARM = ({"x": np.ones((1, 2), np.int64)},)
 
@@ -19,18 +23,24 @@ def rows(*values, width=2):
     return np.repeat(np.array(values, np.int64)[:, None], width, axis=1)
 
 
+def function_of(step, name="f", **keys):
+    """A function of `pipeline_steps.py` that takes `x` and gives `y`."""
+    node = NodeConfig(function=f"tests.support.pipeline_steps:{step}", inputs=["x"], outputs=["y"], **keys)
+    return Function(name, FunctionSpec(node, ROOT, ["x"]), "cpu")
+
+
 class WorkerRig:
-    """`cost` gives the seconds that a run of so many rows takes."""
+    """`cost` gives the seconds that an execution of so many rows takes."""
 
     def __init__(self, model=doubler, cost=lambda rows: 0.001, **options):
         self.now = 0.0
         self.cost = cost
-        # The feed of every run; and by job, each package's outputs or error code.
-        self.runs, self.results = [], {}
+        # The feed of every execution; and by job, each package's outputs or error code.
+        self.feeds, self.results = [], {}
         self._model = model
         self._jobs = 0
         self.policy = warm_up(fake_model(self._run, **options), self.clock)
-        self.warm_up_sizes, self.runs = self.sizes, []
+        self.warm_up_sizes, self.feeds = self.sizes, []
         self.worker = Worker("w", 1, "cpu", 1)
         self.worker.serve(self.policy)
         self.broker = self.worker.add_broker()
@@ -40,18 +50,18 @@ class WorkerRig:
         return self.now
 
     def _run(self, feed):
-        self.runs.append(feed)
+        self.feeds.append(feed)
         self.now += self.cost(len(feed["x"]))
         return self._model(feed)
 
     @property
     def sizes(self):
-        return [len(feed["x"]) for feed in self.runs]
+        return [len(feed["x"]) for feed in self.feeds]
 
     @property
     def batches(self):
-        """The first value of each row of each run."""
-        return [feed["x"][:, 0].tolist() for feed in self.runs]
+        """The first value of each row of each batch."""
+        return [feed["x"][:, 0].tolist() for feed in self.feeds]
 
     def give(self, *packages, **terms):
         """One job, of arrays for `x` or of whole feeds. Returns its id."""

@@ -11,7 +11,7 @@ from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_transport.dialing import Credentials
 
-# For each file, what changes when it does; None if it is missing.
+# Each file's inode, size and times, which show whether it has changed. None for a missing file.
 Stamp = tuple[tuple[int, int, int, int] | None, ...]
 
 
@@ -37,7 +37,7 @@ class ModelOrder(Struct, frozen=True):
 class FunctionOrder(Struct, frozen=True):
     name: str
     spec: FunctionSpec
-    # Its module as it was when it first loaded, if that is a file beside the configuration.
+    # The module's source when it first loaded, if the module is a file beside the configuration.
     code: bytes | None = None
     generation: int = 0
 
@@ -48,14 +48,14 @@ class WorkerOrders(Struct, frozen=True, tag=True):
     name: str
     device: str
     threads: int
-    # With none, it only loads, reports and exits.
+    # With no brokers, the worker only loads, reports and exits.
     brokers: list[str]
     credentials: Credentials | None = None
     models: dict[str, ModelOrder] = field(default_factory=dict)
     function: FunctionOrder | None = None
-    # For its brokers to show.
+    # Passed on to the brokers, which show them in their status.
     reload_errors: dict[str, str] = field(default_factory=dict)
-    # Its supervisor runs the broker too, and tells that which generations are in service.
+    # The supervisor also runs the broker, and tells the broker which generations are in service.
     is_local: bool = False
     # Load what is new, but serve as before until further orders.
     only_load: bool = False
@@ -63,19 +63,19 @@ class WorkerOrders(Struct, frozen=True, tag=True):
 
 
 class Quit(Struct, tag=True):
-    """Finish what it holds, and exit."""
+    """Tells the worker to finish the work that it holds, and exit."""
 
-    # Its broker has stopped, so only the runs under way are finished.
+    # The broker has stopped, so only the executions under way are finished.
     at_once: bool
 
 
 class Loaded(Struct, frozen=True):
     info: ModelInfo
-    # The files that it came from, and their stamp from before they were read.
+    # The files that the model or function came from, and their stamp from before they were read.
     files: list[Path]
     stamp: Stamp
     code: bytes | None = None
-    # A made-up input ran through it.
+    # The model accepted a generated sample input.
     has_run: bool = False
 
 
@@ -88,25 +88,25 @@ class Obeyed(Struct, tag=True):
 
 
 class Health(Struct, frozen=True, tag=True):
-    # Some broker may send it work.
+    # Some broker may send the worker jobs.
     connected: bool = False
-    # Its loop turns.
+    # The worker's loop has not stood still for too long.
     alive: bool = True
-    # A run has passed its time limit, so it should be replaced.
+    # An execution has passed its time limit, so the worker should be replaced.
     stuck: bool = False
     # The models whose present version does not fit a broker's pipeline, each with the fault.
     misfits: dict[str, str] = field(default_factory=dict)
 
 
 class Fault(Struct, tag=True):
-    """Why the process is about to exit. If it is `final`, another would fare no better."""
+    """Why the process is about to exit. If the fault is `final`, a new process would fail too."""
 
     message: str
     final: bool = False
 
 
 class Done(Struct, tag=True):
-    """Its function has been closed, and only the exit of the interpreter is left."""
+    """The worker's function has been closed, and only the interpreter's exit is left."""
 
 
 WorkerReport = Done | Obeyed | Health | Fault
@@ -117,7 +117,7 @@ class Refusal(SetupError):
 
 
 def text_of(error: Exception) -> str:
-    """A file's name need not be valid Unicode, and a report must be."""
+    """The error's text as valid Unicode, which a report must be and a file's name need not be."""
     return str(error).encode(errors="backslashreplace").decode()
 
 

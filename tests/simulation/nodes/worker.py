@@ -18,19 +18,19 @@ class Crash(Exception):
 
 class WorkerNode(Peer):
     def __init__(self, hubs, batching, hangs):
-        """With `hangs`, poison makes a run last for ever instead of ending the process."""
+        """With `hangs`, poison makes an execution last for ever instead of ending the process."""
         super().__init__(hubs)
         self._config, self._batching, self._hangs = hubs[0].config, batching, hangs
         self._shares_memory = self.world.random.random() < 0.8
-        self._run_s = self.world.random.choice([0.0002, 0.002, 0.008, 0.025])
+        self._execution_s = self.world.random.choice([0.0002, 0.002, 0.008, 0.025])
         self._row_s = self.world.random.choice([0, 0.0005])
         self._spent_s = 0.0
         self._other_ports = set()
         self._boot()
 
     def _boot(self):
-        # Each run under way, with the time of its end.
-        self._running, self._unacted = {}, False
+        # For each batch being executed: when that ends, and its result.
+        self._running, self._has_news = {}, False
         self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1)
         for replica in self._served().values():
             self.worker.serve(replica)
@@ -39,7 +39,7 @@ class WorkerNode(Peer):
         self.dial()
 
     def _served(self):
-        served = served_by(self._config, self._batching, self._before_run, self._other_ports)
+        served = served_by(self._config, self._batching, self._before_execution, self._other_ports)
         return {each.model.name: each for each in served}
 
     def reload(self, config=None, flip_ports_of=None):
@@ -56,15 +56,15 @@ class WorkerNode(Peer):
     def validate(self):
         self.worker.validate()
         waits = self._running or self.worker.wake_at < math.inf
-        assert self.worker.idle or waits or self._unacted or not self.alive, (
+        assert self.worker.idle or waits or self._has_news or not self.alive, (
             "a worker idles with work in hand"
         )
 
-    def _before_run(self, x, config):
+    def _before_execution(self, x, config):
         rows = len(x)
-        assert rows <= config.get("max_batch", math.inf), f"a run of {rows} rows, with {config}"
-        assert rows in config.get("batch_sizes", [rows]), f"a run of {rows} rows, with {config}"
-        self._spent_s += self._run_s + rows * self._row_s
+        assert rows <= config.get("max_batch", math.inf), f"a batch of {rows} rows, with {config}"
+        assert rows in config.get("batch_sizes", [rows]), f"a batch of {rows} rows, with {config}"
+        self._spent_s += self._execution_s + rows * self._row_s
         if POISON in x:
             raise Crash
 
@@ -96,16 +96,16 @@ class WorkerNode(Peer):
             self.alarm.set(self.world.now)
 
     def act(self, now):
-        self._unacted = False
-        for batch, (ends, ran) in list(self._running.items()):
+        self._has_news = False
+        for batch, (ends, result) in list(self._running.items()):
             if ends <= now:
                 del self._running[batch]
-                if not ran:
+                if not result:
                     self.world.seen["poisoned"] += 1
                     self.kill()
                     return
                 self._check_memory(batch)
-                self.worker.finish(batch, ran, now)
+                self.worker.finish(batch, result, now)
         if self.worker.watch_executions(now):
             self.world.seen.update(["poisoned", "hung"])
             self._running = {b: end for b, end in self._running.items() if not b.abandoned}
@@ -133,11 +133,11 @@ class WorkerNode(Peer):
         self._check_memory(batch)
         self.worker.begin(batch, now)
         try:
-            ran = run(assemble(batch, self._clock), self._clock)
+            result = run(assemble(batch, self._clock), self._clock)
         except Crash:
-            ran = None
-        self._spent_s = self._spent_s or self._run_s
-        self._running[batch] = (math.inf if self._hangs and not ran else self._clock(), ran)
+            result = None
+        self._spent_s = self._spent_s or self._execution_s
+        self._running[batch] = (math.inf if self._hangs and not result else self._clock(), result)
 
     def _check_memory(self, batch):
         for line in self.lines:
@@ -146,7 +146,7 @@ class WorkerNode(Peer):
                     assert view == sent, "a worker reads another request's values from a slot that was reused"
 
     def handle(self, line, parts):
-        self._unacted = True
+        self._has_news = True
         message, payload = TO_WORKER.decode(parts)
         match message:
             case Jobs():

@@ -50,7 +50,7 @@ def test_a_batch_leaves_the_moment_its_rows_fill_it():
     assert rig.batches == [[1, 2, 3, 4]]
 
 
-def test_a_deadline_cuts_the_wait_short_in_time_for_the_run():
+def test_a_deadline_cuts_the_wait_short_in_time_for_the_execution():
     rig = WorkerRig(cost=lambda rows: 0.01, samples=WARM, max_batch=8, max_wait_ms=1000)
     sent = rig.now
     job = rig.give(rows(1), ttl_ms=100)
@@ -179,7 +179,7 @@ def test_a_recalled_job_is_answered_without_running():
     assert rig.results == {recalled: {0: "dropped"}, kept: answered(rows(2))}
 
 
-def test_a_job_on_trial_is_announced_runs_alone_and_is_answered_before_all_else():
+def test_a_final_retry_is_announced_runs_alone_and_is_answered_before_all_else():
     rig = WorkerRig()
     rig.give_each([1, 2])
     suspect = rig.give(rows(3), on_trial=True)
@@ -202,7 +202,7 @@ def test_losing_one_broker_drops_its_jobs_and_no_others():
     assert (rig.batches, rig.results) == ([[3]], {job: answered(rows(3))})
 
 
-class TestTakingTheNextBatchDuringARun:
+class TestTakingTheNextBatchDuringAnExecution:
     @pytest.fixture
     def rig(self):
         return WorkerRig(cost=lambda rows: 0.01, samples=WARM, batch_sizes=[4])

@@ -20,12 +20,12 @@ def test_one_outlier_changes_nothing():
     assert measured(*[0.01] * 5, 3.0).expected(8) == pytest.approx(0.01)
 
 
-def test_a_slow_first_run_is_forgotten_at_the_second():
+def test_a_slow_first_execution_is_forgotten_at_the_second():
     assert measured(3.0, 0.01).expected(8) == pytest.approx(0.01)
 
 
 @pytest.mark.parametrize(("before", "after"), [(0.01, 0.05), (0.05, 0.01)])
-def test_a_lasting_change_shows_within_three_runs(before, after):
+def test_a_lasting_change_shows_within_three_executions(before, after):
     assert measured(*[before] * 20, *[after] * 3).expected(8) == pytest.approx(after)
 
 
@@ -36,7 +36,7 @@ def test_sizes_between_those_measured_are_interpolated():
 
 
 def sizes_under_load(rig):
-    rig.runs.clear()
+    rig.feeds.clear()
     rig.give_each(range(512))
     rig.work()
     return rig.sizes
@@ -57,14 +57,14 @@ def test_a_flat_cost_gets_large_batches(samples):
 
 
 @pytest.mark.parametrize(
-    ("samples", "slow_runs"),
+    ("samples", "slow_executions"),
     [(WARM, {0, 1, 2}), ((), {1})],
     ids=["a slow spell", "one outlier at a new size"],
 )
-def test_batches_grow_again_after_slow_runs(samples, slow_runs):
+def test_batches_grow_again_after_slow_executions(samples, slow_executions):
     rig = WorkerRig(cost=lambda rows: 0.005, samples=samples, max_batch=64)
-    runs = count()
-    rig.cost = lambda rows: 0.1 if next(runs) in slow_runs else 0.005
+    executions = count()
+    rig.cost = lambda rows: 0.1 if next(executions) in slow_executions else 0.005
     for _ in range(20):
         rig.now += 1
         sizes = sizes_under_load(rig)
@@ -73,9 +73,9 @@ def test_batches_grow_again_after_slow_runs(samples, slow_runs):
 
 def test_a_machine_whose_speed_drifts_does_not_talk_a_slow_model_into_huge_batches():
     chance = random.Random(0)
-    paces = [1 + 0.8 * chance.random() for _ in range(1000)]
+    slowdowns = [1 + 0.8 * chance.random() for _ in range(1000)]
     rig = WorkerRig(cost=lambda size: 0.04 * size, samples=WARM)
-    rig.cost = lambda size: 0.04 * size * paces[int(rig.now)] * chance.lognormvariate(0, 0.15)
+    rig.cost = lambda size: 0.04 * size * slowdowns[int(rig.now)] * chance.lognormvariate(0, 0.15)
     rig.give(*[rows(1)] * 4000)
     rig.work()
     assert sum(size for size in rig.sizes if size > 16) < 400

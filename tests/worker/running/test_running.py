@@ -1,4 +1,4 @@
-"""Whatever shares a run, each request gets the answer that it would get alone."""
+"""Whatever shares a batch, each request gets the answer that it would get alone."""
 
 import gc
 from dataclasses import replace
@@ -28,7 +28,7 @@ def test_a_request_larger_than_a_batch_is_split_and_joined():
 
 @pytest.mark.parametrize("guilty", range(8))
 @pytest.mark.parametrize("per_job", [1, 8])
-def test_a_failed_run_is_halved_until_the_guilty_request_stands_alone(guilty, per_job):
+def test_a_failed_batch_is_halved_until_the_guilty_request_stands_alone(guilty, per_job):
     rig = WorkerRig(max_batch=8, max_wait_ms=1)
     requests = [rows(BAD if value == guilty else value) for value in range(8)]
     jobs = [rig.give(*requests[first : first + per_job]) for first in range(0, 8, per_job)]
@@ -36,7 +36,7 @@ def test_a_failed_run_is_halved_until_the_guilty_request_stands_alone(guilty, pe
     expected = answered(*requests) | {guilty: "model_failed"}
     assert [rig.results[job][i] for job in jobs for i in range(per_job)] == list(expected.values())
     # The whole, two halves at each of three levels, and one check of the device.
-    assert len(rig.runs) <= 8
+    assert len(rig.feeds) <= 8
 
 
 def test_a_bad_row_fails_its_split_request_once_and_no_other():
@@ -49,7 +49,7 @@ def test_a_bad_row_fails_its_split_request_once_and_no_other():
 
 def test_a_device_that_fails_on_what_it_once_took_blames_no_request():
     def works_once(feed):
-        if len(rig.runs) > 1:
+        if len(rig.feeds) > 1:
             raise RunError("device lost")
         return doubler(feed)
 
@@ -62,7 +62,7 @@ def test_a_device_that_fails_on_what_it_once_took_blames_no_request():
     assert job not in rig.results
 
 
-def test_a_wrong_dtype_is_refused_without_a_run():
+def test_a_wrong_dtype_is_refused_without_an_execution():
     rig = WorkerRig()
     wrong, right = rig.give(rows(1).astype(np.int32)), rig.give(rows(2))
     rig.work()
@@ -105,7 +105,7 @@ def test_filler_repeats_the_same_row_of_every_input_with_its_padding():
     rig.give({"x": rows(1, width=3), "shift": rows(10, width=1)})
     rig.give({"x": rows(2, width=2), "shift": rows(20, width=1)})
     rig.work()
-    [feed] = rig.runs
+    [feed] = rig.feeds
     assert feed["x"].tolist() == [[1, 1, 1], *[[2, 2, 9]] * 3]
     assert feed["shift"].tolist() == [[10], [20], [20], [20]]
 
@@ -135,7 +135,7 @@ def test_outputs_that_lose_rows_end_batching_and_are_never_split_by_guessing():
     assert "now runs unbatched" in rig.worker.notices[0]
 
 
-def test_requests_share_a_run_only_where_their_inputs_without_rows_are_equal():
+def test_requests_share_a_batch_only_where_their_inputs_without_rows_are_equal():
     rig = WorkerRig(
         lambda feed: [feed["x"] * feed["scale"], feed["scale"]],
         inputs=(X, Port("scale", "int64", ())),
@@ -152,13 +152,13 @@ def test_requests_share_a_run_only_where_their_inputs_without_rows_are_equal():
 @pytest.mark.parametrize(
     ("buckets", "shapes"), [(None, [(3, 8), (1, 120)]), ([16, 128], [(3, 16), (1, 128)])]
 )
-def test_padding_lets_similar_lengths_share_a_run_and_is_trimmed_again(buckets, shapes):
+def test_padding_lets_similar_lengths_share_a_batch_and_is_trimmed_again(buckets, shapes):
     rig = WorkerRig(padding=PaddingConfig(value=9, buckets=buckets))
     requests = [rows(1, width=length) for length in (5, 7, 8, 120)]
     jobs = [rig.give(x) for x in requests]
     rig.work()
-    assert [feed["x"].shape for feed in rig.runs] == shapes
-    assert rig.runs[0]["x"][0, :8].tolist() == [1] * 5 + [9] * 3
+    assert [feed["x"].shape for feed in rig.feeds] == shapes
+    assert rig.feeds[0]["x"][0, :8].tolist() == [1] * 5 + [9] * 3
     assert [rig.results[job] for job in jobs] == [answered(x) for x in requests]
 
 
@@ -178,7 +178,7 @@ def test_memory_levels_off_while_shapes_keep_changing():
         for width in widths:
             rig.give(rows(1, width=width))
             rig.work()
-        rig.runs.clear()
+        rig.feeds.clear()
         rig.results.clear()
         gc.collect()
         return len(gc.get_objects())

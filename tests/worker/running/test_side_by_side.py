@@ -1,4 +1,4 @@
-"""Several models in one worker: which run at once, and what a run that hangs takes with it."""
+"""Several models in one worker: which run at once, and what an execution that hangs takes with it."""
 
 import pytest
 
@@ -56,13 +56,13 @@ def test_a_quick_model_runs_beside_a_slow_one_and_slow_ones_take_turns(rig):
     assert rig.begin(1.0) == 1
 
 
-def test_even_a_slow_model_passes_a_run_that_is_long_overdue(rig):
+def test_even_a_slow_model_passes_an_execution_that_is_long_overdue(rig):
     rig.give(0, "quick"), rig.give(1, "slow", now=0.001)
     assert [rig.begin(0.001), rig.begin(0.002)] == [0, None]
     assert rig.worker.wake_at < 1 and rig.begin(2.5) == 1
 
 
-def test_a_run_that_hangs_gives_up_its_own_model_alone(rig):
+def test_an_execution_that_hangs_gives_up_its_own_model_alone(rig):
     rig.give(0, "quick"), rig.begin(0.0), rig.give(1, "quick"), rig.give(2, "slow")
     hung = rig.worker.executions["quick"].batch
     assert rig.worker.watch_executions(1.0) == []

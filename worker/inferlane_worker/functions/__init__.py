@@ -1,1 +1,1 @@
-"""Users' Python functions, which pipelines run as nodes."""
+"""Users' Python functions, which a worker serves as the nodes of pipelines."""

@@ -1,1 +1,1 @@
-"""The worker's process, threads and sockets. All that reads the clock or the network is here."""
+"""The worker's process, threads and sockets, which drive `Worker` with real messages and real time."""

@@ -1,27 +1,35 @@
-"""A worker's connection to one broker: registering, heartbeats, and starting afresh when it breaks."""
+"""A worker's connection to one broker.
+
+It dials, registers, and serves once the broker's `Welcome` comes. Both sides then send heartbeats. If the
+socket closes, or the broker falls silent or sends `Reset`, the worker drops all that broker's work and dials
+again after a pause: nothing carries over to the next socket. To leave, the worker sends `Goodbye`, serves
+until the broker's `Goodbye` confirms that no more jobs will come, and never dials again.
+"""
 
 import logging
 import math
 import mmap
+from itertools import count
 from pathlib import Path
+from queue import SimpleQueue
 
 import zmq
 
-from inferlane_schemas.errors import ProtocolError
+from inferlane_schemas.errors import UNAVAILABLE, ProtocolError
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire.common import Goodbye, Heartbeat, Message, Reset, Shared, Signature, Welcome
-from inferlane_schemas.wire.worker import DIALECT, Jobs, Recall, Reply, Standby
+from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Signature, Welcome
+from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Reply, Standby
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_worker.batching.broker_state import BrokerState
-from inferlane_worker.functions.calls import Calls, Mailbox
 from inferlane_worker.io.pulse import PulseConnection
 from inferlane_worker.orders import Refusal
 from inferlane_worker.worker import Worker
 
 log = logging.getLogger("inferlane.worker")
-_REDIAL_S = 0.1
-_REDIAL_REFUSED_S = 2.1
+Mailbox = SimpleQueue[tuple[Reply, codec.Parts]]
+NO_BROKER = Failure(UNAVAILABLE, "the worker lost its broker")
+_REDIAL_S, _REDIAL_REFUSED_S = 0.1, 2.1
 _COMPLAINTS = {
     "handshake": "the connection closed; check --secret-key and --broker-key",
     "closed": "the connection closed",
@@ -51,7 +59,7 @@ class Connection:
         self.welcome: Welcome | None = None
         # The broker has confirmed that it sends no more work.
         self.dismissed = False
-        # Why this broker will not have the worker, while that is so.
+        # Why the broker refused the worker, until it next sends a welcome.
         self.refusal: Refusal | None = None
         self._worker = worker
         self._credentials = credentials
@@ -59,10 +67,13 @@ class Connection:
         self._decoder = codec.to_worker()
         # Credit bounds what a worker sends, so the socket needs no bound of its own.
         self._dialer = Dialer(endpoint, credentials, send_queue=0)
-        self._heard = self._beat = now
+        self._heard_at = self._beat_at = now
+        # The last trouble that was logged, so that each redial does not repeat it.
         self._complaint = ""
         self._leaving = False
-        self._calls = Calls()
+        # A function's calls of models that await their replies, by id.
+        self._calls: dict[int, Mailbox] = {}
+        self._call_ids = count()
         self._pulse: PulseConnection | None = None
         self._dial(now)
 
@@ -76,13 +87,13 @@ class Connection:
 
     @property
     def wake_at(self) -> float:
-        return self._beat + self.heartbeat_s if self._dialer.current else self._dialer.dial_at
+        return self._beat_at + self.heartbeat_s if self._dialer.current else self._dialer.dial_at
 
     def _dial(self, now: float) -> None:
         self._dialer.dial(self._context)
         self._pulse = PulseConnection(self.endpoint, self._credentials)
         self.broker = self._worker.add_broker(self._pulse.token, shared_memory.attach)
-        self._heard = self._beat = now
+        self._heard_at = self._beat_at = now
 
     def _drop(self, why: str, now: float, pause_s: float = _REDIAL_S) -> None:
         if why != self._complaint:
@@ -91,8 +102,12 @@ class Connection:
             self._complaint = why
         self.close(linger_ms=0, dial_at=math.inf if self._leaving else now + pause_s)
 
-    def put_off(self, now: float) -> None:
-        """After a refusal, while other brokers may yet have this worker."""
+    def _refused(self, why: str) -> Refusal:
+        self.refusal = Refusal(why)
+        return self.refusal
+
+    def retry_later(self, now: float) -> None:
+        """For use after a refusal, while other brokers may still accept this worker."""
         self._drop(str(self.refusal), now, _REDIAL_REFUSED_S)
 
     def leave(self) -> None:
@@ -101,13 +116,9 @@ class Connection:
             return
         self._leaving = True
         if self.welcome:
-            self.send(Goodbye())
+            self._send(codec.encode(Goodbye()))
         else:
             self.close(linger_ms=0)
-
-    def send(self, message: Message) -> None:
-        if self.welcome:
-            self._send(codec.encode(message))
 
     def _send(self, parts: codec.Parts) -> None:
         if current := self._dialer.current:
@@ -118,22 +129,23 @@ class Connection:
     def call(
         self, model: str, tensors: Signature, parts: codec.Parts, left_s: float, priority: int
     ) -> Mailbox:
-        message, mailbox = self._calls.make(model, tensors, parts, left_s, priority)
-        self._send(codec.folded(message))
+        """Ask for a model or a pipeline, for a running function. The reply will come in the mailbox."""
+        ttl_ms = None if left_s == math.inf else max(0.0, left_s) * 1000
+        call = Call(next(self._call_ids), model, tensors, ttl_ms, priority)
+        mailbox = self._calls[call.id] = Mailbox()
+        self._send(codec.folded(codec.encode(call, parts)))
         return mailbox
 
-    def exchange(self, now: float, check: bool = False) -> None:
-        """Send what is due and take in all that has come. `check` also looks at the connection's health.
-
-        Raises Refusal if the broker refuses this worker.
-        """
+    def exchange(self, now: float, check: bool) -> None:
+        """Send what is due and receive all that has come. `check` also looks for a break. Raises Refusal."""
         if self._dialer.is_due(now):
             self._dial(now)
         if not (current := self._dialer.current):
             return
-        if now >= self._beat + self.heartbeat_s:
-            self._beat, check = now, True
-            self.send(Heartbeat(_memory_bytes()))
+        if now >= self._beat_at + self.heartbeat_s:
+            self._beat_at, check = now, True
+            if self.welcome:
+                self._send(codec.encode(Heartbeat(_memory_bytes())))
             self.broker.mappings.unmap_idle(now)
         while True:
             for parts in self._worker.outgoing(self.broker):
@@ -141,7 +153,7 @@ class Connection:
             if not sockets.readable(current.socket):
                 break
             parts = sockets.receive(current.socket)
-            self._heard = now
+            self._heard_at = now
             if why := self._handle(parts, now):
                 self._drop(why, now)
                 return
@@ -149,10 +161,11 @@ class Connection:
             self._check(now)
 
     def _handle(self, parts: codec.Parts, now: float) -> str | None:
+        """Returns the reason to drop the connection, if the message gives one."""
         try:
             message, payload = self._decoder.decode(parts)
         except ProtocolError as error:
-            raise Refusal(
+            raise self._refused(
                 f"{self.endpoint} does not answer as a broker's worker endpoint does ({error}); "
                 "give the address of the broker's --worker-bind"
             ) from None
@@ -163,23 +176,25 @@ class Connection:
                 except ProtocolError as error:
                     return str(error)
             case Heartbeat():
-                self._heard += message.grace_s
+                self._heard_at += message.grace_s
             case Reply():
-                self._calls.on_reply(message, payload)
+                if mailbox := self._calls.pop(message.id, None):
+                    mailbox.put((message, payload))
             case Recall():
                 self._worker.on_recall(self.broker, message)
             case Standby():
                 self._worker.on_standby(message)
             case Welcome():
                 if message.dialect != DIALECT:
-                    raise Refusal(
+                    raise self._refused(
                         f"the broker at {self.endpoint} is of another release; install the same one for both"
                     )
                 if self._complaint:
                     log.info("connected to the broker at %s", self.endpoint)
                 self.welcome, self.refusal, self._complaint = message, None, ""
                 if message.segment:
-                    self.send(Shared(self.broker.mappings.map(message.segment, now) is not None))
+                    can_map = self.broker.mappings.map(message.segment, now) is not None
+                    self._send(codec.encode(Shared(can_map)))
             case Goodbye():
                 self.dismissed = True
             case Reset():
@@ -187,9 +202,9 @@ class Connection:
         return None
 
     def _check(self, now: float) -> None:
-        trouble = self._dialer.trouble(self.welcome, now - self._heard)
+        trouble = self._dialer.trouble(self.welcome, now - self._heard_at)
         if trouble == "refused":
-            raise Refusal(
+            raise self._refused(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"
             )
@@ -204,4 +219,6 @@ class Connection:
         if self._pulse:
             self._pulse.close()
         self._pulse = self.welcome = None
-        self._calls.abandon()
+        while self._calls:
+            number, mailbox = self._calls.popitem()
+            mailbox.put((Reply(number, error=NO_BROKER), []))

@@ -11,6 +11,7 @@ from inferlane_worker.io.connection import Connection
 from inferlane_worker.orders import Refusal
 from inferlane_worker.worker import Worker
 
+# How often the list of broker addresses is compared with the connections.
 _LOOK_EVERY_S = 0.5
 
 
@@ -23,7 +24,7 @@ class Connections:
         self._addresses = addresses
         self._credentials = credentials
         self._context = zmq.Context()
-        # Replaced, never changed: other threads read it.
+        # Other threads read this, so it is only ever replaced.
         self._connections: tuple[Connection, ...] = ()
         self._exchanged = self._look_at = now
         self._follow_addresses(now)
@@ -53,14 +54,7 @@ class Connections:
         return now - self._exchanged < self.worker.longest_silence_s
 
     def of(self, broker: BrokerState) -> Connection | None:
-        return next(
-            (
-                connection
-                for connection in self._connections
-                if connection.broker is broker and connection.welcome
-            ),
-            None,
-        )
+        return next((each for each in self._connections if each.broker is broker and each.welcome), None)
 
     def _follow_addresses(self, now: float) -> None:
         """A broker whose address has left the name service is kept while it answers."""
@@ -70,14 +64,10 @@ class Connections:
                 kept[connection.endpoint] = connection
             else:
                 connection.close()
-        self._connections = (
-            *kept.values(),
-            *(
-                Connection(self._context, address, self._credentials, self.worker, now)
-                for address in current
-                if address not in kept
-            ),
-        )
+        for address in current:
+            if address not in kept:
+                kept[address] = Connection(self._context, address, self._credentials, self.worker, now)
+        self._connections = tuple(kept.values())
 
     def exchange(self, now: float, check: bool) -> None:
         """Raises Refusal once every broker has refused this worker."""
@@ -88,11 +78,10 @@ class Connections:
         for connection in self._connections:
             try:
                 connection.exchange(now, check)
-            except Refusal as error:
-                connection.refusal = error
+            except Refusal:
                 if all(other.refusal for other in self._connections):
                     raise
-                connection.put_off(now)
+                connection.retry_later(now)
 
     def leave(self, at_once: bool) -> None:
         """`at_once` is for a broker that has stopped, and so will not say goodbye."""

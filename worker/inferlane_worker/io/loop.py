@@ -1,12 +1,13 @@
-"""The worker's threads.
+"""The worker's threads, which drive `Worker` and `Connections` with the real clock.
 
-The main thread receives, runs and answers, so a lone request crosses no thread. While it is inside a model,
-the keeper has the sockets: it receives, sends heartbeats, and assembles the next batch for an accelerator. It
-also hands other models' batches to side threads, if they should not wait for that run. `_lock` says whose
-turn it is.
+The main thread receives, executes and answers, so a lone request crosses no thread. It holds `_lock` except
+while it waits or is inside a model, and only the lock's holder touches the worker or the sockets. While the
+main thread is inside a model, the background thread receives, sends heartbeats, and assembles the next batch
+for an accelerator. It also hands other models' batches to side threads, if they should not wait.
 
-A run that passes its time limit cannot be interrupted. Its thread is left behind, the other models serve on,
-and the process asks to be replaced.
+After `stop`, the loop says goodbye, and returns once no broker may send work and none is left. An execution
+past its time limit cannot be interrupted. Its thread is left behind, the other models serve on, and
+`is_stuck` asks for a new process. A stuck loop ends the process itself, since its thread may never return.
 """
 
 import logging
@@ -23,7 +24,7 @@ from inferlane_schemas.wire.common import Signature
 from inferlane_transport.polling import Waiter
 from inferlane_transport.wakeup import Wakeup
 from inferlane_worker.batching.batch import Batch
-from inferlane_worker.functions.calls import NO_BROKER, outcome
+from inferlane_worker.io.connection import NO_BROKER
 from inferlane_worker.io.connections import Connections
 from inferlane_worker.models.model import Model
 from inferlane_worker.running.assembly import AssembledBatch, assemble
@@ -33,11 +34,11 @@ log = logging.getLogger("inferlane.worker")
 clock = time.monotonic
 
 EXIT_STUCK = 3
-# The keeper is woken at once for a run expected to take this long; otherwise it looks in by itself.
-_LONG_RUN_S = 0.002
-# How often it looks in while runs are frequent, and how often runs under way are checked.
+# The background thread is woken for an execution expected to take this long. Briefer ones skip that cost.
+_LONG_EXECUTION_S = 0.002
+# How often the background thread wakes by itself while executions are frequent, and how often it checks them.
 _LOOK_EVERY_S = 0.04
-# Brief runs follow one another for this long before their answers go out together.
+# Brief executions follow one another for this long before their answers go out together.
 _ANSWER_EVERY_S = 0.0005
 
 
@@ -45,63 +46,70 @@ class WorkerLoop:
     def __init__(self, connections: Connections, die: Callable[[BaseException], NoReturn]) -> None:
         """`die` ends the process, for an error in a thread other than the caller's."""
         self.wakeup = Wakeup()
-        # A run has been left behind.
         self.is_stuck = False
         self._connections = connections
         self._worker = connections.worker
         self._die = die
         self._lock = threading.Lock()
-        self._keeper_wakeup = Wakeup()
+        self._background_wakeup = Wakeup()
         # The main thread's batch, and when it last began one.
         self._running: Batch | None = None
         self._ran_at = 0.0
+        # The main thread's next batch, if the background thread has assembled it.
         self._staged: AssembledBatch | None = None
         self._aside: SimpleQueue[Batch] = SimpleQueue()
         self._idle_side_threads = 0
         self._stopping = self._at_once = self._stopped = self._ran_alone = False
 
     def stop(self, at_once: bool = False) -> None:
-        """Finish what is held, or with `at_once` only the runs under way. Safe in a signal handler."""
+        """Finish what is held, or with `at_once` only the executions under way. Safe in a signal handler."""
         self._stopping, self._at_once = True, at_once or self._at_once
         self._wake()
 
     def change(self, action: Callable[[], None]) -> None:
-        """Let another thread change the worker."""
+        """Change the worker from another thread."""
         with self._lock:
             action()
         self._wake()
 
     def _wake(self) -> None:
         self.wakeup.set()
-        self._keeper_wakeup.set()
+        self._background_wakeup.set()
 
     def call(
         self, model: str, tensors: Signature, parts: Parts, deadline: float, priority: int
     ) -> tuple[Signature, Parts]:
-        """For a function that this loop is running. The keeper receives the reply."""
+        """For a function that this loop is running. The background thread receives the reply."""
         with self._lock:
             if not (connection := self._running and self._connections.of(self._running.pieces[0].broker)):
                 raise InferenceError(NO_BROKER.code, NO_BROKER.message)
             mailbox = connection.call(model, tensors, parts, deadline - clock(), priority)
-        self._keeper_wakeup.set()
-        return outcome(mailbox)
+        self._background_wakeup.set()
+        reply, payload = mailbox.get()
+        if reply.error:
+            raise InferenceError(reply.error.code, reply.error.message)
+        return reply.tensors, payload
 
     def run(self) -> None:
-        keeper = threading.Thread(target=self._guarded, args=(self._keep,), name="keeper", daemon=True)
-        keeper.start()
+        background = self._start(self._work_in_background, "background")
         try:
             with self._lock:
                 self._serve()
         finally:
             self._stopped = True
-            self._keeper_wakeup.set()
-            keeper.join()
+            self._background_wakeup.set()
+            background.join()
 
-    def _guarded(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except BaseException as error:
-            self._die(error)
+    def _start(self, work: Callable[[], None], name: str) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self._die(error)
+
+        thread = threading.Thread(target=guarded, name=name, daemon=True)
+        thread.start()
+        return thread
 
     # The main thread
 
@@ -129,6 +137,7 @@ class WorkerLoop:
                 ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._ran_alone)
             finally:
                 self._lock.acquire()
+            # Unless one socket's message was the only cause to wake, a connection may have broken.
             check = len(ready) != 1 or ready[0] not in fds[::2]
             if self.wakeup.fd in ready:
                 self.wakeup.clear()
@@ -140,15 +149,15 @@ class WorkerLoop:
         if not (batch := assembled.batch if assembled else worker.next_batch(now, hurry=self._stopping)):
             return False
         batch_class = batch.pieces[0].layout.batch_class
-        long = not batch_class.cost.observed or batch_class.cost.expected(batch.rows) > _LONG_RUN_S
-        # The keeper sleeps longer while nothing runs, and other models must not wait for that.
-        wake_keeper = long or (now - self._ran_at > _LOOK_EVERY_S and len(worker.models) > 1)
+        long = not batch_class.cost.observed or batch_class.cost.expected(batch.rows) > _LONG_EXECUTION_S
+        # The background thread sleeps longer while the worker is idle, and other models must not wait for it.
+        wake_background = long or (now - self._ran_at > _LOOK_EVERY_S and len(worker.models) > 1)
         worker.begin(batch, now)
         self._running, self._ran_at, self._ran_alone = batch, now, batch.is_one_request
         self._lock.release()
         try:
-            if wake_keeper:
-                self._keeper_wakeup.set()
+            if wake_background:
+                self._background_wakeup.set()
             result = run(assembled or assemble(batch, clock), clock)
         finally:
             self._lock.acquire()
@@ -183,26 +192,27 @@ class WorkerLoop:
             os._exit(EXIT_STUCK)
         return True
 
-    # The keeper and the side threads
+    # The background thread and the side threads
 
-    def _keep(self) -> None:
+    def _work_in_background(self) -> None:
         connections, waiter = self._connections, Waiter()
         while not self._stopped:
-            fds, timeout = [self._keeper_wakeup.fd], connections.heartbeat_s / 2
+            fds, timeout = [self._background_wakeup.fd], connections.heartbeat_s / 2
             if clock() - self._ran_at < 2 * _LOOK_EVERY_S and len(self._worker.models) > 1:
                 timeout = min(timeout, _LOOK_EVERY_S)
             if self._running and self._lock.acquire(timeout=timeout):
                 try:
                     if self._running:
-                        self._attend(self._running)
+                        self._stand_in(self._running)
                         fds += connections.fds
                         timeout = min(timeout, _LOOK_EVERY_S, self._worker.wake_at - clock())
                 finally:
                     self._lock.release()
-            if self._keeper_wakeup.fd in waiter.wait(fds, timeout, eager=False):
-                self._keeper_wakeup.clear()
+            if self._background_wakeup.fd in waiter.wait(fds, timeout, eager=False):
+                self._background_wakeup.clear()
 
-    def _attend(self, batch: Batch) -> None:
+    def _stand_in(self, batch: Batch) -> None:
+        """Do the main thread's other work while it executes `batch`."""
         worker = self._worker
         self._exchange(check=True)
         self._watch_executions()
@@ -210,7 +220,7 @@ class WorkerLoop:
         while other := worker.next_batch(clock(), hurry=self._stopping):
             self._run_aside(other)
         if worker.has_answers or (self._stopping and not self._connections.leaving):
-            self._keeper_wakeup.set()
+            self._background_wakeup.set()
         elif self._connections.leaving:
             self._end_if_done()
         model = batch.replica.model
@@ -224,7 +234,7 @@ class WorkerLoop:
         if self._idle_side_threads:
             self._idle_side_threads -= 1
         else:
-            threading.Thread(target=self._guarded, args=(self._work_aside,), name="side", daemon=True).start()
+            self._start(self._work_aside, "side")
 
     def _work_aside(self) -> None:
         while True:

@@ -1,6 +1,6 @@
 """A second connection to a broker, which shows that this process runs even while some call holds the GIL.
 
-`zmq.proxy` sends each message straight back, in C and without the GIL. A stopped process does not.
+`zmq.proxy` sends each message straight back, in C and without the GIL. A frozen process echoes nothing.
 """
 
 import secrets
