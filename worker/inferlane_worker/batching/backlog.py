@@ -1,8 +1,9 @@
 """All the work that waits in a worker, and which kind goes next.
 
 1. Halves of a failed batch. Each is halved again if it fails, until the guilty request stands alone.
-2. Final retries. The broker marks a suspect's last attempt `on_trial`, and counts a crash against it only if
-   the worker reported starting it. So the worker reports, pauses, executes the job alone, and pauses again.
+2. Final retries of suspects, marked `on_trial`. A worker that several brokers share may die of another's
+   request, so a broker counts this crash only if the worker reported starting the job. The worker therefore
+   reports, pauses, executes the job alone, and pauses again.
 3. Everything else, as the `Batcher` chooses.
 """
 

@@ -2,7 +2,7 @@
 
 Pieces wait in groups that may share a batch, so a different shape never closes someone else's batch. A group
 exists while it has pieces, and keeps them by priority and then deadline. `add` puts a piece in, and
-`next_batch` goes through the groups, most urgent first. It fails the pieces that cannot be on time (`_shed`),
+`next_batch` goes through the groups, most urgent first. It fails the pieces that cannot be on time,
 and asks whether the group should wait for more rows (`_leave_at`). If not, it takes the largest batch that
 still meets the deadlines in it (`_form`), up to the full size that policy.py derives from measured cost.
 """
@@ -11,6 +11,7 @@ import math
 from bisect import insort
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
 from inferlane_worker.batching.answers import TOO_LATE, fail
@@ -50,7 +51,7 @@ class Group:
         return cost.expected(self.replica.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
 
     @property
-    def next_s(self) -> float:
+    def next_batch_s(self) -> float:
         return self.batch_class.cost.expected(min(self.rows, self.batch_class.full))
 
 
@@ -102,13 +103,14 @@ class Batcher:
         self.wake_at = math.inf
         groups = list(self.groups.values())
         if may_start:
-            groups = [group for group in groups if may_start(group.replica, group.next_s)]
+            groups = [group for group in groups if may_start(group.replica, group.next_batch_s)]
         if len(groups) > 1:
             groups.sort(key=lambda group: group.pieces[0].rank)
         for group in groups:
             has_deadlines = any(piece.deadline < math.inf for piece in group.pieces)
             if has_deadlines:
-                self._shed(group, now)
+                for piece in self._remove(group, partial(self._is_hopeless, group, now)):
+                    fail(piece, TOO_LATE)
             if not group.pieces:
                 continue
             leave_at, reason = self._leave_at(group, has_deadlines, now)
@@ -117,12 +119,8 @@ class Batcher:
             self.wake_at = min(self.wake_at, leave_at)
         return None
 
-    def _shed(self, group: Group, now: float) -> None:
-        for piece in self._remove(group, lambda piece: self._is_hopeless(group, piece, now)):
-            fail(piece, TOO_LATE)
-
     @staticmethod
-    def _is_hopeless(group: Group, piece: Piece, now: float) -> bool:
+    def _is_hopeless(group: Group, now: float, piece: Piece) -> bool:
         left_s = piece.deadline - now
         if left_s <= 0 or left_s >= group.cost(piece.layout.rows):
             return left_s <= 0
