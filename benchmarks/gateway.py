@@ -48,7 +48,7 @@ def workloads(folder):
 
 
 async def rate(call, in_flight, seconds):
-    """Requests a second, from an idle start until the last answer."""
+    """Requests a second, from an idle start until the last result."""
     start = time.perf_counter()
 
     async def loop():

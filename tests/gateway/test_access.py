@@ -16,17 +16,16 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from inferlane import AsyncClient, InferenceError
+from inferlane import AsyncClient
 from inferlane_cli.commands import gateway as command
 from inferlane_gateway.access import Access
-from inferlane_gateway.memory.budget import MemoryBudget
 from inferlane_gateway.server import serving
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_transport.keys import generate
 from tests.support.gateway import OIP, addresses, call, serve_with_gateway
 from tests.support.graphs import assert_same, normal
-from tests.support.service import ANY_PORT, Process, cli, until
+from tests.support.service import ANY_PORT, Process, cli, is_running, until
 
 BODY = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 8], "data": [0] * 8}]}
 
@@ -109,26 +108,6 @@ def test_a_missing_extra_is_named(monkeypatch):
         command.check_extra(GatewayConfig(grpc=":0"))
 
 
-def test_room_is_limited_and_given_back():
-    budget = MemoryBudget(max_request_bytes=1 << 20, total_bytes=2 << 20)
-    with budget.admit(1 << 20), pytest.raises(InferenceError, match="overloaded"):
-        budget.admit(1 << 20)
-    assert budget.used == 0
-
-
-def test_room_stays_taken_for_work_that_outlives_its_caller():
-    async def run():
-        budget, work = MemoryBudget(1 << 20, 2 << 20), asyncio.Future()
-        with budget.admit(1000) as reservation:
-            reservation.hold_until(work)
-        assert budget.used > 1000
-        work.set_result(None)
-        await asyncio.sleep(0)
-        assert budget.used == 0
-
-    asyncio.run(run())
-
-
 def test_a_taken_port_fails_serve_with_one_error(models):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         address = f"127.0.0.1:{taken.getsockname()[1]}"
@@ -160,14 +139,7 @@ def test_serve_with_keys_replaces_its_gateway_and_takes_it_along(models, tmp_pat
         until(answers)
         second = child()
         service.stop(signal.SIGKILL)
-        until(lambda: has_ended(second))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+        until(lambda: not is_running(second.pid))
 
 
 def test_a_stopping_gateway_finishes_what_it_holds(gateway):

@@ -10,6 +10,7 @@ import threading
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import closing, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -94,8 +95,8 @@ class FrigateDetector:
         self.socket.linger, self.socket.rcvtimeo = 0, 40_000
         self.socket.connect(endpoint)
 
-    def exchange(self, header, *frames):
-        self.socket.send_multipart([json.dumps(header).encode(), *frames])
+    def exchange(self, header, *parts):
+        self.socket.send_multipart([json.dumps(header).encode(), *parts])
         return self.socket.recv_multipart()
 
     def ask(self, name):
@@ -123,7 +124,9 @@ class FrigateDetector:
         self.socket.close()
 
 
+@cache
 def gateway_process(service):
+    """Cached, since tests poll it. Not for a test that replaces the gateway."""
     workers = service.worker_pids()
     [process] = (child for child in psutil.Process(service.pid).children() if child.pid not in workers)
     return process
@@ -136,7 +139,7 @@ def peak_mb(service):
 
 
 def spooled_mb(service):
-    """The size of the gateway's file of unread answers, which has no name."""
+    """The size of the gateway's file of unread responses, which has no name."""
     descriptors = Path(f"/proc/{gateway_process(service).pid}/fd").iterdir()
     sizes = [0]
     for path in descriptors:
@@ -144,17 +147,6 @@ def spooled_mb(service):
             if re.search(r"/#\d+ \(deleted\)$", str(path.readlink())) and int(path.name) > 2:
                 sizes.append(path.stat().st_size)
     return max(sizes) >> 20
-
-
-@contextmanager
-def stopped(pids):
-    for pid in pids:
-        psutil.Process(pid).suspend()
-    try:
-        yield
-    finally:
-        for pid in pids:
-            psutil.Process(pid).resume()
 
 
 def narrow_connection(address):
@@ -168,7 +160,7 @@ def narrow_connection(address):
 
 
 class Valve:
-    """Relays connections to `address`. Answers pass only while `open` is set, as if the caller stopped."""
+    """Relays connections to `address`. Responses pass only while `open` is set, as if the caller stopped."""
 
     def __init__(self, address):
         self.open = threading.Event()
@@ -219,8 +211,8 @@ def http_request(model, feed, binary=True, coding=None, **parameters):
     return head.encode() + body
 
 
-def http_answer(file):
-    """Read one answer from a connection's file: its one float32 output, or the text of its error."""
+def http_response(file):
+    """Read one response from a connection's file: its one float32 output, or the text of its error."""
     status, headers = int(file.readline().split()[1]), http.client.parse_headers(file)
     if headers["Transfer-Encoding"]:
         chunks = []
@@ -237,5 +229,6 @@ def http_answer(file):
     if status != 200:
         return described["error"]
     [output] = described["outputs"]
-    values = np.float32(output["data"]) if "data" in output else np.frombuffer(body, "<f4", offset=length)
-    return values.reshape(output["shape"])
+    if "data" in output:
+        return np.fromiter(output["data"], np.float32).reshape(output["shape"])
+    return np.frombuffer(body, "<f4", offset=length).reshape(output["shape"])

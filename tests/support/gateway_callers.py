@@ -1,4 +1,4 @@
-"""Callers that send many requests and read no answer until they are told to, one for each protocol.
+"""Callers that send many requests and read no response until they are told to, one for each protocol.
 
 Each is a context manager of (service, model, feeds). It gives a function that goes on reading, and yields
 the one output of every request in order.
@@ -12,18 +12,19 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 import grpc
+import msgspec
 import numpy as np
 import zmq
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from tests.support.gateway import FrigateDetector, Valve, http_answer, http_request, narrow_connection
+from tests.support.gateway import FrigateDetector, Valve, http_request, http_response, narrow_connection
 
-PATIENCE_S = 300
+TIMEOUT_S = 300
 
 
 @contextmanager
 def http_connections(service, model, feeds, **options):
-    """A connection for each request. They are read in the order in which the gateway answers."""
+    """A connection for each request. They are read in the order in which the gateway responds."""
     with ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
         for index, feed in enumerate(feeds):
@@ -35,10 +36,10 @@ def http_connections(service, model, feeds, **options):
             early = {}
             for index in range(len(feeds)):
                 while index not in early:
-                    key = min((key for key, _ in selector.select(PATIENCE_S)), key=lambda key: key.data)
+                    key = min((key for key, _ in selector.select(TIMEOUT_S)), key=lambda key: key.data)
                     selector.unregister(key.fileobj)
                     with key.fileobj.makefile("rb") as file:
-                        early[key.data] = http_answer(file)
+                        early[key.data] = http_response(file)
                 yield early.pop(index)
 
         yield read
@@ -54,7 +55,7 @@ def http_pipelined(service, model, feeds, **options):
                     connection.sendall(http_request(model, feed, **options))
 
         threading.Thread(target=send, daemon=True).start()
-        yield lambda: (http_answer(file) for _ in feeds)
+        yield lambda: (http_response(file) for _ in feeds)
 
 
 def grpc_request(model, feed, sequence_id=None):
@@ -69,11 +70,11 @@ def grpc_request(model, feed, sequence_id=None):
     )
 
 
-def grpc_output(answer):
-    if isinstance(answer, service_pb2.ModelStreamInferResponse):
-        return answer.error_message or grpc_output(answer.infer_response)
-    if answer.outputs:
-        return np.frombuffer(answer.raw_output_contents[0], "<f4").reshape(answer.outputs[0].shape)
+def grpc_output(response):
+    if isinstance(response, service_pb2.ModelStreamInferResponse):
+        return response.error_message or grpc_output(response.infer_response)
+    if response.outputs:
+        return np.frombuffer(response.raw_output_contents[0], "<f4").reshape(response.outputs[0].shape)
     return None
 
 
@@ -90,7 +91,7 @@ def grpc_stub(address):
 def grpc_unary(service, model, feeds):
     with closing(Valve(service.at["grpc"])) as valve, grpc_stub(valve.address) as stub:
         valve.open.clear()
-        calls = deque(stub.ModelInfer.future(grpc_request(model, feed), PATIENCE_S) for feed in feeds)
+        calls = deque(stub.ModelInfer.future(grpc_request(model, feed), TIMEOUT_S) for feed in feeds)
 
         def read():
             valve.open.set()
@@ -103,10 +104,10 @@ def grpc_unary(service, model, feeds):
 @contextmanager
 def grpc_streaming(service, model, feeds, sequence_id=None):
     with grpc_stub(service.at["grpc"]) as stub:
-        answers = stub.ModelStreamInfer(
-            (grpc_request(model, feed, sequence_id) for feed in feeds), PATIENCE_S
+        responses = stub.ModelStreamInfer(
+            (grpc_request(model, feed, sequence_id) for feed in feeds), TIMEOUT_S
         )
-        yield lambda: map(grpc_output, answers)
+        yield lambda: map(grpc_output, responses)
 
 
 @contextmanager
@@ -116,7 +117,7 @@ def zmq_dealer(endpoint, messages, output, greeting=None):
         closing(Valve(endpoint.removeprefix("tcp://"))) as valve,
         zmq.Context.instance().socket(zmq.DEALER) as dealer,
     ):
-        dealer.linger, dealer.rcvtimeo, dealer.sndhwm = 0, 1000 * PATIENCE_S, 0
+        dealer.linger, dealer.rcvtimeo, dealer.sndhwm = 0, 1000 * TIMEOUT_S, 0
         dealer.connect(f"tcp://{valve.address}")
         dealer.send_multipart([b"", json.dumps(greeting).encode()])
         dealer.recv_multipart()
@@ -139,8 +140,8 @@ def zmq_dealer(endpoint, messages, output, greeting=None):
 
 def imagezmq_dealer(service, model, feeds):
     def output(reply):
-        answer = json.loads(reply[0])
-        return answer["error"] or np.float32(answer["outputs"]["y"])
+        response = msgspec.json.decode(reply[0])
+        return response["error"] or np.float32(response["outputs"]["y"])
 
     return zmq_dealer(service.at["imagezmq"], [({"msg": "door"}, feed["x"]) for feed in feeds], output)
 

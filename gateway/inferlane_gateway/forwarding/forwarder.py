@@ -244,8 +244,8 @@ class Forwarder:
         forecast, any_sent, passed_over = self._forecast(model), False, False
         room_is_coming = self._running[model] and not forecast.windowed
         for pending, _ in sorted(self._eligible[model].items(), key=itemgetter(1)):
-            # Once a request has been passed over, the room that sent requests free is saved for it, so that
-            # smaller ones cannot starve it. With none sent, only readers hold room, and others may go ahead.
+            # Once a request is passed over, later ones wait too, or smaller ones would starve it. This holds
+            # only while sent requests will free room: nobody should wait for a reader that may have stopped.
             if passed_over and not pending.position:
                 continue
             cost = self._cost(pending, forecast)

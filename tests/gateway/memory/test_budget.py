@@ -1,5 +1,6 @@
-"""The accounts and the forecast of sizes, without sockets."""
+"""The memory budget and the forecast of sizes, without sockets."""
 
+import asyncio
 import time
 from functools import partial
 
@@ -24,7 +25,7 @@ def fill(budget, cost, model="m", caller=None):
 
 
 @pytest.mark.parametrize("cost", [MB, 100 * MB, 200 * MB, 2000 * MB])
-def test_a_room_full_of_requests_has_room_for_a_result(cost):
+def test_a_budget_full_of_requests_has_room_for_a_result(cost):
     budget, reservations = MemoryBudget(64 * MB, 512 * MB), []
     with pytest.raises(InferenceError, match="overloaded"):
         while True:
@@ -34,7 +35,7 @@ def test_a_room_full_of_requests_has_room_for_a_result(cost):
 
 @pytest.fixture
 def spooled(tmp_path, monkeypatch):
-    """A room of 1 MiB, with a spool of 8."""
+    """A budget of 1 MiB, with a spool of 8."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     budget = MemoryBudget(MB, MB)
     budget.spool.open(8 * MB)
@@ -42,7 +43,7 @@ def spooled(tmp_path, monkeypatch):
     budget.spool.close()
 
 
-def answer(budget, data, model="m", on_drop=None):
+def store(budget, data, model="m", on_drop=None):
     reservation = budget.admit()
     reservation.expect_result(model, 0)
     return reservation, reservation.keep([data[:7], b"", memoryview(data)[7:]], on_drop)
@@ -68,13 +69,13 @@ def test_a_model_with_free_sizes_has_hundreds_of_requests_in_flight():
     assert len(fill(budget, budget.unknown_size_cost)) == 256
 
 
-def test_unread_answers_leave_memory_and_read_the_same(spooled):
+def test_unread_responses_leave_memory_and_read_the_same(spooled):
     random, held = np.random.default_rng(0), []
     for _ in range(300):
         if len(held) == 10:
             held.pop(random.integers(10))[0].release()
         data = random.bytes(random.integers(10, 400_000))
-        held.append((*answer(spooled, data), data))
+        held.append((*store(spooled, data), data))
         assert spooled.used <= MB
         _, body, data = held[random.integers(len(held))]
         start, stop = sorted(map(int, random.integers(len(data) + 1, size=2)))
@@ -84,19 +85,19 @@ def test_unread_answers_leave_memory_and_read_the_same(spooled):
     assert spooled.used == 0
 
 
-def test_a_full_spool_drops_the_oldest_answer_and_says_so(spooled, caplog):
+def test_a_full_spool_drops_the_oldest_response_and_says_so(spooled, caplog):
     dropped = []
-    bodies = [answer(spooled, bytes([n]) * MB, on_drop=partial(dropped.append, n))[1] for n in range(12)]
+    bodies = [store(spooled, bytes([n]) * MB, on_drop=partial(dropped.append, n))[1] for n in range(12)]
     assert dropped == [0, 1, 2] and caplog.text.count("dropped a response") == 3
     with pytest.raises(InferenceError, match="dropped"):
         bodies[0].read(0, 1)
     assert [body.read(9, 10)[0] for body in bodies[3:]] == list(range(3, 12))
 
 
-def test_stopped_readers_lose_their_room_only_after_five_minutes(spooled):
+def test_stopped_readers_lose_their_responses_only_after_five_minutes(spooled):
     dropped, now = [], time.monotonic()
     for number in range(5):
-        answer(spooled, bytes(MB // 2), on_drop=partial(dropped.append, number))
+        store(spooled, bytes(MB // 2), on_drop=partial(dropped.append, number))
     spooled.drop_stale("m", now + 290)
     assert spooled.fit_of_result(CallerUsage(), "m", MB // 8) is ResultFit.BUDGET_FULL and not dropped
     assert spooled.fit_of_result(CallerUsage(), "other", MB // 8) is ResultFit.YES
@@ -104,20 +105,40 @@ def test_stopped_readers_lose_their_room_only_after_five_minutes(spooled):
     assert spooled.fit_of_result(CallerUsage(), "m", MB // 8) is ResultFit.YES and dropped == [0]
 
 
-def test_without_a_folder_a_large_answer_is_served_from_memory(tmp_path, monkeypatch, caplog):
+def test_without_a_folder_a_large_response_is_served_from_memory(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "missing"))
     budget = MemoryBudget(MB, MB)
     budget.spool.open(8 * MB)
     assert "set TMPDIR" in caplog.text
-    bodies = [answer(budget, b"a" * size)[1] for size in (3 * MB, MB // 4)]
+    bodies = [store(budget, b"a" * size)[1] for size in (3 * MB, MB // 4)]
     assert [body.read(0, 1) for body in bodies] == [b"a", b"a"]
     assert budget.fit_of_result(CallerUsage(), "m", MB // 8) is ResultFit.BUDGET_FULL
 
 
-def test_a_request_larger_than_the_room_is_admitted_alone():
+def test_a_request_larger_than_the_budget_is_admitted_alone():
     budget = MemoryBudget(64 * MB, 16 * MB)
     with budget.admit(60 * MB):
         assert budget.fit_of_result(CallerUsage(), "m", MB) is ResultFit.YES and not budget.fits(60 * MB)
+
+
+def test_room_is_limited_and_given_back():
+    budget = MemoryBudget(max_request_bytes=1 << 20, total_bytes=2 << 20)
+    with budget.admit(1 << 20), pytest.raises(InferenceError, match="overloaded"):
+        budget.admit(1 << 20)
+    assert budget.used == 0
+
+
+def test_room_stays_taken_for_work_that_outlives_its_caller():
+    async def run():
+        budget, work = MemoryBudget(1 << 20, 2 << 20), asyncio.Future()
+        with budget.admit(1000) as reservation:
+            reservation.hold_until(work)
+        assert budget.used > 1000
+        work.set_result(None)
+        await asyncio.sleep(0)
+        assert budget.used == 0
+
+    asyncio.run(run())
 
 
 def forecast(output_shape):

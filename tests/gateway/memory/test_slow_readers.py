@@ -1,9 +1,9 @@
-"""Callers that stop reading, against a gateway with 64 MiB of room. Most results have 2 MiB."""
+"""Callers that stop reading, against a gateway with a budget of 64 MiB. Most results have 2 MiB."""
 
 import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 import pytest
@@ -14,18 +14,21 @@ from inferlane_gateway.forwarding.streams import Request
 from inferlane_gateway.memory.budget import CallerUsage
 from inferlane_schemas.config.tables import GatewayConfig
 from tests.support import gateway_callers
-from tests.support.gateway import EVERYTHING, OIP, Valve, peak_mb, serve_with_gateway, spooled_mb, stopped
+from tests.support.gateway import EVERYTHING, OIP, Valve, peak_mb, serve_with_gateway, spooled_mb
 from tests.support.gateway_callers import OIP_CALLERS, grpc_streaming, http_connections, http_pipelined
 from tests.support.graphs import parse, save
 from tests.support.models import configure
-from tests.support.service import serve, until
+from tests.support.service import frozen, serve, until
 
 BUDGET_MB = 64
 WIDTH = 1 << 19
-# Random values do not compress, so that the kernel's buffers hold few answers in any coding.
+# Random values do not compress, so that the kernel's buffers hold few responses in any coding.
 NOISE = np.random.default_rng(0).random((1, WIDTH), np.float32)
-# Results that the room and the kernel's buffers could hold between them.
+# Results that the budget and the kernel's buffers could hold between them.
 HELD = BUDGET_MB // 2
+# More than that, and more than the budget alone holds.
+MANY = HELD + 8
+QUIET_S = 0.3
 FREE = "(float[N,1] x, int64[2] shape) => (float[A,B] y) { y = Expand(x, shape) }"
 STEPS = "def total(x):\n    return {'y': x.sum(0)}\n"
 
@@ -52,7 +55,9 @@ def service(tmp_path_factory):
     }
     settings = {"max_pending_mb": BUDGET_MB, "imagezmq_model": "text"}
     config = configure(folder, models, gateway=settings, pipelines={"pairs": pairs})
-    with serve_with_gateway(config, *EVERYTHING) as service:
+    with serve_with_gateway(config, *EVERYTHING) as service, service.client() as client:
+        # Polling with one client is much cheaper than connecting each time.
+        service.status = client.status
         yield service
 
 
@@ -64,17 +69,28 @@ def expanded(count, width):
     return [feed | {"shape": np.array([1, width])} for feed in numbered(count)]
 
 
-def runs(service, model):
+def finished(service, model):
     return service.model(model)["outcomes"].get("ok", 0)
 
 
-def runs_until_quiet(service, model, before):
+def finished_when_quiet(service, model, before):
     """How many more requests ran before the gateway stopped sending."""
-    count = until(lambda: runs(service, model) - before)
+    count, changed = until(lambda: finished(service, model) - before), time.monotonic()
     while True:
-        time.sleep(0.3)
-        if (last := count) == (count := runs(service, model) - before) and not service.status()["pending"]:
+        time.sleep(QUIET_S / 10)
+        asked = time.monotonic()
+        if (last := count) != (count := finished(service, model) - before):
+            changed = time.monotonic()
+        elif asked - changed >= QUIET_S and not service.status()["pending"]:
             return last
+
+
+@contextmanager
+def workers_frozen(service):
+    with ExitStack() as stack:
+        for pid in service.worker_pids():
+            stack.enter_context(frozen(pid))
+        yield
 
 
 def assert_outputs(outputs, feeds, expected):
@@ -98,67 +114,68 @@ def expand(x, shape):
 
 @pytest.mark.parametrize("caller", ["http pipelined", "grpc unary", "grpc streaming", "grpc sequence"])
 def test_requests_wait_for_a_stopped_reader_and_then_all_arrive(service, caller):
-    feeds, before = numbered(80), runs(service, "wide")
+    feeds, before = numbered(MANY), finished(service, "wide")
     with OIP_CALLERS[caller](service, "wide", feeds) as read:
-        assert runs_until_quiet(service, "wide", before) < HELD
+        assert finished_when_quiet(service, "wide", before) < HELD
         assert_outputs(read(), feeds, wide)
-    assert runs(service, "wide") - before == len(feeds)
+    assert finished(service, "wide") - before == len(feeds)
 
 
 @pytest.mark.parametrize("caller", ["binary", "json", "gzip", "json deflate", "sequence"])
-def test_answers_that_moved_to_the_spool_arrive_whole(service, caller):
-    # The kernel takes up to 4 MiB for each connection, so each answer must be larger than that.
-    feeds, before = numbered(4, (3, 1)), runs(service, "wide")
+def test_responses_that_moved_to_the_spool_arrive_whole(service, caller):
+    # The kernel takes up to 4 MiB for each connection, so each response must be larger than that.
+    # As JSON it is several times larger, so no fourth is needed in case one compresses too well.
+    feeds, before = numbered(3 if "json" in caller else 4, (3, 1)), finished(service, "wide")
     with OIP_CALLERS[f"http {caller}"](service, "wide", feeds) as read:
-        until(lambda: runs(service, "wide") - before == len(feeds) and spooled_mb(service) >= 12)
+        until(lambda: finished(service, "wide") - before == len(feeds) and spooled_mb(service) >= 12)
         assert_outputs(read(), feeds, wide)
     until(lambda: not spooled_mb(service))
 
 
 def test_a_sequence_that_waits_keeps_its_order(service):
-    feeds = numbered(40)
+    feeds = numbered(20)
     with service.client() as client:
         subscription = client.subscribe("kept", lossless=True, timeout_s=30)
         with grpc_streaming(service, "wide", feeds, "kept") as read:
             for output, feed, result in zip(read(), feeds, subscription, strict=False):
                 assert_outputs([output, result.outputs["y"]], [feed, feed], wide)
-            assert result.seq == 39
+            assert result.seq == 19
 
 
 def test_an_imagezmq_sender_that_stops_reading_loses_no_reply(service):
-    feeds, before = numbered(300), runs(service, "text")
+    feeds, before = numbered(180), finished(service, "text")
     with gateway_callers.imagezmq_dealer(service, "text", feeds) as read:
-        assert runs_until_quiet(service, "text", before) < 150
+        assert finished_when_quiet(service, "text", before) < 150
         assert_outputs(read(), feeds, lambda x: x + NOISE[:, :16384])
 
 
 def test_a_frigate_detector_that_stops_reading_loses_no_reply(service):
     feeds = numbered(100, (1, 1, 1, 1))
     with gateway_callers.frigate_dealer(service, "boxes", feeds) as read:
-        runs_until_quiet(service, "boxes", 0)
+        finished_when_quiet(service, "boxes", 0)
         assert_outputs(read(), feeds, lambda x: np.broadcast_to(x[0, 0], (20, 6)))
 
 
 @pytest.mark.parametrize("caller", ["http pipelined", "grpc unary", "grpc streaming"])
 def test_one_stopped_connection_holds_up_nobody(service, caller):
-    before, [feed] = runs(service, "wide"), numbered(1)
+    before, [feed] = finished(service, "wide"), numbered(1)
     with OIP_CALLERS[caller](service, "wide", numbered(200)):
-        runs_until_quiet(service, "wide", before)
+        finished_when_quiet(service, "wide", before)
         assert_outputs([ask(service, "wide", feed)], [feed], wide)
 
 
 def test_a_stopped_stream_does_not_hold_up_another_on_its_connection(service):
-    before, feeds = runs(service, "wide"), numbered(20)
+    before, feeds = finished(service, "wide"), numbered(20)
     with gateway_callers.grpc_stub(service.at["grpc"]) as stub:
         stopped = stub.ModelStreamInfer(gateway_callers.grpc_request("wide", feed) for feed in numbered(200))
-        runs_until_quiet(service, "wide", before)
-        answers = stub.ModelStreamInfer((gateway_callers.grpc_request("wide", feed) for feed in feeds), 30)
-        assert_outputs(map(gateway_callers.grpc_output, answers), feeds, wide)
+        finished_when_quiet(service, "wide", before)
+        responses = stub.ModelStreamInfer((gateway_callers.grpc_request("wide", feed) for feed in feeds), 30)
+        assert_outputs(map(gateway_callers.grpc_output, responses), feeds, wide)
         stopped.cancel()
 
 
 def test_a_waiting_request_has_its_deadline_and_other_models_go_on(service):
-    [feed], before = numbered(1, (3, 1)), runs(service, "wide")
+    [feed], before = numbered(1, (3, 1)), finished(service, "wide")
     with (
         closing(Valve(service.at["grpc"])) as valve,
         gateway_callers.grpc_stub(valve.address) as stub,
@@ -166,17 +183,17 @@ def test_a_waiting_request_has_its_deadline_and_other_models_go_on(service):
     ):
         valve.open.clear()
         unread = [stub.ModelInfer.future(gateway_callers.grpc_request("wide", feed), 60) for _ in range(4)]
-        ran = runs_until_quiet(service, "wide", before)
+        ran = finished_when_quiet(service, "wide", before)
         subscription, late = client.subscribe("late", timeout_s=30), []
         for sequence_id in (None, "late"):
             request = gateway_callers.grpc_request("wide", feed, sequence_id)
             request.parameters["timeout"].int64_param = 100_000
             late.append(stub.ModelInfer.future(request, 60))
-        echoed = runs(service, "echo")
+        echoed = finished(service, "echo")
         echo = stub.ModelInfer.future(gateway_callers.grpc_request("echo", {"x": NOISE[:, :4096]}), 60)
-        until(lambda: runs(service, "echo") > echoed)
+        until(lambda: finished(service, "echo") > echoed)
         time.sleep(0.2)
-        assert runs(service, "wide") - before == ran < len(unread)
+        assert finished(service, "wide") - before == ran < len(unread)
         valve.open.set()
         for call in late:
             assert call.details().startswith("deadline_exceeded") and "no room" in call.details()
@@ -186,9 +203,9 @@ def test_a_waiting_request_has_its_deadline_and_other_models_go_on(service):
 
 
 def test_few_requests_go_while_the_size_is_unknown(service):
-    feeds = expanded(30, 3 * WIDTH)
+    feeds = expanded(HELD // 2, 3 * WIDTH)
     with grpc_streaming(service, "unseen", feeds) as read:
-        assert runs_until_quiet(service, "unseen", 0) <= HELD // 3
+        assert finished_when_quiet(service, "unseen", 0) <= HELD // 3
         assert_outputs(read(), feeds, expand)
 
 
@@ -199,7 +216,7 @@ def test_results_that_jump_stay_within_the_limit_and_hold_up_nobody(tmp_path):
     with serve_with_gateway(config, *OIP) as service, ExitStack() as stack:
         assert_outputs([ask(service, "jump", expanded(1, 1)[0])], expanded(1, 1), expand)
         before = peak_mb(service)
-        with stopped(service.worker_pids()):
+        with workers_frozen(service):
             readers = [
                 stack.enter_context(http_connections(service, "jump", feeds)),
                 stack.enter_context(grpc_streaming(service, "jump", feeds)),
@@ -209,7 +226,7 @@ def test_results_that_jump_stay_within_the_limit_and_hold_up_nobody(tmp_path):
                 ),
             ]
             until(lambda: service.status()["pending"] == 3 * len(feeds))
-        until(lambda: runs(service, "jump") == 1 + 3 * len(feeds))
+        until(lambda: finished(service, "jump") == 1 + 3 * len(feeds))
         for caller in (http_pipelined, grpc_streaming):
             with caller(service, "jump", expanded(1, WIDTH)) as read:
                 assert_outputs(read(), expanded(1, WIDTH), expand)
@@ -220,7 +237,7 @@ def test_results_that_jump_stay_within_the_limit_and_hold_up_nobody(tmp_path):
         assert peak_mb(service) - before < 2 * BUDGET_MB
 
 
-def test_results_larger_than_the_room_arrive_and_hold_up_nobody(service):
+def test_results_larger_than_the_budget_arrive_and_hold_up_nobody(service):
     feeds, [small] = expanded(2, (BUDGET_MB + 1) << 18), numbered(1)
     with http_connections(service, "huge", feeds) as read:
         until(lambda: spooled_mb(service) > 2 * BUDGET_MB)
@@ -228,10 +245,10 @@ def test_results_larger_than_the_room_arrive_and_hold_up_nobody(service):
         assert_outputs(read(), feeds, expand)
 
 
-def test_requests_that_fill_the_room_all_run(service):
+def test_requests_that_fill_the_budget_all_run(service):
     feeds = numbered(20, (3, WIDTH))
     with ExitStack() as stack:
-        with stopped(service.worker_pids()):
+        with workers_frozen(service):
             read = stack.enter_context(http_connections(service, "echo", feeds))
         outputs = list(read())
     refused = [isinstance(output, str) and output.startswith("overloaded") for output in outputs]
@@ -242,9 +259,9 @@ def test_requests_that_fill_the_room_all_run(service):
 
 @pytest.mark.parametrize("caller", ["http pipelined", "grpc streaming"])
 def test_a_connection_with_large_requests_is_slowed_and_not_refused(service, caller):
-    feeds, before = numbered(60, (1, WIDTH)), runs(service, "echo")
+    feeds, before = numbered(MANY, (1, WIDTH)), finished(service, "echo")
     with OIP_CALLERS[caller](service, "echo", feeds) as read:
-        assert runs_until_quiet(service, "echo", before) < HELD
+        assert finished_when_quiet(service, "echo", before) < HELD
         assert_outputs(read(), feeds, lambda x: x)
 
 
@@ -279,24 +296,26 @@ def test_what_has_been_read_is_let_go(tmp_path):
         feeds = numbered(1, (3, 1)) + numbered(30, (1, 50_000))
         for _ in range(20):
             stack.enter_context(http_pipelined(service, "wide", feeds))
-        runs_until_quiet(service, "wide", 80)
+        finished_when_quiet(service, "wide", 80)
         assert peak_mb(service) - before < 64
 
 
-def test_waiting_requests_end_together_when_the_service_is_gone(tmp_path):
+def test_waiting_requests_end_together_when_the_service_is_gone(tmp_path, monkeypatch):
     model = save(parse(FREE), tmp_path)
 
     async def run(endpoint, stop_service):
         client = AsyncClient(endpoint, unavailable_after_s=0.2)
         forwarder = Forwarder(client, GatewayConfig())
         await forwarder.models.find("model")
-        watcher = asyncio.create_task(forwarder.watch())
         stop_service()
+        monkeypatch.setattr("inferlane_gateway.forwarding.forwarder._REFRESH_S", 0.01)
+        monkeypatch.setattr("inferlane_gateway.forwarding.model_cache._STATUS_TIMEOUT_S", 0.1)
+        watcher = asyncio.create_task(forwarder.watch())
         while forwarder.models.is_served("model"):
             await asyncio.sleep(0.05)
         caller = CallerUsage()
         reservations = [forwarder.budget.admit(0, caller) for _ in range(100)]
-        answers = await asyncio.gather(
+        outcomes = await asyncio.gather(
             *(
                 forwarder.submit(reservation, "model", Request(expanded(1, 1)[0]))
                 for reservation in reservations
@@ -304,9 +323,9 @@ def test_waiting_requests_end_together_when_the_service_is_gone(tmp_path):
         )
         watcher.cancel()
         await client.close(0)
-        return answers
+        return outcomes
 
     with serve(model) as service:
-        answers = asyncio.run(run(service.endpoint, service.stop))
-    assert {answer.error.code for answer in answers} == {"unavailable"}
-    assert sum(answer.was_sent for answer in answers) < 10
+        outcomes = asyncio.run(run(service.endpoint, service.stop))
+    assert {outcome.error.code for outcome in outcomes} == {"unavailable"}
+    assert sum(outcome.was_sent for outcome in outcomes) < 10

@@ -35,7 +35,7 @@ def test_detections_are_scaled_suppressed_and_best_first(frigate):
     assert not frigate.detect(WHITE * 0.4).any()
 
 
-def test_many_detectors_each_get_their_own_answers(gateway):
+def test_many_detectors_each_get_their_own_results(gateway):
     def run(brightness):
         with FrigateDetector(gateway.at["frigate"]) as frigate:
             frigate.ask("yolo")
@@ -82,17 +82,24 @@ def test_with_several_models_a_connection_is_made_to_name_one(gateway):
             frigate.detect(WHITE)
 
 
-def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(tmp_path):
+@pytest.fixture(scope="module")
+def stoppable(tmp_path_factory):
+    """A service whose worker a test may stop, with a model for each test."""
+    rig = Rig(tmp_path_factory.mktemp("frigate"))
+    models = {"flat_100": (detector(), {"batch_sizes": [1]}), "batched": detector()}
+    config = configure(rig.folder, models, broker=PATIENT)
+    with serve_with_gateway(config, "--frigate", ANY_PORT, command=rig.command) as service:
+        yield service, rig
+
+
+def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(stoppable):
     def outcomes():
-        [model] = service.status()["models"]
+        model = service.model("flat_100")
         return {outcome: count for outcome, count in model["outcomes"].items() if count}
 
-    rig = Rig(tmp_path)
-    config = configure(tmp_path, {"flat_100": (detector(), {"batch_sizes": [1]})}, broker=PATIENT)
-    with (
-        serve_with_gateway(config, "--frigate", ANY_PORT, command=rig.command) as service,
-        FrigateDetector(service.at["frigate"]) as patient,
-    ):
+    service, rig = stoppable
+    logged = len(service.log)
+    with FrigateDetector(service.at["frigate"]) as patient:
         assert patient.ask("flat_100") == LOADED
         graphs.assert_same(patient.detect(WHITE), SEEN)
         [worker], runs = service.worker_pids(), len(rig.runs("flat_100"))
@@ -114,25 +121,22 @@ def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(t
         assert outcomes() == {"ok": 2, "deadline_exceeded": 3}
         # On waking, the worker may begin the first of the three before it reads that all were withdrawn.
         assert len(rig.runs("flat_100")) - runs in (1, 2)
-        assert service.log.count("request_timeout_ms") == 1
+        assert service.log[logged:].count("request_timeout_ms") == 1
 
 
-def test_a_detection_is_withdrawn_although_one_that_came_with_it_is_still_awaited(tmp_path):
+def test_a_detection_is_withdrawn_although_one_that_came_with_it_is_still_awaited(stoppable):
     def outcomes():
-        return {outcome: count for outcome, count in service.model("flat_100")["outcomes"].items() if count}
+        return {outcome: count for outcome, count in service.model("batched")["outcomes"].items() if count}
 
-    config = configure(tmp_path, {"flat_100": detector()}, broker=PATIENT)
-    with (
-        serve_with_gateway(config, "--frigate", ANY_PORT) as service,
-        FrigateDetector(service.at["frigate"]) as patient,
-    ):
+    service, _ = stoppable
+    with FrigateDetector(service.at["frigate"]) as patient:
         [worker] = service.worker_pids()
         [gateway] = {child.pid for child in psutil.Process(service.pid).children()} - {worker}
-        assert patient.ask("flat_100") == LOADED
+        assert patient.ask("batched") == LOADED
         graphs.assert_same(patient.detect(WHITE), SEEN)
         with frozen(worker):
             with FrigateDetector(service.at["frigate"]) as hasty:
-                assert hasty.ask("flat_100") == LOADED
+                assert hasty.ask("batched") == LOADED
                 # The gateway then finds both detections at once.
                 with frozen(gateway):
                     for frigate in (patient, hasty):

@@ -49,8 +49,8 @@ def test_other_arrays_and_any_message(sender, image, expected):
 
 
 def test_every_bad_image_gets_its_one_reply(sender):
-    def raw(*frames):
-        sender.zmq_socket.send_multipart(frames)
+    def raw(*parts):
+        sender.zmq_socket.send_multipart(parts)
         return sender.zmq_socket.recv()
 
     replies = [

@@ -71,25 +71,32 @@ BODIES = {
 @pytest.mark.parametrize("case", BODIES)
 def test_a_bad_body_gets_a_4xx(gateway, case):
     body, headers, expected = BODIES[case]
-    status, answer = call(gateway.at["http"], "POST", INFER, body, headers)
-    assert (status, list(answer)) == (expected, ["error"])
+    status, response = call(gateway.at["http"], "POST", INFER, body, headers)
+    assert (status, list(response)) == (expected, ["error"])
 
 
 def test_nested_json_of_many_pieces(gateway, mlp):
     x = normal(8000, 8)
-    status, answer = call(gateway.at["http"], "POST", INFER, request(shape=x.shape, data=x.tolist()))
+    status, response = call(gateway.at["http"], "POST", INFER, request(shape=x.shape, data=x.tolist()))
     assert status == 200
-    assert_same(np.float32(answer["outputs"][0]["data"]).reshape(-1, 3), mlp(x))
+    assert_same(np.float32(response["outputs"][0]["data"]).reshape(-1, 3), mlp(x))
 
 
 def test_an_unknown_route_says_which_to_use(gateway):
-    status, answer = call(gateway.at["http"], "GET", "/v1/models")
-    assert status == 404 and "/v2/models/NAME/infer" in answer["error"]
+    status, response = call(gateway.at["http"], "GET", "/v1/models")
+    assert status == 404 and "/v2/models/NAME/infer" in response["error"]
+
+
+def deflated_zeros(mb):
+    """After a full flush each MiB compresses to the same bytes, so only two need compressing."""
+    packer = zlib.compressobj(1)
+    first, further = (packer.compress(bytes(1 << 20)) + packer.flush(zlib.Z_FULL_FLUSH) for _ in range(2))
+    adler32 = (mb << 20) % 65521 << 16 | 1
+    return first + further * (mb - 1) + packer.flush()[:-4] + adler32.to_bytes(4, "big")
 
 
 def test_bodies_that_expand_are_refused_in_bounded_memory(gateway, stub):
-    before, packer = peak_mb(gateway), zlib.compressobj(1)
-    bomb = b"".join(packer.compress(bytes(1 << 20)) for _ in range(256)) + packer.flush()
+    before, bomb = peak_mb(gateway), deflated_zeros(256)
     assert call(gateway.at["http"], "POST", INFER, bomb, {"Content-Encoding": "deflate"})[0] == 413
     lists = json.dumps(request(data=[[]] * 1_000_000), separators=(",", ":"))
     assert call(gateway.at["http"], "POST", INFER, lists)[0] == 400
@@ -119,8 +126,8 @@ def message(raw=(), **changes):
 
 
 def test_grpc_takes_typed_contents(stub, mlp):
-    answer = stub.ModelInfer(message(contents={"fp32_contents": normal(8).tolist()}))
-    assert_same(np.frombuffer(answer.raw_output_contents[0], "<f4"), mlp(normal(1, 8))[0])
+    response = stub.ModelInfer(message(contents={"fp32_contents": normal(8).tolist()}))
+    assert_same(np.frombuffer(response.raw_output_contents[0], "<f4"), mlp(normal(1, 8))[0])
 
 
 @pytest.mark.parametrize(

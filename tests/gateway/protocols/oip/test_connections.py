@@ -18,8 +18,8 @@ from tests.support.gateway import (
     call,
     gateway_in_thread,
     gateway_process,
-    http_answer,
     http_request,
+    http_response,
     narrow_connection,
 )
 from tests.support.gateway_callers import grpc_output, grpc_request, grpc_stub
@@ -62,7 +62,7 @@ def test_idle_connections_are_closed_and_busy_ones_are_not(gateway, mlp, monkeyp
         stack.callback(done.set)
         # The model holds this request until another comes.
         waiting = connect(stack, at["http"], request)
-        # The kernel takes the whole of this answer, and the caller has yet to read it.
+        # The kernel takes the whole of this response, and the caller has yet to read it.
         unread = stack.enter_context(narrow_connection(at["http"]))
         unread.sendall(http_request("mlp", {"x": (rows := normal(20_000, 8))}))
         stream = stub.ModelStreamInfer(grpc_request("mlp", {"x": x}) for _ in [0] if done.wait(30))
@@ -84,11 +84,11 @@ def test_idle_connections_are_closed_and_busy_ones_are_not(gateway, mlp, monkeyp
         done.set()
         unread.sendall(LIVE)
         with unread.makefile("rb") as file:
-            assert_same(http_answer(file), mlp(rows))
+            assert_same(http_response(file), mlp(rows))
             assert b" 200 " in file.readline()
         assert_same(grpc_output(next(stream)), mlp(x))
         assert_same(grpc_output(stub.ModelInfer(grpc_request("pairs", {"x": x}), 30)), mlp(x))
-        assert_same(http_answer(stack.enter_context(waiting.makefile("rb"))), mlp(x))
+        assert_same(http_response(stack.enter_context(waiting.makefile("rb"))), mlp(x))
 
 
 def test_a_grpc_connection_without_calls_is_closed_unnoticed(gateway, monkeypatch):

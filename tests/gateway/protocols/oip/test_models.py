@@ -120,7 +120,7 @@ async def infer(forwarder, model, position=None):
 
 
 @pytest.mark.parametrize("position", [None, StreamPosition("versions")])
-def test_an_answer_has_the_version_of_the_file_that_gave_it(gateway, position):
+def test_a_result_has_the_version_of_the_file_that_gave_it(gateway, position):
     changes = {"mlp": {"version": "old file", "repository_version": 1}}
 
     async def test(forwarder):

@@ -8,7 +8,7 @@ import pytest
 from inferlane import InferenceError
 from inferlane_gateway.protocols.oip.raw import raw_feed
 from inferlane_schemas.wire.model_info import ModelInfo, Port
-from tests.support.gateway import call, http_answer, narrow_connection
+from tests.support.gateway import call, http_response, narrow_connection
 from tests.support.graphs import assert_same, normal
 
 RAW = {"Inference-Header-Content-Length": "0"}
@@ -24,14 +24,14 @@ def test_the_body_is_the_input_and_the_outputs_are_binary(gateway, mlp):
     head = "POST /v2/models/mlp/infer HTTP/1.1\r\nHost: x\r\nConnection: close\r\nContent-Length: 32\r\n"
     with narrow_connection(gateway.at["http"]) as connection, connection.makefile("rb") as file:
         connection.sendall(f"{head}Inference-Header-Content-Length: 0\r\n\r\n".encode() + x.tobytes())
-        answer = file.read()
-    assert b'"binary_data_size":12' in answer
-    assert_same(http_answer(io.BytesIO(answer)), mlp(x))
+        response = file.read()
+    assert b'"binary_data_size":12' in response
+    assert_same(http_response(io.BytesIO(response)), mlp(x))
 
 
 def test_a_model_with_several_inputs_is_refused(gateway):
-    status, answer = call(gateway.at["http"], "POST", "/v2/models/mixed/infer", b"abcd", RAW)
-    assert status == 400 and "one input, and this has 4" in answer["error"]
+    status, response = call(gateway.at["http"], "POST", "/v2/models/mixed/infer", b"abcd", RAW)
+    assert status == 400 and "one input, and this has 4" in response["error"]
 
 
 @pytest.mark.parametrize(

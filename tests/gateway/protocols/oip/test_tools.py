@@ -24,9 +24,9 @@ def test_curl_as_the_docs_show_it(gateway, mlp):
     script = script.replace("127.0.0.1:8000", gateway.at["http"]).replace("\ncurl", "\necho\ncurl")
     environment = os.environ | {"no_proxy": "*"}
     done = subprocess.run(["sh", "-ec", script], capture_output=True, check=True, env=environment)
-    metadata, answer = map(json.loads, done.stdout.splitlines())
+    metadata, response = map(json.loads, done.stdout.splitlines())
     assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 8]}]
-    assert_same(np.float32([answer["outputs"][0]["data"]]), mlp(np.arange(1, 9, dtype=np.float32)[None]))
+    assert_same(np.float32([response["outputs"][0]["data"]]), mlp(np.arange(1, 9, dtype=np.float32)[None]))
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
@@ -34,8 +34,10 @@ def test_curl_with_a_large_body_in_chunks(gateway, mlp):
     x = normal(12_000, 8)
     body = json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": x.shape, "data": x.tolist()}]})
     command = ["curl", "-sf", "--noproxy", "*", "-XPOST", "-T-", f"{gateway.at['http']}/v2/models/mlp/infer"]
-    answer = json.loads(subprocess.run(command, input=body.encode(), capture_output=True, check=True).stdout)
-    assert_same(np.float32(answer["outputs"][0]["data"]).reshape(-1, 3), mlp(x))
+    response = json.loads(
+        subprocess.run(command, input=body.encode(), capture_output=True, check=True).stdout
+    )
+    assert_same(np.float32(response["outputs"][0]["data"]).reshape(-1, 3), mlp(x))
 
 
 @pytest.fixture(scope="module")

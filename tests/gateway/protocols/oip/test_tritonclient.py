@@ -72,7 +72,7 @@ def test_health_and_descriptions(triton):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 40_000])
-def test_answers_are_the_models(triton, mlp, rows):
+def test_results_are_the_models(triton, mlp, rows):
     x = normal(rows, 8)
     result = triton.infer("mlp", {"x": x}, request_id="r1", model_version="1", priority=1, timeout=30_000_000)
     assert result.get_response(**triton.as_json)["id"] == "r1"
@@ -174,16 +174,16 @@ def test_a_sequence_id_serves_again_and_for_another_model(triton, mlp):
 
 
 @pytest.mark.parametrize("sequence_id", [0, 77])
-def test_streaming_answers_in_order_and_outlives_an_error(gateway, mlp, sequence_id):
-    answers = queue.Queue()
+def test_streaming_responds_in_order_and_outlives_an_error(gateway, mlp, sequence_id):
+    responses = queue.Queue()
     xs = [normal(1, 7 if seed == 5 else 8, seed=seed) for seed in range(200)]
     with tritonclient.grpc.InferenceServerClient(gateway.at["grpc"]) as client:
-        client.start_stream(lambda result, error: answers.put((result, error)))
+        client.start_stream(lambda result, error: responses.put((result, error)))
         for i, x in enumerate(xs):
             tensors = inputs(tritonclient.grpc, x=x)
             client.async_stream_infer("mlp", tensors, request_id=str(i), sequence_id=sequence_id)
         for i, x in enumerate(xs):
-            result, error = answers.get(timeout=30)
+            result, error = responses.get(timeout=30)
             if i == 5:
                 assert "invalid_input" in str(error)
             else:
@@ -213,12 +213,12 @@ def test_a_stream_that_is_cancelled_frees_its_work(gateway):
     until(lambda: gateway.status()["pending"] == 0)
 
 
-def test_every_streamed_answer_is_marked_final(gateway):
-    answers, feed = queue.SimpleQueue(), inputs(tritonclient.grpc, x=normal(1, 8))
+def test_every_streamed_response_is_marked_final(gateway):
+    responses, feed = queue.SimpleQueue(), inputs(tritonclient.grpc, x=normal(1, 8))
     with tritonclient.grpc.InferenceServerClient(gateway.at["grpc"]) as client:
-        client.start_stream(lambda result, error: answers.put(error or result.get_response()))
+        client.start_stream(lambda result, error: responses.put(error or result.get_response()))
         client.async_stream_infer("mlp", feed, enable_empty_final_response=True)
-        assert answers.get(timeout=30).parameters["triton_final_response"].bool_param
+        assert responses.get(timeout=30).parameters["triton_final_response"].bool_param
     with grpc_stub(gateway.at["grpc"]) as stub:
         [failed] = stub.ModelStreamInfer(iter([grpc_request("nothing", {"x": normal(1, 8)})]), 30)
     assert failed.error_message and failed.infer_response.parameters["triton_final_response"].bool_param

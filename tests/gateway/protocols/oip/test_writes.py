@@ -1,4 +1,4 @@
-"""Which gRPC answers are written while some readers are stopped."""
+"""Which gRPC responses are written while some readers are stopped."""
 
 import asyncio
 from functools import partial
@@ -59,7 +59,7 @@ def test_a_reader_that_came_among_stopped_ones_does_not_wait_for_ever():
     assert sorted(rig.begun) == list(range(20))
 
 
-def test_neither_one_caller_nor_one_huge_answer_holds_up_others():
+def test_neither_one_caller_nor_one_huge_response_holds_up_others():
     rig, caller = Rig(), CallerUsage()
     rig.add("huge", 0, 2000 * MB)
     for _ in range(50):
