@@ -1,1 +1,1 @@
-"""The broker: admits, queues, dispatches, orders and publishes. Not public API."""
+"""The broker admits requests, hands them to workers, and sends their outcomes in order. Not public API."""

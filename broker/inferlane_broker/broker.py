@@ -1,4 +1,7 @@
-"""The broker without its sockets: messages and the time go in, messages come out."""
+"""The broker without its sockets: messages and the time go in, and messages come out.
+
+`Broker` passes each message to the component that owns the state, and `step` ends each turn of the loop.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -38,21 +41,12 @@ from inferlane_schemas.wire.client import (
     Subscribe,
 )
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import (
-    Failure,
-    Goodbye,
-    Heartbeat,
-    Reset,
-    Shared,
-    Standing,
-    Welcome,
-)
+from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Standing, Welcome
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import CONFIGURATION, Status
 from inferlane_transport.segments import Attach, unavailable
 
-# While requests are pending, workers that hold some are sent a heartbeat this often: a send is how a closed
-# connection is found.
+# The tick while requests are pending. Each sends busy workers a heartbeat, which detects a closed connection.
 BUSY_TICK_S = 0.1
 # A model may lack workers this long before clients are told to prefer other brokers.
 _UNSERVED_AFTER_S = 2.0
@@ -70,7 +64,7 @@ class Broker:
         graphs: Config | None = None,
         name: str = "",
     ) -> None:
-        """`graphs` is the configuration whose pipelines and joins it runs. No two brokers share a `name`."""
+        """`graphs` is the configuration with the pipelines and joins. No two brokers share a `name`."""
         self.name = name
         self.config = config
         models = list(models)
@@ -98,7 +92,7 @@ class Broker:
         self._drain_until = math.inf
         self._standing = Standing()
         self._served_at: dict[str, float] = {}
-        # An edit that waits for workers, and why.
+        # A new configuration that waits for workers to fit it, and the reason.
         self._edit: PendingEdit | None = None
         self._obstacle: str | None = None
         self._configure(models, PendingEdit(graphs or Config()), now)
@@ -116,7 +110,7 @@ class Broker:
         return self._obstacle and f"the edit waits for workers that fit it: {self._obstacle}"
 
     def switch(self, config: Config, versions: Mapping[str, InService], now: float) -> None:
-        """For `serve`, which has checked that they fit: take a configuration and its versions in one step."""
+        """Take a configuration and its versions in one step. `serve` has checked that they fit."""
         self._configure(config.models, PendingEdit(config), now, versions)
 
     def _try_edit(self, now: float) -> None:
@@ -180,10 +174,8 @@ class Broker:
                 self._outbox.fold_for(peer)
             self._outbox.to_client(peer, self._welcome(now))
         elif connection := self.connections.by_peer.get(peer):
-            connection.heard, connection.grace_s = (
-                now,
-                message.grace_s if isinstance(message, Heartbeat) else 0.0,
-            )
+            connection.heard = now
+            connection.grace_s = message.grace_s if isinstance(message, Heartbeat) else 0.0
             if isinstance(message, Requests):
                 self._on_requests(connection, message, payload, now)
             else:
@@ -254,9 +246,8 @@ class Broker:
                     elif stream := connection.streams.get(message.stream):
                         stream.on_restore(message, payload, now)
                 except InferenceError as error:
-                    self.connections.refuse(
-                        connection, message.stream, Failure(error.code, error.message), now
-                    )
+                    failure = Failure(error.code, error.message)
+                    self.connections.refuse(connection, message.stream, failure, now)
             case Allow() if subscription := connection.subscriptions.get(message.stream):
                 self.named_streams.allow(subscription, message, now)
             case Allow() if stream := connection.streams.get(message.stream):
@@ -328,7 +319,7 @@ class Broker:
     # Time
 
     def step(self, now: float) -> list[Send]:
-        """Act on all that has come in, and on the time."""
+        """End a turn of the loop: act on its messages and on the time, and return what to send."""
         while self._cancelling:
             self._cancelling.popitem()[0].apply_cancellations(now)
         self.tracker.expire(now)
@@ -344,16 +335,12 @@ class Broker:
         return min(self.tracker.next_deadline(), self._next_tick(), self.pipelines.next_wake())
 
     def _next_tick(self) -> float:
-        busy = (
-            self.counts.pending
-            or self.connections.claims
-            or self.named_streams.echoes
-            or self.admission.draining
-        )
+        waiting = self.connections.claims or self.named_streams.echoes
+        busy = self.counts.pending or waiting or self.admission.draining
         return self._ticked + min(BUSY_TICK_S if busy else math.inf, self.fleet.beat_s, self._client_beat_s)
 
     def _tick(self, now: float) -> None:
-        # When the broker itself stood still, nobody's silence means anything.
+        # If the broker itself was stalled, a peer's silence is no sign that the peer is dead.
         stalled = now - self._ticked > 3 * self.fleet.beat_s
         self._ticked = now
         self.fleet.tick(stalled, now)
@@ -361,7 +348,7 @@ class Broker:
         self.connections.settle_claims(now)
         self.named_streams.send_echoes(now)
         self._review_standing(now)
-        # Half of what is free, so that the queues can grow until the next tick and stay within the limit.
+        # Replay logs get half of the free bytes, so that the queues can grow until the next tick.
         self.named_streams.share_replay((self.admission.max_bytes - self.admission.total.bytes) // 2)
         self.tracker.give_up_unserved(self.config.unavailable_after_s, now)
         self._remove_models(now)
@@ -380,7 +367,7 @@ class Broker:
                     stream.fail_all(refusal, now)
         self.connections.expire(now)
 
-    # Stopping and looking in
+    # Stopping and status
 
     def drain(self, now: float) -> None:
         """Take no more requests. Clients keep them, and send them to the next broker."""
@@ -414,7 +401,7 @@ class Broker:
         )
 
     def show_reload_errors(self, errors: Mapping[str, str]) -> None:
-        """Why changes to its own configuration or models are not in effect. Safe from any thread."""
+        """Record why changes to the configuration or models are not in effect. Safe from any thread."""
         self._reload_errors = errors
 
     def reload_errors(self) -> dict[str, str]:
@@ -422,7 +409,7 @@ class Broker:
         return {**self.fleet.reload_errors(), **waiting, **self._reload_errors}
 
     def validate(self) -> None:
-        """Check each part's accounts against what it really holds. Raises AssertionError."""
+        """Check each component's counts against what it really holds. Raises AssertionError."""
         streams, counts = self.connections.streams(), self.counts
         pending, size = 0, self.dispatcher.validate() + self.pipelines.validate() + self._outbox.validate()
         for stream in streams:

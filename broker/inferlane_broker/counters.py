@@ -18,8 +18,9 @@ SECONDS = (
 )
 REASONS = ("full", "ready", "waited", "deadline", "retry")
 ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-# So many workers that have gone keep their counts, in case they come back.
+# This many workers that have gone keep their counts, in case they come back.
 _DEPARTED_WORKERS = 64
+# A stream is shown as failing after this many errors in a row.
 _FAILING_AFTER = 3
 
 
@@ -86,15 +87,15 @@ class ModelStats:
 
 
 class StreamStats:
-    """One name's counts, over all of its producers."""
+    """One named stream's counts, over all of its producers."""
 
     __slots__ = ("_errors_in_a_row", "ended_at", "errors", "failing", "finished", "last_input", "model", "ok")
 
     def __init__(self, now: float) -> None:
-        # None until it has had a producer.
+        # None until the stream has had a producer.
         self.model: str | None = None
         self.last_input = now
-        # Its producer has ended it, or taken it to another broker, so that silence is no fault.
+        # The producer has ended the stream or moved it to another broker, so silence is no fault.
         self.finished = False
         self.ended_at: float | None = None
         self.ok = 0

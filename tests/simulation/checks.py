@@ -33,7 +33,7 @@ class Request:
 
 
 def check_outcome(world, request, result, excused):
-    """The result is an error that something in this run accounts for. Returns True for an answer."""
+    """The result is an error that some event of this simulation explains. Returns True for an answer."""
     error = result.error
     code = error and error.code
     world.seen[code or "ok"] += 1
@@ -120,14 +120,14 @@ def leftovers(broker, workers):
     connections, named_streams, total = broker.connections, broker.named_streams, broker.admission.total
     models, known = broker.catalog.entries.values(), broker.dispatcher.workers.values()
     replicas = [replica for model in models for replica in model.replicas]
-    inlets = broker.pipelines.inlets.values()
+    joins = [inlet.join for inlet in broker.pipelines.inlets.values() if inlet.join]
     counts = {
         "pending": broker.counts.pending,
         "admitted requests": total.requests,
         "admitted bytes": total.bytes or total.results or total.reserved or total.unread,
         "paused streams": len(broker.admission.paused),
         "parked streams": len(broker.tracker.backpressure.parked),
-        "sessions": len(connections.by_peer),
+        "connections": len(connections.by_peer),
         "open streams": connections.open_count,
         "echoes": len(named_streams.echoes),
         "claims": len(connections.claims),
@@ -135,8 +135,8 @@ def leftovers(broker, workers):
         "subscriptions": sum(len(named.subscriptions) for named in named_streams.by_name.values()),
         "queues": any(model.queue.requests or model.queue.bytes or model.queue.flows for model in models),
         "suspects": sum(len(model.suspects) for model in models),
-        "executions": sum(len(pipeline.traversals) for pipeline in broker.pipelines.by_name.values()),
-        "joins": sum(inlet.join.groups + len(inlet.join.loans.parties) for inlet in inlets if inlet.join),
+        "traversals": sum(len(pipeline.traversals) for pipeline in broker.pipelines.by_name.values()),
+        "joins": sum(len(join.groups) + len(join.retained.parties) for join in joins),
         "deadlines": broker.tracker.next_deadline() < math.inf,
         "credit in use": any(replica.rows or replica.bytes for replica in replicas),
         "held jobs": sum(len(worker.dispatched_jobs) for worker in known),

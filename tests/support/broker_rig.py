@@ -29,7 +29,7 @@ class BrokerRig:
         self.now = 0.0
         self.broker = Broker(BrokerConfig(**config), models, self.now)
         self.broker.attach = shared_memory.attach
-        # Those who send heartbeats as time passes.
+        # The peers that send heartbeats as time passes.
         self.living = []
         self.mail = defaultdict(list)
         self._decoders = {False: codec.to_client(), True: codec.to_worker()}
@@ -134,7 +134,7 @@ class FakeWorker(Peer):
 
     @property
     def held(self):
-        """The jobs not yet answered, each with its frame."""
+        """The jobs not yet answered, each with its part."""
         mail = [item for item in self.rig.mail[self.peer] if isinstance(item[0], Jobs)]
         jobs = [pair for message, parts in mail for pair in zip(message.jobs, parts, strict=True)]
         return [(job, part) for job, part in jobs if job.id not in self._answered]

@@ -1,4 +1,4 @@
-"""An example of every message to the broker, and a broker in mid-work to aim parts at."""
+"""An example of every message to the broker, and a broker in mid-work to give them to."""
 
 from unittest.mock import patch
 

@@ -23,7 +23,7 @@ from tests.support.paths import ROOT
 
 
 def step(name, *inputs, outputs=("y",), **keys):
-    """A node that runs a function of `steps.py`."""
+    """A node that runs a function of `pipeline_steps.py`."""
     mapped = {"inputs": list(inputs)} if inputs else {}
     return {"function": f"tests.support.pipeline_steps:{name}", "outputs": list(outputs), **mapped, **keys}
 
@@ -45,7 +45,7 @@ def config_of(pipelines, models=(), **tables):
 
 
 def functions_of(graphs):
-    return {name: Function(name, plan, "cpu") for name, plan in function_specs(graphs).items()}
+    return {name: Function(name, spec, "cpu") for name, spec in function_specs(graphs).items()}
 
 
 def plain(value):

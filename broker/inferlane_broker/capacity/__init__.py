@@ -1,1 +1,1 @@
-"""Accounts for what the broker holds: requests, bytes, unsent messages and clients' shared memory."""
+"""Counts and limits what the broker holds: requests, bytes, unsent messages and clients' shared memory."""

@@ -1,15 +1,14 @@
-"""The broker's room, and who gets it.
+"""Admission control: shares the broker's room, in requests and bytes, between streams.
 
 Bytes are charged from a request's admission until its result has left the process: first for its inputs, then
-for the result that it is expected to give, and last for the real one.
+for its expected result, and last for the real one.
 
-For requests, half of the room goes to whoever comes. Past that, a stream is held to an equal share of the
-other half, so that a flooding producer stops while a quiet one still gets in.
+Any stream's requests may take the first half of the room. Past that, each stream is held to an equal share of
+the second half, so that a flooding producer is paused while a quiet one still gets in.
 
-For results, a stream may take a quarter of what is free, up to a modest amount. It gets more only from the
-first half of the room, which leaves the second for everybody else. Results and small requests also have a
-little room beyond the limit, so that a full broker can still run what it holds, and still answers a quiet
-caller.
+A stream's results may take a quarter of the free room, up to `modest_bytes`. They get more only from the
+first half of the room. Results and small requests may also use `spare_bytes` beyond the limit, so that a full
+broker can still finish what it holds, and still answers a quiet caller.
 """
 
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from itertools import islice
 from typing import Protocol
 
 _MAX_SPARE_BYTES = 64 << 20
+# Bounds the work of one turn when many streams are paused.
 _RESUMES_PER_TURN = 64
 
 
@@ -24,7 +24,7 @@ _RESUMES_PER_TURN = 64
 class Usage:
     requests: int = 0
     bytes: int = 0
-    # Of `bytes`: those of results, real or expected; and of these, the expected ones and the unread ones.
+    # `results` is part of `bytes`. Of results, `reserved` are only expected, and `unread` wait for a reader.
     results: int = 0
     reserved: int = 0
     unread: int = 0
@@ -48,7 +48,7 @@ class Admission:
         self.modest_bytes = self.spare_bytes // 4
         self.total = Usage()
         self.draining = False
-        # In order of arrival, each with the requests and bytes that it wants room for.
+        # Paused streams in order of arrival, each with the requests and bytes that it needs room for.
         self.paused: dict[Applicant, tuple[int, int]] = {}
         self._max_stream_requests = max_stream_requests
         self._busy_streams = 0
@@ -68,7 +68,7 @@ class Admission:
         )
 
     def is_overrun(self, stream: Usage, excused_bytes: int) -> bool:
-        """Whether a stream that was let in past its limits has used them up again with other bytes."""
+        """Whether a stream is past its share even without `excused_bytes`, or at its limit of requests."""
         over_share = (stream.bytes - excused_bytes) * 2 * (self._busy_streams + 1) > self.max_bytes
         return over_share or stream.requests >= self._max_stream_requests
 
@@ -122,13 +122,13 @@ class Admission:
 
     @property
     def backlog_bytes(self) -> int:
-        """How much may be on its way to one reader. It falls as the broker fills, for many may stop."""
+        """The limit on unsent bytes for one reader. It falls as the broker fills, since many may stop."""
         return max(
             self.spare_bytes // 256, min(self.spare_bytes // 2, (self.free_bytes - self.max_bytes // 2) // 16)
         )
 
     def result_room(self, stream: Usage, behind: bool) -> int:
-        """The bytes of further results that a stream may have. One whose reader is behind gets few."""
+        """How many more bytes of results a stream may have. It gets few if its reader is `behind`."""
         free = self.free_bytes + stream.results
         room = min(free // 4, self.modest_bytes)
         return (room if behind else max(room, (free - self.max_bytes // 2) // 2)) - stream.results
@@ -142,7 +142,7 @@ class Admission:
             return True
         return not self.total.reserved and self.total.unread <= max_unread_bytes
 
-    # Accounts. Negative amounts give room back.
+    # Charging. Negative amounts give room back.
 
     def charge(self, stream: Usage, requests: int, size: int) -> None:
         self._busy_streams += bool(stream.requests + requests) - bool(stream.requests)
@@ -169,14 +169,14 @@ class Admission:
         stream.unread = size
 
     def charge_unread(self, usage: Usage, size: int) -> None:
-        """For results that no stream holds any more, and that are still in this process."""
+        """Charge for results that have left their stream but are still in this process."""
         self.charge_results(usage, size)
         self.mark_unread(usage, usage.results)
 
     def validate(self, streams: list[Usage], held_bytes: int) -> None:
-        """`held_bytes` is what the broker's parts really hold, as each has counted it."""
+        """`held_bytes` is what the broker's components really hold, by their own count."""
         total = self.total
         assert total.bytes == held_bytes, f"{total.bytes} admitted bytes, but {held_bytes} are held"
-        assert total.requests == sum(stream.requests for stream in streams), "admitted requests are astray"
+        assert total.requests == sum(stream.requests for stream in streams), "requests are miscounted"
         assert self._busy_streams == sum(bool(stream.requests) for stream in streams)
         assert 0 <= total.reserved <= total.results <= total.bytes and total.unread >= 0, total

@@ -1,8 +1,8 @@
 """The broker's hold on one request's shared memory.
 
 A request can end, by its deadline or a cancellation, while a worker still reads its tensors. So the outcome
-does not free the memory. Each task and each job that points into it holds the lease, and the client is told
-when the last of them lets go.
+does not free the memory. Each task and each job that points into the memory holds the lease, and the client
+is told when the last of them lets go.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from inferlane_transport.segments import Segment
 
 class Lease:
     def __init__(self, segment: Segment | None, on_end: Callable[[bool], None]) -> None:
-        """The maker holds it at first. `on_end` is told whether the memory may be used again."""
+        """The creator is the first holder. `on_end` is told whether the memory may be used again."""
         self.segment = segment
         self.holders = 1
         self._on_end = on_end

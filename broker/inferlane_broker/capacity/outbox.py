@@ -15,7 +15,7 @@ from inferlane_schemas.wire.codec import Parts, encode, folded
 from inferlane_schemas.wire.common import Message
 
 _OUTCOMES_PER_MESSAGE = 256
-# A receipt wakes a thread, which pays only for this many bytes.
+# Each receipt wakes a thread, so a client gets one only after this many bytes.
 RECEIPT_BYTES = 256 << 10
 Waiter = Callable[[float], None]
 
@@ -41,7 +41,7 @@ class _Turn:
 
 @dataclass(slots=True)
 class _Backlog:
-    """The bytes that wait in one client's socket, and those who wait for them to go."""
+    """The bytes that wait in one client's socket, and the callbacks to call once they have left."""
 
     bytes: int = 0
     waiters: dict[Waiter, None] = field(default_factory=dict)
@@ -52,7 +52,7 @@ def _unchanged(parts: Parts) -> Parts:
 
 
 class Outbox:
-    """Outcomes for one client share a message, which follows the turn's other messages to it."""
+    """A turn's outcomes for one client share a message, sent after that client's other messages."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
@@ -79,7 +79,7 @@ class Outbox:
         return turn
 
     def outcome(self, peer: bytes, outcome: Outcome, parts: Parts, size: int = 0) -> None:
-        """`size` is to be charged until the outcome has left."""
+        """Queue an outcome. `size` bytes are charged until the outcome has left."""
         turn = self._turn(peer)
         if len(turn.outcomes[-1]) >= _OUTCOMES_PER_MESSAGE:
             turn.outcomes.append([])
@@ -114,7 +114,7 @@ class Outbox:
         backlog = self._backlogs[peer]
         backlog.bytes -= receipt
         self._admission.charge_unread(self._usage, -receipt)
-        # One who fills the socket again goes to the back, so that a connection's streams take turns.
+        # A waiter that fills the socket again goes to the back, so that a connection's streams take turns.
         while backlog.waiters and self._is_short(backlog):
             waiter = next(iter(backlog.waiters))
             del backlog.waiters[waiter]
@@ -141,8 +141,6 @@ class Outbox:
         return sends
 
     def validate(self) -> int:
-        """Returns the bytes that it holds."""
-        assert all(backlog.bytes > 0 for backlog in self._backlogs.values()), (
-            "a waiter has no receipt to come"
-        )
+        """Returns the bytes that wait in sockets."""
+        assert all(backlog.bytes > 0 for backlog in self._backlogs.values()), "a backlog awaits no receipt"
         return sum(backlog.bytes for backlog in self._backlogs.values())

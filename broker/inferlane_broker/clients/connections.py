@@ -10,21 +10,14 @@ from inferlane_broker.clients.named_streams import NamedStreams
 from inferlane_broker.clients.stream import Stream
 from inferlane_broker.outcomes.subscriptions import Subscription
 from inferlane_schemas.config.tables import BrokerConfig
-from inferlane_schemas.errors import (
-    DROPPED,
-    INVALID_INPUT,
-    TOO_LARGE,
-    UNAUTHORIZED,
-    InferenceError,
-    quoted,
-)
+from inferlane_schemas.errors import DROPPED, INVALID_INPUT, TOO_LARGE, UNAUTHORIZED, InferenceError, quoted
 from inferlane_schemas.wire.client import Close, Open, Refused, Subscribe
 from inferlane_schemas.wire.common import AWAY_S, Failure, Heartbeat
 from inferlane_schemas.wire.sizes import check_name
 from inferlane_transport.segments import Segment
 
-# What a dead producer sent last may still be read this long after its successor came.
-_LAST_WORDS_S = 0.3
+# A dead producer's last messages may still arrive this long after its successor has claimed the name.
+_IN_FLIGHT_S = 0.3
 _PROBE_EVERY_S = 0.05
 
 
@@ -33,7 +26,7 @@ class ClientConnection:
     peer: bytes
     client: str
     heard: float
-    # Further silence that is allowed, while a large message is on its way.
+    # Extra silence that is allowed while a large message is on its way.
     grace_s: float = 0.0
     probed: float = -math.inf
     segment: Segment | None = None
@@ -42,13 +35,15 @@ class ClientConnection:
 
 
 class _Held(NamedTuple):
-    """A lossless subscription whose consumer is away."""
+    """A lossless subscription whose consumer has disconnected. Its position is kept for `AWAY_S`."""
 
     subscription: Subscription
     since: float
 
 
 class ClientConnections:
+    """Opens and closes streams and subscriptions. A name has one writer, and other streams must claim it."""
+
     def __init__(
         self,
         config: BrokerConfig,
@@ -59,7 +54,7 @@ class ClientConnections:
         self.by_peer: dict[bytes, ClientConnection] = {}
         # Streams that wait for a name whose writer may be dead, and since when.
         self.claims: dict[Stream, float] = {}
-        # By client and number.
+        # By client id, then by subscription number.
         self.held: dict[str, dict[int, _Held]] = {}
         self.open_count = 0
         self._config = config
@@ -76,7 +71,7 @@ class ClientConnections:
         self.by_peer[peer] = self._by_client[client] = ClientConnection(peer, client, now)
 
     def detach(self, connection: ClientConnection, now: float, may_return: bool = True) -> None:
-        """Forget a connection. What it sent under a name still runs, for the consumers' sake."""
+        """Forget a connection. The requests of its named streams still run, for their consumers."""
         del self.by_peer[connection.peer], self._by_client[connection.client]
         for subscription in connection.subscriptions.values():
             self._named_streams.suspend(subscription)
@@ -139,7 +134,7 @@ class ClientConnections:
             if peer and (writer.client != stream.client or writer.ending):
                 return False
             if writer.client == stream.client and writer.opening.epoch == stream.opening.epoch:
-                # The same producer, reconnected: it sends all of this again.
+                # The same producer, reconnected: it sends its unanswered requests again.
                 writer.delivery.publish_to(None)
             if peer:
                 failure = Failure(DROPPED, f"this client opened stream {quoted(name)} again")
@@ -150,7 +145,7 @@ class ClientConnections:
         return True
 
     def settle_claims(self, now: float) -> None:
-        """Give a name to its claimant once the writer is gone; refuse once the writer shows life."""
+        """Give each claimed name away once its writer is gone, or refuse once the writer is heard from."""
         for stream, since in list(self.claims.items()):
             if self._take_name(stream, now):
                 del self.claims[stream]
@@ -158,7 +153,7 @@ class ClientConnections:
                 continue
             writer = self._named_streams.writers[stream.opening.name]
             assert writer.delivery.peer and stream.delivery.peer
-            if not writer.ending and self.by_peer[writer.delivery.peer].heard > since + _LAST_WORDS_S:
+            if not writer.ending and self.by_peer[writer.delivery.peer].heard > since + _IN_FLIGHT_S:
                 message = (
                     f"another client is sending stream {quoted(stream.opening.name)}; "
                     "stop that producer, or choose another name"
@@ -169,7 +164,7 @@ class ClientConnections:
                 self._probe(writer, now)
 
     def _probe(self, writer: Stream, now: float) -> None:
-        """Sending is how a closed connection is found. Seldom, so that claims cannot flood the writer."""
+        """Send a heartbeat, to detect a closed connection. The rate is limited against floods of claims."""
         peer = writer.delivery.peer
         if peer and now - (connection := self.by_peer[peer]).probed >= _PROBE_EVERY_S:
             connection.probed = now
@@ -230,18 +225,18 @@ class ClientConnections:
         self._unsubscribe(held.subscription, now)
 
     def release_held(self, client: str, now: float) -> None:
-        """For a client that is back, and has renewed the subscriptions that it still wants."""
+        """Drop a client's held subscriptions. It has left for good, or renewed those that it wants."""
         for number in list(self.held.get(client, ())):
             self._release(client, number, now)
 
     def release_held_for(self, peer: bytes, number: int | None, now: float) -> None:
-        """A client that was given up closes one subscription, or all, on its old connection."""
+        """Drop one held subscription, or all, that a timed-out client closes on its old connection."""
         for client, held in list(self.held.items()):
             for each, (subscription, _) in list(held.items()):
                 if subscription.peer == peer and number in (None, each):
                     self._release(client, each, now)
 
-    # Time and looking in
+    # Time and checks
 
     def expire(self, now: float) -> None:
         for connection in list(self.by_peer.values()):

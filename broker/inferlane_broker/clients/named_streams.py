@@ -1,4 +1,4 @@
-"""The named streams: who writes under each name, and who reads it."""
+"""The registry of named streams: which stream writes under each name, and when a name is forgotten."""
 
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from inferlane_schemas.wire.status import StreamStatus
 
 
 class _Echo(NamedTuple):
-    """The number that a consumer wants back, and how far the stream's writer had got when it asked."""
+    """A consumer's request for an echo: the number to send back, and the writer's next seq at that time."""
 
     number: int
     writer: Stream | None
@@ -38,10 +38,8 @@ class NamedStreams:
             config = self._config
             if len(self.by_name) >= 2 * config.max_streams:
                 self.expire(now, keep=config.max_streams // 2, patience_s=0.0)
-            limits = (config.replay_results, config.replay_mb << 20)
-            self.by_name[name] = NamedStream(
-                name, self._outbox, self._admission, *limits, partial(self._unblock, name), now
-            )
+            unblock = partial(self._unblock, name)
+            self.by_name[name] = NamedStream(name, self._outbox, self._admission, config, unblock, now)
         return self.by_name[name]
 
     def _unblock(self, name: str, now: float) -> None:
@@ -57,7 +55,7 @@ class NamedStreams:
         self.writers[named.name] = stream
 
     def orphan(self, writer: Stream, now: float) -> None:
-        """What it was sent still runs, for the consumers' sake."""
+        """Keep a writer whose producer has disconnected, so that its consumers get its pending outcomes."""
         self._orphans[writer] = now
 
     def abandon(self, stream: Stream, now: float, end_seq: int | None = None) -> None:
@@ -90,9 +88,9 @@ class NamedStreams:
             self._send_echo(subscription, now)
 
     def _send_echo(self, s: Subscription, now: float) -> None:
-        """Tell a consumer that it has all that was here when it asked, so that it may go on elsewhere.
+        """Tell a consumer that it has every outcome from before it asked, so that it may change brokers.
 
-        Requests that were under way count, unless they have stopped moving.
+        The echo also waits for the requests that were pending then, unless their stream is stuck.
         """
         number, writer, seq = self.echoes[s]
         if s.named.has_sent_all(s):
@@ -110,7 +108,7 @@ class NamedStreams:
     # Time and room
 
     def expire(self, now: float, keep: int, patience_s: float) -> None:
-        """Let go of writers that are done, and of unused names past the `keep` most recent.
+        """Drop orphaned writers that are done, and unused names past the `keep` most recent.
 
         A producer that comes back within `patience_s` goes on with its windows, so they stay open till then.
         """
@@ -119,20 +117,20 @@ class NamedStreams:
                 writer.stop_waiting(now)
             if not writer.usage.bytes:
                 self.abandon(writer, now)
-        unused = [t for t in self.by_name.values() if not t.subscriptions and t.name not in self.writers]
-        for rank, named in enumerate(sorted(unused, key=lambda t: -t.touched)):
+        unused = [n for name, n in self.by_name.items() if not n.subscriptions and name not in self.writers]
+        for rank, named in enumerate(sorted(unused, key=lambda named: -named.touched)):
             if rank >= keep or now - named.touched > AWAY_S:
                 del self.by_name[named.name]
 
     def share_replay(self, max_bytes: int) -> None:
-        """Keep all replay buffers together within `max_bytes`, by cutting the largest."""
+        """Keep all replay logs together within `max_bytes`, by cutting the largest."""
         if sum(named.bytes for named in self.by_name.values()) > max_bytes:
             by_size = sorted(self.by_name.values(), key=lambda named: named.bytes)
             for done, named in enumerate(by_size):
                 named.trim(max(0, max_bytes) // (len(by_size) - done))
                 max_bytes -= named.bytes
 
-    # Looking in
+    # Status
 
     def status(self, now: float) -> list[StreamStatus]:
         return [self.stream_status(named, now) for _, named in sorted(self.by_name.items())]

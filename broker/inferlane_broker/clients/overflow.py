@@ -1,8 +1,7 @@
-"""A `drop_oldest` stream's requests in the broker, in order of age.
+"""The `drop_oldest` policy: keeps a stream's requests in order of age, and drops those past `max_pending`.
 
 A request counts once it could run: at once, or when its window or join is complete. It can be dropped while
-it, or the task that carries it, waits for a worker. Dropping one sender's request never fails its join
-partners.
+it, or the task that carries it, waits for a worker. Dropping it never fails its join partners.
 """
 
 from bisect import bisect_left, insort
@@ -34,7 +33,7 @@ class Backlog:
             self._drop(self._spans(), lambda: self._requests - self._max_pending, now)
 
     def make_room(self, shortfall: Callable[[], int], now: float) -> None:
-        """For a run that a full broker has not yet admitted. That run is the newest, so any other may go."""
+        """Drop requests for a run that does not fit. That run is the newest, so any other may go."""
         self._drop(chain(self._spans(), [None]), shortfall, now)
 
     def _drop(self, spans: Iterable[_Span | None], excess: Callable[[], int], now: float) -> None:
@@ -47,7 +46,7 @@ class Backlog:
         drop_oldest(spans, lambda _: excess() > 0, drop)
 
     def _spans(self) -> Iterator[_Span]:
-        """What waits, oldest first. A run's last request stands apart, since it may be the newest of all."""
+        """The waiting requests, oldest first. A task's last is a span of its own: it may be the newest."""
         tasks, index = self._tasks, 0
         while index < len(tasks):
             task = tasks[index]

@@ -32,7 +32,7 @@ def check_position(run: Run, next_seq: int, ordered: bool) -> None:
 def check_contents(
     run: Run, parts: Parts, segment: Segment | None, lease: Lease | None, limits: Limits
 ) -> tuple[int, Failure | None]:
-    """The run's payload bytes, or why it will not reach the model. Fills in parts from shared memory."""
+    """The run's payload bytes, or why the run will not reach the model. Fills in parts from shared memory."""
     if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
         return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
     if error := run.error:
@@ -50,7 +50,7 @@ def check_contents(
 
 
 def _read_shared(run: Run, parts: Parts, segment: Segment | None, limits: Limits, copy: bool) -> None:
-    """Without a lease the client reuses its memory at the outcome, when a worker may still be reading."""
+    """Without a lease, `copy` is needed: the client may reuse its memory while a worker still reads it."""
     offsets = run.offsets or []
     if not segment or run.count != 1 or len(offsets) != len(parts):
         raise InferenceError(

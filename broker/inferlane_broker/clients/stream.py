@@ -1,4 +1,14 @@
-"""One producer's stream on one connection: it admits runs as tasks, and takes their outcomes."""
+"""One producer's stream on one connection. It admits runs as tasks, and passes their outcomes to `Delivery`.
+
+A stream is listening at first, and takes runs in order of `seq`. It is paused when a run does not fit, its
+windows are still taking the last run, or another stream has its name. It then ignores runs until the client
+has confirmed a `Resume`. The run with `end` makes it ending: no run may follow, and an end marker follows the
+last outcome. If the producer disconnects, a named stream finishes its requests for its consumers. Any other
+is abandoned, which fails all that is pending.
+
+Each admitted request is in one of the stream's tasks or in its reorder buffer, and is charged to `usage`
+until its outcome has left.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +49,7 @@ _FULL = "the broker's queues are full; send less, add workers, or raise max_queu
 _GONE = Failure(DROPPED, "its producer went away before it was answered")
 _CANCELLED = Failure(DROPPED, "cancelled by its sender")
 _EXPIRED = Failure(DEADLINE_EXCEEDED, "its sender stopped waiting for it")
-# So many errors may wait in a stream although the broker is full.
+# This many failed requests may wait for their turn in a stream although the broker is full.
 _MAX_WAITING_ERRORS = 16
 
 
@@ -69,7 +79,7 @@ class Stream:
         self._outbox = outbox
         self._counts = counts
         self._tasks: dict[Task, None] = {}
-        # From a pause until the client's resume, runs are ignored: it will send them again.
+        # From a pause until the client's resume, runs are ignored. The client sends them again.
         self._listening = True
         self._cancelled: dict[Failure, list[tuple[int, int]]] = {}
         drops = opening.overflow == "drop_oldest"
@@ -190,7 +200,7 @@ class Stream:
         return Failure(DROPPED if self._backlog else OVERLOADED, _FULL)
 
     def _may_wait(self, count: int) -> bool:
-        """Whether an error may pass a full broker: it leaves at once, or its stream has few waiting."""
+        """Whether a full broker admits a failed run: its outcome leaves at once, or few others wait."""
         waiting = self.delivery.order.requests
         return not waiting or waiting + count <= _MAX_WAITING_ERRORS
 
@@ -265,7 +275,7 @@ class Stream:
             self._sender.stop_waiting(_GONE, now)
 
     def abandon(self, now: float, end_seq: int | None = None) -> None:
-        """End all that is pending. With `end_seq`, consumers are also told that the stream ends there."""
+        """Fail every pending request. With `end_seq`, consumers are also told that the stream ends there."""
         if self._sender:
             self._sender.discard(_GONE, now)
         self.fail_all(_GONE, now)
@@ -275,7 +285,7 @@ class Stream:
             named.publish(self._end_marker(max(end_seq, self.next_seq)), now)
         self.delivery.publish_to(None)
 
-    # For its windows and joins
+    # As the `Source` of windows and joins
 
     def is_next(self, seq: int) -> bool:
         return self.delivery.is_next(seq)
@@ -284,7 +294,7 @@ class Stream:
         return self._admission.has_room(self.usage, 0, size) or self.is_awaited()
 
     def charge_for(self, request: Task, size: int) -> None:
-        """A window's last request is charged for all of it, and gives that back when it ends."""
+        """Charge a window's last request for the whole window, until that request ends."""
         request.unit_bytes += size
         self._admission.charge(self.usage, 0, size)
 
@@ -303,7 +313,7 @@ class Stream:
             self._paused_for_sender = False
             self.resume()
 
-    # As the owner of tasks
+    # As the `Owner` of tasks
 
     def adopt(self, task: Task) -> None:
         self._tasks[task] = None
@@ -329,7 +339,7 @@ class Stream:
         delivery.put(pending_outcome(Outcome(opening.stream, task.seq, count, *body), parts), now)
 
     def validate(self) -> tuple[int, int]:
-        """Returns its pending requests, and the bytes that it holds."""
+        """Returns the stream's pending requests, and the bytes that it holds."""
         pending = size = running = 0
         for task in self._tasks:
             assert task.state not in (State.NEW, State.DONE), f"a stream holds a task that is {task.state!r}"

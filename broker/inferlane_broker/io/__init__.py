@@ -1,1 +1,1 @@
-"""The broker's sockets and its loop. All that reads the clock or the network is here."""
+"""The broker's sockets and its loop: the only code that uses the network, and the source of `now`."""

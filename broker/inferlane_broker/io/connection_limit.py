@@ -1,7 +1,7 @@
-"""Ends connections that ZeroMQ has let in, which it offers no call for.
+"""Refuses clients while descriptors are short, and ends single connections, for which ZeroMQ has no call.
 
-It shuts the descriptor down and leaves closing it to ZeroMQ. The number may belong to another connection by
-then, so only one that came in through the given endpoint is touched; at worst some other peer reconnects.
+`hang_up` shuts a descriptor down, and ZeroMQ closes it. The number may have been reused by then, so only a
+connection to the given endpoint is touched. At worst, some other peer has to reconnect.
 """
 
 import logging
@@ -46,7 +46,7 @@ class ConnectionLimit:
         self.look()
 
     def look(self) -> None:
-        """Call it when `fd` is readable."""
+        """Check the newly accepted connections. Call it when `fd` is readable."""
         while sockets.readable(self._monitor):
             _, fd, endpoint = sockets.next_event(self._monitor)
             # A new descriptor gets the lowest free number, so its number says how many are in use.

@@ -10,7 +10,7 @@ import sys
 _EVERY_S = 10.0
 # About 20 ms of collecting.
 _FEW_MORE_BLOCKS = 200_000
-# A broker that is never that small must still collect at some time.
+# A broker that is never that small must still collect.
 _AT_LEAST_EVERY_S = 600.0
 
 

@@ -21,7 +21,7 @@ log = logging.getLogger("inferlane.broker")
 
 # For `clients` and for `workers`, the public key in each file.
 Admitted = dict[str, dict[Path, bytes]]
-# A connection that has not said who it is by then is closed. ZeroMQ's default is 30 s.
+# A connection that has not finished its handshake by then is closed. ZeroMQ's default is 30 s.
 _HANDSHAKE_MS = 10_000
 
 
@@ -32,18 +32,6 @@ def read_admitted(security: SecurityConfig | None) -> Admitted:
     return {"clients": keys.read_allowed(security.clients), "workers": keys.read_allowed(security.workers)}
 
 
-class _AllowList:
-    def __init__(self, listeners: "Listeners") -> None:
-        self._listeners = listeners
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        if self._listeners.admits(domain, key):
-            return True
-        # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
-        log.warning("refused a connection whose key is not among the %s under [security]", domain)
-        return False
-
-
 class Listeners:
     """Owns the ZeroMQ context, and undoes every bind when closed."""
 
@@ -51,7 +39,7 @@ class Listeners:
         self._cleanup = ExitStack()
         self._insecure = insecure
         self._pair = security and keys.read_pair(security.key)
-        self.admit(read_admitted(security))
+        self._admit(read_admitted(security))
         # Each client takes a descriptor, and two more for its shared memory.
         raise_descriptor_limit()
         self._context = zmq.Context()
@@ -63,15 +51,37 @@ class Listeners:
             authenticator.start()
             self._cleanup.callback(authenticator.stop)
             for domain in self.admitted:
-                authenticator.configure_curve_callback(domain, _AllowList(self))
+                authenticator.configure_curve_callback(domain, self)
 
-    def admit(self, admitted: Admitted) -> None:
-        """Replace the lists. Safe from any thread."""
+    def read_keys(self, security: SecurityConfig) -> None:
+        """Raises SetupError if a key cannot be read. Even then, keys whose files have gone are removed."""
+        if not (earlier := self.admitted):
+            return
+        try:
+            self._admit(read_admitted(security))
+        except SetupError:
+            self._admit(
+                {name: {f: key for f, key in old.items() if f.exists()} for name, old in earlier.items()}
+            )
+            raise
+        finally:
+            for name, by_file in self.admitted.items():
+                if by_file != earlier[name]:
+                    log.info("the keys of %s have changed; %d are admitted", name, len(by_file))
+
+    def _admit(self, admitted: Admitted) -> None:
         self.admitted = admitted
         self._keys = {domain: frozenset(by_file.values()) for domain, by_file in admitted.items()}
 
     def admits(self, domain: str, key: bytes) -> bool:
         return key in self._keys[domain]
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        """pyzmq's authenticator calls this, from its own thread, for each new connection."""
+        if not (is_admitted := self.admits(domain, key)):
+            # The key is left out, so that strangers cannot vary the line and pass the limit on repeats.
+            log.warning("refused a connection whose key is not among the %s under [security]", domain)
+        return is_admitted
 
     def router(self, max_part_bytes: int, receive_queue: int) -> Socket:
         router = self._context.socket(zmq.ROUTER)

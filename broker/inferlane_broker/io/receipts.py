@@ -1,7 +1,7 @@
 """Finds out when ZeroMQ has written a message out, or has given up on it.
 
 A part that is sent without a copy keeps its buffer alive for as long as ZeroMQ holds it. So the last part
-of a message is lent through a view of its own, and the end of that view is the receipt.
+of a message is sent through a memoryview of its own, and the receipt returns when that view is freed.
 """
 
 import weakref
@@ -16,7 +16,7 @@ from inferlane_transport.wakeup import Wakeup
 
 class Receipts:
     def __init__(self) -> None:
-        # Each client and receipt. pyzmq's thread appends to it, and then sets `wakeup`.
+        # Pairs of peer and receipt. pyzmq's thread appends one, and then sets `wakeup`.
         self.returned: deque[tuple[bytes, int]] = deque()
         self.wakeup = Wakeup()
 

@@ -16,7 +16,7 @@ from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.outbox import Send
 from inferlane_broker.io.connection_limit import ConnectionLimit, hang_up
 from inferlane_broker.io.garbage_collection import GarbageCollector
-from inferlane_broker.io.listeners import Listeners, read_admitted
+from inferlane_broker.io.listeners import Listeners
 from inferlane_broker.io.receipts import Receipts
 from inferlane_broker.metrics.export import BrokerCollector
 from inferlane_broker.metrics.scrape import Scrapes
@@ -31,7 +31,7 @@ from inferlane_transport.wakeup import Wakeup
 
 log = logging.getLogger("inferlane.broker")
 
-# Messages read from one socket before the other socket and the timers get their turn.
+# One socket is read for at most this many messages and this long. Then the other and the timers get a turn.
 _MESSAGES_PER_TURN = 64
 _READ_FOR_S = 0.005
 _STUCK_AFTER_S = 30.0
@@ -63,8 +63,8 @@ class BrokerServer:
         self._scrapes = Scrapes(BrokerCollector(self.broker, time.monotonic), self.wakeup.set)
         self._was_ready = False
         self.stop_requests = 0
-        self._errands: deque[Callable[[], None]] = deque()
-        self._doorman: ConnectionLimit | None = None
+        self._submitted: deque[Callable[[], None]] = deque()
+        self._connection_limit: ConnectionLimit | None = None
         self._turned = time.monotonic()
         self._listeners = listeners = Listeners(config.security, insecure)
         try:
@@ -72,8 +72,8 @@ class BrokerServer:
             self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
             self._workers = listeners.router(-1, receive_queue=1024)
             self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
-            self._doorman = ConnectionLimit(self._clients)
-            self.broker.attach = self._doorman.attach
+            self._connection_limit = ConnectionLimit(self._clients)
+            self.broker.attach = self._connection_limit.attach
             self.bind_private()
             self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
             self.worker_endpoint: str | None = None
@@ -93,44 +93,26 @@ class BrokerServer:
         return [Path(endpoint.removeprefix("ipc://")) for _, endpoint in self._private if endpoint]
 
     def bind_private(self) -> None:
-        """Also for when their paths have been deleted. Connections that came through those stay open."""
+        """Bind the private endpoints, or bind them again if their paths were deleted. Connections stay."""
         for router, endpoint in self._private:
             if endpoint:
                 self._listeners.bind(router, endpoint, None, "TMPDIR")
 
     def read_keys(self, security: SecurityConfig) -> None:
-        """A removed key's connection ends at its next message. Safe from any thread.
+        """A removed key's connection ends at its next message. Safe from any thread. Raises SetupError."""
+        self._listeners.read_keys(security)
 
-        Raises SetupError if a key cannot be read. Even then, those whose files have gone are removed.
-        """
-        if not (earlier := self._listeners.admitted):
-            return
-        try:
-            self._listeners.admit(read_admitted(security))
-        except SetupError:
-            self._listeners.admit(
-                {
-                    name: {file: key for file, key in keys.items() if file.exists()}
-                    for name, keys in earlier.items()
-                }
-            )
-            raise
-        finally:
-            for name, keys in self._listeners.admitted.items():
-                if keys != earlier[name]:
-                    log.info("the keys of %s have changed; %d are admitted", name, len(keys))
-
-    def submit(self, errand: Callable[[], T]) -> Future[T]:
-        """From another thread: have the loop call this between two turns."""
+    def submit(self, function: Callable[[], T]) -> Future[T]:
+        """From another thread: have the loop call `function` between two turns."""
         future = Future[T]()
 
         def run() -> None:
             try:
-                future.set_result(errand())
+                future.set_result(function())
             except SetupError as error:
                 future.set_exception(error)
 
-        self._errands.append(run)
+        self._submitted.append(run)
         self.wakeup.set()
         return future
 
@@ -151,33 +133,32 @@ class BrokerServer:
 
     def run(self, on_event: Callable[[WorkerEvent], None]) -> None:
         """Serve until stopped."""
-        assert self._doorman
-        waiter, receipts, doorman, collector = Waiter(), self._receipts, self._doorman, GarbageCollector()
-        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, doorman.fd)
-        broker, self._turned, look_at = self.broker, time.monotonic(), 0.0
+        broker, receipts, limit = self.broker, self._receipts, self._connection_limit
+        assert limit
+        waiter, collector = Waiter(), GarbageCollector()
+        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, limit.fd)
+        self._turned, look_at = time.monotonic(), 0.0
         scrapes, scraping = self._scrapes, False
         while self.stop_requests < 2:
             now = time.monotonic()
             if now - self._turned > broker.config.worker_timeout_s:
                 log.warning("stood still for %.0f s; is it short of CPU or memory?", now - self._turned)
             self._turned = now
-            while self._errands:
-                self._errands.popleft()()
+            while self._submitted:
+                self._submitted.popleft()()
             self._read(self._workers, "workers", broker.on_worker)
             self._read(self._clients, "clients", broker.on_client)
             while receipts.returned:
                 broker.on_sent(*receipts.returned.popleft(), time.monotonic())
             self._flush()
-            if events := broker.fleet.events:
-                broker.fleet.events = []
-                for event in events:
-                    on_event(event)
+            while broker.fleet.events:
+                on_event(broker.fleet.events.popleft())
             if scraping or scrapes.wanted:
                 scraping = scrapes.work()
-            # A loop that is never idle never waits on its descriptors.
+            # A busy loop never reaches the wait below, so it must also check for new connections here.
             if now >= look_at:
                 look_at = now + _LOOK_EVERY_S
-                doorman.look()
+                limit.look()
                 collector.on_time(now)
                 self._was_ready = broker.ready
             if self.stop_requests:
@@ -186,7 +167,7 @@ class BrokerServer:
                 broker.drain(now)
                 if broker.drained(now):
                     return
-            # The descriptors signal only changes, and a send may have swallowed one.
+            # ZeroMQ's descriptors are edge-triggered, and a send may have consumed the edge.
             if not (scraping or sockets.readable(self._workers) or sockets.readable(self._clients)):
                 ready = waiter.wait(
                     fds, broker.next_wake() - time.monotonic(), eager=broker.counts.pending <= 1
@@ -195,8 +176,8 @@ class BrokerServer:
                     receipts.wakeup.clear()
                 if self.wakeup.fd in ready:
                     self.wakeup.clear()
-                if doorman.fd in ready:
-                    doorman.look()
+                if limit.fd in ready:
+                    limit.look()
 
     def _read(
         self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Parts, float], None]
@@ -251,8 +232,8 @@ class BrokerServer:
 
     def close(self) -> None:
         self._scrapes.close()
-        if self._doorman:
-            self._doorman.close()
+        if self._connection_limit:
+            self._connection_limit.close()
         self._listeners.close()
         self.wakeup.close()
         self._receipts.wakeup.close()

@@ -1,1 +1,1 @@
-"""The way out: outcomes are put in order, then sent to their producer and to consumers."""
+"""The way out: each outcome waits for its turn in its stream, then goes to the producer and to consumers."""

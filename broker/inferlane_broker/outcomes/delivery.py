@@ -1,7 +1,7 @@
-"""The way out for one stream's outcomes: in order, to its producer and its consumers, as fast as they read.
+"""Sends one stream's outcomes from its reorder buffer to its producer and consumers, as fast as they read.
 
 An outcome whose turn has come still waits if the producer has no credit left, if the producer's socket is
-backed up, or if a lossless consumer is behind. It stays charged meanwhile, which is what stops the stream.
+backed up, or if a lossless consumer is behind. It stays charged meanwhile, which is the backpressure.
 """
 
 from collections import deque
@@ -41,7 +41,7 @@ class Delivery:
         self._outbox = outbox
         self._annotate = annotate
         self._on_release = on_release
-        # Of a named stream: where each run that is not yet released ends, and when it came.
+        # For a named stream's lag: the end seq and arrival time of each run that is not yet released.
         self._arrivals: deque[tuple[int, float]] = deque()
 
     def is_next(self, seq: int) -> bool:

@@ -1,4 +1,7 @@
-"""Puts one stream's outcomes back in the order of its requests."""
+"""Where a result waits for its turn: the buffer that puts a stream's outcomes in the order of its requests.
+
+Workers answer in any order. An outcome stays here until all before it have left, and `Delivery` takes it.
+"""
 
 from collections import deque
 from typing import NamedTuple
@@ -6,7 +9,7 @@ from typing import NamedTuple
 from inferlane_schemas.wire.client import Outcome
 from inferlane_schemas.wire.codec import Parts
 
-# What the Python objects around one run are reckoned to take, so that small runs are bounded in bytes too.
+# An estimate for the Python objects around one run, so that the limit in bytes also bounds small runs.
 RUN_OVERHEAD_BYTES = 1024
 
 

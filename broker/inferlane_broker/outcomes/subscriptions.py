@@ -1,10 +1,12 @@
-"""Named streams as consumers see them: a bounded log of outcomes, read against each consumer's credit.
+"""A named stream as consumers see it: a bounded replay log of outcomes, and a cursor for each subscription.
 
-A consumer that falls behind the log is sent a marker with the position it lost up to, so it can name every
-outcome that it missed. A lossless consumer is never passed: while it is behind, the producer waits.
+`publish` appends an outcome. A cursor advances while its consumer has credit and its socket has room. `trim`
+drops the oldest entries. A consumer whose cursor it passes is sent a gap marker, so that the consumer can
+name every outcome that it missed. A lossless consumer is never passed: while it is behind, the stream is
+`blocked` and the producer's outcomes wait.
 
-What a consumer was sent may be lost with its connection. So for a lossless one that confirms what it
-receives, the log keeps the rest, and its place is held while it is away.
+Outcomes that were sent can be lost with a connection. So for a lossless consumer that confirms what it
+receives, the log also keeps the unconfirmed entries, even while that consumer is disconnected.
 """
 
 from __future__ import annotations
@@ -20,6 +22,7 @@ from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import StreamStats
 from inferlane_broker.outcomes.markers import gap_marker
 from inferlane_broker.outcomes.ordering import PendingOutcome, pending_outcome
+from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire.client import Allow, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
@@ -34,23 +37,24 @@ class Subscription:
     named: NamedStream
     lossless: bool
     confirms: bool
+    # The index of the next log entry to send.
     cursor: int
     # Outcomes of this epoch before this seq are not wanted. No epoch means the first that comes.
     start: tuple[str, int]
-    # Of the topic's published outcomes, how many lie before the cursor.
+    # How many of the stream's published outcomes lie before the cursor.
     passed: int
-    # Where the log ended when it began.
+    # The log's end when the subscription began.
     began: int
     credit: int = 0
     credit_bytes: int = 0
     missed: dict[str, Outcome] = field(default_factory=dict)
-    # For each outcome that it was sent and has not confirmed, a place in the log that is not after it.
+    # For each outcome that was sent and is not confirmed, a log index at or before that outcome.
     unconfirmed: deque[int] = field(default_factory=deque)
     confirmed: int = 0
 
     @property
     def floor(self) -> int:
-        """The first entry of the log that it may still need."""
+        """The first entry of the log that the consumer may still need."""
         return self.unconfirmed[0] if self.unconfirmed else self.cursor
 
     @property
@@ -62,7 +66,7 @@ class Subscription:
 
     @property
     def replaying(self) -> bool:
-        """Whether what the cursor passed last is older than the subscription."""
+        """Whether the entry that the cursor passed last is older than the subscription."""
         return self.cursor <= self.began
 
     def miss(self, epoch: str, seq: int, end: bool) -> None:
@@ -89,8 +93,7 @@ class NamedStream:
         name: str,
         outbox: Outbox,
         admission: Admission,
-        max_results: int,
-        max_bytes: int,
+        config: BrokerConfig,
         on_unblocked: Callable[[float], None],
         now: float,
     ) -> None:
@@ -105,12 +108,12 @@ class NamedStream:
         self.bytes = 0
         self.touched = self.published_at = now
         self._outbox = outbox
-        self._max_results = max_results
-        self._max_bytes = max_bytes
+        self._max_results = config.replay_results
+        self._max_bytes = config.replay_mb << 20
         self._log: dict[int, PendingOutcome] = {}
         self._admission = admission
         self._on_unblocked = on_unblocked
-        # The log gives way to the queues, but for the part that lossless consumers need. That is charged.
+        # Only the entries that lossless consumers need are charged. The rest are trimmed to make room.
         self._needed = Usage()
         # The bytes that were published before each entry of the log, and in all.
         self._offsets: dict[int, int] = {}
@@ -202,7 +205,7 @@ class NamedStream:
         self._on_unblocked(now)
 
     def suspend(self, s: Subscription) -> None:
-        """Send it nothing more."""
+        """Send the consumer nothing more."""
         s.credit = 0
 
     def allow(self, s: Subscription, credit: Allow, now: float) -> None:
@@ -253,8 +256,8 @@ class NamedStream:
             s.unconfirmed.append(place)
 
     def validate(self) -> int:
-        """Returns the bytes that are charged for it."""
+        """Returns the bytes that are charged for the log."""
         floor = self._floor()
         assert self._first <= floor, "the log has lost what a lossless consumer needs"
-        assert self._results <= self._max_results or self._first == floor, "a replay buffer overflows"
+        assert self._results <= self._max_results or self._first == floor, "a replay log overflows"
         return sum(self._log[index].size for index in range(floor, self._end))

@@ -15,17 +15,18 @@ from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Task
 from inferlane_schemas.pipelines.graph import Graph
 
-# Estimates rest on this many recent runs. A median then ignores a stray one, and soon follows a change.
+# Estimates rest on this many recent samples. Their median ignores an outlier, and soon follows a change.
 _RECENT = 9
 _REVIEW_EVERY_S = 0.01
 # A request may take this many times its time in an empty pipeline, so that uneven costs leave no worker idle.
 _STRETCH = 1.5
-# The shares of a request's time to its deadline that it may spend inside, at least and at most.
+# The shares of a request's time to its deadline that it may spend in the pipeline, at least and at most.
 _LEAST_INSIDE, _MOST_INSIDE = 0.25, 0.6
+# Measured times are a little above the costs, and that alone must not raise the limit.
 _ROUNDING = 0.1
 # With others waiting, a request starts only with this many times the time that it needs.
 _MARGIN = 1.2
-# Under lasting overload there are always fresher requests, and those also survive a slow run.
+# Lasting overload always has fresher requests, so the margin rises, up to this share of the allowed time.
 _OVERLOAD_MARGIN, _OVERLOAD_MOST = 2.0, 0.75
 # A request that has this share of its time left is always tried, which also corrects a wrong estimate.
 _FRESH = 0.9
@@ -36,33 +37,33 @@ class ConcurrencyLimit:
         # The requests with deadlines that run now, and how many may.
         self.running = 0
         self.limit = math.inf
-        # One more would be on time too.
-        self.has_spare_place = False
+        # One request more than the limit would be on time too.
+        self.has_spare_room = False
         # For each node, how long the nodes after it take.
         self.tails = dict.fromkeys(graph.nodes, 0.0)
         self._graph = graph
         self._targets = targets
-        self._run_s = {name: deque([0.0], _RECENT) for name in graph.nodes}
+        self._execution_s = {name: deque([0.0], _RECENT) for name in graph.nodes}
         self._rows: deque[Counter[str]] = deque(maxlen=_RECENT)
         self._durations: deque[float] = deque([0.0], _RECENT)
         self._mean_rows = dict.fromkeys(graph.nodes, 1.0)
         self._needed_s = 0.0
         self._review_at = self._overloaded_until = -math.inf
 
-    def is_stale(self, request: Task, rivals: int, now: float) -> bool:
-        """Whether to give the request up. `rivals` wait behind it, and could have its place."""
-        if request.deadline == math.inf or not (self.running or rivals):
+    def is_stale(self, request: Task, waiting_behind: int, now: float) -> bool:
+        """Whether to give the request up. `waiting_behind` others could run in its place."""
+        if request.deadline == math.inf or not (self.running or waiting_behind):
             return False
         allowed_s = request.deadline - request.tail_s - (request.root or request).arrived
-        needed_s = self._needed_s * (_MARGIN if rivals else 1)
-        if rivals > 1 and now < self._overloaded_until:
+        needed_s = self._needed_s * (_MARGIN if waiting_behind else 1)
+        if waiting_behind > 1 and now < self._overloaded_until:
             needed_s = max(needed_s, min(self._needed_s * _OVERLOAD_MARGIN, allowed_s * _OVERLOAD_MOST))
         if is_stale := request.deadline - request.tail_s - now < min(needed_s, allowed_s * _FRESH):
             self._overloaded_until = now + min(allowed_s, 4 * self._needed_s)
         return is_stale
 
     def interval_s(self) -> float:
-        """The time between results when its slowest model or function is kept busy."""
+        """The time between results when the slowest model or function is kept busy."""
         loads = dict.fromkeys(self._targets, 0.0)
         for name, node in self._graph.nodes.items():
             loads[node.target] += self._mean_rows[name]
@@ -71,11 +72,11 @@ class ConcurrencyLimit:
     def note_start(self) -> None:
         self.running += 1
 
-    def note_run(self, node: str, seconds: float) -> None:
-        self._run_s[node].append(seconds)
+    def note_execution(self, node: str, seconds: float) -> None:
+        self._execution_s[node].append(seconds)
 
     def note_end(self, request: Task, rows: Counter[str] | None, now: float) -> None:
-        """`rows` has what it gave each node to do, if it ran to its end."""
+        """`rows` has the rows that the request gave each node, or is None if it did not succeed."""
         self.running -= 1
         if rows is not None:
             self._rows.append(rows)
@@ -90,17 +91,16 @@ class ConcurrencyLimit:
             if self._rows:
                 self._mean_rows[name] = sum(rows[name] for rows in self._rows) / len(self._rows)
             spread_s = self._mean_rows[name] * self._targets[node.target].interval_s()
-            from_here_s = max(median_low(self._run_s[name]), spread_s) + tails[name]
+            from_here_s = max(median_low(self._execution_s[name]), spread_s) + tails[name]
             path_s = max(path_s, from_here_s)
             for ref in node.inputs.values():
                 if ref.node:
                     tails[ref.node] = max(tails[ref.node], from_here_s)
         self.tails = tails
-        # The second longest, so that most requests are quicker and one stray does not count.
+        # The second longest, so that most requests are quicker and one outlier does not count.
         self._needed_s = max(path_s, sorted(self._durations)[-2:][0])
         interval_s = self.interval_s()
         inside_s = max(path_s * _STRETCH + interval_s, allowed_s * _LEAST_INSIDE)
         inside_s = min(inside_s, max(path_s, allowed_s * _MOST_INSIDE))
-        # Measured times are a little above the costs, and that alone must not add a place.
         self.limit = max(1, math.ceil(inside_s / interval_s - _ROUNDING)) if interval_s else math.inf
-        self.has_spare_place = (self.limit + 1) * interval_s < allowed_s
+        self.has_spare_room = (self.limit + 1) * interval_s < allowed_s

@@ -16,6 +16,8 @@ _CALLER_GONE = Failure(DROPPED, "the worker that asked for it is gone")
 
 
 class Caller:
+    """Owns the tasks that one worker's functions have asked for, and replies with their outcomes."""
+
     def __init__(self, peer: bytes, tracker: Tracker, outbox: Outbox, limits: Limits) -> None:
         self._tasks: dict[Task, None] = {}
         self._peer: bytes | None = peer
@@ -42,7 +44,7 @@ class Caller:
         self._tasks[task] = None
 
     def readers(self, task: Task) -> Readers:
-        """None: the function is waiting for this result, and takes it at once."""
+        """No readers: the function is waiting for this result, and takes it at once."""
         return ()
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:

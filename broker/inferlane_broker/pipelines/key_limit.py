@@ -38,7 +38,7 @@ class KeyLimit:
         return (task for replica in replicas for task in replica.pinned if task.state is State.PINNED)
 
     def holds(self, request: Task) -> bool:
-        """Take a queued request, if its worker is busy."""
+        """Hold a queued request back if its key's worker is busy. Returns whether it did."""
         for model in self.keyed:
             if any(replica.pinned for replica in model.replicas):
                 replica = replica_for(model, affinity := affinity_of(request))
@@ -49,14 +49,14 @@ class KeyLimit:
         return False
 
     def next_request(self) -> tuple[Task, int] | None:
-        """One whose worker is no longer busy, and how many more wait with it. It stays until it is moved."""
+        """A held request whose worker is free, and how many wait behind it. The caller must move it."""
         for replica, lanes in list(self._waiting.items()):
             while lanes and not _first_live(replica.pinned):
                 lane = lanes[affinity := next(iter(lanes))]
                 first = lane[0]
                 if (request := _first_live(lane)) is first:
                     return first, len(lane) + len(lanes) - 2
-                # Its first request has gone, so the key has had its turn.
+                # The key's first request has gone, so the key has had its turn.
                 del lanes[affinity]
                 if request:
                     lanes[affinity] = lane
@@ -65,18 +65,18 @@ class KeyLimit:
         return None
 
     def free_to_go(self) -> list[Task]:
-        free = (
-            lanes
-            for replica, lanes in self._waiting.items()
-            if not any(t.state is State.PINNED for t in replica.pinned)
-        )
-        return [
-            task for lanes in free for lane in lanes.values() for task in lane if task.state is State.PINNED
-        ]
+        """The held requests whose worker is no longer busy."""
+        free = (each for each in self._waiting if not any(t.state is State.PINNED for t in each.pinned))
+        lanes = (lane for replica in free for lane in self._waiting[replica].values())
+        return [task for lane in lanes for task in lane if task.state is State.PINNED]
 
     def requests(self) -> list[Task]:
         lanes = (lane for each in self._waiting.values() for lane in each.values())
         return [task for lane in lanes for task in lane if task.state is State.PINNED]
+
+    def reset(self, keyed: list[ModelState]) -> None:
+        self.keyed = list(dict.fromkeys(keyed))
+        self.release_all()
 
     def release_all(self) -> None:
         requests, self._waiting = self.requests(), {}

@@ -23,7 +23,7 @@ class PendingEdit:
         self.contracts = {name: contract(spec.node, spec.inputs) for name, spec in specs.items()}
 
     def obstacle(self, catalog: Catalog, instead: Mapping[str, ModelInfo]) -> str | None:
-        """Why a pipeline that works now would not under this edit, with some models' ports replaced."""
+        """Why this edit would break a working pipeline, if it would. `instead` overrides models' ports."""
         infos: dict[str, ModelInfo] = {}
         for name in (*self.config.models, *self.contracts):
             if info := instead.get(name) or self._to_be_served(catalog, name):

@@ -1,8 +1,8 @@
-"""A pipeline in service: it takes requests from its queue as a worker would, and starts their executions."""
+"""A pipeline in service: it takes requests from its queue as a worker would, and starts their traversals."""
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.counters import ModelStats
@@ -33,7 +33,7 @@ def input_name(graph: Graph, name: str) -> str:
 
 
 def _traversals_of(task: Task) -> Iterator[Traversal]:
-    """The execution that a node's task is part of, and those that this is nested in."""
+    """The traversal that a node's task belongs to, and the traversals that enclose that one."""
     while isinstance(task.owner, Traversal):
         yield task.owner
         task = task.owner.request
@@ -54,8 +54,8 @@ class Pipeline:
         self._key_limit = KeyLimit(tracker)
         own = (graph, self._model, self._targets, self.stats, self._concurrency)
         self._context = PipelineContext(*own, tracker, admission, slices, max_bytes, self._on_stop)
-        # The ports of its targets when it was last wired.
-        self._wired_to: list[object] = []
+        # The targets' ports when the graph was last wired.
+        self._wired_to: list[Hashable] = []
         self._wiring: Wiring | None = None
         self.traversals: dict[Traversal, tuple[Reader, ...]] = {}
         self._by_readers: Counter[tuple[Reader, ...]] = Counter()
@@ -78,22 +78,21 @@ class Pipeline:
         return wire(self.graph, infos) if len(infos) == len(self._targets) else None
 
     def rewire(self, now: float) -> None:
-        """Take in its targets' present ports. Raises SetupError, and then runs nothing."""
+        """Wire the graph to its targets' present ports. After a SetupError the pipeline starts nothing."""
         if (ports := [model.ports for model in self.targets]) != self._wired_to:
-            self._wired_to = [*ports]
+            self._wired_to = ports
             self.restart_requests(now)
         keyed = [
             self._targets[node.target] for node in self.graph.nodes.values() if node.config.scatter == "key"
         ]
         keyed += (model for target in self.targets if target.pipeline for model in target.pipeline.keyed)
-        self._key_limit.keyed = list(dict.fromkeys(keyed))
-        # Keys move when workers come or go.
-        self._key_limit.release_all()
+        # Keys move when workers come or go, so the requests that are held back are queued again.
+        self._key_limit.reset(keyed)
         self._wiring = None
         self._wiring = self.try_wiring({})
         if self._wiring:
             self._model.describe(self._wiring.info)
-            self._tracker.stir(self._model)
+            self._tracker.mark_dirty(self._model)
 
     def restart_requests(self, now: float) -> None:
         """Put the running requests back in the queue. None may be answered partly by an earlier graph."""
@@ -122,7 +121,7 @@ class Pipeline:
         return min(MAX_RUNNING, total or 1)
 
     def _blocked(self) -> int:
-        """Executions that wait for a slow reader or for their key's worker. They keep out no others."""
+        """How many traversals wait for a slow reader or their key's worker. The limits ignore those."""
         count = 0
         if parked := self._tracker.backpressure.parked:
             count += sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
@@ -140,10 +139,9 @@ class Pipeline:
         if request.deadline == math.inf:
             return False
         # With a tight deadline, a stream's requests may never be waiting when a place comes free.
-        limit = self._concurrency.limit + (
-            self._concurrency.has_spare_place and self._model.queue.is_owed(request.flow)
-        )
-        return self._concurrency.running - blocked >= limit
+        concurrency = self._concurrency
+        extra = concurrency.has_spare_room and self._model.queue.is_owed(request.flow)
+        return concurrency.running - blocked >= concurrency.limit + extra
 
     def _next_request(self) -> tuple[Task, int] | None:
         """The request whose turn it is, and how many wait behind it."""
@@ -157,7 +155,7 @@ class Pipeline:
         return None
 
     def is_idling(self) -> bool:
-        """Whether it has room for every request that waits, and some do. For checks: it changes nothing."""
+        """Whether requests wait although there is room for them. Only checks call this."""
         head, capacity, blocked = self._model.queue.head(), self.capacity(), self._blocked()
         waiting = [*self._key_limit.free_to_go(), *filter(None, [head])]
         return (
@@ -172,8 +170,8 @@ class Pipeline:
             return
         capacity, blocked = self.capacity(), self._blocked()
         while (turn := self._next_request()) and not self._is_full_for(turn[0], capacity, blocked):
-            head, rivals = turn
-            if self._concurrency.is_stale(head, rivals, now):
+            head, waiting_behind = turn
+            if self._concurrency.is_stale(head, waiting_behind, now):
                 tracker.give_up(tracker.split(head, 1), now)
                 continue
             if not (request := tracker.take_next(model, head, 1, model.result_bytes(head))):
@@ -212,7 +210,7 @@ class Pipeline:
             del self._by_readers[readers]
 
     def validate(self) -> int:
-        """Returns the bytes that its executions hold."""
+        """Returns the bytes that its traversals hold."""
         assert len(self.traversals) == self._by_readers.total()
         assert self._concurrency.running == sum(each.request.deadline < math.inf for each in self.traversals)
         return sum(traversal.validate() for traversal in self.traversals)

@@ -1,4 +1,4 @@
-"""All of a broker's pipelines, windows and joins, as the broker's core drives them."""
+"""Keeps a broker's pipelines and inlets in step with the configuration and with what workers serve."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -80,7 +80,10 @@ class PipelineRegistry:
             inlet.resize(quarter // max(1, len(self.windowed)), quarter // max(1, len(self.joined)))
 
     def restart_if_mixed(self, changed: Collection[str], now: float) -> set[str]:
-        """A request must not meet one of these as it was and another as it is. Returns those that could."""
+        """Restart the pipelines that use several `changed` names, so that no request mixes old and new.
+
+        Returns those names, which must switch versions together.
+        """
         causes, together = {name: {name} for name in changed}, set[str]()
         for name, pipeline in self.by_name.items():
             used = (
@@ -93,7 +96,7 @@ class PipelineRegistry:
         return together
 
     def misfits(self, proposed: Mapping[str, ModelInfo]) -> dict[str, str]:
-        """Those of these new signatures that would break a pipeline that works now, each with the fault."""
+        """The models whose proposed ports would break a working pipeline, each with the reason."""
         refused: dict[str, str] = {}
         while rest := {name: info for name, info in proposed.items() if name not in refused}:
             if not (more := self._first_misfit(rest)):
@@ -138,6 +141,6 @@ class PipelineRegistry:
             inlet.on_time(now)
 
     def validate(self) -> int:
-        """Returns the bytes that executions and joins hold."""
+        """Returns the bytes that traversals and joins hold."""
         size = sum(pipeline.validate() for pipeline in self.by_name.values())
         return size + sum(inlet.join.validate() for inlet in self.inlets.values() if inlet.join)

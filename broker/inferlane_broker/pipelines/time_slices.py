@@ -5,7 +5,7 @@ from typing import Any
 
 # The steps in one turn. A step, such as starting one member, takes about 20 microseconds.
 STEPS_PER_TURN = 128
-# Passing on or freeing so many tensors counts as one step.
+# Passing on or freeing this many tensors counts as one step.
 TENSORS_PER_STEP = 16
 
 
@@ -31,7 +31,7 @@ class TimeSlices:
         self._garbage += tables
 
     def take_turn(self, now: float) -> None:
-        """Whoever uses up the turn goes to the back, so that fan-outs take turns."""
+        """Begin a turn. A fan-out that uses it up goes to the back, so that fan-outs take turns."""
         self._steps_left = STEPS_PER_TURN
         while self._waiting and self._steps_left > 0:
             resume = next(iter(self._waiting))

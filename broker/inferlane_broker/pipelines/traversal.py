@@ -1,10 +1,13 @@
 """One request's way through a pipeline. Payloads are passed on as they are, never decoded.
 
-Each node has an instance for each member path of its scope. An instance waits for its sources' results, each
-under a key of node and path; a gather waits under the path of the members' parent, for all of them at once.
+Each node has an instance, or one for each member if it lies after a fan-out. A path holds an instance's
+member indexes. An instance is waiting until its inputs' results are recorded under their node and path. One
+that gathers a fan-out waits for all members, under their parent's path. The instance is then ready, and next
+running as a task, whose answer is recorded in turn.
 
-Work that grows with the number of members is written as generators, and runs a step at a time as `Slices`
-allows.
+The traversal stops when the outputs are ready, when a failure is fatal, or when its request ends or restarts.
+Until then it always has a task running or a step to come. Work that grows with the number of members is
+written as generators, and advances a step at a time as `TimeSlices` allows.
 """
 
 from __future__ import annotations
@@ -35,9 +38,9 @@ from inferlane_schemas.wire.worker import Answer
 
 Path = tuple[int, ...]
 Key = tuple[str, Path]
-# In all of one request's fan-outs, since nested ones multiply.
+# The limit for all of one request's fan-outs together, since nested ones multiply.
 MAX_MEMBERS = 1 << 17
-# One request has at most so many tasks at once: enough for the workers' credit, and quick to withdraw.
+# One request has at most this many tasks at once: enough for the workers' credit, and quick to withdraw.
 MAX_TASKS = 2048
 _PART_OVERHEAD_BYTES = 256
 _SECONDS = struct.Struct("<f")
@@ -46,14 +49,14 @@ _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 
 
 class Tensor(NamedTuple):
-    """A tensor. `offset` is its place in the request's shared memory, if it lies there."""
+    """`offset` is the tensor's position in the request's shared memory, if it lies there."""
 
     spec: TensorSpec
     part: Buffer
     offset: int | None = None
 
     def plain(self) -> Tensor:
-        """Without its role."""
+        """The same tensor without its role."""
         spec = self.spec
         return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.part, self.offset)
 
@@ -98,7 +101,7 @@ def _members_in(ports: Ports) -> int:
 
 @dataclass(eq=False, slots=True)
 class Instance:
-    """With no node, it stands for the pipeline's outputs."""
+    """One node for one member path, with the count of results that it lacks. No node means the outputs."""
 
     node: Node | None
     path: Path
@@ -150,7 +153,7 @@ class Traversal:
         self._waiting: dict[Key, list[Instance]] = {}
         self._work: list[Steps] = []
         self._ready: deque[Instance] = deque()
-        # With a deadline: the rows that it has given each node.
+        # With a deadline: the rows that this traversal has given each node.
         self._rows: Counter[str] = Counter()
         self._running: dict[Task, Instance] = {}
         # Each node's first start and last end; and what its answers said of time and images.
@@ -158,7 +161,7 @@ class Traversal:
         self._notes: dict[tuple[str, str], Tensor] = {}
         self._absent: Failure | None = None
         self._member_count = 0
-        # Its nodes' outputs are charged to the streams that it runs for.
+        # The nodes' outputs are charged to the streams that wait for the request.
         self._usages = [reader.usage for reader, _ in request.owner.readers(request)]
         self._bytes = 0
         self._over = False
@@ -284,7 +287,7 @@ class Traversal:
         return task
 
     def _begin(self, steps: Steps) -> None:
-        """Most work has one step. The rest of any other waits its turn."""
+        """Do the first step, which for most work is the only one. Further steps wait in `_work`."""
         for _ in steps:
             self._work.append(steps)
             break
@@ -313,7 +316,7 @@ class Traversal:
         return self.request.owner.readers(self.request)
 
     def _give_up(self, now: float) -> None:
-        """One of its nodes cannot be on time, so the others need not run."""
+        """One node cannot be on time, so the others need not run."""
         self.stop(now)
         self._context.tracker.give_up(self.request, now)
 
@@ -331,7 +334,7 @@ class Traversal:
             self._finish(Bundle(), Failure(TOO_LARGE, message), now)
             return
         if task.deadline < math.inf and not answer.error:
-            self._context.concurrency.note_run(node.name, now - task.started)
+            self._context.concurrency.note_execution(node.name, now - task.started)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         self._now = now
         self._begin(self._take(node, instance.path, answer, parts, now - task.arrived))
@@ -391,7 +394,7 @@ class Traversal:
         self._over = True
         for task in list(self._running):
             self._context.tracker.fail(task, _UNWANTED, now)
-            # If the request starts again, it must not get its tries back.
+            # If the request starts again, the deaths of its tasks must still count.
             self.request.inherit_deaths(task)
         for held in (self._members, self._work, self._ready, self._notes):
             held.clear()
@@ -405,7 +408,7 @@ class Traversal:
 
     def validate(self) -> int:
         """Returns the bytes that it has charged."""
-        assert self.request.state is State.EXECUTING, f"an execution's request is {self.request.state!r}"
+        assert self.request.state is State.EXECUTING, f"a traversal's request is {self.request.state!r}"
         has_turn_to_come = (self._work or self._ready) and self._context.slices.unfinished
-        assert self._running or has_turn_to_come, "an execution waits for nothing"
+        assert self._running or has_turn_to_come, "a traversal waits for nothing"
         return self._bytes * len(self._usages)

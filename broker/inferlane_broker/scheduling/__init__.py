@@ -1,1 +1,1 @@
-"""From admission to answer: which task goes to which worker, and what happens if that worker is lost."""
+"""From admission to answer: which task goes to which worker, and how it is retried if that worker dies."""

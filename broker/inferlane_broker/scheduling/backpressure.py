@@ -6,8 +6,7 @@ oldest first, as room comes free.
 
 A stream may be full of results that only wait for an earlier one. That earlier request then runs in spite of
 the stream's limit, one task at a time. A pipeline's request may need many such tasks, and keeps all of their
-outputs. So only one stream at a time may grow in that way: several together could each fill half and all
-stop.
+outputs. So only one stream at a time may grow in that way: several could fill the broker and deadlock.
 """
 
 import heapq
@@ -40,7 +39,7 @@ class Backpressure:
         return self.room_in_turn(task, result_bytes)
 
     def room_in_turn(self, task: Task, result_bytes: int) -> int:
-        """The same, for a task that no parked one precedes."""
+        """Like `room_for`, for a task that no parked task precedes."""
         admission, readers = self._admission, task.owner.readers(task)
         room, must_wait = _JOB_RESULT_BYTES // result_bytes or 1, False
         for reader, _ in readers:
@@ -92,7 +91,7 @@ class Backpressure:
             elif seq == parked_at:
                 return task
             else:
-                # Its first requests have gone ahead.
+                # The task was split, and its first requests have gone ahead.
                 heapq.heapreplace(heap, (rank, seq, order, task))
         self.parked.pop(reader, None)
         return None

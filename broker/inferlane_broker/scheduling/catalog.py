@@ -1,11 +1,11 @@
 """The models that a broker has heard of, each with its queue and the workers that serve it.
 
-A `ModelState` is one name's record for all of its life:
+A `ModelState` is one name's record. Configurations, offers and the time move it through these phases:
 
 1. It is known once the configuration names it or a worker offers it.
-2. It is served while at least one offer is in `slots`. `offers.py` decides which offers those are.
-3. Without a worker it is loading if `serve` is starting one, and its requests then wait. Otherwise they give
-   up.
+2. It is served while at least one offer is in `replicas`. `workers/offers.py` decides which those are.
+3. Without a worker it is loading if `serve` is starting one, and its requests then wait. Otherwise those
+   with no deadline fail after `unavailable_after_s`.
 4. It is removed once it is neither configured nor offered: at once if the configuration dropped it, and a
    little later if its last worker left cleanly. A worker's crash never removes it.
 """
@@ -30,7 +30,7 @@ from inferlane_schemas.wire.status import ModelStatus
 # After a start, workers that served an earlier broker need this long to find the new one.
 STARTUP_GRACE_S = 2.0
 _MAX_RESULT_BYTES = 1 << 40
-# So many removed models keep their counts, in case they come back.
+# This many removed models keep their counts, in case they come back.
 _REMOVED_KEPT = 32
 
 
@@ -42,7 +42,7 @@ class InService(NamedTuple):
 
 
 class Runner(Protocol):
-    """Takes a model's queue in the place of workers."""
+    """A pipeline, as scheduling sees it: it takes requests from a model's queue in the place of workers."""
 
     @property
     def ready(self) -> bool: ...
@@ -56,10 +56,10 @@ class Runner(Protocol):
 
     @property
     def keyed(self) -> list["ModelState"]:
-        """The models and functions that it scatters by key."""
+        """The models and functions that the pipeline scatters by key."""
 
     def held_back(self) -> list[Task]:
-        """Its requests that wait outside its queue."""
+        """The requests that wait outside the queue, because the worker for their key is busy."""
 
     def start_requests(self, now: float) -> None: ...
 
@@ -75,13 +75,13 @@ class ModelState:
     replicas: list[Replica] = field(default_factory=list)
     info: ModelInfo | None = None
     ports: Hashable = None
-    # When it is removed, if it is neither configured nor offered by then.
+    # When to remove the model, if it is neither configured nor offered by then.
     remove_at: float = math.inf
     overloaded_until: float = -math.inf
-    # Every device that has served it, so that the count of workers there can fall to 0 and stay visible.
+    # Every device that has served the model, so that a device's count of workers stays visible at 0.
     devices: set[str] = field(default_factory=set)
     pipeline: Runner | None = None
-    # What a stream that has had no result yet should expect for each row.
+    # The expected result bytes for each row, for a stream that has had no result yet.
     row_bytes: float = 0.0
 
     @property
@@ -89,7 +89,7 @@ class ModelState:
         return self.pipeline.ready if self.pipeline else bool(self.replicas)
 
     def describe(self, info: ModelInfo) -> None:
-        """Until a result has been seen, expect the declared outputs with each free axis at 1."""
+        """Set the model's ports. Until a result is seen, its size is estimated with each free axis at 1."""
         if (ports := ports_of(info)) != self.ports:
             self.row_bytes = 0.0
         self.info, self.ports = info, ports
@@ -100,7 +100,7 @@ class ModelState:
         )
 
     def interval_s(self) -> float:
-        """The time that each row takes when all of its workers are busy; 0 if that is not known."""
+        """The time that each row takes when all the model's workers are busy, or 0 if unknown."""
         if self.pipeline:
             return self.pipeline.interval_s()
         costs = [replica.row_s for replica in self.replicas if not replica.stalled]
@@ -135,10 +135,10 @@ class ModelState:
 
 
 class Catalog:
-    """Names that are not known have an entry only while requests wait for them."""
+    """Each known name has an entry. An unknown name has one only while requests wait for it."""
 
     def __init__(self, now: float, settled: bool) -> None:
-        """Unless it is `settled`, no name is refused until workers have had time to connect."""
+        """Unless `settled` is true, no name is refused until workers have had time to connect."""
         self.entries: dict[str, ModelState] = {}
         self.known: set[str] = set()
         self.configured: frozenset[str] = frozenset()
@@ -148,7 +148,7 @@ class Catalog:
         self.contracts: Mapping[str, str] = {}
         self.pipelines: list[ModelState] = []
         self._expected: Collection[str] = ()
-        # For each model and function of `serve`, the generations that get requests. The last is the present.
+        # For each model and function of `serve`, the generations that get requests. The last is current.
         self._generations: dict[str, tuple[int, ...]] = {}
         self.removed: dict[str, None] = {}
         self.stats: dict[str, ModelStats] = {}
@@ -194,7 +194,7 @@ class Catalog:
             self._generations[name] = accepted
 
     def is_in_service(self, name: str, generation: int | None) -> bool:
-        """Any version is until `serve` has named the first, and so is that of a worker from elsewhere."""
+        """True for all versions until `serve` has chosen some, and for workers that are not its own."""
         return generation is None or not self._generations or generation in self._generations.get(name, ())
 
     def entry(self, name: str, now: float) -> ModelState:
@@ -258,18 +258,18 @@ class Catalog:
         )
 
     def expect(self, names: Collection[str]) -> None:
-        """`serve` is starting workers for these models and functions. Safe from any thread."""
+        """`serve` is starting workers for these models and functions."""
         self._expected = names
 
     def is_loading(self, model: ModelState) -> bool:
-        """Whether it lacks only workers that are on their way."""
+        """Whether the model lacks only workers that `serve` is starting."""
         if not model.pipeline:
             return not model.replicas and model.name in self._expected
         lacking = [target for target in model.pipeline.targets if not target.served]
         return bool(lacking) and all(map(self.is_loading, lacking))
 
     def unserved_for(self, seconds: float, now: float) -> list[ModelState]:
-        """The models that have had no worker for so long. Call it regularly."""
+        """The models that have had no worker for `seconds`. It must be called regularly."""
         unserved = []
         for model in self.entries.values():
             if model.served or self.is_loading(model):

@@ -1,6 +1,6 @@
 """Hands tasks to workers against their credit, and takes their answers.
 
-A task that ends while a worker holds it keeps its credit until the worker answers or dies; such an answer is
+A task that ends while a worker holds it keeps its credit until the worker answers or dies. That answer is
 discarded.
 """
 
@@ -12,7 +12,7 @@ from itertools import count
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import FleetStats
 from inferlane_broker.scheduling.catalog import ModelState
-from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_last_chance
+from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_final_retry
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_choice import candidates, choose_replica, is_stale, portion
@@ -22,6 +22,7 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.worker import Answer, Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
+# The upper end of `WorkerState.bias`.
 _MAX_BIAS = 1.25
 
 
@@ -40,11 +41,8 @@ class Dispatcher:
 
     def has_work(self) -> bool:
         queued = any(model.queue.requests for model in self.catalog.entries.values())
-        return (
-            queued
-            or bool(self._recovery.with_suspects)
-            or any(w.dispatched_jobs for w in self.workers.values())
-        )
+        held = any(worker.dispatched_jobs for worker in self.workers.values())
+        return queued or held or bool(self._recovery.with_suspects)
 
     # Workers
 
@@ -53,29 +51,29 @@ class Dispatcher:
             stats = self.stats.joined(registration.name, {w.registration.name for w in self.workers.values()})
             worker = self.workers[peer] = WorkerState(peer, registration, heard=now, told=now, stats=stats)
         if registration.shared and not worker.registration.shared:
-            for dispatched in worker.dispatched_jobs.values():
-                dispatched.excused = is_last_chance(dispatched)
+            for job in worker.dispatched_jobs.values():
+                job.excused = is_final_retry(job)
         worker.registration = registration
         if registration.shared:
             worker.bias = random.Random(self._broker_name + registration.name).uniform(1, _MAX_BIAS)
         return worker
 
     def serve_with(self, model: ModelState, replicas: list[Replica], now: float) -> None:
-        """From now on, only these get the model's requests."""
+        """From now on, only these replicas get the model's requests."""
         if set(replicas) != set(model.replicas):
             self._unpin_all(model)
             model.replicas, model.unserved_since = replicas, now
-        self._tracker.stir(model)
-        self._tracker.stir_pipelines()
+        self._tracker.mark_dirty(model)
+        self._tracker.mark_pipelines_dirty()
 
     def pin_version(self, replica: Replica) -> None:
-        """The replica's ports are changing. Jobs on their way may meet a version that they do not fit."""
-        for dispatched in replica.worker.dispatched_jobs.values():
-            if dispatched.replica is replica and dispatched.only_version is None:
-                dispatched.only_version = replica.info.version
+        """The replica's ports are changing. Accept answers to its present jobs only from the old version."""
+        for job in replica.worker.dispatched_jobs.values():
+            if job.replica is replica and job.only_version is None:
+                job.only_version = replica.info.version
 
     def names_in_workers(self) -> set[str]:
-        """The models that any worker offers, or still holds requests for. Other replicas are let go."""
+        """The models that any worker offers, or still holds requests for. Drops all other replicas."""
         names: set[str] = set()
         for worker in self.workers.values():
             worker.replicas = {
@@ -84,48 +82,42 @@ class Dispatcher:
             names.update(worker.replicas)
         return names
 
-    def set_mute(self, worker: WorkerState, mute: bool) -> None:
-        worker.mute = mute
-        self._stir_models_of(worker)
+    def set_unresponsive(self, worker: WorkerState, unresponsive: bool) -> None:
+        worker.unresponsive = unresponsive
+        self._mark_models_dirty(worker)
 
     def _unpin_all(self, model: ModelState) -> None:
-        """Keys move when workers come or go."""
+        """Queue pinned tasks again, because keys move when workers come or go."""
         for replica in model.replicas:
             while replica.pinned:
                 if (task := replica.pinned.popleft()).state is State.PINNED:
                     self._tracker.submit(task)
 
-    def _stir_models_of(self, worker: WorkerState) -> None:
+    def _mark_models_dirty(self, worker: WorkerState) -> None:
         for name in worker.replicas:
-            self._tracker.stir(self.catalog.entries[name])
+            self._tracker.mark_dirty(self.catalog.entries[name])
 
     def lose(self, worker: WorkerState, now: float) -> None:
-        """Take back all that the worker held. Its offers must be withdrawn next."""
+        """Retry all that a dead worker held. The caller must withdraw its offers next."""
         del self.workers[worker.peer]
         self._recovery.after_death(worker, now)
         worker.dispatched_jobs.clear()
 
     def on_stuck(self, worker: WorkerState, message: Stuck, now: float) -> None:
-        dispatched_jobs = [
-            worker.dispatched_jobs.pop(number) for number in message.ids if number in worker.dispatched_jobs
-        ]
-        for dispatched in dispatched_jobs:
-            for subtask in dispatched.subtasks:
-                worker.hold(
-                    dispatched.replica,
-                    -subtask.count * dispatched.rows_each,
-                    -subtask.count * subtask.unit_bytes,
-                    now,
-                )
-        self._recovery.after_hang(dispatched_jobs, message.running, worker.registration.shared, now)
-        self._stir_models_of(worker)
+        held = worker.dispatched_jobs
+        jobs = [held.pop(number) for number in message.ids if number in held]
+        for job in jobs:
+            for subtask in job.subtasks:
+                worker.hold(job, -subtask.count, subtask.unit_bytes, now)
+        self._recovery.after_hang(jobs, message.running, worker.registration.shared, now)
+        self._mark_models_dirty(worker)
 
     def on_answers(self, worker: WorkerState, message: Answers, parts: Parts, now: float) -> None:
         if worker.stalled != message.stalled:
             worker.stalled = message.stalled
             for name, each in worker.replicas.items():
                 each.stalled = name in message.stalled
-            self._stir_models_of(worker)
+            self._mark_models_dirty(worker)
         if message.trying is not None and message.trying in worker.dispatched_jobs:
             worker.dispatched_jobs[message.trying].excused = False
         for report in message.batches:
@@ -135,61 +127,54 @@ class Dispatcher:
         for name, credit in (message.credits or {}).items():
             if replica := worker.replicas.get(name):
                 replica.credit = credit
-                self._tracker.stir(self.catalog.entries[name])
-                self._tracker.stir_pipelines()
+                self._tracker.mark_dirty(self.catalog.entries[name])
+                self._tracker.mark_pipelines_dirty()
         position = 0
         for answer in message.answers:
             payload = parts[position : position + len(answer.tensors)]
             position += len(answer.tensors)
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
-            dispatched, task = self._answered_part(worker, answer, now)
+            job, task = self._answered_part(worker, answer, now)
             if task.state is not State.DONE:
-                self._on_answer(dispatched, task, answer, payload, now)
+                self._on_answer(job, task, answer, payload, now)
 
-    def _on_answer(
-        self, dispatched: DispatchedJob, task: Task, answer: Answer, parts: Parts, now: float
-    ) -> None:
+    def _on_answer(self, job: DispatchedJob, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         model = self.catalog.entries[task.flow.model]
         if size := answer.result_bytes or (answer.tensors and sum(map(len, parts)) / task.count):
             model.note_result(task, size)
-        if answer.returned or dispatched.only_version not in (None, answer.version):
+        if answer.returned or job.only_version not in (None, answer.version):
             self._recovery.retry(model, task)
         elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
             self._tracker.give_up(task, now)
         else:
-            dispatched.replica.worker.answered += task.count
+            job.replica.worker.answered += task.count
             self._tracker.end(task, answer, parts, now)
 
     def _answered_part(self, worker: WorkerState, answer: Answer, now: float) -> tuple[DispatchedJob, Task]:
         """Take the requests that an answer is for out of their job, and give the worker their credit back."""
-        if (dispatched := worker.dispatched_jobs.get(answer.id)) and answer.count:
-            seq, replica = dispatched.first_seq + answer.first, dispatched.replica
-            for subtask in dispatched.subtasks:
+        if (job := worker.dispatched_jobs.get(answer.id)) and answer.count:
+            seq, replica = job.first_seq + answer.first, job.replica
+            for subtask in job.subtasks:
                 if subtask.seq <= seq and seq + answer.count <= subtask.seq + subtask.count:
                     if subtask.seq < seq:
-                        dispatched.subtasks.append(self._tracker.split(subtask, seq - subtask.seq))
+                        job.subtasks.append(self._tracker.split(subtask, seq - subtask.seq))
                     if answer.count < subtask.count:
                         subtask = self._tracker.split(subtask, answer.count)
                     else:
-                        dispatched.subtasks.remove(subtask)
-                    if not dispatched.subtasks:
+                        job.subtasks.remove(subtask)
+                    if not job.subtasks:
                         del worker.dispatched_jobs[answer.id]
-                        if dispatched.lease:
-                            dispatched.lease.let_go()
-                    worker.hold(
-                        replica,
-                        -subtask.count * dispatched.rows_each,
-                        -subtask.count * subtask.unit_bytes,
-                        now,
-                    )
-                    self._tracker.stir(self.catalog.entries[replica.info.name])
-                    return dispatched, subtask
+                        if job.lease:
+                            job.lease.let_go()
+                    worker.hold(job, -subtask.count, subtask.unit_bytes, now)
+                    self._tracker.mark_dirty(self.catalog.entries[replica.info.name])
+                    return job, subtask
         raise ProtocolError(f"it answered requests of job {answer.id} that it does not hold")
 
-    def _recall(self, dispatched: DispatchedJob, now: float) -> None:
-        if all(subtask.state is State.DONE for subtask in dispatched.subtasks):
-            self._outbox.to_worker(dispatched.replica.worker.peer, Recall([dispatched.id]))
+    def _recall(self, job: DispatchedJob, now: float) -> None:
+        if all(subtask.state is State.DONE for subtask in job.subtasks):
+            self._outbox.to_worker(job.replica.worker.peer, Recall([job.id]))
 
     # Handing out
 
@@ -197,17 +182,17 @@ class Dispatcher:
         recovery = self._recovery
         if recovery.with_suspects:
             recovery.run_suspects(self.workers.values(), now)
-        self._dispatch_stirred(now)
+        self._dispatch_dirty(now)
         if recovery.end_pause():
             recovery.run_suspects(self.workers.values(), now)
-            self._dispatch_stirred(now)
+            self._dispatch_dirty(now)
         for worker in self._with_jobs:
             self._send_jobs(worker, now)
         self._with_jobs.clear()
 
-    def _dispatch_stirred(self, now: float) -> None:
-        while stirred := self._tracker.take_stirred():
-            for model in stirred:
+    def _dispatch_dirty(self, now: float) -> None:
+        while dirty := self._tracker.take_dirty():
+            for model in dirty:
                 if model.pipeline:
                     model.pipeline.start_requests(now)
                 else:
@@ -220,14 +205,14 @@ class Dispatcher:
                     self._dispatch_task(model, pinned, own, now)
         while task := model.queue.head():
             if task.deaths >= SUSPECT_AFTER_DEATHS:
-                # Its pipeline's request was a suspect before it started again.
+                # A node's task inherits the deaths of a pipeline request that was started again.
                 self._recovery.retry(model, task)
             elif replica := choose_replica(model, task, now):
                 self._dispatch_task(model, task, replica, now)
             elif task.affinity is not None and any(
                 not each.rows or each.takes(task) for each in model.replicas
             ):
-                # Its own worker is full, but another could take what waits behind it.
+                # The worker for this task's key is full, but another could take the tasks behind it.
                 self._tracker.move(task, State.PINNED)
                 candidates(model, task)[0].pinned.append(task)
             else:
@@ -235,8 +220,8 @@ class Dispatcher:
 
     def _dispatch_task(self, model: ModelState, task: Task, replica: Replica, now: float) -> None:
         rows_each, result_bytes = rows_in(replica.info, task.tensors), model.result_bytes(task)
-        count, stale = portion(model, replica, task, rows_each), is_stale(model, replica, task, now)
-        if stale:
+        count = portion(model, replica, task, rows_each)
+        if is_stale(model, replica, task, now):
             model.overloaded_until = now + 4 * replica.credit.batch_s
             self._tracker.give_up(self._tracker.split(task, count), now)
         elif taken := self._tracker.take_next(model, task, count, result_bytes):
@@ -248,11 +233,11 @@ class Dispatcher:
 
     def _hand_over(self, task: Task, replica: Replica, rows_each: int, now: float, alone: bool) -> None:
         worker = replica.worker
-        dispatched = DispatchedJob(next(self._job_ids), replica, task.seq, rows_each, [task], alone)
-        dispatched.excused = worker.registration.shared and is_last_chance(dispatched)
-        worker.dispatched_jobs[dispatched.id] = dispatched
-        self._tracker.move(task, State.HELD, partial(self._recall, dispatched), task.count * rows_each)
-        worker.hold(replica, task.count * rows_each, task.count * task.unit_bytes, now)
+        job = DispatchedJob(next(self._job_ids), replica, task.seq, rows_each, [task], alone)
+        job.excused = worker.registration.shared and is_final_retry(job)
+        worker.dispatched_jobs[job.id] = job
+        self._tracker.move(task, State.HELD, partial(self._recall, job), task.count * rows_each)
+        worker.hold(job, task.count, task.unit_bytes, now)
         task.started = now
         ttl_ms = None if task.deadline == math.inf else max(0.0, task.deadline - now) * 1000
         waited_s = now - task.arrived
@@ -261,16 +246,14 @@ class Dispatcher:
         overload = now < model.overloaded_until
         parts, ref, offsets = task.parts, None, None
         if task.shared:
-            dispatched.lease = lease = task.shared[0]
+            job.lease = lease = task.shared[0]
             lease.hold()
             if worker.shares_memory and lease.segment:
                 ref, offsets = lease.segment.ref, task.shared[1]
                 parts = [part if at is None else b"" for part, at in zip(parts, offsets, strict=True)]
         terms = (ttl_ms, task.priority, waited_s * 1000, overload, task.top, ref, offsets, task.caught)
         worker.jobs_out.append(
-            Job(
-                dispatched.id, model.name, task.count, task.tensors, *terms, dispatched.excused, task.reserved
-            )
+            Job(job.id, model.name, task.count, task.tensors, *terms, job.excused, task.reserved)
         )
         worker.parts_out += parts
         self._with_jobs[worker] = None

@@ -1,9 +1,9 @@
 """One model's waiting requests: by priority, then fairly between streams, then by earliest deadline.
 
-Fairness is start-time fair queueing: each stream counts the rows it was served, and the lowest count goes
-next. A stream that was idle starts level with the one served last, so it saves nothing up. But one
-whose last request left unserved keeps a short lead. Otherwise, with deadlines shorter than the gaps between
-its requests, it would be new each time, and chance alone would decide which streams lose.
+Fairness is start-time fair queueing: each stream counts the rows that it was served, and the lowest count
+goes next. A stream that was idle starts level with the one served last, so it saves nothing up. The exception
+is a stream whose last request left the queue unserved: it keeps a lead of up to `_MOST_ROWS_OWED`. Otherwise,
+when requests expire before their stream's next one comes, chance alone would decide which streams lose.
 """
 
 import heapq
@@ -20,6 +20,8 @@ _order = count()
 
 
 class ModelQueue:
+    """A heap of flows, each with a heap of its tasks. Stale entries are skipped when they reach the top."""
+
     def __init__(self) -> None:
         self.requests = 0
         self.bytes = 0
@@ -48,7 +50,7 @@ class ModelQueue:
         return None
 
     def remove(self, task: Task, served_rows: int, starts: bool) -> None:
-        """Account for a task, or a part split from one, whose state is no longer QUEUED."""
+        """Stop counting a task or subtask that is no longer QUEUED. Its heap entry is dropped lazily."""
         flow = task.flow
         self.requests -= task.count
         self.bytes -= task.count * task.unit_bytes

@@ -1,9 +1,11 @@
-"""What becomes of the requests that a worker held when it died or hung.
+"""Retries the requests that a worker held when it died or hung, and finds a request that kills workers.
 
-Most deaths have nothing to do with the requests. So after the first, they all go back to their queue and run
-in batches on every worker. After a second, each is a suspect, and runs with no neighbours so that a further
-death names its cause. A request ends as `worker_lost` once `MAX_DEATHS` workers have died with it, and
-`_LONE_DEATHS` of those ran nothing else.
+1. Most deaths have nothing to do with the requests. So after its first, a task goes back to its queue, and
+   runs in batches on any worker.
+2. After a second death each of its requests is a suspect. A worker is emptied and runs one suspect alone, so
+   that a further death shows the cause. Between two suspects, the worker takes other work once.
+3. A request ends as `worker_lost` once `MAX_DEATHS` workers have died with it, and `_LONE_DEATHS` of those
+   ran nothing else. So deaths beside neighbours are never enough to fail a request.
 """
 
 from collections.abc import Callable, Collection
@@ -12,7 +14,7 @@ from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_choice import candidates
-from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState
+from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, requests_in
 from inferlane_schemas.errors import WORKER_LOST, quoted
 from inferlane_schemas.wire.common import Failure
 
@@ -21,15 +23,11 @@ _LONE_DEATHS = 2
 SUSPECT_AFTER_DEATHS = 2
 
 
-def is_last_chance(dispatched: DispatchedJob) -> bool:
-    """Whether a crash would end the request. One that hung before ends only by hanging again."""
-    task = dispatched.subtasks[0]
+def is_final_retry(job: DispatchedJob) -> bool:
+    """Whether a crash would now end the request. A request that hung before ends only by hanging again."""
+    task = job.subtasks[0]
     is_last = task.deaths + 1 >= MAX_DEATHS and task.lone_deaths + 1 >= _LONE_DEATHS
-    return is_last and dispatched.alone and not task.hung
-
-
-def _is_one_request(dispatched_jobs: Collection[DispatchedJob]) -> bool:
-    return sum(subtask.count for dispatched in dispatched_jobs for subtask in dispatched.subtasks) == 1
+    return is_last and job.alone and not task.hung
 
 
 class Recovery:
@@ -38,39 +36,34 @@ class Recovery:
         self._tracker = tracker
         self._catalog = tracker.catalog
         self._run_alone = run_alone
-        # The workers that were last given a suspect; and whether one of them has just finished it.
-        self._trying: set[WorkerState] = set()
+        # The workers that run a suspect. When one finishes, retries pause so that it can take other work.
+        self._given_suspects: set[WorkerState] = set()
         self._paused = False
 
     def after_death(self, worker: WorkerState, now: float) -> None:
-        self._trying.discard(worker)
-        dispatched_jobs = list(worker.dispatched_jobs.values())
-        lone = _is_one_request(dispatched_jobs) and not worker.registration.shared
-        for dispatched in dispatched_jobs:
+        self._given_suspects.discard(worker)
+        jobs = list(worker.dispatched_jobs.values())
+        lone = requests_in(jobs) == 1 and not worker.registration.shared
+        for job in jobs:
             # A request that hung before ran beside other models, and any of them may have crashed the worker.
-            beside_others = dispatched.alone and dispatched.subtasks[0].hung and not lone
-            self._take_back(
-                dispatched, not (dispatched.excused or beside_others), lone or dispatched.alone, False, now
-            )
+            beside_others = job.alone and job.subtasks[0].hung and not lone
+            self._take_back(job, not (job.excused or beside_others), lone or job.alone, False, now)
 
     def after_hang(
-        self, dispatched_jobs: list[DispatchedJob], running: Collection[int], shared: bool, now: float
+        self, jobs: list[DispatchedJob], running: Collection[int], shared: bool, now: float
     ) -> None:
-        """Only the jobs in `running` were in the run that hung."""
-        lone = (
-            _is_one_request([dispatched for dispatched in dispatched_jobs if dispatched.id in running])
-            and not shared
-        )
-        for dispatched in dispatched_jobs:
-            blamed = dispatched.id in running and not dispatched.excused
-            self._take_back(dispatched, blamed, lone or dispatched.alone, blamed, now)
+        """Only the jobs in `running` were in the execution that hung."""
+        lone = requests_in(job for job in jobs if job.id in running) == 1 and not shared
+        for job in jobs:
+            blamed = job.id in running and not job.excused
+            self._take_back(job, blamed, lone or job.alone, blamed, now)
 
-    def _take_back(self, dispatched: DispatchedJob, blamed: bool, lone: bool, hung: bool, now: float) -> None:
-        model = self._catalog.entries[dispatched.replica.info.name]
-        if dispatched.lease:
-            dispatched.lease.forfeit()
-        for task in dispatched.subtasks:
-            # A node's task is withdrawn when its request starts again, and that must not clear its record.
+    def _take_back(self, job: DispatchedJob, blamed: bool, lone: bool, hung: bool, now: float) -> None:
+        model = self._catalog.entries[job.replica.info.name]
+        if job.lease:
+            job.lease.forfeit()
+        for task in job.subtasks:
+            # A node's task is withdrawn when its request starts again, and its deaths must still count.
             request = task.root if task.state is State.DONE else task
             if not request or request.state is State.DONE:
                 continue
@@ -91,7 +84,7 @@ class Recovery:
                 request.inherit_deaths(task)
 
     def retry(self, model: ModelState, task: Task) -> None:
-        """For a task that a worker held and did not run to its end."""
+        """Queue a task that a worker did not finish, or set it aside if it is a suspect."""
         if task.deaths < SUSPECT_AFTER_DEATHS:
             self._tracker.submit(task)
         else:
@@ -102,19 +95,19 @@ class Recovery:
     def run_suspects(self, workers: Collection[WorkerState], now: float) -> None:
         """Run each model's next suspect on a worker that holds nothing else.
 
-        A worker names a run that hangs. So a suspect of a hang needs only its own model to be free there, and
-        holds up no other model while it hangs again.
+        A worker reports which execution hung. So the suspect of a hang needs only its own model to be idle
+        on that worker, and holds up no other model if it hangs again.
         """
         for worker in workers:
             worker.reserved = False
             for replica in worker.replicas.values():
                 replica.reserved = False
-                self._tracker.stir(self._catalog.entries[replica.info.name])
-            for dispatched in worker.dispatched_jobs.values():
-                if dispatched.alone:
-                    _reserve(dispatched.replica, dispatched.subtasks[0])
-        if finished := {worker for worker in self._trying if not worker.dispatched_jobs}:
-            self._trying -= finished
+                self._tracker.mark_dirty(self._catalog.entries[replica.info.name])
+            for job in worker.dispatched_jobs.values():
+                if job.alone:
+                    _reserve(job.replica, job.subtasks[0])
+        if finished := {worker for worker in self._given_suspects if not worker.dispatched_jobs}:
+            self._given_suspects -= finished
             self._paused = True
             return
         for model in list(self.with_suspects):
@@ -124,27 +117,27 @@ class Recovery:
             if any(replica.reserved or replica.worker.reserved for replica in model.replicas):
                 continue
             if suspects and model.replicas:
-                self._try_next(model, now)
+                self._retry_next(model, now)
             elif not suspects and not any(_holds_suspect(worker, model) for worker in workers):
                 del self.with_suspects[model]
 
     def end_pause(self) -> bool:
-        """Between two suspects, a worker takes other work once. Then `run_suspects` must be called again."""
+        """Whether retries paused to let a worker take other work. If so, call `run_suspects` again."""
         paused, self._paused = self._paused, False
         return paused
 
-    def _try_next(self, model: ModelState, now: float) -> None:
+    def _retry_next(self, model: ModelState, now: float) -> None:
         task = model.suspects[0]
 
         def is_occupied(replica: Replica) -> bool:
             return bool(replica.rows if task.hung else replica.worker.dispatched_jobs)
 
         replica = min(
-            candidates(model, task), key=lambda s: (s.worker.mute, is_occupied(s), s.backlog(now)[0])
+            candidates(model, task), key=lambda s: (s.worker.unresponsive, is_occupied(s), s.backlog(now)[0])
         )
         _reserve(replica, task)
         if not is_occupied(replica):
-            self._trying.add(replica.worker)
+            self._given_suspects.add(replica.worker)
             self._run_alone(
                 self._tracker.split(task, 1) if task.count > 1 else model.suspects.popleft(), replica, now
             )

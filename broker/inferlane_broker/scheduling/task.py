@@ -1,7 +1,7 @@
 """A run of requests on its way through the broker, and the states that it passes through.
 
 A task begins as NEW and ends as DONE, exactly once. `TRANSITIONS` lists every step that it may take between.
-Only the `Tracker` moves a task, because it also keeps the accounts that depend on the state.
+Only the `Tracker` moves a task, because it also keeps the counts that depend on the state.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from inferlane_broker.capacity.admission import Usage
@@ -29,7 +30,7 @@ class State(enum.IntEnum):
     PINNED = enum.auto()
     # With a worker.
     HELD = enum.auto()
-    # Was with two workers that died, and waits to run with no neighbours.
+    # Two workers died while they held it, so it waits to be retried alone.
     SUSPECT = enum.auto()
     # In an open window, or in a join that waits for partners.
     GATHERING = enum.auto()
@@ -69,7 +70,7 @@ class Reader(Protocol):
     """A stream, as the place where results wait until they are read."""
 
     usage: Usage
-    # It has results whose turn has come, and they cannot leave.
+    # True while outcomes whose turn has come cannot leave.
     behind: bool
     ordered: bool
 
@@ -81,10 +82,10 @@ Readers = Sequence[tuple[Reader, int]]
 
 
 class Owner(Protocol):
-    """Whoever waits for tasks."""
+    """What a task's outcome goes to: a stream, a traversal, a combined request or a calling function."""
 
     def adopt(self, task: Task) -> None:
-        """One of its tasks was split, and this is the first part."""
+        """Take on the subtask that was split from the front of one of the owner's tasks."""
 
     def readers(self, task: Task) -> Readers: ...
 
@@ -92,7 +93,7 @@ class Owner(Protocol):
 
 
 class Flow:
-    """One stream's share of one model's queue."""
+    """One stream's share of one model's queue. `ModelQueue` keeps its counts and its heap of tasks."""
 
     def __init__(self, model: str, max_running: float = math.inf, stream: str = "") -> None:
         self.model = model
@@ -104,9 +105,10 @@ class Flow:
         self.max_running = max_running
         self.priority = 0
         self.served = 0
+        # Its last task left the queue without starting.
         self.passed_over = False
         self.entry: tuple[int, int, float, int, Flow] | None = None
-        # The largest result for each row that this stream has had lately, once it has had any.
+        # The stream's recent peak of result bytes for each row, or None before its first result.
         self.row_bytes: float | None = None
 
     def toward(self, model: str) -> Flow:
@@ -114,8 +116,9 @@ class Flow:
         return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
 
 
-class Task:
-    # What few tasks have. Defaults on the class keep the common task quick to make.
+class _TaskDefaults:
+    """The fields that few tasks set. Leaving them out of `__init__` keeps a task quick to make."""
+
     top = 0
     key: str | int | None = None
     timestamp: float | None = None
@@ -124,56 +127,47 @@ class Task:
     shared: tuple[Lease, list[int | None]] | None = None
     # Tasks with the same affinity go to the same worker.
     affinity: str | None = None
+    # For a node with `catch`: the failure of one of its inputs.
     caught: Failure | None = None
     # For a pipeline's node: the request to the outermost pipeline.
     root: Task | None = None
-    # For a node with a deadline: how long the nodes after it take, and who hears if it cannot be on time.
+    # For a node with a deadline: how long the nodes after it take, and what to call if it will be late.
     tail_s = 0.0
     on_hopeless: Callable[[float], None] | None = None
-    # When it last began to run.
+    # When the task last began to run.
     started = 0.0
-    # Set by the tracker: who must hear if the task is failed in its present state, and what runs for it.
+    # Set by the tracker: what to call if the task is failed in this state, and the task that carries it.
     withdraw: Callable[[float], None] | None = None
     carrier: Task | None = None
     # Set by `Recovery`: how many workers died or hung with it, and how many of those ran nothing else.
     deaths = 0
     lone_deaths = 0
-    # The last of those named its run as the one that hung.
+    # The last of those workers reported that the execution with this task hung.
     hung = False
-    # Set by `Backpressure`: the bytes reserved for each request's result, and in whose accounts.
+    # Set by `Backpressure`: the bytes reserved for each request's result, and where they are charged.
     reserved = 0
     reserved_in: Sequence[Usage] = ()
 
-    def __init__(
-        self,
-        owner: Owner,
-        flow: Flow,
-        seq: int,
-        count: int,
-        tensors: Signature,
-        parts: Parts,
-        meta: list[bytes | None] | None,
-        unit_bytes: int,
-        priority: int,
-        arrived: float,
-        deadline: float,
-        state: State = State.NEW,
-    ) -> None:
-        self.owner = owner
-        self.flow = flow
-        self.seq = seq
-        self.count = count
-        self.tensors = tensors
-        self.parts = parts
-        self.meta = meta
-        self.unit_bytes = unit_bytes
-        self.priority = priority
-        self.arrived = arrived
-        self.deadline = deadline
-        self.state = state
+
+@dataclass(eq=False, repr=False)
+class Task(_TaskDefaults):
+    """The `count` requests from `seq` on, each charged as `unit_bytes`. Their outcome goes to `owner`."""
+
+    owner: Owner
+    flow: Flow
+    seq: int
+    count: int
+    tensors: Signature
+    parts: Parts
+    meta: list[bytes | None] | None
+    unit_bytes: int
+    priority: int
+    arrived: float
+    deadline: float
+    state: State = State.NEW
 
     def share(self, lease: Lease, offsets: list[int | None]) -> None:
-        """For a task of one request, whose parts lie in its sender's memory."""
+        """Hold the lease for a task of one request whose parts lie in its sender's shared memory."""
         lease.hold()
         self.shared = (lease, offsets)
 

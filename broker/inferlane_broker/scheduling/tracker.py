@@ -1,7 +1,9 @@
-"""The one owner of every task's state. It sees that each task ends exactly once.
+"""Moves tasks between the states in `task.py`, and sees that each task ends exactly once.
 
-`move` is the only place where a state changes. It checks the step against `TRANSITIONS`, undoes what the old
-state was counted in (a queue, a flow's running requests, reserved room), and enters the task in the new one.
+Admission, dispatch, answers, lost workers, cancellations and deadlines all act through `move`, the only place
+where a state changes. It checks the step against `TRANSITIONS`, takes the task out of what its old state was
+counted in (a queue, a flow's running requests, reserved room), and enters it in the new one. `end` and `fail`
+move a task to DONE and then give its owner the outcome.
 """
 
 import math
@@ -33,7 +35,7 @@ class Tracker:
         self.catalog = catalog
         self.backpressure = backpressure
         self._deadlines = Timers[Task](lambda task: task.state is not State.DONE)
-        self._stirred: dict[ModelState, None] = {}
+        self._dirty: dict[ModelState, None] = {}
 
     def move(self, task: Task, state: State, withdraw: Withdraw | None = None, served_rows: int = 0) -> None:
         """`withdraw` is called if the task is failed while it is in the new state."""
@@ -48,22 +50,22 @@ class Tracker:
             model.queue.remove(task, served_rows, state in _RUNNING)
             if model.pipeline and state is State.DONE:
                 # The request behind it may be one that the pipeline can start.
-                self._stirred[model] = None
+                self._dirty[model] = None
         elif was in _RUNNING:
             model = self.catalog.entries[task.flow.model]
             model.queue.count_running(task.flow, -task.count)
-            self._stirred[model] = None
+            self._dirty[model] = None
         elif state in _RUNNING:
             self.catalog.entries[task.flow.model].queue.count_running(task.flow, task.count)
         if was is State.PINNED or state is State.PINNED:
             # Pipelines keep back the requests of a key whose worker has tasks waiting.
-            self.stir_pipelines()
+            self.mark_pipelines_dirty()
         if state not in _RESERVING:
             self.backpressure.release(task)
         if state is State.QUEUED:
             model = self.catalog.entry(task.flow.model, task.arrived)
             model.queue.push(task)
-            self._stirred[model] = None
+            self._dirty[model] = None
         elif state is State.PARKED:
             self.backpressure.park(task)
         elif state is State.DONE or state is State.HOPELESS:
@@ -99,7 +101,7 @@ class Tracker:
             task.on_hopeless(now)
 
     def split(self, task: Task, count: int) -> Task:
-        """The first `count` requests as a task of their own. If it was waiting, it must be moved at once."""
+        """The first `count` requests as a task of their own. If queued, it must be moved at once."""
         if count >= task.count:
             return task
         head = task.take(count)
@@ -114,8 +116,8 @@ class Tracker:
             return self.split(task, min(count, room))
         self.move(task, State.PARKED)
         # A pipeline starts other streams' requests in the place of those that wait.
-        self.stir_pipelines()
-        self._stirred[model] = None
+        self.mark_pipelines_dirty()
+        self._dirty[model] = None
         return None
 
     def unpark(self) -> None:
@@ -130,20 +132,20 @@ class Tracker:
                 backpressure.reserve(task, result_bytes)
                 self.move(task, State.QUEUED)
 
-    # Which queues to look at
+    # Dirty models: those whose queue the dispatcher must look at again
 
-    def stir(self, model: ModelState) -> None:
-        self._stirred[model] = None
+    def mark_dirty(self, model: ModelState) -> None:
+        self._dirty[model] = None
 
-    def stir_pipelines(self) -> None:
-        self._stirred.update((each, None) for each in self.catalog.pipelines)
+    def mark_pipelines_dirty(self) -> None:
+        self._dirty.update((each, None) for each in self.catalog.pipelines)
 
-    def take_stirred(self) -> dict[ModelState, None]:
-        """The models whose queues may be able to move, since the last call."""
+    def take_dirty(self) -> dict[ModelState, None]:
+        """The models that were marked since the last call."""
         if self.backpressure.parked:
             self.unpark()
-        stirred, self._stirred = self._stirred, {}
-        return stirred
+        dirty, self._dirty = self._dirty, {}
+        return dirty
 
     # Time
 

@@ -9,17 +9,18 @@ from inferlane_broker.scheduling.worker_state import Replica
 
 # Work shorter than this is not worth dividing between idle workers.
 _WORTH_SHARING_S = 0.001
+# For batches quicker than this, a task is not split to fit a worker's remaining credit.
 _WORTH_CUTTING_S = 0.005
-# An idle worker is preferred to one that would run this beside another model.
+# A tie-breaker that prefers an idle worker to one that would run the task beside another model.
 _BESIDE_S = 1e-6
-# With fresher requests waiting, there is no cause to send one that would only just be on time.
+# With fresher requests waiting, a request is sent only if it has this many times the time that it needs.
 _MARGIN = 1.2
-# Under overload, a request that could make only this share of a full batch would just take up credit.
+# Under overload, a request is given up if less than this share of a full batch's time is left for it.
 _SMALLEST_SHARE = 0.3
 
 
 def replica_for(model: ModelState, affinity: str) -> Replica:
-    """By rendezvous hashing: a worker that comes or goes moves only its own keys."""
+    """The replica for a key, by rendezvous hashing: a worker that comes or goes moves only its own keys."""
 
     def weight(replica: Replica) -> bytes:
         return hashlib.sha256(f"{replica.worker.registration.name} {affinity}".encode()).digest()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from inferlane_broker.capacity.leases import Lease
@@ -34,18 +34,18 @@ class Replica:
     worker: WorkerState
     info: ModelInfo
     credit: Credit
-    # `wiring.ports_of` its info, and the rest of the offer.
+    # `ports` is `wiring.ports_of(info)`. The next two fields come from the offer.
     ports: Hashable = None
     contract: str = ""
     generation: int | None = None
     offered: bool = True
-    # Why it gets no requests although it is offered.
+    # Why the replica gets no requests although it is offered.
     standby: str | None = None
     rows: int = 0
     bytes: int = 0
-    # When it last answered or left idleness: about when its present batch began.
+    # When the replica last answered or got work while idle. Its present batch began at about that time.
     progressed: float = 0.0
-    # Its run is taking far longer than expected.
+    # The worker reports that an execution is taking far longer than expected.
     stalled: bool = False
     # It holds a request that hung before, or is being emptied for one.
     reserved: bool = False
@@ -54,7 +54,7 @@ class Replica:
 
     @property
     def is_closed(self) -> bool:
-        return self.stalled or self.reserved or self.worker.reserved or self.worker.mute
+        return self.stalled or self.reserved or self.worker.reserved or self.worker.unresponsive
 
     def takes(self, task: Task) -> bool:
         """Whether the worker has credit for a request of this task."""
@@ -68,9 +68,9 @@ class Replica:
         return self.credit.batch_s / self.credit.batch
 
     def backlog(self, now: float) -> tuple[float, float]:
-        """How long the work that a new request would wait behind should take, and how long it has had.
+        """The expected time for the work ahead of a new request, and the time already spent on it.
 
-        Much longer runs of other models do not count, since the worker runs this one beside them.
+        Much longer executions of other models do not count, since the worker runs this one beside them.
         """
         total_s, since = 0.0, 0.0
         for replica in self.worker.busy:
@@ -94,10 +94,15 @@ class DispatchedJob:
     alone: bool
     # The worker may read the request's shared memory until it has answered, even if the request has ended.
     lease: Lease | None = None
-    # A shared worker may die of another broker's request. On a last chance, only a begun run counts.
+    # A worker that brokers share may die of another broker's request. So on the final retry, a crash is
+    # excused until the worker reports that it has started this job.
     excused: bool = False
     # Set if the worker has changed the model's ports since. Only an answer from this version is then taken.
     only_version: str | None = None
+
+
+def requests_in(jobs: Iterable[DispatchedJob]) -> int:
+    return sum(subtask.count for job in jobs for subtask in job.subtasks)
 
 
 @dataclass(eq=False, slots=True)
@@ -109,18 +114,18 @@ class WorkerState:
     stats: WorkerStats
     replicas: dict[str, Replica] = field(default_factory=dict)
     dispatched_jobs: dict[int, DispatchedJob] = field(default_factory=dict)
-    # The replicas that hold requests, and the names of those that it has called stalled.
+    # The replicas that hold requests, and the models that the worker has reported as stalled.
     busy: dict[Replica, None] = field(default_factory=dict)
     stalled: tuple[str, ...] = ()
     # Holds a suspect, or is being emptied for one.
     reserved: bool = False
     leaving: bool = False
-    # Its loop has missed its heartbeats, so it gets no new work.
-    mute: bool = False
+    # The worker has missed heartbeats, so it gets no new work.
+    unresponsive: bool = False
     # Brokers cannot see each other's work on a shared worker. Each misjudges its speed a little, in its own
     # way, so that they do not all pick the same idle one.
     bias: float = 1.0
-    # Further silence that is allowed, while a large message is on its way.
+    # Extra silence that is allowed while a large message is on its way.
     grace_s: float = 0.0
     shares_memory: bool = False
     answered: int = 0
@@ -141,22 +146,23 @@ class WorkerState:
             self.memory_bytes, self.grace_s = message.memory_bytes or self.memory_bytes, message.grace_s
 
     def take_heartbeat(self, every_s: float, now: float) -> bool:
-        """Whether one is due. One that holds work always gets one, as sending finds a closed connection."""
+        """Whether to send a heartbeat. A busy worker always gets one, to detect a closed connection."""
         if is_due := bool(self.dispatched_jobs) or now - self.told >= every_s:
             self.told = now
         return is_due
 
-    def is_lost(self, vouched: float, timeout_s: float, now: float) -> bool:
-        """Whether it has been silent for too long. `vouched` is when its pulse last came back."""
-        sign_of_life = max(self.heard, min(vouched, self.heard + self.registration.vouch_s))
+    def is_lost(self, pulse_at: float, timeout_s: float, now: float) -> bool:
+        """Whether the worker has been silent too long. Its pulse counts for at most `vouch_s`."""
+        sign_of_life = max(self.heard, min(pulse_at, self.heard + self.registration.vouch_s))
         return now - sign_of_life > timeout_s + self.grace_s
 
-    def hold(self, replica: Replica, rows: int, size: int, now: float) -> None:
-        """Take credit; or, with negative amounts, give it back."""
+    def hold(self, job: DispatchedJob, requests: int, unit_bytes: int, now: float) -> None:
+        """Take the credit for some of a job's requests. A negative count gives the credit back."""
+        replica, rows = job.replica, requests * job.rows_each
         if rows < 0 or not replica.rows:
             replica.progressed = now
         replica.rows += rows
-        replica.bytes += size
+        replica.bytes += requests * unit_bytes
         if replica.rows:
             self.busy[replica] = None
         else:
@@ -166,14 +172,12 @@ class WorkerState:
         return max([0.0, *(now - replica.progressed for replica in self.busy)])
 
     def validate(self) -> list[Task]:
-        """Returns the tasks that it holds."""
+        """Returns the tasks that the worker holds."""
         tasks, rows, size = [], 0, 0
         for dispatched in self.dispatched_jobs.values():
             assert dispatched.subtasks and not (dispatched.lease and dispatched.lease.holders < 1)
             for subtask in dispatched.subtasks:
-                assert subtask.state in (State.HELD, State.DONE), (
-                    f"a worker holds a task that is {subtask.state!r}"
-                )
+                assert subtask.state in (State.HELD, State.DONE), f"a job's task is {subtask.state!r}"
                 rows += subtask.count * dispatched.rows_each
                 size += subtask.count * subtask.unit_bytes
             tasks += dispatched.subtasks
@@ -194,11 +198,7 @@ class WorkerState:
             threads=self.registration.threads,
             providers={name: info.provider for name, info in serving.items()},
             versions={name: info.version for name, info in serving.items()},
-            held=sum(
-                subtask.count
-                for dispatched in self.dispatched_jobs.values()
-                for subtask in dispatched.subtasks
-            ),
+            held=requests_in(self.dispatched_jobs.values()),
             answered=self.answered,
             memory_bytes=self.memory_bytes,
             busy_s=self.stats.busy_s,

@@ -1,11 +1,16 @@
-"""The broker's side of the dialogue with workers: their messages, their liveness, and their coming and going.
+"""Takes the workers' messages, and decides which workers are alive.
 
-A worker is alive while it sends heartbeats. Its Python code cannot do that while some call holds the GIL, so
-it has a second connection, its pulse, which ZeroMQ's own C code answers. A worker with only a pulse gets no
-new work but keeps what it holds. A stopped or dead process has neither.
+A worker joins with `Register`, and is responsive while it sends messages or heartbeats. Its Python code
+cannot send while some call holds the GIL, so it has a second connection, its pulse, which ZeroMQ's C code
+answers. A worker that misses heartbeats is unresponsive: it keeps its jobs but gets no more, until its next
+message. After `Goodbye` it is leaving: its offers are withdrawn, and it finishes its jobs.
+
+A worker is lost when it and its pulse are silent for `worker_timeout_s`, when a send to it fails, or when it
+breaks the protocol. `Recovery` then retries its jobs, and no later answer from it is accepted.
 """
 
 import math
+from collections import deque
 from typing import NamedTuple
 
 from inferlane_broker.capacity.outbox import Outbox
@@ -22,9 +27,9 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, SegmentRef, Shared, Welcome
 from inferlane_schemas.wire.worker import DIALECT, Answers, Call, FromWorker, Pulse, Register, Standby, Stuck
 
-# A worker's pulse is taken once it has missed this many heartbeats, and at twice that it gets no new work.
+# After this many missed heartbeats a worker's pulse is checked. After twice as many it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25
-# A pulse may connect before its worker does. So many such are remembered.
+# A pulse may connect before its worker does. At least this many unclaimed pulses are remembered.
 _SPARE_PULSES = 1024
 
 
@@ -48,7 +53,7 @@ class Fleet:
         outbox: Outbox,
         edit_fits: EditFits,
     ) -> None:
-        self.events: list[WorkerEvent] = []
+        self.events: deque[WorkerEvent] = deque()
         self.beat_s = config.worker_timeout_s / 5
         # An empty segment, by which a worker learns whether it can map those that the broker holds.
         self.probe: SegmentRef | None = None
@@ -57,18 +62,18 @@ class Fleet:
         self._tracker = tracker
         self._dispatcher = dispatcher
         self._outbox = outbox
-        self._offers = Offers(tracker.catalog, dispatcher, pipelines, edit_fits, self._on_standby)
+        self._offers = Offers(dispatcher, pipelines, edit_fits, self._on_standby)
         self._decoder = codec.from_worker()
         self._callers: dict[bytes, Caller] = {}
         # For each token, the connection of that pulse and when it last came back.
         self._pulses: dict[str, tuple[bytes, float]] = {}
 
     def on_message(self, peer: bytes, parts: Parts, now: float) -> bool:
-        """Returns whether offers may have changed. Raises ProtocolError, and has then dropped the worker."""
+        """Returns whether offers may have changed. Drops the worker before raising ProtocolError."""
         if worker := self._dispatcher.workers.get(peer):
             worker.hear(now)
-            if worker.mute:
-                self._dispatcher.set_mute(worker, False)
+            if worker.unresponsive:
+                self._dispatcher.set_unresponsive(worker, False)
         try:
             message, payload = self._decoder.decode(parts)
             if worker and isinstance(message, Answers):
@@ -107,7 +112,6 @@ class Fleet:
                 self._outbox.to_worker(worker.peer, Goodbye())
 
     def _on_register(self, peer: bytes, registration: Register, now: float) -> None:
-        name, pid = registration.name, registration.pid
         if peer not in self._dispatcher.workers:
             beat_ms, silence_ms = self.beat_s * 1000, self._config.client_timeout_s * 1000
             welcome = Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=DIALECT)
@@ -115,9 +119,9 @@ class Fleet:
             if registration.dialect != DIALECT:
                 # The worker learns the same from the welcome.
                 why = "worker and broker are of different releases; install the same one for both"
-                self.events.append(WorkerEvent("refused", name, pid, why))
+                self._announce("refused", registration, why)
                 return
-            self.events.append(WorkerEvent("joined", name, pid, registration.device))
+            self._announce("joined", registration, registration.device)
         worker = self._dispatcher.register(peer, registration, now)
         if not worker.leaving:
             remove_at = now + self._config.unavailable_after_s
@@ -132,17 +136,17 @@ class Fleet:
 
     def _on_standby(self, worker: WorkerState, standby: Standby) -> None:
         for model, why in standby.reasons.items():
-            detail = f"{quoted(model)}: {why}"
-            self.events.append(
-                WorkerEvent("standby", worker.registration.name, worker.registration.pid, detail)
-            )
+            self._announce("standby", worker.registration, f"{quoted(model)}: {why}")
         self._outbox.to_worker(worker.peer, standby)
+
+    def _announce(self, kind: str, worker: Register, detail: str) -> None:
+        self.events.append(WorkerEvent(kind, worker.name, worker.pid, detail))
 
     def _report(self, misfits: list[str]) -> None:
         self.events += (WorkerEvent("misfit", "", 0, fault) for fault in misfits)
 
     def review_offers(self, now: float) -> None:
-        """After a change of configuration."""
+        """Decide again which offers get requests, after a change of configuration."""
         self._report(self._offers.review(list(self._tracker.catalog.entries.values()), now))
 
     def fail_calls_to(self, model: str, failure: Failure, now: float) -> None:
@@ -154,7 +158,7 @@ class Fleet:
             kind = "left"
         else:
             self._dispatcher.stats.count_restart()
-        self.events.append(WorkerEvent(kind, worker.registration.name, worker.registration.pid, why))
+        self._announce(kind, worker.registration, why)
         # Its requests are blamed first, since the withdrawal of its offers may start them again.
         self._dispatcher.lose(worker, now)
         self._report(self._offers.withdraw_all(worker, math.inf, now))
@@ -163,22 +167,22 @@ class Fleet:
             caller.leave(now)
 
     def tick(self, stood_still: bool, now: float) -> None:
-        """`stood_still` says that the broker itself did, so that nobody's silence means anything."""
+        """Check each worker's liveness. If the broker itself `stood_still`, silence is not counted."""
         timeout_s = self._config.worker_timeout_s
         for worker in list(self._dispatcher.workers.values()):
             if stood_still:
                 worker.excuse_silence(now)
             token = worker.registration.pulse
-            pulse, vouched = self._pulses.get(token, (b"", -math.inf))
-            if worker.is_lost(vouched, timeout_s, now):
+            pulse, pulse_at = self._pulses.get(token, (b"", -math.inf))
+            if worker.is_lost(pulse_at, timeout_s, now):
                 self.lose(worker, f"it was silent for {timeout_s:g} s", now, "silent")
                 self._outbox.to_worker(worker.peer, Reset())
                 continue
             missed = (now - worker.heard - worker.grace_s) / (self.beat_s * _DOUBT_AFTER_BEATS)
             if missed > 1 and pulse:
                 self._outbox.to_worker(pulse, Pulse(token))
-            if missed > 2 and not worker.mute:
-                self._dispatcher.set_mute(worker, True)
+            if missed > 2 and not worker.unresponsive:
+                self._dispatcher.set_unresponsive(worker, True)
             if worker.take_heartbeat(self.beat_s * 0.9, now):
                 self._outbox.to_worker(worker.peer, Heartbeat())
 

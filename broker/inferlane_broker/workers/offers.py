@@ -1,7 +1,7 @@
 """Decides which of the workers' offers get requests.
 
-All workers that serve a model have the same inputs and outputs. An offer with others is on standby, and takes
-over once no worker with the present ones is left. So a new signature is rolled out by starting new workers
+All workers that serve a model have the same ports. An offer with other ports is on standby, and takes
+over once no worker with the present ports is left. So a new signature is rolled out by starting new workers
 and then stopping the old. An offer that would no longer fit a running pipeline stays on standby until the
 pipeline changes.
 """
@@ -9,7 +9,7 @@ pipeline changes.
 from collections.abc import Callable, Iterable, Mapping
 
 from inferlane_broker.pipelines.registry import PipelineRegistry
-from inferlane_broker.scheduling.catalog import Catalog, ModelState
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.scheduling.worker_state import Replica, WorkerState
 from inferlane_schemas.errors import quoted
@@ -28,14 +28,13 @@ _OTHER_PORTS = (
 class Offers:
     def __init__(
         self,
-        catalog: Catalog,
         dispatcher: Dispatcher,
         pipelines: PipelineRegistry,
         edit_fits: EditFits,
         on_standby: Callable[[WorkerState, Standby], None],
     ) -> None:
-        """`on_standby` hears of each offer that is put on standby, and why."""
-        self._catalog = catalog
+        """`on_standby` is called for each worker whose offers are put on standby."""
+        self._catalog = dispatcher.catalog
         self._dispatcher = dispatcher
         self._pipelines = pipelines
         self._edit_fits = edit_fits
@@ -43,7 +42,7 @@ class Offers:
         self._with_standby: list[ModelState] = []
 
     def replace(self, worker: WorkerState, offers: list[Offer], remove_at: float, now: float) -> list[str]:
-        """Take these in the place of the worker's earlier offers. Returns the faults in pipelines' wiring.
+        """Replace the worker's earlier offers. Returns the faults in pipelines' wiring.
 
         A model that this leaves without any offer is removed at `remove_at`, unless it is configured.
         """
@@ -90,7 +89,7 @@ class Offers:
             for replica in replicas
             if replica.ports != model.ports
         }
-        # Only where no worker has the present ports any more can others take over.
+        # New ports can take over only if no worker has the present ones any more.
         proposed = {
             model.name: others[model.name]
             for model, replicas in usable.items()

@@ -42,7 +42,7 @@ def test_a_limit_on_one_request(name):
     assert rig.status().pending == 1
 
 
-def test_a_message_over_the_header_or_frame_limit_is_refused_whole(rig):
+def test_a_message_over_the_header_or_part_limit_is_refused_whole(rig):
     client = FakeClient(rig)
     client.send(*range(17), meta=[bytes(LIMITS.header_bytes // 16)] * 17)
     client.send_raw(**RUNS_OF_SIZE["tensors"](LIMITS.frames + 1))

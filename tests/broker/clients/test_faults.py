@@ -43,7 +43,7 @@ def test_a_dropped_worker_that_updates_its_offers_is_reset_and_given_no_work(rig
     assert FakeWorker(rig).answer() == [1]
 
 
-def test_a_long_run_with_heartbeats_is_not_a_death(rig):
+def test_a_long_execution_with_heartbeats_is_not_a_death(rig):
     client, worker = FakeClient(rig), FakeWorker(rig)
     client.send(1)
     rig.advance_to(60)
@@ -227,7 +227,7 @@ def test_only_what_is_older_than_a_subscription_is_marked_as_replayed(rig):
 
 
 @pytest.mark.parametrize(("shared", "endings"), [(False, [(0, "worker_lost")]), (True, [])])
-def test_a_last_chance_is_not_used_up_on_a_worker_that_took_on_another_broker(rig, shared, endings):
+def test_a_final_retry_is_not_used_up_on_a_worker_that_took_on_another_broker(rig, shared, endings):
     client = FakeClient(rig)
     client.send(1)
     for _ in range(2):

@@ -43,7 +43,7 @@ def spliced(draw):
 
 
 @given(st.booleans(), st.lists(st.binary(), max_size=4))
-def test_arbitrary_frames_are_counted_as_malformed(from_worker, parts):
+def test_arbitrary_parts_are_counted_as_malformed(from_worker, parts):
     assert assail([(from_worker, parts), (from_worker, [b"IL1", *parts])]).malformed == 2
 
 

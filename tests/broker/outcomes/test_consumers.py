@@ -38,7 +38,7 @@ def back(rig, consumer):
     return returned
 
 
-def test_it_goes_on_where_it_was_within_five_minutes(rig, away):
+def test_a_lossless_consumer_goes_on_where_it_was_within_five_minutes(rig, away):
     consumer, producer = away
     rig.advance_to(300)
     consumer = back(rig, consumer)
@@ -64,7 +64,7 @@ def test_closing_on_the_old_connection_releases_the_producer_at_once(rig, away, 
     assert len(producer.endings) == 6
 
 
-def test_so_does_coming_back_without_the_subscription(rig, away):
+def test_coming_back_without_the_subscription_releases_the_producer(rig, away):
     consumer, producer = away
     back(rig, consumer).say(Heartbeat())
     assert len(producer.endings) == 6

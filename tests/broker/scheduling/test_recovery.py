@@ -36,7 +36,7 @@ def test_one_death_alone_after_two_beside_neighbours_fails_no_request(rig):
     assert client.endings == [(0, None), (1, None)]
 
 
-def test_a_hang_blames_only_its_run_and_its_retries_hold_up_no_other_model():
+def test_a_hang_blames_only_its_execution_and_its_retries_hold_up_no_other_model():
     rig = BrokerRig(models=("m", "other"))
     client, bystander = FakeClient(rig), FakeClient(rig, "other")
     client.send(666), client.send(2)

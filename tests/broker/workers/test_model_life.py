@@ -110,11 +110,11 @@ def test_models_that_have_gone_leave_a_bounded_trace(rig):
 
 def test_requests_wait_for_as_long_as_a_worker_is_on_its_way(rig):
     client = FakeClient(rig)
-    rig.broker.catalog.expect({"m"})
+    rig.broker.expect({"m"})
     client.send(1)
     rig.advance_to(100)
     assert client.endings == [] and rig.status().models[0].loading
-    rig.broker.catalog.expect(())
+    rig.broker.expect(())
     rig.advance_to(110.2)
     assert client.endings == [(0, "unavailable")]
 

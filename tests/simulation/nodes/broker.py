@@ -23,16 +23,16 @@ class BrokerNode:
         self.broker.attach = self.world.memory.attach
         self._alarm.set(self.broker.next_wake())
 
-    def connect(self, line):
+    def connect(self, dialer):
         if not self.broker:
             return None
-        handle = self.broker.on_worker if isinstance(line.node, WorkerNode) else self.broker.on_client
+        handle = self.broker.on_worker if isinstance(dialer.node, WorkerNode) else self.broker.on_client
         peer = b"%d" % len(self._connections)
 
         def receive(connection, parts):
             self._on_event(handle, connection.peer, parts)
 
-        self._connections[peer] = Connection(self.world, peer, line, receive)
+        self._connections[peer] = Connection(self.world, peer, dialer, receive)
         return self._connections[peer]
 
     def configure(self, config):
@@ -40,14 +40,14 @@ class BrokerNode:
         if self.broker:
             self._on_event(self.broker.configure, config)
 
-    def open_pulse(self, line):
+    def open_pulse(self, dialer):
         """It answers while its worker's process runs, even if the worker's loop does not."""
-        self._pulses[peer := line.state.pulse.encode()] = (line, line.connection)
-        self._echo(peer, codec.encode(Pulse(line.state.pulse)))
+        self._pulses[peer := dialer.state.pulse.encode()] = (dialer, dialer.connection)
+        self._echo(peer, codec.encode(Pulse(dialer.state.pulse)))
 
     def _echo(self, peer, parts):
-        line, connection = self._pulses[peer]
-        if connection.open and not line.node.is_frozen:
+        dialer, connection = self._pulses[peer]
+        if connection.open and not dialer.node.is_frozen:
             self.world.after(self.world.latency_s, self._on_event, self.broker.on_worker, peer, parts)
 
     def _on_event(self, handle, *arguments):

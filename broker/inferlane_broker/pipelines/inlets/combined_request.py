@@ -19,9 +19,9 @@ _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
 
 
 def run_together(tracker: Tracker, packages: Collection[Package], remark: Failure | None, now: float) -> None:
-    """`remark` is given to the requests beside whatever outputs there are."""
+    """Submit the packages as one request. `remark` is an error to report beside any outputs."""
     waiting = [(package, request) for package in packages if (request := package.waiting)]
-    # Only a worker can rank outputs, so senders who differ in `top` need a run each.
+    # Only a worker can rank outputs, so senders who differ in `top` need a task each.
     for top in sorted({request.top for _, request in waiting}):
         CombinedRequest(
             tracker, packages, [request for _, request in waiting if request.top == top], remark, now
@@ -32,6 +32,8 @@ def run_together(tracker: Tracker, packages: Collection[Package], remark: Failur
 
 
 class CombinedRequest:
+    """Owns the one task that carries several requests, and gives each of them its outcome."""
+
     def __init__(
         self,
         tracker: Tracker,
@@ -64,7 +66,7 @@ class CombinedRequest:
             self._tracker.fail(self._task, _UNWANTED, now)
 
     def adopt(self, task: Task) -> None:
-        raise AssertionError("a composite is one request, and is never split")
+        raise AssertionError("a combined request is never split")
 
     def readers(self, task: Task) -> Readers:
         return [reader for request in self._waiting() for reader in request.owner.readers(request)]

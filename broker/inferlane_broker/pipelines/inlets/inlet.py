@@ -22,6 +22,7 @@ Action = Callable[[float], None]
 
 
 def terms_of(graph: Graph | None, join: JoinConfig | None) -> object:
+    """The settings that an inlet's open streams depend on. If they change, the streams must be closed."""
     return join, graph and (graph.config.inputs, graph.config.windows)
 
 
@@ -35,34 +36,33 @@ class Inlet:
         admission: Admission,
         config: BrokerConfig,
     ) -> None:
-        """It has no room until `resize`."""
+        """The inlet has no room until `resize` is called."""
         self.name = name
         self.tracker = tracker
         self.windows: dict[str, WindowConfig] = graph.config.windows if graph else {}
         self.max_window_bytes = config.limits().request_bytes
         self.window_room = self._window_bytes = 0
-        # An inlet with other terms could not take over its senders.
         self.terms = terms_of(graph, join)
         self._graph = graph
         self._admission = admission
         self._delivers = join is not None and join.incomplete == "deliver"
-        # Long enough for a client that was given up for its silence to notice, and come back.
-        loans = RetainedInputs(admission, 0, 3 * config.client_timeout_s)
-        self.join = Join(name, join, tracker, loans, self._required) if join else None
+        # Long enough for a client that timed out to notice that, and reconnect.
+        retained = RetainedInputs(admission, 3 * config.client_timeout_s)
+        self.join = Join(name, join, tracker, retained, self._required) if join else None
         self._timeouts = Timers[tuple[Window, float, Action]](lambda entry: entry[0].flush_at == entry[1])
         self._retries: list[Action] = []
 
-    def resize(self, window_bytes: int, loan_bytes: int) -> None:
-        """`window_bytes` is for all of its open windows together, and `loan_bytes` for its join's loans."""
+    def resize(self, window_bytes: int, retained_bytes: int) -> None:
+        """Set the limits for all open windows together, and for the inputs that the join retains."""
         self.window_room += window_bytes - self._window_bytes
         self._window_bytes = window_bytes
         if self.join:
-            self.join.loans.max_bytes = loan_bytes
+            self.join.retained.resize(retained_bytes)
 
     def close(self) -> None:
-        """For one that has no senders left."""
+        """Free the retained inputs. The inlet must have no senders left."""
         if self.join:
-            self.join.loans.give_back_all()
+            self.join.retained.release_all()
 
     def _required(self) -> Collection[str] | None:
         if self._graph:
@@ -72,7 +72,7 @@ class Inlet:
         return [port.name for port in info.inputs if self._delivers or not port.optional] if info else None
 
     def by_input(self, tensors: Signature, parts: Parts) -> ByInput:
-        """Copies, since they may outlive the request and its shared memory. Raises InferenceError."""
+        """Copy the tensors, which may outlive the request and its shared memory. Raises InferenceError."""
         by_input = {}
         for spec, part in zip(tensors, parts, strict=True):
             name = self._input_name(spec.name)
@@ -105,7 +105,7 @@ class Inlet:
         self._timeouts.add(window.flush_at, (window, window.flush_at, action))
 
     def retry(self, action: Action) -> None:
-        """Call it once more at the broker's next turn."""
+        """Call `action` at the broker's next turn."""
         self._retries.append(action)
 
     def next_wake(self) -> float:

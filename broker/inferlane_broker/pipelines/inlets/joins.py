@@ -1,12 +1,14 @@
 """Matches the inputs that different producers send for one model or pipeline, by their keys.
 
-Packages with one key form a group, which runs once it has every input.
+The first package with a key opens a group. The group runs once it has every input. If it times out first, or
+`max_groups` pushes it out, it is refused or runs incomplete, as configured. A group is closed as soon as none
+of its requests waits any more.
 
-A producer that blocks may be far ahead of its partners, and loses nothing by that. Its groups wait in a lane,
-and each match restarts the timeout of those behind it. A group leaves the lane when a later one is matched
-first. Only groups outside a lane count towards `max_groups`.
+A producer with `overflow="block"` may be far ahead of its partners, and loses nothing by that. Its groups
+wait in its own queue, a lane, where each match restarts their timeout. A group leaves the lane when a later
+one is matched first. Only groups outside a lane count towards `max_groups`.
 
-A key that comes from `seq` means the same to two producers only while both stay in one run. So a stream is
+A key that comes from `seq` means the same to two producers only while both stay in one epoch. So a stream is
 bound to the partners that it is first matched with, and is never matched by `seq` with their successors.
 """
 
@@ -36,7 +38,7 @@ _MAY_HAVE_RESTARTED = "; if a producer has restarted, seq no longer lines up, so
 @dataclass(eq=False, slots=True)
 class _Group:
     key: Hashable
-    # Its timeout counts from here, or from its lane's last match.
+    # The group's timeout counts from this time, or from its lane's last match.
     since: float
     members: dict[RequestId, Package] = field(default_factory=dict)
     lane: Party | None = None
@@ -44,7 +46,7 @@ class _Group:
 
 @dataclass(slots=True)
 class _Lane:
-    # Each with the seq of this producer's part in it.
+    # Each group, with the seq of this producer's package in it.
     groups: OrderedDict[_Group, int] = field(default_factory=OrderedDict)
     matched_at: float = -math.inf
 
@@ -58,24 +60,20 @@ class Join:
         name: str,
         config: JoinConfig,
         tracker: Tracker,
-        loans: RetainedInputs,
+        retained: RetainedInputs,
         inputs: Callable[[], Collection[str] | None],
     ) -> None:
         """`inputs` gives the names that make a group complete, once they are known."""
-        self.loans = loans
+        self.retained = retained
         self._name = name
         self._config = config
         self._tracker = tracker
         self._inputs = inputs
         self._timeout_s = config.timeout_s if isinstance(config.timeout_s, float) else math.inf
-        self._groups: dict[Hashable, _Group] = {}
+        self.groups: dict[Hashable, _Group] = {}
         self._lanes: dict[Party, _Lane] = {}
         self._outside_lanes: OrderedDict[_Group, None] = OrderedDict()
-        self._timeouts = Timers[_Group](lambda group: self._groups.get(group.key) is group)
-
-    @property
-    def groups(self) -> int:
-        return len(self._groups)
+        self._timeouts = Timers[_Group](lambda group: self.groups.get(group.key) is group)
 
     def missing(self, packages: Collection[Package]) -> list[str] | None:
         if (inputs := self._inputs()) is None:
@@ -83,40 +81,37 @@ class Join:
         return [name for name in inputs if not any(name in package.by_input for package in packages)]
 
     def add(self, package: Package, now: float) -> None:
-        lent = self.loans.lent_to(package)
-        packages = [package, *(each for each in lent if not package.party.other_partner(each))]
+        earlier = self.retained.joined_before(package)
+        packages = [package, *(each for each in earlier if not package.party.other_partner(each))]
         if (missing := self.missing(packages)) is None:
-            # Whether it needs partners is not yet known, so it waits under a key of its own for `review`.
+            # The model's inputs are not known yet, so the package waits for `review` under a key of its own.
             self._enter([package], object(), now)
         elif not (missing or self._has_optional_inputs_for(packages)):
             self._run(packages, None, now)
-        elif package.by_seq and package.party.astray:
+        elif package.by_seq and package.party.misaligned:
             self._refuse([package], _RESTARTED, now)
-        elif self._may_enter(package, now) and (package.waiting or package.key in self._groups):
+        elif self._may_enter(package, now) and (package.waiting or package.key in self.groups):
             self._enter(packages, package.key, now)
 
     def _has_optional_inputs_for(self, packages: list[Package]) -> bool:
-        group = self._groups.get(packages[0].key)
+        group = self.groups.get(packages[0].key)
         waiting = {name for member in group.members.values() for name in member.by_input} if group else None
         return bool(waiting and all(waiting.isdisjoint(package.by_input) for package in packages))
 
-    def restore(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
-        """For a package that has had its outcome, and that these requests may need again."""
-        self.loans.lend(package, borrowers, now)
-        members = group.members if (group := self._groups.get(package.key)) else {}
-        waiting = [members[each] for each in borrowers if each in members]
+    def restore(self, package: Package, dependents: Collection[RequestId], now: float) -> None:
+        """Take back a package that has had its outcome, and that these requests may need again."""
+        self.retained.retain(package, dependents, now)
+        members = group.members if (group := self.groups.get(package.key)) else {}
+        waiting = [members[each] for each in dependents if each in members]
         if waiting and not any(member.party.other_partner(package) for member in waiting):
             self._enter([package], package.key, now)
 
     def _may_enter(self, package: Package, now: float) -> bool:
-        """Compare it with those who wait under its key. Whoever does not belong with the other is refused."""
-        group = self._groups.get(package.key)
-        for member in list(group.members.values()) if group else ():
-            if (
-                not group
-                or member.id not in group.members
-                or (member.id == package.id and not member.waiting)
-            ):
+        """Check the package against those that wait under its key, and refuse any that conflict."""
+        if not (group := self.groups.get(package.key)):
+            return True
+        for member in list(group.members.values()):
+            if member.id not in group.members or (member.id == package.id and not member.waiting):
                 continue
             if member.id == package.id:
                 self._refuse([package], "another stream has the same epoch", now)
@@ -125,7 +120,7 @@ class Join:
                 self._refuse([package], f"input {quoted(min(repeated))} is already waiting", now)
                 return False
             if restarted := self._find_restart(member, package):
-                self._part_ways(group, member, package, restarted, now)
+                self._refuse_restarted(group, member, package, restarted, now)
                 if package in restarted:
                     return False
             elif None not in (member.rows, package.rows) and member.rows != package.rows:
@@ -135,28 +130,28 @@ class Join:
         return True
 
     def _find_restart(self, one: Package, another: Package) -> list[Package]:
-        """If either is bound to another sender, mark who is astray, and return the packages to refuse."""
+        """If either sender is bound to a third, mark the misaligned ones. Returns the packages to refuse."""
         refused = []
         for bound, other in ((one, another), (another, one)):
             if identity := bound.party.other_partner(other):
-                partner = self.loans.parties.get(identity)
-                # Once it has ended, the other may be the start of a next run of both producers.
+                partner = self.retained.parties.get(identity)
+                # If the bound stream is ending, the other may begin a new epoch of both producers.
                 is_stray = not (other.party.partners or bound.party.source.ending)
                 if is_stray:
-                    other.party.go_astray()
+                    other.party.mark_misaligned()
                 if not partner:
-                    bound.party.go_astray()
+                    bound.party.mark_misaligned()
                 if not partner or partner.source.ending:
                     refused.append(bound)
                 if is_stray or bound not in refused:
                     refused.append(other)
         return refused
 
-    def _part_ways(
+    def _refuse_restarted(
         self, group: _Group, member: Package, package: Package, refused: list[Package], now: float
     ) -> None:
-        strays = [each.party for each in (member, package) if each.party.astray]
-        for waiting in list(self._groups.values()) if strays else [group]:
+        strays = [each.party for each in (member, package) if each.party.misaligned]
+        for waiting in list(self.groups.values()) if strays else [group]:
             for each in list(waiting.members.values()):
                 if each in refused or (each.by_seq and each.party in strays):
                     del waiting.members[each.id]
@@ -166,8 +161,8 @@ class Join:
             self._refuse([package], _RESTARTED, now)
 
     def _enter(self, packages: list[Package], key: Hashable, now: float) -> None:
-        if not (group := self._groups.get(key)):
-            group = self._groups[key] = _Group(key, now)
+        if not (group := self.groups.get(key)):
+            group = self.groups[key] = _Group(key, now)
             self._outside_lanes[group] = None
             if self._timeout_s < math.inf:
                 self._timeouts.add(now + self._timeout_s, group)
@@ -203,7 +198,7 @@ class Join:
         self._run(self._close(group), None, now)
 
     def _close(self, group: _Group) -> list[Package]:
-        del self._groups[group.key]
+        del self.groups[group.key]
         if group.lane:
             self._leave_lane(group)
         else:
@@ -219,7 +214,7 @@ class Join:
         group.lane = None
 
     def _on_withdrawal(self, group: _Group, now: float) -> None:
-        if self._groups.get(group.key) is group and not any(each.waiting for each in group.members.values()):
+        if self.groups.get(group.key) is group and not any(each.waiting for each in group.members.values()):
             self._close(group)
 
     def _run(self, packages: list[Package], remark: Failure | None, now: float) -> None:
@@ -228,23 +223,23 @@ class Join:
                 for other in packages:
                     if other.party is not package.party:
                         package.party.bind(other)
-            self.loans.on_joined(packages, now)
+            self.retained.on_joined(packages, now)
         run_together(self._tracker, packages, remark, now)
 
     def review(self, now: float) -> None:
         """Add the packages that came before anyone knew what the model takes."""
         if self._inputs() is not None:
-            for group in [each for each in self._groups.values() if not isinstance(each.key, str | int)]:
+            for group in [each for each in self.groups.values() if not isinstance(each.key, str | int)]:
                 for package in self._close(group):
                     self.add(package, now)
 
     def holds_up_a_stream(self) -> bool:
         """Whether some stream's oldest request waits here."""
-        members = (member for group in self._groups.values() for member in group.members.values())
+        members = (member for group in self.groups.values() for member in group.members.values())
         return any(member.waiting and member.party.source.is_next(member.seq) for member in members)
 
     def next_wake(self) -> float:
-        return min(self._timeouts.next_due(), self.loans.next_wake())
+        return min(self._timeouts.next_due(), self.retained.next_wake())
 
     def on_time(self, now: float) -> None:
         for group in self._timeouts.pop_due(now):
@@ -253,14 +248,11 @@ class Join:
                 self._timeouts.add(since + self._timeout_s, group)
             else:
                 self._give_up(group, timed_out=True, now=now)
-        self.loans.on_time(now)
+        self.retained.on_time(now)
 
     def _give_up(self, group: _Group, timed_out: bool, now: float) -> None:
-        when = (
-            f"within {self._timeout_s:g} s"
-            if timed_out
-            else f"with {self._config.max_groups} other groups waiting"
-        )
+        crowded = f"with {self._config.max_groups} other groups waiting"
+        when = f"within {self._timeout_s:g} s" if timed_out else crowded
         packages = self._close(group)
         why = f"{', '.join(map(quoted, self.missing(packages) or ())) or 'a worker'} did not come {when}"
         if timed_out and any(package.by_seq for package in packages):
@@ -281,10 +273,10 @@ class Join:
         return Failure(NOT_ALIGNED, f"{quoted(self._name)}, key {shown}: {why}")
 
     def validate(self) -> int:
-        """Returns the bytes that it holds beyond those of waiting requests."""
+        """Returns the bytes of the retained inputs."""
         in_lanes = sum(len(lane.groups) for lane in self._lanes.values())
-        assert len(self._groups) == in_lanes + len(self._outside_lanes), "a group is in no order"
-        for group in self._groups.values():
+        assert len(self.groups) == in_lanes + len(self._outside_lanes), "a group is in no order"
+        for group in self.groups.values():
             states = {request.state for member in group.members.values() if (request := member.waiting)}
             assert states == {State.GATHERING}, f"a group's requests are {states}"
-        return self.loans.validate()
+        return self.retained.validate()

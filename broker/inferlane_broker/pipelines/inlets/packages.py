@@ -39,7 +39,7 @@ class Source(Protocol):
 
 
 class Party:
-    """One run of a producer. Its identity is the same on every connection and every broker."""
+    """One epoch of a producer, as a join sees it. Its identity is the same on every connection and broker."""
 
     def __init__(self, source: Source, snapshot: Snapshot) -> None:
         opening = source.opening
@@ -48,19 +48,19 @@ class Party:
         is_known_anywhere = opening.epoch and (opening.name or opening.rebuilds)
         own = (opening.name if is_known_anywhere else source.client, opening.epoch or opening.stream)
         self.identity = hashlib.sha256(repr(own).encode()).hexdigest()[:20]
-        # It has had the outcome of every request before this seq.
+        # The producer has confirmed the outcome of every request before this seq.
         self.confirmed = opening.seq
-        # For each input that it has been matched with by seq: who sent that.
+        # For each input that this party has been matched with by seq: the identity of its sender.
         self.partners = dict(snapshot.partners)
-        # Its seq no longer counts the same items as its partners'.
-        self.astray = snapshot.astray
+        # This party's seq no longer counts the same items as its partners'.
+        self.misaligned = snapshot.misaligned
         self._notes: dict[int, Note] = {}
         # Of each package that a partner may need again: its seq, and that of its first request.
-        self._lent: set[int] = set()
-        self._lent_from: list[tuple[int, int]] = []
+        self._retained: set[int] = set()
+        self._retained_from: list[tuple[int, int]] = []
 
     def other_partner(self, package: Package) -> str | None:
-        """Who this party has been matched with by seq for the package's inputs, if not its sender."""
+        """The partner that this party is bound to for the package's inputs, if that is another sender."""
         if package.by_seq:
             for name in package.by_input:
                 if (partner := self.partners.get(name)) not in (None, package.party.identity):
@@ -68,38 +68,38 @@ class Party:
         return None
 
     def bind(self, package: Package) -> None:
-        """The producer is told at once, since this request's outcome may wait long for its turn."""
+        """Record a partner. The producer is told at once, since the outcome may wait long for its turn."""
         if package.by_seq and self.source.opening.ordered and package.by_input.keys() - self.partners.keys():
             self.partners.update(dict.fromkeys(package.by_input, package.party.identity))
             self.source.send_snapshot()
 
-    def go_astray(self) -> None:
-        self.astray = True
+    def mark_misaligned(self) -> None:
+        self.misaligned = True
         self.source.send_snapshot()
 
     def confirm(self, seq: int) -> None:
         self.confirmed = max(self.confirmed, seq)
 
-    def lend(self, package: Package, partners: tuple[RequestId, ...]) -> None:
+    def retain(self, package: Package, partners: tuple[RequestId, ...]) -> None:
         if self.source.opening.rebuilds:
-            self._lent.add(package.seq)
-            heapq.heappush(self._lent_from, (package.first_seq, package.seq))
+            self._retained.add(package.seq)
+            heapq.heappush(self._retained_from, (package.first_seq, package.seq))
             if package.waiting:
                 note = Note(package.span is not None, package.key, partners, package.span, package.by_seq)
                 self._notes[package.seq] = note
 
-    def take_back(self, seq: int) -> None:
-        self._lent.discard(seq)
+    def release(self, seq: int) -> None:
+        self._retained.discard(seq)
         self._notes.pop(seq, None)
 
     def take_note(self, seq: int) -> Note | None:
         return self._notes.pop(seq, None)
 
-    def first_lent(self) -> int | None:
+    def first_retained(self) -> int | None:
         """The seq of the oldest request that a partner may need again."""
-        while self._lent_from and self._lent_from[0][1] not in self._lent:
-            heapq.heappop(self._lent_from)
-        return self._lent_from[0][0] if self._lent_from else None
+        while self._retained_from and self._retained_from[0][1] not in self._retained:
+            heapq.heappop(self._retained_from)
+        return self._retained_from[0][0] if self._retained_from else None
 
 
 @dataclass(eq=False, slots=True)
@@ -109,10 +109,10 @@ class Package:
     party: Party
     seq: int
     by_input: ByInput
-    # None if it has had its outcome, and is here only for its partners.
+    # None if the request has had its outcome, and the package is kept only for its partners.
     request: Task | None
     key: Key
-    # The key is a count of its stream's requests, windows or segments, and so starts anew with each run.
+    # The key is a count of its stream's requests, windows or segments, and so starts anew with each epoch.
     by_seq: bool
     # The rows that its inputs have, which a join compares. A window has none.
     rows: int | None = None

@@ -1,8 +1,8 @@
 """Keeps a join's inputs until every sender has confirmed that it has the result.
 
-A sender that reconnects sends its unanswered requests again, but its partners do not, if they have had their
-outcomes. So each partner's package is lent to that one request, which is known by identity and seq and never
-by key. The partner keeps a copy too, and lends it again on any broker that it moves to.
+A sender that reconnects sends its unanswered requests again, but partners that have had their outcomes do
+not. So each partner's package is retained for that request, its dependent, which is known by identity and seq
+and never by key. The partner keeps a copy too, and restores it on any broker that it moves to.
 """
 
 import heapq
@@ -17,31 +17,34 @@ from inferlane_broker.pipelines.inlets.snapshots import RequestId
 
 
 @dataclass(eq=False, slots=True)
-class _Loan:
+class _Retained:
     package: Package
     size: int
-    borrowers: int
+    dependents: int
 
 
 @dataclass(slots=True)
-class _Borrower:
-    """One sender's requests that others' packages are lent to."""
+class _Dependent:
+    """The packages that are kept for one sender's requests, by the request's seq. `seqs` is a heap."""
 
-    loans: dict[int, dict[RequestId, _Loan]] = field(default_factory=dict)
+    by_seq: dict[int, dict[RequestId, _Retained]] = field(default_factory=dict)
     seqs: list[int] = field(default_factory=list)
 
 
 class RetainedInputs:
-    def __init__(self, admission: Admission, max_bytes: int, patience_s: float) -> None:
-        """Past `max_bytes` nothing is lent. Loans to a sender that is away are kept for `patience_s`."""
+    def __init__(self, admission: Admission, patience_s: float) -> None:
+        """Nothing is kept past the limit from `resize`, or for a sender that is away for `patience_s`."""
         self.parties: dict[str, Party] = {}
         self._admission = admission
         self._usage = Usage()
-        self.max_bytes = max_bytes
+        self._max_bytes = 0
         self._patience_s = patience_s
-        self._borrowers: dict[str, _Borrower] = {}
-        # Borrowers that are not connected, each with the time when it is given up; earliest first.
+        self._dependents: dict[str, _Dependent] = {}
+        # Dependents that are not connected, each with the time when it expires, earliest first.
         self._absent: dict[str, float] = {}
+
+    def resize(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
 
     def enter(self, party: Party) -> None:
         self.parties[party.identity] = party
@@ -53,72 +56,74 @@ class RetainedInputs:
             del self.parties[party.identity]
             if not may_return:
                 self._settle(party.identity, math.inf)
-            elif party.identity in self._borrowers:
+            elif party.identity in self._dependents:
                 self._absent[party.identity] = now + self._patience_s
 
     def confirm(self, party: Party, before_seq: int, others: Iterable[int]) -> None:
         party.confirm(before_seq)
-        if borrower := self._borrowers.get(party.identity):
+        if dependent := self._dependents.get(party.identity):
             for seq in others:
-                self._give_back_all(borrower, seq)
-            if len(borrower.seqs) > 2 * len(borrower.loans) + 64:
-                borrower.seqs = sorted(borrower.loans)
+                self._release_for(dependent, seq)
+            if len(dependent.seqs) > 2 * len(dependent.by_seq) + 64:
+                dependent.seqs = sorted(dependent.by_seq)
         self._settle(party.identity, before_seq)
 
     def on_joined(self, packages: Collection[Package], now: float) -> None:
         asking = [each.id for each in packages if each.party.source.opening.rebuilds]
         for package in packages:
             if package.request:
-                self.lend(package, [each for each in asking if each != package.id], now)
+                self.retain(package, [each for each in asking if each != package.id], now)
 
-    def lend(self, package: Package, borrowers: Collection[RequestId], now: float) -> None:
-        borrowers = tuple({each: None for each in borrowers if not self._has_result(each)})
+    def retain(self, package: Package, dependents: Collection[RequestId], now: float) -> None:
+        dependents = tuple({each: None for each in dependents if not self._has_result(each)})
         size = package.size + RUN_OVERHEAD_BYTES
-        if not borrowers or self._usage.bytes + size > self.max_bytes:
+        if not dependents or self._usage.bytes + size > self._max_bytes:
             return
-        loan = _Loan(replace(package, request=None), size, len(borrowers))
+        entry = _Retained(replace(package, request=None), size, len(dependents))
         self._admission.charge(self._usage, 0, size)
-        for identity, seq in borrowers:
-            borrower = self._borrowers.setdefault(identity, _Borrower())
-            if seq not in borrower.loans:
-                heapq.heappush(borrower.seqs, seq)
-            loans = borrower.loans.setdefault(seq, {})
-            if earlier := loans.get(package.id):
-                self._give_back(earlier)
-            loans[package.id] = loan
+        for identity, seq in dependents:
+            dependent = self._dependents.setdefault(identity, _Dependent())
+            if seq not in dependent.by_seq:
+                heapq.heappush(dependent.seqs, seq)
+            retained = dependent.by_seq.setdefault(seq, {})
+            if earlier := retained.get(package.id):
+                self._release(earlier)
+            retained[package.id] = entry
             if identity not in self.parties:
                 self._absent.setdefault(identity, now + self._patience_s)
-        package.party.lend(package, borrowers)
+        package.party.retain(package, dependents)
 
     def _has_result(self, request: RequestId) -> bool:
         party = self.parties.get(request[0])
         return party is not None and request[1] < party.confirmed
 
-    def lent_to(self, package: Package) -> list[Package]:
+    def joined_before(self, package: Package) -> list[Package]:
         """The packages that this request was joined with before."""
-        borrower = self._borrowers.get(package.party.identity)
-        return [loan.package for loan in borrower.loans.get(package.seq, {}).values()] if borrower else []
+        dependent = self._dependents.get(package.party.identity)
+        return (
+            [entry.package for entry in dependent.by_seq.get(package.seq, {}).values()] if dependent else []
+        )
 
     def _settle(self, identity: str, before_seq: float) -> None:
-        if borrower := self._borrowers.get(identity):
-            while borrower.seqs and borrower.seqs[0] < before_seq:
-                self._give_back_all(borrower, heapq.heappop(borrower.seqs))
-            if not borrower.loans:
-                del self._borrowers[identity]
+        if dependent := self._dependents.get(identity):
+            while dependent.seqs and dependent.seqs[0] < before_seq:
+                self._release_for(dependent, heapq.heappop(dependent.seqs))
+            if not dependent.by_seq:
+                del self._dependents[identity]
                 self._absent.pop(identity, None)
 
-    def _give_back_all(self, borrower: _Borrower, seq: int) -> None:
-        for loan in borrower.loans.pop(seq, {}).values():
-            self._give_back(loan)
+    def _release_for(self, dependent: _Dependent, seq: int) -> None:
+        for entry in dependent.by_seq.pop(seq, {}).values():
+            self._release(entry)
 
-    def _give_back(self, loan: _Loan) -> None:
-        loan.borrowers -= 1
-        if not loan.borrowers:
-            self._admission.charge(self._usage, 0, -loan.size)
-            loan.package.party.take_back(loan.package.seq)
+    def _release(self, entry: _Retained) -> None:
+        entry.dependents -= 1
+        if not entry.dependents:
+            self._admission.charge(self._usage, 0, -entry.size)
+            entry.package.party.release(entry.package.seq)
 
-    def give_back_all(self) -> None:
-        for identity in list(self._borrowers):
+    def release_all(self) -> None:
+        for identity in list(self._dependents):
             self._settle(identity, math.inf)
 
     def next_wake(self) -> float:
@@ -130,9 +135,9 @@ class RetainedInputs:
 
     def validate(self) -> int:
         """Returns the bytes that it holds."""
-        loans: set[_Loan] = set()
-        for identity, borrower in self._borrowers.items():
-            assert (identity in self.parties) != (identity in self._absent), "a loan would never end"
-            for lent in borrower.loans.values():
-                loans.update(lent.values())
-        return sum(loan.size for loan in loans)
+        held: set[_Retained] = set()
+        for identity, dependent in self._dependents.items():
+            assert (identity in self.parties) != (identity in self._absent), "an input would be kept for ever"
+            for entries in dependent.by_seq.values():
+                held.update(entries.values())
+        return sum(entry.size for entry in held)

@@ -1,6 +1,6 @@
 """One stream's way through an inlet: its requests become packages, pass its windows, and go on to the join.
 
-For a producer that rebuilds, each outcome carries the state that the windows had after that request, and says
+If the producer opened with `rebuilds`, each outcome carries the windows' state after that request, and says
 which requests the producer must keep. From those, a new `Sender` on any broker goes on where this one was.
 """
 
@@ -52,11 +52,11 @@ class Sender:
             if state.inputs and inlet.windows.keys() >= set(state.inputs):
                 self._window(state.inputs).resume(state, opening.ended_segments, opening.seq)
         if inlet.join:
-            inlet.join.loans.enter(self._party)
+            inlet.join.retained.enter(self._party)
 
     @property
     def busy(self) -> bool:
-        """Whether it has yet to take all of the last run. `Source.on_caught_up` follows."""
+        """Whether part of the last run still waits for room. `Source.on_caught_up` follows."""
         return self._rest is not None
 
     def add(self, task: Task, now: float) -> None:
@@ -109,7 +109,7 @@ class Sender:
             if inlet.join.missing([package]):
                 message = "joins inputs by key, and only a stream has a seq to use; pass key"
                 raise InferenceError(INVALID_INPUT, f"{quoted(inlet.name)} {message}")
-            # It is complete, or the model is not yet known. Either way it must match nothing.
+            # The package is complete, or the model is not known yet. Either way it must match nothing.
             package.key, package.by_seq = f"call {id(package)}", False
         inlet.pass_on(package, now)
 
@@ -187,7 +187,7 @@ class Sender:
         self._act_on({window: size}, now)
 
     def end_segments(self, seq: int, count: int, now: float) -> None:
-        """For requests that end their segments, and that failed before they came here."""
+        """End the segments of requests that failed before they reached a window."""
         self._mark(seq)
         self._end_segments(count, now)
 
@@ -228,12 +228,12 @@ class Sender:
         return self._holds_up_its_stream() is not None
 
     def is_awaited(self) -> bool:
-        """Whether requests wait here that only this stream's next one may be able to set free."""
+        """Whether waiting requests may need this stream's next request, so that it must be admitted."""
         join = self._inlet.join
         return self.needs_more or bool(join and not self._source.usage.requests and join.holds_up_a_stream())
 
     def give_up_waiting(self, is_overrun: Callable[[int], bool], now: float) -> None:
-        """Requests that do not close the oldest one's window pile up behind it, and must not for ever."""
+        """Fail the oldest request if those behind it have filled the stream without closing its window."""
         request = self._holds_up_its_stream()
         if request and is_overrun(request.unit_bytes + sum(each.bytes for each in self._windows.values())):
             self._tracker.fail(request, _OVERRUN, now)
@@ -254,11 +254,11 @@ class Sender:
             self._before.popleft()
         windows, segments = self._before[0][1] if self._before else self._position()
         needed = [state.span.first_seq for state in windows if state.span.items]
-        if (lent := party.first_lent()) is not None:
-            needed.append(lent)
+        if (retained := party.first_retained()) is not None:
+            needed.append(retained)
         keep_from = min([end, *needed])
         note = self._take_note(outcome.seq, keep_from) if outcome.count else None
-        snapshot = snapshots.encode(Snapshot(windows, segments, party.partners, party.astray))
+        snapshot = snapshots.encode(Snapshot(windows, segments, party.partners, party.misaligned))
         told, self._told = self._told, snapshot
         return replace(
             outcome, note=note, keep_from=keep_from, snapshot=snapshot if snapshot != told else None
@@ -272,7 +272,7 @@ class Sender:
         return _ITEM if is_item and seq >= keep_from else None
 
     def restore(self, kept: Restore, parts: Parts, now: float) -> None:
-        """Take a request that the producer kept. One that is of no use any more is ignored."""
+        """Take a request that the producer kept. It is ignored if it is of no more use."""
         try:
             note = snapshots.decode(kept.note, Note)
             package = self._package(kept.seq, kept.tensors, parts, note.key, None)
@@ -289,15 +289,13 @@ class Sender:
 
     def confirm(self, before_seq: int, others: Iterable[int]) -> None:
         if self._inlet.join:
-            self._inlet.join.loans.confirm(self._party, before_seq, others)
+            self._inlet.join.retained.confirm(self._party, before_seq, others)
 
     def leave(self, may_return: bool, now: float) -> None:
         if self._inlet.join:
-            self._inlet.join.loans.leave(self._party, may_return, now)
+            self._inlet.join.retained.leave(self._party, may_return, now)
 
     def validate(self) -> int:
         """Returns the bytes that its windows hold."""
-        assert not any(window.decided for window in self._windows.values()), (
-            "a window's decision is left undone"
-        )
+        assert not any(window.decided for window in self._windows.values()), "a decision was not acted on"
         return sum(window.bytes for window in self._windows.values())

@@ -24,7 +24,7 @@ class _Record(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Span(_Record, frozen=True):
-    """A window's items: the seq of the first, how many there are, and the seq of its first place."""
+    """A window's items: the seq of the first, how many there are, and the seq where the window began."""
 
     first_seq: Number
     items: Number
@@ -50,16 +50,16 @@ class Snapshot(_Record, frozen=True):
     # Segments that ended with a request that never reached a window.
     segments: Number = 0
     partners: dict[str, Token] = msgspec.field(default_factory=dict)
-    astray: bool = False
+    misaligned: bool = False
 
 
 class Note(_Record, frozen=True):
     # The request is an item of a window.
     item: bool = False
-    # It was joined under this key with requests whose senders may not have had the result yet.
+    # The request was joined under this key with requests whose senders may not have had the result yet.
     key: Key | None = None
     partners: Annotated[tuple[RequestId, ...], Meta(max_length=256)] = ()
-    # If what was joined is the window that it closed: that window.
+    # The window that the request closed, if that window is what was joined.
     span: Span | None = None
     by_seq: bool = False
 

@@ -12,7 +12,7 @@ MAX_STRETCHES = 65_536
 
 
 def check_item(spec: TensorSpec, like: TensorSpec | None, axis: int | None) -> None:
-    """Whether an item can go in a window beside `like`. Raises InferenceError."""
+    """Check that an item can go in a window beside `like`. Raises InferenceError."""
     where, got = f"windowed input {quoted(spec.name)}", describe(spec.dtype, spec.shape)
     if spec.image or spec.dtype == "string":
         raise InferenceError(INVALID_INPUT, f"{where} takes arrays of numbers, not frames or strings")
@@ -36,7 +36,7 @@ def zeros_like(spec: TensorSpec) -> tuple[TensorSpec, bytes]:
 def stack(
     items: Sequence[tuple[TensorSpec, bytes]], axis: int | None, max_bytes: int
 ) -> tuple[TensorSpec, bytes]:
-    """On a new first axis, or end to end on `axis`."""
+    """Stack the items on a new first axis, or concatenate them on `axis`."""
     first = items[0][0]
     outer = math.prod(first.shape[: axis or 0])
     if sum(len(data) for _, data in items) > max_bytes or (outer > 1 and outer * len(items) > MAX_STRETCHES):

@@ -1,11 +1,13 @@
 """One stream's window on a pipeline's input.
 
-A window keeps its items and only the newest request, which gets the window's outcome; the others end with no
-outputs as soon as a newer one comes. Windows are numbered from `seq` or from the timestamps, not by counting
-them, so that two producers agree on the numbers.
+A window is empty until an item opens it. While open it keeps every item but only the newest request, which
+gets the window's outcome. Each earlier request ends with no outputs. The window closes when it is full, when
+an item belongs to a later one, at the end of a segment, or at a timeout or flush. After `resume` it is
+restoring, and takes the items that its producer kept. If any is missing, its outcome is `not_aligned`.
 
-A window ends no request itself. It lists in `decided` what is to become of each, so that its state is whole
-by the time that an outcome, and with it a snapshot, goes to the producer.
+Windows are numbered from `seq` or from the timestamps, so that two producers agree on the numbers. A window
+ends no request itself. It lists in `decided` what is to become of each, so that its state is consistent by
+the time that an outcome, and with it a snapshot, goes to the producer.
 """
 
 import math
@@ -58,7 +60,7 @@ class Window:
         self._number = segments - (intact_from << 20) if config.segment else None
         # A count window's number, and the seq where it starts.
         self._origin = (0, 0)
-        # While items are being restored: those that it should end up with, and the seq that they precede.
+        # While restoring: the items that the snapshot lists, and the seq that they precede.
         self._expected: tuple[Span, int] | None = None
 
     def add(self, package: Package, timestamp: float | None, limit: int, now: float) -> None:
@@ -128,7 +130,7 @@ class Window:
         self._drop_items_before(math.inf)
 
     def _number_for(self, seq: int, timestamp: float | None) -> int:
-        """The first window that is not yet past when this item comes."""
+        """The number of the first window that has not ended before this item."""
         config = self.config
         if config.size:
             number, start = self._origin
@@ -183,7 +185,7 @@ class Window:
         self.decided.append(Decision(package, runs=True))
 
     def _fill(self, package: Package, began_at: int) -> None:
-        """Put all of the items in the place of the package's own. Raises InferenceError."""
+        """Replace the package's inputs with the stacked items. Raises InferenceError."""
         config, items = self.config, self._items
         for name, (spec, _) in items[-1].by_input.items():
             column = [item.by_input[name] for item in items]

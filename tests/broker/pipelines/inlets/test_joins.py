@@ -192,7 +192,7 @@ def test_seq_never_pairs_across_a_restart(start, restarted_is_ahead):
     assert all("give each item a key" in result.error.message for result in left.results[1:] + right.results)
 
 
-def test_keys_pair_across_a_restart_and_two_new_runs_pair_by_seq(start):
+def test_keys_pair_across_a_restart_and_two_new_epochs_pair_by_seq(start):
     rig, left, right = joined(start)
     for key in "pq":
         left.put(1, "a", key=key)
