@@ -88,7 +88,7 @@ class AsyncClient:
         driver, core = self._driver, self._operations.core
         future, deadline = _Call(loop=driver.loop), deadline_of(deadline_ms, clock())
         # Joining the run that waits to be sent is one step, and needs no shield from signal handlers.
-        if (calls := core.calls.get(model)) and not self._operations.closed:
+        if (calls := core.unordered.get(model)) and not self._operations.closed:
             calls.expect_next(future.complete)
             if calls.join(feed, terms, deadline):
                 future.withdraw = partial(_withdraw, driver, calls, calls.next_seq - 1)

@@ -92,7 +92,7 @@ class Client:
         driver, operations, future = self._driver, self._operations, CallFuture(self._driver)
         terms, deadline = terms_of(priority, key, top), deadline_of(deadline_ms, clock())
         driver.check_usable()
-        calls = operations.core.calls.get(model)
+        calls = operations.core.unordered.get(model)
         try:
             if not calls or (seq := driver.join_call(calls, feed, terms, deadline, future.reply)) is None:
                 calls, seq = driver.run(operations.call(model, feed, terms, deadline, future.reply))

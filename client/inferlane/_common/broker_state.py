@@ -1,35 +1,29 @@
 """What a client knows of one broker, and what it has yet to send there."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire.client import Hello
 from inferlane_schemas.wire.codec import Parts, encode
-from inferlane_schemas.wire.common import Failure, Message, Welcome
-
-if TYPE_CHECKING:
-    from inferlane._producer.stream import ProducerStream
+from inferlane_schemas.wire.common import Failure, Heartbeat, Message, Welcome
 
 
 class BrokerState:
-    """It outlives its connections. Without a `welcome`, nothing is sent."""
+    """One broker, across all connections to it. Nothing is sent while `welcome` is None."""
 
     def __init__(self, client_id: str = "", address: str = "", arena: Arena | None = None) -> None:
         self.id = client_id
         self.address = address
         self.arena = arena or Arena()
         self.welcome: Welcome | None = None
-        self.broker_started = 0.0
-        # When the broker last spoke, and the further silence to allow while a large message arrives.
+        self.started_at = 0.0
+        # When the last message came, and the further silence to allow while a large message arrives.
         self.heard = self.grace_s = 0.0
-        # Why the broker will not have this client, while that is so.
+        # Why this client cannot use the broker, such as a wrong key, while that is so.
         self.barred: Failure | None = None
         # The broker may hold a lossless subscription's place for this client, and so hold up its producer.
         self.is_awaited = False
+        # What waits to be sent: control messages first, then the runs of the streams with these numbers.
         self.control: list[Message] = []
-        self.with_unsent: dict[ProducerStream, None] = {}
+        self.with_unsent: dict[int, None] = {}
 
     def hello(self) -> Parts:
         return encode(Hello(self.id, folded=True))
@@ -38,7 +32,17 @@ class BrokerState:
         if self.welcome:
             self.control += messages
 
-    def reset(self, barred: Failure | None) -> None:
+    def on_welcome(self, welcome: Welcome, now: float) -> None:
+        self.welcome, self.barred, self.started_at = welcome, None, now - welcome.uptime_ms / 1000
+
+    def on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.grace_s = heartbeat.grace_s
+        if self.welcome and heartbeat.joins is not None and heartbeat.windows is not None:
+            self.welcome.joins, self.welcome.windows = heartbeat.joins, heartbeat.windows
+        if self.welcome and heartbeat.standing is not None:
+            self.welcome.standing = heartbeat.standing
+
+    def on_disconnected(self, barred: Failure | None) -> None:
         self.welcome, self.barred = None, barred
         self.control.clear()
         self.renew_arena()

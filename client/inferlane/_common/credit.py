@@ -1,7 +1,7 @@
 """How many bytes of outcomes the broker may still send on one stream.
 
-It is topped up as the caller reads. So what waits in ZeroMQ and what waits for the caller stay within one
-limit together, and the broker stops running a stream that nobody reads.
+The credit is topped up as the caller reads. So the outcomes in ZeroMQ and in the client stay within one
+limit together, and the broker stops serving a stream that nobody reads.
 """
 
 MAX_UNREAD_BYTES = 512 << 20
@@ -20,7 +20,7 @@ class OutcomeCredit:
         self._bytes -= size
 
     def top_up(self, unread_bytes: int) -> int:
-        """What the caller has made room for, if that is worth a message or the broker has none left."""
+        """The credit to add: 0 unless the amount is worth a message, or the broker has no credit left."""
         if self._bytes >= MAX_UNREAD_BYTES // 2:
             return 0
         more = MAX_UNREAD_BYTES - self._bytes - unread_bytes
@@ -28,10 +28,6 @@ class OutcomeCredit:
             return 0
         self._bytes += more
         return more
-
-
-def is_too_much(unread_bytes: int) -> bool:
-    return unread_bytes >= MAX_UNREAD_BYTES
 
 
 class Deferred:

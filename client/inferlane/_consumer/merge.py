@@ -68,7 +68,7 @@ class SubscriptionState:
         cursor.restart()
         broker.say(Subscribe(self.number, self.name, epoch, seq, self._lossless, self._lossless))
         broker.is_awaited |= self._lossless
-        self.top_up()
+        self.send_credit()
 
     def detach(self, broker: BrokerState, for_good: bool = False) -> None:
         if for_good and self._brokers.pop(broker, ""):
@@ -78,13 +78,14 @@ class SubscriptionState:
             if for_good:
                 cursor.epoch = ""
 
-    def close(self) -> None:
+    def close(self, why: Failure | None) -> None:
+        self.inbox.ended, self.inbox.failure = True, why
         for broker, cursor in self._cursors.items():
             if cursor.live:
                 broker.say(Close(self.number))
         self._cursors.clear()
 
-    def top_up(self) -> None:
+    def send_credit(self) -> None:
         for broker, cursor in self._cursors.items():
             if credit := cursor.credit(self.number):
                 broker.say(credit)
@@ -125,7 +126,7 @@ class SubscriptionState:
         self._epoch = self._first_epoch = self._epoch or replies[lead].epoch
         # It replays a run whose rest may have been on a broker that has since been replaced.
         replays = self._next_seq is not None and bool(self._epoch)
-        self._lost_broker = replays and any(each.broker_started > lead.published_at for each in self._cursors)
+        self._lost_broker = replays and any(each.started_at > lead.published_at for each in self._cursors)
         for cursor in replies:
             cursor.stale = cursor is not lead and cursor.published_at > -math.inf
         if self._next_seq is None:
@@ -160,7 +161,7 @@ class SubscriptionState:
             self._inquiry = self._echoes = self._echoes + 1
         for cursor in cursors:
             cursor.wanted = max(cursor.wanted, self._inquiry)
-        self.top_up()
+        self.send_credit()
         return None
 
     # Order
@@ -174,7 +175,7 @@ class SubscriptionState:
         for broker, cursor in list(self._cursors.items()):
             if not (cursor.live or cursor.held or cursor.epoch):
                 del self._cursors[broker]
-        self.top_up()
+        self.send_credit()
 
     def _next_cursor(self) -> Cursor | None:
         waiting = [cursor for cursor in self._cursors.values() if cursor.held]

@@ -35,6 +35,7 @@ from inferlane_schemas.errors import (
     choices,
     quoted,
 )
+from inferlane_schemas.wire.client import Open
 from inferlane_schemas.wire.common import Failure, Overflow
 from inferlane_schemas.wire.sizes import check_name
 from inferlane_schemas.wire.status import Status, merge
@@ -129,9 +130,9 @@ class Operations:
     # Sending
 
     def calls_for(self, model: str) -> UnorderedStream:
-        if self.closed or model not in self.core.calls:
+        if self.closed or model not in self.core.unordered:
             self._check("model", model)
-        return self.core.calls_for(model)
+        return self.core.unordered_stream(model)
 
     def call(
         self, model: str, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
@@ -186,7 +187,9 @@ class Operations:
             raise ValueError(
                 f"max_pending must be from 1 to {self.core.limits.stream_requests}, got {max_pending}"
             )
-        return self.core.new_sequence(model, name or "", _new_epoch(), bool(results), overflow, max_pending)
+        number, epoch = next(self.core.numbers), _new_epoch()
+        opening = Open(number, model, name or "", epoch, 0, True, bool(results), overflow, max_pending)
+        return self.core.open_ordered(opening)
 
     def send(
         self,
@@ -260,9 +263,7 @@ class Operations:
         raise RuntimeError(self.closed) if self.closed else error_of(stream.closed)
 
     def end(self, stream: OrderedStream) -> None:
-        if not stream.closed:
-            stream.closed = Failure(INVALID_INPUT, "the stream has ended; open a new one")
-            stream.start((), Terms(end=True), math.inf, self.clock())
+        stream.end(self.clock())
 
     def abandon(self, stream: ProducerStream) -> None:
         self.core.close_stream(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
@@ -275,12 +276,12 @@ class Operations:
         if not inbox.ready():
             yield (lambda: inbox.ready() or (or_room and not (stream.full or stream.closed))), math.inf
         received = inbox.pop_outcome() if inbox.unread else None
-        self.core.report(stream)
+        stream.send_credit()
         return received
 
     def read_own(self, stream: OrderedStream, timeout_s: float | None) -> Steps[Result | None]:
         result = yield from self._read(stream.inbox, timeout_s)
-        self.core.report(stream)
+        stream.send_credit()
         return result
 
     def _read(self, inbox: Inbox, timeout_s: float | None) -> Steps[Result | None]:
@@ -321,7 +322,7 @@ class Operations:
         self, subscription: SubscriptionState, timeout_s: float | None
     ) -> Steps[Result | None]:
         result = yield from self._read(subscription.inbox, timeout_s)
-        subscription.top_up()
+        subscription.send_credit()
         return result
 
     # Asking
@@ -407,4 +408,3 @@ class Operations:
                     stalled[stream] = (stream.inbox.read, now)
                 elif now - since >= self.core.patience_s:
                     stream.discard_results()
-                    self.core.report(stream)

@@ -1,8 +1,20 @@
-"""A client without its sockets or its clock: what to send, what came back, and what has run out of time."""
+"""A client without its sockets or its clock: what to send, what came back, and what has run out of time.
+
+`ClientCore` holds all of a client's streams and subscriptions, and a `BrokerState` for each broker. A broker
+is disconnected, then welcomed, and disconnected again when its connection breaks. Each such change makes
+`Routing` review the streams, and renews or suspends the subscriptions.
+
+Four things move the core: callers add requests through `Operations`; `on_message` hands a broker's message to
+its stream or subscription; `next_message` takes what waits to be sent; and `on_time` ends requests at their
+deadlines and sends heartbeats. The driver makes one call at a time.
+
+The invariant is that each pending request is in exactly one stream, until the broker, a deadline, the lack of
+any broker or the closing of the stream gives it its one outcome.
+"""
 
 import math
 from hashlib import sha256
-from itertools import count, islice
+from itertools import count
 
 from inferlane._common.broker_state import BrokerState
 from inferlane._common.credit import Deferred
@@ -26,7 +38,6 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.client import (
     Ask,
     Cancel,
-    Close,
     Flush,
     Open,
     Outcomes,
@@ -38,7 +49,7 @@ from inferlane_schemas.wire.client import (
     Subscribed,
 )
 from inferlane_schemas.wire.codec import Parts, encode
-from inferlane_schemas.wire.common import Failure, Heartbeat, Limits, Overflow, Reset, Shared, Welcome
+from inferlane_schemas.wire.common import Failure, Heartbeat, Limits, Reset, Shared, Welcome
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes
 from inferlane_schemas.wire.status import Status
@@ -46,11 +57,12 @@ from inferlane_transport.timers import Timers
 
 REQUESTS, CONTROL = 1, 2
 
-# The broker ends a request at its deadline. The client waits this much longer for that word, so that
-# producer, consumers and metrics agree on the outcome.
+# The broker ends a request at its deadline. The client waits this much longer for that outcome, so that
+# producer, consumers and metrics agree on it.
 DEADLINE_GRACE_S = 0.02
 # A tick that comes later than this shows that the process stood still, which is no broker's fault.
 _LATE_TICK_S = 0.5
+# A message takes no further run once it has this many runs or bytes.
 _MESSAGE_RUNS = 128
 _MESSAGE_BYTES = 1 << 20
 _CANCELLED = Failure(DROPPED, "cancelled by its sender")
@@ -58,7 +70,7 @@ _CANCELLED = Failure(DROPPED, "cancelled by its sender")
 
 class ClientCore:
     def __init__(self, client_id: str, where: object, patience_s: float, now: float) -> None:
-        """`where` describes the brokers, for error messages."""
+        """`where` names the brokers in error messages. `patience_s` is the user's `unavailable_after_s`."""
         self.patience_s = patience_s
         # Until a broker has named its limit on size, none is assumed.
         self.limits = Limits(request_bytes=1 << 62)
@@ -68,47 +80,47 @@ class ClientCore:
         self.asks: dict[int, tuple[Ask, dict[BrokerState, Status]]] = {}
         # Each model's declared inputs, as last heard.
         self.ports: dict[str, tuple[Port, ...]] = {}
-        self.calls: dict[str, UnorderedStream] = {}
+        self.unordered: dict[str, UnorderedStream] = {}
         self.deferred = Deferred()
         self._where = where
         self._client_ids = (f"{client_id}-{number}" for number in count())
+        # Streams that may have pending runs; and for each name its streams, oldest first.
         self._busy: dict[ProducerStream, None] = {}
         self._named: dict[str, list[ProducerStream]] = {}
-        self._deadlines = Timers[PendingRun](lambda run: run.seq in run.stream.runs and not run.failure)
+        self._deadlines = Timers[tuple[ProducerStream, PendingRun]](
+            lambda entry: entry[1].seq in entry[0].runs and not entry[1].failure
+        )
         self._decoder = codec.to_client()
         self._heard = self._tick_at = now
         self._id = client_id
         self._stood_still_s = 0.0
 
-    # What callers make
+    # Streams and subscriptions
 
-    def calls_for(self, model: str) -> UnorderedStream:
-        if not (calls := self.calls.get(model)) or calls.closed:
-            # By its epoch, a join knows the stream again on any broker. Others see it, so it hides our id.
+    def unordered_stream(self, model: str) -> UnorderedStream:
+        """The stream for `infer` and `submit` on this model, which is opened if need be."""
+        if not (stream := self.unordered.get(model)) or stream.closed:
+            # A join recognises the stream on any broker by its epoch. Others see that, so the id is hashed.
             number = next(self.numbers)
             epoch = sha256(f"{self._id} {number}".encode()).hexdigest()[:20]
-            calls = self.calls[model] = UnorderedStream(
-                Open(number, model, "", epoch, ordered=False), self.deferred, self._on_run
-            )
-            self.routing.add(calls)
-        return calls
+            opening = Open(number, model, "", epoch, ordered=False)
+            stream = self.unordered[model] = UnorderedStream(opening, self.deferred, self._on_run)
+            self.routing.add(stream)
+        return stream
 
-    def new_sequence(
-        self, model: str, name: str, epoch: str, results: bool, overflow: Overflow, max_pending: int
-    ) -> OrderedStream:
-        opening = Open(next(self.numbers), model, name, epoch, 0, True, results, overflow, max_pending)
-        sequence = OrderedStream(opening, max_pending, self._on_run)
-        self.routing.add(sequence)
-        sequence.broker.with_unsent[sequence] = None
-        if name:
-            self._named.setdefault(name, []).append(sequence)
-        return sequence
+    def open_ordered(self, opening: Open) -> OrderedStream:
+        stream = OrderedStream(opening, self._on_run)
+        self.routing.add(stream)
+        stream.schedule()
+        if opening.name:
+            self._named.setdefault(opening.name, []).append(stream)
+        return stream
 
-    def _on_run(self, run: PendingRun) -> None:
-        broker = run.stream.broker
-        broker.with_unsent[run.stream] = self._busy[run.stream] = None
+    def _on_run(self, stream: ProducerStream, run: PendingRun) -> None:
+        self._busy[stream] = None
         if run.deadline < math.inf:
-            self._deadlines.add(run.deadline + (DEADLINE_GRACE_S if broker.welcome else 0), run)
+            grace_s = DEADLINE_GRACE_S if stream.broker.welcome else 0
+            self._deadlines.add(run.deadline + grace_s, (stream, run))
 
     def pack(self, stream: ProducerStream, feed: FeedLike) -> Parts:
         ports = self.ports.get(stream.opening.model)
@@ -128,53 +140,32 @@ class ClientCore:
             broker.say(ask)
         return ask.id, self.asks[ask.id][1]
 
-    def cancel(self, calls: UnorderedStream, seq: int, expired: bool = False) -> None:
-        if run := calls.forget(seq):
-            calls.fail(run, self.too_late(calls) if expired else _CANCELLED)
+    def cancel(self, stream: UnorderedStream, seq: int, expired: bool = False) -> None:
+        if run := stream.forget(seq):
+            stream.fail(run, self.too_late(stream) if expired else _CANCELLED)
             if run.sent:
-                calls.broker.say(Cancel(calls.opening.stream, run.seq, run.count, expired))
-            calls.deliver_failures(calls.broker.welcome is not None)
+                stream.broker.say(Cancel(stream.number, run.seq, run.count, expired))
+            stream.deliver_failures(stream.broker.welcome is not None)
 
-    def close_stream(self, stream: ProducerStream, why: Failure) -> None:
-        """End all that is pending with `why`, and let the broker forget the stream."""
-        if self.streams.pop(stream.opening.stream, None):
-            stream.closed = stream.closed or why
-            if stream.opened:
-                # An end that the broker has yet to reach must still come to the stream's consumers.
-                ended = any(run.terms.end for run in islice(reversed(stream.runs.values()), 1))
-                stream.broker.say(Close(stream.opening.stream, end_seq=stream.next_seq if ended else None))
-                stream.opened = False
-            stream.broker.with_unsent.pop(stream, None)
+    def close_stream(self, stream: ProducerStream, why: Failure, refused: bool = False) -> None:
+        if self.streams.pop(stream.number, None):
             if name := stream.opening.name:
                 self._named[name].remove(stream)
                 for namesake in self._named[name] or self._named.pop(name):
-                    namesake.broker.with_unsent[namesake] = None
-            if self.calls.get(stream.opening.model) is stream:
-                del self.calls[stream.opening.model]
-            stream.rewind(0)
-            if stream.retained:
-                stream.retained.clear()
-            for run in list(stream.runs.values()):
-                stream.fail(run, why)
-            stream.deliver_failures(connected=False)
-            if isinstance(stream, OrderedStream):
-                stream.inbox.ended = True
-
-    def report(self, stream: ProducerStream) -> None:
-        """Tell the broker what is due, after outcomes have come or have been read."""
-        if news := stream.news():
-            stream.broker.say(news)
+                    namesake.schedule()
+            if self.unordered.get(stream.opening.model) is stream:
+                del self.unordered[stream.opening.model]
+            stream.close(why, refused)
 
     def flush_windows(self) -> None:
-        """For a client that is closing: a pipeline's window keeps a stream's last request until told."""
+        """While closing, ask brokers to close open windows, which would hold requests back for ever."""
         for stream in self.streams.values():
             if stream.opening.ordered and stream.opened and stream.runs and not stream.unsent:
-                stream.broker.say(Flush(stream.opening.stream))
+                stream.broker.say(Flush(stream.number))
 
     def unsubscribe(self, subscription: SubscriptionState, why: Failure | None = None) -> None:
         if self.subscriptions.pop(subscription.number, None):
-            subscription.inbox.ended, subscription.inbox.failure = True, why
-            subscription.close()
+            subscription.close(why)
 
     @property
     def pending(self) -> bool:
@@ -209,14 +200,14 @@ class ClientCore:
         return self.routing.brokers[-1]
 
     def remove_broker(self, broker: BrokerState) -> None:
-        """For one that is disconnected."""
+        """Forget a disconnected broker for good."""
         self.routing.brokers.remove(broker)
         for subscription in self.subscriptions.values():
             subscription.detach(broker, for_good=True)
 
     def on_disconnected(self, broker: BrokerState, now: float, barred: Failure | None = None) -> None:
         changed = broker.welcome or broker.barred != barred
-        broker.reset(barred)
+        broker.on_disconnected(barred)
         for subscription in self.subscriptions.values():
             subscription.detach(broker)
         if changed:
@@ -244,8 +235,8 @@ class ClientCore:
             case Outcomes():
                 self._on_outcomes(broker, message, payload, now)
             case Welcome():
-                broker.welcome, broker.barred, self.limits = message, None, message.limits
-                broker.broker_started = now - message.uptime_ms / 1000
+                broker.on_welcome(message, now)
+                self.limits = message.limits
                 broker.say(*(ask for ask, _ in self.asks.values()))
                 for subscription in self.subscriptions.values():
                     subscription.attach(broker, message.broker)
@@ -261,13 +252,9 @@ class ClientCore:
             case Resume() if stream := self.streams.get(message.stream):
                 stream.on_resume()
                 broker.say(message)
-                broker.with_unsent[stream] = None
             case Heartbeat():
-                broker.grace_s = message.grace_s
-                if broker.welcome and message.joins is not None and message.windows is not None:
-                    broker.welcome.joins, broker.welcome.windows = message.joins, message.windows
+                broker.on_heartbeat(message)
                 if broker.welcome and message.standing is not None:
-                    broker.welcome.standing = message.standing
                     self._review(now)
             case Shared():
                 broker.arena.on_reply(message.accepted)
@@ -287,8 +274,7 @@ class ClientCore:
         if message.stream is None:
             raise ProtocolError(message.error.message)
         if stream := self.streams.get(message.stream):
-            stream.opened = False
-            self.close_stream(stream, message.error)
+            self.close_stream(stream, message.error, refused=True)
         elif subscription := self.subscriptions.get(message.stream):
             self.unsubscribe(subscription, message.error)
 
@@ -298,33 +284,31 @@ class ClientCore:
         if any(lease in broker.arena.leases for lease in message.forfeited):
             broker.renew_arena()
         position = 0
-        touched: dict[ProducerStream, None] = {}
-        followed: dict[SubscriptionState, None] = {}
+        streams: dict[ProducerStream, None] = {}
+        subscriptions: dict[SubscriptionState, None] = {}
         for outcome in message.outcomes:
             parts = payload[position : position + len(outcome.tensors)]
             position += len(outcome.tensors)
             if stream := self.streams.get(outcome.stream):
                 stream.on_outcome(outcome, parts)
-                touched[stream] = None
-                if outcome.version:
-                    stream.opening.served_before = True
+                streams[stream] = None
                 if outcome.end:
                     self.close_stream(stream, _CANCELLED)
             elif subscription := self.subscriptions.get(outcome.stream):
                 subscription.on_outcome(broker, outcome, parts, now)
-                followed[subscription] = None
-        for subscription in followed:
+                subscriptions[subscription] = None
+        for subscription in subscriptions:
             self._advance(subscription, now)
-        for stream in touched:
+        for stream in streams:
             stream.deliver_failures(connected=True)
-            self.report(stream)
+            stream.send_credit()
             if stream.leaving:
                 self.routing.on_answered(stream)
             elif stream.unsent and stream.opened:
-                broker.with_unsent[stream] = None
+                stream.schedule()
 
     def next_message(self, broker: BrokerState, now: float) -> Parts | None:
-        """One message, so that what the socket cannot take yet stays here. None may mean: ask again."""
+        """The next message to send, if any. Call again while `broker` has something queued."""
         if broker.control:
             return encode(broker.control.pop(0))
         runs: list[Run] = []
@@ -334,9 +318,9 @@ class ClientCore:
         while with_unsent and len(runs) < _MESSAGE_RUNS and size < _MESSAGE_BYTES:
             if header > self.limits.header_bytes // 4 or len(payload) > self.limits.frames // 2:
                 break
-            stream = next(iter(with_unsent))
+            stream = self.streams[number := next(iter(with_unsent))]
             if not stream.opened and self._awaits_namesake(stream):
-                del with_unsent[stream]
+                del with_unsent[number]
                 continue
             if not stream.opened:
                 broker.control.append(stream.open())
@@ -344,18 +328,18 @@ class ClientCore:
             if stream.retained and stream.retained.unsent:
                 if runs:
                     break
-                return stream.retained.unsent.popleft().message(stream.opening.stream)
-            del with_unsent[stream]
+                return stream.retained.unsent.popleft().message(number)
+            del with_unsent[number]
             if run := stream.take_unsent():
-                self._check_before_sending(run, now)
-                described, parts = run.wire(broker.arena, now)
+                self._check_before_sending(stream, run, now)
+                described, parts = run.wire(number, broker.arena, now)
                 runs.append(described)
                 payload += parts
                 size += run.size
                 header += run.header_bytes()
                 if stream.unsent:
                     # To the back, so that streams take turns.
-                    with_unsent[stream] = None
+                    with_unsent[number] = None
         return encode(Requests(runs), payload) if runs else None
 
     def _awaits_namesake(self, stream: ProducerStream) -> bool:
@@ -363,15 +347,15 @@ class ClientCore:
         namesakes = self._named.get(stream.opening.name, [stream])
         return any(earlier.closed and earlier.runs for earlier in namesakes[: namesakes.index(stream)])
 
-    def _check_before_sending(self, run: PendingRun, now: float) -> None:
+    def _check_before_sending(self, stream: ProducerStream, run: PendingRun, now: float) -> None:
         try:
             check_request_bytes(run.size // (run.count or 1), self.limits)
         except InferenceError as error:
-            run.stream.fail(run, Failure(error.code, error.message))
+            stream.fail(run, Failure(error.code, error.message))
         if run.deadline <= now:
-            run.stream.fail(run, self.too_late(run.stream))
+            stream.fail(run, self.too_late(stream))
         if run.failure:
-            run.stream.deliver_failures(connected=True)
+            stream.deliver_failures(connected=True)
 
     # Time
 
@@ -379,7 +363,7 @@ class ClientCore:
         return min(self._deadlines.next_due(), self._tick_at, self.routing.wake_at)
 
     def awake(self, now: float) -> float:
-        """The time, less that for which this process stood still. Others' silence is measured by it."""
+        """A clock that leaves out the time for which this process stood still. It times others' silence."""
         if (late_s := now - self._tick_at - _LATE_TICK_S) > 0:
             self._stood_still_s += late_s
             self._tick_at += late_s
@@ -389,9 +373,9 @@ class ClientCore:
         if now >= self.routing.wake_at:
             self._review(now)
         failed: dict[ProducerStream, None] = {}
-        for run in self._deadlines.pop_due(now):
-            run.stream.fail(run, self.too_late(run.stream))
-            failed[run.stream] = None
+        for stream, run in self._deadlines.pop_due(now):
+            stream.fail(run, self.too_late(stream))
+            failed[stream] = None
         if now >= self._tick_at:
             self._tick(now, failed)
         for stream in failed:
@@ -404,7 +388,7 @@ class ClientCore:
         for broker in self.routing.brokers:
             if not broker.control:
                 broker.say(Heartbeat())
-        for stream in [c for c in self.streams.values() if not c.runs and now - c.used > c.keep_s]:
+        for stream in [s for s in self.streams.values() if not s.runs and now - s.used > s.keep_s]:
             self.close_stream(stream, _CANCELLED)
         # A producer has as long to come back as a broker would give it.
         patience_s = max((2 * each.silence_ms / 1000 for each in welcomes), default=0)
@@ -436,12 +420,13 @@ class ClientCore:
         return Failure(DEADLINE_EXCEEDED, f"model {quoted(stream.opening.model)}: no answer in time; {cause}")
 
     def validate(self) -> None:
-        """Check its accounts against what it really holds. Raises AssertionError."""
+        """Check the counts against what is really held. Raises AssertionError."""
         slots: list[Slot] = []
         for number, stream in self.streams.items():
-            assert stream.opening.stream == number, "a stream is filed under another number"
+            assert stream.number == number, "a stream is filed under another number"
             stream.validate()
             slots += (slot for run in stream.runs.values() for slot in run.slots)
         for broker in self.routing.brokers:
+            assert all(self.streams[n].broker is broker for n in broker.with_unsent), "a stream is misqueued"
             if slots or broker.arena.accepted:
                 broker.arena.validate([slot for slot in slots if slot.arena is broker.arena])

@@ -331,8 +331,8 @@ class ThreadDriver:
                     self._park_wakeup.close()
                     self._driver_wakeup.close()
                     return
-                for calls in self._core.calls.values():
-                    self._core.report(calls)
+                for stream in self._core.unordered.values():
+                    stream.send_credit()
                 self._pump(check=True)
                 if not self._driver:
                     self._wait(has_other_work, math.inf)

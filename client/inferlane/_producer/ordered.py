@@ -1,17 +1,25 @@
-"""Requests made through a stream or `map`: their outcomes reach the caller in order, each once."""
+"""Requests made through a stream or `map`: their outcomes reach the caller in order, each once.
+
+Two positions move through the runs of `ProducerStream`. The broker's outcomes, which come in order, move the
+first unanswered request. `_delivered` is the next seq that the inbox needs. It gets ahead when a run fails
+in the client, since that error is delivered as soon as all earlier outcomes are.
+
+The invariant is that the inbox has got every seq below `_delivered` exactly once. An outcome for such a seq,
+as after a reconnection or a missed deadline, is discarded.
+"""
 
 import logging
+import math
 from collections import deque
-from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from inferlane._common.credit import is_too_much
+from inferlane._common import credit
 from inferlane._common.inbox import Inbox
 from inferlane._producer.pending_run import PendingRun, Terms
-from inferlane._producer.stream import ProducerStream
+from inferlane._producer.stream import OnRun, ProducerStream
 from inferlane.result import ReceivedOutcome, rest_of
-from inferlane_schemas.errors import DROPPED, OVERLOADED, UPSTREAM, quoted
+from inferlane_schemas.errors import DROPPED, INVALID_INPUT, OVERLOADED, UPSTREAM, quoted
 from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
@@ -21,21 +29,22 @@ from inferlane_transport.overflow import OVERTAKEN, drop_oldest
 log = logging.getLogger("inferlane")
 
 MAX_BYTES = 128 << 20
-# Under drop_oldest, sending goes on until this many requests await the broker's word, dropped or not.
+# Under drop_oldest, sending goes on until this many requests are unanswered, dropped or not.
 MAX_MARKERS = 65_536
 MAX_UNREAD = 1 << 20
 _NOT_READ = Failure(OVERLOADED, "the client was closed while earlier results were unread, so it was not kept")
 
 
 class OrderedStream(ProducerStream):
-    def __init__(self, opening: Open, max_pending: int, on_run: Callable[[PendingRun], None]) -> None:
-        super().__init__(opening, max_pending, MAX_BYTES, on_run)
+    def __init__(self, opening: Open, on_run: OnRun) -> None:
+        super().__init__(opening, opening.max_pending, MAX_BYTES, on_run)
         self.inbox = Inbox()
         self.drops_oldest = opening.overflow == "drop_oldest"
         self._delivered = 0
         # The runs that the broker has yet to answer, and the tail of those that the caller has yet to get.
         self._unanswered: deque[PendingRun] = deque()
         self._undelivered: deque[PendingRun] = deque()
+        # Under drop_oldest: the runs that may yet be dropped.
         self._with_payload: deque[PendingRun] = deque()
         self._warned: set[str] = set()
         self._discards = False
@@ -56,7 +65,7 @@ class OrderedStream(ProducerStream):
 
     @property
     def too_much_unread(self) -> bool:
-        return self.inbox.unread >= MAX_UNREAD or is_too_much(self.inbox.bytes)
+        return self.inbox.unread >= MAX_UNREAD or self.inbox.bytes >= credit.MAX_UNREAD_BYTES
 
     def may_read_ahead(self) -> bool:
         """Whether a `map` that sends and reads in separate tasks may take another feed."""
@@ -66,7 +75,10 @@ class OrderedStream(ProducerStream):
         return self.pending + inbox.unread < self.max_pending and inbox.bytes < self.max_bytes
 
     def fit_to_arena(self) -> None:
-        """Waiting for a slot is quicker than spilling into sockets. But windows and joins wait for more."""
+        """Block the sender before shared memory runs out, as waiting for a slot is quicker than the socket.
+
+        Windows and joins are exempt, since they may need further requests before they free any slot.
+        """
         arena = self.broker.arena
         if self.opening.overflow == "block" and arena.accepted and not self.retained:
             self.max_bytes = max(1, arena.size - 2 * self.packer.size)
@@ -74,6 +86,16 @@ class OrderedStream(ProducerStream):
     def discard_results(self) -> None:
         """Nobody makes room for further results, so end their requests with an error in their place."""
         self._discards = True
+        self.send_credit()
+
+    def end(self, now: float) -> None:
+        if not self.closed:
+            self.closed = Failure(INVALID_INPUT, "the stream has ended; open a new one")
+            self.start((), Terms(end=True), math.inf, now)
+
+    def close(self, why: Failure, refused: bool) -> None:
+        super().close(why, refused)
+        self.inbox.ended = True
 
     def open(self) -> Open:
         # The snapshot is that of the last outcome, so what has been answered must not run again.
@@ -85,14 +107,13 @@ class OrderedStream(ProducerStream):
             opening.credit_bytes = self._credit.start(self.inbox.bytes)
         return opening
 
-    def news(self) -> Allow | None:
+    def send_credit(self) -> None:
         if not self.opened:
-            return None
+            return
         more = self._credit.top_up(0 if self._discards else self.inbox.bytes) if self.opening.results else 0
-        if not (more or (self.joined and self._confirmed < self.first_unanswered)):
-            return None
-        self._confirmed = self.first_unanswered
-        return Allow(self.opening.stream, 0, more, received=self._confirmed)
+        if more or (self.joined and self._confirmed < self.first_unanswered):
+            self._confirmed = self.first_unanswered
+            self.broker.say(Allow(self.number, 0, more, received=self._confirmed))
 
     def check_readable(self) -> None:
         if not self.opening.results:
@@ -123,6 +144,8 @@ class OrderedStream(ProducerStream):
         self._drop_payload(run)
 
     def on_outcome(self, outcome: Outcome, parts: Parts) -> None:
+        if outcome.version:
+            self.opening.served_before = True
         if not (outcome.count or outcome.end):
             if outcome.awaiting:
                 self._awaited = outcome.seq
@@ -168,6 +191,7 @@ class OrderedStream(ProducerStream):
 
     def deliver_failures(self, connected: bool) -> None:
         while self._undelivered and (run := self._undelivered[0]).failure:
+            # A worker may have this run already, so only the broker can say that it was dropped.
             if run.failure is OVERTAKEN and run.sent:
                 break
             error = run.terms.error if run.terms.skip else run.failure

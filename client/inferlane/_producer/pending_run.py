@@ -1,21 +1,16 @@
 """One run of requests, as the client holds it until the broker has answered."""
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
 
-if TYPE_CHECKING:
-    from inferlane._producer.stream import ProducerStream
-
 
 class Terms(NamedTuple):
-    """What packages must agree in to share a run, besides signature and deadline."""
+    """The options of a request. Requests share a run only if these, the signature and the deadline agree."""
 
     priority: int = 0
     key: str | int | None = None
@@ -31,15 +26,14 @@ PLAIN = Terms()
 
 
 class PendingRun:
+    """`count` requests from `seq` on, of which `left` are unanswered. Its stream alone changes it."""
+
     __slots__ = (
-        *("stream", "count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
+        *("count", "created", "deadline", "failure", "left", "meta", "meta_bytes"),
         *("payload", "sent", "seq", "size", "slots", "tensors", "terms"),
     )
 
-    def __init__(
-        self, stream: ProducerStream, seq: int, tensors: Signature, terms: Terms, deadline: float, now: float
-    ) -> None:
-        self.stream = stream
+    def __init__(self, seq: int, tensors: Signature, terms: Terms, deadline: float, now: float) -> None:
         self.seq = seq
         self.count = self.left = self.size = self.meta_bytes = 0
         self.tensors = tensors
@@ -54,7 +48,7 @@ class PendingRun:
         self.sent = False
 
     def header_bytes(self) -> int:
-        """No less than the run takes in a header."""
+        """An upper bound on the bytes that this run adds to a message's header."""
         size = 1024 + self.meta_bytes + 8 * self.count
         if error := self.failure or self.terms.error:
             size += 4 * len(error.message)
@@ -64,8 +58,9 @@ class PendingRun:
                 size += 128 + 32 * len(spec.image.crops) + 5 * len(spec.image.lengths)
         return size
 
-    def wire(self, arena: Arena, now: float) -> tuple[Run, Parts]:
-        terms, number = self.terms, self.stream.opening.stream
+    def wire(self, number: int, arena: Arena, now: float) -> tuple[Run, Parts]:
+        """The run as it is sent on stream `number`. Slots in `arena` are leased to the broker."""
+        terms = self.terms
         if self.failure or terms.skip or terms.end:
             marker = Run(
                 number,
@@ -88,7 +83,7 @@ class PendingRun:
             offsets, lease = [places.get(id(part)) for part in parts], arena.lend(self.slots)
             parts = [b"" if id(part) in places else part for part in parts]
         elif self.slots:
-            # ZeroMQ reads a large part later, when the slot may hold another request.
+            # Copy the slots out: ZeroMQ reads a large part later, when a slot may hold another request.
             parts = self.package(self.seq)
         ttl_ms = None if self.deadline == math.inf else max(0.0, self.deadline - now) * 1000
         head = (number, self.seq, self.count, self.tensors, ttl_ms, terms.priority, self.meta, terms.key)

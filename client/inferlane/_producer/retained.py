@@ -24,12 +24,14 @@ class Kept(NamedTuple):
 
 
 class RetainedRequests:
+    """One stream's snapshot, and the answered requests that came after it."""
+
     def __init__(self) -> None:
         self.snapshot = b""
-        # Requests since the snapshot that ended a segment, and that ended here for lack of a broker.
+        # How many requests with `end_segment` have failed for lack of a broker since the snapshot.
         self.ended_segments = 0
         self.kept: deque[Kept] = deque()
-        # Those that the stream's present broker has yet to be sent.
+        # The kept requests that have yet to be sent on the present connection.
         self.unsent: deque[Kept] = deque()
 
     def on_outcome(self, outcome: Outcome, run: PendingRun) -> None:

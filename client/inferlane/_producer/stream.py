@@ -1,16 +1,22 @@
 """The requests of one stream, kept from `add` until the broker has answered them.
 
-A channel holds runs in order of `seq`. It can send any of them again: after a reconnection, all; after a
-pause, those that the broker did not take. A run that ends here (deadline, drop, no broker) stays as a marker
-with no payload, so that the broker, its metrics and the stream's consumers hear of it too.
-"""
+Requests are held in runs, in order of `seq`. A run is first unsent, and the newest unsent run can still grow.
+`take_unsent` puts a run in flight, and the outcome of its last request removes it. `rewind` makes runs unsent
+again: all of them after a reconnection or a move, and after a pause those that the broker did not take.
+A run that fails in the client (deadline, drop, no broker) loses its payload but is still sent, as a marker,
+so that the broker's metrics and the stream's consumers learn of the failure.
 
-from __future__ import annotations
+The stream is `opened` on each connection. The broker's backpressure makes it `paused`, and routing makes it
+`leaving`; in both states it sends nothing. Once `closed`, it takes no more requests.
+
+The invariant is that `pending`, `in_flight` and `bytes` are the sums over `runs`.
+"""
 
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -19,24 +25,27 @@ from inferlane._common.credit import OutcomeCredit
 from inferlane._producer.packing import FeedLike, Packer
 from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.retained import RetainedRequests
-from inferlane_schemas.wire.client import Allow, Open, Outcome
+from inferlane_schemas.wire.client import Close, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import Failure, Signature, Welcome
+from inferlane_schemas.wire.common import Failure, Signature
 
+# Limits on one run. Longer runs cost less for each request, but their first request waits longer.
 RUN_PACKAGES = 256
 RUN_BYTES = 1 << 20
 RUN_META_BYTES = 128 << 10
 # Packages share a run, and so its deadline, if theirs lie no further apart than this.
 _SAME_DEADLINE_S = 0.001
 
+OnRun = Callable[["ProducerStream", PendingRun], None]
+
 
 class ProducerStream(ABC):
+    """What ordered and unordered streams share. Subclasses decide how outcomes reach the caller."""
+
     broker: BrokerState
 
-    def __init__(
-        self, opening: Open, max_pending: int, max_bytes: int, on_run: Callable[[PendingRun], None]
-    ) -> None:
-        self.opening = opening
+    def __init__(self, opening: Open, max_pending: int, max_bytes: int, on_run: OnRun) -> None:
+        self.opening, self.number = opening, opening.stream
         self.packer = Packer()
         self.max_pending = max_pending
         self.max_bytes = max_bytes
@@ -45,13 +54,12 @@ class ProducerStream(ABC):
         self.next_seq = 0
         # Requests not yet answered by the broker; of those, the ones sent; and the payload bytes kept.
         self.pending = self.in_flight = self.bytes = 0
-        # While `leaving` for another broker, it sends nothing more to this one.
         self.opened = self.paused = self.leaving = False
-        # How many requests may be in flight. A pause lowers it to what the broker took.
-        self.window = math.inf
+        # A pause lowers this limit to what the broker took. It then grows by one for every 16 answers.
+        self._max_in_flight = math.inf
         # Why nothing more can be sent, once that is so.
         self.closed: Failure | None = None
-        # With nothing pending, it is closed this long after its last use.
+        # With nothing pending, the stream is closed `keep_s` after its last use.
         self.used, self.keep_s = 0.0, math.inf
         # For a model with windows or a join, once a broker has said so.
         self.retained: RetainedRequests | None = None
@@ -98,7 +106,7 @@ class ProducerStream(ABC):
         return run
 
     def join(self, feed: FeedLike, terms: Terms, deadline: float) -> PendingRun | None:
-        """A shortcut past `pack` and `add`, for a package just like the last. None if it is not."""
+        """The fast path: add a feed just like the last one to the growing run, or else return None."""
         run, packer = self._growing, self.packer
         if not (
             run
@@ -126,37 +134,74 @@ class ProducerStream(ABC):
         self.bytes += size
 
     def start(self, tensors: Signature, terms: Terms, deadline: float, now: float) -> PendingRun:
-        run = self.runs[self.next_seq] = PendingRun(self, self.next_seq, tensors, terms, deadline, now)
+        run = self.runs[self.next_seq] = PendingRun(self.next_seq, tensors, terms, deadline, now)
         self.unsent.append(run)
         self.used, self._growing = now, None
-        self._on_run(run)
+        self.broker.with_unsent[self.number] = None
+        self._on_run(self, run)
         return run
 
     @property
     def first_unanswered(self) -> int:
         return next(iter(self.runs), self.next_seq)
 
-    def move_to(self, broker: BrokerState) -> None:
-        """Start afresh with a broker, or with the stand-in for none."""
-        self.broker, self.window = broker, math.inf
+    def schedule(self) -> None:
+        """Queue the stream for a turn to send."""
+        self.broker.with_unsent[self.number] = None
+
+    def attach(self, broker: BrokerState) -> None:
+        """Start afresh with a broker, or with `Routing.nowhere`."""
+        self.broker, self._max_in_flight = broker, math.inf
         self.opened = self.paused = self.leaving = False
-        if broker.welcome:
-            self._learn(broker.welcome)
+        if welcome := broker.welcome:
+            model = self.opening.model
+            self.windowed, self.joined = model in welcome.windows, model in welcome.joins
+            if (self.windowed or self.joined) and not self.retained:
+                self.retained = RetainedRequests()
         self.rewind(0)
+
+    def stay(self) -> None:
+        self.leaving = False
+        if self.unsent:
+            self.schedule()
+
+    def begin_leaving(self) -> None:
+        self.leaving = True
+
+    def move_to(self, broker: BrokerState, numbers: Iterator[int]) -> None:
+        """Send what is unanswered to another broker. A stream that leaves a live one takes a new number."""
+        self.broker.with_unsent.pop(self.number, None)
+        if self.broker.welcome and self.opened:
+            self.broker.say(Close(self.number, moved=True))
+            # Late messages from the old broker then match no stream, even if this one moves back.
+            self.opening.stream = self.number = next(numbers)
+        self.attach(broker)
+        self.deliver_failures(connected=broker.welcome is not None)
+        self.schedule()
 
     def on_pause(self, seq: int) -> None:
         self.rewind(seq)
-        self.paused, self.window = True, self.in_flight or 1
+        self.paused, self._max_in_flight = True, self.in_flight or 1
 
     def on_resume(self) -> None:
         self.paused = False
+        self.schedule()
 
-    def _learn(self, welcome: Welcome) -> None:
-        self.windowed, self.joined = (
-            self.opening.model in names for names in (welcome.windows, welcome.joins)
-        )
-        if (self.windowed or self.joined) and not self.retained:
-            self.retained = RetainedRequests()
+    def close(self, why: Failure, refused: bool) -> None:
+        """End all pending requests with `why`. Tell the broker, unless it has `refused` the stream."""
+        self.closed = self.closed or why
+        if self.opened and not refused:
+            # Consumers must still get an end that the broker has yet to reach.
+            ended = any(run.terms.end for run in islice(reversed(self.runs.values()), 1))
+            self.broker.say(Close(self.number, end_seq=self.next_seq if ended else None))
+        self.opened = False
+        self.broker.with_unsent.pop(self.number, None)
+        self.rewind(0)
+        if self.retained:
+            self.retained.clear()
+        for run in list(self.runs.values()):
+            self.fail(run, why)
+        self.deliver_failures(connected=False)
 
     def open(self) -> Open:
         """The message that opens the stream on a new connection."""
@@ -171,8 +216,9 @@ class ProducerStream(ABC):
 
     def take_unsent(self) -> PendingRun | None:
         while self.unsent and not (self.paused or self.leaving):
-            # In a join, what is in flight may be waiting for a partner who needs a later request first.
-            if self.in_flight >= self.window and not (self.joined or self.unsent[0].seq <= self._awaited):
+            # In a join, requests in flight may be waiting for a partner that needs a later request first.
+            limited = not self.joined and self.in_flight >= self._max_in_flight
+            if limited and self.unsent[0].seq > self._awaited:
                 break
             run = self.unsent.popleft()
             if self.runs.get(run.seq) is run:
@@ -194,10 +240,10 @@ class ProducerStream(ABC):
                 self.in_flight -= run.left
 
     def fail(self, run: PendingRun, failure: Failure) -> None:
-        """End a run here, without the broker's word."""
+        """End a run in the client, without an outcome from the broker."""
         if not run.failure:
             run.failure = failure
-            # The broker may have taken it into a window or a join, and may yet ask for it to be kept.
+            # A sent run may be in a window or a join, and the broker may yet ask to retain its payload.
             if not (self.retained and run.sent):
                 self._drop_payload(run)
 
@@ -211,7 +257,7 @@ class ProducerStream(ABC):
         self.pending -= count
         if run.sent:
             self.in_flight -= count
-        self.window += count / 16
+        self._max_in_flight += count / 16
         if not run.left:
             self._drop_payload(run)
             del self.runs[run.seq]
@@ -225,12 +271,12 @@ class ProducerStream(ABC):
         assert (pending, in_flight, size) == (self.pending, self.in_flight, self.bytes), "a stream lost count"
 
     @abstractmethod
-    def news(self) -> Allow | None:
-        """What the broker should now be told of the outcomes that have come, or have been read."""
+    def send_credit(self) -> None:
+        """After outcomes came or were read: give the broker more credit and confirm them, if that is due."""
 
     @abstractmethod
     def on_outcome(self, outcome: Outcome, parts: Parts) -> None: ...
 
     @abstractmethod
     def deliver_failures(self, connected: bool) -> None:
-        """Give the caller the outcomes of runs that ended here. Without a broker, nobody else is told."""
+        """Give the caller the errors of failed runs. If not `connected`, drop their markers unsent."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from inferlane._common.credit import Deferred
 from inferlane._producer.pending_run import PendingRun
-from inferlane._producer.stream import ProducerStream
+from inferlane._producer.stream import OnRun, ProducerStream
 from inferlane.result import ReceivedOutcome, Result
 from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
@@ -16,7 +16,9 @@ Reply = Callable[[Result], None]
 
 
 class UnorderedStream(ProducerStream):
-    def __init__(self, opening: Open, deferred: Deferred, on_run: Callable[[PendingRun], None]) -> None:
+    """One client's calls to one model. Each outcome goes to the `Reply` that was given with its request."""
+
+    def __init__(self, opening: Open, deferred: Deferred, on_run: OnRun) -> None:
         super().__init__(opening, MAX_PENDING, MAX_BYTES, on_run)
         self.keep_s = 30.0
         self._deferred = deferred
@@ -37,7 +39,7 @@ class UnorderedStream(ProducerStream):
             self._waiting[self.next_seq] = (self._growing, reply)
 
     def forget(self, seq: int) -> PendingRun | None:
-        """The caller has gone. Returns its run if nobody waits for any of that now."""
+        """Drop a cancelled request's reply. Returns its run if no other request of that run is awaited."""
         run, reply = self._waiting.get(seq, (None, None))
         if not (run and reply):
             return None
@@ -48,6 +50,8 @@ class UnorderedStream(ProducerStream):
         return None if any(others) else run
 
     def on_outcome(self, outcome: Outcome, parts: Parts) -> None:
+        if outcome.version:
+            self.opening.served_before = True
         received = ReceivedOutcome(None, outcome, parts)
         run, count = None, 0
         self._credit.spend(received.size)
@@ -69,12 +73,11 @@ class UnorderedStream(ProducerStream):
         opening.credit_bytes = self._credit.start(self._deferred.bytes)
         return opening
 
-    def news(self) -> Allow | None:
-        if not (self.opened and ((more := self._credit.top_up(self._deferred.bytes)) or self._unconfirmed)):
-            return None
-        # One request that waits for its partner must not keep the broker from letting go of later ones.
-        answered, self._unconfirmed = tuple(self._unconfirmed), []
-        return Allow(self.opening.stream, 0, more, received=self.first_unanswered, answered=answered)
+    def send_credit(self) -> None:
+        if self.opened and ((more := self._credit.top_up(self._deferred.bytes)) or self._unconfirmed):
+            # One request that waits for its partner must not keep the broker from releasing later ones.
+            answered, self._unconfirmed = tuple(self._unconfirmed), []
+            self.broker.say(Allow(self.number, 0, more, received=self.first_unanswered, answered=answered))
 
     def fail(self, run: PendingRun, failure: Failure) -> None:
         if not run.failure:

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 
 from inferlane._core.operations import Operations
-from inferlane._core.routing import HANDOVER_S, SETTLE_S
+from inferlane._core.routing import LEAVE_WAIT_S, SETTLE_S
 from inferlane._core.state import ClientCore
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.client import Allow, Close, Open, Outcome, Outcomes, Requests, Restore, Subscribed
@@ -145,7 +145,7 @@ def test_a_stream_moves_to_a_new_broker_once_its_answers_are_in():
 
 def test_a_late_answer_from_the_broker_that_was_left_is_ignored():
     rig, stream = joined_by_b()
-    rig.wait(HANDOVER_S)
+    rig.wait(LEAVE_WAIT_S)
     opening, _ = rig.said("b")
     rig.answer("a", 0, 99)
     rig.answer("b", 0, 10, stream=opening.stream)

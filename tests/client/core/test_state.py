@@ -356,5 +356,5 @@ def test_results_that_wait_for_their_futures_count_as_unread(rig, monkeypatch):
     rig.hear(Outcomes([Outcome(0, 0, 1, (TensorSpec("y", "uint8", (2,)),))]), [bytes(2)])
     assert rig.said() == []
     rig.core.deferred.take(2)
-    rig.core.report(calls)
+    calls.send_credit()
     assert [message.bytes for message in rig.said()] == [2]
