@@ -22,7 +22,7 @@ from inferlane._producer.packing import FeedLike, PortsNeeded
 from inferlane._producer.pending_run import Terms
 from inferlane._producer.unordered import MAX_BYTES, MAX_PENDING, UnorderedStream
 from inferlane.async_stream import AsyncStream, AsyncSubscription
-from inferlane.result import Result, results_of
+from inferlane.result import Result
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, OVERLOADED, InferenceError
@@ -148,8 +148,8 @@ class AsyncClient:
         try:
             driver.do(start)
             stream, sender = started[0]
-            while received := await driver.run(operations.read_outcome(stream, or_room=False)):
-                for result in results_of(received):
+            while results := await driver.run(operations.read_run(stream)):
+                for result in results:
                     yield result
             await sender
         finally:

@@ -18,7 +18,7 @@ from inferlane._io.signals import shield
 from inferlane._io.thread_driver import ThreadDriver
 from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
-from inferlane.result import Result, results_of
+from inferlane.result import Result
 from inferlane.stream import Stream, Subscription
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
@@ -136,11 +136,11 @@ class Client:
                 if driver.join(stream, feed, terms, deadline) is None:
                     driver.run(operations.send_or_fail(stream, feed, terms, deadline))
                 while inbox.unread or (stream.full and not inbox.ended):
-                    yield from results_of(driver.run(operations.read_outcome(stream)))
+                    yield from driver.run(operations.read_run(stream, or_room=True))
             refusal = stream.closed
             driver.do(lambda: operations.end(stream))
-            while inbox.unread or not inbox.ended:
-                yield from results_of(driver.run(operations.read_outcome(stream)))
+            while results := driver.run(operations.read_run(stream)):
+                yield from results
             if fault:
                 raise fault
             if refusal:

@@ -5,89 +5,11 @@ from itertools import repeat
 from typing import Any
 
 import msgspec
-import numpy as np
-from msgspec.structs import replace
 
+from inferlane._received import ReceivedOutcome
 from inferlane.transform import Transform
-from inferlane_schemas.arrays.tensors import Array, unpack
-from inferlane_schemas.arrays.values import values_of
+from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
-from inferlane_schemas.wire.client import Outcome
-from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import TIMING, TRANSFORM, TensorSpec
-from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    raise TypeError(f"it cannot hold a value of type {type(value).__name__}")
-
-
-_encode_meta = msgspec.msgpack.Encoder(enc_hook=_plain).encode
-
-
-def pack_meta(meta: object) -> bytes:
-    try:
-        return _encode_meta(meta)
-    except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise InferenceError(
-            INVALID_INPUT, f"meta: {error}; use dicts, lists, text, bytes, 64-bit numbers, booleans and None"
-        ) from None
-
-
-def rest_of(outcome: Outcome, parts: Parts, seq: int) -> tuple[Outcome, Parts]:
-    """The part of an outcome from `seq` on, which must lie within it."""
-    seen = seq - outcome.seq
-    rest = replace(outcome, seq=seq, count=outcome.count - seen, meta=outcome.meta and outcome.meta[seen:])
-    return rest, cut_parts(parts, outcome.count, seen, outcome.count)
-
-
-class ReceivedOutcome:
-    """The outcome of a run of requests. Its payload becomes arrays only when someone looks."""
-
-    __slots__ = ("_arrays", "_frames", "missed", "outcome", "size", "stream")
-
-    def __init__(self, stream: str | None, outcome: Outcome, parts: Parts, missed: bool = False) -> None:
-        self.stream = stream
-        self.outcome = outcome
-        self.missed = missed
-        self.size = credit_bytes(outcome, parts)
-        self._frames = parts
-        self._arrays: list[tuple[TensorSpec, Array]] | None = None
-
-    def outputs(self, index: int) -> dict[str, Array]:
-        if (arrays := self._arrays) is None:
-            # Callers may write to what they get, as they may with onnxruntime's own results.
-            arrays = self._arrays = [
-                (spec, unpack(spec, self.outcome.count, bytearray(f) if memoryview(f).readonly else f))
-                for spec, f in zip(self.outcome.tensors, self._frames, strict=True)
-            ]
-        if len(arrays) == 1 and not (spec := arrays[0][0]).role:
-            return {spec.name: arrays[0][1][index, ...]}
-        return values_of([(spec, array[index, ...]) for spec, array in arrays])
-
-    def timings(self, index: int) -> dict[str, float]:
-        tensors = zip(self.outcome.tensors, self._frames, strict=True)
-        return {
-            spec.name: float(unpack(spec, self.outcome.count, f)[index])
-            for spec, f in tensors
-            if spec.role == TIMING
-        }
-
-    def transforms(self, index: int) -> dict[str, list[Transform]]:
-        return {
-            spec.name: [
-                Transform(tuple(row[:4]), tuple(row[4:]))
-                for row in unpack(spec, self.outcome.count, f)[index].tolist()
-            ]
-            for spec, f in zip(self.outcome.tensors, self._frames, strict=True)
-            if spec.role == TRANSFORM
-        }
-
-    def error(self) -> InferenceError | None:
-        failure = self.outcome.error
-        return InferenceError(failure.code, failure.message) if failure else None
 
 
 class Result:
@@ -114,7 +36,9 @@ class Result:
 
     @property
     def error(self) -> InferenceError | None:
-        return self._received.error()
+        """Why the request failed, or None."""
+        failure = self._received.outcome.error
+        return InferenceError(failure.code, failure.message) if failure else None
 
     @property
     def transforms(self) -> dict[str, list[Transform]]:
@@ -128,7 +52,7 @@ class Result:
 
     @property
     def meta(self) -> Any:
-        """What the producer passed as `meta`."""
+        """What the producer passed as `meta`, or None. Raises `InferenceError` if it is not msgpack."""
         outcome = self._received.outcome
         if not (packed := outcome.meta and outcome.meta[self._seq - outcome.seq]):
             return None
@@ -139,6 +63,7 @@ class Result:
 
     @property
     def stream(self) -> str | None:
+        """The name of the request's stream, or None if it has no name."""
         return self._received.stream
 
     @property
@@ -148,13 +73,17 @@ class Result:
 
     @property
     def version(self) -> str | None:
-        """A hash of the model file that gave the outputs."""
+        """The hash of the model's files that gave the outputs, or None if no model answered."""
         return self._received.outcome.version or None
 
     @property
     def missed(self) -> bool:
-        """This consumer fell too far behind to be given the outcome. `error.code` is then `dropped`."""
+        """True if this consumer can no longer get the real outcome. `error.code` is then `dropped`."""
         return self._received.missed
+
+    @property
+    def _bytes(self) -> int:
+        return self._received.size // self._received.outcome.count
 
     def __repr__(self) -> str:
         if error := self.error:
@@ -165,13 +94,6 @@ class Result:
         return f"Result(seq={self._seq}, outputs={{{outputs}}})"
 
 
-def bytes_of(result: Result) -> int:
-    return result._received.size // result._received.outcome.count
-
-
-def results_of(received: ReceivedOutcome | None) -> Iterable[Result]:
-    if received is None:
-        return ()
-    return map(
-        Result, repeat(received), range(received.outcome.seq, received.outcome.seq + received.outcome.count)
-    )
+def results_of(received: ReceivedOutcome) -> Iterable[Result]:
+    outcome = received.outcome
+    return map(Result, repeat(received), range(outcome.seq, outcome.seq + outcome.count))

@@ -2,17 +2,18 @@
 
 from collections import deque
 
-from inferlane.result import ReceivedOutcome, Result
+from inferlane._received import ReceivedOutcome
+from inferlane.result import Result
 from inferlane_schemas.wire.common import Failure
 
 # About what the Python objects around one run's outcome take.
-_BLOCK_BYTES = 512
+_OVERHEAD_BYTES = 512
 
 
 class Inbox:
     def __init__(self) -> None:
-        self.read = self.unread = 0
-        self.bytes = 0
+        # How many results have been read and are unread, and the bytes of the unread ones.
+        self.read = self.unread = self.bytes = 0
         # Nothing more will come; `failure` says why, unless the stream simply ended.
         self.ended = False
         self.failure: Failure | None = None
@@ -22,13 +23,10 @@ class Inbox:
     def put(self, received: ReceivedOutcome) -> None:
         self._outcomes.append(received)
         self.unread += received.outcome.count
-        self.bytes += received.size + _BLOCK_BYTES
+        self.bytes += received.size + _OVERHEAD_BYTES
 
     def ready(self) -> bool:
         return self.unread > 0 or self.ended
-
-    def read_since(self, read: int) -> bool:
-        return self.read > read
 
     def pop(self) -> Result:
         received = self._outcomes[0]
@@ -40,7 +38,7 @@ class Inbox:
         if self._index == outcome.count:
             self._outcomes.popleft()
             self._index = 0
-            self.bytes -= received.size + _BLOCK_BYTES
+            self.bytes -= received.size + _OVERHEAD_BYTES
         return result
 
     def pop_outcome(self) -> ReceivedOutcome:
@@ -48,5 +46,5 @@ class Inbox:
         received = self._outcomes.popleft()
         self.unread -= received.outcome.count
         self.read += received.outcome.count
-        self.bytes -= received.size + _BLOCK_BYTES
+        self.bytes -= received.size + _OVERHEAD_BYTES
         return received

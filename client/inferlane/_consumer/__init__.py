@@ -1,1 +1,1 @@
-"""The subscribing side: merges what the brokers send for a named stream, and finds its gaps."""
+"""The subscribing side: `merge` orders what the brokers send for a stream, and `gaps` finds what is lost."""

@@ -1,4 +1,4 @@
-"""A subscription's line to one broker: its credit, and what came over it before its turn."""
+"""A subscription's state on one broker: its credit, and the outcomes that came before their turn."""
 
 import math
 from collections import deque
@@ -9,6 +9,7 @@ from inferlane_schemas.wire.client import Allow, Outcome, Subscribed
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import credit_bytes
 
+# How many outcomes, and bytes, a broker may send ahead of what the caller has read.
 WINDOW = 1024
 WINDOW_BYTES = 32 << 20
 
@@ -26,14 +27,15 @@ class Held(NamedTuple):
 class Cursor:
     def __init__(self, broker_name: str, inbox: Inbox, confirms: bool) -> None:
         self.broker_name = broker_name
+        # Whether the broker is connected, and its reply to the subscription on this connection.
         self.live = False
         self.reply: Subscribed | None = None
-        # When the broker last published, before it replied; and whether that was before our time.
+        # When the broker last published before it replied, and whether that predates the subscription.
         self.published_at = -math.inf
         self.stale: bool | None = None
-        # After a reconnection: epochs that sort higher began while we were away, so their replay is wanted.
+        # After a reconnection: epochs that sort higher began during the absence, so their replay is wanted.
         self.new_after: str | None = None
-        # How far this broker has got.
+        # The position after the last outcome from this broker.
         self.epoch, self.seq = "", 0
         self.held: deque[Held] = deque()
         # The broker echoes a number once it has sent all that it had, or had under way, when asked.
@@ -44,23 +46,20 @@ class Cursor:
         # Outcomes that came on this connection, and how many of those the broker has been told of.
         self._confirms = confirms
         self._received = self._confirmed = 0
-        # What the broker may still send, and what is held.
+        # What the broker may still send and what `held` has, each in outcomes and in bytes.
         self._credit = self._credit_bytes = self._held = self._held_bytes = 0
 
-    def restart(self) -> None:
+    def restart(self, first_epoch: str) -> None:
+        if self.stale:
+            self.new_after = max(self.epoch, first_epoch)
         self.live, self.reply = True, None
         self._asked = self.echoed
         self._credit = self._credit_bytes = self._received = self._confirmed = 0
 
-    def _room(self) -> tuple[int, int]:
-        return (
-            WINDOW - self._inbox.unread - self._held - self._credit,
-            WINDOW_BYTES - self._inbox.bytes - self._held_bytes - self._credit_bytes,
-        )
-
     def credit(self, number: int) -> Allow | None:
-        """Top the broker's credit up to the window, less what the caller has not read; if that is due."""
-        count, size = self._room()
+        """The message that tops up the credit, asks for an echo or confirms outcomes, if any is due."""
+        count = WINDOW - self._inbox.unread - self._held - self._credit
+        size = WINDOW_BYTES - self._inbox.bytes - self._held_bytes - self._credit_bytes
         low = count >= WINDOW // 2 or size >= WINDOW_BYTES // 2
         if not (self.live and (low or self._asked < self.wanted or self._confirmed < self._received)):
             return None

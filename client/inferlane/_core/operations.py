@@ -8,7 +8,7 @@ import math
 import operator
 import secrets
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from typing import Any, TypeVar, get_args
 
@@ -19,15 +19,14 @@ from inferlane._common.inbox import Inbox
 from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.state import ClientCore
 from inferlane._producer.ordered import OrderedStream
-from inferlane._producer.packing import FeedLike, PortsNeeded, check_text
+from inferlane._producer.packing import FeedLike, PortsNeeded, check_text, pack_meta
 from inferlane._producer.pending_run import PLAIN, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane._producer.unordered import Reply, UnorderedStream
-from inferlane.result import ReceivedOutcome, Result, pack_meta
+from inferlane.result import Result, results_of
 from inferlane_schemas.errors import (
     INVALID_INPUT,
     OVERLOADED,
-    TOO_LARGE,
     UNAVAILABLE,
     UNKNOWN_MODEL,
     UPSTREAM,
@@ -201,7 +200,7 @@ class Operations:
         will_read: bool = False,
     ) -> Steps[int]:
         """With `will_read`, results are read between sends, and so cannot pile up for ever."""
-        packed_meta = None if meta is None else self._pack_meta(meta)
+        packed_meta = None if meta is None else pack_meta(meta, self.core.limits.meta_bytes)
         if stream.full or stream.closed or stream.too_much_unread:
             yield from self._make_room(stream, will_read)
         try:
@@ -232,21 +231,18 @@ class Operations:
             refusal = Terms(skip=True, error=Failure(error.code, error.message))
             return (yield from self.send(stream, None, refusal, math.inf, None, will_read=True))
 
-    def _pack_meta(self, meta: object) -> bytes:
-        packed, limit = pack_meta(meta), self.core.limits.meta_bytes
-        if len(packed) > limit:
-            raise InferenceError(TOO_LARGE, f"meta takes {len(packed)} bytes; the limit is {limit}")
-        return packed
-
     def _make_room(self, stream: OrderedStream, will_read: bool) -> Steps[None]:
         def must_read() -> bool:
             return stream.too_much_unread and not will_read
+
+        def has_read_since(read: int) -> bool:
+            return stream.inbox.read > read
 
         while not stream.closed:
             if must_read():
                 read = stream.inbox.read
                 if stream.opening.overflow == "block":
-                    yield from self._within(self.core.patience_s, partial(stream.inbox.read_since, read))
+                    yield from self._within(self.core.patience_s, partial(has_read_since, read))
                 if stream.inbox.read == read:
                     message = (
                         f"{stream.inbox.unread} results are unread; read results(), or pass results=False"
@@ -270,14 +266,14 @@ class Operations:
 
     # Reading
 
-    def read_outcome(self, stream: OrderedStream, or_room: bool = True) -> Steps[ReceivedOutcome | None]:
-        """The next run of results; or None once the stream is over or, with `or_room`, can take more."""
+    def read_run(self, stream: OrderedStream, or_room: bool = False) -> Steps[Iterable[Result]]:
+        """For `map`: the next run's results. Empty once the stream is over or, with `or_room`, has room."""
         inbox = stream.inbox
         if not inbox.ready():
             yield (lambda: inbox.ready() or (or_room and not (stream.full or stream.closed))), math.inf
-        received = inbox.pop_outcome() if inbox.unread else None
+        results = results_of(inbox.pop_outcome()) if inbox.unread else ()
         stream.send_credit()
-        return received
+        return results
 
     def read_own(self, stream: OrderedStream, timeout_s: float | None) -> Steps[Result | None]:
         result = yield from self._read(stream.inbox, timeout_s)

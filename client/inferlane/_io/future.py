@@ -9,7 +9,7 @@ from inferlane._io.forks import inherited
 from inferlane._io.signals import shield
 from inferlane._io.thread_driver import ThreadDriver
 from inferlane._io.waitable import WaitableFuture
-from inferlane.result import Result, bytes_of
+from inferlane.result import Result
 from inferlane_schemas.arrays.tensors import Array
 
 Outputs = dict[str, Array]
@@ -23,8 +23,8 @@ class CallFuture(WaitableFuture[Outputs]):
         self.withdraw: Callable[[], object] | None = None
 
     def reply(self, result: Result) -> None:
-        """Called under the runner's lock, where users' callbacks must not run."""
-        self._driver.operations.core.deferred.add(size := bytes_of(result))
+        """Leave the completion to the background thread: users' callbacks must not run under the lock."""
+        self._driver.operations.core.deferred.add(size := result._bytes)
         self._driver.callbacks.append(partial(self._complete, result, size))
 
     def _complete(self, result: Result, size: int) -> None:
@@ -36,7 +36,7 @@ class CallFuture(WaitableFuture[Outputs]):
                 self.set_result(result.outputs)
 
     def cancel(self) -> bool:
-        # Cut short, this would leave a cancelled future whose waiters are never told.
+        # An interrupt in the middle would leave a cancelled future whose waiters are never told.
         return shield.call(self._cancel)
 
     def _cancel(self) -> bool:

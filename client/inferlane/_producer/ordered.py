@@ -18,7 +18,7 @@ from inferlane._common import credit
 from inferlane._common.inbox import Inbox
 from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.stream import OnRun, ProducerStream
-from inferlane.result import ReceivedOutcome, rest_of
+from inferlane._received import ReceivedOutcome, rest_of
 from inferlane_schemas.errors import DROPPED, INVALID_INPUT, OVERLOADED, UPSTREAM, quoted
 from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts

@@ -1,13 +1,14 @@
-"""A caller's feed as a signature and bytes, checked against the broker's limits before anything is sent."""
+"""A caller's feed and metadata as bytes, checked against the broker's limits before anything is sent."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from inferlane._common.shared_memory import MIN_SLOT_BYTES, Slot
 from inferlane._producer.inputs import pack_value
-from inferlane_schemas.errors import INVALID_INPUT, InferenceError
+from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Limits, Signature
 from inferlane_schemas.wire.model_info import Port
@@ -36,6 +37,7 @@ class Packer:
         self.joinable = True
         # Where its large tensors lie in shared memory.
         self.slots: list[Slot] = []
+        # The name, dtype and shape of each array of the last feed, if `pack_alike` can pack such a feed.
         self._like: list[tuple[str, np.dtype[Any], tuple[int, ...]]] | None = None
 
     def pack_alike(self, feed: FeedLike) -> Parts | None:
@@ -55,7 +57,7 @@ class Packer:
     def pack(
         self, feed: FeedLike, limits: Limits, ports: Sequence[Port] | None, take_slot: TakeSlot
     ) -> Parts:
-        """Copy out the feed's bytes, which the attributes then describe."""
+        """Copy out the feed's bytes. `tensors`, `size`, `joinable` and `slots` then describe them."""
         if parts := self.pack_alike(feed):
             return parts
         feed = feed if isinstance(feed, Mapping) else {"": feed}
@@ -101,6 +103,27 @@ class Packer:
         if plain and self.joinable and size < MIN_SLOT_BYTES and np.little_endian:
             self._like = [(name, v.dtype, v.shape) for name, v in feed.items()]
         return [data for _, data in packed]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    raise TypeError(f"it cannot hold a value of type {type(value).__name__}")
+
+
+_encode_meta = msgspec.msgpack.Encoder(enc_hook=_plain).encode
+
+
+def pack_meta(meta: object, limit: int) -> bytes:
+    try:
+        packed = _encode_meta(meta)
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
+        raise InferenceError(
+            INVALID_INPUT, f"meta: {error}; use dicts, lists, text, bytes, 64-bit numbers, booleans and None"
+        ) from None
+    if len(packed) > limit:
+        raise InferenceError(TOO_LARGE, f"meta takes {len(packed)} bytes; the limit is {limit}")
+    return packed
 
 
 def check_text(what: str, text: object) -> None:

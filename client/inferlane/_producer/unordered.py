@@ -5,7 +5,8 @@ from collections.abc import Callable
 from inferlane._common.credit import Deferred
 from inferlane._producer.pending_run import PendingRun
 from inferlane._producer.stream import OnRun, ProducerStream
-from inferlane.result import ReceivedOutcome, Result
+from inferlane._received import ReceivedOutcome
+from inferlane.result import Result
 from inferlane_schemas.wire.client import Allow, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure
