@@ -1,14 +1,11 @@
 """`Client`, for threads."""
 
-from __future__ import annotations
-
 import math
 import weakref
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 from inferlane._core.operations import Key, Steps, deadline_of, error_of, terms_of
@@ -27,12 +24,20 @@ from inferlane_schemas.wire.common import Overflow
 
 
 class Client:
-    """A connection to a service. Safe to share between threads; connects, and reconnects, by itself.
+    """A client of one service. Threads may share it, and it connects and reconnects by itself.
 
-    `endpoint` is a broker's, or a list of several; a host name stands for each of its addresses.
-    `secret_key` is this client's key file and `broker_key` the broker's public one. A request with no
-    deadline ends as `unavailable` after `unavailable_after_s` without a broker. Large tensors reach a
-    broker on the same host through up to `shared_memory_mb` of shared memory.
+    Leaving `with` calls `close`. After that, or in a forked child, its calls raise `RuntimeError`.
+
+    Args:
+        endpoint: A broker's endpoint, or a list of several. A host name stands for each of its addresses.
+        secret_key: This client's key file, for a broker that uses keys.
+        broker_key: The broker's public key file.
+        unavailable_after_s: A request with no deadline ends as `unavailable` after so long without a broker.
+        shared_memory_mb: The shared memory for large tensors to a broker on this host. 0 turns it off.
+
+    Raises:
+        ValueError: An argument or a key file is invalid.
+        OSError: The process is out of file descriptors.
     """
 
     def __init__(
@@ -54,11 +59,14 @@ class Client:
         shield.call(connect)
 
     def wait_ready(self, model: str | None = None, timeout_s: float = 30.0) -> None:
-        """Return once a worker serves the model (or every model), or raise InferenceError."""
+        """Wait until a worker serves `model`, or every model. Raises `InferenceError` after `timeout_s`."""
         self._driver.run(self._operations.wait_ready(model, timeout_s))
 
     def status(self, timeout_s: float | None = None) -> dict[str, Any]:
-        """The service's models, workers and streams, as `inferlane status --json` prints them."""
+        """The service's models, workers and streams, as `inferlane status --json` prints them.
+
+        Raises `InferenceError` if no broker answers within `timeout_s`, by default `unavailable_after_s`.
+        """
         return self._driver.run(self._operations.status_dict(timeout_s))
 
     def infer(
@@ -71,7 +79,21 @@ class Client:
         key: Key = None,
         top: int | None = None,
     ) -> dict[str, Array]:
-        """Run one request and return the model's outputs, or raise InferenceError."""
+        """Send one request, and return the model's outputs by name.
+
+        Args:
+            model: The name of a model or pipeline.
+            feed: Arrays by input name, batch axis included, or one bare array for a model with one input.
+                A value may also be a `Frame` or a list. Nothing is cast. Arrays may be reused after the call.
+            deadline_ms: With no answer by then, the request ends as `deadline_exceeded` and never runs later.
+            priority: Higher goes first.
+            key: A string or integer, by which a pipeline's join matches requests.
+            top: Return only the `index` and `score` of this many of each row's highest scores.
+
+        Raises:
+            InferenceError: The request ended without a result.
+            ValueError: A keyword is out of range.
+        """
         deadline = deadline_of(deadline_ms, clock())
         result = self._driver.run(self._operations.infer(model, feed, terms_of(priority, key, top), deadline))
         if error := result.error:
@@ -88,18 +110,21 @@ class Client:
         key: Key = None,
         top: int | None = None,
     ) -> Future[dict[str, Array]]:
-        """Like `infer`, without waiting. Callbacks run on the client's thread, and must not block."""
+        """Like `infer`, but return a future of the outputs. It waits if too many requests are pending.
+
+        Cancelling the future withdraws the request. Callbacks run on the client's thread, and must not block.
+        """
         driver, operations, future = self._driver, self._operations, CallFuture(self._driver)
         terms, deadline = terms_of(priority, key, top), deadline_of(deadline_ms, clock())
         driver.check_usable()
-        calls = operations.core.unordered.get(model)
+        stream = operations.core.unordered.get(model)
         try:
-            if not calls or (seq := driver.join_call(calls, feed, terms, deadline, future.reply)) is None:
-                calls, seq = driver.run(operations.call(model, feed, terms, deadline, future.reply))
+            if not stream or (seq := driver.join_call(stream, feed, terms, deadline, future.reply)) is None:
+                stream, seq = driver.run(operations.call(model, feed, terms, deadline, future.reply))
         except InferenceError as error:
             future.set_exception(error)
         else:
-            future.withdraw = partial(operations.core.cancel, calls, seq)
+            future.withdraw = partial(operations.core.cancel, stream, seq)
         return future
 
     def map(
@@ -113,16 +138,18 @@ class Client:
         top: int | None = None,
         max_pending: int | None = None,
     ) -> Iterator[Result]:
-        """Yield a result for each feed, in order, reading at most `max_pending` feeds ahead."""
+        """Yield a `Result` for each feed, in order, reading at most `max_pending` (2048) feeds ahead.
+
+        The keywords are those of `infer`, and a deadline counts from reading its feed. A failed request gives
+        a result with an `error`. An exception from `feeds` is raised after the results that precede it.
+        """
         driver, operations, terms = self._driver, self._operations, terms_of(priority, key, top)
-        deadline_of(deadline_ms, 0.0)
         # A signal handler may raise after the stream is opened and before `do` has returned it.
         opened: list[OrderedStream] = []
         try:
-            driver.do(lambda: opened.append(operations.open(model, None, True, "block", max_pending)))
+            driver.do(lambda: opened.append(operations.open_map(model, max_pending, terms, deadline_ms)))
             stream = opened[0]
-            inbox, fault = stream.inbox, None
-            source = iter(feeds)
+            inbox, source, fault = stream.inbox, iter(feeds), None
             while not stream.closed:
                 try:
                     feed = next(source)
@@ -134,7 +161,7 @@ class Client:
                     break
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
                 if driver.join(stream, feed, terms, deadline) is None:
-                    driver.run(operations.send_or_fail(stream, feed, terms, deadline))
+                    driver.run(operations.send_or_fail(stream, feed, deadline))
                 while inbox.unread or (stream.full and not inbox.ended):
                     yield from driver.run(operations.read_run(stream, or_room=True))
             refusal = stream.closed
@@ -147,7 +174,7 @@ class Client:
                 raise error_of(refusal)
         finally:
             if opened:
-                # Should a handler's exception prevent the chore, the stream closes once it is idle.
+                # This is `close_when_idle` without a call, at which a handler could raise and skip both.
                 opened[0].keep_s = 0.0
                 driver.later(partial(operations.abandon, opened[0]))
 
@@ -164,17 +191,19 @@ class Client:
         key: Key = None,
         top: int | None = None,
     ) -> Stream:
-        """Open an ordered stream. Consumers can subscribe to one that has a name."""
-        terms = terms_of(priority, key, top)
-        deadline_of(deadline_ms, 0.0)
+        """Open an ordered stream of requests to `model`. The keywords of `infer` apply to each request.
 
-        def open_stream() -> Stream:
-            state = self._operations.open(model, name, results, overflow, max_pending)
-            stream = Stream(self, self._driver, state, deadline_ms, terms)
-            weakref.finalize(stream, setattr, state, "keep_s", 0.0)
-            return stream
+        Args:
+            name: The name by which consumers can subscribe. One producer holds a name at a time.
+            overflow: What happens with `max_pending` requests unanswered: `send` waits (`"block"`) or raises
+                (`"reject"`), or the oldest request that no worker has ends as `dropped` (`"drop_oldest"`).
+            max_pending: By default 2048, or 8 under `"drop_oldest"`.
+            results: False leaves the results to consumers. The first error of each kind is then logged.
 
-        return self._driver.do(open_stream)
+        Raises `ValueError` for a bad keyword. The broker's refusals come later, as errors of the requests.
+        """
+        arguments = model, name, results, overflow, max_pending, terms_of(priority, key, top), deadline_ms
+        return self._driver.do(lambda: Stream(self, self._driver, self._operations.open(*arguments)))
 
     def subscribe(
         self,
@@ -186,20 +215,27 @@ class Client:
         follow: bool = False,
         timeout_s: float | None = None,
     ) -> Subscription:
-        """Receive a named stream's results, from now or from `from_seq`, until it ends."""
-        driver, operations = self._driver, self._operations
+        """Receive the results of the named stream until it ends. The subscription may precede its producer.
+
+        Args:
+            from_seq: Start there, from the broker's replay buffer, and not from the present.
+            epoch: The `Result.epoch` that `from_seq` belongs to, by default the latest.
+            lossless: Slow the producer down rather than miss results.
+            follow: Go on after the stream's end, with the name's next producer.
+            timeout_s: The longest wait for one result.
+
+        Raises `ValueError` for a bad keyword, and `InferenceError` if no broker accepts the subscription.
+        """
+        made: list[Subscription] = []
 
         def subscribing() -> Steps[Subscription]:
-            state = operations.subscribe(stream, from_seq, epoch, lossless, follow)
-            subscription = Subscription(self, driver, state, timeout_s)
-            weakref.finalize(subscription, driver.later, partial(operations.core.unsubscribe, state))
-            made.append(subscription)
-            yield from operations.until_active(state)
-            return subscription
+            state = self._operations.subscribe(stream, from_seq, epoch, lossless, follow)
+            made.append(Subscription(self, self._driver, state, timeout_s))
+            yield from self._operations.until_active(state)
+            return made[0]
 
-        made: list[Subscription] = []
         try:
-            return driver.run(subscribing())
+            return self._driver.run(subscribing())
         except BaseException:
             # A traceback keeps the subscription alive, and a lossless one would hold up its producer.
             if made:
@@ -207,13 +243,11 @@ class Client:
             raise
 
     def close(self, timeout_s: float | None = None) -> None:
-        """Wait for the outcomes of all that was sent, at most `timeout_s`, then disconnect."""
+        """Wait for all outcomes and disconnect. Requests pending after `timeout_s` end as `unavailable`."""
         self._driver.close(timeout_s)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
         self.close(1.0 if isinstance(error, KeyboardInterrupt) else None)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from inferlane._common import credit
-from inferlane._core.operations import marked, terms_of
+from inferlane._core.operations import overridden, terms_of
 from inferlane._core.state import DEADLINE_GRACE_S
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
 from tests.simulation.checks import Request, check_outcome, check_stream_is_empty, check_value
@@ -48,7 +48,7 @@ class User:
 
     def terms(self, request):
         terms = terms_of(self.random.choice(self._priorities), request.key, self._top)
-        return marked(terms, request.timestamp, request.end_segment)
+        return overridden(terms, None, None, request.timestamp, request.end_segment)
 
     def pause(self, node):
         if gap_s := self.random.choice(self._gaps_s):
@@ -203,7 +203,7 @@ class Producer(User):
 
     def _read(self, node, stream, sent, read, reading):
         yield from node.sleep(self._reads_after_s)
-        while result := (yield from node.operations.read_own(stream, None)):
+        while result := (yield from node.operations.read(stream, None)):
             allowed = credit.MAX_UNREAD_BYTES + self.scenario.outcome_bytes + 600 * len(sent)
             assert stream.inbox.bytes <= allowed, f"a client holds {stream.inbox.bytes} unread bytes"
             self.world.seen["unread"] += stream.too_much_unread
@@ -273,7 +273,7 @@ class Consumer(User):
             if not following.inbox.ready():
                 return None
         try:
-            return (yield from operations.read_subscription(following, None))
+            return (yield from operations.read(following, None))
         except InferenceError as error:
             lost = self.world.seen["broker restart"]
             assert error.code == UNAVAILABLE and lost, f"a subscription failed with {error}"

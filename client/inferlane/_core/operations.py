@@ -1,6 +1,6 @@
 """What each public call does, written once for threads and for asyncio.
 
-An operation is a generator. Where it must wait, it yields a condition and a time; its runner resumes it when
+An operation is a generator. Where it must wait, it yields a condition and a time; the driver resumes it when
 the condition holds or the time has come. Between yields it has the client's state to itself.
 """
 
@@ -15,7 +15,6 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from inferlane._common.broker_state import BrokerState
-from inferlane._common.inbox import Inbox
 from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.state import ClientCore
 from inferlane._producer.ordered import OrderedStream
@@ -40,12 +39,15 @@ from inferlane_schemas.wire.sizes import check_name
 from inferlane_schemas.wire.status import Status, merge
 
 T = TypeVar("T")
-Steps = Generator[tuple[Callable[[], object], float], None, T]
+# What an operation waits for, and until when.
+Wait = tuple[Callable[[], object], float]
+Steps = Generator[Wait, None, T]
 Key = str | int | None
 
 CLOSED = Failure(UNAVAILABLE, "the client was closed")
 _READY_POLL_S = 0.02
 _FLUSH_EVERY_S = 0.25
+# How long a closing client waits to reach a broker that holds a lossless subscription for it.
 _RECONNECT_S = 1.0
 _MAX_ERROR_CHARACTERS = 4096
 
@@ -55,7 +57,7 @@ def error_of(failure: Failure) -> InferenceError:
 
 
 def _new_epoch() -> str:
-    """It begins with the time, which orders the runs that reach a consumer from several brokers at once."""
+    """An epoch begins with the time, so that a consumer can order epochs from different brokers."""
     return f"{time.time_ns():016x}{secrets.token_hex(2)}"
 
 
@@ -75,15 +77,13 @@ def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
     return Terms(int(priority), key, top or 0)
 
 
-def overridden(terms: Terms, priority: int | None, key: Key) -> Terms:
-    if priority is None and key is None:
-        return terms
-    return terms_of(
-        terms.priority if priority is None else priority, terms.key if key is None else key, terms.top or None
-    )
-
-
-def marked(terms: Terms, timestamp: float | None, end_segment: bool) -> Terms:
+def overridden(
+    terms: Terms, priority: int | None, key: Key, timestamp: float | None, end_segment: bool
+) -> Terms:
+    """A stream's terms, with what one `send` has changed."""
+    if priority is not None or key is not None:
+        priority = terms.priority if priority is None else priority
+        terms = terms_of(priority, terms.key if key is None else key, terms.top or None)
     if timestamp is None and not end_segment:
         return terms
     if timestamp is not None and not abs(timestamp := float(timestamp)) <= 1e18:
@@ -101,14 +101,16 @@ def deadline_of(deadline_ms: float | None, now: float) -> float:
 
 def _merged(replies: dict[BrokerState, Status]) -> Status:
     # Two addresses may lead to one broker.
-    return merge(list({s.welcome.broker if s.welcome else s: r for s, r in replies.items()}.values()))
+    return merge(list({b.welcome.broker if b.welcome else b: reply for b, reply in replies.items()}.values()))
 
 
 class Operations:
+    """One client's operations. The methods that return no `Steps` never wait."""
+
     def __init__(self, core: ClientCore, clock: Callable[[], float]) -> None:
         self.core = core
         self.clock = clock
-        # Why no more calls are taken.
+        # The message for calls that come after `close`.
         self.closed: str | None = None
 
     def _check(self, kind: str, name: str) -> None:
@@ -121,14 +123,14 @@ class Operations:
         yield ready, math.inf
 
     def _within(self, seconds: float, ready: Callable[[], object]) -> Steps[None]:
-        """Wait for others for at most so long. Time for which this process stood still does not count."""
+        """Wait at most `seconds` for `ready`. Time for which this process stood still does not count."""
         until = self.core.awake(self.clock()) + seconds
         while not ready() and (left_s := until - self.core.awake(now := self.clock())) > 1e-6:
             yield ready, now + left_s
 
     # Sending
 
-    def calls_for(self, model: str) -> UnorderedStream:
+    def unordered_stream(self, model: str) -> UnorderedStream:
         if self.closed or model not in self.core.unordered:
             self._check("model", model)
         return self.core.unordered_stream(model)
@@ -136,30 +138,31 @@ class Operations:
     def call(
         self, model: str, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
     ) -> Steps[tuple[UnorderedStream, int]]:
-        while (calls := self.calls_for(model)).full:
+        """Wait for room, and add a request whose result goes to `reply`. Returns its stream and seq."""
+        while (stream := self.unordered_stream(model)).full:
             if self.clock() >= deadline:
-                raise error_of(self.core.too_late(calls))
-            yield calls.has_room, deadline
+                raise error_of(self.core.too_late(stream))
+            yield stream.has_room, deadline
         try:
-            return calls, self.call_now(calls, feed, terms, deadline, reply)
+            return stream, self.call_now(stream, feed, terms, deadline, reply)
         except PortsNeeded:
             yield from self._learn_ports(model, deadline)
             return (yield from self.call(model, feed, terms, deadline, reply))
 
     def call_now(
-        self, calls: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
+        self, stream: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
     ) -> int:
-        parts = self.core.pack(calls, feed)
-        return calls.expect(calls.add(parts, terms, deadline, None, self.clock()), reply)
+        parts = self.core.pack(stream, feed)
+        return stream.expect(stream.add(parts, terms, deadline, None, self.clock()), reply)
 
     def infer(self, model: str, feed: FeedLike, terms: Terms, deadline: float) -> Steps[Result]:
         replies: list[Result] = []
-        calls, seq = yield from self.call(model, feed, terms, deadline, replies.append)
+        stream, seq = yield from self.call(model, feed, terms, deadline, replies.append)
         try:
             yield replies.__len__, math.inf
         finally:
             if not replies:
-                self.core.cancel(calls, seq)
+                self.core.cancel(stream, seq)
         return replies[0]
 
     def _learn_ports(self, model: str, deadline: float) -> Steps[None]:
@@ -171,13 +174,22 @@ class Operations:
             yield from self.wait_ready(model, min(patience_s, deadline - self.clock()))
 
     def open(
-        self, model: str, name: str | None, results: bool, overflow: Overflow, max_pending: int | None
+        self,
+        model: str,
+        name: str | None,
+        results: bool,
+        overflow: Overflow,
+        max_pending: int | None,
+        terms: Terms = PLAIN,
+        deadline_ms: float | None = None,
     ) -> OrderedStream:
+        # This refuses a bad deadline now, and not at the first request.
+        deadline_of(deadline_ms, 0.0)
         self._check("model", model)
         if name is not None:
             self._check("stream", name)
         if name == "":
-            raise ValueError("a stream's name cannot be empty; leave it out for a stream that nobody follows")
+            raise ValueError("a stream's name cannot be empty; leave it out for a stream without consumers")
         if overflow not in get_args(Overflow):
             raise ValueError(f"overflow cannot be {overflow!r}; {choices(str(overflow), get_args(Overflow))}")
         if max_pending is None:
@@ -188,7 +200,7 @@ class Operations:
             )
         number, epoch = next(self.core.numbers), _new_epoch()
         opening = Open(number, model, name or "", epoch, 0, True, bool(results), overflow, max_pending)
-        return self.core.open_ordered(opening)
+        return self.core.open_ordered(opening, terms, deadline_ms)
 
     def send(
         self,
@@ -199,7 +211,7 @@ class Operations:
         meta: object,
         will_read: bool = False,
     ) -> Steps[int]:
-        """With `will_read`, results are read between sends, and so cannot pile up for ever."""
+        """Returns the seq. With `will_read`, the caller reads between sends, so unread results are fine."""
         packed_meta = None if meta is None else pack_meta(meta, self.core.limits.meta_bytes)
         if stream.full or stream.closed or stream.too_much_unread:
             yield from self._make_room(stream, will_read)
@@ -220,16 +232,6 @@ class Operations:
         text = str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
         failure = None if error is None else Failure(UPSTREAM, text or type(error).__name__)
         return self.send(stream, None, Terms(skip=True, error=failure), math.inf, meta)
-
-    def send_or_fail(
-        self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float
-    ) -> Steps[int]:
-        """For `map`, where a feed that cannot be sent becomes an error in its place."""
-        try:
-            return (yield from self.send(stream, feed, terms, deadline, None, will_read=True))
-        except InferenceError as error:
-            refusal = Terms(skip=True, error=Failure(error.code, error.message))
-            return (yield from self.send(stream, None, refusal, math.inf, None, will_read=True))
 
     def _make_room(self, stream: OrderedStream, will_read: bool) -> Steps[None]:
         def must_read() -> bool:
@@ -261,13 +263,23 @@ class Operations:
     def end(self, stream: OrderedStream) -> None:
         stream.end(self.clock())
 
-    def abandon(self, stream: ProducerStream) -> None:
-        self.core.close_stream(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
+    # `map`. Each client adds the loop that reads the feeds, since that is the user's code and may block.
 
-    # Reading
+    def open_map(
+        self, model: str, max_pending: int | None, terms: Terms, deadline_ms: float | None
+    ) -> OrderedStream:
+        return self.open(model, None, True, "block", max_pending, terms, deadline_ms)
+
+    def send_or_fail(self, stream: OrderedStream, feed: FeedLike, deadline: float) -> Steps[int]:
+        """A feed that cannot be sent becomes an error in its place."""
+        try:
+            return (yield from self.send(stream, feed, stream.terms, deadline, None, will_read=True))
+        except InferenceError as error:
+            refusal = Terms(skip=True, error=Failure(error.code, error.message))
+            return (yield from self.send(stream, None, refusal, math.inf, None, will_read=True))
 
     def read_run(self, stream: OrderedStream, or_room: bool = False) -> Steps[Iterable[Result]]:
-        """For `map`: the next run's results. Empty once the stream is over or, with `or_room`, has room."""
+        """The next run's results. Empty once the stream is over or, with `or_room`, has room."""
         inbox = stream.inbox
         if not inbox.ready():
             yield (lambda: inbox.ready() or (or_room and not (stream.full or stream.closed))), math.inf
@@ -275,24 +287,27 @@ class Operations:
         stream.send_credit()
         return results
 
-    def read_own(self, stream: OrderedStream, timeout_s: float | None) -> Steps[Result | None]:
-        result = yield from self._read(stream.inbox, timeout_s)
-        stream.send_credit()
-        return result
+    def abandon(self, stream: ProducerStream) -> None:
+        self.core.close_stream(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
 
-    def _read(self, inbox: Inbox, timeout_s: float | None) -> Steps[Result | None]:
+    # Reading
+
+    def read(
+        self, source: OrderedStream | SubscriptionState, timeout_s: float | None
+    ) -> Steps[Result | None]:
         """The next result, or None after the last."""
+        inbox = source.inbox
         if not inbox.ready():
             until = math.inf if timeout_s is None else self.clock() + timeout_s
             while not inbox.ready():
                 if self.clock() >= until:
                     raise TimeoutError(f"no result came within {timeout_s:g} s")
                 yield inbox.ready, until
-        if inbox.unread:
-            return inbox.pop()
-        if inbox.failure:
+        if inbox.failure and not inbox.unread:
             raise error_of(inbox.failure)
-        return None
+        result = inbox.pop() if inbox.unread else None
+        source.send_credit()
+        return result
 
     def subscribe(
         self, name: str, from_seq: int | None, epoch: str | None, lossless: bool, follow: bool
@@ -314,14 +329,7 @@ class Operations:
             self.core.unsubscribe(subscription, self.core.no_broker())
             raise error_of(subscription.inbox.failure or CLOSED)
 
-    def read_subscription(
-        self, subscription: SubscriptionState, timeout_s: float | None
-    ) -> Steps[Result | None]:
-        result = yield from self._read(subscription.inbox, timeout_s)
-        subscription.send_credit()
-        return result
-
-    # Asking
+    # Status
 
     def _ask(self, timeout_s: float, streams: bool) -> Steps[dict[BrokerState, Status]]:
         if self.closed:
@@ -349,7 +357,7 @@ class Operations:
         fields: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(_merged(replies)))
         del fields["type"], fields["id"]
         brokers = self.core.routing.brokers
-        fields["brokers"] = [{"address": s.address, "answered": s in replies} for s in brokers]
+        fields["brokers"] = [{"address": broker.address, "answered": broker in replies} for broker in brokers]
         return fields
 
     def wait_ready(self, model: str | None, timeout_s: float) -> Steps[None]:
@@ -374,11 +382,13 @@ class Operations:
         advice = choices(model, (known.name for known in status.models))
         return InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {advice}")
 
+    # Closing
+
     def close(self, timeout_s: float | None) -> Steps[None]:
         core = self.core
         self.closed = self.closed or "the client is closed"
         try:
-            # Its own unread lossless subscription could hold up the tail.
+            # This client's own lossless subscription, if unread, could hold up its pending requests.
             for subscription in list(core.subscriptions.values()):
                 core.unsubscribe(subscription)
             until = math.inf if timeout_s is None else self.clock() + timeout_s
@@ -395,7 +405,7 @@ class Operations:
                 core.close_stream(stream, CLOSED)
 
     def _discard_unread(self, stalled: dict[OrderedStream, tuple[int, float]]) -> None:
-        """A closing client does not wait for ever for room that no reader makes. `stalled` is its memory."""
+        """Give up on results that nobody reads. `stalled` has each stream's read count and its time."""
         now = self.core.awake(self.clock())
         for stream in self.core.streams.values():
             if isinstance(stream, OrderedStream) and stream.too_much_unread:

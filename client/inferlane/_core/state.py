@@ -23,7 +23,7 @@ from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.routing import Routing
 from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
-from inferlane._producer.pending_run import PendingRun
+from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane._producer.unordered import UnorderedStream
 from inferlane_schemas.errors import (
@@ -108,8 +108,8 @@ class ClientCore:
             self.routing.add(stream)
         return stream
 
-    def open_ordered(self, opening: Open) -> OrderedStream:
-        stream = OrderedStream(opening, self._on_run)
+    def open_ordered(self, opening: Open, terms: Terms, deadline_ms: float | None) -> OrderedStream:
+        stream = OrderedStream(opening, terms, deadline_ms, self._on_run)
         self.routing.add(stream)
         stream.schedule()
         if opening.name:

@@ -10,7 +10,7 @@ from asyncio.proactor_events import BaseProactorEventLoop
 from collections import deque
 from collections.abc import Callable
 
-from inferlane._core.operations import Operations, Steps, T
+from inferlane._core.operations import Operations, Steps, T, Wait
 from inferlane._io.connections import Connections, clock
 from inferlane._io.forks import disown_after_fork, inherited
 from inferlane._io.signals import Arguments, shield
@@ -185,7 +185,7 @@ class AsyncioDriver:
         self._disowned = self._stopped = True
 
 
-def _advance(steps: Steps[T]) -> list[T] | tuple[Callable[[], object], float]:
+def _advance(steps: Steps[T]) -> list[T] | Wait:
     """Give a list of the operation's value, or else what it waits for."""
     try:
         return next(steps)

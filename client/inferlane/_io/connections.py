@@ -3,6 +3,7 @@
 import math
 import secrets
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, S
 from inferlane_schemas.wire.codec import Parts, encode, notice_for
 from inferlane_schemas.wire.common import Failure, Goodbye
 from inferlane_transport import keys, shared_memory, sockets
-from inferlane_transport.dialing import Credentials, Dialer
+from inferlane_transport.dialing import BrokerSocket, Credentials, Dialer
 from inferlane_transport.endpoints import Addresses
 
 clock = time.monotonic
@@ -48,6 +49,8 @@ class Connections:
         self.before_change: Callable[[], None] = lambda: None
         self._lines: dict[str, _Line] = {}
         self._dial_at = math.inf
+        # The sockets whose receive queue has been limited, once that has been asked for.
+        self._limited: weakref.WeakSet[BrokerSocket] | None = None
         self._shared_bytes = int(shared_mb * (1 << 20))
         try:
             self._credentials = keys.read_credentials(key, broker_key)
@@ -100,8 +103,26 @@ class Connections:
         self._changed()
         self.core.on_disconnected(line.broker, now, barred)
 
+    def limit_receive_queues(self) -> None:
+        """From now on, ZeroMQ queues one message from each broker. The rest wait in that broker.
+
+        Credit is per stream, so a client with thousands of streams could be sent a large outcome on each at
+        once. ZeroMQ's own thread would otherwise read them all, however busy the caller is.
+        """
+        self._limited = self._limited or weakref.WeakSet()
+
+    def _apply_limit(self, limited: weakref.WeakSet[BrokerSocket]) -> None:
+        for line in self._lines.values():
+            # ZeroMQ's thread learns how much has been read only when a message is read. With the limit
+            # lowered on an empty queue, it would take the queue for full, and never add to it again.
+            if (each := line.dialer.current) and each not in limited and sockets.readable(each.socket):
+                each.socket.rcvhwm = 1
+                limited.add(each)
+
     def pump(self, check: bool = False) -> None:
         """Do all that can be done now. `check` also looks at the connections' health."""
+        if self._limited is not None:
+            self._apply_limit(self._limited)
         core, now = self.core, clock()
         if now >= self._dial_at:
             self._dial(now)

@@ -17,7 +17,7 @@ from contextlib import ExitStack, closing
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from inferlane._core.operations import Operations, Steps, T
+from inferlane._core.operations import Operations, Steps, T, Wait
 from inferlane._core.state import CONTROL
 from inferlane._io.connections import Connections, clock
 from inferlane._io.contexts import shortage
@@ -44,9 +44,6 @@ _EXIT_TIMEOUT_S = 10.0
 # A signal that comes just before a sleep begins, or to another thread, does not end that sleep. So the main
 # thread sleeps no longer than this, which a person at the keyboard does not notice.
 _SIGNAL_CHECK_S = 0.1
-
-# What an operation waits for, and until when.
-Wait = tuple[Callable[[], object], float]
 
 
 class ThreadDriver:

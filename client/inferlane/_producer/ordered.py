@@ -36,8 +36,10 @@ _NOT_READ = Failure(OVERLOADED, "the client was closed while earlier results wer
 
 
 class OrderedStream(ProducerStream):
-    def __init__(self, opening: Open, on_run: OnRun) -> None:
+    def __init__(self, opening: Open, terms: Terms, deadline_ms: float | None, on_run: OnRun) -> None:
         super().__init__(opening, opening.max_pending, MAX_BYTES, on_run)
+        # The defaults for its requests.
+        self.terms, self.deadline_ms = terms, deadline_ms
         self.inbox = Inbox()
         self.drops_oldest = opening.overflow == "drop_oldest"
         self._delivered = 0
@@ -87,6 +89,9 @@ class OrderedStream(ProducerStream):
         """Nobody makes room for further results, so end their requests with an error in their place."""
         self._discards = True
         self.send_credit()
+
+    def close_when_idle(self) -> None:
+        self.keep_s = 0.0
 
     def end(self, now: float) -> None:
         if not self.closed:

@@ -75,6 +75,9 @@ class ProducerStream(ABC):
     def full(self) -> bool:
         return self.pending >= self.max_pending or self.bytes >= self.max_bytes
 
+    def send_singly(self) -> None:
+        self.run_packages = 1
+
     def has_room(self) -> bool:
         return not self.full or self.closed is not None
 

@@ -268,7 +268,7 @@ def test_credit_follows_what_the_caller_has_read(rig, monkeypatch):
     large = (TensorSpec("y", "uint8", (2000,)),)
     rig.hear(Outcomes([Outcome(0, seq, 1, large) for seq in range(2)]), [bytes(2000)] * 2)
     assert rig.said() == [] and stream.too_much_unread
-    at_once(rig.operations.read_own(stream, None))
+    at_once(rig.operations.read(stream, None))
     (allow,) = rig.said()
     assert 0 < allow.bytes <= 2000
 

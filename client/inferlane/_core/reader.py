@@ -5,12 +5,12 @@ results here, and `take` gives them out with no point between removal and return
 """
 
 from collections import deque
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 
-from inferlane._common.inbox import Inbox
-from inferlane._core.operations import Steps
+from inferlane._consumer.merge import SubscriptionState
+from inferlane._core.operations import Operations, Steps
+from inferlane._producer.ordered import OrderedStream
 from inferlane.result import Result
 
 # Taking several results at once spreads the cost of deferring handlers. They count as read from then on, so
@@ -19,11 +19,9 @@ _MAX_RESULTS = 32
 _MAX_BYTES = 64 << 10
 
 
-class Handover:
-    def __init__(self, inbox: Inbox, read: Callable[[float | None], Steps[Result | None]]) -> None:
-        """`read` is the operation that gives the inbox's next result, within a timeout."""
-        self._inbox = inbox
-        self._read = read
+class ResultReader:
+    def __init__(self, operations: Operations, source: OrderedStream | SubscriptionState) -> None:
+        self._inbox, self._read = source.inbox, partial(operations.read, source)
         self._results: deque[Result] = deque()
 
     def fill(self, timeout_s: float | None) -> Steps[bool]:
@@ -33,8 +31,8 @@ class Handover:
             try:
                 # Another reader may fetch results while this one waits.
                 while not results:
-                    ready, until = next(reading)
-                    yield partial(self._is_ready, ready), until
+                    _, until = next(reading)
+                    yield (lambda: results or inbox.ready()), until
                 return True
             except StopIteration as done:
                 result: Result | None = done.value
@@ -47,9 +45,6 @@ class Handover:
                 break
             result = yield from self._read(timeout_s)
         return True
-
-    def _is_ready(self, inbox_is_ready: Callable[[], object]) -> bool:
-        return bool(self._results or inbox_is_ready())
 
     def take(self) -> Result | None:
         # CPython runs handlers, and switches threads, after a call such as `popleft` but not after `del`.
