@@ -93,7 +93,7 @@ class AsyncClient:
         # Appending to the run that waits to be sent is one step, and needs no shield from signal handlers.
         if (stream := core.unordered.get(model)) and not self._operations.closed:
             stream.expect_next(future.complete)
-            if stream.join(feed, terms, deadline):
+            if stream.append(feed, terms, deadline):
                 future.withdraw = partial(_withdraw, driver, stream, stream.next_seq - 1)
                 return future
         return driver.do(self._start_call, future, model, feed, terms, deadline, wait)
@@ -165,7 +165,7 @@ class AsyncClient:
         try:
             async for feed in feeds if isinstance(feeds, AsyncIterable) else _as_async(feeds):
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
-                if driver.join(stream, feed, terms, deadline) is None:
+                if driver.append(stream, feed, terms, deadline) is None:
                     await driver.run(operations.send_or_fail(stream, feed, deadline))
                 if not stream.may_read_ahead():
                     await driver.run(operations.until(stream.may_read_ahead))

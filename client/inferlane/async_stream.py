@@ -44,7 +44,7 @@ class AsyncStream:
         driver, stream, now = self._driver, self._stream, clock()
         terms = overridden(stream.terms, priority, key, timestamp, end_segment)
         deadline = deadline_of(stream.deadline_ms if deadline_ms is None else deadline_ms, now)
-        if meta is not None or (seq := driver.join(stream, feed, terms, deadline)) is None:
+        if meta is not None or (seq := driver.append(stream, feed, terms, deadline)) is None:
             seq = await driver.run(driver.operations.send(stream, feed, terms, deadline, meta))
         if now - self._yielded > YIELD_EVERY_S:
             await asyncio.sleep(0)

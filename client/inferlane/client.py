@@ -26,7 +26,8 @@ from inferlane_schemas.wire.common import Overflow
 class Client:
     """A client of one service. Threads may share it, and it connects and reconnects by itself.
 
-    Leaving `with` calls `close`. After that, or in a forked child, its calls raise `RuntimeError`.
+    Leaving `with` calls `close`, which after Ctrl-C waits only 1 s. A closed client raises `RuntimeError`,
+    and so does one that a forked child has inherited.
 
     Args:
         endpoint: A broker's endpoint, or a list of several. A host name stands for each of its addresses.
@@ -119,7 +120,7 @@ class Client:
         driver.check_usable()
         stream = operations.core.unordered.get(model)
         try:
-            if not stream or (seq := driver.join_call(stream, feed, terms, deadline, future.reply)) is None:
+            if not stream or (seq := driver.append_call(stream, feed, terms, deadline, future.reply)) is None:
                 stream, seq = driver.run(operations.call(model, feed, terms, deadline, future.reply))
         except InferenceError as error:
             future.set_exception(error)
@@ -160,7 +161,7 @@ class Client:
                     fault = error
                     break
                 deadline = math.inf if deadline_ms is None else deadline_of(deadline_ms, clock())
-                if driver.join(stream, feed, terms, deadline) is None:
+                if driver.append(stream, feed, terms, deadline) is None:
                     driver.run(operations.send_or_fail(stream, feed, deadline))
                 while inbox.unread or (stream.full and not inbox.ended):
                     yield from driver.run(operations.read_run(stream, or_room=True))

@@ -39,6 +39,8 @@ class Frame:
 
     Make one with `nv12`, `i420`, `rgb`, `bgr`, `gray`, `encoded` or `from_buffer`. A plane is uint8 and
     shaped [H,W], [H,W,C] or, for a batch, [N,H,W,C]. A frame views its pixels; sending it copies them.
+    `matrix` (`"bt601"` or `"bt709"`) and `range` (`"limited"` or `"full"`) say how YUV values become colours.
+    Every method raises `InferenceError` with the code `invalid_input` for a bad plane or argument.
     """
 
     __slots__ = ("_box", "_pixels")
@@ -97,7 +99,7 @@ class Frame:
         matrix: Matrix = "bt601",
         range: Range = "limited",
     ) -> "Frame":
-        """One frame whose planes follow each other in `data`.
+        """One frame of `width` by `height` pixels in any raw `format`, with its planes in turn in `data`.
 
         `stride` is the bytes from one row of the first plane to the next, and `padded_height` the rows that
         are stored for it. Chroma planes have half those rows, and in I420 half the stride.
@@ -123,6 +125,7 @@ class Frame:
 
     @property
     def format(self) -> Format:
+        """`"nv12"`, `"i420"`, `"rgb"`, `"bgr"`, `"gray"` or `"encoded"`."""
         return self._pixels.spec.format
 
     @property
@@ -136,8 +139,9 @@ class Frame:
         return self._box.height if self._box else self._pixels.spec.height or None
 
     def crop(self, x: int, y: int, width: int, height: int) -> "Frame":
-        """A view of a part of this frame. It must lie inside; for an encoded image the worker checks that."""
-        box = Box(_whole("crop x", x, 0), _whole("crop y", y, 0), *_crop_size(width, height))
+        """A view of a box, in pixels, that lies inside this frame. The worker checks an encoded image."""
+        x, y = _whole("crop x", x, 0), _whole("crop y", y, 0)
+        box = Box(x, y, _whole("crop width", width, 1), _whole("crop height", height, 1))
         if self.width and self.height and not Box(0, 0, self.width, self.height).holds(box):
             raise _invalid(f"crop {box} is outside the {self.width}x{self.height} frame")
         if self._box:
@@ -173,10 +177,6 @@ def _whole(name: str, value: int, least: int) -> int:
     if not least <= number < 2**30:
         raise _invalid(f"{name} must be at least {least} and below 2**30, got {number}")
     return number
-
-
-def _crop_size(width: int, height: int) -> tuple[int, int]:
-    return _whole("crop width", width, 1), _whole("crop height", height, 1)
 
 
 def _check_choice(name: str, value: str, kind: Any) -> None:

@@ -52,7 +52,7 @@ class Stream:
         terms = overridden(stream.terms, priority, key, timestamp, end_segment)
         deadline = deadline_of(stream.deadline_ms if deadline_ms is None else deadline_ms, clock())
         driver.check_usable()
-        if meta is None and (seq := driver.join(stream, feed, terms, deadline)) is not None:
+        if meta is None and (seq := driver.append(stream, feed, terms, deadline)) is not None:
             return seq
         return driver.run(driver.operations.send(stream, feed, terms, deadline, meta))
 

@@ -10,16 +10,19 @@ from numpy.typing import ArrayLike, NDArray
 class Transform:
     """For one row: the box `source` of the frame was scaled to fill the box `target` of the model's input.
 
-    Both are (x, y, width, height) in pixels. `source` is in the whole frame, also when a crop was sent.
+    Attributes:
+        source: (x, y, width, height) in pixels of the whole frame, also when a crop was sent.
+        target: (x, y, width, height) in pixels of the model's input.
     """
 
     source: tuple[int, int, int, int]
     target: tuple[int, int, int, int]
 
     def to_source(self, boxes: ArrayLike, *, clip: bool = True) -> NDArray[np.float64]:
-        """Map boxes (x1, y1, x2, y2), or any other run of x, y pairs on the last axis, to the frame.
+        """Map boxes (x1, y1, x2, y2), or any other x, y pairs on the last axis, to the frame.
 
         Coordinates are in pixels of the model's input. `clip` keeps them within what the model saw.
+        Raises `ValueError` if the last axis has an odd length.
         """
         given = np.asarray(boxes, dtype=np.float64)
         if given.ndim == 0 or given.shape[-1] % 2:

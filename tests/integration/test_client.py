@@ -47,10 +47,10 @@ def test_threads_share_one_client(client, run_mlp):
 def test_the_tail_of_a_flood_is_sent_though_its_caller_never_comes_back(service, client, run_mlp):
     inputs = rows(1000)
     with service.client() as consumer:
-        followed = consumer.subscribe("flood", lossless=True, timeout_s=30)
+        subscription = consumer.subscribe("flood", lossless=True, timeout_s=30)
         stream = client.stream("mlp", "flood", results=False)
         assert [stream.send(x) for x in inputs] == list(range(1000))
-        got = np.concatenate([result.outputs["y"] for result in islice(followed, 1000)])
+        got = np.concatenate([result.outputs["y"] for result in islice(subscription, 1000)])
     stream.end()
     assert_same(got, run_mlp({"x": np.concatenate(inputs)})["y"])
 

@@ -76,7 +76,7 @@ def test_at_the_hard_limit_a_client_says_so_and_works_again_once_there_is_room(s
     # With so low a limit, the descriptors of the broken connection cannot be used again.
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, 128))
     connections = client._driver._connections
-    client._driver.do(lambda: connections._drop(connections._lines[endpoint], 0))
+    client._driver.do(lambda: connections._drop(connections._peers[endpoint], 0))
     try:
         client.infer("echo", row(1))
     except InferenceError as error:

@@ -27,12 +27,12 @@ class WindowProducer(Producer):
         if request.x is not None and self._window.duration_s:
             request.timestamp = len(sent) // 2 + self.random.choice([0, 0.25])
         elif request.x is not None and self._window.segment:
-            since = len(sent) - self._first_place(sent, len(sent))
+            since = len(sent) - self._window_start(sent, len(sent))
             request.end_segment = self.random.random() < since / 4
         return request
 
-    def _first_place(self, sent, seq):
-        """Where the window starts that this request is the last in, if no timeout has cut it."""
+    def _window_start(self, sent, seq):
+        """The first seq of the window that ends at `seq`, if no timeout has cut that window."""
         window = self._window
         if window.size:
             stride = window.stride or window.size
@@ -51,7 +51,7 @@ class WindowProducer(Producer):
     def check_answer(self, sent, result, read=None):
         if not result.outputs:
             return
-        items, first = self._items(sent, result), self._first_place(sent, result.seq)
+        items, first = self._items(sent, result), self._window_start(sent, result.seq)
         self.world.seen["window"] += 1
         if not (self._window.timeout_ms and self._window.size):
             assert items[0] >= first, f"{result} holds items {items}, but its window starts at {first}"
@@ -66,14 +66,14 @@ class WindowProducer(Producer):
     def check_all(self, sent, read):
         """Each window's last item has its result, unless an error took that item or the next."""
         items = [seq for seq, request in enumerate(sent) if request.x is not None]
-        for seq, following in zip(items, [*items[1:], None], strict=False):
-            first = self._first_place(sent, seq)
-            closes = following is None or self._first_place(sent, following) != first
+        for seq, next_item in zip(items, [*items[1:], None], strict=False):
+            first = self._window_start(sent, seq)
+            closes = next_item is None or self._window_start(sent, next_item) != first
             if (
                 closes
                 and first <= seq
                 and not read[seq].error
-                and not (self._window.timeout_ms and following)
+                and not (self._window.timeout_ms and next_item)
             ):
                 assert read[seq].outputs, f"the window that ends at {seq} gave no result"
 
@@ -111,7 +111,7 @@ class JoinProducer(Producer):
         return request
 
     def values(self, sent, number):
-        """What it may have sent under this number. An item that ended in an error may be missing."""
+        """The values that may have been sent for this key. An item that ended in an error may be missing."""
         items = [
             each.x.ravel() for each in sent[number * self.per_key :][: self.per_key] if each.x is not None
         ]
@@ -146,7 +146,7 @@ class JoinProducer(Producer):
         excused, seen = super().excused(seq), self.world.seen
         # A partner that has finished keeps nothing for the next broker.
         left = self.partner.has_finished and bool(seen["broker restart"] or len(self.scenario.hubs) > 1)
-        # Nor does a broker keep more for it than there is room for.
+        # A small broker may also lack the room to keep the partner's requests.
         moves = seen["broker restart"] or seen["client fault"] or len(self.scenario.hubs) > 1
         left |= bool(moves) and self.scenario.config.broker.max_bytes < 100_000
         return excused if self._is_steady and not (left or excused) else excused | {NOT_ALIGNED}

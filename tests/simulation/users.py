@@ -65,7 +65,7 @@ class Caller(User):
         self._node.start(self._call())
 
     def _call(self):
-        node, channels = self._node, set()
+        node, streams = self._node, set()
         for number in range(self.random.randint(1, 15)):
             request = self.new_request(["failing", "invalid", "poison"])
             self._waiting.add(number)
@@ -78,24 +78,24 @@ class Caller(User):
                 if check_outcome(self.world, request, result, self.scenario.excused(self.model)):
                     check_value(result, _ANSWERS[self.model](request.x))
 
-            calls, seq = yield from node.operations.call(
+            stream, seq = yield from node.operations.call(
                 self.model, self.feed(request), self.terms(request), request.deadline, reply
             )
-            channels.add(calls)
+            streams.add(stream)
             if self.random.random() < 0.15:
-                node.start(self._cancel(number, calls, seq))
+                node.start(self._cancel(number, stream, seq))
             yield from self.pause(node)
         yield (lambda: not self._waiting), math.inf
         yield from node.close()
-        for stream in channels:
+        for stream in streams:
             check_stream_is_empty(stream)
         self.done = True
 
-    def _cancel(self, number, calls, seq):
+    def _cancel(self, number, stream, seq):
         yield from self._node.sleep(self.random.random() * 0.01)
         self.world.seen["cancel"] += number in self._waiting
         self._waiting.discard(number)
-        self._node.core.cancel(calls, seq)
+        self._node.core.cancel(stream, seq)
 
 
 class Producer(User):
@@ -105,7 +105,7 @@ class Producer(User):
     and going on to another.
     """
 
-    # Whether its requests can wait in a broker for others to come.
+    # Whether its requests can wait in a window or a join for other requests.
     may_be_stuck = False
 
     def __init__(self, scenario, name, model):
@@ -209,7 +209,7 @@ class Producer(User):
             self.world.seen["unread"] += stream.too_much_unread
             assert result.seq == len(read), f"out of order: the producer got {result} for seq {len(read)}"
             excused = self.excused(result.seq)
-            if self.leaves_early and stream.opening.stream not in node.core.streams:
+            if self.leaves_early and stream.number not in node.core.streams:
                 excused = excused | {stream.closed.code, UNAVAILABLE}
             if check_outcome(self.world, sent[result.seq], result, excused):
                 self.check_answer(sent, result, read)
@@ -217,7 +217,7 @@ class Producer(User):
         reading["done"] = True
 
     def check_answer(self, sent, result, read=None):
-        """`read` has the results before it, if it is the producer's own."""
+        """If the producer itself read `result`, then `read` has the results before it."""
         check_value(result, _ANSWERS[self.model](sent[result.seq].x))
 
     def check_all(self, sent, read):
@@ -225,7 +225,7 @@ class Producer(User):
 
 
 class Consumer(User):
-    """Follows a producer's stream. It may be killed, and then resumes after the last seq that it read."""
+    """Subscribes to a stream. It may be killed, and then resumes after the last seq that it read."""
 
     def __init__(self, scenario, producer):
         super().__init__(scenario)
@@ -245,12 +245,12 @@ class Consumer(User):
 
     def _consume(self, node):
         operations = node.operations
-        following = operations.subscribe(
+        subscription = operations.subscribe(
             self.producer.name, self._next_seq, self._epoch, self.lossless, follow=self.producer.reopens
         )
-        yield (lambda: following.active), math.inf
+        yield (lambda: subscription.active), math.inf
         self._from_the_start = not self.producer.sent
-        while result := (yield from self._next(operations, following)):
+        while result := (yield from self._next(operations, subscription)):
             self._check(result)
             self._dies_after -= 1
             if not self._dies_after:
@@ -267,13 +267,16 @@ class Consumer(User):
         yield from node.close()
         self.done = True
 
-    def _next(self, operations, following):
+    def _next(self, operations, subscription):
         if self.producer.reopens:
-            yield (lambda: following.inbox.ready() or (self.producer.done and not self._unread())), math.inf
-            if not following.inbox.ready():
+            yield (
+                (lambda: subscription.inbox.ready() or (self.producer.done and not self._unread())),
+                math.inf,
+            )
+            if not subscription.inbox.ready():
                 return None
         try:
-            return (yield from operations.read(following, None))
+            return (yield from operations.read(subscription, None))
         except InferenceError as error:
             lost = self.world.seen["broker restart"]
             assert error.code == UNAVAILABLE and lost, f"a subscription failed with {error}"
@@ -290,7 +293,7 @@ class Consumer(User):
         if result.epoch != self._epoch:
             # A consumer does not wait for ever for requests that are stuck on a broker that was left.
             late_tail = len(self.scenario.hubs) > 1 and self.producer.may_be_stuck
-            assert late_tail or result.epoch not in self._epochs, "two runs of a producer are mixed"
+            assert late_tail or result.epoch not in self._epochs, "two epochs of a producer are mixed"
             is_first = self._next_seq is None or (late_tail and self._from_seq is None)
             joins_midway = is_first and not self._from_the_start
             self._epochs[self._epoch] = self._next_seq
@@ -321,9 +324,9 @@ class Consumer(User):
 
     @property
     def may_wait_for_ever(self):
-        """The stream's end came before this consumer or never reached a broker, or it saw no result."""
+        """True if the stream's end preceded this consumer or reached no broker, or no result was seen."""
         came_late = self._next_seq is None and not self._from_the_start
-        # It cannot tell which of two brokers has the producer's last run, if both published a moment ago.
+        # It cannot tell which of two brokers has the producer's last epoch, if both published a moment ago.
         came_late |= len(self.scenario.hubs) > 1 and self.producer.restarts > 0 and not self._from_the_start
         saw_nothing = self._epoch is None or self.producer.reopens
         never_sent = self.producer.leaves_early or self.scenario.excused(self.model)

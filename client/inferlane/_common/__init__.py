@@ -1,1 +1,1 @@
-"""What producers and consumers both hold: messages to send, unread outcomes, credit and shared memory."""
+"""What producers and consumers share: the state of each broker, unread outcomes, credit and shared memory."""

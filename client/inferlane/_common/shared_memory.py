@@ -19,7 +19,7 @@ from inferlane_transport.segments import HEADER_BYTES, Create, Segment, unavaila
 # Smaller tensors go faster in a run with their neighbours.
 MIN_SLOT_BYTES = 128 << 10
 _ALIGNMENT = 4096
-# No two arenas use the same number, so that late news of an old one is recognised.
+# No two arenas use the same number, so that a late message about an old arena matches no lease.
 _lease_numbers = count()
 # An arena's pages are reserved at once, and a thousand clients would take 64 GB. So a process makes no
 # further arena while it has this much. Tensors that find no slot go through the socket.
@@ -35,10 +35,12 @@ class Slot(NamedTuple):
 
 
 class Arena:
+    """One segment, reserved when first needed, and the allocator of its slots."""
+
     def __init__(self, size: int = 0, create: Create = unavailable) -> None:
         self.size = size
         self.create = create
-        # The broker has mapped it.
+        # Whether the broker has mapped the segment.
         self.accepted = False
         self._segment: Segment | None = None
         self._tried = not size
@@ -70,11 +72,11 @@ class Arena:
             self._segment = None
 
     def release(self) -> None:
-        """The memory goes once the last slot does."""
+        """Give out no more slots. The memory is freed with the last slot."""
         self._segment, self._tried = None, True
 
     def take(self, size: int) -> Slot | None:
-        """The lowest slot that fits, as that is likeliest to be in the cache. It may precede the reply."""
+        """The lowest slot that fits, as that is likeliest to be in the cache. Needs no reply to the offer."""
         if not self._segment:
             return None
         for index, (start, end) in enumerate(self._free):
@@ -115,7 +117,7 @@ class Arena:
         slots = [*kept, *(slot for slots in self.leases.values() for slot in slots)]
         assert Counter(slot.offset for slot in slots) == self._holders, "a slot's holders are miscounted"
         used = sum({slot.offset: _rounded(len(slot.view)) for slot in slots}.values())
-        assert used + sum(end - start for start, end in self._free) == self.size, "shared memory is astray"
+        assert used + sum(end - start for start, end in self._free) == self.size, "shared memory has leaked"
 
 
 def _rounded(size: int) -> int:

@@ -9,7 +9,6 @@ import operator
 import secrets
 import time
 from collections.abc import Callable, Generator, Iterable
-from functools import partial
 from typing import Any, TypeVar, get_args
 
 import msgspec
@@ -224,7 +223,7 @@ class Operations:
         if stream.packer.slots:
             stream.fit_to_arena()
         if stream.drops_oldest:
-            stream.shed()
+            stream.drop_excess()
             stream.deliver_failures(stream.broker.welcome is not None)
         return stream.next_seq - 1
 
@@ -237,14 +236,11 @@ class Operations:
         def must_read() -> bool:
             return stream.too_much_unread and not will_read
 
-        def has_read_since(read: int) -> bool:
-            return stream.inbox.read > read
-
         while not stream.closed:
             if must_read():
                 read = stream.inbox.read
                 if stream.opening.overflow == "block":
-                    yield from self._within(self.core.patience_s, partial(has_read_since, read))
+                    yield from self._within(self.core.patience_s, lambda: stream.inbox.read > read)  # noqa: B023
                 if stream.inbox.read == read:
                     message = (
                         f"{stream.inbox.unread} results are unread; read results(), or pass results=False"

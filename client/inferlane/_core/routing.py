@@ -82,7 +82,7 @@ class Routing:
 
     @staticmethod
     def _stays(stream: ProducerStream, home: BrokerState) -> bool:
-        """A stream that has ended finishes where it is, unless that broker ranks lower or it is a join."""
+        """A stream that has ended finishes where it is, unless that broker ranks lower or has its join."""
         here, there, model = stream.broker.welcome, home.welcome, stream.opening.model
         if (
             not (here and there)

@@ -1,1 +1,1 @@
-"""Sockets, threads, the event loop and signals. All that reads the clock or the network is here."""
+"""Sockets, threads, the event loop and signals. Only this folder waits or uses the network."""

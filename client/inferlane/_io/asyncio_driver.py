@@ -1,5 +1,8 @@
 """Runs operations on an asyncio event loop, with no thread.
 
+The loop pumps the connections when a socket is readable, when a timer is due, and once after tasks have
+added requests. Each pump wakes the operations whose conditions now hold.
+
 State changes only behind the shield of `signals.py`, so a loop that a KeyboardInterrupt has stopped can be
 run again. Such an exception can still make the loop lose the one callback that it was about to run.
 """
@@ -30,7 +33,7 @@ class AsyncioDriver:
         self._connections = connections
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiters: dict[asyncio.Future[None], Callable[[], object]] = {}
-        self._chores: deque[Callable[[], object]] = deque()
+        self._queued: deque[Callable[[], object]] = deque()
         self._watched: tuple[int, ...] = ()
         self._timers: list[asyncio.TimerHandle] = []
         self._timer_at = math.inf
@@ -63,13 +66,9 @@ class AsyncioDriver:
             if steps.gi_suspended:  # type: ignore[attr-defined]
                 self.finish(steps.close)
 
-    def join(self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
-        """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
-
-        This goes without the shield, as `Channel.join` takes the request in one step. Whatever started the
-        run has seen to its sending.
-        """
-        if stream.closed or stream.drops_oldest or self._stopped or not stream.join(feed, terms, deadline):
+    def append(self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
+        """As `ThreadDriver.append`. The call that started the run has scheduled its sending already."""
+        if stream.closed or stream.drops_oldest or self._stopped or not stream.append(feed, terms, deadline):
             return None
         return stream.next_seq - 1
 
@@ -103,10 +102,10 @@ class AsyncioDriver:
             self.loop.call_soon(self._pump)
             self._pump_due = True
 
-    def later(self, chore: Callable[[], object]) -> None:
-        """For finalizers, which may run anywhere."""
+    def later(self, action: Callable[[], object]) -> None:
+        """Queue an action for the next pump. For finalizers, which may run in any thread."""
         if self._loop and not (self._loop.is_closed() or self._stopped):
-            self._chores.append(chore)
+            self._queued.append(action)
             self._loop.call_soon_threadsafe(self._pump)
 
     async def _wait(self, ready: Callable[[], object], until: float) -> None:
@@ -128,8 +127,8 @@ class AsyncioDriver:
             shield.call(self._exchange, check)
 
     def _exchange(self, check: bool) -> None:
-        while self._chores:
-            self._chores.popleft()()
+        while self._queued:
+            self._queued.popleft()()
         connections = self._connections
         connections.pump(check)
         if connections.fds and not self._watched:
@@ -170,7 +169,7 @@ class AsyncioDriver:
                 shield.call(self._stop)
 
     def _stop(self) -> None:
-        # An interrupt may have come before the closing began, and every pending request is owed its end.
+        # An interrupt may have come before the closing began, and every pending request needs an outcome.
         if not self.operations.closed:
             steps = self.operations.close(0)
             next(steps, None)
@@ -186,7 +185,7 @@ class AsyncioDriver:
 
 
 def _advance(steps: Steps[T]) -> list[T] | Wait:
-    """Give a list of the operation's value, or else what it waits for."""
+    """Returns the operation's value in a list, or else what the operation waits for."""
     try:
         return next(steps)
     except StopIteration as done:

@@ -24,7 +24,7 @@ clock = time.monotonic
 
 _REDIAL_S = 0.05
 _REDIAL_BARRED_S = 1.0
-# Few, so that requests wait here, where they can still be joined or dropped.
+# The messages that a socket queues. Few, so that waiting requests can still share a run or be dropped.
 _SEND_QUEUE = 8
 
 
@@ -47,7 +47,7 @@ class Connections:
         self.fds: tuple[int, ...] = ()
         # Called while `fds` are still open, for whoever must stop watching them.
         self.before_change: Callable[[], None] = lambda: None
-        self._lines: dict[str, _Line] = {}
+        self._peers: dict[str, _Peer] = {}
         self._dial_at = math.inf
         # The sockets whose receive queue has been limited, once that has been asked for.
         self._limited: weakref.WeakSet[BrokerSocket] | None = None
@@ -69,39 +69,37 @@ class Connections:
         return min(self.core.next_wake(), self._dial_at)
 
     def _changed(self) -> None:
-        lines = self._lines.values()
-        self.fds = tuple(fd for line in lines for fd in line.dialer.fds)
-        self._dial_at = min(
-            (line.dialer.dial_at for line in lines if not line.dialer.current), default=math.inf
-        )
+        dialers = [peer.dialer for peer in self._peers.values()]
+        self.fds = tuple(fd for dialer in dialers for fd in dialer.fds)
+        self._dial_at = min((dialer.dial_at for dialer in dialers if not dialer.current), default=math.inf)
 
     def _dial(self, now: float, is_first: bool = False) -> None:
         """Dial what is due. A broker whose address has left the name service is kept while it answers."""
         current = self._addresses.current
         for address in current:
-            if address not in self._lines:
+            if address not in self._peers:
                 arena = Arena(self._shared_bytes, shared_memory.create)
-                self._lines[address] = _Line(self.core.add_broker(address, arena), self._credentials)
-        for address, line in list(self._lines.items()):
-            if address not in current and not line.broker.welcome:
-                self._drop(line, now)
-                self.core.remove_broker(self._lines.pop(address).broker)
-            elif line.dialer.is_due(now):
+                self._peers[address] = _Peer(self.core.add_broker(address, arena), self._credentials)
+        for address, peer in list(self._peers.items()):
+            if address not in current and not peer.broker.welcome:
+                self._drop(peer, now)
+                self.core.remove_broker(self._peers.pop(address).broker)
+            elif peer.dialer.is_due(now):
                 self.before_change()
                 try:
-                    line.dial(self.core.awake(now))
+                    peer.dial(self.core.awake(now))
                 except zmq.ZMQError as error:
                     if is_first:
                         raise
                     # The process is out of descriptors. Requests end with that reason until some are free.
-                    self._drop(line, now, Failure(UNAVAILABLE, str(shortage(error).strerror)))
+                    self._drop(peer, now, Failure(UNAVAILABLE, str(shortage(error).strerror)))
         self._changed()
 
-    def _drop(self, line: "_Line", now: float, barred: Failure | None = None) -> None:
+    def _drop(self, peer: "_Peer", now: float, barred: Failure | None = None) -> None:
         self.before_change()
-        line.hang_up(now + (_REDIAL_BARRED_S if barred else _REDIAL_S))
+        peer.hang_up(now + (_REDIAL_BARRED_S if barred else _REDIAL_S))
         self._changed()
-        self.core.on_disconnected(line.broker, now, barred)
+        self.core.on_disconnected(peer.broker, now, barred)
 
     def limit_receive_queues(self) -> None:
         """From now on, ZeroMQ queues one message from each broker. The rest wait in that broker.
@@ -112,10 +110,10 @@ class Connections:
         self._limited = self._limited or weakref.WeakSet()
 
     def _apply_limit(self, limited: weakref.WeakSet[BrokerSocket]) -> None:
-        for line in self._lines.values():
+        for peer in self._peers.values():
             # ZeroMQ's thread learns how much has been read only when a message is read. With the limit
             # lowered on an empty queue, it would take the queue for full, and never add to it again.
-            if (each := line.dialer.current) and each not in limited and sockets.readable(each.socket):
+            if (each := peer.dialer.current) and each not in limited and sockets.readable(each.socket):
                 each.socket.rcvhwm = 1
                 limited.add(each)
 
@@ -130,50 +128,49 @@ class Connections:
             # Answers that have arrived count before the clock does.
             self._exchange(now)
             if check or now >= core.next_wake():
-                for line in self._lines.values():
-                    if fault := line.fault(core.awake(now)):
-                        self._drop(line, now, None if fault is True else fault)
-                if self._lines.keys() != set(self._addresses.current):
+                for peer in self._peers.values():
+                    if fault := peer.fault(core.awake(now)):
+                        self._drop(peer, now, None if fault is True else fault)
+                if self._peers.keys() != set(self._addresses.current):
                     self._dial(now)
                 core.on_time(now)
                 self._exchange(now)
         except BaseException:
-            # It may have come between two parts of a message, which would spoil the next.
-            for line in self._lines.values():
-                self._drop(line, now)
+            # The exception may have come between two parts of a message, which would spoil the next.
+            for peer in self._peers.values():
+                self._drop(peer, now)
             raise
 
     def _exchange(self, now: float) -> None:
         again = True
         while again:
             again = False
-            for line in self._lines.values():
+            for address, peer in self._peers.items():
                 try:
-                    if not line.exchange(self.core, now):
-                        self._drop(line, now)
+                    if not peer.exchange(self.core, now):
+                        self._drop(peer, now)
                 except ProtocolError as error:
-                    message = f"{line.address} does not answer as a broker's client endpoint does: {error}"
-                    self._drop(line, now, Failure(UNAVAILABLE, message))
+                    message = f"{address} does not answer as a broker's client endpoint does: {error}"
+                    self._drop(peer, now, Failure(UNAVAILABLE, message))
             # What one broker said may have given work to another.
-            if len(self._lines) > 1:
-                again = any(line.can_send() for line in self._lines.values())
+            if len(self._peers) > 1:
+                again = any(peer.can_send() for peer in self._peers.values())
 
     def close(self) -> None:
         self._addresses.close()
         self.before_change()
-        while self._lines:
-            self._lines.popitem()[1].close()
+        while self._peers:
+            self._peers.popitem()[1].close()
         self._changed()
 
 
-class _Line:
-    """The connection to one address."""
+class _Peer:
+    """One broker's address, and the present connection to it."""
 
     def __init__(self, broker: BrokerState, credentials: Credentials | None) -> None:
-        self.address = broker.address
         self.broker = broker
         self.dialer = Dialer(broker.address, credentials, _SEND_QUEUE)
-        # By `ClientCore.awake`, as is `BrokerState.heard`.
+        # On the clock of `ClientCore.awake`, as is `BrokerState.heard`.
         self._dialed = 0.0
         # A large message whose notice has gone, and which waits for room in the socket.
         self._announced: Parts | None = None
@@ -213,12 +210,12 @@ class _Line:
                 return False
 
     def fault(self, awake: float) -> Failure | bool:
-        """Whether the connection is of no more use; a failure, if dialing again is unlikely to help."""
+        """True if the connection is broken, or a `Failure` if dialing again is unlikely to help."""
         broker = self.broker
         quiet_since = broker.heard + broker.grace_s if broker.welcome else self._dialed
         if (trouble := self.dialer.trouble(broker.welcome, awake - quiet_since)) == "refused":
             message = (
-                f"the broker at {self.address} refused the connection; check that both sides use keys or "
+                f"the broker at {broker.address} refused the connection; check that both sides use keys or "
                 "neither does, that broker_key is this broker's, and that it lists this client's key"
             )
             return Failure(UNAUTHORIZED, message)
@@ -226,7 +223,7 @@ class _Line:
 
     def close(self) -> None:
         if current := self.dialer.current:
-            # Consumers and producers elsewhere wait for these last words, so give them time to find room.
+            # Consumers and producers elsewhere wait for these last messages, so give them time to find room.
             until = clock() + sockets.LINGER_MS / 1000
             for message in (*self.broker.control, Goodbye()) if self.broker.welcome else ():
                 if current.socket.poll(sockets.poll_ms(until - clock()), zmq.POLLOUT):

@@ -1,7 +1,7 @@
-"""Tells the runners in a forked child that their connections belong to the parent.
+"""Tells the drivers in a forked child that their connections belong to the parent.
 
 An inherited socket accepts messages and delivers none. Shared memory, wake-up descriptors and an event loop's
-selector are worse: the child's use of them reaches the parent. So a disowned runner touches none of them. It
+selector are worse: the child's use of them reaches the parent. So a disowned driver touches none of them. It
 refuses every call, except that ending and closing do nothing, so that the child can leave a `with` block.
 """
 

@@ -6,6 +6,9 @@ the main thread still runs the handler. So `shield.call` replaces every Python h
 only takes note, runs an action, puts the handlers back, and then runs those whose signals came. An exception
 therefore comes before the action or after it, never within.
 
+So the shield is down, up, or finishing, which it repeats until no stand-in and no caught signal is left. The
+invariant is that each caught signal's handler runs once, and that the user's latest handlers end up in place.
+
 An action that waits must return early once `shield.caught` has an entry, and set `shield.wake` to something
 that ends its sleep.
 """
@@ -59,6 +62,7 @@ class SignalShield:
         self.wake: Callable[[], object] = _do_nothing
         self._thread = _ThisThread()
         self._up = False
+        # Each mention of a method makes a new object, and `is` needs the same one.
         self._stand_in = self._catch
         # Every signal's handler when last looked at, and the signals among them that need a stand-in.
         self._seen: list[object] = []

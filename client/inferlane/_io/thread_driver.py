@@ -1,11 +1,18 @@
-"""Runs operations for any number of threads over one link.
+"""Runs the operations of any number of threads over one client's connections.
 
-One lock guards everything, and whoever holds it may pump the socket. Of the threads that wait, one (the
-driver) sleeps on the socket and the others on queues of their own. A lone caller is its own driver, so its
-request crosses no thread. The background thread drives only when work is out and no caller is waiting.
+One lock guards all state, and whoever holds it may pump: send and receive without blocking. A thread that
+must wait becomes the poller if there is none, and sleeps on the sockets. Otherwise it is a sleeper, on a
+queue of its own, until a pump makes its condition true. A poller that leaves wakes a sleeper to take over.
+So a lone caller polls for itself, and its request crosses no thread.
+
+The background thread runs callbacks and queued actions, and polls when answers are awaited and no caller
+polls. Otherwise it is parked, and wakes for heartbeats. It stays parked while a caller floods, as two threads
+that take turns at the lock cut runs short. It then only sends what the caller has left unsent.
+
+The invariant is that at most one thread polls, and that no sleeper is left without a poller.
 
 The main thread changes state only behind the shield of `signals.py`. When a signal comes during a wait, the
-thread gives up the lock and its role as driver, lets the handler run, and then takes up the wait again.
+thread gives up the lock and its role as poller, lets the handler run, and then takes up the wait again.
 """
 
 import atexit
@@ -31,15 +38,16 @@ from inferlane._producer.unordered import Reply, UnorderedStream
 from inferlane_transport.sockets import poll_ms
 from inferlane_transport.wakeup import Wakeup
 
-# A caller that sent this recently is in a burst: what it adds next is left for one message, which goes as
-# soon as any thread is free to send it.
+# A caller does not send again this soon after a pump. Its requests gather into one message, which goes as
+# soon as any thread is free. A longer time gives longer runs and more latency.
 _BURST_S = 0.0005
-# A caller that adds this many requests without a deadline in this time is flooding, and pumps for itself. The
-# background thread would only take turns with it at the lock, and cut its runs short; so it just looks in.
+# A caller that adds this many requests without a deadline in this time is flooding.
 _FLOOD_REQUESTS, _FLOOD_S = 128, 0.008
+# A flood counts for this long after that. Meanwhile `_FLOOD_BURST_S` replaces `_BURST_S`.
 _FLOOD_LASTS_S = 0.02
 _FLOOD_BURST_S = 0.002
-_LOOK_IN_S = 0.003
+# During a flood, the background thread pumps only if nobody has for this long.
+_FLOOD_CHECK_S = 0.003
 _EXIT_TIMEOUT_S = 10.0
 # A signal that comes just before a sleep begins, or to another thread, does not end that sleep. So the main
 # thread sleeps no longer than this, which a person at the keyboard does not notice.
@@ -57,19 +65,20 @@ class ThreadDriver:
         self._core = connections.core
         # Never taken twice. Unlike a plain lock, it can tell a thread that it holds the lock already.
         self._lock = threading.RLock()
-        self._chores: deque[Callable[[], object]] = deque()
+        self._queued: deque[Callable[[], object]] = deque()
         self._sleepers: dict[SimpleQueue[None], Callable[[], object]] = {}
-        # What the driver waits for, on which descriptors, until when.
-        self._driver: tuple[Callable[[], object], tuple[int, ...], float] | None = None
-        self._driver_woken = False
-        self._parked = self._looking_in = self._stopped = False
-        self._pumped = self._counted = self._flood_until = 0.0
-        self._uncounted = 0
+        # What the poller waits for, on which descriptors, until when.
+        self._poller: tuple[Callable[[], object], tuple[int, ...], float] | None = None
+        self._poller_woken = False
+        self._parked = self._watching_flood = self._stopped = False
+        # When the last pump was; and when the count of requests towards a flood began.
+        self._pumped = self._count_began = self._flood_until = 0.0
+        self._flood_count = 0
         self._thread = threading.Thread(target=self._background, name="inferlane", daemon=True)
         with ExitStack() as undo:
             undo.callback(connections.close)
             try:
-                self._driver_wakeup = undo.enter_context(closing(Wakeup()))
+                self._poller_wakeup = undo.enter_context(closing(Wakeup()))
                 self._park_wakeup = undo.enter_context(closing(Wakeup()))
             except OSError as error:
                 raise shortage(error) from None
@@ -88,7 +97,7 @@ class ThreadDriver:
             )
 
     def _is_within_call(self) -> bool:
-        """True for a signal handler that interrupts `join`, and for a finalizer that runs under the lock."""
+        """True in a signal handler that interrupts `append`, and in a finalizer that runs under the lock."""
         return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
     def run(self, steps: Steps[T]) -> T:
@@ -101,15 +110,15 @@ class ThreadDriver:
                     return outcome[0]
                 wait = outcome
         except BaseException:
-            # The operation may be waiting, and has then to undo its part. Queueing that takes one step, so a
+            # A waiting operation must be closed, to withdraw its request. Queueing that takes one step, so a
             # second signal cannot prevent it.
             if steps.gi_suspended:  # type: ignore[attr-defined]
-                self._chores.append(steps.close)
+                self._queued.append(steps.close)
                 self._wake_background()
             raise
 
     def _advance(self, steps: Steps[T], wait: Wait | None, interruptible: bool) -> list[T] | Wait:
-        """Give a list of the operation's value, or else the wait that a signal has cut short."""
+        """Returns the operation's value in a list, or else the wait that a signal has cut short."""
         self.check_usable()
         with self._lock:
             try:
@@ -124,42 +133,42 @@ class ThreadDriver:
             finally:
                 self._leave()
 
-    def join_call(
-        self, calls: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
+    def append_call(
+        self, stream: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
     ) -> int | None:
-        """Like `join`, for `submit`."""
+        """Like `append`, for `submit`."""
         with self._lock:
             if self._stopped or self.operations.closed:
                 return None
-            calls.expect_next(reply)
-            if not calls.join(feed, terms, deadline):
+            stream.expect_next(reply)
+            if not stream.append(feed, terms, deadline):
                 return None
-            seq, is_due = calls.next_seq - 1, clock() - self._pumped > _BURST_S
+            seq, is_due = stream.next_seq - 1, clock() - self._pumped > _BURST_S
         if is_due:
             self.do(lambda: None)
         return seq
 
-    def join(self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
-        """Add a request to the run that waits to be sent, and give its seq. With None, use `run`.
+    def append(self, stream: OrderedStream, feed: FeedLike, terms: Terms, deadline: float) -> int | None:
+        """Add a request to the run that waits to be sent, and return its seq. After None, use `run`.
 
-        This runs for every row, so it goes without the shield. `Channel.join` takes the request in one step
-        that no handler can split, and the other fields written here only time the sending.
+        This is called for every request, so it goes without the shield. `append` takes the request in one
+        step that no handler can split, and the other fields written here only time the sending.
         """
         try:
             # Cheaper than `with`, and inside the `try` because a handler may raise as the call returns.
             self._lock.acquire()
             now = clock()
-            self._uncounted += deadline == math.inf
-            if self._uncounted == _FLOOD_REQUESTS:
-                if now - self._counted < _FLOOD_S:
+            self._flood_count += deadline == math.inf
+            if self._flood_count == _FLOOD_REQUESTS:
+                if now - self._count_began < _FLOOD_S:
                     self._flood_until = now + _FLOOD_LASTS_S
-                self._counted, self._uncounted = now, 0
+                self._count_began, self._flood_count = now, 0
             if now < self._flood_until and not stream.unsent:
                 # A run's time to grow counts from its first request.
                 self._pumped = now
             if stream.closed or stream.drops_oldest or self._stopped:
                 return None
-            if not (run := stream.join(feed, terms, deadline)):
+            if not (run := stream.append(feed, terms, deadline)):
                 return None
             seq = stream.next_seq - 1
             if run.count == stream.run_packages:
@@ -195,15 +204,15 @@ class ThreadDriver:
         elif not self.disowned:
             self.do(action)
 
-    def later(self, chore: Callable[[], object]) -> None:
-        """For finalizers, which may run in a thread that holds the lock."""
-        self._chores.append(chore)
+    def later(self, action: Callable[[], object]) -> None:
+        """Queue an action for the background thread. For finalizers, which may run under the lock."""
+        self._queued.append(action)
         self._wake_background()
 
     def _wake_background(self) -> None:
         if not self.disowned:
             self._park_wakeup.set()
-            self._driver_wakeup.set()
+            self._poller_wakeup.set()
 
     def _leave(self) -> None:
         """See that what the caller added gets sent, and that someone listens for the answers."""
@@ -217,44 +226,44 @@ class ThreadDriver:
                 or unsent == CONTROL
             ):
                 self._pump()
-            elif self._driver:
-                self._wake_driver()
-        elif self._sleepers or self._driver:
+            elif self._poller:
+                self._wake_poller()
+        elif self._sleepers or self._poller:
             self._notify()
-        attended = self._driver or self._looking_in
+        attended = self._poller or self._watching_flood
         if self._parked and (self.callbacks or (not attended and (self._sleepers or core.expecting))):
             self._parked = False
             self._park_wakeup.set()
-        self._hand_over()
+        self._promote_sleeper()
 
-    def _hand_over(self) -> None:
-        """With no driver, a sleeper must become one: the background thread may be held up in a callback."""
-        if self._sleepers and not self._driver:
+    def _promote_sleeper(self) -> None:
+        """With no poller, a sleeper must become one: the background thread may be held up in a callback."""
+        if self._sleepers and not self._poller:
             self._sleepers.popitem()[0].put(None)
 
     def _pump(self, check: bool = False) -> None:
         self._connections.pump(check)
         self._pumped = clock()
         self._notify()
-        if self._driver and (
-            self._connections.fds != self._driver[1] or self._connections.wake_at < self._driver[2]
+        if self._poller and (
+            self._connections.fds != self._poller[1] or self._connections.wake_at < self._poller[2]
         ):
-            self._wake_driver()
+            self._wake_poller()
         if self.callbacks and self._parked:
             self._parked = False
             self._park_wakeup.set()
 
     def _notify(self) -> None:
-        if self._driver and self._driver[0]():
-            self._wake_driver()
+        if self._poller and self._poller[0]():
+            self._wake_poller()
         for sleeper in [sleeper for sleeper, ready in self._sleepers.items() if ready()]:
             del self._sleepers[sleeper]
             sleeper.put(None)
 
-    def _wake_driver(self) -> None:
-        if not self._driver_woken:
-            self._driver_woken = True
-            self._driver_wakeup.set()
+    def _wake_poller(self) -> None:
+        if not self._poller_woken:
+            self._poller_woken = True
+            self._poller_wakeup.set()
 
     def _wait(self, ready: Callable[[], object], until: float, interruptible: bool = False) -> None:
         pumped = False
@@ -262,17 +271,17 @@ class ThreadDriver:
             if (now := clock()) >= until:
                 return
             wake_at = min(until, now + _SIGNAL_CHECK_S) if interruptible else until
-            if self._driver:
+            if self._poller:
                 self._sleep(ready, wake_at, interruptible)
             elif pumped:
-                self._drive(ready, wake_at, interruptible)
+                self._poll(ready, wake_at, interruptible)
             else:
                 self._pump()
                 pumped = True
 
     def _sleep(self, ready: Callable[[], object], until: float, interruptible: bool) -> None:
         if self._core.unsent():
-            self._wake_driver()
+            self._wake_poller()
         sleeper: SimpleQueue[None] = SimpleQueue()
         if interruptible:
             shield.wake = partial(sleeper.put, None)
@@ -288,61 +297,61 @@ class ThreadDriver:
             self._lock.acquire()
             self._sleepers.pop(sleeper, None)
 
-    def _drive(self, ready: Callable[[], object], until: float, interruptible: bool) -> None:
-        """Sleep on the socket once, then pump it."""
+    def _poll(self, ready: Callable[[], object], until: float, interruptible: bool) -> None:
+        """Sleep on the sockets once, as the poller, and then pump."""
         if interruptible:
-            shield.wake = self._driver_wakeup.set
+            shield.wake = self._poller_wakeup.set
             if shield.caught:
                 return
         fds, until = self._connections.fds, min(until, self._connections.wake_at)
-        poller = reading_poller((*fds, self._driver_wakeup.fd))
-        self._driver = (ready, fds, until)
+        watched = reading_poller((*fds, self._poller_wakeup.fd))
+        self._poller = (ready, fds, until)
         self._lock.release()
         try:
-            woken = [fd for fd, _ in poller.poll(poll_ms(until - clock()))]
+            woken = [fd for fd, _ in watched.poll(poll_ms(until - clock()))]
         finally:
             self._lock.acquire()
-            self._driver, self._driver_woken = None, False
-        if self._driver_wakeup.fd in woken:
-            self._driver_wakeup.clear()
+            self._poller, self._poller_woken = None, False
+        if self._poller_wakeup.fd in woken:
+            self._poller_wakeup.clear()
         if not self._stopped:
             self._pump(check=not set(fds[1::2]).isdisjoint(woken))
 
     def _background(self) -> None:
-        poller = reading_poller([self._park_wakeup.fd])
+        watched = reading_poller([self._park_wakeup.fd])
 
         def has_other_work() -> bool:
             needless = clock() < self._flood_until or not self._core.expecting
-            return bool(self.callbacks or self._chores or (needless and not self._sleepers))
+            return bool(self.callbacks or self._queued or (needless and not self._sleepers))
 
         while True:
             while self.callbacks:
                 self.callbacks.popleft()()
             with self._lock:
                 self._parked = False
-                while self._chores:
-                    self._chores.popleft()()
+                while self._queued:
+                    self._queued.popleft()()
                 if self._stopped:
                     if self.callbacks:
                         continue
                     self._park_wakeup.close()
-                    self._driver_wakeup.close()
+                    self._poller_wakeup.close()
                     return
                 for stream in self._core.unordered.values():
                     stream.send_credit()
                 self._pump(check=True)
-                if not self._driver:
+                if not self._poller:
                     self._wait(has_other_work, math.inf)
-                if self.callbacks or self._chores:
-                    self._hand_over()
+                if self.callbacks or self._queued:
+                    self._promote_sleeper()
                     continue
                 self._parked = True
-                self._looking_in = self._flood_until > 0
+                self._watching_flood = self._flood_until > 0
                 if clock() >= self._flood_until:
                     self._flood_until = 0.0
-                wait_s = max(self._connections.wake_at - clock(), 0.1 if self._driver else 0)
-            while not (woken := poller.poll(poll_ms(_LOOK_IN_S if self._looking_in else wait_s))):
-                if clock() >= min(self._flood_until, self._pumped + _LOOK_IN_S):
+                wait_s = max(self._connections.wake_at - clock(), 0.1 if self._poller else 0)
+            while not (woken := watched.poll(poll_ms(_FLOOD_CHECK_S if self._watching_flood else wait_s))):
+                if clock() >= min(self._flood_until, self._pumped + _FLOOD_CHECK_S):
                     break
             if woken:
                 self._park_wakeup.clear()
@@ -379,7 +388,7 @@ class ThreadDriver:
                     self._connections.close()
 
     def close_soon(self, timeout_s: float | None = _EXIT_TIMEOUT_S) -> None:
-        """For a finalizer."""
+        """Close on the background thread, outside the lock. For finalizers and signal handlers."""
         self.later(partial(self.callbacks.append, partial(self.close, timeout_s)))
 
     def _close_at_exit(self) -> None:
@@ -389,5 +398,5 @@ class ThreadDriver:
         # A thread that the child does not have may have held the lock.
         self._lock = threading.RLock()
         self.disowned = self._stopped = True
-        self._chores.clear()
+        self._queued.clear()
         self.callbacks.clear()

@@ -1,4 +1,4 @@
-"""One input of a request, in whatever form the caller has it, to a tensor on the wire."""
+"""Turns one input of a request (an array, a frame, or a list of either) into a tensor on the wire."""
 
 import io
 from collections.abc import Callable, Sequence
@@ -74,7 +74,7 @@ def _kind(array: Array) -> str:
 def _has_batch_axis(item: Array, port: Port | None) -> bool:
     if port and port.shape and len(port.shape) - item.ndim in (0, 1):
         return item.ndim == len(port.shape)
-    # Without the model's word, [1] is one class and [1,H,W] one channel.
+    # If the model declares no rank, [1] is one class and [1,H,W] one channel.
     return item.ndim not in (0, 1, 3) and len(item) == 1
 
 
@@ -107,7 +107,7 @@ def _pack_frames(name: str, items: Sequence[Any], allocate: Allocate) -> tuple[T
         pieces = [piece for source in sources for piece in _cut(source, image.sent)]
     shape = (sum(piece.size for piece in pieces),)
     check_image(name, "uint8", shape, image)
-    # A decoder must never see bytes that can change under it.
+    # Encoded images stay out of shared memory: a decoder must never see bytes that can change under it.
     data = _join(pieces, DTYPES["uint8"], (lambda _: None) if image.lengths else allocate)
     return TensorSpec(name, "uint8", shape, image), data
 

@@ -132,7 +132,7 @@ class OrderedStream(ProducerStream):
             self._with_payload.append(run)
         return run
 
-    def shed(self) -> None:
+    def drop_excess(self) -> None:
         """Keep the payloads of the newest requests only. The broker decides about those already sent."""
         kept = self._with_payload
         while kept and not (kept[0].left and kept[0].payload):

@@ -108,7 +108,7 @@ class ProducerStream(ABC):
         self._extend(run, parts, size)
         return run
 
-    def join(self, feed: FeedLike, terms: Terms, deadline: float) -> PendingRun | None:
+    def append(self, feed: FeedLike, terms: Terms, deadline: float) -> PendingRun | None:
         """The fast path: add a feed just like the last one to the growing run, or else return None."""
         run, packer = self._growing, self.packer
         if not (

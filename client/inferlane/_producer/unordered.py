@@ -35,7 +35,7 @@ class UnorderedStream(ProducerStream):
         return self.next_seq - 1
 
     def expect_next(self, reply: Reply) -> None:
-        """Name who gets the outcome of the next package, should `join` take it."""
+        """Name who gets the outcome of the next package, should `append` take it."""
         if self._growing:
             self._waiting[self.next_seq] = (self._growing, reply)
 

@@ -5,14 +5,12 @@ decoder checks what it can, and refuses outputs that would give plausible but wr
 """
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferlane.detection import _detr, _yolo
-from inferlane.detection._heads import Decoder, Head, WrongHead
-from inferlane.detection._metadata import read_metadata
+from inferlane.detection._heads import Decoder, Head, WrongHead, read_metadata
 from inferlane.detection._suppression import nms
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import choices, quoted
@@ -24,23 +22,18 @@ __all__ = ["decode", "nms"]
 _DEFAULT_IOU = 0.4
 
 
-@dataclass(frozen=True)
-class _Kind:
-    decoder: Decoder
-    expected: str
-
-
-_KINDS = {
-    "yolo-generic": _Kind(
+# For each kind: its decoder, and the outputs that it expects.
+_KINDS: dict[str, tuple[Decoder, str]] = {
+    "yolo-generic": (
         _yolo.generic,
         "[N,4+classes,cells] or its transpose, [N,3*cells,5+classes], [N,boxes,6], "
         "or three of [N,3*(5+classes),H,W]",
     ),
-    "yolox": _Kind(_yolo.yolox, "[N,cells,5+classes]"),
-    "yolonas": _Kind(_yolo.yolonas, "[boxes,7]"),
-    "dfine": _Kind(_detr.dfine, "labels [N,boxes], corners [N,boxes,4] and scores [N,boxes]"),
-    "rfdetr": _Kind(_detr.rfdetr, "boxes [N,queries,4] and logits [N,queries,classes]"),
-    "detr": _Kind(_detr.detr, "logits [N,queries,classes+1] and boxes [N,queries,4]"),
+    "yolox": (_yolo.yolox, "[N,cells,5+classes]"),
+    "yolonas": (_yolo.yolonas, "[boxes,7]"),
+    "dfine": (_detr.dfine, "labels [N,boxes], corners [N,boxes,4] and scores [N,boxes]"),
+    "rfdetr": (_detr.rfdetr, "boxes [N,queries,4] and logits [N,queries,classes]"),
+    "detr": (_detr.detr, "logits [N,queries,classes+1] and boxes [N,queries,4]"),
 }
 
 
@@ -58,15 +51,24 @@ def decode(
 ) -> list[NDArray[np.float32]]:
     """For each image, its detections as rows of (x1, y1, x2, y2, score, class), best first.
 
-    `kind` is `yolo-generic`, `yolox`, `yolonas`, `dfine`, `rfdetr` or `detr`. `outputs` are the model's, in
-    its order. `width` and `height` are those of the model's input. Boxes are in its pixels, clipped to it.
-    Without `max_iou`, boxes are suppressed only where the model's makers do so. `metadata` is that of the
-    ONNX file, and makes the checks stricter. Raises ValueError if the outputs are not of that kind.
+    Args:
+        kind: `yolo-generic`, `yolox`, `yolonas`, `dfine`, `rfdetr` or `detr`.
+        outputs: The model's outputs, in its order.
+        width: The width of the model's input. Boxes are in that input's pixels, and clipped to it.
+        height: The height of the model's input.
+        min_score: The lowest score to keep.
+        max_iou: As for `nms`. By default 0.4 where the model's makers suppress boxes, and else none are.
+        per_class: A box suppresses only boxes of its own class.
+        limit: The most boxes for one image.
+        metadata: The ONNX file's metadata, which makes the checks stricter.
+
+    Raises `ValueError` if the kind is unknown, or the outputs are not of that kind.
     """
     if kind not in _KINDS:
         raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
     if not (width > 0 and height > 0):
         raise ValueError(f"width and height must be those of the model's input, got {width} and {height}")
+    decoder, expected = _KINDS[kind]
     names = list(outputs) if isinstance(outputs, Mapping) else []
     given = outputs.values() if isinstance(outputs, Mapping) else outputs
     arrays = [given] if isinstance(given, np.ndarray) else [np.asarray(array) for array in given]
@@ -76,10 +78,10 @@ def decode(
                 raise WrongHead
             numbers = [array.astype(np.float32, copy=False) for array in arrays]
             head = Head(numbers, names, width, height, min_score, read_metadata(dict(metadata)))
-            candidates = list(_KINDS[kind].decoder(head))
+            candidates = list(decoder(head))
         except WrongHead as fault:
             got = ", ".join(describe(array.dtype.name, array.shape) for array in arrays) or "nothing"
-            text = f"a {kind} model gives {_KINDS[kind].expected}; this one gives {got}"
+            text = f"a {kind} model gives {expected}; this one gives {got}"
             raise ValueError(f"{text}: {fault}" if fault.args else text) from None
         images = []
         for boxes, scores, classes, has_duplicates in candidates:

@@ -1,17 +1,22 @@
-"""What the decoders take and give, and the checks that they share."""
+"""What the decoders of a head (a detector's last layers) take and give, and the checks that they share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.errors import quoted
+from inferlane_schemas.wire.metadata import read_literal
 
 # Quantised models overshoot the range of a score a little.
 _SCORE_SLACK = 0.05
 # Coordinates that run from 0 to 1 stay below this, even for a box that reaches beyond the image.
 MAX_SHARE = 4.0
+_OTHER_TASKS = ("segment", "pose", "obb", "classify")
+_literal = lru_cache(maxsize=64)(read_literal)
 
 
 class WrongHead(Exception):
@@ -26,6 +31,24 @@ class Declared:
     end_to_end: bool | None = None
     # It has the keys that the exporters of YOLOv5 and Ultralytics write, and that of YOLOv7 does not.
     by_ultralytics: bool = False
+
+
+def read_metadata(metadata: Mapping[str, str]) -> Declared:
+    """Read the ONNX metadata of Ultralytics and YOLOv5, whose values are Python literals."""
+    task = metadata.get("task", "detect")
+    if task in _OTHER_TASKS or (task != "detect" and metadata.get("author") == "Ultralytics"):
+        raise WrongHead(f"its metadata gives the task {quoted(task)}; use a model that was made to detect")
+    if metadata.get("head") == "RTDETRDecoder":
+        raise WrongHead("its metadata names Ultralytics' RT-DETR head, which is not supported")
+    names, arguments, end_to_end = (_literal(metadata.get(key, "")) for key in ("names", "args", "end2end"))
+    # An export with nms=True gives finished boxes too.
+    if isinstance(arguments, dict) and arguments.get("nms") is True:
+        end_to_end = True
+    return Declared(
+        classes=len(names) if names and isinstance(names, dict | list) else None,
+        end_to_end=end_to_end if isinstance(end_to_end, bool) else None,
+        by_ultralytics=metadata.keys() >= {"stride", "names"},
+    )
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ def nms(
 ) -> NDArray[np.intp]:
     """The indices, best first, of the boxes (x1, y1, x2, y2) that no better kept box overlaps too much.
 
-    With `classes`, a box suppresses only boxes of its own class.
+    Too much is an intersection over union above `max_iou`. `scores` and `classes` have a value for each box.
+    With `classes`, a box suppresses only boxes of its own class. At most `limit` boxes are kept.
     """
     left = np.argsort(-np.asarray(scores, np.float64), kind="stable")
     x1, y1, x2, y2 = np.asarray(boxes, np.float64).reshape(len(left), 4).T

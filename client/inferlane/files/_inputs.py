@@ -35,9 +35,11 @@ Feed = Array | Frame | dict[str, Array]
 class Item:
     """One request's worth of a file, or the reason why there is none.
 
-    `source` is the file's path. For a frame of a video, or a part of a split tensor, `#` and the number of
-    the frame or first row follow. `feed` is a bare array or Frame unless the file names its tensors. `pts`
-    is the time of a video's frame, in seconds from the start of the file.
+    Attributes:
+        source: The file's path. `#` and a number follow for a video's frame or a split tensor's first row.
+        feed: A bare array or `Frame`, or a dict if the file names its tensors. None after an error.
+        error: Why the file or this part of it could not be read, or None.
+        pts: The time of a video's frame, in seconds from the start of the file.
     """
 
     source: str
@@ -58,15 +60,19 @@ def read_inputs(
     matrix: Matrix = "bt601",
     range: Range = "limited",
 ) -> Iterator[Item]:
-    """Read files, folders, globs and numbered patterns lazily and in order.
+    """Yield an `Item` for each request, lazily and in order. A bad file gives an item with an `error`.
 
-    `inputs` are the model's, as `Client.status` lists them: each has a `name`, a `dtype` and a `shape`.
-    `shape` and `dtype` describe .bin and .raw files in their place; an axis that is a name or -1 is settled
-    by the file's size. Other tensor files are converted to `dtype`. `rows` splits tensors into requests of at
-    most that many rows. `size` (width, height), `pixel_format`, `matrix` and `range` describe raw video.
+    Files and pages that are left out are counted in a warning on the logger `inferlane.files`.
 
-    Files of a folder and pages of a file that are left out are counted in a warning on the logger
-    `inferlane.files`.
+    Args:
+        sources: Files, folders, globs, or numbered patterns such as `img%03d.png`.
+        inputs: The model's inputs, as `Client.status` lists them: each has a `name`, `dtype` and `shape`.
+        shape: The shape of .bin and .raw files, if not the model's. One axis may be a name or -1.
+        dtype: The type of .bin and .raw files, if not the model's. Other tensor files are converted to it.
+        rows: Split tensors into requests of at most this many rows.
+        size: The (width, height) of raw video. `pixel_format`, `matrix` and `range` are as for a `Frame`.
+
+    Raises `ValueError` if `rows` or `inputs` is invalid.
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
@@ -146,10 +152,10 @@ def _read_test_set(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
 
 def _video_items(path: Path) -> Iterator[Item]:
     with vision_extra("reading video"):
-        from inferlane.files._video import Gap, read_video
+        from inferlane.files._video import Damage, read_video
     numbers = count()
     for part in read_video(path):
-        if isinstance(part, Gap):
+        if isinstance(part, Damage):
             yield Item(str(path), error=part.reason)
         else:
             yield Item(f"{path}#{next(numbers)}", part.frame, pts=part.pts)

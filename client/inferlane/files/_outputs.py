@@ -1,4 +1,4 @@
-"""Results to files. Names come from users and models, so none can leave the folder or meet another."""
+"""Results to files. Names come from users and models, so each is escaped to stay in its folder."""
 
 import hashlib
 import os
@@ -25,9 +25,10 @@ _NAME_BYTES = 110
 def write_outputs(
     folder: str | os.PathLike[str], name: str, outputs: Mapping[str, Array], format: OutputFormat = "npz"
 ) -> list[Path]:
-    """Write one result as NAME.npz, or as NAME.OUTPUT.npy or NAME.OUTPUT.raw for each of its outputs.
+    """Write `outputs` as `NAME.npz`, or by `format` as `NAME.OUTPUT.npy` or `NAME.OUTPUT.raw` for each.
 
-    Makes the folder if need be, replaces files of the same name, and returns the paths. Raises OSError.
+    Makes `folder` if need be, replaces files of the same name, and returns the paths. Raises `OSError`, or
+    `ValueError` for another format.
     """
     if format not in ("raw", "npy", "npz"):
         raise ValueError(f"cannot write {format!r}; choose from raw, npy, npz")
@@ -52,9 +53,9 @@ def write_outputs(
 def write_transforms(
     folder: str | os.PathLike[str], name: str, transforms: Mapping[str, Sequence[Transform]]
 ) -> Path | None:
-    """Write a result's transforms as NAME.transforms.json, beside its outputs, and return the path.
+    """Write `Result.transforms` as `NAME.transforms.json` in `folder`, and return the path.
 
-    A result with none removes the file that an earlier one left under its name. Raises OSError.
+    With no transforms, it removes any such file and returns None. Raises `OSError`.
     """
     path = Path(folder, f"{_safe(name)}.transforms.json")
     if not transforms:

@@ -33,7 +33,7 @@ def expand(source: str, suffixes: Container[str]) -> list[Path]:
         raise ValueError(f"found no tensor, image or video files{left_out and f', only {left_out}'}")
     if left_out:
         log.warning(
-            "%s: reading %s, and leaving out %s", printable(source), _counted(len(files), "file"), left_out
+            "%s: reading %s, and leaving out %s", printable(source), counted(len(files), "file"), left_out
         )
     return sorted(files, key=_natural)
 
@@ -44,13 +44,13 @@ def _described(left_out: set[Path]) -> str:
     if others := left_out - folders:
         suffixes = sorted({printable(entry.suffix.lower()) or "none" for entry in others})
         shown = ", ".join(suffixes[:5] + ["..."] * (len(suffixes) > 5))
-        parts.append(f"{_counted(len(others), 'file')} with another suffix ({shown})")
+        parts.append(f"{counted(len(others), 'file')} with another suffix ({shown})")
     if folders:
-        parts.append(_counted(len(folders), "subfolder"))
+        parts.append(counted(len(folders), "subfolder"))
     return " and ".join(parts)
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count > 1)}"
 
 

@@ -3,7 +3,6 @@
 This module needs the vision extra.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,12 +14,11 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from inferlane.files._paths import counted, log
 from inferlane.files._video_frames import as_frame
 from inferlane.files._video_times import Clock, Holes
 from inferlane.frame import Frame
 from inferlane_schemas.errors import printable
-
-log = logging.getLogger("inferlane.files")
 
 # When ffmpeg chooses a stream, the default flag counts for this many pixels.
 _DEFAULT_STREAM_PIXELS = 5_000_000
@@ -31,13 +29,13 @@ class TimedFrame(NamedTuple):
     pts: float
 
 
-class Gap(NamedTuple):
+class Damage(NamedTuple):
     """A stretch that could not be read, between the frames around it."""
 
     reason: str
 
 
-def read_video(path: Path) -> Iterator[TimedFrame | Gap]:
+def read_video(path: Path) -> Iterator[TimedFrame | Damage]:
     if not path.stat().st_size:
         raise ValueError("the video file is empty")
     # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it elsewhere.
@@ -47,7 +45,7 @@ def read_video(path: Path) -> Iterator[TimedFrame | Gap]:
             path.open("rb") as file,
             av.open(file, "r", options=options, metadata_errors="replace") as container,
         ):
-            yield from _frames_and_gaps(path, container, _chosen_stream(container))
+            yield from _frames_and_damage(path, container, _chosen_stream(container))
     except av.FFmpegError as error:
         raise ValueError(f"cannot decode the video: {error.strerror}") from None
 
@@ -69,9 +67,9 @@ def _chosen_stream(container: InputContainer) -> VideoStream:
     return max(decodable, key=merit)
 
 
-def _frames_and_gaps(
+def _frames_and_damage(
     path: Path, container: InputContainer, stream: VideoStream
-) -> Iterator[TimedFrame | Gap]:
+) -> Iterator[TimedFrame | Damage]:
     clock = Clock(container, stream)
     holes = Holes(float(clock.period))
     count = concealed = lost = 0
@@ -81,13 +79,13 @@ def _frames_and_gaps(
             lost += 1
             continue
         if lost:
-            yield _gap(where, lost)
-        holes.see(pts := clock.time_of(decoded), after_gap=bool(lost))
+            yield _damage(where, lost)
+        holes.see(pts := clock.time_of(decoded), after_damage=bool(lost))
         yield TimedFrame(as_frame(decoded), pts)
         where = f"after frame {count}, at {pts:.3f} s"
         count, concealed, lost = count + 1, concealed + decoded.is_corrupt, 0
     if lost:
-        yield _gap(where, lost)
+        yield _damage(where, lost)
     elif not count:
         raise ValueError("the video has no frames")
     elif end := _declared_end_s(container, stream):
@@ -104,8 +102,8 @@ def _frames_and_gaps(
         )
 
 
-def _gap(where: str, packets: int) -> Gap:
-    return Gap(f"the video is damaged {where}: {packets} packet{'s' * (packets > 1)} could not be decoded")
+def _damage(where: str, packets: int) -> Damage:
+    return Damage(f"the video is damaged {where}: {counted(packets, 'packet')} could not be decoded")
 
 
 def _declared_end_s(container: InputContainer, stream: VideoStream) -> float | None:
@@ -125,7 +123,7 @@ def _decode(container: InputContainer, stream: VideoStream, clock: Clock) -> Ite
         for packet in container.demux(stream):
             # An empty packet would tell the decoder that the stream has ended.
             if packet.size:
-                clock.join(packet)
+                clock.splice(packet)
                 yield from _decode_packet(stream, packet)
     except av.FFmpegError:
         # The rest of the file cannot be read, but the decoder still holds the last frames before it.

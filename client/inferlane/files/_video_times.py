@@ -28,7 +28,7 @@ class Clock:
         self._next_dts: int | None = None
         self._shift = 0
 
-    def join(self, packet: "av.Packet[VideoStream]") -> None:
+    def splice(self, packet: "av.Packet[VideoStream]") -> None:
         """Move a packet's timestamps so that time runs on where the clock was reset, as in joined files."""
         if not self._may_reset or packet.dts is None:
             return
@@ -63,15 +63,15 @@ class Holes:
         self._latest_s: float | None = None
         self._step_s: float | None = None
 
-    def see(self, time_s: float, *, after_gap: bool = False) -> None:
-        """Take the next frame's time. A hole `after_gap` has been reported already."""
+    def see(self, time_s: float, *, after_damage: bool = False) -> None:
+        """Take the next frame's time. A hole `after_damage` has been reported already."""
         if self._latest_s is None:
             self._latest_s = time_s
         if (step := time_s - self._latest_s) <= 0:
             return
         # The stated rate may be that of the timestamps' unit, so the previous step counts too.
         usual = max(self._period_s, self._step_s or step)
-        if step > _HOLE_STEPS * usual and not after_gap:
+        if step > _HOLE_STEPS * usual and not after_damage:
             self.first_s = self.first_s if self.count else self._latest_s
             self.count, self.total_s = self.count + 1, self.total_s + step - usual
         self._latest_s, self._step_s = time_s, step

@@ -72,9 +72,9 @@ def name_at(broker):
 
 
 def test_names_spread_evenly_and_every_client_agrees():
-    placed = homes(Rig("abc"))
-    assert placed == homes(Rig("cba", client="another"))
-    assert min(Counter(placed).values()) > 75
+    routed = homes(Rig("abc"))
+    assert routed == homes(Rig("cba", client="another"))
+    assert min(Counter(routed).values()) > 75
 
 
 def test_the_hash_is_the_documented_one():
@@ -162,11 +162,11 @@ def test_an_open_window_moves_to_a_new_broker_with_its_items():
 
 def subscribed(a=None, b=None, from_seq=None):
     rig = Rig()
-    following = rig.operations.subscribe("door", from_seq, None, False, False)
+    subscription = rig.operations.subscribe("door", from_seq, None, False, False)
     rig.hear("a", a or Subscribed(0))
-    assert not following.active
+    assert not subscription.active
     rig.hear("b", b or Subscribed(0))
-    return rig, following.inbox
+    return rig, subscription.inbox
 
 
 def test_a_consumer_puts_two_brokers_outcomes_in_order_each_once():
@@ -187,7 +187,7 @@ def test_a_gap_is_reported_once_the_other_broker_has_nothing_for_it():
         assert drain(inbox) == [(0, "dropped"), (1, 20)]
 
 
-def test_an_earlier_run_on_another_broker_is_not_replayed():
+def test_an_earlier_epoch_on_another_broker_is_not_replayed():
     old, live = Subscribed(0, "old", idle_ms=9000), Subscribed(0, "e", idle_ms=5)
     rig, inbox = subscribed(old, live, from_seq=0)
     rig.answer("a", 0, 99, epoch="old", replayed=True)
@@ -196,7 +196,7 @@ def test_an_earlier_run_on_another_broker_is_not_replayed():
     assert drain(inbox) == [(0, 10)] and not inbox.ended
 
 
-def test_a_consumer_that_resumes_is_not_replayed_a_run_before_its_own():
+def test_a_consumer_that_resumes_is_not_replayed_an_epoch_before_its_own():
     rig = Rig()
     inbox = rig.operations.subscribe("door", 1, "e", False, False).inbox
     rig.hear("a", Subscribed(0, "e", 1, idle_ms=50))
@@ -206,7 +206,7 @@ def test_a_consumer_that_resumes_is_not_replayed_a_run_before_its_own():
     assert drain(inbox) == [(1, 20)]
 
 
-def test_runs_that_come_from_two_brokers_at_once_are_read_oldest_first():
+def test_epochs_that_come_from_two_brokers_at_once_are_read_oldest_first():
     producer = Rig()
     for _ in range(10):
         earlier, later = (producer.open("door").opening.epoch for _ in range(2))
@@ -217,7 +217,7 @@ def test_runs_that_come_from_two_brokers_at_once_are_read_oldest_first():
         assert drain(inbox) == [(0, 10), (0, 20)]
 
 
-def test_a_run_published_while_the_consumer_reconnects_is_read():
+def test_an_epoch_published_while_the_consumer_reconnects_is_read():
     old, live = Subscribed(0, "d", idle_ms=9000), Subscribed(0, "e", idle_ms=5)
     rig, inbox = subscribed(old, live, from_seq=0)
     rig.answer("a", 0, 98, epoch="d", replayed=True)
@@ -230,7 +230,7 @@ def test_a_run_published_while_the_consumer_reconnects_is_read():
     assert drain(inbox) == [(0, 10), (0, 20)]
 
 
-def test_the_late_tail_of_an_earlier_run_does_not_wait_behind_the_new_one():
+def test_the_late_tail_of_an_earlier_epoch_does_not_wait_behind_the_new_one():
     rig, inbox = subscribed()
     rig.answer("a", 0, 10, epoch="d")
     rig.echo("b")

@@ -214,10 +214,10 @@ def test_a_limit_learnt_at_the_welcome_also_stops_what_was_waiting():
 
 
 def test_a_consumer_names_each_seq_it_missed_and_resumes_where_it_was(rig):
-    following = rig.operations.subscribe("door", 0, None, False, False)
+    subscription = rig.operations.subscribe("door", 0, None, False, False)
     rig.hear(Subscribed(0, "e", 0))
     rig.answer(2, 30, epoch="e")
-    assert drain(following.inbox) == [(0, "dropped"), (1, "dropped"), (2, 30)]
+    assert drain(subscription.inbox) == [(0, "dropped"), (1, "dropped"), (2, 30)]
     rig.core.on_disconnected(rig.broker_state, rig.now)
     rig.welcome()
     assert rig.said()[0] == Subscribe(0, "door", "e", 3)
@@ -252,7 +252,7 @@ def test_its_own_standstill_is_not_the_broker_s_absence(rig):
     assert drain(stream.inbox) == [(0, "unavailable")]
 
 
-def test_nor_does_it_use_up_a_wait_for_the_broker(rig):
+def test_its_own_standstill_does_not_use_up_a_wait_for_the_broker(rig):
     next(asking := rig.operations.status(10, streams=False))
     rig.now = 100.0
     _, until = next(asking)
@@ -311,11 +311,11 @@ def test_a_stream_that_is_closed_before_its_end_was_reached_says_where_it_ends(r
 
 
 def lost_its_broker(rig, follow=False):
-    following = rig.operations.subscribe("door", 0, None, False, follow)
+    subscription = rig.operations.subscribe("door", 0, None, False, follow)
     rig.hear(Subscribed(0, "e", 0, idle_ms=1.0))
     rig.answer(0, 10, epoch="e")
     rig.core.on_disconnected(rig.broker_state, rig.now)
-    return following.inbox
+    return subscription.inbox
 
 
 @pytest.mark.parametrize(
@@ -337,7 +337,7 @@ def test_a_subscription_ends_if_its_broker_was_replaced_and_no_producer_came(
 
 
 @pytest.mark.parametrize("address_is_gone", [False, True])
-def test_it_waits_five_minutes_for_a_broker(rig, address_is_gone):
+def test_a_subscription_waits_five_minutes_for_a_broker(rig, address_is_gone):
     inbox = lost_its_broker(rig)
     if address_is_gone:
         rig.core.remove_broker(rig.broker_state)
@@ -349,12 +349,12 @@ def test_it_waits_five_minutes_for_a_broker(rig, address_is_gone):
 
 def test_results_that_wait_for_their_futures_count_as_unread(rig, monkeypatch):
     monkeypatch.setattr(credit, "MAX_UNREAD_BYTES", 2)
-    calls, _ = at_once(
+    stream, _ = at_once(
         rig.operations.call("m", np.zeros(1), PLAIN, math.inf, lambda _: rig.core.deferred.add(2))
     )
     assert rig.said()[0].credit_bytes == 2
     rig.hear(Outcomes([Outcome(0, 0, 1, (TensorSpec("y", "uint8", (2,)),))]), [bytes(2)])
     assert rig.said() == []
     rig.core.deferred.take(2)
-    calls.send_credit()
+    stream.send_credit()
     assert [message.bytes for message in rig.said()] == [2]

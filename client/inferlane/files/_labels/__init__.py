@@ -49,10 +49,10 @@ class LabelFile:
 
 
 def read_labels(path: str | os.PathLike[str], classes: int | None = None) -> dict[int, str]:
-    """Names by class index, from lines of text, CSV, TSV or JSON.
+    """Read names by class index from a UTF-8 file of lines, CSV, TSV or JSON.
 
     With `classes`, the number that the model has, a file that does not fit the model is refused.
-    Raises OSError, or ValueError for what the file holds.
+    Raises `OSError`, or `ValueError` for a file that is malformed, ambiguous or does not fit.
     """
     labels = read_label_file(Path(path))
     if classes is not None:

@@ -14,7 +14,7 @@ def is_count(indices: Sequence[int]) -> bool:
 
 
 def by_number(entries: Iterable[tuple[int, str]]) -> dict[int, str]:
-    """A class with an empty name is a gap."""
+    """Names by index, leaving out the classes whose name is empty."""
     names: dict[int, str] = {}
     for index, name in entries:
         if index < 0:
