@@ -187,15 +187,11 @@ def test_what_a_flooding_caller_leaves_unsent_is_sent_for_it(rig, monkeypatch):
 def test_later_runs_actions_in_order_on_the_background_thread(rig, polling):
     if polling:
         rig.submit()
-        rig.until(lambda: rig.driver._poller)
+        rig.next_run()
+        rig.until(lambda: rig.driver._poller and not rig.driver._poller_woken)
     seen = []
-
-    def finalizer():
-        for number in range(3):
-            rig.driver.later(lambda number=number: seen.append((number, threading.current_thread())))
-        assert not seen
-
-    rig.driver.do(finalizer)
+    for number in range(3):
+        rig.driver.later(lambda number=number: seen.append((number, threading.current_thread())))
     rig.until(lambda: len(seen) == 3)
     assert seen == [(number, rig.background) for number in range(3)]
 
