@@ -3,7 +3,7 @@ BIN := .venv/bin
 LOWEST := .cache/lowest
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn lint hooks
+.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn coverage lint docs hooks
 
 demo: .venv/.installed
 	$(BIN)/inferlane demo
@@ -34,6 +34,20 @@ soak: .venv/.installed-dev
 churn: .venv/.installed-dev
 	$(BIN)/python -m benchmarks.churn
 
+coverage: .venv/.installed-dev
+	rm -rf .cache/coverage
+	$(BIN)/coverage run -m pytest -q -n 2
+	$(BIN)/coverage combine -q
+	$(BIN)/coverage html -q
+	$(BIN)/coverage report
+
+# Zensical treats the .cache beside its configuration as its own, and may empty it. So it works on a copy.
+docs: .venv/.installed-docs
+	rm -rf .cache/docs
+	mkdir -p .cache/docs
+	cp -r docs scripts/site.yml .cache/docs
+	PATH="$(CURDIR)/$(BIN):$$PATH" zensical build --strict -f .cache/docs/site.yml
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -53,6 +67,10 @@ $(BIN)/python:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev]'
 	touch $@ .venv/.installed
+
+.venv/.installed-docs: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[docs]'
+	touch $@
 
 .venv/.installed-external: .venv/.installed-dev
 	$(BIN)/pip install -q --disable-pip-version-check -c constraints.txt -e '.[dev,external]'

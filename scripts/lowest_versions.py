@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
-TOOL_EXTRAS = ("test", "dev", "fuzz", "external")
+TOOL_EXTRAS = ("test", "dev", "docs", "fuzz", "external")
 
 
 def lowest_pin(requirement: Requirement) -> str:

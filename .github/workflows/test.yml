@@ -18,9 +18,10 @@ jobs:
       matrix:
         include:
           - { target: lint, python: "3.11" }
+          - { target: docs, python: "3.11" }
           - { target: test-lowest, python: "3.11" }
           - { target: test, python: "3.11" }
-          - { target: test, python: "3.13" }
+          - { target: test, python: "3.14" }
     steps:
       - uses: actions/checkout@v5
         with:

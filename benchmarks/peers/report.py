@@ -133,6 +133,6 @@ def write(rows: list[Row], results: Results, page: Path, plot: Path) -> None:
     if panels:
         latency_plot(plot, panels)
         parts.append(f"![Latency against throughput, under open-loop load]({plot.name})")
-    summary = "<details><summary>The settings that each side ran with</summary>"
+    summary = '<details markdown="1"><summary>The settings that each side ran with</summary>'
     parts += [summary, settings_table(rows, results), "</details>"]
     page.write_text(replace_section(page.read_text(), "\n" + "\n\n".join(parts) + "\n"))
