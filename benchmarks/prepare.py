@@ -14,7 +14,7 @@ from inferlane._producer.inputs import pack_value
 from inferlane.frame import Frame
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.images import ImagePreparer
+from inferlane_worker.images.preparer import ImagePreparer
 
 WIDTH, HEIGHT, SIDE = 1920, 1080, 224
 MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]

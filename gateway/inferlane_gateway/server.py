@@ -11,7 +11,7 @@ from inferlane_gateway.access import Access
 from inferlane_gateway.forwarding.forwarder import Forwarder
 from inferlane_gateway.memory.budget import SPOOL_FACTOR
 from inferlane_gateway.protocols.frigate.detector import Frigate
-from inferlane_gateway.protocols.frigate.uploads import Host, Uploads
+from inferlane_gateway.protocols.frigate.uploads import ModelHost, Uploads
 from inferlane_gateway.protocols.imagezmq import ImageZmq
 from inferlane_gateway.protocols.oip.service import Service
 from inferlane_gateway.protocols.zeromq.requests import serve_requests
@@ -20,7 +20,7 @@ from inferlane_schemas.config.tables import GatewayConfig
 
 @asynccontextmanager
 async def serving(
-    client: AsyncClient, config: GatewayConfig, insecure: bool, drain_s: float, host: Host | None = None
+    client: AsyncClient, config: GatewayConfig, insecure: bool, drain_s: float, host: ModelHost | None = None
 ) -> AsyncIterator[dict[str, str]]:
     """Serve while the block runs; then finish what is pending, for at most `drain_s`, and close `client`.
 

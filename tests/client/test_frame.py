@@ -81,7 +81,7 @@ def test_boxes_map_back_through_a_letterboxed_crop():
 
 def test_frames_and_readers_load_no_heavy_library():
     code = (
-        "import sys, inferlane.files, inferlane._producer.inputs, inferlane_worker.images\n"
+        "import sys, inferlane.files, inferlane._producer.inputs, inferlane_worker.images.preparer\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

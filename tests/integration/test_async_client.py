@@ -130,7 +130,7 @@ async def test_a_cancelled_task_or_future_withdraws_its_request(puppet, puppet_r
                 await until_pending(client, 1)
                 await asyncio.to_thread(until, lambda: puppet.held() == 1)
         assert_outputs(await client.infer("puppet", wanted), run_affine({"x": wanted}))
-    assert puppet_rig.runs_of(first) == puppet_rig.runs_of(second) == []
+    assert puppet_rig.executions_of(first) == puppet_rig.executions_of(second) == []
 
 
 @in_loop

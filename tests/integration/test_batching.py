@@ -65,8 +65,8 @@ def service(rig):
 @pytest.fixture
 def runs(rig, service):
     """A model's runs since the test began."""
-    earlier = {name: len(rig.runs(name)) for name in MODELS}
-    return lambda name: rig.runs(name)[earlier[name] :]
+    earlier = {name: len(rig.executions(name)) for name in MODELS}
+    return lambda name: rig.executions(name)[earlier[name] :]
 
 
 @pytest.fixture
@@ -186,7 +186,7 @@ def test_a_flat_cost_gets_large_batches_and_a_linear_cost_small_ones(service, cl
 
 
 def test_only_the_configured_sizes_run_and_all_are_warm_before_ready(rig, check):
-    assert {len(run["rows"]) for run in rig.runs("compiling_300")} == {1, 4}
+    assert {len(run["rows"]) for run in rig.executions("compiling_300")} == {1, 4}
     shapes = check("compiling_300", [{"x": normal(n, 3)} for n in (1, 2, 3, 7, 1)])
     assert {shape[0] for shape in shapes} <= {1, 4}
 

@@ -83,7 +83,7 @@ def test_a_cancelled_request_never_runs(puppet, puppet_rig):
             assert wait([future], 30).done == {future}
             until(lambda: client.status()["pending"] == puppet.held() == 1)
         assert_outputs(client.infer("puppet", wanted), run_affine({"x": wanted}))
-    assert not puppet_rig.runs_of(unwanted)
+    assert not puppet_rig.executions_of(unwanted)
 
 
 def test_cancelling_some_requests_leaves_their_neighbours(puppet, puppet_rig):

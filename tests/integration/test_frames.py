@@ -105,7 +105,7 @@ def cut(rgb, x, y, width, height):
 
 
 def batch_sizes(rig, model, since):
-    return [run["shape"][0] for run in rig.runs(model)[since:]]
+    return [run["shape"][0] for run in rig.executions(model)[since:]]
 
 
 @pytest.mark.parametrize("range", LEVELS)
@@ -149,7 +149,7 @@ def test_frames_and_crops_keep_their_size_and_pixels(client, kind):
 )
 def test_many_crops_come_back_in_order(rig, client, model, allowed, kind):
     pictures = [picture(1), picture(2)]
-    frames, since = [KINDS[kind](rgb) for rgb in pictures], len(rig.runs(model))
+    frames, since = [KINDS[kind](rgb) for rgb in pictures], len(rig.executions(model))
     boxes = [(n * 7 % 48, n * 5 % 36, 16, 12) for n in range(37)]
 
     (result,) = client.map(model, [[frames[n % 2].crop(*box) for n, box in enumerate(boxes)]])
@@ -169,7 +169,7 @@ def test_filler_rows_are_not_published(client, model):
 
 
 def test_frames_of_any_kind_share_a_batch_with_plain_tensors(rig, client):
-    images, since = [picture(seed)[:12, :16] for seed in range(4)], len(rig.runs("together"))
+    images, since = [picture(seed)[:12, :16] for seed in range(4)], len(rig.executions("together"))
 
     results = list(client.map("together", [nv12(images[0]), images[1][None], png(images[2]), [images[3]]]))
 

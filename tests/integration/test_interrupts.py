@@ -206,14 +206,14 @@ def test_a_handler_that_returns_sees_itself_installed_and_the_wait_goes_on(puppe
 
     seen = []
     with puppet.client() as client, puppet_rig.blocker() as x, handling(release):  # noqa: SIM117
-        with signal_when(lambda: puppet_rig.runs_of(x)):
+        with signal_when(lambda: puppet_rig.executions_of(x)):
             assert client.infer("puppet", x)
     assert seen == [release]
 
 
 def test_a_handler_may_close_the_client_that_it_interrupts(puppet, puppet_rig):
     with puppet.client() as client, puppet_rig.blocker() as x, handling(lambda *_: client.close(0)):  # noqa: SIM117
-        with signal_when(lambda: puppet_rig.runs_of(x)), fails("unavailable", "closed"):
+        with signal_when(lambda: puppet_rig.executions_of(x)), fails("unavailable", "closed"):
             client.infer("puppet", x)
 
 

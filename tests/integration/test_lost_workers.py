@@ -78,7 +78,7 @@ def test_a_request_that_kills_workers_is_lost_alone(rig):
             assert result.error or np.array_equal(result.outputs["y"], run_affine({"x": x})["y"])
         assert_answers(client.map("puppet", inputs[:3]), run_affine, inputs[:3])
         # Three if it ran alone on its first or second try.
-        assert service.log.count("starting another") == len(rig.runs_of(inputs[3])) in (3, 4)
+        assert service.log.count("starting another") == len(rig.executions_of(inputs[3])) in (3, 4)
 
 
 def test_a_frozen_worker_is_replaced(rig):
@@ -129,7 +129,7 @@ def test_a_long_healthy_run_is_not_taken_for_death(rig):
     with rig.serve(worker_timeout_s=1.5) as service, service.client() as client:
         x = request(SLEEP, 2.5)
         assert_outputs(client.infer("puppet", x), run_affine({"x": x}))
-        assert len(rig.runs_of(x)) == 1
+        assert len(rig.executions_of(x)) == 1
         assert "lost" not in service.log
 
 

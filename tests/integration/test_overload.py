@@ -54,7 +54,7 @@ def test_a_queued_request_ends_at_its_deadline_and_never_runs(puppet, puppet_rig
             assert 0.09 < time.monotonic() - started < 2
             until(lambda: puppet.held() == 1)
         assert_outputs(client.infer("puppet", later), run_affine({"x": later}))
-    assert not puppet_rig.runs_of(late)
+    assert not puppet_rig.executions_of(late)
 
 
 def test_in_a_stream_an_expired_request_waits_for_the_outcomes_before_it(puppet, puppet_rig):
@@ -112,7 +112,7 @@ def test_drop_oldest_keeps_the_newest_and_announces_the_rest(tight, tight_rig, c
     assert codes(produced) == codes(consumed)
     assert codes(produced)[4:-4] == ["dropped"] * 52
     assert_outputs(produced[-1].outputs, run_affine({"x": frames[-1]}))
-    assert [bool(tight_rig.runs_of(x)) for x in frames] == [result.error is None for result in produced]
+    assert [bool(tight_rig.executions_of(x)) for x in frames] == [result.error is None for result in produced]
 
 
 def test_reject_refuses_at_the_stream_s_limit_and_uses_no_seq(tight, tight_rig, client):
@@ -158,7 +158,7 @@ def test_a_blocked_flood_loses_nothing_and_does_not_starve_a_quiet_producer(tigh
             assert client.status()["pending"] <= QUEUE_REQUESTS
         assert_answers(lone.results(30), run_affine, [quiet])
     assert_answers(stream.results(), run_affine, flood)
-    order = [run["rows"][0] for run in tight_rig.runs("puppet") if run["rows"]]
+    order = [run["rows"][0] for run in tight_rig.executions("puppet") if run["rows"]]
     assert order.index(quiet[0].tolist()) < order.index(flood[50][0].tolist())
 
 
@@ -169,7 +169,7 @@ def test_a_higher_priority_passes_the_queue(tight, tight_rig, client):
         futures.append(client.submit("puppet", urgent, priority=1))
         until(lambda: client.status()["pending"] == 62)
     assert all(future.result(30) for future in futures)
-    order = [run["rows"][0] for run in tight_rig.runs("puppet") if run["rows"]]
+    order = [run["rows"][0] for run in tight_rig.executions("puppet") if run["rows"]]
     assert order.index(urgent[0].tolist()) < order.index(ordinary[40][0].tolist())
 
 

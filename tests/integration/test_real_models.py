@@ -9,7 +9,7 @@ import pytest
 from inferlane_schemas.config.tables import ModelConfig, PaddingConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.load import load_model
-from inferlane_worker.models.padding import padding_for
+from inferlane_worker.models.padding.resolve import padding_for
 from inferlane_worker.models.rounding import FULL_PRECISION, same
 from tests.support import real_models
 from tests.support.graphs import assert_same, bare, normal

@@ -117,7 +117,7 @@ def test_a_load_that_hangs_holds_up_no_other_change(tmp_path):
     )
     save(affine(), tmp_path, "m")
     impatient = (
-        "import inferlane_cli.reloading.trials as t; t.PATIENCE_S = 0.1\n"
+        "import inferlane_cli.reloading.trial_loads as t; t.PATIENCE_S = 0.1\n"
         "from inferlane_cli.main import main; main()"
     )
     with (

@@ -45,7 +45,7 @@ def check_outcome(world, request, result, excused):
         assert world.now >= request.deadline - _SAME_DEADLINE_S, f"{result} came early for {request}"
     elif code == errors.WORKER_LOST:
         # Two of the deaths came while it ran alone. Another broker's poison can cause the first of those.
-        assert world.seen["worker fault"] >= 2 - bool(world.seen["trial"]), (
+        assert world.seen["worker fault"] >= 2 - bool(world.seen["final retry"]), (
             f"{result} blames the innocent {request}"
         )
     else:

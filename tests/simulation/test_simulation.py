@@ -19,9 +19,9 @@ from tests.simulation.scenario import simulate
 SEEDS = 500
 FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client reset", "broker restart"}
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
-EVENTS |= {"move", "trial", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
+EVENTS |= {"move", "final retry", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
 EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown"}
-EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "run beside"}
+EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "side by side"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
 

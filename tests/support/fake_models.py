@@ -4,7 +4,7 @@ from pathlib import Path
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.models.model import Model, RunError, Verdict
+from inferlane_worker.models.model import ExecutionError, Model, Verdict
 
 # A request that holds this value fails its execution.
 BAD = -1
@@ -20,7 +20,7 @@ def answer_to(x):
 
 def doubler(feed):
     if BAD in feed["x"]:
-        raise RunError("bad value")
+        raise ExecutionError("bad value")
     return [answer_to(feed["x"])]
 
 

@@ -9,7 +9,7 @@ from inferlane._producer.inputs import pack_value
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.batching.policy import BatchPolicy
-from inferlane_worker.images import ImagePreparer
+from inferlane_worker.images.preparer import ImagePreparer
 from tests.support.graphs import load, parse
 
 OWN_SIZE = ("N", "H", "W", 3)

@@ -37,17 +37,17 @@ class Rig:
         config = configure(self.folder, models or {"puppet": affine()}, broker=broker)
         return serve(config, workers=workers, command=self.command)
 
-    def runs(self, model):
+    def executions(self, model):
         """Every execution so far, those of the warm-up included."""
         *lines, _unfinished = (self.folder / "journal").read_text().split("\n")
         return [json.loads(line) for line in lines if line.startswith(f'{{"model": "{model}"')]
 
-    def runs_of(self, x, model="puppet"):
-        return [entry for entry in self.runs(model) if x[0].tolist() in entry["rows"]]
+    def executions_of(self, x, model="puppet"):
+        return [entry for entry in self.executions(model) if x[0].tolist() in entry["rows"]]
 
     def runner_of(self, x, attempt=0):
         """Wait until a request has begun to run, and return its worker's pid."""
-        return until(lambda: self.runs_of(x)[attempt:])[0]["pid"]
+        return until(lambda: self.executions_of(x)[attempt:])[0]["pid"]
 
     def release(self, x):
         (self.folder / f"release-{x[0, 0]:.0f}").touch()

@@ -49,11 +49,11 @@ class RiggedExecution:
                 time.sleep(int(ms) / 1000)
 
     def _obey(self, number, order, amount):
-        from inferlane_worker.models.model import RunError
+        from inferlane_worker.models.model import ExecutionError
 
         self._broken |= order == BREAK and amount == os.getpid()
         if self._broken or order == FAIL:
-            raise RunError("ordered to fail")
+            raise ExecutionError("ordered to fail")
         if order == CRASH:
             os.kill(os.getpid(), signal.SIGKILL)
         if order == SLEEP:

@@ -4,12 +4,14 @@ import socket
 import threading
 from collections.abc import Callable, Iterable
 from socketserver import ThreadingMixIn
-from typing import Any
+from typing import Any, Protocol
 from wsgiref.simple_server import WSGIRequestHandler, WSGIServer, make_server
 from wsgiref.types import WSGIApplication
 
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_transport.addresses import Address
+
+_UNAVAILABLE = "503 Service Unavailable"
 
 
 class _QuietHandler(WSGIRequestHandler):
@@ -37,12 +39,18 @@ class _Server6(_Server):
     address_family = socket.AF_INET6
 
 
+class Metrics(Protocol):
+    app: WSGIApplication
+
+    def refresh(self) -> bool: ...
+
+
 def serve_probes(
     address: str,
     flag: str,
     alive: Callable[[], bool],
     ready: Callable[[], bool],
-    metrics: WSGIApplication | None = None,
+    metrics: Metrics | None = None,
 ) -> str:
     """Serve from a thread until the process ends, and return the bound address. Errors name `flag`."""
     parsed = Address.parse(address)
@@ -52,11 +60,13 @@ def serve_probes(
 
     def app(environ: dict[str, Any], start_response: Callable[..., Any]) -> Iterable[bytes]:
         path = environ["PATH_INFO"]
-        if metrics and path == "/metrics":
-            return metrics(environ, start_response)
         status = "404 Not Found"
-        if path in checks:
-            status = "200 OK" if checks[path]() else "503 Service Unavailable"
+        if metrics and path == "/metrics":
+            if metrics.refresh():
+                return metrics.app(environ, start_response)
+            status = _UNAVAILABLE
+        elif path in checks:
+            status = "200 OK" if checks[path]() else _UNAVAILABLE
         start_response(status, [("Content-Type", "text/plain; charset=utf-8")])
         return [status[4:].encode() + b"\n"]
 

@@ -138,7 +138,7 @@ class Worker:
                 broker.add_answer(Answer(job.id, 0, job.count, returned=True))
                 continue
             replica.overloaded = job.overload
-            batcher = self._backlog.add_final_retry(broker, job.id) if job.on_trial else self._batcher
+            batcher = self._backlog.add_final_retry(broker, job.id) if job.final_retry else self._batcher
             try:
                 for piece, shared_values in pieces_of(broker, replica, job, payload, now):
                     batcher.add(replica, piece, shared_values)

@@ -82,7 +82,7 @@ class BrokerServer:
                     self._workers, settings.worker_bind, "workers", "--worker-bind"
                 )
             self.metrics_address = serve_probes(
-                settings.metrics, "--metrics", self._is_alive, self._is_ready, self._scrapes.app()
+                settings.metrics, "--metrics", self._is_alive, self._is_ready, self._scrapes
             )
         except BaseException:
             self.close()

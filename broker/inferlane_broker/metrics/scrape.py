@@ -1,7 +1,7 @@
 """Serves `/metrics`: an HTTP thread asks the broker's loop for a snapshot, and turns that into text.
 
 The loop takes the snapshot a slice at a time, between its turns. Scrapes that wait together share one. If the
-loop is stuck or has stopped, a scrape gets the last complete snapshot.
+loop is stuck or has stopped, a scrape fails, since old values would hide that.
 """
 
 import threading
@@ -28,17 +28,21 @@ _WAIT_S = 3.0
 
 
 class Scrapes(Collector):
-    """`work` and `close` are for the loop's thread, and `collect` is for HTTP threads."""
+    """`work` and `close` are for the loop's thread, and the rest is for HTTP threads."""
 
     def __init__(self, source: BrokerCollector, wake_loop: Callable[[], None]) -> None:
-        self.wanted = False
+        self.wanted = self._closed = False
         self._source = source
         self._wake_loop = wake_loop
-        self._latest = source.collect()
+        self._latest: list[Family] = []
         # Set when the snapshot under way is complete, and when the one after it is.
         self._done, self._next_done = threading.Event(), threading.Event()
         self._under_way: tuple[MetricsSnapshot, Iterator[None]] | None = None
         self._paused_at = 0.0
+        registry = CollectorRegistry()
+        registry.register(self)
+        ProcessCollector(namespace="inferlane_broker", registry=registry)
+        self.app: WSGIApplication = make_wsgi_app(registry)
 
     def work(self) -> bool:
         """Take one slice of a snapshot. Call it each turn while `wanted`, or while it returns True."""
@@ -60,21 +64,18 @@ class Scrapes(Collector):
         return self.wanted
 
     def close(self) -> None:
+        self._closed = True
         self._done.set()
         self._next_done.set()
 
-    def collect(self) -> Iterator[Metric]:
-        if not (done := self._next_done).is_set():
-            self.wanted = True
-            self._wake_loop()
-            done.wait(_WAIT_S)
-        return metrics_of(self._latest)
+    def refresh(self) -> bool:
+        """Wait for a snapshot that begins after now. Returns False if none comes."""
+        done, self.wanted = self._next_done, True
+        self._wake_loop()
+        return done.wait(_WAIT_S) and not self._closed
 
-    def app(self) -> WSGIApplication:
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(namespace="inferlane_broker", registry=registry)
-        return make_wsgi_app(registry)
+    def collect(self) -> Iterator[Metric]:
+        return metrics_of(self._latest)
 
 
 def metrics_of(families: list[Family]) -> Iterator[Metric]:

@@ -118,8 +118,8 @@ class Dispatcher:
             for name, each in worker.replicas.items():
                 each.stalled = name in message.stalled
             self._mark_models_dirty(worker)
-        if message.trying is not None and message.trying in worker.dispatched_jobs:
-            worker.dispatched_jobs[message.trying].excused = False
+        if message.starting_retry is not None and message.starting_retry in worker.dispatched_jobs:
+            worker.dispatched_jobs[message.starting_retry].excused = False
         for report in message.batches:
             if report.model in worker.replicas:
                 self.catalog.stats[report.model].ran(report)

@@ -152,8 +152,8 @@ class WorkerState:
         return is_due
 
     def is_lost(self, pulse_at: float, timeout_s: float, now: float) -> bool:
-        """Whether the worker has been silent too long. Its pulse counts for at most `vouch_s`."""
-        sign_of_life = max(self.heard, min(pulse_at, self.heard + self.registration.vouch_s))
+        """Whether the worker has been silent too long. Its pulse counts for at most `pulse_limit_s`."""
+        sign_of_life = max(self.heard, min(pulse_at, self.heard + self.registration.pulse_limit_s))
         return now - sign_of_life > timeout_s + self.grace_s
 
     def hold(self, job: DispatchedJob, requests: int, unit_bytes: int, now: float) -> None:

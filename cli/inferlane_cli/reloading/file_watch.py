@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from inferlane_worker.orders import Stamp, stamp
+from inferlane_worker.assignment import Stamp, stamp
 
 
 class FileWatch:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from inferlane_cli.supervisor.private_folder import PrivateFolder
-from inferlane_worker.orders import Loaded, stamp
+from inferlane_worker.assignment import Loaded, stamp
 
 _CHUNK_BYTES = 4 << 20
 

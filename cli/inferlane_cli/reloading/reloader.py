@@ -26,7 +26,7 @@ from inferlane_cli.reloading.file_watch import FileWatch
 from inferlane_cli.reloading.model_copies import Changed, ModelCopy
 from inferlane_cli.reloading.pipeline_fit import choose_fitting
 from inferlane_cli.reloading.rollout import Rollout, Version, Versions
-from inferlane_cli.reloading.trials import PATIENCE_S, TrialLoads
+from inferlane_cli.reloading.trial_loads import PATIENCE_S, TrialLoads
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.sizing import definitions_in
 from inferlane_schemas.config.load import Reading
@@ -34,7 +34,7 @@ from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.pipelines.graph import compile_graphs
 from inferlane_schemas.wire.status import CONFIGURATION
-from inferlane_worker.orders import stamp, text_of
+from inferlane_worker.assignment import stamp, text_of
 
 log = logging.getLogger("inferlane.serve")
 POLL_S = 0.5

@@ -26,7 +26,7 @@ from inferlane_schemas.pipelines.graph import FunctionSpec
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.dialing import Credentials
-from inferlane_worker.orders import FunctionOrder, Loaded, ModelOrder, WorkerOrders, stamp
+from inferlane_worker.assignment import FunctionAssignment, Loaded, ModelAssignment, WorkerAssignment, stamp
 
 # A new worker gets this long to connect before the one that it replaces leaves. Every broker may be down.
 _CONNECT_S = 5.0
@@ -99,23 +99,23 @@ class Rollout:
     def _specs_for(self, versions: Versions) -> list[WorkerSpec]:
         return self._sizer({name: each.definition for name, each in versions.items()}, self._specs)
 
-    def _assignment(self, spec: WorkerSpec, versions: Versions) -> WorkerOrders:
+    def _assignment(self, spec: WorkerSpec, versions: Versions) -> WorkerAssignment:
         models, function = {}, None
         for name, threads in spec.models.items():
             version = versions[name]
             config = version.definition
             assert isinstance(config, ModelConfig)
             config = replace(config, path=version.copy.path) if version.copy else config
-            models[name] = ModelOrder(config, threads, version.generation, version.repository_version)
+            models[name] = ModelAssignment(config, threads, version.generation, version.repository_version)
         if spec.function:
             version = versions[spec.function]
             assert isinstance(version.definition, FunctionSpec)
             code = version.loaded.code if version.loaded else None
-            function = FunctionOrder(spec.function, version.definition, code, version.generation)
+            function = FunctionAssignment(spec.function, version.definition, code, version.generation)
         head = (spec.name, spec.device, spec.threads, self._brokers, self._credentials)
-        return WorkerOrders(*head, models, function, self._reload_errors, self._has_own_broker)
+        return WorkerAssignment(*head, models, function, self._reload_errors, self._has_own_broker)
 
-    def trial_assignments(self, versions: Versions, name: str) -> list[WorkerOrders]:
+    def trial_assignments(self, versions: Versions, name: str) -> list[WorkerAssignment]:
         """Assignments for processes that only load this model or function, one on each of its devices."""
         by_device = {}
         for spec in self._specs_for(versions):
@@ -124,7 +124,7 @@ class Rollout:
                 by_device[spec.device] = WorkerSpec(spec.role, "trial", spec.threads, models, spec.function)
         return [replace(self._assignment(spec, versions), brokers=[]) for spec in by_device.values()]
 
-    def run_trial(self, assignment: WorkerOrders, cancelled: threading.Event) -> Loaded | str:
+    def run_trial(self, assignment: WorkerAssignment, cancelled: threading.Event) -> Loaded | str:
         """Returns what the trial process loaded, or why it failed."""
         supervisor = self._supervisor
         child = supervisor.add(assignment, is_trial=True)
@@ -151,7 +151,7 @@ class Rollout:
         self._children |= new
         return list(new.values())
 
-    def _model_children(self, versions: Versions) -> Iterator[tuple[Child, WorkerOrders]]:
+    def _model_children(self, versions: Versions) -> Iterator[tuple[Child, WorkerAssignment]]:
         """Each running model worker, with an assignment that adds these versions to the models it has."""
         for spec in self._specs_for(versions):
             child = self._children.get(_key(spec, versions))
@@ -235,7 +235,7 @@ class Rollout:
             if child.worker:
                 self._send(child, replace(child.worker, reload_errors=self._reload_errors))
 
-    def _send(self, child: Child, assignment: WorkerOrders) -> bool:
+    def _send(self, child: Child, assignment: WorkerAssignment) -> bool:
         """Returns False, and sends nothing, if the child already has this assignment."""
         assert child.worker
         if is_new := replace(assignment, number=child.worker.number) != child.worker:

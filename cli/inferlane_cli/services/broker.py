@@ -21,7 +21,7 @@ from inferlane_cli.supervisor.sizing import NO_MODEL
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.orders import stamp
+from inferlane_worker.assignment import stamp
 
 log = logging.getLogger("inferlane.serve")
 Read = Callable[[], Reading]

@@ -18,8 +18,8 @@ from typing import Any
 from inferlane_cli.output.logs import set_up_logs
 from inferlane_cli.supervisor.messages import GatewayAssignment, Instruction, Report, Start, decode, encode
 from inferlane_schemas.errors import SetupError
+from inferlane_worker.assignment import fault_of
 from inferlane_worker.devices.names import prepare_process
-from inferlane_worker.orders import fault_of
 
 
 class _SupervisorSocket:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from inferlane import AsyncClient
 from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Uploaded
-from inferlane_gateway.protocols.frigate.uploads import Host
+from inferlane_gateway.protocols.frigate.uploads import ModelHost
 from inferlane_gateway.server import serving
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_transport.descriptors import raise_descriptor_limit
@@ -25,7 +25,7 @@ def run_gateway(
     insecure: bool,
     drain_s: float,
     announce: Callable[[dict[str, str], str], None],
-    host: Host | None = None,
+    host: ModelHost | None = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM, then finish what is pending. A second signal stops at once.
 
@@ -59,7 +59,7 @@ def _describe(settings: GatewayConfig, addresses: dict[str, str]) -> str:
 
 
 class SupervisedGateway:
-    """The gateway under `serve`. As its `Host`, this checks Frigate's uploads and reports them to `serve`."""
+    """The gateway under `serve`. As its `ModelHost`, this checks and reports Frigate's uploads."""
 
     def __init__(self, assignment: GatewayAssignment, report: Callable[[Report], None]) -> None:
         self._assignment = assignment
@@ -72,7 +72,7 @@ class SupervisedGateway:
     def _announce(self, addresses: dict[str, str], description: str) -> None:
         self._report(Listening(addresses, description))
 
-    async def fault_in(self, path: Path) -> str | None:
+    async def load_error(self, path: Path) -> str | None:
         command = (sys.executable, "-P", "-m", "inferlane_cli", "check", "--device", self._assignment.device)
         none, pipe = asyncio.subprocess.DEVNULL, asyncio.subprocess.PIPE
         check = await asyncio.create_subprocess_exec(

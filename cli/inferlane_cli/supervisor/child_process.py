@@ -7,7 +7,7 @@ import subprocess
 from contextlib import suppress
 
 from inferlane_cli.supervisor.messages import Instruction, Listening, Report, Start, decode, encode
-from inferlane_worker.orders import Fault, Health, Obeyed
+from inferlane_worker.assignment import Applied, Fault, Health
 
 # A killed process is gone within this time, unless the kernel holds it.
 _DEATH_S = 1.0
@@ -19,7 +19,7 @@ class ChildProcess:
         """Raises OSError."""
         self.started = now
         self.health = Health()
-        self.applied: Obeyed | None = None
+        self.applied: Applied | None = None
         self.fault: Fault | None = None
         self.served_since: float | None = None
         self._seen_running_at = now
@@ -69,7 +69,7 @@ class ChildProcess:
 
     def record(self, report: Report, now: float) -> None:
         match report:
-            case Obeyed():
+            case Applied():
                 self.applied = report
             case Health():
                 self.health = report

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from inferlane_schemas.config.tables import GatewayConfig
-from inferlane_worker.orders import Quit, WorkerOrders, WorkerReport
+from inferlane_worker.assignment import Quit, WorkerAssignment, WorkerReport
 
 
 class GatewayAssignment(msgspec.Struct, frozen=True, tag=True):
@@ -22,7 +22,7 @@ class GatewayAssignment(msgspec.Struct, frozen=True, tag=True):
 class Start(msgspec.Struct):
     """The first message that a child gets."""
 
-    assignment: WorkerOrders | GatewayAssignment
+    assignment: WorkerAssignment | GatewayAssignment
     # The supervisor's temporary folders, for the child to remove if the supervisor is killed.
     folders: list[Path]
     log_level: int
@@ -40,7 +40,7 @@ class Uploaded(msgspec.Struct, tag=True):
     """The gateway has put a model in the folder for uploads."""
 
 
-Instruction = WorkerOrders | Quit
+Instruction = WorkerAssignment | Quit
 Report = WorkerReport | Listening | Uploaded
 
 

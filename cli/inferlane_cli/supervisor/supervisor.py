@@ -32,7 +32,7 @@ from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.polling import Waiter
 from inferlane_transport.wakeup import Wakeup
-from inferlane_worker.orders import Done, Loaded, Obeyed, Quit, WorkerOrders
+from inferlane_worker.assignment import Applied, Done, Loaded, Quit, WorkerAssignment
 
 log = logging.getLogger("inferlane.serve")
 
@@ -54,7 +54,7 @@ _CRASH_ADVICE = "; check that the models fit in memory, and try each with `infer
 
 @dataclass(eq=False)
 class Child:
-    assignment: WorkerOrders | GatewayAssignment
+    assignment: WorkerAssignment | GatewayAssignment
     # A trial only shows whether its model or function loads. It is not restarted once that is known.
     is_trial: bool = False
     process: ChildProcess | None = None
@@ -71,9 +71,9 @@ class Child:
     predecessor: ChildProcess | None = None
 
     @property
-    def worker(self) -> WorkerOrders | None:
+    def worker(self) -> WorkerAssignment | None:
         """The assignment, unless this child is the gateway."""
-        return self.assignment if isinstance(self.assignment, WorkerOrders) else None
+        return self.assignment if isinstance(self.assignment, WorkerAssignment) else None
 
     @property
     def names(self) -> list[str]:
@@ -86,7 +86,7 @@ class Child:
         return self.process is not None and self.process.health.connected
 
     @property
-    def applied(self) -> Obeyed | None:
+    def applied(self) -> Applied | None:
         """The process's report on the current assignment, once it has come."""
         report = self.process.applied if self.process else None
         return report if report and self.worker and report.number == self.worker.number else None
@@ -134,13 +134,13 @@ class Supervisor:
 
     # For other threads
 
-    def add(self, assignment: WorkerOrders | GatewayAssignment, is_trial: bool = False) -> Child:
+    def add(self, assignment: WorkerAssignment | GatewayAssignment, is_trial: bool = False) -> Child:
         with self.changed:
             self.children.append(child := Child(assignment, is_trial))
         self._wakeup.set()
         return child
 
-    def assign(self, child: Child, assignment: WorkerOrders) -> None:
+    def assign(self, child: Child, assignment: WorkerAssignment) -> None:
         with self.changed:
             child.assignment = assignment
             if child.process:
@@ -309,7 +309,7 @@ class Supervisor:
         had_served = process.served_since is not None
         process.record(report, now)
         match report:
-            case Obeyed():
+            case Applied():
                 child.loaded |= report.loaded
                 child.loaded = {name: child.loaded[name] for name in child.names if name in child.loaded}
                 for error in report.errors.values() if child.ever_served else ():

@@ -27,7 +27,7 @@ from inferlane_schemas.wire.common import (
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 2
+DIALECT = 3
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
@@ -72,7 +72,7 @@ class Register(Message):
     # The token of the worker's `Pulse` connection.
     pulse: Token = ""
     # For how long after the worker's last other message a returned `Pulse` counts as a heartbeat.
-    vouch_s: Duration = 0.0
+    pulse_limit_s: Duration = 0.0
     # Why the last change to a model, or to the worker's configuration, is not in effect.
     reload_errors: dict[str, str] | None = None
     # Not the first on this connection. A broker that has dropped the worker meanwhile replies with `Reset`.
@@ -125,8 +125,8 @@ class Job(Record, frozen=True):
     offsets: list[Number | None] | None = None
     # For a function that catches errors: the first failure among its inputs.
     caught: Failure | None = None
-    # A suspect's final retry on a shared worker. The worker sets `Answers.trying` first, and runs it alone.
-    on_trial: bool = False
+    # A suspect's final retry on a shared worker, which sets `Answers.starting_retry` and runs it alone.
+    final_retry: bool = False
     # The bytes that the broker has set aside for each request's result.
     result_bytes: Number = 0
 
@@ -182,8 +182,8 @@ class Answers(Message):
     credits: dict[str, Credit] | None = None
     # Models whose execution is far overdue. The broker sends them no jobs until a message omits them.
     stalled: tuple[str, ...] = ()
-    # The `on_trial` job that starts next. Only from now on does a crash count against that job.
-    trying: Number | None = None
+    # The `final_retry` job that starts next. Only from now on does a crash count against that job.
+    starting_retry: Number | None = None
 
 
 class Call(Message):

@@ -2,6 +2,8 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 from itertools import count
 from threading import Semaphore
 from types import SimpleNamespace
@@ -16,6 +18,7 @@ from inferlane_broker.metrics.export import BrokerCollector, MetricsSnapshot
 from inferlane_schemas.wire.client import Allow, Close, Requests, Run, Subscribe
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat
 from inferlane_schemas.wire.worker import Answers, BatchReport
+from inferlane_transport.health import serve_probes
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
 
 
@@ -279,7 +282,7 @@ def scraped(rig):
     scrapes = scraping.Scrapes(collector(rig), asked.release)
 
     def start():
-        scrape = pool.submit(lambda: text_of(scrapes.collect()))
+        scrape = pool.submit(lambda: scrapes.refresh() and text_of(scrapes.collect()))
         assert asked.acquire(timeout=30)
         return scrape
 
@@ -302,14 +305,15 @@ def test_a_scrape_gets_a_snapshot_that_began_after_it_came(rig, scraped, monkeyp
     assert "inferlane_received_requests_total 0.0" not in first.result(30)
 
 
-def test_a_stuck_loop_leaves_a_scrape_the_last_snapshot(rig, scraped, monkeypatch):
+def test_a_scrape_of_a_stuck_loop_fails_and_gives_no_old_values(rig, monkeypatch):
     monkeypatch.setattr(scraping, "_WAIT_S", 0.01)
-    (scrapes, start), client = scraped, FakeClient(rig)
-    client.send(1)
+    scrapes = scraping.Scrapes(collector(rig), lambda: None)
     while scrapes.work():
         pass
-    client.send(2)
-    assert "inferlane_received_requests_total 1.0" in start().result(30)
+    host, port = serve_probes("127.0.0.1:0", "--metrics", bool, bool, scrapes).split(":")
+    with closing(HTTPConnection(host, int(port))) as connection:
+        connection.request("GET", "/metrics")
+        assert connection.getresponse().status == 503
 
 
 def test_no_scrape_waits_for_a_loop_that_has_stopped(scraped, monkeypatch):
@@ -318,5 +322,5 @@ def test_no_scrape_waits_for_a_loop_that_has_stopped(scraped, monkeypatch):
     waiting = start()
     scrapes.close()
     began = time.monotonic()
-    assert waiting.result(30) == text_of(scrapes.collect())
+    assert not waiting.result(30) and not scrapes.refresh()
     assert time.monotonic() - began < 30

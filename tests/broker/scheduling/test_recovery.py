@@ -70,10 +70,10 @@ def test_one_model_s_suspects_let_the_worker_s_other_models_take_turns():
 class Pulse:
     """A worker's second connection."""
 
-    def __init__(self, worker, vouch_s):
+    def __init__(self, worker, pulse_limit_s):
         self.rig, self.peer = worker.rig, worker.rig.new_peer()
         self.rig.broker.on_worker(self.peer, codec.encode(WirePulse("token")), self.rig.now)
-        worker.offer(offer(), pulse="token", vouch_s=vouch_s)
+        worker.offer(offer(), pulse="token", pulse_limit_s=pulse_limit_s)
 
     def echo_until(self, when):
         while self.rig.now < when:
@@ -84,7 +84,7 @@ class Pulse:
 
 def test_a_worker_with_only_a_pulse_keeps_its_work_and_gets_no_more(rig):
     client, worker = FakeClient(rig), FakeWorker(rig)
-    pulse = Pulse(worker, vouch_s=100)
+    pulse = Pulse(worker, pulse_limit_s=100)
     client.send(1)
     worker.vanish()
     pulse.echo_until(50)
@@ -97,7 +97,7 @@ def test_a_worker_with_only_a_pulse_keeps_its_work_and_gets_no_more(rig):
 def test_a_worker_is_lost_when_its_pulse_stops_or_has_stood_in_for_too_long():
     for echoes_s, lost_at in ((5, 7.5), (30, 22.5)):
         worker = FakeWorker(rig := BrokerRig())
-        pulse = Pulse(worker, vouch_s=20)
+        pulse = Pulse(worker, pulse_limit_s=20)
         worker.vanish()
         pulse.echo_until(min(echoes_s, lost_at - 0.6))
         rig.advance_to(lost_at - 0.6)

@@ -69,7 +69,7 @@ def test_a_signal_finishes_what_is_pending_then_exits_0(rig, how):
             assert_answers(results, run_affine, inputs)
         assert service.wait() == 0
         assert not is_running(pid)
-        assert not rig.runs_of(refused)
+        assert not rig.executions_of(refused)
         assert late.cancel()
         client.close(0)
 

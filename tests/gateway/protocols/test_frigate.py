@@ -102,7 +102,7 @@ def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(s
     with FrigateDetector(service.at["frigate"]) as patient:
         assert patient.ask("flat_100") == LOADED
         graphs.assert_same(patient.detect(WHITE), SEEN)
-        [worker], runs = service.worker_pids(), len(rig.runs("flat_100"))
+        [worker], runs = service.worker_pids(), len(rig.executions("flat_100"))
         os.kill(worker, signal.SIGSTOP)
         try:
             # As Frigate does by default: wait 200 ms, then close the connection and make another.
@@ -120,7 +120,7 @@ def test_a_detection_is_withdrawn_if_frigate_gives_up_and_answered_if_it_waits(s
             os.kill(worker, signal.SIGCONT)
         assert outcomes() == {"ok": 2, "deadline_exceeded": 3}
         # On waking, the worker may begin the first of the three before it reads that all were withdrawn.
-        assert len(rig.runs("flat_100")) - runs in (1, 2)
+        assert len(rig.executions("flat_100")) - runs in (1, 2)
         assert service.log[logged:].count("request_timeout_ms") == 1
 
 

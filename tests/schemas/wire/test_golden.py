@@ -45,7 +45,14 @@ STREAM = {"name": "door", "model": "m", "published": 1, "pending": 2, "consumers
 STREAM |= {"errors": 4, "queued": 1, "lag_s": 0.5, "idle_s": 0.25, "consumer_lag": 5, "blocked": True}
 STREAM |= {"failing": "model_failed", "ended_s": 2.5}
 JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
-JOB |= {"overload": True, "top": 5, "segment": SEGMENT, "offsets": [4096], "caught": ERROR, "on_trial": True}
+JOB |= {
+    "overload": True,
+    "top": 5,
+    "segment": SEGMENT,
+    "offsets": [4096],
+    "caught": ERROR,
+    "final_retry": True,
+}
 ANSWERS = [
     {"id": 9, "first": 0, "count": 1, "tensors": TENSORS, "version": "v1"},
     {"id": 9, "first": 1, "count": 1, "error": ERROR},
@@ -83,7 +90,7 @@ HEADERS = {
     "jobs": {"jobs": [JOB]},
     "recall": {"ids": [9, 10]},
     "answers": {"answers": ANSWERS, "batches": [BATCH], "credits": {"m": CREDIT}, "stalled": ["m"]}
-    | {"trying": 11},
+    | {"starting_retry": 11},
     "call": {"id": 1, "model": "m", "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1},
     "reply": {"id": 1, "tensors": TENSORS, "error": ERROR},
     "restore": {"stream": 1, "seq": 2, "tensors": TENSORS, "note": b"n"},
@@ -103,7 +110,7 @@ HEADERS |= {
     | {"streams": [], "reload_errors": {"m": "why"}},
     "register.2": WORKER
     | {"offers": [{"info": INFO, "credit": CREDIT, "contract": "c"}], "dialect": 2, "pulse": "p"}
-    | {"vouch_s": 1.5, "reload_errors": {"m": "why"}},
+    | {"pulse_limit_s": 1.5, "reload_errors": {"m": "why"}},
     "pulse": {"token": "p"},
     "standby": {"reasons": {"m": "why"}},
     "stuck": {"ids": [1, 2], "running": [1]},

@@ -127,7 +127,7 @@ class WorkerNode(Peer):
             self.stop()
 
     def _begin(self, batch, now):
-        self.world.seen["run beside"] += bool(self._running)
+        self.world.seen["side by side"] += bool(self._running)
         self.world.seen["mixed batch"] += len({piece.broker for piece in batch.pieces}) > 1
         self._spent_s = 0.0
         self._check_memory(batch)
@@ -150,7 +150,7 @@ class WorkerNode(Peer):
         message, payload = TO_WORKER.decode(parts)
         match message:
             case Jobs():
-                self.world.seen["trial"] += any(job.on_trial for job in message.jobs)
+                self.world.seen["final retry"] += any(job.final_retry for job in message.jobs)
                 self.world.seen["shared job"] += any(job.segment for job in message.jobs)
                 self.worker.on_jobs(line.state, message, payload, self.world.now)
             case Recall():

@@ -182,9 +182,9 @@ def test_a_recalled_job_is_answered_without_running():
 def test_a_final_retry_is_announced_runs_alone_and_is_answered_before_all_else():
     rig = WorkerRig()
     rig.give_each([1, 2])
-    suspect = rig.give(rows(3), on_trial=True)
+    suspect = rig.give(rows(3), final_retry=True)
     assert rig.worker.next_batch(rig.now) is None
-    assert rig.broker.trying == suspect
+    assert rig.broker.starting_retry == suspect
     rig.work(at=rig.worker.wake_at)
     assert (rig.batches, rig.results) == ([[3]], {suspect: answered(rows(3))})
     rig.work(at=rig.worker.wake_at)

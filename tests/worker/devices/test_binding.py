@@ -10,7 +10,7 @@ import pytest
 
 from inferlane_worker.devices import binding, runtimes
 from inferlane_worker.devices.binding import BoundExecute
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 from tests.support.graphs import assert_same, bare, mlp, normal, parse, save
 from tests.support.real_models import runtime_environment
 
@@ -53,7 +53,7 @@ def test_outputs_may_change_size_with_the_data():
 def test_a_failed_execution_does_not_spoil_the_next():
     run = bound(parse("(int64 i) => (float y) { y = Gather(table, i) }", table=[5.0, 6.0]))
     assert run({"i": np.array(0)})[0] == 5
-    with pytest.raises(RunError):
+    with pytest.raises(ExecutionError):
         run({"i": np.array(9)})
     assert run({"i": np.array(1)})[0] == 6
 

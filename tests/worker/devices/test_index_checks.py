@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from inferlane_worker.devices.index_checks import checking_indices, find_lookups
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 from tests.support.graphs import bare, normal, parse
 
 WEIGHTS = {
@@ -68,5 +68,5 @@ def test_the_refusal_names_the_input_and_the_range():
     _, checked = guarded("y = Gather(table, x)")
 
     assert not fails(checked, np.zeros((0, 2), np.int64))
-    with pytest.raises(RunError, match=r'input "x" has the index 7, .* "table" takes -5 to 4'):
+    with pytest.raises(ExecutionError, match=r'input "x" has the index 7, .* "table" takes -5 to 4'):
         checked({"x": np.int64([[1, 7]])})

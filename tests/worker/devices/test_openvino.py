@@ -9,7 +9,7 @@ import pytest
 from inferlane import InferenceError
 from inferlane_worker.devices.openvino import SmallInputGuard, renewed_after_failure
 from inferlane_worker.devices.session import plain_execute
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 from tests.support import models, real_models
 from tests.support.graphs import assert_same, bare, normal, parse, save
 from tests.support.service import fails, serve
@@ -20,10 +20,10 @@ def image(height, width, rows=1):
 
 
 def test_a_session_that_has_failed_is_never_run_again():
-    first, second = Mock(side_effect=[["one"], RunError("no")]), Mock(return_value=["two"])
+    first, second = Mock(side_effect=[["one"], ExecutionError("no")]), Mock(return_value=["two"])
     run = renewed_after_failure(first, Mock(side_effect=[second]))
     assert run({}) == ["one"]
-    with pytest.raises(RunError, match="no"):
+    with pytest.raises(ExecutionError, match="no"):
         run({})
     assert [run({}), run({})] == [["two"], ["two"]]
 
@@ -39,11 +39,11 @@ def test_only_a_new_smallest_size_is_tried_on_the_cpu_provider():
 
 
 def test_a_size_that_either_provider_refuses_reaches_openvino_once_at_most():
-    for cpu, runs in ((Mock(side_effect=RunError("small")), 0), (Mock(), 1)):
-        device = Mock(side_effect=RunError("small"))
+    for cpu, runs in ((Mock(side_effect=ExecutionError("small")), 0), (Mock(), 1)):
+        device = Mock(side_effect=ExecutionError("small"))
         run = SmallInputGuard(device, cpu)
         for _ in range(3):
-            with pytest.raises(RunError, match="small"):
+            with pytest.raises(ExecutionError, match="small"):
                 run(image(1, 1))
         assert device.call_count == runs
 

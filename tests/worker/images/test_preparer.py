@@ -8,7 +8,7 @@ from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.config.toml import load_config
 from inferlane_schemas.errors import InferenceError, SetupError
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.images import check_images
+from inferlane_worker.images.preparer import check_images
 from tests.support.images import noise, planned, prepared
 
 FRAME = Frame.rgb(noise(50, 90, 3))

@@ -14,10 +14,10 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye, Heartbeat, Limits, Reset, Welcome
 from inferlane_schemas.wire.worker import DIALECT, Answers, Call, Job, Jobs, Recall, Register, Reply, Stuck
 from inferlane_transport.endpoints import Addresses
+from inferlane_worker.assignment import Refusal
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.io import loop
 from inferlane_worker.io.connections import Connections
-from inferlane_worker.orders import Refusal
 from inferlane_worker.worker import Worker
 from tests.support.fake_models import SINGLY, answer_to, doubler, fake_model
 from tests.support.worker_rig import function_of, rows

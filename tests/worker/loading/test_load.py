@@ -11,9 +11,10 @@ import pytest
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.loading.load import load_model, model_files
+from inferlane_worker.loading.load import load_model
+from inferlane_worker.models.files.reading import model_files
 from inferlane_worker.models.files.side_files import side_paths
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 from tests.support import graphs
 from tests.support.graphs import assert_same, bare, by_name, load, mlp, normal, parse, save
 
@@ -191,7 +192,7 @@ def test_an_endless_loop_does_not_hang_the_load(tmp_path):
 
 def test_a_failed_execution_gives_a_plain_reason_and_no_log(tmp_path, capfd):
     model = load(parse("(float[N,K] x) => (float[] y) { y = Reshape(x, s) }", s=[4]), tmp_path)
-    with pytest.raises(RunError, match="cannot be reshaped") as failure:
+    with pytest.raises(ExecutionError, match="cannot be reshaped") as failure:
         model.run({"x": normal(1, 5)})
     assert not any(noise in str(failure.value) for noise in ("onnxruntime::", ".h:", "ONNXRuntimeError"))
     assert capfd.readouterr() == ("", "")

@@ -14,11 +14,11 @@ from onnx import helper
 from PIL import Image
 
 from inferlane import Frame
-from inferlane_cli.commands.status import describe_model
+from inferlane_cli.output.model_summary import describe_model
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import InferenceError, SetupError
 from inferlane_worker.batching.policy import BatchPolicy
-from inferlane_worker.loading.load import model_files
+from inferlane_worker.models.files.reading import model_files
 from tests.support.graphs import load, parse
 from tests.support.images import noise, saved, served_frames, served_with
 

@@ -8,7 +8,7 @@ import pytest
 
 from inferlane_schemas.config.tables import PaddingConfig
 from inferlane_schemas.errors import SetupError
-from inferlane_worker.models.padding import padding_for
+from inferlane_worker.models.padding.resolve import padding_for
 from tests.support.graphs import assert_same, bare, load, normal, parse
 
 # Ways to turn a mask [N,L] into `bias`, which is 0 for the places that count.

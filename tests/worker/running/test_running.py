@@ -9,7 +9,7 @@ import pytest
 from inferlane_schemas.config.tables import PaddingConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker import worker
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import DeviceBroken, run
 from tests.support.fake_models import BAD, BY_ROWS, SINGLY, X, Y, answer_to, doubler
@@ -50,7 +50,7 @@ def test_a_bad_row_fails_its_split_request_once_and_no_other():
 def test_a_device_that_fails_on_what_it_once_took_blames_no_request():
     def works_once(feed):
         if len(rig.feeds) > 1:
-            raise RunError("device lost")
+            raise ExecutionError("device lost")
         return doubler(feed)
 
     rig = WorkerRig(works_once)
@@ -112,7 +112,7 @@ def test_filler_repeats_the_same_row_of_every_input_with_its_padding():
 
 def refuse_zeros(feed):
     if 0 in feed["x"]:
-        raise RunError("division by zero")
+        raise ExecutionError("division by zero")
     return doubler(feed)
 
 

@@ -1,7 +1,7 @@
 """All the work that waits in a worker, and which kind goes next.
 
 1. Halves of a failed batch. Each is halved again if it fails, until the guilty request stands alone.
-2. Final retries of suspects, marked `on_trial`. A worker that several brokers share may die of another's
+2. Final retries of suspects. A worker that several brokers share may die of another's
    request, so a broker counts this crash only if the worker reported starting the job. The worker therefore
    reports, pauses, executes the job alone, and pauses again.
 3. Everything else, as the `Batcher` chooses.
@@ -93,7 +93,7 @@ class Backlog:
         while self._finals:
             final = self._finals[0]
             if self._final_at is None:
-                final.broker.trying, self._final_at = final.job, now + _PAUSE_S
+                final.broker.starting_retry, self._final_at = final.job, now + _PAUSE_S
             if now < self._final_at:
                 return None
             if batch := final.batcher.next_batch(now, hurry=True):

@@ -20,7 +20,7 @@ class BrokerState:
         self.must_register = True
         self.has_registered = False
         # The id of the job whose final retry is about to start.
-        self.trying: int | None = None
+        self.starting_retry: int | None = None
         # Jobs that were given up because an execution timed out.
         self.stuck: list[Stuck] = []
         self._payload: Parts = []
@@ -28,7 +28,7 @@ class BrokerState:
 
     @property
     def has_answers(self) -> bool:
-        return bool(self.answers) or self.trying is not None or bool(self.stuck)
+        return bool(self.answers) or self.starting_retry is not None or bool(self.stuck)
 
     def add_answer(self, answer: Answer, parts: Iterable[Buffer] = ()) -> None:
         self.answers.append(answer)
@@ -38,8 +38,8 @@ class BrokerState:
         """An `Answers` message if there is any news, or else none."""
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
             return []
-        message = Answers(self.answers, self.reports, self.credits or None, stalled, self.trying)
+        message = Answers(self.answers, self.reports, self.credits or None, stalled, self.starting_retry)
         parts = folded(encode(message, self._payload))
         self.answers, self._payload, self.reports, self.credits = [], [], [], {}
-        self.trying, self._said_stalled = None, stalled
+        self.starting_retry, self._said_stalled = None, stalled
         return [parts]

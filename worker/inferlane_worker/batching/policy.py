@@ -10,11 +10,11 @@ from inferlane_schemas.arrays.tensors import Feed
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_schemas.wire.model_info import ModelInfo
-from inferlane_worker.images import ImagePreparer, check_images, preload_libraries
+from inferlane_worker.images.preparer import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
 from inferlane_worker.models.model import Model
-from inferlane_worker.models.padding import padding_for
+from inferlane_worker.models.padding.resolve import padding_for
 from inferlane_worker.models.signature import check_signature
 from inferlane_worker.replicas.cost import CostModel
 from inferlane_worker.replicas.replica import BatchClass, Replica

@@ -10,7 +10,7 @@ from onnxruntime import OrtValue
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_worker.devices.session import plain_execute, reason
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 
 # The limits of the cache. They trade device memory against allocating again for a shape that returns.
 _MAX_BINDINGS = 64
@@ -58,7 +58,7 @@ class BoundExecute:
             self._session.run_with_iobinding(buffers.binding)
             outputs: list[Array] = buffers.binding.copy_outputs_to_cpu()
         except Exception as error:
-            raise RunError(reason(error)) from None
+            raise ExecutionError(reason(error)) from None
         if self._place[0] == "cpu":
             outputs = [array.copy() for array in outputs]
         size = sum(array.nbytes for array in (*feed.values(), *outputs))

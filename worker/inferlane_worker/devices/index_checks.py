@@ -13,7 +13,7 @@ from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
 from inferlane_worker.devices.session import Execute
 from inferlane_worker.models.files.protos import GraphProto, NodeProto, TensorProto
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 
 # Each takes a table and then indices, which count along its `axis`.
 _LOOKUPS = {"Gather", "GatherElements", "ScatterElements"}
@@ -90,7 +90,7 @@ def _check(lookup: Lookup, feed: Mapping[str, Array]) -> None:
     count = shape[lookup.axis]
     for index in (int(indices.min()), int(indices.max())) if indices.size else ():
         if not -count <= index < count:
-            raise RunError(
+            raise ExecutionError(
                 f"input {quoted(lookup.indices)} has the index {index}, which is out of bounds: "
                 f"{quoted(lookup.table)} takes {-count} to {count - 1}"
             )

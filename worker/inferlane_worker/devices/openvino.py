@@ -21,7 +21,7 @@ from inferlane_schemas.errors import SetupError
 from inferlane_worker.devices.names import Device
 from inferlane_worker.devices.providers import DeviceError, Providers
 from inferlane_worker.devices.session import Execute, plain_execute, trial_session
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 
 # The length of each axis, by the name of its input and its number.
 Sizes = dict[tuple[str, int], int]
@@ -62,7 +62,7 @@ def _reports_errors(device: Device, providers: Providers) -> bool:
         # The valid input comes first, because a hidden failure with no earlier output can crash the process.
         for length in (2, 3):
             run({"a": np.ones(2, np.float32), "b": np.ones(length, np.float32)})
-    except RunError:
+    except ExecutionError:
         return True
     _never_closed.append((providers, run))
     return False
@@ -78,10 +78,10 @@ def renewed_after_failure(run: Execute, reopen: Callable[[], Execute]) -> Execut
     def renewing(feed: Mapping[str, Array]) -> list[Array]:
         nonlocal current
         if current is None:
-            raise RunError("OpenVINO could not load the model again after a failed execution")
+            raise ExecutionError("OpenVINO could not load the model again after a failed execution")
         try:
             return current(feed)
-        except (RunError, TimeoutError):
+        except (ExecutionError, TimeoutError):
             current = None
             with suppress(SetupError):
                 current = reopen()
@@ -108,11 +108,11 @@ class SmallInputGuard:
         if any(_covers(sizes, known) for known in self._smallest):
             return self._run(feed)
         if (key := frozenset(sizes.items())) in self._refused:
-            raise RunError(self._refused[key])
+            raise ExecutionError(self._refused[key])
         self._on_cpu(feed)
         try:
             outputs = self._run(feed)
-        except RunError as error:
+        except ExecutionError as error:
             if len(self._refused) >= _REMEMBERED_SIZES:
                 self._refused.clear()
             self._refused[key] = str(error)

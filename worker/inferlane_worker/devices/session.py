@@ -15,9 +15,9 @@ from inferlane_worker.devices.providers import DeviceError, Providers, with_cach
 from inferlane_worker.devices.saturation import EXACT_SUMS_OPTION
 from inferlane_worker.models.files.protos import declare_floats, one_node_model
 from inferlane_worker.models.files.reading import Source
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 
-# Executes a model on one feed, and returns its outputs in order. Raises RunError.
+# Executes a model on one feed, and returns its outputs in order. Raises ExecutionError.
 Execute = Callable[[Mapping[str, Array]], list[Array]]
 _Shape = Sequence[int | str]
 
@@ -126,7 +126,7 @@ def plain_execute(session: Any, run_options: Any = None) -> Execute:
         try:
             outputs: list[Array] = run(names, feed, run_options)
         except Exception as error:
-            raise RunError(reason(error)) from None
+            raise ExecutionError(reason(error)) from None
         for position in passed_through:
             outputs[position] = outputs[position].copy()
         return outputs
@@ -163,7 +163,7 @@ def limited_execute(session: Any, limit_s: float) -> Execute:
         timer.start()
         try:
             return plain_execute(session, run_options)(feed)
-        except RunError:
+        except ExecutionError:
             if run_options.terminate:
                 raise TimeoutError from None
             raise

@@ -33,7 +33,7 @@ from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import ANY, PYTHON, Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.worker import Credit, Job, Offer
-from inferlane_worker.images import ImagePreparer
+from inferlane_worker.images.preparer import ImagePreparer
 from inferlane_worker.models.model import Servable
 from inferlane_worker.replicas.replica import Replica
 

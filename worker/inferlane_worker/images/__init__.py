@@ -3,7 +3,3 @@
 A `Recipe` says how, and `target.resolve` completes it for one input. `ImagePreparer` then applies `geometry`
 and `pixels` to each package.
 """
-
-from inferlane_worker.images.preparer import ImagePreparer, check_images, preload_libraries
-
-__all__ = ["ImagePreparer", "check_images", "preload_libraries"]

@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.codec import Buffer
-from inferlane_worker.images import ImagePreparer
+from inferlane_worker.images.preparer import ImagePreparer
 
 
 @dataclass(frozen=True, slots=True)

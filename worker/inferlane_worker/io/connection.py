@@ -21,9 +21,9 @@ from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Sh
 from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Reply, Standby
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
+from inferlane_worker.assignment import Refusal
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.io.pulse import PulseConnection
-from inferlane_worker.orders import Refusal
 from inferlane_worker.worker import Worker
 
 log = logging.getLogger("inferlane.worker")

@@ -6,9 +6,9 @@ import zmq
 
 from inferlane_transport.dialing import Credentials
 from inferlane_transport.endpoints import Addresses
+from inferlane_worker.assignment import Refusal
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.io.connection import Connection
-from inferlane_worker.orders import Refusal
 from inferlane_worker.worker import Worker
 
 # How often the list of broker addresses is compared with the connections.

@@ -1,7 +1,7 @@
 """A worker process from start to exit. Import it only after `devices.prepare_process`.
 
 It runs either models or one user's function, never both. A function's process does not load onnxruntime.
-Beside the threads of `WorkerLoop`, one thread follows the supervisor's orders and one reports health.
+Beside the threads of `WorkerLoop`, one thread follows the supervisor's assignments and one reports health.
 """
 
 import faulthandler
@@ -19,22 +19,22 @@ from typing import TYPE_CHECKING, NoReturn
 
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_transport.endpoints import Addresses
-from inferlane_worker.batching.policy import BatchPolicy
-from inferlane_worker.functions.function import Function
-from inferlane_worker.io.connections import Connections
-from inferlane_worker.io.loop import WorkerLoop, clock
-from inferlane_worker.orders import (
+from inferlane_worker.assignment import (
+    Applied,
     Done,
-    FunctionOrder,
+    FunctionAssignment,
     Health,
     Loaded,
-    Obeyed,
     Quit,
-    WorkerOrders,
+    WorkerAssignment,
     WorkerReport,
     fault_of,
     stamp,
 )
+from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.functions.function import Function
+from inferlane_worker.io.connections import Connections
+from inferlane_worker.io.loop import WorkerLoop, clock
 from inferlane_worker.worker import Worker
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("inferlane.worker")
 Report = Callable[[WorkerReport], None]
-Inbox = SimpleQueue[WorkerOrders | Quit]
+Inbox = SimpleQueue[WorkerAssignment | Quit]
 
 # Health is checked more often during the first second, so that readiness is reported promptly.
 _HEALTH_EVERY_S, _HEALTH_FIRST_S = 0.25, 0.01
@@ -52,24 +52,32 @@ _RETRY_LOAD_EVERY_S = 5.0
 _WATCHDOG_MARGIN_S = 3.0
 
 
-def run_worker(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
+def run_worker(assignment: WorkerAssignment, inbox: Inbox, report: Report) -> None:
     """Serve until `Quit` or SIGTERM. Raises SetupError."""
-    if orders.function:
-        _serve_function(orders, orders.function, inbox, report)
+    if assignment.function:
+        _serve_function(assignment, assignment.function, inbox, report)
     else:
-        _serve_models(orders, inbox, report)
+        _serve_models(assignment, inbox, report)
 
 
-def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, report: Report) -> None:
-    function = Function(order.name, order.spec, orders.device, order.code)
+def _serve_function(
+    assignment: WorkerAssignment, assigned: FunctionAssignment, inbox: Inbox, report: Report
+) -> None:
+    function = Function(assigned.name, assigned.spec, assignment.device, assigned.code)
     try:
         path = function.path
-        code = function.code if path.parent == order.spec.folder else None
-        report(Obeyed(orders.number, {order.name: Loaded(function.info(), [path], stamp([path]), code)}, {}))
-        if orders.brokers:
-            worker = Worker(orders.name, os.getpid(), orders.device, orders.threads, not orders.is_local)
-            worker.serve(function, generation=order.generation if orders.is_local else None)
-            process = _Process(orders, worker, inbox, report, None)
+        code = function.code if path.parent == assigned.spec.folder else None
+        report(
+            Applied(
+                assignment.number, {assigned.name: Loaded(function.info(), [path], stamp([path]), code)}, {}
+            )
+        )
+        if assignment.brokers:
+            worker = Worker(
+                assignment.name, os.getpid(), assignment.device, assignment.threads, not assignment.is_local
+            )
+            worker.serve(function, generation=assigned.generation if assignment.is_local else None)
+            process = _Process(assignment, worker, inbox, report, None)
             function.call_through(process.loop.call)
             process.run(watchdog_s=function.run_timeout_s)
     finally:
@@ -82,21 +90,21 @@ def _serve_function(orders: WorkerOrders, order: FunctionOrder, inbox: Inbox, re
         report(Done())
 
 
-def _serve_models(orders: WorkerOrders, inbox: Inbox, report: Report) -> None:
+def _serve_models(assignment: WorkerAssignment, inbox: Inbox, report: Report) -> None:
     from inferlane_worker.running.loaded_models import LoadedModels
 
-    loaded_models = LoadedModels(orders.device)
-    loaded, errors = loaded_models.prepare(orders.models, at_once=len(orders.models))
+    loaded_models = LoadedModels(assignment.device)
+    loaded, errors = loaded_models.prepare(assignment.models, at_once=len(assignment.models))
     if not loaded:
         raise SetupError(next(iter(errors.values())))
-    report(Obeyed(orders.number, loaded, errors))
-    if orders.brokers:
-        _, added = loaded_models.take_changes(orders.models)
+    report(Applied(assignment.number, loaded, errors))
+    if assignment.brokers:
+        _, added = loaded_models.take_changes(assignment.models)
         devices = "+".join(dict.fromkeys(policy.model.device for policy in added))
-        worker = Worker(orders.name, os.getpid(), devices, orders.threads, not orders.is_local)
+        worker = Worker(assignment.name, os.getpid(), devices, assignment.threads, not assignment.is_local)
         _log_batching(added)
-        _switch(worker, orders, [], added)
-        _Process(orders, worker, inbox, report, loaded_models).run(watchdog_s=None)
+        _switch(worker, assignment, [], added)
+        _Process(assignment, worker, inbox, report, loaded_models).run(watchdog_s=None)
 
 
 def _log_batching(policies: list[BatchPolicy]) -> None:
@@ -105,13 +113,17 @@ def _log_batching(policies: list[BatchPolicy]) -> None:
         log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, policy.reason)
 
 
-def _switch(worker: Worker, orders: WorkerOrders, dropped: list[str], added: list[BatchPolicy]) -> None:
+def _switch(
+    worker: Worker, assignment: WorkerAssignment, dropped: list[str], added: list[BatchPolicy]
+) -> None:
     """Change all models in one step, since new versions of two may fit a pipeline only together."""
     for name in dropped:
         worker.withdraw(name)
     for policy in added:
-        order = orders.models[policy.model.name]
-        worker.serve(policy, order.repository_version, order.generation if orders.is_local else None)
+        assigned = assignment.models[policy.model.name]
+        worker.serve(
+            policy, assigned.repository_version, assigned.generation if assignment.is_local else None
+        )
     # Only the worker may keep a reference, so that the memory is freed when a version retires.
     added.clear()
 
@@ -127,19 +139,21 @@ class _Process:
 
     def __init__(
         self,
-        orders: WorkerOrders,
+        assignment: WorkerAssignment,
         worker: Worker,
         inbox: Inbox,
         report: Report,
         loaded_models: "LoadedModels | None",
     ) -> None:
-        worker.report_reload_errors(orders.reload_errors)
-        self._orders = orders
+        worker.report_reload_errors(assignment.reload_errors)
+        self._assignment = assignment
         self._worker = worker
         self._inbox = inbox
         self._report = report
         self._loaded_models = loaded_models
-        self._connections = Connections(Addresses(orders.brokers), orders.credentials, worker, clock())
+        self._connections = Connections(
+            Addresses(assignment.brokers), assignment.credentials, worker, clock()
+        )
         self._ended = threading.Event()
         self.loop = WorkerLoop(self._connections, self._die)
 
@@ -150,7 +164,7 @@ class _Process:
         os.register_at_fork(after_in_child=_forget_signals)
         watcher = threading.Thread(target=self._watch, args=(watchdog_s,), name="health", daemon=True)
         watcher.start()
-        threading.Thread(target=self._obey, name="orders", daemon=True).start()
+        threading.Thread(target=self._follow_assignments, name="assignments", daemon=True).start()
         try:
             with closing(self._connections):
                 self.loop.run()
@@ -180,34 +194,34 @@ class _Process:
                 left_s = max(0.0, started + watchdog_s - now) + _WATCHDOG_MARGIN_S
                 faulthandler.dump_traceback_later(left_s, exit=True, file=sys.__stderr__ or 2)
 
-    def _obey(self) -> None:
+    def _follow_assignments(self) -> None:
         tried_at = clock()
         try:
             while True:
                 with suppress(Empty):
-                    if isinstance(order := self._inbox.get(timeout=_TIDY_EVERY_S), Quit):
-                        self.loop.stop(order.at_once)
+                    if isinstance(assigned := self._inbox.get(timeout=_TIDY_EVERY_S), Quit):
+                        self.loop.stop(assigned.at_once)
                     else:
-                        self._orders = order
+                        self._assignment = assigned
                         self._follow()
                 if models := self._loaded_models:
                     models.free_retired()
-                    is_due = clock() - tried_at > _RETRY_LOAD_EVERY_S and not self._orders.only_load
-                    if is_due and models.lacks_any(self._orders.models):
+                    is_due = clock() - tried_at > _RETRY_LOAD_EVERY_S and not self._assignment.only_load
+                    if is_due and models.lacks_any(self._assignment.models):
                         self._follow()
                         tried_at = clock()
         except Exception as error:
             self._die(error)
 
     def _follow(self) -> None:
-        orders = self._orders
-        self.loop.change(partial(self._worker.report_reload_errors, orders.reload_errors))
+        assignment = self._assignment
+        self.loop.change(partial(self._worker.report_reload_errors, assignment.reload_errors))
         if not self._loaded_models:
-            self._report(Obeyed(orders.number, {}, {}))
+            self._report(Applied(assignment.number, {}, {}))
             return
         # One at a time, since the requests in service need the CPU too.
-        loaded, errors = self._loaded_models.prepare(orders.models, at_once=1)
-        if not orders.only_load:
-            changes = self._loaded_models.take_changes(orders.models)
-            self.loop.change(partial(_switch, self._worker, orders, *changes))
-        self._report(Obeyed(orders.number, loaded, errors))
+        loaded, errors = self._loaded_models.prepare(assignment.models, at_once=1)
+        if not assignment.only_load:
+            changes = self._loaded_models.take_changes(assignment.models)
+            self.loop.change(partial(_switch, self._worker, assignment, *changes))
+        self._report(Applied(assignment.number, loaded, errors))

@@ -33,11 +33,8 @@ from inferlane_worker.loading.makers.labels import find_labels
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.models.files.ports import output_ports
-from inferlane_worker.models.files.reading import model_files
 from inferlane_worker.models.model import Model, Verdict
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
-
-__all__ = ["load_model", "model_files"]
 
 # Larger models get the fewest trial batches, as every trial row delays the start. Sizes decide this, not
 # measured time, so that all workers reach the same verdict.

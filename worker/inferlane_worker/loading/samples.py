@@ -11,7 +11,7 @@ from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
 from inferlane_worker.devices.session import Execute
-from inferlane_worker.models.model import RunError
+from inferlane_worker.models.model import ExecutionError
 from inferlane_worker.models.signature import spatial_axes
 
 Shapes = dict[str, tuple[int, ...]]
@@ -41,7 +41,7 @@ def find_samples(
                 feed = {port.name: _plain(port.dtype, shapes[port.name], integer, rng) for port in required}
                 try:
                     outputs = run(feed)
-                except RunError:
+                except ExecutionError:
                     continue
                 yield Sample(feed, outputs)
                 break

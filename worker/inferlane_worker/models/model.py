@@ -10,7 +10,7 @@ from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
 
 
-class RunError(Exception):
+class ExecutionError(Exception):
     """The runtime refused or failed an execution. The text is the runtime's reason."""
 
 
@@ -46,7 +46,7 @@ class Servable:
 class Model(Servable):
     config: ModelConfig
     verdict: Verdict
-    # Returns the outputs in the order of `outputs`, as arrays that later calls leave alone. Raises RunError.
+    # Returns `outputs` in order, as arrays that later calls leave alone. Raises ExecutionError.
     run: Callable[[Mapping[str, Array]], list[Array]]
     # Feeds that the model is known to accept: one for each of `config.image_sizes`, else one, or none if
     # no valid input could be made up. A batched model's have one row, or `fixed_rows`.

@@ -1,4 +1,4 @@
-"""The models that a worker process has loaded, kept in step with its orders.
+"""The models that a worker process has loaded, kept in step with its assignment.
 
 A version of a model goes through three states. `prepare` loads and warms it while the old version still
 serves. `take_changes` puts all prepared versions in service at once. A version is retired when it is
@@ -16,11 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from inferlane_schemas.errors import SetupError
+from inferlane_worker.assignment import Loaded, ModelAssignment, Stamp, stamp, text_of
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.devices.names import usable_cpus
-from inferlane_worker.loading.load import load_model, model_files
+from inferlane_worker.loading.load import load_model
+from inferlane_worker.models.files.reading import model_files
 from inferlane_worker.models.model import Model
-from inferlane_worker.orders import Loaded, ModelOrder, Stamp, stamp, text_of
 from inferlane_worker.running.warmup import warm_up
 
 
@@ -31,21 +32,21 @@ class LoadedModels:
         self._prepared: dict[str, tuple[tuple[int, int], BatchPolicy]] = {}
         self._retired: list[weakref.ref[BatchPolicy]] = []
 
-    def lacks_any(self, orders: Mapping[str, ModelOrder]) -> bool:
-        return not orders.keys() <= self._in_service.keys()
+    def lacks_any(self, assignment: Mapping[str, ModelAssignment]) -> bool:
+        return not assignment.keys() <= self._in_service.keys()
 
     def prepare(
-        self, orders: Mapping[str, ModelOrder], at_once: int
+        self, assignment: Mapping[str, ModelAssignment], at_once: int
     ) -> tuple[dict[str, Loaded], dict[str, str]]:
         """Load what is new or changed, `at_once` side by side. Returns what loaded, and the errors."""
         for name, (version, policy) in list(self._prepared.items()):
-            if name not in orders or version != _version(orders[name]):
+            if name not in assignment or version != _version(assignment[name]):
                 del self._prepared[name]
                 self._retired.append(weakref.ref(policy))
         held = {name: entry[0] for name, entry in (*self._in_service.items(), *self._prepared.items())}
-        due = [name for name, order in orders.items() if held.get(name) != _version(order)]
+        due = [name for name, assigned in assignment.items() if held.get(name) != _version(assigned)]
         with ThreadPoolExecutor(min(at_once, usable_cpus())) as pool:
-            loads = {name: pool.submit(self._load, name, orders[name]) for name in due}
+            loads = {name: pool.submit(self._load, name, assignment[name]) for name in due}
         loaded, errors = {}, {}
         # They are warmed one at a time, since that is also when their cost is measured.
         for name, load in loads.items():
@@ -55,13 +56,13 @@ class LoadedModels:
             except SetupError as error:
                 errors[name] = text_of(error)
             else:
-                self._prepared[name] = (_version(orders[name]), policy)
+                self._prepared[name] = (_version(assignment[name]), policy)
                 loaded[name] = Loaded(policy.info(), files, before, has_run=bool(model.samples))
         return loaded, errors
 
-    def take_changes(self, orders: Mapping[str, ModelOrder]) -> tuple[list[str], list[BatchPolicy]]:
-        """What the worker must withdraw and what it must serve, now that these orders are prepared."""
-        dropped = [name for name in self._in_service if name not in orders]
+    def take_changes(self, assignment: Mapping[str, ModelAssignment]) -> tuple[list[str], list[BatchPolicy]]:
+        """What the worker must withdraw and what it must serve, now that this assignment is prepared."""
+        dropped = [name for name in self._in_service if name not in assignment]
         for name in self._in_service.keys() & {*dropped, *self._prepared}:
             self._retired.append(self._in_service.pop(name)[1])
         for name, (version, policy) in self._prepared.items():
@@ -69,12 +70,12 @@ class LoadedModels:
         prepared, self._prepared = self._prepared, {}
         return dropped, [policy for _, policy in prepared.values()]
 
-    def _load(self, name: str, order: ModelOrder) -> tuple[Model, list[Path], Stamp]:
+    def _load(self, name: str, assigned: ModelAssignment) -> tuple[Model, list[Path], Stamp]:
         # Files are stamped before they are read, so that a change during the load is noticed later.
-        first = stamp([order.config.path])
-        files = model_files(order.config.path)
+        first = stamp([assigned.config.path])
+        files = model_files(assigned.config.path)
         before = first + stamp(files[1:])
-        return load_model(name, order.config, self._device, order.threads), files, before
+        return load_model(name, assigned.config, self._device, assigned.threads), files, before
 
     def free_retired(self) -> None:
         """A retired version's last batches may take a while, so call this regularly."""
@@ -85,5 +86,5 @@ class LoadedModels:
                 ctypes.CDLL(None).malloc_trim(0)
 
 
-def _version(order: ModelOrder) -> tuple[int, int]:
-    return order.generation, order.threads
+def _version(assigned: ModelAssignment) -> tuple[int, int]:
+    return assigned.generation, assigned.threads

@@ -9,7 +9,7 @@ from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.batching.batch import BatchResult, Piece
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.functions.function import Function
-from inferlane_worker.models.model import Model, RunError
+from inferlane_worker.models.model import ExecutionError, Model
 from inferlane_worker.running.assembly import AssembledBatch, Clock
 
 
@@ -33,7 +33,7 @@ def run(assembled: AssembledBatch, clock: Clock) -> BatchResult:
         return result
     try:
         outputs = policy.model.run(assembled.feed)
-    except RunError as error:
+    except ExecutionError as error:
         if batch.is_one_request:
             _check_device(policy)
         reason = printable(str(error)[:2000])
@@ -61,7 +61,7 @@ def _check_device(policy: BatchPolicy) -> None:
     if policy.canary is not None:
         try:
             policy.model.run(policy.canary)
-        except RunError as error:
+        except ExecutionError as error:
             raise DeviceBroken(
                 f"model {quoted(policy.model.name)} now fails on an input that it took before: {error}"
             ) from None

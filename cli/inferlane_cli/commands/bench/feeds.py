@@ -60,7 +60,7 @@ def _checked(target: Target, item: Item) -> Any:
 
 def _made_up(target: Target, info: ModelInfo) -> Feeds:
     from inferlane_worker.loading.samples import find_samples
-    from inferlane_worker.models.model import RunError
+    from inferlane_worker.models.model import ExecutionError
 
     refusals = []
 
@@ -71,7 +71,7 @@ def _made_up(target: Target, info: ModelInfo) -> Feeds:
             if error.code not in _REFUSALS:
                 raise
             refusals.append(error.message)
-            raise RunError from None
+            raise ExecutionError from None
 
     ports = _with_one_row(info)
     typed = all(port.dtype != ANY for port in ports)

@@ -24,7 +24,7 @@ from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_worker.batching.policy import BatchPolicy
 from inferlane_worker.devices.session import reason
 from inferlane_worker.loading.load import load_model
-from inferlane_worker.models.model import Model, RunError
+from inferlane_worker.models.model import ExecutionError, Model
 
 # A smaller gain is not worth a second file, and may be noise.
 LEAST_SPEEDUP = 1.1
@@ -64,7 +64,7 @@ class Search:
     def _original_outputs(self, sample: Sample) -> Outputs:
         try:
             return outputs_of(self.original, sample.feed)
-        except RunError as error:
+        except ExecutionError as error:
             raise SetupError(printable(f"{sample.source}: the model fails on it: {error}")) from None
 
     def run(self, folder: Path) -> Iterator[Candidate]:
@@ -88,7 +88,7 @@ class Search:
             model = load_model(self._name, replace(self._config, path=path), "cpu", 1)
             closeness = compare(self._expected, [outputs_of(model, sample.feed) for sample in self.judging])
             speedup = self.stopwatch.speedup(model)
-        except (SetupError, RunError, KeyError) as error:
+        except (SetupError, ExecutionError, KeyError) as error:
             return Candidate(name, f"does not run: {str(error)[:300]}")
         slow = None if speedup >= LEAST_SPEEDUP else f"not {LEAST_SPEEDUP - 1:.0%} faster"
         unusable = self._unfit(model) or slow

@@ -15,10 +15,10 @@ MAX_MODELS = 8
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.+-]{0,127}")
 
 
-class Host(Protocol):
+class ModelHost(Protocol):
     """The program that runs the workers. The gateway never loads a model itself."""
 
-    async def fault_in(self, path: Path) -> str | None:
+    async def load_error(self, path: Path) -> str | None:
         """Why this file does not load, if it does not."""
 
     def serve_uploads(self) -> None:
@@ -28,7 +28,7 @@ class Host(Protocol):
 class Uploads:
     """The upload folder. One upload is checked at a time."""
 
-    def __init__(self, folder: Path, max_bytes: int, host: Host) -> None:
+    def __init__(self, folder: Path, max_bytes: int, host: ModelHost) -> None:
         self._folder = folder
         self._max_bytes = max_bytes
         self._host = host
@@ -56,7 +56,7 @@ class Uploads:
             with tempfile.TemporaryDirectory(prefix=".upload-", dir=self._folder) as scratch:
                 path = Path(scratch, f"{name}.onnx")
                 await asyncio.to_thread(path.write_bytes, data)
-                if fault := await self._host.fault_in(path):
+                if fault := await self._host.load_error(path):
                     raise InferenceError(INVALID_INPUT, fault.replace(f"{scratch}/", ""))
                 path.rename(self._folder / path.name)
         except OSError as error:

@@ -6,7 +6,7 @@ import pytest
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.batch_safety.trials import BatchTrials
 from inferlane_worker.loading.samples import Sample
-from inferlane_worker.models.model import RunError, Verdict
+from inferlane_worker.models.model import ExecutionError, Verdict
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
 from tests.support.graphs import assert_rows_independent, assert_same, bare, by_name, load, mlp, normal, parse
 
@@ -135,7 +135,7 @@ def test_a_lookup_that_can_fail_is_batched(tmp_path):
     graph = parse("(int64[N,S] ids) => (float[N,S,3] y) { y = Gather(table, ids) }", table=normal(4, 3))
     model = load(graph, tmp_path)
     assert model.verdict.batched
-    with pytest.raises(RunError, match="idx=99"):
+    with pytest.raises(ExecutionError, match="idx=99"):
         model.run({"ids": np.array([[99]])})
 
 
@@ -233,7 +233,7 @@ def test_free_batch_axis_leaves_a_free_model_alone(tmp_path):
 
 def refuse_batches(x):
     if len(x) > 1:
-        raise RunError("one at a time")
+        raise ExecutionError("one at a time")
     return x
 
 
@@ -295,7 +295,7 @@ def test_trials_catch_a_leak_of_nan_or_infinity_from_either_side(keep, beside, s
 def test_an_input_that_refuses_nan_is_no_fault_and_hides_none(leaks):
     def run(feed):
         if not np.isfinite(feed["index"]).all():
-            raise RunError("index out of range")
+            raise ExecutionError("index out of range")
         return weightless(1)(feed) if leaks else [feed["x"]]
 
     assert bool(trial_fault(run, {"index": normal(1, 1), "x": normal(1, 4)})) == leaks

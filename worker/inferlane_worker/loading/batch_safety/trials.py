@@ -10,7 +10,7 @@ from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
 from inferlane_worker.devices.session import Execute
 from inferlane_worker.loading.samples import Sample
-from inferlane_worker.models.model import RunError, Verdict
+from inferlane_worker.models.model import ExecutionError, Verdict
 from inferlane_worker.models.rounding import same
 
 _WORDS = np.array(["", "1", "2", "a", "The cat", "été"], dtype=object)
@@ -58,7 +58,7 @@ class BatchTrials:
         answers = []
         for style in styles:
             for row in self._variants(plain, style, rng):
-                with contextlib.suppress(RunError, TimeoutError):
+                with contextlib.suppress(ExecutionError, TimeoutError):
                     answers.append((row, run(self._join([row], height))))
                     break
         return answers
@@ -82,7 +82,7 @@ class BatchTrials:
         for label, values in _NOT_FINITE.items():
             for names in choices:
                 neighbour = row | {name: _repeating(values, row[name]) for name in names}
-                with contextlib.suppress(RunError, TimeoutError):
+                with contextlib.suppress(ExecutionError, TimeoutError):
                     if fault := self._alternating(neighbour, row, expected, f"a row of {label}"):
                         return fault
                     break
@@ -114,7 +114,7 @@ class BatchTrials:
         for neighbour in neighbours:
             try:
                 answer = self.run(self._join([neighbour, *(row for row, _ in known)], height))
-            except (RunError, TimeoutError) as error:
+            except (ExecutionError, TimeoutError) as error:
                 failure = str(error) or "it did not end"
                 continue
             if fault := self.misshapen(answer, height):

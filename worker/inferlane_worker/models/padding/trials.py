@@ -12,7 +12,7 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_worker.models.model import Model, RunError
+from inferlane_worker.models.model import ExecutionError, Model
 from inferlane_worker.models.padding.scheme import Padding
 from inferlane_worker.models.rounding import same
 
@@ -96,7 +96,7 @@ class _Trials:
                 row[name] = np.full_like(row[name], not fill)
         for name, fill in others.items():
             for values in self._candidates(row[name], fill, style):
-                with contextlib.suppress(RunError):
+                with contextlib.suppress(ExecutionError):
                     if not any(map(_has_nan, self._model.run(row | {name: values}))):
                         row[name] = values
                         break
@@ -134,11 +134,11 @@ class _Trials:
     def _compare(self, feed: Feed, length: int, padded_length: int) -> Fault | None:
         try:
             alone = self._model.run(feed)
-        except RunError:
+        except ExecutionError:
             return None
         try:
             padded = self._model.run(_padded(feed, self._padding.axis, self._padding.values, padded_length))
-        except RunError as error:
+        except ExecutionError as error:
             self.failure = Fault(f"a trial input fails when padded to length {padded_length} ({error})")
             # Without buckets, a batch is only ever padded to the length of a request in it.
             reached = padded_length in self._padding.buckets or self._runs(self._resized(feed, padded_length))
@@ -164,7 +164,7 @@ class _Trials:
     def _runs(self, feed: Feed) -> bool:
         try:
             self._model.run(feed)
-        except RunError:
+        except ExecutionError:
             return False
         return True
 

@@ -15,8 +15,8 @@ from inferlane_cli.reloading.rollout import Rollout, Version, Versions
 from inferlane_cli.supervisor.sizing import Definition
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.pipelines.graph import FunctionSpec
+from inferlane_worker.assignment import Loaded, Stamp, WorkerAssignment, stamp
 from inferlane_worker.devices.names import usable_cpus
-from inferlane_worker.orders import Loaded, Stamp, WorkerOrders, stamp
 
 # Changes that are made together go into service together, if their trials end within this time.
 PATIENCE_S = 10.0
@@ -95,7 +95,7 @@ class TrialLoads:
         self._needed.append(trial)
         return trial
 
-    def _load(self, trial: _TrialLoad, assignments: list[WorkerOrders]) -> None:
+    def _load(self, trial: _TrialLoad, assignments: list[WorkerAssignment]) -> None:
         # Trials that hang must not hold all the permits for ever.
         has_permit = self._permits.acquire(timeout=6 * PATIENCE_S)
         result: Loaded | str = "its trial load was cancelled"

@@ -26,7 +26,7 @@ def stamp(files: Iterable[Path]) -> Stamp:
     return tuple(map(one, files))
 
 
-class ModelOrder(Struct, frozen=True):
+class ModelAssignment(Struct, frozen=True):
     config: ModelConfig
     threads: int
     # The worker loads the model again whenever this, or `threads`, changes.
@@ -34,7 +34,7 @@ class ModelOrder(Struct, frozen=True):
     repository_version: int | None = None
 
 
-class FunctionOrder(Struct, frozen=True):
+class FunctionAssignment(Struct, frozen=True):
     name: str
     spec: FunctionSpec
     # The module's source when it first loaded, if the module is a file beside the configuration.
@@ -42,7 +42,7 @@ class FunctionOrder(Struct, frozen=True):
     generation: int = 0
 
 
-class WorkerOrders(Struct, frozen=True, tag=True):
+class WorkerAssignment(Struct, frozen=True, tag=True):
     """All that a worker is to serve: some models, or one function. Later orders replace earlier ones."""
 
     name: str
@@ -51,8 +51,8 @@ class WorkerOrders(Struct, frozen=True, tag=True):
     # With no brokers, the worker only loads, reports and exits.
     brokers: list[str]
     credentials: Credentials | None = None
-    models: dict[str, ModelOrder] = field(default_factory=dict)
-    function: FunctionOrder | None = None
+    models: dict[str, ModelAssignment] = field(default_factory=dict)
+    function: FunctionAssignment | None = None
     # Passed on to the brokers, which show them in their status.
     reload_errors: dict[str, str] = field(default_factory=dict)
     # The supervisor also runs the broker, and tells the broker which generations are in service.
@@ -79,7 +79,7 @@ class Loaded(Struct, frozen=True):
     has_run: bool = False
 
 
-class Obeyed(Struct, tag=True):
+class Applied(Struct, tag=True):
     """What came of the orders with this number. A model that failed keeps its earlier version, if any."""
 
     number: int
@@ -109,7 +109,7 @@ class Done(Struct, tag=True):
     """The worker's function has been closed, and only the interpreter's exit is left."""
 
 
-WorkerReport = Done | Obeyed | Health | Fault
+WorkerReport = Done | Applied | Health | Fault
 
 
 class Refusal(SetupError):
