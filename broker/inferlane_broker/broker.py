@@ -23,23 +23,8 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.workers.fleet import Fleet
 from inferlane_schemas.config.tables import BrokerConfig, Config
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
+from inferlane_schemas.wire import client as wire
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire.client import (
-    Allow,
-    Ask,
-    Cancel,
-    Close,
-    Flush,
-    FromClient,
-    Hello,
-    Open,
-    Refused,
-    Requests,
-    Restore,
-    Resume,
-    Share,
-    Subscribe,
-)
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Standing, Welcome
 from inferlane_schemas.wire.model_info import ModelInfo
@@ -166,9 +151,9 @@ class Broker:
             message, payload = self._from_client.decode(parts)
         except ProtocolError as error:
             self.malformed += 1
-            self._outbox.to_client(peer, Refused(Failure(INVALID_INPUT, str(error))))
+            self._outbox.to_client(peer, wire.Refused(Failure(INVALID_INPUT, str(error))))
             return
-        if isinstance(message, Hello):
+        if isinstance(message, wire.Hello):
             self.connections.greet(peer, message.client, now)
             if message.folded:
                 self._outbox.fold_for(peer)
@@ -176,13 +161,13 @@ class Broker:
         elif connection := self.connections.by_peer.get(peer):
             connection.heard = now
             connection.grace_s = message.grace_s if isinstance(message, Heartbeat) else 0.0
-            if isinstance(message, Requests):
+            if isinstance(message, wire.Requests):
                 self._on_requests(connection, message, payload, now)
             else:
                 self._on_control(connection, message, payload, now)
         else:
-            if isinstance(message, Close | Goodbye):
-                number = message.stream if isinstance(message, Close) else None
+            if isinstance(message, wire.Close | Goodbye):
+                number = message.stream if isinstance(message, wire.Close) else None
                 self.connections.release_held_for(peer, number, now)
             if not isinstance(message, Goodbye):
                 self._outbox.to_client(peer, Reset())
@@ -199,7 +184,7 @@ class Broker:
             uptime_ms=(now - self._started) * 1000,
         )
 
-    def _new_stream(self, opening: Open, peer: bytes, client: str) -> Stream:
+    def _new_stream(self, opening: wire.Open, peer: bytes, client: str) -> Stream:
         return Stream(
             opening,
             peer,
@@ -213,7 +198,7 @@ class Broker:
         )
 
     def _on_requests(
-        self, connection: ClientConnection, message: Requests, payload: Parts, now: float
+        self, connection: ClientConnection, message: wire.Requests, payload: Parts, now: float
     ) -> None:
         position = 0
         for run in message.runs:
@@ -234,38 +219,38 @@ class Broker:
                 lease.let_go()
 
     def _on_control(
-        self, connection: ClientConnection, message: FromClient, payload: Parts, now: float
+        self, connection: ClientConnection, message: wire.FromClient, payload: Parts, now: float
     ) -> None:
         match message:
-            case Open() | Subscribe() | Restore():
+            case wire.Open() | wire.Subscribe() | wire.Restore():
                 try:
-                    if isinstance(message, Open):
+                    if isinstance(message, wire.Open):
                         self.connections.open(connection, message, now)
-                    elif isinstance(message, Subscribe):
+                    elif isinstance(message, wire.Subscribe):
                         self.connections.subscribe(connection, message, now)
                     elif stream := connection.streams.get(message.stream):
                         stream.on_restore(message, payload, now)
                 except InferenceError as error:
                     failure = Failure(error.code, error.message)
                     self.connections.refuse(connection, message.stream, failure, now)
-            case Allow() if subscription := connection.subscriptions.get(message.stream):
+            case wire.Allow() if subscription := connection.subscriptions.get(message.stream):
                 self.named_streams.allow(subscription, message, now)
-            case Allow() if stream := connection.streams.get(message.stream):
+            case wire.Allow() if stream := connection.streams.get(message.stream):
                 stream.on_allow(message, now)
-            case Resume() if stream := connection.streams.get(message.stream):
+            case wire.Resume() if stream := connection.streams.get(message.stream):
                 if stream not in self.connections.claims:
                     stream.on_resumed()
-            case Cancel() if stream := connection.streams.get(message.stream):
+            case wire.Cancel() if stream := connection.streams.get(message.stream):
                 stream.cancel_soon(message.seq, message.count, message.expired)
                 self._cancelling[stream] = None
-            case Flush() if stream := connection.streams.get(message.stream):
+            case wire.Flush() if stream := connection.streams.get(message.stream):
                 stream.on_flush(now)
-            case Share():
+            case wire.Share():
                 connection.segment = self.attach(message.segment)
                 self._outbox.to_client(connection.peer, Shared(connection.segment is not None))
-            case Close():
+            case wire.Close():
                 self.connections.close(connection, message, now)
-            case Ask():
+            case wire.Ask():
                 self._outbox.to_client(connection.peer, self.status(message, now))
             case Heartbeat():
                 self.connections.release_held(connection.client, now)
@@ -386,7 +371,7 @@ class Broker:
     def ready(self) -> bool:
         return self.catalog.is_ready() and not self.admission.draining
 
-    def status(self, ask: Ask, now: float) -> Status:
+    def status(self, ask: wire.Ask, now: float) -> Status:
         return Status(
             id=ask.id,
             ready=self.ready,

@@ -30,14 +30,7 @@ from inferlane_broker.pipelines.inlets.inlet import Inlet
 from inferlane_broker.pipelines.inlets.sender import Sender
 from inferlane_broker.scheduling.task import Flow, Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
-from inferlane_schemas.errors import (
-    DEADLINE_EXCEEDED,
-    DROPPED,
-    INVALID_INPUT,
-    OVERLOADED,
-    InferenceError,
-    ProtocolError,
-)
+from inferlane_schemas import errors
 from inferlane_schemas.wire.client import Allow, Open, Outcome, Pause, Restore, Resume, Run
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Limits
@@ -46,9 +39,9 @@ from inferlane_schemas.wire.worker import Answer
 from inferlane_transport.segments import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
-_GONE = Failure(DROPPED, "its producer went away before it was answered")
-_CANCELLED = Failure(DROPPED, "cancelled by its sender")
-_EXPIRED = Failure(DEADLINE_EXCEEDED, "its sender stopped waiting for it")
+_GONE = Failure(errors.DROPPED, "its producer went away before it was answered")
+_CANCELLED = Failure(errors.DROPPED, "cancelled by its sender")
+_EXPIRED = Failure(errors.DEADLINE_EXCEEDED, "its sender stopped waiting for it")
 # This many failed requests may wait for their turn in a stream although the broker is full.
 _MAX_WAITING_ERRORS = 16
 
@@ -106,7 +99,7 @@ class Stream:
         if not self._listening:
             return
         if self.ending:
-            raise ProtocolError("a run came after the end of the stream")
+            raise errors.ProtocolError("a run came after the end of the stream")
         check_position(run, self.next_seq, self.opening.ordered)
         if self._sender and self._sender.busy:
             self._paused_for_sender = True
@@ -197,7 +190,7 @@ class Stream:
             self._backlog.make_room(lambda: 0 if self._admission.admits(self, count, size) else count, now)
         if self.opening.overflow == "block" or self._admission.admits(self, count, size):
             return None
-        return Failure(DROPPED if self._backlog else OVERLOADED, _FULL)
+        return Failure(errors.DROPPED if self._backlog else errors.OVERLOADED, _FULL)
 
     def _may_wait(self, count: int) -> bool:
         """Whether a full broker admits a failed run: its outcome leaves at once, or few others wait."""
@@ -227,8 +220,8 @@ class Stream:
             or self.next_seq != opening.seq
             or (opening.ordered and kept.seq >= opening.seq)
         ):
-            raise InferenceError(
-                INVALID_INPUT, "kept requests lie before the stream's seq, and precede its runs"
+            raise errors.InferenceError(
+                errors.INVALID_INPUT, "kept requests lie before the stream's seq, and precede its runs"
             )
         check_run(kept.tensors, 1, parts, self._limits)
         if self._sender:

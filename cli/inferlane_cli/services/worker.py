@@ -8,13 +8,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 
 from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
-from inferlane_cli.supervisor.sizing import (
-    NO_MODEL,
-    Definition,
-    WorkerSpec,
-    definitions_in,
-    lone_worker_specs,
-)
+from inferlane_cli.supervisor import sizing
 from inferlane_cli.supervisor.supervisor import Child
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.errors import SetupError
@@ -49,8 +43,10 @@ class WorkerService(PoolHooks):
         self._initial: list[Child] = []
         name = f"{socket.gethostname()}-{os.getpid()}"
 
-        def sizer(definitions: Mapping[str, Definition], _: Sequence[WorkerSpec]) -> list[WorkerSpec]:
-            return lone_worker_specs(definitions, name, device, threads, usable_cpus())
+        def sizer(
+            definitions: Mapping[str, sizing.Definition], _: Sequence[sizing.WorkerSpec]
+        ) -> list[sizing.WorkerSpec]:
+            return sizing.lone_worker_specs(definitions, name, device, threads, usable_cpus())
 
         self._pool = WorkerPool(self, sizer, brokers, credentials, [], has_own_broker=False)
 
@@ -104,8 +100,8 @@ class WorkerService(PoolHooks):
     # For the reloader
 
     def read(self) -> Reading:
-        if not definitions_in((reading := self._read()).config):
-            raise SetupError(NO_MODEL)
+        if not sizing.definitions_in((reading := self._read()).config):
+            raise SetupError(sizing.NO_MODEL)
         return reading
 
     def show_errors(self, errors: Mapping[str, str]) -> None:

@@ -15,14 +15,8 @@ from inferlane import Frame, InferenceError, Result
 from inferlane_gateway.forwarding.forwarder import Forwarder, StreamPosition
 from inferlane_gateway.forwarding.streams import Request, StreamSender, bare_error
 from inferlane_gateway.memory.budget import Reservation
+from inferlane_gateway.protocols.zeromq import requests
 from inferlane_gateway.protocols.zeromq.replies import IncomingRequest
-from inferlane_gateway.protocols.zeromq.requests import (
-    ErrorLog,
-    read_array,
-    read_header,
-    read_payload,
-    set_limits,
-)
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import GatewayConfig
 from inferlane_schemas.errors import DROPPED, SetupError, quoted
@@ -51,13 +45,13 @@ class ImageZmq:
     def __init__(self, forwarder: Forwarder, config: GatewayConfig) -> None:
         self._forwarder = forwarder
         self._config = config
-        self._error_log = ErrorLog("imagezmq")
+        self._error_log = requests.ErrorLog("imagezmq")
         self._reservations: WeakKeyDictionary[StreamSender, deque[Reservation]] = WeakKeyDictionary()
 
     async def handle(self, incoming: IncomingRequest) -> list[bytes]:
         reply: dict[str, object] = {"stream": None, "seq": None, "error": None, "outputs": {}}
         try:
-            header = read_header(incoming.parts, _Header)
+            header = requests.read_header(incoming.parts, _Header)
             reply["stream"] = header.stream or None
             reservation = incoming.admit()
             request = self._request(header, incoming.parts)
@@ -80,7 +74,7 @@ class ImageZmq:
         """Take a PUB sender's images while the block runs."""
         check_endpoint(endpoint)
         with zmq.asyncio.Context.instance().socket(zmq.SUB) as subscriber:
-            set_limits(subscriber, self._forwarder.budget.max_request_bytes)
+            requests.set_limits(subscriber, self._forwarder.budget.max_request_bytes)
             subscriber.ipv6 = "[" in endpoint
             # A sender that loses power never closes its connection, and a subscriber never writes to it.
             subscriber.tcp_keepalive, subscriber.tcp_keepalive_idle = 1, 10
@@ -107,7 +101,7 @@ class ImageZmq:
         """A PUB sender takes no backpressure, so the stream drops its oldest images."""
         stream = None
         try:
-            header = read_header(parts, _Header)
+            header = requests.read_header(parts, _Header)
             stream = self._forwarder.streams.open(await self._model(), header.stream, "drop_oldest")
             reservations = self._reservations.setdefault(stream, deque())
             while len(reservations) >= _KEPT_IMAGES + stream.unsent:
@@ -133,11 +127,11 @@ class ImageZmq:
 
     def _request(self, header: _Header, parts: list[memoryview]) -> Request:
         try:
-            data = read_payload(parts)
+            data = requests.read_payload(parts)
             self._forwarder.budget.check_size(len(data), "the image")
             if header.dtype is None:
                 return Request(Frame.encoded(data))
-            return Request(self._feed(read_array(header.dtype, header.shape, data)))
+            return Request(self._feed(requests.read_array(header.dtype, header.shape, data)))
         except InferenceError as error:
             return Request(bare_error(error))
 

@@ -7,17 +7,9 @@ from pathlib import Path
 import onnx
 from msgspec.structs import replace
 
+from inferlane_cli.commands.optimize import judging
 from inferlane_cli.commands.optimize.candidates import Maker, candidates, quietly
 from inferlane_cli.commands.optimize.graphs import served_graph
-from inferlane_cli.commands.optimize.judging import (
-    Closeness,
-    Outputs,
-    Stopwatch,
-    Tolerance,
-    compare,
-    outputs_of,
-    scores_of,
-)
 from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
@@ -39,14 +31,16 @@ class Candidate:
     fault: str | None
     # Both are None if the candidate could not be made or executed.
     speedup: float | None = None
-    closeness: Closeness | None = None
+    closeness: judging.Closeness | None = None
     batched: bool = False
     # It is fast and safe, and only its outputs are too far off.
     near_miss: bool = False
 
 
 class Search:
-    def __init__(self, name: str, config: ModelConfig, sources: Sequence[str], tolerance: Tolerance) -> None:
+    def __init__(
+        self, name: str, config: ModelConfig, sources: Sequence[str], tolerance: judging.Tolerance
+    ) -> None:
         self._name, self._tolerance = name, tolerance
         # Even with `batching = "on"`, each candidate is tested for whether its rows are independent.
         self._config = replace(config, batching="auto")
@@ -56,14 +50,14 @@ class Search:
         self._expected = [self._original_outputs(sample) for sample in self.judging]
         for sample in self.calibrating:
             self._original_outputs(sample)
-        if tolerance.min_agreement is not None and scores_of(self._expected[0]) is None:
+        if tolerance.min_agreement is not None and judging.scores_of(self._expected[0]) is None:
             raise SetupError(f"{quoted(name)} gives no class scores for --min-agreement; use --max-error")
-        self.stopwatch = Stopwatch(self.original, self.judging, self.must_batch)
+        self.stopwatch = judging.Stopwatch(self.original, self.judging, self.must_batch)
         self._graph = served_graph(config)
 
-    def _original_outputs(self, sample: Sample) -> Outputs:
+    def _original_outputs(self, sample: Sample) -> judging.Outputs:
         try:
-            return outputs_of(self.original, sample.feed)
+            return judging.outputs_of(self.original, sample.feed)
         except ExecutionError as error:
             raise SetupError(printable(f"{sample.source}: the model fails on it: {error}")) from None
 
@@ -86,7 +80,9 @@ class Search:
             return Candidate(name, f"could not be made: {reason(error)[:300] or type(error).__name__}")
         try:
             model = load_model(self._name, replace(self._config, path=path), "cpu", 1)
-            closeness = compare(self._expected, [outputs_of(model, sample.feed) for sample in self.judging])
+            closeness = judging.compare(
+                self._expected, [judging.outputs_of(model, sample.feed) for sample in self.judging]
+            )
             speedup = self.stopwatch.speedup(model)
         except (SetupError, ExecutionError, KeyError) as error:
             return Candidate(name, f"does not run: {str(error)[:300]}")

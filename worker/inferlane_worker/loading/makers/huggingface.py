@@ -10,17 +10,7 @@ from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.rules import ByEdges, Size
-from inferlane_worker.loading.makers.fitting import (
-    Fraction,
-    Keys,
-    Length,
-    Levels,
-    Pair,
-    normalised,
-    recipe_from,
-    resize_then_crop,
-    stretch,
-)
+from inferlane_worker.loading.makers import fitting
 from inferlane_worker.loading.makers.processors import PROCESSORS, Processor
 
 # By Pillow's number for each.
@@ -38,7 +28,7 @@ _READ_BY_ALL = {
 _CONVNEXT_STRETCHES = 384
 
 # One number, a height and a width, or edges by their names.
-Lengths = Length | Pair | dict[str, Length | None]
+Lengths = fitting.Length | fitting.Pair | dict[str, fitting.Length | None]
 
 
 class _Sizing(msgspec.Struct):
@@ -46,16 +36,16 @@ class _Sizing(msgspec.Struct):
     do_resize: bool = True
     do_center_crop: bool = False
     crop_size: Lengths = 224
-    crop_pct: Fraction = 1.0
-    max_size: Length = 1333
+    crop_pct: fitting.Fraction = 1.0
+    max_size: fitting.Length = 1333
     use_square_size: bool = False
     do_pad: bool = False
     pad_size: Lengths | None = None
 
 
 class _Values(msgspec.Struct):
-    image_mean: Levels | None = None
-    image_std: Levels | None = None
+    image_mean: fitting.Levels | None = None
+    image_std: fitting.Levels | None = None
     do_rescale: bool = True
     rescale_factor: Annotated[float, msgspec.Meta(gt=0)] = 1 / 255
     do_normalize: bool = True
@@ -72,14 +62,14 @@ def recipe(origin: str, content: Mapping[str, Any], model_type: object, port: Po
         read = processor.defaults.keys() | _READ_BY_ALL
         given = processor.defaults | {key: value for key, value in given.items() if key in read}
 
-    def sizing() -> Keys:
+    def sizing() -> fitting.Keys:
         if processor:
             return _sizing(msgspec.convert(given, _Sizing), processor)
         if name:
             raise ValueError(f"Inferlane cannot follow its processor, {quoted(name)}")
         raise ValueError("it has no image_processor_type, and no config.json names a known model_type")
 
-    return recipe_from(
+    return fitting.recipe_from(
         origin,
         port,
         sizing,
@@ -100,7 +90,7 @@ def _processor(name: str, model_type: object) -> Processor | None:
     return next((each for each in PROCESSORS.values() if model_type in each.model_types), None)
 
 
-def _sizing(sizing: _Sizing, processor: Processor) -> Keys:
+def _sizing(sizing: _Sizing, processor: Processor) -> fitting.Keys:
     if not sizing.do_resize:
         raise ValueError("do_resize is false, so it does not say how frames are sized")
     edges = _edges(sizing.size, square=processor.sizing == "square")
@@ -114,16 +104,16 @@ def _sizing(sizing: _Sizing, processor: Processor) -> Keys:
 
     if processor.sizing == "convnext" and shorter:
         if shorter >= _CONVNEXT_STRETCHES:
-            return stretch((shorter, shorter))
-        return resize_then_crop(int(shorter / sizing.crop_pct), (shorter, shorter))
+            return fitting.stretch((shorter, shorter))
+        return fitting.resize_then_crop(int(shorter / sizing.crop_pct), (shorter, shorter))
     if processor.sizing == "detr" and shorter and "longest_edge" in edges:
         return {"rule": ByEdges(shorter, edges["longest_edge"], processor.step)}
     if sizing.do_center_crop:
         resized = exact or (shorter if processor.sizing == "shorter" else None)
         if resized and (crop := _exact(_edges(sizing.crop_size, square=True))):
-            return resize_then_crop(resized, crop)
+            return fitting.resize_then_crop(resized, crop)
     elif exact and processor.sizing != "convnext":
-        return stretch(exact)
+        return fitting.stretch(exact)
     cropped = f"a crop_size of {sizing.crop_size}" if sizing.do_center_crop else "no crop"
     raise ValueError(f"Inferlane cannot follow its size of {sizing.size} with {cropped}")
 
@@ -140,16 +130,16 @@ def _exact(edges: dict[str, int]) -> Size | None:
     return (edges["width"], edges["height"]) if edges.keys() == {"width", "height"} else None
 
 
-def _filter(number: object) -> Keys:
+def _filter(number: object) -> fitting.Keys:
     if not isinstance(number, int) or number not in _FILTERS:
         raise ValueError(f"its resample is {number!r}, and Inferlane has Pillow's filters 0 to 4")
     return {"interpolation": _FILTERS[number], "antialias": True}
 
 
-def _values(values: _Values) -> Keys:
-    mean: Levels = 0.0
-    std: Levels = 1.0
+def _values(values: _Values) -> fitting.Keys:
+    mean: fitting.Levels = 0.0
+    std: fitting.Levels = 1.0
     if values.do_normalize and values.image_mean is not None and values.image_std is not None:
         mean, std = values.image_mean, values.image_std
-    keys = normalised(mean, std, values.rescale_factor if values.do_rescale else 1)
+    keys = fitting.normalised(mean, std, values.rescale_factor if values.do_rescale else 1)
     return keys | {"color": "bgr"} if values.do_flip_channel_order else keys

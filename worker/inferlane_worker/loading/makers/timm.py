@@ -9,16 +9,7 @@ import msgspec
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
-from inferlane_worker.loading.makers.fitting import (
-    Fraction,
-    Keys,
-    Length,
-    Levels,
-    fixed_axes,
-    normalised,
-    recipe_from,
-    resize_then_crop,
-)
+from inferlane_worker.loading.makers import fitting
 
 _FILTERS = {
     "nearest": "nearest",
@@ -31,16 +22,16 @@ _FILTERS = {
 
 class _Sizing(msgspec.Struct):
     # Channels, height and width.
-    input_size: tuple[Length, Length, Length]
-    test_input_size: tuple[Length, Length, Length] | None = None
-    crop_pct: Fraction = 0.875
-    test_crop_pct: Fraction | None = None
+    input_size: tuple[fitting.Length, fitting.Length, fitting.Length]
+    test_input_size: tuple[fitting.Length, fitting.Length, fitting.Length] | None = None
+    crop_pct: fitting.Fraction = 0.875
+    test_crop_pct: fitting.Fraction | None = None
     crop_mode: str = "center"
 
 
 class _Values(msgspec.Struct):
-    mean: Levels = msgspec.field(default_factory=lambda: [0.485, 0.456, 0.406])
-    std: Levels = msgspec.field(default_factory=lambda: [0.229, 0.224, 0.225])
+    mean: fitting.Levels = msgspec.field(default_factory=lambda: [0.485, 0.456, 0.406])
+    std: fitting.Levels = msgspec.field(default_factory=lambda: [0.229, 0.224, 0.225])
 
 
 def settings_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -54,12 +45,12 @@ def settings_in(config: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def recipe(origin: str, settings: dict[str, Any], port: Port) -> Recipe:
-    return recipe_from(
+    return fitting.recipe_from(
         origin,
         port,
         lambda: _sizing(msgspec.convert(settings, _Sizing), port),
         lambda: _filter(str(settings.get("interpolation", "bicubic"))),
-        lambda: normalised(*msgspec.structs.astuple(msgspec.convert(settings, _Values))),
+        lambda: fitting.normalised(*msgspec.structs.astuple(msgspec.convert(settings, _Values))),
     )
 
 
@@ -73,20 +64,20 @@ def names(config: Mapping[str, Any]) -> Any:
     return {index: described.get(str(name), name) for index, name in numbered}
 
 
-def _sizing(sizing: _Sizing, port: Port) -> Keys:
+def _sizing(sizing: _Sizing, port: Port) -> fitting.Keys:
     (_, height, width), fraction = sizing.input_size, sizing.crop_pct
     # Many models score best at a second, larger size. An export at that size gets its crop too.
-    if (test := sizing.test_input_size) and (width, height) != fixed_axes(port) == (test[2], test[1]):
+    if (test := sizing.test_input_size) and (width, height) != fitting.fixed_axes(port) == (test[2], test[1]):
         (_, height, width), fraction = test, sizing.test_crop_pct or fraction
     resized = math.floor(width / fraction), math.floor(height / fraction)
     if sizing.crop_mode == "squash":
-        return resize_then_crop(resized, (width, height), half_to_even=True)
+        return fitting.resize_then_crop(resized, (width, height), half_to_even=True)
     if sizing.crop_mode == "center" and width == height:
-        return resize_then_crop(resized[0], (width, height), half_to_even=True)
+        return fitting.resize_then_crop(resized[0], (width, height), half_to_even=True)
     raise ValueError(f"Inferlane cannot follow its crop_mode {quoted(sizing.crop_mode)} at {width}x{height}")
 
 
-def _filter(name: str) -> Keys:
+def _filter(name: str) -> fitting.Keys:
     if name not in _FILTERS:
         raise ValueError(f"its interpolation {quoted(name)} is none of {', '.join(_FILTERS)}")
     return {"interpolation": _FILTERS[name], "antialias": True}

@@ -11,16 +11,7 @@ from inferlane_schemas.wire.metadata import read_literal
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.images.rules import Size, ThinBars
-from inferlane_worker.loading.makers.fitting import (
-    Keys,
-    Length,
-    Pair,
-    fixed_axes,
-    normalised,
-    recipe_from,
-    resize_then_crop,
-    stretch,
-)
+from inferlane_worker.loading.makers import fitting
 
 ORIGIN = "the Ultralytics metadata"
 _LETTERBOXED_TASKS = ("detect", "segment", "semantic", "pose", "obb")
@@ -36,12 +27,12 @@ def recipe(metadata: Mapping[str, str], port: Port, outputs: Sequence[Port]) -> 
     task = metadata.get("task") or ("detect" if len(outputs[0].shape or ()) == 3 else "")
     # Older exports of RT-DETR name it only in their description.
     is_detr = bool(re.search("rt-?detr", metadata.get("head") or metadata.get("description", ""), re.I))
-    return recipe_from(
+    return fitting.recipe_from(
         ORIGIN,
         port,
         lambda: _resizing(task, is_detr),
         lambda: _sizing(metadata, port, task, is_detr),
-        lambda: normalised(0, 1),
+        lambda: fitting.normalised(0, 1),
     )
 
 
@@ -49,7 +40,7 @@ def names(metadata: Mapping[str, str]) -> Any:
     return _literal(metadata, "names", dict[int, str | int] | list[str | int]) if "names" in metadata else []
 
 
-def _resizing(task: str, is_detr: bool) -> Keys:
+def _resizing(task: str, is_detr: bool) -> fitting.Keys:
     if task == "classify":
         return {"resize": "center_crop", "antialias": True}
     if task == "depth" or is_detr:
@@ -61,22 +52,26 @@ def _resizing(task: str, is_detr: bool) -> Keys:
     )
 
 
-def _sizing(metadata: Mapping[str, str], port: Port, task: str, is_detr: bool) -> Keys:
+def _sizing(metadata: Mapping[str, str], port: Port, task: str, is_detr: bool) -> fitting.Keys:
     size = _size(metadata, port)
     if task == "classify":
-        return resize_then_crop(size[0], size, half_to_even=True) if size[0] == size[1] else stretch(size)
-    keys: Keys = {"width": size[0], "height": size[1]}
-    if task in _LETTERBOXED_TASKS and not is_detr and fixed_axes(port) == (None, None):
-        stride = _literal(metadata, "stride", Length)
+        return (
+            fitting.resize_then_crop(size[0], size, half_to_even=True)
+            if size[0] == size[1]
+            else fitting.stretch(size)
+        )
+    keys: fitting.Keys = {"width": size[0], "height": size[1]}
+    if task in _LETTERBOXED_TASKS and not is_detr and fitting.fixed_axes(port) == (None, None):
+        stride = _literal(metadata, "stride", fitting.Length)
         keys |= {"multiple_of": stride, "rule": ThinBars(size, stride)}
     return keys
 
 
 def _size(metadata: Mapping[str, str], port: Port) -> Size:
-    width, height = fixed_axes(port)
+    width, height = fitting.fixed_axes(port)
     if "imgsz" not in metadata and width and height:
         return width, height
-    size = _literal(metadata, "imgsz", Length | Pair)
+    size = _literal(metadata, "imgsz", fitting.Length | fitting.Pair)
     return (size, size) if isinstance(size, int) else (size[1], size[0])
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from inferlane_worker.loading.batch_safety.rules import values
 from inferlane_worker.loading.batch_safety.rules.sizes import (
     Item,
     N,
@@ -16,18 +17,6 @@ from inferlane_worker.loading.batch_safety.rules.sizes import (
     quotient,
     with_rows,
 )
-from inferlane_worker.loading.batch_safety.rules.values import (
-    ACROSS,
-    COUNTS,
-    UNFOLLOWED,
-    Doubt,
-    Rule,
-    Rules,
-    Step,
-    Value,
-    named,
-    of_items,
-)
 
 # Exporters write "to the end" as some large number.
 _THE_END = 10**9
@@ -35,37 +24,37 @@ _THE_END = 10**9
 
 def as_size(item: Item) -> Size:
     if item is Unknown.COUNTED:
-        raise Doubt(COUNTS)
+        raise values.Doubt(values.COUNTS)
     return item if is_size(item) else fresh()
 
 
-def _shape(step: Step) -> Value:
-    return of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
+def _shape(step: values.Step) -> values.Value:
+    return values.of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
 
 
-def _size(step: Step) -> Value:
-    return of_items(product(step[0].dims))
+def _size(step: values.Step) -> values.Value:
+    return values.of_items(product(step[0].dims))
 
 
-def _outer_at(source: Value, shape: Sequence[Size], axis: int) -> Size | None:
+def _outer_at(source: values.Value, shape: Sequence[Size], axis: int) -> Size | None:
     """The `outer` with which `source`'s elements, in their order, have their rows on this axis of `shape`."""
     outer = quotient(product([*source.dims[: source.axis], source.outer]), product(shape[:axis]))
     return outer if outer is not None and quotient(shape[axis], product([outer, N])) is not None else None
 
 
-def regrouped(source: Value, shape: Sequence[Size]) -> Value:
+def regrouped(source: values.Value, shape: Sequence[Size]) -> values.Value:
     """The same elements in the same order, under another shape."""
-    axis = Value(tuple(shape)).axis
+    axis = values.Value(tuple(shape)).axis
     if source.axis is None:
         if axis is not None:
-            raise Doubt(COUNTS)
-        return Value(tuple(shape))
+            raise values.Doubt(values.COUNTS)
+        return values.Value(tuple(shape))
     if axis is None or (outer := _outer_at(source, shape, axis)) is None:
-        raise Doubt("does not keep the rows on an axis of their own")
-    return Value(tuple(shape), outer)
+        raise values.Doubt("does not keep the rows on an axis of their own")
+    return values.Value(tuple(shape), outer)
 
 
-def _reshape(step: Step) -> Value:
+def _reshape(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source, target = step[0], step.vector(1, "shape") or []
     copies = not step.attribute("allowzero")
@@ -83,7 +72,7 @@ def _reshape(step: Step) -> Value:
     return regrouped(source, shape)
 
 
-def _recover_rows(step: Step, shape: list[Size], target: list[Item], rows: int) -> list[Size]:
+def _recover_rows(step: values.Step, shape: list[Size], target: list[Item], rows: int) -> list[Size]:
     """Find the size in a fixed-batch target that holds the row count. Any that fits is correct."""
     options = []
     for axis, size in enumerate(shape):
@@ -102,25 +91,25 @@ def _recover_rows(step: Step, shape: list[Size], target: list[Item], rows: int) 
     return option
 
 
-def _flatten(step: Step) -> Value:
+def _flatten(step: values.Step) -> values.Value:
     dims, axis = step[0].dims, step.attribute("axis", 1)
     return regrouped(step[0], [product(dims[:axis]), product(dims[axis:])])
 
 
-def _squeeze(step: Step) -> Value:
+def _squeeze(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source = step[0]
     if not (axes := step.integers(1, "axes")):
         if source.axis is not None:
-            raise Doubt("removes the row axis when there is one row")
+            raise values.Doubt("removes the row axis when there is one row")
         if not all(isinstance(size, int) for size in source.dims):
-            raise Doubt(UNFOLLOWED)
+            raise values.Doubt(values.UNFOLLOWED)
         axes = [axis for axis, size in enumerate(source.dims) if size == 1]
     gone = source.non_row_axes(axes)
     return source.reshaped(size for axis, size in enumerate(source.dims) if axis not in gone)
 
 
-def _unsqueeze(step: Step) -> Value:
+def _unsqueeze(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     shape, axes = list(step[0].dims), step.integers(1, "axes") or []
     for axis in sorted(range(len(shape) + len(axes))[axis] for axis in axes):
@@ -128,15 +117,15 @@ def _unsqueeze(step: Step) -> Value:
     return step[0].reshaped(shape)
 
 
-def _transpose(step: Step) -> Value:
+def _transpose(step: values.Step) -> values.Value:
     dims = step[0].dims
     order = step.attribute("perm") or range(len(dims))[::-1]
     if sorted(order) != list(range(len(dims))):
-        raise Doubt(UNFOLLOWED)
+        raise values.Doubt(values.UNFOLLOWED)
     return step[0].reshaped(dims[axis] for axis in order)
 
 
-def _concat(step: Step) -> Value:
+def _concat(step: values.Step) -> values.Value:
     like = step.first_with_rows(step.given())
     [axis] = like.non_row_axes([step.attribute("axis", 1)])
     lengths = [step.aligned(position, like.axis or 0, like).dims[axis] for position in step.given()]
@@ -147,7 +136,7 @@ def _concat(step: Step) -> Value:
     return like.with_size(axis, product([lengths[0], len(lengths)]) if equal else derived("sum", *lengths))
 
 
-def _split(step: Step) -> list[Value]:
+def _split(step: values.Step) -> list[values.Value]:
     step.rows_only_in(0)
     source, parts = step[0], len(step.node.output)
     [axis] = source.non_row_axes([step.attribute("axis", 0)])
@@ -157,7 +146,7 @@ def _split(step: Step) -> list[Value]:
     return [source.with_size(axis, fresh() if each is None else each) for _ in range(parts)]
 
 
-def _slice(step: Step) -> Value:
+def _slice(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source = step[0]
     starts, ends = step.vector(1, "starts") or [], step.vector(2, "ends") or []
@@ -171,10 +160,10 @@ def _slice(step: Step) -> Value:
             continue
         if source.from_front(axis) == source.axis:
             if not from_start or not step.is_fixed_size(end, size):
-                raise Doubt("picks rows by their place in the batch")
+                raise values.Doubt("picks rows by their place in the batch")
             step.note_size(2, index, len(ends))
         elif counts_rows(end):
-            raise Doubt(COUNTS)
+            raise values.Doubt(values.COUNTS)
         else:
             shape[axis] = _slice_length(size, start, end, stride)
     return source.reshaped(shape)
@@ -188,7 +177,7 @@ def _slice_length(size: Size, start: Item, end: Item, stride: Item) -> Size:
     return derived("slice", size, start, end, stride)
 
 
-def _pad(step: Step) -> Value:
+def _pad(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source, pads = step[0], step.vector(1, "pads") or []
     shape = list(source.dims)
@@ -205,17 +194,17 @@ def _pad(step: Step) -> Value:
     return source.reshaped(shape)
 
 
-def _tile(step: Step) -> Value:
+def _tile(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source, repeats = step[0], [as_size(item) for item in step.vector(1) or []]
     source.non_row_axes([axis for axis, times in enumerate(repeats) if times != 1])
     shape = tuple(product(pair) for pair in zip(source.dims, repeats, strict=True))
-    return Value(
+    return values.Value(
         shape, source.outer, repeated=frozenset(i for i, size in enumerate(source.dims) if size == 1)
     )
 
 
-def _expand(step: Step) -> Value:
+def _expand(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source, target = step[0], [as_size(item) for item in step.vector(1) or []]
     rank = max(len(source.dims), len(target))
@@ -225,31 +214,31 @@ def _expand(step: Step) -> Value:
     for axis, (old, new) in enumerate(zip(have, want, strict=True)):
         if counts_rows(old) and new not in (1, old):
             if not step.is_fixed_size(new, old):
-                raise Doubt(ACROSS)
+                raise values.Doubt(values.ACROSS)
             step.note_size(1, axis - rank + len(target), len(target))
         elif counts_rows(new) and old not in (1, new):
-            old = step.aligned(0, axis - rank + len(source.dims), Value((new,))).dims[axis - rank]
+            old = step.aligned(0, axis - rank + len(source.dims), values.Value((new,))).dims[axis - rank]
         shape.append(old if counts_rows(old) else broadcast(old, new))
-    return Value(
+    return values.Value(
         tuple(shape), source.outer, repeated=frozenset(i for i, size in enumerate(have) if size == 1)
     )
 
 
-def _constant_of_shape(step: Step) -> Value:
+def _constant_of_shape(step: values.Step) -> values.Value:
     step.rows_only_in()
     shape = tuple(as_size(item) for item in step.vector(0) or [])
-    return Value(shape, repeated=frozenset(range(len(shape))))
+    return values.Value(shape, repeated=frozenset(range(len(shape))))
 
 
-def _range(step: Step) -> Value:
+def _range(step: values.Step) -> values.Value:
     step.rows_only_in()
     [start], [limit], [delta] = (step.vector(position) or [] for position in range(3))
     if start == 0 and delta == 1 and is_size(limit):
-        return Value((limit,))
-    return Value((derived("range", start, limit, delta),))
+        return values.Value((limit,))
+    return values.Value((derived("range", start, limit, delta),))
 
 
-def _check_interpolation(step: Step) -> None:
+def _check_interpolation(step: values.Step) -> None:
     """Refuse a linear or cubic Resize whose kernel treats the row axis as an axis of the picture.
 
     Even at a scale of 1, such a kernel adds the next row with a weight of 0, and 0 times NaN or infinity is
@@ -262,18 +251,18 @@ def _check_interpolation(step: Step) -> None:
     if source.axis == 0 and len(source.dims) >= 4:
         return
     if step.fixed_rows != 1:
-        raise Doubt("interpolates along the row axis, so a NaN or infinity would reach other rows")
+        raise values.Doubt("interpolates along the row axis, so a NaN or infinity would reach other rows")
     step.note_single_row()
 
 
-def _resize(step: Step) -> Value:
+def _resize(step: values.Step) -> values.Value:
     step.rows_only_in(0)
     source = step[0]
     mode = step.attribute("coordinate_transformation_mode", b"")
     # These sample between or beside the rows even when their number stays the same.
     shifts = mode == b"tf_half_pixel_for_nn" and step.attribute("nearest_mode") != b"floor"
     if shifts or mode == b"tf_crop_and_resize":
-        raise Doubt("may sample across rows")
+        raise values.Doubt("may sample across rows")
     _check_interpolation(step)
     shape = list(source.dims)
     axes = [source.from_front(axis) for axis in step.attribute("axes") or range(len(shape))]
@@ -289,30 +278,30 @@ def _resize(step: Step) -> Value:
     for index, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
         if axis != source.axis:
             if counts_rows(size):
-                raise Doubt(COUNTS)
+                raise values.Doubt(values.COUNTS)
             shape[axis] = as_size(size) if stretches else fresh()
         elif stretches and step.is_fixed_size(size, shape[axis]):
             step.note_size(3, index, len(sizes))
         elif not stretches or size != shape[axis]:
-            raise Doubt(ACROSS)
+            raise values.Doubt(values.ACROSS)
     return source.reshaped(shape)
 
 
-RULES: Rules = {
-    "Shape": Rule(_shape, (0,)),
-    "Size": Rule(_size, (0,)),
-    "Reshape": Rule(_reshape, (1,)),
-    "Flatten": Rule(_flatten),
-    "Squeeze": Rule(_squeeze),
-    "Unsqueeze": Rule(_unsqueeze),
-    "Transpose": Rule(_transpose),
-    "Concat": Rule(_concat),
-    "Split": Rule(_split),
-    "Slice": Rule(_slice, (2,)),
-    "Pad": Rule(_pad),
-    "Tile": Rule(_tile, (1,)),
-    "Expand": Rule(_expand, (1,)),
-    "ConstantOfShape": Rule(_constant_of_shape, (0,)),
-    "Range": Rule(_range),
-    **named("Resize Upsample", Rule(_resize, (3,))),
+RULES: values.Rules = {
+    "Shape": values.Rule(_shape, (0,)),
+    "Size": values.Rule(_size, (0,)),
+    "Reshape": values.Rule(_reshape, (1,)),
+    "Flatten": values.Rule(_flatten),
+    "Squeeze": values.Rule(_squeeze),
+    "Unsqueeze": values.Rule(_unsqueeze),
+    "Transpose": values.Rule(_transpose),
+    "Concat": values.Rule(_concat),
+    "Split": values.Rule(_split),
+    "Slice": values.Rule(_slice, (2,)),
+    "Pad": values.Rule(_pad),
+    "Tile": values.Rule(_tile, (1,)),
+    "Expand": values.Rule(_expand, (1,)),
+    "ConstantOfShape": values.Rule(_constant_of_shape, (0,)),
+    "Range": values.Rule(_range),
+    **values.named("Resize Upsample", values.Rule(_resize, (3,))),
 }
