@@ -49,11 +49,11 @@ plugins:
         python:
           paths: [../../client, ../../schemas]
           options:
-            filters: ["!^_"]
+            # The last two are for the gateway.
+            filters: ["!^_", "!^send_singly$", "!^expect_any_size$"]
             heading_level: 3
             preload_modules: [inferlane_schemas]
             members_order: source
-            merge_init_into_class: true
             separate_signature: true
             show_root_full_path: false
             show_root_heading: true

@@ -10,17 +10,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quoted
-from inferlane_schemas.wire.images import (
-    JPEG_START,
-    PNG_START,
-    Box,
-    Format,
-    ImageSpec,
-    Matrix,
-    Range,
-    RawFormat,
-    plane_shapes,
-)
+from inferlane_schemas.wire import images
 from inferlane_schemas.wire.sizes import describe
 
 Bytes = bytes | bytearray | memoryview | Array
@@ -30,7 +20,7 @@ Bytes = bytes | bytearray | memoryview | Array
 class Pixels:
     """What a frame and all its crops share. Planes are [N,H,W,C]; an encoded image is one flat plane."""
 
-    spec: ImageSpec
+    spec: images.ImageSpec
     planes: tuple[Array, ...]
 
 
@@ -45,20 +35,22 @@ class Frame:
 
     __slots__ = ("_box", "_pixels")
 
-    def __init__(self, pixels: Pixels, box: Box | None = None, /) -> None:
+    def __init__(self, pixels: Pixels, box: images.Box | None = None, /) -> None:
         if not isinstance(pixels, Pixels):
             raise TypeError("make a Frame with Frame.rgb, Frame.nv12 or another of its class methods")
         self._pixels = pixels
         self._box = box
 
     @classmethod
-    def nv12(cls, y: Array, uv: Array, *, matrix: Matrix = "bt601", range: Range = "limited") -> "Frame":
+    def nv12(
+        cls, y: Array, uv: Array, *, matrix: images.Matrix = "bt601", range: images.Range = "limited"
+    ) -> "Frame":
         """A luma plane, and interleaved chroma of half its size each way: [H/2,W/2,2] or [H/2,W]."""
         return cls(_raw("nv12", [y, uv], matrix, range))
 
     @classmethod
     def i420(
-        cls, y: Array, u: Array, v: Array, *, matrix: Matrix = "bt601", range: Range = "limited"
+        cls, y: Array, u: Array, v: Array, *, matrix: images.Matrix = "bt601", range: images.Range = "limited"
     ) -> "Frame":
         """A luma plane, and two chroma planes of half its size each way."""
         return cls(_raw("i420", [y, u, v], matrix, range))
@@ -82,34 +74,34 @@ class Frame:
     def encoded(cls, data: Bytes) -> "Frame":
         """The bytes of a JPEG or PNG file. The worker decodes them."""
         flat = _flat("encoded", data)
-        if not (start := flat[:8].tobytes()).startswith((JPEG_START, PNG_START)):
+        if not (start := flat[:8].tobytes()).startswith((images.JPEG_START, images.PNG_START)):
             raise _invalid(f"encoded frame: expected JPEG or PNG, got bytes starting with {start!r}")
-        return cls(Pixels(ImageSpec("encoded"), (flat,)))
+        return cls(Pixels(images.ImageSpec("encoded"), (flat,)))
 
     @classmethod
     def from_buffer(
         cls,
         data: Bytes,
-        format: RawFormat,
+        format: images.RawFormat,
         width: int,
         height: int,
         *,
         stride: int | None = None,
         padded_height: int | None = None,
-        matrix: Matrix = "bt601",
-        range: Range = "limited",
+        matrix: images.Matrix = "bt601",
+        range: images.Range = "limited",
     ) -> "Frame":
         """One frame of `width` by `height` pixels in any raw `format`, with its planes in turn in `data`.
 
         `stride` is the bytes from one row of the first plane to the next, and `padded_height` the rows that
         are stored for it. Chroma planes have half those rows, and in I420 half the stride.
         """
-        _check_choice("format", format, RawFormat)
+        _check_choice("format", format, images.RawFormat)
         width, height = _whole("width", width, 1), _whole("height", height, 1)
         rows = height if padded_height is None else _whole("padded_height", padded_height, height)
         flat = _flat(format, data)
         planes, start = [], 0
-        for name, shape in plane_shapes(format, width, height).items():
+        for name, shape in images.plane_shapes(format, width, height).items():
             step = row_bytes = shape[1] * shape[2]
             if stride is not None:
                 step = (stride + 1) // 2 if name in ("u", "v") else _whole("stride", stride, row_bytes)
@@ -124,7 +116,7 @@ class Frame:
         return cls(_raw(format, planes, matrix, range))
 
     @property
-    def format(self) -> Format:
+    def format(self) -> images.Format:
         """`"nv12"`, `"i420"`, `"rgb"`, `"bgr"`, `"gray"` or `"encoded"`."""
         return self._pixels.spec.format
 
@@ -141,18 +133,18 @@ class Frame:
     def crop(self, x: int, y: int, width: int, height: int) -> "Frame":
         """A view of a box, in pixels, that lies inside this frame. The worker checks an encoded image."""
         x, y = _whole("crop x", x, 0), _whole("crop y", y, 0)
-        box = Box(x, y, _whole("crop width", width, 1), _whole("crop height", height, 1))
-        if self.width and self.height and not Box(0, 0, self.width, self.height).holds(box):
+        box = images.Box(x, y, _whole("crop width", width, 1), _whole("crop height", height, 1))
+        if self.width and self.height and not images.Box(0, 0, self.width, self.height).holds(box):
             raise _invalid(f"crop {box} is outside the {self.width}x{self.height} frame")
         if self._box:
-            box = Box(self._box.x + box.x, self._box.y + box.y, box.width, box.height)
+            box = images.Box(self._box.x + box.x, self._box.y + box.y, box.width, box.height)
         return Frame(self._pixels, box)
 
     def __repr__(self) -> str:
         return f"<Frame {describe_pixels(self._pixels)}{f', crop {self._box}' if self._box else ''}>"
 
 
-def parts(frame: Frame) -> tuple[Pixels, Box | None]:
+def parts(frame: Frame) -> tuple[Pixels, images.Box | None]:
     """A frame's pixels and its crop, for packing."""
     return frame._pixels, frame._box
 
@@ -197,16 +189,19 @@ def _flat(format: str, data: Bytes) -> Array:
 
 
 def _raw(
-    format: RawFormat, values: list[Array], matrix: Matrix = "bt601", range: Range = "limited"
+    format: images.RawFormat,
+    values: list[Array],
+    matrix: images.Matrix = "bt601",
+    range: images.Range = "limited",
 ) -> Pixels:
-    _check_choice("matrix", matrix, Matrix)
-    _check_choice("range", range, Range)
+    _check_choice("matrix", matrix, images.Matrix)
+    _check_choice("range", range, images.Range)
     planes: list[Array] = []
-    for value, (name, (*_, channels)) in zip(values, plane_shapes(format, 1, 1).items(), strict=True):
+    for value, (name, (*_, channels)) in zip(values, images.plane_shapes(format, 1, 1).items(), strict=True):
         where = f"{format} frame: plane {quoted(name)}"
         planes.append(plane := _plane(where, value, channels))
         count, height, width, _ = planes[0].shape
-        rows, columns, _ = plane_shapes(format, width, height)[name]
+        rows, columns, _ = images.plane_shapes(format, width, height)[name]
         if plane.shape[1:3] != (rows, columns):
             raise _invalid(
                 f"{where} must be {columns}x{rows}, half of the {width}x{height} luma each way, "
@@ -214,7 +209,7 @@ def _raw(
             )
         if len(plane) != count:
             raise _invalid(f'{where} has a batch of {len(plane)}, but plane "y" has {count}')
-    return Pixels(ImageSpec(format, width, height, matrix, range, count), tuple(planes))
+    return Pixels(images.ImageSpec(format, width, height, matrix, range, count), tuple(planes))
 
 
 def _plane(where: str, value: object, channels: int) -> Array:

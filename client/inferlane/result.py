@@ -1,7 +1,5 @@
 """What a stream gives back for each request."""
 
-from collections.abc import Iterable
-from itertools import repeat
 from typing import Any
 
 import msgspec
@@ -92,8 +90,3 @@ class Result:
             f"{t.name!r}: {t.dtype}{list(t.shape)}" for t in self._received.outcome.tensors if not t.role
         )
         return f"Result(seq={self._seq}, outputs={{{outputs}}})"
-
-
-def results_of(received: ReceivedOutcome) -> Iterable[Result]:
-    outcome = received.outcome
-    return map(Result, repeat(received), range(outcome.seq, outcome.seq + outcome.count))

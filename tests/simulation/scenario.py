@@ -217,7 +217,7 @@ def simulate(seed, only=None, changing=True):
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
         (stream, "RUN_PACKAGES", scenario.run_packages),
-        (cursor, "WINDOW", scenario.window),
+        (cursor, "MAX_AHEAD", scenario.window),
         (credit, "MAX_UNREAD_BYTES", choice([40_000, 1 << 29])),
         (packing, "MIN_SLOT_BYTES", choice([16, 48])),
         (connections, "AWAY_S", _AWAY_S),

@@ -6,7 +6,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from inferlane.result import ReceivedOutcome, results_of
+from inferlane._common.inbox import results_of
+from inferlane._received import ReceivedOutcome
 from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.admission import Usage
 from inferlane_schemas.arrays.values import pack_values

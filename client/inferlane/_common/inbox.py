@@ -1,6 +1,8 @@
 """Outcomes that have arrived, until the caller reads them."""
 
 from collections import deque
+from collections.abc import Iterable
+from itertools import repeat
 
 from inferlane._received import ReceivedOutcome
 from inferlane.result import Result
@@ -8,6 +10,11 @@ from inferlane_schemas.wire.common import Failure
 
 # About what the Python objects around one run's outcome take.
 _OVERHEAD_BYTES = 512
+
+
+def results_of(received: ReceivedOutcome) -> Iterable[Result]:
+    outcome = received.outcome
+    return map(Result, repeat(received), range(outcome.seq, outcome.seq + outcome.count))
 
 
 class Inbox:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, get_args
 import msgspec
 
 from inferlane._common.broker_state import BrokerState
+from inferlane._common.inbox import results_of
 from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.state import ClientCore
 from inferlane._producer.ordered import OrderedStream
@@ -21,7 +22,7 @@ from inferlane._producer.packing import FeedLike, PortsNeeded, check_text, pack_
 from inferlane._producer.pending_run import PLAIN, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane._producer.unordered import Reply, UnorderedStream
-from inferlane.result import Result, results_of
+from inferlane.result import Result
 from inferlane_schemas.errors import (
     INVALID_INPUT,
     OVERLOADED,

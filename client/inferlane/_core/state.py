@@ -26,28 +26,9 @@ from inferlane._producer.packing import FeedLike
 from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane._producer.unordered import UnorderedStream
-from inferlane_schemas.errors import (
-    DEADLINE_EXCEEDED,
-    DROPPED,
-    UNAVAILABLE,
-    InferenceError,
-    ProtocolError,
-    quoted,
-)
+from inferlane_schemas import errors
+from inferlane_schemas.wire import client as wire
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire.client import (
-    Ask,
-    Cancel,
-    Flush,
-    Open,
-    Outcomes,
-    Pause,
-    Refused,
-    Requests,
-    Resume,
-    Run,
-    Subscribed,
-)
 from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.common import Failure, Heartbeat, Limits, Reset, Shared, Welcome
 from inferlane_schemas.wire.model_info import Port
@@ -65,7 +46,7 @@ _LATE_TICK_S = 0.5
 # A message takes no further run once it has this many runs or bytes.
 _MESSAGE_RUNS = 128
 _MESSAGE_BYTES = 1 << 20
-_CANCELLED = Failure(DROPPED, "cancelled by its sender")
+_CANCELLED = Failure(errors.DROPPED, "cancelled by its sender")
 
 
 class ClientCore:
@@ -77,7 +58,7 @@ class ClientCore:
         self.routing = Routing(client_id)
         self.streams, self.numbers = self.routing.streams, self.routing.numbers
         self.subscriptions: dict[int, SubscriptionState] = {}
-        self.asks: dict[int, tuple[Ask, dict[BrokerState, Status]]] = {}
+        self.asks: dict[int, tuple[wire.Ask, dict[BrokerState, Status]]] = {}
         # Each model's declared inputs, as last heard.
         self.ports: dict[str, tuple[Port, ...]] = {}
         self.unordered: dict[str, UnorderedStream] = {}
@@ -103,12 +84,12 @@ class ClientCore:
             # A join recognises the stream on any broker by its epoch. Others see that, so the id is hashed.
             number = next(self.numbers)
             epoch = sha256(f"{self._id} {number}".encode()).hexdigest()[:20]
-            opening = Open(number, model, "", epoch, ordered=False)
+            opening = wire.Open(number, model, "", epoch, ordered=False)
             stream = self.unordered[model] = UnorderedStream(opening, self.deferred, self._on_run)
             self.routing.add(stream)
         return stream
 
-    def open_ordered(self, opening: Open, terms: Terms, deadline_ms: float | None) -> OrderedStream:
+    def open_ordered(self, opening: wire.Open, terms: Terms, deadline_ms: float | None) -> OrderedStream:
         stream = OrderedStream(opening, terms, deadline_ms, self._on_run)
         self.routing.add(stream)
         stream.schedule()
@@ -134,7 +115,7 @@ class ClientCore:
 
     def ask(self, streams: bool) -> tuple[int, dict[BrokerState, Status]]:
         """Ask every broker. The replies gather in the dict, until the number is taken out of `asks`."""
-        ask = Ask(next(self.numbers), streams)
+        ask = wire.Ask(next(self.numbers), streams)
         self.asks[ask.id] = (ask, {})
         for broker in self.routing.brokers:
             broker.say(ask)
@@ -144,7 +125,7 @@ class ClientCore:
         if run := stream.forget(seq):
             stream.fail(run, self.too_late(stream) if expired else _CANCELLED)
             if run.sent:
-                stream.broker.say(Cancel(stream.number, run.seq, run.count, expired))
+                stream.broker.say(wire.Cancel(stream.number, run.seq, run.count, expired))
             stream.deliver_failures(stream.broker.welcome is not None)
 
     def close_stream(self, stream: ProducerStream, why: Failure, refused: bool = False) -> None:
@@ -161,7 +142,7 @@ class ClientCore:
         """While closing, ask brokers to close open windows, which would hold requests back for ever."""
         for stream in self.streams.values():
             if stream.opening.ordered and stream.opened and stream.runs and not stream.unsent:
-                stream.broker.say(Flush(stream.number))
+                stream.broker.say(wire.Flush(stream.number))
 
     def unsubscribe(self, subscription: SubscriptionState, why: Failure | None = None) -> None:
         if self.subscriptions.pop(subscription.number, None):
@@ -232,7 +213,7 @@ class ClientCore:
         self._heard = broker.heard = self.awake(now)
         broker.grace_s = 0.0
         match message:
-            case Outcomes():
+            case wire.Outcomes():
                 self._on_outcomes(broker, message, payload, now)
             case Welcome():
                 broker.on_welcome(message, now)
@@ -245,11 +226,11 @@ class ClientCore:
                     broker.say(Heartbeat())
                 self._tick_at = min(self._tick_at, now + message.heartbeat_ms / 1000)
                 self._review(now)
-            case Pause() if stream := self.streams.get(message.stream):
+            case wire.Pause() if stream := self.streams.get(message.stream):
                 stream.on_pause(message.seq)
                 if stream.leaving:
                     self.routing.on_answered(stream)
-            case Resume() if stream := self.streams.get(message.stream):
+            case wire.Resume() if stream := self.streams.get(message.stream):
                 stream.on_resume()
                 broker.say(message)
             case Heartbeat():
@@ -258,9 +239,9 @@ class ClientCore:
                     self._review(now)
             case Shared():
                 broker.arena.on_reply(message.accepted)
-            case Refused():
+            case wire.Refused():
                 self._on_refused(message)
-            case Subscribed() if subscribed := self.subscriptions.get(message.stream):
+            case wire.Subscribed() if subscribed := self.subscriptions.get(message.stream):
                 subscribed.on_subscribed(broker, message, now)
                 self._advance(subscribed, now)
             case Status() if asked := self.asks.get(message.id):
@@ -270,15 +251,15 @@ class ClientCore:
                 return False
         return True
 
-    def _on_refused(self, message: Refused) -> None:
+    def _on_refused(self, message: wire.Refused) -> None:
         if message.stream is None:
-            raise ProtocolError(message.error.message)
+            raise errors.ProtocolError(message.error.message)
         if stream := self.streams.get(message.stream):
             self.close_stream(stream, message.error, refused=True)
         elif subscription := self.subscriptions.get(message.stream):
             self.unsubscribe(subscription, message.error)
 
-    def _on_outcomes(self, broker: BrokerState, message: Outcomes, payload: Parts, now: float) -> None:
+    def _on_outcomes(self, broker: BrokerState, message: wire.Outcomes, payload: Parts, now: float) -> None:
         for lease in message.released:
             broker.arena.on_released(lease)
         if any(lease in broker.arena.leases for lease in message.forfeited):
@@ -311,7 +292,7 @@ class ClientCore:
         """The next message to send, if any. Call again while `broker` has something queued."""
         if broker.control:
             return encode(broker.control.pop(0))
-        runs: list[Run] = []
+        runs: list[wire.Run] = []
         payload: Parts = []
         size = header = 0
         with_unsent = broker.with_unsent
@@ -340,7 +321,7 @@ class ClientCore:
                 if stream.unsent:
                     # To the back, so that streams take turns.
                     with_unsent[number] = None
-        return encode(Requests(runs), payload) if runs else None
+        return encode(wire.Requests(runs), payload) if runs else None
 
     def _awaits_namesake(self, stream: ProducerStream) -> bool:
         """Opening now would overtake the tail of a stream that ended under the same name, and drop it."""
@@ -350,7 +331,7 @@ class ClientCore:
     def _check_before_sending(self, stream: ProducerStream, run: PendingRun, now: float) -> None:
         try:
             check_request_bytes(run.size // (run.count or 1), self.limits)
-        except InferenceError as error:
+        except errors.InferenceError as error:
             stream.fail(run, Failure(error.code, error.message))
         if run.deadline <= now:
             stream.fail(run, self.too_late(stream))
@@ -409,7 +390,7 @@ class ClientCore:
 
     def no_broker(self) -> Failure:
         absent = Failure(
-            UNAVAILABLE,
+            errors.UNAVAILABLE,
             f"no broker answers at {self._where}; start one with `inferlane serve`, or check the address",
         )
         return next((broker.barred for broker in self.routing.brokers if broker.barred), absent)
@@ -417,7 +398,10 @@ class ClientCore:
     def too_late(self, stream: ProducerStream) -> Failure:
         served = stream.broker.welcome
         cause = "allow more time, send less, or add workers" if served else self.no_broker().message
-        return Failure(DEADLINE_EXCEEDED, f"model {quoted(stream.opening.model)}: no answer in time; {cause}")
+        return Failure(
+            errors.DEADLINE_EXCEEDED,
+            f"model {errors.quoted(stream.opening.model)}: no answer in time; {cause}",
+        )
 
     def validate(self) -> None:
         """Check the counts against what is really held. Raises AssertionError."""

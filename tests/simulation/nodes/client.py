@@ -14,8 +14,8 @@ class ClientNode(Peer):
     def __init__(self, hubs, name, patience_s, shared_bytes):
         super().__init__(hubs)
         self.core = ClientCore(name, "the simulated broker", patience_s, self.world.now)
-        for line in self.lines:
-            line.state = self.core.add_broker("", Arena(shared_bytes, self.world.memory.create))
+        for dialer in self.dialers:
+            dialer.state = self.core.add_broker("", Arena(shared_bytes, self.world.memory.create))
         self.operations = Operations(self.core, lambda: self.world.now)
         self.scripts = {}
 
@@ -29,22 +29,22 @@ class ClientNode(Peer):
     def sleep(self, seconds):
         yield bool, self.world.now + seconds
 
-    def on_dialed(self, line):
-        line.connection.up(line.state.hello())
+    def on_dialed(self, dialer):
+        dialer.connection.up(dialer.state.hello())
 
-    def on_dropped(self, line):
-        self.core.on_disconnected(line.state, self.world.now)
+    def on_dropped(self, dialer):
+        self.core.on_disconnected(dialer.state, self.world.now)
 
-    def handle(self, line, parts):
-        if not self.core.on_message(line.state, parts, self.world.now):
+    def handle(self, dialer, parts):
+        if not self.core.on_message(dialer.state, parts, self.world.now):
             self.world.seen["client reset"] += 1
-            line.drop()
+            dialer.drop()
 
     def close(self, timeout_s=None):
         yield from self.operations.close(timeout_s)
-        for line in self.lines:
-            for message in (*line.state.control, Goodbye()) if line.state.welcome else ():
-                line.connection.up(codec.encode(message))
+        for dialer in self.dialers:
+            for message in (*dialer.state.control, Goodbye()) if dialer.state.welcome else ():
+                dialer.connection.up(codec.encode(message))
         self.hang_up()
 
     def act(self, now):
@@ -52,13 +52,13 @@ class ClientNode(Peer):
         while moved and self.alive:
             if now >= core.next_wake():
                 core.on_time(now)
-            for line in self.lines:
-                while line.state.welcome and (line.state.control or line.state.with_unsent):
-                    for said in line.state.control[:1]:
+            for dialer in self.dialers:
+                while dialer.state.welcome and (dialer.state.control or dialer.state.with_unsent):
+                    for said in dialer.state.control[:1]:
                         self.world.seen["move"] += getattr(said, "moved", False)
                         self.world.seen["rebuild"] += bool(getattr(said, "snapshot", b""))
-                    if parts := core.next_message(line.state, now):
-                        line.connection.up(parts)
+                    if parts := core.next_message(dialer.state, now):
+                        dialer.connection.up(parts)
             moved = False
             for script, (ready, until) in list(self.scripts.items()):
                 if self.alive and (until <= now or ready()):

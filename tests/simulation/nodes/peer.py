@@ -10,7 +10,7 @@ REDIAL_S = 0.05
 TO_WORKER = codec.to_worker()
 
 
-class Line:
+class Dialer:
     """Dials one broker, and again whenever the connection ends."""
 
     def __init__(self, node, hub):
@@ -73,15 +73,15 @@ class Line:
 class Peer:
     def __init__(self, hubs):
         self.world = hubs[0].world
-        self.lines = [Line(self, hub) for hub in hubs]
+        self.dialers = [Dialer(self, hub) for hub in hubs]
         self.alarm = Alarm(self.world, self.turn)
         self._stalled_until = self._frozen_until = 0.0
         self.dial()
 
     def dial(self):
         self.alive, self.stopping = True, False
-        for line in self.lines:
-            self.world.after(0, line.dial)
+        for dialer in self.dialers:
+            self.world.after(0, dialer.dial)
 
     def stall(self, seconds):
         self._frozen_until = self.world.now + seconds
@@ -106,23 +106,23 @@ class Peer:
         if self.is_stalled:
             self.alarm.set(self._stalled_until)
         elif self.alive:
-            for line in self.lines:
-                while line.unread:
-                    self.handle(line, line.read())
+            for dialer in self.dialers:
+                while dialer.unread:
+                    self.handle(dialer, dialer.read())
                     self.validate()
             self.act(self.world.now)
             self.validate()
 
     def cut(self):
-        self.world.random.choice(self.lines).cut()
+        self.world.random.choice(self.dialers).cut()
 
     def kill(self):
         self.alive = False
-        for line in self.lines:
-            line.forget()
+        for dialer in self.dialers:
+            dialer.forget()
 
     def hang_up(self):
-        for line in self.lines:
-            if line.connection:
-                line.connection.close()
+        for dialer in self.dialers:
+            if dialer.connection:
+                dialer.connection.close()
         self.kill()

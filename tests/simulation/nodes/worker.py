@@ -34,8 +34,8 @@ class WorkerNode(Peer):
         self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1)
         for replica in self._served().values():
             self.worker.serve(replica)
-        for line in self.lines:
-            line.welcome = None
+        for dialer in self.dialers:
+            dialer.welcome = None
         self.dial()
 
     def _served(self):
@@ -71,14 +71,14 @@ class WorkerNode(Peer):
     def _clock(self):
         return self.world.now + self._spent_s
 
-    def on_dialed(self, line):
-        line.state = self.worker.add_broker(self.world.changes.randbytes(4).hex(), self.world.memory.attach)
-        line.beat, line.dismissed = self.world.now, False
-        line.hub.open_pulse(line)
+    def on_dialed(self, dialer):
+        dialer.state = self.worker.add_broker(self.world.changes.randbytes(4).hex(), self.world.memory.attach)
+        dialer.beat, dialer.dismissed = self.world.now, False
+        dialer.hub.open_pulse(dialer)
 
-    def on_dropped(self, line):
-        self.worker.remove_broker(line.state)
-        line.welcome = None
+    def on_dropped(self, dialer):
+        self.worker.remove_broker(dialer.state)
+        dialer.welcome = None
 
     def kill(self):
         if self.alive:
@@ -88,11 +88,11 @@ class WorkerNode(Peer):
     def stop(self):
         if self.alive and not self.stopping:
             self.stopping = True
-            for line in self.lines:
-                if line.welcome:
-                    line.connection.up(codec.encode(Goodbye()))
-                elif line.connection:
-                    line.drop()
+            for dialer in self.dialers:
+                if dialer.welcome:
+                    dialer.connection.up(codec.encode(Goodbye()))
+                elif dialer.connection:
+                    dialer.drop()
             self.alarm.set(self.world.now)
 
     def act(self, now):
@@ -115,10 +115,10 @@ class WorkerNode(Peer):
             self._begin(batch, now)
         ends = (min(ends, now + 0.1) for ends, _ in self._running.values())
         self.alarm.set(min([self.worker.wake_at, *ends]))
-        for line in self.lines:
-            if line.connection:
-                self._send(line, now)
-        serving = any(line.welcome and not line.dismissed for line in self.lines)
+        for dialer in self.dialers:
+            if dialer.connection:
+                self._send(dialer, now)
+        serving = any(dialer.welcome and not dialer.dismissed for dialer in self.dialers)
         if self.stopping and self.worker.idle and not self._running and not serving:
             self.hang_up()
 
@@ -140,38 +140,38 @@ class WorkerNode(Peer):
         self._running[batch] = (math.inf if self._hangs and not result else self._clock(), result)
 
     def _check_memory(self, batch):
-        for line in self.lines:
-            for piece in batch.pieces if line.shared else ():
-                for view, sent in line.shared.get(piece.job, ()) if piece.broker is line.state else ():
+        for dialer in self.dialers:
+            for piece in batch.pieces if dialer.shared else ():
+                for view, sent in dialer.shared.get(piece.job, ()) if piece.broker is dialer.state else ():
                     assert view == sent, "a worker reads another request's values from a slot that was reused"
 
-    def handle(self, line, parts):
+    def handle(self, dialer, parts):
         self._has_news = True
         message, payload = TO_WORKER.decode(parts)
         match message:
             case Jobs():
                 self.world.seen["final retry"] += any(job.final_retry for job in message.jobs)
                 self.world.seen["shared job"] += any(job.segment for job in message.jobs)
-                self.worker.on_jobs(line.state, message, payload, self.world.now)
+                self.worker.on_jobs(dialer.state, message, payload, self.world.now)
             case Recall():
                 self.world.seen["recall"] += 1
-                self.worker.on_recall(line.state, message)
+                self.worker.on_recall(dialer.state, message)
             case Welcome():
-                line.welcome = message
-                line.connection.up(codec.encode(Shared(self._shares_memory)))
+                dialer.welcome = message
+                dialer.connection.up(codec.encode(Shared(self._shares_memory)))
             case Standby():
                 self.world.seen["standby"] += 1
             case Goodbye():
-                line.dismissed = True
+                dialer.dismissed = True
             case Reset():
                 self.world.seen["worker reset"] += 1
-                line.drop()
+                dialer.drop()
 
-    def _send(self, line, now):
-        for parts in self.worker.outgoing(line.state):
-            line.connection.up(parts)
-        if line.welcome:
-            if now >= line.beat + line.welcome.heartbeat_ms / 1000:
-                line.beat = now
-                line.connection.up(codec.encode(Heartbeat()))
-            self.alarm.set(line.beat + line.welcome.heartbeat_ms / 1000)
+    def _send(self, dialer, now):
+        for parts in self.worker.outgoing(dialer.state):
+            dialer.connection.up(parts)
+        if dialer.welcome:
+            if now >= dialer.beat + dialer.welcome.heartbeat_ms / 1000:
+                dialer.beat = now
+                dialer.connection.up(codec.encode(Heartbeat()))
+            self.alarm.set(dialer.beat + dialer.welcome.heartbeat_ms / 1000)
