@@ -11,7 +11,7 @@ from inferlane_schemas.wire.sizes import credit_bytes
 
 # How many outcomes, and bytes, a broker may send ahead of what the caller has read.
 MAX_AHEAD = 1024
-WINDOW_BYTES = 32 << 20
+MAX_AHEAD_BYTES = 32 << 20
 
 
 class Held(NamedTuple):
@@ -59,8 +59,8 @@ class Cursor:
     def credit(self, number: int) -> Allow | None:
         """The message that tops up the credit, asks for an echo or confirms outcomes, if any is due."""
         count = MAX_AHEAD - self._inbox.unread - self._held - self._credit
-        size = WINDOW_BYTES - self._inbox.bytes - self._held_bytes - self._credit_bytes
-        low = count >= MAX_AHEAD // 2 or size >= WINDOW_BYTES // 2
+        size = MAX_AHEAD_BYTES - self._inbox.bytes - self._held_bytes - self._credit_bytes
+        low = count >= MAX_AHEAD // 2 or size >= MAX_AHEAD_BYTES // 2
         if not (self.live and (low or self._asked < self.wanted or self._confirmed < self._received)):
             return None
         count, size, self._asked = max(0, count), max(0, size), self.wanted
