@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := .cache/lowest
 export ORT_DISABLE_TELEMETRY := 1
+# Each test process would otherwise compile the source and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn coverage lint docs hooks
 
@@ -9,16 +11,16 @@ demo: .venv/.installed
 	$(BIN)/inferlane demo
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 3
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 test-lowest: $(LOWEST)/.installed
-	$(LOWEST)/bin/pytest -q -n 3
+	$(LOWEST)/bin/pytest -q -n 3 --dist worksteal
 
 test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external
 
 test-operators: .venv/.installed-dev
-	INFERLANE_ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/integration/test_operators.py tests/worker/loading/batch_safety/test_operator_verdicts.py
+	INFERLANE_ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/integration/test_operators.py
 
 simulate: .venv/.installed-dev
 	$(BIN)/python -m tests.simulation

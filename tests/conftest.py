@@ -1,6 +1,10 @@
+import gc
 import os
 
+import pytest
 from hypothesis import settings
+
+from tests.support import forked
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # OpenBLAS's idle threads otherwise spin for 0.1 s in each of the many processes that import numpy.
@@ -8,3 +12,10 @@ os.environ["OPENBLAS_THREAD_TIMEOUT"] = "4"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_starts():
+    forked.start_server()
+    # Garbage collections need not walk through every module and collected test again.
+    gc.freeze()

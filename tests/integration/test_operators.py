@@ -1,9 +1,17 @@
-"""ONNX's operator cases through a running service: a sample, or all of them under `make test-operators`."""
+"""ONNX's operator cases through the loader, the graph analysis and a running service.
+
+A sample runs, or every case under `make test-operators`. The tests share a file because ONNX takes seconds
+to generate the cases, in each process that needs them.
+"""
+
+import contextlib
 
 import pytest
 
 from inferlane_schemas.errors import SetupError
-from tests.support.graphs import load, save
+from inferlane_worker.loading.batch_safety.rules.trace import trace
+from inferlane_worker.loading.inspection import inspect_model
+from tests.support.graphs import assert_rows_independent, by_name, load, save
 from tests.support.operator_cases import chosen_cases
 from tests.support.service import serve
 
@@ -36,3 +44,31 @@ def test_what_cannot_travel_is_refused_at_load_by_name(tmp_path):
             assert any(f'put "{name}"' in str(refusal.value) for name in odd), case.name
             refused += 1
     assert refused > 5
+
+
+def check_rows(model, case):
+    """Whether the graph alone, before any probe, was judged batchable; if so, the case must bear that out."""
+    verdict = inspect_model(model.config).verdict
+    if not verdict.batched or len({len(case.feed[name]) for name in verdict.row_inputs}) > 1:
+        return False
+    assert_rows_independent(by_name(model), verdict, case.feed, tolerance=2e-3)
+    return True
+
+
+@pytest.mark.timeout(900)
+def test_operator_cases_load_and_are_judged_soundly(tmp_path, subtests):
+    cases = [case for case in chosen_cases(SAMPLE) if case.has_only_tensors and case.passes_bare()]
+    batched = 0
+    for case in cases:
+        with subtests.test(case.name):
+            model = load(case.model, tmp_path)
+            assert case.matches(by_name(model)(case.feed))
+            for name, value in trace(case.model, model.inputs, (), None).outputs.items():
+                real = case.expected[name].shape
+                inferred = zip(real if value.shape is None else value.shape, real, strict=True)
+                assert all(size == truth for size, truth in inferred if isinstance(size, int))
+            batched += check_rows(model, case)
+            # The runtime refuses some operators whose settings have a free size.
+            with contextlib.suppress(SetupError):
+                batched += check_rows(load(case.with_free_rows(), tmp_path), case)
+    assert batched > len(cases) / 2

@@ -18,6 +18,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from inferlane import Client, InferenceError
+from tests.support.forked import popen
 
 # Compiling the source anew would double the cost of starting each process.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -39,7 +40,17 @@ def until(condition, timeout_s=30.0, what=None):
 def cli(*arguments, timeout=60, command=COMMAND, **options):
     """Run a command to its end."""
     command = [*command, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    if options:
+        return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+    with tempfile.TemporaryDirectory() as folder:
+        files = Path(folder, "out"), Path(folder, "errors")
+        process = popen(command, *files)
+        process.stdin.close()
+        try:
+            return subprocess.CompletedProcess(command, process.wait(timeout), *map(Path.read_text, files))
+        finally:
+            process.kill()
+            process.wait()
 
 
 def output(*arguments, **options):
@@ -97,10 +108,8 @@ class Process:
     def __init__(self, *arguments, command=COMMAND, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        with self._log.open("wb") as log:
-            self.popen = subprocess.Popen(
-                [*command, *map(str, arguments)], stdin=subprocess.PIPE, stdout=log, stderr=log, **options
-            )
+        self._log.touch()
+        self.popen = popen([*command, *map(str, arguments)], self._log, self._log, **options)
         self.pid = self.popen.pid
 
     @property

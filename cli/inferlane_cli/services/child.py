@@ -4,6 +4,7 @@ Standard input is a socket that carries the messages of `supervisor/messages.py`
 supervisor has died, and this process kills itself.
 """
 
+import gc
 import os
 import shutil
 import signal
@@ -71,8 +72,12 @@ def main() -> None:
             SupervisedGateway(assignment, supervisor.report).run()
         else:
             prepare_process(assignment.device)
+            # Imports make many objects and little garbage. Collecting meanwhile slows the start by a seventh.
+            gc.disable()
             from inferlane_worker.io.process import run_worker
 
+            gc.freeze()
+            gc.enable()
             run_worker(assignment, inbox, supervisor.report)
     except SetupError as error:
         supervisor.report(fault_of(error))
