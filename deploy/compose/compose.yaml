@@ -24,7 +24,7 @@ services:
       - 127.0.0.1:8001:8001
     volumes:
       - ./inferlane.toml:/etc/inferlane/inferlane.toml:ro
-      # For copies of the models in service, and the gateway's unread answers. /tmp would keep them in memory.
+      # For copies of the models in service, and the gateway's unread responses. /tmp would keep them in memory.
       - /var/tmp
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9570/readyz')"]

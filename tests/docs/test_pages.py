@@ -80,3 +80,10 @@ def test_a_missing_file_or_heading_counts_as_a_broken_link(tmp_path):
     page = tmp_path / "page.md"
     page.write_text("# A `title`: here\n[a](#a-title-here) [b](#other) [c](gone.md) [d](page.md)")
     assert list(broken_links(page)) == ["#other", "gone.md"]
+
+
+def test_every_file_and_folder_that_the_architecture_names_exists():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs" / "architecture.md").read_text())
+    files = [f"/{path.relative_to(ROOT)}" for path in ROOT.glob("[a-z]*/**/*.py")]
+    assert len(named) > 50
+    assert [name for name in named if not any(f"/{name}" in file for file in files)] == []

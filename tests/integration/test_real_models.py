@@ -80,7 +80,7 @@ def test_a_real_model_gives_its_lone_answers(name):
     assert batched or "DynamicQuantizeLinear" in model["batching_reason"]
 
 
-def test_minilm_is_padded_only_with_a_filling_that_its_mask_hides():
+def test_minilm_is_padded_only_with_a_value_that_its_mask_hides():
     def padding(value):
         config = ModelConfig(path=real_models.minilm(), padding=PaddingConfig(value=value))
         return padding_for(load_model("minilm", config, "cpu", 1))
