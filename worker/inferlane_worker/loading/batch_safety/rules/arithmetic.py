@@ -6,25 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_worker.loading.batch_safety.rules.sizes import (
-    Item,
-    Product,
-    Unknown,
-    counts_rows,
-    derived,
-    is_size,
-    product,
-    quotient,
-)
-from inferlane_worker.loading.batch_safety.rules.values import (
-    MAX_ITEMS,
-    Doubt,
-    Step,
-    Value,
-    of_constant,
-    of_items,
-)
-from inferlane_worker.models.files.protos import TensorProto
+from inferlane_worker.loading.batch_safety.rules import sizes
+from inferlane_worker.loading.batch_safety.rules.sizes import Item, Product, Unknown
+from inferlane_worker.loading.batch_safety.rules.values import MAX_ITEMS, Doubt, Step, Value
+from inferlane_worker.models.files.protos import NodeProto, TensorProto, attribute_value
 
 _ON_INTEGERS: dict[str, Callable[..., int]] = {
     "Add": operator.add,
@@ -46,6 +31,17 @@ _ON_INTEGERS: dict[str, Callable[..., int]] = {
 _ELEMENTWISE = {*_ON_INTEGERS, "Where", "Cast", "Floor", "Ceil", "Round", "Sqrt", "Pow", "Reciprocal"}
 
 
+def constant(node: NodeProto) -> Value:
+    [attribute] = node.attribute
+    value = attribute_value(attribute)
+    if attribute.name == "value":
+        return Value.of_constant(value)
+    if attribute.name == "sparse_value":
+        return Value(tuple(value.dims))
+    followed = "string" not in attribute.name and np.size(value) <= MAX_ITEMS
+    return Value.of_items(value) if followed else Value(np.shape(value))
+
+
 def evaluate(step: Step) -> list[Value] | None:
     """The outputs of a node whose inputs are all small and without rows, if they can be worked out."""
     values = [step[position] for position in step.given()]
@@ -59,7 +55,7 @@ def evaluate(step: Step) -> list[Value] | None:
     except (Doubt, ArithmeticError, LookupError, TypeError, ValueError):
         return None
     small = results and all(result.size <= MAX_ITEMS for result in results)
-    return [of_items(result) for result in results] if small else None
+    return [Value.of_items(result) for result in results] if small else None
 
 
 def _evaluate(step: Step, arrays: list[Array]) -> list[object]:
@@ -88,11 +84,10 @@ def _evaluate(step: Step, arrays: list[Array]) -> list[object]:
             lengths = step.integers(1, "split")
             return list(np.split(first, np.cumsum(lengths)[:-1] if lengths else len(step.node.output), axis))
         case "ReduceProd" if first.ndim == 1 and not step.attribute("noop_with_empty_axes"):
-            sizes = [item for item in first if is_size(item)]
-            total = product(sizes) if len(sizes) == len(first) else _unknown(tuple(first))
+            total = sizes.product(first) if all(map(sizes.is_size, first)) else _unknown(tuple(first))
             return [[total] if step.attribute("keepdims", 1) else total]
         case "ConstantOfShape" if (fill := step.attribute("value")) is not None:
-            shape, items = step.integers(0) or [], of_constant(fill).items
+            shape, items = step.integers(0) or [], Value.of_constant(fill).items
             # A constant with a row axis must stay recognisable as one, so only vectors are followed.
             if items is not None and len(shape) == 1 and shape[0] <= MAX_ITEMS:
                 return [np.full(shape, items.item(), dtype=object)]
@@ -111,7 +106,7 @@ def _slices(step: Step, shape: tuple[int, ...]) -> tuple[slice, ...]:
 
 
 def _unknown(items: tuple[Item, ...]) -> Unknown:
-    return Unknown.COUNTED if any(map(counts_rows, items)) else Unknown.SHARED
+    return Unknown.COUNTED if any(map(sizes.counts_rows, items)) else Unknown.SHARED
 
 
 def _element(step: Step, items: tuple[Item, ...]) -> Item:
@@ -132,10 +127,10 @@ def _element(step: Step, items: tuple[Item, ...]) -> Item:
 
 
 def _symbolic(name: str, a: Item, b: Item) -> Item:
-    if is_size(a) and is_size(b):
+    if sizes.is_size(a) and sizes.is_size(b):
         if name == "Mul":
-            return product([a, b])
-        if name == "Div" and (exact := quotient(a, b)) is not None:
+            return sizes.product([a, b])
+        if name == "Div" and (exact := sizes.quotient(a, b)) is not None:
             return exact
         if name in ("Add", "Sub") and b == 0:
             return a
@@ -144,7 +139,7 @@ def _symbolic(name: str, a: Item, b: Item) -> Item:
         if name == "Equal" and a == b:
             return 1
         if name in ("Add", "Div", "Min", "Max") and _unknown((a, b)) is Unknown.SHARED:
-            return derived(name, a, b)
+            return sizes.derived(name, a, b)
     elif name == "Equal":
         # A size against a negative number, as in PyTorch's `expand(n, -1)`.
         return 0

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from inferlane_worker.loading.batch_safety.rules.algebra import MICROSOFT
 from inferlane_worker.loading.batch_safety.rules.layers import leading
 from inferlane_worker.loading.batch_safety.rules.sizes import Size, derived, fresh, product, quotient
-from inferlane_worker.loading.batch_safety.rules.values import Rule, Rules, Step, Value, named
+from inferlane_worker.loading.batch_safety.rules.values import Rule, Step, Value, named
 
 
 def _windows(
@@ -17,6 +17,7 @@ def _windows(
     pads = step.attribute("pads") or [0] * 2 * rank
     extra = step.attribute("output_padding") or [0] * rank
     same = step.attribute("auto_pad", b"").startswith(b"SAME")
+    rounds_up = step.attribute("ceil_mode")
     result: list[Size] = []
     for axis, (size, width, stride) in enumerate(zip(sizes, kernel, strides, strict=True)):
         if not isinstance(width, int) or (transposed and (same or step.attribute("output_shape"))):
@@ -27,16 +28,12 @@ def _windows(
         if stride == 1 and not overhang and not extra[axis]:
             result.append(size)
         elif not isinstance(size, int):
-            result.append(
-                derived(
-                    "window", size, stride, overhang, extra[axis], transposed, step.attribute("ceil_mode")
-                )
-            )
+            result.append(derived("window", size, stride, overhang, extra[axis], transposed, rounds_up))
         elif transposed:
             result.append((size - 1) * stride + overhang + extra[axis] + 1)
         else:
             last, spare = divmod(size - 1 - overhang, stride)
-            partial = step.attribute("ceil_mode") and spare and (last + 1) * stride < size + pads[axis]
+            partial = rounds_up and spare and (last + 1) * stride < size + pads[axis]
             result.append(last + 1 + bool(partial and not same) if last >= 0 else fresh())
     return result
 
@@ -87,7 +84,7 @@ def _columns_to_image(step: Step) -> Value:
     return source.reshaped([source.dims[0], fresh(), *(fresh() for _ in step.vector(1) or ())])
 
 
-RULES: Rules = {
+RULES = {
     **named("Conv ConvInteger", _convolution(1)),
     "QLinearConv": _convolution(3),
     "DeformConv": _convolution(1, rows=(0, 2, 4)),

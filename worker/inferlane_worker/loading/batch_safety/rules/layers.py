@@ -5,15 +5,7 @@ from collections.abc import Sequence
 from inferlane_worker.loading.batch_safety.rules.algebra import MICROSOFT, unchanged
 from inferlane_worker.loading.batch_safety.rules.layout import regrouped
 from inferlane_worker.loading.batch_safety.rules.sizes import Size, fresh, product, quotient
-from inferlane_worker.loading.batch_safety.rules.values import (
-    ACROSS,
-    Doubt,
-    Rule,
-    Rules,
-    Step,
-    Value,
-    named,
-)
+from inferlane_worker.loading.batch_safety.rules.values import ACROSS, Doubt, Rule, Step, Value, named
 
 ML = "ai.onnx.ml"
 
@@ -76,10 +68,8 @@ def _attention(step: Step) -> list[Value]:
     cache = [query.reshaped([query.dims[0], fresh(), fresh(), fresh()]) for _ in range(3)]
     width = step[2].dims[-1]
     if len(query.dims) == 3:
-        width = (
-            quotient(product([width, step.attribute("q_num_heads")]), step.attribute("kv_num_heads"))
-            or fresh()
-        )
+        all_heads = product([width, step.attribute("q_num_heads")])
+        width = quotient(all_heads, step.attribute("kv_num_heads")) or fresh()
     return [query.with_size(len(query.dims) - 1, width), *cache]
 
 
@@ -160,7 +150,7 @@ def _feature_vectorizer(step: Step) -> Value:
     return source.reshaped([source.dims[0], sum(step.attribute("inputdimensions"))])
 
 
-RULES: Rules = {
+RULES = {
     **named("GroupNormalization InstanceNormalization LRN", Rule(_same_shape)),
     "BatchNormalization": Rule(_batch_normalization),
     "DFT": Rule(_fourier),

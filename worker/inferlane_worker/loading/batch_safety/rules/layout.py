@@ -2,21 +2,9 @@
 
 from collections.abc import Sequence
 
-from inferlane_worker.loading.batch_safety.rules import values
-from inferlane_worker.loading.batch_safety.rules.sizes import (
-    Item,
-    N,
-    Size,
-    Unknown,
-    broadcast,
-    counts_rows,
-    derived,
-    fresh,
-    is_size,
-    product,
-    quotient,
-    with_rows,
-)
+from inferlane_worker.loading.batch_safety.rules import sizes, values
+from inferlane_worker.loading.batch_safety.rules.sizes import Item, N, Size, Unknown
+from inferlane_worker.loading.batch_safety.rules.values import Doubt, Rule, Step, Value
 
 # Exporters write "to the end" as some large number.
 _THE_END = 10**9
@@ -24,37 +12,40 @@ _THE_END = 10**9
 
 def as_size(item: Item) -> Size:
     if item is Unknown.COUNTED:
-        raise values.Doubt(values.COUNTS)
-    return item if is_size(item) else fresh()
+        raise Doubt(values.COUNTS)
+    return item if sizes.is_size(item) else sizes.fresh()
 
 
-def _shape(step: values.Step) -> values.Value:
-    return values.of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
+def _shape(step: Step) -> Value:
+    return Value.of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
 
 
-def _size(step: values.Step) -> values.Value:
-    return values.of_items(product(step[0].dims))
+def _size(step: Step) -> Value:
+    return Value.of_items(sizes.product(step[0].dims))
 
 
-def _outer_at(source: values.Value, shape: Sequence[Size], axis: int) -> Size | None:
+def _outer_at(source: Value, shape: Sequence[Size], axis: int) -> Size | None:
     """The `outer` with which `source`'s elements, in their order, have their rows on this axis of `shape`."""
-    outer = quotient(product([*source.dims[: source.axis], source.outer]), product(shape[:axis]))
-    return outer if outer is not None and quotient(shape[axis], product([outer, N])) is not None else None
+    outer = sizes.quotient(
+        sizes.product([*source.dims[: source.axis], source.outer]), sizes.product(shape[:axis])
+    )
+    fits = outer is not None and sizes.quotient(shape[axis], sizes.product([outer, N])) is not None
+    return outer if fits else None
 
 
-def regrouped(source: values.Value, shape: Sequence[Size]) -> values.Value:
+def regrouped(source: Value, shape: Sequence[Size]) -> Value:
     """The same elements in the same order, under another shape."""
-    axis = values.Value(tuple(shape)).axis
+    axis = Value(tuple(shape)).axis
     if source.axis is None:
         if axis is not None:
-            raise values.Doubt(values.COUNTS)
-        return values.Value(tuple(shape))
+            raise Doubt(values.COUNTS)
+        return Value(tuple(shape))
     if axis is None or (outer := _outer_at(source, shape, axis)) is None:
-        raise values.Doubt("does not keep the rows on an axis of their own")
-    return values.Value(tuple(shape), outer)
+        raise Doubt("does not keep the rows on an axis of their own")
+    return Value(tuple(shape), outer)
 
 
-def _reshape(step: values.Step) -> values.Value:
+def _reshape(step: Step) -> Value:
     step.rows_only_in(0)
     source, target = step[0], step.vector(1, "shape") or []
     copies = not step.attribute("allowzero")
@@ -62,23 +53,26 @@ def _reshape(step: values.Step) -> values.Value:
         source.dims[axis] if item == 0 and copies else 1 if item == -1 else as_size(item)
         for axis, item in enumerate(target)
     ]
-    written_out = step.fixed_rows if source.axis is not None and not any(map(counts_rows, shape)) else None
+    loses_rows = source.axis is not None and not any(map(sizes.counts_rows, shape))
+    written_out = step.fixed_rows if loses_rows else None
     if -1 in target:
-        total = fresh() if source.shape is None else product(source.shape)
-        rest = quotient(with_rows(total, written_out) if written_out else total, product(shape))
-        shape[target.index(-1)] = fresh() if rest is None else rest
+        total = sizes.fresh() if source.shape is None else sizes.product(source.shape)
+        rest = sizes.quotient(
+            sizes.with_rows(total, written_out) if written_out else total, sizes.product(shape)
+        )
+        shape[target.index(-1)] = sizes.fresh() if rest is None else rest
     if written_out:
         shape = _recover_rows(step, shape, target, written_out)
     return regrouped(source, shape)
 
 
-def _recover_rows(step: values.Step, shape: list[Size], target: list[Item], rows: int) -> list[Size]:
+def _recover_rows(step: Step, shape: list[Size], target: list[Item], rows: int) -> list[Size]:
     """Find the size in a fixed-batch target that holds the row count. Any that fits is correct."""
     options = []
     for axis, size in enumerate(shape):
-        if (each := quotient(size, rows)) is None:
+        if (each := sizes.quotient(size, rows)) is None:
             continue
-        option = [*shape[:axis], product([each, N]), *shape[axis + 1 :]]
+        option = [*shape[:axis], sizes.product([each, N]), *shape[axis + 1 :]]
         if (outer := _outer_at(step[0], option, axis)) is not None:
             # Later nodes are likeliest to work on rows that lead their axis and stay out of the features.
             unlikely = outer != 1 or (axis == len(shape) - 1 and each != 1)
@@ -91,25 +85,25 @@ def _recover_rows(step: values.Step, shape: list[Size], target: list[Item], rows
     return option
 
 
-def _flatten(step: values.Step) -> values.Value:
+def _flatten(step: Step) -> Value:
     dims, axis = step[0].dims, step.attribute("axis", 1)
-    return regrouped(step[0], [product(dims[:axis]), product(dims[axis:])])
+    return regrouped(step[0], [sizes.product(dims[:axis]), sizes.product(dims[axis:])])
 
 
-def _squeeze(step: values.Step) -> values.Value:
+def _squeeze(step: Step) -> Value:
     step.rows_only_in(0)
     source = step[0]
     if not (axes := step.integers(1, "axes")):
         if source.axis is not None:
-            raise values.Doubt("removes the row axis when there is one row")
+            raise Doubt("removes the row axis when there is one row")
         if not all(isinstance(size, int) for size in source.dims):
-            raise values.Doubt(values.UNFOLLOWED)
+            raise Doubt(values.UNFOLLOWED)
         axes = [axis for axis, size in enumerate(source.dims) if size == 1]
     gone = source.non_row_axes(axes)
     return source.reshaped(size for axis, size in enumerate(source.dims) if axis not in gone)
 
 
-def _unsqueeze(step: values.Step) -> values.Value:
+def _unsqueeze(step: Step) -> Value:
     step.rows_only_in(0)
     shape, axes = list(step[0].dims), step.integers(1, "axes") or []
     for axis in sorted(range(len(shape) + len(axes))[axis] for axis in axes):
@@ -117,36 +111,37 @@ def _unsqueeze(step: values.Step) -> values.Value:
     return step[0].reshaped(shape)
 
 
-def _transpose(step: values.Step) -> values.Value:
+def _transpose(step: Step) -> Value:
     dims = step[0].dims
     order = step.attribute("perm") or range(len(dims))[::-1]
     if sorted(order) != list(range(len(dims))):
-        raise values.Doubt(values.UNFOLLOWED)
+        raise Doubt(values.UNFOLLOWED)
     return step[0].reshaped(dims[axis] for axis in order)
 
 
-def _concat(step: values.Step) -> values.Value:
+def _concat(step: Step) -> Value:
     like = step.first_with_rows(step.given())
     [axis] = like.non_row_axes([step.attribute("axis", 1)])
     lengths = [step.aligned(position, like.axis or 0, like).dims[axis] for position in step.given()]
     numbers = [length for length in lengths if isinstance(length, int)]
     if len(numbers) == len(lengths):
         return like.with_size(axis, sum(numbers))
-    equal = len(set(lengths)) == 1
-    return like.with_size(axis, product([lengths[0], len(lengths)]) if equal else derived("sum", *lengths))
+    if len(set(lengths)) == 1:
+        return like.with_size(axis, sizes.product([lengths[0], len(lengths)]))
+    return like.with_size(axis, sizes.derived("sum", *lengths))
 
 
-def _split(step: values.Step) -> list[values.Value]:
+def _split(step: Step) -> list[Value]:
     step.rows_only_in(0)
     source, parts = step[0], len(step.node.output)
     [axis] = source.non_row_axes([step.attribute("axis", 0)])
     if lengths := step.vector(1, "split"):
         return [source.with_size(axis, as_size(length)) for length in lengths]
-    each = quotient(source.dims[axis], parts)
-    return [source.with_size(axis, fresh() if each is None else each) for _ in range(parts)]
+    each = sizes.quotient(source.dims[axis], parts)
+    return [source.with_size(axis, sizes.fresh() if each is None else each) for _ in range(parts)]
 
 
-def _slice(step: values.Step) -> values.Value:
+def _slice(step: Step) -> Value:
     step.rows_only_in(0)
     source = step[0]
     starts, ends = step.vector(1, "starts") or [], step.vector(2, "ends") or []
@@ -160,10 +155,10 @@ def _slice(step: values.Step) -> values.Value:
             continue
         if source.from_front(axis) == source.axis:
             if not from_start or not step.is_fixed_size(end, size):
-                raise values.Doubt("picks rows by their place in the batch")
+                raise Doubt("picks rows by their place in the batch")
             step.note_size(2, index, len(ends))
-        elif counts_rows(end):
-            raise values.Doubt(values.COUNTS)
+        elif sizes.counts_rows(end):
+            raise Doubt(values.COUNTS)
         else:
             shape[axis] = _slice_length(size, start, end, stride)
     return source.reshaped(shape)
@@ -174,10 +169,10 @@ def _slice_length(size: Size, start: Item, end: Item, stride: Item) -> Size:
         # Going backwards, ONNX clamps the ends in another way than Python.
         case int(length), int(first), int(last), int(every) if every > 0:
             return len(range(length)[first:last:every])
-    return derived("slice", size, start, end, stride)
+    return sizes.derived("slice", size, start, end, stride)
 
 
-def _pad(step: values.Step) -> values.Value:
+def _pad(step: Step) -> Value:
     step.rows_only_in(0)
     source, pads = step[0], step.vector(1, "pads") or []
     shape = list(source.dims)
@@ -190,21 +185,21 @@ def _pad(step: values.Step) -> values.Value:
         if isinstance(size, int) and isinstance(before, int) and isinstance(after, int):
             shape[axis] = size + before + after
         else:
-            shape[axis] = derived("pad", size, before, after)
+            shape[axis] = sizes.derived("pad", size, before, after)
     return source.reshaped(shape)
 
 
-def _tile(step: values.Step) -> values.Value:
+def _tile(step: Step) -> Value:
     step.rows_only_in(0)
     source, repeats = step[0], [as_size(item) for item in step.vector(1) or []]
     source.non_row_axes([axis for axis, times in enumerate(repeats) if times != 1])
-    shape = tuple(product(pair) for pair in zip(source.dims, repeats, strict=True))
-    return values.Value(
+    shape = tuple(sizes.product(pair) for pair in zip(source.dims, repeats, strict=True))
+    return Value(
         shape, source.outer, repeated=frozenset(i for i, size in enumerate(source.dims) if size == 1)
     )
 
 
-def _expand(step: values.Step) -> values.Value:
+def _expand(step: Step) -> Value:
     step.rows_only_in(0)
     source, target = step[0], [as_size(item) for item in step.vector(1) or []]
     rank = max(len(source.dims), len(target))
@@ -212,33 +207,33 @@ def _expand(step: values.Step) -> values.Value:
     want: list[Size] = [*[1] * (rank - len(target)), *target]
     shape = []
     for axis, (old, new) in enumerate(zip(have, want, strict=True)):
-        if counts_rows(old) and new not in (1, old):
+        if sizes.counts_rows(old) and new not in (1, old):
             if not step.is_fixed_size(new, old):
-                raise values.Doubt(values.ACROSS)
+                raise Doubt(values.ACROSS)
             step.note_size(1, axis - rank + len(target), len(target))
-        elif counts_rows(new) and old not in (1, new):
-            old = step.aligned(0, axis - rank + len(source.dims), values.Value((new,))).dims[axis - rank]
-        shape.append(old if counts_rows(old) else broadcast(old, new))
-    return values.Value(
+        elif sizes.counts_rows(new) and old not in (1, new):
+            old = step.aligned(0, axis - rank + len(source.dims), Value((new,))).dims[axis - rank]
+        shape.append(old if sizes.counts_rows(old) else sizes.broadcast(old, new))
+    return Value(
         tuple(shape), source.outer, repeated=frozenset(i for i, size in enumerate(have) if size == 1)
     )
 
 
-def _constant_of_shape(step: values.Step) -> values.Value:
+def _constant_of_shape(step: Step) -> Value:
     step.rows_only_in()
     shape = tuple(as_size(item) for item in step.vector(0) or [])
-    return values.Value(shape, repeated=frozenset(range(len(shape))))
+    return Value(shape, repeated=frozenset(range(len(shape))))
 
 
-def _range(step: values.Step) -> values.Value:
+def _range(step: Step) -> Value:
     step.rows_only_in()
     [start], [limit], [delta] = (step.vector(position) or [] for position in range(3))
-    if start == 0 and delta == 1 and is_size(limit):
-        return values.Value((limit,))
-    return values.Value((derived("range", start, limit, delta),))
+    if start == 0 and delta == 1 and sizes.is_size(limit):
+        return Value((limit,))
+    return Value((sizes.derived("range", start, limit, delta),))
 
 
-def _check_interpolation(step: values.Step) -> None:
+def _check_interpolation(step: Step) -> None:
     """Refuse a linear or cubic Resize whose kernel treats the row axis as an axis of the picture.
 
     Even at a scale of 1, such a kernel adds the next row with a weight of 0, and 0 times NaN or infinity is
@@ -251,57 +246,57 @@ def _check_interpolation(step: values.Step) -> None:
     if source.axis == 0 and len(source.dims) >= 4:
         return
     if step.fixed_rows != 1:
-        raise values.Doubt("interpolates along the row axis, so a NaN or infinity would reach other rows")
+        raise Doubt("interpolates along the row axis, so a NaN or infinity would reach other rows")
     step.note_single_row()
 
 
-def _resize(step: values.Step) -> values.Value:
+def _resize(step: Step) -> Value:
     step.rows_only_in(0)
     source = step[0]
     mode = step.attribute("coordinate_transformation_mode", b"")
     # These sample between or beside the rows even when their number stays the same.
     shifts = mode == b"tf_half_pixel_for_nn" and step.attribute("nearest_mode") != b"floor"
     if shifts or mode == b"tf_crop_and_resize":
-        raise values.Doubt("may sample across rows")
+        raise Doubt("may sample across rows")
     _check_interpolation(step)
     shape = list(source.dims)
     axes = [source.from_front(axis) for axis in step.attribute("axes") or range(len(shape))]
-    if not (sizes := step.vector(3)):
+    if not (target := step.vector(3)):
         scales = step.vector(2 if step.opset >= 11 and step.node.op_type == "Resize" else 1, "scales") or []
         for axis, scale in zip(axes, scales, strict=True):
             if scale != 1:
                 source.non_row_axes([axis])
                 times = int(scale) if isinstance(scale, float) and scale.is_integer() else None
-                shape[axis] = product([shape[axis], times]) if times else fresh()
+                shape[axis] = sizes.product([shape[axis], times]) if times else sizes.fresh()
         return source.reshaped(shape)
     stretches = step.attribute("keep_aspect_ratio_policy", b"stretch") == b"stretch"
-    for index, (axis, size) in enumerate(zip(axes, sizes, strict=True)):
+    for index, (axis, size) in enumerate(zip(axes, target, strict=True)):
         if axis != source.axis:
-            if counts_rows(size):
-                raise values.Doubt(values.COUNTS)
-            shape[axis] = as_size(size) if stretches else fresh()
+            if sizes.counts_rows(size):
+                raise Doubt(values.COUNTS)
+            shape[axis] = as_size(size) if stretches else sizes.fresh()
         elif stretches and step.is_fixed_size(size, shape[axis]):
-            step.note_size(3, index, len(sizes))
+            step.note_size(3, index, len(target))
         elif not stretches or size != shape[axis]:
-            raise values.Doubt(values.ACROSS)
+            raise Doubt(values.ACROSS)
     return source.reshaped(shape)
 
 
-RULES: values.Rules = {
-    "Shape": values.Rule(_shape, (0,)),
-    "Size": values.Rule(_size, (0,)),
-    "Reshape": values.Rule(_reshape, (1,)),
-    "Flatten": values.Rule(_flatten),
-    "Squeeze": values.Rule(_squeeze),
-    "Unsqueeze": values.Rule(_unsqueeze),
-    "Transpose": values.Rule(_transpose),
-    "Concat": values.Rule(_concat),
-    "Split": values.Rule(_split),
-    "Slice": values.Rule(_slice, (2,)),
-    "Pad": values.Rule(_pad),
-    "Tile": values.Rule(_tile, (1,)),
-    "Expand": values.Rule(_expand, (1,)),
-    "ConstantOfShape": values.Rule(_constant_of_shape, (0,)),
-    "Range": values.Rule(_range),
-    **values.named("Resize Upsample", values.Rule(_resize, (3,))),
+RULES = {
+    "Shape": Rule(_shape, (0,)),
+    "Size": Rule(_size, (0,)),
+    "Reshape": Rule(_reshape, (1,)),
+    "Flatten": Rule(_flatten),
+    "Squeeze": Rule(_squeeze),
+    "Unsqueeze": Rule(_unsqueeze),
+    "Transpose": Rule(_transpose),
+    "Concat": Rule(_concat),
+    "Split": Rule(_split),
+    "Slice": Rule(_slice, (2,)),
+    "Pad": Rule(_pad),
+    "Tile": Rule(_tile, (1,)),
+    "Expand": Rule(_expand, (1,)),
+    "ConstantOfShape": Rule(_constant_of_shape, (0,)),
+    "Range": Rule(_range),
+    **values.named("Resize Upsample", Rule(_resize, (3,))),
 }

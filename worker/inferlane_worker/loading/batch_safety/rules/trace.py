@@ -6,30 +6,19 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
-import numpy as np
-
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.batch_safety.rules import algebra, control, images, indexing, layers, layout
-from inferlane_worker.loading.batch_safety.rules.arithmetic import evaluate
+from inferlane_worker.loading.batch_safety.rules.arithmetic import constant, evaluate
 from inferlane_worker.loading.batch_safety.rules.sizes import N, Size, fresh
-from inferlane_worker.loading.batch_safety.rules.values import (
-    COUNTS,
-    MAX_ITEMS,
-    UNFOLLOWED,
-    Doubt,
-    Edit,
-    Step,
-    Value,
-    of_constant,
-    of_items,
-)
-from inferlane_worker.models.files.protos import GraphProto, ModelProto, NodeProto, attribute_value
+from inferlane_worker.loading.batch_safety.rules.values import COUNTS, UNFOLLOWED, Doubt, Edit, Step, Value
+from inferlane_worker.models.files.protos import GraphProto, ModelProto, NodeProto
 from inferlane_worker.models.files.reading import subgraphs
 
 Scope = ChainMap[str, Value]
 
 _RULES = algebra.RULES | images.RULES | indexing.RULES | layers.RULES | layout.RULES
+_DOMAIN_ALIASES = {"ai.onnx": ""}
 _RANDOM = {
     "Bernoulli",
     "Multinomial",
@@ -38,20 +27,8 @@ _RANDOM = {
     "RandomUniform",
     "RandomUniformLike",
 }
-_WHY_NOT = {
-    **dict.fromkeys(
-        (
-            "DynamicQuantizeLinear",
-            "com.microsoft.DynamicQuantizeLSTM",
-            "com.microsoft.DynamicQuantizeMatMul",
-        ),
-        "takes its scale from all rows together",
-    ),
-    **dict.fromkeys(
-        ("Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique"),
-        "gives a size that depends on the data",
-    ),
-}
+_SCALED_TOGETHER = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
+_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique"}
 # The graph is traced before the runtime has checked it, so a rule may meet a node that makes no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -59,7 +36,7 @@ _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueErro
 @dataclass(frozen=True)
 class Trace:
     outputs: dict[str, Value]
-    edits: frozenset[Edit]
+    edits: set[Edit]
 
 
 def trace(
@@ -72,27 +49,23 @@ def trace(
         if port.name in row_inputs:
             shape[0] = N
         inputs[port.name] = Value(None if port.shape is None else tuple(shape))
-    opsets = {
-        "" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in proto.opset_import
-    }
-    tracer = _Tracer(opsets, fixed_rows)
+    opsets = {_DOMAIN_ALIASES.get(entry.domain, entry.domain): entry.version for entry in proto.opset_import}
+    tracer = _Tracer(opsets, fixed_rows, edits=set())
     values = tracer.follow(proto.graph, inputs, ChainMap())
-    return Trace(
-        {o.name: v for o, v in zip(proto.graph.output, values, strict=True)}, frozenset(tracer.edits)
-    )
+    return Trace({o.name: v for o, v in zip(proto.graph.output, values, strict=True)}, tracer.edits)
 
 
+@dataclass
 class _Tracer:
-    def __init__(self, opsets: Mapping[str, int], fixed_rows: int | None) -> None:
-        self.opsets = opsets
-        self.fixed_rows = fixed_rows
-        self.edits: set[Edit] = set()
+    opsets: Mapping[str, int]
+    fixed_rows: int | None
+    edits: set[Edit]
 
     def follow(self, graph: GraphProto, inputs: Mapping[str, Value], around: Scope) -> list[Value]:
         scope = around.new_child()
         for tensor in graph.initializer:
             try:
-                scope[tensor.name] = of_constant(tensor)
+                scope[tensor.name] = Value.of_constant(tensor)
             except _MALFORMED:
                 scope[tensor.name] = Value()
         scope.update({sparse.values.name: Value(tuple(sparse.dims)) for sparse in graph.sparse_initializer})
@@ -105,7 +78,7 @@ class _Tracer:
         inputs = [_look_up(scope, name) if name else None for name in node.input]
         if doubted := next((value for value in inputs if value and value.doubt), None):
             return [doubted] * len(node.output)
-        domain = "" if node.domain == "ai.onnx" else node.domain
+        domain = _DOMAIN_ALIASES.get(node.domain, node.domain)
         step = Step(node, inputs, self.opsets.get(domain, 1), self.fixed_rows, self.edits)
         values: list[Value] = []
         why = "has a further output that may depend on other rows"
@@ -122,15 +95,14 @@ class _Tracer:
 
     def _apply(self, operator: str, step: Step, scope: Scope) -> list[Value]:
         if operator == "Constant":
-            return [_constant(step.node)]
+            return [constant(step.node)]
         if operator in _RANDOM or (operator == "Dropout" and step.vector(2) not in (None, [0])):
             raise Doubt("draws random numbers")
         if operator in control.RULES:
 
             def follow(graph: GraphProto, values: Sequence[Value]) -> list[Value]:
-                return self.follow(
-                    graph, {i.name: v for i, v in zip(graph.input, values, strict=True)}, scope
-                )
+                inputs = {i.name: v for i, v in zip(graph.input, values, strict=True)}
+                return self.follow(graph, inputs, scope)
 
             return control.RULES[operator](step, follow)
         standard = "." not in operator
@@ -141,8 +113,13 @@ class _Tracer:
         if known and not subgraphs(step.node) and all(step[position].shared for position in step.given()):
             return _on_shared(operator, step)
         if rule is None:
-            counted = all(step[position].axis is None for position in step.given()) and known
-            raise Doubt(COUNTS if counted else _WHY_NOT.get(operator, "is not known to keep rows apart"))
+            if known and all(step[position].axis is None for position in step.given()):
+                raise Doubt(COUNTS)
+            if step.node.op_type in _SCALED_TOGETHER:
+                raise Doubt("takes its scale from all rows together")
+            if step.node.op_type in _SIZED_BY_DATA:
+                raise Doubt("gives a size that depends on the data")
+            raise Doubt("is not known to keep rows apart")
         if any(step[position].counted for position in step.given() if position not in rule.sizes):
             raise Doubt(COUNTS)
         return rule.outputs(step)
@@ -158,17 +135,6 @@ def _on_shared(operator: str, step: Step) -> list[Value]:
 
 def _look_up(scope: Scope, name: str) -> Value:
     return scope.get(name) or Value(doubt=f"nothing in the graph makes {quoted(name)}")
-
-
-def _constant(node: NodeProto) -> Value:
-    [attribute] = node.attribute
-    value = attribute_value(attribute)
-    if attribute.name == "value":
-        return of_constant(value)
-    if attribute.name == "sparse_value":
-        return Value(tuple(value.dims))
-    followed = "string" not in attribute.name and np.size(value) <= MAX_ITEMS
-    return of_items(value) if followed else Value(np.shape(value))
 
 
 def _in_order(nodes: Sequence[NodeProto]) -> Sequence[NodeProto]:

@@ -9,16 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_worker.loading.batch_safety.rules.sizes import (
-    Item,
-    N,
-    Product,
-    Size,
-    Unknown,
-    counts_rows,
-    quotient,
-    with_rows,
-)
+from inferlane_worker.loading.batch_safety.rules import sizes
+from inferlane_worker.loading.batch_safety.rules.sizes import Item, N, Product, Size, Unknown
 from inferlane_worker.models.files.protos import NodeProto, TensorProto, attribute_value, tensor_content
 
 Shape = tuple[Size, ...]
@@ -68,6 +60,17 @@ class Value:
         if axes:
             object.__setattr__(self, "axis", axes[0])
 
+    @classmethod
+    def of_items(cls, items: object) -> "Value":
+        array = np.asarray(items, dtype=object)
+        return cls(array.shape, items=array)
+
+    @classmethod
+    def of_constant(cls, tensor: TensorProto) -> "Value":
+        shape = tuple(tensor.dims)
+        array = tensor_content(tensor) if prod(shape) <= _ITEM_LIMITS.get(tensor.data_type, -1) else None
+        return cls(shape, items=None if array is None else array.astype(object), constant=tensor)
+
     @property
     def dims(self) -> Shape:
         if self.shape is None:
@@ -76,7 +79,7 @@ class Value:
 
     @cached_property
     def counted(self) -> bool:
-        return self.items is not None and any(map(counts_rows, self.items.flat))
+        return self.items is not None and any(map(sizes.counts_rows, self.items.flat))
 
     @property
     def shared(self) -> bool:
@@ -103,27 +106,16 @@ class Value:
         """The items, with a stand-in for each if this is a small shared tensor of unknown content."""
         if self.items is not None or self.shape is None:
             return self.items
-        sizes = [size for size in self.shape if isinstance(size, int)]
-        if len(sizes) < len(self.shape) or prod(sizes) > MAX_ITEMS:
+        known = [size for size in self.shape if isinstance(size, int)]
+        if len(known) < len(self.shape) or prod(known) > MAX_ITEMS:
             return None
-        return np.full(sizes, Unknown.SHARED, dtype=object)
+        return np.full(known, Unknown.SHARED, dtype=object)
 
     def repeats_along(self, axis: int) -> bool:
         if axis in self.repeated:
             return True
         array = None if self.constant is None else tensor_content(self.constant)
         return array is not None and bool((array == array.take([0], axis)).all())
-
-
-def of_items(items: object) -> Value:
-    array = np.asarray(items, dtype=object)
-    return Value(array.shape, items=array)
-
-
-def of_constant(tensor: TensorProto) -> Value:
-    shape = tuple(tensor.dims)
-    array = tensor_content(tensor) if prod(shape) <= _ITEM_LIMITS.get(tensor.data_type, -1) else None
-    return Value(shape, items=None if array is None else array.astype(object), constant=tensor)
 
 
 @dataclass(frozen=True)
@@ -199,7 +191,7 @@ class Step:
 
     def is_fixed_size(self, item: Item, row_size: Size) -> bool:
         """Whether a fixed-batch export has written the row axis's size out as this number."""
-        return self.fixed_rows is not None and item == with_rows(row_size, self.fixed_rows)
+        return self.fixed_rows is not None and item == sizes.with_rows(row_size, self.fixed_rows)
 
     def aligned(self, position: int, axis: int, like: Value) -> Value:
         """An input that must have its rows on `axis`, matching those of `like` one for one."""
@@ -211,7 +203,7 @@ class Step:
         if value.axis == axis and value.outer == like.outer and value.dims[axis] == size:
             return value
         # Fixed-batch exports store such things as a zero state once for each row.
-        part = quotient(size, N)
+        part = sizes.quotient(size, N)
         if value.axis is not None or not isinstance(part, int):
             raise Doubt(ACROSS)
         if not self.is_fixed_size(value.dims[axis], size):
@@ -238,8 +230,5 @@ class Rule:
         return [result] if isinstance(result, Value) else list(result)
 
 
-Rules = dict[str, Rule]
-
-
-def named(names: str, rule: Rule, domain: str = "") -> Rules:
+def named(names: str, rule: Rule, domain: str = "") -> dict[str, Rule]:
     return {f"{domain}.{name}".lstrip("."): rule for name in names.split()}
