@@ -17,11 +17,11 @@ _MAX_BINDINGS = 64
 _MAX_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Buffers:
     binding: Any
     inputs: dict[str, Any]
-    size: int
+    size: int = 0
 
 
 class BoundExecute:
@@ -61,8 +61,8 @@ class BoundExecute:
             raise ExecutionError(reason(error)) from None
         if self._place[0] == "cpu":
             outputs = [array.copy() for array in outputs]
-        size = sum(array.nbytes for array in (*feed.values(), *outputs))
-        self._recent[key] = _Buffers(buffers.binding, buffers.inputs, size)
+        buffers.size = sum(array.nbytes for array in (*feed.values(), *outputs))
+        self._recent[key] = buffers
         if new:
             self._evict()
         return outputs
@@ -72,7 +72,7 @@ class BoundExecute:
             name: OrtValue.ortvalue_from_shape_and_type(array.shape, array.dtype.type, *self._place)
             for name, array in feed.items()
         }
-        return _Buffers(self._session.io_binding(), inputs, 0)
+        return _Buffers(self._session.io_binding(), inputs)
 
     def _evict(self) -> None:
         while len(self._recent) > 1 and (

@@ -11,9 +11,8 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
-from inferlane_worker.devices.session import Execute
 from inferlane_worker.models.files.protos import GraphProto, NodeProto, TensorProto
-from inferlane_worker.models.model import ExecutionError
+from inferlane_worker.models.model import Execute, ExecutionError
 
 # Each takes a table and then indices, which count along its `axis`.
 _LOOKUPS = {"Gather", "GatherElements", "ScatterElements"}

@@ -20,8 +20,8 @@ from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.devices.names import Device
 from inferlane_worker.devices.providers import DeviceError, Providers
-from inferlane_worker.devices.session import Execute, plain_execute, trial_session
-from inferlane_worker.models.model import ExecutionError
+from inferlane_worker.devices.session import plain_execute, trial_session
+from inferlane_worker.models.model import Execute, ExecutionError
 
 # The length of each axis, by the name of its input and its number.
 Sizes = dict[tuple[str, int], int]
@@ -37,7 +37,8 @@ def reporting_errors(device: Device, providers: Providers) -> Providers:
     OpenVINO caps its threads at the cores that it finds, so only a trial shows whether it has just one.
     With NUM_STREAMS at 0 it computes on the calling thread, outside the executor.
     """
-    if device.which.upper().startswith(("GPU", "NPU")) or _reports_errors(device, providers):
+    may_hide_errors = device.kind == "openvino" and not device.which.upper().startswith(("GPU", "NPU"))
+    if not may_hide_errors or _reports_errors(device, providers):
         return providers
     provider, options = providers[0]
     try:

@@ -7,17 +7,8 @@ from collections.abc import Mapping
 import onnxruntime
 
 from inferlane_schemas.errors import SetupError, choices, quoted
-from inferlane_worker.devices import runtimes
-from inferlane_worker.devices.names import (
-    CPU,
-    CUDA,
-    OPENVINO,
-    TENSORRT,
-    TF32_VARIABLE,
-    Device,
-    is_on,
-    short_name,
-)
+from inferlane_worker.devices import names, runtimes
+from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT, Device, is_on, short_name
 from inferlane_worker.models.files.reading import Source
 
 Providers = list[tuple[str, dict[str, str]]]
@@ -59,8 +50,8 @@ def providers_for(device: Device, configured: Configured, threads: int) -> Provi
     provider = known[device.kind]
     if provider not in onnxruntime.get_available_providers():
         raise _missing(device, provider)
-    names = [provider, *([CUDA] if provider == TENSORRT else []), *([] if provider == CPU else [CPU])]
-    chosen = [(name, _options(name, device, configured, threads)) for name in names]
+    order = [provider, *([CUDA] if provider == TENSORRT else []), *([] if provider == CPU else [CPU])]
+    chosen = [(name, _options(name, device, configured, threads)) for name in order]
     if provider == TENSORRT and is_on(chosen[0][1].get("use_tf32")):
         raise SetupError(
             "provider_options.tensorrt cannot set use_tf32, as TensorRT has one setting for a whole worker; "
@@ -91,7 +82,7 @@ def with_cache_key(providers: Providers, source: Source) -> Providers:
         return providers
     settings = sorted((name, value) for name, value in options.items() if name != "device_id")
     digest = hashlib.sha256(source.data)
-    digest.update(repr((settings, os.environ.get(TF32_VARIABLE))).encode())
+    digest.update(repr((settings, os.environ.get(names.TF32_VARIABLE))).encode())
     prefix = f"{options.get(_CACHE_PREFIX) or 'inferlane'}_{source.version}_{digest.hexdigest()[:12]}"
     return [(provider, options | {_CACHE_PREFIX: prefix}), *providers[1:]]
 

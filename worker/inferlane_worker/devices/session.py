@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,8 @@ from inferlane_worker.devices.providers import DeviceError, Providers, with_cach
 from inferlane_worker.devices.saturation import EXACT_SUMS_OPTION
 from inferlane_worker.models.files.protos import declare_floats, one_node_model
 from inferlane_worker.models.files.reading import Source
-from inferlane_worker.models.model import ExecutionError
+from inferlane_worker.models.model import Execute, ExecutionError
 
-# Executes a model on one feed, and returns its outputs in order. Raises ExecutionError.
-Execute = Callable[[Mapping[str, Array]], list[Array]]
 _Shape = Sequence[int | str]
 
 _FATAL_ONLY = 4

@@ -120,11 +120,8 @@ def _resized(plane: Array, size: Size, how: int) -> Array:
     if (columns, rows) == size:
         return plane
     # On one channel a warp does the work of a resize in half the time.
-    if (
-        how == cv2.INTER_LINEAR
-        and plane.size == rows * columns
-        and max(rows, columns, *size) <= _LARGEST_WARP
-    ):
+    one_channel = plane.size == rows * columns
+    if one_channel and how == cv2.INTER_LINEAR and max(rows, columns, *size) <= _LARGEST_WARP:
         return _sampled(plane, (0, 0, columns, rows), size, how)
     return cv2.resize(plane, size, interpolation=how)
 

@@ -168,9 +168,8 @@ class ImagePreparer:
             raise self._about_frame(frame, error) from None
 
     def _about_frame(self, frame: int, error: InferenceError) -> InferenceError:
-        return self._refusal(
-            f"{f'frame {frame}: ' if self._image.frames > 1 else ''}{error.message}", error.code
-        )
+        which = f"frame {frame}: " if self._image.frames > 1 else ""
+        return self._refusal(which + error.message, error.code)
 
     def _refusal(self, reason: str, code: str = INVALID_INPUT) -> InferenceError:
         return InferenceError(code, f"{self._where}: {reason}")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.devices.index_checks import Lookup, find_lookups
+from inferlane_worker.devices.executing import Traits, traits_of
 from inferlane_worker.devices.saturation import needs_exact_sums
 from inferlane_worker.loading.batch_safety.free_axis import free_batch_axis
 from inferlane_worker.loading.batch_safety.verdict import judge
 from inferlane_worker.models.files.ports import declared_outputs, input_ports
-from inferlane_worker.models.files.protos import ModelProto, TensorProto
-from inferlane_worker.models.files.reading import Source, all_nodes, metadata_of, read_model
+from inferlane_worker.models.files.protos import ModelProto
+from inferlane_worker.models.files.reading import Source, metadata_of, read_model
 from inferlane_worker.models.files.side_files import SideFile, read_side_files, version_with
 from inferlane_worker.models.files.zipmap import remove_zipmaps
 from inferlane_worker.models.model import Verdict
@@ -26,11 +26,7 @@ class Inspection:
     outputs: dict[str, Port]
     # From the graph alone, before any trial. With `free_batch_axis` it is judged even if batching is off.
     verdict: Verdict
-    has_loops: bool
-    has_convolutions: bool
-    # Some of its arithmetic is in float16, whatever the types of its outputs.
-    has_float16: bool
-    lookups: tuple[Lookup, ...]
+    traits: Traits
     metadata: dict[str, str]
     side_files: dict[str, SideFile]
     # With `free_batch_axis`: the graph as it was exported, and its number of rows.
@@ -47,8 +43,6 @@ def inspect_model(config: ModelConfig) -> Inspection:
     inputs, outputs = input_ports(proto), declared_outputs(proto)
     if config.image_sizes and not any(map(spatial_axes, inputs)):
         raise SetupError("image_sizes is set, but no input has a free height and width; remove it")
-    operators = {node.op_type for node in all_nodes(proto)}
-    has_loops, has_convolutions = "Loop" in operators, any("Conv" in name for name in operators)
     verdict, exported = Verdict(False, 'batching = "off"'), None
     if config.batching != "off" or config.free_batch_axis:
         proto = _inlined(proto)
@@ -62,25 +56,7 @@ def inspect_model(config: ModelConfig) -> Inspection:
             inputs, outputs = input_ports(proto), declared_outputs(proto)
             reason = verdict.reason.replace("; exported for", "; freed from")
             verdict = replace(verdict, reason=reason, fixed_rows=None)
-    return Inspection(
-        source,
-        inputs,
-        outputs,
-        verdict,
-        has_loops,
-        has_convolutions,
-        _has_float16(proto),
-        find_lookups(proto.graph),
-        metadata,
-        side_files,
-        exported,
-    )
-
-
-def _has_float16(proto: ModelProto) -> bool:
-    casts = (node for node in all_nodes(proto) if node.op_type == "Cast")
-    types = {attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"}
-    return TensorProto.FLOAT16 in types | {value.type.tensor_type.elem_type for value in proto.graph.input}
+    return Inspection(source, inputs, outputs, verdict, traits_of(proto), metadata, side_files, exported)
 
 
 def _is_free(inputs: tuple[Port, ...], verdict: Verdict) -> bool:

@@ -2,38 +2,28 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.model_info import Port
-from inferlane_schemas.wire.sizes import STRING
-from inferlane_worker.devices.binding import BoundExecute
-from inferlane_worker.devices.index_checks import checking_indices
-from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT, Device, parse_devices
-from inferlane_worker.devices.openvino import SmallInputGuard, renewed_after_failure, reporting_errors
+from inferlane_worker.devices.executing import choose_executes
+from inferlane_worker.devices.names import Device, parse_devices
+from inferlane_worker.devices.openvino import reporting_errors
 from inferlane_worker.devices.providers import DeviceError, Providers, keeps_precision, providers_for
-from inferlane_worker.devices.session import (
-    Execute,
-    check_device,
-    limited_execute,
-    open_session,
-    plain_execute,
-    shrinking_execute,
-)
+from inferlane_worker.devices.session import check_device, open_session, plain_execute
 from inferlane_worker.images.recipe import Recipe
-from inferlane_worker.loading.batch_safety.trials import BatchTrials
+from inferlane_worker.loading.batch_safety.trials import NO_TRIAL_INPUT, BatchTrials
 from inferlane_worker.loading.batch_safety.verdict import TRUSTED
 from inferlane_worker.loading.inspection import Inspection, inspect_model
 from inferlane_worker.loading.makers.labels import find_labels
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.models.files.ports import output_ports
-from inferlane_worker.models.model import Model, Verdict
+from inferlane_worker.models.model import Execute, Model, Verdict
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
 
 # Larger models get the fewest trial batches, as every trial row delays the start. Sizes decide this, not
@@ -52,9 +42,7 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
         try:
             providers = providers_for(choice, config.provider_options, threads)
             check_device(choice, providers)
-            if providers[0][0] == OPENVINO:
-                providers = reporting_errors(choice, providers)
-            return _load(name, config, choice, providers, threads)
+            return _load(name, config, choice, reporting_errors(choice, providers), threads)
         except DeviceError as error:
             failures.append(str(error))
         except SetupError as error:
@@ -71,23 +59,21 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     inspection = inspect_model(config)
     # A free axis can take any number of sizes, except the batch axis, which `max_batch` bounds.
     bounded = inspection.verdict.row_inputs if config.batching != "off" else ()
-    few_shapes = all(_is_fixed(port, skip=port.name in bounded) for port in inspection.inputs)
+    few_shapes = _are_fixed(inspection.inputs, bounded)
     open_on = partial(open_session, inspection.source, config.path, threads=threads, few_shapes=few_shapes)
     session = open_on(providers)
     outputs = output_ports(inspection.outputs, session.get_outputs())
-    limited = partial(limited_execute, limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S))
-    if providers[0][0] == OPENVINO:
-        guarded = partial(_on_openvino, open_on, providers, inspection.has_convolutions and not few_shapes)
-        run = guarded(session, plain_execute)
-        # A failure corrupts an OpenVINO session, so the time-limited trials get one of their own.
-        trial = guarded(open_on(providers), limited) if inspection.has_loops else run
-    else:
-        run = _for_serving(session, inspection, outputs, device, providers, few_shapes)
-        trial = limited(session) if inspection.has_loops else run
-    if providers[0][0] != CPU:
-        run, trial = (checking_indices(each, inspection.lookups) for each in (run, trial))
+    run, trial = choose_executes(
+        session,
+        open_on,
+        providers,
+        inspection.traits,
+        few_shapes=few_shapes,
+        steady_outputs=inspection.verdict.batched and _are_fixed(outputs, inspection.verdict.row_outputs),
+        loop_limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S),
+    )
 
-    exact = keeps_precision(device, providers) and not inspection.has_float16
+    exact = keeps_precision(device, providers) and not inspection.traits.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
     trials = BatchTrials(trial, inspection.verdict, [port.name for port in outputs], tolerance)
     recipes = find_recipes(inspection.metadata, inspection.side_files, inspection.inputs, outputs)
@@ -95,7 +81,8 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     if inspection.exported:
         original, rows = inspection.exported
         exported = plain_execute(open_session(original, config.path, providers, threads, few_shapes=False))
-        _check_freed(trials, exported, rows, to_try)
+        if fault := trials.differs_from(exported, rows, to_try[0]) if to_try else NO_TRIAL_INPUT:
+            raise SetupError(f"its batch axis cannot be freed: {fault}; remove free_batch_axis")
     verdict = _confirmed(inspection, config, trials, to_try)
     shapes = [array.shape for array in samples[0].outputs] if samples else [port.shape for port in outputs]
     labels, note = find_labels(inspection.metadata, inspection.side_files, shapes)
@@ -119,37 +106,12 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     )
 
 
-def _is_fixed(port: Port, skip: bool = False) -> bool:
-    return port.shape is not None and all(isinstance(size, int) for size in port.shape[skip:])
-
-
-def _for_serving(
-    session: Any,
-    inspection: Inspection,
-    outputs: Sequence[Port],
-    device: Device,
-    providers: Providers,
-    few_shapes: bool,
-) -> Execute:
-    provider, options = providers[0]
-    if provider in (CUDA, TENSORRT) and all(port.dtype != STRING for port in outputs):
-        rows = inspection.verdict.row_outputs
-        steady = inspection.verdict.batched and all(
-            _is_fixed(port, skip=port.name in rows) for port in outputs
-        )
-        return BoundExecute(session, "cuda", int(options.get("device_id", 0)), steady)
-    return plain_execute(session) if few_shapes or device.kind != "cpu" else shrinking_execute(session)
-
-
-def _on_openvino(
-    open_on: Callable[[Providers], Any],
-    providers: Providers,
-    may_be_too_small: bool,
-    session: Any,
-    execute_on: Callable[[Any], Execute],
-) -> Execute:
-    run = renewed_after_failure(execute_on(session), lambda: execute_on(open_on(providers)))
-    return SmallInputGuard(run, execute_on(open_on([(CPU, {})]))) if may_be_too_small else run
+def _are_fixed(ports: Sequence[Port], with_rows: Sequence[str]) -> bool:
+    """Whether every axis has a fixed size, apart from the first axis of the ports named in `with_rows`."""
+    return all(
+        port.shape is not None and all(isinstance(size, int) for size in port.shape[port.name in with_rows :])
+        for port in ports
+    )
 
 
 def _samples(
@@ -184,12 +146,6 @@ def _is_small(inspection: Inspection, sample: Sample) -> bool:
     return size <= _THOROUGH_MODEL_BYTES and _elements(sample) <= _THOROUGH_ROW_ELEMENTS
 
 
-def _check_freed(trials: BatchTrials, exported: Execute, rows: int, samples: Sequence[Sample]) -> None:
-    fault = trials.differs_from(exported, rows, samples[0]) if samples else "no trial input runs through it"
-    if fault:
-        raise SetupError(f"its batch axis cannot be freed: {fault}; remove free_batch_axis")
-
-
 def _confirmed(
     inspection: Inspection, config: ModelConfig, trials: BatchTrials, samples: Sequence[Sample]
 ) -> Verdict:
@@ -201,9 +157,7 @@ def _confirmed(
     if config.batching == "on":
         return _trusted(verdict, trials, samples[0]) if samples else verdict
     if not samples:
-        return Verdict(
-            False, 'no trial input runs through it; set image_sizes, or batching = "on" to skip the trials'
-        )
+        return Verdict(False, f'{NO_TRIAL_INPUT}; set image_sizes, or batching = "on" to skip the trials')
     for sample in samples:
         if fault := trials.fault(sample, thorough=_is_small(inspection, sample)):
             return Verdict(False, fault)

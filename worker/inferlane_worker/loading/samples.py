@@ -10,8 +10,7 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
-from inferlane_worker.devices.session import Execute
-from inferlane_worker.models.model import ExecutionError
+from inferlane_worker.models.model import Execute, ExecutionError
 from inferlane_worker.models.signature import spatial_axes
 
 Shapes = dict[str, tuple[int, ...]]

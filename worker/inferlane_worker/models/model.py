@@ -9,9 +9,12 @@ from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
 
+# Executes a model on one feed. Returns its outputs in order, as arrays that later calls leave alone.
+Execute = Callable[[Mapping[str, Array]], list[Array]]
+
 
 class ExecutionError(Exception):
-    """The runtime refused or failed an execution. The text is the runtime's reason."""
+    """What an `Execute` raises when the runtime refuses or fails. The text is the runtime's reason."""
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,7 @@ class Servable:
 class Model(Servable):
     config: ModelConfig
     verdict: Verdict
-    # Returns `outputs` in order, as arrays that later calls leave alone. Raises ExecutionError.
-    run: Callable[[Mapping[str, Array]], list[Array]]
+    run: Execute
     # Feeds that the model is known to accept: one for each of `config.image_sizes`, else one, or none if
     # no valid input could be made up. A batched model's have one row, or `fixed_rows`.
     samples: tuple[Feed, ...] = ()

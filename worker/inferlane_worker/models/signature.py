@@ -22,9 +22,8 @@ def check_signature(model: Model, tensors: Signature) -> Signature:
             raise _refusal(model, f"has no input {quoted(spec.name)}; {advice}")
     if missing:
         wanted = ", ".join(f"{quoted(p.name)} ({describe(p.dtype, p.shape)})" for p in missing)
-        raise _refusal(
-            model, f"is missing input{'s' * (len(missing) > 1)} {wanted}; send every input by name"
-        )
+        noun = "inputs" if len(missing) > 1 else "input"
+        raise _refusal(model, f"is missing {noun} {wanted}; send every input by name")
     for spec in tensors:
         _check_tensor(model, ports[spec.name], spec)
     return tensors
@@ -59,12 +58,8 @@ def _resolve(model: Model, tensors: Signature) -> Signature:
 
 def _check_tensor(model: Model, port: Port, spec: TensorSpec) -> None:
     shape = port.shape
-    if (
-        shape
-        and isinstance(shape[0], int)
-        and model.verdict.batched
-        and port.name in model.verdict.row_inputs
-    ):
+    has_rows = model.verdict.batched and port.name in model.verdict.row_inputs
+    if has_rows and shape and isinstance(shape[0], int):
         shape = ("N", *shape[1:])
     fixes = []
     if shape is not None and not _fits(shape, spec.shape):
@@ -73,13 +68,7 @@ def _check_tensor(model: Model, port: Port, spec: TensorSpec) -> None:
         fixes.append("send an array of str" if port.dtype == STRING else "convert with astype")
     if spec.dtype == STRING != port.dtype:
         fixes = ["send an array of numbers, not a name or a path"]
-    elif (
-        fixes
-        and spec.dtype == "uint8"
-        and len(shape or ()) == 4
-        and len(spec.shape) == 3
-        and spec.shape[2] == 3
-    ):
+    elif fixes and spec.dtype == "uint8" and spec.shape[2:] == (3,) and len(shape or ()) == 4:
         fixes = ["for an image, send Frame.rgb(pixels) or Frame.bgr(pixels)"]
     where = f"input {quoted(port.name)}"
     if fixes:

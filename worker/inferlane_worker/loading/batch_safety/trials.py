@@ -1,18 +1,18 @@
 """Runs rows alone and together, and compares the results, to check that this device keeps rows apart."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
-from inferlane_worker.devices.session import Execute
 from inferlane_worker.loading.samples import Sample
-from inferlane_worker.models.model import ExecutionError, Verdict
+from inferlane_worker.models.model import Execute, ExecutionError, Verdict
 from inferlane_worker.models.rounding import same
 
+NO_TRIAL_INPUT = "no trial input runs through it"
 _WORDS = np.array(["", "1", "2", "a", "The cat", "été"], dtype=object)
 # Styles of row: the scale of its floats, and the limit of its integers. Modest rows are compared with their
 # lone results. An extreme row is their neighbour, so that even a small leak from it shows.
@@ -49,7 +49,7 @@ class BatchTrials:
     def differs_from(self, exported: Execute, rows: int, sample: Sample) -> str | None:
         """Why the model does not answer as its export for a fixed number of rows does, or None."""
         answers = self._lone_answers(exported, rows, sample.feed, _MODEST)
-        return self._compare(answers) if answers else "no trial input runs through it"
+        return self._compare(answers) if answers else NO_TRIAL_INPUT
 
     def _lone_answers(
         self, run: Execute, height: int, plain: Feed, styles: Sequence[tuple[float, int]]
@@ -94,17 +94,20 @@ class BatchTrials:
         for first in (1, 0) if height == 2 else (1,):
             places = range(first, height, 2)
             answer = self.run(self._join([row if i in places else neighbour for i in range(height)], height))
-            if fault := self.misshapen(answer, height):
+            if fault := self._changed(answer, height, dict.fromkeys(places, expected), beside):
                 return fault
-            for place in places:
-                if fault := self._changed(expected, self._row(answer, place), beside):
-                    return fault
         return None
 
-    def _changed(self, expected: Sequence[Array], answer: Sequence[Array], beside: str) -> str | None:
-        for name, want, got in zip(self.outputs, expected, answer, strict=True):
-            if not same(want, got, self.tolerance):
-                return f"output {quoted(name)} changed when a trial row ran beside {beside}"
+    def _changed(
+        self, answer: Sequence[Array], height: int, expected: Mapping[int, Sequence[Array]], beside: str
+    ) -> str | None:
+        """How a batch's answer differs from the lone answers that are `expected`, by place in the batch."""
+        if fault := self.misshapen(answer, height):
+            return fault
+        for place, alone in expected.items():
+            for name, want, got in zip(self.outputs, alone, self._row(answer, place), strict=True):
+                if not same(want, got, self.tolerance):
+                    return f"output {quoted(name)} changed when a trial row ran beside {beside}"
         return None
 
     def _together(self, known: Sequence[tuple[Feed, list[Array]]], neighbours: Sequence[Feed]) -> str | None:
@@ -117,12 +120,8 @@ class BatchTrials:
             except (ExecutionError, TimeoutError) as error:
                 failure = str(error) or "it did not end"
                 continue
-            if fault := self.misshapen(answer, height):
-                return fault
-            for index, (_, expected) in enumerate(known, 1):
-                if fault := self._changed(expected, self._row(answer, index), "others"):
-                    return fault
-            return None
+            expected = {place: alone for place, (_, alone) in enumerate(known, 1)}
+            return self._changed(answer, height, expected, "others")
         return f"a trial batch of {height} rows failed: {failure[:200]}"
 
     def misshapen(self, answer: Sequence[Array], height: int) -> str | None:
@@ -162,7 +161,6 @@ def _varied(like: Array, scale: float, limit: int, rng: np.random.Generator) -> 
     if like.dtype.kind == "O":
         return np.asarray(rng.choice(_WORDS[:limit], like.shape), dtype=object)
     if like.dtype.kind in "biu":
-        return rng.integers(0, min(limit, 2) if like.dtype.kind == "b" else limit, like.shape).astype(
-            like.dtype
-        )
+        top = min(limit, 2) if like.dtype.kind == "b" else limit
+        return rng.integers(0, top, like.shape).astype(like.dtype)
     return (rng.standard_normal(like.shape, np.float32) * scale).astype(like.dtype)

@@ -55,11 +55,9 @@ def _resizing(task: str, is_detr: bool) -> fitting.Keys:
 def _sizing(metadata: Mapping[str, str], port: Port, task: str, is_detr: bool) -> fitting.Keys:
     size = _size(metadata, port)
     if task == "classify":
-        return (
-            fitting.resize_then_crop(size[0], size, half_to_even=True)
-            if size[0] == size[1]
-            else fitting.stretch(size)
-        )
+        if size[0] != size[1]:
+            return fitting.stretch(size)
+        return fitting.resize_then_crop(size[0], size, half_to_even=True)
     keys: fitting.Keys = {"width": size[0], "height": size[1]}
     if task in _LETTERBOXED_TASKS and not is_detr and fitting.fixed_axes(port) == (None, None):
         stride = _literal(metadata, "stride", fitting.Length)

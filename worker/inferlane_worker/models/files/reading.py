@@ -157,9 +157,8 @@ def _place(tensor: TensorProto) -> tuple[str, int, int | None]:
 def _read_weights(path: Path, location: str) -> bytes:
     file = path.parent / location
     # In a download cache, the model and its weights are both symlinks into one other folder.
-    if not any(
-        file.resolve().is_relative_to(home) for home in (path.parent.resolve(), path.resolve().parent)
-    ):
+    homes = (path.parent.resolve(), path.resolve().parent)
+    if not any(map(file.resolve().is_relative_to, homes)):
         raise SetupError(f"{path} keeps its weights in {file}, outside its folder; copy them beside it")
     if not file.is_file():
         raise SetupError(f"{path} keeps its weights in {file}, which is missing; copy that file too")

@@ -23,15 +23,14 @@ def padding_for(model: Model) -> Padding | None:
         return None
     if not model.verdict.batched:
         raise _refusal(model, f"the model runs unbatched ({model.verdict.reason}); remove the table")
-    free = {
-        port.name: port.shape and port.shape[config.axis]
-        for port in model.inputs
-        if port.name in model.verdict.row_inputs
-        and port.dtype != STRING
-        and (
-            port.shape is None or (len(port.shape) > config.axis and isinstance(port.shape[config.axis], str))
-        )
-    }
+    # The inputs that can be padded, each with the symbol of its padded axis if it declares a shape.
+    free: dict[str, str | None] = {}
+    for port in model.inputs:
+        if port.name in model.verdict.row_inputs and port.dtype != STRING:
+            if port.shape is None:
+                free[port.name] = None
+            elif len(port.shape) > config.axis and isinstance(symbol := port.shape[config.axis], str):
+                free[port.name] = symbol
     if not free:
         raise _refusal(model, f"no input is free on axis {config.axis}; set axis to the one that varies")
     names = config.inputs or list(free)

@@ -4,7 +4,6 @@ Trial rows must be varied and also valid. Equal tokens give the same average how
 attends to, which would hide a wrongly padded mask. A row that is wholly masked has no right result at all.
 """
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -76,12 +75,10 @@ class _Trials:
         length = sample[next(iter(padding.values))].shape[padding.axis]
         short = min(_SHORT, length)
         lengths = [(length, 2 * length), (short, length), (length - 1, length)]
+        to_buckets = [(length if length < size else short, size) for size in padding.buckets]
         for number, style in enumerate(_FLOAT_STYLES if floats else _FLOAT_STYLES[:1]):
             row = self._varied(sample, style)
-            buckets = (
-                [] if number else [(length if length < size else short, size) for size in padding.buckets]
-            )
-            for own, padded in dict.fromkeys([*lengths, *buckets]):
+            for own, padded in dict.fromkeys(lengths if number else lengths + to_buckets):
                 if 0 < own < padded:
                     for feed in self._at_length(row, own):
                         yield self._compare(feed, own, padded)
@@ -96,10 +93,10 @@ class _Trials:
                 row[name] = np.full_like(row[name], not fill)
         for name, fill in others.items():
             for values in self._candidates(row[name], fill, style):
-                with contextlib.suppress(ExecutionError):
-                    if not any(map(_has_nan, self._model.run(row | {name: values}))):
-                        row[name] = values
-                        break
+                outputs = self._try(row | {name: values})
+                if outputs is not None and not any(map(_has_nan, outputs)):
+                    row[name] = values
+                    break
         return row
 
     def _candidates(self, like: Array, fill: float, style: tuple[float, float]) -> Iterator[Array]:
@@ -132,16 +129,14 @@ class _Trials:
         return feed | {name: feed[name].take(places, axis, mode="wrap") for name in self._padding.values}
 
     def _compare(self, feed: Feed, length: int, padded_length: int) -> Fault | None:
-        try:
-            alone = self._model.run(feed)
-        except ExecutionError:
+        if (alone := self._try(feed)) is None:
             return None
         try:
             padded = self._model.run(_padded(feed, self._padding.axis, self._padding.values, padded_length))
         except ExecutionError as error:
             self.failure = Fault(f"a trial input fails when padded to length {padded_length} ({error})")
             # Without buckets, a batch is only ever padded to the length of a request in it.
-            reached = padded_length in self._padding.buckets or self._runs(self._resized(feed, padded_length))
+            reached = padded_length in self._padding.buckets or self._try(self._resized(feed, padded_length))
             return self.failure if reached else None
         self.compared = True
         for port, want, got in zip(self._model.outputs, alone, padded, strict=True):
@@ -161,12 +156,11 @@ class _Trials:
             return Fault(f"output {quoted(name)} grows on axis {grown[0]} with the padding", (name, grown[0]))
         return Fault(f"output {quoted(name)} changes when a trial input is padded from {length} to {longer}")
 
-    def _runs(self, feed: Feed) -> bool:
+    def _try(self, feed: Feed) -> list[Array] | None:
         try:
-            self._model.run(feed)
+            return self._model.run(feed)
         except ExecutionError:
-            return False
-        return True
+            return None
 
 
 def _has_nan(array: Array) -> bool:

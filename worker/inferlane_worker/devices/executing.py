@@ -1,0 +1,69 @@
+"""Chooses how a model is executed on each provider."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from inferlane_worker.devices.binding import BoundExecute
+from inferlane_worker.devices.index_checks import Lookup, checking_indices, find_lookups
+from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT
+from inferlane_worker.devices.openvino import SmallInputGuard, renewed_after_failure
+from inferlane_worker.devices.providers import Providers
+from inferlane_worker.devices.session import limited_execute, plain_execute, shrinking_execute
+from inferlane_worker.models.files.protos import ModelProto, TensorProto
+from inferlane_worker.models.files.reading import all_nodes
+from inferlane_worker.models.model import Execute
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a graph holds that some providers must treat specially."""
+
+    has_loops: bool
+    has_convolutions: bool
+    # Some of its arithmetic is in float16, whatever the types of its outputs.
+    has_float16: bool
+    lookups: tuple[Lookup, ...]
+
+
+def traits_of(proto: ModelProto) -> Traits:
+    operators = {node.op_type for node in all_nodes(proto)}
+    casts = (node for node in all_nodes(proto) if node.op_type == "Cast")
+    types = {attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"}
+    types |= {value.type.tensor_type.elem_type for value in proto.graph.input}
+    has_loops, has_convolutions = "Loop" in operators, any("Conv" in name for name in operators)
+    return Traits(has_loops, has_convolutions, TensorProto.FLOAT16 in types, find_lookups(proto.graph))
+
+
+def choose_executes(
+    session: Any,
+    open_on: Callable[[Providers], Any],
+    providers: Providers,
+    traits: Traits,
+    *,
+    few_shapes: bool,
+    steady_outputs: bool,
+    loop_limit_s: float,
+) -> tuple[Execute, Execute]:
+    """One `Execute` for serving, and one for trial inputs. `open_on` opens more sessions like `session`."""
+    provider, options = providers[0]
+    limited = partial(limited_execute, limit_s=loop_limit_s)
+
+    def on_openvino(first: Any, execute_on: Callable[[Any], Execute]) -> Execute:
+        renewing = renewed_after_failure(execute_on(first), lambda: execute_on(open_on(providers)))
+        may_be_too_small = traits.has_convolutions and not few_shapes
+        return SmallInputGuard(renewing, execute_on(open_on([(CPU, {})]))) if may_be_too_small else renewing
+
+    if provider == OPENVINO:
+        run = on_openvino(session, plain_execute)
+    elif provider in (CUDA, TENSORRT) and all(out.type != "tensor(string)" for out in session.get_outputs()):
+        run = BoundExecute(session, "cuda", int(options.get("device_id", 0)), steady_outputs)
+    else:
+        run = shrinking_execute(session) if provider == CPU and not few_shapes else plain_execute(session)
+    trial = run
+    if traits.has_loops:
+        # A failure corrupts an OpenVINO session, so the time-limited trials get one of their own.
+        trial = on_openvino(open_on(providers), limited) if provider == OPENVINO else limited(session)
+    lookups = () if provider == CPU else traits.lookups
+    return checking_indices(run, lookups), checking_indices(trial, lookups)
