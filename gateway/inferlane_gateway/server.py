@@ -56,14 +56,10 @@ async def serving(
         for publisher in config.imagezmq_publishers:
             await enter(images.follow(publisher))
         yield addresses
-        await _drain(forwarder, drain_s)
-
-
-async def _drain(forwarder: Forwarder, drain_s: float) -> None:
-    """The listeners stay open meanwhile, so that late callers get an error and not silence."""
-    forwarder.budget.stop_admitting()
-    until = time.monotonic() + drain_s
-    while forwarder.budget.used and time.monotonic() < until:
-        await asyncio.sleep(0.01)
-    await forwarder.streams.end_all(min(1.0, max(0.0, until - time.monotonic())))
-    await forwarder.client.close(0)
+        # The listeners stay open while requests drain, so that late callers get an error and not silence.
+        budget.stop_admitting()
+        until = time.monotonic() + drain_s
+        while budget.used and time.monotonic() < until:
+            await asyncio.sleep(0.01)
+        await forwarder.streams.end_all(min(1.0, max(0.0, until - time.monotonic())))
+        await client.close(0)

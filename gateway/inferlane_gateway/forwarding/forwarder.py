@@ -18,8 +18,7 @@ from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count
-from operator import itemgetter
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -106,9 +105,8 @@ class Forwarder:
         self._loop = asyncio.get_running_loop()
         self._forecasts: dict[str, Forecast] = {}
         self._queues: dict[Hashable, OrderedDict[PendingRequest, None]] = {}
-        # By model: the requests that wait only for room, each with its sort key.
-        self._eligible: defaultdict[str, dict[PendingRequest, tuple[int, int]]] = defaultdict(dict)
-        self._tie_breaks = count()
+        # By model: the requests that wait only for room, oldest first, each with its priority.
+        self._eligible: defaultdict[str, dict[PendingRequest, int]] = defaultdict(dict)
         self._running: Counter[str] = Counter()
         self._sequences: dict[tuple[str, str], _SequenceProgress] = {}
         self._review_soon = False
@@ -183,14 +181,13 @@ class Forwarder:
 
     def _promote(self, pending: PendingRequest) -> None:
         if all(next(iter(self._queues[key])) is pending for key in pending.queues):
-            rank = -pending.request.priority, next(self._tie_breaks)
-            self._eligible[pending.model].setdefault(pending, rank)
+            self._eligible[pending.model][pending] = pending.request.priority
             self._schedule_review()
 
     def _dequeue(self, pending: PendingRequest) -> None:
         if pending.timer:
             pending.timer.cancel()
-        if self._eligible[pending.model].pop(pending, None):
+        if self._eligible[pending.model].pop(pending, None) is not None:
             self._schedule_review()
         for key in pending.queues:
             del self._queues[key][pending]
@@ -243,7 +240,7 @@ class Forwarder:
     def _send_what_fits(self, model: str) -> bool:
         forecast, any_sent, passed_over = self._forecast(model), False, False
         room_is_coming = self._running[model] and not forecast.windowed
-        for pending, _ in sorted(self._eligible[model].items(), key=itemgetter(1)):
+        for pending in sorted(self._eligible[model], key=self._eligible[model].__getitem__, reverse=True):
             # Once a request is passed over, later ones wait too, or smaller ones would starve it. This holds
             # only while sent requests will free room: nobody should wait for a reader that may have stopped.
             if passed_over and not pending.position:
@@ -359,14 +356,12 @@ def _outcome_of(sent: asyncio.Future[Any]) -> Outcome:
         return Outcome({}, bare_error(error))
 
 
-def _detached(outputs: dict[str, Any]) -> dict[str, Any]:
+def _detached(value: Any) -> Any:
     """Copy outputs that are views of a batch's buffer, or one slow reader would keep the whole buffer."""
-    return {name: _own(value) for name, value in outputs.items()}
-
-
-def _own(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _detached(output) for name, output in value.items()}
     if type(value) is list:
-        return list(map(_own, value))
+        return list(map(_detached, value))
     if value is not None and type(value.base) is np.ndarray and value.base.nbytes > value.nbytes:
         return value.copy()
     return value

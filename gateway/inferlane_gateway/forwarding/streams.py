@@ -44,6 +44,7 @@ class StreamSender:
         return self._unsent.qsize()
 
     def submit(self, request: Request) -> asyncio.Future[Result]:
+        """Do not cancel the future: a request cannot be withdrawn from a stream."""
         future = asyncio.get_running_loop().create_future()
         self._unsent.put_nowait((request, future))
         return future
@@ -72,8 +73,8 @@ class StreamSender:
         """Use a new iterator each time, since an iterator keeps its last result while it awaits the next."""
         async with aclosing(cast(AsyncGenerator[Result, None], stream.results())) as results:
             result = await anext(results, None)
-        if result and not (future := self._in_flight.popleft()).done():
-            future.set_result(result)
+        if result:
+            self._in_flight.popleft().set_result(result)
         return result is not None
 
     def _end_when_idle(self) -> None:
@@ -107,15 +108,15 @@ class StreamSender:
                 feed, request.feed = request.feed, None
                 await stream.send(feed, deadline_ms=request.deadline_ms, priority=request.priority)
         except (InferenceError, RuntimeError) as error:
-            _fail(self._in_flight.pop(), error)
+            self._in_flight.pop().set_exception(bare_error(error))
 
     def fail(self, error: Exception) -> None:
         self.ended = True
         while self._in_flight:
-            _fail(self._in_flight.pop(), error)
+            self._in_flight.pop().set_exception(bare_error(error))
         while not self._unsent.empty():
             if waiting := self._unsent.get_nowait():
-                _fail(waiting[1], error)
+                waiting[1].set_exception(bare_error(error))
 
 
 class Streams:
@@ -194,11 +195,6 @@ class Streams:
             sender.end()
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_s)
-
-
-def _fail(future: asyncio.Future[Result], error: Exception) -> None:
-    if not future.done():
-        future.set_exception(bare_error(error))
 
 
 def bare_error(error: BaseException) -> InferenceError:

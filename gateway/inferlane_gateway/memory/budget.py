@@ -5,7 +5,7 @@ Each request has one `Reservation`, which passes through these phases:
 1. Admitted (`admit`, `grow`): the request's bytes count. A request that does not fit is refused.
 2. Sent (`expect_result`): its forecast result counts too. Until that fits, the request waits unsent.
 3. Unread (`set_unread`, `keep`): the real response replaces both, whether or not it fits.
-4. Writing (`set_buffers`, `hand_over`): the buffers that carry the response to the socket count.
+4. Writing (`set_buffers`): the buffers that carry the response to the socket count.
 5. Released (`release`): nothing counts. Any phase may end here.
 
 Neither requests nor expected results may fill the budget alone, so an admitted request can always be sent.
@@ -268,20 +268,13 @@ class Reservation:
         return self._body
 
     def set_buffers(self, size: int) -> None:
-        """Count write buffers of this size. Unlike a stored response, they cannot move to the spool."""
-        size = min(size, self._budget.max_result_cost)
-        self._budget.count_writing(size - self.writing)
-        self.writing = size
-
-    def hand_over(self, size: int) -> None:
-        """Discard the stored response, which gRPC or ZeroMQ now holds in buffers of this size."""
-        self._discard_body()
-        self.set_buffers(size)
-
-    def _discard_body(self) -> None:
+        """Count write buffers, which cannot move to the spool. They replace any response stored so far."""
         if self._body:
             self._budget.unread.remove(self._body)
             self._body = None
+        size = min(size, self._budget.max_result_cost)
+        self._budget.count_writing(size - self.writing)
+        self.writing = size
 
     def hold_until(self, work: asyncio.Future[Any]) -> None:
         """Delay `release` until `work` is done, for a request that continues after its caller has gone."""
@@ -293,10 +286,9 @@ class Reservation:
                 work.add_done_callback(self.release)
                 return
             self._work = None
-        self._discard_body()
         if self.expected or self.unread:
             self._set_result()
-        if self.writing:
+        if self._body or self.writing:
             self.set_buffers(0)
         self._budget.count_request(self.caller, -self.request, self.request)
         self.request = 0

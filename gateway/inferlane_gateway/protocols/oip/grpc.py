@@ -115,7 +115,8 @@ class _Inference:
     async def start(self, service: Service, data: bytes, context: Context, stream: Hashable = None) -> None:
         try:
             request = protos.parse(MESSAGES["InferRequest"], data)
-            self.response = protos.empty_response(request)
+            self.response.model_name, self.response.model_version = request.model_name, request.model_version
+            self.response.id = request.id
             self.reservation = reservation = service.budget.admit(len(data), self.caller)
             model = await service.find(request.model_name, request.model_version)
             feed = protos.feed_from(request, service.budget)
@@ -128,14 +129,15 @@ class _Inference:
 
     async def collect(self, service: Service, streamed: bool) -> None:
         """Wait for the outcome, serialize it, and store the bytes with the reservation."""
+        if streamed:
+            # Each request has one response. Triton marks it as final on every streaming call, asked or not.
+            self.response.parameters["triton_final_response"].bool_param = True
         if self.pending:
             outcome, response = await self.pending, self.response
             try:
                 response.model_version = await service.version_used(
                     response.model_name, response.model_version, outcome
                 )
-                if streamed:
-                    protos.mark_final(response)
                 outputs = chosen(outcome.take(), self.outputs)
                 if self.reservation:
                     self.body = self.reservation.keep(protos.serialize(response, outputs, streamed))
@@ -160,11 +162,10 @@ class _Inference:
             return None
         self.body = None
         if self.write and self.reservation:
-            self.reservation.hand_over(cost)
+            self.reservation.set_buffers(cost)
         return message
 
     def streamed_error(self) -> bytes:
-        protos.mark_final(self.response)
         text = printable(str(self.error))
         message = MESSAGES["StreamResponse"](error_message=text, infer_response=self.response)
         return bytes(message.SerializeToString())

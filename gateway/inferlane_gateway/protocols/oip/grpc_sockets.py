@@ -18,17 +18,13 @@ def hang_up(port: int, peer: str) -> None:
     for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
         # Other descriptors are files, have no peer, or have been closed since the listing.
         with suppress(OSError), borrowed_socket(descriptor) as found:
-            if _ends_of(found) == wanted:
+            if found.family not in (socket.AF_INET, socket.AF_INET6):
+                continue
+            found_host, found_port = found.getpeername()[:2]
+            if (found.getsockname()[1], _plain(found_host), found_port) == wanted:
                 found.shutdown(socket.SHUT_RDWR)
                 log.warning("closed the gRPC connection from %s: it reads nothing, and others wait", peer)
                 return
-
-
-def _ends_of(connection: socket.socket) -> tuple[int, IPv4Address | IPv6Address, int] | None:
-    if connection.family not in (socket.AF_INET, socket.AF_INET6):
-        return None
-    host, port = connection.getpeername()[:2]
-    return connection.getsockname()[1], _plain(host), port
 
 
 def _plain(host: str) -> IPv4Address | IPv6Address:

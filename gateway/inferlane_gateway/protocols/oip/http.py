@@ -56,9 +56,8 @@ async def serve_http(address: str, service: Service, access: Access) -> AsyncIte
         await runner.setup()
         try:
             context = access.tls.context if access.tls else None
-            handlers = runner.server
-            assert handlers
-            with closing(Listener(listener, handlers, context)):
+            assert runner.server
+            with closing(Listener(listener, runner.server, context)):
                 yield address_of(listener)
         finally:
             await runner.cleanup()

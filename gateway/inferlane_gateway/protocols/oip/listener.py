@@ -35,7 +35,7 @@ class Listener:
         self._tasks: dict[Connection, asyncio.Task[None]] = {}
         self._resuming: asyncio.TimerHandle | None = None
         self._is_behind = False
-        self._sweeper = asyncio.create_task(self._close_idle())
+        self._sweeper = asyncio.create_task(self._sweep())
         listener.setblocking(False)
         self._resume()
 
@@ -81,25 +81,20 @@ class Listener:
         if not self._is_behind:
             self._is_behind = True
             log.warning("HTTP callers wait while the gateway closes idle connections: %s", why)
-        for connection in self._idle_for(_NEW_CONNECTION_S)[:_ACCEPTS_PER_TURN]:
-            self._hang_up(connection)
+        self._close_idle(_NEW_CONNECTION_S, at_most=_ACCEPTS_PER_TURN)
         self._loop.remove_reader(self._listener)
         self._resuming = self._loop.call_later(_RETRY_S, self._resume)
 
-    async def _close_idle(self) -> None:
+    async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(limits.HTTP_IDLE_S / 10)
-            for connection in self._idle_for(limits.HTTP_IDLE_S):
-                self._hang_up(connection)
+            self._close_idle(limits.HTTP_IDLE_S)
 
-    def _idle_for(self, seconds: float) -> list[Connection]:
-        """Longest first."""
+    def _close_idle(self, seconds: float, at_most: int | None = None) -> None:
         now = time.monotonic()
         idle = (connection for connection in self._tasks if connection.is_idle_for(seconds, now))
-        return sorted(idle, key=lambda connection: connection.idle_since)
-
-    def _hang_up(self, connection: Connection) -> None:
-        if connection.is_open:
-            connection.abort()
-        else:
-            self._tasks[connection].cancel()
+        for connection in sorted(idle, key=lambda connection: connection.idle_since)[:at_most]:
+            if connection.is_open:
+                connection.abort()
+            else:
+                self._tasks[connection].cancel()

@@ -104,17 +104,6 @@ def _arrays(request: Any, budget: MemoryBudget) -> Iterator[Array]:
         yield array
 
 
-def empty_response(request: Any) -> Any:
-    return MESSAGES["InferResponse"](
-        model_name=request.model_name, model_version=request.model_version, id=request.id
-    )
-
-
-def mark_final(response: Any) -> None:
-    """Each request has one response. Triton marks it as final on every streaming call, asked or not."""
-    response.parameters["triton_final_response"].bool_param = True
-
-
 def serialize(response: Any, outputs: Outputs, streamed: bool) -> list[Bytes]:
     """An InferResponse or a StreamResponse, in parts. Protobuf would copy each tensor three times."""
     datatypes = [datatype_of(name, array) for name, array in outputs.items()]

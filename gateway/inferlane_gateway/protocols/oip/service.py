@@ -103,11 +103,8 @@ class Service:
 
     async def model_metadata(self, name: str, version: str) -> Json:
         def tensor(port: Port) -> Json:
-            return {
-                "name": port.name,
-                "datatype": THEIR_TYPES.get(port.dtype, "INVALID"),
-                "shape": dims_of(port),
-            }
+            datatype = THEIR_TYPES.get(port.dtype, "INVALID")
+            return {"name": port.name, "datatype": datatype, "shape": dims_of(port)}
 
         info = await self.info(name, version)
         return {

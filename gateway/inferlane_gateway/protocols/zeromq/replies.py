@@ -106,7 +106,7 @@ class ReplySender:
                 part = zmq.Frame(data, track=True, copy=False)
                 self._router.send_multipart([*reply.head, part], zmq.NOBLOCK)
                 assert part.tracker
-                reservation.hand_over(len(data))
+                reservation.set_buffers(len(data))
                 self._unsent.setdefault(reply.peer, deque()).append((part.tracker, reservation))
                 return True
             sockets.send(self._router, [*reply.head, data])
