@@ -65,7 +65,10 @@ class Broker:
             config, self.tracker, self.dispatcher, self.pipelines, self._outbox, self._edit_fits
         )
         self.named_streams = NamedStreams(config, self.admission, self._outbox)
-        self.connections = ClientConnections(config, self.named_streams, self._outbox, self._new_stream)
+        new_stream = partial(
+            Stream, limits, self.admission, self.tracker, self._outbox, self.counts, self.pipelines
+        )
+        self.connections = ClientConnections(config, self.named_streams, self._outbox, new_stream)
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
         self._reload_errors: Mapping[str, str] = {}
@@ -125,7 +128,7 @@ class Broker:
         together = self.pipelines.restart_if_mixed(changed | self.catalog.changed_by(versions or {}), now)
         if versions:
             self.catalog.put_in_service(versions, at_once=together)
-        self.fleet.review_offers(now)
+        self.fleet.offers.review(self.catalog.entries.values(), now)
         if reshaped:
             news = Heartbeat(joins=self.pipelines.joined, windows=self.pipelines.windowed)
             for peer in self.connections.by_peer:
@@ -182,19 +185,6 @@ class Broker:
             joins=self.pipelines.joined,
             windows=self.pipelines.windowed,
             uptime_ms=(now - self._started) * 1000,
-        )
-
-    def _new_stream(self, opening: wire.Open, peer: bytes, client: str) -> Stream:
-        return Stream(
-            opening,
-            peer,
-            client,
-            limits=self._limits,
-            admission=self.admission,
-            tracker=self.tracker,
-            outbox=self._outbox,
-            counts=self.counts,
-            inlet=self.pipelines.inlets.get(opening.model),
         )
 
     def _on_requests(

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.wire.client import Outcome
@@ -86,22 +86,20 @@ class ModelStats:
             self.largest_batch = report.rows
 
 
+@dataclass(slots=True)
 class StreamStats:
     """One named stream's counts, over all of its producers."""
 
-    __slots__ = ("_errors_in_a_row", "ended_at", "errors", "failing", "finished", "last_input", "model", "ok")
-
-    def __init__(self, now: float) -> None:
-        # None until the stream has had a producer.
-        self.model: str | None = None
-        self.last_input = now
-        # The producer has ended the stream or moved it to another broker, so silence is no fault.
-        self.finished = False
-        self.ended_at: float | None = None
-        self.ok = 0
-        self.errors: Counter[str] = Counter()
-        self.failing: str | None = None
-        self._errors_in_a_row = 0
+    last_input: float
+    # None until the stream has had a producer.
+    model: str | None = None
+    # The producer has ended the stream or moved it to another broker, so silence is no fault.
+    finished: bool = False
+    ended_at: float | None = None
+    ok: int = 0
+    errors: Counter[str] = field(default_factory=Counter)
+    failing: str | None = None
+    _errors_in_a_row: int = 0
 
     def opened(self, model: str, now: float) -> None:
         self.model, self.last_input, self.finished, self.ended_at = model, now, False, None

@@ -47,10 +47,6 @@ class _Backlog:
     waiters: dict[Waiter, None] = field(default_factory=dict)
 
 
-def _unchanged(parts: Parts) -> Parts:
-    return parts
-
-
 class Outbox:
     """A turn's outcomes for one client share a message, sent after that client's other messages."""
 
@@ -132,11 +128,12 @@ class Outbox:
     def take(self) -> list[Send]:
         sends, self._sends = self._sends, []
         for peer, turn in self._turns.items():
-            fold = folded if peer in self._read_folded else _unchanged
+            is_folded = peer in self._read_folded
             last = encode(Outcomes(turn.outcomes.pop(), turn.released, turn.forfeited), turn.parts.pop())
             for outcomes, parts in zip(turn.outcomes, turn.parts, strict=True):
-                sends.append(Send(False, peer, fold(encode(Outcomes(outcomes), parts))))
-            sends.append(Send(False, peer, fold(last), turn.receipt))
+                full = encode(Outcomes(outcomes), parts)
+                sends.append(Send(False, peer, folded(full) if is_folded else full))
+            sends.append(Send(False, peer, folded(last) if is_folded else last, turn.receipt))
         self._turns.clear()
         return sends
 

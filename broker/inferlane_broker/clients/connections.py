@@ -41,27 +41,23 @@ class _Held(NamedTuple):
     since: float
 
 
+@dataclass(eq=False, repr=False)
 class ClientConnections:
     """Opens and closes streams and subscriptions. A name has one writer, and other streams must claim it."""
 
-    def __init__(
-        self,
-        config: BrokerConfig,
-        named_streams: NamedStreams,
-        outbox: Outbox,
-        new_stream: Callable[[Open, bytes, str], Stream],
-    ) -> None:
+    _config: BrokerConfig
+    _named_streams: NamedStreams
+    _outbox: Outbox
+    _new_stream: Callable[[Open, bytes, str], Stream]
+
+    def __post_init__(self) -> None:
         self.by_peer: dict[bytes, ClientConnection] = {}
         # Streams that wait for a name whose writer may be dead, and since when.
         self.claims: dict[Stream, float] = {}
         # By client id, then by subscription number.
         self.held: dict[str, dict[int, _Held]] = {}
         self.open_count = 0
-        self._config = config
-        self._limits = config.limits()
-        self._named_streams = named_streams
-        self._outbox = outbox
-        self._new_stream = new_stream
+        self._limits = self._config.limits()
         self._by_client: dict[str, ClientConnection] = {}
 
     def greet(self, peer: bytes, client: str, now: float) -> None:
@@ -118,9 +114,8 @@ class ClientConnections:
             raise InferenceError(INVALID_INPUT, "a named stream must be ordered and have an epoch")
         if opening.overflow == "drop_oldest" and not opening.max_pending:
             raise InferenceError(INVALID_INPUT, "a stream that drops its oldest requests needs max_pending")
-        stream = connection.streams[opening.stream] = self._new_stream(
-            opening, connection.peer, connection.client
-        )
+        stream = self._new_stream(opening, connection.peer, connection.client)
+        connection.streams[opening.stream] = stream
         self.open_count += 1
         if opening.name and not self._take_name(stream, now):
             stream.pause(opening.seq)
@@ -254,7 +249,5 @@ class ClientConnections:
         return streams
 
     def validate(self) -> None:
-        count = sum(
-            len(connection.streams) + len(connection.subscriptions) for connection in self.by_peer.values()
-        )
+        count = sum(len(each.streams) + len(each.subscriptions) for each in self.by_peer.values())
         assert self.open_count == count + sum(map(len, self.held.values())), "open streams are miscounted"

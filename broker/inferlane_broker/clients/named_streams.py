@@ -6,10 +6,9 @@ from typing import NamedTuple
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.stream import Stream
-from inferlane_broker.outcomes.markers import echo_marker
 from inferlane_broker.outcomes.subscriptions import NamedStream, Subscription
 from inferlane_schemas.config.tables import BrokerConfig
-from inferlane_schemas.wire.client import Allow
+from inferlane_schemas.wire.client import Allow, Outcome
 from inferlane_schemas.wire.common import AWAY_S
 from inferlane_schemas.wire.status import StreamStatus
 
@@ -77,10 +76,10 @@ class NamedStreams:
 
     def suspend(self, subscription: Subscription) -> None:
         self.echoes.pop(subscription, None)
-        subscription.named.suspend(subscription)
+        subscription.suspend()
 
     def unsubscribe(self, subscription: Subscription, now: float) -> None:
-        self.echoes.pop(subscription, None)
+        self.suspend(subscription)
         subscription.named.unsubscribe(subscription, now)
 
     def send_echoes(self, now: float) -> None:
@@ -100,7 +99,7 @@ class NamedStreams:
                     return
             writer = self.writers.get(s.named.name)
             epoch = writer.opening.epoch if writer and not writer.delivery.ended else ""
-            self._outbox.outcome(s.peer, echo_marker(s.stream, number, epoch), [])
+            self._outbox.outcome(s.peer, Outcome(s.stream, 0, 0, epoch=epoch, echo=number), [])
         elif s.has_credit:
             return
         del self.echoes[s]
@@ -147,7 +146,7 @@ class NamedStreams:
             pending=writer.usage.requests if writer else 0,
             consumers=len(named.subscriptions),
             errors=stats.errors.total(),
-            queued=writer.queued if writer else 0,
+            queued=writer.flow.queued if writer else 0,
             lag_s=writer.delivery.lag_s(now) if writer else 0.0,
             idle_s=None if stats.finished or stats.model is None else max(0.0, now - stats.last_input),
             consumer_lag=max(lags, default=0),

@@ -2,16 +2,10 @@
 
 from inferlane_broker.capacity.leases import Lease
 from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceError, ProtocolError, quoted
+from inferlane_schemas.wire import sizes
 from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Limits
-from inferlane_schemas.wire.sizes import (
-    check_request_bytes,
-    check_run,
-    description_bytes,
-    is_joinable,
-    package_sizes,
-)
 from inferlane_transport.segments import Segment
 
 _MAX_ERROR_CHARACTERS = 4096
@@ -44,7 +38,8 @@ def check_contents(
     try:
         if run.offsets is not None:
             _read_shared(run, parts, segment, limits, copy=lease is None)
-        return check_run(run.tensors, run.count, parts, limits) + description_bytes(run.tensors), None
+        size = sizes.check_run(run.tensors, run.count, parts, limits)
+        return size + sizes.description_bytes(run.tensors), None
     except InferenceError as fault:
         return 0, Failure(fault.code, fault.message)
 
@@ -56,12 +51,12 @@ def _read_shared(run: Run, parts: Parts, segment: Segment | None, limits: Limits
         raise InferenceError(
             INVALID_INPUT, "offsets need an accepted segment, a count of 1, and one for each tensor"
         )
-    sizes = package_sizes(run.tensors, limits)
-    check_request_bytes(sum(filter(None, sizes)), limits)
-    for index, size in enumerate(sizes):
+    lengths = sizes.package_sizes(run.tensors, limits)
+    sizes.check_request_bytes(sum(filter(None, lengths)), limits)
+    for index, size in enumerate(lengths):
         if (offset := offsets[index]) is not None:
             spec = run.tensors[index]
-            if not (is_joinable((spec,)) and size and (view := segment.read(offset, size))):
+            if not (sizes.is_joinable((spec,)) and size and (view := segment.read(offset, size))):
                 raise InferenceError(
                     INVALID_INPUT, f"tensor {quoted(spec.name)} cannot lie at offset {offset}"
                 )

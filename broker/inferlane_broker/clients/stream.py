@@ -24,10 +24,9 @@ from inferlane_broker.clients.overflow import Backlog
 from inferlane_broker.clients.run_checks import check_contents, check_position
 from inferlane_broker.counters import OK, RequestCounts
 from inferlane_broker.outcomes.delivery import Delivery
-from inferlane_broker.outcomes.markers import awaiting_marker, end_marker, position_marker
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, PendingOutcome, meta_bytes, pending_outcome
-from inferlane_broker.pipelines.inlets.inlet import Inlet
 from inferlane_broker.pipelines.inlets.sender import Sender
+from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.task import Flow, Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas import errors
@@ -49,16 +48,15 @@ _MAX_WAITING_ERRORS = 16
 class Stream:
     def __init__(
         self,
-        opening: Open,
-        peer: bytes,
-        client: str,
-        *,
         limits: Limits,
         admission: Admission,
         tracker: Tracker,
         outbox: Outbox,
         counts: RequestCounts,
-        inlet: Inlet | None,
+        pipelines: PipelineRegistry,
+        opening: Open,
+        peer: bytes,
+        client: str,
     ) -> None:
         """Raises InferenceError if the opening's snapshot cannot be read."""
         self.client = client
@@ -78,18 +76,14 @@ class Stream:
         drops = opening.overflow == "drop_oldest"
         self._backlog = Backlog(tracker, opening.max_pending) if drops else None
         affinity = opening.name or (opening.ordered and opening.epoch) or client
-        self._flow = Flow(opening.model, opening.max_pending if drops else math.inf, affinity)
-        self._sender = Sender(inlet, self) if inlet else None
+        self.flow = Flow(opening.model, opening.max_pending if drops else math.inf, affinity)
+        self._sender = Sender(inlet, self) if (inlet := pipelines.inlets.get(opening.model)) else None
         self._paused_for_sender = False
         self._asked_for = -1
         annotate = self._sender.annotate if self._sender and opening.rebuilds else None
         self.delivery = Delivery(
             opening, peer, self.usage, admission, outbox, annotate, annotate and self._ask_for_more
         )
-
-    @property
-    def queued(self) -> int:
-        return self._flow.queued
 
     # Runs
 
@@ -128,7 +122,7 @@ class Stream:
         self.delivery.expect(self.next_seq, now)
         unit_bytes = -(-size // count)
         deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
-        head = (self, self._flow, run.seq, count, run.tensors, parts, run.meta)
+        head = (self, self.flow, run.seq, count, run.tensors, parts, run.meta)
         task = Task(*head, unit_bytes, run.priority, now, deadline)
         self._tasks[task] = None
         admission.charge(self.usage, count, unit_bytes * count)
@@ -157,7 +151,7 @@ class Stream:
         self.delivery.put(self._end_marker(self.next_seq), now)
 
     def _end_marker(self, seq: int) -> PendingOutcome:
-        return pending_outcome(end_marker(self.opening.stream, seq, self.opening.epoch), [])
+        return pending_outcome(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
 
     def flush(self, now: float) -> None:
         """Run the open windows."""
@@ -180,9 +174,9 @@ class Stream:
         """Tell a producer that its limit on pending requests must not hold back the next one."""
         peer, seq = self.delivery.peer, self.next_seq
         wanted = self.opening.rebuilds and seq != self._asked_for
-        if peer and wanted and self._sender and self._sender.needs_more:
+        if peer and wanted and self._sender and self._sender.blocked_request():
             self._asked_for = seq
-            self._outbox.outcome(peer, awaiting_marker(self.opening.stream, seq), [])
+            self._outbox.outcome(peer, Outcome(self.opening.stream, seq, 0, awaiting=True), [])
 
     def _overflow(self, count: int, size: int, now: float) -> Failure | None:
         """Apply the stream's policy to a run that does not fit. A failure ends the run itself."""
@@ -297,8 +291,8 @@ class Stream:
 
     def send_snapshot(self) -> None:
         if (peer := self.delivery.peer) and self._sender and self.opening.rebuilds and self.opening.ordered:
-            marker = position_marker(self.opening.stream, self.delivery.order.next_seq)
-            self._outbox.outcome(peer, self._sender.annotate(marker), [])
+            position = Outcome(self.opening.stream, self.delivery.order.next_seq, 0)
+            self._outbox.outcome(peer, self._sender.annotate(position), [])
 
     def on_caught_up(self) -> None:
         self._ask_for_more()
@@ -341,7 +335,7 @@ class Stream:
             running += task.count * (task.state in (State.HELD, State.EXECUTING))
         order = self.delivery.order
         assert self.usage.requests == pending + order.requests, "a stream has lost count of its requests"
-        assert self._sender or running == self._flow.running, "a flow has lost count of what runs"
+        assert self._sender or running == self.flow.running, "a flow has lost count of what runs"
         assert self.delivery.behind == order.ready(), "an outcome has its turn, and nothing will send it"
         if self._backlog:
             self._backlog.validate()

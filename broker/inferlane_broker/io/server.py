@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -58,21 +58,20 @@ class BrokerServer:
         for pipeline in self.broker.pipelines.by_name.values():
             for note in pipeline.graph.notes():
                 log.warning("%s", note)
-        self.wakeup = Wakeup()
-        self._receipts = Receipts()
-        self._scrapes = Scrapes(BrokerCollector(self.broker, time.monotonic), self.wakeup.set)
         self._was_ready = False
         self.stop_requests = 0
         self._submitted: deque[Callable[[], None]] = deque()
-        self._connection_limit: ConnectionLimit | None = None
         self._turned = time.monotonic()
-        self._listeners = listeners = Listeners(config.security, insecure)
-        try:
+        with ExitStack() as cleanup:
+            self.wakeup = cleanup.enter_context(closing(Wakeup()))
+            self._receipts = Receipts()
+            cleanup.callback(self._receipts.wakeup.close)
+            self._listeners = listeners = cleanup.enter_context(closing(Listeners(config.security, insecure)))
             # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
             self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
             self._workers = listeners.router(-1, receive_queue=1024)
             self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
-            self._connection_limit = ConnectionLimit(self._clients)
+            self._connection_limit = cleanup.enter_context(closing(ConnectionLimit(self._clients)))
             self.broker.attach = self._connection_limit.attach
             self.bind_private()
             self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
@@ -81,12 +80,12 @@ class BrokerServer:
                 self.worker_endpoint = listeners.bind(
                     self._workers, settings.worker_bind, "workers", "--worker-bind"
                 )
+            self._scrapes = Scrapes(BrokerCollector(self.broker, time.monotonic), self.wakeup.set)
+            cleanup.callback(self._scrapes.close)
             self.metrics_address = serve_probes(
                 settings.metrics, "--metrics", self._is_alive, self._is_ready, self._scrapes
             )
-        except BaseException:
-            self.close()
-            raise
+            self._cleanup = cleanup.pop_all()
 
     @property
     def private_paths(self) -> list[Path]:
@@ -134,7 +133,6 @@ class BrokerServer:
     def run(self, on_event: Callable[[WorkerEvent], None]) -> None:
         """Serve until stopped."""
         broker, receipts, limit = self.broker, self._receipts, self._connection_limit
-        assert limit
         waiter, collector = Waiter(), GarbageCollector()
         fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, limit.fd)
         self._turned, look_at = time.monotonic(), 0.0
@@ -231,12 +229,7 @@ class BrokerServer:
                     again = True
 
     def close(self) -> None:
-        self._scrapes.close()
-        if self._connection_limit:
-            self._connection_limit.close()
-        self._listeners.close()
-        self.wakeup.close()
-        self._receipts.wakeup.close()
+        self._cleanup.close()
 
 
 def log_event(event: WorkerEvent) -> None:

@@ -6,6 +6,7 @@ backed up, or if a lossless consumer is behind. It stays charged meanwhile, whic
 
 from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
@@ -17,30 +18,25 @@ from inferlane_schemas.wire.client import Open, Outcome
 from inferlane_schemas.wire.sizes import credit_bytes
 
 
+@dataclass(eq=False, repr=False)
 class Delivery:
-    def __init__(
-        self,
-        opening: Open,
-        peer: bytes,
-        usage: Usage,
-        admission: Admission,
-        outbox: Outbox,
-        annotate: Callable[[Outcome], Outcome] | None,
-        on_release: Callable[[], None] | None,
-    ) -> None:
-        """`annotate` adds what only the producer is told. `on_release` is called after outcomes have left."""
-        self.usage = usage
-        self.ordered = opening.ordered
-        self.peer: bytes | None = peer
+    _opening: Open
+    peer: bytes | None
+    usage: Usage
+    _admission: Admission
+    _outbox: Outbox
+    # Adds what only the producer is told.
+    _annotate: Callable[[Outcome], Outcome] | None
+    # Called after outcomes have left.
+    _on_release: Callable[[], None] | None
+
+    def __post_init__(self) -> None:
+        self.ordered = self._opening.ordered
         self.named: NamedStream | None = None
-        self.order = (ReorderBuffer if opening.ordered else ArrivalBuffer)(opening.seq)
+        self.order = (ReorderBuffer if self.ordered else ArrivalBuffer)(self._opening.seq)
         self.behind = self.ended = False
-        self._results = opening.results
-        self._credit = opening.credit_bytes
-        self._admission = admission
-        self._outbox = outbox
-        self._annotate = annotate
-        self._on_release = on_release
+        self._results = self._opening.results
+        self._credit = self._opening.credit_bytes
         # For a named stream's lag: the end seq and arrival time of each run that is not yet released.
         self._arrivals: deque[tuple[int, float]] = deque()
 

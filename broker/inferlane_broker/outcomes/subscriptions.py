@@ -20,7 +20,6 @@ from msgspec.structs import replace
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import StreamStats
-from inferlane_broker.outcomes.markers import gap_marker
 from inferlane_broker.outcomes.ordering import PendingOutcome, pending_outcome
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire.client import Allow, Outcome, Subscribe, Subscribed
@@ -69,8 +68,13 @@ class Subscription:
         """Whether the entry that the cursor passed last is older than the subscription."""
         return self.cursor <= self.began
 
+    def suspend(self) -> None:
+        """Send the consumer nothing more."""
+        self.credit = 0
+
     def miss(self, epoch: str, seq: int, end: bool) -> None:
-        self.missed[epoch] = gap_marker(self.stream, seq, epoch, end, self.replaying)
+        """Queue a gap marker: the consumer will not get the epoch's outcomes before `seq`."""
+        self.missed[epoch] = Outcome(self.stream, seq, 0, epoch=epoch, end=end, replayed=self.replaying)
         if len(self.missed) > _MAX_MISSED_EPOCHS:
             del self.missed[next(iter(self.missed))]
 
@@ -87,32 +91,28 @@ def _from(item: PendingOutcome, seq: int) -> PendingOutcome | None:
     return pending_outcome(rest, cut_parts(item.parts, outcome.count, drop, outcome.count))
 
 
+@dataclass(eq=False, repr=False)
 class NamedStream:
-    def __init__(
-        self,
-        name: str,
-        outbox: Outbox,
-        admission: Admission,
-        config: BrokerConfig,
-        on_unblocked: Callable[[float], None],
-        now: float,
-    ) -> None:
-        """`on_unblocked` is called when the producer may be able to publish again."""
-        self.name = name
+    name: str
+    _outbox: Outbox
+    _admission: Admission
+    _config: BrokerConfig
+    # Called when the producer may be able to publish again.
+    _on_unblocked: Callable[[float], None]
+    touched: float
+
+    def __post_init__(self) -> None:
         self.subscriptions: dict[Subscription, None] = {}
         self.epoch = ""
         self.next_seq = 0
         self.ended = False
         self.published = 0
-        self.stats = StreamStats(now)
+        self.stats = StreamStats(self.touched)
         self.bytes = 0
-        self.touched = self.published_at = now
-        self._outbox = outbox
-        self._max_results = config.replay_results
-        self._max_bytes = config.replay_mb << 20
+        self.published_at = self.touched
+        self._max_results = self._config.replay_results
+        self._max_bytes = self._config.replay_mb << 20
         self._log: dict[int, PendingOutcome] = {}
-        self._admission = admission
-        self._on_unblocked = on_unblocked
         # Only the entries that lossless consumers need are charged. The rest are trimmed to make room.
         self._needed = Usage()
         # The bytes that were published before each entry of the log, and in all.
@@ -198,15 +198,10 @@ class NamedStream:
         return subscription
 
     def unsubscribe(self, s: Subscription, now: float) -> None:
-        self.suspend(s)
         del self.subscriptions[s]
         self.touched = now
         self.trim(self._max_bytes)
         self._on_unblocked(now)
-
-    def suspend(self, s: Subscription) -> None:
-        """Send the consumer nothing more."""
-        s.credit = 0
 
     def allow(self, s: Subscription, credit: Allow, now: float) -> None:
         s.credit += credit.count

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.counters import ModelStats
@@ -50,27 +50,20 @@ class Pipeline:
         self._model = catalog.set_pipeline(graph.name, self)
         self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
+        self.targets = list(self._targets.values())
         self._concurrency = ConcurrencyLimit(graph, self._targets)
         self._key_limit = KeyLimit(tracker)
         own = (graph, self._model, self._targets, self.stats, self._concurrency)
         self._context = PipelineContext(*own, tracker, admission, slices, max_bytes, self._on_stop)
         # The targets' ports when the graph was last wired.
         self._wired_to: list[Hashable] = []
-        self._wiring: Wiring | None = None
+        self.wiring: Wiring | None = None
         self.traversals: dict[Traversal, tuple[Reader, ...]] = {}
         self._by_readers: Counter[tuple[Reader, ...]] = Counter()
 
     @property
     def ready(self) -> bool:
-        return self._wiring is not None and all(model.served for model in self._targets.values())
-
-    @property
-    def targets(self) -> Collection[ModelState]:
-        return self._targets.values()
-
-    @property
-    def is_wired(self) -> bool:
-        return self._wiring is not None
+        return self.wiring is not None and all(model.served for model in self.targets)
 
     def try_wiring(self, instead: Mapping[str, ModelInfo]) -> Wiring | None:
         """None while some target's ports are not known. Raises SetupError."""
@@ -88,10 +81,10 @@ class Pipeline:
         keyed += (model for target in self.targets if target.pipeline for model in target.pipeline.keyed)
         # Keys move when workers come or go, so the requests that are held back are queued again.
         self._key_limit.reset(keyed)
-        self._wiring = None
-        self._wiring = self.try_wiring({})
-        if self._wiring:
-            self._model.describe(self._wiring.info)
+        self.wiring = None
+        self.wiring = self.try_wiring({})
+        if self.wiring:
+            self._model.describe(self.wiring.info)
             self._tracker.mark_dirty(self._model)
 
     def restart_requests(self, now: float) -> None:
@@ -114,7 +107,7 @@ class Pipeline:
     def capacity(self) -> int:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
         total = 0
-        for model in self._targets.values():
+        for model in self.targets:
             # A worker that takes one request at a time should have the next waiting for it.
             rows = (max(2, replica.credit.rows) for replica in model.replicas)
             total += model.pipeline.capacity() if model.pipeline else sum(rows)
@@ -166,7 +159,7 @@ class Pipeline:
 
     def start_requests(self, now: float) -> None:
         model, tracker = self._model, self._tracker
-        if not ((model.queue.requests or self.keyed) and self._wiring and self.ready):
+        if not ((model.queue.requests or self.keyed) and self.wiring and self.ready):
             return
         capacity, blocked = self.capacity(), self._blocked()
         while (turn := self._next_request()) and not self._is_full_for(turn[0], capacity, blocked):
@@ -182,7 +175,7 @@ class Pipeline:
             except InferenceError as error:
                 tracker.fail(request, Failure(error.code, error.message), now)
                 continue
-            traversal = Traversal(self._context, self._wiring, request)
+            traversal = Traversal(self._context, self.wiring, request)
             readers = self.traversals[traversal] = tuple(each for each, _ in request.owner.readers(request))
             self._by_readers[readers] += 1
             tracker.move(request, State.EXECUTING, traversal.stop, served_rows=1)

@@ -71,7 +71,8 @@ class PipelineRegistry:
                     name, graphs.get(name), join, self._tracker, self._admission, self._settings
                 )
         for inlet in earlier.values():
-            inlet.close()
+            if inlet.join:
+                inlet.join.retained.release_all()
         self.joined = tuple(name for name, inlet in self.inlets.items() if inlet.join)
         self.windowed = tuple(name for name, inlet in self.inlets.items() if inlet.windows)
         # Only further items close a window, so open windows must never be what keeps items out.
@@ -108,7 +109,7 @@ class PipelineRegistry:
         infos, causes = dict(proposed), {name: {name} for name in proposed}
         for name, pipeline in self.by_name.items():
             changed = {cause for target in pipeline.targets for cause in causes.get(target.name, ())}
-            if changed and pipeline.is_wired:
+            if changed and pipeline.wiring:
                 try:
                     if wiring := pipeline.try_wiring(infos):
                         infos[name], causes[name] = wiring.info, changed

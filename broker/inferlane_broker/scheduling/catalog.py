@@ -294,11 +294,10 @@ class Catalog:
         return any(model.served for model in self.entries.values())
 
     def status(self) -> list[ModelStatus]:
-        return [
-            self._status(self.entries[name], self.stats[name]) for name in sorted(self.known - self.functions)
-        ]
+        return [self._status(name) for name in sorted(self.known - self.functions)]
 
-    def _status(self, model: ModelState, stats: ModelStats) -> ModelStatus:
+    def _status(self, name: str) -> ModelStatus:
+        model, stats = self.entries[name], self.stats[name]
         return ModelStatus(
             name=model.name,
             ready=model.served,

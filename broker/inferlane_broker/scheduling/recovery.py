@@ -118,8 +118,10 @@ class Recovery:
                 continue
             if suspects and model.replicas:
                 self._retry_next(model, now)
-            elif not suspects and not any(_holds_suspect(worker, model) for worker in workers):
-                del self.with_suspects[model]
+            elif not suspects:
+                jobs = (job for worker in workers for job in worker.dispatched_jobs.values())
+                if not any(job.alone and job.replica.info.name == model.name for job in jobs):
+                    del self.with_suspects[model]
 
     def end_pause(self) -> bool:
         """Whether retries paused to let a worker take other work. If so, call `run_suspects` again."""
@@ -138,9 +140,8 @@ class Recovery:
         _reserve(replica, task)
         if not is_occupied(replica):
             self._given_suspects.add(replica.worker)
-            self._run_alone(
-                self._tracker.split(task, 1) if task.count > 1 else model.suspects.popleft(), replica, now
-            )
+            suspect = self._tracker.split(task, 1) if task.count > 1 else model.suspects.popleft()
+            self._run_alone(suspect, replica, now)
 
 
 def _reserve(replica: Replica, suspect: Task) -> None:
@@ -148,9 +149,3 @@ def _reserve(replica: Replica, suspect: Task) -> None:
         replica.reserved = True
     else:
         replica.worker.reserved = True
-
-
-def _holds_suspect(worker: WorkerState, model: ModelState) -> bool:
-    return any(
-        each.alone and each.replica.info.name == model.name for each in worker.dispatched_jobs.values()
-    )

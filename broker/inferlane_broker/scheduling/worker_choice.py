@@ -29,9 +29,9 @@ def replica_for(model: ModelState, affinity: str) -> Replica:
 
 
 def candidates(model: ModelState, task: Task) -> list[Replica]:
-    return (
-        model.replicas if task.affinity is None or not model.replicas else [replica_for(model, task.affinity)]
-    )
+    if task.affinity is None or not model.replicas:
+        return model.replicas
+    return [replica_for(model, task.affinity)]
 
 
 def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:

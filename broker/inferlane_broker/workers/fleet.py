@@ -21,11 +21,11 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_state import WorkerState
 from inferlane_broker.workers.offers import EditFits, Offers
 from inferlane_schemas.config.tables import BrokerConfig
-from inferlane_schemas.errors import ProtocolError, quoted
+from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, SegmentRef, Shared, Welcome
-from inferlane_schemas.wire.worker import DIALECT, Answers, Call, FromWorker, Pulse, Register, Standby, Stuck
+from inferlane_schemas.wire.worker import DIALECT, Answers, Call, FromWorker, Pulse, Register, Stuck
 
 # After this many missed heartbeats a worker's pulse is checked. After twice as many it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25
@@ -62,7 +62,7 @@ class Fleet:
         self._tracker = tracker
         self._dispatcher = dispatcher
         self._outbox = outbox
-        self._offers = Offers(dispatcher, pipelines, edit_fits, self._on_standby)
+        self.offers = Offers(dispatcher, pipelines, outbox, edit_fits, self._announce)
         self._decoder = codec.from_worker()
         self._callers: dict[bytes, Caller] = {}
         # For each token, the connection of that pulse and when it last came back.
@@ -98,17 +98,13 @@ class Fleet:
     def _on_other(self, worker: WorkerState, message: FromWorker, payload: Parts, now: float) -> None:
         match message:
             case Call():
-                if worker.peer not in self._callers:
-                    self._callers[worker.peer] = Caller(
-                        worker.peer, self._tracker, self._outbox, self._limits
-                    )
                 self._callers[worker.peer].on_call(message, payload, now)
             case Shared() | Heartbeat():
                 worker.on_report(message)
             case Stuck():
                 self._dispatcher.on_stuck(worker, message, now)
             case Goodbye():
-                self._report(self._offers.withdraw_all(worker, now + self._config.unavailable_after_s, now))
+                self.offers.withdraw_all(worker, now + self._config.unavailable_after_s, now)
                 self._outbox.to_worker(worker.peer, Goodbye())
 
     def _on_register(self, peer: bytes, registration: Register, now: float) -> None:
@@ -122,10 +118,10 @@ class Fleet:
                 self._announce("refused", registration, why)
                 return
             self._announce("joined", registration, registration.device)
+            self._callers[peer] = Caller(peer, self._tracker, self._outbox, self._limits)
         worker = self._dispatcher.register(peer, registration, now)
         if not worker.leaving:
-            remove_at = now + self._config.unavailable_after_s
-            self._report(self._offers.replace(worker, registration.offers, remove_at, now))
+            self.offers.replace(worker, registration.offers, now + self._config.unavailable_after_s, now)
 
     def _on_pulse(self, peer: bytes, token: str, now: float) -> None:
         self._pulses[token] = (peer, now)
@@ -134,20 +130,9 @@ class Fleet:
             for spare in [each for each in self._pulses if each not in used][:-_SPARE_PULSES]:
                 del self._pulses[spare]
 
-    def _on_standby(self, worker: WorkerState, standby: Standby) -> None:
-        for model, why in standby.reasons.items():
-            self._announce("standby", worker.registration, f"{quoted(model)}: {why}")
-        self._outbox.to_worker(worker.peer, standby)
-
-    def _announce(self, kind: str, worker: Register, detail: str) -> None:
-        self.events.append(WorkerEvent(kind, worker.name, worker.pid, detail))
-
-    def _report(self, misfits: list[str]) -> None:
-        self.events += (WorkerEvent("misfit", "", 0, fault) for fault in misfits)
-
-    def review_offers(self, now: float) -> None:
-        """Decide again which offers get requests, after a change of configuration."""
-        self._report(self._offers.review(list(self._tracker.catalog.entries.values()), now))
+    def _announce(self, kind: str, worker: Register | None, detail: str) -> None:
+        name, pid = (worker.name, worker.pid) if worker else ("", 0)
+        self.events.append(WorkerEvent(kind, name, pid, detail))
 
     def fail_calls_to(self, model: str, failure: Failure, now: float) -> None:
         for caller in self._callers.values():
@@ -161,10 +146,9 @@ class Fleet:
         self._announce(kind, worker.registration, why)
         # Its requests are blamed first, since the withdrawal of its offers may start them again.
         self._dispatcher.lose(worker, now)
-        self._report(self._offers.withdraw_all(worker, math.inf, now))
+        self.offers.withdraw_all(worker, math.inf, now)
         self._pulses.pop(worker.registration.pulse, None)
-        if caller := self._callers.pop(worker.peer, None):
-            caller.leave(now)
+        self._callers.pop(worker.peer).leave(now)
 
     def tick(self, stood_still: bool, now: float) -> None:
         """Check each worker's liveness. If the broker itself `stood_still`, silence is not counted."""

@@ -7,7 +7,9 @@ pipeline changes.
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
+from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.dispatch import Dispatcher
@@ -15,7 +17,7 @@ from inferlane_broker.scheduling.worker_state import Replica, WorkerState
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.model_info import ModelInfo
-from inferlane_schemas.wire.worker import Offer, Standby
+from inferlane_schemas.wire.worker import Offer, Register, Standby
 
 # Whether an edit of the configuration is waiting that these new signatures would fit.
 EditFits = Callable[[Mapping[str, ModelInfo]], bool]
@@ -25,27 +27,21 @@ _OTHER_PORTS = (
 )
 
 
+@dataclass(eq=False, repr=False)
 class Offers:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        pipelines: PipelineRegistry,
-        edit_fits: EditFits,
-        on_standby: Callable[[WorkerState, Standby], None],
-    ) -> None:
-        """`on_standby` is called for each worker whose offers are put on standby."""
-        self._catalog = dispatcher.catalog
-        self._dispatcher = dispatcher
-        self._pipelines = pipelines
-        self._edit_fits = edit_fits
-        self._on_standby = on_standby
+    _dispatcher: Dispatcher
+    _pipelines: PipelineRegistry
+    _outbox: Outbox
+    _edit_fits: EditFits
+    # Takes the kind of a `WorkerEvent`, its worker if it has one, and its detail.
+    _announce: Callable[[str, Register | None, str], None]
+
+    def __post_init__(self) -> None:
+        self._catalog = self._dispatcher.catalog
         self._with_standby: list[ModelState] = []
 
-    def replace(self, worker: WorkerState, offers: list[Offer], remove_at: float, now: float) -> list[str]:
-        """Replace the worker's earlier offers. Returns the faults in pipelines' wiring.
-
-        A model that this leaves without any offer is removed at `remove_at`, unless it is configured.
-        """
+    def replace(self, worker: WorkerState, offers: list[Offer], remove_at: float, now: float) -> None:
+        """Replace the worker's offers. An unconfigured model left with none is removed at `remove_at`."""
         catalog, touched = self._catalog, []
         new = {offer.info.name: (offer, ports_of(offer.info)) for offer in offers}
         for name, replica in worker.replicas.items():
@@ -69,15 +65,14 @@ class Offers:
             if is_newer:
                 model.offers.remove(known)
                 model.offers.append(known)
-        return self.review(touched, now)
+        self.review(touched, now)
 
-    def withdraw_all(self, worker: WorkerState, remove_at: float, now: float) -> list[str]:
-        if worker.leaving:
-            return []
-        worker.leaving = True
-        return self.replace(worker, [], remove_at, now)
+    def withdraw_all(self, worker: WorkerState, remove_at: float, now: float) -> None:
+        if not worker.leaving:
+            worker.leaving = True
+            self.replace(worker, [], remove_at, now)
 
-    def review(self, touched: Iterable[ModelState], now: float) -> list[str]:
+    def review(self, touched: Iterable[ModelState], now: float) -> None:
         """Decide again for these models, and for all that have offers on standby."""
         usable = {
             model: [replica for replica in model.offers if not self._objection(model, replica)]
@@ -115,8 +110,12 @@ class Offers:
             self._dispatcher.serve_with(model, serving, now)
         self._with_standby = [model for model in usable if len(model.offers) > len(model.replicas)]
         for worker, reasons in news.items():
-            self._on_standby(worker, Standby(reasons, tuple(name for name in reasons if name in misfits)))
-        return self._pipelines.rewire(now)
+            for name, reason in reasons.items():
+                self._announce("standby", worker.registration, f"{quoted(name)}: {reason}")
+            misfitting = tuple(name for name in reasons if name in misfits)
+            self._outbox.to_worker(worker.peer, Standby(reasons, misfitting))
+        for fault in self._pipelines.rewire(now):
+            self._announce("misfit", None, fault)
 
     def _objection(self, model: ModelState, replica: Replica) -> str | None:
         """Why the offer cannot be used, whatever other workers offer."""

@@ -59,11 +59,6 @@ class Inlet:
         if self.join:
             self.join.retained.resize(retained_bytes)
 
-    def close(self) -> None:
-        """Free the retained inputs. The inlet must have no senders left."""
-        if self.join:
-            self.join.retained.release_all()
-
     def _required(self) -> Collection[str] | None:
         if self._graph:
             return self._graph.config.inputs

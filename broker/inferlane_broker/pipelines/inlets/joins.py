@@ -54,22 +54,17 @@ class _Lane:
         return list(takewhile(lambda group: self.groups[group] < seq, self.groups))
 
 
+@dataclass(eq=False, repr=False)
 class Join:
-    def __init__(
-        self,
-        name: str,
-        config: JoinConfig,
-        tracker: Tracker,
-        retained: RetainedInputs,
-        inputs: Callable[[], Collection[str] | None],
-    ) -> None:
-        """`inputs` gives the names that make a group complete, once they are known."""
-        self.retained = retained
-        self._name = name
-        self._config = config
-        self._tracker = tracker
-        self._inputs = inputs
-        self._timeout_s = config.timeout_s if isinstance(config.timeout_s, float) else math.inf
+    _name: str
+    _config: JoinConfig
+    _tracker: Tracker
+    retained: RetainedInputs
+    # Gives the names that make a group complete, once they are known.
+    _inputs: Callable[[], Collection[str] | None]
+
+    def __post_init__(self) -> None:
+        self._timeout_s = self._config.timeout_s if isinstance(self._config.timeout_s, float) else math.inf
         self.groups: dict[Hashable, _Group] = {}
         self._lanes: dict[Party, _Lane] = {}
         self._outside_lanes: OrderedDict[_Group, None] = OrderedDict()

@@ -100,9 +100,8 @@ class RetainedInputs:
     def joined_before(self, package: Package) -> list[Package]:
         """The packages that this request was joined with before."""
         dependent = self._dependents.get(package.party.identity)
-        return (
-            [entry.package for entry in dependent.by_seq.get(package.seq, {}).values()] if dependent else []
-        )
+        entries = dependent.by_seq.get(package.seq, {}) if dependent else {}
+        return [entry.package for entry in entries.values()]
 
     def _settle(self, identity: str, before_seq: float) -> None:
         if dependent := self._dependents.get(identity):

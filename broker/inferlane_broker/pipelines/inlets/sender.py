@@ -216,25 +216,21 @@ class Sender:
         else:
             self.flush(now)
 
-    def _holds_up_its_stream(self) -> Task | None:
+    def blocked_request(self) -> Task | None:
         """The stream's oldest request, if that waits in a window for later ones."""
         for window in self._windows.values():
             if window.newest and (request := window.newest.waiting) and self._source.is_next(request.seq):
                 return request
         return None
 
-    @property
-    def needs_more(self) -> bool:
-        return self._holds_up_its_stream() is not None
-
     def is_awaited(self) -> bool:
         """Whether waiting requests may need this stream's next request, so that it must be admitted."""
-        join = self._inlet.join
-        return self.needs_more or bool(join and not self._source.usage.requests and join.holds_up_a_stream())
+        join, is_empty = self._inlet.join, not self._source.usage.requests
+        return bool(self.blocked_request() or (join and is_empty and join.holds_up_a_stream()))
 
     def give_up_waiting(self, is_overrun: Callable[[int], bool], now: float) -> None:
         """Fail the oldest request if those behind it have filled the stream without closing its window."""
-        request = self._holds_up_its_stream()
+        request = self.blocked_request()
         if request and is_overrun(request.unit_bytes + sum(each.bytes for each in self._windows.values())):
             self._tracker.fail(request, _OVERRUN, now)
 

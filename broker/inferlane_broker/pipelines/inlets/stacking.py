@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, quoted
 from inferlane_schemas.wire.common import TensorSpec
-from inferlane_schemas.wire.sizes import describe, tensor_bytes
+from inferlane_schemas.wire.sizes import describe
 
 # Joining on an inner axis copies a stretch for each item and each index of the axes before it.
 MAX_STRETCHES = 65_536
@@ -27,10 +27,6 @@ def check_item(spec: TensorSpec, like: TensorSpec | None, axis: int | None) -> N
 
 def _without(shape: tuple[int, ...], axis: int | None) -> tuple[int, ...]:
     return shape if axis is None else (*shape[:axis], 0, *shape[axis + 1 :])
-
-
-def zeros_like(spec: TensorSpec) -> tuple[TensorSpec, bytes]:
-    return spec, bytes(tensor_bytes(spec))
 
 
 def stack(

@@ -17,10 +17,11 @@ from typing import NamedTuple
 
 from inferlane_broker.pipelines.inlets.packages import ByInput, Package
 from inferlane_broker.pipelines.inlets.snapshots import Span, WindowState, encode
-from inferlane_broker.pipelines.inlets.stacking import check_item, stack, zeros_like
+from inferlane_broker.pipelines.inlets.stacking import check_item, stack
 from inferlane_schemas.config.tables import WindowConfig
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, TOO_LARGE, InferenceError
 from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.sizes import tensor_bytes
 
 _ITEM_OVERHEAD_BYTES = 512
 _INTERRUPTED = "this window began before its producer reconnected, and its earlier items are gone"
@@ -190,7 +191,8 @@ class Window:
         for name, (spec, _) in items[-1].by_input.items():
             column = [item.by_input[name] for item in items]
             if config.size and config.padding and len(items) < config.size:
-                by_seq, zeros = {item.seq: item.by_input[name] for item in items}, zeros_like(spec)
+                by_seq = {item.seq: item.by_input[name] for item in items}
+                zeros = (spec, bytes(tensor_bytes(spec)))
                 column = [by_seq.get(began_at + index, zeros) for index in range(config.size)]
             package.by_input[name] = stack(column, config.axis, self._max_bytes)
         package.rows, package.span = None, Span(items[0].seq, len(items), began_at)
