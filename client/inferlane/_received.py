@@ -44,19 +44,14 @@ class ReceivedOutcome:
         return values_of([(spec, array[index, ...]) for spec, array in arrays])
 
     def timings(self, index: int) -> dict[str, float]:
-        tensors = zip(self.outcome.tensors, self._parts, strict=True)
-        return {
-            spec.name: float(unpack(spec, self.outcome.count, part)[index])
-            for spec, part in tensors
-            if spec.role == TIMING
-        }
+        return {name: float(array[index]) for name, array in self._with_role(TIMING).items()}
 
     def transforms(self, index: int) -> dict[str, list[Transform]]:
         return {
-            spec.name: [
-                Transform(tuple(row[:4]), tuple(row[4:]))
-                for row in unpack(spec, self.outcome.count, part)[index].tolist()
-            ]
-            for spec, part in zip(self.outcome.tensors, self._parts, strict=True)
-            if spec.role == TRANSFORM
+            name: [Transform(tuple(row[:4]), tuple(row[4:])) for row in array[index].tolist()]
+            for name, array in self._with_role(TRANSFORM).items()
         }
+
+    def _with_role(self, role: str) -> dict[str, Array]:
+        tensors = zip(self.outcome.tensors, self._parts, strict=True)
+        return {s.name: unpack(s, self.outcome.count, part) for s, part in tensors if s.role == role}

@@ -196,16 +196,15 @@ class AsyncClient:
 
         A run is withdrawn only as a whole, and its results come as one outcome.
         """
-        self._driver.do(self._send_singly, target)
+        if isinstance(target, str):
+            self._driver.do(lambda: self._operations.unordered_stream(target).send_singly())
+        else:
+            self._driver.do(target._stream.send_singly)
 
     def expect_any_size(self, target: str | AsyncStream) -> None:
         """For the gateway: as `send_singly`, and leave results of unknown size with the broker until read."""
         self._connections.limit_receive_queues()
         self.send_singly(target)
-
-    def _send_singly(self, target: str | AsyncStream) -> None:
-        stream = self._operations.unordered_stream(target) if isinstance(target, str) else target._stream
-        stream.send_singly()
 
     def subscribe(
         self,

@@ -23,16 +23,8 @@ from inferlane._producer.pending_run import PLAIN, Terms
 from inferlane._producer.stream import ProducerStream
 from inferlane._producer.unordered import Reply, UnorderedStream
 from inferlane.result import Result
-from inferlane_schemas.errors import (
-    INVALID_INPUT,
-    OVERLOADED,
-    UNAVAILABLE,
-    UNKNOWN_MODEL,
-    UPSTREAM,
-    InferenceError,
-    choices,
-    quoted,
-)
+from inferlane_schemas import errors
+from inferlane_schemas.errors import InferenceError, choices, quoted
 from inferlane_schemas.wire.client import Open
 from inferlane_schemas.wire.common import Failure, Overflow
 from inferlane_schemas.wire.sizes import check_name
@@ -44,7 +36,7 @@ Wait = tuple[Callable[[], object], float]
 Steps = Generator[Wait, None, T]
 Key = str | int | None
 
-CLOSED = Failure(UNAVAILABLE, "the client was closed")
+CLOSED = Failure(errors.UNAVAILABLE, "the client was closed")
 _READY_POLL_S = 0.02
 _FLUSH_EVERY_S = 0.25
 # How long a closing client waits to reach a broker that holds a lossless subscription for it.
@@ -102,6 +94,12 @@ def deadline_of(deadline_ms: float | None, now: float) -> float:
 def _merged(replies: dict[BrokerState, Status]) -> Status:
     # Two addresses may lead to one broker.
     return merge(list({b.welcome.broker if b.welcome else b: reply for b, reply in replies.items()}.values()))
+
+
+def _check_known(model: str, status: Status) -> None:
+    if (names := [known.name for known in status.models]) and model not in names:
+        message = f"no model is called {quoted(model)}; {choices(model, names)}"
+        raise InferenceError(errors.UNKNOWN_MODEL, message)
 
 
 class Operations:
@@ -167,10 +165,9 @@ class Operations:
 
     def _learn_ports(self, model: str, deadline: float) -> Steps[None]:
         patience_s = self.core.patience_s
-        status = yield from self.status(min(patience_s, deadline - self.clock()), streams=False)
+        status = yield from self.status(min(patience_s, deadline - self.clock()))
         if model not in self.core.ports:
-            if status.models and all(known.name != model for known in status.models):
-                raise self._unknown(model, status)
+            _check_known(model, status)
             yield from self.wait_ready(model, min(patience_s, deadline - self.clock()))
 
     def open(
@@ -230,7 +227,7 @@ class Operations:
 
     def skip(self, stream: OrderedStream, meta: object, error: str | BaseException | None) -> Steps[int]:
         text = str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
-        failure = None if error is None else Failure(UPSTREAM, text or type(error).__name__)
+        failure = None if error is None else Failure(errors.UPSTREAM, text or type(error).__name__)
         return self.send(stream, None, Terms(skip=True, error=failure), math.inf, meta)
 
     def _make_room(self, stream: OrderedStream, will_read: bool) -> Steps[None]:
@@ -246,13 +243,12 @@ class Operations:
                     message = (
                         f"{stream.inbox.unread} results are unread; read results(), or pass results=False"
                     )
-                    raise InferenceError(OVERLOADED, message)
+                    raise InferenceError(errors.OVERLOADED, message)
             elif not stream.full:
                 return
             elif stream.opening.overflow == "reject":
-                raise InferenceError(
-                    OVERLOADED, f"{stream.pending} requests are pending; send later, or raise max_pending"
-                )
+                message = f"{stream.pending} requests are pending; send later, or raise max_pending"
+                raise InferenceError(errors.OVERLOADED, message)
             else:
                 yield (lambda: stream.has_room() or must_read()), math.inf
         raise RuntimeError(self.closed) if self.closed else error_of(stream.closed)
@@ -285,7 +281,7 @@ class Operations:
         return results
 
     def abandon(self, stream: ProducerStream) -> None:
-        self.core.close_stream(stream, Failure(INVALID_INPUT, "the stream was abandoned"))
+        self.core.close_stream(stream, Failure(errors.INVALID_INPUT, "the stream was abandoned"))
 
     # Reading
 
@@ -346,8 +342,8 @@ class Operations:
             raise error_of(CLOSED if self.closed else core.no_broker())
         return replies
 
-    def status(self, timeout_s: float, streams: bool) -> Steps[Status]:
-        return _merged((yield from self._ask(timeout_s, streams)))
+    def status(self, timeout_s: float) -> Steps[Status]:
+        return _merged((yield from self._ask(timeout_s, streams=False)))
 
     def status_dict(self, timeout_s: float | None) -> Steps[dict[str, Any]]:
         replies = yield from self._ask(self.core.patience_s if timeout_s is None else timeout_s, streams=True)
@@ -359,25 +355,20 @@ class Operations:
 
     def wait_ready(self, model: str | None, timeout_s: float) -> Steps[None]:
         until = self.clock() + timeout_s
-        status = yield from self.status(max(timeout_s, 0.5), streams=False)
-        while not (
-            status.ready if model is None else any(m.name == model and m.ready for m in status.models)
-        ):
+        while True:
+            status = yield from self.status(max(until - self.clock(), 0.5))
+            if status.ready if model is None else any(m.name == model and m.ready for m in status.models):
+                return
             if self.clock() >= until:
-                if model is not None and status.models and all(m.name != model for m in status.models):
-                    raise self._unknown(model, status)
-                what = "every model" if model is None else f"model {quoted(model)}"
-                advice = "look in the service's log"
-                if any(m.name == model and not m.info for m in status.models):
-                    advice += " (a pipeline needs workers started with the configuration file)"
-                raise InferenceError(UNAVAILABLE, f"no worker served {what} within {timeout_s:g} s; {advice}")
+                break
             yield (lambda: False), self.clock() + _READY_POLL_S
-            status = yield from self.status(max(until - self.clock(), 0.5), streams=False)
-
-    @staticmethod
-    def _unknown(model: str, status: Status) -> InferenceError:
-        advice = choices(model, (known.name for known in status.models))
-        return InferenceError(UNKNOWN_MODEL, f"no model is called {quoted(model)}; {advice}")
+        if model is not None:
+            _check_known(model, status)
+        what = "every model" if model is None else f"model {quoted(model)}"
+        advice = "look in the service's log"
+        if any(m.name == model and not m.info for m in status.models):
+            advice += " (a pipeline needs workers started with the configuration file)"
+        raise InferenceError(errors.UNAVAILABLE, f"no worker served {what} within {timeout_s:g} s; {advice}")
 
     # Closing
 

@@ -84,13 +84,9 @@ class Routing:
     def _stays(stream: ProducerStream, home: BrokerState) -> bool:
         """A stream that has ended finishes where it is, unless that broker ranks lower or has its join."""
         here, there, model = stream.broker.welcome, home.welcome, stream.opening.model
-        if (
-            not (here and there)
-            or here.standing.rank(model) < there.standing.rank(model)
-            or model in here.joins
-        ):
+        if not (here and there and stream.opened and stream.closed):
             return False
-        return stream.opened and stream.closed is not None
+        return here.standing.rank(model) >= there.standing.rank(model) and model not in here.joins
 
     def _move(self, stream: ProducerStream, home: BrokerState) -> None:
         number = stream.number

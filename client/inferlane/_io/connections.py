@@ -12,11 +12,11 @@ import zmq
 from inferlane._common.broker_state import BrokerState
 from inferlane._common.shared_memory import Arena
 from inferlane._core.state import ClientCore
-from inferlane._io.contexts import context_for, shortage
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.wire.codec import Parts, encode, notice_for
 from inferlane_schemas.wire.common import Failure, Goodbye
 from inferlane_transport import keys, shared_memory, sockets
+from inferlane_transport.descriptors import raise_descriptor_limit
 from inferlane_transport.dialing import BrokerSocket, Credentials, Dialer
 from inferlane_transport.endpoints import Addresses
 
@@ -26,6 +26,30 @@ _REDIAL_S = 0.05
 _REDIAL_BARRED_S = 1.0
 # The messages that a socket queues. Few, so that waiting requests can still share a run or be dropped.
 _SEND_QUEUE = 8
+# A connection takes four descriptors and its shared memory two. A `Client` takes four more for its threads.
+_DESCRIPTORS_EACH = 10
+# So many fit easily within the lowest common limit, macOS's 256. Ordinary programs keep the limit they have.
+_FEW_CONNECTIONS = 16
+# The connections of all clients in this process.
+_all_peers: "weakref.WeakSet[_Peer]" = weakref.WeakSet()
+
+
+class _Context(zmq.Context[sockets.Socket]):
+    """The clients' own context. The default one allows 1,023 sockets, and a connection takes three."""
+
+    _instance = None
+
+    def __init__(self, io_threads: int = 1) -> None:
+        super().__init__(io_threads)
+        self.set(zmq.MAX_SOCKETS, self.get(zmq.SOCKET_LIMIT))
+
+
+def shortage(error: OSError | zmq.ZMQError) -> OSError:
+    return OSError(
+        error.errno,
+        f"cannot open a client's sockets: {error.strerror}; each client takes up to {_DESCRIPTORS_EACH} "
+        "descriptors, so raise the hard limit (`ulimit -Hn`), or share one client between threads",
+    )
 
 
 class Connections:
@@ -177,7 +201,10 @@ class _Peer:
         self._full = False
 
     def dial(self, awake: float) -> None:
-        self.dialer.dial(context_for(self)).send(self.broker.hello())
+        _all_peers.add(self)
+        if len(_all_peers) > _FEW_CONNECTIONS:
+            raise_descriptor_limit()
+        self.dialer.dial(_Context.instance()).send(self.broker.hello())
         self._dialed = awake
 
     def hang_up(self, dial_at: float) -> None:

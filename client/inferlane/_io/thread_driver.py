@@ -17,6 +17,7 @@ thread gives up the lock and its role as poller, lets the handler run, and then 
 
 import atexit
 import math
+import select
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -24,12 +25,12 @@ from contextlib import ExitStack, closing
 from functools import partial
 from queue import Empty, SimpleQueue
 
+import zmq
+
 from inferlane._core.operations import Operations, Steps, T, Wait
 from inferlane._core.state import CONTROL
-from inferlane._io.connections import Connections, clock
-from inferlane._io.contexts import shortage
+from inferlane._io.connections import Connections, clock, shortage
 from inferlane._io.forks import disown_after_fork, inherited
-from inferlane._io.polling import reading_poller
 from inferlane._io.signals import shield
 from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
@@ -52,6 +53,9 @@ _EXIT_TIMEOUT_S = 10.0
 # A signal that comes just before a sleep begins, or to another thread, does not end that sleep. So the main
 # thread sleeps no longer than this, which a person at the keyboard does not notice.
 _SIGNAL_CHECK_S = 0.1
+# Windows lacks `select.poll`. ZeroMQ's poller has the same methods, but takes longer to set up.
+_new_poller = getattr(select, "poll", zmq.Poller)
+_READABLE = int(getattr(select, "POLLIN", zmq.POLLIN))
 
 
 class ThreadDriver:
@@ -85,7 +89,7 @@ class ThreadDriver:
             self._thread.start()
             undo.pop_all()
         disown_after_fork(self)
-        atexit.register(self._close_at_exit)
+        atexit.register(self.close, _EXIT_TIMEOUT_S)
 
     def check_usable(self) -> None:
         if self.disowned:
@@ -304,7 +308,9 @@ class ThreadDriver:
             if shield.caught:
                 return
         fds, until = self._connections.fds, min(until, self._connections.wake_at)
-        watched = reading_poller((*fds, self._poller_wakeup.fd))
+        watched = _new_poller()
+        for fd in (*fds, self._poller_wakeup.fd):
+            watched.register(fd, _READABLE)
         self._poller = (ready, fds, until)
         self._lock.release()
         try:
@@ -318,7 +324,8 @@ class ThreadDriver:
             self._pump(check=not set(fds[1::2]).isdisjoint(woken))
 
     def _background(self) -> None:
-        watched = reading_poller([self._park_wakeup.fd])
+        watched = _new_poller()
+        watched.register(self._park_wakeup.fd, _READABLE)
 
         def has_other_work() -> bool:
             needless = clock() < self._flood_until or not self._core.expecting
@@ -381,7 +388,7 @@ class ThreadDriver:
             with self._lock:
                 if not self._stopped:
                     self._stopped = True
-                    atexit.unregister(self._close_at_exit)
+                    atexit.unregister(self.close)
                     self._wake_background()
                     while self._sleepers:
                         self._sleepers.popitem()[0].put(None)
@@ -390,9 +397,6 @@ class ThreadDriver:
     def close_soon(self, timeout_s: float | None = _EXIT_TIMEOUT_S) -> None:
         """Close on the background thread, outside the lock. For finalizers and signal handlers."""
         self.later(partial(self.callbacks.append, partial(self.close, timeout_s)))
-
-    def _close_at_exit(self) -> None:
-        self.close(_EXIT_TIMEOUT_S)
 
     def disown(self) -> None:
         # A thread that the child does not have may have held the lock.

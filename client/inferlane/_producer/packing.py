@@ -63,6 +63,12 @@ class Packer:
         feed = feed if isinstance(feed, Mapping) else {"": feed}
         if ports is None and any(map(_is_list_of_tensors, feed.values())):
             raise PortsNeeded
+        for name in feed:
+            check_text("an input's name", name)
+        check_request_bytes(sum(v.nbytes for v in feed.values() if isinstance(v, np.ndarray)), limits)
+        by_name = {port.name: port for port in ports or ()}
+        if len(required := [port for port in ports or () if not port.optional]) == 1:
+            by_name[""] = required[0]
         slots: list[Slot] = []
 
         def allocate(size: int) -> memoryview | None:
@@ -72,31 +78,15 @@ class Packer:
             return None
 
         try:
-            return self._pack_anew(feed, limits, ports or (), allocate, slots)
+            packed = [pack_value(name, value, by_name.get(name), allocate) for name, value in feed.items()]
+            tensors = tuple(spec for spec, _ in packed)
+            package_sizes(tensors, limits)
+            size = sum(len(data) for _, data in packed)
+            check_request_bytes(size, limits)
         except BaseException:
             for slot in slots:
                 slot.arena.give_back(slot)
             raise
-
-    def _pack_anew(
-        self,
-        feed: Mapping[str, Any],
-        limits: Limits,
-        ports: Sequence[Port],
-        allocate: Callable[[int], memoryview | None],
-        slots: list[Slot],
-    ) -> Parts:
-        for name in feed:
-            check_text("an input's name", name)
-        check_request_bytes(sum(v.nbytes for v in feed.values() if isinstance(v, np.ndarray)), limits)
-        by_name = {port.name: port for port in ports}
-        if len(required := [port for port in ports if not port.optional]) == 1:
-            by_name[""] = required[0]
-        packed = [pack_value(name, value, by_name.get(name), allocate) for name, value in feed.items()]
-        tensors = tuple(spec for spec, _ in packed)
-        package_sizes(tensors, limits)
-        size = sum(len(data) for _, data in packed)
-        check_request_bytes(size, limits)
         self.tensors, self.size, self.slots, self._like = tensors, size, slots, None
         self.joinable = is_joinable(tensors) and not slots
         plain = all(type(v) is np.ndarray and v.dtype.isnative for v in feed.values())

@@ -1,6 +1,6 @@
 """What the decoders of a head (a detector's last layers) take and give, and the checks that they share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -27,10 +27,10 @@ class WrongHead(Exception):
 class Declared:
     """What the model's metadata says of its head. None where it is silent."""
 
-    classes: int | None = None
-    end_to_end: bool | None = None
+    classes: int | None
+    end_to_end: bool | None
     # It has the keys that the exporters of YOLOv5 and Ultralytics write, and that of YOLOv7 does not.
-    by_ultralytics: bool = False
+    by_ultralytics: bool
 
 
 def read_metadata(metadata: Mapping[str, str]) -> Declared:
@@ -76,9 +76,6 @@ class Candidates(NamedTuple):
     classes: Array
     # True if the head gives many boxes for one object, and leaves it to the caller to suppress them.
     has_duplicates: bool
-
-
-Decoder = Callable[[Head], Iterator[Candidates]]
 
 
 def require(condition: object) -> None:

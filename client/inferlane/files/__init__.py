@@ -1,6 +1,7 @@
 """Files to requests and results to files, as `inferlane send` and `inferlane consume` do it."""
 
-from inferlane.files._inputs import Item, read_inputs
+from inferlane.files._inputs import read_inputs
+from inferlane.files._item import Item
 from inferlane.files._labels import read_labels
 from inferlane.files._outputs import write_outputs, write_transforms
 

@@ -3,17 +3,15 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from inferlane.files._item import Item
 from inferlane.files._paths import expand
 from inferlane.files._pictures import read_image, read_yuv
-from inferlane.files._tensors import Shape, converted, raw_layout, read_numpy, read_proto, read_raw
-from inferlane.frame import Frame
+from inferlane.files._tensors import Shape, converted, read_numpy, read_proto, read_raw
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.extras import vision_extra
@@ -28,24 +26,6 @@ _TEST_INPUT = re.compile(r"input_([0-9]+)\.pb")
 _FAULTS = (OSError, ValueError, MemoryError, InferenceError, SetupError)
 
 Source = str | os.PathLike[str]
-Feed = Array | Frame | dict[str, Array]
-
-
-@dataclass(frozen=True, eq=False)
-class Item:
-    """One request's worth of a file, or the reason why there is none.
-
-    Attributes:
-        source: The file's path. `#` and a number follow for a video's frame or a split tensor's first row.
-        feed: A bare array or `Frame`, or a dict if the file names its tensors. None after an error.
-        error: Why the file or this part of it could not be read, or None.
-        pts: The time of a video's frame, in seconds from the start of the file.
-    """
-
-    source: str
-    feed: Feed | None = None
-    error: str | None = None
-    pts: float | None = None
 
 
 def read_inputs(
@@ -76,7 +56,10 @@ def read_inputs(
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
-    ports = [port for port in _declared(inputs or ()) if not port.optional]
+    try:
+        ports = [port for port in msgspec.convert(inputs or (), list[Port]) if not port.optional]
+    except msgspec.ValidationError as error:
+        raise ValueError(f"inputs must be a list of dicts with name, dtype and shape: {error}") from None
 
     def read(path: Path) -> Iterator[Item]:
         suffix = path.suffix.lower()
@@ -87,12 +70,14 @@ def read_inputs(
         elif suffix == ".pb":
             yield from _tensor_items(path, {"": read_proto(path)[1]}, ports, rows, dtype)
         elif suffix in (".bin", ".raw"):
-            layout = raw_layout(_only(ports), shape, dtype)
-            yield from _tensor_items(path, {"": read_raw(path, *layout)}, ports, rows, dtype)
+            array = read_raw(path, _only(ports), shape, dtype)
+            yield from _tensor_items(path, {"": array}, ports, rows, dtype)
         elif suffix in _IMAGES:
             yield Item(str(path), read_image(path))
         elif suffix in _VIDEOS:
-            yield from _video_items(path)
+            with vision_extra("reading video"):
+                from inferlane.files._video import read_video
+            yield from read_video(path)
         elif suffix in (".yuv", ".nv12"):
             format = pixel_format or ("nv12" if suffix == ".nv12" else "i420")
             for index, frame in enumerate(read_yuv(path, size, format, matrix, range)):
@@ -113,13 +98,6 @@ def read_inputs(
                 yield from read(path)
             except _FAULTS as error:
                 yield _failed(str(path), error)
-
-
-def _declared(inputs: Sequence[Mapping[str, Any]]) -> list[Port]:
-    try:
-        return msgspec.convert(inputs, list[Port])
-    except msgspec.ValidationError as error:
-        raise ValueError(f"inputs must be a list of dicts with name, dtype and shape: {error}") from None
 
 
 def _failed(source: str, error: Exception) -> Item:
@@ -148,17 +126,6 @@ def _read_test_set(folder: Path, ports: Sequence[Port]) -> dict[str, Array]:
             raise ValueError(f"{path.name} has no name of its own, and the model has no input {position}")
         arrays[name] = array
     return arrays
-
-
-def _video_items(path: Path) -> Iterator[Item]:
-    with vision_extra("reading video"):
-        from inferlane.files._video import Damage, read_video
-    numbers = count()
-    for part in read_video(path):
-        if isinstance(part, Damage):
-            yield Item(str(path), error=part.reason)
-        else:
-            yield Item(f"{path}#{next(numbers)}", part.frame, pts=part.pts)
 
 
 def _tensor_items(

@@ -54,8 +54,11 @@ def read_proto(path: Path) -> tuple[str, Array]:
         raise ValueError(f"not a readable ONNX tensor: {error}") from None
 
 
-def raw_layout(port: Port | None, shape: Shape | None, dtype: str | None) -> tuple[str, Shape]:
-    """A headerless file's dtype and shape: as given, or else as the model's input has them."""
+def read_raw(path: Path, port: Port | None, shape: Shape | None, dtype: str | None) -> Array:
+    """Little-endian values in C order. The dtype and shape are as given, or else those of the model's input.
+
+    The file's size settles the free axis, if there is one.
+    """
     declared = port.shape if port else None
     dtype = dtype or (port.dtype if port else None)
     if shape is None:
@@ -68,17 +71,11 @@ def raw_layout(port: Port | None, shape: Shape | None, dtype: str | None) -> tup
         )
     if dtype not in DTYPES:
         raise ValueError(f"a file with no header cannot hold {quoted(dtype)}; {choices(dtype, DTYPES)}")
-    free = [axis for axis, size in enumerate(shape) if not _is_fixed(size)]
-    if len(free) > 1:
+    sizes = [int(size) if _is_fixed(size) else -1 for size in shape]
+    if sizes.count(-1) > 1:
         raise ValueError(
             f"{describe(dtype, shape)} has several free axes and the file no header; give a shape"
         )
-    return dtype, shape
-
-
-def read_raw(path: Path, dtype: str, shape: Shape) -> Array:
-    """Little-endian values in C order. The file's size settles the free axis, if there is one."""
-    sizes = [int(size) if _is_fixed(size) else -1 for size in shape]
     unit = abs(math.prod(sizes)) * DTYPES[dtype].itemsize
     size = path.stat().st_size
     if not size or not unit or (size % unit if -1 in sizes else size != unit):

@@ -6,7 +6,6 @@ This module needs the vision extra.
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import av
 from av.codec.context import Flags
@@ -14,28 +13,18 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from inferlane.files._item import Item
 from inferlane.files._paths import counted, log
 from inferlane.files._video_frames import as_frame
 from inferlane.files._video_times import Clock, Holes
-from inferlane.frame import Frame
 from inferlane_schemas.errors import printable
 
 # When ffmpeg chooses a stream, the default flag counts for this many pixels.
 _DEFAULT_STREAM_PIXELS = 5_000_000
 
 
-class TimedFrame(NamedTuple):
-    frame: Frame
-    pts: float
-
-
-class Damage(NamedTuple):
-    """A stretch that could not be read, between the frames around it."""
-
-    reason: str
-
-
-def read_video(path: Path) -> Iterator[TimedFrame | Damage]:
+def read_video(path: Path) -> Iterator[Item]:
+    """An item for each frame, and one with an error for each stretch that cannot be decoded."""
     if not path.stat().st_size:
         raise ValueError("the video file is empty")
     # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it elsewhere.
@@ -67,9 +56,7 @@ def _chosen_stream(container: InputContainer) -> VideoStream:
     return max(decodable, key=merit)
 
 
-def _frames_and_damage(
-    path: Path, container: InputContainer, stream: VideoStream
-) -> Iterator[TimedFrame | Damage]:
+def _frames_and_damage(path: Path, container: InputContainer, stream: VideoStream) -> Iterator[Item]:
     clock = Clock(container, stream)
     holes = Holes(float(clock.period))
     count = concealed = lost = 0
@@ -79,13 +66,13 @@ def _frames_and_damage(
             lost += 1
             continue
         if lost:
-            yield _damage(where, lost)
+            yield _damage(path, where, lost)
         holes.see(pts := clock.time_of(decoded), after_damage=bool(lost))
-        yield TimedFrame(as_frame(decoded), pts)
+        yield Item(f"{path}#{count}", as_frame(decoded), pts=pts)
         where = f"after frame {count}, at {pts:.3f} s"
         count, concealed, lost = count + 1, concealed + decoded.is_corrupt, 0
     if lost:
-        yield _damage(where, lost)
+        yield _damage(path, where, lost)
     elif not count:
         raise ValueError("the video has no frames")
     elif end := _declared_end_s(container, stream):
@@ -102,8 +89,9 @@ def _frames_and_damage(
         )
 
 
-def _damage(where: str, packets: int) -> Damage:
-    return Damage(f"the video is damaged {where}: {counted(packets, 'packet')} could not be decoded")
+def _damage(path: Path, where: str, packets: int) -> Item:
+    reason = f"the video is damaged {where}: {counted(packets, 'packet')} could not be decoded"
+    return Item(str(path), error=reason)
 
 
 def _declared_end_s(container: InputContainer, stream: VideoStream) -> float | None:

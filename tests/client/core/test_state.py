@@ -253,7 +253,7 @@ def test_its_own_standstill_is_not_the_broker_s_absence(rig):
 
 
 def test_its_own_standstill_does_not_use_up_a_wait_for_the_broker(rig):
-    next(asking := rig.operations.status(10, streams=False))
+    next(asking := rig.operations.status(10))
     rig.now = 100.0
     _, until = next(asking)
     assert until > 108

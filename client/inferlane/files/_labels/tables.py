@@ -12,18 +12,15 @@ _SEPARATORS = "\t;,|"
 # Headers are compared in lower case, without spaces and punctuation.
 _INDEX_HEADER = re.compile(r"(class|label|category)?(id|index|idx|number|num|no|nr)|class|label")
 # In order of preference: Open Images has both a DisplayName and a LabelName, and the latter is a code.
-_NAME_HEADERS = [
-    re.compile(pattern)
-    for pattern in (
-        "displaynames?",
-        "names?",
-        "(class|label|category|sign)names?",
-        "labels?",
-        "class(es)?",
-        "category",
-        "description",
-    )
-]
+_NAME_HEADERS = (
+    "displaynames?",
+    "names?",
+    "(class|label|category|sign)names?",
+    "labels?",
+    "class(es)?",
+    "category",
+    "description",
+)
 # Spreadsheets and pandas may write a whole number as 3.0.
 _NUMBER = re.compile(r"(-?\d{1,9})(?:[.,]0+)?")
 # The codes that ImageNet (from WordNet), and AudioSet and Open Images (from Freebase), put beside a name.
@@ -153,7 +150,7 @@ def _name_column(words: list[str], rows: Sequence[Row], columns: list[int]) -> i
     for pattern in (_NUMBER, _CODE):
         columns = [c for c in columns if not all(pattern.fullmatch(row.cell(c)) for row in rows)] or columns
     for header in _NAME_HEADERS:
-        if headed := [column for column in columns if header.fullmatch(words[column])]:
+        if headed := [column for column in columns if re.fullmatch(header, words[column])]:
             columns = headed
             break
     if len(columns) > 1:
@@ -177,7 +174,7 @@ def _word(cell: str) -> str:
 
 
 def _is_name_header(word: str) -> bool:
-    return any(header.fullmatch(word) for header in _NAME_HEADERS)
+    return any(re.fullmatch(header, word) for header in _NAME_HEADERS)
 
 
 def _is_header(cell: str) -> bool:

@@ -1,0 +1,25 @@
+"""What `read_inputs` yields."""
+
+from dataclasses import dataclass
+
+from inferlane.frame import Frame
+from inferlane_schemas.arrays.tensors import Array
+
+Feed = Array | Frame | dict[str, Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """One request's worth of a file, or the reason why there is none.
+
+    Attributes:
+        source: The file's path. `#` and a number follow for a video's frame or a split tensor's first row.
+        feed: A bare array or `Frame`, or a dict if the file names its tensors. None after an error.
+        error: Why the file or this part of it could not be read, or None.
+        pts: The time of a video's frame, in seconds from the start of the file.
+    """
+
+    source: str
+    feed: Feed | None = None
+    error: str | None = None
+    pts: float | None = None
