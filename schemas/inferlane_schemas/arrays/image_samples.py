@@ -41,19 +41,14 @@ def visible(image: Image.Image, data: Buffer) -> Image.Image:
 
 def _uncertainty(image: Image.Image) -> str | None:
     """Why the image cannot be read with certainty, if so."""
-    if (
-        isinstance(image, JpegImagePlugin.JpegImageFile)
-        and image.mode == "CMYK"
-        and "adobe" not in image.info
-    ):
+    is_jpeg = isinstance(image, JpegImagePlugin.JpegImageFile)
+    if is_jpeg and image.mode == "CMYK" and "adobe" not in image.info:
         return "it is a four-channel JPEG with no Adobe marker to say what the channels are"
     if not isinstance(image, TiffImagePlugin.TiffImageFile):
         return None
     tags = image.tag_v2
-    photometric, compression = (
-        tags.get(Base.PhotometricInterpretation),
-        tags.get(Base.Compression, _UNCOMPRESSED),
-    )
+    photometric = tags.get(Base.PhotometricInterpretation)
+    compression = tags.get(Base.Compression, _UNCOMPRESSED)
     if photometric is None and compression != _OLD_JPEG:
         return "the TIFF has no PhotometricInterpretation to say whether 0 is black or white"
     if _SIGNED in tags.get(Base.SampleFormat, ()):

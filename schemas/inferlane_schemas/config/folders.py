@@ -152,18 +152,15 @@ class Scan:
         if not settings.names_backend and filename in _OTHER_BACKENDS:
             raise _other_backend(folder, filename)
         # As in Triton, a name with a leading zero is not a version.
-        versions = {
-            int(path.name): path for path in self._numbered(folder) if path.name == str(int(path.name))
-        }
-        allowed = sorted(
-            versions.keys() if settings.versions is None else settings.versions & versions.keys()
-        )
-        for number in reversed(allowed):
-            if path := self._model_file(versions[number], filename):
-                return Found(path, number, settings.table, note)
-        for number in () if settings.names_backend else reversed(allowed):
-            for name in sorted(self.entries(versions[number]).keys() & _OTHER_BACKENDS.keys()):
-                raise _other_backend(versions[number], name)
+        versions = [path for path in self._numbered(folder) if path.name == str(int(path.name))]
+        if settings.versions is not None:
+            versions = [path for path in versions if int(path.name) in settings.versions]
+        for version in versions:
+            if path := self._model_file(version, filename):
+                return Found(path, int(version.name), settings.table, note)
+        for version in () if settings.names_backend else versions:
+            for name in sorted(self.entries(version).keys() & _OTHER_BACKENDS.keys()):
+                raise _other_backend(version, name)
         listed = "" if settings.versions is None else f" among version_policy's {sorted(settings.versions)}"
         example = f"{max(settings.versions or [1])}/{filename}"
         raise SetupError(
@@ -187,10 +184,8 @@ class Scan:
     def _entry(self, folder: Path, name: str) -> Path | None:
         """The entry of that name, whatever the letter case of its suffix."""
         entries, wanted = self.entries(folder), Path(name)
-        alike = (path for path in entries.values() if path.stem == wanted.stem)
-        return entries.get(name) or next(
-            (p for p in alike if p.suffix.lower() == wanted.suffix.lower()), None
-        )
+        alike = (p for p in entries.values() if p.suffix.lower() == wanted.suffix.lower())
+        return entries.get(name) or next((path for path in alike if path.stem == wanted.stem), None)
 
     def _onnx_files(self, folder: Path) -> list[Path]:
         paths = self.entries(folder).values()
@@ -222,11 +217,9 @@ class Scan:
         )
 
     def _may_be_model(self, path: Path) -> bool:
-        if not is_folder(path):
+        if not is_folder(path) or _TRITON_CONFIG in self.entries(path):
             return True
-        return bool(
-            _TRITON_CONFIG in self.entries(path) or self._has_versions(path) or self._candidates(path)
-        )
+        return self._has_versions(path) or bool(self._candidates(path))
 
 
 def _other_backend(folder: Path, filename: str) -> SetupError:

@@ -10,7 +10,6 @@ from inferlane_schemas.wire.common import Limits
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
 WORKER_ENDPOINT = "tcp://127.0.0.1:5571"
-METRICS_ADDRESS = "127.0.0.1:9570"
 
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Sizes = Annotated[list[Positive], Meta(min_length=1)]
@@ -156,7 +155,7 @@ class PipelineConfig(Section):
 class BrokerConfig(Section):
     bind: str = CLIENT_ENDPOINT
     worker_bind: str | None = None
-    metrics: str = METRICS_ADDRESS
+    metrics: str = "127.0.0.1:9570"
     max_request_mb: Positive = 512
     max_queue_requests: Positive = 262_144
     max_queue_mb: Positive = 1024

@@ -102,9 +102,8 @@ def compile_graphs(config: Config) -> dict[str, Graph]:
     depths: dict[str | None, int] = {}
     for name in _in_order(uses, "pipelines use each other in a cycle"):
         graph = graphs[name] = _compile(name, config)
-        depths[name] = 1 + max(
-            (depths.get(node.config.pipeline, 0) for node in graph.nodes.values()), default=0
-        )
+        nested = (depths.get(node.config.pipeline, 0) for node in graph.nodes.values())
+        depths[name] = 1 + max(nested, default=0)
         if depths[name] > MAX_NESTING:
             raise graph.fault(f"pipelines are nested {depths[name]} deep; the limit is {MAX_NESTING}")
     return graphs
@@ -185,9 +184,8 @@ def _node(graph: Graph, name: str, config: Config) -> Node:
         raise graph.fault(f"its scoped name {quoted(target)} is taken; rename one", name)
     given = graph.config.inputs if node.inputs is None else node.inputs
     texts = given if isinstance(given, dict) else {str(position): text for position, text in enumerate(given)}
-    return Node(
-        name, node, target, {port: _ref(graph, t, name, f"input {quoted(port)}") for port, t in texts.items()}
-    )
+    inputs = {port: _ref(graph, text, name, f"input {quoted(port)}") for port, text in texts.items()}
+    return Node(name, node, target, inputs)
 
 
 def _ref(graph: Graph, text: str, node: str | None, port: str) -> Ref:

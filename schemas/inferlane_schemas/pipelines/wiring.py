@@ -10,6 +10,9 @@ from inferlane_schemas.wire.common import ANY, PIPELINE, TRANSFORM
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
 
+# The type of each value that the pipeline uses, as far as it is known.
+Types = dict[Ref, Port]
+
 
 @dataclass(frozen=True)
 class Wiring:
@@ -18,29 +21,29 @@ class Wiring:
     info: ModelInfo
     inputs: dict[str, dict[str, Ref]]
     outputs: dict[str, Ref]
-    types: dict[Ref, Port]
+    types: Types
 
 
 def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
     """Check a pipeline against `infos`, which describes each node's target. Raises SetupError."""
-    types: dict[Ref, Port] = {}
+    types: Types = {}
     inputs: dict[str, dict[str, Ref]] = {}
     for node in graph.nodes.values():
         info, mapped = infos[node.target], inputs.setdefault(node.name, {})
         for given, ref in node.inputs.items():
-            if not (port := _find(given, info.inputs)):
-                raise graph.fault(
-                    f"there is no such input; {_advice(given, info.inputs)}", node.name, _input(given)
-                )
+            port = _find(given, info.inputs)
+            where = _input(port.name if port else given)
+            if not port:
+                raise graph.fault(f"there is no such input; {_advice(given, info.inputs)}", node.name, where)
             if port.name in mapped:
-                raise graph.fault("it is mapped twice, by name and by position", node.name, _input(port.name))
-            mapped[port.name] = _source(graph, ref, infos, types, node.name, _input(port.name))
-            _check_fit(graph, node, info, port, mapped[port.name], types)
+                raise graph.fault("it is mapped twice, by name and by position", node.name, where)
+            mapped[port.name] = _source(graph, ref, infos, types, node.name, where)
+            if fault := _fit_fault(node, info, port, mapped[port.name], types):
+                raise graph.fault(fault, node.name, where)
         for port in info.inputs:
             if not port.optional and port.name not in mapped:
-                raise graph.fault(
-                    "nothing is mapped to it; add it to the node's inputs", node.name, _input(port.name)
-                )
+                where = _input(port.name)
+                raise graph.fault("nothing is mapped to it; add it to the node's inputs", node.name, where)
     outputs = {
         name: _source(graph, ref, infos, types, None, f"output {quoted(name)}")
         for name, ref in graph.outputs.items()
@@ -108,12 +111,7 @@ def _advice(given: str, ports: Sequence[Port]) -> str:
 
 
 def _source(
-    graph: Graph,
-    ref: Ref,
-    infos: Mapping[str, ModelInfo],
-    types: dict[Ref, Port],
-    node: str | None,
-    where: str,
+    graph: Graph, ref: Ref, infos: Mapping[str, ModelInfo], types: Types, node: str | None, where: str
 ) -> Ref:
     if not ref.node:
         return ref
@@ -133,28 +131,24 @@ def _source(
     return Ref(ref.node, port.name)
 
 
-def _check_fit(
-    graph: Graph, node: Node, info: ModelInfo, port: Port, ref: Ref, types: dict[Ref, Port]
-) -> None:
+def _fit_fault(node: Node, info: ModelInfo, port: Port, ref: Ref, types: Types) -> str | None:
+    """Why `ref` cannot feed this input. A value whose type is not yet known takes on the input's."""
     got = types.get(ref)
     if got and got.listed and not node.config.function:
-        raise graph.fault(f"{ref} is a list, which only a function can take", node.name, _input(port.name))
+        return f"{ref} is a list, which only a function can take"
     if port.dtype == ANY:
-        return
+        return None
     if got is None:
         shape = ("N", *port.shape[1:]) if port.shape and info.batched else port.shape
         types[ref] = Port(port.name, port.dtype, shape)
-        return
+        return None
     # One frame can be prepared differently for each model that takes it.
     if got.dtype == ANY or (not ref.node and len(got.shape or ()) == len(port.shape or ()) == 4):
-        return
+        return None
     if got.dtype != port.dtype or _differ(got.shape, port.shape, skip=int(info.batched)):
-        raise graph.fault(
-            f"expected {describe(port.dtype, port.shape)}, but {ref} is {describe(got.dtype, got.shape)}; "
-            "convert it in a function node",
-            node.name,
-            _input(port.name),
-        )
+        expected, given = describe(port.dtype, port.shape), describe(got.dtype, got.shape)
+        return f"expected {expected}, but {ref} is {given}; convert it in a function node"
+    return None
 
 
 def _differ(a: Sequence[int | str] | None, b: Sequence[int | str] | None, skip: int) -> bool:

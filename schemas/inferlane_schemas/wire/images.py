@@ -3,6 +3,7 @@
 docs/protocol-images.md describes the same for other languages.
 """
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -94,9 +95,7 @@ def plane_shapes(format: Format, width: int, height: int) -> dict[str, tuple[int
 
 
 def frame_bytes(format: Format, width: int, height: int) -> int:
-    return sum(
-        rows * columns * depth for rows, columns, depth in plane_shapes(format, width, height).values()
-    )
+    return sum(map(math.prod, plane_shapes(format, width, height).values()))
 
 
 def check_image(name: str, dtype: str, shape: tuple[int, ...], image: ImageSpec) -> None:
