@@ -87,7 +87,6 @@ class Dialer:
     """The series of connections to one endpoint: the present one, or else the time of the next attempt."""
 
     def __init__(self, endpoint: str, credentials: Credentials | None, send_queue: int) -> None:
-        self.endpoint = endpoint
         self.current: BrokerSocket | None = None
         self.dial_at = 0.0
         self._settings = (endpoint, credentials, send_queue)

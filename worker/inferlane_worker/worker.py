@@ -18,19 +18,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from inferlane_schemas.errors import DROPPED, InferenceError, printable, quoted
+from inferlane_schemas.wire import worker as wire
 from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.common import Failure
-from inferlane_schemas.wire.worker import (
-    DIALECT,
-    LONGEST_LOAD_S,
-    Answer,
-    BatchReport,
-    Jobs,
-    Recall,
-    Register,
-    Standby,
-    Stuck,
-)
 from inferlane_transport.segments import Attach, unavailable
 from inferlane_transport.turns import BRIEF_S
 from inferlane_worker.batching import answers
@@ -56,13 +46,12 @@ class Worker:
         self.executions: dict[str, Execution] = {}
         # Why a model does not fit a broker's pipeline. Another thread reads it, so it is only ever replaced.
         self.misfits: dict[str, str] = {}
-        self._identity = (name, pid, device, threads)
+        # The part of the registration that is the same for every broker, less the offers.
+        self._about = wire.Register(name, pid, device, threads, offers=[], dialect=wire.DIALECT)
         self._logs_standby = logs_standby
         # Each model's repository version and generation.
         self._numbers: dict[str, tuple[int | None, int | None]] = {}
-        self._reload_errors: dict[str, str] = {}
         self._brokers: list[BrokerState] = []
-        self._shared = False
         self._backlog = Backlog()
         self._batcher = self._backlog.batcher
         # A batch from `take_ahead` that has yet to begin.
@@ -85,7 +74,8 @@ class Worker:
     @property
     def longest_silence_s(self) -> float:
         """How long a healthy worker's loop may stand still, while an execution or a load holds the GIL."""
-        return max((each.run_timeout_s for each in self.models.copy().values()), default=0.0) + LONGEST_LOAD_S
+        timeouts = (replica.run_timeout_s for replica in self.models.copy().values())
+        return max(timeouts, default=0.0) + wire.LONGEST_LOAD_S
 
     def serve(
         self, replica: AnyReplica, repository_version: int | None = None, generation: int | None = None
@@ -102,14 +92,14 @@ class Worker:
         self._numbers.pop(name, None)
         self._register_again()
 
-    def on_standby(self, message: Standby) -> None:
+    def on_standby(self, message: wire.Standby) -> None:
         self.misfits = self.misfits | {name: message.reasons[name] for name in message.misfits}
         for name, why in message.reasons.items() if self._logs_standby else ():
             self.notices.append(f"a broker sends no requests for {quoted(name)}: {printable(why)}")
 
     def report_reload_errors(self, errors: Mapping[str, str]) -> None:
-        if errors != self._reload_errors:
-            self._reload_errors = dict(errors)
+        if errors != (self._about.reload_errors or {}):
+            self._about.reload_errors = dict(errors) or None
             self._register_again()
 
     def _register_again(self) -> None:
@@ -117,8 +107,8 @@ class Worker:
             broker.must_register = True
 
     def add_broker(self, pulse: str = "", attach: Attach = unavailable) -> BrokerState:
-        if self._brokers and not self._shared:
-            self._shared = True
+        if self._brokers and not self._about.shared:
+            self._about.shared = True
             self._register_again()
         self._brokers.append(BrokerState(pulse, attach))
         return self._brokers[-1]
@@ -129,13 +119,13 @@ class Worker:
         self._backlog.remove_broker(broker)
         broker.mappings.unmap_idle(math.inf)
 
-    def on_jobs(self, broker: BrokerState, message: Jobs, parts: Parts, now: float) -> None:
+    def on_jobs(self, broker: BrokerState, message: wire.Jobs, parts: Parts, now: float) -> None:
         position = 0
         for job in message.jobs:
             payload = broker.mappings.fill_in(job, parts[position : position + len(job.tensors)], now)
             position += len(job.tensors)
             if not (replica := self.models.get(job.model)):
-                broker.add_answer(Answer(job.id, 0, job.count, returned=True))
+                broker.add_answer(wire.Answer(job.id, 0, job.count, returned=True))
                 continue
             replica.overloaded = job.overload
             batcher = self._backlog.add_final_retry(broker, job.id) if job.final_retry else self._batcher
@@ -143,9 +133,10 @@ class Worker:
                 for piece, shared_values in pieces_of(broker, replica, job, payload, now):
                     batcher.add(replica, piece, shared_values)
             except InferenceError as error:
-                broker.add_answer(Answer(job.id, 0, job.count, error=Failure(error.code, error.message)))
+                failure = Failure(error.code, error.message)
+                broker.add_answer(wire.Answer(job.id, 0, job.count, error=failure))
 
-    def on_recall(self, broker: BrokerState, message: Recall) -> None:
+    def on_recall(self, broker: BrokerState, message: wire.Recall) -> None:
         ids = set(message.ids)
         for piece in self._batcher.remove(lambda piece: piece.job in ids and piece.broker is broker):
             answers.fail(piece, _RECALLED)
@@ -207,7 +198,7 @@ class Worker:
         for broker in self._brokers:
             ids, running = ({p.job for p in some if p.broker is broker} for some in (pieces, batch.pieces))
             if ids:
-                broker.stuck.append(Stuck(sorted(ids), sorted(running)))
+                broker.stuck.append(wire.Stuck(sorted(ids), sorted(running)))
 
     def _give_back_waiting(self, batch: Batch) -> None:
         """Return the work for this batch's model that has not begun, so that other workers can take it."""
@@ -233,7 +224,7 @@ class Worker:
             self._learn(batch, result, now)
             # A function may have side effects, so its result is never given back, however large.
             tensors, parts = result.packed
-            first.broker.add_answer(Answer(first.job, 0, 1, tensors, None, replica.model.version), parts)
+            first.broker.add_answer(wire.Answer(first.job, 0, 1, tensors, None, replica.model.version), parts)
             excess = answers.excess_bytes(first, sum(map(len, parts)))
         elif result.misshapen:
             self._unbatch(replica, batch, result.misshapen)
@@ -256,14 +247,12 @@ class Worker:
         if not batch_class.batched and first.layout.tensors and first.layout.tensors[0].shape:
             rows = first.layout.tensors[0].shape[0]
         wait_s = max(0.0, batch.formed - first.arrived)
-        report = BatchReport(name, rows, filler, batch.reason, wait_s, result.prepare_s, result.execution_s)
-        first.broker.reports.append(report)
+        timings = (wait_s, result.prepare_s, result.execution_s)
+        first.broker.reports.append(wire.BatchReport(name, rows, filler, batch.reason, *timings))
         self._batcher.finished(batch, result.total_s, now)
         refitted = replica.observe(batch_class, result.executed_rows, result.total_s, now)
         if refitted and self.models.get(name) is replica:
-            others = (
-                group for group in self._batcher.groups.values() if group.batch_class is not batch_class
-            )
+            others = (g for g in self._batcher.groups.values() if g.batch_class is not batch_class)
             replica.note_other_classes(sum(group.replica is replica for group in others))
             credit = replica.credit()
             for broker in self._brokers:
@@ -294,15 +283,15 @@ class Worker:
             broker.must_register, broker.has_registered = False, True
         return messages + broker.take_answers(self._stalled)
 
-    def _registration(self, broker: BrokerState) -> Register:
+    def _registration(self, broker: BrokerState) -> wire.Register:
         offers = []
         for name, replica in self.models.items():
             offer, (number, generation) = replica.offer(), self._numbers[name]
             info = replace(offer.info, repository_version=number)
             offers.append(replace(offer, info=info, generation=generation))
-        name, pid, device, threads = self._identity
-        terms = (self._shared, DIALECT, broker.pulse, self.longest_silence_s, self._reload_errors or None)
-        return Register(name, pid, device, threads, offers, *terms, again=broker.has_registered)
+        registration = replace(self._about, offers=offers, again=broker.has_registered)
+        registration.pulse, registration.pulse_limit_s = broker.pulse, self.longest_silence_s
+        return registration
 
     def validate(self) -> None:
         """Raises AssertionError if a count is wrong, or work waits twice or for a lost broker."""

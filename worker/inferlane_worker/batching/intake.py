@@ -91,11 +91,8 @@ def _as_rows(replica: BatchPolicy, piece: Piece) -> Iterator[Piece]:
             return array[index, :, np.newaxis]
         return np.broadcast_to(array[index, ...], (layout.rows, *spec.shape))
 
+    one_row = replace(layout, rows=1)
     for index in range(piece.count):
-        arrays = [
-            by_row(spec, array, index) for spec, array in zip(layout.tensors, piece.arrays, strict=True)
-        ]
+        arrays = [by_row(spec, each, index) for spec, each in zip(layout.tensors, piece.arrays, strict=True)]
         split = SplitPackage(piece.first + index, layout.rows)
-        yield replace(
-            piece, first=0, count=layout.rows, layout=replace(layout, rows=1), arrays=arrays, split=split
-        )
+        yield replace(piece, first=0, count=layout.rows, layout=one_row, arrays=arrays, split=split)

@@ -17,17 +17,10 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from inferlane_schemas import errors
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.arrays.values import pack_values, values_of
-from inferlane_schemas.errors import (
-    CODES,
-    MODEL_FAILED,
-    InferenceError,
-    SetupError,
-    choices,
-    printable,
-    quoted,
-)
+from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, choices, printable, quoted
 from inferlane_schemas.pipelines.graph import FunctionSpec, contract
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import ANY, PYTHON, Signature, TensorSpec
@@ -100,18 +93,15 @@ class Function(Replica):
         try:
             returned = self._run(arguments)
         except InferenceError as error:
-            raise InferenceError(
-                error.code if error.code in CODES else MODEL_FAILED, printable(str(error.message)[:2000])
-            ) from None
+            code = error.code if error.code in errors.CODES else MODEL_FAILED
+            raise InferenceError(code, printable(str(error.message)[:2000])) from None
         except BaseException as error:
             # The exception's text stays out of the log line, so that the log can recognise repeats.
             trace = error.__traceback__
             while trace and trace.tb_frame.f_code.co_filename == __file__:
                 trace = trace.tb_next
-            kind = type(error)
-            log.error(
-                "function %s raised %s", quoted(self.model.name), kind.__name__, exc_info=(kind, error, trace)
-            )
+            name, kind = quoted(self.model.name), type(error).__name__
+            log.error("function %s raised %s", name, kind, exc_info=error.with_traceback(trace))
             raise InferenceError(MODEL_FAILED, _describe(error)) from None
         try:
             return self._pack(returned)
@@ -134,10 +124,8 @@ class Function(Replica):
 
     def _call(self, model: str, feed: Any, deadline: float, priority: int) -> dict[str, Any]:
         if model not in self._node.calls:
-            advice = choices(str(model), self._node.calls)
-            raise InferenceError(
-                MODEL_FAILED, f"it called {quoted(str(model))}, which its `calls` lacks; {advice}"
-            )
+            name, advice = quoted(str(model)), choices(str(model), self._node.calls)
+            raise InferenceError(MODEL_FAILED, f"it called {name}, which its `calls` lacks; {advice}")
         tensors, parts = pack_values(feed if isinstance(feed, Mapping) else {"": feed})
         if not self._caller:
             raise InferenceError(MODEL_FAILED, "a function can call others only inside a running worker")
@@ -159,9 +147,8 @@ class Function(Replica):
                         MODEL_FAILED, f"output {quoted(name)} is missing; it has {list(package)}"
                     )
         if node.fan_out:
-            return pack_values(
-                {name: [package[name] for package in returned] for name in node.outputs}, as_lists=True
-            )
+            members = {name: [package[name] for package in returned] for name in node.outputs}
+            return pack_values(members, as_lists=True)
         return pack_values({name: returned[name] for name in node.outputs})
 
 
@@ -207,13 +194,9 @@ def _load(name: str, spec: FunctionSpec, code: bytes | None) -> tuple[Callable[.
     try:
         module = _import(module_name, spec.folder, code)
     except (Exception, SystemExit) as error:
-        missing = isinstance(error, ModuleNotFoundError) and module_name.startswith(error.name or "?")
-        cause = (
-            f"there is no {module_name}.py in {spec.folder}"
-            if missing
-            else f"importing it raised {_describe(error)}"
-        )
-        raise SetupError(f"{where}: {cause}") from None
+        if isinstance(error, ModuleNotFoundError) and module_name.startswith(error.name or "?"):
+            raise SetupError(f"{where}: there is no {module_name}.py in {spec.folder}") from None
+        raise SetupError(f"{where}: importing it raised {_describe(error)}") from None
     if not callable(target := getattr(module, attribute, None)):
         known = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
         raise SetupError(f"{where}: {module.__file__} has no such function; {choices(attribute, known)}")
@@ -231,21 +214,18 @@ def _load(name: str, spec: FunctionSpec, code: bytes | None) -> tuple[Callable[.
 
 def _parameters(name: str, target: Callable[..., Any], spec: FunctionSpec) -> tuple[Port, ...]:
     """The function's inputs: its parameters, less those that the worker fills in."""
+    where = f"function {quoted(name)}"
     try:
         parameters = inspect.signature(target).parameters.values()
     except (TypeError, ValueError) as error:
-        raise SetupError(
-            f"function {quoted(name)}: {error}; check its options, or wrap it in a def"
-        ) from None
+        raise SetupError(f"{where}: {error}; check its options, or wrap it in a def") from None
     ports = {
         p.name: Port(p.name, ANY, None, p.default is not p.empty) for p in parameters if p.kind in _NAMED
     }
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     for parameter, key, needed in (("error", "catch", spec.node.catch), ("call", "calls", spec.node.calls)):
         if needed and not (ports.pop(parameter, None) or takes_any):
-            raise SetupError(
-                f"function {quoted(name)} is declared with {key}, so it needs a parameter `{parameter}`"
-            )
+            raise SetupError(f"{where} is declared with {key}, so it needs a parameter `{parameter}`")
     if takes_any:
         others = [port for port in spec.inputs if not port.isdecimal() and port not in ports]
         ports |= {port: Port(port, ANY, None) for port in others}

@@ -17,17 +17,17 @@ import zmq
 
 from inferlane_schemas.errors import UNAVAILABLE, ProtocolError
 from inferlane_schemas.wire import codec
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Signature, Welcome
 from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Reply, Standby
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_worker.assignment import Refusal
-from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.io.pulse import PulseConnection
 from inferlane_worker.worker import Worker
 
 log = logging.getLogger("inferlane.worker")
-Mailbox = SimpleQueue[tuple[Reply, codec.Parts]]
+Mailbox = SimpleQueue[tuple[Reply, Parts]]
 NO_BROKER = Failure(UNAVAILABLE, "the worker lost its broker")
 _REDIAL_S, _REDIAL_REFUSED_S = 0.1, 2.1
 _COMPLAINTS = {
@@ -55,7 +55,6 @@ class Connection:
         now: float,
     ) -> None:
         self.endpoint = endpoint
-        self.broker = BrokerState()
         self.welcome: Welcome | None = None
         # The broker has confirmed that it sends no more work.
         self.dismissed = False
@@ -66,8 +65,7 @@ class Connection:
         self._context = context
         self._decoder = codec.to_worker()
         # Credit bounds what a worker sends, so the socket needs no bound of its own.
-        self._dialer = Dialer(endpoint, credentials, send_queue=0)
-        self._heard_at = self._beat_at = now
+        self.dialer = Dialer(endpoint, credentials, send_queue=0)
         # The last trouble that was logged, so that each redial does not repeat it.
         self._complaint = ""
         self._leaving = False
@@ -78,19 +76,15 @@ class Connection:
         self._dial(now)
 
     @property
-    def fds(self) -> tuple[int, ...]:
-        return self._dialer.fds
-
-    @property
     def heartbeat_s(self) -> float:
         return self.welcome.heartbeat_ms / 1000 if self.welcome else 0.5
 
     @property
     def wake_at(self) -> float:
-        return self._beat_at + self.heartbeat_s if self._dialer.current else self._dialer.dial_at
+        return self._beat_at + self.heartbeat_s if self.dialer.current else self.dialer.dial_at
 
     def _dial(self, now: float) -> None:
-        self._dialer.dial(self._context)
+        self.dialer.dial(self._context)
         self._pulse = PulseConnection(self.endpoint, self._credentials)
         self.broker = self._worker.add_broker(self._pulse.token, shared_memory.attach)
         self._heard_at = self._beat_at = now
@@ -102,13 +96,10 @@ class Connection:
             self._complaint = why
         self.close(linger_ms=0, dial_at=math.inf if self._leaving else now + pause_s)
 
-    def _refused(self, why: str) -> Refusal:
-        self.refusal = Refusal(why)
-        return self.refusal
-
-    def retry_later(self, now: float) -> None:
+    def retry_later(self, refusal: Refusal, now: float) -> None:
         """For use after a refusal, while other brokers may still accept this worker."""
-        self._drop(str(self.refusal), now, _REDIAL_REFUSED_S)
+        self.refusal = refusal
+        self._drop(str(refusal), now, _REDIAL_REFUSED_S)
 
     def leave(self) -> None:
         """Ask for no more work, and never dial again."""
@@ -120,15 +111,13 @@ class Connection:
         else:
             self.close(linger_ms=0)
 
-    def _send(self, parts: codec.Parts) -> None:
-        if current := self._dialer.current:
+    def _send(self, parts: Parts) -> None:
+        if current := self.dialer.current:
             if notice := codec.notice_for(parts):
                 current.send(notice)
             current.send(parts)
 
-    def call(
-        self, model: str, tensors: Signature, parts: codec.Parts, left_s: float, priority: int
-    ) -> Mailbox:
+    def call(self, model: str, tensors: Signature, parts: Parts, left_s: float, priority: int) -> Mailbox:
         """Ask for a model or a pipeline, for a running function. The reply will come in the mailbox."""
         ttl_ms = None if left_s == math.inf else max(0.0, left_s) * 1000
         call = Call(next(self._call_ids), model, tensors, ttl_ms, priority)
@@ -138,9 +127,9 @@ class Connection:
 
     def exchange(self, now: float, check: bool) -> None:
         """Send what is due and receive all that has come. `check` also looks for a break. Raises Refusal."""
-        if self._dialer.is_due(now):
+        if self.dialer.is_due(now):
             self._dial(now)
-        if not (current := self._dialer.current):
+        if not (current := self.dialer.current):
             return
         if now >= self._beat_at + self.heartbeat_s:
             self._beat_at, check = now, True
@@ -160,12 +149,12 @@ class Connection:
         if check:
             self._check(now)
 
-    def _handle(self, parts: codec.Parts, now: float) -> str | None:
+    def _handle(self, parts: Parts, now: float) -> str | None:
         """Returns the reason to drop the connection, if the message gives one."""
         try:
             message, payload = self._decoder.decode(parts)
         except ProtocolError as error:
-            raise self._refused(
+            raise Refusal(
                 f"{self.endpoint} does not answer as a broker's worker endpoint does ({error}); "
                 "give the address of the broker's --worker-bind"
             ) from None
@@ -186,7 +175,7 @@ class Connection:
                 self._worker.on_standby(message)
             case Welcome():
                 if message.dialect != DIALECT:
-                    raise self._refused(
+                    raise Refusal(
                         f"the broker at {self.endpoint} is of another release; install the same one for both"
                     )
                 if self._complaint:
@@ -202,9 +191,9 @@ class Connection:
         return None
 
     def _check(self, now: float) -> None:
-        trouble = self._dialer.trouble(self.welcome, now - self._heard_at)
+        trouble = self.dialer.trouble(self.welcome, now - self._heard_at)
         if trouble == "refused":
-            raise self._refused(
+            raise Refusal(
                 f"unauthorized: the broker at {self.endpoint} refused this worker; give --secret-key and "
                 "--broker-key, and list the worker's public key under [security] workers"
             )
@@ -213,9 +202,9 @@ class Connection:
 
     def close(self, linger_ms: int = sockets.LINGER_MS, dial_at: float = math.inf) -> None:
         """Forget the connection and all its work: the broker has given that to others, or is gone."""
-        if self._dialer.current:
+        if self.dialer.current:
             self._worker.remove_broker(self.broker)
-        self._dialer.hang_up(dial_at, linger_ms if self.welcome else 0)
+        self.dialer.hang_up(dial_at, linger_ms if self.welcome else 0)
         if self._pulse:
             self._pulse.close()
         self._pulse = self.welcome = None

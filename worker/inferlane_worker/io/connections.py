@@ -32,7 +32,7 @@ class Connections:
     @property
     def fds(self) -> tuple[int, ...]:
         """For each connection, its socket's descriptor and then its monitor's."""
-        return tuple([fd for connection in self._connections for fd in connection.fds])
+        return tuple([fd for connection in self._connections for fd in connection.dialer.fds])
 
     @property
     def heartbeat_s(self) -> float:
@@ -78,10 +78,10 @@ class Connections:
         for connection in self._connections:
             try:
                 connection.exchange(now, check)
-            except Refusal:
-                if all(other.refusal for other in self._connections):
+            except Refusal as refusal:
+                if all(other.refusal for other in self._connections if other is not connection):
                     raise
-                connection.retry_later(now)
+                connection.retry_later(refusal, now)
 
     def leave(self, at_once: bool) -> None:
         """`at_once` is for a broker that has stopped, and so will not say goodbye."""

@@ -67,19 +67,13 @@ def _serve_function(
     try:
         path = function.path
         code = function.code if path.parent == assigned.spec.folder else None
-        report(
-            Applied(
-                assignment.number, {assigned.name: Loaded(function.info(), [path], stamp([path]), code)}, {}
-            )
-        )
+        loaded = Loaded(function.info(), [path], stamp([path]), code)
+        report(Applied(assignment.number, {assigned.name: loaded}, {}))
         if assignment.brokers:
-            worker = Worker(
-                assignment.name, os.getpid(), assignment.device, assignment.threads, not assignment.is_local
-            )
-            worker.serve(function, generation=assigned.generation if assignment.is_local else None)
-            process = _Process(assignment, worker, inbox, report, None)
+            process = _Process(assignment, assignment.device, inbox, report)
+            process.worker.serve(function, generation=assigned.generation if assignment.is_local else None)
             function.call_through(process.loop.call)
-            process.run(watchdog_s=function.run_timeout_s)
+            process.run(models=None, watchdog_s=function.run_timeout_s)
     finally:
         function.close()
         # Files that the instance left open are flushed as it is freed.
@@ -101,10 +95,10 @@ def _serve_models(assignment: WorkerAssignment, inbox: Inbox, report: Report) ->
     if assignment.brokers:
         _, added = loaded_models.take_changes(assignment.models)
         devices = "+".join(dict.fromkeys(policy.model.device for policy in added))
-        worker = Worker(assignment.name, os.getpid(), devices, assignment.threads, not assignment.is_local)
         _log_batching(added)
-        _switch(worker, assignment, [], added)
-        _Process(assignment, worker, inbox, report, loaded_models).run(watchdog_s=None)
+        process = _Process(assignment, devices, inbox, report)
+        _switch(process.worker, assignment, [], added)
+        process.run(loaded_models, watchdog_s=None)
 
 
 def _log_batching(policies: list[BatchPolicy]) -> None:
@@ -121,9 +115,8 @@ def _switch(
         worker.withdraw(name)
     for policy in added:
         assigned = assignment.models[policy.model.name]
-        worker.serve(
-            policy, assigned.repository_version, assigned.generation if assignment.is_local else None
-        )
+        generation = assigned.generation if assignment.is_local else None
+        worker.serve(policy, assigned.repository_version, generation)
     # Only the worker may keep a reference, so that the memory is freed when a version retires.
     added.clear()
 
@@ -135,36 +128,30 @@ def _forget_signals() -> None:
 
 
 class _Process:
-    """A serving worker's signals and threads. `loaded_models` is None for a function."""
+    """A serving worker's signals and threads."""
 
-    def __init__(
-        self,
-        assignment: WorkerAssignment,
-        worker: Worker,
-        inbox: Inbox,
-        report: Report,
-        loaded_models: "LoadedModels | None",
-    ) -> None:
-        worker.report_reload_errors(assignment.reload_errors)
+    def __init__(self, assignment: WorkerAssignment, device: str, inbox: Inbox, report: Report) -> None:
+        logs_standby = not assignment.is_local
+        self.worker = Worker(assignment.name, os.getpid(), device, assignment.threads, logs_standby)
+        self.worker.report_reload_errors(assignment.reload_errors)
         self._assignment = assignment
-        self._worker = worker
         self._inbox = inbox
         self._report = report
-        self._loaded_models = loaded_models
-        self._connections = Connections(
-            Addresses(assignment.brokers), assignment.credentials, worker, clock()
-        )
+        addresses = Addresses(assignment.brokers)
+        self._connections = Connections(addresses, assignment.credentials, self.worker, clock())
         self._ended = threading.Event()
         self.loop = WorkerLoop(self._connections, self._die)
 
-    def run(self, watchdog_s: float | None) -> None:
-        """With `watchdog_s`, a call that holds the GIL for that long ends the process."""
+    def run(self, models: "LoadedModels | None", watchdog_s: float | None) -> None:
+        """A function has no `models`. A call that holds the GIL for `watchdog_s` ends the process."""
         signal.signal(signal.SIGTERM, lambda *_: self.loop.stop())
         signal.set_wakeup_fd(self.loop.wakeup.writer_fd, warn_on_full_buffer=False)
         os.register_at_fork(after_in_child=_forget_signals)
         watcher = threading.Thread(target=self._watch, args=(watchdog_s,), name="health", daemon=True)
         watcher.start()
-        threading.Thread(target=self._follow_assignments, name="assignments", daemon=True).start()
+        threading.Thread(
+            target=self._follow_assignments, args=(models,), name="assignments", daemon=True
+        ).start()
         try:
             with closing(self._connections):
                 self.loop.run()
@@ -185,16 +172,16 @@ class _Process:
         while not self._ended.wait(_HEALTH_EVERY_S if said.connected or clock() > until else _HEALTH_FIRST_S):
             now = clock()
             connected = connections.serving and not connections.leaving
-            health = Health(connected, connections.alive(now), self.loop.is_stuck, self._worker.misfits)
+            health = Health(connected, connections.alive(now), self.loop.is_stuck, self.worker.misfits)
             if health != said:
                 self._report(said := health)
             if watchdog_s:
                 # faulthandler's timer needs no GIL. When it fires, it prints each thread's stack and exits.
-                started = min((each.started for each in self._worker.executions.copy().values()), default=now)
+                started = min((each.started for each in self.worker.executions.copy().values()), default=now)
                 left_s = max(0.0, started + watchdog_s - now) + _WATCHDOG_MARGIN_S
                 faulthandler.dump_traceback_later(left_s, exit=True, file=sys.__stderr__ or 2)
 
-    def _follow_assignments(self) -> None:
+    def _follow_assignments(self, models: "LoadedModels | None") -> None:
         tried_at = clock()
         try:
             while True:
@@ -203,25 +190,25 @@ class _Process:
                         self.loop.stop(assigned.at_once)
                     else:
                         self._assignment = assigned
-                        self._follow()
-                if models := self._loaded_models:
+                        self._follow(models)
+                if models:
                     models.free_retired()
                     is_due = clock() - tried_at > _RETRY_LOAD_EVERY_S and not self._assignment.only_load
                     if is_due and models.lacks_any(self._assignment.models):
-                        self._follow()
+                        self._follow(models)
                         tried_at = clock()
         except Exception as error:
             self._die(error)
 
-    def _follow(self) -> None:
+    def _follow(self, models: "LoadedModels | None") -> None:
         assignment = self._assignment
-        self.loop.change(partial(self._worker.report_reload_errors, assignment.reload_errors))
-        if not self._loaded_models:
+        self.loop.change(partial(self.worker.report_reload_errors, assignment.reload_errors))
+        if not models:
             self._report(Applied(assignment.number, {}, {}))
             return
         # One at a time, since the requests in service need the CPU too.
-        loaded, errors = self._loaded_models.prepare(assignment.models, at_once=1)
+        loaded, errors = models.prepare(assignment.models, at_once=1)
         if not assignment.only_load:
-            changes = self._loaded_models.take_changes(assignment.models)
-            self.loop.change(partial(_switch, self._worker, assignment, *changes))
+            changes = models.take_changes(assignment.models)
+            self.loop.change(partial(_switch, self.worker, assignment, *changes))
         self._report(Applied(assignment.number, loaded, errors))

@@ -51,9 +51,8 @@ class CostModel:
         return False
 
     def forget_above(self, rows: int) -> None:
-        self._bins = {
-            index: timings for index, timings in self._bins.items() if index <= (rows - 1).bit_length()
-        }
+        last = (rows - 1).bit_length()
+        self._bins = {index: timings for index, timings in self._bins.items() if index <= last}
         self._fit()
 
     def _fit(self) -> None:
