@@ -242,11 +242,10 @@ class ClientConnections:
                 self._release(client, number, now)
         self._named_streams.expire(now, self._config.max_streams, self._config.client_timeout_s)
 
-    def streams(self) -> set[Stream]:
-        streams = set(self._named_streams.writers.values())
-        for connection in self.by_peer.values():
-            streams.update(connection.streams.values())
-        return streams
+    def streams(self) -> list[Stream]:
+        """Those that are open, and those that finish for their consumers. The order is reproducible."""
+        opened = [stream for connection in self.by_peer.values() for stream in connection.streams.values()]
+        return list(dict.fromkeys([*self._named_streams.writers.values(), *opened]))
 
     def validate(self) -> None:
         count = sum(len(each.streams) + len(each.subscriptions) for each in self.by_peer.values())
