@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from inferlane_schemas.config.tables import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
 from inferlane_schemas.pipelines.graph import compile_graphs, function_specs
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
 from inferlane_worker.models.model import Verdict
 from tests.simulation.steps import side_by_side
@@ -151,6 +151,6 @@ def served_by(config, batching, before_execution, other_ports=()):
             settings = batching if verdict.batched else {}
             inputs = (X, Port("unused", "int64", (), optional=True))[: 1 + (name in other_ports)]
             model = fake_model(partial(run, settings, then), name, verdict, inputs, **settings, **limit)
-        served.append(BatchPolicy(model))
+        served.append(ModelReplica(model))
     specs = function_specs(compile_graphs(config))
     return served + [Function(name, spec, "cpu") for name, spec in specs.items()]

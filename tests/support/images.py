@@ -8,7 +8,7 @@ from onnx import helper
 from inferlane._producer.inputs import pack_value
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.images.preparer import ImagePreparer
 from tests.support.graphs import load, parse
 
@@ -50,13 +50,13 @@ def served_with(folder, declared="float[N,3,H,W]", metadata=None, name="pixel_va
     """A model that returns its input, loaded from beside whatever `folder` holds."""
     model = parse(f"({declared} {name}) => ({declared} y) {{ y = Identity({name}) }}")
     helper.set_model_props(model, metadata or {})
-    return BatchPolicy(load(model, folder, **config))
+    return ModelReplica(load(model, folder, **config))
 
 
-def served_frames(policy, value):
+def served_frames(replica, value):
     """The tensor that a loaded model makes of a frame, or of a list of them."""
     spec, payload = pack_value("", value, None)
-    preparer = policy.image_preparer(spec)
+    preparer = replica.image_preparer(spec)
     out = np.empty(preparer.shape_of(payload), preparer.dtype)
     preparer.write(payload, out)
     return out

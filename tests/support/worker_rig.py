@@ -39,10 +39,10 @@ class WorkerRig:
         self.feeds, self.results = [], {}
         self._model = model
         self._jobs = 0
-        self.policy = warm_up(fake_model(self._run, **options), self.clock)
+        self.replica = warm_up(fake_model(self._run, **options), self.clock)
         self.warm_up_sizes, self.feeds = self.sizes, []
         self.worker = Worker("w", 1, "cpu", 1)
-        self.worker.serve(self.policy)
+        self.worker.serve(self.replica)
         self.broker = self.worker.add_broker()
         self._collect()
 

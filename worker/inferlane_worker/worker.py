@@ -28,7 +28,7 @@ from inferlane_worker.batching.backlog import Backlog
 from inferlane_worker.batching.batch import AnyReplica, Batch, BatchResult, Piece
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.intake import pieces_of
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
 from inferlane_worker.running.executions import Execution, may_start
 
@@ -258,18 +258,18 @@ class Worker:
             for broker in self._brokers:
                 broker.credits[name] = credit
 
-    def _unbatch(self, policy: BatchPolicy, batch: Batch, why: str) -> None:
+    def _unbatch(self, replica: ModelReplica, batch: Batch, why: str) -> None:
         """Execute this batch's requests singly, and all the model's later ones."""
-        if policy.batched:
-            policy.stop_batching(why)
-            self.notices.append(f"model {quoted(policy.model.name)} now runs unbatched: {why}")
+        if replica.batched:
+            replica.stop_batching(why)
+            self.notices.append(f"model {quoted(replica.model.name)} now runs unbatched: {why}")
             self._register_again()
         for piece in batch.pieces:
             if piece.split:
                 answers.give_back(piece)
             elif piece.broker in self._brokers:
-                piece.layout = policy.alone(piece.layout.tensors)
-                self._batcher.add(policy, piece, None)
+                piece.layout = replica.alone(piece.layout.tensors)
+                self._batcher.add(replica, piece, None)
 
     def outgoing(self, broker: BrokerState) -> list[Parts]:
         """The messages that are due to one broker."""

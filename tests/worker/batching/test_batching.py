@@ -209,17 +209,17 @@ class TestTakingTheNextBatchDuringAnExecution:
 
     def test_only_a_full_batch_is_taken(self, rig):
         rig.give_each([1, 2, 3])
-        assert rig.worker.take_ahead(rig.policy, rig.now) is None
+        assert rig.worker.take_ahead(rig.replica, rig.now) is None
         rig.give_each([4, 5])
-        rig.run(rig.worker.take_ahead(rig.policy, rig.now))
+        rig.run(rig.worker.take_ahead(rig.replica, rig.now))
         rig.work(at=rig.now + 1)
         assert rig.batches == [[1, 2, 3, 4], [5, 5, 5, 5]]
 
     def test_not_with_a_deadline_close(self, rig):
         rig.give_each([1, 2, 3, 4], ttl_ms=20)
-        assert rig.worker.take_ahead(rig.policy, rig.now) is None
+        assert rig.worker.take_ahead(rig.replica, rig.now) is None
 
     def test_not_while_another_shape_waits(self, rig):
         rig.give_each([1, 2, 3, 4])
         rig.give(rows(5, width=3))
-        assert rig.worker.take_ahead(rig.policy, rig.now) is None
+        assert rig.worker.take_ahead(rig.replica, rig.now) is None

@@ -46,14 +46,14 @@ def sizes_under_load(rig):
 def test_a_cost_linear_in_rows_gets_small_batches(samples):
     rig = WorkerRig(cost=lambda rows: 0.005 * rows, samples=samples, max_batch=64)
     assert max(sizes_under_load(rig)) <= 8
-    assert rig.policy.credit().batch <= 8
+    assert rig.replica.credit().batch <= 8
 
 
 @pytest.mark.parametrize("samples", [WARM, ()], ids=["warmed", "cold"])
 def test_a_flat_cost_gets_large_batches(samples):
     rig = WorkerRig(cost=lambda rows: 0.005, samples=samples, max_batch=64)
     assert sizes_under_load(rig).count(64) >= 6
-    assert rig.policy.credit().batch == 64
+    assert rig.replica.credit().batch == 64
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,4 @@ def test_with_mixed_shapes_the_broker_is_told_what_a_row_costs_on_average():
         rig.cost = lambda _, seconds=seconds: seconds
         rig.give(rows(1, width=width))
         rig.work()
-    assert rig.policy.credit().batch_s == pytest.approx(0.05, rel=0.1)
+    assert rig.replica.credit().batch_s == pytest.approx(0.05, rel=0.1)

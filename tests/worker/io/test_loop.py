@@ -15,7 +15,7 @@ from inferlane_schemas.wire.common import Goodbye, Heartbeat, Limits, Reset, Wel
 from inferlane_schemas.wire.worker import DIALECT, Answers, Call, Job, Jobs, Recall, Register, Reply, Stuck
 from inferlane_transport.endpoints import Addresses
 from inferlane_worker.assignment import Refusal
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.io import loop
 from inferlane_worker.io.connections import Connections
 from inferlane_worker.worker import Worker
@@ -42,8 +42,8 @@ class Gate:
         self.entered, self.opened = threading.Event(), threading.Event()
         # The name of each execution's thread.
         self.threads = []
-        self.policy = BatchPolicy(fake_model(self._run, name, SINGLY, **config))
-        self.policy.layout((SPEC,)).batch_class.cost.observe(1, cost_s)
+        self.replica = ModelReplica(fake_model(self._run, name, SINGLY, **config))
+        self.replica.layout((SPEC,)).batch_class.cost.observe(1, cost_s)
         if is_open:
             self.opened.set()
 
@@ -73,7 +73,7 @@ class Rig:
         self._socket.bind(endpoint)
         worker = Worker("w", 1, "cpu", 1)
         for each in served:
-            worker.serve(each.policy if each in self.gates else each)
+            worker.serve(each.replica if each in self.gates else each)
         self.connections = Connections(Addresses([endpoint]), None, worker, time.monotonic())
         self.loop = loop.WorkerLoop(self.connections, self._end)
         self._thread = threading.Thread(target=self._run, name="loop", daemon=True)
@@ -149,7 +149,7 @@ class Rig:
         del self.results[probe]
 
     def block(self, job, gate):
-        self.give(job, gate.policy.model.name)
+        self.give(job, gate.replica.model.name)
         self.until(gate.entered.is_set)
 
 

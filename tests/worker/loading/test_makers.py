@@ -17,7 +17,7 @@ from inferlane import Frame
 from inferlane_cli.output.model_summary import describe_model
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.errors import InferenceError, SetupError
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.models.files.reading import model_files
 from tests.support.graphs import load, parse
 from tests.support.images import noise, saved, served_frames, served_with
@@ -79,23 +79,23 @@ def named(processor, **settings):
     ],
 )
 def test_frames_are_prepared_as_the_files_say(files, steps, tmp_path):
-    policy = served_with(write(tmp_path, files))
+    replica = served_with(write(tmp_path, files))
 
     for frame in (Frame.rgb(PIXELS), Frame.encoded(saved(Image.fromarray(PIXELS), "PNG"))):
-        assert_close(served_frames(policy, frame), by_pillow(*steps))
+        assert_close(served_frames(replica, frame), by_pillow(*steps))
 
 
 def test_a_timm_export_at_its_test_size_gets_the_test_crop(tmp_path):
-    policy = served_with(write(tmp_path, {CONFIG: {"pretrained_cfg": TIMM}}), "float[N,3,36,36]")
+    replica = served_with(write(tmp_path, {CONFIG: {"pretrained_cfg": TIMM}}), "float[N,3,36,36]")
 
-    assert_close(served_frames(policy, Frame.rgb(PIXELS)), by_pillow((53, 36), (8, 0), (36, 36), 3))
+    assert_close(served_frames(replica, Frame.rgb(PIXELS)), by_pillow((53, 36), (8, 0), (36, 36), 3))
 
 
 def test_mobilevit_gets_blue_first(tmp_path):
-    policy = served_with(write(tmp_path, named("MobileViTImageProcessor", size=8, crop_size=8)))
+    replica = served_with(write(tmp_path, named("MobileViTImageProcessor", size=8, crop_size=8)))
     red = Frame.rgb(np.full((9, 9, 3), (255, 0, 0), np.uint8))
 
-    np.testing.assert_allclose(served_frames(policy, red)[0, :, 0, 0], [0, 0, 1], atol=1e-6)
+    np.testing.assert_allclose(served_frames(replica, red)[0, :, 0, 0], [0, 0, 1], atol=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -122,9 +122,9 @@ def test_crops_of_different_shapes_get_the_whole_letterbox(tmp_path):
 
 
 def test_an_ultralytics_classifier_gets_the_middle(tmp_path):
-    policy = served_with(tmp_path, metadata=YOLO | {"task": "classify", "imgsz": "[32, 32]"})
+    replica = served_with(tmp_path, metadata=YOLO | {"task": "classify", "imgsz": "[32, 32]"})
 
-    assert_close(served_frames(policy, Frame.rgb(PIXELS)), by_pillow((47, 32), (8, 0), (32, 32), 2, 0, 1))
+    assert_close(served_frames(replica, Frame.rgb(PIXELS)), by_pillow((47, 32), (8, 0), (32, 32), 2, 0, 1))
 
 
 @pytest.mark.parametrize(
@@ -151,9 +151,9 @@ def test_a_table_wins_key_by_key(table, steps, tmp_path):
 
 
 def test_a_size_in_a_table_keeps_the_letterbox(tmp_path):
-    policy = served_with(tmp_path, metadata=YOLO, images={"pixel_values": ImageConfig(width=64, height=64)})
+    replica = served_with(tmp_path, metadata=YOLO, images={"pixel_values": ImageConfig(width=64, height=64)})
 
-    assert served_frames(policy, WHITE)[0, 0, [0, 32], 0] == pytest.approx([114 / 255, 1])
+    assert served_frames(replica, WHITE)[0, 0, [0, 32], 0] == pytest.approx([114 / 255, 1])
 
 
 @pytest.mark.parametrize(
@@ -186,11 +186,11 @@ def test_what_cannot_be_followed_refuses_frames_until_a_table_settles_it(
     files, metadata, declared, text, tmp_path
 ):
     arguments = (write(tmp_path, files), declared or "float[N,3,8,8]", metadata)
-    policy = served_with(*arguments)
+    replica = served_with(*arguments)
 
     with pytest.raises(InferenceError, match=f'invalid_input: .*takes no frames: .*{text}.*"pixel_values"'):
-        served_frames(policy, WHITE)
-    [shown] = policy.info().preparations
+        served_frames(replica, WHITE)
+    [shown] = replica.info().preparations
     assert shown.refusal and not shown.steps
     settled = served_with(*arguments, images={"pixel_values": ImageConfig(width=8, height=8)})
     assert served_frames(settled, WHITE).shape[2:] == (8, 8)
@@ -198,15 +198,15 @@ def test_what_cannot_be_followed_refuses_frames_until_a_table_settles_it(
 
 def test_a_table_that_settles_the_size_keeps_the_files_mean_and_std(tmp_path):
     table = {"pixel_values": ImageConfig(resize="stretch")}
-    policy = served_with(write(tmp_path, {PREPROCESSOR: DETR}), "float[N,3,8,8]", images=table)
+    replica = served_with(write(tmp_path, {PREPROCESSOR: DETR}), "float[N,3,8,8]", images=table)
 
-    assert served_frames(policy, WHITE)[0, :, 0, 0] == pytest.approx((1 - np.array(MEAN)) / STD, 1e-5)
+    assert served_frames(replica, WHITE)[0, :, 0, 0] == pytest.approx((1 - np.array(MEAN)) / STD, 1e-5)
 
 
 def test_a_file_speaks_only_of_an_input_that_it_can_mean(tmp_path):
     def origins(first, second):
         text = f"(float[N,3,8,8] {first}, float[N,3,8,8] {second}, float[N,4] k) => (float[N,3,8,8] y)"
-        info = BatchPolicy(load(parse(f"{text} {{ y = Add({first}, {second}) }}"), tmp_path)).info()
+        info = ModelReplica(load(parse(f"{text} {{ y = Add({first}, {second}) }}"), tmp_path)).info()
         return ["refused" if each.refusal else each.origin for each in info.preparations]
 
     write(tmp_path, {CONFIG: {"port": 8000}})
@@ -220,10 +220,10 @@ def test_without_the_vision_extra_such_a_model_still_loads(tmp_path, monkeypatch
     monkeypatch.delitem(sys.modules, "inferlane_worker.images.pixels", raising=False)
     monkeypatch.setitem(sys.modules, "cv2", None)
 
-    policy = served_with(write(tmp_path, {PREPROCESSOR: VIT}))
+    replica = served_with(write(tmp_path, {PREPROCESSOR: VIT}))
 
     with pytest.raises(InferenceError, match=r"inferlane\[vision\]"):
-        served_frames(policy, WHITE)
+        served_frames(replica, WHITE)
 
 
 def test_a_model_that_runs_only_at_its_makers_size_is_tried_at_that_size(tmp_path):
@@ -256,9 +256,9 @@ def test_side_files_are_listed_and_count_in_the_version(tmp_path):
 
 
 def test_files_above_any_other_folder_are_not_read(tmp_path):
-    policy = served_with(write(write(tmp_path, {PREPROCESSOR: VIT}) / "models", {}))
+    replica = served_with(write(write(tmp_path, {PREPROCESSOR: VIT}) / "models", {}))
 
-    assert policy.info().preparations[0].origin == "the defaults"
+    assert replica.info().preparations[0].origin == "the defaults"
 
 
 @pytest.mark.parametrize(
@@ -287,15 +287,15 @@ def test_mean_and_std_for_pixels_from_0_to_1_are_refused_with_the_right_numbers(
     ],
 )
 def test_small_numbers_that_can_be_meant_are_followed(declared, table, white, tmp_path):
-    policy = served_with(tmp_path, declared, images={"pixel_values": ImageConfig(**table)})
+    replica = served_with(tmp_path, declared, images={"pixel_values": ImageConfig(**table)})
 
-    assert served_frames(policy, WHITE).max() == pytest.approx(white)
+    assert served_frames(replica, WHITE).max() == pytest.approx(white)
 
 
 def classifier(folder, config=None, metadata=None, classes=3):
     model = parse(f"(float[N,{classes}] x) => (float[N,{classes}] y) {{ y = Relu(x) }}")
     helper.set_model_props(model, metadata or {})
-    return BatchPolicy(load(model, write(folder, {CONFIG: config} if config else {}))).info()
+    return ModelReplica(load(model, write(folder, {CONFIG: config} if config else {}))).info()
 
 
 @pytest.mark.parametrize(

@@ -165,7 +165,7 @@ def test_padding_lets_similar_lengths_share_a_batch_and_is_trimmed_again(buckets
 def test_work_already_here_finishes_on_the_old_version():
     rig, new = WorkerRig(), WorkerRig(lambda feed: [feed["x"]], samples=WARM)
     before = rig.give(rows(1))
-    rig.worker.serve(new.policy)
+    rig.worker.serve(new.replica)
     after = rig.give(rows(1))
     rig.work()
     assert rig.results == {before: answered(rows(1)), after: {0: {"y": [[1, 1]]}}}

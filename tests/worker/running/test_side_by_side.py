@@ -5,7 +5,7 @@ import pytest
 from inferlane_schemas.arrays.tensors import pack
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.worker import Job, Jobs, Stuck
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.worker import Worker
@@ -20,9 +20,9 @@ class Rig:
     def __init__(self):
         self.worker = Worker("w", 1, "cpu", 1)
         for name, cost_s in COSTS_S.items():
-            policy = BatchPolicy(fake_model(name=name, verdict=SINGLY, run_timeout_s=5))
-            policy.layout((SPEC,)).batch_class.cost.observe(1, cost_s)
-            self.worker.serve(policy)
+            replica = ModelReplica(fake_model(name=name, verdict=SINGLY, run_timeout_s=5))
+            replica.layout((SPEC,)).batch_class.cost.observe(1, cost_s)
+            self.worker.serve(replica)
         self.broker = self.worker.add_broker()
         self.said()
 

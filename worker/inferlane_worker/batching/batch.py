@@ -11,11 +11,11 @@ from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.worker import Answer, Job
 from inferlane_worker.batching.broker_state import BrokerState
-from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
+from inferlane_worker.batching.policy import ModelReplica, PackageLayout
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
 
-AnyReplica = BatchPolicy | Function
+AnyReplica = ModelReplica | Function
 # A request without a deadline ranks as if it were due this long after it arrived. The broker allows longer:
 # a worker should disturb the broker's fair order only briefly.
 _PATIENCE_S = 1.0

@@ -16,7 +16,7 @@ from operator import attrgetter
 
 from inferlane_worker.batching.answers import TOO_LATE, fail
 from inferlane_worker.batching.batch import AnyReplica, Batch, Piece
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.replicas.replica import BatchClass
 
 # Deadlines allow for an execution this many times longer than expected, and for its answer's way back.
@@ -150,7 +150,7 @@ class Batcher:
     def _form(self, group: Group, reason: str, has_deadlines: bool, now: float) -> Batch:
         replica, batch_class = group.replica, group.batch_class
         limit = batch_class.full
-        if replica.sizes and group.rows < limit and isinstance(replica, BatchPolicy):
+        if replica.sizes and group.rows < limit and isinstance(replica, ModelReplica):
             limit = min(limit, replica.size_for(group.rows))
         chosen, rows = self._choose(group, limit, now if has_deadlines else None)
         if has_deadlines and rows < min(limit, group.rows):

@@ -15,7 +15,7 @@ from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_schemas.wire.worker import Job
 from inferlane_worker.batching.batch import AnyReplica, Piece, SplitPackage
 from inferlane_worker.batching.broker_state import BrokerState
-from inferlane_worker.batching.policy import BatchPolicy, PackageLayout
+from inferlane_worker.batching.policy import ModelReplica, PackageLayout
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
 
@@ -69,7 +69,7 @@ def pieces_of(
 
 
 def _as_prepared(
-    replica: BatchPolicy, spec: TensorSpec, count: int, part: Buffer
+    replica: ModelReplica, spec: TensorSpec, count: int, part: Buffer
 ) -> tuple[TensorSpec, Unprepared | None]:
     """The tensor that an image will become, and the image."""
     if not (preparer := replica.image_preparer(spec)):
@@ -80,7 +80,7 @@ def _as_prepared(
     return TensorSpec(spec.name, preparer.dtype, shape), image
 
 
-def _as_rows(replica: BatchPolicy, piece: Piece) -> Iterator[Piece]:
+def _as_rows(replica: ModelReplica, piece: Piece) -> Iterator[Piece]:
     """Each package as a piece whose units are its rows, so that it can be spread over batches."""
     layout, row_inputs = piece.layout, replica.model.verdict.row_inputs
 

@@ -41,7 +41,7 @@ class PackageLayout:
     empty: bool = False
 
 
-class BatchPolicy(Replica):
+class ModelReplica(Replica):
     """The replica of a model. Building it checks the `images` and `padding` tables, and raises SetupError."""
 
     model: Model

@@ -31,7 +31,7 @@ from inferlane_worker.assignment import (
     fault_of,
     stamp,
 )
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
 from inferlane_worker.io.connections import Connections
 from inferlane_worker.io.loop import WorkerLoop, clock
@@ -94,29 +94,29 @@ def _serve_models(assignment: WorkerAssignment, inbox: Inbox, report: Report) ->
     report(Applied(assignment.number, loaded, errors))
     if assignment.brokers:
         _, added = loaded_models.take_changes(assignment.models)
-        devices = "+".join(dict.fromkeys(policy.model.device for policy in added))
+        devices = "+".join(dict.fromkeys(replica.model.device for replica in added))
         _log_batching(added)
         process = _Process(assignment, devices, inbox, report)
         _switch(process.worker, assignment, [], added)
         process.run(loaded_models, watchdog_s=None)
 
 
-def _log_batching(policies: list[BatchPolicy]) -> None:
-    for policy in policies:
-        how, model = "batched" if policy.batched else "unbatched", policy.model
-        log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, policy.reason)
+def _log_batching(replicas: list[ModelReplica]) -> None:
+    for replica in replicas:
+        how, model = "batched" if replica.batched else "unbatched", replica.model
+        log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, replica.reason)
 
 
 def _switch(
-    worker: Worker, assignment: WorkerAssignment, dropped: list[str], added: list[BatchPolicy]
+    worker: Worker, assignment: WorkerAssignment, dropped: list[str], added: list[ModelReplica]
 ) -> None:
     """Change all models in one step, since new versions of two may fit a pipeline only together."""
     for name in dropped:
         worker.withdraw(name)
-    for policy in added:
-        assigned = assignment.models[policy.model.name]
+    for replica in added:
+        assigned = assignment.models[replica.model.name]
         generation = assigned.generation if assignment.is_local else None
-        worker.serve(policy, assigned.repository_version, generation)
+        worker.serve(replica, assigned.repository_version, generation)
     # Only the worker may keep a reference, so that the memory is freed when a version retires.
     added.clear()
 

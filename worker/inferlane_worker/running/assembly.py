@@ -9,7 +9,7 @@ from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name
 from inferlane_schemas.errors import InferenceError, quoted
 from inferlane_schemas.wire.common import Failure, TensorSpec
 from inferlane_worker.batching.batch import Batch
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.images.unprepared import Unprepared
 
 Clock = Callable[[], float]
@@ -29,42 +29,42 @@ class AssembledBatch:
 
 
 def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
-    policy, first = batch.replica, batch.pieces[0]
-    if not isinstance(policy, BatchPolicy):
+    replica, first = batch.replica, batch.pieces[0]
+    if not isinstance(replica, ModelReplica):
         # A function unpacks its own arguments.
         return AssembledBatch(batch)
     started = clock()
     batched = first.layout.batch_class.batched
-    assembled = AssembledBatch(batch, policy.filled(batch.rows) if batched else 1)
+    assembled = AssembledBatch(batch, replica.filled(batch.rows) if batched else 1)
     try:
         for index, spec in enumerate(first.layout.tensors):
-            if batched and spec.name in policy.model.verdict.row_inputs:
-                assembled.feed[spec.name] = _gather(policy, assembled, index)
-            elif first.layout.empty and spec.name in policy.model.verdict.row_inputs:
-                assembled.feed[spec.name] = _filler(policy, spec)
+            if batched and spec.name in replica.model.verdict.row_inputs:
+                assembled.feed[spec.name] = _gather(replica, assembled, index)
+            elif first.layout.empty and spec.name in replica.model.verdict.row_inputs:
+                assembled.feed[spec.name] = _filler(replica, spec)
             elif isinstance(source := first.arrays[index], Unprepared):
                 assembled.feed[spec.name] = np.empty(spec.shape, spec.dtype)
                 assembled.transforms.setdefault(0, []).append(source.write(assembled.feed[spec.name]))
             else:
                 assembled.feed[spec.name] = source[0, ...]
     except InferenceError as error:
-        assembled.failure = Failure(error.code, f"model {quoted(policy.model.name)} {error.message}")
+        assembled.failure = Failure(error.code, f"model {quoted(replica.model.name)} {error.message}")
     assembled.prepare_s = clock() - started
     return assembled
 
 
-def _filler(policy: BatchPolicy, spec: TensorSpec) -> Array:
+def _filler(replica: ModelReplica, spec: TensorSpec) -> Array:
     """Filler for a request that has no row to copy, made of values that the model is known to accept."""
-    shape = (policy.filled(1), *spec.shape[1:])
-    for sample in policy.model.samples:
+    shape = (replica.filled(1), *spec.shape[1:])
+    for sample in replica.model.samples:
         if (known := sample[spec.name]).size and dtype_name(known) == spec.dtype:
             return np.resize(known, shape)
     return np.full(shape, "1", object) if spec.dtype == "string" else np.ones(shape, spec.dtype)
 
 
-def _gather(policy: BatchPolicy, assembled: AssembledBatch, index: int) -> Array:
+def _gather(replica: ModelReplica, assembled: AssembledBatch, index: int) -> Array:
     batch = assembled.batch
-    layout, padding = batch.pieces[0].layout, policy.padding
+    layout, padding = batch.pieces[0].layout, replica.padding
     spec = layout.tensors[index]
     if padding and spec.name not in padding.values:
         padding = None

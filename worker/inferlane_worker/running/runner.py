@@ -7,7 +7,7 @@ from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, p
 from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.batching.batch import BatchResult, Piece
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
 from inferlane_worker.models.model import ExecutionError, Model
 from inferlane_worker.running.assembly import AssembledBatch, Clock
@@ -20,50 +20,50 @@ class DeviceBroken(SetupError):
 def run(assembled: AssembledBatch, clock: Clock) -> BatchResult:
     if assembled.failure:
         return BatchResult(failure=assembled.failure)
-    batch, policy, first = assembled.batch, assembled.batch.replica, assembled.batch.pieces[0]
+    batch, replica, first = assembled.batch, assembled.batch.replica, assembled.batch.pieces[0]
     result = BatchResult(executed_rows=assembled.executed_rows, prepare_s=assembled.prepare_s)
     started = clock()
-    if isinstance(policy, Function):
+    if isinstance(replica, Function):
         assert first.raw
         try:
-            result.packed = policy.apply(*first.raw, first.deadline)
+            result.packed = replica.apply(*first.raw, first.deadline)
         except InferenceError as error:
             result.failure = Failure(error.code, error.message)
         result.execution_s = result.total_s = clock() - started
         return result
     try:
-        outputs = policy.model.run(assembled.feed)
+        outputs = replica.model.run(assembled.feed)
     except ExecutionError as error:
         if batch.is_one_request:
-            _check_device(policy)
+            _check_device(replica)
         reason = printable(str(error)[:2000])
-        return BatchResult(failure=Failure(MODEL_FAILED, f"model {quoted(policy.model.name)}: {reason}"))
+        return BatchResult(failure=Failure(MODEL_FAILED, f"model {quoted(replica.model.name)}: {reason}"))
     result.execution_s = clock() - started
-    if policy.canary is None:
-        policy.keep_canary(assembled.feed)
+    if replica.canary is None:
+        replica.keep_canary(assembled.feed)
     if first.layout.empty:
-        rows = policy.model.verdict.row_outputs
-        pairs = zip(policy.model.outputs, outputs, strict=True)
+        rows = replica.model.verdict.row_outputs
+        pairs = zip(replica.model.outputs, outputs, strict=True)
         result.outputs = [[(out[:0] if port.name in rows else out)[np.newaxis] for port, out in pairs]]
     elif not first.layout.batch_class.batched:
         result.outputs = [[output[np.newaxis] for output in outputs]]
-    elif misshapen := _misshapen(policy.model, assembled.executed_rows, outputs):
+    elif misshapen := _misshapen(replica.model, assembled.executed_rows, outputs):
         return BatchResult(misshapen=misshapen)
     else:
-        result.outputs = _split(policy, batch.pieces, outputs)
+        result.outputs = _split(replica, batch.pieces, outputs)
     for index, transforms in assembled.transforms.items():
         result.outputs[index] += transforms
     result.total_s = assembled.prepare_s + clock() - started
     return result
 
 
-def _check_device(policy: BatchPolicy) -> None:
-    if policy.canary is not None:
+def _check_device(replica: ModelReplica) -> None:
+    if replica.canary is not None:
         try:
-            policy.model.run(policy.canary)
+            replica.model.run(replica.canary)
         except ExecutionError as error:
             raise DeviceBroken(
-                f"model {quoted(policy.model.name)} now fails on an input that it took before: {error}"
+                f"model {quoted(replica.model.name)} now fails on an input that it took before: {error}"
             ) from None
 
 
@@ -75,14 +75,14 @@ def _misshapen(model: Model, rows: int, outputs: list[Array]) -> str | None:
     return None
 
 
-def _split(policy: BatchPolicy, pieces: list[Piece], outputs: list[Array]) -> list[list[Array]]:
-    row_outputs, padding = policy.model.verdict.row_outputs, policy.padding
+def _split(replica: ModelReplica, pieces: list[Piece], outputs: list[Array]) -> list[list[Array]]:
+    row_outputs, padding = replica.model.verdict.row_outputs, replica.padding
     shares = []
     row = 0
     for piece in pieces:
         end = row + piece.count * piece.layout.rows
         share = []
-        for port, output in zip(policy.model.outputs, outputs, strict=True):
+        for port, output in zip(replica.model.outputs, outputs, strict=True):
             if port.name not in row_outputs:
                 share.append(np.broadcast_to(output, (piece.count, *output.shape)))
                 continue

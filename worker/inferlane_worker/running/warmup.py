@@ -9,7 +9,7 @@ from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.common import TensorSpec
 from inferlane_worker.batching.batch import Batch, Piece
 from inferlane_worker.batching.broker_state import BrokerState
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.models.model import Model
 from inferlane_worker.running.assembly import Clock, assemble
 from inferlane_worker.running.runner import run
@@ -20,18 +20,20 @@ _SLOW_S = 0.03
 _MEASURE_S = 0.06
 
 
-def warm_up(model: Model, clock: Clock) -> BatchPolicy:
-    policy = BatchPolicy(model)
+def warm_up(model: Model, clock: Clock) -> ModelReplica:
+    replica = ModelReplica(model)
     for sample in model.samples:
-        for feed in _lengths(policy, sample):
-            _measure(policy, feed, clock)
-    return policy
+        for feed in _lengths(replica, sample):
+            _measure(replica, feed, clock)
+    return replica
 
 
-def _lengths(policy: BatchPolicy, sample: Feed) -> Iterator[Feed]:
+def _lengths(replica: ModelReplica, sample: Feed) -> Iterator[Feed]:
     """The sample as one row; with configured buckets, at each of their lengths."""
-    row_inputs, padding = policy.model.verdict.row_inputs, policy.padding
-    feed = {name: a[:1] if policy.batched and name in row_inputs else a for name, a in sorted(sample.items())}
+    row_inputs, padding = replica.model.verdict.row_inputs, replica.padding
+    feed = {
+        name: a[:1] if replica.batched and name in row_inputs else a for name, a in sorted(sample.items())
+    }
     if not (padding and padding.buckets):
         yield feed
         return
@@ -42,25 +44,25 @@ def _lengths(policy: BatchPolicy, sample: Feed) -> Iterator[Feed]:
         }
 
 
-def _measure(policy: BatchPolicy, feed: Feed, clock: Clock) -> None:
+def _measure(replica: ModelReplica, feed: Feed, clock: Clock) -> None:
     try:
-        layout = policy.layout(tuple(TensorSpec(name, dtype_name(a), a.shape) for name, a in feed.items()))
+        layout = replica.layout(tuple(TensorSpec(name, dtype_name(a), a.shape) for name, a in feed.items()))
     except InferenceError:
         return
-    steps = [4**power for power in range(8) if 4**power < policy.max_rows]
-    sizes = (policy.sizes or [*steps, policy.max_rows]) if layout.batch_class.batched else [1]
+    steps = [4**power for power in range(8) if 4**power < replica.max_rows]
+    sizes = (replica.sizes or [*steps, replica.max_rows]) if layout.batch_class.batched else [1]
     for size in sizes:
         arrays = [np.repeat(array[np.newaxis], size, axis=0) for array in feed.values()]
         piece = Piece(BrokerState(), 0, 0, size, layout, [*arrays], 0, 0.0, 0.0, 0.0)
-        batch = Batch(policy, [piece], size, "full", 0.0)
+        batch = Batch(replica, [piece], size, "full", 0.0)
         # The first execution at a size allocates, and on some devices compiles.
         if not run(assemble(batch, clock), clock).outputs:
             return
         started = clock()
         for _ in range(3):
             result = run(assemble(batch, clock), clock)
-            policy.observe(layout.batch_class, size, result.total_s, clock())
+            replica.observe(layout.batch_class, size, result.total_s, clock())
             if clock() - started > _MEASURE_S:
                 break
-        if result.total_s > _SLOW_S and not policy.sizes:
+        if result.total_s > _SLOW_S and not replica.sizes:
             return

@@ -12,7 +12,7 @@ from inferlane.files import Item, read_inputs
 from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.common import TensorSpec
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.signature import check_signature
 
@@ -31,7 +31,7 @@ class Sample:
 
 def read_samples(model: Model, sources: Sequence[str]) -> list[Sample]:
     """All the samples, or a uniform reservoir sample if there are more than time and memory allow."""
-    policy, draw = BatchPolicy(model), random.Random(0)
+    policy, draw = ModelReplica(model), random.Random(0)
     kept: list[Sample] = []
     most = _MOST
     for seen, item in enumerate(_items(model, sources)):
@@ -82,7 +82,7 @@ def _items(model: Model, sources: Sequence[str]) -> Iterator[Item]:
         yield item
 
 
-def _prepared(policy: BatchPolicy, item: Item) -> Sample:
+def _prepared(policy: ModelReplica, item: Item) -> Sample:
     model = policy.model
     values = item.feed if isinstance(item.feed, Mapping) else {"": item.feed}
     try:

@@ -13,7 +13,7 @@ from inferlane_cli.commands.optimize.graphs import served_graph
 from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_worker.batching.policy import BatchPolicy
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.devices.session import reason
 from inferlane_worker.loading.load import load_model
 from inferlane_worker.models.model import ExecutionError, Model
@@ -98,7 +98,7 @@ class Search:
         if self.must_batch and not model.verdict.batched:
             return f"not safe to batch: {model.verdict.reason}"
         try:
-            BatchPolicy(model)
+            ModelReplica(model)
         except SetupError as error:
             return str(error)
         return None
