@@ -13,9 +13,8 @@ from contextlib import contextmanager
 import pytest
 import yaml
 
-from inferlane_broker.metrics.export import BrokerCollector
 from tests.support import models
-from tests.support.broker_rig import BrokerRig
+from tests.support.broker_rig import BrokerRig, metric_families
 from tests.support.graphs import mlp
 from tests.support.paths import ROOT
 from tests.support.programs import program
@@ -31,7 +30,7 @@ RULES = yaml.safe_load(ALERTS.read_text())["groups"][0]["rules"]
 
 
 def exported():
-    families = BrokerCollector(BrokerRig().broker, lambda: 0.0).collect()
+    families = metric_families(BrokerRig())
     return {family.name + ("_total" if family.type == "counter" else "") for family in families}
 
 

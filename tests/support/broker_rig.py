@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.outbox import Send
+from inferlane_broker.metrics.export import BrokerCollector, MetricsSnapshot
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.client import Ask, Hello, Open, Outcomes, Requests, Run
@@ -161,3 +162,10 @@ class FakeWorker(Peer):
         while self.held:
             tags += self.answer()
         return tags
+
+
+def metric_families(rig):
+    """A whole snapshot of the rig's broker, taken at once."""
+    for _ in BrokerCollector(rig.broker, lambda: rig.now).fill(snapshot := MetricsSnapshot()):
+        pass
+    return snapshot.families

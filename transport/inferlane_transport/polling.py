@@ -7,8 +7,10 @@ has work. After a long wait it sleeps at once, so an idle or slow service spends
 
 import os
 import select
+import socket
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from inferlane_transport.sockets import poll_ms
 
@@ -37,3 +39,27 @@ class Waiter:
         ready = ready or self._poller.poll(poll_ms(started + seconds - time.monotonic()))
         self._brief = time.monotonic() - started < 2 * _BRIEF_S
         return [fd for fd, _ in ready]
+
+
+class Wakeup:
+    """A descriptor that another thread, or a signal handler, can make readable to end a poll."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.fd = self._reader.fileno()
+        self.writer_fd = self._writer.fileno()
+
+    def set(self) -> None:
+        # If the buffer is full, the descriptor is already readable. If it is closed, nobody is waiting.
+        with suppress(OSError):
+            self._writer.send(b"\0")
+
+    def clear(self) -> None:
+        with suppress(OSError):
+            self._reader.recv(4096)
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()

@@ -10,8 +10,6 @@ Each admitted request is in one of the stream's tasks or in its reorder buffer, 
 until its outcome has left.
 """
 
-from __future__ import annotations
-
 import math
 from bisect import bisect
 from functools import partial

@@ -11,7 +11,7 @@ from typing import cast
 import zmq
 
 from inferlane_schemas.wire.codec import Buffer
-from inferlane_transport.wakeup import Wakeup
+from inferlane_transport.polling import Wakeup
 
 
 class Receipts:

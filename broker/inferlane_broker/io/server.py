@@ -26,8 +26,7 @@ from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_schemas.wire.codec import Parts, notice_for
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.health import serve_probes
-from inferlane_transport.polling import Waiter
-from inferlane_transport.wakeup import Wakeup
+from inferlane_transport.polling import Waiter, Wakeup
 
 log = logging.getLogger("inferlane.broker")
 

@@ -56,12 +56,6 @@ class BrokerCollector:
         self._catalog = broker.catalog
         self._clock = clock
 
-    def collect(self) -> list[Family]:
-        """Take a whole snapshot at once."""
-        for _ in self.fill(snapshot := MetricsSnapshot()):
-            pass
-        return snapshot.families
-
     def fill(self, out: MetricsSnapshot) -> Iterator[None]:
         """Take a snapshot in steps. Each step covers one model, worker, stream, node or waiting task."""
         for part in (self._requests, self._queues, self._batches, self._models, self._workers, self._streams):

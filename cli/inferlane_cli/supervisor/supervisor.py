@@ -30,8 +30,7 @@ from inferlane_cli.supervisor.child_process import ChildProcess
 from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Start
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
-from inferlane_transport.polling import Waiter
-from inferlane_transport.wakeup import Wakeup
+from inferlane_transport.polling import Waiter, Wakeup
 from inferlane_worker.assignment import Applied, Done, Loaded, Quit, WorkerAssignment
 
 log = logging.getLogger("inferlane.serve")

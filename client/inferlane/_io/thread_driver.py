@@ -36,8 +36,8 @@ from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.packing import FeedLike
 from inferlane._producer.pending_run import Terms
 from inferlane._producer.unordered import Reply, UnorderedStream
+from inferlane_transport.polling import Wakeup
 from inferlane_transport.sockets import poll_ms
-from inferlane_transport.wakeup import Wakeup
 
 # A caller does not send again this soon after a pump. Its requests gather into one message, which goes as
 # soon as any thread is free. A longer time gives longer runs and more latency.

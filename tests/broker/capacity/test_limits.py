@@ -5,10 +5,9 @@ import tracemalloc
 
 import pytest
 
-from inferlane_broker.metrics.export import BrokerCollector
 from inferlane_schemas.wire.client import Close, Open, Pause, Refused, Subscribe
 from inferlane_schemas.wire.common import Goodbye, Limits, TensorSpec, Welcome
-from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker
+from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, metric_families
 
 LIMITS = Limits()
 
@@ -121,7 +120,7 @@ def test_memory_and_labels_level_off_while_names_shapes_and_connections_change()
             rig.broker.fleet.events.clear()
             rig.mail.clear()
         gc.collect()
-        samples = sum(len(family.series) for family in BrokerCollector(rig.broker, lambda: rig.now).collect())
+        samples = sum(len(family.series) for family in metric_families(rig))
         return samples, tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

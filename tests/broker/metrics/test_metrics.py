@@ -19,7 +19,7 @@ from inferlane_schemas.wire.client import Allow, Close, Requests, Run, Subscribe
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat
 from inferlane_schemas.wire.worker import Answers, BatchReport
 from inferlane_transport.health import serve_probes
-from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer, registration
+from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, metric_families, offer, registration
 
 
 def text_of(metrics):
@@ -31,7 +31,7 @@ def collector(rig):
 
 
 def render(rig):
-    return text_of(scraping.metrics_of(collector(rig).collect()))
+    return text_of(scraping.metrics_of(metric_families(rig)))
 
 
 def series(rig, name):
@@ -261,7 +261,7 @@ def test_a_scrape_gives_way_throughout_and_bears_the_changes_made_meanwhile(rig,
 def test_openmetrics_has_every_sample_of_the_plain_format(rig):
     FakeClient(rig, name="door").send(1)
     text = openmetrics.generate_latest(
-        SimpleNamespace(collect=lambda: scraping.metrics_of(collector(rig).collect()))
+        SimpleNamespace(collect=lambda: scraping.metrics_of(metric_families(rig)))
     )
     samples = [line for line in text.decode().splitlines() if not line.startswith("#")]
     assert samples == [line for line in render(rig).splitlines() if not line.startswith("#")]

@@ -21,8 +21,7 @@ from typing import NoReturn
 from inferlane_schemas.errors import InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Signature
-from inferlane_transport.polling import Waiter
-from inferlane_transport.wakeup import Wakeup
+from inferlane_transport.polling import Waiter, Wakeup
 from inferlane_worker.batching.batch import Batch
 from inferlane_worker.io.connection import NO_BROKER
 from inferlane_worker.io.connections import Connections
