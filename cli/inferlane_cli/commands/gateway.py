@@ -58,11 +58,8 @@ def gateway(
         client = AsyncClient(connect or CLIENT_ENDPOINT, secret_key=key, broker_key=broker_key)
     except ValueError as error:
         raise SetupError(str(error)) from None
-
-    def announce(_addresses: dict[str, str], description: str) -> None:
-        logging.getLogger("inferlane.gateway").info("listening: %s", description)
-
-    run_gateway(client, settings, insecure, whole.broker.drain_timeout_s, announce)
+    log, drain_s = logging.getLogger("inferlane.gateway"), whole.broker.drain_timeout_s
+    run_gateway(client, settings, insecure, drain_s, lambda at: log.info("listening: %s", at.description))
 
 
 def check_extra(settings: GatewayConfig) -> None:

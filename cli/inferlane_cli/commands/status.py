@@ -2,14 +2,11 @@
 
 import json
 import time
-from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from inferlane_cli import options as o
-from inferlane_cli.output.model_summary import describe_model
-from inferlane_schemas.errors import printable
 
 
 def status(
@@ -33,15 +30,4 @@ def status(
         elif watch:
             watch_status(client)
         else:
-            fields = client.status()
-            print_status(fields, _model_details(fields["models"]))
-
-
-def _model_details(models: list[dict[str, Any]]) -> Iterator[str]:
-    for model in models:
-        if info := model["info"]:
-            folder = f" (folder {info['repository_version']})" if "repository_version" in info else ""
-            yield f"\n{printable(model['name'])}, version {printable(info['version'])}{folder}"
-            yield from describe_model(info)
-            if errors := [f"{code} {count}" for code, count in model["outcomes"].items() if code != "ok"]:
-                yield f"  errors: {', '.join(errors)}"
+            print_status(client.status())

@@ -32,13 +32,14 @@ def worker(
     log_json: o.LogJson = False,
 ) -> None:
     """Run one worker, for a broker that runs elsewhere."""
+    from inferlane_cli.reloading.rollout import Brokers
     from inferlane_cli.services.worker import WorkerService
     from inferlane_transport.addresses import check_endpoint
     from inferlane_transport.keys import read_credentials
 
     set_up_logs("worker", as_json=log_json)
-    brokers = broker or [WORKER_ENDPOINT]
-    for endpoint in brokers:
+    endpoints = broker or [WORKER_ENDPOINT]
+    for endpoint in endpoints:
         check_endpoint(endpoint)
-    credentials = read_credentials(key, broker_key)
-    WorkerService(partial(read_sources, sources), brokers, credentials, device, threads).run(health)
+    brokers = Brokers(endpoints, read_credentials(key, broker_key))
+    WorkerService(partial(read_sources, sources), brokers, device, threads).run(health)

@@ -106,7 +106,5 @@ def set_up_logs(source: str, level: int = logging.INFO, as_json: bool = False) -
 
 
 def logs_are_json() -> bool:
-    handlers = logging.getLogger("inferlane").handlers
-    return any(
-        isinstance(h, RepeatLimiter) and isinstance(h.target.formatter, _JsonFormatter) for h in handlers
-    )
+    handler = logging.lastResort
+    return isinstance(handler, RepeatLimiter) and isinstance(handler.target.formatter, _JsonFormatter)

@@ -1,6 +1,7 @@
 """Results as `send` and `consume` show them: for people, as JSON, and as files."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,11 +31,10 @@ def _flat(outputs: dict[str, Array]) -> dict[str, Array]:
     """A pipeline's lists as one output for each member: `name.0`, `name.1` and so on."""
     flat: dict[str, Array] = {}
     for name, value in outputs.items():
-        flat |= (
-            {name: value}
-            if isinstance(value, np.ndarray)
-            else {f"{name}.{i}": v for i, v in enumerate(value)}
-        )
+        if isinstance(value, np.ndarray):
+            flat[name] = value
+        else:
+            flat |= {f"{name}.{i}": member for i, member in enumerate(value)}
     return flat
 
 
@@ -43,36 +43,32 @@ def _ranked(rank: dict[str, Any]) -> str:
     return f"{rank['index']}{name} ({rank['score']:.4g})"
 
 
+@dataclass
 class Printer:
-    def __init__(
-        self,
-        top: int | None,
-        labels: Path | None,
-        output: Path | None,
-        file_format: OutputFormat,
-        as_json: bool,
-    ) -> None:
-        if labels and not top:
+    top: int | None
+    labels: Path | None
+    output: Path | None
+    file_format: OutputFormat
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        if self.labels and not self.top:
             raise SetupError("--labels names the classes that --top shows; add --top K")
         self.shown = self.failures = 0
-        self._top = top
         self._ranked_by_worker = False
-        self.names = ClassNames(labels)
-        self._output = output
-        self._format = file_format
-        self._as_json = as_json
-        if output:
+        self.names = ClassNames(self.labels)
+        if folder := self.output:
             try:
-                output.mkdir(parents=True, exist_ok=True)
+                folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
                 raise SetupError(
-                    f"cannot write to {output}: {error.strerror}; choose another --output"
+                    f"cannot write to {folder}: {error.strerror}; choose another --output"
                 ) from None
 
     def leave_top_to_worker(self, info: ModelInfo) -> int | None:
         """The `top` to ask the worker for, if nothing but the top is needed."""
-        self._ranked_by_worker = not self._output and not self.names.need_all_scores(info)
-        return self._top if self._ranked_by_worker else None
+        self._ranked_by_worker = not self.output and not self.names.need_all_scores(info)
+        return self.top if self._ranked_by_worker else None
 
     def show(self, result: Result, source: str | None, file_stem: str) -> None:
         """`source` is the file that was sent, where that is known."""
@@ -81,18 +77,16 @@ class Printer:
         outputs, error = _flat(result.outputs), result.error
         try:
             record["meta"] = result.meta
-            if self._output and outputs:
-                record["files"] = self._write(self._output, file_stem, outputs, result)
-            if self._top:
-                record["top"] = (
-                    self._top_rows(result, outputs, self._top, source is None) if outputs else None
-                )
+            if self.output and outputs:
+                record["files"] = self._write(self.output, file_stem, outputs, result)
+            if self.top:
+                record["top"] = self._top_rows(result, outputs, self.top, source is None) if outputs else None
         except InferenceError as fault:
             error = fault
         if error:
             self.failures += 1
             record["error"] = {"code": error.code, "message": error.message}
-        if self._as_json:
+        if self.as_json:
             self._print_json(record, result)
             return
         label = printable(source or f"{result.stream} {result.seq}")
@@ -105,7 +99,7 @@ class Printer:
         """Returns the outputs' files. Transforms are written first, so they exist once the outputs do."""
         try:
             write_transforms(folder, stem, result.transforms)
-            return [str(path) for path in write_outputs(folder, stem, outputs, self._format)]
+            return [str(path) for path in write_outputs(folder, stem, outputs, self.file_format)]
         except OSError as error:
             raise SetupError(f"cannot write to {folder}: {error.strerror or error}") from None
 
@@ -131,7 +125,7 @@ class Printer:
         ]
 
     def _print_json(self, record: dict[str, Any], result: Result) -> None:
-        if not self._top:
+        if not self.top:
             record["outputs"] = result.outputs
         record |= {"transforms": result.transforms, "epoch": result.epoch, "version": result.version}
         try:

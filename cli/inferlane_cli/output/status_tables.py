@@ -1,6 +1,6 @@
 """The tables that `inferlane status` prints."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -8,6 +8,7 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from inferlane_cli.output.model_summary import describe_model
 from inferlane_cli.output.watching import absent_brokers, span, stream_state, worker_count
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.wire.status import StreamStatus
@@ -44,7 +45,16 @@ def _stream_row(fields: dict[str, Any]) -> list[object]:
     return [stream.name, stream.model, *counts, span(stream.lag_s), stream_state(stream).plain]
 
 
-def print_status(status: dict[str, Any], details: Iterable[str]) -> None:
+def _model_details(model: dict[str, Any]) -> Iterator[str]:
+    if info := model["info"]:
+        folder = f" (folder {info['repository_version']})" if "repository_version" in info else ""
+        yield f"\n{printable(model['name'])}, version {printable(info['version'])}{folder}"
+        yield from describe_model(info)
+        if errors := [f"{code} {count}" for code, count in model["outcomes"].items() if code != "ok"]:
+            yield f"  errors: {', '.join(errors)}"
+
+
+def print_status(status: dict[str, Any]) -> None:
     state = "ready" if status["ready"] else "not ready"
     load = f"{status['clients']} client(s), {status['pending']} pending"
     parts: list[RenderableType] = [
@@ -72,4 +82,6 @@ def print_status(status: dict[str, Any], details: Iterable[str]) -> None:
         parts += (Text(), _table(headings, map(_stream_row, streams[:_SHOWN_STREAMS])))
         if len(streams) > _SHOWN_STREAMS:
             parts.append(Text(f"and {len(streams) - _SHOWN_STREAMS} more; --json lists all"))
-    Console().print(Group(*parts, *map(Text, details)))
+    for model in status["models"]:
+        parts += map(Text, _model_details(model))
+    Console().print(Group(*parts))

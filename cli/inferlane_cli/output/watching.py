@@ -25,19 +25,12 @@ _BAR_CELLS = 10
 _FIGURE_CELLS = 7
 _NAME_CELLS = 12
 _NAMES = ("model", "worker", "stream", "device", "provider")
-# The columns to drop on a narrow terminal, in this order.
-_OPTIONAL_COLUMNS = (
-    "batch",
-    "workers",
-    "provider",
-    "memory",
-    "model",
-    "pending",
-    "holds",
-    "errors/s",
-    "device",
-    "queued",
-)
+# For each table, by its first heading: the columns to drop on a narrow terminal, in this order.
+_OPTIONAL_COLUMNS = {
+    "model": ("batch", "workers", "errors/s", "queued"),
+    "worker": ("provider", "memory", "holds", "device"),
+    "stream": ("model", "pending", "errors/s"),
+}
 
 Row = Sequence[str | Text]
 
@@ -140,9 +133,9 @@ def _table(headings: Sequence[str], rows: Sequence[Row], width: int) -> Table:
 
     for name in sorted(widths.keys() & _NAMES, key=lambda name: (name == headings[0], name)):
         widths[name] = min(widths[name], max(_NAME_CELLS, widths[name] - excess()))
-    for heading in _OPTIONAL_COLUMNS:
-        if excess() > 0 and heading != headings[0]:
-            widths.pop(heading, None)
+    for heading in _OPTIONAL_COLUMNS[headings[0]]:
+        if excess() > 0:
+            del widths[heading]
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
     for heading, size in widths.items():
         is_words = heading in (*_NAMES, "busy", "state")

@@ -2,7 +2,7 @@
 
 The reloader's thread polls the files. SIGHUP, or a change that has settled, starts a reload in three steps:
 
-1. Read the sources again, and load each new or changed model and function in a trial process (`trials.py`).
+1. Read the sources again, and load what is new or changed in trial processes (`trial_loads.py`).
 2. Check the pipelines against the ports that the trials found (`pipeline_fit.py`).
 3. Copy what passed (`model_copies.py`), and have the workers and the broker switch to it (`rollout.py`).
 
@@ -108,7 +108,7 @@ class Reloader:
                 raise
             # One bad model in a folder must not stop the others, so load them as a reload would.
             self._versions = {}
-            self._rollout.remove_all()
+            self._rollout.prune({})
             self._adopt(reading, forced=False, changing=(), timeout_s=None)
             if not self._versions:
                 raise
@@ -214,16 +214,15 @@ class Reloader:
             return {}
         before, wanted = self._versions, self._wanted(reading, self._hooks.extra_models())
         in_file = definitions_in(reading.config) if reading.is_one_file else {}
-        edited = {
-            name: version
-            for name, version in wanted.items()
-            if name in in_file and version is not before.get(name)
-        }
-        candidates = {}
+        # An edit's versions must all load. Each candidate is adopted or refused separately.
+        edited, candidates = {}, {}
         for name, version in wanted.items():
-            if name in edited or any(path in changing for path in version.files):
+            is_new = version is not before.get(name)
+            if is_new and name in in_file:
+                edited[name] = version
+            elif any(path in changing for path in version.files):
                 continue
-            if version is not before.get(name):
+            elif is_new:
                 candidates[name] = version
             elif self._is_due(name, version, forced) and name not in reading.refused:
                 candidates[name] = Version(
@@ -308,10 +307,8 @@ class Reloader:
         self._hooks.apply(config, versions)
         _log_notes(reading, self._reading.notes)
         if reading.config.pipelines != self._reading.config.pipelines:
-            log.info(
-                "the pipelines have changed, and are now: %s",
-                ", ".join(map(quoted, reading.config.pipelines)) or "none",
-            )
+            names = ", ".join(map(quoted, reading.config.pipelines)) or "none"
+            log.info("the pipelines have changed, and are now: %s", names)
         self._reading = reading
 
     def _make_copy(self, name: str, version: Version) -> None:

@@ -76,20 +76,21 @@ Versions = Mapping[str, Version]
 Sizer = Callable[[Mapping[str, Definition], Sequence[WorkerSpec]], list[WorkerSpec]]
 
 
+@dataclass(frozen=True)
+class Brokers:
+    """The brokers that the workers connect to."""
+
+    endpoints: list[str]
+    credentials: Credentials | None = None
+    # There is one broker, and it runs in this process.
+    is_local: bool = False
+
+
 class Rollout:
-    def __init__(
-        self,
-        supervisor: Supervisor,
-        sizer: Sizer,
-        brokers: list[str],
-        credentials: Credentials | None,
-        has_own_broker: bool,
-    ) -> None:
+    def __init__(self, supervisor: Supervisor, sizer: Sizer, brokers: Brokers) -> None:
         self._supervisor = supervisor
         self._sizer = sizer
         self._brokers = brokers
-        self._credentials = credentials
-        self._has_own_broker = has_own_broker
         self._specs: list[WorkerSpec] = []
         # A function's process cannot take a new version, so its generation is part of the key.
         self._children: dict[tuple[Role, int], Child] = {}
@@ -112,8 +113,8 @@ class Rollout:
             assert isinstance(version.definition, FunctionSpec)
             code = version.loaded.code if version.loaded else None
             function = FunctionAssignment(spec.function, version.definition, code, version.generation)
-        head = (spec.name, spec.device, spec.threads, self._brokers, self._credentials)
-        return WorkerAssignment(*head, models, function, self._reload_errors, self._has_own_broker)
+        head = (spec.name, spec.device, spec.threads, self._brokers.endpoints, self._brokers.credentials)
+        return WorkerAssignment(*head, models, function, self._reload_errors, self._brokers.is_local)
 
     def trial_assignments(self, versions: Versions, name: str) -> list[WorkerAssignment]:
         """Assignments for processes that only load this model or function, one on each of its devices."""
@@ -177,7 +178,7 @@ class Rollout:
         reshaped = [
             name for name in versions.keys() & before.keys() if versions[name].ports != before[name].ports
         ]
-        if self._has_own_broker or not (children and reshaped):
+        if self._brokers.is_local or not (children and reshaped):
             return
 
         def faults() -> list[str]:
@@ -215,10 +216,6 @@ class Rollout:
                 self._send(child, self._assignment(wanted[key], versions))
             else:
                 self._supervisor.remove(self._children.pop(key))
-
-    def remove_all(self) -> None:
-        while self._children:
-            self._supervisor.remove(self._children.popitem()[1])
 
     def is_reading(self, name: str) -> bool:
         """Whether a worker may still be loading an earlier version of this model."""

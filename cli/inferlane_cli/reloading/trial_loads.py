@@ -100,9 +100,9 @@ class TrialLoads:
         has_permit = self._permits.acquire(timeout=6 * PATIENCE_S)
         result: Loaded | str = "its trial load was cancelled"
         for each in assignments:
-            if trial.cancelled.is_set() or isinstance(
-                result := self._rollout.run_trial(each, trial.cancelled), str
-            ):
+            if trial.cancelled.is_set():
+                break
+            if isinstance(result := self._rollout.run_trial(each, trial.cancelled), str):
                 break
         if has_permit:
             self._permits.release()

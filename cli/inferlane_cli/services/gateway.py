@@ -24,13 +24,10 @@ def run_gateway(
     settings: GatewayConfig,
     insecure: bool,
     drain_s: float,
-    announce: Callable[[dict[str, str], str], None],
+    announce: Callable[[Listening], None],
     host: ModelHost | None = None,
 ) -> None:
-    """Serve until SIGINT or SIGTERM, then finish what is pending. A second signal stops at once.
-
-    `announce` gets each listener's address by the name of its setting, and the same as text for the log.
-    """
+    """Serve until SIGINT or SIGTERM, then finish what is pending. A second signal stops at once."""
     raise_descriptor_limit()
     # gRPC would log every failed handshake, including those of strangers.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -46,7 +43,7 @@ def run_gateway(
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop)
         async with serving(client, settings, insecure, drain_s, host) as addresses:
-            announce(addresses, _describe(settings, addresses))
+            announce(Listening(addresses, _describe(settings, addresses)))
             await stopping.wait()
 
     asyncio.run(run())
@@ -67,10 +64,7 @@ class SupervisedGateway:
 
     def run(self) -> None:
         client, settings = AsyncClient(self._assignment.endpoint), self._assignment.settings
-        run_gateway(client, settings, self._assignment.insecure, _CHILD_DRAIN_S, self._announce, self)
-
-    def _announce(self, addresses: dict[str, str], description: str) -> None:
-        self._report(Listening(addresses, description))
+        run_gateway(client, settings, self._assignment.insecure, _CHILD_DRAIN_S, self._report, self)
 
     async def load_error(self, path: Path) -> str | None:
         command = (sys.executable, "-P", "-m", "inferlane_cli", "check", "--device", self._assignment.device)

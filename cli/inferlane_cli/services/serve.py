@@ -11,7 +11,7 @@ from pathlib import Path
 from inferlane_broker.io.server import BrokerServer
 from inferlane_broker.scheduling.catalog import InService
 from inferlane_broker.workers.fleet import WorkerEvent
-from inferlane_cli.reloading.rollout import Versions
+from inferlane_cli.reloading.rollout import Brokers, Sizer, Versions
 from inferlane_cli.services.broker import BrokerService, Read
 from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
 from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Uploaded
@@ -45,13 +45,7 @@ class ServeService(BrokerService, PoolHooks):
     with_gateway = True
 
     def __init__(
-        self,
-        read: Read,
-        server: BrokerServer,
-        config: Config,
-        folder: PrivateFolder,
-        devices: Sequence[str],
-        workers: int | None,
+        self, read: Read, server: BrokerServer, config: Config, folder: PrivateFolder, sizer: Sizer
     ) -> None:
         super().__init__(read, server, config)
         self._config = config
@@ -59,13 +53,8 @@ class ServeService(BrokerService, PoolHooks):
         self._uploads = _upload_folder(config)
         self._gateway_description = ""
         self._is_ready = False
-
-        def sizer(definitions: Mapping[str, Definition], before: Sequence[WorkerSpec]) -> list[WorkerSpec]:
-            return worker_specs(definitions, devices, workers, usable_cpus(), before)
-
-        self._pool = WorkerPool(
-            self, sizer, [f"ipc://{folder.path / _WORKERS}"], None, [folder.path], has_own_broker=True
-        )
+        brokers = Brokers([f"ipc://{folder.path / _WORKERS}"], is_local=True)
+        self._pool = WorkerPool(self, sizer, brokers, [folder.path])
 
     def run(self, reading: Reading, gateway: GatewayAssignment | None, stop_on_eof: bool) -> None:
         pool, server = self._pool, self.server
@@ -162,14 +151,13 @@ class ServeService(BrokerService, PoolHooks):
 
 
 def run_service(
-    read: Read,
-    reading: Reading,
-    devices: Sequence[str],
-    workers: int | None,
-    insecure: bool,
-    stop_on_eof: bool,
+    read: Read, reading: Reading, devices: list[str], workers: int | None, insecure: bool, stop_on_eof: bool
 ) -> None:
     """Serve `reading` until stopped. Each reload calls `read` for a newer one."""
+
+    def sizer(definitions: Mapping[str, Definition], before: Sequence[WorkerSpec]) -> list[WorkerSpec]:
+        return worker_specs(definitions, devices, workers, usable_cpus(), before)
+
     config = reading.config
     if not (definitions_in(config) or _upload_folder(config)):
         raise SetupError(NO_MODEL)
@@ -180,4 +168,4 @@ def run_service(
             gateway = GatewayAssignment(for_clients, config.gateway, insecure, device)
         for_workers = f"ipc://{folder.path / _WORKERS}"
         with closing(BrokerServer(config, insecure, for_workers, for_clients)) as server:
-            ServeService(read, server, config, folder, devices, workers).run(reading, gateway, stop_on_eof)
+            ServeService(read, server, config, folder, sizer).run(reading, gateway, stop_on_eof)

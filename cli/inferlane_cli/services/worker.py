@@ -4,15 +4,15 @@ import logging
 import os
 import signal
 import socket
-import threading
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping
 
+from inferlane_cli.reloading.rollout import Brokers
 from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
 from inferlane_cli.supervisor import sizing
 from inferlane_cli.supervisor.supervisor import Child
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.errors import SetupError
-from inferlane_transport.dialing import Credentials
 from inferlane_transport.health import serve_probes
 from inferlane_worker.devices.names import usable_cpus
 
@@ -28,27 +28,19 @@ class WorkerService(PoolHooks):
     """Runs a worker pool for brokers elsewhere, and answers its health checks."""
 
     def __init__(
-        self,
-        read: Callable[[], Reading],
-        brokers: list[str],
-        credentials: Credentials | None,
-        device: str | None,
-        threads: int | None,
+        self, read: Callable[[], Reading], brokers: Brokers, device: str | None, threads: int | None
     ) -> None:
         self._read = read
         self._failure: BaseException | None = None
         self._stop_requests = 0
-        self._stopping = threading.Event()
         # The children that the service started with. Empty until they have loaded.
         self._initial: list[Child] = []
         name = f"{socket.gethostname()}-{os.getpid()}"
 
-        def sizer(
-            definitions: Mapping[str, sizing.Definition], _: Sequence[sizing.WorkerSpec]
-        ) -> list[sizing.WorkerSpec]:
+        def sizer(definitions: Mapping[str, sizing.Definition], _before: object) -> list[sizing.WorkerSpec]:
             return sizing.lone_worker_specs(definitions, name, device, threads, usable_cpus())
 
-        self._pool = WorkerPool(self, sizer, brokers, credentials, [], has_own_broker=False)
+        self._pool = WorkerPool(self, sizer, brokers, [])
 
     def run(self, health: str | None) -> None:
         pool = self._pool
@@ -61,8 +53,8 @@ class WorkerService(PoolHooks):
                 address = serve_probes(health, "--health", self._is_alive, self._is_ready)
                 log.info("health checks at http://%s/healthz and /readyz", address)
             pool.start(reading, self._on_loaded)
-            while not (self._stop_requests or self._stopping.wait(0.1)):
-                pass
+            while not (self._stop_requests or self._failure):
+                time.sleep(0.1)
             if self._failure:
                 raise self._failure
             self._finish()
@@ -117,4 +109,3 @@ class WorkerService(PoolHooks):
 
     def on_fatal(self, error: BaseException) -> None:
         self._failure = self._failure or error
-        self._stopping.set()

@@ -8,11 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from inferlane_cli.reloading.reloader import Reloader, ReloadHooks
-from inferlane_cli.reloading.rollout import Rollout, Sizer
+from inferlane_cli.reloading.rollout import Brokers, Rollout, Sizer
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.supervisor import Supervisor, SupervisorHooks
 from inferlane_schemas.config.load import Reading
-from inferlane_transport.dialing import Credentials
 
 log = logging.getLogger("inferlane.serve")
 _CHILD_COMMAND = [sys.executable, "-P", "-m", "inferlane_cli.services.child"]
@@ -23,15 +22,7 @@ class PoolHooks(ReloadHooks, SupervisorHooks):
 
 
 class WorkerPool:
-    def __init__(
-        self,
-        hooks: PoolHooks,
-        sizer: Sizer,
-        brokers: list[str],
-        credentials: Credentials | None,
-        folders: list[Path],
-        has_own_broker: bool,
-    ) -> None:
+    def __init__(self, hooks: PoolHooks, sizer: Sizer, brokers: Brokers, folders: list[Path]) -> None:
         """`folders` are the service's temporary folders, which the children remove if it is killed."""
         self._hooks = hooks
         self._cleanup = ExitStack()
@@ -41,7 +32,7 @@ class WorkerPool:
             log.warning("there is no temporary folder to keep copies of the models in; set TMPDIR")
             copies = None
         self.supervisor = Supervisor(hooks, _CHILD_COMMAND, [*folders, copies.path] if copies else folders)
-        self.rollout = Rollout(self.supervisor, sizer, brokers, credentials, has_own_broker)
+        self.rollout = Rollout(self.supervisor, sizer, brokers)
         self.reloader = Reloader(hooks, self.rollout, copies)
         self._thread: threading.Thread | None = None
 

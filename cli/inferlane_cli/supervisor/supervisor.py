@@ -305,7 +305,6 @@ class Supervisor:
             process.fail(f"{names} did not load within {LONGEST_LOAD_S:g} s")
 
     def _on_report(self, child: Child, process: ChildProcess, report: Report, now: float) -> None:
-        had_served = process.served_since is not None
         process.record(report, now)
         match report:
             case Applied():
@@ -317,7 +316,7 @@ class Supervisor:
                 # A replacement listens on the same ports, even if the system chose them.
                 settings = replace(assignment.settings, **report.addresses)
                 child.assignment = replace(assignment, settings=settings)
-        if process.health.connected and not had_served:
+        if process.health.connected:
             child.ever_served, child.failed_starts, child.error = True, 0, None
         self._hooks.on_report(report)
 

@@ -7,7 +7,7 @@ nothing. Outliers, which ruin a transformer under fixed scales, spoil only their
 import numpy as np
 from onnx import ModelProto, helper, numpy_helper
 
-from inferlane_cli.commands.optimize.graphs import layers_of
+from inferlane_cli.commands.optimize.graphs import keep_only, layers_of
 from inferlane_worker.models.files.reading import all_nodes
 
 _BLOCK = 128
@@ -48,9 +48,7 @@ def in_blocks(proto: ModelProto) -> ModelProto | None:
         node.CopyFrom(replacement)
     used = {name for node in all_nodes(result) for name in node.input}
     used.update(value.name for value in (*graph.input, *graph.output))
-    for index in reversed(range(len(graph.initializer))):
-        if graph.initializer[index].name not in used:
-            del graph.initializer[index]
+    keep_only(graph.initializer, lambda tensor: tensor.name in used)
     if all(entry.domain != _DOMAIN for entry in result.opset_import):
         result.opset_import.add(domain=_DOMAIN, version=1)
     return result

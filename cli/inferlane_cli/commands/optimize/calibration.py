@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, helper
+from onnx import ModelProto, TensorProto
 
 from inferlane_cli.commands.optimize.graphs import Layer, layers_of, session_for
 from inferlane_schemas.arrays.tensors import Array, Feed
@@ -100,23 +100,19 @@ def _patches(layer: Layer, tensor: Array, count: int, rng: np.random.Generator) 
     if not tensor.size or not np.isfinite(tensor).all():
         return None
     if layer.node.op_type == "Conv":
-        return _windows(layer.node, layer.weight.dims[2:], tensor, count, rng)
-    rows = (tensor.T if _attribute(layer.node, "transA", 0) else tensor).reshape(-1, layer.width)
+        return _windows(layer, tensor, count, rng)
+    rows = (tensor.T if layer.attributes.get("transA") else tensor).reshape(-1, layer.width)
     return rows[rng.permutation(len(rows))[:count]]
 
 
-def _windows(
-    node: NodeProto, kernel: Sequence[int], tensor: Array, count: int, rng: np.random.Generator
-) -> Array | None:
+def _windows(layer: Layer, tensor: Array, count: int, rng: np.random.Generator) -> Array | None:
     """Windows at random places. Only their statistics matter, so strides and exact padding do not."""
-    if _attribute(node, "group", 1) != 1:
+    kernel, attributes = layer.weight.dims[2:], layer.attributes
+    if attributes.get("group", 1) != 1:
         return None
-    dilations = next((list(a.ints) for a in node.attribute if a.name == "dilations"), [1] * len(kernel))
+    dilations = attributes.get("dilations", [1] * len(kernel))
     spans = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
-    padded = any(any(a.ints) for a in node.attribute if a.name == "pads") or any(
-        a.s.startswith(b"SAME") for a in node.attribute if a.name == "auto_pad"
-    )
-    if padded:
+    if any(attributes.get("pads", ())) or attributes.get("auto_pad", b"").startswith(b"SAME"):
         tensor = np.pad(tensor, [(0, 0), (0, 0), *((span // 2, span // 2) for span in spans)])
     if any(span > size for span, size in zip(spans, tensor.shape[2:], strict=True)):
         return None
@@ -128,7 +124,3 @@ def _windows(
     places = view.shape[: 1 + len(kernel)]
     chosen = rng.choice(math.prod(places), min(count, math.prod(places)), replace=False)
     return np.asarray(view[np.unravel_index(chosen, places)].reshape(len(chosen), -1))
-
-
-def _attribute(node: NodeProto, name: str, default: int) -> int:
-    return next((int(helper.get_attribute_value(a)) for a in node.attribute if a.name == name), default)

@@ -43,9 +43,6 @@ def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[s
         calibration = quantizer().calibration
         return quantizer().throughout(calibration.clipped if clipped else calibration.full)
 
-    def products() -> ModelProto | None:
-        return quantizer().layers_only(quantizer().calibration.clipped) if mostly_products() else None
-
     def dynamic() -> ModelProto | None:
         if not (mostly_products() or any(node.op_type == "LSTM" for node in proto.graph.node)):
             return None
@@ -67,7 +64,7 @@ def candidates(proto: ModelProto, feeds: Sequence[Feed], folder: Path) -> dict[s
         "graph": lambda: optimized(proto, "EXTENDED", folder),
         "int8": lambda: static(clipped=False),
         "int8-clipped": lambda: static(clipped=True),
-        "int8-products": products,
+        "int8-products": lambda: quantizer().products_only() if mostly_products() else None,
         "int8-blocks": lambda: in_blocks(folded()) if mostly_products() else None,
         "int8-dynamic": dynamic,
     }

@@ -1,19 +1,21 @@
 """A model's graph as the optimisers need it, and the layers that hold its weights."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import onnx
 import onnxruntime
-from onnx import ModelProto, NodeProto, TensorProto, external_data_helper, version_converter
+from onnx import ModelProto, NodeProto, TensorProto, external_data_helper, helper, version_converter
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.devices.names import CPU
 from inferlane_worker.loading.inspection import inspect_model
 
+LAYER_TYPES = ("Conv", "Gemm", "MatMul")
 _MOST_BYTES = 2_000_000_000
 # The first opset with a scale for each channel.
 _PER_CHANNEL_OPSET = 13
@@ -26,8 +28,12 @@ class Layer:
 
     node: NodeProto
     weight: TensorProto
-    # Whether the weight's first axis is the output axis. If not, the weight is [inputs, outputs].
-    outputs_first: bool
+    attributes: dict[str, Any]
+
+    @property
+    def outputs_first(self) -> bool:
+        """Whether the weight's first axis is the output axis. If not, the weight is [inputs, outputs]."""
+        return bool(self.node.op_type == "Conv" or self.attributes.get("transB"))
 
     @property
     def width(self) -> int:
@@ -39,12 +45,19 @@ def layers_of(proto: ModelProto) -> list[Layer]:
     weights = {t.name: t for t in proto.graph.initializer if t.data_type == TensorProto.FLOAT}
     layers = []
     for node in proto.graph.node:
-        if node.op_type in ("Conv", "Gemm", "MatMul") and node.input[1] in weights:
+        if node.op_type in LAYER_TYPES and node.input[1] in weights:
             weight = weights[node.input[1]]
             if node.op_type == "Conv" or len(weight.dims) == 2:
-                first = node.op_type == "Conv" or any(a.name == "transB" and a.i for a in node.attribute)
-                layers.append(Layer(node, weight, first))
+                attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+                layers.append(Layer(node, weight, attributes))
     return layers
+
+
+def keep_only(entries: Any, is_wanted: Callable[[Any], bool]) -> None:
+    """Filter a repeated protobuf field in place."""
+    for index in reversed(range(len(entries))):
+        if not is_wanted(entries[index]):
+            del entries[index]
 
 
 def served_graph(config: ModelConfig) -> ModelProto:
@@ -77,9 +90,7 @@ def optimized(proto: ModelProto, level: str, folder: Path) -> ModelProto:
     result = onnx.load(folder / "rewritten.onnx")
     # The runtime imports every domain that it knows, which other releases may refuse.
     used = {"", *(entry.domain for entry in proto.opset_import), "com.microsoft"}
-    imports = [entry for entry in result.opset_import if entry.domain in used]
-    result.ClearField("opset_import")
-    result.opset_import.extend(imports)
+    keep_only(result.opset_import, lambda entry: entry.domain in used)
     return result
 
 
@@ -92,14 +103,10 @@ def for_quantizing(proto: ModelProto, folder: Path) -> ModelProto:
     if proto.ir_version < 7:
         # Old files list their weights as inputs, which in newer ones would make them replaceable.
         weights = {tensor.name for tensor in proto.graph.initializer} if proto.ir_version < 4 else set()
-        inputs = [value for value in proto.graph.input if value.name not in weights]
-        proto.graph.ClearField("input")
-        proto.graph.input.extend(inputs)
+        keep_only(proto.graph.input, lambda value: value.name not in weights)
         proto.ir_version = 7
     for number, node in enumerate(proto.graph.node):
         node.name = f"{node.name or node.op_type}.{number}"
     known = {name for node in proto.graph.node for name in node.output}
-    values = [value for value in proto.graph.value_info if value.name in known]
-    proto.graph.ClearField("value_info")
-    proto.graph.value_info.extend(values)
+    keep_only(proto.graph.value_info, lambda value: value.name in known)
     return onnx.shape_inference.infer_shapes(proto)

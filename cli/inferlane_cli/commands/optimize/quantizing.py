@@ -9,25 +9,14 @@ from onnxruntime.quantization import CalibrationMethod, QDQQuantizer, QuantType
 from onnxruntime.quantization.calibrate import TensorsData
 
 from inferlane_cli.commands.optimize.calibration import Range, calibrate
-from inferlane_cli.commands.optimize.graphs import layers_of
+from inferlane_cli.commands.optimize.graphs import LAYER_TYPES, layers_of
 from inferlane_cli.commands.optimize.rounding import compensated
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_worker.devices.saturation import mark_full_range, sums_saturate
 
-_LAYERS = ("Conv", "Gemm", "MatMul")
+_ACTIVATIONS = ("Clip", "LeakyRelu", "Relu", "Sigmoid")
 # Operators between the layers of a convolutional network. Left in float, each would cost two conversions.
-_BETWEEN = (
-    "Add",
-    "AveragePool",
-    "Clip",
-    "Concat",
-    "LeakyRelu",
-    "MaxPool",
-    "Mul",
-    "Relu",
-    "Resize",
-    "Sigmoid",
-)
+_BETWEEN = (*_ACTIVATIONS, "Add", "AveragePool", "Concat", "MaxPool", "Mul", "Resize")
 
 # A dead channel's tiny scale would put its bias at the edge of int32, where sums wrap around.
 _LEAST_RANGE = 1e-4
@@ -39,6 +28,7 @@ class Quantizer:
     def __init__(self, proto: ModelProto, feeds: Sequence[Feed]) -> None:
         self._proto = proto
         self._layers = layers_of(proto)
+        self._products = [layer.node for layer in self._layers if layer.node.op_type != "Conv"]
         self.calibration = calibrate(proto, feeds)
         self._rounded: dict[tuple[str, bytes], Array] = {}
 
@@ -54,15 +44,13 @@ class Quantizer:
                     nodes.add(node.name)
             elif node.op_type == "Relu" and node.input[0] in convolved:
                 nodes.add(node.name)
-        return self._quantize(ranges, nodes, [] if self._has_hidden_products(needed) else ["Gemm", "MatMul"])
+        has_hidden_products = any(node.output[0] in needed for node in self._products)
+        return self._quantize(ranges, nodes, [] if has_hidden_products else ["Gemm", "MatMul"])
 
-    def layers_only(self, ranges: Mapping[str, Range]) -> ModelProto:
+    def products_only(self) -> ModelProto:
         """Matrix products take 8-bit inputs and give floats, which suits transformers."""
-        products = {layer.node.name for layer in self._layers if layer.node.op_type != "Conv"}
-        return self._quantize(ranges, products, ["Gemm", "MatMul"])
-
-    def _has_hidden_products(self, needed: set[str]) -> bool:
-        return any(layer.node.op_type != "Conv" and layer.node.output[0] in needed for layer in self._layers)
+        nodes = {node.name for node in self._products}
+        return self._quantize(self.calibration.clipped, nodes, ["Gemm", "MatMul"])
 
     def _quantize(self, ranges: Mapping[str, Range], nodes: set[str], float_outputs: list[str]) -> ModelProto:
         copy = ModelProto()
@@ -77,7 +65,7 @@ class Quantizer:
             tensors_range=TensorsData(CalibrationMethod.MinMax, bounds),
             nodes_to_quantize=list(nodes),
             nodes_to_exclude=[],
-            op_types_to_quantize=[*_LAYERS, *_BETWEEN],
+            op_types_to_quantize=[*LAYER_TYPES, *_BETWEEN],
             extra_options={
                 "OpTypesToExcludeOutputQuantization": float_outputs,
                 "MinimumRealRange": _LEAST_RANGE,

@@ -34,8 +34,7 @@ def fold_stems(proto: ModelProto) -> None:
 
 def _fold(layer: Layer, sizes: list[int]) -> bool:
     """Change the layer to take folded pixels, if it is such a convolution."""
-    node, kernel = layer.node, layer.weight.dims[2:]
-    settings = {a.name: helper.get_attribute_value(a) for a in node.attribute}
+    node, kernel, settings = layer.node, layer.weight.dims[2:], layer.attributes
     if not (
         settings.get("strides") == [2, 2]
         and layer.weight.dims[1] == 3
