@@ -97,7 +97,6 @@ def _mean_variance_axes(step: Step) -> Iterable[int]:
 
 
 def _layer_normalization(step: Step) -> list[Value]:
-    step.rows_only_in(0)
     source = step[0]
     axes = source.non_row_axes(range(source.from_front(step.attribute("axis", -1)), len(source.dims)))
     _broadcast_shape(step, step.given())
@@ -113,7 +112,6 @@ def _reduced(source: Value, axes: Sequence[int], keep: bool) -> Value:
 
 
 def _reduce(step: Step) -> Value:
-    step.rows_only_in(0)
     every = () if step.attribute("noop_with_empty_axes") else range(len(step[0].dims))
     return _reduced(step[0], step.integers(1, "axes") or every, step.attribute("keepdims", 1))
 
@@ -123,7 +121,6 @@ def _arg_extreme(step: Step) -> Value:
 
 
 def _top_k(step: Step) -> list[Value]:
-    step.rows_only_in(0)
     [axis], [k] = step[0].non_row_axes([step.attribute("axis", -1)]), step.vector(1, "k") or []
     return [step[0].with_size(axis, as_size(k))] * 2
 
@@ -159,7 +156,6 @@ def _quantized_matmul(operands: dict[int, tuple[int, ...]]) -> Rule:
 
 
 def _matmul_bits(step: Step) -> Value:
-    step.rows_only_in(0)
     [axis] = step[0].non_row_axes([-1])
     return step[0].with_size(axis, step.attribute("N"))
 
@@ -234,10 +230,10 @@ RULES = {
     **values.named(
         """ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
         ReduceSumSquare""",
-        Rule(_reduce),
+        Rule(_reduce, rows=(0,)),
     ),
-    "Identity": Rule(_identity, (0,)),
-    "CastLike": Rule(_cast_like, (1,)),
+    "Identity": Rule(_identity, sizes=(0,)),
+    "CastLike": Rule(_cast_like, sizes=(1,)),
     "Dropout": Rule(_dropout),
     **values.named("QuantizeLinear DequantizeLinear", Rule(_quantize)),
     **values.named("QuantizeLinear DequantizeLinear", Rule(_quantize), MICROSOFT),
@@ -247,10 +243,11 @@ RULES = {
     **values.named("CumSum CumProd", _along(lambda step: step.integers(1) or [0])),
     "Trilu": _along(lambda _: [-2, -1]),
     **values.named(
-        "LayerNormalization RMSNormalization SimplifiedLayerNormalization", Rule(_layer_normalization)
+        "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
+        Rule(_layer_normalization, rows=(0,)),
     ),
     **values.named("ArgMax ArgMin", Rule(_arg_extreme)),
-    "TopK": Rule(_top_k),
+    "TopK": Rule(_top_k, rows=(0,)),
     "MatMul": Rule(_matmul),
     "MatMulInteger": _quantized_matmul({0: (2,), 1: (3,)}),
     "QLinearMatMul": _quantized_matmul({0: (1, 2, 6, 7), 3: (4, 5, 6, 7)}),
@@ -260,6 +257,6 @@ RULES = {
     f"{MICROSOFT}.FusedMatMul": Rule(_matmul),
     f"{MICROSOFT}.FusedGemm": _gemm(1, 2),
     f"{MICROSOFT}.QGemm": _gemm(3, 6),
-    f"{MICROSOFT}.MatMulNBits": Rule(_matmul_bits),
+    f"{MICROSOFT}.MatMulNBits": Rule(_matmul_bits, rows=(0,)),
     f"{MICROSOFT}.CDist": Rule(_pairwise_distances),
 }

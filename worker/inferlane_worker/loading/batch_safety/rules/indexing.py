@@ -41,7 +41,6 @@ def _scatter_elements(step: Step) -> Value:
 
 
 def _scatter_nd(step: Step) -> Value:
-    step.rows_only_in(0, 2)
     data, (*places, depth) = step[0], step[1].dims
     if data.axis is not None:
         if not isinstance(depth, int) or data.axis < depth:
@@ -53,7 +52,6 @@ def _scatter_nd(step: Step) -> Value:
 
 
 def _one_hot(step: Step) -> Value:
-    step.rows_only_in(0)
     shape, [depth] = list(step[0].dims), step.vector(1) or []
     shape.insert(range(len(shape) + 1)[step.attribute("axis", -1)], as_size(depth))
     return step[0].reshaped(shape)
@@ -64,6 +62,6 @@ RULES = {
     "GatherElements": Rule(_gather_elements),
     "GatherND": Rule(_gather_nd),
     **dict.fromkeys(("Scatter", "ScatterElements"), Rule(_scatter_elements)),
-    "ScatterND": Rule(_scatter_nd),
-    "OneHot": Rule(_one_hot),
+    "ScatterND": Rule(_scatter_nd, rows=(0, 2)),
+    "OneHot": Rule(_one_hot, rows=(0,)),
 }

@@ -33,14 +33,12 @@ def _batch_normalization(step: Step) -> Value:
 
 
 def _fourier(step: Step) -> Value:
-    step.rows_only_in(0)
     axes = step.integers(2, "axis") or [-2 if step.opset >= 20 else 1]
     changed = step[0].non_row_axes([*axes, -1])
     return step[0].reshaped(fresh() if axis in changed else size for axis, size in enumerate(step[0].dims))
 
 
 def _recurrent(step: Step) -> list[Value]:
-    step.rows_only_in(0, 4, 5, 6)
     if step.attribute("layout"):
         raise Doubt("uses a layout that is not followed")
     like = step.first_with_rows([0, 4, 5, 6])
@@ -153,8 +151,8 @@ def _feature_vectorizer(step: Step) -> Value:
 RULES = {
     **named("GroupNormalization InstanceNormalization LRN", Rule(_same_shape)),
     "BatchNormalization": Rule(_batch_normalization),
-    "DFT": Rule(_fourier),
-    **named("GRU LSTM RNN", Rule(_recurrent)),
+    "DFT": Rule(_fourier, rows=(0,)),
+    **named("GRU LSTM RNN", Rule(_recurrent, rows=(0, 4, 5, 6))),
     "Attention": Rule(_attention),
     "RotaryEmbedding": Rule(_rotary_embedding),
     "TfIdfVectorizer": Rule(_term_frequencies),

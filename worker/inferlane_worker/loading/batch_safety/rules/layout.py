@@ -46,7 +46,6 @@ def regrouped(source: Value, shape: Sequence[Size]) -> Value:
 
 
 def _reshape(step: Step) -> Value:
-    step.rows_only_in(0)
     source, target = step[0], step.vector(1, "shape") or []
     copies = not step.attribute("allowzero")
     shape = [
@@ -91,7 +90,6 @@ def _flatten(step: Step) -> Value:
 
 
 def _squeeze(step: Step) -> Value:
-    step.rows_only_in(0)
     source = step[0]
     if not (axes := step.integers(1, "axes")):
         if source.axis is not None:
@@ -104,7 +102,6 @@ def _squeeze(step: Step) -> Value:
 
 
 def _unsqueeze(step: Step) -> Value:
-    step.rows_only_in(0)
     shape, axes = list(step[0].dims), step.integers(1, "axes") or []
     for axis in sorted(range(len(shape) + len(axes))[axis] for axis in axes):
         shape.insert(axis, 1)
@@ -132,7 +129,6 @@ def _concat(step: Step) -> Value:
 
 
 def _split(step: Step) -> list[Value]:
-    step.rows_only_in(0)
     source, parts = step[0], len(step.node.output)
     [axis] = source.non_row_axes([step.attribute("axis", 0)])
     if lengths := step.vector(1, "split"):
@@ -142,7 +138,6 @@ def _split(step: Step) -> list[Value]:
 
 
 def _slice(step: Step) -> Value:
-    step.rows_only_in(0)
     source = step[0]
     starts, ends = step.vector(1, "starts") or [], step.vector(2, "ends") or []
     axes = step.integers(3, "axes") or range(len(starts))
@@ -173,7 +168,6 @@ def _slice_length(size: Size, start: Item, end: Item, stride: Item) -> Size:
 
 
 def _pad(step: Step) -> Value:
-    step.rows_only_in(0)
     source, pads = step[0], step.vector(1, "pads") or []
     shape = list(source.dims)
     axes = step.integers(3) or range(len(shape))
@@ -190,7 +184,6 @@ def _pad(step: Step) -> Value:
 
 
 def _tile(step: Step) -> Value:
-    step.rows_only_in(0)
     source, repeats = step[0], [as_size(item) for item in step.vector(1) or []]
     source.non_row_axes([axis for axis, times in enumerate(repeats) if times != 1])
     shape = tuple(sizes.product(pair) for pair in zip(source.dims, repeats, strict=True))
@@ -200,7 +193,6 @@ def _tile(step: Step) -> Value:
 
 
 def _expand(step: Step) -> Value:
-    step.rows_only_in(0)
     source, target = step[0], [as_size(item) for item in step.vector(1) or []]
     rank = max(len(source.dims), len(target))
     have: list[Size] = [*[1] * (rank - len(source.dims)), *source.dims]
@@ -220,13 +212,11 @@ def _expand(step: Step) -> Value:
 
 
 def _constant_of_shape(step: Step) -> Value:
-    step.rows_only_in()
     shape = tuple(as_size(item) for item in step.vector(0) or [])
     return Value(shape, repeated=frozenset(range(len(shape))))
 
 
 def _range(step: Step) -> Value:
-    step.rows_only_in()
     [start], [limit], [delta] = (step.vector(position) or [] for position in range(3))
     if start == 0 and delta == 1 and sizes.is_size(limit):
         return Value((limit,))
@@ -251,7 +241,6 @@ def _check_interpolation(step: Step) -> None:
 
 
 def _resize(step: Step) -> Value:
-    step.rows_only_in(0)
     source = step[0]
     mode = step.attribute("coordinate_transformation_mode", b"")
     # These sample between or beside the rows even when their number stays the same.
@@ -283,20 +272,20 @@ def _resize(step: Step) -> Value:
 
 
 RULES = {
-    "Shape": Rule(_shape, (0,)),
-    "Size": Rule(_size, (0,)),
-    "Reshape": Rule(_reshape, (1,)),
+    "Shape": Rule(_shape, sizes=(0,)),
+    "Size": Rule(_size, sizes=(0,)),
+    "Reshape": Rule(_reshape, sizes=(1,), rows=(0,)),
     "Flatten": Rule(_flatten),
-    "Squeeze": Rule(_squeeze),
-    "Unsqueeze": Rule(_unsqueeze),
+    "Squeeze": Rule(_squeeze, rows=(0,)),
+    "Unsqueeze": Rule(_unsqueeze, rows=(0,)),
     "Transpose": Rule(_transpose),
     "Concat": Rule(_concat),
-    "Split": Rule(_split),
-    "Slice": Rule(_slice, (2,)),
-    "Pad": Rule(_pad),
-    "Tile": Rule(_tile, (1,)),
-    "Expand": Rule(_expand, (1,)),
-    "ConstantOfShape": Rule(_constant_of_shape, (0,)),
-    "Range": Rule(_range),
-    **values.named("Resize Upsample", Rule(_resize, (3,))),
+    "Split": Rule(_split, rows=(0,)),
+    "Slice": Rule(_slice, sizes=(2,), rows=(0,)),
+    "Pad": Rule(_pad, rows=(0,)),
+    "Tile": Rule(_tile, sizes=(1,), rows=(0,)),
+    "Expand": Rule(_expand, sizes=(1,), rows=(0,)),
+    "ConstantOfShape": Rule(_constant_of_shape, sizes=(0,), rows=()),
+    "Range": Rule(_range, rows=()),
+    **values.named("Resize Upsample", Rule(_resize, sizes=(3,), rows=(0,))),
 }

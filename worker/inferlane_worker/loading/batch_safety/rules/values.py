@@ -224,8 +224,12 @@ class Rule:
     apply: Callable[[Step], Value | Sequence[Value]]
     # The positions of the inputs that may be counted, such as Reshape's target shape.
     sizes: tuple[int, ...] = ()
+    # The positions of the only inputs that may have rows. None leaves that check to `apply`.
+    rows: tuple[int, ...] | None = None
 
     def outputs(self, step: Step) -> list[Value]:
+        if self.rows is not None:
+            step.rows_only_in(*self.rows)
         result = self.apply(step)
         return [result] if isinstance(result, Value) else list(result)
 
