@@ -23,18 +23,6 @@ def _pointwise(step: Step) -> Value:
     return replace(unchanged(step), repeated=step[0].repeated)
 
 
-def _identity(step: Step) -> Value:
-    return step[0]
-
-
-def _cast_like(step: Step) -> Value:
-    return Value(step[0].shape, step[0].outer)
-
-
-def _dropout(step: Step) -> list[Value]:
-    return [unchanged(step)] * 2
-
-
 def _meet(step: Step, axes: Sequence[tuple[int, int, Size]], like: Value) -> Size:
     """The size of an output axis on which these (input, its axis, size) are broadcast together."""
     if not any(sizes.counts_rows(size) for *_, size in axes):
@@ -203,10 +191,6 @@ def _labels(term: str, rank: int) -> list[str]:
     return [*before, *(map(str, range(rank - len(before + after), 0, -1)) if ellipsis else ()), *after]
 
 
-def _determinant(step: Step) -> Value:
-    return _reduced(step[0], [-2, -1], keep=False)
-
-
 def _pairwise_distances(step: Step) -> Value:
     step[0].non_row_axes([1])
     step[1].non_row_axes([1])
@@ -232,9 +216,9 @@ RULES = {
         ReduceSumSquare""",
         Rule(_reduce, rows=(0,)),
     ),
-    "Identity": Rule(_identity, sizes=(0,)),
-    "CastLike": Rule(_cast_like, sizes=(1,)),
-    "Dropout": Rule(_dropout),
+    "Identity": Rule(lambda step: step[0], sizes=(0,)),
+    "CastLike": Rule(lambda step: Value(step[0].shape, step[0].outer), sizes=(1,)),
+    "Dropout": Rule(lambda step: [unchanged(step)] * 2),
     **values.named("QuantizeLinear DequantizeLinear", Rule(_quantize)),
     **values.named("QuantizeLinear DequantizeLinear", Rule(_quantize), MICROSOFT),
     **values.named("Softmax LogSoftmax Hardmax", _along(_softmax_axes)),
@@ -253,7 +237,7 @@ RULES = {
     "QLinearMatMul": _quantized_matmul({0: (1, 2, 6, 7), 3: (4, 5, 6, 7)}),
     "Gemm": _gemm(1, 2),
     "Einsum": Rule(_einsum),
-    "Det": Rule(_determinant),
+    "Det": Rule(lambda step: _reduced(step[0], [-2, -1], keep=False)),
     f"{MICROSOFT}.FusedMatMul": Rule(_matmul),
     f"{MICROSOFT}.FusedGemm": _gemm(1, 2),
     f"{MICROSOFT}.QGemm": _gemm(3, 6),

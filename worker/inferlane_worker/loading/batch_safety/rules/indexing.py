@@ -16,9 +16,8 @@ def _gather(step: Step) -> Value:
 def _gather_elements(step: Step) -> Value:
     data, indices = step[0], step[1]
     [axis] = data.non_row_axes([step.attribute("axis", 0)])
-    if data.axis is None and indices.axis in (None, axis):
-        return indices.reshaped(indices.dims)
-    indices = step.aligned(1, data.axis or 0, data)
+    if data.axis is not None or indices.axis not in (None, axis):
+        indices = step.aligned(1, data.axis or 0, data)
     return indices.reshaped(indices.dims)
 
 

@@ -21,8 +21,8 @@ def leading(step: Step, positions: Sequence[int] = (0,)) -> Value:
     return values[0]
 
 
-def _same_shape(step: Step) -> Value:
-    source = leading(step)
+def _same_shape(step: Step, positions: Sequence[int] = (0,)) -> Value:
+    source = leading(step, positions)
     return source.reshaped(source.dims)
 
 
@@ -69,11 +69,6 @@ def _attention(step: Step) -> list[Value]:
         all_heads = product([width, step.attribute("q_num_heads")])
         width = quotient(all_heads, step.attribute("kv_num_heads")) or fresh()
     return [query.with_size(len(query.dims) - 1, width), *cache]
-
-
-def _rotary_embedding(step: Step) -> Value:
-    source = leading(step, [0, 3] if step.get(3) else [0, 1, 2])
-    return source.reshaped(source.dims)
 
 
 def _fused_attention(step: Step) -> Value:
@@ -123,14 +118,6 @@ def _regressor(step: Step) -> Value:
     return _table(step, step.attribute("targets") or step.attribute("n_targets") or 1)
 
 
-def _tree_ensemble(step: Step) -> Value:
-    return _table(step, step.attribute("n_targets") or fresh())
-
-
-def _term_frequencies(step: Step) -> Value:
-    return _table(step, max(step.attribute("ngram_indexes")) + 1)
-
-
 def _one_hot_encoder(step: Step) -> Value:
     categories = step.attribute("cats_int64s") or step.attribute("cats_strings")
     return step[0].reshaped([*step[0].dims, len(categories)])
@@ -154,8 +141,8 @@ RULES = {
     "DFT": Rule(_fourier, rows=(0,)),
     **named("GRU LSTM RNN", Rule(_recurrent, rows=(0, 4, 5, 6))),
     "Attention": Rule(_attention),
-    "RotaryEmbedding": Rule(_rotary_embedding),
-    "TfIdfVectorizer": Rule(_term_frequencies),
+    "RotaryEmbedding": Rule(lambda step: _same_shape(step, [0, 3] if step.get(3) else [0, 1, 2])),
+    "TfIdfVectorizer": Rule(lambda step: _table(step, max(step.attribute("ngram_indexes")) + 1)),
     f"{MICROSOFT}.Attention": Rule(_fused_attention),
     f"{MICROSOFT}.MultiHeadAttention": Rule(_multi_head_attention),
     f"{MICROSOFT}.EmbedLayerNormalization": Rule(_embed_normalization),
@@ -165,7 +152,7 @@ RULES = {
     **named("Imputer Normalizer Scaler", Rule(_same_shape), ML),
     **named("LinearClassifier SVMClassifier TreeEnsembleClassifier", Rule(_classifier), ML),
     **named("LinearRegressor SVMRegressor TreeEnsembleRegressor", Rule(_regressor), ML),
-    f"{ML}.TreeEnsemble": Rule(_tree_ensemble),
+    f"{ML}.TreeEnsemble": Rule(lambda step: _table(step, step.attribute("n_targets") or fresh())),
     f"{ML}.OneHotEncoder": Rule(_one_hot_encoder),
     f"{ML}.ArrayFeatureExtractor": Rule(_feature_extractor),
     f"{ML}.FeatureVectorizer": Rule(_feature_vectorizer),

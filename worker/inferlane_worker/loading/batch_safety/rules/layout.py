@@ -20,10 +20,6 @@ def _shape(step: Step) -> Value:
     return Value.of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
 
 
-def _size(step: Step) -> Value:
-    return Value.of_items(sizes.product(step[0].dims))
-
-
 def _outer_at(source: Value, shape: Sequence[Size], axis: int) -> Size | None:
     """The `outer` with which `source`'s elements, in their order, have their rows on this axis of `shape`."""
     outer = sizes.quotient(
@@ -273,7 +269,7 @@ def _resize(step: Step) -> Value:
 
 RULES = {
     "Shape": Rule(_shape, sizes=(0,)),
-    "Size": Rule(_size, sizes=(0,)),
+    "Size": Rule(lambda step: Value.of_items(sizes.product(step[0].dims)), sizes=(0,)),
     "Reshape": Rule(_reshape, sizes=(1,), rows=(0,)),
     "Flatten": Rule(_flatten),
     "Squeeze": Rule(_squeeze, rows=(0,)),

@@ -157,10 +157,7 @@ class Step:
         return [position for position, value in enumerate(self.inputs) if value is not None]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        for attribute in self.node.attribute:
-            if attribute.name == name:
-                return attribute_value(attribute)
-        return default
+        return next((attribute_value(each) for each in self.node.attribute if each.name == name), default)
 
     def vector(self, position: int, attribute: str = "") -> list[Item] | None:
         """An input's elements, or those of the attribute that older opsets have in its place."""
