@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory, text_format
-from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto
 
 from inferlane_schemas.errors import SetupError, choices, printable, quoted
 
@@ -111,6 +111,16 @@ _MESSAGES = {
 }
 
 
+def add_field(message: DescriptorProto, kind: str, name: str, number: int, repeated: bool = False) -> None:
+    """`kind` is a scalar type in lower case, or the name of a message or an enum in the same file."""
+    field = message.field.add(name=name, number=number)
+    field.label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
+    if kind.islower():
+        field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
+    else:
+        field.type_name = kind
+
+
 @cache
 def model_class() -> Any:
     """The protobuf class for a whole config.pbtxt."""
@@ -123,12 +133,7 @@ def model_class() -> Any:
         message = file.message_type.add(name=name)
         for number, entry in enumerate(fields.split(), 1):
             field_name, kind = entry.removesuffix("*").split(":")
-            field = message.field.add(name=field_name, number=number)
-            field.label = field.LABEL_REPEATED if entry.endswith("*") else field.LABEL_OPTIONAL
-            if kind.islower():
-                field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
-            else:
-                field.type_name = f".{kind}"
+            add_field(message, kind, field_name, number, repeated=entry.endswith("*"))
     built = descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
     return message_factory.GetMessageClass(built.message_types_by_name["Model"])
 

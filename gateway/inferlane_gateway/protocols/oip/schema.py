@@ -9,21 +9,14 @@ from importlib.resources import files
 from typing import Any
 
 from google.protobuf import descriptor_pool, message_factory
-from google.protobuf.descriptor_pb2 import DescriptorProto, FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+from inferlane_schemas.config.pbtxt import add_field
 
 SERVICE = "inference.GRPCInferenceService"
 
 _BLOCK = re.compile(r"^(message|enum) (\w+) \{(\}|.*?^\})", re.MULTILINE | re.DOTALL)
 _FIELD = re.compile(r"(repeated )?(?:map<(\w+), (\w+)>|(\w+)) (\w+) = (\d+);")
-
-
-def _add_field(message: DescriptorProto, kind: str, name: str, number: int, repeated: bool = False) -> None:
-    label = FieldDescriptorProto.LABEL_REPEATED if repeated else FieldDescriptorProto.LABEL_OPTIONAL
-    field = message.field.add(name=name, number=number, label=label)
-    if kind.islower():
-        field.type = FieldDescriptorProto.Type.Value(f"TYPE_{kind.upper()}")
-    else:
-        field.type_name = f".inference.{kind}"
 
 
 def _add_message(file: FileDescriptorProto, name: str, body: str) -> None:
@@ -32,10 +25,10 @@ def _add_message(file: FileDescriptorProto, name: str, body: str) -> None:
         if key:
             entry = message.nested_type.add(name=f"{field.title()}Entry")
             entry.options.map_entry = True
-            _add_field(entry, key, "key", 1)
-            _add_field(entry, value, "value", 2)
+            add_field(entry, key, "key", 1)
+            add_field(entry, value, "value", 2)
             kind = f"{name}.{entry.name}"
-        _add_field(message, kind, field, int(number), bool(repeated or key))
+        add_field(message, kind, field, int(number), bool(repeated or key))
     if group := re.match(r"\s*oneof (\w+)", body):
         message.oneof_decl.add(name=group[1])
         for member in message.field:
