@@ -33,19 +33,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(demo)
-app.command()(serve)
-app.command()(broker)
-app.command()(worker)
-app.command()(gateway)
-app.command()(send)
-app.command()(consume)
-app.command()(status)
-app.command()(check)
-app.command()(bench)
-app.command()(optimize)
-app.command()(keygen)
-app.command()(install_runtime)
+_SERVICES = (demo, serve, broker, worker, gateway)
+_TOOLS = (send, consume, status, check, bench, optimize, keygen, install_runtime)
+for command in (*_SERVICES, *_TOOLS):
+    app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,7 +1,7 @@
 """Arguments and options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -55,11 +55,15 @@ DEVICE_HELP = "cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's na
 Device = Annotated[str | None, Option(metavar="D", help=DEVICE_HELP)]
 
 
-def refuse_nan(value: float | None) -> float | None:
-    """A callback for float flags, because NaN passes every range check."""
-    if value != value:
-        raise BadParameter("nan is not a number")
-    return value
+def number(metavar: str, low: float, high: float | None, help: str) -> Any:
+    """A flag for a float from `low` to `high`. It refuses NaN, which passes every range check."""
+
+    def refuse_nan(value: float | None) -> float | None:
+        if value != value:
+            raise BadParameter("nan is not a number")
+        return value
+
+    return Option(min=low, max=high, callback=refuse_nan, metavar=metavar, help=help)
 
 
 def with_flags(table: Table, **flags: str | Path | None) -> Table:

@@ -20,17 +20,9 @@ def bench(
     ] = None,
     deadline_ms: Annotated[
         float | None,
-        Option(
-            min=0.001,
-            max=600_000,
-            callback=o.refuse_nan,
-            metavar="MS",
-            help="Find the highest rate at which 99% are answered in this time.",
-        ),
+        o.number("MS", 0.001, 600_000, "Find the highest rate at which 99% are answered in this time."),
     ] = None,
-    seconds: Annotated[
-        float, Option(min=0.01, max=600, callback=o.refuse_nan, metavar="S", help="For each rate.")
-    ] = 2,
+    seconds: Annotated[float, o.number("S", 0.01, 600, "For each rate.")] = 2,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the sweep: .png, .svg or .pdf.")] = None,
     name: o.ModelName = None,
     workers: Annotated[int | None, Option(min=1, max=1024, metavar="N", help="As for serve.")] = None,

@@ -14,19 +14,12 @@ def optimize(
         list[str], Option(metavar="PATH", help="Real inputs: files, a folder or a glob. May be repeated.")
     ],
     max_error: Annotated[
-        float | None,
-        Option(
-            min=0, callback=o.refuse_nan, metavar="SHARE", help="Each output's relative error. Default: 0.02."
-        ),
+        float | None, o.number("SHARE", 0, None, "Each output's relative error. Default: 0.02.")
     ] = None,
     min_agreement: Annotated[
         float | None,
-        Option(
-            min=0,
-            max=1,
-            callback=o.refuse_nan,
-            metavar="SHARE",
-            help="For a classifier: judge its scores by how often the top class stays the same.",
+        o.number(
+            "SHARE", 0, 1, "For a classifier: judge its scores by how often the top class stays the same."
         ),
     ] = None,
     output: Annotated[
