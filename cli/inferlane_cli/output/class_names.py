@@ -78,16 +78,13 @@ class ClassNames:
         found = [info for info in same_file if info.name == name] or same_file
         if len({info.labels for info in found}) != 1:
             return None, {}
-        if not self._file:
-            self._say_why_unnamed(found[0])
-        return declared_classes(found[0].outputs), dict(enumerate(found[0].labels))
-
-    def _say_why_unnamed(self, info: ModelInfo) -> None:
-        for note in info.notes:
+        info = found[0]
+        for note in () if self._file else info.notes:
             line = f"model {quoted(info.name)}: {note}; for names, give --labels a file of them"
             if note.startswith(NO_LABELS) and line not in self._warned:
                 self._warned.add(line)
                 print(f"warning: {printable(line)}", file=sys.stderr, flush=True)
+        return declared_classes(info.outputs), dict(enumerate(info.labels))
 
 
 @contextmanager

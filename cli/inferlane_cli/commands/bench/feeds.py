@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from inferlane import InferenceError
-from inferlane.files import Item, read_inputs
+from inferlane.files import read_inputs
 from inferlane_cli.commands.bench.target import Target
 from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.errors import INVALID_INPUT, MODEL_FAILED, TOO_LARGE, SetupError, printable, quoted
@@ -38,7 +38,9 @@ def feeds_for(target: Target, samples: Sequence[str]) -> Feeds:
     items = read_inputs(samples, described["inputs"], rows=1 if info.batched else None)
     feeds, started = [], time.monotonic()
     for item in islice(items, _MOST_SAMPLES):
-        feeds.append(_checked(target, item))
+        if isinstance(fault := item.error or _infer(target, item.feed), str):
+            raise SetupError(printable(f"{item.source}: {fault}"))
+        feeds.append(item.feed)
         if time.monotonic() - started > _MOST_CHECKING_S:
             break
     if not feeds:
@@ -46,16 +48,14 @@ def feeds_for(target: Target, samples: Sequence[str]) -> Feeds:
     return Feeds(feeds, f"{len(feeds)} sample{'s' * (len(feeds) > 1)} in turn")
 
 
-def _checked(target: Target, item: Item) -> Any:
-    if item.error:
-        raise SetupError(printable(f"{item.source}: {item.error}"))
+def _infer(target: Target, feed: Any) -> list[Array] | str:
+    """The model's outputs, or why it refuses this input."""
     try:
-        target.client.infer(target.model, item.feed)
+        return list(target.client.infer(target.model, feed).values())
     except InferenceError as error:
         if error.code not in _REFUSALS:
             raise
-        raise SetupError(printable(f"{item.source}: {error.message}")) from None
-    return item.feed
+        return error.message
 
 
 def _made_up(target: Target, info: ModelInfo) -> Feeds:
@@ -65,13 +65,10 @@ def _made_up(target: Target, info: ModelInfo) -> Feeds:
     refusals = []
 
     def run(feed: Mapping[str, Array]) -> list[Array]:
-        try:
-            return list(target.client.infer(target.model, feed).values())
-        except InferenceError as error:
-            if error.code not in _REFUSALS:
-                raise
-            refusals.append(error.message)
-            raise ExecutionError from None
+        if isinstance(answer := _infer(target, feed), str):
+            refusals.append(answer)
+            raise ExecutionError
+        return answer
 
     ports = _with_one_row(info)
     typed = all(port.dtype != ANY for port in ports)

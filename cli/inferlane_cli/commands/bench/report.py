@@ -50,7 +50,8 @@ def run_bench(
     steps = []
     for step in sweep(measure, capacity):
         steps.append(step)
-        say(_row(_cells(step), deadline_ms) + _failures(step))
+        failures = (f"  {n:,} {code}" for code, n in step.failures.items() if code != DEADLINE_EXCEEDED)
+        say(_row(_cells(step), deadline_ms) + "".join(failures))
     steps.sort(key=lambda step: step.rate)
     highest = highest_rate(steps, capacity)
     if deadline_ms is not None:
@@ -99,10 +100,4 @@ def _row(cells: Sequence[str], deadline_ms: float | None) -> str:
     pairs = zip(_HEADINGS, cells, strict=True)
     return "  ".join(
         cell.rjust(max(7, len(heading))) for heading, cell in pairs if deadline_ms or heading != "on time"
-    )
-
-
-def _failures(step: Step) -> str:
-    return "".join(
-        f"  {count:,} {code}" for code, count in step.failures.items() if code != DEADLINE_EXCEEDED
     )

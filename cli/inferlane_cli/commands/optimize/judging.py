@@ -74,7 +74,7 @@ def compare(expected: Sequence[Outputs], got: Sequence[Outputs]) -> Closeness:
     for a, b in pairs[scores]:
         total += a.size and a.size // a.shape[-1]
         if a.shape == b.shape and a.size:
-            same += int(((a.argmax(-1) == b.argmax(-1)) & (_has_nan(a) == _has_nan(b))).sum())
+            same += int(((a.argmax(-1) == b.argmax(-1)) & (np.isnan(a).any(-1) == np.isnan(b).any(-1))).sum())
     labels = frozenset(
         name
         for name in pairs
@@ -82,10 +82,6 @@ def compare(expected: Sequence[Outputs], got: Sequence[Outputs]) -> Closeness:
         and all(np.array_equal(a[name].ravel(), a[scores].argmax(-1).ravel()) for a in expected)
     )
     return Closeness(errors, same / total if total else 1.0, scores, labels)
-
-
-def _has_nan(scores: Array) -> Array:
-    return np.asarray(np.isnan(scores).any(-1))
 
 
 def _error(pairs: Sequence[tuple[Array, Array]]) -> float:

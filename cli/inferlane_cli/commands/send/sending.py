@@ -23,15 +23,14 @@ _AHEAD = 256
 _PROGRESS_S = 2.0
 # When stopped early, requests already sent get this long to reach the stream's consumers as results.
 _GRACE_S = 1.0
+_AXIS = "([0-9]{1,12}|-1|[A-Za-z])"
 
 
 def parse_shape(text: str | None) -> list[int | str] | None:
     if text is None:
         return None
-    if not re.fullmatch(
-        r"([0-9]{1,12}|-1|[A-Za-z])([,x]([0-9]{1,12}|-1|[A-Za-z]))*",
-        compact := re.sub(r"[\s\[\]()]", "", text),
-    ):
+    compact = re.sub(r"[\s\[\]()]", "", text)
+    if not re.fullmatch(f"{_AXIS}([,x]{_AXIS})*", compact):
         raise SetupError(
             f"--shape {quoted(text)} is not a shape; write it as 1,3,224,224, with N for a free axis"
         )
@@ -108,13 +107,12 @@ def _send_all(
                 meta: dict[str, object] = {"source": item.source.encode(errors="backslashreplace").decode()}
                 if item.pts is not None:
                     meta["pts"] = item.pts
+                if item.error is not None:
+                    stream.skip(meta=meta, error=item.error)
+                    continue
                 try:
-                    if item.error is None:
-                        stream.send(item.feed, meta=meta)
-                        continue
-                    error = item.error
+                    stream.send(item.feed, meta=meta)
                 except InferenceError as refusal:
-                    error = str(refusal)
-                stream.skip(meta=meta, error=error)
+                    stream.skip(meta=meta, error=str(refusal))
         except Exception as fault:
             faults.append(fault)
