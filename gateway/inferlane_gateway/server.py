@@ -57,7 +57,7 @@ async def serving(
             await enter(images.follow(publisher))
         yield addresses
         # The listeners stay open while requests drain, so that late callers get an error and not silence.
-        budget.stop_admitting()
+        budget.closing = True
         until = time.monotonic() + drain_s
         while budget.used and time.monotonic() < until:
             await asyncio.sleep(0.01)

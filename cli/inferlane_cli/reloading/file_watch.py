@@ -7,17 +7,14 @@ from inferlane_worker.assignment import Stamp, stamp
 
 class FileWatch:
     def __init__(self) -> None:
-        # Each path's stamp when it was last read, and at the last poll.
-        self._read: dict[Path, Stamp] = {}
+        # The paths to watch, each with the stamp that it had when it was last read.
+        self.stamps: dict[Path, Stamp] = {}
+        # Their stamps at the last poll.
         self._seen: dict[Path, Stamp] = {}
-
-    def follow(self, stamps: dict[Path, Stamp]) -> None:
-        """Watch these paths from now on. Each comes with the stamp that it had when it was last read."""
-        self._read = stamps
 
     def poll(self) -> tuple[bool, set[Path]]:
         """Returns whether any changed path has settled since the last poll, and the paths still changing."""
-        seen, self._seen = self._seen, {path: stamp([path]) for path in self._read}
-        changed = {path for path, mark in self._seen.items() if mark != self._read[path]}
+        seen, self._seen = self._seen, {path: stamp([path]) for path in self.stamps}
+        changed = {path for path, mark in self._seen.items() if mark != self.stamps[path]}
         changing = {path for path in changed if self._seen[path] != seen.get(path)}
         return changed != changing, changing

@@ -193,7 +193,7 @@ class Reloader:
         self._hooks.show_errors(errors)
         # A path with no stamp from before this reload counts as changed, so that nothing is missed.
         tried = self._trials.end_reload() if self._trials else {}
-        self._watch.follow({**tried, **{path: stamps.get(path, ()) for path in self._paths()}})
+        self._watch.stamps = {**tried, **{path: stamps.get(path, ()) for path in self._paths()}}
 
     def _wanted(self, reading: Reading, extra: Mapping[str, ModelConfig]) -> dict[str, Version]:
         """The versions in service where their definitions are unchanged, and new ones for the rest."""

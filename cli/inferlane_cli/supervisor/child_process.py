@@ -24,7 +24,7 @@ class ChildProcess:
         self.served_since: float | None = None
         self._seen_running_at = now
         self._unread = b""
-        self._unsent = encode(start)
+        self.unsent = encode(start)
         self._hung_up = False
         self.socket, theirs = socket.socketpair()
         with theirs:
@@ -38,22 +38,18 @@ class ChildProcess:
         self.socket.setblocking(False)
         self.flush()
 
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
-
     def send(self, instruction: Instruction) -> None:
-        self._unsent += encode(instruction)
+        self.unsent += encode(instruction)
         self.flush()
 
     def flush(self) -> None:
         try:
-            while self._unsent:
-                self._unsent = self._unsent[self.socket.send(self._unsent) :]
+            while self.unsent:
+                self.unsent = self.unsent[self.socket.send(self.unsent) :]
         except BlockingIOError:
             pass
         except OSError:
-            self._unsent = b""
+            self.unsent = b""
 
     def read(self) -> list[Report]:
         try:

@@ -266,7 +266,7 @@ class Supervisor:
             self._expected = expected
             self._hooks.on_expected(expected)
         due = [child.start_at for child in self.children if not child.process and not self.stopping]
-        has_unsent = any(process.has_unsent for process in self._processes())
+        has_unsent = any(process.unsent for process in self._processes())
         return min([now + (0.01 if has_unsent else _POLL_S), *due, *self._draining.values()]) - now
 
     @staticmethod

@@ -99,9 +99,6 @@ class MemoryBudget:
             caller = self._callers[connection] = CallerUsage()
         return caller
 
-    def stop_admitting(self) -> None:
-        self.closing = True
-
     # Requests
 
     def check_size(self, size: int, what: str = "the request") -> None:

@@ -45,24 +45,20 @@ class WriteScheduler:
     def __init__(self, budget_bytes: int) -> None:
         self._budget_bytes = budget_bytes
         # Both are oldest first.
-        self._waiting: dict[Write, None] = {}
+        self.waiting: dict[Write, None] = {}
         self._running: dict[Write, None] = {}
         self._bytes = 0
         self._caller_bytes: dict[CallerUsage, int] = {}
         self._probe: Write | None = None
 
-    @property
-    def any_waiting(self) -> bool:
-        return bool(self._waiting)
-
     def add(self, write: Write, now: float) -> None:
-        if not self._waiting and self._caller_has_room(write) and self._fits(write, _ORDINARY, 0):
+        if not self.waiting and self._caller_has_room(write) and self._fits(write, _ORDINARY, 0):
             self._begin(write, now)
         else:
-            self._waiting[write] = None
+            self.waiting[write] = None
 
     def end(self, write: Write) -> None:
-        self._waiting.pop(write, None)
+        self.waiting.pop(write, None)
         if write is self._probe:
             self._probe = None
         if write in self._running:
@@ -73,7 +69,7 @@ class WriteScheduler:
 
     def review(self, now: float) -> None:
         largest = max((write.cost for write in self._running), default=0)
-        for write in list(self._waiting):
+        for write in list(self.waiting):
             if self._caller_has_room(write) and self._fits(write, _ORDINARY, largest):
                 self._begin(write, now)
                 largest = max(largest, write.cost)
@@ -90,7 +86,7 @@ class WriteScheduler:
 
     def _likeliest_reader(self, since: float, now: float) -> Write | None:
         """The write to probe with. Inactive callers qualify after a timeout, so that none waits for ever."""
-        waiting = filter(self._caller_has_room, self._waiting)
+        waiting = filter(self._caller_has_room, self.waiting)
         candidates = (w for w in waiting if w.last_active > since or now - w.last_active >= READER_TIMEOUT_S)
         return max(candidates, key=lambda write: write.last_active, default=None)
 
@@ -102,7 +98,7 @@ class WriteScheduler:
         return self._bytes + write.cost - max(largest, write.cost) <= self._budget_bytes * share
 
     def _begin(self, write: Write, now: float) -> None:
-        self._waiting.pop(write, None)
+        self.waiting.pop(write, None)
         self._running[write], write.began = None, now
         self._bytes += write.cost
         self._caller_bytes[write.caller] = self._caller_bytes.get(write.caller, 0) + write.cost
@@ -126,7 +122,7 @@ class Writer:
         self._review_in(0)
 
     def _review_in(self, delay_s: float) -> None:
-        if self._writes.any_waiting:
+        if self._writes.waiting:
             if self._timer:
                 self._timer.cancel()
             self._timer = self._loop.call_later(delay_s, self._review)
