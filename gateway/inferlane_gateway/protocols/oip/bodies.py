@@ -10,7 +10,7 @@ from msgspec import Raw, Struct
 
 from inferlane_gateway.memory.budget import MemoryBudget
 from inferlane_gateway.memory.spool import Bytes, StoredResponse
-from inferlane_gateway.protocols.oip.service import Outputs, Parameters, Unsigned, unsupported
+from inferlane_gateway.protocols.oip.service import Outputs, Parameters, Unsigned, refuse_extensions
 from inferlane_gateway.protocols.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import printable
@@ -172,10 +172,7 @@ def _text_parts(
 
 def _parameters_of(tensor: _Input | _Output) -> _TensorParameters:
     parameters = tensor.parameters or _NONE
-    if parameters.shared_memory_region:
-        raise unsupported(tensor.name, "shared memory")
-    if parameters.classification:
-        raise unsupported(tensor.name, "classification")
+    refuse_extensions(tensor.name, parameters.shared_memory_region, parameters.classification)
     return parameters
 
 

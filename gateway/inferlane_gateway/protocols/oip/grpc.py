@@ -312,9 +312,6 @@ class _Methods:
     async def _read_stream(self, stream: _StreamingCall, context: Context) -> None:
         budget, peer = self._service.budget, stream.peer
 
-        def may_read() -> bool:
-            return stream.in_flight < _STREAM_WINDOW and budget.has_share(stream.caller)
-
         def may_admit(size: int) -> bool:
             """With nothing in flight there is nothing to wait for: a request that does not fit is refused."""
             return budget.fits(size) or not stream.in_flight
@@ -332,6 +329,8 @@ class _Methods:
                 stream.in_flight += 1
                 stream.inferences.put_nowait(inference)
                 del inference, data
-                await peer.until(may_read)
+                await peer.until(
+                    lambda: stream.in_flight < _STREAM_WINDOW and budget.has_share(stream.caller)
+                )
         finally:
             stream.inferences.put_nowait(None)

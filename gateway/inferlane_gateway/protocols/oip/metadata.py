@@ -18,10 +18,8 @@ _REQUIRED = frozenset({"stride", "task", "batch", "imgsz", "names"})
 
 def metadata_literal(pairs: Sequence[tuple[str, str]]) -> str | None:
     """None unless the metadata is an Ultralytics export's. Without any, the client uses its defaults."""
-    values: dict[str, object] = {}
-    for key, text in pairs:
-        if (value := _literal(text) if key in _EVALUATED else text) is not None:
-            values[key] = value
+    read = ((key, _literal(text) if key in _EVALUATED else text) for key, text in pairs)
+    values = {key: value for key, value in read if value is not None}
     return repr(values) if values.keys() >= _REQUIRED else None
 
 

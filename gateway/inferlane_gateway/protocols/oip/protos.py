@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from inferlane_gateway.memory.budget import MemoryBudget
 from inferlane_gateway.memory.spool import Bytes
 from inferlane_gateway.protocols.oip.schema import MESSAGES
-from inferlane_gateway.protocols.oip.service import Outputs, Parameters, unsupported
+from inferlane_gateway.protocols.oip.service import Outputs, Parameters, refuse_extensions
 from inferlane_gateway.protocols.oip.tensors import Input, bytes_of, datatype_of, feed_of, invalid
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import quoted
@@ -80,11 +80,8 @@ def parameters_of(request: Any) -> Parameters:
 
 def feed_from(request: Any, budget: MemoryBudget) -> dict[str, Array]:
     for tensor in (*request.inputs, *request.outputs):
-        if parameters := tensor.parameters:
-            if "shared_memory_region" in parameters:
-                raise unsupported(tensor.name, "shared memory")
-            if "classification" in parameters:
-                raise unsupported(tensor.name, "classification")
+        if given := tensor.parameters:
+            refuse_extensions(tensor.name, "shared_memory_region" in given, "classification" in given)
     return feed_of([tensor.name for tensor in request.inputs], _arrays(request, budget))
 
 

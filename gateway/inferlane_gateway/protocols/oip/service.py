@@ -57,8 +57,10 @@ def statuses(error: InferenceError) -> tuple[int, str]:
     return _STATUSES.get(error.code, (500, "INTERNAL"))
 
 
-def unsupported(name: str, extension: str) -> InferenceError:
-    return invalid(f"tensor {quoted(name)} uses the {extension} extension, which this server does not have")
+def refuse_extensions(name: str, shared_memory: object, classification: object) -> None:
+    if shared_memory or classification:
+        used = "shared memory" if shared_memory else "classification"
+        raise invalid(f"tensor {quoted(name)} uses the {used} extension, which this server does not have")
 
 
 class Service:
