@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
@@ -67,22 +67,19 @@ class Photo:
 def _decoding() -> Iterator[None]:
     try:
         yield
-    except UnidentifiedImageError:
-        reason = "its format, or the layout of its samples, is not one that we read; save it as PNG"
-        raise InferenceError(INVALID_INPUT, f"cannot decode the image: {reason}") from None
     # Pillow's parsers raise a dozen unrelated exception types on damaged files.
     except Exception as error:
         reason = printable(str(error)[:200])
+        if isinstance(error, UnidentifiedImageError):
+            reason = "its format, or the layout of its samples, is not one that we read; save it as PNG"
         raise InferenceError(INVALID_INPUT, f"cannot decode the image: {reason}") from None
 
 
 def _orientation(image: Image.Image) -> int:
     # Not `getexif`, which decodes all of a PNG to look for metadata behind its pixels.
     exif = Image.Exif()
-    try:
-        with _decoding():
-            exif.load(image.info.get("exif", b""))
-            orientation = exif.get(Base.Orientation)
-    except InferenceError:
-        return 1
-    return orientation if isinstance(orientation, int) and orientation in _UPRIGHT else 1
+    with suppress(Exception):
+        exif.load(image.info.get("exif", b""))
+        if isinstance(orientation := exif.get(Base.Orientation), int) and orientation in _UPRIGHT:
+            return orientation
+    return 1

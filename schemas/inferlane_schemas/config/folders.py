@@ -34,6 +34,8 @@ _OTHER_BACKENDS = {
     "model.graphdef": "tensorflow",
     "model.dali": "dali",
 }
+# Unlike the methods of `Path`, these never raise. Whoever opens an unreadable path reports the cause.
+is_folder, _is_file = os.path.isdir, os.path.isfile
 
 
 @dataclass
@@ -45,15 +47,6 @@ class Found:
     # Keys of a `[models.NAME]` table.
     table: dict[str, Any] = field(default_factory=dict)
     note: str | None = None
-
-
-def is_folder(path: Path) -> bool:
-    """Unlike `Path.is_dir`, this never raises. Whoever opens an unreadable path reports the cause."""
-    return os.path.isdir(path)  # noqa: PTH112
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113
 
 
 def folder_name(folder: Path) -> str:

@@ -12,6 +12,7 @@ import onnxruntime
 
 from inferlane_worker.devices.names import CPU
 from inferlane_worker.models.files.protos import ModelProto, TensorProto, one_node_model
+from inferlane_worker.models.files.reading import metadata_of
 
 EXACT_SUMS_OPTION = "session.x64quantprecision"
 
@@ -39,13 +40,9 @@ def sums_saturate() -> bool:
 
 def mark_full_range(proto: ModelProto) -> None:
     """Record that the model's weights use all 8 bits."""
-    if not _is_marked(proto):
+    if _MARK not in metadata_of(proto):
         proto.metadata_props.add(key=_MARK, value="true")
 
 
 def needs_exact_sums(proto: ModelProto) -> bool:
-    return _is_marked(proto) and sums_saturate()
-
-
-def _is_marked(proto: ModelProto) -> bool:
-    return any(entry.key == _MARK for entry in proto.metadata_props)
+    return _MARK in metadata_of(proto) and sums_saturate()

@@ -21,19 +21,16 @@ _SIGNS = {
     "a configuration or source code": r"""^[A-Za-z_]\w* *= *[\[({"']""",
     "a Markdown table": r"^[ |:]*-{3,}[ :]*\|",
 }
+_REFUSAL = "the file is {}, which is not read; save the names one a line, or as CSV or JSON"
 
 
 def refuse_by_suffix(suffix: str) -> None:
     for kind, suffixes in _SUFFIXES.items():
         if suffix in suffixes:
-            raise _refusal(kind)
+            raise ValueError(_REFUSAL.format(kind))
 
 
 def refuse_by_content(text: str) -> None:
     for kind, sign in _SIGNS.items():
         if re.search(sign, text, re.MULTILINE):
-            raise _refusal(kind)
-
-
-def _refusal(kind: str) -> ValueError:
-    return ValueError(f"the file is {kind}, which is not read; save the names one a line, or as CSV or JSON")
+            raise ValueError(_REFUSAL.format(kind))
