@@ -129,18 +129,14 @@ def _matmul(step: Step) -> Value:
     return _matrix_product(step, 0, 1)
 
 
-def _quantized_matmul(operands: dict[int, tuple[int, ...]]) -> Rule:
+def _quantized_matmul(step: Step, operands: dict[int, tuple[int, ...]]) -> Value:
     """`operands` maps each operand's position to those of its scale and zero point."""
-
-    def apply(step: Step) -> Value:
-        for operand, settings in operands.items():
-            if step[operand].axis is not None and any(
-                sizes.product(value.dims) != 1 for position in settings if (value := step.get(position))
-            ):
-                raise Doubt("has a scale for each place in the batch")
-        return _matrix_product(step, *operands)
-
-    return Rule(apply)
+    for operand, settings in operands.items():
+        if step[operand].axis is not None and any(
+            sizes.product(value.dims) != 1 for position in settings if (value := step.get(position))
+        ):
+            raise Doubt("has a scale for each place in the batch")
+    return _matrix_product(step, *operands)
 
 
 def _matmul_bits(step: Step) -> Value:
@@ -148,21 +144,18 @@ def _matmul_bits(step: Step) -> Value:
     return step[0].with_size(axis, step.attribute("N"))
 
 
-def _gemm(right: int, bias: int) -> Rule:
-    def apply(step: Step) -> Value:
-        a, b = step[0], step[right]
-        step.rows_only_in(0, right, bias)
-        kept_a, kept_b = int(bool(step.attribute("transA"))), int(not step.attribute("transB"))
-        a.non_row_axes([1 - kept_a])
-        b.non_row_axes([1 - kept_b])
-        result = step.first_with_rows([0, right]).reshaped([a.dims[kept_a], b.dims[kept_b]])
-        if addend := step.get(bias):
-            axis = -1 if result.axis is None else result.axis - 2 + len(addend.dims)
-            if addend.axis is not None or (axis >= 0 and addend.dims[axis] != 1):
-                step.aligned(bias, axis, result)
-        return result
-
-    return Rule(apply)
+def _gemm(step: Step, right: int = 1, bias: int = 2) -> Value:
+    a, b = step[0], step[right]
+    step.rows_only_in(0, right, bias)
+    kept_a, kept_b = int(bool(step.attribute("transA"))), int(not step.attribute("transB"))
+    a.non_row_axes([1 - kept_a])
+    b.non_row_axes([1 - kept_b])
+    result = step.first_with_rows([0, right]).reshaped([a.dims[kept_a], b.dims[kept_b]])
+    if addend := step.get(bias):
+        axis = -1 if result.axis is None else result.axis - 2 + len(addend.dims)
+        if addend.axis is not None or (axis >= 0 and addend.dims[axis] != 1):
+            step.aligned(bias, axis, result)
+    return result
 
 
 def _einsum(step: Step) -> Value:
@@ -233,14 +226,14 @@ RULES = {
     **values.named("ArgMax ArgMin", Rule(_arg_extreme)),
     "TopK": Rule(_top_k, rows=(0,)),
     "MatMul": Rule(_matmul),
-    "MatMulInteger": _quantized_matmul({0: (2,), 1: (3,)}),
-    "QLinearMatMul": _quantized_matmul({0: (1, 2, 6, 7), 3: (4, 5, 6, 7)}),
-    "Gemm": _gemm(1, 2),
+    "MatMulInteger": Rule(lambda step: _quantized_matmul(step, {0: (2,), 1: (3,)})),
+    "QLinearMatMul": Rule(lambda step: _quantized_matmul(step, {0: (1, 2, 6, 7), 3: (4, 5, 6, 7)})),
+    "Gemm": Rule(_gemm),
     "Einsum": Rule(_einsum),
     "Det": Rule(lambda step: _reduced(step[0], [-2, -1], keep=False)),
     f"{MICROSOFT}.FusedMatMul": Rule(_matmul),
-    f"{MICROSOFT}.FusedGemm": _gemm(1, 2),
-    f"{MICROSOFT}.QGemm": _gemm(3, 6),
+    f"{MICROSOFT}.FusedGemm": Rule(_gemm),
+    f"{MICROSOFT}.QGemm": Rule(lambda step: _gemm(step, right=3, bias=6)),
     f"{MICROSOFT}.MatMulNBits": Rule(_matmul_bits, rows=(0,)),
     f"{MICROSOFT}.CDist": Rule(_pairwise_distances),
 }

@@ -38,12 +38,9 @@ def _windows(
     return result
 
 
-def _convolution(weights: int, rows: Sequence[int] = (0,)) -> Rule:
-    def apply(step: Step) -> Value:
-        source, (channels, _, *kernel) = leading(step, rows), step[weights].dims
-        return source.reshaped([source.dims[0], channels, *_windows(step, source.dims[2:], kernel)])
-
-    return Rule(apply)
+def _convolution(step: Step, weights: int = 1, rows: Sequence[int] = (0,)) -> Value:
+    source, (channels, _, *kernel) = leading(step, rows), step[weights].dims
+    return source.reshaped([source.dims[0], channels, *_windows(step, source.dims[2:], kernel)])
 
 
 def _transposed_convolution(step: Step) -> Value:
@@ -85,10 +82,10 @@ def _columns_to_image(step: Step) -> Value:
 
 
 RULES = {
-    **named("Conv ConvInteger", _convolution(1)),
-    "QLinearConv": _convolution(3),
-    "DeformConv": _convolution(1, rows=(0, 2, 4)),
-    f"{MICROSOFT}.FusedConv": _convolution(1, rows=(0, 3)),
+    **named("Conv ConvInteger", Rule(_convolution)),
+    "QLinearConv": Rule(lambda step: _convolution(step, weights=3)),
+    "DeformConv": Rule(lambda step: _convolution(step, rows=(0, 2, 4))),
+    f"{MICROSOFT}.FusedConv": Rule(lambda step: _convolution(step, rows=(0, 3))),
     "ConvTranspose": Rule(_transposed_convolution),
     **named("AveragePool GlobalAveragePool GlobalLpPool GlobalMaxPool LpPool MaxPool", Rule(_pool)),
     **named("QLinearAveragePool QLinearGlobalAveragePool", Rule(_pool), MICROSOFT),
