@@ -84,9 +84,6 @@ def _name(entry: object) -> str:
 def _from_records(records: list[dict[Any, Any]]) -> list[str] | dict[int, str]:
     """Objects such as COCO's {"id": 1, "name": "person"} are the rows of a table."""
     keys = list(dict.fromkeys(key for record in records for key in record))
-    rows = [Row(n, [_cell(record.get(key)) for key in keys]) for n, record in enumerate(records, 1)]
+    values = ([record.get(key) for key in keys] for record in records)
+    rows = [Row(n, ["" if value is None else str(value) for value in row]) for n, row in enumerate(values, 1)]
     return from_table([str(key) for key in keys], rows)
-
-
-def _cell(value: object) -> str:
-    return "" if value is None else str(value)

@@ -81,7 +81,7 @@ class BatchTrials:
         choices = [floats, *([name] for name in floats if len(floats) > 1)] if floats else []
         for label, values in _NOT_FINITE.items():
             for names in choices:
-                neighbour = row | {name: _repeating(values, row[name]) for name in names}
+                neighbour = row | {n: np.resize(values, row[n].shape).astype(row[n].dtype) for n in names}
                 with contextlib.suppress(ExecutionError, TimeoutError):
                     if fault := self._alternating(neighbour, row, expected, f"a row of {label}"):
                         return fault
@@ -151,10 +151,6 @@ class BatchTrials:
             plain | {name: _varied(plain[name], scale, top, rng) for name in self.verdict.row_inputs}
             for top in ((limit, 2) if integers and limit > 2 else (limit,))
         ]
-
-
-def _repeating(values: Sequence[float], like: Array) -> Array:
-    return np.tile(np.array(values, like.dtype), like.size)[: like.size].reshape(like.shape)
 
 
 def _varied(like: Array, scale: float, limit: int, rng: np.random.Generator) -> Array:

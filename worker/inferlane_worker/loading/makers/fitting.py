@@ -71,13 +71,9 @@ def resize_then_crop(resized: int | Size, crop: Size, half_to_even: bool = False
 
 def normalised(mean: Levels, std: Levels, scale: float = 1 / 255) -> Keys:
     """The keys for (level * scale - mean) / std."""
-
-    def in_levels(value: Levels) -> Levels:
-        # Rounding keeps a std of exactly one level from coming out just under it.
-        levels: Levels = (np.array(value) / scale).round(9).tolist()
-        return levels
-
-    return {"mean": in_levels(mean), "std": in_levels(std)}
+    # Rounding keeps a std of exactly one level from coming out just under it.
+    mean, std = ((np.array(value) / scale).round(9).tolist() for value in (mean, std))
+    return {"mean": mean, "std": std}
 
 
 def _size_fault(port: Port, config: ImageConfig, rule: Rule | None) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 import stat
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,30 +104,25 @@ def _read(path: Path) -> bytes:
             raise SetupError(f"{path} is a folder; give the path of an .onnx file{example}")
         if not stat.S_ISREG(mode):
             raise SetupError(f"{path} is not a regular file; give the path of an .onnx file")
-        return path.read_bytes()
+        data = path.read_bytes()
     except FileNotFoundError:
         raise SetupError(f"{path} does not exist; check the path") from None
     except OSError as error:
         raise SetupError(
             f"cannot read {path}: {error.strerror}; check the path and its permissions"
         ) from None
-
-
-def _check_not_pointer(path: Path, start: bytes) -> None:
-    if start.startswith(_LFS_POINTER):
+    if data.startswith(_LFS_POINTER):
         raise SetupError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    return data
 
 
 def _parse(path: Path, data: bytes) -> ModelProto:
     if not data:
         raise SetupError(f"{path} is empty; copy or export it again")
-    _check_not_pointer(path, data)
-    try:
+    with suppress(DecodeError):
         proto: ModelProto = ModelProto.FromString(data)
         if proto.graph.output and (proto.opset_import or proto.ir_version < 3):
             return proto
-    except DecodeError:
-        pass
     for offset, magic, kind in _OTHER_FORMATS:
         if data.startswith(magic, offset):
             raise SetupError(f"{path} is {kind}, not an ONNX model; export the model to ONNX")
@@ -162,6 +158,4 @@ def _read_weights(path: Path, location: str) -> bytes:
         raise SetupError(f"{path} keeps its weights in {file}, outside its folder; copy them beside it")
     if not file.is_file():
         raise SetupError(f"{path} keeps its weights in {file}, which is missing; copy that file too")
-    content = _read(file)
-    _check_not_pointer(file, content)
-    return content
+    return _read(file)

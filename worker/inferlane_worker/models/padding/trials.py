@@ -94,7 +94,9 @@ class _Trials:
         for name, fill in others.items():
             for values in self._candidates(row[name], fill, style):
                 outputs = self._try(row | {name: values})
-                if outputs is not None and not any(map(_has_nan, outputs)):
+                if outputs is not None and not any(
+                    a.dtype.kind == "f" and np.isnan(a).any() for a in outputs
+                ):
                     row[name] = values
                     break
         return row
@@ -161,10 +163,6 @@ class _Trials:
             return self._model.run(feed)
         except ExecutionError:
             return None
-
-
-def _has_nan(array: Array) -> bool:
-    return array.dtype.kind == "f" and bool(np.isnan(array).any())
 
 
 def _padded(feed: Feed, axis: int, values: Mapping[str, float], length: int) -> Feed:
