@@ -1,4 +1,4 @@
-"""Results as `send` and `consume` show them: for people, as JSON, and as files."""
+"""What commands print as they go: lines of a report, and results for people, as JSON and as files."""
 
 import sys
 from dataclasses import dataclass
@@ -19,6 +19,12 @@ from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.sizes import describe
 
 _SHOWN_VALUES = 12
+
+
+def print_line(line: str = "", *, silent: bool) -> None:
+    """One line of a report. `silent` is for --json, whose output must hold nothing else."""
+    if not silent:
+        print(printable(line), flush=True)
 
 
 def _jsonable(value: object) -> object:

@@ -59,7 +59,7 @@ def test_files_are_sent_a_row_at_a_time_and_bad_ones_are_named(client, tmp_path)
     np.save(good := tmp_path / "good.npy", normal(5, 8))
     np.save(wide := tmp_path / "wide.npy", normal(1, 9))
     target = Target(client, "mlp")
-    np.testing.assert_array_equal(feeds_for(target, [good]).each, normal(5, 8)[:, None])
+    np.testing.assert_array_equal(feeds_for(target, [good])[0], normal(5, 8)[:, None])
     with pytest.raises(SetupError, match=r"wide\.npy: .*make axis 1 of size 8"):
         feeds_for(target, [good, wide])
     with pytest.raises(SetupError, match=r"absent\.npy"):

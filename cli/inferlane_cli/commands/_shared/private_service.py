@@ -28,11 +28,10 @@ def private_service(
             try:
                 while not _is_ready(client, model, processes):
                     if service.poll() is not None:
-                        raise SetupError(
-                            fault.read_text()
-                            if fault.exists()
-                            else f"the service did not start:\n{Path(log.name).read_text(errors='replace')}"
-                        )
+                        if fault.exists():
+                            raise SetupError(fault.read_text())
+                        output = Path(log.name).read_text(errors="replace")
+                        raise SetupError(f"the service did not start:\n{output}")
                     time.sleep(0.02)
                 yield endpoint, client
             finally:

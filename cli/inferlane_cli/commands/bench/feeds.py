@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -22,15 +21,8 @@ _MOST_CHECKING_S = 10.0
 _REFUSALS = (INVALID_INPUT, MODEL_FAILED, TOO_LARGE)
 
 
-@dataclass(frozen=True)
-class Feeds:
-    """Inputs that the model is known to accept."""
-
-    each: list[Any]
-    description: str
-
-
-def feeds_for(target: Target, samples: Sequence[str]) -> Feeds:
+def feeds_for(target: Target, samples: Sequence[str]) -> tuple[list[Any], str]:
+    """Inputs that the model is known to accept, and a description of them."""
     described = target.status()["info"]
     info = msgspec.convert(described, ModelInfo)
     if not samples:
@@ -45,7 +37,7 @@ def feeds_for(target: Target, samples: Sequence[str]) -> Feeds:
             break
     if not feeds:
         raise SetupError("--samples holds no input; name files that have at least one row or frame")
-    return Feeds(feeds, f"{len(feeds)} sample{'s' * (len(feeds) > 1)} in turn")
+    return feeds, f"{len(feeds)} sample{'s' * (len(feeds) > 1)} in turn"
 
 
 def _infer(target: Target, feed: Any) -> list[Array] | str:
@@ -58,7 +50,7 @@ def _infer(target: Target, feed: Any) -> list[Array] | str:
         return error.message
 
 
-def _made_up(target: Target, info: ModelInfo) -> Feeds:
+def _made_up(target: Target, info: ModelInfo) -> tuple[list[Any], str]:
     from inferlane_worker.loading.samples import find_samples
     from inferlane_worker.models.model import ExecutionError
 
@@ -76,7 +68,7 @@ def _made_up(target: Target, info: ModelInfo) -> Feeds:
         cause = f" ({refusals[0]})" if refusals else ""
         raise SetupError(f"no input could be made up for {quoted(info.name)}{cause}; give --samples")
     tensors = ", ".join(f"{name} {describe(dtype_name(a), a.shape)}" for name, a in sample.feed.items())
-    return Feeds([sample.feed], f"made-up {tensors}")
+    return [sample.feed], f"made-up {tensors}"
 
 
 def _with_one_row(info: ModelInfo) -> list[Port]:

@@ -13,7 +13,7 @@ from inferlane_cli.commands.bench.feeds import feeds_for
 from inferlane_cli.commands.bench.sweep import ON_TIME, Step, highest_rate, summarize, sweep
 from inferlane_cli.commands.bench.target import Target
 from inferlane_cli.output.plotting import latency_plot
-from inferlane_cli.output.report_lines import print_line
+from inferlane_cli.output.printing import print_line
 from inferlane_schemas.errors import DEADLINE_EXCEEDED
 
 _HEADINGS = ("offered/s", "answered/s", "p50 ms", "p90 ms", "p99 ms", "on time", "batch", "sent late ms")
@@ -32,18 +32,18 @@ def run_bench(
 
     def measure(rate: float) -> Step:
         before = target.status()
-        measurement = load.offer(target, feeds.each, load.schedule(rate, seconds), deadline_ms)
+        measurement = load.offer(target, feeds, load.schedule(rate, seconds), deadline_ms)
         after = target.status()
         rows, batches = (after[key] - before[key] for key in ("batch_rows", "batches"))
         return summarize(rate, measurement, deadline_ms, rows / batches if batches > 0 else None)
 
-    feeds = feeds_for(target, samples)
+    feeds, description = feeds_for(target, samples)
     # The generator's own pauses would count as latency, so shorten garbage collections and GIL waits.
     gc.freeze()
     sys.setswitchinterval(0.001)
     workers = target.workers()
-    say(f"{target.model}, {workers} worker{'s' * (workers != 1)}, {feeds.description}")
-    capacity = load.capacity(target, feeds.each, seconds)
+    say(f"{target.model}, {workers} worker{'s' * (workers != 1)}, {description}")
+    capacity = load.capacity(target, feeds, seconds)
     say(f"capacity: {_figure(capacity)} requests a second")
     say()
     say(_row(_HEADINGS, deadline_ms))

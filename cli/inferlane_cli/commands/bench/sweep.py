@@ -30,10 +30,6 @@ class Step:
     send_lag_p99_ms: float | None
     failures: dict[str, int]
 
-    @property
-    def meets_deadline(self) -> bool:
-        return self.on_time is not None and self.on_time >= ON_TIME
-
 
 def summarize(
     rate: float, measurement: Measurement, deadline_ms: float | None, mean_batch_rows: float | None
@@ -73,4 +69,5 @@ def sweep(measure: Callable[[float], Step], capacity: float) -> Iterator[Step]:
 
 def highest_rate(steps: Sequence[Step], capacity: float) -> float | None:
     """Rates above capacity never count: the queue would grow for ever, even if a short test went well."""
-    return max((step.rate for step in steps if step.meets_deadline and step.rate <= capacity), default=None)
+    rates = (step.rate for step in steps if (step.on_time or 0) >= ON_TIME and step.rate <= capacity)
+    return max(rates, default=None)

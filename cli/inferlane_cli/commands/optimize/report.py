@@ -14,7 +14,7 @@ from typing import Any
 from inferlane_cli.commands._shared.model_choice import choose
 from inferlane_cli.commands.optimize.judging import Tolerance
 from inferlane_cli.commands.optimize.search import Candidate, Search, best
-from inferlane_cli.output.report_lines import print_line
+from inferlane_cli.output.printing import print_line
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.loading.makers.recipes import find_recipes
