@@ -6,7 +6,7 @@ import socket
 import subprocess
 from contextlib import suppress
 
-from inferlane_cli.supervisor.messages import Instruction, Listening, Report, Start, decode, encode
+from inferlane_cli.supervisor.messages import Instruction, Report, Start, decode, encode
 from inferlane_worker.assignment import Applied, Fault, Health
 
 # A killed process is gone within this time, unless the kernel holds it.
@@ -62,19 +62,6 @@ class ChildProcess:
             self._hung_up = True
         *lines, self._unread = self._unread.split(b"\n")
         return [decode(line, Report) for line in lines]
-
-    def record(self, report: Report, now: float) -> None:
-        match report:
-            case Applied():
-                self.applied = report
-            case Health():
-                self.health = report
-            case Listening():
-                self.health = Health(connected=True)
-            case Fault():
-                self.fault = report
-        if self.health.connected and self.served_since is None:
-            self.served_since = now
 
     def has_ended(self) -> bool:
         """Also checks the exit status, because a process that the child forked may keep the socket open."""

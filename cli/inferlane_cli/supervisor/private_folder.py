@@ -11,7 +11,7 @@ import stat
 import tempfile
 import threading
 import time
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 # An ipc path may have about 100 bytes.
@@ -32,7 +32,7 @@ def _locked(path: Path) -> int:
     return fd
 
 
-class PrivateFolder:
+class PrivateFolder(AbstractContextManager["PrivateFolder"]):
     def __init__(self, parent: str, prefix: str) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
         self._fd: int | None = None
@@ -75,9 +75,6 @@ class PrivateFolder:
         if self._fd is not None:
             os.close(self._fd)
             self._fd = None
-
-    def __enter__(self) -> "PrivateFolder":
-        return self
 
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self.path, ignore_errors=True)

@@ -31,7 +31,7 @@ from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Repo
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.polling import Waiter, Wakeup
-from inferlane_worker.assignment import Applied, Done, Loaded, Quit, WorkerAssignment
+from inferlane_worker.assignment import Applied, Done, Fault, Health, Loaded, Quit, WorkerAssignment
 
 log = logging.getLogger("inferlane.serve")
 
@@ -305,18 +305,25 @@ class Supervisor:
             process.fail(f"{names} did not load within {LONGEST_LOAD_S:g} s")
 
     def _on_report(self, child: Child, process: ChildProcess, report: Report, now: float) -> None:
-        process.record(report, now)
         match report:
             case Applied():
+                process.applied = report
                 child.loaded |= report.loaded
                 child.loaded = {name: child.loaded[name] for name in child.names if name in child.loaded}
                 for error in report.errors.values() if child.ever_served else ():
                     log.error("%s: %s", child.assignment.name, error)
+            case Health():
+                process.health = report
+            case Fault():
+                process.fault = report
             case Listening() if isinstance(assignment := child.assignment, GatewayAssignment):
+                process.health = Health(connected=True)
                 # A replacement listens on the same ports, even if the system chose them.
                 settings = replace(assignment.settings, **report.addresses)
                 child.assignment = replace(assignment, settings=settings)
         if process.health.connected:
+            if process.served_since is None:
+                process.served_since = now
             child.ever_served, child.failed_starts, child.error = True, 0, None
         self._hooks.on_report(report)
 
