@@ -20,8 +20,7 @@ log = logging.getLogger("inferlane.worker")
 
 
 def _calls_others(child: Child) -> bool:
-    function = child.worker.function if child.worker else None
-    return function is not None and bool(function.spec.node.calls)
+    return bool(child.worker and child.worker.function and child.worker.function.spec.node.calls)
 
 
 class WorkerService(PoolHooks):

@@ -23,12 +23,10 @@ _NOISE_STEPS = 64
 
 def same(expected: Array, got: Array, tolerance: float) -> bool:
     """Equal, or for floats equal within rounding. NaN and infinity must be in the same places."""
-    if expected.shape != got.shape:
-        return False
-    if expected.dtype.kind != "f" or not expected.size:
-        return bool(np.array_equal(expected, got))
     if np.array_equal(expected, got):
         return True
+    if expected.shape != got.shape or expected.dtype.kind != "f":
+        return False
     finite = np.isfinite(expected)
     if not np.array_equal(expected[~finite], got[~finite], equal_nan=True):
         return False

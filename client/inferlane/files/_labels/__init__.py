@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferlane.files._labels.lines import from_lines
-from inferlane.files._labels.objects import from_json, looks_like_json
+from inferlane.files._labels.objects import JSON_START, from_json
 from inferlane.files._labels.tables import from_csv, has_column_header
 from inferlane.files._labels.unparsed import refuse_by_content, refuse_by_suffix
 
@@ -80,7 +80,7 @@ def _parse(path: Path) -> list[str] | dict[int, str]:
     text = path.read_text(encoding="utf-8-sig")
     if "\0" in text:
         raise UnicodeError
-    if suffix == ".json" or looks_like_json(text):
+    if suffix == ".json" or JSON_START.match(text):
         return from_json(text)
     refuse_by_content(text)
     if suffix in (".csv", ".tsv") or has_column_header(text):

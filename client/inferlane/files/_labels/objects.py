@@ -22,13 +22,9 @@ _KEYS = (
     "class_indices",
 )
 # A vocabulary may start with a name such as [PAD], which is not JSON.
-_START = re.compile(r"""\s*(\{\s*["'0-9]|\[\s*["'{\[])""")
+JSON_START = re.compile(r"""\s*(\{\s*["'0-9]|\[\s*["'{\[])""")
 _WORDNET_CODE = re.compile(r"n[0-9]{8}")
 _EXPECTED = 'expected a list of names, or an object such as {"0": "cat"} or {"cat": 0}'
-
-
-def looks_like_json(text: str) -> bool:
-    return bool(_START.match(text))
 
 
 def from_json(text: str) -> list[str] | dict[int, str]:

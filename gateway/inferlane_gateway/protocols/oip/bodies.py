@@ -65,9 +65,6 @@ class RequestBody:
     # For each output that was chosen, whether it goes as binary.
     outputs: dict[str, bool] = field(default_factory=dict)
 
-    def is_binary(self, output: str) -> bool:
-        return self.outputs.get(output, self.parameters.binary_data_output)
-
     def take_feed(self) -> dict[str, Array]:
         """Return the tensors and forget them, so that the body is freed as soon as they have been sent."""
         feed, self.feed = self.feed, {}
@@ -97,7 +94,7 @@ class ResponseBody:
         as_json: list[Array | None] = []
         for name, array in outputs.items():
             tensors.append({"name": name, "datatype": datatype_of(name, array), "shape": array.shape})
-            if is_binary := request.is_binary(name):
+            if is_binary := request.outputs.get(name, request.parameters.binary_data_output):
                 binary.append(bytes_of(name, array))
                 tensors[-1]["parameters"] = {"binary_data_size": len(binary[-1])}
             as_json.append(None if is_binary else array.reshape(-1))

@@ -1,6 +1,6 @@
 """Rules for elementwise operators, reductions and matrix products."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -64,24 +64,20 @@ def _quantize(step: Step) -> Value:
     return unchanged(step)
 
 
-def _along(axes: Callable[[Step], Iterable[int]]) -> Rule:
-    """The rule for an operator that works along these axes of its first input, and keeps its shape."""
-
-    def apply(step: Step) -> Value:
-        step[0].non_row_axes(axes(step))
-        return unchanged(step)
-
-    return Rule(apply)
+def _along(step: Step, axes: Iterable[int]) -> Value:
+    """For an operator that works along these axes of its first input, and keeps its shape."""
+    step[0].non_row_axes(axes)
+    return unchanged(step)
 
 
-def _softmax_axes(step: Step) -> Iterable[int]:
+def _softmax(step: Step) -> Value:
     if step.opset >= 13:
-        return [step.attribute("axis", -1)]
-    return range(step[0].from_front(step.attribute("axis", 1)), len(step[0].dims))
+        return _along(step, [step.attribute("axis", -1)])
+    return _along(step, range(step[0].from_front(step.attribute("axis", 1)), len(step[0].dims)))
 
 
-def _mean_variance_axes(step: Step) -> Iterable[int]:
-    return step.attribute("axes", [0, 2, 3]) or range(len(step[0].dims))
+def _mean_variance(step: Step) -> Value:
+    return _along(step, step.attribute("axes", [0, 2, 3]) or range(len(step[0].dims)))
 
 
 def _layer_normalization(step: Step) -> list[Value]:
@@ -214,11 +210,11 @@ RULES = {
     "Dropout": Rule(lambda step: [unchanged(step)] * 2),
     **values.named("QuantizeLinear DequantizeLinear", Rule(_quantize)),
     **values.named("QuantizeLinear DequantizeLinear", Rule(_quantize), MICROSOFT),
-    **values.named("Softmax LogSoftmax Hardmax", _along(_softmax_axes)),
-    "LpNormalization": _along(lambda step: [step.attribute("axis", -1)]),
-    "MeanVarianceNormalization": _along(_mean_variance_axes),
-    **values.named("CumSum CumProd", _along(lambda step: step.integers(1) or [0])),
-    "Trilu": _along(lambda _: [-2, -1]),
+    **values.named("Softmax LogSoftmax Hardmax", Rule(_softmax)),
+    "LpNormalization": Rule(lambda step: _along(step, [step.attribute("axis", -1)])),
+    "MeanVarianceNormalization": Rule(_mean_variance),
+    **values.named("CumSum CumProd", Rule(lambda step: _along(step, step.integers(1) or [0]))),
+    "Trilu": Rule(lambda step: _along(step, [-2, -1])),
     **values.named(
         "LayerNormalization RMSNormalization SimplifiedLayerNormalization",
         Rule(_layer_normalization, rows=(0,)),

@@ -16,6 +16,10 @@ def as_size(item: Item) -> Size:
     return item if sizes.is_size(item) else sizes.fresh()
 
 
+def _of_size_one(shape: Sequence[Size]) -> frozenset[int]:
+    return frozenset(axis for axis, size in enumerate(shape) if size == 1)
+
+
 def _shape(step: Step) -> Value:
     return Value.of_items(list(step[0].dims[step.attribute("start", 0) : step.attribute("end")]))
 
@@ -92,7 +96,7 @@ def _squeeze(step: Step) -> Value:
             raise Doubt("removes the row axis when there is one row")
         if not all(isinstance(size, int) for size in source.dims):
             raise Doubt(values.UNFOLLOWED)
-        axes = [axis for axis, size in enumerate(source.dims) if size == 1]
+        axes = list(_of_size_one(source.dims))
     gone = source.non_row_axes(axes)
     return source.reshaped(size for axis, size in enumerate(source.dims) if axis not in gone)
 
@@ -183,9 +187,7 @@ def _tile(step: Step) -> Value:
     source, repeats = step[0], [as_size(item) for item in step.vector(1) or []]
     source.non_row_axes([axis for axis, times in enumerate(repeats) if times != 1])
     shape = tuple(sizes.product(pair) for pair in zip(source.dims, repeats, strict=True))
-    return Value(
-        shape, source.outer, repeated=frozenset(i for i, size in enumerate(source.dims) if size == 1)
-    )
+    return Value(shape, source.outer, repeated=_of_size_one(source.dims))
 
 
 def _expand(step: Step) -> Value:
@@ -202,9 +204,7 @@ def _expand(step: Step) -> Value:
         elif sizes.counts_rows(new) and old not in (1, new):
             old = step.aligned(0, axis - rank + len(source.dims), Value((new,))).dims[axis - rank]
         shape.append(old if sizes.counts_rows(old) else sizes.broadcast(old, new))
-    return Value(
-        tuple(shape), source.outer, repeated=frozenset(i for i, size in enumerate(have) if size == 1)
-    )
+    return Value(tuple(shape), source.outer, repeated=_of_size_one(have))
 
 
 def _constant_of_shape(step: Step) -> Value:
