@@ -75,10 +75,6 @@ class ChildProcess:
             elif now - self._seen_running_at > _SUSPENDED_FOR_S:
                 self.kill()
 
-    def fail(self, why: str) -> None:
-        self.fault = Fault(why)
-        self.kill()
-
     def terminate(self) -> None:
         self._process.terminate()
 

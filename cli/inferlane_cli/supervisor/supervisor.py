@@ -302,7 +302,8 @@ class Supervisor:
         has_time_limit = child.ever_served or child.is_trial
         if has_time_limit and not process.applied and now - process.started > LONGEST_LOAD_S:
             names = ", ".join(map(quoted, child.names)) or child.assignment.name
-            process.fail(f"{names} did not load within {LONGEST_LOAD_S:g} s")
+            process.fault = Fault(f"{names} did not load within {LONGEST_LOAD_S:g} s")
+            process.kill()
 
     def _on_report(self, child: Child, process: ChildProcess, report: Report, now: float) -> None:
         match report:
