@@ -11,6 +11,7 @@ from onnx import numpy_helper
 from PIL import Image
 
 from inferlane.files import read_inputs
+from inferlane_cli.commands.send.sending import parse_shape
 from tests.support.fixtures import PATIENT
 from tests.support.graphs import normal, parse
 from tests.support.images import distance, noise
@@ -291,3 +292,10 @@ def test_a_long_job_shows_progress_even_while_it_waits_and_reads_only_a_little_a
 
     assert process.wait(60) == 0
     assert len((tmp_path / "out").read_text().splitlines()) == 2000
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"), [("1,x,3", [1, "x", 3]), ("Nx3x8", ["N", 3, 8]), ("[-1, 2]", [-1, 2]), ("7", [7])]
+)
+def test_a_shape_keeps_every_axis(text, shape):
+    assert parse_shape(text) == shape

@@ -30,11 +30,12 @@ def parse_shape(text: str | None) -> list[int | str] | None:
     if text is None:
         return None
     compact = re.sub(r"[\s\[\]()]", "", text)
-    if not re.fullmatch(f"{_AXIS}([,x]{_AXIS})*", compact):
+    axes = compact.split("," if "," in compact else "x")
+    if not all(re.fullmatch(_AXIS, axis) for axis in axes):
         raise SetupError(
             f"--shape {quoted(text)} is not a shape; write it as 1,3,224,224, with N for a free axis"
         )
-    return [axis if axis.isalpha() else int(axis) for axis in re.split("[,x]", compact) if axis]
+    return [axis if axis.isalpha() else int(axis) for axis in axes]
 
 
 def parse_size(text: str | None) -> tuple[int, int] | None:
