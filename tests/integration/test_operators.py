@@ -1,10 +1,12 @@
 """ONNX's operator cases through the loader, the graph analysis and a running service.
 
-A sample runs, or every case under `make test-operators`. The tests share a file because ONNX takes seconds
-to generate the cases, in each process that needs them.
+A sample runs, or every case under `make test-operators`.
 """
 
 import contextlib
+import fcntl
+import os
+import pickle
 
 import pytest
 
@@ -20,9 +22,22 @@ MODELS_A_SERVICE = 200
 COPIES = 5
 
 
+@pytest.fixture(scope="module")
+def chosen(tmp_path_factory):
+    """ONNX takes seconds to generate the cases, so the first of xdist's processes does it for all."""
+    if "PYTEST_XDIST_WORKER" not in os.environ:
+        return chosen_cases(SAMPLE)
+    with (tmp_path_factory.getbasetemp().parent / "operator-cases").open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if not (pickled := file.read()):
+            file.write(pickled := pickle.dumps(chosen_cases(SAMPLE)))
+    return pickle.loads(pickled)
+
+
 @pytest.mark.timeout(1800)
-def test_what_bare_onnxruntime_passes_passes_through_the_service(tmp_path, subtests):
-    cases = [case for case in chosen_cases(SAMPLE) if case.has_only_tensors and case.passes_bare()]
+def test_what_bare_onnxruntime_passes_passes_through_the_service(chosen, tmp_path, subtests):
+    cases = [case for case in chosen if case.has_only_tensors and case.passes_bare()]
     assert len(cases) > SAMPLE / 2
     for start in range(0, len(cases), MODELS_A_SERVICE):
         group = cases[start : start + MODELS_A_SERVICE]
@@ -35,9 +50,9 @@ def test_what_bare_onnxruntime_passes_passes_through_the_service(tmp_path, subte
                     assert all(case.matches(future.result()) for future in futures)
 
 
-def test_what_cannot_travel_is_refused_at_load_by_name(tmp_path):
+def test_what_cannot_travel_is_refused_at_load_by_name(chosen, tmp_path):
     refused = 0
-    for case in chosen_cases(SAMPLE):
+    for case in chosen:
         if odd := case.unservable_ports():
             with pytest.raises(SetupError) as refusal:
                 load(case.model, tmp_path)
@@ -56,8 +71,8 @@ def check_rows(model, case):
 
 
 @pytest.mark.timeout(900)
-def test_operator_cases_load_and_are_judged_soundly(tmp_path, subtests):
-    cases = [case for case in chosen_cases(SAMPLE) if case.has_only_tensors and case.passes_bare()]
+def test_operator_cases_load_and_are_judged_soundly(chosen, tmp_path, subtests):
+    cases = [case for case in chosen if case.has_only_tensors and case.passes_bare()]
     batched = 0
     for case in cases:
         with subtests.test(case.name):
