@@ -30,10 +30,12 @@ ANY_ADDRESSES = ["--bind", ANY_PORT, "--metrics", "127.0.0.1:0"]
 
 def until(condition, timeout_s=30.0, what=None):
     """Wait for a condition, and return its value."""
-    deadline = time.monotonic() + timeout_s
+    started = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, what() if what else f"{condition} did not come true"
-        time.sleep(0.01)
+        waited_s = time.monotonic() - started
+        assert waited_s < timeout_s, what() if what else f"{condition} did not come true"
+        # Most conditions ask a service, which takes CPU time from the work that they wait for.
+        time.sleep(min(0.01 + waited_s / 20, 0.05))
     return value
 
 
