@@ -38,7 +38,7 @@ def test_3000_requests_through_two_workers_reach_producer_and_consumer(tmp_path,
     inputs = rows(3000)
     np.save(tmp_path / "inputs.npy", inputs)
     with (
-        serve(save(mlp(), tmp_path, "mlp"), workers=2) as service,
+        serve(save(mlp(), tmp_path, "mlp"), workers=2, fresh=True) as service,
         script(KEEP + CONSUMER, service.endpoint, tmp_path / "consumed") as consumer,
     ):
         consumer.expect("subscribed")

@@ -26,7 +26,7 @@ def service(tmp_path_factory):
         "digits": onnx.load(DIGITS),
     }
     config = models.configure(tmp_path_factory.mktemp("service"), served, broker=PATIENT)
-    with serve(config, workers=2) as service:
+    with serve(config, workers=2, fresh=True) as service:
         yield service
 
 

@@ -1,11 +1,13 @@
 """Starts `inferlane` commands as forks of a process that has already imported them.
 
 Imports are most of what a short-lived command costs, and the tests start several hundred. A forked command is
-still a process of its own, and its workers start as they always do. A test gets a new interpreter instead if
-it passes options to Popen, changes the environment or wraps the command. So do the benchmarks.
+still a process of its own, and so is each of its workers, which `forked_workers.py` forks on Linux. A test
+gets new interpreters throughout if it passes `fresh=True` or options to Popen, changes the environment or
+wraps the command. So do the benchmarks.
 """
 
 import atexit
+import gc
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -13,6 +15,9 @@ import runpy
 import signal
 import subprocess
 import sys
+from itertools import dropwhile
+
+from tests.support import forked_workers
 
 _PRELOADED = [
     "inferlane",
@@ -21,6 +26,9 @@ _PRELOADED = [
     "inferlane_cli.services.serve",
     "inferlane_cli.services.worker",
     "inferlane_cli.commands.status",
+    "inferlane_worker.io.process",
+    "inferlane_worker.running.loaded_models",
+    "tests.support.forked",
 ]
 _context = multiprocessing.get_context("forkserver")
 # That of the fork server. Modules may have read it while they were imported.
@@ -38,10 +46,10 @@ def start_server():
     multiprocessing.forkserver.ensure_running()
 
 
-def popen(command, stdout, stderr, **options):
+def popen(command, stdout, stderr, fresh=False, **options):
     """Start a command with a pipe as its standard input, and its output appended to files at these paths."""
     is_plain = command[0] == sys.executable and command[1] in ("-m", "-P") and not options
-    if is_plain and _environment == _present_environment():
+    if is_plain and not fresh and _environment == _present_environment():
         return _Fork(command, stdout, stderr)
     with stdout.open("ab") as out, stderr.open("ab") as errors:
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=out, stderr=errors, **options)
@@ -53,9 +61,12 @@ def _run(command, stdin, stdout, stderr):
         with path.open("ab") as file:
             os.dup2(file.fileno(), number)
     sys.stdin = os.fdopen(0, closefd=False)
-    _, flag, *sys.argv = command
+    gc.freeze()
+    if sys.platform == "linux" and {"serve", "worker"} & set(command):
+        command = forked_workers.split() or command
+    sys.argv = list(dropwhile(lambda word: word in ("-P", "-m"), command[1:]))
     try:
-        (runpy.run_module if flag == "-m" else runpy.run_path)(sys.argv[0], run_name="__main__")
+        (runpy.run_module if "-m" in command[1:3] else runpy.run_path)(sys.argv[0], run_name="__main__")
     finally:
         atexit._run_exitfuncs()
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import psutil
 import zmq
 
 from inferlane import AsyncClient
 from inferlane_gateway.server import serving
 from inferlane_schemas.config.tables import GatewayConfig
 from tests.support import graphs
+from tests.support.forked_workers import children
 from tests.support.service import ANY_PORT, serve
 
 OIP = ("--http", "127.0.0.1:0", "--grpc", "127.0.0.1:0")
@@ -128,7 +128,7 @@ class FrigateDetector:
 def gateway_process(service):
     """Cached, since tests poll it. Not for a test that replaces the gateway."""
     workers = service.worker_pids()
-    [process] = (child for child in psutil.Process(service.pid).children() if child.pid not in workers)
+    [process] = (child for child in children(service.pid) if child.pid not in workers)
     return process
 
 

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import psutil
 import pytest
 import zmq
 
 from tests.support import graphs
 from tests.support.fixtures import PATIENT
+from tests.support.forked_workers import children
 from tests.support.gateway import FrigateDetector, detector, serve_with_gateway
 from tests.support.models import configure
 from tests.support.rig import Rig
@@ -131,7 +131,7 @@ def test_a_detection_is_withdrawn_although_one_that_came_with_it_is_still_awaite
     service, _ = stoppable
     with FrigateDetector(service.at["frigate"]) as patient:
         [worker] = service.worker_pids()
-        [gateway] = {child.pid for child in psutil.Process(service.pid).children()} - {worker}
+        [gateway] = {child.pid for child in children(service.pid)} - {worker}
         assert patient.ask("batched") == LOADED
         graphs.assert_same(patient.detect(WHITE), SEEN)
         with frozen(worker):
