@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import psutil
 
-from tests.support.forked_workers import children
 from tests.support.graphs import mlp, parse, save
 from tests.support.keys import Keys
 from tests.support.models import affine, rows, write_config
@@ -116,12 +116,12 @@ def test_a_load_that_hangs_holds_up_no_other_change(tmp_path):
         "import pathlib, time\npathlib.Path(__file__).with_name('begun').touch()\ntime.sleep(600)"
     )
     save(affine(), tmp_path, "m")
-    (impatient := tmp_path / "impatient.py").write_text(
+    impatient = (
         "import inferlane_cli.reloading.trial_loads as t; t.PATIENCE_S = 0.1\n"
         "from inferlane_cli.main import main; main()"
     )
     with (
-        serve(edit(tmp_path, {"m": {}}), command=[sys.executable, "-P", str(impatient)]) as service,
+        serve(edit(tmp_path, {"m": {}}), command=[sys.executable, "-c", impatient]) as service,
         service.client() as client,
         steady_load(client, "m") as values,
     ):
@@ -134,7 +134,7 @@ def test_a_load_that_hangs_holds_up_no_other_change(tmp_path):
         save(parse(text, far=np.int64(10**6), table=np.zeros(2, np.float32)), tmp_path, "m")
         assert "fails on inputs that its last version took" in until(lambda: errors(client))["m"]
         edit(tmp_path, {"m": {}})
-        until(lambda: len(children(service.pid)) == 1)
+        until(lambda: len(psutil.Process(service.pid).children()) == 1)
 
 
 def test_a_bad_edit_is_refused_whole_and_a_change_that_needs_a_restart_says_so(tmp_path):
