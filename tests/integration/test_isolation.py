@@ -5,6 +5,7 @@ import resource
 import shutil
 import signal
 import socket
+import time
 from contextlib import ExitStack
 
 import numpy as np
@@ -85,12 +86,15 @@ def test_a_worker_stuck_inside_the_runtime_leaves_once_it_is_replaced(tmp_path):
 def test_a_model_answers_while_another_s_run_goes_on_and_after_that_has_timed_out(rig):
     models = {"puppet": (affine(), {"run_timeout_s": 2}), "quick": affine()}
     with rig.serve(models) as service, service.client() as client, rig.blocker() as held:
-        stuck = client.submit("puppet", held)
+        submitted, stuck = time.monotonic(), client.submit("puppet", held)
         pid = rig.runner_of(held)
         assert_answers(client.map("quick", inputs := requests(20)), run_affine, inputs)
         assert not stuck.done() and stuck.cancel()
         while is_running(pid):
             assert_outputs(client.infer("quick", x := request()), run_affine({"x": x}))
+            # The pauses end before the timeout, so that requests are under way while the worker is replaced.
+            if time.monotonic() < submitted + 1.8:
+                time.sleep(0.02)
         assert_outputs(client.infer("puppet", x), run_affine({"x": x}))
         assert service.metric("inferlane_redeliveries_total") == 0
 
