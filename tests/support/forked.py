@@ -37,6 +37,8 @@ _PRELOADED = [
     "inferlane_worker.io.process",
     "inferlane_worker.running.loaded_models",
     "tests.support.forked",
+    # Typer imports this as each command starts. The server passes over a module that does not exist.
+    "typer._adapters",
 ]
 _context = multiprocessing.get_context("forkserver")
 # That of the fork server. Modules may have read it while they were imported.
