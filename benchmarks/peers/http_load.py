@@ -72,13 +72,21 @@ class HttpLoad:
         if shared:
             _write_list(folder / "payloads", (item.tobytes() for item in work.items))
 
+    values_of = staticmethod(answer_of)
+
     def run(self, connections: int, seconds: float, schedule: np.ndarray | None = None) -> Trace:
         """Without a schedule, each connection keeps one request in flight."""
+        return self._generate(connections, seconds, schedule, [])
+
+    def _generate(
+        self, connections: int, seconds: float, schedule: np.ndarray | None, fds: list[int]
+    ) -> Trace:
         folder, count = self._folder, len(self._work.items)
         (folder / "schedule").write_bytes(b"" if schedule is None else schedule.tobytes())
+        (folder / "greeted").write_bytes(np.array(fds, np.intc).tobytes())
         arguments = map(str, [self._port, connections, seconds, *self._shared])
-        subprocess.run([load_generator(), *arguments], cwd=folder, check=True)
+        subprocess.run([load_generator(), *arguments], cwd=folder, check=True, pass_fds=fds)
         answers = enumerate(_read_list(folder / "answers"))
-        self._work.check(self._side, {index % count: answer_of(data) for index, data in answers if data})
+        self._work.check(self._side, {index % count: self.values_of(data) for index, data in answers if data})
         due, ends, status = np.fromfile(folder / "trace").reshape(-1, 3).T
         return Trace(seconds, due, np.where(status == 200, ends, np.inf))

@@ -1,4 +1,4 @@
-/* A light HTTP/1.1 load generator for loopback: one thread, epoll, and requests made beforehand.
+/* A light load generator for HTTP/1.1 and ZeroMQ on loopback: one thread, epoll, and requests made beforehand.
  *
  *     load PORT CONNECTIONS SECONDS [SHARED_MEMORY]
  *
@@ -9,6 +9,9 @@
  *                    for SECONDS. A request that finds no free connection waits, and stays due at its time.
  *     payloads  in   With SHARED_MEMORY, a list of equal sizes. Connection N copies one into slot N of that
  *                    file before each send, and always sends request N.
+ *     greeted   in   The descriptors, as ints, of connections on which ZeroMQ's handshake is done. If there are
+ *                    any, they are used in place of PORT, and requests are Inferlane's. Each has a `seq` of
+ *                    four bytes, which is overwritten. The status is 200, or 500 for an error.
  *     trace     out  Three doubles a request: when it was due, when it ended, and its status (0: cut off).
  *     answers   out  A list: the last response with status 200 to each request, or nothing.
  */
@@ -34,13 +37,14 @@
 
 typedef struct { char *data; size_t size, room; } Bytes;
 typedef struct { Bytes *items; size_t count; } List;
-typedef struct { int fd, busy, blocked; size_t request, sent, expected; double due; Bytes response; } Connection;
+typedef struct { int fd, busy, blocked; size_t request, sent, expected; uint32_t seq; double due; Bytes response; } Connection;
 
 static List requests, payloads;
 static Bytes *answers;
 static Connection *connections, **idle;
 static size_t idle_count, issued;
-static char *slots;
+static char *slots, **seqs;
+static int *greeted;
 static int port, poller;
 static double origin;
 static FILE *trace;
@@ -60,8 +64,7 @@ static Bytes map_file(const char *path, int sharing) {
     int fd = open(path, O_RDWR);
     need(fd >= 0 && !fstat(fd, &status), path);
     if (!status.st_size) return (Bytes){0};
-    int access = sharing == MAP_SHARED ? PROT_READ | PROT_WRITE : PROT_READ;
-    char *data = mmap(0, status.st_size, access, sharing | MAP_POPULATE, fd, 0);
+    char *data = mmap(0, status.st_size, PROT_READ | PROT_WRITE, sharing | MAP_POPULATE, fd, 0);
     need(data != MAP_FAILED, path);
     return (Bytes){data, status.st_size, 0};
 }
@@ -84,8 +87,8 @@ static void watch(Connection *c, int operation) {
 
 static void dial(Connection *c) {
     struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons(port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
-    c->fd = socket(AF_INET, SOCK_STREAM, 0);
-    need(c->fd >= 0 && !connect(c->fd, (struct sockaddr *)&address, sizeof address), "connect");
+    c->fd = greeted ? greeted[c - connections] : socket(AF_INET, SOCK_STREAM, 0);
+    need(c->fd >= 0 && (greeted || !connect(c->fd, (struct sockaddr *)&address, sizeof address)), "connect");
     setsockopt(c->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     c->blocked = 0;
     watch(c, EPOLL_CTL_ADD);
@@ -98,11 +101,13 @@ static void finish(Connection *c, int status) {
         answers[c->request] = c->response;
         c->response = spare;
     }
-    c->busy = 0;
+    c->busy = c->response.size = 0;
+    c->seq++;
     idle[idle_count++] = c;
 }
 
 static void redial(Connection *c) {
+    need(!greeted, "the broker closed a connection");
     close(c->fd);
     if (c->busy) finish(c, 0);
     dial(c);
@@ -110,6 +115,7 @@ static void redial(Connection *c) {
 
 static void send_more(Connection *c) {
     Bytes *request = &requests.items[c->request];
+    if (greeted) memcpy(seqs[c->request], &(uint32_t){htonl(c->seq)}, 4);
     ssize_t count = send(c->fd, request->data + c->sent, request->size - c->sent, MSG_DONTWAIT | MSG_NOSIGNAL);
     if (count < 0 && errno != EAGAIN) { redial(c); return; }
     if (count > 0) c->sent += count;
@@ -124,7 +130,7 @@ static void start(double due) {
     c->request = slots ? (size_t)(c - connections) : issued % requests.count;
     c->busy = 1;
     c->due = due;
-    c->sent = c->expected = c->response.size = 0;
+    c->sent = c->expected = 0;
     issued++;
     if (slots) {
         Bytes *payload = &payloads.items[c->request % payloads.count];
@@ -133,14 +139,37 @@ static void start(double due) {
     send_more(c);
 }
 
+/* Once whole messages have come, an outcome among them ends the request. Heartbeats are dropped. */
+static void read_parts(Connection *c) {
+    Bytes *in = &c->response;
+    size_t at = 0, size;
+    int status = 0, more = 0;
+    for (; at + 2 <= in->size; at += size) {
+        unsigned char *part = (unsigned char *)in->data + at;
+        size_t head = part[0] & 2 ? 9 : 2;
+        if (at + head > in->size) return;
+        size = 0;
+        for (size_t i = 1; i < head; i++) size = size << 8 | part[i];
+        if ((c->expected = (at += head) + size) > in->size) return;
+        more = part[0] & 1;
+        size_t header = size < 128 ? size : 128;
+        if (!status && memmem(part + head, header, "\xa8" "outcomes", 9))
+            status = memmem(part + head, header, "\xa5" "error", 6) ? 500 : 200;
+    }
+    if (more || at < in->size) return;
+    if (status) finish(c, status);
+    in->size = c->expected = 0;
+}
+
 static void receive(Connection *c) {
     Bytes *in = &c->response;
-    size_t room = (c->expected ? c->expected : in->size) + 4096;
+    size_t room = (c->expected > in->size ? c->expected : in->size) + 4096;
     if (in->room < room) need((in->data = realloc(in->data, in->room = room)) != 0, "realloc");
     ssize_t count = recv(c->fd, in->data + in->size, in->room - in->size, MSG_DONTWAIT);
     if (count < 0 && errno == EAGAIN) return;
-    if (count <= 0 || !c->busy) { redial(c); return; }
+    if (count <= 0 || !(c->busy || greeted)) { redial(c); return; }
     in->size += count;
+    if (greeted) { read_parts(c); return; }
     if (!c->expected) {
         char *end = memmem(in->data, in->size, "\r\n\r\n", 4);
         if (!end) return;
@@ -172,6 +201,12 @@ int main(int argc, char **argv) {
     size_t planned = schedule.size / sizeof(double);
     port = atoi(argv[1]);
     requests = read_list("requests");
+    greeted = (int *)map_file("greeted", MAP_PRIVATE).data;
+    need((seqs = calloc(requests.count, sizeof *seqs)) != 0, "setting up");
+    for (size_t i = 0; greeted && i < requests.count; i++) {
+        need((seqs[i] = memmem(requests.items[i].data, requests.items[i].size, "\xa3" "seq\xce", 5)) != 0, "seq");
+        seqs[i] += 5;
+    }
     if (argc == 5) {
         payloads = read_list("payloads");
         slots = map_file(argv[4], MAP_SHARED).data;

@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.peers.bare import Bare
 from benchmarks.peers.ours import Inferlane
 from benchmarks.peers.rows import CAPACITY, LABELS, PEER_NAMES, Row
-from benchmarks.peers.settings import CALLERS, CPUS, DEADLINE_MS, Goal, Settings, candidates
+from benchmarks.peers.settings import CALLERS, CPUS, DEADLINE_MS, FEW_CALLERS, Goal, Settings, candidates
 from benchmarks.peers.stage import Side, Stage, new_side
 from benchmarks.peers.traces import poisson
 from benchmarks.peers.workloads import workload
@@ -24,6 +24,7 @@ _TRIAL = 0.5
 # The plot's offered loads, as shares of each side's own highest rate.
 _SHARES = (0.05, 0.2, 0.4, 0.6, 0.8, 0.95)
 _GOALS: dict[str, Goal] = {"rate": "rate", "lone_ms": "lone", "on_time": "on time"}
+_GOALS_BY_COUNT: dict[int, Goal] = {1: "lone", FEW_CALLERS: "few"}
 
 
 def in_turn(names: Sequence[str], turn: int) -> Iterator[str]:
@@ -62,6 +63,7 @@ class Measurement:
         scores = {
             "rate": lambda side: side.rate(seconds),
             "callers": lambda side: side.callers(seconds),
+            "few": lambda side: side.connections(seconds, FEW_CALLERS),
             "lone": lambda side: 1000 / side.lone_ms(seconds),
             "on time": lambda side: _on_time_rate(side, offered, seconds, 0),
         }
@@ -75,9 +77,11 @@ class Measurement:
         return self._stage.running(name, self._work, settings)
 
     def _closed_loop(self) -> dict[str, list[float]]:
-        method = self._row.method
-        sides = {name: self._side(name, _GOALS.get(method, "callers")) for name in self._names}
-        actions = {name: partial(getattr(side, method), self._seconds) for name, side in sides.items()}
+        method, count = self._row.method, self._row.count
+        goal = _GOALS.get(method) or _GOALS_BY_COUNT.get(count, "callers")
+        sides = {name: self._side(name, goal) for name in self._names}
+        terms = (self._seconds, count) if count else (self._seconds,)
+        actions = {name: partial(getattr(side, method), *terms) for name, side in sides.items()}
         return take_turns(actions, self._turns)
 
     def _on_time(self) -> dict[str, list[float]]:

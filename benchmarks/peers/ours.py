@@ -1,4 +1,4 @@
-"""Inferlane: `inferlane serve` with its defaults, loaded through the public client, one item a request."""
+"""Inferlane: `inferlane serve` with its defaults, loaded with one item a request."""
 
 import asyncio
 import json
@@ -16,7 +16,8 @@ from benchmarks.peers.http_load import HttpLoad, open_inference
 from benchmarks.peers.processes import HOST, Tree, free_port, listening
 from benchmarks.peers.settings import CALLERS
 from benchmarks.peers.traces import Trace, steady_rate
-from benchmarks.peers.workloads import HEIGHT, WIDTH, Workload
+from benchmarks.peers.workloads import HEIGHT, WIDTH, BenchmarkError, Workload
+from benchmarks.peers.zeromq_load import ZeroMqLoad
 from inferlane import AsyncClient, Client, Frame
 
 Answers = dict[int, dict[str, np.ndarray]]
@@ -131,8 +132,14 @@ class Inferlane:
     def callers(self, seconds: float) -> float:
         return asyncio.run(self._call_in_turn(1, seconds))
 
-    def connections(self, seconds: float) -> float:
+    def clients(self, seconds: float) -> float:
         return asyncio.run(self._call_in_turn(CALLERS, seconds))
+
+    def connections(self, seconds: float, count: int) -> float:
+        trace = ZeroMqLoad(self.name, self.work, self._port, self.tree.folder).run(count, seconds)
+        if failed := np.isinf(trace.ends).sum():
+            raise BenchmarkError(f"{self.name} failed {failed} requests for {self.work.name}")
+        return trace.rate()
 
     def http(self, seconds: float) -> float:
         requests = [open_inference(self._model, item) for item in self.work.items]

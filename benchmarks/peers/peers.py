@@ -108,7 +108,10 @@ class Peer:
     def callers(self, seconds: float) -> float:
         return self._closed_loop(CALLERS, seconds).rate()
 
-    connections = http = callers
+    clients = http = callers
+
+    def connections(self, seconds: float, count: int) -> float:
+        return self._closed_loop(count, seconds).rate()
 
     def lone_ms(self, seconds: float) -> float:
         return self._closed_loop(1, seconds).latency_ms(50)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from benchmarks.peers.settings import CALLERS
+from benchmarks.peers.settings import CALLERS, FEW_CALLERS
 
 BEST_PEER = "the best peer"
 CAPACITY = "capacity"
@@ -17,7 +17,9 @@ LABELS = {
 PEER_NAMES = ("mosec", "triton", "litserve")
 SERVERS = ("inferlane", *PEER_NAMES)
 
-Method = Literal["rate", "callers", "connections", "http", "lone_ms", "on_time", "memory", "start", "curve"]
+Method = Literal[
+    "rate", "callers", "clients", "connections", "http", "lone_ms", "on_time", "memory", "start", "curve"
+]
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Row:
     title: str
     targets: tuple[Target, ...] = ()
     sides: tuple[str, ...] = SERVERS
+    # For the method `connections`: how many.
+    count: int = 0
 
     @property
     def less_is_better(self) -> bool:
@@ -52,10 +56,10 @@ def _small(work: str, title: str, times: float) -> list[Row]:
         Row(work, work, "rate", f"{title}, requests/s", (Target(BEST_PEER, "at least", times),), _ALL),
         Row(f"{work}-callers", work, "callers", f"{title}, {CALLERS} callers, requests/s", (_LEVEL,)),
         Row(
-            f"{work}-connections",
+            f"{work}-clients",
             work,
-            "connections",
-            f"{title}, {CALLERS} connections, requests/s",
+            "clients",
+            f"{title}, {CALLERS} Python clients, requests/s",
             (Target(BEST_PEER),),
         ),
         Row(
@@ -63,10 +67,17 @@ def _small(work: str, title: str, times: float) -> list[Row]:
             work,
             "lone_ms",
             f"{title}, lone request, ms",
-            (Target(BEST_PEER, "at most", 1.5),),
+            (Target(BEST_PEER, "at most", 1.4),),
             _ALL,
         ),
     ]
+
+
+def _connections(count: int, share: float) -> Row:
+    title = f"MLP, {count} connection{'s' * (count > 1)}, requests/s"
+    return Row(
+        f"mlp-{count}", "mlp", "connections", title, (Target("mosec", "at least", share),), count=count
+    )
 
 
 def _large(work: str, title: str, share: float) -> Row:
@@ -74,15 +85,18 @@ def _large(work: str, title: str, share: float) -> Row:
 
 
 ROWS = [
-    *_small("mlp", "MLP", 2.5),
-    *_small("cnn", "Small CNN", 1.8),
+    *_small("mlp", "MLP", 3.0),
+    _connections(1, 1.0),
+    _connections(FEW_CALLERS, 1.2),
+    _connections(CALLERS, 0.85),
+    *_small("cnn", "Small CNN", 2.0),
     Row("cnn-curve", "cnn", "curve", "Small CNN"),
     Row(
         "gateway",
         "cnn",
         "http",
         "Small CNN over HTTP, requests/s",
-        (Target("triton"),),
+        (Target("triton", "at least", 0.6),),
         ("inferlane", "triton"),
     ),
     Row("memory", "cnn", "memory", "Small CNN, two workers, MB", (Target("mosec", "at most"),)),
@@ -98,5 +112,5 @@ ROWS = [
     ),
     _large("mixed", "MiniLM, mixed lengths", 0.9),
     _large("resnet", "ResNet-18", 0.92),
-    Row("frames", "frames", "rate", "1080p NV12, frames/s", (Target(BEST_PEER),), _ALL),
+    Row("frames", "frames", "rate", "1080p NV12, frames/s", (Target(BEST_PEER, "at least", 1.2),), _ALL),
 ]

@@ -6,11 +6,12 @@ from typing import Literal
 from inferlane_worker.devices.names import usable_cpus
 
 CPUS = usable_cpus()
-CALLERS = 256
+CALLERS, FEW_CALLERS = 256, 16
 DEADLINE_MS = 100
 
-# Requests a second at any number of connections, or at CALLERS; a lone request's latency; on-time results.
-Goal = Literal["rate", "callers", "lone", "on time"]
+# Requests a second at any number of connections, at CALLERS or at FEW_CALLERS; a lone request's latency;
+# on-time results.
+Goal = Literal["rate", "callers", "few", "lone", "on time"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ _LONE = {
     "litserve": [Settings(workers=1, front=1, fast_queue=True), Settings(workers=1, front=1)],
     "bare": [Settings(workers=1)],
 }
+# A batch that is full leaves without the wait.
+_FEW = {
+    "mosec": [_batched(size, FEW_CALLERS, **half) for size in (8, 16, 4, 1) for half in ({}, _HALF)],
+    "triton": [Settings(batch=size, front=1, **half) for size in (16, 1) for half in ({}, _HALF)],
+    "litserve": [
+        Settings(batch=size, wait_ms=size // 8, front=1, fast_queue=True, **_HALF) for size in (16, 8)
+    ],
+}
 # The batch sizes worth trying.
 _BATCHES = {"minilm": (4, 16), "mixed": (1, 4), "resnet": (1, 4), "frames": (1, 4)}
 _BARE_BATCHES = {"minilm": (4, 8, 16), "mixed": (4, 8), "resnet": (4, 8), "frames": (4, 8)}
@@ -101,6 +110,8 @@ def candidates(side: str, workload: str, goal: Goal) -> list[Settings]:
     """The likeliest comes first."""
     if goal == "lone":
         return _LONE[side]
+    if goal == "few":
+        return _FEW[side]
     if goal == "on time":
         return _shedding(side)
     found = _heavy(side, workload) if workload in _BATCHES else _LIGHT[side]

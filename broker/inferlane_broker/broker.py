@@ -156,18 +156,18 @@ class Broker:
             self.malformed += 1
             self._outbox.to_client(peer, wire.Refused(Failure(INVALID_INPUT, str(error))))
             return
-        if isinstance(message, wire.Hello):
+        connection = self.connections.by_peer.get(peer)
+        if connection and type(message) is wire.Requests:
+            connection.heard, connection.grace_s = now, 0.0
+            self._on_requests(connection, message, payload, now)
+        elif isinstance(message, wire.Hello):
             self.connections.greet(peer, message.client, now)
-            if message.folded:
-                self._outbox.fold_for(peer)
+            self._outbox.greet(peer, message)
             self._outbox.to_client(peer, self._welcome(now))
-        elif connection := self.connections.by_peer.get(peer):
+        elif connection:
             connection.heard = now
             connection.grace_s = message.grace_s if isinstance(message, Heartbeat) else 0.0
-            if isinstance(message, wire.Requests):
-                self._on_requests(connection, message, payload, now)
-            else:
-                self._on_control(connection, message, payload, now)
+            self._on_control(connection, message, payload, now)
         else:
             if isinstance(message, wire.Close | Goodbye):
                 number = message.stream if isinstance(message, wire.Close) else None
@@ -185,6 +185,7 @@ class Broker:
             joins=self.pipelines.joined,
             windows=self.pipelines.windowed,
             uptime_ms=(now - self._started) * 1000,
+            packed=True,
         )
 
     def _on_requests(
@@ -192,8 +193,7 @@ class Broker:
     ) -> None:
         position = 0
         for run in message.runs:
-            parts = payload[position : position + len(run.tensors)]
-            position += len(run.tensors)
+            parts = payload[position : (position := position + len(run.tensors))]
             lease = None
             if run.lease is not None:
                 lease = Lease(connection.segment, partial(self._outbox.end_lease, connection.peer, run.lease))

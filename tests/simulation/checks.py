@@ -65,6 +65,8 @@ def check_broker(scenario, broker):
     seen["pause"] += bool(broker.admission.paused)
     seen["parked"] += bool(broker.tracker.backpressure.parked)
     seen["held place"] += bool(broker.connections.held)
+    jobs = (job for worker in broker.dispatcher.workers.values() for job in worker.dispatched_jobs.values())
+    seen["merged job"] += any(job.subtasks[0].flow is not job.subtasks[-1].flow for job in jobs)
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
     if broker.admission.total.bytes:
         _check_bounds(scenario, broker)

@@ -13,7 +13,7 @@ from inferlane._producer import packing, stream
 from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
-from inferlane_broker.scheduling import backpressure
+from inferlane_broker.scheduling import backpressure, worker_choice
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
@@ -229,6 +229,8 @@ def simulate(seed, only=None, changing=True):
         (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
         (traversal, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),
+        (codec, "_PACK_BYTES", (-1, 64, 16_384)[seed % 3]),
+        (worker_choice, "_MERGE_S", (0.001, 1.0)[seed % 4 > 0]),
         # Epochs decide where nameless streams go.
         (time, "time_ns", count().__next__),
         (secrets, "token_hex", lambda size: scenario.world.random.randbytes(size).hex()),

@@ -20,7 +20,7 @@ SEEDS = 500
 FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client reset", "broker restart"}
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
 EVENTS |= {"move", "final retry", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
-EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown"}
+EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown", "merged job"}
 EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "side by side"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
@@ -87,11 +87,10 @@ def test_catches_a_client_that_frees_a_slot_before_the_broker_has_released_it(mo
 def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeypatch):
     hand_over = Dispatcher._hand_over
 
-    def without_a_hold(self, task, replica, *terms, **more):
-        hand_over(self, task, replica, *terms, **more)
-        dispatched = next(reversed(replica.worker.dispatched_jobs.values()))
-        if lease := dispatched.lease:
-            dispatched.lease = Lease(lease.segment, bool)
+    def without_a_hold(self, model, job, *terms):
+        hand_over(self, model, job, *terms)
+        if lease := job.lease:
+            job.lease = Lease(lease.segment, bool)
             lease.let_go()
 
     monkeypatch.setattr(Dispatcher, "_hand_over", without_a_hold)

@@ -89,7 +89,7 @@ class Runner(Peer):
                 tensors, parts = function.apply(job, parts, float("inf"))
         except InferenceError as error:
             tensors, parts, failure = (), [], Failure(error.code, error.message)
-        self.say(Answers([Answer(job.id, 0, 1, tensors, failure)], []), parts)
+        self.say(Answers([Answer(job.id, 0, job.count, tensors, failure)], []), parts)
 
     def run(self, only=None):
         """Until nothing is left. The newest job goes first, so that order is never kept by luck."""

@@ -31,6 +31,8 @@ class Waiter:
             self._fds, self._poller = fds, select.poll()
             for fd in fds:
                 self._poller.register(fd, select.POLLIN)
+        if seconds <= 0:
+            return [fd for fd, _ in self._poller.poll(0)]
         started, ready = time.monotonic(), None
         if eager and self._brief:
             until = started + min(seconds, _BRIEF_S)

@@ -9,7 +9,7 @@ import math
 import sys
 from collections.abc import Callable
 from itertools import count
-from typing import cast
+from typing import Any
 
 import zmq
 from zmq.backend import Socket as RawSocket
@@ -26,6 +26,8 @@ _NOBLOCK = int(zmq.NOBLOCK)
 _MORE = int(zmq.NOBLOCK | zmq.SNDMORE)
 _EVENTS = int(zmq.EVENTS)
 _send: Callable[[Socket, Buffer, int, bool], object] = RawSocket.send  # type: ignore[assignment]
+_receive: Callable[[Socket, int, bool], Any] = RawSocket.recv
+_get: Callable[[Socket, int], Any] = RawSocket.get
 # Sending without a copy wakes a helper thread, which pays only for large parts.
 _SEND_COPY_BELOW = 256 << 10
 # Small parts share the socket's read buffer, and would keep all of it alive.
@@ -35,27 +37,46 @@ _RECEIVE_COPY_BELOW = 16 << 10
 _monitor_numbers = count()
 
 
-def send(socket: Socket, parts: Parts) -> None:
-    """Queue a whole message, or raise zmq.ZMQError having queued none of it."""
-    for part in parts[:-1]:
-        _send(socket, part, _MORE, len(part) < _SEND_COPY_BELOW)
-    _send(socket, parts[-1], _NOBLOCK, len(parts[-1]) < _SEND_COPY_BELOW)
+def send(socket: Socket, parts: Parts, peer: bytes | None = None) -> None:
+    """Queue a whole message, or raise zmq.ZMQError having queued none of it. A ROUTER needs the `peer`."""
+    if peer is not None:
+        _send(socket, peer, _MORE, True)
+    last = parts[-1]
+    if len(parts) > 1:
+        for part in parts[:-1]:
+            _send(socket, part, _MORE, len(part) < _SEND_COPY_BELOW)
+    _send(socket, last, _NOBLOCK, len(last) < _SEND_COPY_BELOW)
 
 
 def events(socket: Socket) -> int:
-    return cast(int, socket.get(_EVENTS))
+    """Asking takes two system calls, which is more than receiving a message that is there."""
+    found: int = _get(socket, _EVENTS)
+    return found
 
 
 def readable(socket: Socket) -> bool:
-    return bool(events(socket) & READABLE)
+    return bool(_get(socket, _EVENTS) & READABLE)
+
+
+def next_peer(router: Socket) -> bytes | None:
+    """Who sent a ROUTER's next message, if it has one. `receive` must follow."""
+    try:
+        peer: bytes = _receive(router, _NOBLOCK, True)
+    except zmq.Again:
+        return None
+    return peer
+
+
+def contents(part: zmq.Frame) -> Buffer:
+    return part.bytes if len(part) < _RECEIVE_COPY_BELOW else part.buffer
 
 
 def receive(socket: Socket) -> Parts:
     """The next message of a readable socket."""
     parts: Parts = []
     while True:
-        part = socket.recv(_NOBLOCK, False)
-        parts.append(part.bytes if len(part) < _RECEIVE_COPY_BELOW else part.buffer)
+        part = _receive(socket, _NOBLOCK, False)
+        parts.append(contents(part))
         if not part.more:
             return parts
 

@@ -7,20 +7,22 @@ charged, and a connection with too many of them is given no more outcomes.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from inferlane_broker.capacity.admission import Admission, Usage
-from inferlane_schemas.wire.client import Outcome, Outcomes
-from inferlane_schemas.wire.codec import Parts, encode, folded
+from inferlane_schemas.wire.client import Hello, Outcome, Outcomes
+from inferlane_schemas.wire.codec import Parts, compact, encode
 from inferlane_schemas.wire.common import Message
 
 _OUTCOMES_PER_MESSAGE = 256
 # Each receipt wakes a thread, so a client gets one only after this many bytes.
 RECEIPT_BYTES = 256 << 10
+_PLAIN = (False, False)
 Waiter = Callable[[float], None]
 
 
-class Send(NamedTuple):
+class Send(Struct, gc=False):
     to_worker: bool
     peer: bytes
     parts: Parts
@@ -28,12 +30,12 @@ class Send(NamedTuple):
     receipt: int = 0
 
 
-@dataclass(slots=True)
-class _Turn:
-    """What one client gets in this turn."""
+class _Turn(Struct, gc=False):
+    """What one client gets in this turn: any `full` messages, and then one of the rest."""
 
-    outcomes: list[list[Outcome]]
-    parts: list[Parts]
+    outcomes: list[Outcome]
+    parts: Parts
+    full: list[Send] | None = None
     receipt: int = 0
     released: tuple[int, ...] = ()
     forfeited: tuple[int, ...] = ()
@@ -58,30 +60,33 @@ class Outbox:
         self._backlogs: dict[bytes, _Backlog] = {}
         # For each client, the bytes sent since its last receipt.
         self._uncounted: dict[bytes, int] = {}
-        self._read_folded: set[bytes] = set()
+        # For each client that reads them, whether to pack and to fold its outcomes.
+        self._forms: dict[bytes, tuple[bool, bool]] = {}
 
-    def fold_for(self, peer: bytes) -> None:
-        self._read_folded.add(peer)
+    def greet(self, peer: bytes, hello: Hello) -> None:
+        self._forms[peer] = (hello.packed, hello.folded)
 
     def to_client(self, peer: bytes, message: Message) -> None:
         self._sends.append(Send(False, peer, encode(message)))
 
     def to_worker(self, peer: bytes, message: Message, payload: Parts | None = None) -> None:
-        self._sends.append(Send(True, peer, folded(encode(message, payload or ()))))
+        self._sends.append(Send(True, peer, compact(message, payload or ())))
 
     def _turn(self, peer: bytes) -> _Turn:
         if not (turn := self._turns.get(peer)):
-            turn = self._turns[peer] = _Turn([[]], [[]])
+            turn = self._turns[peer] = _Turn([], [])
         return turn
 
     def outcome(self, peer: bytes, outcome: Outcome, parts: Parts, size: int = 0) -> None:
         """Queue an outcome. `size` bytes are charged until the outcome has left."""
-        turn = self._turn(peer)
-        if len(turn.outcomes[-1]) >= _OUTCOMES_PER_MESSAGE:
-            turn.outcomes.append([])
-            turn.parts.append([])
-        turn.outcomes[-1].append(outcome)
-        turn.parts[-1] += parts
+        if not (turn := self._turns.get(peer)):
+            turn = self._turns[peer] = _Turn([], [])
+        elif len(turn.outcomes) >= _OUTCOMES_PER_MESSAGE:
+            message = encode(Outcomes(turn.outcomes), turn.parts, *self._forms.get(peer, _PLAIN))
+            turn.outcomes, turn.parts, turn.full = [], [], turn.full or []
+            turn.full.append(Send(False, peer, message))
+        turn.outcomes.append(outcome)
+        turn.parts += parts
         size += self._uncounted.get(peer, 0)
         if size >= RECEIPT_BYTES:
             turn.receipt += size
@@ -121,19 +126,18 @@ class Outbox:
     def forget(self, peer: bytes) -> None:
         """The client is gone. What ZeroMQ still holds for it stays charged."""
         self._uncounted.pop(peer, None)
-        self._read_folded.discard(peer)
+        self._forms.pop(peer, None)
         if backlog := self._backlogs.get(peer):
             backlog.waiters.clear()
 
     def take(self) -> list[Send]:
         sends, self._sends = self._sends, []
         for peer, turn in self._turns.items():
-            is_folded = peer in self._read_folded
-            last = encode(Outcomes(turn.outcomes.pop(), turn.released, turn.forfeited), turn.parts.pop())
-            for outcomes, parts in zip(turn.outcomes, turn.parts, strict=True):
-                full = encode(Outcomes(outcomes), parts)
-                sends.append(Send(False, peer, folded(full) if is_folded else full))
-            sends.append(Send(False, peer, folded(last) if is_folded else last, turn.receipt))
+            if turn.full:
+                sends += turn.full
+            packs, folds = self._forms.get(peer, _PLAIN)
+            message = encode(Outcomes(turn.outcomes, turn.released, turn.forfeited), turn.parts, packs, folds)
+            sends.append(Send(False, peer, message, turn.receipt))
         self._turns.clear()
         return sends
 

@@ -5,10 +5,11 @@ from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceE
 from inferlane_schemas.wire import sizes
 from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import Failure, Limits
+from inferlane_schemas.wire.common import Failure, Limits, Signature
 from inferlane_transport.segments import Segment
 
 _MAX_ERROR_CHARACTERS = 4096
+_KEPT_DESCRIPTION_BYTES = 2048
 
 
 def check_position(run: Run, next_seq: int, ordered: bool) -> None:
@@ -23,25 +24,39 @@ def check_position(run: Run, next_seq: int, ordered: bool) -> None:
         raise ProtocolError(f"a run of {run.count} has {len(run.meta)} metadata entries")
 
 
-def check_contents(
-    run: Run, parts: Parts, segment: Segment | None, lease: Lease | None, limits: Limits
-) -> tuple[int, Failure | None]:
-    """The run's payload bytes, or why the run will not reach the model. Fills in parts from shared memory."""
-    if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
-        return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
-    if error := run.error:
-        if error.code not in CODES:
-            return 0, Failure(INVALID_INPUT, f"{quoted(error.code)} is not an error code")
-        return 0, Failure(error.code, error.message[:_MAX_ERROR_CHARACTERS])
-    if run.skip:
-        return 0, None
-    try:
-        if run.offsets is not None:
-            _read_shared(run, parts, segment, limits, copy=lease is None)
-        size = sizes.check_run(run.tensors, run.count, parts, limits)
-        return size + sizes.description_bytes(run.tensors), None
-    except InferenceError as fault:
-        return 0, Failure(fault.code, fault.message)
+class ContentChecks:
+    """One stream's checks. Most runs are like the one before, and then only their sizes are compared."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        # The last run that passed: its signature, count and parts' lengths; and the bytes that it came to.
+        self._passed: tuple[Signature, int, list[int]] | None = None
+        self._size = 0
+
+    def check(
+        self, run: Run, parts: Parts, segment: Segment | None, lease: Lease | None
+    ) -> tuple[int, Failure | None]:
+        """The run's bytes, or why the run will not reach the model. Fills in parts from shared memory."""
+        limits = self._limits
+        if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
+            return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
+        if error := run.error:
+            if error.code not in CODES:
+                return 0, Failure(INVALID_INPUT, f"{quoted(error.code)} is not an error code")
+            return 0, Failure(error.code, error.message[:_MAX_ERROR_CHARACTERS])
+        if run.skip:
+            return 0, None
+        try:
+            if run.offsets is not None:
+                _read_shared(run, parts, segment, limits, copy=lease is None)
+            if (outline := (run.tensors, run.count, [*map(len, parts)])) != self._passed:
+                size = sizes.check_run(run.tensors, run.count, parts, limits)
+                self._size = size + (described := sizes.description_bytes(run.tensors))
+                # An idle stream is charged for nothing, so it must not keep a long description.
+                self._passed = outline if described <= _KEPT_DESCRIPTION_BYTES else None
+        except InferenceError as fault:
+            return 0, Failure(fault.code, fault.message)
+        return self._size, None
 
 
 def _read_shared(run: Run, parts: Parts, segment: Segment | None, limits: Limits, copy: bool) -> None:

@@ -19,10 +19,10 @@ from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.overflow import Backlog
-from inferlane_broker.clients.run_checks import check_contents, check_position
+from inferlane_broker.clients.run_checks import ContentChecks, check_position
 from inferlane_broker.counters import OK, RequestCounts
 from inferlane_broker.outcomes.delivery import Delivery
-from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, PendingOutcome, meta_bytes, pending_outcome
+from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES, meta_bytes, pending_outcome
 from inferlane_broker.pipelines.inlets.sender import Sender
 from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.task import Flow, Readers, State, Task
@@ -41,6 +41,8 @@ _CANCELLED = Failure(errors.DROPPED, "cancelled by its sender")
 _EXPIRED = Failure(errors.DEADLINE_EXCEEDED, "its sender stopped waiting for it")
 # This many failed requests may wait for their turn in a stream although the broker is full.
 _MAX_WAITING_ERRORS = 16
+# Larger results always have room reserved, so that they are not computed for a reader who has stopped.
+_COVERED_BYTES = 1024
 
 
 class Stream:
@@ -63,6 +65,7 @@ class Stream:
         self.next_seq = opening.seq
         self.ending = False
         self._limits = limits
+        self._contents = ContentChecks(limits)
         self._admission = admission
         self._tracker = tracker
         self._outbox = outbox
@@ -101,10 +104,11 @@ class Stream:
             self._end(now)
             return
         count, admission = run.count, self._admission
-        size, failure = check_contents(run, parts, segment, lease, self._limits)
+        size, failure = self._contents.check(run, parts, segment, lease)
         if not (failure or run.skip) and (failure := self.refusal(now)):
             size = 0
-        size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES
+        covered = size // count if size < _COVERED_BYTES * count else _COVERED_BYTES
+        size += meta_bytes(run.meta) + RUN_OVERHEAD_BYTES if run.meta else RUN_OVERHEAD_BYTES
         if self._sender and not admission.has_room(self.usage, count, size):
             self._sender.give_up_waiting(partial(admission.is_overrun, self.usage), now)
         if not admission.admits(self, count, size):
@@ -117,11 +121,23 @@ class Stream:
                 self.pause(run.seq)
                 return
         self.next_seq = run.seq + count
-        self.delivery.expect(self.next_seq, now)
+        if self.delivery.named:
+            self.delivery.expect(self.next_seq, now)
         unit_bytes = -(-size // count)
         deadline = math.inf if run.ttl_ms is None else now + run.ttl_ms / 1000
-        head = (self, self.flow, run.seq, count, run.tensors, parts, run.meta)
-        task = Task(*head, unit_bytes, run.priority, now, deadline)
+        task = Task(
+            self,
+            self.flow,
+            run.seq,
+            count,
+            run.tensors,
+            parts,
+            run.meta,
+            unit_bytes,
+            run.priority,
+            now,
+            deadline,
+        )
         self._tasks[task] = None
         admission.charge(self.usage, count, unit_bytes * count)
         self._counts.admitted(count)
@@ -138,18 +154,20 @@ class Stream:
             self._sender.add(task, now)
             self._ask_for_more()
         else:
+            task.covered = covered
             self._tracker.submit(task)
-            self.on_runnable(task, now)
+            if self._backlog:
+                self._backlog.add(task, now)
 
     def _end(self, now: float) -> None:
         self.ending = True
         if named := self.delivery.named:
             named.stats.ended(now)
         self.flush(now)
-        self.delivery.put(self._end_marker(self.next_seq), now)
+        self.delivery.put(self._end_marker(self.next_seq), [], 0, now)
 
-    def _end_marker(self, seq: int) -> PendingOutcome:
-        return pending_outcome(Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True), [])
+    def _end_marker(self, seq: int) -> Outcome:
+        return Outcome(self.opening.stream, seq, 0, epoch=self.opening.epoch, end=True)
 
     def flush(self, now: float) -> None:
         """Run the open windows."""
@@ -267,7 +285,7 @@ class Stream:
         self.delivery.release(now, force=True)
         if (named := self.delivery.named) and end_seq is not None and not self.delivery.ended:
             named.stats.ended(now)
-            named.publish(self._end_marker(max(end_seq, self.next_seq)), now)
+            named.publish(pending_outcome(self._end_marker(max(end_seq, self.next_seq)), []), now)
         self.delivery.publish_to(None)
 
     # As the `Source` of windows and joins
@@ -319,9 +337,17 @@ class Stream:
             self._tracker.catalog.stats_for(opening.model).ended(
                 answer.error.code if answer.error else OK, count, now - task.arrived
             )
-        self._admission.charge(self.usage, 0, -count * task.unit_bytes)
-        body = (answer.tensors, answer.error, task.meta, answer.version, opening.epoch)
-        delivery.put(pending_outcome(Outcome(opening.stream, task.seq, count, *body), parts), now)
+        outcome = Outcome(
+            opening.stream,
+            task.seq,
+            count,
+            answer.tensors,
+            answer.error,
+            task.meta,
+            answer.version,
+            opening.epoch,
+        )
+        delivery.put(outcome, parts, count * task.unit_bytes, now)
 
     def validate(self) -> tuple[int, int]:
         """Returns the stream's pending requests, and the bytes that it holds."""

@@ -23,7 +23,7 @@ from inferlane_broker.metrics.scrape import Scrapes
 from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.wire.codec import Parts, notice_for
+from inferlane_schemas.wire.codec import NOTICE_BYTES, Parts, notice_for
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.health import serve_probes
 from inferlane_transport.polling import Waiter, Wakeup
@@ -69,6 +69,9 @@ class BrokerServer:
             # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
             self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
             self._workers = listeners.router(-1, receive_queue=1024)
+            # The sockets that may have messages. Their descriptors signal only a change, and a send can
+            # consume that signal.
+            self._clients_due = self._workers_due = True
             self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
             self._connection_limit = cleanup.enter_context(closing(ConnectionLimit(self._clients)))
             self.broker.attach = self._connection_limit.attach
@@ -133,7 +136,8 @@ class BrokerServer:
         """Serve until stopped."""
         broker, receipts, limit = self.broker, self._receipts, self._connection_limit
         waiter, collector = Waiter(), GarbageCollector()
-        fds = (self._clients.fileno(), self._workers.fileno(), self.wakeup.fd, receipts.wakeup.fd, limit.fd)
+        clients_fd, workers_fd = self._clients.fileno(), self._workers.fileno()
+        fds = (clients_fd, workers_fd, self.wakeup.fd, receipts.wakeup.fd, limit.fd)
         self._turned, look_at = time.monotonic(), 0.0
         scrapes, scraping = self._scrapes, False
         while self.stop_requests < 2:
@@ -143,8 +147,11 @@ class BrokerServer:
             self._turned = now
             while self._submitted:
                 self._submitted.popleft()()
-            self._read(self._workers, "workers", broker.on_worker)
-            self._read(self._clients, "clients", broker.on_client)
+                self._clients_due = self._workers_due = True
+            if self._workers_due:
+                self._workers_due = self._read(self._workers, "workers", broker.on_worker)
+            if self._clients_due:
+                self._clients_due = self._read(self._clients, "clients", broker.on_client)
             while receipts.returned:
                 broker.on_sent(*receipts.returned.popleft(), time.monotonic())
             self._flush()
@@ -152,10 +159,8 @@ class BrokerServer:
                 on_event(broker.fleet.events.popleft())
             if scraping or scrapes.wanted:
                 scraping = scrapes.work()
-            # A busy loop never reaches the wait below, so it must also check for new connections here.
             if now >= look_at:
                 look_at = now + _LOOK_EVERY_S
-                limit.look()
                 collector.on_time(now)
                 self._was_ready = broker.ready
             if self.stop_requests:
@@ -164,68 +169,75 @@ class BrokerServer:
                 broker.drain(now)
                 if broker.drained(now):
                     return
-            # ZeroMQ's descriptors are edge-triggered, and a send may have consumed the edge.
-            if not (scraping or sockets.readable(self._workers) or sockets.readable(self._clients)):
-                ready = waiter.wait(
-                    fds, broker.next_wake() - time.monotonic(), eager=broker.counts.pending <= 1
-                )
-                if receipts.wakeup.fd in ready:
-                    receipts.wakeup.clear()
-                if self.wakeup.fd in ready:
-                    self.wakeup.clear()
-                if limit.fd in ready:
+            is_busy = scraping or self._workers_due or self._clients_due
+            wait_s = 0.0 if is_busy else broker.next_wake() - time.monotonic()
+            for fd in waiter.wait(fds, wait_s, eager=broker.counts.pending <= 1):
+                if fd == clients_fd:
+                    self._clients_due = True
+                elif fd == workers_fd:
+                    self._workers_due = True
+                elif fd == limit.fd:
                     limit.look()
+                else:
+                    (self.wakeup if fd == self.wakeup.fd else receipts.wakeup).clear()
 
     def _read(
         self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Parts, float], None]
-    ) -> None:
-        until = 0.0
+    ) -> bool:
+        """Returns whether messages may be left."""
+        until, has_keys = 0.0, bool(self._listeners.admitted)
         for _ in range(_MESSAGES_PER_TURN):
-            if not sockets.readable(router):
-                return
-            peer, *parts = (
-                self._receive_admitted(router, domain)
-                if self._listeners.admitted
-                else sockets.receive(router)
-            )
+            if (peer := sockets.next_peer(router)) is None:
+                return False
+            parts = self._receive_admitted(router, peer, domain) if has_keys else sockets.receive(router)
             now = time.monotonic()
             if parts:
-                handle(bytes(peer), parts, now)
+                handle(peer, parts, now)
             if now > (until := until or now + _READ_FOR_S):
-                return
+                break
+        return True
 
-    def _receive_admitted(self, router: sockets.Socket, domain: str) -> Parts:
-        """The next message; or, if its sender's key is no longer admitted, only the sender."""
-        peer = router.recv(zmq.NOBLOCK, copy=False)
-        parts = sockets.receive(router)
-        key = b""
-        with suppress(zmq.ZMQError):
-            key = str(peer.get("User-Id")).encode()
+    def _receive_admitted(self, router: sockets.Socket, peer: bytes, domain: str) -> Parts:
+        """The peer's message, or nothing if its key is no longer admitted."""
+        first = router.recv(zmq.NOBLOCK, copy=False)
+        parts = [sockets.contents(first), *(sockets.receive(router) if first.more else ())]
+        try:
+            key = str(first.get("User-Id")).encode()
+        except zmq.ZMQError:
+            key = b""
         # Only a connection to a private endpoint has no key.
         if len(key) != _KEY_LENGTH or self._listeners.admits(domain, key):
-            return [peer.bytes, *parts]
+            return parts
         log.warning("ended a connection whose key is no longer among the %s under [security]", domain)
         is_worker = domain == "workers"
-        hang_up(int(peer.get(zmq.SRCFD)), (self.worker_endpoint or "") if is_worker else self.endpoint)
-        self.broker.on_unreachable(Send(is_worker, peer.bytes, []), time.monotonic())
-        return [peer.bytes]
+        hang_up(int(first.get(zmq.SRCFD)), (self.worker_endpoint or "") if is_worker else self.endpoint)
+        self.broker.on_unreachable(Send(is_worker, peer, []), time.monotonic())
+        return []
 
     def _flush(self) -> None:
-        again = True
+        again, to_clients, to_workers = True, False, False
         while again:
             again = False
             for send in self.broker.step(time.monotonic()):
-                router = self._workers if send.to_worker else self._clients
-                parts = [send.peer, *send.parts]
-                if send.receipt:
-                    parts[-1] = self._receipts.attach(parts[-1], send.peer, send.receipt)
+                parts = send.parts
+                if send.to_worker:
+                    router, to_workers = self._workers, True
+                else:
+                    router, to_clients = self._clients, True
                 try:
-                    if notice := notice_for(send.parts):
-                        sockets.send(router, [send.peer, *notice])
-                    sockets.send(router, parts)
+                    notice = (len(parts) > 1 or len(parts[0]) > NOTICE_BYTES) and notice_for(parts)
+                    if send.receipt:
+                        parts = [*parts[:-1], self._receipts.attach(parts[-1], send.peer, send.receipt)]
+                    if notice:
+                        sockets.send(router, notice, send.peer)
+                    sockets.send(router, parts, send.peer)
                 except zmq.ZMQError:
                     self.broker.on_unreachable(send, time.monotonic())
                     again = True
+        if to_clients and not self._clients_due:
+            self._clients_due = sockets.readable(self._clients)
+        if to_workers and not self._workers_due:
+            self._workers_due = sockets.readable(self._workers)
 
     def close(self) -> None:
         self._cleanup.close()

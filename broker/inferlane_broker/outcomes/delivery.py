@@ -12,9 +12,10 @@ from msgspec.structs import replace
 
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
-from inferlane_broker.outcomes.ordering import ArrivalBuffer, PendingOutcome, ReorderBuffer
+from inferlane_broker.outcomes.ordering import ArrivalBuffer, ReorderBuffer, pending_outcome
 from inferlane_broker.outcomes.subscriptions import NamedStream
 from inferlane_schemas.wire.client import Open, Outcome
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import credit_bytes
 
 
@@ -64,10 +65,19 @@ class Delivery:
             self._credit += size
             self.release(now)
 
-    def put(self, item: PendingOutcome, now: float) -> None:
-        self._admission.charge_results(self.usage, item.size)
-        self.order.put(item)
-        self.release(now)
+    def put(self, outcome: Outcome, parts: Parts, held_bytes: int, now: float) -> None:
+        """Take the outcome of requests that are charged as `held_bytes`. Most can leave at once."""
+        if self._can_send() and self.order.lets_by(outcome):
+            self._admission.charge(self.usage, -outcome.count, -held_bytes)
+            self._send(outcome, parts, now)
+            if self._on_release:
+                self._on_release()
+        else:
+            item = pending_outcome(outcome, parts)
+            self._admission.charge(self.usage, 0, -held_bytes)
+            self._admission.charge_results(self.usage, item.size)
+            self.order.put(item)
+            self.release(now)
 
     def release(self, now: float, force: bool = False) -> None:
         """Pass on the outcomes whose turn has come."""
@@ -76,13 +86,7 @@ class Delivery:
             item = order.pop()
             admission.charge(usage, -item.outcome.count, 0)
             admission.charge_results(usage, -item.size)
-            self.ended = item.outcome.end
-            if self.peer:
-                self._answer(self.peer, item)
-            if self.named:
-                self.named.publish(item, now)
-                if self._arrivals and self._arrivals[0][0] <= order.next_seq:
-                    self._arrivals.popleft()
+            self._send(item.outcome, item.parts, now)
         if ready or self.behind:
             self.behind = ready
             admission.mark_unread(usage, usage.results - usage.reserved if ready else 0)
@@ -96,8 +100,16 @@ class Delivery:
             return True
         return (self._credit is None or self._credit > 0) and self._outbox.has_room(self.peer, self.release)
 
-    def _answer(self, peer: bytes, item: PendingOutcome) -> None:
-        outcome, parts = item.outcome, item.parts
+    def _send(self, outcome: Outcome, parts: Parts, now: float) -> None:
+        self.ended = outcome.end
+        if self.peer:
+            self._answer(self.peer, outcome, parts)
+        if self.named:
+            self.named.publish(pending_outcome(outcome, parts), now)
+            if self._arrivals and self._arrivals[0][0] <= self.order.next_seq:
+                self._arrivals.popleft()
+
+    def _answer(self, peer: bytes, outcome: Outcome, parts: Parts) -> None:
         if not self._results:
             outcome, parts = replace(outcome, tensors=(), meta=None), []
         if self._annotate:

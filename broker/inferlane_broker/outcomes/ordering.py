@@ -4,7 +4,8 @@ Workers answer in any order. An outcome stays here until all before it have left
 """
 
 from collections import deque
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from inferlane_schemas.wire.client import Outcome
 from inferlane_schemas.wire.codec import Parts
@@ -13,7 +14,9 @@ from inferlane_schemas.wire.codec import Parts
 RUN_OVERHEAD_BYTES = 1024
 
 
-class PendingOutcome(NamedTuple):
+class PendingOutcome(Struct, gc=False):
+    """An outcome that the broker holds, and the bytes that it is charged as."""
+
     outcome: Outcome
     parts: Parts
     size: int
@@ -48,6 +51,13 @@ class ReorderBuffer:
         self.requests -= item.outcome.count
         return item
 
+    def lets_by(self, outcome: Outcome) -> bool:
+        """Whether this outcome is next and none waits. If so, it counts as having passed."""
+        if self._early or outcome.seq != self.next_seq:
+            return False
+        self.next_seq += outcome.count
+        return True
+
     def held_bytes(self) -> int:
         return sum(item.size for item in self._early.values())
 
@@ -69,6 +79,9 @@ class ArrivalBuffer(ReorderBuffer):
     def pop(self) -> PendingOutcome:
         self.requests -= self._arrived[0].outcome.count
         return self._arrived.popleft()
+
+    def lets_by(self, outcome: Outcome) -> bool:
+        return not self._arrived
 
     def held_bytes(self) -> int:
         return sum(item.size for item in self._arrived)

@@ -160,10 +160,10 @@ class NamedStream:
         while self._first < floor and (self.bytes > max_bytes or self._results > self._max_results):
             passed = [s for s in self.subscriptions if s.cursor == self._first]
             del self._offsets[self._first]
-            outcome, _, size = self._log.pop(self._first)
+            outcome = (item := self._log.pop(self._first)).outcome
             self._first += 1
             self._results -= outcome.count
-            self.bytes -= size
+            self.bytes -= item.size
             for s in passed:
                 s.cursor = self._first
                 s.passed += outcome.count

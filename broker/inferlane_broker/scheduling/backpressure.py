@@ -2,7 +2,7 @@
 
 Before a task runs, the expected size of its results is reserved with each stream that will get them. A task
 that does not fit is parked, so that it blocks nobody in its model's queue. A stream's parked tasks return
-oldest first, as room comes free.
+oldest first, as room comes free. Small results that replace larger inputs need no room.
 
 A stream may be full of results that only wait for an earlier one. That earlier request then runs in spite of
 the stream's limit, one task at a time. A pipeline's request may need many such tasks, and keeps all of their
@@ -31,7 +31,7 @@ class Backpressure:
 
     def room_for(self, task: Task, result_bytes: int) -> int:
         """How many of a queued task's requests may run now."""
-        if task.reserved >= result_bytes:
+        if result_bytes <= task.covered or result_bytes <= task.reserved:
             return _JOB_RESULT_BYTES // result_bytes or 1
         self.release(task)
         if self.parked and any(reader in self.parked for reader, _ in task.owner.readers(task)):
@@ -64,7 +64,7 @@ class Backpressure:
         return True
 
     def reserve(self, task: Task, result_bytes: int) -> None:
-        if not task.reserved:
+        if not task.reserved and result_bytes > task.covered:
             task.reserved = result_bytes
             task.reserved_in = [reader.usage for reader, _ in task.owner.readers(task)]
             for usage in task.reserved_in:

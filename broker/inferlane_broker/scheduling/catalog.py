@@ -114,12 +114,14 @@ class ModelState:
             row_bytes = self.row_bytes
         return min(_MAX_RESULT_BYTES, int(row_bytes * rows_in(self.info, task.tensors)) + 1)
 
-    def note_result(self, task: Task, size: float) -> None:
-        """Learn from the size of one result. The estimate rises at once, and falls by an eighth each time."""
-        flow = task.flow
-        flow.row_bytes = max(size / rows_in(self.info, task.tensors), (flow.row_bytes or 0.0) * 0.875)
-        if not task.top:
-            self.row_bytes = flow.row_bytes
+    def note_results(self, tasks: list[Task], size: float) -> None:
+        """Learn from the size of each result of one job. An estimate rises at once, and falls slowly."""
+        row_bytes = size / rows_in(self.info, tasks[0].tensors)
+        for task in tasks:
+            if (flow := task.flow).row_bytes != row_bytes:
+                flow.row_bytes = max(row_bytes, (flow.row_bytes or 0.0) * 0.875)
+        if not tasks[0].top:
+            self.row_bytes = flow.row_bytes or 0.0
 
     def waiting(self) -> Iterator[Task]:
         """The tasks that wait for a worker. It walks copies, so the broker may go on between two of them."""

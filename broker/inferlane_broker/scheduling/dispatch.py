@@ -1,5 +1,8 @@
 """Hands tasks to workers against their credit, and takes their answers.
 
+Small tasks that are alike, from any streams, are merged into one job. The worker then spends nothing on each
+request, and its answer is cut into their shares here.
+
 A task that ends while a worker holds it keeps its credit until the worker answers or dies. That answer is
 discarded.
 """
@@ -15,15 +18,37 @@ from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_final_retry
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
-from inferlane_broker.scheduling.worker_choice import candidates, choose_replica, is_stale, portion
+from inferlane_broker.scheduling.worker_choice import (
+    all_fit,
+    candidates,
+    choose_replica,
+    is_stale,
+    merge_room,
+    portion,
+)
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.worker import Answer, Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
+# Tasks share a job, and so the earliest of their deadlines, if those lie no further apart than this.
+_SAME_DEADLINE_S = 0.001
+_HELD, _DONE = State.HELD, State.DONE
 # The upper end of `WorkerState.bias`.
 _MAX_BIAS = 1.25
+
+
+def _shares(tasks: list[Task], parts: Parts, count: int) -> list[Parts]:
+    """Each task's bytes of an answer to `count` requests, copied so that none keeps the rest alive."""
+    if len(tasks) == 1:
+        return [parts]
+    shares: list[Parts] = [[] for _ in tasks]
+    for part in map(bytes, parts):
+        each, start = len(part) // count, 0
+        for task, share in zip(tasks, shares, strict=True):
+            share.append(part[start : (start := start + each * task.count)])
+    return shares
 
 
 class Dispatcher:
@@ -107,8 +132,7 @@ class Dispatcher:
         held = worker.dispatched_jobs
         jobs = [held.pop(number) for number in message.ids if number in held]
         for job in jobs:
-            for subtask in job.subtasks:
-                worker.hold(job, -subtask.count, subtask.unit_bytes, now)
+            worker.hold(job, job.subtasks, -1, now)
         self._recovery.after_hang(jobs, message.running, worker.registration.shared, now)
         self._mark_models_dirty(worker)
 
@@ -135,42 +159,38 @@ class Dispatcher:
             position += len(answer.tensors)
             if answer.error and answer.error.code not in CODES:
                 raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
-            job, task = self._answered_part(worker, answer, now)
-            if task.state is not State.DONE:
-                self._on_answer(job, task, answer, payload, now)
+            if not (job := worker.dispatched_jobs.get(answer.id)):
+                raise ProtocolError(f"it answered job {answer.id}, which it does not hold")
+            self._on_answer(job, answer, payload, now)
 
-    def _on_answer(self, job: DispatchedJob, task: Task, answer: Answer, parts: Parts, now: float) -> None:
-        model = self.catalog.entries[task.flow.model]
-        if size := answer.result_bytes or (answer.tensors and sum(map(len, parts)) / task.count):
-            model.note_result(task, size)
-        if answer.returned or job.only_version not in (None, answer.version):
-            self._recovery.retry(model, task)
-        elif answer.error and answer.error.code == DEADLINE_EXCEEDED and task.deadline < math.inf:
-            self._tracker.give_up(task, now)
-        else:
-            job.replica.worker.answered += task.count
-            self._tracker.end(task, answer, parts, now)
-
-    def _answered_part(self, worker: WorkerState, answer: Answer, now: float) -> tuple[DispatchedJob, Task]:
-        """Take the requests that an answer is for out of their job, and give the worker their credit back."""
-        if (job := worker.dispatched_jobs.get(answer.id)) and answer.count:
-            seq, replica = job.first_seq + answer.first, job.replica
-            for subtask in job.subtasks:
-                if subtask.seq <= seq and seq + answer.count <= subtask.seq + subtask.count:
-                    if subtask.seq < seq:
-                        job.subtasks.append(self._tracker.split(subtask, seq - subtask.seq))
-                    if answer.count < subtask.count:
-                        subtask = self._tracker.split(subtask, answer.count)
-                    else:
-                        job.subtasks.remove(subtask)
-                    if not job.subtasks:
-                        del worker.dispatched_jobs[answer.id]
-                        if job.lease:
-                            job.lease.let_go()
-                    worker.hold(job, -subtask.count, subtask.unit_bytes, now)
-                    self._tracker.mark_dirty(self.catalog.entries[replica.info.name])
-                    return job, subtask
-        raise ProtocolError(f"it answered requests of job {answer.id} that it does not hold")
+    def _on_answer(self, job: DispatchedJob, answer: Answer, parts: Parts, now: float) -> None:
+        """Take the answered tasks out of their job, give the worker their credit back, and end them."""
+        tracker, worker, model = (
+            self._tracker,
+            job.replica.worker,
+            self.catalog.entries[job.replica.info.name],
+        )
+        tasks = job.take(answer.first, answer.count, tracker.split)
+        if not job.subtasks:
+            del worker.dispatched_jobs[job.id]
+            if job.lease:
+                job.lease.let_go()
+        worker.hold(job, tasks, -1, now)
+        tracker.mark_dirty(model)
+        if size := answer.result_bytes or (parts and sum(map(len, parts)) / answer.count):
+            model.note_results(tasks, size)
+        is_returned = answer.returned or job.only_version not in (None, answer.version)
+        is_late = answer.error and answer.error.code == DEADLINE_EXCEEDED
+        for task, share in zip(tasks, _shares(tasks, parts, answer.count), strict=True):
+            if task.state is _DONE:
+                continue
+            if is_returned:
+                self._recovery.retry(model, task)
+            elif is_late and task.deadline < math.inf:
+                tracker.give_up(task, now)
+            else:
+                worker.answered += task.count
+                tracker.end(task, answer, share, now)
 
     def _recall(self, job: DispatchedJob, now: float) -> None:
         if all(subtask.state is State.DONE for subtask in job.subtasks):
@@ -202,13 +222,15 @@ class Dispatcher:
         for own in model.replicas:
             while own.pinned and (own.pinned[0].state is not State.PINNED or own.takes(own.pinned[0])):
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
-                    self._dispatch_task(model, pinned, own, now)
-        while task := model.queue.head():
+                    self._dispatch_task(model, pinned, own, now, any_order=False)
+        queue = model.queue
+        any_order = (task := queue.first_arrival()) is not None and all_fit(model, task)
+        while queue.requests and (task := (any_order and queue.first_arrival()) or queue.head()):
             if task.deaths >= SUSPECT_AFTER_DEATHS:
                 # A node's task inherits the deaths of a pipeline request that was started again.
                 self._recovery.retry(model, task)
             elif replica := choose_replica(model, task, now):
-                self._dispatch_task(model, task, replica, now)
+                self._dispatch_task(model, task, replica, now, any_order)
             elif task.affinity is not None and any(
                 not each.rows or each.takes(task) for each in model.replicas
             ):
@@ -218,7 +240,9 @@ class Dispatcher:
             else:
                 return
 
-    def _dispatch_task(self, model: ModelState, task: Task, replica: Replica, now: float) -> None:
+    def _dispatch_task(
+        self, model: ModelState, task: Task, replica: Replica, now: float, any_order: bool
+    ) -> None:
         rows_each, result_bytes = rows_in(replica.info, task.tensors), model.result_bytes(task)
         count = portion(model, replica, task, rows_each)
         if is_stale(model, replica, task, now):
@@ -226,35 +250,75 @@ class Dispatcher:
             self._tracker.give_up(self._tracker.split(task, count), now)
         elif taken := self._tracker.take_next(model, task, count, result_bytes):
             self._backpressure.reserve(taken, result_bytes)
-            self._hand_over(taken, replica, rows_each, now, alone=False)
+            job = self._new_job(taken, replica, rows_each, alone=False)
+            if model.queue.requests and (room := merge_room(replica, taken, rows_each, result_bytes)) > 0:
+                self._merge(model, job, room, result_bytes, any_order)
+            self._hand_over(model, job, taken.reserved or result_bytes, now)
 
     def _run_alone(self, task: Task, replica: Replica, now: float) -> None:
-        self._hand_over(task, replica, rows_in(replica.info, task.tensors), now, alone=True)
+        job = self._new_job(task, replica, rows_in(replica.info, task.tensors), alone=True)
+        job.excused = replica.worker.registration.shared and is_final_retry(job)
+        self._hand_over(self.catalog.entries[task.flow.model], job, task.reserved or task.covered, now)
 
-    def _hand_over(self, task: Task, replica: Replica, rows_each: int, now: float, alone: bool) -> None:
-        worker = replica.worker
-        job = DispatchedJob(next(self._job_ids), replica, task.seq, rows_each, [task], alone)
-        job.excused = worker.registration.shared and is_final_retry(job)
+    def _new_job(self, task: Task, replica: Replica, rows_each: int, alone: bool) -> DispatchedJob:
+        job = DispatchedJob(next(self._job_ids), replica, rows_each, [task], alone)
+        self._tracker.move(task, _HELD, partial(self._recall, job), task.count * rows_each)
+        return job
+
+    def _merge(
+        self, model: ModelState, job: DispatchedJob, room: int, result_bytes: int, any_order: bool
+    ) -> None:
+        """Add the tasks whose turn comes next, while they are like the job's first and fit in `room`."""
+        queue, move, first = model.queue, self._tracker.move, job.subtasks[0]
+        earliest, latest = first.deadline, first.deadline + _SAME_DEADLINE_S
+        while task := (any_order and queue.first_arrival()) or queue.head():
+            flow, count = task.flow, task.count
+            if (
+                count > room
+                or flow.running + count > flow.max_running
+                or task.tensors != first.tensors
+                or (task.priority, task.top) != (first.priority, first.top)
+                or not earliest <= task.deadline <= latest
+                or (task.shared or task.deaths or task.affinity is not None)
+                or (flow.row_bytes != first.flow.row_bytes and model.result_bytes(task) != result_bytes)
+            ):
+                return
+            if result_bytes > task.covered:
+                if self._backpressure.room_for(task, result_bytes) < count:
+                    return
+                self._backpressure.reserve(task, result_bytes)
+            move(task, _HELD, first.withdraw, count * job.rows_each)
+            job.subtasks.append(task)
+            room -= count
+
+    def _hand_over(self, model: ModelState, job: DispatchedJob, result_bytes: int, now: float) -> None:
+        worker, tasks, first = job.replica.worker, job.subtasks, job.subtasks[0]
         worker.dispatched_jobs[job.id] = job
-        self._tracker.move(task, State.HELD, partial(self._recall, job), task.count * rows_each)
-        worker.hold(job, task.count, task.unit_bytes, now)
-        task.started = now
-        ttl_ms = None if task.deadline == math.inf else max(0.0, task.deadline - now) * 1000
-        waited_s = now - task.arrived
-        model = self.catalog.entries[task.flow.model]
-        self.catalog.stats[model.name].queued.observe(waited_s, task.count)
-        overload = now < model.overloaded_until
-        parts, ref, offsets = task.parts, None, None
-        if task.shared:
-            job.lease = lease = task.shared[0]
+        worker.hold(job, tasks, 1, now)
+        waits = self.catalog.stats[model.name].queued
+        for task in tasks:
+            task.started, task.place = now, job.count
+            job.count += task.count
+            waits.observe(now - task.arrived, task.count)
+        parts, ref, offsets = first.parts, None, None
+        if len(tasks) > 1:
+            parts = [b"".join([task.parts[index] for task in tasks]) for index in range(len(parts))]
+        elif first.shared:
+            job.lease = lease = first.shared[0]
             lease.hold()
             if worker.shares_memory and lease.segment:
-                ref, offsets = lease.segment.ref, task.shared[1]
+                ref, offsets = lease.segment.ref, first.shared[1]
                 parts = [part if at is None else b"" for part, at in zip(parts, offsets, strict=True)]
-        terms = (ttl_ms, task.priority, waited_s * 1000, overload, task.top, ref, offsets, task.caught)
-        worker.jobs_out.append(
-            Job(job.id, model.name, task.count, task.tensors, *terms, job.excused, task.reserved)
+        ttl_ms = None if first.deadline == math.inf else max(0.0, first.deadline - now) * 1000
+        terms = (
+            ttl_ms,
+            first.priority,
+            (now - first.arrived) * 1000,
+            now < model.overloaded_until,
+            first.top,
         )
+        rest = (ref, offsets, first.caught, job.excused, result_bytes)
+        worker.jobs_out.append(Job(job.id, model.name, job.count, first.tensors, *terms, *rest))
         worker.parts_out += parts
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:

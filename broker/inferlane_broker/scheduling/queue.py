@@ -4,12 +4,15 @@ Fairness is start-time fair queueing: each stream counts the rows that it was se
 goes next. A stream that was idle starts level with the one served last, so it saves nothing up. The exception
 is a stream whose last request left the queue unserved: it keeps a lead of up to `_MOST_ROWS_OWED`. Otherwise,
 when requests expire before their stream's next one comes, chance alone would decide which streams lose.
+
+Order matters only among tasks that must wait. So a new task is first only an *arrival*, and gets its place
+when somebody asks whose turn it is. If workers can take all arrivals at once, they leave as they came.
 """
 
 import heapq
 import math
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count
 
 from inferlane_broker.scheduling.task import Flow, State, Task
 
@@ -28,20 +31,37 @@ class ModelQueue:
         self.flows: dict[Flow, None] = {}
         self._turns: list[tuple[int, int, float, int, Flow]] = []
         self._served: dict[int, int] = {}
+        self._arrivals: dict[Task, None] = {}
 
     def push(self, task: Task) -> None:
         flow = task.flow
         self.requests += task.count
         self.bytes += task.count * task.unit_bytes
         flow.queued += task.count
-        self.flows[flow] = None
-        due = task.deadline if task.deadline < math.inf else task.arrived + PATIENCE_S
-        heapq.heappush(flow.heap, (-task.priority, due, next(_order), task))
-        if flow.heap[0][3] is task:
-            self._review(flow)
+        self.flows[flow] = self._arrivals[task] = None
+        if task.priority:
+            self._sort()
+
+    def _sort(self) -> None:
+        for task in self._arrivals:
+            flow = task.flow
+            due = task.deadline if task.deadline < math.inf else task.arrived + PATIENCE_S
+            heapq.heappush(flow.heap, (-task.priority, due, next(_order), task))
+            if flow.heap[0][3] is task:
+                self._review(flow)
+        self._arrivals.clear()
+
+    def first_arrival(self) -> Task | None:
+        """The oldest arrival, if it may start and no task has a turn before it."""
+        if not self._turns:
+            for task in self._arrivals:
+                return task if not task.flow.heap and task.flow.running < task.flow.max_running else None
+        return None
 
     def head(self) -> Task | None:
         """The task whose turn it is."""
+        if self._arrivals:
+            self._sort()
         while self._turns:
             flow = self._turns[0][4]
             if flow.entry is self._turns[0]:
@@ -58,14 +78,18 @@ class ModelQueue:
         flow.passed_over = not starts
         if starts:
             flow.running += task.count
+        if not flow.queued:
+            del self.flows[flow]
+        if task in self._arrivals:
+            del self._arrivals[task]
+            if not flow.heap:
+                return
         if served_rows:
             if len(self._served) > 256:
                 self._served.clear()
             self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
             flow.served += served_rows
-        if not flow.queued:
-            del self.flows[flow]
-        elif len(flow.heap) > 2 * flow.queued + 64:
+        if len(flow.heap) > 2 * flow.queued + 64:
             flow.heap = [entry for entry in flow.heap if entry[3].state is State.QUEUED]
             heapq.heapify(flow.heap)
         if not self.requests:
@@ -104,14 +128,17 @@ class ModelQueue:
 
     def tasks(self) -> Iterator[Task]:
         entries = (entry for flow in list(self.flows) for entry in flow.heap.copy())
-        return (entry[3] for entry in entries if entry[3].state is State.QUEUED)
+        tasks = chain((entry[3] for entry in entries), list(self._arrivals))
+        return (task for task in tasks if task.state is State.QUEUED)
 
     def validate(self) -> None:
         requests = size = 0
         for flow in self.flows:
             tasks = {entry[3] for entry in flow.heap if entry[3].state is State.QUEUED}
+            has_turn = bool(tasks) and flow.running < flow.max_running
+            assert has_turn == (flow.entry is not None), "a flow has lost its turn"
+            tasks.update(task for task in self._arrivals if task.flow is flow)
             assert flow.queued == sum(task.count for task in tasks) > 0, "a flow has lost count"
-            assert (flow.entry is None) == (flow.running >= flow.max_running), "a flow has lost its turn"
             requests += flow.queued
             size += sum(task.count * task.unit_bytes for task in tasks)
         assert (requests, size) == (self.requests, self.bytes), "a queue has lost count"

@@ -9,8 +9,9 @@ from __future__ import annotations
 import enum
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.capacity.leases import Lease
@@ -116,41 +117,7 @@ class Flow:
         return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
 
 
-class _TaskDefaults:
-    """The fields that few tasks set. Leaving them out of `__init__` keeps a task quick to make."""
-
-    top = 0
-    key: str | int | None = None
-    timestamp: float | None = None
-    end_segment = False
-    # The shared memory that some of `parts` are views of, and where each of those starts.
-    shared: tuple[Lease, list[int | None]] | None = None
-    # Tasks with the same affinity go to the same worker.
-    affinity: str | None = None
-    # For a node with `catch`: the failure of one of its inputs.
-    caught: Failure | None = None
-    # For a pipeline's node: the request to the outermost pipeline.
-    root: Task | None = None
-    # For a node with a deadline: how long the nodes after it take, and what to call if it will be late.
-    tail_s = 0.0
-    on_hopeless: Callable[[float], None] | None = None
-    # When the task last began to run.
-    started = 0.0
-    # Set by the tracker: what to call if the task is failed in this state, and the task that carries it.
-    withdraw: Callable[[float], None] | None = None
-    carrier: Task | None = None
-    # Set by `Recovery`: how many workers died or hung with it, and how many of those ran nothing else.
-    deaths = 0
-    lone_deaths = 0
-    # The last of those workers reported that the execution with this task hung.
-    hung = False
-    # Set by `Backpressure`: the bytes reserved for each request's result, and where they are charged.
-    reserved = 0
-    reserved_in: Sequence[Usage] = ()
-
-
-@dataclass(eq=False, repr=False)
-class Task(_TaskDefaults):
+class Task(Struct, eq=False):
     """The `count` requests from `seq` on, each charged as `unit_bytes`. Their outcome goes to `owner`."""
 
     owner: Owner
@@ -165,6 +132,40 @@ class Task(_TaskDefaults):
     arrived: float
     deadline: float
     state: State = State.NEW
+    top: int = 0
+    key: str | int | None = None
+    timestamp: float | None = None
+    end_segment: bool = False
+    # The shared memory that some of `parts` are views of, and where each of those starts.
+    shared: tuple[Lease, list[int | None]] | None = None
+    # Tasks with the same affinity go to the same worker.
+    affinity: str | None = None
+    # For a node with `catch`: the failure of one of its inputs.
+    caught: Failure | None = None
+    # For a pipeline's node: the request to the outermost pipeline.
+    root: Task | None = None
+    # For a node with a deadline: how long the nodes after it take, and what to call if it will be late.
+    tail_s: float = 0.0
+    on_hopeless: Callable[[float], None] | None = None
+    # When the task last began to run, and its first request's place in that job.
+    started: float = 0.0
+    place: int = 0
+    # Set by the tracker: what to call if the task is failed in this state, and the task that carries it.
+    withdraw: Callable[[float], None] | None = None
+    carrier: Task | None = None
+    # Set by `Recovery`: how many workers died or hung with it, and how many of those ran nothing else.
+    deaths: int = 0
+    lone_deaths: int = 0
+    # The last of those workers reported that the execution with this task hung.
+    hung: bool = False
+    # Set by `Backpressure`: the bytes reserved for each request's result, and where they are charged.
+    reserved: int = 0
+    reserved_in: Sequence[Usage] = ()
+    # A result of up to this size needs no room reserved: it is no larger than the inputs that it replaces.
+    covered: int = 0
+
+    def __repr__(self) -> str:
+        return f"<{self.state.name} task of {self.count} from seq {self.seq}>"
 
     def share(self, lease: Lease, offsets: list[int | None]) -> None:
         """Hold the lease for a task of one request whose parts lie in its sender's shared memory."""
@@ -202,9 +203,10 @@ class Task(_TaskDefaults):
             head.inherit_deaths(self)
         head.reserved, head.reserved_in = self.reserved, self.reserved_in
         head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
-        head.end_segment = self.end_segment
+        head.end_segment, head.place, head.covered = self.end_segment, self.place, self.covered
         self.parts = cut_parts(self.parts, self.count, count, self.count)
         self.meta = self.meta and self.meta[count:]
         self.seq += count
+        self.place += count
         self.count -= count
         return head

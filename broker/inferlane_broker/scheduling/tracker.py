@@ -20,6 +20,9 @@ from inferlane_transport.timers import Timers
 
 Withdraw = Callable[[float], None]
 
+# Reading a member from its enum costs more than most of what `move` does with it.
+_NEW, _QUEUED, _PARKED, _PINNED = State.NEW, State.QUEUED, State.PARKED, State.PINNED
+_HOPELESS, _DONE = State.HOPELESS, State.DONE
 _RUNNING = (State.HELD, State.EXECUTING)
 # In these states a task keeps the room that was reserved for its results.
 _RESERVING = (State.QUEUED, State.PINNED, State.HELD, State.SUSPECT)
@@ -34,7 +37,7 @@ class Tracker:
     def __init__(self, catalog: Catalog, backpressure: Backpressure) -> None:
         self.catalog = catalog
         self.backpressure = backpressure
-        self._deadlines = Timers[Task](lambda task: task.state is not State.DONE)
+        self._deadlines = Timers[Task](lambda task: task.state is not _DONE)
         self._dirty: dict[ModelState, None] = {}
 
     def move(self, task: Task, state: State, withdraw: Withdraw | None = None, served_rows: int = 0) -> None:
@@ -43,36 +46,37 @@ class Tracker:
         if state not in TRANSITIONS[was]:
             raise AssertionError(f"a task cannot go from {was.name} to {state.name}")
         task.state, task.withdraw = state, withdraw
-        if was is State.NEW and state is not State.DONE:
-            self._watch(task)
-        elif was is State.QUEUED:
+        if was is _QUEUED:
             model = self.catalog.entries[task.flow.model]
             model.queue.remove(task, served_rows, state in _RUNNING)
-            if model.pipeline and state is State.DONE:
+            if state is _DONE and model.pipeline:
                 # The request behind it may be one that the pipeline can start.
                 self._dirty[model] = None
         elif was in _RUNNING:
             model = self.catalog.entries[task.flow.model]
             model.queue.count_running(task.flow, -task.count)
             self._dirty[model] = None
+        elif was is _NEW:
+            if task.deadline < math.inf and state is not _DONE:
+                self._deadlines.add(task.deadline, task)
         elif state in _RUNNING:
             self.catalog.entries[task.flow.model].queue.count_running(task.flow, task.count)
-        if was is State.PINNED or state is State.PINNED:
+        if was is _PINNED or state is _PINNED:
             # Pipelines keep back the requests of a key whose worker has tasks waiting.
             self.mark_pipelines_dirty()
-        if state not in _RESERVING:
+        if task.reserved and state not in _RESERVING:
             self.backpressure.release(task)
-        if state is State.QUEUED:
+        if state is _QUEUED:
             model = self.catalog.entry(task.flow.model, task.arrived)
             model.queue.push(task)
             self._dirty[model] = None
-        elif state is State.PARKED:
-            self.backpressure.park(task)
-        elif state is State.DONE or state is State.HOPELESS:
+        elif state is _DONE or state is _HOPELESS:
             task.drop_payload()
+        elif state is _PARKED:
+            self.backpressure.park(task)
 
     def submit(self, task: Task) -> None:
-        self.move(task, State.QUEUED)
+        self.move(task, _QUEUED)
 
     def carry(self, request: Task, carrier: Task, withdraw: Withdraw) -> None:
         request.carrier = carrier
@@ -82,7 +86,7 @@ class Tracker:
         task.withdraw = withdraw
 
     def end(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
-        self.move(task, State.DONE)
+        self.move(task, _DONE)
         task.owner.settle(task, answer, parts, now)
 
     def fail(self, task: Task, failure: Failure, now: float) -> None:
@@ -106,7 +110,8 @@ class Tracker:
             return task
         head = task.take(count)
         if head.state is not State.DONE:
-            self._watch(head)
+            if head.deadline < math.inf:
+                self._deadlines.add(head.deadline, head)
             head.owner.adopt(head)
         return head
 
@@ -148,10 +153,6 @@ class Tracker:
         return dirty
 
     # Time
-
-    def _watch(self, task: Task) -> None:
-        if task.deadline < math.inf:
-            self._deadlines.add(task.deadline, task)
 
     def next_deadline(self) -> float:
         return self._deadlines.next_due()

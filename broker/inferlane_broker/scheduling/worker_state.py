@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.counters import WorkerStats
 from inferlane_broker.scheduling.task import State, Task
+from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Heartbeat, Shared, Signature
 from inferlane_schemas.wire.images import image_rows
@@ -16,6 +19,8 @@ from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import WorkerStatus
 from inferlane_schemas.wire.worker import Credit, Job, Register
 from inferlane_transport.turns import waits_for
+
+_place = attrgetter("place")
 
 
 def rows_in(info: ModelInfo | None, tensors: Signature) -> int:
@@ -84,14 +89,15 @@ class Replica:
 
 @dataclass(eq=False, slots=True)
 class DispatchedJob:
-    """A job that a worker has not answered in full. `subtasks` are its unanswered stretches."""
+    """A job that a worker has not answered in full. `subtasks` are its unanswered stretches, by `place`."""
 
     id: int
     replica: Replica
-    first_seq: int
     rows_each: int
     subtasks: list[Task]
     alone: bool
+    # The requests that it was sent with, until the first answer.
+    count: int = 0
     # The worker may read the request's shared memory until it has answered, even if the request has ended.
     lease: Lease | None = None
     # A worker that brokers share may die of another broker's request. So on the final retry, a crash is
@@ -99,6 +105,24 @@ class DispatchedJob:
     excused: bool = False
     # Set if the worker has changed the model's ports since. Only an answer from this version is then taken.
     only_version: str | None = None
+
+    def take(self, first: int, count: int, split: Callable[[Task, int], Task]) -> list[Task]:
+        """Take out the subtasks for `count` requests from place `first` on. Raises ProtocolError."""
+        tasks, end, whole, self.count = self.subtasks, first + count, self.count, 0
+        if not first and 0 < count == whole:
+            self.subtasks = []
+            return tasks
+        start, stop = bisect_right(tasks, first, key=_place) - 1, bisect_left(tasks, end, key=_place)
+        taken = tasks[start:stop] if count and start >= 0 else []
+        reach = taken[0].place + sum(task.count for task in taken) if taken else -1
+        if reach < end or reach != taken[-1].place + taken[-1].count:
+            raise ProtocolError(f"it answered requests of job {self.id} that it does not hold")
+        kept = [split(taken[0], first - taken[0].place)] if taken[0].place < first else []
+        if reach > end:
+            kept.append(taken[-1])
+            taken[-1] = split(taken[-1], end - taken[-1].place)
+        tasks[start:stop] = kept
+        return taken
 
 
 def requests_in(jobs: Iterable[DispatchedJob]) -> int:
@@ -156,13 +180,16 @@ class WorkerState:
         sign_of_life = max(self.heard, min(pulse_at, self.heard + self.registration.pulse_limit_s))
         return now - sign_of_life > timeout_s + self.grace_s
 
-    def hold(self, job: DispatchedJob, requests: int, unit_bytes: int, now: float) -> None:
-        """Take the credit for some of a job's requests. A negative count gives the credit back."""
-        replica, rows = job.replica, requests * job.rows_each
-        if rows < 0 or not replica.rows:
+    def hold(self, job: DispatchedJob, tasks: list[Task], sign: int, now: float) -> None:
+        """Take the credit for some of a job's tasks, or with a `sign` of -1 give it back."""
+        replica, requests, size = job.replica, 0, 0
+        for task in tasks:
+            requests += task.count
+            size += task.count * task.unit_bytes
+        if sign < 0 or not replica.rows:
             replica.progressed = now
-        replica.rows += rows
-        replica.bytes += requests * unit_bytes
+        replica.rows += sign * requests * job.rows_each
+        replica.bytes += sign * size
         if replica.rows:
             self.busy[replica] = None
         else:

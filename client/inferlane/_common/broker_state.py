@@ -26,7 +26,7 @@ class BrokerState:
         self.with_unsent: dict[int, None] = {}
 
     def hello(self) -> Parts:
-        return encode(Hello(self.id, folded=True))
+        return encode(Hello(self.id, folded=True, packed=True))
 
     def say(self, *messages: Message) -> None:
         if self.welcome:

@@ -321,7 +321,8 @@ class ClientCore:
                 if stream.unsent:
                     # To the back, so that streams take turns.
                     with_unsent[number] = None
-        return encode(wire.Requests(runs), payload) if runs else None
+        packs = broker.welcome is not None and broker.welcome.packed
+        return encode(wire.Requests(runs), payload, packs) if runs else None
 
     def _awaits_namesake(self, stream: ProducerStream) -> bool:
         """Opening now would overtake the tail of a stream that ended under the same name, and drop it."""

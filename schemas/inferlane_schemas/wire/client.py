@@ -5,6 +5,7 @@ A client sends `Hello` and gets `Welcome`. A producer then sends `Open` and `Req
 that the client chooses for each of its streams and subscriptions.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -12,6 +13,7 @@ from msgspec import Meta
 from inferlane_schemas.wire.common import (
     Count,
     Duration,
+    Entry,
     Failure,
     Goodbye,
     Heartbeat,
@@ -36,8 +38,9 @@ class Hello(Message):
 
     # A random secret that stays the same across reconnections, so that the broker recognises the client.
     client: Token
-    # The client can read the messages that `codec.folded` makes.
+    # The shorter forms of message that the client reads: see `codec`.
     folded: bool = False
+    packed: bool = False
 
 
 class Share(Message):
@@ -104,6 +107,9 @@ class Restore(Message):
     tensors: Signature
     note: bytes
 
+    def entries(self) -> Sequence[Entry]:
+        return (self,)
+
 
 class Flush(Message):
     """A producer wants its open windows to run now. The broker closes them, as the stream's end would."""
@@ -115,6 +121,9 @@ class Requests(Message):
     """A producer sends runs, with one part for each tensor of each. Every request gets one `Outcome`."""
 
     runs: list[Run]
+
+    def entries(self) -> Sequence[Entry]:
+        return self.runs
 
 
 class Cancel(Message):
@@ -221,6 +230,9 @@ class Outcomes(Message):
     released: tuple[Number, ...] = ()
     # Leases whose slots a lost worker may still read, so the client must never reuse them.
     forfeited: tuple[Number, ...] = ()
+
+    def entries(self) -> Sequence[Entry]:
+        return self.outcomes
 
 
 class Pause(Message):

@@ -1,48 +1,61 @@
-"""Messages to parts and back: a version tag, a msgpack header, then one part for each tensor."""
+"""Messages to parts and back: a version tag, a msgpack header, then one part for each tensor.
+
+Each part costs both ends a microsecond or two, so there are two shorter forms for peers that read them.
+A small message is *packed* into one part, and one with very many tensors is *folded* into four.
+"""
 
 import struct
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
+from types import GenericAlias
 from typing import Generic, TypeVar
 
 import msgspec
 
 from inferlane_schemas.errors import ProtocolError, printable
-from inferlane_schemas.wire.client import FromClient, Outcomes, Requests, Restore, ToClient
+from inferlane_schemas.wire.client import FromClient, ToClient
 from inferlane_schemas.wire.common import Heartbeat, Limits, Message
-from inferlane_schemas.wire.worker import Answers, Call, FromWorker, Jobs, Reply, ToWorker
+from inferlane_schemas.wire.worker import FromWorker, ToWorker
 
 TAG = b"IL1"
 # After this tag and the header come two parts: each tensor's length, and then all of their bytes.
 FOLDED_TAG = b"IL1F"
-# Fold messages of more parts than this. Each part costs a microsecond or two of the broker's loop.
+# A packed message is a msgpack array of the header and the tensors' bytes, so it begins with this.
+_PACKED_START = b"\x92"
+# Packing copies the tensors once more at each end, which above this size costs more than their parts.
+_PACK_BYTES = 16 << 10
+# Fold messages of more parts than this.
 _FOLD_PARTS = 4096
 # Above this mean size, copying the parts into one would cost more than it saves.
 _FOLD_MEAN_BYTES = 16 << 10
 # Below this mean size, a copy of each tensor is smaller than a view of it.
 _VIEW_MEAN_BYTES = 256
 # A heartbeat announces any message that is larger than this.
-_NOTICE_BYTES = 2 << 20
+NOTICE_BYTES = 2 << 20
 Buffer = bytes | memoryview
 Parts = list[Buffer]
 M = TypeVar("M", bound=Message)
 
-_encode_header = msgspec.msgpack.Encoder().encode
+_to_msgpack = msgspec.msgpack.Encoder().encode
 
 
-def encode(message: Message, payload: Sequence[Buffer] = ()) -> Parts:
-    return [TAG, _encode_header(message), *payload]
+def encode(
+    message: Message, payload: Sequence[Buffer] = (), packs: bool = False, folds: bool = False
+) -> Parts:
+    """`packs` and `folds` say which shorter forms the receiver reads."""
+    if packs and sum(map(len, payload)) <= _PACK_BYTES:
+        return [_to_msgpack((message, payload))]
+    if folds and len(payload) > _FOLD_PARTS:
+        lengths = list(map(len, payload))
+        if sum(lengths) <= _FOLD_MEAN_BYTES * len(lengths):
+            table = struct.pack(f"<{len(lengths)}I", *lengths)
+            return [FOLDED_TAG, _to_msgpack(message), table, b"".join(payload)]
+    return [TAG, _to_msgpack(message), *payload]
 
 
-def folded(parts: Parts) -> Parts:
-    """The same message in four parts, if it has very many small ones."""
-    if len(parts) <= _FOLD_PARTS:
-        return parts
-    payload = parts[2:]
-    lengths = list(map(len, payload))
-    if sum(lengths) > _FOLD_MEAN_BYTES * len(lengths):
-        return parts
-    return [FOLDED_TAG, parts[1], struct.pack(f"<{len(lengths)}I", *lengths), b"".join(payload)]
+def compact(message: Message, payload: Sequence[Buffer] = ()) -> Parts:
+    """The message in its cheapest form. Brokers and workers read every form from each other."""
+    return encode(message, payload, True, True)
 
 
 def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Parts:
@@ -56,24 +69,7 @@ def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Parts:
 def notice_for(parts: Parts) -> Parts | None:
     """The heartbeat to send first, if this message is so large that it could be mistaken for silence."""
     size = sum(map(len, parts))
-    return encode(Heartbeat(next_bytes=size)) if size > _NOTICE_BYTES else None
-
-
-def _parts_described(message: Message) -> int:
-    match message:
-        case (
-            Requests(runs=entries)
-            | Outcomes(outcomes=entries)
-            | Jobs(jobs=entries)
-            | Answers(answers=entries)
-        ):
-            total = 0
-            for entry in entries:
-                total += len(entry.tensors)
-            return total
-        case Call() | Reply() | Restore():
-            return len(message.tensors)
-    return 0
+    return encode(Heartbeat(next_bytes=size)) if size > NOTICE_BYTES else None
 
 
 class Decoder(Generic[M]):
@@ -81,31 +77,34 @@ class Decoder(Generic[M]):
 
     def __init__(self, kinds: object, limits: Limits | None = None) -> None:
         self._decode = msgspec.msgpack.Decoder(kinds).decode
+        self._unpack = msgspec.msgpack.Decoder(GenericAlias(tuple, (kinds, list[bytes]))).decode
         self._limits = limits
 
     def decode(self, parts: Parts) -> tuple[M, Parts]:
-        if len(parts) < 2 or parts[0] != TAG:
-            if len(parts) == 4 and parts[0] == FOLDED_TAG and not self._limits:
+        limits, is_packed = self._limits, len(parts) == 1 and parts[0][:1] == _PACKED_START
+        if not is_packed and (len(parts) < 2 or parts[0] != TAG):
+            if len(parts) == 4 and parts[0] == FOLDED_TAG and not limits:
                 return self.decode(_unfolded(*parts[1:]))
             raise ProtocolError(
                 f"expected the version tag {TAG!r} and a header, got {len(parts)} part(s) starting with "
                 f"{bytes(parts[0][:16]) if parts else b''!r}; send messages as docs/protocol.md describes"
             )
-        payload = parts[2:]
-        if limits := self._limits:
-            if len(parts[1]) > limits.header_bytes:
-                raise ProtocolError(
-                    f"the header has {len(parts[1])} bytes; the limit is {limits.header_bytes}"
-                )
-            if len(payload) > limits.frames:
-                raise ProtocolError(f"the message has {len(payload)} parts; the limit is {limits.frames}")
+        header = parts[0] if is_packed else parts[1]
+        if limits and len(header) > limits.header_bytes:
+            raise ProtocolError(f"the header has {len(header)} bytes; the limit is {limits.header_bytes}")
+        message: M
         try:
-            message: M = self._decode(parts[1])
+            message, payload = self._unpack(header) if is_packed else (self._decode(header), parts[2:])
         except RecursionError:
             raise ProtocolError("the header is nested too deeply") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ProtocolError(f"the header is malformed: {printable(str(error)[:300])}") from None
-        if (described := _parts_described(message)) != len(payload):
+        if limits and len(payload) > limits.frames:
+            raise ProtocolError(f"the message has {len(payload)} parts; the limit is {limits.frames}")
+        described = 0
+        for entry in message.entries():
+            described += len(entry.tensors)
+        if described != len(payload):
             raise ProtocolError(
                 f"the header describes {described} tensor(s) but {len(payload)} payload part(s) follow; "
                 "send one part for each tensor of each run"

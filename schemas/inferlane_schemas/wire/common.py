@@ -4,7 +4,8 @@ Fields at their default are left out, and unknown fields are ignored, so a field
 travel as durations, so the peers' clocks need not agree.
 """
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct
 
@@ -21,8 +22,19 @@ class Record(Struct, frozen=True, omit_defaults=True, gc=False):
     """A structure inside a message's header."""
 
 
+class Entry(Protocol):
+    """Whatever in a header describes tensors, such as a run or an outcome."""
+
+    @property
+    def tensors(self) -> "Signature": ...
+
+
 class Message(Struct, omit_defaults=True, gc=False, tag_field="type", tag=str.lower):
     """A header. Its `type` on the wire is the class name in lower case."""
+
+    def entries(self) -> Sequence[Entry]:
+        """What describes the message's payload, in order. It has one part for each tensor of each entry."""
+        return ()
 
 
 class TensorSpec(Record, frozen=True):
@@ -121,6 +133,8 @@ class Welcome(Message):
     uptime_ms: Duration = 0.0
     # For a worker: the broker's `DIALECT`.
     dialect: int = 1
+    # For a client: the broker reads packed messages.
+    packed: bool = False
 
 
 class Shared(Message):

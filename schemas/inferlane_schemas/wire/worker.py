@@ -4,6 +4,7 @@ A worker sends `Register` and gets `Welcome`. The broker then sends `Jobs` withi
 offers, and the worker's `Answers` free that credit. The broker retries what a lost worker left unanswered.
 """
 
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -11,6 +12,7 @@ from msgspec import Meta
 from inferlane_schemas.wire.common import (
     Count,
     Duration,
+    Entry,
     Failure,
     Goodbye,
     Heartbeat,
@@ -27,7 +29,7 @@ from inferlane_schemas.wire.common import (
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 3
+DIALECT = 4
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
@@ -108,7 +110,7 @@ class Stuck(Message):
 
 
 class Job(Record, frozen=True):
-    """A task as a worker receives it: `count` packages of one signature."""
+    """One task, or several alike, as a worker receives them: `count` packages of one signature."""
 
     id: Number
     model: str
@@ -135,6 +137,9 @@ class Jobs(Message):
     """The broker sends jobs, with one part for each tensor of each. The worker batches and answers them."""
 
     jobs: list[Job]
+
+    def entries(self) -> Sequence[Entry]:
+        return self.jobs
 
 
 class Recall(Message):
@@ -185,6 +190,9 @@ class Answers(Message):
     # The `final_retry` job that starts next. Only from now on does a crash count against that job.
     starting_retry: Number | None = None
 
+    def entries(self) -> Sequence[Entry]:
+        return self.answers
+
 
 class Call(Message):
     """A function on a worker calls a model or a pipeline. The broker queues that request, and replies."""
@@ -195,6 +203,9 @@ class Call(Message):
     ttl_ms: Duration | None = None
     priority: int = 0
 
+    def entries(self) -> Sequence[Entry]:
+        return (self,)
+
 
 class Reply(Message):
     """The broker sends the outcome of the `Call` with this `id`. The worker wakes the waiting function."""
@@ -202,6 +213,9 @@ class Reply(Message):
     id: Number
     tensors: Signature = ()
     error: Failure | None = None
+
+    def entries(self) -> Sequence[Entry]:
+        return (self,)
 
 
 FromWorker = Register | Shared | Call | Answers | Stuck | Pulse | Heartbeat | Goodbye

@@ -41,8 +41,8 @@ def test_a_hang_blames_only_its_execution_and_its_retries_hold_up_no_other_model
     client, bystander = FakeClient(rig), FakeClient(rig, "other")
     client.send(666), client.send(2)
     for attempt in range(3):
-        worker = FakeWorker(rig)
-        worker.offer(offer("m"), offer("other"))
+        worker = FakeWorker(rig, batch=1)
+        worker.offer(offer("m", batch=1), offer("other"))
         bystander.send(100 + attempt)
         while 666 not in worker.tags:
             worker.answer()

@@ -81,7 +81,7 @@ def test_a_message_may_have_as_many_parts_as_its_limit():
 def test_a_long_list_is_folded_into_four_parts_and_comes_out_the_same(size):
     payload = [bytes([number % 256]) * (size + number % 2) for number in range(5000)]
     message = Reply(1, tuple(TensorSpec("y", "uint8", (len(part),)) for part in payload))
-    parts = codec.folded(codec.encode(message, payload))
+    parts = codec.encode(message, payload, folds=True)
     assert len(parts) == 4 and codec.to_worker().decode(parts) == (message, payload)
     with pytest.raises(ProtocolError, match="folded message lists"):
         codec.to_worker().decode([*parts[:3], parts[3] + b"!"])

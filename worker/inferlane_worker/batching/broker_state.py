@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from inferlane_schemas.wire.codec import Buffer, Parts, encode, folded
+from inferlane_schemas.wire.codec import Buffer, Parts, compact
 from inferlane_schemas.wire.worker import Answer, Answers, BatchReport, Credit, Stuck
 from inferlane_transport.segments import Attach, unavailable
 from inferlane_worker.batching.shared_memory import Mappings
@@ -39,7 +39,7 @@ class BrokerState:
         if not (self.has_answers or self.reports or stalled != self._said_stalled):
             return []
         message = Answers(self.answers, self.reports, self.credits or None, stalled, self.starting_retry)
-        parts = folded(encode(message, self._payload))
+        parts = compact(message, self._payload)
         self.answers, self._payload, self.reports, self.credits = [], [], [], {}
         self.starting_retry, self._said_stalled = None, stalled
         return [parts]

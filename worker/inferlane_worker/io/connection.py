@@ -122,7 +122,7 @@ class Connection:
         ttl_ms = None if left_s == math.inf else max(0.0, left_s) * 1000
         call = Call(next(self._call_ids), model, tensors, ttl_ms, priority)
         mailbox = self._calls[call.id] = Mailbox()
-        self._send(codec.folded(codec.encode(call, parts)))
+        self._send(codec.compact(call, parts))
         return mailbox
 
     def exchange(self, now: float, check: bool) -> None:
