@@ -76,6 +76,8 @@ class Broker:
         self.attach: Attach = unavailable
         self._from_client = codec.from_client(limits)
         self._client_beat_s = config.client_timeout_s / 10
+        self._idle_tick_s = min(self.fleet.beat_s, self._client_beat_s)
+        self._busy_tick_s = min(BUSY_TICK_S, self._idle_tick_s)
         self._started = self._ticked = self._swept = now
         self._drain_until = math.inf
         self._standing = Standing()
@@ -297,8 +299,9 @@ class Broker:
         """End a turn of the loop: act on its messages and on the time, and return what to send."""
         while self._cancelling:
             self._cancelling.popitem()[0].apply_cancellations(now)
-        self.tracker.expire(now)
-        if now >= self._next_tick():
+        if now >= self.tracker.next_deadline():
+            self.tracker.expire(now)
+        if now >= self._ticked + self._busy_tick_s and now >= self._next_tick():
             self._tick(now)
         self.pipelines.on_time(now)
         self.dispatcher.dispatch(now)
@@ -310,9 +313,13 @@ class Broker:
         return min(self.tracker.next_deadline(), self._next_tick(), self.pipelines.next_wake())
 
     def _next_tick(self) -> float:
-        waiting = self.connections.claims or self.named_streams.echoes
-        busy = self.counts.pending or waiting or self.admission.draining
-        return self._ticked + min(BUSY_TICK_S if busy else math.inf, self.fleet.beat_s, self._client_beat_s)
+        busy = (
+            self.counts.pending
+            or self.connections.claims
+            or self.named_streams.echoes
+            or self.admission.draining
+        )
+        return self._ticked + (self._busy_tick_s if busy else self._idle_tick_s)
 
     def _tick(self, now: float) -> None:
         # If the broker itself was stalled, a peer's silence is no sign that the peer is dead.

@@ -4,7 +4,6 @@ ZeroMQ would reconnect a socket silently, and the messages lost meanwhile would 
 connection gets a socket of its own, and its owner starts the dialogue afresh on the next one.
 """
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,8 +65,10 @@ class BrokerSocket:
 
     def send(self, parts: Parts) -> None:
         """The caller ensures room. After a failed handshake the message is lost, and `trouble` says so."""
-        with suppress(zmq.Again):
+        try:
             sockets.send(self.socket, parts)
+        except zmq.Again:
+            return
 
     def trouble(self) -> Trouble | None:
         if not sockets.readable(self.monitor):

@@ -14,7 +14,9 @@ from contextlib import suppress
 
 from inferlane_transport.sockets import poll_ms
 
-_BRIEF_S = 0.0 if os.environ.get("INFERLANE_BUSY_WAIT") == "0" else 0.001
+# On a single CPU, polling only holds up the ZeroMQ thread that would bring the message.
+_HAS_ONE_CPU = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1
+_BRIEF_S = 0.0 if _HAS_ONE_CPU or os.environ.get("INFERLANE_BUSY_WAIT") == "0" else 0.001
 
 
 class Waiter:

@@ -74,6 +74,8 @@ class ThreadDriver:
         # What the poller waits for, on which descriptors, until when.
         self._poller: tuple[Callable[[], object], tuple[int, ...], float] | None = None
         self._poller_woken = False
+        self._watched = _new_poller()
+        self._watched_fds: tuple[int, ...] | None = None
         self._parked = self._watching_flood = self._stopped = False
         # When the last pump was; and when the count of requests towards a flood began.
         self._pumped = self._count_began = self._flood_until = 0.0
@@ -260,9 +262,10 @@ class ThreadDriver:
     def _notify(self) -> None:
         if self._poller and self._poller[0]():
             self._wake_poller()
-        for sleeper in [sleeper for sleeper, ready in self._sleepers.items() if ready()]:
-            del self._sleepers[sleeper]
-            sleeper.put(None)
+        if self._sleepers:
+            for sleeper in [sleeper for sleeper, ready in self._sleepers.items() if ready()]:
+                del self._sleepers[sleeper]
+                sleeper.put(None)
 
     def _wake_poller(self) -> None:
         if not self._poller_woken:
@@ -308,20 +311,21 @@ class ThreadDriver:
             if shield.caught:
                 return
         fds, until = self._connections.fds, min(until, self._connections.wake_at)
-        watched = _new_poller()
-        for fd in (*fds, self._poller_wakeup.fd):
-            watched.register(fd, _READABLE)
+        if fds != self._watched_fds:
+            self._watched, self._watched_fds = _new_poller(), fds
+            for fd in (*fds, self._poller_wakeup.fd):
+                self._watched.register(fd, _READABLE)
         self._poller = (ready, fds, until)
         self._lock.release()
         try:
-            woken = [fd for fd, _ in watched.poll(poll_ms(until - clock()))]
+            woken = dict(self._watched.poll(poll_ms(until - clock())))
         finally:
             self._lock.acquire()
             self._poller, self._poller_woken = None, False
         if self._poller_wakeup.fd in woken:
             self._poller_wakeup.clear()
         if not self._stopped:
-            self._pump(check=not set(fds[1::2]).isdisjoint(woken))
+            self._pump(check=not woken.keys().isdisjoint(fds[1::2]))
 
     def _background(self) -> None:
         watched = _new_poller()
