@@ -1,6 +1,7 @@
 """Runs a gateway: alone for `inferlane gateway`, or as a child process of `serve`."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -43,6 +44,10 @@ def run_gateway(
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop)
         async with serving(client, settings, insecure, drain_s, host) as addresses:
+            # Hundreds of requests are alive at once, and at the default threshold each is searched many
+            # times.
+            gc.freeze()
+            gc.set_threshold(20_000)
             announce(Listening(addresses, _describe(settings, addresses)))
             await stopping.wait()
 

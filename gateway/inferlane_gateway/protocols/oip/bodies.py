@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -53,6 +53,22 @@ PIECE_BYTES = 64 << 10
 _PIECE_VALUES = 3072
 # Text of no more values than this is made in one piece.
 _SHORT_VALUES = 8192
+_SHORT_JSON_BYTES = 4 << 10
+
+
+class Layout(NamedTuple):
+    """A binary tensor without its bytes."""
+
+    name: str
+    dtype: np.dtype[np.generic]
+    shape: tuple[int, ...]
+
+
+def _layouts_of(arrays: dict[str, Array]) -> list[Layout] | None:
+    """None if any has strings, whose size the shape does not give."""
+    if any(array.dtype.hasobject for array in arrays.values()):
+        return None
+    return [Layout(name, array.dtype, array.shape) for name, array in arrays.items()]
 
 
 @dataclass(slots=True)
@@ -64,6 +80,9 @@ class RequestBody:
     id: str | None = None
     # For each output that was chosen, whether it goes as binary.
     outputs: dict[str, bool] = field(default_factory=dict)
+    # If the JSON is short, has no id and leaves all values to the binary part: that JSON, and the tensors.
+    text: bytes = b""
+    layouts: list[Layout] | None = None
 
     def take_feed(self) -> dict[str, Array]:
         """Return the tensors and forget them, so that the body is freed as soon as they have been sent."""
@@ -82,7 +101,11 @@ def decode_request(body: memoryview, json_bytes: int, budget: MemoryBudget) -> R
         outputs[output.name] = parameters.binary_data_output if binary is None else binary
     arrays = _arrays(header.inputs, body[json_bytes:], budget)
     feed = feed_of([tensor.name for tensor in header.inputs], arrays)
-    return RequestBody(feed, parameters, header.id, outputs)
+    decoded = RequestBody(feed, parameters, header.id, outputs)
+    is_binary = all(each.parameters and each.parameters.binary_data_size for each in header.inputs)
+    if is_binary and header.id is None and json_bytes <= _SHORT_JSON_BYTES:
+        decoded.text, decoded.layouts = bytes(body[:json_bytes]), _layouts_of(feed)
+    return decoded
 
 
 class ResponseBody:
@@ -103,6 +126,10 @@ class ResponseBody:
         text = list(_text_parts(head, tensors, as_json))
         self.has_binary = bool(binary)
         self.binary_bytes = sum(map(len, binary))
+        # If all outputs are binary: the JSON, and the tensors.
+        is_all_binary = len(binary) == len(outputs)
+        self.text = bytes(text[0][0]) if is_all_binary else b""
+        self.layouts = _layouts_of(outputs) if is_all_binary else None
         # The length of the JSON, or None if some numbers have yet to be turned into text.
         self.text_bytes = (
             None if any(kind is not None for _, kind in text) else sum(len(part) for part, _ in text)

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -15,12 +16,14 @@ from inferlane import InferenceError
 from inferlane_gateway import log
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.forwarding.forecast import size_of
+from inferlane_gateway.forwarding.forwarder import Outcome
 from inferlane_gateway.memory.budget import Reservation
 from inferlane_gateway.protocols.oip.bodies import RequestBody, ResponseBody, decode_request
 from inferlane_gateway.protocols.oip.connections import connection_of
 from inferlane_gateway.protocols.oip.listener import Listener
 from inferlane_gateway.protocols.oip.raw import raw_feed
-from inferlane_gateway.protocols.oip.responses import JSON_LENGTH, WINDOW_BITS, respond
+from inferlane_gateway.protocols.oip.repeats import MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, Pattern
+from inferlane_gateway.protocols.oip.responses import JSON_LENGTH, WINDOW_BITS, binary_start, respond
 from inferlane_gateway.protocols.oip.service import Parameters, Service, chosen, statuses
 from inferlane_gateway.protocols.oip.tensors import invalid
 from inferlane_schemas.errors import printable, quoted
@@ -51,6 +54,8 @@ async def serve_http(address: str, service: Service, access: Access) -> AsyncIte
         auto_decompress=False,
         read_bufsize=_PIECE_BYTES // 4,
         shutdown_timeout=0.5,
+        # `Listener` closes idle connections. aiohttp would take one that only repeats a request for idle.
+        keepalive_timeout=1e9,
     )
     with access.listen(address, "--http") as listener:
         await runner.setup()
@@ -111,7 +116,7 @@ class _Routes:
                 log.exception("cannot respond to %s", quoted(request.path))
                 return _json({"error": "the gateway failed; look in its log"}, 500)
             finally:
-                connection.end_request()
+                connection.end_request(request)
 
         return guarded
 
@@ -151,13 +156,42 @@ class _Routes:
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         service, connection = self._service, connection_of(request)
         model, version = _model(request)
+        if connection.pattern and (repeat := connection.take_repeat()):
+            with repeat.reservation:
+                body = await self._response_body(request, connection.pattern.decoded, repeat.result())
+                return await respond(request, body, repeat.reservation)
         await service.find(model, version)
         with service.budget.admit(0, connection.caller) as reservation:
             decoded = await self._decode(request, reservation)
             outcome = await service.start(model, decoded.take_feed(), decoded.parameters, reservation)
-            version = await service.version_used(model, version, outcome)
-            body = ResponseBody(decoded, model, version, chosen(outcome.take(), list(decoded.outputs)))
+            body = await self._response_body(request, decoded, outcome)
+            connection.pattern = self._pattern(request, decoded, body, outcome)
             return await respond(request, body, reservation)
+
+    async def _response_body(
+        self, request: web.Request, decoded: RequestBody, outcome: Outcome
+    ) -> ResponseBody:
+        model, version = _model(request)
+        version = await self._service.version_used(model, version, outcome)
+        return ResponseBody(decoded, model, version, chosen(outcome.take(), list(decoded.outputs)))
+
+    def _pattern(
+        self, request: web.Request, decoded: RequestBody, body: ResponseBody, outcome: Outcome
+    ) -> Pattern | None:
+        """What a later request must repeat to be served like this one, if this one is small and plain."""
+        headers, size = request.headers, request.content_length or 0
+        if not (decoded.text and decoded.layouts and body.layouts and size <= MAX_REQUEST_BYTES):
+            return None
+        is_plain = request.keep_alive and not decoded.parameters.sequence_id
+        is_coded = "Content-Encoding" in headers or headers.get("Accept-Encoding") in WINDOW_BITS
+        if not is_plain or is_coded or "Expect" in headers or body.binary_bytes > MAX_RESPONSE_BYTES:
+            return None
+        head, info = connection_of(request).head_of(request), self._service.known_info(_model(request)[0])
+        if not (head and info and info.version == outcome.version):
+            return None
+        is_admitted = partial(self._access.admits, headers.get("Authorization", ""))
+        asked = (head + decoded.text, len(head) + size, decoded, decoded.layouts)
+        return Pattern(self._service, info, is_admitted, *asked, binary_start(body), body.layouts)
 
     async def _decode(self, request: web.Request, reservation: Reservation) -> RequestBody:
         body, budget = memoryview(await self._read(request, reservation)), self._service.budget

@@ -68,6 +68,17 @@ async def respond(request: web.Request, body: ResponseBody, reservation: Reserva
     return response
 
 
+def binary_start(body: ResponseBody) -> bytes:
+    """The head and JSON of a response whose tensors are all binary, for writing it without aiohttp."""
+    lines = (
+        "HTTP/1.1 200 OK",
+        "Content-Type: application/octet-stream",
+        f"{JSON_LENGTH}: {len(body.text)}",
+        f"Content-Length: {len(body.text) + body.binary_bytes}",
+    )
+    return "\r\n".join((*lines, "", "")).encode() + body.text
+
+
 async def _write(response: web.StreamResponse, pieces: Iterator[bytes], turn_bytes: int) -> None:
     written = 0
     for piece in pieces:

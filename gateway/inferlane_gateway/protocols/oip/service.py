@@ -81,6 +81,10 @@ class Service:
             return False
         return self._models.ready and not self.budget.closing
 
+    def known_info(self, name: str) -> ModelInfo | None:
+        """The model's last description, without asking. It is the same object until it changes."""
+        return self._models.infos.get(name)
+
     async def find(self, name: str, version: str, fresh: bool = False) -> ModelStatus:
         model = await self._models.find(name, fresh)
         if version and version != version_of(model.info):
