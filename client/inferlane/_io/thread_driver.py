@@ -44,6 +44,8 @@ from inferlane_transport.sockets import poll_ms
 _BURST_S = 0.0005
 # A caller that adds this many requests without a deadline in this time is flooding.
 _FLOOD_REQUESTS, _FLOOD_S = 128, 0.008
+# A large request counts once more for each this many bytes, since copying those takes the caller as long.
+_FLOOD_BYTES_EACH = 96 << 10
 # A flood counts for this long after that. Meanwhile `_FLOOD_BURST_S` replaces `_BURST_S`.
 _FLOOD_LASTS_S = 0.02
 _FLOOD_BURST_S = 0.002
@@ -164,8 +166,9 @@ class ThreadDriver:
             # Cheaper than `with`, and inside the `try` because a handler may raise as the call returns.
             self._lock.acquire()
             now = clock()
-            self._flood_count += deadline == math.inf
-            if self._flood_count == _FLOOD_REQUESTS:
+            if deadline == math.inf:
+                self._flood_count += 1 + stream.packer.size // _FLOOD_BYTES_EACH
+            if self._flood_count >= _FLOOD_REQUESTS:
                 if now - self._count_began < _FLOOD_S:
                     self._flood_until = now + _FLOOD_LASTS_S
                 self._count_began, self._flood_count = now, 0

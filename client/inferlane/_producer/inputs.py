@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,11 @@ def pack_value(
     if type(value) is np.ndarray and (dtype := DTYPES.get(dtype_name(value))) is not None:
         return TensorSpec(name, dtype_name(value), value.shape), _join([value], dtype, allocate)
     if isinstance(value, Frame):
-        return _pack_frames(name, [value], allocate)
+        pixels, box = parts(value)
+        if box or pixels.spec.frames > 1 or pixels.spec.format == "encoded":
+            return _pack_frames(name, [value], allocate)
+        size = sum([plane.size for plane in pixels.planes])
+        return _whole_frame(name, size, pixels.spec), _join(pixels.planes, DTYPES["uint8"], allocate)
     if isinstance(value, list | tuple):
         if not value and port and port.shape:
             # No detections, say: there is no item to take a dtype and shape from.
@@ -41,6 +46,13 @@ def pack_value(
         if value and isinstance(value[0], list | tuple) and value[0] and isinstance(value[0][0], Frame):
             raise _mismatch(name, 0, "a list of frames", "frames do not nest; pass one flat list")
     return pack(name, value)
+
+
+@lru_cache(maxsize=64)
+def _whole_frame(name: str, size: int, image: ImageSpec) -> TensorSpec:
+    """A camera's frames all have one description, so it is made and checked once."""
+    check_image(name, "uint8", (size,), image)
+    return TensorSpec(name, "uint8", (size,), image)
 
 
 def _mismatch(name: str, index: int, got: str, advice: str) -> InferenceError:
