@@ -8,6 +8,8 @@ import gc
 import sys
 
 _EVERY_S = 10.0
+# More than a few hundred requests in flight take, so that those are not searched at every turn.
+_YOUNG_OBJECTS = 4000
 # About 20 ms of collecting.
 _FEW_MORE_BLOCKS = 200_000
 # A broker that is never that small must still collect.
@@ -18,7 +20,7 @@ class GarbageCollector:
     def __init__(self) -> None:
         # Modules and classes never become garbage.
         gc.freeze()
-        gc.set_threshold(*gc.get_threshold()[:2], 1 << 30)
+        gc.set_threshold(_YOUNG_OBJECTS, gc.get_threshold()[1], 1 << 30)
         self._blocks_at_start = sys.getallocatedblocks()
         self._try_at = self._overdue_at = 0.0
 

@@ -384,7 +384,10 @@ class Traversal:
                 each if at is None else bytes(each) for each, at in zip(parts, bundle.offsets, strict=True)
             ]
         if not failure:
-            self._context.model.note_results([self.request], sum(map(len, parts)))
+            model = self._context.model
+            model.note_results(
+                [self.request], sum(map(len, parts)) / rows_in(model.info, self.request.tensors)
+            )
         self.stop(now, answered=not failure)
         version = "" if failure else self._wiring.info.version
         answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)

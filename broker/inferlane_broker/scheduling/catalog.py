@@ -107,16 +107,15 @@ class ModelState:
         known = [cost for cost in costs if cost]
         return len(known) / len(costs) / sum(1 / cost for cost in known) if known else 0.0
 
-    def result_bytes(self, task: Task) -> int:
-        """The expected size of each of the task's results; at least 1."""
+    def result_bytes(self, task: Task, rows: int = 0) -> int:
+        """The expected size of each of the task's results; at least 1. `rows` are one request's."""
         row_bytes = task.flow.row_bytes
         if row_bytes is None:
             row_bytes = self.row_bytes
-        return min(_MAX_RESULT_BYTES, int(row_bytes * rows_in(self.info, task.tensors)) + 1)
+        return min(_MAX_RESULT_BYTES, int(row_bytes * (rows or rows_in(self.info, task.tensors))) + 1)
 
-    def note_results(self, tasks: list[Task], size: float) -> None:
-        """Learn from the size of each result of one job. An estimate rises at once, and falls slowly."""
-        row_bytes = size / rows_in(self.info, tasks[0].tensors)
+    def note_results(self, tasks: list[Task], row_bytes: float) -> None:
+        """Learn from one job's result bytes for each row. An estimate rises at once, and falls slowly."""
         for task in tasks:
             if (flow := task.flow).row_bytes != row_bytes:
                 flow.row_bytes = max(row_bytes, (flow.row_bytes or 0.0) * 0.875)

@@ -178,7 +178,7 @@ class Dispatcher:
         worker.hold(job, tasks, -1, now)
         tracker.mark_dirty(model)
         if size := answer.result_bytes or (parts and sum(map(len, parts)) / answer.count):
-            model.note_results(tasks, size)
+            model.note_results(tasks, size / job.rows_each)
         is_returned = answer.returned or job.only_version not in (None, answer.version)
         is_late = answer.error and answer.error.code == DEADLINE_EXCEEDED
         for task, share in zip(tasks, _shares(tasks, parts, answer.count), strict=True):
@@ -199,13 +199,12 @@ class Dispatcher:
     # Handing out
 
     def dispatch(self, now: float) -> None:
-        recovery = self._recovery
-        if recovery.with_suspects:
-            recovery.run_suspects(self.workers.values(), now)
-        self._dispatch_dirty(now)
-        if recovery.end_pause():
+        if (recovery := self._recovery).with_suspects:
             recovery.run_suspects(self.workers.values(), now)
             self._dispatch_dirty(now)
+            if recovery.end_pause():
+                recovery.run_suspects(self.workers.values(), now)
+        self._dispatch_dirty(now)
         for worker in self._with_jobs:
             self._send_jobs(worker, now)
         self._with_jobs.clear()
@@ -224,7 +223,9 @@ class Dispatcher:
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
                     self._dispatch_task(model, pinned, own, now, any_order=False)
         queue = model.queue
-        any_order = (task := queue.first_arrival()) is not None and all_fit(model, task)
+        any_order = queue.requests <= 1 or (
+            (task := queue.first_arrival()) is not None and all_fit(model, task)
+        )
         while queue.requests and (task := (any_order and queue.first_arrival()) or queue.head()):
             if task.deaths >= SUSPECT_AFTER_DEATHS:
                 # A node's task inherits the deaths of a pipeline request that was started again.
@@ -243,7 +244,8 @@ class Dispatcher:
     def _dispatch_task(
         self, model: ModelState, task: Task, replica: Replica, now: float, any_order: bool
     ) -> None:
-        rows_each, result_bytes = rows_in(replica.info, task.tensors), model.result_bytes(task)
+        rows_each = rows_in(replica.info, task.tensors)
+        result_bytes = model.result_bytes(task, rows_each)
         count = portion(model, replica, task, rows_each)
         if is_stale(model, replica, task, now):
             model.overloaded_until = now + 4 * replica.credit.batch_s
@@ -280,7 +282,10 @@ class Dispatcher:
                 or (task.priority, task.top) != (first.priority, first.top)
                 or not earliest <= task.deadline <= latest
                 or (task.shared or task.deaths or task.affinity is not None)
-                or (flow.row_bytes != first.flow.row_bytes and model.result_bytes(task) != result_bytes)
+                or (
+                    flow.row_bytes != first.flow.row_bytes
+                    and model.result_bytes(task, job.rows_each) != result_bytes
+                )
             ):
                 return
             if result_bytes > task.covered:
@@ -310,15 +315,11 @@ class Dispatcher:
                 ref, offsets = lease.segment.ref, first.shared[1]
                 parts = [part if at is None else b"" for part, at in zip(parts, offsets, strict=True)]
         ttl_ms = None if first.deadline == math.inf else max(0.0, first.deadline - now) * 1000
-        terms = (
-            ttl_ms,
-            first.priority,
-            (now - first.arrived) * 1000,
-            now < model.overloaded_until,
-            first.top,
+        waited_ms, overload = (now - first.arrived) * 1000, now < model.overloaded_until
+        terms = (ttl_ms, first.priority, waited_ms, overload, first.top, ref, offsets, first.caught)
+        worker.jobs_out.append(
+            Job(job.id, model.name, job.count, first.tensors, *terms, job.excused, result_bytes)
         )
-        rest = (ref, offsets, first.caught, job.excused, result_bytes)
-        worker.jobs_out.append(Job(job.id, model.name, job.count, first.tensors, *terms, *rest))
         worker.parts_out += parts
         self._with_jobs[worker] = None
         if len(worker.jobs_out) >= _JOBS_PER_MESSAGE:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 
+from msgspec import Struct
+
 from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.counters import WorkerStats
 from inferlane_broker.scheduling.task import State, Task
@@ -87,8 +89,7 @@ class Replica:
         return total_s, now - since if since else 0.0
 
 
-@dataclass(eq=False, slots=True)
-class DispatchedJob:
+class DispatchedJob(Struct, eq=False):
     """A job that a worker has not answered in full. `subtasks` are its unanswered stretches, by `place`."""
 
     id: int

@@ -78,6 +78,8 @@ class Backlog:
 
     def next_batch(self, now: float, hurry: bool, may_start: MayStart | None) -> Batch | None:
         """`may_start` is given while executions are under way."""
+        if not (self._halves or self._finals or self._resume_at):
+            return self.batcher.next_batch(now, hurry, may_start)
         for index in reversed(range(len(self._halves))):
             if may_start and not may_start(self._halves[index][0], 0.0):
                 continue

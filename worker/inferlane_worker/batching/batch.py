@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.codec import Buffer, Parts
@@ -21,8 +22,7 @@ AnyReplica = ModelReplica | Function
 _PATIENCE_S = 1.0
 
 
-@dataclass(eq=False, slots=True)
-class SplitPackage:
+class SplitPackage(Struct, eq=False):
     """One package with more rows than a batch, which is spread over several batches."""
 
     # Its index in the job.
@@ -36,8 +36,7 @@ class SplitPackage:
     ending: Answer | None = None
 
 
-@dataclass(eq=False, slots=True)
-class Piece:
+class Piece(Struct, eq=False):
     """Consecutive packages of one job; or, with `split`, consecutive rows of one package.
 
     Each array has one entry for each of the `count` units on its first axis.
@@ -88,8 +87,7 @@ class Piece:
         return head
 
 
-@dataclass(eq=False, slots=True)
-class Batch:
+class Batch(Struct, eq=False):
     replica: AnyReplica
     pieces: list[Piece]
     rows: int
@@ -104,8 +102,7 @@ class Batch:
         return len(self.pieces) == 1 and (self.pieces[0].count == 1 or self.pieces[0].split is not None)
 
 
-@dataclass(slots=True)
-class BatchResult:
+class BatchResult(Struct):
     """An execution's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
 
     outputs: list[list[Array]] = field(default_factory=list)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 
 import numpy as np
+from msgspec import structs
 
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
@@ -95,4 +96,4 @@ def _as_rows(replica: ModelReplica, piece: Piece) -> Iterator[Piece]:
     for index in range(piece.count):
         arrays = [by_row(spec, each, index) for spec, each in zip(layout.tensors, piece.arrays, strict=True)]
         split = SplitPackage(piece.first + index, layout.rows)
-        yield replace(piece, first=0, count=layout.rows, layout=one_row, arrays=arrays, split=split)
+        yield structs.replace(piece, first=0, count=layout.rows, layout=one_row, arrays=arrays, split=split)

@@ -120,7 +120,9 @@ class WorkerLoop:
             self._exchange(check)
             exchanged, check = clock(), False
             if self._run_next(exchanged):
-                while (now := clock()) - exchanged < _ANSWER_EVERY_S and self._run_next(now):
+                while (
+                    not worker.idle and (now := clock()) - exchanged < _ANSWER_EVERY_S and self._run_next(now)
+                ):
                     pass
                 continue
             if worker.has_answers:

@@ -51,7 +51,10 @@ class Replica:
 
     def filled(self, rows: int) -> int:
         """The size of a batch with this many real rows, once filler is added."""
-        return next((size for size in self.sizes if size >= rows), rows)
+        for size in self.sizes:
+            if size >= rows:
+                return size
+        return rows
 
     def arrival_rate(self, now: float) -> float:
         """In rows a second."""

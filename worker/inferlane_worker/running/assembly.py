@@ -1,9 +1,9 @@
 """Builds a model's inputs from a batch's pieces, with images prepared and padding and filler added."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import numpy as np
+from msgspec import Struct, field
 
 from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name
 from inferlane_schemas.errors import InferenceError, quoted
@@ -15,8 +15,7 @@ from inferlane_worker.images.unprepared import Unprepared
 Clock = Callable[[], float]
 
 
-@dataclass(slots=True)
-class AssembledBatch:
+class AssembledBatch(Struct):
     """A batch with its inputs assembled, or with the reason why they could not be."""
 
     batch: Batch

@@ -1,6 +1,6 @@
 """Executions under way: when one has stalled or timed out, and when another may start beside them."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from inferlane_transport.turns import waits_for
 from inferlane_worker.batching.batch import AnyReplica, Batch
@@ -9,7 +9,7 @@ from inferlane_worker.batching.batch import AnyReplica, Batch
 _STALLED_AFTER_S = 0.2
 
 
-class Execution(NamedTuple):
+class Execution(Struct, frozen=True):
     batch: Batch
     started: float
 
