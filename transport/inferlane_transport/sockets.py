@@ -73,12 +73,11 @@ def contents(part: zmq.Frame) -> Buffer:
 
 def receive(socket: Socket) -> Parts:
     """The next message of a readable socket."""
-    parts: Parts = []
-    while True:
-        part = _receive(socket, _NOBLOCK, False)
-        parts.append(contents(part))
-        if not part.more:
-            return parts
+    part = _receive(socket, _NOBLOCK, False)
+    parts = [contents(part)]
+    while part.more:
+        parts.append(contents(part := _receive(socket, _NOBLOCK, False)))
+    return parts
 
 
 def monitor(socket: Socket, wanted: int) -> Socket:

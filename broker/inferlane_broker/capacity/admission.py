@@ -145,11 +145,13 @@ class Admission:
     # Charging. Negative amounts give room back.
 
     def charge(self, stream: Usage, requests: int, size: int) -> None:
-        self._busy_streams += bool(stream.requests + requests) - bool(stream.requests)
-        stream.requests += requests
+        total, before = self.total, stream.requests
+        if requests and not (before and before + requests):
+            self._busy_streams += -1 if before else 1
+        stream.requests = before + requests
         stream.bytes += size
-        self.total.requests += requests
-        self.total.bytes += size
+        total.requests += requests
+        total.bytes += size
 
     def charge_results(self, stream: Usage, size: int) -> None:
         total = self.total

@@ -175,8 +175,9 @@ class Stream:
             self._sender.flush(now)
 
     def refusal(self, now: float) -> Failure | None:
-        catalog = self._tracker.catalog
-        model = self.opening.model
+        catalog, model = self._tracker.catalog, self.opening.model
+        if model in catalog.known and model not in catalog.functions:
+            return None
         if self.opening.served_before and model not in catalog.functions and model not in catalog.removed:
             return None
         return catalog.refusal(model, now)

@@ -43,12 +43,11 @@ def _shares(tasks: list[Task], parts: Parts, count: int) -> list[Parts]:
     """Each task's bytes of an answer to `count` requests, copied so that none keeps the rest alive."""
     if len(tasks) == 1:
         return [parts]
-    shares: list[Parts] = [[] for _ in tasks]
+    columns = []
     for part in map(bytes, parts):
-        each, start = len(part) // count, 0
-        for task, share in zip(tasks, shares, strict=True):
-            share.append(part[start : (start := start + each * task.count)])
-    return shares
+        each, at = len(part) // count, 0
+        columns.append([part[at : (at := at + each * task.count)] for task in tasks])
+    return list(map(list, zip(*columns, strict=True))) if parts else [[] for _ in tasks]
 
 
 class Dispatcher:
@@ -279,7 +278,8 @@ class Dispatcher:
                 count > room
                 or flow.running + count > flow.max_running
                 or task.tensors != first.tensors
-                or (task.priority, task.top) != (first.priority, first.top)
+                or task.priority != first.priority
+                or task.top != first.top
                 or not earliest <= task.deadline <= latest
                 or (task.shared or task.deaths or task.affinity is not None)
                 or (

@@ -102,9 +102,8 @@ class ModelQueue:
         return flow.passed_over and flow.served + 1 < self._served.get(flow.priority, 0)
 
     def count_running(self, flow: Flow, requests: int) -> None:
-        was_stopped = flow.running >= flow.max_running
         flow.running += requests
-        if was_stopped != (flow.running >= flow.max_running):
+        if flow.heap and (flow.running - requests >= flow.max_running) != (flow.running >= flow.max_running):
             self._review(flow)
 
     def _review(self, flow: Flow) -> None:

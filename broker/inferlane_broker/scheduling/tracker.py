@@ -22,7 +22,7 @@ Withdraw = Callable[[float], None]
 
 # Reading a member from its enum costs more than most of what `move` does with it.
 _NEW, _QUEUED, _PARKED, _PINNED = State.NEW, State.QUEUED, State.PARKED, State.PINNED
-_HOPELESS, _DONE = State.HOPELESS, State.DONE
+_HELD, _HOPELESS, _DONE = State.HELD, State.HOPELESS, State.DONE
 _RUNNING = (State.HELD, State.EXECUTING)
 # In these states a task keeps the room that was reserved for its results.
 _RESERVING = (State.QUEUED, State.PINNED, State.HELD, State.SUSPECT)
@@ -37,6 +37,7 @@ class Tracker:
     def __init__(self, catalog: Catalog, backpressure: Backpressure) -> None:
         self.catalog = catalog
         self.backpressure = backpressure
+        self._models = catalog.entries
         self._deadlines = Timers[Task](lambda task: task.state is not _DONE)
         self._dirty: dict[ModelState, None] = {}
 
@@ -46,34 +47,40 @@ class Tracker:
         if state not in TRANSITIONS[was]:
             raise AssertionError(f"a task cannot go from {was.name} to {state.name}")
         task.state, task.withdraw = state, withdraw
-        if was is _QUEUED:
-            model = self.catalog.entries[task.flow.model]
+        flow = task.flow
+        if was is _NEW:
+            if task.deadline < math.inf and state is not _DONE:
+                self._deadlines.add(task.deadline, task)
+        elif was is _QUEUED:
+            model = self._models[flow.model]
             model.queue.remove(task, served_rows, state in _RUNNING)
+            if state is _HELD:
+                return
             if state is _DONE and model.pipeline:
                 # The request behind it may be one that the pipeline can start.
                 self._dirty[model] = None
         elif was in _RUNNING:
-            model = self.catalog.entries[task.flow.model]
-            model.queue.count_running(task.flow, -task.count)
+            model = self._models[flow.model]
+            model.queue.count_running(flow, -task.count)
             self._dirty[model] = None
-        elif was is _NEW:
-            if task.deadline < math.inf and state is not _DONE:
-                self._deadlines.add(task.deadline, task)
-        elif state in _RUNNING:
-            self.catalog.entries[task.flow.model].queue.count_running(task.flow, task.count)
-        if was is _PINNED or state is _PINNED:
-            # Pipelines keep back the requests of a key whose worker has tasks waiting.
-            self.mark_pipelines_dirty()
+        else:
+            if state in _RUNNING:
+                self._models[flow.model].queue.count_running(flow, task.count)
+            if was is _PINNED:
+                self.mark_pipelines_dirty()
         if task.reserved and state not in _RESERVING:
             self.backpressure.release(task)
         if state is _QUEUED:
-            model = self.catalog.entry(task.flow.model, task.arrived)
+            model = self._models.get(flow.model) or self.catalog.entry(flow.model, task.arrived)
             model.queue.push(task)
             self._dirty[model] = None
         elif state is _DONE or state is _HOPELESS:
             task.drop_payload()
         elif state is _PARKED:
             self.backpressure.park(task)
+        elif state is _PINNED:
+            # Pipelines keep back the requests of a key whose worker has tasks waiting.
+            self.mark_pipelines_dirty()
 
     def submit(self, task: Task) -> None:
         self.move(task, _QUEUED)
