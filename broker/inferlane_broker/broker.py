@@ -26,7 +26,7 @@ from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError,
 from inferlane_schemas.wire import client as wire
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Standing, Welcome
+from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Share, Shared, Standing, Welcome
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import CONFIGURATION, Status
 from inferlane_transport.segments import Attach, unavailable
@@ -62,7 +62,13 @@ class Broker:
         self.dispatcher = Dispatcher(self.tracker, self._outbox, name)
         self.pipelines = PipelineRegistry(config, self.tracker, self.admission)
         self.fleet = Fleet(
-            config, self.tracker, self.dispatcher, self.pipelines, self._outbox, self._edit_fits
+            config,
+            self.tracker,
+            self.dispatcher,
+            self.pipelines,
+            self._outbox,
+            self._edit_fits,
+            lambda ref: self.attach(ref),
         )
         self.named_streams = NamedStreams(config, self.admission, self._outbox)
         new_stream = partial(
@@ -72,7 +78,7 @@ class Broker:
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
         self._reload_errors: Mapping[str, str] = {}
-        # The server sets this to the function that maps a client's shared memory.
+        # The server sets this to the function that maps a peer's shared memory.
         self.attach: Attach = unavailable
         self._from_client = codec.from_client(limits)
         self._client_beat_s = config.client_timeout_s / 10
@@ -237,7 +243,7 @@ class Broker:
                 self._cancelling[stream] = None
             case wire.Flush() if stream := connection.streams.get(message.stream):
                 stream.on_flush(now)
-            case wire.Share():
+            case Share():
                 connection.segment = self.attach(message.segment)
                 self._outbox.to_client(connection.peer, Shared(connection.segment is not None))
             case wire.Close():

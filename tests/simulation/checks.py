@@ -145,6 +145,9 @@ def leftovers(broker, workers):
         "reserved workers": sum(replica.is_closed for replica in replicas),
         "unfinished fan-outs": broker.pipelines.slices.unfinished,
         "busy workers": sum(not node.worker.idle for node in workers),
+        "lent results": sum(
+            len(d.state.lender.arena.leases) for node in workers for d in node.dialers if d.welcome
+        ),
         "missing workers": len(workers) - len(known),
     }
     return {name: count for name, count in counts.items() if count}

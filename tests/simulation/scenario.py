@@ -18,6 +18,7 @@ from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
 from inferlane_worker import worker as worker_core
+from inferlane_worker.batching import shared_memory as worker_memory
 from tests.simulation.changes import Operator
 from tests.simulation.checks import check_broker, leftovers
 from tests.simulation.gathering import JoinCaller, JoinProducer, WindowProducer
@@ -231,6 +232,9 @@ def simulate(seed, only=None, changing=True):
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),
         (codec, "_PACK_BYTES", (-1, 64, 16_384)[seed % 3]),
         (worker_choice, "_MERGE_S", (0.001, 1.0)[seed % 4 > 0]),
+        (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),
+        (worker_memory, "_FIRST_RESULTS", 1024),
+        (worker_memory, "_MAX_ARENA_BYTES", 1 << 17),
         # Epochs decide where nameless streams go.
         (time, "time_ns", count().__next__),
         (secrets, "token_hex", lambda size: scenario.world.random.randbytes(size).hex()),

@@ -6,7 +6,6 @@ from collections import Counter
 
 import pytest
 
-from inferlane._common.shared_memory import Arena
 from inferlane._producer.retained import RetainedRequests
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease
@@ -14,6 +13,7 @@ from inferlane_broker.outcomes.ordering import ReorderBuffer
 from inferlane_broker.pipelines.inlets.packages import Party
 from inferlane_broker.scheduling import worker_choice
 from inferlane_broker.scheduling.dispatch import Dispatcher
+from inferlane_transport.arena import Arena
 from tests.simulation.scenario import simulate
 
 SEEDS = 500
@@ -21,6 +21,7 @@ FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client res
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
 EVENTS |= {"move", "final retry", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
 EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown", "merged job"}
+EVENTS |= {"lent result", "forfeited result"}
 EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "side by side"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
@@ -89,14 +90,28 @@ def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeyp
 
     def without_a_hold(self, model, job, *terms):
         hand_over(self, model, job, *terms)
-        if lease := job.lease:
-            job.lease = Lease(lease.segment, bool)
+        leases, job.leases = job.leases, ()
+        for lease in leases:
             lease.let_go()
 
     monkeypatch.setattr(Dispatcher, "_hand_over", without_a_hold)
     with pytest.raises(AssertionError, match=WRONG_VALUES):
         # About one seed in 400 has a request end while its job waits, and then reuses its slot.
         run_seeds(range(600, 3000), "chain")
+
+
+def test_catches_a_pipeline_that_does_not_hold_a_node_s_result(monkeypatch):
+    monkeypatch.setattr(Dispatcher, "_borrow", released_at_once(Dispatcher._borrow))
+    with pytest.raises(AssertionError, match=WRONG_VALUES):
+        run_seeds(range(SEEDS), "chain")
+
+
+def released_at_once(borrow):
+    def planted(*arguments):
+        (lease := borrow(*arguments)).let_go()
+        return Lease(lease.segment, bool)
+
+    return planted
 
 
 def test_catches_results_that_pass_the_limit(monkeypatch):

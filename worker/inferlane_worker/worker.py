@@ -21,7 +21,7 @@ from inferlane_schemas.errors import DROPPED, InferenceError, printable, quoted
 from inferlane_schemas.wire import worker as wire
 from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.common import Failure
-from inferlane_transport.segments import Attach, unavailable
+from inferlane_transport.segments import Attach, Create, unavailable
 from inferlane_transport.turns import BRIEF_S
 from inferlane_worker.batching import answers
 from inferlane_worker.batching.backlog import Backlog
@@ -106,11 +106,13 @@ class Worker:
         for broker in self._brokers:
             broker.must_register = True
 
-    def add_broker(self, pulse: str = "", attach: Attach = unavailable) -> BrokerState:
+    def add_broker(
+        self, pulse: str = "", attach: Attach = unavailable, create: Create = unavailable
+    ) -> BrokerState:
         if self._brokers and not self._about.shared:
             self._about.shared = True
             self._register_again()
-        self._brokers.append(BrokerState(pulse, attach))
+        self._brokers.append(BrokerState(pulse, attach, create))
         return self._brokers[-1]
 
     def remove_broker(self, broker: BrokerState) -> None:
@@ -118,6 +120,7 @@ class Worker:
         self._brokers.remove(broker)
         self._backlog.remove_broker(broker)
         broker.mappings.unmap_idle(math.inf)
+        broker.lender.arena.release()
 
     def on_jobs(self, broker: BrokerState, message: wire.Jobs, parts: Parts, now: float) -> None:
         position = 0
@@ -128,6 +131,8 @@ class Worker:
                 broker.add_answer(wire.Answer(job.id, 0, job.count, returned=True))
                 continue
             replica.overloaded = job.overload
+            if job.may_lend:
+                broker.may_lend.add(job.id)
             batcher = self._backlog.add_final_retry(broker, job.id) if job.final_retry else self._batcher
             try:
                 for piece, shared_values in pieces_of(broker, replica, job, payload, now):
@@ -198,6 +203,7 @@ class Worker:
         for broker in self._brokers:
             ids, running = ({p.job for p in some if p.broker is broker} for some in (pieces, batch.pieces))
             if ids:
+                broker.may_lend -= ids
                 broker.stuck.append(wire.Stuck(sorted(ids), sorted(running)))
 
     def _give_back_waiting(self, batch: Batch) -> None:

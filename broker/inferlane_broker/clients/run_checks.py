@@ -1,6 +1,6 @@
 """Checks on a run as it arrives. The broker counts its bytes, and never reads them."""
 
-from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.capacity.leases import Lease, read_shared
 from inferlane_schemas.errors import CODES, INVALID_INPUT, TOO_LARGE, InferenceError, ProtocolError, quoted
 from inferlane_schemas.wire import sizes
 from inferlane_schemas.wire.client import Run
@@ -68,11 +68,6 @@ def _read_shared(run: Run, parts: Parts, segment: Segment | None, limits: Limits
         )
     lengths = sizes.package_sizes(run.tensors, limits)
     sizes.check_request_bytes(sum(filter(None, lengths)), limits)
-    for index, size in enumerate(lengths):
-        if (offset := offsets[index]) is not None:
-            spec = run.tensors[index]
-            if not (sizes.is_joinable((spec,)) and size and (view := segment.read(offset, size))):
-                raise InferenceError(
-                    INVALID_INPUT, f"tensor {quoted(spec.name)} cannot lie at offset {offset}"
-                )
-            parts[index] = bytes(view) if copy else view
+    read_shared(run.tensors, offsets, parts, segment)
+    if copy:
+        parts[:] = map(bytes, parts)

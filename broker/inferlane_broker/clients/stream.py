@@ -16,7 +16,7 @@ from functools import partial
 from itertools import accumulate
 
 from inferlane_broker.capacity.admission import Admission, Usage
-from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.capacity.leases import Lease, leased_at
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.overflow import Backlog
 from inferlane_broker.clients.run_checks import ContentChecks, check_position
@@ -148,7 +148,7 @@ class Stream:
             return
         task.top, task.key = run.top, run.key
         if lease and run.offsets:
-            task.share(lease, run.offsets)
+            task.share(leased_at(lease, run.offsets))
         if self._sender:
             task.timestamp, task.end_segment = run.timestamp, run.end_segment
             self._sender.add(task, now)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
+from itertools import repeat
 
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.counters import ModelStats
@@ -183,8 +184,7 @@ class Pipeline:
 
     def _inputs(self, task: Task) -> tuple[Ports, Failure | None]:
         name, wanted = quoted(self.graph.name), self.graph.config.inputs
-        offsets = task.shared[1] if task.shared else [None] * len(task.parts)
-        tensors = map(Tensor, task.tensors, task.parts, offsets)
+        tensors = map(Tensor, task.tensors, task.parts, task.places or repeat(None))
         inputs = {input_name(self.graph, tensor.spec.name): [tensor.plain()] for tensor in tensors}
         if task.top:
             raise InferenceError(INVALID_INPUT, f"pipeline {name} does not take top; rank in a function node")

@@ -17,9 +17,11 @@ import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.capacity.leases import Lease, Leased, hold_all
 from inferlane_broker.counters import OK, ModelStats
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
@@ -49,27 +51,27 @@ _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 
 
 class Tensor(NamedTuple):
-    """`offset` is the tensor's position in the request's shared memory, if it lies there."""
+    """`place` is set if the tensor lies in shared memory: its producer's, or that of the node's worker."""
 
     spec: TensorSpec
     part: Buffer
-    offset: int | None = None
+    place: Leased | None = None
 
     def plain(self) -> Tensor:
         """The same tensor without its role."""
         spec = self.spec
-        return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.part, self.offset)
+        return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.part, self.place)
 
 
 class Bundle:
     """The tensors of a task or a result, kept as the three lists that those need."""
 
-    __slots__ = ("offsets", "parts", "specs")
+    __slots__ = ("parts", "places", "specs")
 
     def __init__(self) -> None:
         self.specs: list[TensorSpec] = []
         self.parts: Parts = []
-        self.offsets: list[int | None] = []
+        self.places: list[Leased | None] = []
 
     def add(self, tensor: Tensor, name: str, role: str | None = None) -> None:
         spec = tensor.spec
@@ -77,7 +79,7 @@ class Bundle:
             TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role)
         )
         self.parts.append(tensor.part)
-        self.offsets.append(tensor.offset)
+        self.places.append(tensor.place)
 
 
 Ports = dict[str, list[Tensor]]
@@ -164,6 +166,8 @@ class Traversal:
         # The nodes' outputs are charged to the streams that wait for the request.
         self._usages = [reader.usage for reader, _ in request.owner.readers(request)]
         self._bytes = 0
+        # On the nodes' outputs that lie in their workers' shared memory.
+        self._leases: list[Lease] = []
         self._over = False
         self._now = 0.0
 
@@ -281,8 +285,8 @@ class Traversal:
             self._rows[node.name] += rows_in(context.targets[node.target].info, tensors)
         if node.config.scatter == "key":
             task.affinity = affinity_of(request)
-        if request.shared and any(offset is not None for offset in bundle.offsets):
-            task.share(request.shared[0], bundle.offsets)
+        if any(bundle.places):
+            task.share(bundle.places)
         context.tracker.submit(task)
         return task
 
@@ -337,12 +341,16 @@ class Traversal:
             self._context.concurrency.note_execution(node.name, now - task.started)
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         self._now = now
-        self._begin(self._take(node, instance.path, answer, parts, now - task.arrived))
+        self._leases += hold_all(task.result_places)
+        tensors = map(Tensor, answer.tensors, parts, task.result_places or repeat(None))
+        self._begin(self._take(node, instance.path, tensors, answer.error, now - task.arrived))
         self._advance(now)
 
-    def _take(self, node: Node, path: Path, answer: Answer, parts: Parts, seconds: float) -> Steps:
+    def _take(
+        self, node: Node, path: Path, tensors: Iterator[Tensor], error: Failure | None, seconds: float
+    ) -> Steps:
         ports: Ports = {}
-        for index, tensor in enumerate(map(Tensor, answer.tensors, parts)):
+        for index, tensor in enumerate(tensors):
             name, role = tensor.spec.name, tensor.spec.role
             if role not in (TIMING, TRANSFORM):
                 ports.setdefault(name, []).append(tensor)
@@ -352,7 +360,6 @@ class Traversal:
                 ports.setdefault(TRANSFORM, [tensor.plain()])
             if _ends_step(index):
                 yield
-        error = answer.error
         if node.config.fan_out and not error:
             self._member_count += _members_in(ports)
             if self._member_count > MAX_MEMBERS:
@@ -378,11 +385,9 @@ class Traversal:
         for name, (started, ended) in self._spans.items():
             bundle.add(Tensor(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
         parts = bundle.parts
-        if self.request.shared:
-            # An input that is passed straight through must not point into memory that its sender reuses.
-            parts = [
-                each if at is None else bytes(each) for each, at in zip(parts, bundle.offsets, strict=True)
-            ]
+        if any(bundle.places):
+            # An outcome may wait for long, and must not point into memory that its owner reuses.
+            parts = [bytes(each) if at else each for each, at in zip(parts, bundle.places, strict=True)]
         if not failure:
             model = self._context.model
             model.note_results(
@@ -405,6 +410,8 @@ class Traversal:
             self._context.slices.free_later((self._results, self._waiting))
         self._results, self._waiting = {}, {}
         self._charge(-self._bytes)
+        while self._leases:
+            self._leases.pop().let_go()
         if self.request.deadline < math.inf:
             self._context.concurrency.note_end(self.request, self._rows if answered else None, now)
         self._context.on_stop(self)

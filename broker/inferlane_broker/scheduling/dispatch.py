@@ -12,6 +12,7 @@ import random
 from functools import partial
 from itertools import count
 
+from inferlane_broker.capacity.leases import Lease, hold_all, leased_at, read_shared
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import FleetStats
 from inferlane_broker.scheduling.catalog import ModelState
@@ -27,9 +28,9 @@ from inferlane_broker.scheduling.worker_choice import (
     portion,
 )
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
-from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, ProtocolError, quoted
+from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, InferenceError, ProtocolError, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.worker import Answer, Answers, Job, Jobs, Recall, Register, Stuck
+from inferlane_schemas.wire.worker import Answer, Answers, Job, Jobs, Recall, Register, Released, Stuck
 
 _JOBS_PER_MESSAGE = 256
 # Tasks share a job, and so the earliest of their deadlines, if those lie no further apart than this.
@@ -169,11 +170,12 @@ class Dispatcher:
             job.replica.worker,
             self.catalog.entries[job.replica.info.name],
         )
+        lent = self._borrow(job, answer, parts) if answer.offsets else None
         tasks = job.take(answer.first, answer.count, tracker.split)
         if not job.subtasks:
             del worker.dispatched_jobs[job.id]
-            if job.lease:
-                job.lease.let_go()
+            for lease in job.leases:
+                lease.let_go()
         worker.hold(job, tasks, -1, now)
         tracker.mark_dirty(model)
         if size := answer.result_bytes or (parts and sum(map(len, parts)) / answer.count):
@@ -189,7 +191,27 @@ class Dispatcher:
                 tracker.give_up(task, now)
             else:
                 worker.answered += task.count
+                if lent and answer.offsets:
+                    task.result_places = leased_at(lent, answer.offsets)
                 tracker.end(task, answer, share, now)
+        if lent:
+            tasks[0].result_places = ()
+            lent.let_go()
+
+    def _borrow(self, job: DispatchedJob, answer: Answer, parts: Parts) -> Lease:
+        """Fill in the parts that lie in the worker's shared memory, and hold them. Raises ProtocolError."""
+        worker, offsets = job.replica.worker, answer.offsets or []
+        if not (job.may_lend and worker.segment and len(offsets) == len(parts)):
+            raise ProtocolError(f"it answered job {job.id} from shared memory that it may not use")
+        try:
+            read_shared(answer.tensors, offsets, parts, worker.segment)
+        except InferenceError as error:
+            raise ProtocolError(error.message) from None
+
+        def release(reusable: bool) -> None:
+            self._outbox.to_worker(worker.peer, Released(answer.lease, reusable))
+
+        return Lease(worker.segment, release)
 
     def _recall(self, job: DispatchedJob, now: float) -> None:
         if all(subtask.state is State.DONE for subtask in job.subtasks):
@@ -281,7 +303,7 @@ class Dispatcher:
                 or task.priority != first.priority
                 or task.top != first.top
                 or not earliest <= task.deadline <= latest
-                or (task.shared or task.deaths or task.affinity is not None)
+                or (task.leases or task.deaths or task.affinity is not None)
                 or (
                     flow.row_bytes != first.flow.row_bytes
                     and model.result_bytes(task, job.rows_each) != result_bytes
@@ -305,20 +327,21 @@ class Dispatcher:
             task.started, task.place = now, job.count
             job.count += task.count
             waits.observe(now - task.arrived, task.count)
-        parts, ref, offsets = first.parts, None, None
+        parts, places = first.parts, None
         if len(tasks) > 1:
             parts = [b"".join([task.parts[index] for task in tasks]) for index in range(len(parts))]
-        elif first.shared:
-            job.lease = lease = first.shared[0]
-            lease.hold()
-            if worker.shares_memory and lease.segment:
-                ref, offsets = lease.segment.ref, first.shared[1]
-                parts = [part if at is None else b"" for part, at in zip(parts, offsets, strict=True)]
+        else:
+            job.may_lend = first.root is not None and worker.shares_memory
+        if first.leases:
+            job.leases = hold_all(first.places)
+            if worker.shares_memory:
+                places = [at.place if at else None for at in first.places]
+                parts = [b"" if at else part for part, at in zip(parts, places, strict=True)]
         ttl_ms = None if first.deadline == math.inf else max(0.0, first.deadline - now) * 1000
         waited_ms, overload = (now - first.arrived) * 1000, now < model.overloaded_until
-        terms = (ttl_ms, first.priority, waited_ms, overload, first.top, ref, offsets, first.caught)
+        terms = (ttl_ms, first.priority, waited_ms, overload, first.top, places, first.caught, job.excused)
         worker.jobs_out.append(
-            Job(job.id, model.name, job.count, first.tensors, *terms, job.excused, result_bytes)
+            Job(job.id, model.name, job.count, first.tensors, *terms, result_bytes, job.may_lend)
         )
         worker.parts_out += parts
         self._with_jobs[worker] = None

@@ -60,8 +60,8 @@ class Recovery:
 
     def _take_back(self, job: DispatchedJob, blamed: bool, lone: bool, hung: bool, now: float) -> None:
         model = self._catalog.entries[job.replica.info.name]
-        if job.lease:
-            job.lease.forfeit()
+        for lease in job.leases:
+            lease.forfeit()
         for task in job.subtasks:
             # A node's task is withdrawn when its request starts again, and its deaths must still count.
             request = task.root if task.state is State.DONE else task

@@ -14,7 +14,7 @@ from typing import Protocol
 from msgspec import Struct
 
 from inferlane_broker.capacity.admission import Usage
-from inferlane_broker.capacity.leases import Lease
+from inferlane_broker.capacity.leases import Lease, Places, hold_all
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
 from inferlane_schemas.wire.sizes import cut_parts
@@ -136,8 +136,11 @@ class Task(Struct, eq=False):
     key: str | int | None = None
     timestamp: float | None = None
     end_segment: bool = False
-    # The shared memory that some of `parts` are views of, and where each of those starts.
-    shared: tuple[Lease, list[int | None]] | None = None
+    # Where those of `parts` lie that are views of shared memory, and the leases that the task holds for them.
+    places: Places = ()
+    leases: Sequence[Lease] = ()
+    # While a node's task is settled: the same for its result. The owner must hold what it keeps.
+    result_places: Places = ()
     # Tasks with the same affinity go to the same worker.
     affinity: str | None = None
     # For a node with `catch`: the failure of one of its inputs.
@@ -167,10 +170,9 @@ class Task(Struct, eq=False):
     def __repr__(self) -> str:
         return f"<{self.state.name} task of {self.count} from seq {self.seq}>"
 
-    def share(self, lease: Lease, offsets: list[int | None]) -> None:
-        """Hold the lease for a task of one request whose parts lie in its sender's shared memory."""
-        lease.hold()
-        self.shared = (lease, offsets)
+    def share(self, places: Places) -> None:
+        """Hold the leases for a task of one request, some of whose parts lie in shared memory."""
+        self.places, self.leases = places, hold_all(places)
 
     def inherit_deaths(self, other: Task) -> None:
         if (other.deaths, other.lone_deaths) > (self.deaths, self.lone_deaths):
@@ -178,9 +180,10 @@ class Task(Struct, eq=False):
 
     def drop_payload(self) -> None:
         self.parts = []
-        if self.shared:
-            self.shared[0].let_go()
-            self.shared = None
+        if leases := self.leases:
+            self.places = self.leases = ()
+            for lease in leases:
+                lease.let_go()
 
     def take(self, count: int) -> Task:
         """Split off the first `count` requests. This task keeps the rest, and its place in any queue."""

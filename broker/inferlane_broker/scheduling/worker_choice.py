@@ -92,7 +92,7 @@ def merge_room(replica: Replica, task: Task, rows_each: int, result_bytes: int) 
     if (
         not (credit.batch_s and replica.info.batched)
         or task.unit_bytes + result_bytes > _MERGE_BYTES
-        or (task.shared or task.deaths or task.affinity is not None)
+        or (task.leases or task.deaths or task.affinity is not None)
         or not is_joinable(task.tensors)
     ):
         return 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -20,6 +20,7 @@ from inferlane_schemas.wire.images import image_rows
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import WorkerStatus
 from inferlane_schemas.wire.worker import Credit, Job, Register
+from inferlane_transport.segments import Segment
 from inferlane_transport.turns import waits_for
 
 _place = attrgetter("place")
@@ -100,7 +101,8 @@ class DispatchedJob(Struct, eq=False):
     # The requests that it was sent with, until the first answer.
     count: int = 0
     # The worker may read the request's shared memory until it has answered, even if the request has ended.
-    lease: Lease | None = None
+    leases: Sequence[Lease] = ()
+    may_lend: bool = False
     # A worker that brokers share may die of another broker's request. So on the final retry, a crash is
     # excused until the worker reports that it has started this job.
     excused: bool = False
@@ -153,6 +155,8 @@ class WorkerState:
     # Extra silence that is allowed while a large message is on its way.
     grace_s: float = 0.0
     shares_memory: bool = False
+    # The worker's own shared memory, in which it lends results.
+    segment: Segment | None = None
     answered: int = 0
     memory_bytes: int = 0
     jobs_out: list[Job] = field(default_factory=list)
@@ -203,7 +207,7 @@ class WorkerState:
         """Returns the tasks that the worker holds."""
         tasks, rows, size = [], 0, 0
         for dispatched in self.dispatched_jobs.values():
-            assert dispatched.subtasks and not (dispatched.lease and dispatched.lease.holders < 1)
+            assert dispatched.subtasks and all(lease.holders > 0 for lease in dispatched.leases)
             for subtask in dispatched.subtasks:
                 assert subtask.state in (State.HELD, State.DONE), f"a job's task is {subtask.state!r}"
                 rows += subtask.count * dispatched.rows_each

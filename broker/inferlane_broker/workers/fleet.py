@@ -24,8 +24,18 @@ from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, SegmentRef, Shared, Welcome
+from inferlane_schemas.wire.common import (
+    Failure,
+    Goodbye,
+    Heartbeat,
+    Reset,
+    SegmentRef,
+    Share,
+    Shared,
+    Welcome,
+)
 from inferlane_schemas.wire.worker import DIALECT, Answers, Call, FromWorker, Pulse, Register, Stuck
+from inferlane_transport.segments import Attach
 
 # After this many missed heartbeats a worker's pulse is checked. After twice as many it gets no new work.
 _DOUBT_AFTER_BEATS = 1.25
@@ -52,7 +62,9 @@ class Fleet:
         pipelines: PipelineRegistry,
         outbox: Outbox,
         edit_fits: EditFits,
+        attach: Attach,
     ) -> None:
+        self._attach = attach
         self.events: deque[WorkerEvent] = deque()
         self.beat_s = config.worker_timeout_s / 5
         # An empty segment, by which a worker learns whether it can map those that the broker holds.
@@ -101,6 +113,9 @@ class Fleet:
                 self._callers[worker.peer].on_call(message, payload, now)
             case Shared() | Heartbeat():
                 worker.on_report(message)
+            case Share():
+                worker.segment = self._attach(message.segment)
+                self._outbox.to_worker(worker.peer, Shared(worker.segment is not None))
             case Stuck():
                 self._dispatcher.on_stuck(worker, message, now)
             case Goodbye():

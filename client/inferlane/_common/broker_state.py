@@ -1,9 +1,9 @@
 """What a client knows of one broker, and what it has yet to send there."""
 
-from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire.client import Hello
 from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.common import Failure, Heartbeat, Message, Welcome
+from inferlane_transport.arena import Arena, Slot
 
 
 class BrokerState:
@@ -48,8 +48,7 @@ class BrokerState:
         self.renew_arena()
 
     def renew_arena(self) -> None:
-        self.arena.release()
-        self.arena = Arena(self.arena.size, self.arena.create)
+        self.arena = self.arena.renewed()
 
     def take_slot(self, size: int) -> Slot | None:
         if self.welcome and size <= self.arena.size and (offer := self.arena.offer()):

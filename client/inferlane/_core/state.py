@@ -18,7 +18,6 @@ from itertools import count
 
 from inferlane._common.broker_state import BrokerState
 from inferlane._common.credit import Deferred
-from inferlane._common.shared_memory import Arena, Slot
 from inferlane._consumer.merge import SubscriptionState
 from inferlane._core.routing import Routing
 from inferlane._producer.ordered import OrderedStream
@@ -34,6 +33,7 @@ from inferlane_schemas.wire.common import Failure, Heartbeat, Limits, Reset, Sha
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes
 from inferlane_schemas.wire.status import Status
+from inferlane_transport.arena import Arena, Slot
 from inferlane_transport.timers import Timers
 
 REQUESTS, CONTROL = 1, 2

@@ -10,12 +10,12 @@ from pathlib import Path
 import zmq
 
 from inferlane._common.broker_state import BrokerState
-from inferlane._common.shared_memory import Arena
 from inferlane._core.state import ClientCore
 from inferlane_schemas.errors import UNAUTHORIZED, UNAVAILABLE, ProtocolError, SetupError
 from inferlane_schemas.wire.codec import Parts, encode, notice_for
 from inferlane_schemas.wire.common import Failure, Goodbye
 from inferlane_transport import keys, shared_memory, sockets
+from inferlane_transport.arena import Arena
 from inferlane_transport.descriptors import raise_descriptor_limit
 from inferlane_transport.dialing import BrokerSocket, Credentials, Dialer
 from inferlane_transport.endpoints import Addresses

@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inferlane._common.shared_memory import MIN_SLOT_BYTES, Slot
 from inferlane._producer.inputs import pack_value
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Limits, Signature
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import check_request_bytes, is_joinable, package_sizes
+from inferlane_transport.arena import MIN_SLOT_BYTES, Slot
 
 # A dict of named tensors or frames, or one alone for a model with one input.
 FeedLike = Any

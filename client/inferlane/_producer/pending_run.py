@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from inferlane._common.shared_memory import Arena, Slot
 from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
+from inferlane_transport.arena import Arena, Slot
 
 
 class Terms(NamedTuple):

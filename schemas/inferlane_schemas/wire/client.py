@@ -22,7 +22,7 @@ from inferlane_schemas.wire.common import (
     Overflow,
     Record,
     Reset,
-    SegmentRef,
+    Share,
     Shared,
     Signature,
     Token,
@@ -41,12 +41,6 @@ class Hello(Message):
     # The shorter forms of message that the client reads: see `codec`.
     folded: bool = False
     packed: bool = False
-
-
-class Share(Message):
-    """A client offers its shared memory. The broker tries to map it, and replies with `Shared`."""
-
-    segment: SegmentRef
 
 
 class Open(Message):

@@ -137,6 +137,12 @@ class Welcome(Message):
     packed: bool = False
 
 
+class Share(Message):
+    """A client or worker offers its shared memory. The broker tries to map it, and replies with `Shared`."""
+
+    segment: SegmentRef
+
+
 class Shared(Message):
     """Whether a segment could be mapped: the broker's reply to `Share`, or a worker's to `Welcome.segment`.
 

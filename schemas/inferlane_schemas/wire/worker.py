@@ -21,6 +21,7 @@ from inferlane_schemas.wire.common import (
     Record,
     Reset,
     SegmentRef,
+    Share,
     Shared,
     Signature,
     Token,
@@ -109,6 +110,13 @@ class Stuck(Message):
     running: list[Number]
 
 
+class Place(Record, frozen=True):
+    """Where a tensor lies in the shared memory of a client or of a worker."""
+
+    segment: SegmentRef
+    offset: Number
+
+
 class Job(Record, frozen=True):
     """One task, or several alike, as a worker receives them: `count` packages of one signature."""
 
@@ -122,15 +130,16 @@ class Job(Record, frozen=True):
     # This model's requests are expiring in the broker's queue, so full batches come before any one deadline.
     overload: bool = False
     top: Count = 0
-    # For each tensor, where it lies in a client's shared memory. Its part is then empty.
-    segment: SegmentRef | None = None
-    offsets: list[Number | None] | None = None
+    # For each tensor that lies in shared memory, its place. Its part is then empty.
+    places: list[Place | None] | None = None
     # For a function that catches errors: the first failure among its inputs.
     caught: Failure | None = None
     # A suspect's final retry on a shared worker, which sets `Answers.starting_retry` and runs it alone.
     final_retry: bool = False
     # The bytes that the broker has set aside for each request's result.
     result_bytes: Number = 0
+    # The result goes on to other workers, so large outputs may stay in this worker's shared memory.
+    may_lend: bool = False
 
 
 class Jobs(Message):
@@ -161,6 +170,16 @@ class Answer(Record, frozen=True):
     returned: bool = False
     # If they were returned because the broker expects far smaller results: the real size of each.
     result_bytes: Number = 0
+    # After `Job.may_lend`: where tensors lie in the worker's shared memory, and the lease on those slots.
+    offsets: list[Number | None] | None = None
+    lease: Number = 0
+
+
+class Released(Message):
+    """A lease on the worker's slots has ended. Unless `reusable`, a lost worker may still read them."""
+
+    lease: Number
+    reusable: bool
 
 
 class BatchReport(Record, frozen=True):
@@ -218,5 +237,5 @@ class Reply(Message):
         return (self,)
 
 
-FromWorker = Register | Shared | Call | Answers | Stuck | Pulse | Heartbeat | Goodbye
-ToWorker = Welcome | Jobs | Reply | Recall | Standby | Pulse | Heartbeat | Goodbye | Reset
+FromWorker = Register | Share | Shared | Call | Answers | Stuck | Pulse | Heartbeat | Goodbye
+ToWorker = Welcome | Shared | Released | Jobs | Reply | Recall | Standby | Pulse | Heartbeat | Goodbye | Reset

@@ -3,7 +3,8 @@
 import pytest
 
 from inferlane_broker.capacity.outbox import Send
-from inferlane_schemas.wire.client import Cancel, Close, Outcomes, Share
+from inferlane_schemas.wire.client import Cancel, Close, Outcomes
+from inferlane_schemas.wire.common import Share
 from inferlane_transport import shared_memory
 from inferlane_transport.segments import HEADER_BYTES
 from tests.support.broker_rig import ROW, FakeClient, FakeWorker

@@ -75,7 +75,7 @@ class BrokerNode:
                     if (
                         connection.node.connection is connection
                         and send.to_worker
-                        and b"offsets" in send.parts[len(send.parts) > 1]
+                        and b"places" in send.parts[len(send.parts) > 1]
                     ):
                         connection.node.note_shared(send.parts)
                     connection.down(send.parts, on_read)

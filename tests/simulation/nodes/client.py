@@ -1,10 +1,10 @@
 """A client's driver, simulated around the real `ClientCore`."""
 
-from inferlane._common.shared_memory import Arena
 from inferlane._core.operations import Operations
 from inferlane._core.state import ClientCore
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye
+from inferlane_transport.arena import Arena
 from tests.simulation.nodes.peer import Peer
 
 

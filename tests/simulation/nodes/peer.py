@@ -35,12 +35,9 @@ class Dialer:
 
     def note_shared(self, parts):
         for job in TO_WORKER.decode(parts)[0].jobs:
-            if job.segment:
-                segment, places = (
-                    self.world.memory.attach(job.segment),
-                    zip(job.offsets, job.tensors, strict=True),
-                )
-                views = [segment.read(offset, tensor_bytes(spec)) for offset, spec in places if offset]
+            if job.places:
+                attach, places = self.world.memory.attach, zip(job.places, job.tensors, strict=True)
+                views = [attach(at.segment).read(at.offset, tensor_bytes(spec)) for at, spec in places if at]
                 self.shared[job.id] = [(view, bytes(view)) for view in views]
 
     def read(self):

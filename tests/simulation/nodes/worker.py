@@ -4,7 +4,7 @@ import math
 
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye, Heartbeat, Reset, Shared, Welcome
-from inferlane_schemas.wire.worker import Jobs, Recall, Standby
+from inferlane_schemas.wire.worker import Jobs, Recall, Released, Standby
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.worker import Worker
@@ -72,7 +72,9 @@ class WorkerNode(Peer):
         return self.world.now + self._spent_s
 
     def on_dialed(self, dialer):
-        dialer.state = self.worker.add_broker(self.world.changes.randbytes(4).hex(), self.world.memory.attach)
+        dialer.state = self.worker.add_broker(
+            self.world.changes.randbytes(4).hex(), self.world.memory.attach, self.world.memory.create
+        )
         dialer.beat, dialer.dismissed = self.world.now, False
         dialer.hub.open_pulse(dialer)
 
@@ -151,7 +153,7 @@ class WorkerNode(Peer):
         match message:
             case Jobs():
                 self.world.seen["final retry"] += any(job.final_retry for job in message.jobs)
-                self.world.seen["shared job"] += any(job.segment for job in message.jobs)
+                self.world.seen["shared job"] += any(job.places for job in message.jobs)
                 self.worker.on_jobs(dialer.state, message, payload, self.world.now)
             case Recall():
                 self.world.seen["recall"] += 1
@@ -159,6 +161,11 @@ class WorkerNode(Peer):
             case Welcome():
                 dialer.welcome = message
                 dialer.connection.up(codec.encode(Shared(self._shares_memory)))
+            case Released():
+                self.world.seen["lent result" if message.reusable else "forfeited result"] += 1
+                dialer.state.lender.on_released(message)
+            case Shared():
+                dialer.state.lender.arena.on_reply(message.accepted)
             case Standby():
                 self.world.seen["standby"] += 1
             case Goodbye():

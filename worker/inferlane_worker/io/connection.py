@@ -19,7 +19,7 @@ from inferlane_schemas.errors import UNAVAILABLE, ProtocolError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Signature, Welcome
-from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Reply, Standby
+from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Released, Reply, Standby
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_worker.assignment import Refusal
@@ -86,7 +86,7 @@ class Connection:
     def _dial(self, now: float) -> None:
         self.dialer.dial(self._context)
         self._pulse = PulseConnection(self.endpoint, self._credentials)
-        self.broker = self._worker.add_broker(self._pulse.token, shared_memory.attach)
+        self.broker = self._worker.add_broker(self._pulse.token, shared_memory.attach, shared_memory.create)
         self._heard_at = self._beat_at = now
 
     def _drop(self, why: str, now: float, pause_s: float = _REDIAL_S) -> None:
@@ -171,6 +171,10 @@ class Connection:
                     mailbox.put((message, payload))
             case Recall():
                 self._worker.on_recall(self.broker, message)
+            case Released():
+                self.broker.lender.on_released(message)
+            case Shared():
+                self.broker.lender.arena.on_reply(message.accepted)
             case Standby():
                 self._worker.on_standby(message)
             case Welcome():

@@ -1,4 +1,4 @@
-"""A client's shared memory: slots for large tensors, on one connection.
+"""A client's or worker's shared memory: slots for large tensors, on one connection.
 
 A slot is held by its request, and by each lease under which it was sent. The broker ends a lease when nobody
 can still read the slot, which may be long after the request has ended. If that can never be known, because
@@ -13,7 +13,7 @@ from collections import Counter
 from itertools import count
 from typing import NamedTuple
 
-from inferlane_schemas.wire.client import Share
+from inferlane_schemas.wire.common import Share
 from inferlane_transport.segments import HEADER_BYTES, Create, Segment, unavailable
 
 # Smaller tensors go faster in a run with their neighbours.
@@ -74,6 +74,11 @@ class Arena:
     def release(self) -> None:
         """Give out no more slots. The memory is freed with the last slot."""
         self._segment, self._tried = None, True
+
+    def renewed(self, size: int | None = None) -> Arena:
+        """An arena to take this one's place, which is left to its readers."""
+        self.release()
+        return Arena(size or self.size, self.create)
 
     def take(self, size: int) -> Slot | None:
         """The lowest slot that fits, as that is likeliest to be in the cache. Needs no reply to the offer."""

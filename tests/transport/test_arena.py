@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferlane._common.shared_memory import Arena
 from inferlane_transport import shared_memory
+from inferlane_transport.arena import Arena
 from inferlane_transport.segments import HEADER_BYTES
 
 pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
@@ -71,8 +71,8 @@ def test_slots_never_overlap_and_all_the_space_comes_back(steps):
 
 
 def test_the_arenas_of_one_process_share_a_limit(monkeypatch):
-    monkeypatch.setattr("inferlane._common.shared_memory._reserved", {})
-    monkeypatch.setattr("inferlane._common.shared_memory._PROCESS_BYTES", 2 << 20)
+    monkeypatch.setattr("inferlane_transport.arena._reserved", {})
+    monkeypatch.setattr("inferlane_transport.arena._PROCESS_BYTES", 2 << 20)
     first, second, third = (Arena(1 << 20, shared_memory.create) for _ in range(3))
     assert first.offer() and second.offer()
     assert (third.offer(), third.take(4096)) == (None, None)
