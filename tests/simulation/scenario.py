@@ -70,6 +70,9 @@ class Scenario:
         self._called = world.random.choices(
             list(ANSWERS), [_USES[name] for name in ANSWERS], k=choice([0, 1])
         )
+        if seed % 8 == 7 and "batched" in uses:
+            # A crowd, whose requests share jobs.
+            self._called += ["batched"] * 4
         # Open windows get a quarter of the room, and refuse items past that.
         has_windows = {"windowed", "meeting"} & {*self._models}
         broker = SmallBroker(

@@ -48,10 +48,10 @@ JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "p
 JOB |= {
     "overload": True,
     "top": 5,
-    "segment": SEGMENT,
-    "offsets": [4096],
+    "places": [{"segment": SEGMENT, "offset": 4096}],
     "caught": ERROR,
     "final_retry": True,
+    "may_lend": True,
 }
 ANSWERS = [
     {"id": 9, "first": 0, "count": 1, "tensors": TENSORS, "version": "v1"},
@@ -104,6 +104,9 @@ HEADERS |= {
     "outcomes.2": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS} | KEEPING]}
     | {"released": [3], "forfeited": [4]},
     "hello.2": {"client": "c", "folded": True},
+    "hello.3": {"client": "c", "packed": True},
+    "answers.3": {"answers": [ANSWERS[0] | {"offsets": [4096], "lease": 3}], "batches": []},
+    "released": {"lease": 3, "reusable": False},
     "heartbeat.2": {"joins": ["j"], "windows": ["w"]},
     "status.2": {"id": 1, "ready": True, "uptime_s": 1.5, "clients": 2, "received": 3, "pending": 4}
     | {"models": [MODEL | {"loading": True}], "workers": [WORKER | HOLDING | {"standby": {"n": "why"}}]}
@@ -166,3 +169,12 @@ def test_unknown_fields_and_the_order_of_fields_change_nothing(kind):
         for header in (fields, other)
     )
     assert changed == plain
+
+
+@pytest.mark.parametrize("kind", HEADERS)
+def test_a_packed_message_is_an_array_of_the_header_and_the_payload(kind):
+    header, payload = header_of(kind), payload_of(kind)
+    decoded = Decoder(ANY_MESSAGE).decode([msgpack.packb([header, payload])])
+    assert decoded == Decoder(ANY_MESSAGE).decode([b"IL1", msgpack.packb(header), *payload])
+    [packed] = encode(*decoded, packs=True)
+    assert msgpack.unpackb(packed) == [msgpack.unpackb(encode(*decoded)[1]), payload]
