@@ -47,14 +47,10 @@ def _messages(source: BinaryIO) -> Iterator[codec.Parts]:
 
 
 class ZeroMqLoad(HttpLoad):
-    def __init__(
-        self, side: str, work: Workload, port: int, folder: Path, ttl_ms: float | None = None
-    ) -> None:
+    def __init__(self, side: str, work: Workload, port: int, folder: Path) -> None:
         def request(item: np.ndarray) -> bytes:
             tensors, payload = zip(*(pack(*pair) for pair in work.feed(item).items()), strict=True)
-            return _framed(
-                codec.encode(Requests([Run(0, _ANY_SEQ, 1, tensors, ttl_ms)]), payload, packs=True)
-            )
+            return _framed(codec.encode(Requests([Run(0, _ANY_SEQ, 1, tensors)]), payload, packs=True))
 
         super().__init__(side, work, port, [*map(request, work.items)], folder)
 

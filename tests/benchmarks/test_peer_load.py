@@ -2,6 +2,7 @@ import shutil
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -11,6 +12,8 @@ from benchmarks.peers.http_load import HttpLoad, post
 from benchmarks.peers.servers.peer_model import Model
 from benchmarks.peers.traces import Trace, steady_rate
 from benchmarks.peers.workloads import BenchmarkError, workload
+from benchmarks.peers.zeromq_load import ZeroMqLoad
+from tests.support.service import serve
 
 needs_compiler = pytest.mark.skipif(not shutil.which("cc"), reason="the load generator needs a C compiler")
 
@@ -91,3 +94,15 @@ def test_a_wrong_answer_under_load_stops_the_run(tmp_path):
         pytest.raises(BenchmarkError, match="mock gave a wrong answer"),
     ):
         load.run(2, 0.05)
+
+
+@needs_compiler
+def test_the_generator_loads_a_broker_and_its_answers_are_checked(tmp_path):
+    work = workload("mlp")
+    with serve(work.path) as service:
+        port = int(service.endpoint.rpartition(":")[2])
+        trace = ZeroMqLoad("side", work, port, tmp_path).run(8, 0.2)
+        with service.client() as client:
+            assert client.status()["models"][0]["outcomes"] == {"ok": np.isfinite(trace.ends).sum()}
+        with pytest.raises(BenchmarkError, match="answered no request"):
+            ZeroMqLoad("side", replace(work, items=[work.items[0][:3]]), port, tmp_path).run(1, 0.05)

@@ -32,15 +32,16 @@ def test_figures_from_separate_runs_are_not_passed_off_as_turns():
 @pytest.mark.parametrize(
     ("name", "ours", "expected"),
     [
-        ("mlp", 250, ["yes"]),
-        ("mlp", 249, ["**no**"]),
-        ("mlp-lone", 150, ["yes"]),
-        ("mlp-lone", 151, ["**no**"]),
+        ("mlp", 300, ["yes"]),
+        ("mlp", 299, ["**no**"]),
+        ("mlp-lone", 140, ["yes"]),
+        ("mlp-lone", 141, ["**no**"]),
         ("start", 150, ["**no**"]),
         ("memory", 100, ["yes"]),
         ("resnet", 105, ["**no**", "yes"]),
         ("overload", 100, ["yes", "**no**"]),
-        ("frames", 1, [""]),
+        ("mlp-256", 85, ["yes"]),
+        ("mlp-clients", 1, [""]),
     ],
 )
 def test_targets(name, ours, expected):

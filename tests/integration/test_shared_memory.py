@@ -16,9 +16,10 @@ from inferlane import Frame
 from inferlane_transport import shared_memory
 from tests.support.graphs import parse, save
 from tests.support.images import noise
-from tests.support.models import echo
+from tests.support.models import configure, echo
+from tests.support.pipeline_rig import pipeline, step
 from tests.support.rig import Rig, request
-from tests.support.service import broker, codes, fails, frozen, script, until, worker
+from tests.support.service import broker, codes, fails, frozen, script, serve, until, worker
 from tests.support.wire import peer
 
 pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
@@ -47,10 +48,11 @@ def assert_all_own(results, count):
         assert_own(result.outputs, seed)
 
 
-def mapped(pid="self"):
+def mapped(pid="self", least_bytes=0):
     """The inodes of the segments that a process has mapped."""
     maps = Path(f"/proc/{pid}/maps").read_text()
-    return set(map(int, re.findall(r"(\d+)\s+/memfd:inferlane", maps)))
+    found = re.findall(r"^(\w+)-(\w+) .* (\d+)\s+/memfd:inferlane", maps, re.MULTILINE)
+    return {int(inode) for start, end, inode in found if int(end, 16) - int(start, 16) >= least_bytes}
 
 
 def share(client):
@@ -317,3 +319,17 @@ def test_a_peer_is_served_only_from_within_its_own_segment(steady, tmp_path):
         assert offer(stranger, **asdict(own.ref))
         assert read_at(stranger, 4098, 4) == b"oooo"
         assert [read_at(stranger, offset) for offset in (0, 8190, 1 << 40)] == ["invalid_input"] * 3
+
+
+def test_a_node_reads_the_last_one_s_output_in_place_even_after_its_worker_is_killed(tmp_path):
+    nodes = {"first": {"model": "bytes"}, "wait": step("sleep", "first", options={"ms": 20}, workers=1)}
+    config = configure(tmp_path, {"bytes": echo("uint8")}, pipelines={"p": pipeline(nodes)})
+    with serve(config) as service, service.client(shared_memory_mb=0) as client:
+        pids = {name: each["pid"] for each in client.status()["workers"] for name in each["providers"]}
+        results = client.map("p", (noise(1, BYTES, seed=seed) for seed in range(40)), max_pending=8)
+        for seed, result in enumerate(results):
+            assert np.array_equal(result.outputs["y"], noise(1, BYTES, seed=seed))
+            if seed == 20:
+                assert mapped(pids["bytes"], BYTES) & mapped(pids["p/wait"], BYTES)
+                os.kill(pids["bytes"], signal.SIGKILL)
+        assert seed == 39

@@ -58,4 +58,4 @@ def test_without_a_lease_the_bytes_are_copied_on_arrival(rig, client):
     client.send_raw(ROW, [b""], offsets=[AT])
     client.segment.view[AT] = 6
     worker = FakeWorker(rig)
-    assert worker.tags == [5] and worker.held[0][0].segment is None
+    assert worker.tags == [5] and worker.held[0][0].places is None

@@ -1,5 +1,7 @@
 """Small tasks of different streams travel to a worker as one job."""
 
+from itertools import pairwise
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -93,7 +95,7 @@ def test_a_job_may_be_answered_in_any_stretches_and_any_order(counts, data):
     rig, worker, clients = crowd(*runs)
     [(job, part)] = worker.held
     edges, failed = sorted({0, total, *data.draw(st.sets(st.integers(0, total)))}), set()
-    for first, end in data.draw(st.permutations(list(zip(edges, edges[1:], strict=False)))):
+    for first, end in data.draw(st.permutations(list(pairwise(edges)))):
         if data.draw(st.booleans()):
             worker.say(Answers([Answer(job.id, first, end - first, ROW)], []), [part[8 * first : 8 * end]])
         else:

@@ -87,3 +87,24 @@ def test_a_long_list_is_folded_into_four_parts_and_comes_out_the_same(size):
         codec.to_worker().decode([*parts[:3], parts[3] + b"!"])
     with pytest.raises(ProtocolError, match="version tag"):
         codec.from_client(Limits()).decode(parts)
+
+
+@pytest.mark.parametrize(
+    ("packed", "fault"),
+    [
+        ([{"type": "heartbeat"}, [b"x"]], "describes 0 tensor"),
+        ([{"type": "heartbeat"}, ["text"]], "malformed"),
+        ([{"type": "heartbeat"}, [b""] * 3], "3 parts; the limit is 2"),
+        ([{"type": "heartbeat"}, [bytes(200)]], "the limit is 100"),
+        ([{"type": "heartbeat"}], "version tag"),
+    ],
+)
+def test_a_bad_packed_message_is_refused_with_its_fault(packed, fault):
+    with pytest.raises(ProtocolError, match=fault):
+        decode([msgpack.packb(packed)], frames=2, header_bytes=100)
+
+
+def test_only_small_messages_are_packed():
+    sizes = (16 << 10, (16 << 10) + 1)
+    replies = (codec.compact(Reply(1, (TensorSpec("y", "uint8", (n,)),)), [bytes(n)]) for n in sizes)
+    assert list(map(len, replies)) == [1, 3]
