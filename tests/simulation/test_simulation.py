@@ -12,6 +12,7 @@ from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.outcomes.ordering import ReorderBuffer
 from inferlane_broker.pipelines.inlets.packages import Party
 from inferlane_broker.scheduling import worker_choice
+from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_transport.arena import Arena
 from tests.simulation.scenario import simulate
@@ -101,7 +102,7 @@ def test_catches_a_broker_that_releases_a_slot_that_a_worker_still_holds(monkeyp
 
 
 def test_catches_a_pipeline_that_does_not_hold_a_node_s_result(monkeypatch):
-    monkeypatch.setattr(Dispatcher, "_borrow", released_at_once(Dispatcher._borrow))
+    monkeypatch.setattr(AnswerTaker, "_borrow", released_at_once(AnswerTaker._borrow))
     with pytest.raises(AssertionError, match=WRONG_VALUES):
         run_seeds(range(SEEDS), "chain")
 

@@ -75,10 +75,10 @@ class Arena:
         """Give out no more slots. The memory is freed with the last slot."""
         self._segment, self._tried = None, True
 
-    def renewed(self, size: int | None = None) -> Arena:
+    def renewed(self) -> Arena:
         """An arena to take this one's place, which is left to its readers."""
         self.release()
-        return Arena(size or self.size, self.create)
+        return Arena(self.size, self.create)
 
     def take(self, size: int) -> Slot | None:
         """The lowest slot that fits, as that is likeliest to be in the cache. Needs no reply to the offer."""

@@ -120,6 +120,7 @@ class Worker:
         self._brokers.remove(broker)
         self._backlog.remove_broker(broker)
         broker.mappings.unmap_idle(math.inf)
+        broker.may_lend.clear()
         broker.lender.arena.release()
 
     def on_jobs(self, broker: BrokerState, message: wire.Jobs, parts: Parts, now: float) -> None:
@@ -302,3 +303,5 @@ class Worker:
     def validate(self) -> None:
         """Raises AssertionError if a count is wrong, or work waits twice or for a lost broker."""
         self._backlog.validate(self._brokers)
+        for broker in self._brokers:
+            broker.lender.arena.validate([])

@@ -13,7 +13,7 @@ from msgspec import Struct
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_schemas.wire.client import Hello, Outcome, Outcomes
 from inferlane_schemas.wire.codec import Parts, compact, encode
-from inferlane_schemas.wire.common import Message
+from inferlane_schemas.wire.common import Message, Welcome
 
 _OUTCOMES_PER_MESSAGE = 256
 # Each receipt wakes a thread, so a client gets one only after this many bytes.
@@ -71,6 +71,10 @@ class Outbox:
 
     def to_worker(self, peer: bytes, message: Message, payload: Parts | None = None) -> None:
         self._sends.append(Send(True, peer, compact(message, payload or ())))
+
+    def welcome_worker(self, peer: bytes, welcome: Welcome) -> None:
+        """In the plain form, which a worker of any release reads, so that it can name the mismatch."""
+        self._sends.append(Send(True, peer, encode(welcome)))
 
     def _turn(self, peer: bytes) -> _Turn:
         if not (turn := self._turns.get(peer)):

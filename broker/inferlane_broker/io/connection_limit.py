@@ -57,7 +57,7 @@ class ConnectionLimit:
                 hang_up(fd, endpoint)
 
     def attach(self, segment: SegmentRef) -> Segment | None:
-        """Map a client's shared memory, unless that would take reserved descriptors."""
+        """Map a peer's shared memory, unless that would take reserved descriptors."""
         with suppress(OSError), socket.socket() as probe:
             if probe.fileno() < self._most:
                 return shared_memory.attach(segment)

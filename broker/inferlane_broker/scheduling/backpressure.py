@@ -70,6 +70,14 @@ class Backpressure:
             for usage in task.reserved_in:
                 self._admission.reserve(usage, result_bytes * task.count)
 
+    def reserve_whole(self, task: Task, result_bytes: int) -> bool:
+        """Reserve room for all of a queued task's results, if there is that much."""
+        if result_bytes > task.covered:
+            if self.room_for(task, result_bytes) < task.count:
+                return False
+            self.reserve(task, result_bytes)
+        return True
+
     def release(self, task: Task) -> None:
         if task.reserved:
             for usage in task.reserved_in:

@@ -1,21 +1,16 @@
-"""Hands tasks to workers against their credit, and takes their answers.
-
-Small tasks that are alike, from any streams, are merged into one job. The worker then spends nothing on each
-request, and its answer is cut into their shares here.
-
-A task that ends while a worker holds it keeps its credit until the worker answers or dies. That answer is
-discarded.
-"""
+"""Hands tasks to workers as jobs, against their credit, and keeps the account of what each worker holds."""
 
 import math
 import random
 from functools import partial
 from itertools import count
 
-from inferlane_broker.capacity.leases import Lease, hold_all, leased_at, read_shared
+from inferlane_broker.capacity.leases import hold_all
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import FleetStats
+from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.catalog import ModelState
+from inferlane_broker.scheduling.merging import merge_into
 from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_final_retry
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
@@ -24,31 +19,16 @@ from inferlane_broker.scheduling.worker_choice import (
     candidates,
     choose_replica,
     is_stale,
-    merge_room,
     portion,
 )
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
-from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, InferenceError, ProtocolError, quoted
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.worker import Answer, Answers, Job, Jobs, Recall, Register, Released, Stuck
+from inferlane_schemas.wire.worker import Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
-# Tasks share a job, and so the earliest of their deadlines, if those lie no further apart than this.
-_SAME_DEADLINE_S = 0.001
-_HELD, _DONE = State.HELD, State.DONE
+_HELD = State.HELD
 # The upper end of `WorkerState.bias`.
 _MAX_BIAS = 1.25
-
-
-def _shares(tasks: list[Task], parts: Parts, count: int) -> list[Parts]:
-    """Each task's bytes of an answer to `count` requests, copied so that none keeps the rest alive."""
-    if len(tasks) == 1:
-        return [parts]
-    columns = []
-    for part in map(bytes, parts):
-        each, at = len(part) // count, 0
-        columns.append([part[at : (at := at + each * task.count)] for task in tasks])
-    return list(map(list, zip(*columns, strict=True))) if parts else [[] for _ in tasks]
 
 
 class Dispatcher:
@@ -62,6 +42,7 @@ class Dispatcher:
         self._outbox = outbox
         self._job_ids = count()
         self._recovery = Recovery(tracker, self._run_alone)
+        self._answers = AnswerTaker(tracker, self._recovery, outbox)
         self._with_jobs: dict[WorkerState, None] = {}
 
     def has_work(self) -> bool:
@@ -155,66 +136,12 @@ class Dispatcher:
                 self._tracker.mark_pipelines_dirty()
         position = 0
         for answer in message.answers:
-            payload = parts[position : position + len(answer.tensors)]
-            position += len(answer.tensors)
-            if answer.error and answer.error.code not in CODES:
-                raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
-            if not (job := worker.dispatched_jobs.get(answer.id)):
-                raise ProtocolError(f"it answered job {answer.id}, which it does not hold")
-            self._on_answer(job, answer, payload, now)
-
-    def _on_answer(self, job: DispatchedJob, answer: Answer, parts: Parts, now: float) -> None:
-        """Take the answered tasks out of their job, give the worker their credit back, and end them."""
-        tracker, worker, model = (
-            self._tracker,
-            job.replica.worker,
-            self.catalog.entries[job.replica.info.name],
-        )
-        lent = self._borrow(job, answer, parts) if answer.offsets else None
-        tasks = job.take(answer.first, answer.count, tracker.split)
-        if not job.subtasks:
-            del worker.dispatched_jobs[job.id]
-            for lease in job.leases:
-                lease.let_go()
-        worker.hold(job, tasks, -1, now)
-        tracker.mark_dirty(model)
-        if size := answer.result_bytes or (parts and sum(map(len, parts)) / answer.count):
-            model.note_results(tasks, size / job.rows_each)
-        is_returned = answer.returned or job.only_version not in (None, answer.version)
-        is_late = answer.error and answer.error.code == DEADLINE_EXCEEDED
-        for task, share in zip(tasks, _shares(tasks, parts, answer.count), strict=True):
-            if task.state is _DONE:
-                continue
-            if is_returned:
-                self._recovery.retry(model, task)
-            elif is_late and task.deadline < math.inf:
-                tracker.give_up(task, now)
-            else:
-                worker.answered += task.count
-                if lent and answer.offsets:
-                    task.result_places = leased_at(lent, answer.offsets)
-                tracker.end(task, answer, share, now)
-        if lent:
-            tasks[0].result_places = ()
-            lent.let_go()
-
-    def _borrow(self, job: DispatchedJob, answer: Answer, parts: Parts) -> Lease:
-        """Fill in the parts that lie in the worker's shared memory, and hold them. Raises ProtocolError."""
-        worker, offsets = job.replica.worker, answer.offsets or []
-        if not (job.may_lend and worker.segment and len(offsets) == len(parts)):
-            raise ProtocolError(f"it answered job {job.id} from shared memory that it may not use")
-        try:
-            read_shared(answer.tensors, offsets, parts, worker.segment)
-        except InferenceError as error:
-            raise ProtocolError(error.message) from None
-
-        def release(reusable: bool) -> None:
-            self._outbox.to_worker(worker.peer, Released(answer.lease, reusable))
-
-        return Lease(worker.segment, release)
+            self._answers.take(
+                worker, answer, parts[position : (position := position + len(answer.tensors))], now
+            )
 
     def _recall(self, job: DispatchedJob, now: float) -> None:
-        if all(subtask.state is State.DONE for subtask in job.subtasks):
+        if job.subtasks and all(subtask.state is State.DONE for subtask in job.subtasks):
             self._outbox.to_worker(job.replica.worker.peer, Recall([job.id]))
 
     # Handing out
@@ -244,10 +171,16 @@ class Dispatcher:
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
                     self._dispatch_task(model, pinned, own, now, any_order=False)
         queue = model.queue
-        any_order = queue.requests <= 1 or (
-            (task := queue.first_arrival()) is not None and all_fit(model, task)
-        )
-        while queue.requests and (task := (any_order and queue.first_arrival()) or queue.head()):
+        # Order does not matter if all can leave now, which is judged by the first and holds for those like
+        # it.
+        first = queue.first_arrival()
+        alike = first.tensors if first and (queue.requests == 1 or all_fit(model, first)) else None
+        while queue.requests:
+            task = None if alike is None else queue.first_arrival()
+            if not (any_order := task is not None and task.tensors == alike):
+                task = queue.head()
+            if not task:
+                return
             if task.deaths >= SUSPECT_AFTER_DEATHS:
                 # A node's task inherits the deaths of a pipeline request that was started again.
                 self._recovery.retry(model, task)
@@ -274,8 +207,8 @@ class Dispatcher:
         elif taken := self._tracker.take_next(model, task, count, result_bytes):
             self._backpressure.reserve(taken, result_bytes)
             job = self._new_job(taken, replica, rows_each, alone=False)
-            if model.queue.requests and (room := merge_room(replica, taken, rows_each, result_bytes)) > 0:
-                self._merge(model, job, room, result_bytes, any_order)
+            if model.queue.requests:
+                merge_into(job, model, self._tracker, result_bytes, any_order)
             self._hand_over(model, job, taken.reserved or result_bytes, now)
 
     def _run_alone(self, task: Task, replica: Replica, now: float) -> None:
@@ -284,39 +217,9 @@ class Dispatcher:
         self._hand_over(self.catalog.entries[task.flow.model], job, task.reserved or task.covered, now)
 
     def _new_job(self, task: Task, replica: Replica, rows_each: int, alone: bool) -> DispatchedJob:
-        job = DispatchedJob(next(self._job_ids), replica, rows_each, [task], alone)
+        job = DispatchedJob(next(self._job_ids), replica, rows_each, [task], alone, task.deadline)
         self._tracker.move(task, _HELD, partial(self._recall, job), task.count * rows_each)
         return job
-
-    def _merge(
-        self, model: ModelState, job: DispatchedJob, room: int, result_bytes: int, any_order: bool
-    ) -> None:
-        """Add the tasks whose turn comes next, while they are like the job's first and fit in `room`."""
-        queue, move, first = model.queue, self._tracker.move, job.subtasks[0]
-        earliest, latest = first.deadline, first.deadline + _SAME_DEADLINE_S
-        while task := (any_order and queue.first_arrival()) or queue.head():
-            flow, count = task.flow, task.count
-            if (
-                count > room
-                or flow.running + count > flow.max_running
-                or task.tensors != first.tensors
-                or task.priority != first.priority
-                or task.top != first.top
-                or not earliest <= task.deadline <= latest
-                or (task.leases or task.deaths or task.affinity is not None)
-                or (
-                    flow.row_bytes != first.flow.row_bytes
-                    and model.result_bytes(task, job.rows_each) != result_bytes
-                )
-            ):
-                return
-            if result_bytes > task.covered:
-                if self._backpressure.room_for(task, result_bytes) < count:
-                    return
-                self._backpressure.reserve(task, result_bytes)
-            move(task, _HELD, first.withdraw, count * job.rows_each)
-            job.subtasks.append(task)
-            room -= count
 
     def _hand_over(self, model: ModelState, job: DispatchedJob, result_bytes: int, now: float) -> None:
         worker, tasks, first = job.replica.worker, job.subtasks, job.subtasks[0]

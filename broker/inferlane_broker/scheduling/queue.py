@@ -11,6 +11,7 @@ when somebody asks whose turn it is. If workers can take all arrivals at once, t
 
 import heapq
 import math
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import chain, count
 
@@ -31,7 +32,7 @@ class ModelQueue:
         self.flows: dict[Flow, None] = {}
         self._turns: list[tuple[int, int, float, int, Flow]] = []
         self._served: dict[int, int] = {}
-        self._arrivals: dict[Task, None] = {}
+        self._arrivals: OrderedDict[Task, None] = OrderedDict()
 
     def push(self, task: Task) -> None:
         flow = task.flow

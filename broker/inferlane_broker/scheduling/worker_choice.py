@@ -6,14 +6,11 @@ import math
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Task
 from inferlane_broker.scheduling.worker_state import Replica, rows_in
-from inferlane_schemas.wire.sizes import is_joinable
 
 # Work shorter than this is not worth dividing between idle workers.
 _WORTH_SHARING_S = 0.001
 # For batches quicker than this, a task is not split to fit a worker's remaining credit.
 _WORTH_CUTTING_S = 0.005
-# Tasks are merged if a request's inputs and results take less than this, into a job of up to this long.
-_MERGE_BYTES, _MERGE_S = 32 << 10, 0.001
 # A tie-breaker that prefers an idle worker to one that would run the task beside another model.
 _BESIDE_S = 1e-6
 # With fresher requests waiting, a request is sent only if it has this many times the time that it needs.
@@ -75,29 +72,12 @@ def portion(model: ModelState, replica: Replica, task: Task, rows_each: int) -> 
 
 def all_fit(model: ModelState, task: Task) -> bool:
     """Whether the workers have credit for the whole queue, if all its requests are like this task's."""
-    free = 0
+    rows = size = 0
     for replica in model.replicas:
         if not replica.is_closed:
-            free += replica.credit.rows - replica.rows
-    return model.queue.requests * rows_in(model.info, task.tensors) <= free
-
-
-def merge_room(replica: Replica, task: Task, rows_each: int, result_bytes: int) -> int:
-    """How many requests of other tasks may go in one job with this task.
-
-    A job costs both ends more than a row of a small model does. Merging copies the tensors, and the tasks are
-    then recalled and blamed together. So it is only for small packages, and for jobs that stay brief.
-    """
-    credit = replica.credit
-    if (
-        not (credit.batch_s and replica.info.batched)
-        or task.unit_bytes + result_bytes > _MERGE_BYTES
-        or (task.leases or task.deaths or task.affinity is not None)
-        or not is_joinable(task.tensors)
-    ):
-        return 0
-    rows = min(credit.batch, credit.rows - replica.rows, int(_MERGE_S / replica.row_s))
-    return min(rows // rows_each, (credit.bytes - replica.bytes) // task.unit_bytes) - task.count
+            rows += replica.credit.rows - replica.rows
+            size += replica.credit.bytes - replica.bytes
+    return model.queue.requests * rows_in(model.info, task.tensors) <= rows and model.queue.bytes <= size
 
 
 def is_stale(model: ModelState, replica: Replica, task: Task, now: float) -> bool:

@@ -98,6 +98,7 @@ class DispatchedJob(Struct, eq=False):
     rows_each: int
     subtasks: list[Task]
     alone: bool
+    deadline: float
     # The requests that it was sent with, until the first answer.
     count: int = 0
     # The worker may read the request's shared memory until it has answered, even if the request has ended.

@@ -126,7 +126,7 @@ class Fleet:
         if peer not in self._dispatcher.workers:
             beat_ms, silence_ms = self.beat_s * 1000, self._config.client_timeout_s * 1000
             welcome = Welcome(beat_ms, silence_ms, self._limits, self.probe, dialect=DIALECT)
-            self._outbox.to_worker(peer, welcome)
+            self._outbox.welcome_worker(peer, welcome)
             if registration.dialect != DIALECT:
                 # The worker learns the same from the welcome.
                 why = "worker and broker are of different releases; install the same one for both"

@@ -58,6 +58,29 @@ def test_close_deadlines_share_the_earliest():
     assert jobs_of(worker) == [[1, 2], [3]] and worker.held[0][0].ttl_ms == 50
 
 
+def test_a_neighbour_s_earlier_deadline_ends_only_the_neighbour():
+    rig, worker, clients = crowd(([1], {"ttl_ms": 0.02}), ([2], {"ttl_ms": 1.0}))
+    job = worker.held[0][0]
+    worker.say(Answers([Answer(job.id, 0, 2, error=Failure("deadline_exceeded", ""))], []))
+    assert worker.answer(1) == [2]
+    rig.advance_to(1)
+    assert [client.endings for client in clients] == [[(0, "deadline_exceeded")], [(0, None)]]
+
+
+@pytest.mark.parametrize("credit", [{"size": 3000}, {"rows": 2}], ids=["bytes", "rows"])
+def test_streams_take_turns_whichever_credit_runs_out(credit):
+    rig = BrokerRig()
+    worker, flood, other = (
+        FakeWorker(rig, **{"rows": 64, "batch": 1} | credit),
+        FakeClient(rig),
+        FakeClient(rig),
+    )
+    for tag in range(40):
+        flood.send(tag)
+    other.send(99)
+    assert worker.answer_all().index(99) <= 3
+
+
 def test_a_job_stays_within_a_batch_the_credit_and_a_brief_time():
     runs = [[tag] for tag in range(6)]
     assert jobs_of(crowd(*runs, batch=4)[1]) == [[0, 1, 2, 3], [4, 5]]

@@ -1,8 +1,9 @@
 """Peers that are alive must not be taken for dead."""
 
 from inferlane_schemas.wire.client import Open, Refused
-from inferlane_schemas.wire.codec import encode
+from inferlane_schemas.wire.codec import TAG, encode
 from inferlane_schemas.wire.common import Heartbeat
+from inferlane_schemas.wire.worker import Register
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
 
 
@@ -28,3 +29,9 @@ def test_claims_on_a_name_do_not_flood_its_owner():
     rig.advance_to(1)
     assert [refusal.error.code for refusal in other.heard(Refused)] == ["unauthorized"] * 300
     assert not owner.heard(Refused)
+
+
+def test_a_worker_of_another_release_can_read_its_welcome():
+    rig = BrokerRig()
+    rig.broker.on_worker(b"old", encode(Register("old", 1, "cpu", 1, [], dialect=1)), rig.now)
+    assert [send.parts[0] for send in rig.broker.step(rig.now)] == [TAG]

@@ -66,3 +66,10 @@ def test_strings_and_refused_arenas_use_the_socket(lender, memory):
         other.arena.on_reply(False)
         other.offer = None
         assert lend(other)[0].offsets is None and other.offer is None
+
+
+def test_an_arena_that_cannot_grow_stays_in_use(lender):
+    lender.arena.create = unavailable
+    answers = [lend(lender)[0] for _ in range(5)]
+    lender.on_released(Released(answers[0].lease, reusable=True))
+    assert answers[4].offsets is None and lend(lender)[0].offsets == answers[0].offsets

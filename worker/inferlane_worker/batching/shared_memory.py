@@ -17,6 +17,8 @@ from inferlane_transport.segments import Attach, Create, Segment
 # An unused segment is unmapped after this long, so that a departed client's memory is freed.
 _IDLE_S = 2.0
 # An arena begins with room for this many results like the first, and doubles when it is full, up to a limit.
+# An earlier one lasts until its leases end. Sizes are powers of two, so those together are below the limit
+# too.
 _FIRST_RESULTS = 4
 _MAX_ARENA_BYTES = 128 << 20
 
@@ -55,6 +57,7 @@ class Lender:
         self.arena = Arena(0, create)
         # The offer of a new arena, until it is sent. It must follow the answers that use the last one.
         self.offer: Share | None = None
+        self._may_grow = True
 
     def lend(self, answer: Answer, parts: Parts) -> tuple[Answer, Parts]:
         """The answer and its parts as they are sent."""
@@ -71,17 +74,19 @@ class Lender:
             answer = replace(answer, offsets=offsets, lease=self.arena.lend(slots))
             for slot in slots:
                 self.arena.give_back(slot)
-        may_grow = not self.arena.size or (self.arena.accepted and self.arena.size < _MAX_ARENA_BYTES)
-        if lacking and may_grow:
-            self._renew(min(_MAX_ARENA_BYTES, max(2 * self.arena.size, _FIRST_RESULTS * lacking)))
+        is_in_use = self.arena.accepted or not self.arena.size
+        if lacking and is_in_use and self._may_grow and self.arena.size < _MAX_ARENA_BYTES:
+            size = max(2 * self.arena.size, 1 << (_FIRST_RESULTS * lacking - 1).bit_length())
+            larger = Arena(min(_MAX_ARENA_BYTES, size), self.arena.create)
+            if offer := larger.offer():
+                self.arena, self.offer = larger, offer
+            else:
+                self._may_grow = False
         return answer, rest
-
-    def _renew(self, size: int) -> None:
-        self.arena = self.arena.renewed(size)
-        self.offer = self.arena.offer()
 
     def on_released(self, message: Released) -> None:
         if message.reusable:
             self.arena.on_released(message.lease)
         elif message.lease in self.arena.leases:
-            self._renew(self.arena.size)
+            self.arena = self.arena.renewed()
+            self.offer = self.arena.offer()

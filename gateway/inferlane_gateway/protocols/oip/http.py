@@ -116,7 +116,8 @@ class _Routes:
                 log.exception("cannot respond to %s", quoted(request.path))
                 return _json({"error": "the gateway failed; look in its log"}, 500)
             finally:
-                connection.end_request(request)
+                connection.end_request()
+                connection.repeats.on_handled(request)
 
         return guarded
 
@@ -156,16 +157,16 @@ class _Routes:
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         service, connection = self._service, connection_of(request)
         model, version = _model(request)
-        if connection.pattern and (repeat := connection.take_repeat()):
+        if (pattern := connection.repeats.pattern) and (repeat := connection.repeats.take_ended()):
             with repeat.reservation:
-                body = await self._response_body(request, connection.pattern.decoded, repeat.result())
+                body = await self._response_body(request, pattern.decoded, repeat.result())
                 return await respond(request, body, repeat.reservation)
         await service.find(model, version)
         with service.budget.admit(0, connection.caller) as reservation:
             decoded = await self._decode(request, reservation)
             outcome = await service.start(model, decoded.take_feed(), decoded.parameters, reservation)
             body = await self._response_body(request, decoded, outcome)
-            connection.pattern = self._pattern(request, decoded, body, outcome)
+            connection.repeats.pattern = self._pattern(request, decoded, body, outcome)
             return await respond(request, body, reservation)
 
     async def _response_body(
@@ -186,7 +187,10 @@ class _Routes:
         is_coded = "Content-Encoding" in headers or headers.get("Accept-Encoding") in WINDOW_BITS
         if not is_plain or is_coded or "Expect" in headers or body.binary_bytes > MAX_RESPONSE_BYTES:
             return None
-        head, info = connection_of(request).head_of(request), self._service.known_info(_model(request)[0])
+        head, info = (
+            connection_of(request).repeats.head_of(request),
+            self._service.known_info(_model(request)[0]),
+        )
         if not (head and info and info.version == outcome.version):
             return None
         is_admitted = partial(self._access.admits, headers.get("Authorization", ""))

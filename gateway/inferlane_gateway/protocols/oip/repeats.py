@@ -6,12 +6,18 @@ keeps a `Pattern`, and a request that begins with the same bytes goes straight t
 
 Only a result like the last one is written here. For an error, or outputs of another shape or version, the
 request is given to aiohttp after all, and its handler responds with the outcome that is already there.
+
+All this is safe only while aiohttp's parser holds no part of a request. So `Repeats` counts the bytes that it
+passes on. Once those are not exactly one request, as after pipelining, it leaves the connection to aiohttp.
 """
 
+import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
+from aiohttp import hdrs, web
 
 from inferlane import InferenceError
 from inferlane_gateway.forwarding.forwarder import Outcome, PendingRequest
@@ -23,6 +29,7 @@ from inferlane_schemas.wire.model_info import ModelInfo
 # The most bytes of a request, and of a response. No reservation covers a request until all of it has come.
 MAX_REQUEST_BYTES = 32 << 10
 MAX_RESPONSE_BYTES = 16 << 10
+_MAX_HEAD_BYTES = 4 << 10
 
 
 @dataclass(slots=True)
@@ -70,3 +77,92 @@ class Pattern:
                 return None
             response += array.tobytes()
         return response
+
+
+class _Connection(Protocol):
+    caller: CallerUsage
+    is_writing_paused: bool
+    write: Callable[[bytes], None]
+
+    def begin_request(self) -> None: ...
+
+    def end_request(self) -> None: ...
+
+
+class Repeats:
+    """Takes all that one connection receives, and passes on to aiohttp whatever is no repeat."""
+
+    def __init__(self, connection: _Connection, to_aiohttp: Callable[[bytes], None]) -> None:
+        self.pattern: Pattern | None = None
+        self._connection = connection
+        self._to_aiohttp = to_aiohttp
+        # What aiohttp has been given since it was last between requests: how much, and the beginning.
+        self._passed, self._passed_start = 0, b""
+        self._has_lost_count = False
+        # The bytes that aiohttp has not been given, and the request at their front if that is under way.
+        self._held = b""
+        self._running: PendingRequest | None = None
+
+    def receive(self, data: bytes) -> None:
+        if self._passed or not (pattern := self.pattern):
+            self._pass_on(data)
+            return
+        held = self._held = self._held + data
+        is_begun = len(held) < pattern.size and pattern.start.startswith(held[: len(pattern.start)])
+        if self._running or is_begun:
+            return
+        connection = self._connection
+        if len(held) == pattern.size and held.startswith(pattern.start) and not connection.is_writing_paused:
+            self._running = pattern.submit(held, connection.caller)
+        if self._running:
+            connection.begin_request()
+            self._running.add_done_callback(self._respond)
+        else:
+            self._held, self.pattern = b"", None
+            self._pass_on(held)
+
+    def _pass_on(self, data: bytes) -> None:
+        self._passed += len(data)
+        self._passed_start += data[: _MAX_HEAD_BYTES - len(self._passed_start)]
+        self._to_aiohttp(data)
+
+    def _respond(self, ended: asyncio.Future[Outcome]) -> None:
+        if ended is not self._running or not (pattern := self.pattern):
+            return
+        held, self._held = self._held, b""
+        self._connection.end_request()
+        if response := pattern.response_to(ended.result()):
+            self.drop()
+            self._connection.write(response)
+            held = held[pattern.size :]
+        if held:
+            self._pass_on(held)
+
+    def drop(self) -> None:
+        """Withdraw the repeat that is under way, or let go of the one that has ended."""
+        if running := self.take_ended():
+            running.cancel()
+            running.reservation.release()
+
+    # For aiohttp's handlers
+
+    def take_ended(self) -> PendingRequest | None:
+        """The request that the handler has just been given, if that has had its outcome already."""
+        running, self._running = self._running, None
+        return running
+
+    def head_of(self, request: web.Request) -> bytes | None:
+        """The request's head, if aiohttp has been given this whole request and nothing else."""
+        if self._has_lost_count or hdrs.TRANSFER_ENCODING in request.headers:
+            return None
+        line = f"{request.method} {request.raw_path} HTTP/1.1".encode(errors="replace")
+        head = b"\r\n".join([line, *map(b": ".join, request.raw_headers), b"", b""])
+        is_whole = self._passed == len(head) + (request.content_length or 0)
+        return head if is_whole and self._passed_start.startswith(head) else None
+
+    def on_handled(self, request: web.Request) -> None:
+        if self.head_of(request):
+            self._passed, self._passed_start = 0, b""
+        else:
+            self._has_lost_count = True
+        self.drop()

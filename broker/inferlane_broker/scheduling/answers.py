@@ -1,0 +1,93 @@
+"""Turns a worker's answer into the end, or the retry, of each task that it covers.
+
+A task that ends while a worker holds it keeps its credit until the worker answers or dies. That answer is
+discarded.
+"""
+
+import math
+
+from inferlane_broker.capacity.leases import Lease, leased_at, read_shared
+from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.scheduling.recovery import Recovery
+from inferlane_broker.scheduling.task import State, Task
+from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.scheduling.worker_state import DispatchedJob, WorkerState
+from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, InferenceError, ProtocolError, quoted
+from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.worker import Answer, Released
+
+_DONE = State.DONE
+
+
+def _shares(tasks: list[Task], parts: Parts, count: int) -> list[Parts]:
+    """Each task's bytes of an answer to `count` requests, copied so that none keeps the rest alive."""
+    if len(tasks) == 1:
+        return [parts]
+    columns = []
+    for part in map(bytes, parts):
+        each, at = len(part) // count, 0
+        columns.append([part[at : (at := at + each * task.count)] for task in tasks])
+    return list(map(list, zip(*columns, strict=True))) if parts else [[] for _ in tasks]
+
+
+class AnswerTaker:
+    def __init__(self, tracker: Tracker, recovery: Recovery, outbox: Outbox) -> None:
+        self._tracker = tracker
+        self._recovery = recovery
+        self._outbox = outbox
+
+    def take(self, worker: WorkerState, answer: Answer, parts: Parts, now: float) -> None:
+        """Take the tasks out of their job, give the worker their credit back, and end them.
+
+        Raises ProtocolError.
+        """
+        if answer.error and answer.error.code not in CODES:
+            raise ProtocolError(f"unknown error code {quoted(answer.error.code)}")
+        if not (job := worker.dispatched_jobs.get(answer.id)):
+            raise ProtocolError(f"it answered job {answer.id}, which it does not hold")
+        tracker = self._tracker
+        model = tracker.catalog.entries[job.replica.info.name]
+        lent = self._borrow(job, answer, parts) if answer.offsets else None
+        tasks = job.take(answer.first, answer.count, tracker.split)
+        if not job.subtasks:
+            del worker.dispatched_jobs[job.id]
+            for lease in job.leases:
+                lease.let_go()
+        worker.hold(job, tasks, -1, now)
+        tracker.mark_dirty(model)
+        if size := answer.result_bytes or (parts and sum(map(len, parts)) / answer.count):
+            model.note_results(tasks, size / job.rows_each)
+        if lent:
+            # Only a job of one task may lend.
+            tasks[0].result_places = leased_at(lent, answer.offsets or ())
+        is_returned = answer.returned or job.only_version not in (None, answer.version)
+        is_late = answer.error and answer.error.code == DEADLINE_EXCEEDED and job.deadline < math.inf
+        for task, share in zip(tasks, _shares(tasks, parts, answer.count), strict=True):
+            if task.state is _DONE:
+                continue
+            # A merged job has its earliest task's deadline, which must not end the others.
+            if is_returned or (is_late and task.deadline > job.deadline):
+                self._recovery.retry(model, task)
+            elif is_late:
+                tracker.give_up(task, now)
+            else:
+                worker.answered += task.count
+                tracker.end(task, answer, share, now)
+        if lent:
+            tasks[0].result_places = ()
+            lent.let_go()
+
+    def _borrow(self, job: DispatchedJob, answer: Answer, parts: Parts) -> Lease:
+        """Fill in the parts that lie in the worker's shared memory, and hold them. Raises ProtocolError."""
+        worker, offsets = job.replica.worker, answer.offsets or []
+        if not (job.may_lend and worker.segment and len(offsets) == len(parts)):
+            raise ProtocolError(f"it answered job {job.id} from shared memory that it may not use")
+        try:
+            read_shared(answer.tensors, offsets, parts, worker.segment)
+        except InferenceError as error:
+            raise ProtocolError(error.message) from None
+
+        def release(reusable: bool) -> None:
+            self._outbox.to_worker(worker.peer, Released(answer.lease, reusable))
+
+        return Lease(worker.segment, release)
