@@ -108,6 +108,8 @@ class Dispatcher:
         del self.workers[worker.peer]
         self._recovery.after_death(worker, now)
         worker.dispatched_jobs.clear()
+        # The record itself lasts until the next garbage collection, and must not keep the memory mapped.
+        worker.segment = None
 
     def on_stuck(self, worker: WorkerState, message: Stuck, now: float) -> None:
         held = worker.dispatched_jobs

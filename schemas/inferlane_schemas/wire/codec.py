@@ -20,8 +20,8 @@ from inferlane_schemas.wire.worker import FromWorker, ToWorker
 TAG = b"IL1"
 # After this tag and the header come two parts: each tensor's length, and then all of their bytes.
 FOLDED_TAG = b"IL1F"
-# A packed message is a msgpack array of the header and the tensors' bytes, so it begins with this.
-_PACKED_START = b"\x92"
+# A packed message is a msgpack array of the header and the tensors' bytes, so it begins with one of these.
+_ARRAY_STARTS = frozenset([*range(0x90, 0xA0), 0xDC, 0xDD])
 # Packing copies the tensors once more at each end, which above this size costs more than their parts.
 _PACK_BYTES = 16 << 10
 # Fold messages of more parts than this.
@@ -81,7 +81,7 @@ class Decoder(Generic[M]):
         self._limits = limits
 
     def decode(self, parts: Parts) -> tuple[M, Parts]:
-        limits, is_packed = self._limits, len(parts) == 1 and parts[0][:1] == _PACKED_START
+        limits, is_packed = self._limits, len(parts) == 1 and parts[0] and parts[0][0] in _ARRAY_STARTS
         if not is_packed and (len(parts) < 2 or parts[0] != TAG):
             if len(parts) == 4 and parts[0] == FOLDED_TAG and not limits:
                 return self.decode(_unfolded(*parts[1:]))

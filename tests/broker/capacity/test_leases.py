@@ -1,5 +1,7 @@
 """Shared memory is free only when the broker says so, whatever became of the request."""
 
+import weakref
+
 import pytest
 
 from inferlane_broker.capacity.outbox import Send
@@ -7,7 +9,7 @@ from inferlane_schemas.wire.client import Cancel, Close, Outcomes
 from inferlane_schemas.wire.common import Share
 from inferlane_transport import shared_memory
 from inferlane_transport.segments import HEADER_BYTES
-from tests.support.broker_rig import ROW, FakeClient, FakeWorker
+from tests.support.broker_rig import ROW, FakeClient, FakeWorker, kill
 
 pytestmark = pytest.mark.skipif(not shared_memory.SUPPORTED, reason="shared memory needs Linux")
 AT = HEADER_BYTES
@@ -59,3 +61,12 @@ def test_without_a_lease_the_bytes_are_copied_on_arrival(rig, client):
     client.segment.view[AT] = 6
     worker = FakeWorker(rig)
     assert worker.tags == [5] and worker.held[0][0].places is None
+
+
+def test_a_lost_worker_s_memory_is_unmapped_without_a_garbage_collection(rig):
+    worker, segment = FakeWorker(rig), shared_memory.create(4096)
+    worker.say(Share(segment.ref))
+    state = rig.broker.dispatcher.workers[worker.peer]
+    mapping = weakref.ref(state.segment)
+    kill(worker)
+    assert mapping() is None

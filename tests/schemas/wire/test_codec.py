@@ -96,7 +96,7 @@ def test_a_long_list_is_folded_into_four_parts_and_comes_out_the_same(size):
         ([{"type": "heartbeat"}, ["text"]], "malformed"),
         ([{"type": "heartbeat"}, [b""] * 3], "3 parts; the limit is 2"),
         ([{"type": "heartbeat"}, [bytes(200)]], "the limit is 100"),
-        ([{"type": "heartbeat"}], "version tag"),
+        ([{"type": "heartbeat"}], "length 2"),
     ],
 )
 def test_a_bad_packed_message_is_refused_with_its_fault(packed, fault):
@@ -108,3 +108,7 @@ def test_only_small_messages_are_packed():
     sizes = (16 << 10, (16 << 10) + 1)
     replies = (codec.compact(Reply(1, (TensorSpec("y", "uint8", (n,)),)), [bytes(n)]) for n in sizes)
     assert list(map(len, replies)) == [1, 3]
+
+
+def test_a_packed_message_may_use_msgpack_s_longer_arrays():
+    assert decode([b"\xdc\x00\x02" + HELLO + b"\x90"]) == (Hello("c"), [])

@@ -6,7 +6,6 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
-from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -193,9 +192,8 @@ class _Routes:
         )
         if not (head and info and info.version == outcome.version):
             return None
-        is_admitted = partial(self._access.admits, headers.get("Authorization", ""))
         asked = (head + decoded.text, len(head) + size, decoded, decoded.layouts)
-        return Pattern(self._service, info, is_admitted, *asked, binary_start(body), body.layouts)
+        return Pattern(self._service, info, *asked, binary_start(body), body.layouts)
 
     async def _decode(self, request: web.Request, reservation: Reservation) -> RequestBody:
         body, budget = memoryview(await self._read(request, reservation)), self._service.budget

@@ -30,6 +30,8 @@ from inferlane_schemas.wire.model_info import ModelInfo
 MAX_REQUEST_BYTES = 32 << 10
 MAX_RESPONSE_BYTES = 16 << 10
 _MAX_HEAD_BYTES = 4 << 10
+# A request that takes longer to arrive goes to aiohttp, whose handler reserves room for it and times it.
+_ARRIVAL_S = 0.1
 
 
 @dataclass(slots=True)
@@ -38,8 +40,6 @@ class Pattern:
 
     service: Service
     info: ModelInfo
-    # Whether the request's token is still accepted.
-    is_admitted: Callable[[], bool]
     # The request's head and JSON, its whole length, and what they say.
     start: bytes
     size: int
@@ -52,7 +52,7 @@ class Pattern:
     def submit(self, request: bytes, caller: CallerUsage) -> PendingRequest | None:
         """Send a request that begins with `start`. None if it is refused; aiohttp's handler then says why."""
         service, feed, offset = self.service, {}, len(self.start)
-        if not (self.is_admitted() and service.known_info(self.info.name) is self.info):
+        if service.known_info(self.info.name) is not self.info:
             return None
         for name, dtype, shape in self.inputs:
             feed[name] = array = np.ndarray(shape, dtype, request, offset)
@@ -102,15 +102,21 @@ class Repeats:
         # The bytes that aiohttp has not been given, and the request at their front if that is under way.
         self._held = b""
         self._running: PendingRequest | None = None
+        self._arriving: asyncio.TimerHandle | None = None
 
     def receive(self, data: bytes) -> None:
         if self._passed or not (pattern := self.pattern):
             self._pass_on(data)
             return
         held = self._held = self._held + data
-        is_begun = len(held) < pattern.size and pattern.start.startswith(held[: len(pattern.start)])
-        if self._running or is_begun:
+        if self._running:
             return
+        if len(held) < pattern.size and pattern.start.startswith(held[: len(pattern.start)]):
+            self._arriving = self._arriving or asyncio.get_running_loop().call_later(
+                _ARRIVAL_S, self._give_up
+            )
+            return
+        self._stop_timing()
         connection = self._connection
         if len(held) == pattern.size and held.startswith(pattern.start) and not connection.is_writing_paused:
             self._running = pattern.submit(held, connection.caller)
@@ -118,8 +124,16 @@ class Repeats:
             connection.begin_request()
             self._running.add_done_callback(self._respond)
         else:
-            self._held, self.pattern = b"", None
-            self._pass_on(held)
+            self._give_up()
+
+    def _stop_timing(self) -> None:
+        if self._arriving:
+            self._arriving.cancel()
+            self._arriving = None
+
+    def _give_up(self) -> None:
+        held, self._held, self.pattern, self._arriving = self._held, b"", None, None
+        self._pass_on(held)
 
     def _pass_on(self, data: bytes) -> None:
         self._passed += len(data)
@@ -140,6 +154,7 @@ class Repeats:
 
     def drop(self) -> None:
         """Withdraw the repeat that is under way, or let go of the one that has ended."""
+        self._stop_timing()
         if running := self.take_ended():
             running.cancel()
             running.reservation.release()

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from inferlane_gateway.protocols.oip import http
+from inferlane_gateway.protocols.oip import http, repeats
 from inferlane_gateway.protocols.oip.repeats import Pattern
 from tests.support.gateway import gateway_in_thread, http_request, http_response, narrow_connection
 from tests.support.graphs import assert_same, normal, parse, save
@@ -47,6 +47,7 @@ def service(tmp_path_factory):
 def counted(service, monkeypatch):
     """A caller, and for each request so far whether it was decoded or went as a repeat."""
     ways = []
+    monkeypatch.setattr(repeats, "_ARRIVAL_S", 30)
     for owner, name, way in ((http, "decode_request", "decoded"), (Pattern, "submit", "repeat")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, real=real, way=way: (ways.append(way), real(*a))[1])
@@ -64,6 +65,14 @@ def test_each_repeat_gets_its_own_result_however_it_is_cut(counted):
         request = http_request("affine", {"x": (x := normal(1, 3, seed=seed))})
         assert_same(ask(request[:cut], request[cut:]), 2 * x + 1)
     assert ways == ["decoded", *["repeat"] * 5]
+
+
+def test_a_repeat_whose_body_stalls_fails_as_any_request_does(counted, monkeypatch):
+    ask, _ = counted
+    ask(places(1, 0, 0))
+    monkeypatch.setattr(repeats, "_ARRIVAL_S", 0.01)
+    monkeypatch.setattr(http, "_STALLED_S", 0.05)
+    assert "the body broke off" in ask(places(1, 0, 0)[:-1])
 
 
 def test_an_error_or_another_shape_is_answered_without_running_again(service, counted):
