@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections import Counter
-from multiprocessing import Pool
+from multiprocessing import get_context
 
 from tests.simulation.scenario import simulate
 
@@ -34,7 +34,8 @@ def main():
     # A seed's garbage is cyclic and short-lived, so collecting it seldom is quicker.
     gc.set_threshold(50_000)
     started, seen, failed = time.monotonic(), Counter(), 0
-    with Pool() as pool:
+    # Forks keep these settings, and can find `attempt`, which a new interpreter could not import from here.
+    with get_context("fork").Pool() as pool:
         seeds = range(arguments.first, arguments.first + arguments.seeds)
         for done, (seed, counts, failure) in enumerate(pool.imap(attempt, seeds, chunksize=50), 1):
             seen += counts
