@@ -20,7 +20,7 @@ from tests.support.rig import Rig, request
 from tests.support.service import Process, broker, output, until, worker
 
 WORKERS = 16
-# How long a worker sleeps for each batch. At the shorter, 16 workers nearly fill two cores.
+# How long a worker sleeps for each batch.
 BATCH_MS = (50, 20)
 CAMERAS, CAMERA_HOSTS, FRAMES_A_SECOND = 1000, 50, 1
 SECONDS = 5
