@@ -19,7 +19,7 @@ def hide(module, prefixes):
             delattr(module, name)
 
 hide(os, "fork register_at_fork memfd_ MFD_ eventfd EFD_ pidfd_ sched_ posix_ O_PATH O_TMPFILE O_CLOEXEC")
-hide(os, "pread pwrite pipe2 getuid geteuid killpg setsid sysconf getloadavg")
+hide(os, "pread pwrite pipe2 getuid geteuid killpg setsid getloadavg")
 hide(select, "poll epoll POLL EPOLL")
 # This imports `selectors`, which chooses from what `select` has left.
 import socket
@@ -49,6 +49,9 @@ def socketpair():
         return server.accept()[0], connected
 
 socket.socketpair = socketpair
+# asyncio calls `sysconf` as it is imported, on systems that have `sendmsg`.
+import asyncio
+hide(os, "sysconf")
 """
 
 PROGRAM = """

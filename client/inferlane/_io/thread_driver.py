@@ -145,13 +145,19 @@ class ThreadDriver:
         self, stream: UnorderedStream, feed: FeedLike, terms: Terms, deadline: float, reply: Reply
     ) -> int | None:
         """Like `append`, for `submit`."""
-        with self._lock:
+        try:
+            self._lock.acquire()
             if self._stopped or self.operations.closed:
                 return None
             stream.expect_next(reply)
             if not stream.append(feed, terms, deadline):
                 return None
             seq, is_due = stream.next_seq - 1, clock() - self._pumped > _BURST_S
+        finally:
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                pass
         if is_due:
             self.do(lambda: None)
         return seq

@@ -4,7 +4,7 @@
 unlock in another loop. An exception in either loop, such as Ctrl-C, leaves locks held for good. So do
 `Condition.__enter__` and `__exit__`, which are written in Python.
 
-Here a real lock is taken only by a `with` block that runs no Python code between taking and guarding it. The
+Here a real lock is taken only by a `with` block that gives it back after an exception at any point. The
 two loops take no lock. They pin the state instead: the calling thread goes on seeing the state of that
 moment. If the future has ended by the time that the waiter is added, the waiter is told then. A pin that is
 left behind does no harm, since the future's own methods hold the real lock and see the real state.
@@ -27,7 +27,18 @@ class _Condition(threading.Condition):
 
     _lock: threading.RLock
 
-    __enter__ = property(attrgetter("_lock.__enter__"))
+    def __enter__(self) -> bool:
+        # Python 3.14 may run a handler as the lock's own `__enter__` returns, before the block guards it.
+        try:
+            return self._lock.acquire()
+        except BaseException:
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:
+                # The handler raised while this thread was still waiting for the lock.
+                pass
+            raise
+
     __exit__ = property(attrgetter("_lock.__exit__"))
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -67,9 +78,9 @@ class _Waiters(list[Any]):
     future: "weakref.ref[WaitableFuture[Any]]"
 
     def append(self, waiter: Any) -> None:
-        # The waiting thread could leave the lock of the waiter's event held, too. Nobody has used it yet.
+        # The waiting thread could leave the waiter's own locks held, too. Nobody has used them yet.
         if not isinstance(waiter.event._cond, _Condition):
-            waiter.event._cond = _Condition()
+            waiter.event._cond, waiter.lock = _Condition(), _Condition()
         future = self.future()
         assert future
         with (guard := future._condition):

@@ -56,7 +56,7 @@ def test_requests_come_back_as_they_were(runs, data):
         ([b"IL1", requests(ttl_ms=float("nan"))], "ttl_ms"),
         ([b"IL1", HELLO, b"extra"], "describes 0 tensor"),
         ([b"IL1", requests(tensors=[{"name": "", "dtype": "int8", "shape": []}])], "describes 1 tensor"),
-        ([b"IL1", b"\x83" + HELLO[1:] + b"\xa1x" + b"\x91" * 100_000 + b"\0"], "nested too deeply"),
+        ([b"IL1", b"\x83" + HELLO[1:] + b"\xa1x" + b"\x91" * 1_000_000 + b"\0"], "nested too deeply"),
     ],
 )
 def test_what_is_no_message_is_refused_with_its_cause(parts, cause):
