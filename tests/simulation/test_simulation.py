@@ -155,3 +155,7 @@ def test_a_worker_whose_offers_change_after_it_was_dropped_is_not_taken_for_a_ne
 
 def test_a_consumer_that_resumes_while_a_broker_is_down_gets_no_earlier_run_again():
     assert simulate(9173)["consumer resume"]
+
+
+def test_a_consumer_gets_no_late_outcomes_of_a_producer_that_died_before_it_subscribed():
+    assert simulate(59155)["ok"]

@@ -204,7 +204,11 @@ class ClientConnections:
         self._check_new(connection, request.stream, request.name, replaces=held is not None)
         named = self._named_streams.named(request.name, now)
         earlier = held.subscription if held and held.subscription.named is named else None
-        connection.subscriptions[request.stream] = named.subscribe(connection.peer, request, earlier, now)
+        writer = self._named_streams.writers.get(request.name)
+        admitted = (writer.opening.epoch, writer.next_seq) if writer else None
+        connection.subscriptions[request.stream] = named.subscribe(
+            connection.peer, request, earlier, admitted, now
+        )
         self.open_count += 1
         if held:
             self._release(connection.client, request.stream, now)

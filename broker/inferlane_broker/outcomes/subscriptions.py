@@ -170,7 +170,12 @@ class NamedStream:
                 s.miss(outcome.epoch, outcome.seq + outcome.count, outcome.end)
 
     def subscribe(
-        self, peer: bytes, request: Subscribe, earlier: Subscription | None, now: float
+        self,
+        peer: bytes,
+        request: Subscribe,
+        earlier: Subscription | None,
+        admitted: tuple[str, int] | None,
+        now: float,
     ) -> Subscription:
         """`earlier` is the same subscription on the consumer's last connection, if its place was held."""
         idle_ms = (now - self.published_at) * 1000 if self.epoch else 0.0
@@ -193,6 +198,7 @@ class NamedStream:
         if request.seq is not None and cursor == self._end and self.epoch:
             subscription.miss(self.epoch, self.next_seq, self.ended)
         self.subscriptions[subscription] = None
+        reply.admitted = admitted
         self._outbox.to_client(peer, reply)
         self.trim(self._max_bytes)
         return subscription

@@ -43,6 +43,11 @@ class Position:
     def ignore(self, epoch: str) -> None:
         self.past[epoch] = (0, True)
 
+    def pass_over(self, epoch: str, seq: int) -> None:
+        """Want nothing of another epoch before `seq`."""
+        passed, ended = self.past.get(epoch, (0, False))
+        self.past[epoch] = (max(passed, seq), ended)
+
     def is_next(self, outcome: Outcome) -> bool:
         """True if the outcome leaves no gap in the present epoch, or in an earlier one that was left."""
         if outcome.epoch == self.epoch:

@@ -122,8 +122,11 @@ class SubscriptionState:
         # The rest of a replayed epoch may have been on a broker that has since been replaced.
         replaced = any(broker.started_at > lead.published_at for broker in live)
         self._lost_broker = replays and bool(self._first_epoch) and replaced
-        for cursor in replies:
+        for cursor, reply in replies.items():
             cursor.stale = cursor is not lead and cursor.published_at > -math.inf
+            if cursor is not lead and reply.admitted and reply.admitted[0] < self._first_epoch:
+                # An earlier producer's last requests may still be running there.
+                self._position.pass_over(*reply.admitted)
 
     # A lost end
 

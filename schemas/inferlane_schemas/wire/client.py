@@ -261,6 +261,8 @@ class Subscribed(Message):
     ended: bool = False
     # The time since the stream's last outcome here. A consumer starts from the broker that published last.
     idle_ms: Duration = 0.0
+    # The epoch of the stream's producer at this broker, if it has one, and the seq of its next request.
+    admitted: tuple[str, Number] | None = None
 
 
 FromClient = (
