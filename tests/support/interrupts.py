@@ -1,5 +1,6 @@
 """Delivers a signal at a chosen point of the code under test."""
 
+import gc
 import inspect
 import signal
 import sys
@@ -39,6 +40,8 @@ class SignalAt:
 
     def run(self, action):
         """Whether the action was interrupted."""
+        # An interrupt in a finalizer would remove the profiler while CPython is about to call it.
+        gc.disable()
         sys.setprofile(self._on_event)
         try:
             action()
@@ -46,6 +49,7 @@ class SignalAt:
             return True
         finally:
             sys.setprofile(None)
+            gc.enable()
         return False
 
     def _on_event(self, frame, event, _):
