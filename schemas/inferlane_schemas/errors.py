@@ -16,6 +16,7 @@ UNAVAILABLE = "unavailable"
 UNAUTHORIZED = "unauthorized"
 UPSTREAM = "upstream"
 NOT_ALIGNED = "not_aligned"
+STATE_LOST = "state_lost"
 
 CODES = (
     INVALID_INPUT,
@@ -30,6 +31,7 @@ CODES = (
     UNAUTHORIZED,
     UPSTREAM,
     NOT_ALIGNED,
+    STATE_LOST,
 )
 
 

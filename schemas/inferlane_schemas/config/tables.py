@@ -83,8 +83,18 @@ class ModelConfig(Section):
     images: dict[str, ImageConfig] = {}
     join: JoinConfig | None = None
     run_timeout_s: Seconds = 60.0
+    # Each input that holds state, and the output that feeds it at the stream's next request.
+    state: dict[str, str] = {}
+    # How many of the stream's last values, on an input's last axis, go in front of each request.
+    context: dict[str, Positive] = {}
+    # Inputs that callers leave out. A value is a number, a flag or a text, or nested lists of those.
+    constants: dict[str, bool | int | float | str | list[Any]] = {}
+    # The axis on which an input or output has its rows, where the graph does not show it.
+    row_axis: dict[str, Annotated[int, Meta(ge=0, le=31)]] = {}
 
     def __post_init__(self) -> None:
+        if self.join and (self.state or self.context):
+            raise ValueError("state belongs to one stream, and a join has several; remove one or the other")
         if self.batch_sizes and self.max_batch and max(self.batch_sizes) > self.max_batch:
             raise ValueError(
                 f"batch_sizes goes up to {max(self.batch_sizes)} but max_batch is {self.max_batch}"
@@ -125,6 +135,8 @@ class NodeConfig(Section):
     fan_out: bool = False
     gather: bool = False
     catch: bool = False
+    state: bool = False
+    request: bool = False
     devices: list[str] = []
     workers: Workers | None = None
     run_timeout_s: Seconds = 60.0
@@ -133,13 +145,18 @@ class NodeConfig(Section):
         if sum(kind is not None for kind in (self.model, self.pipeline, self.function)) != 1:
             raise ValueError("a node needs exactly one of model, pipeline and function")
         if self.function is None:
-            for key in ("outputs", "options", "calls", "fan_out", "gather", "catch", "devices", "workers"):
+            flags = ("fan_out", "gather", "catch", "state", "request")
+            for key in ("outputs", "options", "calls", *flags, "devices", "workers"):
                 if getattr(self, key):
                     raise ValueError(f"{key} is for function nodes only")
         elif not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", self.function):
             raise ValueError('write function as "module:name", without .py')
         elif not self.outputs:
             raise ValueError("a function node must list its outputs")
+        elif self.state and self.fan_out:
+            raise ValueError("a function with state returns one dict; fan out in a node after it")
+        elif self.state and "state" in self.outputs:
+            raise ValueError('with state = true, "state" is kept for the next request; rename that output')
 
 
 class PipelineConfig(Section):
@@ -159,6 +176,7 @@ class BrokerConfig(Section):
     max_request_mb: Positive = 512
     max_queue_requests: Positive = 262_144
     max_queue_mb: Positive = 1024
+    max_state_mb: Positive = 64
     max_streams: Positive = 16_384
     max_metric_streams: Annotated[int, Meta(ge=0)] = 256
     replay_results: Positive = 65_536

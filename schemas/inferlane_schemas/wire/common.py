@@ -57,6 +57,9 @@ TIMING = "timing"
 LIST = "list"
 MEMBER = "member"
 FAILED_MEMBER = "member_failed"
+# The role of uint8 [size], last in a job or an answer: a stream's state before or after one step. Only
+# workers can read it. A job without it starts from zeros, and an answer without it changes nothing.
+STATE = "state"
 # The dtype of a port that takes any tensor, as a function's ports do.
 ANY = "any"
 # What `ModelInfo.provider` says for a function, and for a pipeline.

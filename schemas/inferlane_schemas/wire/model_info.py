@@ -48,3 +48,7 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     preparations: tuple[Preparation, ...] = ()
     # What the model's files hold that is not used or not sent, and why.
     notes: tuple[str, ...] = ()
+    # It carries state from each request of a stream to the next. `inputs` and `outputs` leave that out.
+    stateful: bool = False
+    # For a pipeline: each node that has state, as its path and then the model or function that it runs.
+    state_nodes: tuple[str, ...] = ()
