@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,21 @@ from inferlane.files._tensors import Shape, converted, read_numpy, read_proto, r
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.extras import vision_extra
-from inferlane_schemas.wire.common import ANY
+from inferlane_schemas.wire.common import ANY, Limits
 from inferlane_schemas.wire.images import Matrix, Range, RawFormat
 from inferlane_schemas.wire.model_info import Port
 
 _IMAGES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".pgm", ".ppm", ".tif", ".tiff", ".webp")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".h264", ".h265", ".y4m")
-_SUFFIXES = (".npy", ".npz", ".pb", ".bin", ".raw", ".yuv", ".nv12", *_IMAGES, *_VIDEOS)
+_AUDIO = (
+    *(".wav", ".wave", ".w64", ".rf64", ".bwf", ".aif", ".aiff", ".aifc", ".au", ".caf", ".sph"),
+    *(".flac", ".wv", ".ape", ".mp3", ".mp2", ".ogg", ".oga", ".opus", ".spx", ".m4a", ".m4b", ".aac"),
+    *(".ac3", ".eac3", ".amr", ".wma", ".mka", ".weba"),
+)
+_SOUNDLESS = (".npy", ".npz", ".pb", ".bin", ".raw", ".yuv", ".nv12", *_IMAGES)
+_SUFFIXES = (*_SOUNDLESS, *_VIDEOS, *_AUDIO)
+# The lower bound catches a rate given in kilohertz. The upper one is the highest rate of audio hardware.
+_SAMPLE_RATES = (1000, 768_000)
 _TEST_INPUT = re.compile(r"input_([0-9]+)\.pb")
 _FAULTS = (OSError, ValueError, MemoryError, InferenceError, SetupError)
 
@@ -39,6 +48,9 @@ def read_inputs(
     pixel_format: RawFormat | None = None,
     matrix: Matrix = "bt601",
     range: Range = "limited",
+    sample_rate: int | None = None,
+    chunk: int | None = None,
+    max_bytes: int = Limits().request_bytes,
 ) -> Iterator[Item]:
     """Yield an `Item` for each request, lazily and in order. A bad file gives an item with an `error`.
 
@@ -51,11 +63,17 @@ def read_inputs(
         dtype: The type of .bin and .raw files, if not the model's. Other tensor files are converted to it.
         rows: Split tensors into requests of at most this many rows.
         size: The (width, height) of raw video. `pixel_format`, `matrix` and `range` are as for a `Frame`.
+        sample_rate: Resample audio to this many samples a second.
+        chunk: Split audio into requests of this many samples. Zeros fill up each file's last request.
+            With `chunk` or `sample_rate`, only sound is read, that of video files included.
+        max_bytes: The largest request to make of audio. The default is a broker's default limit.
 
-    Raises `ValueError` if `rows` or `inputs` is invalid.
+    Raises `ValueError` if `rows`, `sample_rate`, `chunk` or `inputs` is invalid.
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
+    _check_audio_options(sample_rate, chunk, max_bytes)
+    sound_only = sample_rate is not None or chunk is not None
     try:
         ports = [port for port in msgspec.convert(inputs or (), list[Port]) if not port.optional]
     except msgspec.ValidationError as error:
@@ -63,7 +81,13 @@ def read_inputs(
 
     def read(path: Path) -> Iterator[Item]:
         suffix = path.suffix.lower()
-        if path.is_dir():
+        if sound_only and (suffix in _SOUNDLESS or path.is_dir()):
+            raise ValueError("a sample rate or a chunk size is for audio; send other files without them")
+        if sound_only or suffix in _AUDIO:
+            with vision_extra("reading audio"):
+                from inferlane.files._audio import read_audio
+            yield from read_audio(path, sample_rate and int(sample_rate), chunk and int(chunk), max_bytes)
+        elif path.is_dir():
             yield from _tensor_items(path, _read_test_set(path, ports), ports, rows, dtype)
         elif suffix in (".npy", ".npz"):
             yield from _tensor_items(path, read_numpy(path), ports, rows, dtype)
@@ -85,11 +109,13 @@ def read_inputs(
         else:
             raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(_SUFFIXES)}")
 
+    suffixes = (*_AUDIO, *_VIDEOS) if sound_only else _SUFFIXES
+    kinds = "audio or video" if sound_only else "tensor, image, video or audio"
     for entry in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source = os.fspath(entry)
         try:
             whole = (Path(source) / "input_0.pb").is_file()
-            paths = [Path(source)] if whole else expand(source, _SUFFIXES)
+            paths = [Path(source)] if whole else expand(source, suffixes, kinds)
         except _FAULTS as error:
             yield _failed(source, error)
             continue
@@ -98,6 +124,20 @@ def read_inputs(
                 yield from read(path)
             except _FAULTS as error:
                 yield _failed(str(path), error)
+
+
+def _check_audio_options(sample_rate: int | None, chunk: int | None, max_bytes: int) -> None:
+    lowest, highest = _SAMPLE_RATES
+    if sample_rate is not None and not _is_whole_within(sample_rate, lowest, highest):
+        raise ValueError(
+            f"sample_rate must be a whole number from {lowest} to {highest} Hz, got {sample_rate}"
+        )
+    if chunk is not None and not _is_whole_within(chunk, 1, most := max_bytes // 4):
+        raise ValueError(f"chunk must be a whole number from 1 to {most} samples, got {chunk}")
+
+
+def _is_whole_within(value: object, lowest: int, highest: int) -> bool:
+    return isinstance(value, Integral) and lowest <= int(value) <= highest
 
 
 def _failed(source: str, error: Exception) -> Item:

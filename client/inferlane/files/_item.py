@@ -13,13 +13,17 @@ class Item:
     """One request's worth of a file, or the reason why there is none.
 
     Attributes:
-        source: The file's path. `#` and a number follow for a video's frame or a split tensor's first row.
+        source: The file's path. `#` and a number follow for a video's frame, a chunk of audio, or a split
+            tensor's first row.
         feed: A bare array or `Frame`, or a dict if the file names its tensors. None after an error.
         error: Why the file or this part of it could not be read, or None.
-        pts: The time of a video's frame, in seconds from the start of the file.
+        pts: The time of a video's frame or of audio's first sample, in seconds from the start of the file.
+        end_segment: True for a file's last audio. Pass it to `Stream.send`, so that the next file starts
+            with fresh state.
     """
 
     source: str
     feed: Feed | None = None
     error: str | None = None
     pts: float | None = None
+    end_segment: bool = False

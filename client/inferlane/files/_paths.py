@@ -13,7 +13,7 @@ log = logging.getLogger("inferlane.files")
 _NUMBER = re.compile(r"%(0\d+)?d")
 
 
-def expand(source: str, suffixes: Container[str]) -> list[Path]:
+def expand(source: str, suffixes: Container[str], kinds: str) -> list[Path]:
     """A file; the files with a known suffix in a folder or matching a glob; or a numbered series."""
     path = Path(source)
     if path.is_dir():
@@ -30,7 +30,7 @@ def expand(source: str, suffixes: Container[str]) -> list[Path]:
     files = [entry for entry in entries if entry.suffix.lower() in suffixes and not entry.is_dir()]
     left_out = _described(set(entries) - set(files))
     if not files:
-        raise ValueError(f"found no tensor, image or video files{left_out and f', only {left_out}'}")
+        raise ValueError(f"found no {kinds} files{left_out and f', only {left_out}'}")
     if left_out:
         log.warning(
             "%s: reading %s, and leaving out %s", printable(source), counted(len(files), "file"), left_out

@@ -13,6 +13,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from inferlane.files._containers import opened
 from inferlane.files._item import Item
 from inferlane.files._paths import counted, log
 from inferlane.files._video_frames import as_frame
@@ -25,18 +26,8 @@ _DEFAULT_STREAM_PIXELS = 5_000_000
 
 def read_video(path: Path) -> Iterator[Item]:
     """An item for each frame, and one with an error for each stretch that cannot be decoded."""
-    if not path.stat().st_size:
-        raise ValueError("the video file is empty")
-    # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it elsewhere.
-    options = {"protocol_whitelist": "none"}
-    try:
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options=options, metadata_errors="replace") as container,
-        ):
-            yield from _frames_and_damage(path, container, _chosen_stream(container))
-    except av.FFmpegError as error:
-        raise ValueError(f"cannot decode the video: {error.strerror}") from None
+    with opened(path, "video") as container:
+        yield from _frames_and_damage(path, container, _chosen_stream(container))
 
 
 def _chosen_stream(container: InputContainer) -> VideoStream:
@@ -50,7 +41,8 @@ def _chosen_stream(container: InputContainer) -> VideoStream:
         return not is_cover, codec.format is not None, codec.width * codec.height + bonus
 
     if not container.streams.video:
-        raise ValueError("the file has no video")
+        advice = "; give a sample rate or a chunk size to read its sound" if container.streams.audio else ""
+        raise ValueError(f"the file has no video{advice}")
     if not (decodable := [stream for stream in container.streams.video if stream.codec_context]):
         raise ValueError("there is no decoder for the video's codec")
     return max(decodable, key=merit)

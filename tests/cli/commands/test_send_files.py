@@ -12,6 +12,7 @@ from PIL import Image
 
 from inferlane.files import read_inputs
 from inferlane_cli.commands.send.sending import parse_shape
+from tests.support.audio import tone, write_wav
 from tests.support.fixtures import PATIENT
 from tests.support.graphs import normal, parse
 from tests.support.images import distance, noise
@@ -21,6 +22,7 @@ from tests.support.service import COMMAND, Process, cli, frozen, refusal, serve,
 MODELS = {
     "rows": echo(shape="[N,4]"),
     "free": echo("int16"),
+    "sound": echo(),
     "pixels": echo("uint8", "[N,H,W,3]"),
     "sum": parse("(float[N,4] a, float[N,4] b) => (float[N,4] y, float[N,4] z) { y = Add(a, b) z = Neg(a) }"),
 }
@@ -299,3 +301,33 @@ def test_a_long_job_shows_progress_even_while_it_waits_and_reads_only_a_little_a
 )
 def test_a_shape_keeps_every_axis(text, shape):
     assert parse_shape(text) == shape
+
+
+def test_audio_is_resampled_and_sent_in_timed_chunks(send, tmp_path):
+    write_wav(tmp_path / "a.wav", tone(0.25, 48000), 48000, "s16")
+    np.save("b.npy", X)
+
+    records = send("sound", "a.wav", "b.npy", "--sample-rate", 16000, "--chunk", 1600, status=1)
+
+    assert "is for audio" in records.pop("b.npy")["error"]["message"]
+    assert {source: record["meta"]["pts"] for source, record in records.items()} == {
+        "a.wav#0": 0,
+        "a.wav#1": 0.1,
+        "a.wav#2": 0.2,
+    }
+    samples = np.hstack([y(record) for record in records.values()])[0]
+    assert np.abs(samples[:4000] - tone(0.25))[40:-40].max() < 1e-3 and samples[4000:].tolist() == [0] * 800
+
+
+@pytest.mark.parametrize("flag", ["--chunk=0", "--chunk=-512", "--sample-rate=0", "--sample-rate=16"])
+def test_bad_audio_flags_are_usage_errors(flag):
+    done = cli("send", "sound", "a.wav", flag)
+    assert done.returncode == 2 and flag.partition("=")[0] in done.stderr
+
+
+def test_audio_must_fit_the_brokers_own_limit(tmp_path):
+    write_wav(tmp_path / "a.wav", tone(17), kind="u8")
+    with serve(configure(tmp_path, {"sound": echo()}, broker={**PATIENT, "max_request_mb": 1})) as service:
+        command = ["send", "sound", "a.wav", "--connect", service.endpoint]
+        assert "holds 16 s at 16000 Hz" in refusal(*command)
+        assert "more than the 262144 samples" in refusal(*command, "--chunk", 262145)

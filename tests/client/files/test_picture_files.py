@@ -40,7 +40,7 @@ def test_files_that_are_left_out_are_counted(tmp_path, warnings):
     others = "3 files with another suffix (.heic, .txt)"
 
     (item,) = read_inputs(tmp_path)
-    assert item.error == f"found no tensor, image or video files, only {others} and 1 subfolder"
+    assert item.error == f"found no tensor, image, video or audio files, only {others} and 1 subfolder"
 
     Image.new("RGB", (2, 2)).save(tmp_path / "c.png")
     assert len(list(read_inputs([tmp_path, tmp_path / "**", tmp_path / "*.png"]))) == 3

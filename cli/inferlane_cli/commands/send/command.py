@@ -35,13 +35,20 @@ def send(
     pixel_format: Annotated[RawFormat | None, Option(help="Of raw video. Default: i420 for .yuv.")] = None,
     matrix: Annotated[Matrix, Option(help="Of raw video.")] = "bt601",
     levels: Annotated[Range, Option("--range", help="Of raw video.")] = "limited",
+    sample_rate: Annotated[
+        int | None,
+        Option(min=1000, max=768_000, metavar="HZ", help="Resample audio to this. Default: the file's own."),
+    ] = None,
+    chunk: Annotated[
+        int | None, Option(min=1, metavar="N", help="Split audio into requests of N samples.")
+    ] = None,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Send files to a model, and print the results in order."""
     from inferlane.files import read_inputs
     from inferlane_cli.commands._shared.connecting import connected, unwinding_on_signals, wait_for_model
-    from inferlane_cli.commands.send.sending import parse_shape, parse_size, send_files
+    from inferlane_cli.commands.send.sending import parse_shape, parse_size, request_limit, send_files
     from inferlane_cli.output.printing import Printer
 
     printer = Printer(top, labels, output, file_format, json)
@@ -58,6 +65,9 @@ def send(
             pixel_format=pixel_format,
             matrix=matrix,
             range=levels,
+            sample_rate=sample_rate,
+            chunk=chunk,
+            max_bytes=request_limit(client, chunk),
         )
         send_files(client, model, info, items, stream, deadline_ms, printer)
     raise Exit(1 if printer.failures else 0)

@@ -46,6 +46,17 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
     return int(found[1]), int(found[2])
 
 
+def request_limit(client: Client, chunk: int | None) -> int:
+    """The bytes that the broker takes in one request, which a chunk of float32 samples must fit."""
+    limit = client._driver.operations.core.limits.request_bytes
+    if chunk and chunk > (most := limit // 4):
+        raise SetupError(
+            f"--chunk {chunk} is more than the {most} samples that a request holds; "
+            "lower it, or raise max_request_mb in the broker's configuration"
+        )
+    return limit
+
+
 def send_files(
     client: Client,
     model: str,
@@ -112,7 +123,7 @@ def _send_all(
                     stream.skip(meta=meta, error=item.error)
                     continue
                 try:
-                    stream.send(item.feed, meta=meta)
+                    stream.send(item.feed, meta=meta, end_segment=item.end_segment)
                 except InferenceError as refusal:
                     stream.skip(meta=meta, error=str(refusal))
         except Exception as fault:
