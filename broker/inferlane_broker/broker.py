@@ -20,6 +20,7 @@ from inferlane_broker.scheduling.backpressure import Backpressure
 from inferlane_broker.scheduling.catalog import Catalog, InService
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.state.store import StateRoom
 from inferlane_broker.workers.fleet import Fleet
 from inferlane_schemas.config.tables import BrokerConfig, Config
 from inferlane_schemas.errors import INVALID_INPUT, UNAVAILABLE, InferenceError, ProtocolError
@@ -71,9 +72,8 @@ class Broker:
             lambda ref: self.attach(ref),
         )
         self.named_streams = NamedStreams(config, self.admission, self._outbox)
-        new_stream = partial(
-            Stream, limits, self.admission, self.tracker, self._outbox, self.counts, self.pipelines
-        )
+        shared = (limits, self.admission, self.tracker, self._outbox, self.counts, self.pipelines)
+        new_stream = partial(Stream, *shared, StateRoom(self.admission, config))
         self.connections = ClientConnections(config, self.named_streams, self._outbox, new_stream)
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
@@ -223,7 +223,7 @@ class Broker:
             case wire.Open() | wire.Subscribe() | wire.Restore():
                 try:
                     if isinstance(message, wire.Open):
-                        self.connections.open(connection, message, now)
+                        self.connections.open(connection, message, payload, now)
                     elif isinstance(message, wire.Subscribe):
                         self.connections.subscribe(connection, message, now)
                     elif stream := connection.streams.get(message.stream):
@@ -310,6 +310,10 @@ class Broker:
         if now >= self._ticked + self._busy_tick_s and now >= self._next_tick():
             self._tick(now)
         self.pipelines.on_time(now)
+        if self.catalog.sites_changed:
+            sites = self.catalog.take_sites()
+            for stream in self.connections.streams():
+                stream.follow_sites(sites.get(stream.opening.model, ()), now)
         self.dispatcher.dispatch(now)
         if self.admission.paused:
             self.admission.resume_paused()

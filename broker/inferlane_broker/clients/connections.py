@@ -12,6 +12,7 @@ from inferlane_broker.outcomes.subscriptions import Subscription
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import DROPPED, INVALID_INPUT, TOO_LARGE, UNAUTHORIZED, InferenceError, quoted
 from inferlane_schemas.wire.client import Close, Open, Refused, Subscribe
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import AWAY_S, Failure, Heartbeat
 from inferlane_schemas.wire.sizes import check_name
 from inferlane_transport.segments import Segment
@@ -48,7 +49,7 @@ class ClientConnections:
     _config: BrokerConfig
     _named_streams: NamedStreams
     _outbox: Outbox
-    _new_stream: Callable[[Open, bytes, str], Stream]
+    _new_stream: Callable[[Open, Parts, bytes, str, float], Stream]
 
     def __post_init__(self) -> None:
         self.by_peer: dict[bytes, ClientConnection] = {}
@@ -107,14 +108,16 @@ class ClientConnections:
 
     # Streams
 
-    def open(self, connection: ClientConnection, opening: Open, now: float) -> None:
+    def open(self, connection: ClientConnection, opening: Open, parts: Parts, now: float) -> None:
         self._check_new(connection, opening.stream, opening.name)
         check_name("model", opening.model, self._limits)
         if opening.name and not (opening.epoch and opening.ordered):
             raise InferenceError(INVALID_INPUT, "a named stream must be ordered and have an epoch")
+        if opening.has_state and not (opening.ordered and opening.keeps_state):
+            raise InferenceError(INVALID_INPUT, "only an ordered stream with keeps_state can have state")
         if opening.overflow == "drop_oldest" and not opening.max_pending:
             raise InferenceError(INVALID_INPUT, "a stream that drops its oldest requests needs max_pending")
-        stream = self._new_stream(opening, connection.peer, connection.client)
+        stream = self._new_stream(opening, parts, connection.peer, connection.client, now)
         connection.streams[opening.stream] = stream
         self.open_count += 1
         if opening.name and not self._take_name(stream, now):

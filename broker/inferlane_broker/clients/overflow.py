@@ -13,7 +13,7 @@ from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_transport.overflow import OVERTAKEN, drop_oldest
 
-_WAITING = (State.QUEUED, State.PARKED, State.PINNED)
+_WAITING = (State.AWAITING, State.QUEUED, State.PARKED, State.PINNED)
 _seq = attrgetter("seq")
 # A task's requests up to a seq.
 _Span = tuple[Task, int]

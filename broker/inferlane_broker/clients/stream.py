@@ -27,12 +27,14 @@ from inferlane_broker.pipelines.inlets.sender import Sender
 from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.task import Flow, Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.state.steps import Steps
+from inferlane_broker.state.store import UNKNOWN, StateRoom, StateStore
 from inferlane_schemas import errors
-from inferlane_schemas.wire.client import Allow, Open, Outcome, Pause, Restore, Resume, Run
+from inferlane_schemas.wire.client import Allow, Open, Outcome, Pause, Restore, Resume, Run, Stateful
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Limits
 from inferlane_schemas.wire.sizes import check_run
-from inferlane_schemas.wire.worker import Answer
+from inferlane_schemas.wire.worker import Answer, Origin
 from inferlane_transport.segments import Segment
 
 _FULL = "the broker's queues are full; send less, add workers, or raise max_queue_mb and max_queue_requests"
@@ -54,11 +56,15 @@ class Stream:
         outbox: Outbox,
         counts: RequestCounts,
         pipelines: PipelineRegistry,
+        state_room: StateRoom,
         opening: Open,
+        parts: Parts,
         peer: bytes,
         client: str,
+        now: float,
     ) -> None:
-        """Raises InferenceError if the opening's snapshot cannot be read."""
+        """Raises InferenceError if the opening's snapshot or state cannot be taken."""
+        saved = state_room.read(parts[0]) if parts else None
         self.client = client
         self.opening = opening
         self.usage = Usage()
@@ -79,12 +85,36 @@ class Stream:
         affinity = opening.name or (opening.ordered and opening.epoch) or client
         self.flow = Flow(opening.model, opening.max_pending if drops else math.inf, affinity)
         self._sender = Sender(inlet, self) if (inlet := pipelines.inlets.get(opening.model)) else None
+        self._state_room = state_room
+        # Made once the stream has state, or has something that state would depend on.
+        self._steps: Steps | None = None
         self._paused_for_sender = False
         self._asked_for = -1
         annotate = self._sender.annotate if self._sender and opening.rebuilds else None
         self.delivery = Delivery(
             opening, peer, self.usage, admission, outbox, annotate, annotate and self._ask_for_more
         )
+        if saved:
+            self._keep_state(saved)
+        self.follow_sites(tracker.catalog.state_sites.get(opening.model, ()), now)
+
+    # State
+
+    def _keep_state(self, saved: dict[str, bytes] | None = None) -> Steps:
+        if not self._steps:
+            if saved is None:
+                saved = UNKNOWN if self.opening.seq and not self.opening.keeps_state else {}
+            self._steps = Steps(self._tracker, StateStore(self._state_room, self.usage, saved), self.flow)
+            self.delivery.save_state_with(self._steps.store.save)
+        return self._steps
+
+    def follow_sites(self, sites: tuple[str, ...], now: float) -> None:
+        """From now on, the stream's model has state at these sites."""
+        opening, peer = self.opening, self.delivery.peer
+        if opening.ordered and sites != (self._steps.sites if self._steps else ()):
+            if sites and peer and opening.keeps_state:
+                self._outbox.to_client(peer, Stateful(opening.stream))
+            self._keep_state().follow(sites, [task.carrier or task for task in self._tasks], now)
 
     # Runs
 
@@ -141,22 +171,27 @@ class Stream:
         self._tasks[task] = None
         admission.charge(self.usage, count, unit_bytes * count)
         self._counts.admitted(count)
+        if run.end_segment and self.opening.ordered:
+            self._keep_state().store.end_segments(run.seq, count)
         if failure or run.skip:
             if self._sender and run.end_segment:
                 self._sender.end_segments(run.seq, count, now)
             self._tracker.end(task, Answer(0, 0, count, error=failure), [], now)
             return
-        task.top, task.key = run.top, run.key
+        task.top, task.key, task.timestamp = run.top, run.key, run.timestamp
         if lease and run.offsets:
             task.share(leased_at(lease, run.offsets))
         if self._sender:
-            task.timestamp, task.end_segment = run.timestamp, run.end_segment
+            task.end_segment = run.end_segment
             self._sender.add(task, now)
             self._ask_for_more()
         else:
             task.covered = covered
-            self._tracker.submit(task)
-            if self._backlog:
+            if self._steps:
+                self._steps.add(task, now)
+            else:
+                self._tracker.submit(task)
+            if self._backlog and task in self._tasks:
                 self._backlog.add(task, now)
 
     def _end(self, now: float) -> None:
@@ -164,6 +199,8 @@ class Stream:
         if named := self.delivery.named:
             named.stats.ended(now)
         self.flush(now)
+        if self._steps:
+            self._steps.store.end_segments(self.next_seq - 1, 1)
         self.delivery.put(self._end_marker(self.next_seq), [], 0, now)
 
     def _end_marker(self, seq: int) -> Outcome:
@@ -288,6 +325,8 @@ class Stream:
             named.stats.ended(now)
             named.publish(pending_outcome(self._end_marker(max(end_seq, self.next_seq)), []), now)
         self.delivery.publish_to(None)
+        if self._steps:
+            self._steps.store.free()
 
     # As the `Source` of windows and joins
 
@@ -301,6 +340,12 @@ class Stream:
         """Charge a window's last request for the whole window, until that request ends."""
         request.unit_bytes += size
         self._admission.charge(self.usage, 0, size)
+
+    def submit(self, task: Task, now: float) -> None:
+        if self._steps:
+            self._steps.add(task, now)
+        else:
+            self._tracker.submit(task)
 
     def on_runnable(self, request: Task, now: float) -> None:
         if self._backlog:
@@ -326,6 +371,11 @@ class Stream:
 
     def readers(self, task: Task) -> Readers:
         return ((self.delivery, task.seq),)
+
+    def origin(self, task: Task) -> Origin:
+        return Origin(
+            self.opening.name or None, task.seq, task.meta[0] if task.meta else None, task.timestamp
+        )
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         opening, delivery, count = self.opening, self.delivery, task.count
@@ -364,4 +414,5 @@ class Stream:
         assert self.delivery.behind == order.ready(), "an outcome has its turn, and nothing will send it"
         if self._backlog:
             self._backlog.validate()
+        size += self._steps.validate() if self._steps else 0
         return pending, size + order.held_bytes() + (self._sender.validate() if self._sender else 0)

@@ -38,6 +38,7 @@ class Delivery:
         self.behind = self.ended = False
         self._results = self._opening.results
         self._credit = self._opening.credit_bytes
+        self._save_state: Callable[[int], bytes | None] | None = None
         # For a named stream's lag: the end seq and arrival time of each run that is not yet released.
         self._arrivals: deque[tuple[int, float]] = deque()
 
@@ -50,6 +51,10 @@ class Delivery:
 
     def publish_to(self, named: NamedStream | None) -> None:
         self.named = named
+
+    def save_state_with(self, save: Callable[[int], bytes | None]) -> None:
+        """`save` is given the seq after each outcome that leaves, and returns any new state to send."""
+        self._save_state = save
 
     def lose_producer(self, now: float) -> None:
         self.peer = None
@@ -102,14 +107,15 @@ class Delivery:
 
     def _send(self, outcome: Outcome, parts: Parts, now: float) -> None:
         self.ended = outcome.end
+        state = self._save_state(outcome.seq + outcome.count) if self._save_state else None
         if self.peer:
-            self._answer(self.peer, outcome, parts)
+            self._answer(self.peer, outcome, parts, state)
         if self.named:
             self.named.publish(pending_outcome(outcome, parts), now)
             if self._arrivals and self._arrivals[0][0] <= self.order.next_seq:
                 self._arrivals.popleft()
 
-    def _answer(self, peer: bytes, outcome: Outcome, parts: Parts) -> None:
+    def _answer(self, peer: bytes, outcome: Outcome, parts: Parts, state: bytes | None) -> None:
         if not self._results:
             outcome, parts = replace(outcome, tensors=(), meta=None), []
         if self._annotate:
@@ -117,4 +123,7 @@ class Delivery:
         size = credit_bytes(outcome, parts)
         if self._credit is not None:
             self._credit -= size
+        if state is not None and self._opening.keeps_state:
+            # It takes no credit, as it replaces the state that the producer has.
+            outcome, size = replace(outcome, state=state), size + len(state)
         self._outbox.outcome(peer, outcome, parts, size)

@@ -10,7 +10,7 @@ from inferlane_schemas.errors import DROPPED, UNKNOWN_MODEL, InferenceError, quo
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Limits
 from inferlane_schemas.wire.sizes import check_run
-from inferlane_schemas.wire.worker import Answer, Call, Reply
+from inferlane_schemas.wire.worker import Answer, Call, Origin, Reply
 
 _CALLER_GONE = Failure(DROPPED, "the worker that asked for it is gone")
 
@@ -46,6 +46,9 @@ class Caller:
     def readers(self, task: Task) -> Readers:
         """No readers: the function is waiting for this result, and takes it at once."""
         return ()
+
+    def origin(self, task: Task) -> Origin:
+        return Origin(None, 0, None, None)
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         del self._tasks[task]

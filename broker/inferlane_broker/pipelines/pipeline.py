@@ -115,8 +115,8 @@ class Pipeline:
         return min(MAX_RUNNING, total or 1)
 
     def _blocked(self) -> int:
-        """How many traversals wait for a slow reader or their key's worker. The limits ignore those."""
-        count = 0
+        """How many traversals wait for a slow reader, a turn or a key's worker. The limits ignore those."""
+        count = self._context.waiting_for_turn
         if parked := self._tracker.backpressure.parked:
             count += sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
         if self.keyed:

@@ -31,12 +31,12 @@ from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_state import rows_in
-from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, TOO_LARGE, quoted
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, STATE_LOST, TOO_LARGE, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import FAILED_MEMBER, LIST, MEMBER, TIMING, TRANSFORM, Failure, TensorSpec
-from inferlane_schemas.wire.worker import Answer
+from inferlane_schemas.wire.worker import Answer, Origin
 
 Path = tuple[int, ...]
 Key = tuple[str, Path]
@@ -48,6 +48,7 @@ _PART_OVERHEAD_BYTES = 256
 _SECONDS = struct.Struct("<f")
 _SECONDS_SPEC = TensorSpec("", "float32", (), None, TIMING)
 _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
+_NEVER_CAUGHT = (DEADLINE_EXCEEDED, STATE_LOST)
 
 
 class Tensor(NamedTuple):
@@ -136,6 +137,8 @@ class PipelineContext:
     on_stop: Callable[[Traversal], None]
     by_scope: dict[Scope, list[Node]] = field(default_factory=dict)
     by_output_scope: dict[Scope, list[str]] = field(default_factory=dict)
+    # The traversals that have a step waiting for its stream's earlier requests.
+    waiting_for_turn: int = 0
 
     def __post_init__(self) -> None:
         for node in self.graph.nodes.values():
@@ -162,7 +165,7 @@ class Traversal:
         self._spans: dict[str, tuple[float, float]] = {}
         self._notes: dict[tuple[str, str], Tensor] = {}
         self._absent: Failure | None = None
-        self._member_count = 0
+        self._member_count = self._steps_waiting = 0
         # The nodes' outputs are charged to the streams that wait for the request.
         self._usages = [reader.usage for reader, _ in request.owner.readers(request)]
         self._bytes = 0
@@ -287,8 +290,27 @@ class Traversal:
             task.affinity = affinity_of(request)
         if any(bundle.places):
             task.share(bundle.places)
-        context.tracker.submit(task)
+        if node.config.request:
+            task.origin = self.origin(task)
+        if request.turn and (site := self._wiring.sites.get(node.name)):
+            task.turn, task.site = request.turn, request.site + site
+        if not task.turn or node.config.pipeline:
+            context.tracker.submit(task)
+        elif not task.turn.start(task, self._on_wait_over):
+            self._count_waiting(1)
         return task
+
+    def _on_wait_over(self, now: float) -> None:
+        self._count_waiting(-1)
+
+    def _count_waiting(self, change: int) -> None:
+        """Count the steps that wait for their turn, here and in the traversals around this one."""
+        was_waiting, self._steps_waiting = self._steps_waiting > 0, self._steps_waiting + change
+        if was_waiting != (self._steps_waiting > 0):
+            self._context.waiting_for_turn += change
+            self._context.tracker.mark_dirty(self._context.model)
+            if isinstance(self.request.owner, Traversal):
+                self.request.owner._count_waiting(change)
 
     def _begin(self, steps: Steps) -> None:
         """Do the first step, which for most work is the only one. Further steps wait in `_work`."""
@@ -308,7 +330,7 @@ class Traversal:
                 self._begin(work.pop())
 
     def _fail(self, node: Node, path: Path, failure: Failure, now: float) -> None:
-        if node.fatal or failure.code == DEADLINE_EXCEEDED:
+        if node.fatal or failure.code in _NEVER_CAUGHT:
             self._finish(Bundle(), failure, now)
         else:
             self._resolve(node, path, failure)
@@ -318,6 +340,9 @@ class Traversal:
 
     def readers(self, task: Task) -> Readers:
         return self.request.owner.readers(self.request)
+
+    def origin(self, task: Task) -> Origin:
+        return self.request.owner.origin(self.request)
 
     def _give_up(self, now: float) -> None:
         """One node cannot be on time, so the others need not run."""

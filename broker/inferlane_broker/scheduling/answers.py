@@ -6,6 +6,8 @@ discarded.
 
 import math
 
+from msgspec.structs import replace
+
 from inferlane_broker.capacity.leases import Lease, leased_at, read_shared
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.scheduling.recovery import Recovery
@@ -14,6 +16,7 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_state import DispatchedJob, WorkerState
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, InferenceError, ProtocolError, quoted
 from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import STATE
 from inferlane_schemas.wire.worker import Answer, Released
 
 _DONE = State.DONE
@@ -62,6 +65,8 @@ class AnswerTaker:
             tasks[0].result_places = leased_at(lent, answer.offsets or ())
         is_returned = answer.returned or job.only_version not in (None, answer.version)
         is_late = answer.error and answer.error.code == DEADLINE_EXCEEDED and job.deadline < math.inf
+        if has_state := parts and answer.tensors[-1].role == STATE:
+            answer = replace(answer, tensors=answer.tensors[:-1])
         for task, share in zip(tasks, _shares(tasks, parts, answer.count), strict=True):
             if task.state is _DONE:
                 continue
@@ -72,7 +77,12 @@ class AnswerTaker:
                 tracker.give_up(task, now)
             else:
                 worker.answered += task.count
-                tracker.end(task, answer, share, now)
+                # The state outlives the message or the shared memory that it came in.
+                state = bytes(share.pop()) if has_state else None
+                if task.turn and (refusal := task.turn.on_answer(task, answer.error, state)):
+                    tracker.end(task, Answer(0, 0, 1, error=refusal), [], now)
+                else:
+                    tracker.end(task, answer, share, now)
         if lent:
             tasks[0].result_places = ()
             lent.let_go()

@@ -21,7 +21,7 @@ from inferlane_broker.scheduling.queue import ModelQueue
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.worker_state import Replica, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
-from inferlane_schemas.pipelines.wiring import ports_of
+from inferlane_schemas.pipelines.wiring import ports_of, sites_of
 from inferlane_schemas.wire.common import PYTHON, Failure
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.sizes import ITEM_BYTES
@@ -148,6 +148,9 @@ class Catalog:
         # For each configured function, the contract that an offer must have.
         self.contracts: Mapping[str, str] = {}
         self.pipelines: list[ModelState] = []
+        # The sites of each model and pipeline that has state, and whether streams have yet to hear of those.
+        self.state_sites: dict[str, tuple[str, ...]] = {}
+        self.sites_changed = False
         self._expected: Collection[str] = ()
         # For each model and function of `serve`, the generations that get requests. The last is current.
         self._generations: dict[str, tuple[int, ...]] = {}
@@ -193,6 +196,20 @@ class Catalog:
                 if model:
                     model.describe(info)
             self._generations[name] = accepted
+
+    def review_sites(self) -> None:
+        """Call this after any model's ports have changed."""
+        sites = {
+            name: sites_of(info)
+            for name, model in self.entries.items()
+            if (info := model.info) and info.stateful
+        }
+        if sites != self.state_sites:
+            self.state_sites, self.sites_changed = sites, True
+
+    def take_sites(self) -> Mapping[str, tuple[str, ...]]:
+        self.sites_changed = False
+        return self.state_sites
 
     def is_in_service(self, name: str, generation: int | None) -> bool:
         """True for all versions until `serve` has chosen some, and for workers that are not its own."""

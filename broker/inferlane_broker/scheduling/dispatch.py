@@ -160,7 +160,7 @@ class Dispatcher:
         self._with_jobs.clear()
 
     def _dispatch_dirty(self, now: float) -> None:
-        while dirty := self._tracker.take_dirty():
+        while dirty := self._tracker.take_dirty(now):
             for model in dirty:
                 if model.pipeline:
                     model.pipeline.start_requests(now)
@@ -246,7 +246,9 @@ class Dispatcher:
         waited_ms, overload = (now - first.arrived) * 1000, now < model.overloaded_until
         terms = (ttl_ms, first.priority, waited_ms, overload, first.top, places, first.caught, job.excused)
         worker.jobs_out.append(
-            Job(job.id, model.name, job.count, first.tensors, *terms, result_bytes, job.may_lend)
+            Job(
+                job.id, model.name, job.count, first.tensors, *terms, result_bytes, job.may_lend, first.origin
+            )
         )
         worker.parts_out += parts
         self._with_jobs[worker] = None

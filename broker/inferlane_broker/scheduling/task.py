@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -16,13 +16,15 @@ from msgspec import Struct
 from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.capacity.leases import Lease, Places, hold_all
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import Failure, Signature
+from inferlane_schemas.wire.common import Failure, Signature, TensorSpec
 from inferlane_schemas.wire.sizes import cut_parts
-from inferlane_schemas.wire.worker import Answer
+from inferlane_schemas.wire.worker import Answer, Origin
 
 
 class State(enum.IntEnum):
     NEW = enum.auto()
+    # Out of the queue until earlier requests of its stream have left the state that it needs.
+    AWAITING = enum.auto()
     # In its model's queue.
     QUEUED = enum.auto()
     # Out of the queue until there is room for its results.
@@ -45,18 +47,28 @@ class State(enum.IntEnum):
 
 
 TRANSITIONS: dict[State, tuple[State, ...]] = {
-    State.NEW: (State.QUEUED, State.GATHERING, State.DONE),
+    State.NEW: (State.QUEUED, State.AWAITING, State.GATHERING, State.DONE),
+    State.AWAITING: (State.QUEUED, State.DONE),
     State.QUEUED: (
         State.HELD,
         State.EXECUTING,
+        State.AWAITING,
         State.PARKED,
         State.PINNED,
         State.SUSPECT,
         State.HOPELESS,
         State.DONE,
     ),
-    State.PARKED: (State.QUEUED, State.DONE),
-    State.PINNED: (State.HELD, State.EXECUTING, State.QUEUED, State.PARKED, State.HOPELESS, State.DONE),
+    State.PARKED: (State.QUEUED, State.AWAITING, State.DONE),
+    State.PINNED: (
+        State.HELD,
+        State.EXECUTING,
+        State.QUEUED,
+        State.AWAITING,
+        State.PARKED,
+        State.HOPELESS,
+        State.DONE,
+    ),
     State.HELD: (State.DONE, State.QUEUED, State.SUSPECT, State.HOPELESS),
     State.SUSPECT: (State.HELD, State.DONE),
     State.GATHERING: (State.CARRIED, State.DONE),
@@ -90,7 +102,25 @@ class Owner(Protocol):
 
     def readers(self, task: Task) -> Readers: ...
 
+    def origin(self, task: Task) -> Origin: ...
+
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None: ...
+
+
+class Turn(Protocol):
+    """A request's place in the order of a stream that has state. The tasks of its nodes share it."""
+
+    def start(self, step: Task, on_wait_over: Callable[[float], None]) -> bool:
+        """Queue a node's task with its state, or else return False and do so when its turn comes."""
+
+    def on_answer(self, step: Task, error: Failure | None, state: bytes | None) -> Failure | None:
+        """Take the state that a step has left. If that is refused, the step ends with the failure."""
+
+    def on_end(self, task: Task) -> None:
+        """The task will run no more."""
+
+    def behind(self) -> Iterable[Task]:
+        """The stream's requests that have no turn yet."""
 
 
 class Flow:
@@ -145,6 +175,11 @@ class Task(Struct, eq=False):
     affinity: str | None = None
     # For a node with `catch`: the failure of one of its inputs.
     caught: Failure | None = None
+    # For a function that asks for it: the producer's request that this task is part of.
+    origin: Origin | None = None
+    # With state: the request's turn, and for a node its site, or for a nested pipeline its sites' prefix.
+    turn: Turn | None = None
+    site: str = ""
     # For a pipeline's node: the request to the outermost pipeline.
     root: Task | None = None
     # For a node with a deadline: how long the nodes after it take, and what to call if it will be late.
@@ -173,6 +208,12 @@ class Task(Struct, eq=False):
     def share(self, places: Places) -> None:
         """Hold the leases for a task of one request, some of whose parts lie in shared memory."""
         self.places, self.leases = places, hold_all(places)
+
+    def append(self, spec: TensorSpec, part: bytes) -> None:
+        """Add a tensor to a task of one request."""
+        self.tensors, self.parts = (*self.tensors, spec), [*self.parts, part]
+        if self.places:
+            self.places = [*self.places, None]
 
     def inherit_deaths(self, other: Task) -> None:
         if (other.deaths, other.lone_deaths) > (self.deaths, self.lone_deaths):

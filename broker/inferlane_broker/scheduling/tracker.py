@@ -28,6 +28,7 @@ _RUNNING = (State.HELD, State.EXECUTING)
 _RESERVING = (State.QUEUED, State.PINNED, State.HELD, State.SUSPECT)
 _WHERE = {
     State.HELD: "with a worker",
+    State.AWAITING: "waiting for its stream's earlier requests",
     State.PARKED: "waiting for earlier results to be read",
     **dict.fromkeys((State.GATHERING, State.CARRIED, State.EXECUTING), "under way"),
 }
@@ -40,6 +41,7 @@ class Tracker:
         self._models = catalog.entries
         self._deadlines = Timers[Task](lambda task: task.state is not _DONE)
         self._dirty: dict[ModelState, None] = {}
+        self._soon: dict[Callable[[float], None], None] = {}
 
     def move(self, task: Task, state: State, withdraw: Withdraw | None = None, served_rows: int = 0) -> None:
         """`withdraw` is called if the task is failed while it is in the new state."""
@@ -76,6 +78,8 @@ class Tracker:
             self._dirty[model] = None
         elif state is _DONE or state is _HOPELESS:
             task.drop_payload()
+            if task.turn:
+                task.turn.on_end(task)
         elif state is _PARKED:
             self.backpressure.park(task)
         elif state is _PINNED:
@@ -152,8 +156,19 @@ class Tracker:
     def mark_pipelines_dirty(self) -> None:
         self._dirty.update((each, None) for each in self.catalog.pipelines)
 
-    def take_dirty(self) -> dict[ModelState, None]:
+    def soon(self, action: Callable[[float], None]) -> None:
+        """Call `action` once before the next dispatch, when no task is in the middle of ending."""
+        self._soon[action] = None
+
+    def is_soon(self, action: Callable[[float], None]) -> bool:
+        return action in self._soon
+
+    def take_dirty(self, now: float) -> dict[ModelState, None]:
         """The models that were marked since the last call."""
+        while self._soon:
+            actions, self._soon = self._soon, {}
+            for action in actions:
+                action(now)
         if self.backpressure.parked:
             self.unpark()
         dirty, self._dirty = self._dirty, {}
@@ -181,6 +196,9 @@ class Tracker:
                 f"no worker has served model {quoted(model.name)} for {patience_s:g} s; "
                 "start one with `inferlane worker`, or look for the cause in `inferlane status` and the log",
             )
-            for task in list(model.waiting()):
+            waiting = list(model.waiting())
+            # Later requests of a stream with state have waited for the same worker, outside the queue.
+            turns = {task.flow: task.turn for task in waiting if task.turn and not task.root}
+            for task in (*waiting, *(each for turn in turns.values() for each in turn.behind())):
                 if task.deadline == math.inf and now - task.arrived >= patience_s:
                     self.fail(task, failure, now)

@@ -116,6 +116,7 @@ class Offers:
             self._outbox.to_worker(worker.peer, Standby(reasons, misfitting))
         for fault in self._pipelines.rewire(now):
             self._announce("misfit", None, fault)
+        self._catalog.review_sites()
 
     def _objection(self, model: ModelState, replica: Replica) -> str | None:
         """Why the offer cannot be used, whatever other workers offer."""
@@ -123,6 +124,8 @@ class Offers:
             return "that is the name of a pipeline in the broker's configuration"
         if not self._catalog.is_in_service(model.name, replica.generation):
             return "that version is not in service"
+        if replica.info.stateful and model.name in self._pipelines.joined:
+            return "it has state, which belongs to one stream, and the broker's configuration gives it a join"
         wanted = self._catalog.contracts.get(model.name, "")
         if model.name in self._catalog.configured and replica.contract != wanted:
             return (

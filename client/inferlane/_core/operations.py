@@ -196,7 +196,9 @@ class Operations:
                 f"max_pending must be from 1 to {self.core.limits.stream_requests}, got {max_pending}"
             )
         number, epoch = next(self.core.numbers), _new_epoch()
-        opening = Open(number, model, name or "", epoch, 0, True, bool(results), overflow, max_pending)
+        opening = Open(
+            number, model, name or "", epoch, 0, True, bool(results), overflow, max_pending, keeps_state=True
+        )
         return self.core.open_ordered(opening, terms, deadline_ms)
 
     def send(

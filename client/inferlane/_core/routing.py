@@ -68,6 +68,11 @@ class Routing:
             del self._leaving[stream]
             self._move(stream, self._home(stream))
 
+    def reopen(self, stream: ProducerStream) -> None:
+        """Make the broker forget all that the stream has sent and has had no outcome for."""
+        self._leaving.pop(stream, None)
+        self._move(stream, self._home(stream))
+
     def _home(self, stream: ProducerStream) -> BrokerState:
         if len(self.usable) < 2:
             return self.usable[0] if self.usable else self.nowhere

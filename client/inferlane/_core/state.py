@@ -41,6 +41,8 @@ REQUESTS, CONTROL = 1, 2
 # The broker ends a request at its deadline. The client waits this much longer for that outcome, so that
 # producer, consumers and metrics agree on it.
 DEADLINE_GRACE_S = 0.02
+# How often to look whether a late step is still with a broker.
+_VERDICT_S = 0.1
 # A tick that comes later than this shows that the process stood still, which is no broker's fault.
 _LATE_TICK_S = 0.5
 # A message takes no further run once it has this many runs or bytes.
@@ -226,6 +228,9 @@ class ClientCore:
                     broker.say(Heartbeat())
                 self._tick_at = min(self._tick_at, now + message.heartbeat_ms / 1000)
                 self._review(now)
+            case wire.Stateful() if isinstance(ordered := self.streams.get(message.stream), OrderedStream):
+                if ordered.on_stateful():
+                    self.routing.reopen(ordered)
             case wire.Pause() if stream := self.streams.get(message.stream):
                 stream.on_pause(message.seq)
                 if stream.leaving:
@@ -303,13 +308,10 @@ class ClientCore:
             if not stream.opened and self._awaits_namesake(stream):
                 del with_unsent[number]
                 continue
-            if not stream.opened:
-                broker.control.append(stream.open())
-                break
-            if stream.retained and stream.retained.unsent:
+            if not stream.opened or (stream.retained and stream.retained.unsent):
                 if runs:
                     break
-                return stream.retained.unsent.popleft().message(number)
+                return stream.next_preamble()
             del with_unsent[number]
             if run := stream.take_unsent():
                 self._check_before_sending(stream, run, now)
@@ -356,8 +358,12 @@ class ClientCore:
             self._review(now)
         failed: dict[ProducerStream, None] = {}
         for stream, run in self._deadlines.pop_due(now):
-            stream.fail(run, self.too_late(stream))
-            failed[stream] = None
+            if stream.stateful and run.sent:
+                # The step may have run in time, and later ones from its state. Only the broker knows.
+                self._deadlines.add(now + _VERDICT_S, (stream, run))
+            else:
+                stream.fail(run, self.too_late(stream))
+                failed[stream] = None
         if now >= self._tick_at:
             self._tick(now, failed)
         for stream in failed:

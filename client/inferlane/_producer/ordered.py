@@ -102,12 +102,16 @@ class OrderedStream(ProducerStream):
         super().close(why, refused)
         self.inbox.ended = True
 
-    def open(self) -> Open:
-        # The snapshot is that of the last outcome, so what has been answered must not run again.
-        if self.retained and self._unanswered and (first := self._unanswered[0]).left < first.count:
+    def _open(self) -> Open:
+        # Snapshot and state are those of the last outcome, so what has been answered must not run again.
+        if (
+            (self.retained or self.stateful)
+            and self._unanswered
+            and (first := self._unanswered[0]).left < first.count
+        ):
             self.bytes -= first.drop_answered()
             self.runs = {run.seq: run for run in self._unanswered}
-        opening = super().open()
+        opening = super()._open()
         if opening.results:
             opening.credit_bytes = self._credit.start(self.inbox.bytes)
         return opening
@@ -148,6 +152,11 @@ class OrderedStream(ProducerStream):
         self.fail(run, OVERTAKEN)
         self._drop_payload(run)
 
+    def on_stateful(self) -> bool:
+        """Returns whether the broker may run a step that has already failed here."""
+        was_known, self.stateful = self.stateful, True
+        return not was_known and any(run.sent and run.failure for run in self._unanswered)
+
     def on_outcome(self, outcome: Outcome, parts: Parts) -> None:
         if outcome.version:
             self.opening.served_before = True
@@ -166,6 +175,8 @@ class OrderedStream(ProducerStream):
             if fresh > 0 or (outcome.end and run.terms.end):
                 if self.retained:
                     self.retained.on_outcome(outcome, run)
+                if outcome.state is not None:
+                    self.state = outcome.state
                 self.answered(run, fresh)
                 if not run.left:
                     self._unanswered.popleft()
@@ -207,6 +218,8 @@ class OrderedStream(ProducerStream):
         while not connected and self._unanswered and (run := self._unanswered[0]).failure:
             if self.retained:
                 self.retained.on_given_up(run)
+            if run.terms.end_segment:
+                self.state = b""
             self.answered(self._unanswered.popleft(), run.left)
         while self.unsent and self.unsent[0].seq not in self.runs:
             self.unsent.popleft()

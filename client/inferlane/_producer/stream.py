@@ -26,7 +26,7 @@ from inferlane._producer.packing import FeedLike, Packer
 from inferlane._producer.pending_run import PendingRun, Terms
 from inferlane._producer.retained import RetainedRequests
 from inferlane_schemas.wire.client import Close, Open, Outcome
-from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.codec import Parts, encode
 from inferlane_schemas.wire.common import Failure, Signature
 
 # Limits on one run. Longer runs cost less for each request, but their first request waits longer.
@@ -64,6 +64,8 @@ class ProducerStream(ABC):
         # For a model with windows or a join, once a broker has said so.
         self.retained: RetainedRequests | None = None
         self.windowed = self.joined = False
+        # For a model with state, once a broker has said so; and that state after the last outcome.
+        self.stateful, self.state = False, b""
         # The seq that an open window in the broker waits for. No limit may hold that request back.
         self._awaited = -1
         self._credit = OutcomeCredit()
@@ -200,17 +202,23 @@ class ProducerStream(ABC):
         self.opened = False
         self.broker.with_unsent.pop(self.number, None)
         self.rewind(0)
+        self.state = b""
         if self.retained:
             self.retained.clear()
         for run in list(self.runs.values()):
             self.fail(run, why)
         self.deliver_failures(connected=False)
 
-    def open(self) -> Open:
-        """The message that opens the stream on a new connection."""
+    def next_preamble(self) -> Parts:
+        """The next of the messages that precede the runs on a new connection."""
+        if self.opened and self.retained:
+            return self.retained.unsent.popleft().message(self.number)
+        return encode(self._open(), [self.state] if self.state else [])
+
+    def _open(self) -> Open:
         self.opened, self._awaited = True, -1
         # A run that was answered in part is sent whole.
-        opening = replace(self.opening, seq=next(iter(self.runs), self.next_seq))
+        opening = replace(self.opening, seq=next(iter(self.runs), self.next_seq), has_state=bool(self.state))
         if retained := self.retained:
             retained.rewind()
             opening.rebuilds, opening.snapshot = True, retained.snapshot

@@ -69,8 +69,8 @@ class UnorderedStream(ProducerStream):
                 self._unconfirmed.append(outcome.seq)
             self.answered(run, count)
 
-    def open(self) -> Open:
-        opening = super().open()
+    def _open(self) -> Open:
+        opening = super()._open()
         opening.credit_bytes = self._credit.start(self._deferred.bytes)
         return opening
 

@@ -82,7 +82,7 @@ class FunctionSpec:
 def contract(node: NodeConfig, inputs: Iterable[str]) -> str:
     """What a broker and a worker must agree on about a function node, or its answers would be wrong."""
     words = [f"{node.function}({', '.join(inputs)}) -> {', '.join(node.outputs)}"]
-    words += (kind for kind in ("fan_out", "gather", "catch") if getattr(node, kind))
+    words += (kind for kind in ("fan_out", "gather", "catch", "state", "request") if getattr(node, kind))
     if node.options:
         # Options may be secrets, and a contract is shown in logs.
         text = json.dumps(node.options, sort_keys=True, default=str)

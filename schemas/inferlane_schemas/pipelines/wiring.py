@@ -22,6 +22,8 @@ class Wiring:
     inputs: dict[str, dict[str, Ref]]
     outputs: dict[str, Ref]
     types: Types
+    # For each node with state, its site; or for a nested pipeline, what the sites inside it begin with.
+    sites: dict[str, str]
 
 
 def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
@@ -54,6 +56,8 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         shape = None if not ref.node and name in graph.config.windows else known.shape
         return Port(name, known.dtype, shape, listed=known.listed or bool(graph.scope_of(ref)))
 
+    sites = {name: _site(graph, node) for name, node in graph.nodes.items() if infos[node.target].stateful}
+    inner = {name: sites_of(infos[graph.nodes[name].target]) for name in sites}
     versions = " ".join(infos[node.target].version for node in graph.nodes.values())
     info = ModelInfo(
         name=graph.name,
@@ -65,8 +69,25 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         batching_reason="each of its models batches for itself",
         max_batch=1,
         row_input=None,
+        stateful=bool(sites),
+        state_nodes=tuple(site + each for name, site in sites.items() for each in inner[name]),
     )
-    return Wiring(info, inputs, outputs, types)
+    return Wiring(info, inputs, outputs, types, sites)
+
+
+def sites_of(info: ModelInfo) -> tuple[str, ...]:
+    """The names under which a stream keeps the state of a model, function or pipeline that has any."""
+    return info.state_nodes or ("",)
+
+
+def _site(graph: Graph, node: Node) -> str:
+    """A site names what the node runs, so that no other model or function is ever given its state."""
+    if node.scope:
+        advice = f"gather the members of {quoted(node.scope[-1])} first"
+        raise graph.fault(f"it has state, so it must run once for each request; {advice}", node.name)
+    if graph.config.join:
+        raise graph.fault("it has state, which belongs to one stream, and a join has several", node.name)
+    return f"{node.name}/" if node.config.pipeline else f"{node.name}: {node.config.function or node.target}"
 
 
 def wire_all(graphs: Mapping[str, Graph], infos: Mapping[str, ModelInfo]) -> dict[str, ModelInfo]:
@@ -94,7 +115,7 @@ def ports_of(info: ModelInfo) -> Hashable:
         shape = port.shape and tuple(size if isinstance(size, int) else "" for size in port.shape)
         return port.name, port.dtype, shape, port.optional, port.listed
 
-    return tuple(map(plain, info.inputs)), tuple(map(plain, info.outputs))
+    return tuple(map(plain, info.inputs)), tuple(map(plain, info.outputs)), info.stateful, info.state_nodes
 
 
 def _input(name: str) -> str:

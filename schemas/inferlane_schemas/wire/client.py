@@ -11,6 +11,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from inferlane_schemas.wire.common import (
+    STATE,
     Count,
     Duration,
     Entry,
@@ -25,6 +26,7 @@ from inferlane_schemas.wire.common import (
     Share,
     Shared,
     Signature,
+    TensorSpec,
     Token,
     Welcome,
 )
@@ -64,6 +66,16 @@ class Open(Message):
     # The last `Outcome.snapshot`, and how many requests with `end_segment` have reached no broker since.
     snapshot: bytes = b""
     ended_segments: Number = 0
+    # The producer keeps each `Outcome.state`. With `has_state`, the last one is this message's one part.
+    keeps_state: bool = False
+    has_state: bool = False
+
+    @property
+    def tensors(self) -> Signature:
+        return (TensorSpec("", "uint8", (), None, STATE),) if self.has_state else ()
+
+    def entries(self) -> Sequence[Entry]:
+        return (self,)
 
 
 class Run(Record, frozen=True):
@@ -214,6 +226,8 @@ class Outcome(Record, frozen=True):
     keep_from: Number | None = None
     snapshot: bytes | None = None
     awaiting: bool = False
+    # For a producer that `keeps_state`: the stream's state after this outcome, if it changed. Empty for none.
+    state: bytes | None = None
 
 
 class Outcomes(Message):
@@ -227,6 +241,15 @@ class Outcomes(Message):
 
     def entries(self) -> Sequence[Entry]:
         return self.outcomes
+
+
+class Stateful(Message):
+    """The stream's model has state. A producer that `keeps_state` hears this before any step's outcome.
+
+    Only the broker knows whether a step ran. So the producer now gives up no request that it has sent.
+    """
+
+    stream: Number
 
 
 class Pause(Message):
@@ -281,4 +304,16 @@ FromClient = (
     | Heartbeat
     | Goodbye
 )
-ToClient = Welcome | Shared | Outcomes | Pause | Resume | Refused | Subscribed | Status | Heartbeat | Reset
+ToClient = (
+    Welcome
+    | Shared
+    | Outcomes
+    | Stateful
+    | Pause
+    | Resume
+    | Refused
+    | Subscribed
+    | Status
+    | Heartbeat
+    | Reset
+)

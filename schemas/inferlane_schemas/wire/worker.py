@@ -117,6 +117,15 @@ class Place(Record, frozen=True):
     offset: Number
 
 
+class Origin(Record, frozen=True):
+    """The producer's request that a job is part of. `stream` is its stream's name, if that has one."""
+
+    stream: str | None
+    seq: Number
+    meta: bytes | None
+    timestamp: float | None
+
+
 class Job(Record, frozen=True):
     """One task, or several alike, as a worker receives them: `count` packages of one signature."""
 
@@ -140,6 +149,8 @@ class Job(Record, frozen=True):
     result_bytes: Number = 0
     # The result goes on to other workers, so large outputs may stay in this worker's shared memory.
     may_lend: bool = False
+    # For a function with `request`.
+    origin: Origin | None = None
 
 
 class Jobs(Message):

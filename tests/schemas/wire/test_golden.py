@@ -120,6 +120,9 @@ HEADERS |= {
     "close.2": {"stream": 1, "end_seq": 5},
     "subscribe.2": {"stream": 1, "name": "door", "lossless": True, "confirms": True},
     "allow.2": {"stream": 1, "count": 0, "bytes": 0, "received": 7, "answered": [9]},
+    "open.3": {"stream": 1, "model": "m", "keeps_state": True, "has_state": True},
+    "outcomes.3": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS, "state": b"s"}]},
+    "stateful": {"stream": 1},
 }
 
 
@@ -127,22 +130,27 @@ def header_of(name):
     return {"type": name.partition(".")[0], **HEADERS[name]}
 
 
+# How a run, an outcome, an open and a model's info begin, in the messages that have them.
+LONG_MAPS = dict.fromkeys(("requests", "outcomes"), b"\xa6stream") | {"open": b"\xa4type"}
+LONG_MAPS |= dict.fromkeys(("status", "register"), b"\xa4name\xa1m\xa7version")
+
+
 def as_written(name, pinned):
-    """A run has 16 possible fields, for which msgspec writes the longer of msgpack's two forms of map."""
+    """For a record with 16 or more possible fields, msgspec writes the longer of msgpack's forms of map."""
     if name == "status":
         # Its records write every field, those that came after the first release too.
         fields = header_of(name) | {"reload_errors": {}}
-        return msgpack.packb(
+        pinned = msgpack.packb(
             fields | {"models": [MODEL | {"loading": False}], "workers": [WORKER | HOLDING | {"standby": {}}]}
         )
-    if not name.startswith("requests"):
+    if not (start := LONG_MAPS.get(header_of(name)["type"])):
         return pinned
-    return re.sub(b"([\x81-\x8f])(?=\xa6stream)", lambda size: b"\xde\x00%c" % (size[1][0] & 15), pinned)
+    return re.sub(b"([\x81-\x8f])(?=%s)" % start, lambda size: b"\xde\x00%c" % (size[1][0] & 15), pinned)
 
 
 def payload_of(kind):
     return [bytes(16)] * kind.startswith(
-        ("requests", "outcomes", "jobs", "answers", "call", "reply", "restore")
+        ("requests", "outcomes", "jobs", "answers", "call", "reply", "restore", "open.3")
     )
 
 

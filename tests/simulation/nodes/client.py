@@ -54,9 +54,7 @@ class ClientNode(Peer):
                 core.on_time(now)
             for dialer in self.dialers:
                 while dialer.state.welcome and (dialer.state.control or dialer.state.with_unsent):
-                    for said in dialer.state.control[:1]:
-                        self.world.seen["move"] += getattr(said, "moved", False)
-                        self.world.seen["rebuild"] += bool(getattr(said, "snapshot", b""))
+                    self._note_next(dialer.state)
                     if parts := core.next_message(dialer.state, now):
                         dialer.connection.up(parts)
             moved = False
@@ -68,3 +66,11 @@ class ClientNode(Peer):
                         del self.scripts[script]
         if self.alive:
             self.alarm.set(min([core.next_wake(), *(until for _, until in self.scripts.values())]))
+
+    def _note_next(self, broker):
+        seen = self.world.seen
+        if broker.control:
+            seen["move"] += getattr(broker.control[0], "moved", False)
+        elif not (stream := self.core.streams[next(iter(broker.with_unsent))]).opened:
+            seen["rebuild"] += bool(stream.retained and stream.retained.snapshot)
+            seen["restored state"] += bool(stream.state)

@@ -23,9 +23,10 @@ from inferlane_schemas.arrays.values import pack_values, values_of
 from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, choices, printable, quoted
 from inferlane_schemas.pipelines.graph import FunctionSpec, contract
 from inferlane_schemas.wire.codec import Buffer, Parts
-from inferlane_schemas.wire.common import ANY, PYTHON, Signature, TensorSpec
-from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.common import ANY, PYTHON, STATE, Signature, TensorSpec
+from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.worker import Credit, Job, Offer
+from inferlane_worker.functions.arguments import pack_state, request_from, unpack_state
 from inferlane_worker.images.preparer import ImagePreparer
 from inferlane_worker.models.model import Servable
 from inferlane_worker.replicas.replica import Replica
@@ -38,6 +39,8 @@ _MAX_MEMBERS = 65_536
 # A function that takes this long gets one request at a time. The round trip to the broker is then a small
 # cost, and no request waits behind a call that may hang or take the GIL.
 _ONE_AT_A_TIME_S = 0.02
+# For each key of a node, the parameter that the worker then fills in.
+_FILLED_IN = {"catch": "error", "calls": "call", "state": "state", "request": "request"}
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
 
 
@@ -66,6 +69,9 @@ class Function(Replica):
         is_brief = self.recent.cost.observed and credit.batch_s < _ONE_AT_A_TIME_S
         return credit if is_brief else replace(credit, rows=1)
 
+    def info(self) -> ModelInfo:
+        return replace(super().info(), stateful=self._node.state)
+
     def offer(self) -> Offer:
         return replace(super().offer(), contract=self._contract)
 
@@ -85,6 +91,11 @@ class Function(Replica):
     def apply(self, job: Job, parts: Parts, deadline: float) -> tuple[Signature, Parts]:
         """Call the function on the job's one package. Raises InferenceError."""
         arguments = _arrays(job.tensors, parts)
+        if self._node.state:
+            has_state = job.tensors and job.tensors[-1].role == STATE
+            arguments["state"] = unpack_state(parts[-1]) if has_state else None
+        if job.origin:
+            arguments["request"] = request_from(job.origin)
         if self._node.catch:
             error = InferenceError(job.caught.code, job.caught.message) if job.caught else None
             arguments = self._absent | arguments | {"error": error}
@@ -149,7 +160,11 @@ class Function(Replica):
         if node.fan_out:
             members = {name: [package[name] for package in returned] for name in node.outputs}
             return pack_values(members, as_lists=True)
-        return pack_values({name: returned[name] for name in node.outputs})
+        tensors, parts = pack_values({name: returned[name] for name in node.outputs})
+        if not (node.state and "state" in returned):
+            return tensors, parts
+        state = pack_state(returned["state"])
+        return (*tensors, TensorSpec("", "uint8", (len(state),), None, STATE)), [*parts, state]
 
 
 def _arrays(tensors: Signature, parts: Parts) -> dict[str, Any]:
@@ -223,8 +238,8 @@ def _parameters(name: str, target: Callable[..., Any], spec: FunctionSpec) -> tu
         p.name: Port(p.name, ANY, None, p.default is not p.empty) for p in parameters if p.kind in _NAMED
     }
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    for parameter, key, needed in (("error", "catch", spec.node.catch), ("call", "calls", spec.node.calls)):
-        if needed and not (ports.pop(parameter, None) or takes_any):
+    for key, parameter in _FILLED_IN.items():
+        if getattr(spec.node, key) and not (ports.pop(parameter, None) or takes_any):
             raise SetupError(f"{where} is declared with {key}, so it needs a parameter `{parameter}`")
     if takes_any:
         others = [port for port in spec.inputs if not port.isdecimal() and port not in ports]

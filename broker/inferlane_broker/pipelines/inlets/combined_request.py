@@ -13,7 +13,7 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure
-from inferlane_schemas.wire.worker import Answer
+from inferlane_schemas.wire.worker import Answer, Origin
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
 
@@ -23,9 +23,8 @@ def run_together(tracker: Tracker, packages: Collection[Package], remark: Failur
     waiting = [(package, request) for package in packages if (request := package.waiting)]
     # Only a worker can rank outputs, so senders who differ in `top` need a task each.
     for top in sorted({request.top for _, request in waiting}):
-        CombinedRequest(
-            tracker, packages, [request for _, request in waiting if request.top == top], remark, now
-        )
+        alike = [request for _, request in waiting if request.top == top]
+        waiting[0][0].party.source.submit(CombinedRequest(tracker, packages, alike, remark, now).task, now)
     for package, request in waiting:
         if package.waiting:
             package.party.source.on_runnable(request, now)
@@ -51,19 +50,20 @@ class CombinedRequest:
         flow = max((each.flow for each in requests), key=lambda flow: (flow.max_running, flow.stream))
         size = sum(map(len, parts)) + RUN_OVERHEAD_BYTES
         priority, deadline = max(each.priority for each in requests), max(each.deadline for each in requests)
-        self._task = task = Task(self, flow, 0, 1, tensors, parts, None, size, priority, now, deadline)
+        self.task = task = Task(
+            self, flow, requests[0].seq, 1, tensors, parts, None, size, priority, now, deadline
+        )
         task.top = requests[0].top
         task.key = next((each.key for each in requests if each.key is not None), None)
         for request in requests:
             tracker.carry(request, task, self._on_withdrawal)
-        tracker.submit(task)
 
     def _waiting(self) -> list[Task]:
         return [request for request in self._requests if request.state is not State.DONE]
 
     def _on_withdrawal(self, now: float) -> None:
         if not self._waiting():
-            self._tracker.fail(self._task, _UNWANTED, now)
+            self._tracker.fail(self.task, _UNWANTED, now)
 
     def adopt(self, task: Task) -> None:
         raise AssertionError("a combined request is never split")
@@ -71,9 +71,12 @@ class CombinedRequest:
     def readers(self, task: Task) -> Readers:
         return [reader for request in self._waiting() for reader in request.owner.readers(request)]
 
+    def origin(self, task: Task) -> Origin:
+        return self._requests[0].owner.origin(self._requests[0])
+
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         answer = Answer(0, 0, 1, answer.tensors, self._remark or answer.error, answer.version)
         waiting, self._requests = self._waiting(), []
-        del self._task
+        del self.task
         for request in waiting:
             self._tracker.end(request, answer, parts, now)

@@ -219,7 +219,11 @@ class Join:
                     if other.party is not package.party:
                         package.party.bind(other)
             self.retained.on_joined(packages, now)
-        run_together(self._tracker, packages, remark, now)
+        # The sender of the first input leads: a function with `request` is told of its request.
+        first = next(iter(self._inputs() or ()), "")
+        run_together(
+            self._tracker, sorted(packages, key=lambda each: first not in each.by_input), remark, now
+        )
 
     def review(self, now: float) -> None:
         """Add the packages that came before anyone knew what the model takes."""

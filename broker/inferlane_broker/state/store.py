@@ -1,0 +1,167 @@
+"""One stream's state, as bytes that only workers can read: what each step starts from, and what it leaves.
+
+A stream has one state for each *site*: its model, or each node of its pipeline that has state. A step adds a
+version, under its request's seq. Once that request's outcome leaves, the version is the *saved* one, and the
+outcome carries the saved state of all sites to the producer. So the producer always holds the state after the
+last outcome that it has, and a stream that it opens with that goes on exactly, on any broker.
+
+Versions that are not yet saved are charged to the stream as results. The saved ones are in the `StateRoom`.
+"""
+
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Collection
+
+import msgspec
+
+from inferlane_broker.capacity.admission import Admission, Usage
+from inferlane_schemas.config.tables import BrokerConfig
+from inferlane_schemas.errors import INVALID_INPUT, OVERLOADED, TOO_LARGE, InferenceError
+from inferlane_schemas.wire.codec import Buffer
+from inferlane_schemas.wire.common import Failure
+
+# The saved state of a stream that was reopened by a producer that keeps none. No model has this site.
+UNKNOWN = {"?": b"?"}
+_MAX_SITES = 4096
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+
+
+class StateRoom:
+    """The limits on the saved state of one stream and of all. Requests must always have room beside it."""
+
+    def __init__(self, admission: Admission, config: BrokerConfig) -> None:
+        self.admission = admission
+        self.usage = Usage()
+        self.total_bytes = admission.max_bytes // 4
+        self.stream_bytes = min(config.max_state_mb << 20, config.limits().request_bytes, self.total_bytes)
+
+    def refusal(self, stream_bytes: int, more: int, is_restored: bool = False) -> Failure | None:
+        """Why a stream's state may not grow by `more` bytes, to `stream_bytes`."""
+        if stream_bytes > self.stream_bytes:
+            return Failure(
+                TOO_LARGE,
+                f"the stream's state would take {stream_bytes} bytes; the limit is {self.stream_bytes}; keep "
+                "less, or raise max_state_mb and max_queue_mb in the broker's configuration",
+            )
+        # A producer that reconnects may find its earlier stream still here, or this broker already full.
+        if self.usage.bytes + more > self.total_bytes * (2 if is_restored else 1):
+            return Failure(
+                OVERLOADED,
+                f"all streams' state together may take {self.total_bytes} bytes; end some streams, or raise "
+                "max_queue_mb in the broker's configuration",
+            )
+        return None
+
+    def read(self, saved: Buffer) -> dict[str, bytes]:
+        """The state that a producer has kept. Raises InferenceError."""
+        try:
+            by_site = _decode(saved)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            by_site = None
+        if by_site is None or len(by_site) > _MAX_SITES:
+            raise InferenceError(INVALID_INPUT, "the stream's state is not one that a broker gave")
+        size = sum(len(site) + len(state) for site, state in by_site.items())
+        if failure := self.refusal(size, size, is_restored=True):
+            raise InferenceError(failure.code, failure.message)
+        return by_site
+
+
+class StateStore:
+    """Empty bytes stand for no state, from which a step starts as the stream's first does."""
+
+    def __init__(self, room: StateRoom, usage: Usage, saved: dict[str, bytes]) -> None:
+        self._room = room
+        self._admission = room.admission
+        self._usage = usage
+        self._saved = dict(saved)
+        # For each site, the versions that are not yet saved, by seq; and the room taken for its largest.
+        self._versions: dict[str, deque[tuple[int, bytes]]] = {}
+        self._claims: dict[str, int] = {}
+        # The requests with `end_segment` whose outcomes have yet to leave.
+        self._ends: deque[int] = deque()
+        self._fit_claims()
+
+    def end_segments(self, seq: int, count: int) -> None:
+        self._ends.extend(range(seq, seq + count))
+
+    def before(self, site: str, seq: int) -> bytes:
+        """The state that this request's step starts from."""
+        since, state = -1, self._saved.get(site, b"")
+        for version in reversed(self._versions.get(site, ())):
+            if version[0] < seq:
+                since, state = version
+                break
+        if (ends := self._ends) and bisect_left(ends, since) != bisect_left(ends, seq):
+            return b""
+        return state
+
+    def put(self, site: str, seq: int, state: bytes) -> Failure | None:
+        """Record the state after this request's step, unless it is past a limit."""
+        if state and (more := len(site) + len(state) - self._claims.get(site, 0)) > 0:
+            if failure := self._room.refusal(sum(self._claims.values()) + more, more):
+                return failure
+            self._claims[site] = len(site) + len(state)
+            self._admission.charge(self._room.usage, 0, more)
+        if (versions := self._versions.get(site)) is None:
+            versions = self._versions[site] = deque()
+        versions.append((seq, state))
+        self._admission.charge_results(self._usage, len(state))
+        return None
+
+    def strays(self, sites: Collection[str], seq: int) -> list[str]:
+        """The sites that have state, and are not among those that the stream's model has now."""
+        return [site for site in self._claims if site not in sites and self.before(site, seq)]
+
+    def discard(self, site: str, seq: int) -> None:
+        """The site has no state from this request on."""
+        versions = self._versions.get(site)
+        while versions and versions[-1][0] >= seq:
+            self._admission.charge_results(self._usage, -len(versions.pop()[1]))
+        self.put(site, seq, b"")
+
+    def save(self, end_seq: int) -> bytes | None:
+        """The outcomes before `end_seq` have left. Returns what the producer must keep, if that changed."""
+        saved, changed, shrunk = self._saved, False, False
+        for site, versions in self._versions.items():
+            while versions and versions[0][0] < end_seq:
+                state = saved[site] = versions.popleft()[1]
+                self._admission.charge_results(self._usage, -len(state))
+                changed, shrunk = (
+                    True,
+                    shrunk or len(site) + len(state) != self._claims.get(site) or not state,
+                )
+        while self._ends and self._ends[0] < end_seq:
+            self._ends.popleft()
+            changed = shrunk = changed or bool(saved)
+            saved.clear()
+        if shrunk:
+            self._fit_claims()
+        return (_encode(self._saved) if self._saved else b"") if changed else None
+
+    def _fit_claims(self) -> None:
+        self._saved = {site: state for site, state in self._saved.items() if state}
+        self._versions = {site: versions for site, versions in self._versions.items() if versions}
+        claims: dict[str, int] = {}
+        pending = ((site, state) for site, versions in self._versions.items() for _, state in versions)
+        for site, state in (*self._saved.items(), *pending):
+            if state:
+                claims[site] = max(claims.get(site, 0), len(site) + len(state))
+        self._admission.charge(self._room.usage, 0, sum(claims.values()) - sum(self._claims.values()))
+        self._claims = claims
+
+    def free(self) -> None:
+        self._admission.charge_results(self._usage, -self._pending_bytes())
+        self._saved, self._versions = {}, {}
+        self._fit_claims()
+
+    def _pending_bytes(self) -> int:
+        return sum(len(state) for versions in self._versions.values() for _, state in versions)
+
+    def validate(self) -> int:
+        """Returns the bytes that it has charged."""
+        for site, versions in self._versions.items():
+            seqs = [seq for seq, _ in versions]
+            assert seqs == sorted(set(seqs)), f"the steps at {site!r} are out of order, or repeated: {seqs}"
+        assert all(len(state) <= self._claims[site] for site, state in self._saved.items())
+        return sum(self._claims.values()) + self._pending_bytes()
