@@ -64,7 +64,7 @@ def test_what_cannot_travel_is_refused_at_load_by_name(chosen, tmp_path):
 def check_rows(model, case):
     """Whether the graph alone, before any probe, was judged batchable; if so, the case must bear that out."""
     verdict = inspect_model(model.config).verdict
-    if not verdict.batched or len({len(case.feed[name]) for name in verdict.row_inputs}) > 1:
+    if not verdict.batched or len({case.feed[n].shape[verdict.axis(n)] for n in verdict.row_inputs}) > 1:
         return False
     assert_rows_independent(by_name(model), verdict, case.feed, tolerance=2e-3)
     return True
@@ -78,7 +78,7 @@ def test_operator_cases_load_and_are_judged_soundly(chosen, tmp_path, subtests):
         with subtests.test(case.name):
             model = load(case.model, tmp_path)
             assert case.matches(by_name(model)(case.feed))
-            for name, value in trace(case.model, model.inputs, (), None).outputs.items():
+            for name, value in trace(case.model, model.inputs, {}, None).outputs.items():
                 real = case.expected[name].shape
                 inferred = zip(real if value.shape is None else value.shape, real, strict=True)
                 assert all(size == truth for size, truth in inferred if isinstance(size, int))

@@ -4,7 +4,10 @@ from pathlib import Path
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.models.model import ExecutionError, Model, Verdict
+from inferlane_worker.models.model import ExecutionError, Model
+from inferlane_worker.models.state.stepping import plan_steps
+from inferlane_worker.models.state.tables import check_names
+from inferlane_worker.models.verdict import Verdict
 
 # A request that holds this value fails its execution.
 BAD = -1
@@ -25,5 +28,9 @@ def doubler(feed):
 
 
 def fake_model(run=doubler, name="m", verdict=BY_ROWS, inputs=(X,), outputs=(Y,), samples=(), **config):
+    """With `state` or `context`, give `run`, `verdict` and the ports as the graph would have them."""
     settings = ModelConfig(path=Path(name), **config)
-    return Model(name, "v1", "cpu", "fake", inputs, outputs, settings, verdict, run, samples)
+    check_names(settings, inputs, [port.name for port in outputs])
+    steps = plan_steps(settings, inputs, outputs, verdict)
+    described = (name, "v1", "cpu", "fake", steps.inputs, steps.outputs)
+    return Model(*described, settings, steps.verdict, steps.around(run), samples, slots=steps.slots)

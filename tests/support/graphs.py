@@ -99,15 +99,16 @@ def assert_rows_independent(run, verdict, feed, tolerance=1e-4):
     `run` gives a dict of outputs. A fixed batch is filled with copies of the row, and its first is read.
     """
     together = run(feed)
-    count = len(feed[verdict.row_inputs[0]])
-    for name in verdict.row_outputs:
-        assert len(together[name]) == count
+    inputs, outputs = verdict.axes(verdict.row_inputs), verdict.axes(verdict.row_outputs)
+    count = feed[main := verdict.row_inputs[0]].shape[inputs[main]]
+    for name, axis in outputs.items():
+        assert together[name].shape[axis] == count
     for row in range(count):
         picks = [row] * (verdict.fixed_rows or 1)
-        alone = run({name: x[picks] if name in verdict.row_inputs else x for name, x in feed.items()})
+        alone = run({name: x.take(picks, inputs[name]) if name in inputs else x for name, x in feed.items()})
         for name, expected in alone.items():
-            if name in verdict.row_outputs:
-                assert_same(together[name][row : row + 1], expected[:1], tolerance)
+            if (axis := outputs.get(name)) is not None:
+                assert_same(together[name].take([row], axis), expected.take([0], axis), tolerance)
             else:
                 assert_same(together[name], expected, tolerance)
 

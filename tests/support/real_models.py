@@ -18,6 +18,7 @@ RUNTIMES = CACHE / "runtimes"
 HUB_CACHE = CACHE / "huggingface"
 RAPIDOCR = "rapidocr==3.10.0"
 SCIKIT_IMAGE = "scikit-image==0.26.0"
+SILERO = "silero-vad==6.3"
 SCIKIT_VIDEO = "scikit-video==1.1.11"
 # Its image processors run on Pillow alone, without torch.
 TRANSFORMERS = "transformers==4.57.6"
@@ -147,6 +148,16 @@ def ocr(stage):
             return archive.read(name)
 
     return _cached(f"ocr_{stage}.onnx", extract)
+
+
+def silero():
+    """The stock Silero VAD (MIT): `input` [N,576], `state` [2,N,128] and `sr` to `output` and `stateN`."""
+
+    def extract():
+        with _wheel(SILERO) as archive:
+            return archive.read("silero_vad/data/silero_vad.onnx")
+
+    return _cached("silero_vad.onnx", extract)
 
 
 def sklearn_export(estimator=None, name="iris"):

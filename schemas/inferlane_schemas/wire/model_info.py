@@ -26,7 +26,7 @@ class Preparation(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
-    """A model, function or pipeline. `row_input` is the input whose first axis counts a package's rows."""
+    """A model, function or pipeline. Axis `row_axis` of `row_input` counts a package's rows."""
 
     name: str
     version: str
@@ -52,3 +52,7 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     stateful: bool = False
     # For a pipeline: each node that has state, as its path and then the model or function that it runs.
     state_nodes: tuple[str, ...] = ()
+    # Not 0 only if no input has its rows on the first axis.
+    row_axis: int = 0
+    # The name and row axis of each input and output that has its rows on another axis than the first.
+    other_row_axes: tuple[tuple[str, int], ...] = ()

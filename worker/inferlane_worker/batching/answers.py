@@ -12,6 +12,8 @@ from inferlane_schemas.wire.worker import Answer
 from inferlane_worker.batching.batch import Batch, Piece, SplitPackage
 from inferlane_worker.images.unprepared import Unprepared
 from inferlane_worker.models.model import Model
+from inferlane_worker.models.rows import merged
+from inferlane_worker.models.state.blob import write_blobs
 
 TOO_LATE = Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, so it did not run")
 # Outputs this large go to the socket without a copy. That is safe, as no later execution writes to them.
@@ -89,11 +91,15 @@ def _join(model: Model, piece: Piece, split: SplitPackage, outputs: list[Array])
     if split.rows_left or split.failed:
         return
     shares = [split.outputs[row] for row in sorted(split.outputs)]
-    rowless = [i for i, port in enumerate(model.outputs) if port.name not in model.verdict.row_outputs]
+    axes = [axis for _, axis in model.output_axes]
+    # The transforms of images have their rows first.
+    axes += [0] * (len(outputs) - len(axes))
     try:
         joined = [
-            shares[0][i][:1] if i in rowless else np.concatenate([s[i][:, 0] for s in shares])[np.newaxis]
-            for i in range(len(outputs))
+            shares[0][i][:1]
+            if axis is None
+            else merged(np.concatenate([share[i] for share in shares]), axis)[np.newaxis]
+            for i, axis in enumerate(axes)
         ]
     except ValueError:
         message = "its outputs for the parts of this request differ in shape"
@@ -103,7 +109,7 @@ def _join(model: Model, piece: Piece, split: SplitPackage, outputs: list[Array])
 
 
 def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
-    """`outputs` are the model's, followed by the transforms of the piece's images."""
+    """`outputs` are the model's, then its slots' next values, then the transforms of the piece's images."""
     if count > 1 and (piece.top or any(output.dtype == object for output in outputs)):
         # Strings, and top classes with ties, vary in size. So each package needs message parts of its own.
         for index in range(count):
@@ -119,10 +125,14 @@ def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Ar
         named = {name: array[np.newaxis] for name, array in ranked.items()}
     parts: Parts = []
     specs = [_pack_into(parts, name, output, "") for name, output in named.items()]
-    if transforms := outputs[len(model.outputs) :]:
+    if transforms := outputs[len(model.output_axes) :]:
         inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
         names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
         specs += (_pack_into(parts, name, a, TRANSFORM) for name, a in zip(names, transforms, strict=True))
+    if model.slots:
+        spec, blobs = write_blobs(model.slot_names, outputs[len(model.outputs) : len(model.output_axes)])
+        specs.append(spec)
+        parts.append(memoryview(blobs))
     piece.broker.add_answer(Answer(piece.job, first, count, tuple(specs), None, model.version), parts)
 
 

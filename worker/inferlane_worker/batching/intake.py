@@ -11,14 +11,16 @@ from msgspec import structs
 from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.codec import Buffer, Parts
-from inferlane_schemas.wire.common import TensorSpec
+from inferlane_schemas.wire.common import STATE, TensorSpec
 from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_schemas.wire.worker import Job
 from inferlane_worker.batching.batch import AnyReplica, Piece, SplitPackage
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica, PackageLayout
+from inferlane_worker.batching.state_intake import with_state
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
+from inferlane_worker.models.rows import stacked
 
 
 def pieces_of(
@@ -34,7 +36,9 @@ def pieces_of(
         piece = Piece(broker, job.id, 0, 1, layout, [], job.priority, deadline, born, now)
         piece.raw, piece.result_bytes = (job, parts), job.result_bytes
         return [(piece, None)]
-    tensors = job.tensors
+    tensors, state = job.tensors, None
+    if tensors and tensors[-1].role == STATE:
+        tensors, state, parts = tensors[:-1], parts[-1], parts[:-1]
     if len(tensors) > 1:
         # Sort by name, so that the order of a caller's dict does not keep requests out of one batch.
         order = sorted(range(len(tensors)), key=lambda index: job.tensors[index].name)
@@ -46,27 +50,39 @@ def pieces_of(
             tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
             if image:
                 images[index] = image
-    layout, row_inputs = replica.layout(tensors), replica.model.verdict.row_inputs
-    if images and any(layout.tensors[index].name not in row_inputs for index in images):
-        layout = replica.alone(layout.tensors)
-    shared = []
-    if layout.batch_class.batched and len(tensors) > len(row_inputs):
-        shared = [index for index, spec in enumerate(layout.tensors) if spec.name not in row_inputs]
-        # The whole batch will use these bytes, so copy them out of any slot that their sender may reuse.
-        parts = [bytes(part) if index in shared else part for index, part in enumerate(parts)]
-    arrays = [images.get(i) or unpack(spec, job.count, parts[i]) for i, spec in enumerate(layout.tensors)]
+    layout = replica.layout(tensors)
+    arrays = [images.get(i) or unpack(layout.tensors[i], job.count, part) for i, part in enumerate(parts)]
     piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now, job.top)
     piece.result_bytes = job.result_bytes
-    if not shared and layout.rows <= replica.max_rows:
-        return [(piece, None)]
-    rowless = [parts[index] for index in shared]
-    values = [tuple(map(bytes, cut_parts(rowless, job.count, i, i + 1))) or None for i in range(job.count)]
+    pieces: list[tuple[Piece, Hashable]] = []
+    for each in with_state(replica, piece, tensors, state) if replica.model.slots else (piece,):
+        # Frames are written with their rows first.
+        if images and any(replica.row_axes.get(layout.tensors[index].name) != 0 for index in images):
+            each.layout = replica.alone(each.layout.tensors)
+        pieces += _cut(replica, each) if each.layout.is_cut else [(each, None)]
+    return pieces
+
+
+def _cut(replica: ModelReplica, piece: Piece) -> list[tuple[Piece, Hashable]]:
+    """Cut the piece where an input without rows changes, and into rows if a package exceeds a batch."""
+    layout = piece.layout
+    shared = []
+    for index, (spec, array) in enumerate(zip(layout.tensors, piece.arrays, strict=True)):
+        if spec.name not in replica.row_axes and not isinstance(array, Unprepared):
+            # The whole batch will use these values, so copy them out of any slot that their sender may reuse.
+            piece.arrays[index] = copy = array.copy()
+            shared.append(copy.reshape(piece.count, array.size // piece.count))
+    values = [tuple(_as_key(each[index]) for each in shared) or None for index in range(piece.count)]
     pieces: list[tuple[Piece, Hashable]] = []
     for value, alike in groupby(values):
         alike_piece = piece.take(len(list(alike)))
         split = _as_rows(replica, alike_piece) if layout.rows > replica.max_rows else [alike_piece]
         pieces += ((each, value) for each in split)
     return pieces
+
+
+def _as_key(values: Array) -> Hashable:
+    return tuple(values) if values.dtype == object else values.tobytes()
 
 
 def _as_prepared(
@@ -83,13 +99,13 @@ def _as_prepared(
 
 def _as_rows(replica: ModelReplica, piece: Piece) -> Iterator[Piece]:
     """Each package as a piece whose units are its rows, so that it can be spread over batches."""
-    layout, row_inputs = piece.layout, replica.model.verdict.row_inputs
+    layout, axes = piece.layout, replica.row_axes
 
     def by_row(spec: TensorSpec, array: Array | Unprepared, index: int) -> Array | Unprepared:
         if isinstance(array, Unprepared):
             return array.rows_of(index)
-        if spec.name in row_inputs:
-            return array[index, :, np.newaxis]
+        if spec.name in axes:
+            return stacked(array[index], axes[spec.name], layout.rows)
         return np.broadcast_to(array[index, ...], (layout.rows, *spec.shape))
 
     one_row = replace(layout, rows=1)

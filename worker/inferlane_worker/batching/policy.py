@@ -15,7 +15,9 @@ from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.padding.resolve import padding_for
+from inferlane_worker.models.rows import with_size
 from inferlane_worker.models.signature import check_signature
+from inferlane_worker.models.state.fitting import slot_tensors
 from inferlane_worker.replicas.cost import CostModel
 from inferlane_worker.replicas.replica import BatchClass, Replica
 
@@ -31,6 +33,7 @@ _CANARY_MAX_BYTES = 16 << 20
 class PackageLayout:
     """How packages of one signature are batched."""
 
+    # The request's tensors, and then the model's slots.
     tensors: Signature
     batch_class: BatchClass
     rows: int = 1
@@ -39,6 +42,8 @@ class PackageLayout:
     bucket: int = 0
     # No rows, which many models cannot take. Filler runs instead, to give the outputs their shapes.
     empty: bool = False
+    # A job may have to be cut: it has inputs without rows, or packages with more rows than a batch.
+    is_cut: bool = False
 
 
 class ModelReplica(Replica):
@@ -55,6 +60,7 @@ class ModelReplica(Replica):
         if model.recipes:
             preload_libraries()
         self.padding = padding_for(model)
+        self.row_axes = verdict.axes(verdict.row_inputs)
         self.sizes = [verdict.fixed_rows] if verdict.fixed_rows else sorted(set(config.batch_sizes or ()))
         self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or _DEFAULT_MAX_BATCH
         # The most real rows in a batch. A model exported for more than `max_batch` gets filler for the rest.
@@ -67,21 +73,30 @@ class ModelReplica(Replica):
         self._batch_class = lru_cache(maxsize=256)(self._new_batch_class)
         self._resize(self.recent)
 
-    def _layout(self, tensors: Signature) -> PackageLayout:
-        tensors = check_signature(self.model, tensors)
-        row_inputs = self.model.verdict.row_inputs
-        with_rows = [spec for spec in tensors if spec.name in row_inputs]
-        counts = {spec.shape[0] if spec.shape else 0 for spec in with_rows}
-        if not self.batched or len(with_rows) != len(row_inputs) or len(counts) != 1:
+    def _layout(self, tensors: Signature, held: Signature | None = None) -> PackageLayout:
+        """`held` describes the stream's state, if it has any yet. Raises InferenceError."""
+        tensors = sent = check_signature(self.model, tensors)
+        if self.model.slots:
+            tensors += slot_tensors(self.model, tensors, held)
+        axes = self.row_axes
+        with_rows = [spec for spec in tensors if spec.name in axes]
+        if not self.batched or len(with_rows) != len(axes):
             return self.alone(tensors)
-        if any(0 in spec.shape[1:] for spec in with_rows):
+        if any(len(spec.shape) <= axes[spec.name] for spec in with_rows):
+            return self.alone(tensors)
+        counts = {spec.shape[axes[spec.name]] for spec in with_rows}
+        # A cache is empty at each stream's first step, and the trials have covered that.
+        is_hollow = any(0 in with_size(s.shape, axes[s.name], 1) for s in sent if s.name in axes)
+        if len(counts) != 1 or is_hollow:
             return self.alone(tensors)
         if 0 in counts:
-            return replace(self.alone(tensors), empty=all(spec.shape for spec in with_rows))
+            return replace(self.alone(tensors), empty=True)
         length = self._length(with_rows)
         bucket = self.padding.bucket(length) if self.padding else 0
         key = frozenset(self._without_rows(spec, bucket) if spec in with_rows else spec for spec in tensors)
-        return PackageLayout(tensors, self._batch_class(key, True), counts.pop(), length, bucket)
+        rows = counts.pop()
+        is_cut = len(tensors) > len(with_rows) or rows > self.max_rows
+        return PackageLayout(tensors, self._batch_class(key, True), rows, length, bucket, is_cut=is_cut)
 
     def alone(self, tensors: Signature) -> PackageLayout:
         """The layout for packages that are executed one at a time."""
@@ -121,7 +136,8 @@ class ModelReplica(Replica):
         shape = list(spec.shape)
         if self.padding and spec.name in self.padding.values:
             shape[self.padding.axis] = bucket
-        return TensorSpec(spec.name, spec.dtype, tuple(shape[1:]))
+        del shape[self.row_axes[spec.name]]
+        return TensorSpec(spec.name, spec.dtype, tuple(shape))
 
     def _new_batch_class(self, key: Hashable, batched: bool) -> BatchClass:
         """`key` is only for the cache around this method."""
@@ -172,10 +188,17 @@ class ModelReplica(Replica):
         model = self.model
         labels, labels_note = sendable_labels(model.labels)
         metadata, metadata_note = sendable_metadata(model.metadata)
+        ports = (*model.inputs, *model.outputs) if self.batched else ()
+        other_axes = {port.name: axis for port in ports if (axis := model.verdict.axis(port.name))}
+        with_rows = [port.name for port in ports[: len(model.inputs)] if port.name in self.row_axes]
+        row_input = min(with_rows, key=other_axes.__contains__, default=None)
         return structs.replace(
             super().info(),
             max_batch=self.max_rows if self.batched else 1,
-            row_input=model.verdict.row_inputs[0] if self.batched else None,
+            row_input=row_input,
+            row_axis=other_axes.get(row_input or "", 0),
+            other_row_axes=tuple(other_axes.items()),
+            stateful=bool(model.slots),
             labels=labels,
             metadata=metadata,
             preparations=preparations(model.inputs, self.recipes),

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from inferlane_schemas.errors import ProtocolError
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import SegmentRef, Share
+from inferlane_schemas.wire.common import STATE, SegmentRef, Share
 from inferlane_schemas.wire.sizes import is_joinable, tensor_bytes
 from inferlane_schemas.wire.worker import Answer, Job, Released
 from inferlane_transport.arena import MIN_SLOT_BYTES, Arena
@@ -63,7 +63,9 @@ class Lender:
         """The answer and its parts as they are sent."""
         slots, offsets, rest, lacking = [], list[int | None]([None] * len(parts)), list(parts), 0
         for index, part in enumerate(parts):
-            if MIN_SLOT_BYTES <= len(part) <= _MAX_ARENA_BYTES // 2 and is_joinable((answer.tensors[index],)):
+            # A stream's state must outlive this worker, so it is never lent.
+            may_stay = (spec := answer.tensors[index]).role != STATE and is_joinable((spec,))
+            if MIN_SLOT_BYTES <= len(part) <= _MAX_ARENA_BYTES // 2 and may_stay:
                 if slot := self.arena.accepted and self.arena.take(len(part)):
                     slot.view[:] = part
                     slots.append(slot)

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
@@ -22,9 +22,12 @@ from inferlane_worker.loading.inspection import Inspection, inspect_model
 from inferlane_worker.loading.makers.labels import find_labels
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.samples import Sample, find_samples
+from inferlane_worker.loading.step_samples import StepSamples
 from inferlane_worker.models.files.ports import output_ports
-from inferlane_worker.models.model import Execute, Model, Verdict
+from inferlane_worker.models.model import Model
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
+from inferlane_worker.models.state.stepping import plan_steps
+from inferlane_worker.models.verdict import Verdict
 
 # Larger models get the fewest trial batches, as every trial row delays the start. Sizes decide this, not
 # measured time, so that all workers reach the same verdict.
@@ -32,6 +35,9 @@ _THOROUGH_MODEL_BYTES = 4 << 20
 _THOROUGH_ROW_ELEMENTS = 16_384
 # The time limit for one trial of a graph with a Loop.
 _LOOP_LIMIT_S = 5.0
+
+# Gives feeds that run, with images of this height and width if one is given.
+_Find = Callable[[tuple[int, int] | None], Iterator[Sample]]
 
 
 def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Model:
@@ -58,33 +64,45 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
 def _load(name: str, config: ModelConfig, device: Device, providers: Providers, threads: int) -> Model:
     inspection = inspect_model(config)
     # A free axis can take any number of sizes, except the batch axis, which `max_batch` bounds.
-    bounded = inspection.verdict.row_inputs if config.batching != "off" else ()
+    judged = inspection.verdict
+    bounded = judged.axes(judged.row_inputs) if config.batching != "off" else {}
     few_shapes = _are_fixed(inspection.inputs, bounded)
     open_on = partial(open_session, inspection.source, config.path, threads=threads, few_shapes=few_shapes)
     session = open_on(providers)
     outputs = output_ports(inspection.outputs, session.get_outputs())
-    run, trial = choose_executes(
+    stepping = plan_steps(config, inspection.inputs, outputs, judged)
+    executes = choose_executes(
         session,
         open_on,
         providers,
         inspection.traits,
         few_shapes=few_shapes,
-        steady_outputs=inspection.verdict.batched and _are_fixed(outputs, inspection.verdict.row_outputs),
+        steady_outputs=judged.batched and _are_fixed(outputs, judged.axes(judged.row_outputs)),
         loop_limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S),
     )
+    run, trial = map(stepping.around, executes)
 
     exact = keeps_precision(device, providers) and not inspection.traits.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
-    trials = BatchTrials(trial, inspection.verdict, [port.name for port in outputs], tolerance)
-    recipes = find_recipes(inspection.metadata, inspection.side_files, inspection.inputs, outputs)
-    samples, to_try = _samples(trial, inspection, config, recipes)
+    trials = BatchTrials(trial, stepping.verdict, stepping.output_names, tolerance)
+    recipes = find_recipes(inspection.metadata, inspection.side_files, stepping.inputs, stepping.outputs)
+    row_axes = judged.axes(judged.row_inputs) or {
+        port.name: config.row_axis.get(port.name, 0) for port in stepping.inputs
+    }
+    steps = StepSamples(trial, stepping, row_axes) if stepping.slots else None
+    find = steps.find if steps else partial(find_samples, trial, stepping.inputs, row_axes)
+    samples, to_try = _samples(find, inspection, config, recipes)
+    slots = steps.slots() if steps else ()
+    to_try += steps.first_steps[:1] if steps else ()
     if inspection.exported:
         original, rows = inspection.exported
-        exported = plain_execute(open_session(original, config.path, providers, threads, few_shapes=False))
+        unfreed = open_session(original, config.path, providers, threads, few_shapes=False)
+        exported = stepping.around(plain_execute(unfreed))
         if fault := trials.differs_from(exported, rows, to_try[0]) if to_try else NO_TRIAL_INPUT:
             raise SetupError(f"its batch axis cannot be freed: {fault}; remove free_batch_axis")
     verdict = _confirmed(inspection, config, trials, to_try)
-    shapes = [array.shape for array in samples[0].outputs] if samples else [port.shape for port in outputs]
+    shown = samples[0].outputs[: len(stepping.outputs)] if samples else None
+    shapes = [array.shape for array in shown] if shown else [port.shape for port in stepping.outputs]
     labels, note = find_labels(inspection.metadata, inspection.side_files, shapes)
     return Model(
         name=name,
@@ -92,8 +110,8 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         version=inspection.source.version,
         device=device.label,
         provider=providers[0][0],
-        inputs=inspection.inputs,
-        outputs=outputs,
+        inputs=stepping.inputs,
+        outputs=stepping.outputs,
         verdict=verdict,
         run=run,
         samples=tuple(sample.feed for sample in samples),
@@ -103,33 +121,32 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         labels=labels,
         metadata=inspection.metadata,
         notes=(note,) if note else (),
+        slots=slots,
     )
 
 
-def _are_fixed(ports: Sequence[Port], with_rows: Sequence[str]) -> bool:
-    """Whether every axis has a fixed size, apart from the first axis of the ports named in `with_rows`."""
+def _are_fixed(ports: Sequence[Port], row_axes: Mapping[str, int]) -> bool:
+    """Whether every axis has a fixed size, apart from the `row_axes`."""
     return all(
-        port.shape is not None and all(isinstance(size, int) for size in port.shape[port.name in with_rows :])
+        port.shape is not None
+        and all(isinstance(size, int) or i == row_axes.get(port.name) for i, size in enumerate(port.shape))
         for port in ports
     )
 
 
 def _samples(
-    run: Execute, inspection: Inspection, config: ModelConfig, recipes: Mapping[str, Recipe]
+    find: _Find, inspection: Inspection, config: ModelConfig, recipes: Mapping[str, Recipe]
 ) -> tuple[list[Sample], list[Sample]]:
     """The feeds to warm up with, and those for the batching trials."""
-    rows = inspection.verdict.row_inputs or [port.name for port in inspection.inputs]
     if not config.image_sizes:
         # A transformer with free axes may run only at the size that its makers give.
         tables = [recipe.config for recipe in recipes.values()]
         sizes = [None, *((table.height, table.width) for table in tables if table.height and table.width)]
-        found = chain.from_iterable(find_samples(run, inspection.inputs, rows, size) for size in sizes)
+        found = chain.from_iterable(map(find, sizes))
         samples = list(islice(found, 1))
         more = inspection.verdict.batched and samples and _is_small(inspection, samples[0])
         return samples, [*samples, *islice(found, 1 if more else 0)]
-    by_size = {
-        size: next(find_samples(run, inspection.inputs, rows, size), None) for size in config.image_sizes
-    }
+    by_size = {size: next(find(size), None) for size in config.image_sizes}
     samples = [sample for sample in by_size.values() if sample]
     if samples and len(samples) < len(by_size):
         height, width = next(size for size, sample in by_size.items() if not sample)
@@ -149,7 +166,7 @@ def _is_small(inspection: Inspection, sample: Sample) -> bool:
 def _confirmed(
     inspection: Inspection, config: ModelConfig, trials: BatchTrials, samples: Sequence[Sample]
 ) -> Verdict:
-    verdict = inspection.verdict
+    verdict = trials.verdict
     if config.batching == "off":
         return Verdict(False, 'batching = "off"')
     if not verdict.batched:

@@ -1,7 +1,7 @@
 """Makes up inputs that a model accepts."""
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -28,12 +28,12 @@ class Sample:
 
 
 def find_samples(
-    run: Execute, ports: Sequence[Port], row_inputs: Collection[str], size: tuple[int, int] | None = None
+    run: Execute, ports: Sequence[Port], row_axes: Mapping[str, int], size: tuple[int, int] | None = None
 ) -> Iterator[Sample]:
-    """Feeds that run, no two with the same shapes. Free first axes of `row_inputs` have one row."""
+    """Feeds that run, no two with the same shapes. Each free axis among `row_axes` has one row."""
     required = [port for port in ports if not port.optional]
     with contextlib.suppress(TimeoutError):
-        for shapes in _guesses(required, row_inputs, size):
+        for shapes in _guesses(required, row_axes, size):
             # One is a valid id, mask, length and divisor nearly everywhere; zero is the next best guess.
             for integer in (1, 0) if any("int" in port.dtype for port in required) else (1,):
                 rng = np.random.default_rng(0)
@@ -47,25 +47,27 @@ def find_samples(
 
 
 def _guesses(
-    ports: Sequence[Port], row_inputs: Collection[str], size: tuple[int, int] | None
+    ports: Sequence[Port], row_axes: Mapping[str, int], size: tuple[int, int] | None
 ) -> list[Shapes]:
     images = any(len(port.shape or ()) >= 4 for port in ports)
     guesses: list[Shapes] = []
     for length in _IMAGE_LENGTHS if images else _OTHER_LENGTHS:
         for channels in (length, 3, 1):
-            shapes = {p.name: _shape(p, p.name in row_inputs, length, channels, size) for p in ports}
+            shapes = {p.name: _shape(p, row_axes.get(p.name), length, channels, size) for p in ports}
             if shapes not in guesses and sum(map(prod, shapes.values())) <= _MAX_ELEMENTS:
                 guesses.append(shapes)
     return guesses
 
 
 def _shape(
-    port: Port, rows: bool, length: int, channels: int, size: tuple[int, int] | None
+    port: Port, row_axis: int | None, length: int, channels: int, size: tuple[int, int] | None
 ) -> tuple[int, ...]:
     declared = ("?", "?") if port.shape is None else port.shape
-    guess = {0: 1} if rows else {}
+    guess = {}
     if len(declared) == 4 and all(isinstance(axis, str) for axis in declared[1:]):
         guess[1] = channels
+    if row_axis is not None:
+        guess[row_axis] = 1
     if size and (axes := spatial_axes(port)):
         guess.update(zip(axes, size, strict=True))
     return tuple(axis if isinstance(axis, int) else guess.get(i, length) for i, axis in enumerate(declared))

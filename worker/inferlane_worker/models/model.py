@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
+from inferlane_worker.models.slots import Slot
+from inferlane_worker.models.verdict import Verdict
 
 # Executes a model on one feed. Returns its outputs in order, as arrays that later calls leave alone.
 Execute = Callable[[Mapping[str, Array]], list[Array]]
@@ -15,22 +18,6 @@ Execute = Callable[[Mapping[str, Array]], list[Array]]
 
 class ExecutionError(Exception):
     """What an `Execute` raises when the runtime refuses or fails. The text is the runtime's reason."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """Whether requests may share a batch, and which tensors then carry rows on their first axis.
-
-    Inputs outside `row_inputs` must be equal for requests to share a batch. Outputs outside `row_outputs`
-    do not depend on the rows, and go whole to every request.
-    """
-
-    batched: bool
-    reason: str
-    row_inputs: tuple[str, ...] = ()
-    row_outputs: tuple[str, ...] = ()
-    # A model exported for exactly this many rows; shorter batches are filled with copies of their last row.
-    fixed_rows: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +36,7 @@ class Servable:
 class Model(Servable):
     config: ModelConfig
     verdict: Verdict
+    # Takes `inputs` and the `slots`. Gives `outputs`, and then the next value of each slot.
     run: Execute
     # Feeds that the model is known to accept: one for each of `config.image_sizes`, else one, or none if
     # no valid input could be made up. A batched model's have one row, or `fixed_rows`.
@@ -64,3 +52,16 @@ class Model(Servable):
     metadata: Mapping[str, str] = field(default_factory=dict)
     # What the model's files hold that is not used, and why.
     notes: tuple[str, ...] = ()
+    # The tensors of a stream's state, which `inputs` and `outputs` leave out.
+    slots: tuple[Slot, ...] = ()
+
+    @cached_property
+    def slot_names(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.slots)
+
+    @cached_property
+    def output_axes(self) -> tuple[tuple[str, int | None], ...]:
+        """The name of each array that `run` gives, and its row axis if it has rows."""
+        names = [*(port.name for port in self.outputs), *(slot.output for slot in self.slots)]
+        axes = self.verdict.axes(self.verdict.row_outputs)
+        return tuple((name, axes.get(name)) for name in names)

@@ -5,12 +5,20 @@ from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING, describe
 from inferlane_worker.models.model import Model
+from inferlane_worker.models.rows import with_size
 
 
 def check_signature(model: Model, tensors: Signature) -> Signature:
     """Return the signature with its names resolved, or raise `invalid_input`."""
     tensors = _resolve(model, tensors)
-    if not model.config.check_inputs:
+    config = model.config
+    for spec in tensors:
+        if spec.name in config.constants:
+            raise _refusal(model, f"takes input {quoted(spec.name)} from its constants table; leave it out")
+        if spec.name in config.state:
+            raise _refusal(model, f"keeps input {quoted(spec.name)} as each stream's state; leave it out")
+    # The state takes its shapes from the request, so those are always checked.
+    if not (config.check_inputs or model.slots):
         return tensors
     ports = {port.name: port for port in model.inputs}
     given = {spec.name for spec in tensors}
@@ -58,9 +66,10 @@ def _resolve(model: Model, tensors: Signature) -> Signature:
 
 def _check_tensor(model: Model, port: Port, spec: TensorSpec) -> None:
     shape = port.shape
-    has_rows = model.verdict.batched and port.name in model.verdict.row_inputs
-    if has_rows and shape and isinstance(shape[0], int):
-        shape = ("N", *shape[1:])
+    if model.verdict.batched and port.name in model.verdict.row_inputs:
+        axis = model.verdict.axis(port.name)
+        if shape and isinstance(shape[axis], int):
+            shape = with_size(shape, axis, "N")
     fixes = []
     if shape is not None and not _fits(shape, spec.shape):
         fixes.append(_shape_fix(shape, spec.shape))

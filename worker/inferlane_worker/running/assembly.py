@@ -11,6 +11,7 @@ from inferlane_schemas.wire.common import Failure, TensorSpec
 from inferlane_worker.batching.batch import Batch
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.images.unprepared import Unprepared
+from inferlane_worker.models.rows import merged, with_size
 
 Clock = Callable[[], float]
 
@@ -37,9 +38,9 @@ def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
     assembled = AssembledBatch(batch, replica.filled(batch.rows) if batched else 1)
     try:
         for index, spec in enumerate(first.layout.tensors):
-            if batched and spec.name in replica.model.verdict.row_inputs:
+            if batched and spec.name in replica.row_axes:
                 assembled.feed[spec.name] = _gather(replica, assembled, index)
-            elif first.layout.empty and spec.name in replica.model.verdict.row_inputs:
+            elif first.layout.empty and spec.name in replica.row_axes:
                 assembled.feed[spec.name] = _filler(replica, spec)
             elif isinstance(source := first.arrays[index], Unprepared):
                 assembled.feed[spec.name] = np.empty(spec.shape, spec.dtype)
@@ -54,7 +55,7 @@ def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
 
 def _filler(replica: ModelReplica, spec: TensorSpec) -> Array:
     """Filler for a request that has no row to copy, made of values that the model is known to accept."""
-    shape = (replica.filled(1), *spec.shape[1:])
+    shape = with_size(spec.shape, replica.row_axes[spec.name], replica.filled(1))
     for sample in replica.model.samples:
         if (known := sample[spec.name]).size and dtype_name(known) == spec.dtype:
             return np.resize(known, shape)
@@ -65,16 +66,20 @@ def _gather(replica: ModelReplica, assembled: AssembledBatch, index: int) -> Arr
     batch = assembled.batch
     layout, padding = batch.pieces[0].layout, replica.padding
     spec = layout.tensors[index]
+    axis = replica.row_axes[spec.name]
     if padding and spec.name not in padding.values:
         padding = None
-    if assembled.executed_rows == batch.rows and not padding:
+    if axis or (assembled.executed_rows == batch.rows and not padding):
         blocks = [
-            source.reshape(piece.count * piece.layout.rows, *spec.shape[1:])
+            merged(source, axis)
             for piece in batch.pieces
             if not isinstance(source := piece.arrays[index], Unprepared)
         ]
         if len(blocks) == len(batch.pieces):
-            return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+            if filler := assembled.executed_rows - batch.rows:
+                blocks.append(blocks[-1].take([-1] * filler, axis))
+            return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis)
+    # Frames and padding are only for tensors that have their rows first.
     shape = [assembled.executed_rows, *spec.shape[1:]]
     if padding:
         shape[padding.axis] = layout.bucket if padding.buckets else max(p.layout.length for p in batch.pieces)

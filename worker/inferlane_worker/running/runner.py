@@ -10,6 +10,7 @@ from inferlane_worker.batching.batch import BatchResult, Piece
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
 from inferlane_worker.models.model import ExecutionError, Model
+from inferlane_worker.models.rows import rows_of, stacked
 from inferlane_worker.running.assembly import AssembledBatch, Clock
 
 
@@ -42,9 +43,9 @@ def run(assembled: AssembledBatch, clock: Clock) -> BatchResult:
     if replica.canary is None:
         replica.keep_canary(assembled.feed)
     if first.layout.empty:
-        rows = replica.model.verdict.row_outputs
-        pairs = zip(replica.model.outputs, outputs, strict=True)
-        result.outputs = [[(out[:0] if port.name in rows else out)[np.newaxis] for port, out in pairs]]
+        pairs = zip(replica.model.output_axes, outputs, strict=True)
+        emptied = [output if axis is None else rows_of(output, axis, 0, 0) for (_, axis), output in pairs]
+        result.outputs = [[output[np.newaxis] for output in emptied]]
     elif not first.layout.batch_class.batched:
         result.outputs = [[output[np.newaxis] for output in outputs]]
     elif misshapen := _misshapen(replica.model, assembled.executed_rows, outputs):
@@ -68,28 +69,28 @@ def _check_device(replica: ModelReplica) -> None:
 
 
 def _misshapen(model: Model, rows: int, outputs: list[Array]) -> str | None:
-    for port, output in zip(model.outputs, outputs, strict=True):
-        if port.name in model.verdict.row_outputs and output.shape[:1] != (rows,):
+    for (name, axis), output in zip(model.output_axes, outputs, strict=True):
+        if axis is not None and output.shape[axis : axis + 1] != (rows,):
             got = describe(dtype_name(output), output.shape)
-            return f"output {quoted(port.name)} came as {got} for a batch of {rows} row(s)"
+            return f"output {quoted(name)} came as {got} for a batch of {rows} row(s)"
     return None
 
 
 def _split(replica: ModelReplica, pieces: list[Piece], outputs: list[Array]) -> list[list[Array]]:
-    row_outputs, padding = replica.model.verdict.row_outputs, replica.padding
+    padding = replica.padding
     shares = []
     row = 0
     for piece in pieces:
         end = row + piece.count * piece.layout.rows
         share = []
-        for port, output in zip(replica.model.outputs, outputs, strict=True):
-            if port.name not in row_outputs:
+        for (name, axis), output in zip(replica.model.output_axes, outputs, strict=True):
+            if axis is None:
                 share.append(np.broadcast_to(output, (piece.count, *output.shape)))
                 continue
-            own = output[row:end]
+            own = rows_of(output, axis, row, end)
             if padding:
-                own = padding.trimmed(port.name, own, piece.layout.length)
-            share.append(own.reshape(piece.count, piece.layout.rows, *own.shape[1:]))
+                own = padding.trimmed(name, own, piece.layout.length)
+            share.append(stacked(own, axis, piece.count))
         shares.append(share)
         row = end
     return shares

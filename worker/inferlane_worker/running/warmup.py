@@ -11,6 +11,7 @@ from inferlane_worker.batching.batch import Batch, Piece
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.models.model import Model
+from inferlane_worker.models.rows import first_row
 from inferlane_worker.running.assembly import Clock, assemble
 from inferlane_worker.running.runner import run
 
@@ -30,10 +31,7 @@ def warm_up(model: Model, clock: Clock) -> ModelReplica:
 
 def _lengths(replica: ModelReplica, sample: Feed) -> Iterator[Feed]:
     """The sample as one row; with configured buckets, at each of their lengths."""
-    row_inputs, padding = replica.model.verdict.row_inputs, replica.padding
-    feed = {
-        name: a[:1] if replica.batched and name in row_inputs else a for name, a in sorted(sample.items())
-    }
+    feed, padding = first_row(replica.model.verdict, sample), replica.padding
     if not (padding and padding.buckets):
         yield feed
         return
@@ -45,14 +43,16 @@ def _lengths(replica: ModelReplica, sample: Feed) -> Iterator[Feed]:
 
 
 def _measure(replica: ModelReplica, feed: Feed, clock: Clock) -> None:
+    specs = {name: TensorSpec(name, dtype_name(a), a.shape) for name, a in sorted(feed.items())}
+    held = tuple(specs.pop(name) for name in replica.model.slot_names)
     try:
-        layout = replica.layout(tuple(TensorSpec(name, dtype_name(a), a.shape) for name, a in feed.items()))
+        layout = replica.layout(tuple(specs.values()), held)
     except InferenceError:
         return
     steps = [4**power for power in range(8) if 4**power < replica.max_rows]
     sizes = (replica.sizes or [*steps, replica.max_rows]) if layout.batch_class.batched else [1]
     for size in sizes:
-        arrays = [np.repeat(array[np.newaxis], size, axis=0) for array in feed.values()]
+        arrays = [np.repeat(feed[spec.name][np.newaxis], size, axis=0) for spec in layout.tensors]
         piece = Piece(BrokerState(), 0, 0, size, layout, [*arrays], 0, 0.0, 0.0, 0.0)
         batch = Batch(replica, [piece], size, "full", 0.0)
         # The first execution at a size allocates, and on some devices compiles.

@@ -27,7 +27,9 @@ def feeds_for(target: Target, samples: Sequence[str]) -> tuple[list[Any], str]:
     info = msgspec.convert(described, ModelInfo)
     if not samples:
         return _made_up(target, info)
-    items = read_inputs(samples, described["inputs"], rows=1 if info.batched else None)
+    # Files are cut along their first axes.
+    by_rows = info.batched and not any(port.name in dict(info.other_row_axes) for port in info.inputs)
+    items = read_inputs(samples, described["inputs"], rows=1 if by_rows else None)
     feeds, started = [], time.monotonic()
     for item in islice(items, _MOST_SAMPLES):
         if isinstance(fault := item.error or _infer(target, item.feed), str):
@@ -62,21 +64,25 @@ def _made_up(target: Target, info: ModelInfo) -> tuple[list[Any], str]:
             raise ExecutionError
         return answer
 
-    ports = _with_one_row(info)
+    axes = {port.name: 0 for port in info.inputs} | dict(info.other_row_axes)
+    ports = _with_one_row(info, axes)
     typed = all(port.dtype != ANY for port in ports)
-    if not (typed and (sample := next(find_samples(run, ports, [port.name for port in ports]), None))):
+    if not (typed and (sample := next(find_samples(run, ports, axes), None))):
         cause = f" ({refusals[0]})" if refusals else ""
         raise SetupError(f"no input could be made up for {quoted(info.name)}{cause}; give --samples")
     tensors = ", ".join(f"{name} {describe(dtype_name(a), a.shape)}" for name, a in sample.feed.items())
     return [sample.feed], f"made-up {tensors}"
 
 
-def _with_one_row(info: ModelInfo) -> list[Port]:
+def _with_one_row(info: ModelInfo, axes: Mapping[str, int]) -> list[Port]:
     """A model that was exported for a fixed batch is sent single rows too."""
-    rows = next((port.shape[0] for port in info.inputs if port.name == info.row_input and port.shape), None)
+    from inferlane_worker.models.rows import with_size
+
+    sizes = {port.name: port.shape[axes[port.name]] for port in info.inputs if port.shape}
+    rows = sizes.get(info.row_input or "")
     return [
-        msgspec.structs.replace(port, shape=(1, *port.shape[1:]))
-        if port.shape and port.shape[0] == rows
+        msgspec.structs.replace(port, shape=with_size(port.shape, axes[port.name], 1))
+        if port.shape and sizes[port.name] == rows
         else port
         for port in info.inputs
     ]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inferlane_cli.commands.optimize.samples import Sample, repeated
+from inferlane_cli.commands.optimize.samples import Sample, with_rows
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
 from inferlane_worker.models.model import Model
@@ -110,7 +110,7 @@ class Stopwatch:
         if batched and not original.verdict.fixed_rows:
             most = min(_MOST_ROWS, original.config.max_batch or _MOST_ROWS)
             self.rows = max(1, min(most, int(_BATCH_S / execution_seconds(original, self._feed))))
-            self._feed = repeated(original, self._feed, self.rows)
+            self._feed = with_rows(original, self._feed, self.rows)
 
     def milliseconds(self) -> float:
         return statistics.median(execution_seconds(self._original, self._feed) for _ in range(3)) * 1000

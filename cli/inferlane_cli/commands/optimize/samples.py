@@ -14,6 +14,7 @@ from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.common import TensorSpec
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.models.model import Model
+from inferlane_worker.models.rows import with_size
 from inferlane_worker.models.signature import check_signature
 
 FEWEST = 8
@@ -42,7 +43,7 @@ def read_samples(model: Model, sources: Sequence[str]) -> list[Sample]:
         elif (place := draw.randrange(seen + 1)) < most:
             kept[place] = _prepared(policy, item)
     if len(kept) < FEWEST:
-        unit = "row or image" if model.verdict.batched else "file, as this model's rows cannot be split"
+        unit = "row or image" if _is_cut_into_rows(model) else "file, as this model's rows cannot be split"
         raise SetupError(
             f"--samples holds {len(kept)}, and at least {FEWEST} are needed (a sample is one {unit}); "
             "give a hundred or more if you can"
@@ -68,10 +69,15 @@ def divide(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
     return calibrating, [sample for group in groups for sample in group]
 
 
+def _is_cut_into_rows(model: Model) -> bool:
+    """Files are cut along their first axes."""
+    return model.verdict.batched and not any(map(model.verdict.axis, model.verdict.row_inputs))
+
+
 def _items(model: Model, sources: Sequence[str]) -> Iterator[Item]:
-    rows = 1 if model.verdict.batched else None
+    rows = 1 if _is_cut_into_rows(model) else None
     ports = [
-        msgspec.structs.replace(port, shape=("N", *port.shape[1:]))
+        msgspec.structs.replace(port, shape=with_size(port.shape, model.verdict.axis(port.name), "N"))
         if port.shape and port.name in model.verdict.row_inputs
         else port
         for port in model.inputs
@@ -104,10 +110,11 @@ def _prepared(policy: ModelReplica, item: Item) -> Sample:
     if any(array.dtype.kind == "f" and not np.isfinite(array).all() for array in feed.values()):
         raise SetupError(printable(f"{item.source}: it holds NaN or an infinity; leave it out"))
     file, _, part = item.source.rpartition("#")
-    filled = repeated(model, feed, model.verdict.fixed_rows or 1)
+    filled = with_rows(model, feed, model.verdict.fixed_rows) if model.verdict.fixed_rows else feed
     return Sample(item.source, file if file and part.isdecimal() else item.source, filled)
 
 
-def repeated(model: Model, feed: Feed, times: int) -> Feed:
-    rows = model.verdict.row_inputs if times > 1 else ()
-    return {name: np.repeat(array, times, axis=0) if name in rows else array for name, array in feed.items()}
+def with_rows(model: Model, feed: Feed, rows: int) -> Feed:
+    """The feed with its rows repeated, or cut off, to make this many."""
+    axes = model.verdict.axes(model.verdict.row_inputs)
+    return {n: a.take(range(rows), axes[n], mode="wrap") if n in axes else a for n, a in feed.items()}

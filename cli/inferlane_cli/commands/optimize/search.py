@@ -41,6 +41,11 @@ class Search:
     def __init__(
         self, name: str, config: ModelConfig, sources: Sequence[str], tolerance: judging.Tolerance
     ) -> None:
+        if config.state or config.context or config.constants:
+            raise SetupError(
+                f"{quoted(name)} has state, context or constants, and optimize judges single executions of "
+                f"the file; give it {printable(str(config.path))} itself, with samples that hold every input"
+            )
         self._name, self._tolerance = name, tolerance
         # Even with `batching = "on"`, each candidate is tested for whether its rows are independent.
         self._config = replace(config, batching="auto")

@@ -6,8 +6,9 @@ import pytest
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.batch_safety.trials import BatchTrials
 from inferlane_worker.loading.samples import Sample
-from inferlane_worker.models.model import ExecutionError, Verdict
+from inferlane_worker.models.model import ExecutionError
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
+from inferlane_worker.models.verdict import Verdict
 from tests.support.graphs import assert_rows_independent, assert_same, bare, by_name, load, mlp, normal, parse
 
 X = "(float[N,4] x) => (float[] y)"
@@ -85,7 +86,7 @@ MIXING = {
         "Where node",
     ),
     "size from the data": ("i = NonZero(x) t = Transpose(i) y = Cast<to=1>(t)", "depends on the data"),
-    "reshape to one row": ("y = Reshape(x, single)", "axis 1"),
+    "reshape to one row": ("y = Reshape(x, single)", "one row for each"),
     "two rows for each": ("t = Concat<axis=0>(rest, two) y = Reshape(x, t)", "one row for each"),
     "rows regrouped wrongly": ("a = Transpose(x) y = Reshape(a, flat)", "Reshape node"),
     "row numbers": (

@@ -3,9 +3,9 @@
 A free first axis is not enough: a graph may average over that axis, or scale all rows by their maximum. So
 the `Verdict` is reached in two steps when a model loads, and a model that fails either runs unbatched.
 
-1. Graph rules. `verdict.judge` guesses which inputs carry rows, and `rules` follows the row axis through
-   each node. Every output must have one row for each input row, or not depend on the rows at all. An
-   operator that has no rule counts as mixing rows.
+1. Graph rules. `verdict.judge` takes `guesses` at which inputs carry rows and on which axes, and `rules`
+   follows the row axis through each node. Every output must have one row for each input row, or not depend
+   on the rows at all. An operator that has no rule counts as mixing rows.
 2. Trials. The rules follow the ONNX specification, which a runtime's kernels may not. So `trials` runs
    made-up rows on the real device, alone and beside extreme neighbours, and compares the results.
 

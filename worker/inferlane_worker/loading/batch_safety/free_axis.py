@@ -9,7 +9,7 @@ from inferlane_worker.loading.batch_safety.rules.trace import trace
 from inferlane_worker.loading.batch_safety.rules.values import Edit
 from inferlane_worker.models.files.protos import GraphProto, ModelProto, NodeProto, make_node
 from inferlane_worker.models.files.reading import subgraphs
-from inferlane_worker.models.model import Verdict
+from inferlane_worker.models.verdict import Verdict
 
 _PREFIX = "free_batch_axis/"
 
@@ -17,7 +17,7 @@ _PREFIX = "free_batch_axis/"
 def free_batch_axis(proto: ModelProto, inputs: Sequence[Port], verdict: Verdict) -> None:
     """Free the declared axes, and compute from the input each size that had the row count written in."""
     graph = proto.graph
-    edits = trace(proto, inputs, verdict.row_inputs, verdict.fixed_rows).edits
+    edits = trace(proto, inputs, verdict.axes(verdict.row_inputs), verdict.fixed_rows).edits
     if mixing := sorted(edit.node_output for edit in edits if edit.kind == "single"):
         raise SetupError(
             f"its batch axis cannot be freed: the node for {quoted(mixing[0])} would let a NaN or infinity "
@@ -25,16 +25,18 @@ def free_batch_axis(proto: ModelProto, inputs: Sequence[Port], verdict: Verdict)
         )
     for value in (*graph.input, *graph.output):
         axes = value.type.tensor_type.shape.dim
-        if axes and value.name in (*verdict.row_inputs, *verdict.row_outputs):
-            axes[0].dim_param = "N"
-    _Editor(verdict.row_inputs[0], verdict.fixed_rows or 1).edit(graph, sorted(edits, key=repr))
+        if len(axes) > verdict.axis(value.name) and value.name in (*verdict.row_inputs, *verdict.row_outputs):
+            axes[verdict.axis(value.name)].dim_param = "N"
+    main = verdict.row_inputs[0]
+    _Editor(main, verdict.axis(main), verdict.fixed_rows or 1).edit(graph, sorted(edits, key=repr))
 
 
 class _Editor:
     """Applies each `Edit`, by inserting nodes that compute a node's input from the real row count."""
 
-    def __init__(self, row_input: str, rows: int) -> None:
+    def __init__(self, row_input: str, row_axis: int, rows: int) -> None:
         self.row_input = row_input
+        self.row_axis = row_axis
         self.rows = rows
         self.serial = itertools.count()
         self.added: list[NodeProto] = []
@@ -68,7 +70,7 @@ class _Editor:
 
     def _rows_at(self, edit: Edit) -> str:
         """A vector of ones, but for the number of rows at the edit's index."""
-        rows = self._node("Gather", self._node("Shape", self.row_input), self._integers([0]))
+        rows = self._node("Gather", self._node("Shape", self.row_input), self._integers([self.row_axis]))
         parts = [rows if index == edit.index else self._integers([1]) for index in range(edit.length)]
         return self._node("Concat", *parts, axis=0)
 

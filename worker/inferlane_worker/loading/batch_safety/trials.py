@@ -9,8 +9,10 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.errors import quoted
 from inferlane_worker.loading.samples import Sample
-from inferlane_worker.models.model import Execute, ExecutionError, Verdict
+from inferlane_worker.models.model import Execute, ExecutionError
 from inferlane_worker.models.rounding import same
+from inferlane_worker.models.rows import first_row, rows_of
+from inferlane_worker.models.verdict import Verdict
 
 NO_TRIAL_INPUT = "no trial input runs through it"
 _WORDS = np.array(["", "1", "2", "a", "The cat", "été"], dtype=object)
@@ -36,8 +38,7 @@ class BatchTrials:
     def fault(self, sample: Sample, thorough: bool) -> str | None:
         """Why batching changes answers, or None."""
         fixed = self.verdict.fixed_rows
-        rows = self.verdict.row_inputs
-        plain = {name: array[:1] if name in rows else array for name, array in sample.feed.items()}
+        plain = first_row(self.verdict, sample.feed)
         answers = [(plain, sample.outputs)]
         if thorough:
             answers += self._lone_answers(self.run, fixed or 1, plain, _MODEST)
@@ -126,20 +127,22 @@ class BatchTrials:
 
     def misshapen(self, answer: Sequence[Array], height: int) -> str | None:
         for name, array in zip(self.outputs, answer, strict=True):
-            if name in self.verdict.row_outputs and array.shape[:1] != (height,):
+            if name in self.verdict.row_outputs and array.shape[self.verdict.axis(name) :][:1] != (height,):
                 return f"output {quoted(name)} has shape {list(array.shape)} for {height} row(s)"
         return None
 
     def _row(self, answer: Sequence[Array], index: int) -> list[Array]:
+        axes = self.verdict.axes(self.verdict.row_outputs)
         return [
-            array[index : index + 1] if name in self.verdict.row_outputs else array
+            rows_of(array, axes[name], index, index + 1) if name in axes else array
             for name, array in zip(self.outputs, answer, strict=True)
         ]
 
     def _join(self, rows: Sequence[Feed], height: int) -> Feed:
         filled = [*rows, *[rows[-1]] * (height - len(rows))]
+        axes = self.verdict.axes(self.verdict.row_inputs)
         return {
-            name: np.concatenate([row[name] for row in filled]) if name in self.verdict.row_inputs else array
+            name: np.concatenate([row[name] for row in filled], axes[name]) if name in axes else array
             for name, array in rows[0].items()
         }
 

@@ -23,6 +23,8 @@ def padding_for(model: Model) -> Padding | None:
         return None
     if not model.verdict.batched:
         raise _refusal(model, f"the model runs unbatched ({model.verdict.reason}); remove the table")
+    for name, axis in model.verdict.other_axes.items():
+        raise _refusal(model, f"{quoted(name)} has its rows on axis {axis}, not the first; remove the table")
     # The inputs that can be padded, each with the symbol of its padded axis if it declares a shape.
     free: dict[str, str | None] = {}
     for port in model.inputs:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import ChainMap
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -40,14 +40,14 @@ class Trace:
 
 
 def trace(
-    proto: ModelProto, ports: Sequence[Port], row_inputs: Collection[str], fixed_rows: int | None
+    proto: ModelProto, ports: Sequence[Port], row_axes: Mapping[str, int], fixed_rows: int | None
 ) -> Trace:
-    """What each output is, if `row_inputs` have rows on their first axis. Functions must be inlined."""
+    """What each output is, if these inputs have rows on these axes. Functions must be inlined."""
     inputs = {}
     for port in ports:
         shape: list[Size] = [size if isinstance(size, int) else fresh() for size in port.shape or ()]
-        if port.name in row_inputs:
-            shape[0] = N
+        if port.name in row_axes:
+            shape[row_axes[port.name]] = N
         inputs[port.name] = Value(None if port.shape is None else tuple(shape))
     opsets = {_DOMAIN_ALIASES.get(entry.domain, entry.domain): entry.version for entry in proto.opset_import}
     tracer = _Tracer(opsets, fixed_rows, edits=set())
