@@ -3,8 +3,6 @@
 import argparse
 import gc
 import json
-import resource
-import signal
 import sys
 import time
 from contextlib import closing
@@ -14,6 +12,7 @@ import psutil
 
 from benchmarks.peers import install, report
 from benchmarks.peers.measures import Measurement
+from benchmarks.peers.processes import prepare_for_load
 from benchmarks.peers.rows import LABELS, PEER_NAMES, ROWS
 from benchmarks.peers.stage import Stage
 from benchmarks.peers.workloads import BenchmarkError
@@ -59,13 +58,9 @@ def main() -> None:
         if any(peer in names for names in sides.values()):
             install.environment(peer)
     install.load_generator()
-    # Hundreds of clients have several descriptors each.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65_536), most))
+    prepare_for_load()
     # The collector would walk everything imported here in the middle of Inferlane's turns.
     gc.freeze()
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: sys.exit(1))
 
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     with closing(Stage(options.search)) as stage:

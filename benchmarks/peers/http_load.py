@@ -1,14 +1,12 @@
 """Loads an HTTP server through load.c, and checks the answers that it gave under that load."""
 
 import json
-import struct
-import subprocess
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.peers.install import load_generator
+from benchmarks.peers.generator import generate, write_list
 from benchmarks.peers.processes import HOST
 from benchmarks.peers.traces import Trace
 from benchmarks.peers.workloads import Workload
@@ -22,7 +20,9 @@ def post(path: str, body: bytes, *headers: str) -> bytes:
     return "\r\n".join([*lines, "content-type: application/octet-stream", "", ""]).encode() + body
 
 
-def open_inference(model: str, item: np.ndarray, shared: Mapping[str, object] | None = None) -> bytes:
+def open_inference(
+    model: str, item: np.ndarray, shared: Mapping[str, object] | None = None, **parameters: object
+) -> bytes:
     """A request of the Open Inference Protocol, with binary tensors. `shared` says where the item lies."""
     tensor = {
         "name": "x",
@@ -30,7 +30,7 @@ def open_inference(model: str, item: np.ndarray, shared: Mapping[str, object] | 
         "datatype": DATATYPES[item.dtype.name],
         "parameters": shared or {"binary_data_size": item.nbytes},
     }
-    request = {"inputs": [tensor], "parameters": {"binary_data_output": True}}
+    request = {"inputs": [tensor], "parameters": {"binary_data_output": True, **parameters}}
     head = json.dumps(request, separators=(",", ":")).encode()
     body = head if shared else head + item.tobytes()
     return post(f"/v2/models/{model}/infer", body, f"{_JSON_LENGTH}: {len(head)}")
@@ -42,16 +42,6 @@ def answer_of(response: bytes) -> np.ndarray:
     headers = dict(line.split(":", 1) for line in head.decode().lower().splitlines()[1:])
     values = body[int(headers.get(_JSON_LENGTH, 0)) :]
     return np.frombuffer(values, np.float32, len(values) // 4)
-
-
-def _write_list(path: Path, items: Iterable[bytes]) -> None:
-    path.write_bytes(b"".join(struct.pack("Q", len(item)) + item for item in items))
-
-
-def _read_list(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        while size := file.read(8):
-            yield file.read(*struct.unpack("Q", size))
 
 
 class HttpLoad:
@@ -67,10 +57,10 @@ class HttpLoad:
         shared: Path | None = None,
     ) -> None:
         self._side, self._work, self._port, self._folder = side, work, port, folder
-        self._shared = [shared] if shared else []
-        _write_list(folder / "requests", requests)
+        self._shared = shared
+        write_list(folder / "requests", requests)
         if shared:
-            _write_list(folder / "payloads", (item.tobytes() for item in work.items))
+            write_list(folder / "payloads", (item.tobytes() for item in work.items))
 
     values_of = staticmethod(answer_of)
 
@@ -81,12 +71,11 @@ class HttpLoad:
     def _generate(
         self, connections: int, seconds: float, schedule: np.ndarray | None, fds: list[int]
     ) -> Trace:
-        folder, count = self._folder, len(self._work.items)
-        (folder / "schedule").write_bytes(b"" if schedule is None else schedule.tobytes())
-        (folder / "greeted").write_bytes(np.array(fds, np.intc).tobytes())
-        arguments = map(str, [self._port, connections, seconds, *self._shared])
-        subprocess.run([load_generator(), *arguments], cwd=folder, check=True, pass_fds=fds)
-        answers = enumerate(_read_list(folder / "answers"))
-        self._work.check(self._side, {index % count: self.values_of(data) for index, data in answers if data})
-        due, ends, status = np.fromfile(folder / "trace").reshape(-1, 3).T
-        return Trace(seconds, due, np.where(status == 200, ends, np.inf))
+        trace, responses, _ = generate(
+            self._folder, self._port, connections, seconds, schedule, fds, self._shared
+        )
+        count = len(self._work.items)
+        self._work.check(
+            self._side, {index % count: self.values_of(data) for index, data in responses.items()}
+        )
+        return trace

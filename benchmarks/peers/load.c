@@ -1,6 +1,11 @@
 /* A light load generator for HTTP/1.1 and ZeroMQ on loopback: one thread, epoll, and requests made beforehand.
  *
- *     load PORT CONNECTIONS SECONDS [SHARED_MEMORY]
+ *     load [--streams] PORT CONNECTIONS SECONDS [SHARED_MEMORY]
+ *
+ * With --streams, each connection is one caller of a model that has state. The schedule then has a time for each
+ * request. Request N goes on connection N % CONNECTIONS, once that connection's previous request has ended.
+ *
+ * It prints the CPU seconds that it used between the first request and the last answer.
  *
  * Its files are in the working folder. A list is a run of (uint64 length, bytes).
  *
@@ -42,10 +47,10 @@ typedef struct { int fd, busy, blocked; size_t request, sent, expected; uint32_t
 static List requests, payloads;
 static Bytes *answers;
 static Connection *connections, **idle;
-static size_t idle_count, issued;
+static size_t count, idle_count, issued;
 static char *slots, **seqs;
 static int *greeted;
-static int port, poller;
+static int port, poller, streams;
 static double origin;
 static FILE *trace;
 
@@ -103,7 +108,8 @@ static void finish(Connection *c, int status) {
     }
     c->busy = c->response.size = 0;
     c->seq++;
-    idle[idle_count++] = c;
+    if (!streams) idle[idle_count] = c;
+    idle_count++;
 }
 
 static void redial(Connection *c) {
@@ -116,27 +122,41 @@ static void redial(Connection *c) {
 static void send_more(Connection *c) {
     Bytes *request = &requests.items[c->request];
     if (greeted) memcpy(seqs[c->request], &(uint32_t){htonl(c->seq)}, 4);
-    ssize_t count = send(c->fd, request->data + c->sent, request->size - c->sent, MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (count < 0 && errno != EAGAIN) { redial(c); return; }
-    if (count > 0) c->sent += count;
+    ssize_t sent = send(c->fd, request->data + c->sent, request->size - c->sent, MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (sent < 0 && errno != EAGAIN) { redial(c); return; }
+    if (sent > 0) c->sent += sent;
     if (c->blocked != (c->sent < request->size)) {
         c->blocked = !c->blocked;
         watch(c, EPOLL_CTL_MOD);
     }
 }
 
-static void start(double due) {
-    Connection *c = idle[--idle_count];
-    c->request = slots ? (size_t)(c - connections) : issued % requests.count;
+static void start(Connection *c, size_t request, double due) {
+    idle_count--;
+    c->request = request;
     c->busy = 1;
     c->due = due;
     c->sent = c->expected = 0;
-    issued++;
     if (slots) {
         Bytes *payload = &payloads.items[c->request % payloads.count];
         memcpy(slots + c->request * payload->size, payload->data, payload->size);
     }
     send_more(c);
+}
+
+static void start_on_any(double due) {
+    Connection *c = idle[idle_count - 1];
+    start(c, slots ? (size_t)(c - connections) : issued % requests.count, due);
+    issued++;
+}
+
+static size_t next_of_stream(Connection *c) {
+    return c->seq * count + (c - connections);
+}
+
+/* With --streams, `issued` counts the requests that are due, whether or not their connection is free. */
+static void continue_stream(Connection *c, double *times) {
+    while (!c->busy && next_of_stream(c) < issued) start(c, next_of_stream(c), times[next_of_stream(c)]);
 }
 
 /* Once whole messages have come, an outcome among them ends the request. Heartbeats are dropped. */
@@ -165,10 +185,10 @@ static void receive(Connection *c) {
     Bytes *in = &c->response;
     size_t room = (c->expected > in->size ? c->expected : in->size) + 4096;
     if (in->room < room) need((in->data = realloc(in->data, in->room = room)) != 0, "realloc");
-    ssize_t count = recv(c->fd, in->data + in->size, in->room - in->size, MSG_DONTWAIT);
-    if (count < 0 && errno == EAGAIN) return;
-    if (count <= 0 || !(c->busy || greeted)) { redial(c); return; }
-    in->size += count;
+    ssize_t got = recv(c->fd, in->data + in->size, in->room - in->size, MSG_DONTWAIT);
+    if (got < 0 && errno == EAGAIN) return;
+    if (got <= 0 || !(c->busy || greeted)) { redial(c); return; }
+    in->size += got;
     if (greeted) { read_parts(c); return; }
     if (!c->expected) {
         char *end = memmem(in->data, in->size, "\r\n\r\n", 4);
@@ -192,15 +212,18 @@ static void wake_at(int timer, double when) {
 }
 
 int main(int argc, char **argv) {
+    if ((streams = argc > 1 && !strcmp(argv[1], "--streams"))) argc--, argv++;
     errno = EINVAL;
-    need(argc == 4 || argc == 5, "usage: load PORT CONNECTIONS SECONDS [SHARED_MEMORY]");
-    size_t count = atol(argv[2]), armed = SIZE_MAX;
+    need(argc == 4 || argc == 5, "usage: load [--streams] PORT CONNECTIONS SECONDS [SHARED_MEMORY]");
+    size_t armed = SIZE_MAX;
+    count = atol(argv[2]);
     double seconds = atof(argv[3]);
     Bytes schedule = map_file("schedule", MAP_PRIVATE);
     double *times = (double *)schedule.data;
     size_t planned = schedule.size / sizeof(double);
     port = atoi(argv[1]);
     requests = read_list("requests");
+    need(!streams || planned == requests.count, "--streams needs a time for each request");
     greeted = (int *)map_file("greeted", MAP_PRIVATE).data;
     need((seqs = calloc(requests.count, sizeof *seqs)) != 0, "setting up");
     for (size_t i = 0; greeted && i < requests.count; i++) {
@@ -225,22 +248,29 @@ int main(int argc, char **argv) {
         dial(idle[idle_count++]);
     }
 
+    clock_t cpu_before = clock();
     origin = now();
     for (double t; (t = now()) < seconds + DRAIN_SECONDS;) {
-        while (idle_count && (times ? issued < planned && times[issued] <= t : t < seconds))
-            start(times ? times[issued] : now());
+        while (streams && issued < planned && times[issued] <= t) continue_stream(&connections[issued++ % count], times);
+        while (!streams && idle_count && (times ? issued < planned && times[issued] <= t : t < seconds))
+            start_on_any(times ? times[issued] : now());
         if (idle_count == count && (times ? issued == planned : t >= seconds)) break;
-        if (idle_count && issued < planned && armed != issued) wake_at(timer, times[armed = issued]);
+        if ((streams || idle_count) && issued < planned && armed != issued) wake_at(timer, times[armed = issued]);
         struct epoll_event events[EVENTS];
         int ready = epoll_wait(poller, events, EVENTS, 100);
         for (int i = 0; i < ready; i++) {
             Connection *c = events[i].data.ptr;
             if (c && events[i].events & EPOLLOUT && c->blocked) send_more(c);
             if (c && events[i].events & ~EPOLLOUT) receive(c);
+            if (c && streams) continue_stream(c, times);
         }
     }
-    for (size_t i = 0; i < count; i++)
-        if (connections[i].busy) finish(&connections[i], 0);
+    printf("%f\n", (double)(clock() - cpu_before) / CLOCKS_PER_SEC);
+    for (Connection *c = connections; c < connections + count; c++) {
+        if (c->busy) finish(c, 0);
+        for (size_t i = next_of_stream(c); streams && i < issued; i += count)
+            fwrite((double[]){times[i], now(), 0}, sizeof(double), 3, trace);
+    }
     for (; issued < planned; issued++) fwrite((double[]){times[issued], now(), 0}, sizeof(double), 3, trace);
 
     FILE *out = fopen("answers", "wb");

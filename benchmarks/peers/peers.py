@@ -141,6 +141,37 @@ class LitServe(Peer):
         return [self.python, _SERVERS / "litserve_server.py"], {}
 
 
+def triton_command(
+    tree: Tree, port: int, http_threads: int, name: str, model: Path, configuration: str
+) -> tuple[list[object], dict[str, str]]:
+    """Lay out a repository with this model for the Python backend. Only HTTP listens, and on loopback."""
+    home, models = install.triton_home(install.environment("triton")), tree.folder / "models"
+    version = models / name / "1"
+    version.mkdir(parents=True)
+    (version / "model.py").write_text(model.read_text())
+    (version.parent / "config.pbtxt").write_text(configuration)
+    flags = {
+        "model-repository": models,
+        "backend-directory": home / "backends",
+        "backend-config": f"python,shm-region-prefix-name={tree.folder.name}",
+        "http-address": HOST,
+        "http-port": port,
+        "http-thread-count": http_threads,
+        "allow-grpc": "false",
+        "allow-metrics": "false",
+        "log-info": "false",
+    }
+    command = [home / "bin" / "tritonserver", "--disable-auto-complete-config"]
+    environment = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
+    return [*command, *(f"--{flag}={value}" for flag, value in flags.items())], environment
+
+
+def remove_shared_memory(tree: Tree) -> None:
+    """What a killed Triton leaves behind."""
+    for path in _SHARED_MEMORY.glob(f"{tree.folder.name}*"):
+        path.unlink()
+
+
 class Triton(Peer):
     name = "triton"
 
@@ -165,25 +196,10 @@ class Triton(Peer):
         return "\n".join(lines)
 
     def command(self) -> tuple[list[object], dict[str, str]]:
-        home, models = install.triton_home(self.environment), self.tree.folder / "models"
-        version = models / self.work.name / "1"
-        version.mkdir(parents=True)
-        (version / "model.py").write_text((_SERVERS / "triton_model.py").read_text())
-        (version.parent / "config.pbtxt").write_text(self._configuration())
-        flags = {
-            "model-repository": models,
-            "backend-directory": home / "backends",
-            "backend-config": f"python,shm-region-prefix-name={self.tree.folder.name}",
-            "http-address": HOST,
-            "http-port": self.port,
-            "http-thread-count": self.settings.front,
-            "allow-grpc": "false",
-            "allow-metrics": "false",
-            "log-info": "false",
-        }
-        command = [home / "bin" / "tritonserver", "--disable-auto-complete-config"]
-        environment = {"PYTHONHOME": sys.base_prefix, "LD_LIBRARY_PATH": sysconfig.get_config_var("LIBDIR")}
-        return [*command, *(f"--{flag}={value}" for flag, value in flags.items())], environment
+        model = _SERVERS / "triton_model.py"
+        return triton_command(
+            self.tree, self.port, self.settings.front, self.work.name, model, self._configuration()
+        )
 
     def request(self, item: np.ndarray) -> bytes:
         return open_inference(self.work.name, item)
@@ -206,8 +222,7 @@ class Triton(Peer):
 
     def close(self) -> None:
         super().close()
-        for path in _SHARED_MEMORY.glob(f"{self.tree.folder.name}*"):
-            path.unlink()
+        remove_shared_memory(self.tree)
 
 
 PEERS: dict[str, type[Peer]] = {peer.name: peer for peer in (Mosec, Triton, LitServe)}

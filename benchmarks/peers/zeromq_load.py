@@ -6,8 +6,8 @@ requests. load.c then sends them.
 
 import secrets
 import socket
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
@@ -20,7 +20,7 @@ from benchmarks.peers.traces import Trace
 from benchmarks.peers.workloads import Workload
 from inferlane_schemas.arrays.tensors import pack
 from inferlane_schemas.wire import codec
-from inferlane_schemas.wire.client import Hello, Open, Outcomes, Requests, Run
+from inferlane_schemas.wire.client import Hello, Open, Outcome, Outcomes, Requests, Run
 from inferlane_schemas.wire.common import Goodbye
 
 _MORE, _LONG, _COMMAND = 1, 2, 4
@@ -46,36 +46,47 @@ def _messages(source: BinaryIO) -> Iterator[codec.Parts]:
             parts = []
 
 
+def request(feed: Mapping[str, np.ndarray]) -> bytes:
+    tensors, payload = zip(*(pack(*pair) for pair in feed.items()), strict=True)
+    return _framed(codec.encode(Requests([Run(0, _ANY_SEQ, 1, tensors)]), payload, packs=True))
+
+
+def outcome_of(response: bytes) -> tuple[Outcome, np.ndarray]:
+    """The response's outcome, and the float32 values of its first output."""
+    decoded = map(codec.to_client().decode, _messages(BytesIO(response)))
+    message, parts = next(pair for pair in decoded if isinstance(pair[0], Outcomes))
+    return message.outcomes[0], np.frombuffer(parts[0], np.float32)
+
+
+def _greet(connection: socket.socket) -> None:
+    connection.sendall(_GREETING + bytes([_COMMAND, len(_READY)]) + _READY)
+    with connection.makefile("rb") as source:
+        source.read(len(_GREETING))
+        next(replies := _messages(source))
+        connection.sendall(_framed(codec.encode(Hello(secrets.token_hex(8), packed=True))))
+        next(replies)
+
+
+@contextmanager
+def greeted(port: int, count: int, opening: Open) -> Iterator[list[int]]:
+    """The descriptors of that many connections, each a client of its own with this stream open."""
+    with ExitStack() as stack:
+        opened = [stack.enter_context(socket.create_connection((HOST, port))) for _ in range(count)]
+        for connection in opened:
+            _greet(connection)
+            connection.sendall(_framed(codec.encode(opening)))
+            stack.callback(connection.sendall, _framed(codec.encode(Goodbye())))
+        yield [connection.fileno() for connection in opened]
+
+
 class ZeroMqLoad(HttpLoad):
     def __init__(self, side: str, work: Workload, port: int, folder: Path) -> None:
-        def request(item: np.ndarray) -> bytes:
-            tensors, payload = zip(*(pack(*pair) for pair in work.feed(item).items()), strict=True)
-            return _framed(codec.encode(Requests([Run(0, _ANY_SEQ, 1, tensors)]), payload, packs=True))
-
-        super().__init__(side, work, port, [*map(request, work.items)], folder)
+        super().__init__(side, work, port, [request(work.feed(item)) for item in work.items], folder)
 
     @staticmethod
     def values_of(response: bytes) -> np.ndarray:
-        decoded = map(codec.to_client().decode, _messages(BytesIO(response)))
-        return next(
-            np.frombuffer(parts[0], np.float32) for each, parts in decoded if isinstance(each, Outcomes)
-        )
-
-    def _greet(self, connection: socket.socket) -> None:
-        connection.sendall(_GREETING + bytes([_COMMAND, len(_READY)]) + _READY)
-        with connection.makefile("rb") as source:
-            source.read(len(_GREETING))
-            next(replies := _messages(source))
-            connection.sendall(_framed(codec.encode(Hello(secrets.token_hex(8), packed=True))))
-            next(replies)
-        connection.sendall(_framed(codec.encode(Open(0, self._work.path.stem, ordered=False))))
+        return outcome_of(response)[1]
 
     def run(self, connections: int, seconds: float, schedule: np.ndarray | None = None) -> Trace:
-        with ExitStack() as stack:
-            opened = [
-                stack.enter_context(socket.create_connection((HOST, self._port))) for _ in range(connections)
-            ]
-            for connection in opened:
-                self._greet(connection)
-                stack.callback(connection.sendall, _framed(codec.encode(Goodbye())))
-            return self._generate(connections, seconds, schedule, [each.fileno() for each in opened])
+        with greeted(self._port, connections, Open(0, self._work.path.stem, ordered=False)) as fds:
+            return self._generate(connections, seconds, schedule, fds)
