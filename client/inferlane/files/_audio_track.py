@@ -10,6 +10,7 @@ from av.container import InputContainer
 from av.format import Flags
 from av.stream import Disposition
 
+from inferlane.files._containers import packets_of
 from inferlane_schemas.arrays.tensors import Array
 
 # Timestamps wander by up to a packet's length. FFmpeg's resampler fills holes from this size on, too.
@@ -80,6 +81,8 @@ class Track:
         for piece in mixer.flush():
             samples += len(piece)
             yield piece
+        if self.time_s and not samples:
+            raise ValueError(f"the audio lasts {1000 * self.time_s:.2g} ms, which is too short to resample")
         if not samples:
             raise ValueError("the audio cannot be decoded" if lost else "the audio has no samples")
         if lost:
@@ -98,11 +101,9 @@ class Track:
     def _frames(self) -> Iterator[av.AudioFrame | None]:
         """Every frame that can be decoded, and None for each packet that cannot."""
         try:
-            for packet in self._container.demux(self._stream):
-                # An empty packet would tell the decoder that the stream has ended.
-                if packet.size:
-                    self._last_packet_is_short = packet.is_corrupt
-                    yield from self._decode(packet)
+            for packet in packets_of(self._container, self._stream):
+                self._last_packet_is_short = packet.is_corrupt
+                yield from self._decode(packet)
         except av.FFmpegError:
             yield from self._decode(None)
             yield None

@@ -1,11 +1,13 @@
 """Opens a video or audio file with FFmpeg. This module needs the vision extra."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
+from av.stream import Stream
 
 
 @contextmanager
@@ -23,3 +25,10 @@ def opened(path: Path, kind: str) -> Iterator[InputContainer]:
             yield container
     except av.FFmpegError as error:
         raise ValueError(f"cannot decode the {kind}: {error.strerror}") from None
+
+
+def packets_of(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
+    """The stream's packets, without the empty ones, which would tell a decoder that the stream has ended."""
+    # PyAV can raise this after the last packet, if a new stream appeared in the middle of an MPEG file.
+    with suppress(IndexError):
+        yield from (packet for packet in container.demux(stream) if packet.size)

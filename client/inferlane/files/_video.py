@@ -13,7 +13,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from inferlane.files._containers import opened
+from inferlane.files._containers import opened, packets_of
 from inferlane.files._item import Item
 from inferlane.files._paths import counted, log
 from inferlane.files._video_frames import as_frame
@@ -100,11 +100,9 @@ def _decode(container: InputContainer, stream: VideoStream, clock: Clock) -> Ite
         # Unlike the others, this decoder would silently leave out the frames that refer to a lost one.
         stream.codec_context.flags |= Flags.output_corrupt
     try:
-        for packet in container.demux(stream):
-            # An empty packet would tell the decoder that the stream has ended.
-            if packet.size:
-                clock.splice(packet)
-                yield from _decode_packet(stream, packet)
+        for packet in packets_of(container, stream):
+            clock.splice(packet)
+            yield from _decode_packet(stream, packet)
     except av.FFmpegError:
         # The rest of the file cannot be read, but the decoder still holds the last frames before it.
         yield from _decode_packet(stream, None)

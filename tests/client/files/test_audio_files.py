@@ -161,6 +161,7 @@ def test_files_without_sound_are_refused(tmp_path):
 
     assert error_of(tmp_path / "empty.wav") == "the audio file is empty"
     assert error_of(write_wav(tmp_path / "header.wav", []), chunk=512) == "the audio has no samples"
+    assert "too short to resample" in error_of(write_wav(tmp_path / "click.wav", [0.5]), sample_rate=8000)
     assert error_of(tmp_path / "text.mp3").startswith("cannot decode the audio: ")
     assert error_of(tmp_path / "mute.mp4", chunk=512) == "the file has no sound"
     assert "to read its sound" in error_of(encode(tmp_path / "sound.mp4", SWEEP, "aac"))
