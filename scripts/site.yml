@@ -9,6 +9,7 @@ nav:
       - files.md
       - batching.md
       - pipelines.md
+      - state.md
       - workers.md
       - folders.md
       - reloading.md

@@ -80,12 +80,13 @@ function values(tensor, frame, index, count) {
 
 // Splits an `outcomes` message into its entries, each with one result for each of its requests.
 export function* outcomes(header, frames) {
-  for (const { seq, count = 1, tensors = [], error = null, epoch = "", end = false } of header.outcomes) {
+  for (const entry of header.outcomes) {
+    const { seq, count = 1, tensors = [], error = null, epoch = "", end = false, state } = entry;
     const own = frames.splice(0, tensors.length);
     const results = Array.from({ length: count }, (_, index) => {
       const outputs = tensors.flatMap((t, i) => (t.role ? [] : [[t.name, values(t, own[i], index, count)]]));
       return { seq: seq + index, error, outputs: Object.fromEntries(outputs) };
     });
-    yield { next: seq + count, epoch, end, results };
+    yield { next: seq + count, epoch, end, state, results };
   }
 }

@@ -12,6 +12,8 @@ const epoch = randomUUID();
 let answered = 0;
 let next = 0;
 let paused = false;
+// For a model with state: that state after the last outcome, from which any broker can go on.
+let state = new Uint8Array();
 
 const shapeOf = (value) => (Array.isArray(value) ? [value.length, ...shapeOf(value[0])] : []);
 
@@ -30,10 +32,13 @@ function sendMore() {
 
 dialogue: for await (const [header, frames] of connection.messages()) {
   switch (header.type) {
-    case "welcome":
+    case "welcome": {
       [next, paused] = [answered, false];
-      connection.send({ type: "open", stream: 0, model, name, epoch, seq: next, served_before: next > 0 });
+      const opening = { type: "open", stream: 0, model, name, epoch, seq: next, served_before: next > 0 };
+      const parts = state.length ? [state] : [];
+      connection.send({ ...opening, keeps_state: true, has_state: parts.length > 0 }, parts);
       break;
+    }
     case "pause":
       [next, paused] = [header.seq, true];
       break;
@@ -47,6 +52,7 @@ dialogue: for await (const [header, frames] of connection.messages()) {
       for (const outcome of outcomes(header, frames)) {
         for (const result of outcome.results) console.log(JSON.stringify(result));
         answered = outcome.next;
+        state = outcome.state ?? state;
         if (outcome.end) break dialogue;
       }
   }

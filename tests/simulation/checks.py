@@ -16,6 +16,7 @@ _ENDS_AS = {
     "skip": None,
     "upstream": errors.UPSTREAM,
     "failing": errors.MODEL_FAILED,
+    "failing late": errors.MODEL_FAILED,
     "invalid": errors.INVALID_INPUT,
     "poison": errors.WORKER_LOST,
 }
@@ -64,6 +65,7 @@ def check_broker(scenario, broker):
     seen = scenario.world.seen
     seen["pause"] += bool(broker.admission.paused)
     seen["parked"] += bool(broker.tracker.backpressure.parked)
+    seen["awaited turn"] += any(each.waiting_for_turn for each in broker.pipelines.by_name.values())
     seen["held place"] += bool(broker.connections.held)
     jobs = (job for worker in broker.dispatcher.workers.values() for job in worker.dispatched_jobs.values())
     seen["merged job"] += any(job.subtasks[0].flow is not job.subtasks[-1].flow for job in jobs)

@@ -14,6 +14,7 @@ from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
 from inferlane_broker.scheduling import backpressure, merging
+from inferlane_broker.state import steps
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
@@ -26,6 +27,7 @@ from tests.simulation.nodes.broker import BrokerNode
 from tests.simulation.nodes.client import ClientNode
 from tests.simulation.nodes.worker import WorkerNode
 from tests.simulation.services import ANSWERS, GUESTS, WIDENING, SmallBroker, configure
+from tests.simulation.stateful import STATEFUL, StateProducer
 from tests.simulation.users import Caller, Consumer, Producer
 from tests.simulation.world import World
 
@@ -42,6 +44,8 @@ _WINDOWS = [
 # How often a sender uses each model or pipeline.
 _USES = {"batched": 4, "single": 1, "wide": 2, "erratic": 1, "chain": 3, "fan": 1, "nested": 1}
 _USES |= {"windowed": 4, "pair": 2, "meeting": 1}
+# A fifth of the seeds are mostly about state.
+_USES_WITH_STATE = _USES | {"summing": 24, "tracked": 20, "enclosed": 8, "sliding": 8}
 _JOINS = ("pair", "meeting")
 _AWAY_S = 3.0
 _EXCESS_BYTES = 20_000
@@ -73,8 +77,12 @@ class Scenario:
         if seed % 8 == 7 and "batched" in uses:
             # A crowd, whose requests share jobs.
             self._called += ["batched"] * 4
+        if "summing" in self._models:
+            # More streams, whose steps share jobs with each other's and with calls.
+            self._models += ["summing"] * choice([0, 3])
+            self._called += ["summing"] * choice([0, 1])
         # Open windows get a quarter of the room, and refuse items past that.
-        has_windows = {"windowed", "meeting"} & {*self._models}
+        has_windows = {"windowed", "meeting", "sliding"} & {*self._models}
         broker = SmallBroker(
             max_queue_requests=choice([4, 12, 1000]),
             replay_results=choice([2, 8, 1000]),
@@ -153,7 +161,8 @@ class Scenario:
         choice = self.world.random.choice
         if model not in _JOINS:
             name = choice([None, name, name])
-            return [WindowProducer(self, name) if model == "windowed" else Producer(self, name, model)]
+            kind = StateProducer if model in STATEFUL else Producer
+            return [WindowProducer(self, name) if model == "windowed" else kind(self, name, model)]
         keyed, length = choice([False, True]), self.world.random.randint(1, 12)
         a, b = (JoinProducer(self, choice([None, name + port]), model, port, keyed, length) for port in "ab")
         if keyed and choice([False, True]):
@@ -216,7 +225,7 @@ def simulate(seed, only=None, changing=True):
     `only` names the one model or pipeline that all producers use. Without `changing`, the service stays as it
     is.
     """
-    scenario = Scenario(seed, {only: 1} if only else _USES, changing)
+    scenario = Scenario(seed, {only: 1} if only else _USES_WITH_STATE if seed % 5 == 2 else _USES, changing)
     choice = scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
@@ -231,6 +240,7 @@ def simulate(seed, only=None, changing=True):
         (worker_core, "EXCESS_BYTES", _EXCESS_BYTES),
         (time_slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
         (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
+        (steps, "PIPELINE_TURNS", (32, 3)[seed % 3 == 1]),
         (traversal, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),
         (codec, "_PACK_BYTES", (-1, 64, 16_384)[seed % 3]),

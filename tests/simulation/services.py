@@ -23,6 +23,7 @@ RUN_TIMEOUT_S = 0.6
 GUESTS = ("guest", "visit")
 # How many times larger than its input a wide result is.
 WIDENING = 1000
+_WITH_STATE = Verdict(True, "its rows are independent", ("x", "sums"), ("y", "next"))
 _PAIR = Verdict(False, "it has two inputs")
 
 
@@ -46,6 +47,15 @@ ANSWERS = {
     "nested": lambda x: widened(answer_to(answer_to(x))),
 }
 GUEST_ANSWERS = {"guest": answer_to, "visit": lambda x: answer_to(answer_to(x))}
+
+
+def summed(x, sums):
+    """The model with state. Each row of `x` begins with its context, and ends with its seq plus 1."""
+    sums = sums + np.stack([4 ** ((x[:, -1] - 1) % 26), x[:, 1]], axis=1)
+    return [np.concatenate([sums, x[:, :1]], axis=1), sums]
+
+
+FIRST_ANSWERS = {"summing": lambda x: summed(np.pad(x, ((0, 0), (1, 0))), 0)[0]}
 _MODELS = {"guest": (BY_ROWS, None), "batched": (BY_ROWS, None), "single": (SINGLY, None)}
 _MODELS |= {"wide": (BY_ROWS, widened), "erratic": (SINGLY, widened_at_times)}
 
@@ -91,14 +101,37 @@ def configure(names, broker, scatter, window, join, joined_window):
             ["x"], {"inner": NodeConfig(pipeline="fan"), "last": NodeConfig(model="wide", inputs=["inner.y"])}
         ),
         "windowed": _pipeline(["x"], {"same": _step("same", "x")}, windows={"x": window}),
+        "tracked": _pipeline(
+            ["x"],
+            {
+                "same": _step("same", "x", scatter=scatter),
+                "sums": NodeConfig(model="summing", inputs=["same.y"]),
+                "tally": replace(
+                    _step("tally", state=True, request=True), inputs={"x": "x", "before": "sums"}
+                ),
+                "last": NodeConfig(model="single", inputs=["tally.y"]),
+            },
+        ),
+        "enclosed": _pipeline(
+            ["x"],
+            {
+                "inner": NodeConfig(pipeline="tracked"),
+                "same": _step("same", "inner.y"),
+            },
+        ),
+        "sliding": _pipeline(
+            ["x"], {"tally": _step("tally", "x", state=True, request=True)}, windows={"x": joined_window}
+        ),
         "meeting": _pipeline(
             ["a", "b"], {"both": _step("side_by_side", "a", "b")}, windows={"a": joined_window}, join=join
         ),
     }
     names = {*names, "batched"} | ({"fan", "wide"} if "nested" in names else set())
     names |= {"single"} if "chain" in names else set()
+    names |= {"tracked", "summing", "single"} if {"tracked", "enclosed"} & names else set()
     models = {name: ModelConfig(Path(name)) for name in _MODELS} | {
-        "pair": ModelConfig(Path("pair"), join=join)
+        "pair": ModelConfig(Path("pair"), join=join),
+        "summing": ModelConfig(Path("summing")),
     }
     tables = [{name: each for name, each in table.items() if name in names} for table in (models, pipelines)]
     return Config(*tables, broker)
@@ -141,11 +174,23 @@ def served_by(config, batching, before_execution, other_ports=()):
         before_execution(feed["a"], {})
         return [side_by_side(**feed)["y"]]
 
+    def run_summing(feed):
+        before_execution(feed["x"], batching)
+        doubler(feed)
+        return summed(**feed)
+
     served, limit = [], {"run_timeout_s": RUN_TIMEOUT_S}
     for name in config.models:
         if name == "pair":
             inputs = tuple(Port(port, "int64", ("N", "L")) for port in "ab")
             model = fake_model(run_pair, name, _PAIR, inputs, (Port("y", "float64", (1, "M")),), **limit)
+        elif name == "summing":
+            ports = (
+                (X, Port("sums", "int64", ("N", 2))),
+                (Port("y", "int64", ("N", 3)), Port("next", "int64", ("N", 2))),
+            )
+            state = {"state": {"sums": "next"}, "context": {"x": 1}}
+            model = fake_model(run_summing, name, _WITH_STATE, *ports, **state, **batching, **limit)
         else:
             verdict, then = _MODELS[name]
             settings = batching if verdict.batched else {}

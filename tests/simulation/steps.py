@@ -17,3 +17,18 @@ def same(x):
 
 def side_by_side(a, b):
     return {"y": np.concatenate([a.ravel(), b.ravel()])[None].astype(np.float64)}
+
+
+def fails_late(x):
+    """Whether `tally` makes the node after it fail."""
+    return x.reshape(-1, x.shape[-1])[-1, 0] % 700 == 0
+
+
+def tally(x, state, request, before=()):
+    """Sums a mark for each seq, and the first value of each request's last row. `before` is passed on."""
+    assert request.timestamp == request.seq / 2, "a function was told of another request"
+    sums = np.array([4**request.seq, x.reshape(-1, x.shape[-1])[-1, 0]]) + (state["sums"] if state else 0)
+    return {
+        "y": np.concatenate([[-int(fails_late(x))], sums, np.ravel(before)]).astype(int)[None],
+        "state": {"sums": sums},
+    }

@@ -160,3 +160,29 @@ def misbehave(x):
             sys.exit(7)
         return {"y": np.array(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))}
     raise KeyboardInterrupt
+
+
+def history(x, state):
+    """All values so far. Below zero it fails, at 0 it keeps its state, and at 99 it resets it."""
+    seen = np.append(state["seen"] if state else [], positive(x)["y"]).astype(int)
+    return {"y": seen} | {0: {}, 99: {"state": None}}.get(x.item(0), {"state": {"seen": seen}})
+
+
+def other_history(x, state):
+    return history(x, state)
+
+
+def hoard(x, state):
+    return {
+        "y": np.array(len(state["bytes"]) if state else 0),
+        "state": {"bytes": np.zeros(x.item(0), np.uint8)},
+    }
+
+
+def running_sum(x, state):
+    total = x + (state["total"] if state else 0)
+    return {"y": total, "state": {"total": total}}
+
+
+def tell(x, request, **_):
+    return {"y": np.array(repr((request.stream, request.seq, request.meta, request.timestamp)), object)}

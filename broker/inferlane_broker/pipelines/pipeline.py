@@ -99,6 +99,10 @@ class Pipeline:
     def keyed(self) -> list[ModelState]:
         return self._key_limit.keyed
 
+    @property
+    def waiting_for_turn(self) -> int:
+        return self._context.waiting_for_turn
+
     def held_back(self) -> list[Task]:
         return self._key_limit.requests()
 
@@ -116,7 +120,7 @@ class Pipeline:
 
     def _blocked(self) -> int:
         """How many traversals wait for a slow reader, a turn or a key's worker. The limits ignore those."""
-        count = self._context.waiting_for_turn
+        count = self.waiting_for_turn
         if parked := self._tracker.backpressure.parked:
             count += sum(n for readers, n in self._by_readers.items() if any(r in parked for r in readers))
         if self.keyed:
@@ -205,5 +209,6 @@ class Pipeline:
     def validate(self) -> int:
         """Returns the bytes that its traversals hold."""
         assert len(self.traversals) == self._by_readers.total()
+        assert self.waiting_for_turn == sum(each.waits_for_turn for each in self.traversals)
         assert self._concurrency.running == sum(each.request.deadline < math.inf for each in self.traversals)
         return sum(traversal.validate() for traversal in self.traversals)

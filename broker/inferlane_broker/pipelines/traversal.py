@@ -300,13 +300,17 @@ class Traversal:
             self._count_waiting(1)
         return task
 
+    @property
+    def waits_for_turn(self) -> bool:
+        return self._steps_waiting > 0
+
     def _on_wait_over(self, now: float) -> None:
         self._count_waiting(-1)
 
     def _count_waiting(self, change: int) -> None:
         """Count the steps that wait for their turn, here and in the traversals around this one."""
-        was_waiting, self._steps_waiting = self._steps_waiting > 0, self._steps_waiting + change
-        if was_waiting != (self._steps_waiting > 0):
+        was_waiting, self._steps_waiting = self.waits_for_turn, self._steps_waiting + change
+        if was_waiting != self.waits_for_turn:
             self._context.waiting_for_turn += change
             self._context.tracker.mark_dirty(self._context.model)
             if isinstance(self.request.owner, Traversal):
