@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 
+from inferlane._producer.ordered import OrderedStream
 from inferlane._producer.retained import RetainedRequests
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease
@@ -14,6 +15,8 @@ from inferlane_broker.pipelines.inlets.packages import Party
 from inferlane_broker.scheduling import worker_choice
 from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.dispatch import Dispatcher
+from inferlane_broker.state.steps import Steps
+from inferlane_broker.state.store import StateRoom
 from inferlane_transport.arena import Arena
 from tests.simulation.scenario import simulate
 
@@ -137,6 +140,24 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
     monkeypatch.setattr(Party, "other_partner", lambda self, package: None)
     with pytest.raises(AssertionError, match="across a restart"):
         run_seeds(range(SEEDS), "pair")
+
+
+def test_catches_state_that_is_not_restored(monkeypatch):
+    monkeypatch.setattr(StateRoom, "read", lambda self, saved: {})
+    with pytest.raises(AssertionError, match="a wrong state"):
+        run_seeds(range(SEEDS), "summing")
+
+
+def test_catches_a_client_that_gives_up_a_step_that_ran(monkeypatch):
+    monkeypatch.setattr(OrderedStream, "on_stateful", lambda self: False)
+    with pytest.raises(AssertionError, match="a wrong state"):
+        run_seeds(range(30, SEEDS), "summing")
+
+
+def test_catches_a_step_out_of_turn(monkeypatch):
+    monkeypatch.setattr(Steps, "_may_step", lambda *_: True)
+    with pytest.raises(AssertionError, match=r"a wrong state|out of order"):
+        run_seeds(range(SEEDS), "tracked")
 
 
 @pytest.mark.parametrize("seed", [9858, 11071, 67766, 99418, 14196])

@@ -30,8 +30,8 @@ def rows_in(info: ModelInfo | None, tensors: Signature) -> int:
     """The rows that one package counts as."""
     if info and info.row_input is not None:
         for spec in tensors:
-            if spec.shape and spec.name in (info.row_input, ""):
-                return image_rows(spec.image) if spec.image else spec.shape[0] or 1
+            if spec.shape[info.row_axis :] and spec.name in (info.row_input, ""):
+                return image_rows(spec.image) if spec.image else spec.shape[info.row_axis] or 1
     return 1
 
 
