@@ -60,6 +60,25 @@ def image_model():
     return parse("(float[N,3,H,W] x) => (float[N,4,P,Q] y) { y = Conv(x, w) }", w=normal(4, 3, 3, 3))
 
 
+def lstm(rows="N", sequence_first=False, seed=0):
+    """Two layers, as torch exports them. `x` is [rows,T,3], or [T,rows,3]; `h0` and `c0` are [2,rows,4].
+
+    Gives `y`, laid out as `x` with 4 features, and `hn` and `cn`.
+    """
+    axes, order = (f"T,{rows}", "0,1,2") if sequence_first else (f"{rows},T", "1,0,2")
+    state = f"float[2,{rows},4]"
+    text = f"""(float[{axes},3] x, {state} h0, {state} c0) => (float[{axes},4] y, {state} hn, {state} cn) {{
+        x0 = Transpose<perm=[{order}]>(x)
+        ha = Slice(h0, zero, one, zero) ca = Slice(c0, zero, one, zero)
+        ya, hp, cp = LSTM<hidden_size=4>(x0, w0, r0, "", "", ha, ca) x1 = Squeeze(ya, one)
+        hb = Slice(h0, one, two, zero) cb = Slice(c0, one, two, zero)
+        yb, hq, cq = LSTM<hidden_size=4>(x1, w1, r1, "", "", hb, cb) x2 = Squeeze(yb, one)
+        y = Transpose<perm=[{order}]>(x2) hn = Concat<axis=0>(hp, hq) cn = Concat<axis=0>(cp, cq) }}"""
+    widths = {"w0": 3, "r0": 4, "w1": 4, "r1": 4}
+    weights = {name: normal(1, 16, n, seed=4 * seed + i) / 2 for i, (name, n) in enumerate(widths.items())}
+    return parse(text, zero=[0], one=[1], two=[2], **weights)
+
+
 def zipmap_classifier():
     """As scikit-learn's exporter writes it: `x` [N,4] to `label` and a list of maps, `probability`."""
     text = "(float[N,4] x) => (int64[N] label, seq(map(int64, float)) probability) {}"

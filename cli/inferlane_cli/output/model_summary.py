@@ -1,20 +1,26 @@
 """A model's ports, labels and batching, as the lines that `status` and `check` both print."""
 
+import json
+import re
 from typing import Any
 
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.wire.sizes import describe
 
 _SHOWN_LABELS = 2
+_SHOWN_CONSTANT_CHARACTERS = 60
 
 
 def describe_model(info: dict[str, Any]) -> list[str]:
+    axes = dict(info.get("other_row_axes", ()))
     lines = [
         f"  {kind:<8}{printable(port['name'])}: {describe(port['dtype'], port['shape'])}"
+        + _rows_on(axes.get(port["name"]))
         + (" (optional)" if port["optional"] else " (a list)" if port["listed"] else "")
         for kind in ("input", "output")
         for port in info[f"{kind}s"]
     ]
+    lines += _kept_from_callers(info)
     for each in info.get("preparations", ()):
         how = (
             f"refused: {each['refusal']}"
@@ -28,3 +34,48 @@ def describe_model(info: dict[str, Any]) -> list[str]:
     lines += [printable(f"  {'note':<8}{note}") for note in info.get("notes", ())]
     verdict = f"batched, up to {info['max_batch']} rows" if info["batched"] else "unbatched"
     return [*lines, f"  {verdict}: {printable(info['batching_reason'])}"]
+
+
+def suggest_state(report: dict[str, Any]) -> list[str]:
+    """The lines with which `check` offers a `state` table to paste."""
+    if not (pairs := report.get("suggested_state")):
+        return []
+    table = _key(report["name"])
+    entries = ", ".join(f"{_key(name)} = {_text(output)}" for name, output in pairs.items())
+    return [
+        f"  inputs and outputs pair up; to keep them for each stream, write in [models.{table}]:",
+        f"    state = {{ {entries} }}",
+    ]
+
+
+def _kept_from_callers(info: dict[str, Any]) -> list[str]:
+    """Only `check` has the tables. `status` knows no more than whether there is state."""
+    lines = [
+        f"  {'state':<8}{port['name']}: {describe(port['dtype'], port['shape'])}{_rows_on(port['row_axis'])}"
+        f", from output {port['output']}"
+        for port in info.get("state", ())
+    ]
+    lines += [
+        f"  {'context':<8}{name}: the stream's last {length} values go in front"
+        for name, length in info.get("context", {}).items()
+    ]
+    if info.get("stateful") and not lines:
+        lines.append(f"  {'state':<8}kept for each stream")
+    for name, value in info.get("constants", {}).items():
+        text = json.dumps(value, ensure_ascii=False)
+        rest = "..." * (len(text) > _SHOWN_CONSTANT_CHARACTERS)
+        lines.append(f"  {'const':<8}{name}: {text[:_SHOWN_CONSTANT_CHARACTERS]}{rest}")
+    return [printable(line) for line in lines]
+
+
+def _rows_on(axis: int | None) -> str:
+    return f", rows on axis {axis}" if axis else ""
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _text(name)
+
+
+def _text(text: str) -> str:
+    """As a TOML string, in full."""
+    return printable(json.dumps(text, ensure_ascii=False))

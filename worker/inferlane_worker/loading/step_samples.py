@@ -74,14 +74,41 @@ class StepSamples:
             except ExecutionError:
                 continue
             after = self._next_state(outputs)
-            # A size of 0 also runs where it is broadcast against 1, but then nothing is ever carried.
-            if len(self._starts) > 1 and not all(array.size for array in after.values()):
-                continue
             if not self._has_run:
+                if not self._may_be_empty(slots, request, after):
+                    continue
                 self._starts = [tuple(self._with_rows(slot, after[slot.name], request) for slot in slots)]
                 self._has_run = True
             return outputs
         raise ExecutionError
+
+    def _may_be_empty(self, slots: Sequence[Slot], request: Mapping[str, Array], after: Feed) -> bool:
+        """Whether the axes that start at 0 can really have that size. That a step runs does not show it.
+
+        An empty axis is broadcast against 1, and then stays empty. And the runtime's Concat skips an empty
+        tensor whatever its other sizes, and leaves that part of its result unwritten.
+        """
+        empty: dict[str, list[tuple[str, int]]] = {}
+        for planned, slot in zip(self._stepping.slots, slots, strict=True):
+            if isinstance(planned, Carried) and isinstance(slot, Carried):
+                for axis, key in _unknown_axes(planned).items():
+                    if slot.start[axis] == 0:
+                        empty.setdefault(key, []).append((slot.name, axis))
+
+        def runs(axes: Sequence[tuple[str, int]], change: int) -> bool:
+            state = dict(after)
+            for name, axis in axes:
+                state[name] = state[name].take(range(after[name].shape[axis] + change), axis, mode="wrap")
+            try:
+                self._run({**request, **state})
+            except ExecutionError:
+                return False
+            return all(array.size for array in state.values())
+
+        if not all(after[name].size for axes in empty.values() for name, _ in axes):
+            return False
+        # An axis that takes the size of the first step's result, and no size beside it, does not grow.
+        return not empty or not runs([], 0) or all(runs(a, 1) or runs(a, -1) for a in empty.values())
 
     def _next_state(self, outputs: Sequence[Array]) -> Feed:
         slots = self._stepping.slots

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from inferlane_cli.output.mermaid import flowchart
-from inferlane_cli.output.model_summary import describe_model
+from inferlane_cli.output.model_summary import describe_model, suggest_state
 from inferlane_cli.supervisor.sizing import Definition, default_threads, definitions_in, devices_of
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import SetupError, printable, quoted
@@ -29,8 +29,10 @@ _MAX_CONCURRENT_LOADS = 4
 def _inspect(name: str, what: Definition, device: str) -> Report:
     threads = default_threads(device, usable_cpus())
     prepare_process(device)
+    from inferlane_cli.commands.check.tables import tables_of
     from inferlane_worker.functions.function import Function
     from inferlane_worker.loading.load import load_model
+    from inferlane_worker.models.model import Model
     from inferlane_worker.running.warmup import warm_up
 
     policy = (
@@ -40,6 +42,8 @@ def _inspect(name: str, what: Definition, device: str) -> Report:
     )
     credit, cost = policy.credit(), policy.recent.cost
     report: Report = msgspec.to_builtins(policy.info())
+    if isinstance(policy.model, Model):
+        report |= tables_of(policy.model)
     return report | {
         "device": policy.model.device,
         "preferred_batch": credit.batch,
@@ -115,4 +119,4 @@ def _lines(report: Report) -> list[str]:
         lines.append(
             f"  {report['lone_ms']:.3g} ms for a lone trial input{batch if report['batched'] else ''}"
         )
-    return lines
+    return lines + suggest_state(report)

@@ -23,10 +23,11 @@ def on_first_axes(shapes: Shapes) -> Iterator[Guess]:
     return (dict.fromkeys(group, 0) for group in groups if group)
 
 
-def on_any_axes(shapes: Shapes, stated: Mapping[str, int], recurrent: bool) -> Iterator[Guess]:
+def on_any_axes(shapes: Shapes, stated: Mapping[str, int], recurrent: bool, trusted: bool) -> Iterator[Guess]:
     """The main input has rows on its first axis, or on its second as a sequence does. Others, anywhere.
 
-    A fixed second axis is taken for rows only in a `recurrent` graph. Elsewhere it is nearly always features.
+    Outside a `recurrent` graph, a fixed second axis is nearly always features, and is not tried. Nor is a
+    free one if the graph is `trusted`, which means that its owner knows the first axis to hold rows.
     """
     mains = [(name, axis) for name, axis in stated.items() if name in shapes][:1]
     if not mains:
@@ -35,7 +36,7 @@ def on_any_axes(shapes: Shapes, stated: Mapping[str, int], recurrent: bool) -> I
             (name, axis)
             for name in dict.fromkeys([*with_free[:1], *list(shapes)[:1]])
             for axis, size in enumerate(shapes[name][:2])
-            if not axis or recurrent or isinstance(size, str)
+            if not axis or recurrent or (isinstance(size, str) and not trusted)
         ]
     for main, axis in mains:
         yield from islice(_beside(shapes, stated, main, axis), _MOST_GUESSES)

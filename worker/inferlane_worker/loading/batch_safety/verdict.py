@@ -70,7 +70,7 @@ def _guesses(proto: ModelProto, inputs: Sequence[Port], hints: Hints) -> Iterato
     recurrent = any(node.op_type in _RECURRENT for node in all_nodes(proto))
     plain = list(on_first_axes(shapes))
     seen: list[Guess] = []
-    for guess in chain(plain, on_any_axes(shapes, stated, recurrent)):
+    for guess in chain(plain, on_any_axes(shapes, stated, recurrent, hints.trusted)):
         main, axis = next(iter(guess.items()))
         rows = shapes[main][axis]
         # A context runs along the last axis, and a stream's first state takes its rows from the request.
