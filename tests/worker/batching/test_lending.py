@@ -2,7 +2,7 @@
 
 import pytest
 
-from inferlane_schemas.wire.common import TensorSpec
+from inferlane_schemas.wire.common import STATE, TensorSpec
 from inferlane_schemas.wire.worker import Answer, Released
 from inferlane_transport.arena import MIN_SLOT_BYTES
 from inferlane_transport.segments import unavailable
@@ -40,6 +40,12 @@ def test_a_slot_keeps_its_bytes_until_it_is_released(lender, memory):
     lender.on_released(Released(first.lease, reusable=True))
     assert lend(lender, 3)[0].offsets == first.offsets
     assert segment.read(second.offsets[0], SIZE) == b"\2" * SIZE
+
+
+def test_a_streams_state_is_never_lent(lender):
+    tensors = (TensorSpec("big", "uint8", (SIZE,)), TensorSpec("", "uint8", (SIZE,), None, STATE))
+    _, parts = lender.lend(Answer(0, 0, 1, tensors), [bytes(SIZE)] * 2)
+    assert [len(part) for part in parts] == [0, SIZE]
 
 
 def test_memory_that_a_lost_worker_may_read_is_never_written_again(lender, memory):
