@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.config.triton_state import control_constants, state_table
 from inferlane_schemas.errors import SetupError, quoted
 
 _ONNX_RUNTIME = {
@@ -54,6 +55,7 @@ def read_triton_settings(path: Path, name: str) -> TritonSettings:
         _refuse_changed_answers(config)
         _take_versions(config.version_policy, settings)
         _take_batching(config, settings)
+        _take_state(config, settings)
         _take_devices(config, settings)
         _take_parameters(config, settings)
         _check_limits(settings.table)
@@ -75,7 +77,7 @@ def _refuse_other_backends(config: Any) -> None:
 
 def _refuse_changed_answers(config: Any) -> None:
     found = {
-        "sequence_batching": config.HasField("sequence_batching"),
+        "sequence_batching.iterative_sequence": config.sequence_batching.iterative_sequence,
         "batch_input": config.batch_input,
         "batch_output": config.batch_output,
         "cc_model_filenames": config.cc_model_filenames,
@@ -106,12 +108,16 @@ def _take_versions(policy: Any, settings: TritonSettings) -> None:
 
 
 def _take_batching(config: Any, settings: TritonSettings) -> None:
-    batching = config.dynamic_batching
+    scheduler, batching = _scheduler(config)
     if config.max_batch_size:
         settings.table["max_batch"] = config.max_batch_size
-    elif config.input and config.HasField("dynamic_batching"):
+    elif config.input and scheduler:
         # Triton does not batch a model whose listed inputs have no batch axis, so it would not wait either.
-        settings.ignored.append("dynamic_batching (max_batch_size is 0)")
+        settings.ignored.append(f"{scheduler} (max_batch_size is 0)")
+        return
+    if scheduler == "sequence_batching.direct":
+        # Its delay is a wait for a share of Triton's batch slots, and there are no slots here.
+        settings.ignored += [f"{scheduler}.{key}" for key in _set_fields(batching)]
         return
     # Preferred sizes are not `batch_sizes`: Triton also runs other sizes, and adds no filler rows.
     # But the largest preferred size ends the wait for more rows, which is what `max_batch` does here.
@@ -123,10 +129,41 @@ def _take_batching(config: Any, settings: TritonSettings) -> None:
             settings.table["max_batch"] = min(largest, config.max_batch_size or largest)
             preferred.remove(largest)
     if preferred:
-        settings.ignored.append(f"dynamic_batching.preferred_batch_size {sorted(preferred)}")
+        settings.ignored.append(f"{scheduler}.preferred_batch_size {sorted(preferred)}")
     # Results are always in order here.
     taken = ("max_queue_delay_microseconds", "preferred_batch_size", "preserve_ordering")
-    settings.ignored += [f"dynamic_batching.{key}" for key in _set_fields(batching) if key not in taken]
+    settings.ignored += [f"{scheduler}.{key}" for key in _set_fields(batching) if key not in taken]
+
+
+def _scheduler(config: Any) -> tuple[str, Any]:
+    """The name and the settings of what forms Triton's batches. The name is empty if none is chosen."""
+    sequences = config.sequence_batching
+    if config.HasField("dynamic_batching") and config.HasField("sequence_batching"):
+        raise ValueError("it has dynamic_batching and sequence_batching; keep one")
+    if sequences.HasField("direct") and sequences.HasField("oldest"):
+        raise ValueError("sequence_batching has direct and oldest; keep one")
+    for strategy in ("direct", "oldest"):
+        if sequences.HasField(strategy):
+            return f"sequence_batching.{strategy}", getattr(sequences, strategy)
+    return "dynamic_batching" if config.HasField("dynamic_batching") else "", config.dynamic_batching
+
+
+def _take_state(config: Any, settings: TritonSettings) -> None:
+    sequences, state = config.sequence_batching, state_table(config)
+    if state:
+        settings.table["state"] = state
+    if constants := control_constants(config):
+        settings.table["constants"] = constants
+    if sequences.max_sequence_idle_microseconds:
+        settings.ignored.append(
+            "sequence_batching.max_sequence_idle_microseconds (the gateway's own applies)"
+        )
+    for entry in sequences.state:
+        buffers = ("use_same_buffer_for_input_output", "use_growable_memory")
+        settings.ignored += [f"sequence_batching.state.{key}" for key in buffers if getattr(entry, key)]
+    for output in config.output:
+        if output.name in state.values():
+            settings.ignored.append(f"output {quoted(output.name)} (results leave the state out)")
 
 
 def _take_devices(config: Any, settings: TritonSettings) -> None:

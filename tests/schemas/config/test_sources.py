@@ -48,6 +48,19 @@ def accelerator(name, device="gpu", **parameters):
     return f"optimization {{ execution_accelerators {{ {entry} }} }}"
 
 
+def sequences(*entries, rows=0):
+    return f"max_batch_size: {rows} sequence_batching {{ {' '.join(entries)} }}"
+
+
+def state(dims=(4,), initial=None, rest=""):
+    rest += f" initial_state {{ data_type: TYPE_FP32 {initial} }}" if initial else ""
+    return f'state {{ input_name: "h" output_name: "hn" data_type: TYPE_FP32 dims: {list(dims)} {rest} }}'
+
+
+def control(kind, values="fp32_false_true: [0, 1]"):
+    return f'control_input {{ name: "flag" control {{ kind: CONTROL_SEQUENCE_{kind} {values} }} }}'
+
+
 def threads(count):
     return f'parameters {{ key: "intra_op_thread_count" value: {{ string_value: "{count}" }} }}'
 
@@ -210,6 +223,16 @@ def test_each_step_of_a_rollout_changes_a_watched_path(root):
             "instance_group { kind: KIND_GPU } " + accelerator("cuda", use_tf32=1),
             {"devices": ["cuda:0"], "provider_options": {"cuda": {"use_tf32": "1"}}},
         ),
+        ("sequence_batching { }", {}),
+        (sequences(state(), rows=8), {"max_batch": 8, "state": {"h": "hn"}}),
+        (sequences(state([2, -1, 4], "dims: [2, 0, 4] zero_data: true")), {"state": {"h": "hn"}}),
+        (sequences(control("READY", "int32_false_true: [5, 7]")), {"constants": {"flag": [7]}}),
+        (sequences(control("READY"), rows=8), {"max_batch": 8, "constants": {"flag": [[1.0]]}}),
+        (
+            sequences("oldest { preferred_batch_size: [4] max_queue_delay_microseconds: 500 }", rows=8),
+            {"max_batch": 4, "max_wait_ms": 0.5},
+        ),
+        (sequences("direct { max_queue_delay_microseconds: 500 }", rows=8), {"max_batch": 8}),
         (threads(3), {"threads": 3}),
         (threads(0), {}),
         (b"\xef\xbb\xbf# gr\xc3\xb6\xc3\x9fe\r\nmax_batch_size : 4\r\n", {"max_batch": 4}),
@@ -250,6 +273,14 @@ def test_ignored_settings_are_named_in_one_line(root):
     assert "max_batch_size" not in note and '"two\\nlines"' in note
 
 
+def test_ignored_settings_of_sequences_are_named(root):
+    tuning = "max_sequence_idle_microseconds: 5 oldest { max_candidate_sequences: 4 }"
+    text = sequences(tuning, state(rest="use_same_buffer_for_input_output: true"), rows=8)
+    (note,) = with_pbtxt(root, text + 'output { name: "hn" }').notes
+    expected = ["max_sequence_idle_microseconds", "oldest.max_candidate_sequences", "use_same_buffer", '"hn"']
+    assert [name for name in expected if name not in note] == []
+
+
 def test_a_configuration_that_notepad_renamed_is_pointed_out(root):
     make(root, "net/1/model.onnx net/config.pbtxt.txt")
     assert "rename it to config.pbtxt" in read_sources([root]).notes[0]
@@ -262,7 +293,20 @@ def test_a_configuration_that_notepad_renamed_is_pointed_out(root):
         ('platform: "tensorrt_plan"', 'platform "tensorrt_plan"'),
         ('default_model_filename: "model.pt"', '"pytorch"'),
         ('platform: "ensemble" ensemble_scheduling { step [{ model_name: "other" }] }', "an ensemble"),
-        ("sequence_batching { }", "sequence_batching"),
+        ("sequence_batching { iterative_sequence: true }", "iterative_sequence"),
+        ("sequence_batching { } dynamic_batching { }", "keep one"),
+        ("sequence_batching { direct { } oldest { } }", "keep one"),
+        (sequences(control("START")), 'CONTROL_SEQUENCE_START of control_input "flag"'),
+        (sequences(control("END")), 'CONTROL_SEQUENCE_END of control_input "flag"'),
+        (sequences(control("CORRID", "data_type: TYPE_UINT64")), "CONTROL_SEQUENCE_CORRID"),
+        (sequences(control("READY", "int32_false_true: [1]")), "needs two values"),
+        (sequences('control_input { name: "flag" }'), "exactly one control"),
+        (sequences(state(initial='dims: [4] data_file: "h0"')), 'data_file "h0" of state "h"'),
+        (sequences(state([-1]), rows=8), 'state "h" as [1] for dims [-1]'),
+        (sequences(state([-1, 4], "dims: [3, 4] zero_data: true")), "as [3, 4]"),
+        (sequences(state(), state()), "keep one"),
+        (sequences('state { input_name: "h" }'), "output_name"),
+        (sequences(state()) + 'input { name: "h" }', "also listed under input"),
         ('output [{ name: "y" dims: [1] reshape: { shape: [] } }]', 'reshape on output "y"'),
         ('input [{ name: "x" allow_ragged_batch: true }]', 'allow_ragged_batch on input "x"'),
         ('batch_input [{ kind: BATCH_ITEM_SHAPE target_name: "n" }]', "batch_input"),
