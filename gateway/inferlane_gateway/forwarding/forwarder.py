@@ -16,7 +16,7 @@ import math
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -26,23 +26,16 @@ import numpy as np
 from inferlane import AsyncClient, InferenceError, Result
 from inferlane_gateway.forwarding.forecast import Forecast, SizeHint, size_of
 from inferlane_gateway.forwarding.model_cache import ModelCache
-from inferlane_gateway.forwarding.streams import Request, Streams, bare_error
+from inferlane_gateway.forwarding.sequences import Key, Sequence, StreamPosition
+from inferlane_gateway.forwarding.streams import RESTART_REFUSED, Request, Streams, bare_error
 from inferlane_gateway.memory.budget import OVERHEAD_BYTES, MemoryBudget, Reservation, ResultFit
 from inferlane_schemas.config.tables import GatewayConfig
-from inferlane_schemas.errors import DEADLINE_EXCEEDED, UNAVAILABLE, quoted
+from inferlane_schemas.errors import DEADLINE_EXCEEDED, STATE_LOST, UNAVAILABLE, quoted
 
 # Small requests free little memory each, so they trigger a review at most this often.
 _SMALL_FREES_S = 0.02
 _REFRESH_S = 2.0
-
-
-@dataclass(slots=True, frozen=True)
-class StreamPosition:
-    """A request's ordered stream, and whether the request starts that stream anew or ends it."""
-
-    stream: str
-    first: bool = False
-    last: bool = False
+CALLER_LEFT = "the caller of an earlier step left without that step's response"
 
 
 @dataclass(slots=True)
@@ -55,12 +48,27 @@ class Outcome:
     was_sent: bool = True
     # The hash of the model file that gave the outputs.
     version: str | None = None
+    # The sequence whose state this request has changed.
+    sequence: Sequence | None = None
+
+    def check(self) -> None:
+        """Raise the error, if the request has no result to give."""
+        if self.error:
+            raise bare_error(self.error)
+        if self.sequence and self.sequence.why_lost:
+            raise self.sequence.tell(self.sequence.sender)
+
+    def failure(self, error: InferenceError) -> InferenceError:
+        """What to answer when `error` prevents a response. A step that has run must not look undone."""
+        if self.error or not self.sequence:
+            return bare_error(error)
+        self.sequence.lose(f"a step ran, but its response failed ({error})")
+        return self.sequence.tell(self.sequence.sender)
 
     def take(self) -> dict[str, Any]:
         """Raise the error, or return the outputs and forget them, so that the caller can free them."""
-        if self.error:
-            raise bare_error(self.error)
         outputs, self.outputs = self.outputs, {}
+        self.check()
         return outputs
 
 
@@ -86,6 +94,7 @@ class PendingRequest(asyncio.Future[Outcome]):
     sent: asyncio.Future[Any] | None = None
     # In a sequence: done once the request has ended at the broker, even if its caller has gone.
     ended: asyncio.Future[None] | None = None
+    sequence: Sequence | None = None
     forwarder: "Forwarder"
 
     def cancel(self, msg: Any | None = None) -> bool:
@@ -101,14 +110,14 @@ class Forwarder:
         self.client = client
         self.models = ModelCache(client)
         self.budget = MemoryBudget(config.max_request_mb << 20, config.max_pending_mb << 20, self._on_freed)
-        self.streams = Streams(client, self.models, lambda model, name: (model, name) in self._queues)
+        self.streams = Streams(client, self.models, self.budget, lambda key: key in self._queues)
         self._loop = asyncio.get_running_loop()
         self._forecasts: dict[str, Forecast] = {}
         self._queues: dict[Hashable, OrderedDict[PendingRequest, None]] = {}
         # By model: the requests that wait only for room, oldest first, each with its priority.
         self._eligible: defaultdict[str, dict[PendingRequest, int]] = defaultdict(dict)
         self._running: Counter[str] = Counter()
-        self._sequences: dict[tuple[str, str], _SequenceProgress] = {}
+        self._sequences: dict[Key, _SequenceProgress] = {}
         self._review_soon = False
         self._review_later: asyncio.TimerHandle | None = None
 
@@ -150,6 +159,14 @@ class Forwarder:
         else:
             self._dequeue(pending)
             pending.request.feed = None
+
+    def refuse_start(self, key: Key) -> None:
+        """End the sequence that a refused request was to replace, so that its state is not continued."""
+        last = next(reversed(self._queues.get(key, {})), None)
+        if last and last.position:
+            last.position = replace(last.position, last=True)
+        else:
+            self.streams.end(key, RESTART_REFUSED)
 
     async def watch(self) -> None:
         """Follow the models that the broker adds, replaces and removes, until cancelled."""
@@ -295,10 +312,13 @@ class Forwarder:
         try:
             if position:
                 self._sequences.setdefault((model, position.stream), _SequenceProgress()).running += 1
-                sender = self.streams.open(model, position.stream, restart=position.first)
+                is_awaited = not (pending.done() or isinstance(request.feed, InferenceError))
+                sender = self.streams.open(model, position, is_awaited=is_awaited)
                 sent = sender.submit(request)
+                if position.stream:
+                    pending.sequence = sender.sequence
                 if position.last:
-                    sender.end()
+                    sender.sequence.end("it has ended with sequence_end")
             else:
                 feed, request.feed = request.feed, None
                 if not self._forecast(model).is_certain(pending.hint):
@@ -333,8 +353,13 @@ class Forwarder:
         pending.reservation.set_unread(size)
         if pending.ended:
             pending.ended.set_result(None)
+        has_changed_state = not outcome.error or outcome.error.code == STATE_LOST
+        if has_changed_state and self.models.may_have_state(model):
+            outcome.sequence = pending.sequence
         if not pending.done():
             pending.set_result(outcome)
+        elif outcome.sequence:
+            outcome.sequence.lose(CALLER_LEFT)
         if outcome.error and outcome.error.code == UNAVAILABLE and not self.models.is_served(model):
             self._end_waiting(model, outcome.error)
 

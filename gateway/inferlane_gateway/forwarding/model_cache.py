@@ -52,6 +52,21 @@ class ModelCache:
     def is_served(self, name: str) -> bool:
         return self._reachable and name in self.listed and self.listed[name].ready
 
+    def has_state(self, name: str) -> bool:
+        return name in self.infos and self.infos[name].stateful
+
+    def may_have_state(self, name: str) -> bool:
+        """Also true until a worker has described the model."""
+        return name not in self.infos or self.infos[name].stateful
+
+    async def describe(self, name: str) -> None:
+        """Fetch the description of a model that has just given a result, unless it is known."""
+        # The first refresh may join one that began before the model was loaded.
+        for _ in range(2):
+            if name not in self.infos:
+                with suppress(InferenceError):
+                    await self.refresh()
+
     async def repository_version(self, name: str, file_hash: str | None = None) -> int | None:
         """The Triton repository version of the model file with this hash, or else of the latest file."""
         if not (info := self.infos.get(name)):

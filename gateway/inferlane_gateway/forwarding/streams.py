@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Hashable
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +10,16 @@ from typing import cast
 
 from inferlane import AsyncClient, AsyncStream, InferenceError, Result
 from inferlane_gateway.forwarding.model_cache import ModelCache
+from inferlane_gateway.forwarding.sequences import EndedSequences, Key, Sequence, StreamPosition
+from inferlane_gateway.memory.budget import STOPPING, MemoryBudget
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
-from inferlane_schemas.wire.common import Overflow
+from inferlane_schemas.wire.common import PIPELINE, Overflow
 
 MAX_STREAMS = 2048
 IDLE_S = 60.0
 _MAX_REPORTS = 256
+RESTART_REFUSED = "a sequence_start ended it, and was then refused"
+_REMOVED = "the model was out of service"
 
 
 @dataclass(slots=True)
@@ -27,15 +31,30 @@ class Request:
     priority: int = 0
     # Travel in a run of its own, since the client can only withdraw a whole run.
     often_cancelled: bool = False
+    # In a stream: leave no state for the next request.
+    end_segment: bool = False
 
 
 class StreamSender:
-    """Sends one stream. A single task does so, and requests keep their order even if callers go away."""
+    """Sends one stream. A single task does so, and requests keep their order even if callers go away.
 
-    def __init__(self, more_is_coming: Callable[[], bool]) -> None:
-        self.ended = False
-        self._more_is_coming = more_is_coming
-        self._idle_timer: asyncio.TimerHandle | None = None
+    The stream ends with its `sequence`. It ends by itself once it has been quiet for `IDLE_S`, unless
+    `is_in_use` objects. That function is told whether any request is in flight.
+    """
+
+    def __init__(
+        self,
+        key: Key,
+        sender: Hashable,
+        on_end: Callable[[Sequence], None],
+        is_in_use: Callable[[bool], bool],
+    ) -> None:
+        self.sequence = Sequence(key, sender, self._end)
+        self._on_end = on_end
+        self._is_in_use = is_in_use
+        self._loop = asyncio.get_running_loop()
+        self._last_active = self._loop.time()
+        self._idle_timer = self._loop.call_later(IDLE_S, self._end_if_idle)
         self._unsent: asyncio.Queue[tuple[Request, asyncio.Future[Result]] | None] = asyncio.Queue()
         self._in_flight: deque[asyncio.Future[Result]] = deque()
 
@@ -45,7 +64,7 @@ class StreamSender:
 
     def submit(self, request: Request) -> asyncio.Future[Result]:
         """Do not cancel the future: a request cannot be withdrawn from a stream."""
-        future = asyncio.get_running_loop().create_future()
+        future, self._last_active = self._loop.create_future(), self._loop.time()
         self._unsent.put_nowait((request, future))
         return future
 
@@ -54,49 +73,46 @@ class StreamSender:
         if self.unsent < _MAX_REPORTS:
             self.submit(Request(bare_error(error))).add_done_callback(asyncio.Future.exception)
 
-    def end(self) -> None:
-        if not self.ended:
-            self.ended = True
-            self._unsent.put_nowait(None)
+    def _end(self) -> None:
+        self._idle_timer.cancel()
+        self._unsent.put_nowait(None)
+        self._on_end(self.sequence)
 
-    async def run(self, stream: AsyncStream) -> None:
+    def _end_if_idle(self) -> None:
+        if self.unsent or self._is_in_use(bool(self._in_flight)):
+            self._last_active = self._loop.time()
+        if (left_s := self._last_active + IDLE_S - self._loop.time()) > 0:
+            self._idle_timer = self._loop.call_later(left_s, self._end_if_idle)
+        else:
+            self.sequence.end(f"it was idle for {IDLE_S:g} s")
+
+    async def run(self, stream: AsyncStream, after_step: Callable[[], Awaitable[None]]) -> None:
+        """`after_step` is awaited for each outcome without an error, before that is passed on."""
         sending = asyncio.create_task(self._send_all(stream))
         try:
-            while await self._pass_on_outcome(stream):
+            while await self._pass_on_outcome(stream, after_step):
                 pass
         finally:
             # If the broker closed the stream, what is left to send fails with the broker's reason.
-            self.end()
+            self.sequence.end("the broker closed its stream")
             await sending
 
-    async def _pass_on_outcome(self, stream: AsyncStream) -> bool:
+    async def _pass_on_outcome(self, stream: AsyncStream, after_step: Callable[[], Awaitable[None]]) -> bool:
         """Use a new iterator each time, since an iterator keeps its last result while it awaits the next."""
         async with aclosing(cast(AsyncGenerator[Result, None], stream.results())) as results:
             result = await anext(results, None)
         if result:
+            if not result.error:
+                await after_step()
+            self._last_active = self._loop.time()
             self._in_flight.popleft().set_result(result)
         return result is not None
 
-    def _end_when_idle(self) -> None:
-        self._idle_timer = asyncio.get_running_loop().call_later(IDLE_S, self._on_idle)
-
-    def _on_idle(self) -> None:
-        if self._more_is_coming():
-            self._end_when_idle()
-        else:
-            self.end()
-
     async def _send_all(self, stream: AsyncStream) -> None:
-        while True:
-            self._end_when_idle()
-            waiting = await self._unsent.get()
-            if self._idle_timer:
-                self._idle_timer.cancel()
-            if not waiting:
-                await stream.end()
-                return
+        while waiting := await self._unsent.get():
             await self._send(stream, *waiting)
             del waiting
+        await stream.end()
 
     async def _send(self, stream: AsyncStream, request: Request, future: asyncio.Future[Result]) -> None:
         self._in_flight.append(future)
@@ -106,12 +122,17 @@ class StreamSender:
             else:
                 # The client makes its own copy, so the request lets go of this one.
                 feed, request.feed = request.feed, None
-                await stream.send(feed, deadline_ms=request.deadline_ms, priority=request.priority)
+                await stream.send(
+                    feed,
+                    deadline_ms=request.deadline_ms,
+                    priority=request.priority,
+                    end_segment=request.end_segment,
+                )
         except (InferenceError, RuntimeError) as error:
             self._in_flight.pop().set_exception(bare_error(error))
 
     def fail(self, error: Exception) -> None:
-        self.ended = True
+        self.sequence.end(f"its stream failed ({error})")
         while self._in_flight:
             self._in_flight.pop().set_exception(bare_error(error))
         while not self._unsent.empty():
@@ -120,79 +141,119 @@ class StreamSender:
 
 
 class Streams:
-    """The open streams. One stays open while `has_waiting(model, name)` reports requests for it."""
+    """The open streams. One stays open while `has_waiting(key)` reports requests for it."""
 
     def __init__(
-        self, client: AsyncClient, models: ModelCache, has_waiting: Callable[[str, str], bool]
+        self,
+        client: AsyncClient,
+        models: ModelCache,
+        budget: MemoryBudget,
+        has_waiting: Callable[[Key], bool],
     ) -> None:
         self._client = client
         self._models = models
+        self._budget = budget
         self._has_waiting = has_waiting
-        self._senders: dict[tuple[str, str], tuple[StreamSender, asyncio.Task[None]]] = {}
-        # For each name that is published, the model of its stream.
-        self._published: dict[str, str] = {}
+        self._senders: dict[Key, tuple[StreamSender, asyncio.Task[None]]] = {}
+        self._ended = EndedSequences()
+        # For each name that is published, the key of its stream.
+        self._published: dict[str, Key] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def open(
-        self, model: str, name: str, overflow: Overflow = "block", restart: bool = False
+        self, model: str, position: StreamPosition, overflow: Overflow = "block", is_awaited: bool = True
     ) -> StreamSender:
-        """The open stream of this model and name, or a new one. An empty name is not published."""
-        sender, before = self._senders.get((model, name), (None, None))
-        if sender and restart:
-            sender.end()
-        if sender and not sender.ended:
+        """The stream for a request: the open one of its model and name, or a new one.
+
+        Raises `state_lost` if the request continues a state that is gone. That counts as telling the caller,
+        provided that the request `is_awaited`. An empty name is not published.
+        """
+        key, may_have_state = (model, position.stream), self._models.may_have_state(model)
+        sender, before = self._senders.get(key, (None, None))
+        if sender and position.first:
+            sender.sequence.end(RESTART_REFUSED)
+        elif sender and may_have_state and position.stream and sender.sequence.sender != position.sender:
+            sender.sequence.end("another connection has sent under its name; give each sender its own")
+        if sender and not sender.sequence.why_ended:
             return sender
+        missed = self._ended.missed_by(model, position) if may_have_state else None
+        if missed and self._models.has_state(model):
+            raise missed.tell(position.sender) if is_awaited and not position.last else missed.error()
         if len(self._tasks) >= MAX_STREAMS:
             raise InferenceError(OVERLOADED, f"the gateway has {MAX_STREAMS} streams open; end some")
-        sender = StreamSender(partial(self._has_waiting, model, name))
-        task = asyncio.create_task(self._run(sender, model, name, overflow, before))
-        self._senders[model, name] = sender, task
+        self._ended.forget(key)
+        sender = StreamSender(key, position.sender, self._ended.add, partial(self._is_in_use, key))
+        task = asyncio.create_task(self._run(sender, overflow, before, missed))
+        self._senders[key] = sender, task
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return sender
 
+    def _is_in_use(self, key: Key, has_in_flight: bool) -> bool:
+        """A slow step keeps its state. A pipeline's does not, as its window may be waiting for the end."""
+        info = self._models.infos.get(key[0])
+        is_stepping = has_in_flight and info is not None and info.stateful and info.provider != PIPELINE
+        return is_stepping or self._has_waiting(key)
+
     async def _run(
         self,
         sender: StreamSender,
-        model: str,
-        name: str,
         overflow: Overflow,
         before: asyncio.Task[None] | None,
+        missed: Sequence | None,
     ) -> None:
+        key = sender.sequence.key
+        model, name = key[0], str(key[1])
         if before:
             # Opening a name again would drop what its last stream still has pending.
             await before
-        if (other := self._published.get(name)) and other not in self._models.listed:
+        if (other := self._published.get(name)) and other[0] not in self._models.listed:
             # The name's model has been removed, so consumers follow the name to this one.
-            old_sender, old_task = self._senders[other, name]
-            old_sender.end()
+            old_sender, old_task = self._senders[other]
+            old_sender.sequence.end(_REMOVED)
             await old_task
         # Callers may use one sequence id with several models, but a name has one producer: the first.
         published = name if name and name not in self._published else None
         if published:
-            self._published[published] = model
+            self._published[published] = key
         cause: Exception = InferenceError(UNAVAILABLE, "the stream was closed")
         try:
             stream = self._client.stream(model, published, overflow=overflow)
             self._client.expect_any_size(stream)
-            await sender.run(stream)
+            await sender.run(stream, partial(self._check_state, sender.sequence, stream, missed))
         except (InferenceError, RuntimeError) as error:
             cause = error
         finally:
             sender.fail(cause)
+            self._budget.count_state(sender.sequence, 0)
             if published:
                 del self._published[published]
-            if self._senders[model, name][0] is sender:
-                del self._senders[model, name]
+            if self._senders[key][0] is sender:
+                del self._senders[key]
+
+    async def _check_state(self, sequence: Sequence, stream: AsyncStream, missed: Sequence | None) -> None:
+        """After a step has run. `missed` is what the stream should have continued, if its model has state."""
+        model = sequence.key[0]
+        await self._models.describe(model)
+        if missed and self._models.may_have_state(model):
+            sequence.lose(missed.why_lost or missed.why_ended)
+        if not self._budget.count_state(sequence, len(stream._stream.state)):
+            sequence.lose(
+                "the gateway has no room for it; end other sequences, or raise max_pending_mb under [gateway]"
+            )
+
+    def end(self, key: Key, why: str) -> None:
+        if key in self._senders:
+            self._senders[key][0].sequence.end(why)
 
     def end_removed(self) -> None:
-        for (model, _), (sender, _) in self._senders.items():
-            if not self._models.knows(model):
-                sender.end()
+        for key in self._senders:
+            if not self._models.knows(key[0]):
+                self.end(key, _REMOVED)
 
     async def end_all(self, timeout_s: float) -> None:
-        for sender, _ in self._senders.values():
-            sender.end()
+        for key in self._senders:
+            self.end(key, STOPPING)
         if self._tasks:
             await asyncio.wait(self._tasks, timeout=timeout_s)
 

@@ -10,6 +10,7 @@ Each request has one `Reservation`, which passes through these phases:
 
 Neither requests nor expected results may fill the budget alone, so an admitted request can always be sent.
 Unread responses move to the spool, so they hold up other callers only once they take gigabytes.
+The states that the client keeps for open streams count too, and leave less room for requests and results.
 """
 
 import asyncio
@@ -41,6 +42,8 @@ _MODEL_RESULTS = 1 / 2
 # For one caller's results from one model, expected or unread.
 _CALLER_RESULTS = 1 / 4
 _UNREAD_IN_MEMORY = 1 / 8
+# For all streams' states. It is what requests leave over, so that an admitted request can still be sent.
+_STATES = 1 - _REQUESTS_OR_RESULTS
 # The most that one result counts, so that a result larger than the budget does not stop all others.
 _ONE_RESULT = 1 / 2
 
@@ -84,13 +87,15 @@ class MemoryBudget:
         self.max_result_cost = int(total_bytes * _ONE_RESULT)
         self._on_freed = on_freed
         self._either_limit = int(total_bytes * _REQUESTS_OR_RESULTS)
-        self._requests = self._expected = self._writing = 0
+        self._requests = self._expected = self._writing = self._states = 0
+        self._stream_states: dict[Hashable, int] = {}
         self._model_expected: Counter[str] = Counter()
         self._model_unread: Counter[str] = Counter()
         self._callers: WeakValueDictionary[Hashable, CallerUsage] = WeakValueDictionary()
 
     @property
     def used(self) -> int:
+        """By requests and their responses. States are left out, as they last between requests."""
         return self._requests + self._expected + self._writing + self.unread.memory_bytes
 
     def caller(self, connection: Hashable) -> CallerUsage:
@@ -131,7 +136,7 @@ class MemoryBudget:
         requests = self._requests + size
         # Results can exceed their share, so requests may always take the part outside that share.
         if requests <= self.total_bytes - self._either_limit or (
-            requests <= self._either_limit and self.used + size <= self.total_bytes
+            requests <= self._either_limit and self.used + self._states + size <= self.total_bytes
         ):
             return True
         # max_request_mb may exceed the budget, so one oversized request is admitted at a time.
@@ -169,10 +174,11 @@ class MemoryBudget:
             return ResultFit.BUDGET_FULL
         # A model's first result needs only some room, or one larger than the budget would never be sent.
         more = cost if self._model_expected[model] else 0
+        held = min(self._requests, self._either_limit) + self._writing + self._states
         fits = (
             self._model_expected[model] + more <= total * _MODEL_RESULTS
-            and self._expected + more <= self._either_limit
-            and min(self._requests, self._either_limit) + self._writing + self._expected + more <= total
+            and self._expected + more <= self._either_limit - self._states
+            and held + self._expected + more <= total
         )
         return ResultFit.YES if fits else ResultFit.BUDGET_FULL
 
@@ -202,9 +208,21 @@ class MemoryBudget:
     def keep(self, parts: Sequence[Bytes], on_drop: Callable[[], None]) -> StoredResponse:
         body = self.unread.add(parts, on_drop)
         # Expected results do not count here: most stay below their forecast, and all pass this check later.
-        allowed = self.total_bytes - min(self._requests + self._writing, self._either_limit)
+        allowed = self.total_bytes - min(self._requests + self._writing + self._states, self._either_limit)
         self.unread.shrink(int(self.total_bytes * _UNREAD_IN_MEMORY), allowed)
         return body
+
+    # States
+
+    def count_state(self, stream: Hashable, size: int) -> bool:
+        """Count a stream's state at its new size. False if it has grown beyond the states' share."""
+        change = size - self._stream_states.pop(stream, 0)
+        if size:
+            self._stream_states[stream] = size
+        self._states += change
+        if change < 0:
+            self._on_freed(-change)
+        return change <= 0 or self._states <= self.total_bytes * _STATES
 
 
 class Reservation:

@@ -12,7 +12,8 @@ import zmq
 import zmq.asyncio
 
 from inferlane import Frame, InferenceError, Result
-from inferlane_gateway.forwarding.forwarder import Forwarder, StreamPosition
+from inferlane_gateway.forwarding.forwarder import Forwarder
+from inferlane_gateway.forwarding.sequences import StreamPosition
 from inferlane_gateway.forwarding.streams import Request, StreamSender, bare_error
 from inferlane_gateway.memory.budget import Reservation
 from inferlane_gateway.protocols.zeromq import requests
@@ -54,12 +55,13 @@ class ImageZmq:
             header = requests.read_header(incoming.parts, _Header)
             reply["stream"] = header.stream or None
             reservation = incoming.admit()
-            request = self._request(header, incoming.parts)
+            model = await self._model()
+            request = self._request(model, header, incoming.parts)
             # The client copies the image, and the reservation covers one copy.
             incoming.parts.clear()
             refusal = request.feed if isinstance(request.feed, InferenceError) else None
-            model = await self._model()
-            outcome = await self._forwarder.submit(reservation, model, request, StreamPosition(header.stream))
+            position = StreamPosition(header.stream, sender=incoming.peer)
+            outcome = await self._forwarder.submit(reservation, model, request, position)
             reply["seq"] = outcome.seq
             if refusal:
                 raise bare_error(refusal)
@@ -88,7 +90,9 @@ class ImageZmq:
 
             async def receive() -> None:
                 while True:
-                    await self._publish([p.buffer for p in await subscriber.recv_multipart(copy=False)])
+                    await self._publish(
+                        endpoint, [p.buffer for p in await subscriber.recv_multipart(copy=False)]
+                    )
                     await asyncio.sleep(0)
 
             receiver = asyncio.create_task(receive())
@@ -97,17 +101,18 @@ class ImageZmq:
             finally:
                 receiver.cancel()
 
-    async def _publish(self, parts: list[memoryview]) -> None:
+    async def _publish(self, endpoint: str, parts: list[memoryview]) -> None:
         """A PUB sender takes no backpressure, so the stream drops its oldest images."""
         stream = None
         try:
             header = requests.read_header(parts, _Header)
-            stream = self._forwarder.streams.open(await self._model(), header.stream, "drop_oldest")
+            model, position = await self._model(), StreamPosition(header.stream, sender=endpoint)
+            stream = self._forwarder.streams.open(model, position, "drop_oldest")
             reservations = self._reservations.setdefault(stream, deque())
             while len(reservations) >= _KEPT_IMAGES + stream.unsent:
                 reservations.popleft().shrink()
             reservations.append(reservation := self._forwarder.budget.admit(sum(map(len, parts))))
-            outcome = stream.submit(self._request(header, parts))
+            outcome = stream.submit(self._request(model, header, parts))
             outcome.add_done_callback(partial(self._published, reservation))
         except InferenceError as error:
             self._error_log.note(error)
@@ -125,13 +130,17 @@ class ImageZmq:
             return (await self._forwarder.models.find(name)).name
         return await self._forwarder.models.only_model("imagezmq_model")
 
-    def _request(self, header: _Header, parts: list[memoryview]) -> Request:
+    def _request(self, model: str, header: _Header, parts: list[memoryview]) -> Request:
+        # Images without a name share one stream, so none of them may leave a state for the next.
+        is_alone = not header.stream and self._forwarder.models.may_have_state(model)
         try:
             data = requests.read_payload(parts)
             self._forwarder.budget.check_size(len(data), "the image")
             if header.dtype is None:
-                return Request(Frame.encoded(data))
-            return Request(self._feed(requests.read_array(header.dtype, header.shape, data)))
+                return Request(Frame.encoded(data), end_segment=is_alone)
+            return Request(
+                self._feed(requests.read_array(header.dtype, header.shape, data)), end_segment=is_alone
+            )
         except InferenceError as error:
             return Request(bare_error(error))
 

@@ -33,6 +33,22 @@ def test_a_budget_full_of_requests_has_room_for_a_result(cost):
     assert budget.fit_of_result(CallerUsage(), "m", cost) is ResultFit.YES
 
 
+def test_states_take_room_from_results_and_leave_enough_for_one():
+    budget = MemoryBudget(64 * MB, 512 * MB)
+    assert budget.count_state("a", 100 * MB) and not budget.count_state("b", 29 * MB)
+    assert budget.count_state("a", 100 * MB), "a state that has not grown is not to blame"
+    assert budget.count_state("b", 28 * MB)
+    results = fill(budget, MB) + fill(budget, MB, "other")
+    # The second model's first result needs only some room.
+    assert len(results) == 384 - 128 + 1
+    for reservation in results:
+        reservation.release()
+    with pytest.raises(InferenceError, match="overloaded"):
+        while True:
+            budget.admit(MB)
+    assert budget.fit_of_result(CallerUsage(), "m", MB) is ResultFit.YES
+
+
 @pytest.fixture
 def spooled(tmp_path, monkeypatch):
     """A budget of 1 MiB, with a spool of 8."""

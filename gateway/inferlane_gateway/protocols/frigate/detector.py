@@ -15,6 +15,7 @@ import numpy as np
 from inferlane import InferenceError
 from inferlane_gateway import log
 from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, PendingRequest
+from inferlane_gateway.forwarding.sequences import StreamPosition
 from inferlane_gateway.forwarding.streams import Request
 from inferlane_gateway.memory.budget import Reservation
 from inferlane_gateway.protocols.frigate.rows import ROWS, rows_for
@@ -87,7 +88,7 @@ class Frigate:
         """Count an error of the gateway's own in the broker's metrics, where it appears as `upstream`."""
         if model in self._models.listed:
             with suppress(InferenceError):
-                self._forwarder.streams.open(model, "").report(error)
+                self._forwarder.streams.open(model, StreamPosition("")).report(error)
 
     async def _only_model(self, peer: bytes) -> str | None:
         """For a connection without a handshake: an old Frigate, or one that outlived the last gateway."""

@@ -46,6 +46,10 @@ class _Header(Struct):
     outputs: list[_Output] | None = None
 
 
+class _ParametersOnly(Struct):
+    parameters: Parameters | None = None
+
+
 _decode_header = msgspec.json.Decoder(_Header).decode
 _encode = msgspec.json.encode
 PIECE_BYTES = 64 << 10
@@ -106,6 +110,14 @@ def decode_request(body: memoryview, json_bytes: int, budget: MemoryBudget) -> R
     if is_binary and header.id is None and json_bytes <= _SHORT_JSON_BYTES:
         decoded.text, decoded.layouts = bytes(body[:json_bytes]), _layouts_of(feed)
     return decoded
+
+
+def parameters_in(text: memoryview) -> Parameters:
+    """The parameters in the JSON of a request that was refused, or the defaults if they cannot be read."""
+    try:
+        return msgspec.json.decode(text, type=_ParametersOnly).parameters or Parameters()
+    except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
+        return Parameters()
 
 
 class ResponseBody:

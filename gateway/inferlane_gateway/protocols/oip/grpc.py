@@ -15,7 +15,7 @@ from google.protobuf.json_format import ParseDict
 from inferlane import InferenceError
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.forwarding.forecast import size_of
-from inferlane_gateway.forwarding.forwarder import PendingRequest
+from inferlane_gateway.forwarding.forwarder import CALLER_LEFT, Outcome, PendingRequest
 from inferlane_gateway.forwarding.streams import bare_error
 from inferlane_gateway.memory.budget import OVERHEAD_BYTES, CallerUsage, Reservation
 from inferlane_gateway.memory.spool import StoredResponse
@@ -106,6 +106,8 @@ class _Inference:
     outputs: list[str] = field(default_factory=list)
     reservation: Reservation | None = None
     pending: PendingRequest | None = None
+    # From when it is known until its response is given to gRPC.
+    outcome: Outcome | None = None
     # In a streaming call an outcome may come long before its turn, so this task runs `collect`.
     collecting: asyncio.Task[None] | None = None
     body: StoredResponse | None = None
@@ -113,18 +115,23 @@ class _Inference:
     error: InferenceError | None = None
 
     async def start(self, service: Service, data: bytes, context: Context, stream: Hashable = None) -> None:
+        parameters = None
         try:
             request = protos.parse(MESSAGES["InferRequest"], data)
             self.response.model_name, self.response.model_version = request.model_name, request.model_version
-            self.response.id = request.id
+            self.response.id, parameters = request.id, protos.parameters_of(request)
             self.reservation = reservation = service.budget.admit(len(data), self.caller)
             model = await service.find(request.model_name, request.model_version)
             feed = protos.feed_from(request, service.budget)
             reservation.grow(size_of(feed) - len(data))
             self.outputs = [output.name for output in request.outputs]
-            parameters, left_s = protos.parameters_of(request), context.time_remaining()
-            self.pending = service.start(model.name, feed, parameters, reservation, left_s, stream)
+            left_s = context.time_remaining()
+            self.pending = service.start(
+                model.name, feed, self.outputs, parameters, reservation, left_s, stream
+            )
         except InferenceError as error:
+            if parameters:
+                service.on_refused(self.response.model_name, parameters)
             self.error = bare_error(error)
 
     async def collect(self, service: Service, streamed: bool) -> None:
@@ -134,20 +141,22 @@ class _Inference:
             self.response.parameters["triton_final_response"].bool_param = True
         if self.pending:
             outcome, response = await self.pending, self.response
+            self.outcome = outcome
             try:
                 response.model_version = await service.version_used(
                     response.model_name, response.model_version, outcome
                 )
-                outputs = chosen(outcome.take(), self.outputs)
+                outputs = chosen(outcome, self.outputs)
                 if self.reservation:
                     self.body = self.reservation.keep(protos.serialize(response, outputs, streamed))
             except InferenceError as error:
                 outcome.outputs = {}
-                self.error = bare_error(error)
+                self.error = outcome.failure(error)
 
     async def message(self, last_read: float = 0.0) -> bytes | None:
         """Wait until the response may be written, and return its bytes; or None if there is an error."""
-        if not (self.body and self.reservation):
+        if not (self.body and self.reservation and (outcome := self.outcome)):
+            self.outcome = None
             return None
         # gRPC copies the message, and keeps the original too.
         if (cost := 2 * self.body.size) > OVERHEAD_BYTES:
@@ -155,10 +164,13 @@ class _Inference:
             self.write = Write(self.caller, cost, max(self.arrived, last_read), turn.set, self.peer.hang_up)
             self.writer.add(self.write)
             await turn.wait()
+        self.outcome = None
         try:
+            # The response to an earlier step may have been dropped since this one was collected.
+            outcome.check()
             message = self.body.read(0, self.body.size)
         except InferenceError as error:
-            self.error = bare_error(error)
+            self.error = outcome.failure(error)
             return None
         self.body = None
         if self.write and self.reservation:
@@ -175,6 +187,8 @@ class _Inference:
             self.collecting.cancel()
         if self.pending:
             self.pending.cancel()
+        if self.outcome and self.outcome.sequence:
+            self.outcome.sequence.lose(CALLER_LEFT)
         if self.write:
             self.writer.end(self.write)
         if self.reservation:

@@ -15,9 +15,9 @@ from inferlane import InferenceError
 from inferlane_gateway import log
 from inferlane_gateway.access import NO_TOKEN, Access, address_of
 from inferlane_gateway.forwarding.forecast import size_of
-from inferlane_gateway.forwarding.forwarder import Outcome
+from inferlane_gateway.forwarding.forwarder import Outcome, PendingRequest
 from inferlane_gateway.memory.budget import Reservation
-from inferlane_gateway.protocols.oip.bodies import RequestBody, ResponseBody, decode_request
+from inferlane_gateway.protocols.oip.bodies import RequestBody, ResponseBody, decode_request, parameters_in
 from inferlane_gateway.protocols.oip.connections import connection_of
 from inferlane_gateway.protocols.oip.listener import Listener
 from inferlane_gateway.protocols.oip.raw import raw_feed
@@ -162,8 +162,8 @@ class _Routes:
                 return await respond(request, body, repeat.reservation)
         await service.find(model, version)
         with service.budget.admit(0, connection.caller) as reservation:
-            decoded = await self._decode(request, reservation)
-            outcome = await service.start(model, decoded.take_feed(), decoded.parameters, reservation)
+            decoded, pending = await self._start(request, reservation)
+            outcome = await pending
             body = await self._response_body(request, decoded, outcome)
             connection.repeats.pattern = self._pattern(request, decoded, body, outcome)
             return await respond(request, body, reservation)
@@ -172,8 +172,11 @@ class _Routes:
         self, request: web.Request, decoded: RequestBody, outcome: Outcome
     ) -> ResponseBody:
         model, version = _model(request)
-        version = await self._service.version_used(model, version, outcome)
-        return ResponseBody(decoded, model, version, chosen(outcome.take(), list(decoded.outputs)))
+        try:
+            version = await self._service.version_used(model, version, outcome)
+            return ResponseBody(decoded, model, version, chosen(outcome, decoded.outputs))
+        except InferenceError as error:
+            raise outcome.failure(error) from None
 
     def _pattern(
         self, request: web.Request, decoded: RequestBody, body: ResponseBody, outcome: Outcome
@@ -195,22 +198,35 @@ class _Routes:
         asked = (head + decoded.text, len(head) + size, decoded, decoded.layouts)
         return Pattern(self._service, info, *asked, binary_start(body), body.layouts)
 
-    async def _decode(self, request: web.Request, reservation: Reservation) -> RequestBody:
-        body, budget = memoryview(await self._read(request, reservation)), self._service.budget
+    async def _start(
+        self, request: web.Request, reservation: Reservation
+    ) -> tuple[RequestBody, PendingRequest]:
+        service, (model, _) = self._service, _model(request)
+        body = memoryview(await self._read(request, reservation))
         length = request.headers.get(JSON_LENGTH, str(len(body)))
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
-        if JSON_LENGTH in request.headers and not int(length):
+        try:
+            decoded = await self._decode(request, body, int(length))
+            reservation.grow(size_of(decoded.feed) - len(body))
+            feed = decoded.take_feed()
+            return decoded, service.start(model, feed, decoded.outputs, decoded.parameters, reservation)
+        except InferenceError:
+            if service.has_state(model):
+                service.on_refused(model, parameters_in(body[: int(length)]))
+            raise
+
+    async def _decode(self, request: web.Request, body: memoryview, json_bytes: int) -> RequestBody:
+        budget = self._service.budget
+        if JSON_LENGTH in request.headers and not json_bytes:
             info = await self._service.info(*_model(request), fresh=False)
-            feed = raw_feed(info, body, budget.max_request_bytes)
-            decoded = RequestBody(feed, Parameters(binary_data_output=True))
-        elif int(length) > _INLINE_BYTES:
+            return RequestBody(
+                raw_feed(info, body, budget.max_request_bytes), Parameters(binary_data_output=True)
+            )
+        if json_bytes > _INLINE_BYTES:
             loop = asyncio.get_running_loop()
-            decoded = await loop.run_in_executor(self._decoder, decode_request, body, int(length), budget)
-        else:
-            decoded = decode_request(body, int(length), budget)
-        reservation.grow(size_of(decoded.feed) - len(body))
-        return decoded
+            return await loop.run_in_executor(self._decoder, decode_request, body, json_bytes, budget)
+        return decode_request(body, json_bytes, budget)
 
     async def _read(self, request: web.Request, reservation: Reservation) -> bytearray:
         budget, body = self._service.budget, bytearray()

@@ -61,7 +61,7 @@ class Pattern:
             reservation = service.budget.admit(self.size, caller)
         except InferenceError:
             return None
-        return service.start(self.info.name, feed, self.decoded.parameters, reservation)
+        return service.start(self.info.name, feed, self.decoded.outputs, self.decoded.parameters, reservation)
 
     def response_to(self, outcome: Outcome) -> bytes | None:
         """The whole response, if the outcome is like the last."""

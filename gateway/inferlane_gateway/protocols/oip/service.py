@@ -1,6 +1,6 @@
 """Implements the protocol's calls for both HTTP and gRPC. Responses are in the protocol's JSON form."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable
 from typing import Annotated, Any
 
 import numpy as np
@@ -8,8 +8,9 @@ from msgspec import Meta, Struct
 
 import inferlane
 from inferlane import InferenceError
-from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, PendingRequest, StreamPosition
-from inferlane_gateway.forwarding.streams import Request
+from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, PendingRequest
+from inferlane_gateway.forwarding.sequences import StreamPosition
+from inferlane_gateway.forwarding.streams import IDLE_S, MAX_STREAMS, Request
 from inferlane_gateway.memory.budget import STOPPING, Reservation
 from inferlane_gateway.protocols.oip.metadata import metadata_literal
 from inferlane_gateway.protocols.oip.tensors import MAX_TENSORS, THEIR_TYPES, invalid
@@ -29,6 +30,8 @@ _STATUSES = {
     errors.NOT_ALIGNED: (400, "INVALID_ARGUMENT"),
     errors.UNAUTHORIZED: (403, "PERMISSION_DENIED"),
     errors.UNKNOWN_MODEL: (404, "NOT_FOUND"),
+    # Proxies may retry after 409 or ABORTED, and a retry would go on from zeros unnoticed.
+    errors.STATE_LOST: (410, "FAILED_PRECONDITION"),
     errors.TOO_LARGE: (413, "RESOURCE_EXHAUSTED"),
     errors.OVERLOADED: (429, "RESOURCE_EXHAUSTED"),
     errors.DROPPED: (503, "UNAVAILABLE"),
@@ -129,6 +132,10 @@ class Service:
             kind = "STRING" if port.dtype == "string" else THEIR_TYPES.get(port.dtype, "INVALID")
             return {"name": port.name, "data_type": f"TYPE_{kind}", "dims": dims_of(port)[int(batched) :]}
 
+        sequences = {
+            "max_sequence_idle_microseconds": int(IDLE_S * 1e6),
+            "oldest": {"max_candidate_sequences": MAX_STREAMS},
+        }
         return {
             "name": name,
             "platform": PLATFORM,
@@ -138,6 +145,7 @@ class Service:
             "input": [tensor(port) | {"optional": port.optional} for port in info.inputs],
             "output": [tensor(port) for port in info.outputs],
             "parameters": {"metadata": {"string_value": metadata}} if metadata else {},
+            **({"sequence_batching": sequences} if info.stateful else {}),
         }
 
     async def index(self, only_ready: bool) -> list[Json]:
@@ -149,10 +157,19 @@ class Service:
             if model.ready or not only_ready
         ]
 
+    def has_state(self, model: str) -> bool:
+        return self._models.has_state(model)
+
+    def on_refused(self, model: str, parameters: Parameters) -> None:
+        """A `sequence_start` discards the earlier state of its id, even if its request cannot be sent."""
+        if parameters.sequence_id and parameters.sequence_start and self.has_state(model):
+            self._forwarder.refuse_start((model, parameters.sequence_id))
+
     def start(
         self,
         model: str,
         feed: Outputs,
+        outputs: Collection[str],
         parameters: Parameters,
         reservation: Reservation,
         left_s: float | None = None,
@@ -167,7 +184,10 @@ class Service:
         priority = parameters.priority and max(_TOP_PRIORITY + 1 - parameters.priority, -(2**31))
         position = None
         if name := parameters.sequence_id:
-            position = StreamPosition(str(name), parameters.sequence_start, parameters.sequence_end)
+            position = StreamPosition(name, parameters.sequence_start, parameters.sequence_end)
+            if self.has_state(model):
+                # Once the step has run, this error would cost the sequence its state.
+                _check_chosen(outputs, [port.name for port in self._models.infos[model].outputs])
         request = Request(feed, deadline_ms, priority)
         return self._forwarder.submit(reservation, model, request, position, call)
 
@@ -189,14 +209,22 @@ def _check_version(name: str, asked: str, served: str) -> None:
         )
 
 
-def chosen(outputs: Outputs, names: Sequence[str]) -> Outputs:
-    """The outputs that were asked for, in that order; all of them if none was."""
+def chosen(outcome: Outcome, names: Collection[str]) -> Outputs:
+    """Take the outputs that were asked for, in that order; all of them if none was."""
+    outputs = outcome.take()
+    if outcome.sequence and not outputs:
+        # The step has only joined a window. An error would cost the sequence its state.
+        return {}
+    _check_chosen(names, outputs)
+    return {name: _tensor(name, outputs[name]) for name in names or outputs}
+
+
+def _check_chosen(names: Collection[str], outputs: Collection[str]) -> None:
     if len(names) > MAX_TENSORS:
         raise invalid(f"a request may choose {MAX_TENSORS} outputs, got {len(names)}")
     for name in names:
         if name not in outputs:
             raise invalid(f"the model has no output {quoted(name)}; {choices(name[:256], outputs)}")
-    return {name: _tensor(name, outputs[name]) for name in names or outputs}
 
 
 def _tensor(name: str, value: Array | list[Any]) -> Array:

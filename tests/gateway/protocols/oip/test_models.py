@@ -3,7 +3,6 @@
 import ast
 import asyncio
 from contextlib import closing
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,13 +10,14 @@ from tritonclient.utils import InferenceServerException
 
 from inferlane import AsyncClient, InferenceError
 from inferlane_gateway.forwarding import model_cache
-from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, StreamPosition
+from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome
+from inferlane_gateway.forwarding.sequences import StreamPosition
 from inferlane_gateway.forwarding.streams import Request
 from inferlane_gateway.protocols.oip.metadata import metadata_literal
 from inferlane_gateway.protocols.oip.service import Service
 from inferlane_schemas.config.tables import GatewayConfig
-from tests.gateway.protocols.oip.test_tritonclient import MODULES, Triton
 from tests.support.gateway import gateway_in_thread
+from tests.support.gateway_triton import MODULES, Triton
 from tests.support.graphs import assert_same, normal
 
 # As Ultralytics' exporter writes them: `str` of each value.
@@ -55,7 +55,7 @@ def edited(request, gateway):
     changes = {"mlp": {"repository_version": 7, "metadata": list(EXPORTED.items())}}
     with (
         gateway_in_thread(EditedClient(gateway.endpoint, changes)) as at,
-        closing(Triton(request.param, SimpleNamespace(at=at))) as triton,
+        closing(Triton(request.param, at)) as triton,
     ):
         yield triton, changes
 

@@ -11,13 +11,13 @@ import tritonclient.grpc
 import tritonclient.grpc.aio
 import tritonclient.http
 import tritonclient.http.aio
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 from tests.support.gateway_callers import grpc_request, grpc_stub
+from tests.support.gateway_triton import MODULES, Triton, inputs
 from tests.support.graphs import assert_same, normal
 from tests.support.service import until
 
-MODULES = {"http": tritonclient.http, "grpc": tritonclient.grpc}
 MIXED = {
     "text": np.array(["grüße".encode(), b'a,"[b]\\', b""], object),
     "small": np.uint8([0, 7, 255]),
@@ -26,29 +26,9 @@ MIXED = {
 }
 
 
-def inputs(module, **feed):
-    made = [module.InferInput(name, list(a.shape), np_to_triton_dtype(a.dtype)) for name, a in feed.items()]
-    for tensor, array in zip(made, feed.values(), strict=True):
-        tensor.set_data_from_numpy(array)
-    return made
-
-
-class Triton:
-    def __init__(self, transport, gateway):
-        self.transport, self.module = transport, MODULES[transport]
-        self.client = self.module.InferenceServerClient(gateway.at[transport])
-        self.as_json = {"as_json": True} if transport == "grpc" else {}
-
-    def infer(self, model, feed, **options):
-        return self.client.infer(model, inputs(self.module, **feed), **options)
-
-    def close(self):
-        self.client.close()
-
-
 @pytest.fixture(params=MODULES)
 def triton(request, gateway):
-    with closing(Triton(request.param, gateway)) as triton:
+    with closing(Triton(request.param, gateway.at)) as triton:
         yield triton
 
 
@@ -134,7 +114,7 @@ def test_errors_have_their_statuses(triton, model, x, options, statuses, text):
 @pytest.mark.parametrize("transport", MODULES)
 def test_a_batch_is_shared_with_a_native_client(gateway, mlp, transport):
     def foreign():
-        with closing(Triton(transport, gateway)) as triton:
+        with closing(Triton(transport, gateway.at)) as triton:
             return triton.infer("pairs", {"x": normal(1, 8, seed=1)}).as_numpy("y")
 
     def counts():
