@@ -1,6 +1,12 @@
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+
 import pytest
 
 from tests.support import graphs
+from tests.support.fixtures import sockets  # noqa: F401
 from tests.support.gateway import EVERYTHING, detector, serve_with_gateway
 
 CONFIG = """
@@ -43,3 +49,17 @@ def gateway(models):
 def mlp():
     run = graphs.bare(graphs.mlp())
     return lambda x: run({"x": x})["y"]
+
+
+@pytest.fixture(scope="session")
+def perf_analyzer():
+    program = Path(sysconfig.get_path("scripts"), "perf_analyzer")
+    libraries = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_runtime", "lib")
+    environment = os.environ | {"LD_LIBRARY_PATH": str(libraries), "no_proxy": "*"}
+
+    def run(*arguments):
+        return subprocess.run([program, *arguments], capture_output=True, text=True, env=environment)
+
+    if not program.exists() or "Version" not in (done := run("--version")).stdout + done.stderr:
+        pytest.skip("needs perf-analyzer, and the system's libb64")
+    return run

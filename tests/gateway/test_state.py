@@ -1,7 +1,9 @@
 """Models with state behind the gateway. Each gives the running sum of a sequence's inputs."""
 
 import json
+import os
 import queue
+import signal
 import socket
 from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate, count
@@ -26,7 +28,7 @@ from tests.support.gateway import (
 from tests.support.gateway_triton import MODULES, Triton, inputs
 from tests.support.graphs import parse, save
 from tests.support.models import configure, write_config
-from tests.support.service import Process, broker, frozen, until, worker
+from tests.support.service import ANY_PORT, Process, broker, frozen, until, worker
 
 SUM = parse(
     "(float[N,1] x, float[N,1] h) => (float[N,1] y, float[N,1] hn) { hn = Add(x, h) y = Identity(hn) }"
@@ -62,6 +64,12 @@ sequence_batching {
   }]
 }
 """
+# The protocol has no type for what this function gives for a negative input.
+STEPS = """
+def total(x, state):
+    y = x + (state["y"] if state else 0)
+    return {"y": y.astype("complex64") if x.min() < 0 else y, "state": {"y": y}}
+"""
 START, END = {"sequence_start": True}, {"sequence_end": True}
 IDS = count(1)
 
@@ -83,7 +91,10 @@ def service(tmp_path_factory):
         "triton": {"path": "triton"},
     }
     gateway = {"imagezmq_model": "sum", "frigate_model": "boxes", "max_pending_mb": 16}
-    config = write_config(folder, models=models, gateway=gateway, broker=PATIENT)
+    (folder / "steps.py").write_text(STEPS)
+    node = {"function": "steps:total", "outputs": ["y"], "state": True}
+    pipelines = {"function": {"inputs": ["x"], "outputs": {"y": "total.y"}, "nodes": {"total": node}}}
+    config = write_config(folder, models=models, pipelines=pipelines, gateway=gateway, broker=PATIENT)
     with serve_with_gateway(config, *EVERYTHING) as service:
         yield service
 
@@ -92,6 +103,11 @@ def service(tmp_path_factory):
 def triton(request, service):
     with closing(Triton(request.param, service.at)) as triton:
         yield triton
+
+
+def worker_of(service, model):
+    [pid] = (worker["pid"] for worker in service.status()["workers"] if model in worker["versions"])
+    return pid
 
 
 def x_of(value):
@@ -124,7 +140,13 @@ def streaming(at):
 
 def test_sequences_keep_their_own_sums(triton):
     number = next(IDS)
-    keys = [("sum", number), ("sum", str(number)), ("sum", 2**63 - 1), ("triton", number)]
+    keys = [
+        ("sum", number),
+        ("sum", str(number)),
+        ("sum", 2**63 - 1),
+        ("triton", number),
+        ("function", number),
+    ]
     for step in range(3):
         for value, (model, name) in enumerate(keys, 1):
             flags = {"sequence_start": step == 0, "sequence_end": step == 2}
@@ -184,6 +206,14 @@ def test_a_start_that_fails_never_continues_the_old_state(triton):
     assert add(triton, name, 4, **END) == 4
 
 
+def test_a_step_whose_response_cannot_be_made_loses_the_state(triton):
+    name = next(IDS)
+    assert add(triton, name, 5, "function", **START) == 5
+    with raises("state_lost: .*a step ran, but its response failed .*complex64"):
+        add(triton, name, -1, "function")
+    assert add(triton, name, 2, "function", **END) == 2
+
+
 def test_streamed_steps_run_in_order_and_one_reports_a_loss(service):
     names, values = [next(IDS) for _ in range(8)], range(1, 21)
     with streaming(service.at) as (send, read):
@@ -206,12 +236,12 @@ def test_steps_of_two_sequences_share_a_batch(service):
 
 
 def test_a_step_that_runs_after_its_caller_left_loses_the_state(service):
-    name, [pid] = next(IDS), service.worker_pids()
+    name = next(IDS)
     with streaming(service.at) as (send, read):
         send(name, 1, **START)
         assert read() == 1
         host, port = service.at["http"].split(":")
-        with frozen(pid):
+        with frozen(worker_of(service, "sum")):
             with socket.create_connection((host, int(port)), timeout=30) as connection:
                 connection.sendall(http_request("sum", x_of(2), sequence_id=name))
                 until(lambda: service.status()["pending"] == 1)
@@ -230,7 +260,7 @@ def test_a_step_that_expires_after_its_caller_left_keeps_the_state(service):
     with streaming(service.at) as (send, read), closing(Triton("grpc", service.at)) as triton:
         send(name, 1, **START)
         assert read() == 1
-        with frozen(*service.worker_pids()):
+        with frozen(worker_of(service, "sum")):
             with raises("DEADLINE_EXCEEDED"):
                 add(triton, name, 10, client_timeout=0.3)
             until(lambda: not service.status()["pending"])
@@ -285,6 +315,31 @@ def test_imagezmq_senders_never_share_a_state(service):
         assert [send(first, "door", 4), send(first, "door", 4)] == ["state_lost", 4]
 
 
+def test_imagezmq_publishers_have_a_state_for_each_name(service, tmp_path):
+    with closing(imagezmq.ImageSender(ANY_PORT, REQ_REP=False)) as sender, service.client() as client:
+        settings = {
+            "imagezmq_model": "sum",
+            "imagezmq_publishers": [sender.zmq_socket.last_endpoint.decode()],
+        }
+        with Process("gateway", write_config(tmp_path, gateway=settings), "--connect", service.endpoint):
+            before = client.status()["received"]
+            until(lambda: sender.send_image(None, x_of(7)["x"]) or client.status()["received"] > before)
+            subscription = client.subscribe("roof", timeout_s=30)
+            for total in (1, 2, 3):
+                sender.send_image("cellar", x_of(10)["x"])
+                sender.send_image("roof", x_of(1)["x"])
+                assert next(subscription).outputs["y"].item() == total
+
+
+@pytest.mark.external
+@pytest.mark.parametrize("mode", ["http", "grpc --streaming"])
+def test_perf_analyzer_sends_sequences(service, perf_analyzer, mode):
+    transport, *flags = mode.split()
+    window = ("--measurement-interval", "300", "--stability-percentage", "999", "--concurrency-range", "4")
+    done = perf_analyzer("-m", "sum", "-i", transport, "-u", service.at[transport], *window, *flags)
+    assert done.returncode == 0 and "Sequence count" in done.stdout, done.stdout + done.stderr
+
+
 def test_frigate_detections_start_from_zeros(service):
     image = np.full((1, 1, 1, 1), 0.25, np.float32)
     with FrigateDetector(service.at["frigate"]) as detector:
@@ -317,18 +372,17 @@ def test_sums_outlive_workers_and_brokers_but_not_their_gateway(tmp_path, socket
             send("unstarted", 1)
             step(1, **START)
             until(lambda: service.status()["pending"] == 4)
-            first = stack.enter_context(worker(service, config))
+            stack.enter_context(worker(service, config))
             assert "has had no sequence_start" in read()
             assert_sums(1)
 
-            with frozen(first.pid):
+            with frozen(pid := worker_of(service, "sum")):
                 step(2)
                 until(service.held)
-                first.popen.kill()
-            second = stack.enter_context(worker(service, config))
+                os.kill(pid, signal.SIGKILL)
             assert_sums(3)
 
-            with frozen(second.pid):
+            with frozen(worker_of(service, "sum")):
                 step(4)
                 step(8)
                 until(service.held)

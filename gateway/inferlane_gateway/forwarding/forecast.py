@@ -60,9 +60,13 @@ class Forecast:
         # The largest recent result, by the bit length of the request's size.
         self._peaks: dict[int, _Peak] = {}
         self._terms = _terms_of(info)
-        # Nothing enforces axis names. Beyond an input's first axis, trust them only once a result agrees.
+        # Nothing enforces axis names. Beyond an input's row axis, trust them only once a result agrees.
+        row_axes = dict(info.other_row_axes if info else ())
         self._trusted = self._terms is not None and all(
-            axis == 0 for _, axes in self._terms for sources in axes for _, axis in sources
+            axis == row_axes.get(name, 0)
+            for _, axes in self._terms
+            for sources in axes
+            for name, axis in sources
         )
         # A size is guaranteed if it is fixed, or if the worker has checked for one output row per input row.
         self._guaranteed = self._trusted and bool(
@@ -128,7 +132,7 @@ def _terms_of(info: ModelInfo | None) -> list[_Term] | None:
         for axis, name in enumerate(() if port.optional else port.shape or ()):
             if isinstance(name, str) and name not in ("", "?"):
                 sources.setdefault(name, []).append((port.name, axis))
-    terms = []
+    terms, row_axes = [], dict(info.other_row_axes)
     for port in info.outputs:
         if port.shape is None or port.listed or port.dtype not in ITEM_BYTES:
             return None
@@ -138,8 +142,8 @@ def _terms_of(info: ModelInfo | None) -> list[_Term] | None:
                 continue
             if name in sources:
                 axes.append(sources[name])
-            elif axis == 0 and info.batched and info.row_input:
-                axes.append([(info.row_input, 0)])
+            elif axis == row_axes.get(port.name, 0) and info.batched and info.row_input:
+                axes.append([(info.row_input, info.row_axis)])
             else:
                 return None
         fixed = math.prod(length for length in port.shape if isinstance(length, int))

@@ -174,6 +174,17 @@ def test_declared_shapes_give_the_size():
     assert (fixed := forecast((1, 1000))).is_certain(hint(fixed, 3, 5))
 
 
+@pytest.mark.parametrize(
+    ("shape", "is_certain"), [((2, "rows"), True), (("T", "N"), False), (("K", 1), False)]
+)
+def test_rows_on_another_axis_give_the_size(shape, is_certain):
+    ports = (Port("x", "float32", ("T", "N")),), (Port("y", "float32", shape),)
+    axes = {"row_axis": 1, "other_row_axes": (("x", 1), ("y", 1))}
+    sizes = Forecast(ModelInfo("m", "1", "cpu", *ports, True, "", 8, "x", **axes), 512 * MB, MB)
+    assert sizes.is_certain(hint(sizes, 5, 3)) == is_certain
+    assert sizes.cost(hint(sizes, 5, 3)) == (cost_of(24) if is_certain else 16 * MB)
+
+
 def test_names_of_axes_count_only_while_results_agree():
     sizes = forecast(("N", "M"))
     small = hint(sizes, 1, 4)

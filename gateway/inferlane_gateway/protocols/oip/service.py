@@ -242,7 +242,11 @@ def _tensor(name: str, value: Array | list[Any]) -> Array:
 def takes_batches(info: ModelInfo) -> bool:
     """Whether the model reports a max_batch_size. Its dims then leave out the free first axis."""
     ports = (*info.inputs, *info.outputs)
-    return info.batched and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+    return (
+        info.batched
+        and not info.other_row_axes
+        and all(port.shape and isinstance(port.shape[0], str) for port in ports)
+    )
 
 
 def dims_of(port: Port) -> list[int]:

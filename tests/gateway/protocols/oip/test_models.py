@@ -85,6 +85,13 @@ def test_a_repository_version_is_reported_and_followed(edited, mlp):
             triton.infer("mlp", {"x": x}, model_version=old)
 
 
+def test_a_model_with_rows_on_another_axis_reports_its_whole_shape(edited):
+    triton, changes = edited
+    changes["mlp"] = {"other_row_axes": [("y", 1)]}
+    config = config_of(triton, "mlp")
+    assert not config.get("max_batch_size") and list(map(int, config["input"][0]["dims"])) == [-1, 8]
+
+
 def test_the_config_has_the_metadata_that_ultralytics_reads(edited):
     triton, _ = edited
     assert ast.literal_eval(config_of(triton, "mlp")["parameters"]["metadata"]["string_value"]) == READ

@@ -5,8 +5,6 @@ import os
 import re
 import shutil
 import subprocess
-import sysconfig
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,20 +36,6 @@ def test_curl_with_a_large_body_in_chunks(gateway, mlp):
         subprocess.run(command, input=body.encode(), capture_output=True, check=True).stdout
     )
     assert_same(np.float32(response["outputs"][0]["data"]).reshape(-1, 3), mlp(x))
-
-
-@pytest.fixture(scope="module")
-def perf_analyzer():
-    program = Path(sysconfig.get_path("scripts"), "perf_analyzer")
-    libraries = Path(sysconfig.get_path("purelib"), "nvidia", "cuda_runtime", "lib")
-    environment = os.environ | {"LD_LIBRARY_PATH": str(libraries), "no_proxy": "*"}
-
-    def run(*arguments):
-        return subprocess.run([program, *arguments], capture_output=True, text=True, env=environment)
-
-    if not program.exists() or "Version" not in (done := run("--version")).stdout + done.stderr:
-        pytest.skip("needs perf-analyzer, and the system's libb64")
-    return run
 
 
 @pytest.mark.parametrize("mode", ["http", "grpc", "grpc --streaming --async"])
