@@ -300,6 +300,18 @@ def test_an_idle_sequence_is_lost_but_a_slow_step_is_not_idle(service, monkeypat
             add(triton, idle, 2)
 
 
+def test_a_sequence_whose_stream_the_broker_refuses_is_lost(service, triton):
+    name = f"id {next(IDS)}"
+    with service.client() as client, client.stream("sum", name) as stream:
+        stream.send(x_of(10))
+        assert next(stream.results()).outputs["y"].item() == 10
+        with raises("unauthorized"):
+            add(triton, name, 1, **START)
+    with raises("state_lost: .*the broker closed its stream"):
+        add(triton, name, 2)
+    assert add(triton, name, 4, **END) == 4
+
+
 def test_imagezmq_senders_never_share_a_state(service):
     def send(sender, name, value):
         reply = json.loads(sender.send_image(name, x_of(value)["x"]))

@@ -171,6 +171,7 @@ class Streams:
         key, may_have_state = (model, position.stream), self._models.may_have_state(model)
         sender, before = self._senders.get(key, (None, None))
         if sender and position.first:
+            # The reason is forgotten below, unless the new stream cannot be opened.
             sender.sequence.end(RESTART_REFUSED)
         elif sender and may_have_state and position.stream and sender.sequence.sender != position.sender:
             sender.sequence.end("another connection has sent under its name; give each sender its own")
