@@ -99,7 +99,7 @@ def service(tmp_path_factory):
         yield service
 
 
-@pytest.fixture(params=MODULES)
+@pytest.fixture(scope="module", params=MODULES)
 def triton(request, service):
     with closing(Triton(request.param, service.at)) as triton:
         yield triton
