@@ -32,7 +32,7 @@ def lstm_feed(rows, sequence_first, seed):
 @pytest.mark.parametrize("sequence_first", [False, True])
 @pytest.mark.parametrize(
     ("exported", "config"),
-    [("N", {}), ("?", {}), ("N", {"batching": "on"}), (2, {}), (4, {}), (2, {"free_batch_axis": True})],
+    [("N", {}), ("?", {}), ("N", {"batching": "on"}), (2, {}), (4, {}), (1, {"free_batch_axis": True})],
 )
 def test_a_recurrent_network_is_batched(exported, config, sequence_first, tmp_path):
     sizes = {} if exported in (2, 4) and not config else {"batch_sizes": [4]}

@@ -31,23 +31,28 @@ class Hints:
 def judge(proto: ModelProto, inputs: Sequence[Port], hints: Hints | None = None) -> Verdict:
     """Try each guess at the inputs with rows. If none holds, a trusted graph takes the likeliest.
 
-    A guess that puts all rows on first axes wins over any other.
+    A guess that puts all rows on first axes wins over any other. Among the others, one that gives rows to
+    further inputs wins: in an export for one row, a recurrent layer's state also passes as a shared input.
     """
     hints = hints or Hints()
     proven: Verdict | None = None
     doubted: list[tuple[Verdict, str]] = []
     for guess, is_plain in _guesses(proto, inputs, hints):
-        if proven and not is_plain:
-            break
+        if proven and not is_plain and not _has_more_rows(guess, proven):
+            continue
         outputs = trace(proto, inputs, guess.axes(guess.row_inputs), guess.fixed_rows).outputs
         verdict = _with_outputs(guess, outputs, hints)
         if fault := _fault_in(outputs, hints) or _state_fault(verdict, hints):
             doubted.append((verdict, fault))
         elif not verdict.other_axes:
             return verdict
-        else:
-            proven = proven or verdict
+        elif not proven or _has_more_rows(verdict, proven):
+            proven = verdict
     return proven or _likeliest(doubted, hints)
+
+
+def _has_more_rows(verdict: Verdict, other: Verdict) -> bool:
+    return {*verdict.row_inputs} > {*other.row_inputs}
 
 
 def _likeliest(doubted: Sequence[tuple[Verdict, str]], hints: Hints) -> Verdict:
@@ -58,7 +63,7 @@ def _likeliest(doubted: Sequence[tuple[Verdict, str]], hints: Hints) -> Verdict:
         return replace(usable[0][0], reason=f"{TRUSTED} {usable[0][1]}")
     # A guess that leaves out the rows of a recurrent layer's state fails there, and hides the real fault.
     first = doubted[0][0]
-    fuller = [pair for pair in doubted if pair[0].other_axes and {*pair[0].row_inputs} > {*first.row_inputs}]
+    fuller = [pair for pair in doubted if pair[0].other_axes and _has_more_rows(pair[0], first)]
     return Verdict(False, (fuller or doubted)[0][1])
 
 
