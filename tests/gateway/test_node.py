@@ -2,13 +2,16 @@
 
 import json
 import shutil
+import signal
 import subprocess
 
 import numpy as np
 import pytest
 
 from tests.support.graphs import assert_same, normal
+from tests.support.models import write_config
 from tests.support.paths import ROOT
+from tests.support.pipeline_rig import pipeline, step
 from tests.support.service import Process, broker, serve, until
 
 pytestmark = [
@@ -63,3 +66,23 @@ def test_both_outlive_a_broker(examples, models, mlp, tmp_path):
         [result] = results(producer.log)
         assert results(consumer.log) == [result]
     assert_same(np.float32([result["outputs"]["y"]]), mlp(normal(1, 8)))
+
+
+def test_the_producer_carries_its_state_to_the_next_broker(examples, tmp_path):
+    nodes = {
+        "held": step("hold", "x", options={"folder": tmp_path}),
+        "sum": step("running_sum", "held", state=True),
+    }
+    config, endpoint = write_config(tmp_path, pipelines={"sum": pipeline(nodes)}), f"ipc://{tmp_path}/b"
+    for value in (1, 2):
+        (tmp_path / f"release-{value}").touch()
+    with Process(examples / "producer.mjs", "sum", "sums", endpoint, command=["node"]) as producer:
+        with serve(config, bind=endpoint) as first:
+            producer.popen.stdin.write(b"[1]\n[2]\n[4]\n")
+            producer.popen.stdin.close()
+            producer.expect('"seq":1')
+            first.stop(signal.SIGKILL)
+        (tmp_path / "release-4").touch()
+        with serve(config, bind=endpoint):
+            assert producer.popen.wait(30) == 0
+        assert [result["outputs"]["y"] for result in results(producer.log)] == [[1], [3], [7]]

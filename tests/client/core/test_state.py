@@ -20,6 +20,7 @@ from inferlane_schemas.wire.client import (
     Pause,
     Requests,
     Resume,
+    Stateful,
     Subscribe,
     Subscribed,
 )
@@ -358,3 +359,31 @@ def test_results_that_wait_for_their_futures_count_as_unread(rig, monkeypatch):
     rig.core.deferred.take(2)
     stream.send_credit()
     assert [message.bytes for message in rig.said()] == [2]
+
+
+def test_only_the_broker_ends_a_step_that_it_has_and_without_one_the_client_does(rig):
+    rig.send(stream := rig.open(), 1, 2, deadline=0.1)
+    rig.said()
+    rig.hear(Stateful(0))
+    rig.advance_to(1)
+    rig.hear(Outcomes([Outcome(0, 0, 1, VALUE, state=b"after 0")]), [b"\x0a"])
+    assert drain(stream.inbox) == [(0, 10)]
+    rig.core.on_disconnected(rig.broker_state, rig.now)
+    rig.advance_to(1.11)
+    assert drain(stream.inbox) == [(1, "deadline_exceeded")]
+    rig.welcome()
+    opening, parts = codec.from_client(Limits()).decode(rig.core.next_message(rig.broker_state, rig.now))
+    assert (opening.seq, opening.has_state, parts) == (2, True, [b"after 0"])
+
+
+def test_a_step_that_was_given_up_before_its_model_was_known_to_have_state_is_undone(rig):
+    rig.send(stream := rig.open(), 1, deadline=0.1)
+    rig.send(stream, 2)
+    rig.said()
+    rig.advance_to(1)
+    rig.hear(Stateful(0))
+    rig.hear(Outcomes([Outcome(0, 0, 1, VALUE, state=b"after 0")]), [b"\x0a"])
+    closing, opening, runs = rig.said()
+    assert (closing, opening.seq, opening.has_state) == (Close(0, moved=True), 0, False)
+    assert runs == [(0, "deadline_exceeded"), (1, [2])]
+    assert drain(stream.inbox) == [(0, "deadline_exceeded")]
