@@ -50,8 +50,8 @@ plugins:
         python:
           paths: [../../client, ../../schemas]
           options:
-            # The last two are for the gateway.
-            filters: ["!^_", "!^send_singly$", "!^expect_any_size$"]
+            # The last three are for the gateway.
+            filters: ["!^_", "!^send_singly$", "!^expect_any_size$", "!^state_bytes$"]
             heading_level: 3
             preload_modules: [inferlane_schemas]
             members_order: source

@@ -29,6 +29,11 @@ class AsyncStream:
         weakref.finalize(self, stream.close_when_idle)
         self._yielded = 0.0
 
+    @property
+    def state_bytes(self) -> int:
+        """The size of the model's state that the client keeps for this stream."""
+        return len(self._stream.state)
+
     async def send(
         self,
         feed: FeedLike,

@@ -63,6 +63,11 @@ class Client:
         """Wait until a worker serves `model`, or every model. Raises `InferenceError` after `timeout_s`."""
         self._driver.run(self._operations.wait_ready(model, timeout_s))
 
+    @property
+    def max_request_bytes(self) -> int:
+        """The broker's limit on one request. Until a broker has answered, none is assumed."""
+        return self._operations.core.limits.request_bytes
+
     def status(self, timeout_s: float | None = None) -> dict[str, Any]:
         """The service's models, workers and streams, as `inferlane status --json` prints them.
 

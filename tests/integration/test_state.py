@@ -59,12 +59,13 @@ def through_kills(config, model, feeds, sockets):
         for phase in range(5):
             until(lambda: len(client.status()["workers"]) == 2, 90)
             pids = [each["pid"] for each in client.status()["workers"]]
-            # With one worker frozen, some streams stand still while others go on.
             with frozen(pids[0]):
-                for stream, own in zip(streams, feeds, strict=True):
-                    for feed in own[phase * fifth :][:fifth]:
-                        stream.send(feed)
-                until(lambda: any(each["held"] for each in client.status()["workers"]))
+                with frozen(pids[1]):
+                    for stream, own in zip(streams, feeds, strict=True):
+                        for feed in own[phase * fifth :][:fifth]:
+                            stream.send(feed)
+                    until(lambda: any(each["held"] for each in client.status()["workers"]))
+                # Some streams now go on, while others stand still.
                 if phase in (1, 3):
                     os.kill(pids[0], signal.SIGKILL)
                 elif phase:

@@ -238,7 +238,7 @@ class Streams:
         await self._models.describe(model)
         if missed and self._models.may_have_state(model):
             sequence.lose(missed.why_lost or missed.why_ended)
-        if not self._budget.count_state(sequence, len(stream._stream.state)):
+        if not self._budget.count_state(sequence, stream.state_bytes):
             sequence.lose(
                 "the gateway has no room for it; end other sequences, or raise max_pending_mb under [gateway]"
             )

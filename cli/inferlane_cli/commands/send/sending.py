@@ -48,7 +48,7 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
 
 def request_limit(client: Client, chunk: int | None) -> int:
     """The bytes that the broker takes in one request, which a chunk of float32 samples must fit."""
-    limit = client._driver.operations.core.limits.request_bytes
+    limit = client.max_request_bytes
     if chunk and chunk > (most := limit // 4):
         raise SetupError(
             f"--chunk {chunk} is more than the {most} samples that a request holds; "
