@@ -1,7 +1,8 @@
 """Streams of speech through the stock Silero model: `python -m benchmarks.speech [--only PART]`.
 
 cpu: 64 streams each send a chunk of 512 samples as soon as the last is answered. The CPU time of all the
-service's processes is compared with that of bare onnxruntime, which runs each chunk alone on one thread.
+service's processes is compared with that of bare onnxruntime, which runs each chunk alone on one thread. The
+streams first share one `AsyncClient`, and then have a connection each, from a generator written in C.
 
 callers: each caller sends a chunk every 32 ms, and their phases are spread evenly. A search finds how many
 get 99% of their answers within 50 ms of when the chunk was due, on Inferlane and on Triton.
@@ -29,7 +30,8 @@ from benchmarks.speech.calls import PERIOD_S, Calls
 from benchmarks.speech.sides import Inferlane, running
 
 _CORES = 2
-# The kernel counts CPU time in steps of 10 ms, so the turns that weigh it send this many times more chunks.
+# The kernel counts CPU time in steps of 10 ms, and a shared core's speed varies. So CPU time gets this many
+# times more chunks in a turn, and more turns.
 _CPU_STRETCH = 3
 
 
@@ -56,7 +58,7 @@ def main() -> None:
     steps = round(options.seconds / PERIOD_S)
     with running(Inferlane(Calls(_CPU_STRETCH * steps), options.workers)) as ours:
         if options.only != "callers":
-            cpu.measure(ours, options.turns)
+            cpu.measure(ours, _CPU_STRETCH * options.turns)
         if options.only != "cpu":
             capacity.measure(ours, options.turns, steps)
     print(f"took {time.time() - started:.0f} s on {len(os.sched_getaffinity(0))} cores")

@@ -25,7 +25,7 @@ from inferlane_schemas.wire.client import Open
 from tests.support.plain_speech import CHUNK, EXAMPLE, MODEL
 
 MOST_CALLERS = 4096
-_NAME = "vad"
+NAME = "vad"
 
 
 class Load(NamedTuple):
@@ -59,15 +59,15 @@ class Side:
         folder = self.tree.folder
         write_list(folder / "requests", self.requests(callers, len(schedule) // callers))
         with self.connections(callers) as fds:
-            before = self._cpu_s()
+            before = self.cpu_s()
             trace, responses, cpu_s = generate(
                 folder, self.port, callers, seconds, schedule, fds, streams=True
             )
-            used = {pid: total - before.get(pid, 0) for pid, total in self._cpu_s().items()}
+            used = {pid: total - before.get(pid, 0) for pid, total in self.cpu_s().items()}
         self.calls.check(self.name, callers, {index: self.answer(data) for index, data in responses.items()})
         return Load(trace, used, cpu_s)
 
-    def _cpu_s(self) -> dict[int, float]:
+    def cpu_s(self) -> dict[int, float]:
         return {process.pid: sum(process.cpu_times()[:2]) for process in self.tree.processes()}
 
     def close(self) -> None:
@@ -92,8 +92,8 @@ class Inferlane(Side):
 
     def __init__(self, calls: Calls, workers: int | None) -> None:
         super().__init__(calls)
-        self._endpoint = f"tcp://{HOST}:{self.port}"
-        self._flags = ["--bind", self._endpoint, "--metrics", f"{HOST}:0"]
+        self.endpoint = f"tcp://{HOST}:{self.port}"
+        self._flags = ["--bind", self.endpoint, "--metrics", f"{HOST}:0"]
         self._flags += ["--workers", workers] if workers else []
         self._requests = [[zeromq_load.request({"input": c[None]}) for c in voice] for voice in calls.chunks]
 
@@ -103,14 +103,14 @@ class Inferlane(Side):
         self.tree.wait_for(lambda: "ready: " in (self.tree.folder / "log").read_text())
 
     def status(self) -> dict:
-        with Client(self._endpoint) as client:
+        with Client(self.endpoint) as client:
             return client.status()
 
     def requests(self, callers: int, steps: int) -> Iterator[bytes]:
         return (self._requests[caller % VOICES][step] for step in range(steps) for caller in range(callers))
 
     def connections(self, callers: int) -> AbstractContextManager[list[int]]:
-        return zeromq_load.greeted(self.port, callers, Open(0, _NAME, keeps_state=True))
+        return zeromq_load.greeted(self.port, callers, Open(0, NAME, keeps_state=True))
 
     def answer(self, response: bytes) -> np.ndarray:
         outcome, values = zeromq_load.outcome_of(response)
@@ -152,12 +152,12 @@ class Triton(Side):
         """
         model = install.HERE.parent / "speech" / "triton_model.py"
         command, environment = triton_command(
-            self.tree, self.port, settings.http_threads, _NAME, model, configuration
+            self.tree, self.port, settings.http_threads, NAME, model, configuration
         )
         packages = install.site_packages(install.environment(self.name))
         spec = {"path": str(MODEL), "slots": MOST_CALLERS, "python_path": [str(packages)]}
         self.tree.start(command, {**environment, "PEER_SPEC": json.dumps(spec), "OPENBLAS_NUM_THREADS": "1"})
-        ready = f"GET /v2/models/{_NAME}/ready HTTP/1.1\r\nhost: {HOST}\r\n\r\n".encode()
+        ready = f"GET /v2/models/{NAME}/ready HTTP/1.1\r\nhost: {HOST}\r\n\r\n".encode()
         self.tree.wait_for(lambda: exchange(self.port, ready))
 
     def requests(self, callers: int, steps: int) -> Iterator[bytes]:
@@ -167,7 +167,7 @@ class Triton(Side):
             raised = {name: True for name, value in flags.items() if value}
             for caller in range(callers):
                 chunk = self.calls.chunks[caller % VOICES, step]
-                yield open_inference(_NAME, chunk, sequence_id=first + caller, **raised)
+                yield open_inference(NAME, chunk, sequence_id=first + caller, **raised)
 
     answer = staticmethod(answer_of)
 

@@ -44,7 +44,7 @@ _EXPIRED = Failure(errors.DEADLINE_EXCEEDED, "its sender stopped waiting for it"
 # This many failed requests may wait for their turn in a stream although the broker is full.
 _MAX_WAITING_ERRORS = 16
 # Larger results always have room reserved, so that they are not computed for a reader who has stopped.
-_COVERED_BYTES = 1024
+_COVERED_BYTES = 4096
 
 
 class Stream:

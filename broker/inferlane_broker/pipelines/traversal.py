@@ -296,7 +296,7 @@ class Traversal:
             task.turn, task.site = request.turn, request.site + site
         if not task.turn or node.config.pipeline:
             context.tracker.submit(task)
-        elif not task.turn.start(task, self._on_wait_over):
+        elif not task.turn.order.start(task.turn, task, self._on_wait_over):
             self._count_waiting(1)
         return task
 

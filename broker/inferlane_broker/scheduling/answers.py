@@ -79,7 +79,9 @@ class AnswerTaker:
                 worker.answered += task.count
                 # The state outlives the message or the shared memory that it came in.
                 state = bytes(share.pop()) if has_state else None
-                if task.turn and (refusal := task.turn.on_answer(task, answer.error, state)):
+                if (turn := task.turn) and (
+                    refusal := turn.order.on_answer(turn, task.site, answer.error, state)
+                ):
                     tracker.end(task, Answer(0, 0, 1, error=refusal), [], now)
                 else:
                     tracker.end(task, answer, share, now)

@@ -107,20 +107,31 @@ class Owner(Protocol):
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None: ...
 
 
-class Turn(Protocol):
-    """A request's place in the order of a stream that has state. The tasks of its nodes share it."""
+class Order(Protocol):
+    """What keeps the requests of a stream with state in order."""
 
-    def start(self, step: Task, on_wait_over: Callable[[float], None]) -> bool:
+    def start(self, turn: Turn, step: Task, on_wait_over: Callable[[float], None]) -> bool:
         """Queue a node's task with its state, or else return False and do so when its turn comes."""
 
-    def on_answer(self, step: Task, error: Failure | None, state: bytes | None) -> Failure | None:
+    def on_answer(self, turn: Turn, site: str, error: Failure | None, state: bytes | None) -> Failure | None:
         """Take the state that a step has left. If that is refused, the step ends with the failure."""
 
-    def on_end(self, task: Task) -> None:
-        """The task will run no more."""
+    def on_end(self, turn: Turn) -> None:
+        """The turn's request will run no more."""
 
     def behind(self) -> Iterable[Task]:
         """The stream's requests that have no turn yet."""
+
+
+class Turn(Struct, eq=False):
+    """A request's place in its `order`, until it ends or is given up. The tasks of its nodes share it."""
+
+    order: Order
+    request: Task
+    # Set by the order: the sites at which it has taken its step; and the steps that wait for the turn
+    # before, each with what to call when it waits no more.
+    passed: tuple[str, ...] = ()
+    waiting: tuple[tuple[Task, Callable[[float], None]], ...] = ()
 
 
 class Flow:

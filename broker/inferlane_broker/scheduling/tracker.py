@@ -78,8 +78,8 @@ class Tracker:
             self._dirty[model] = None
         elif state is _DONE or state is _HOPELESS:
             task.drop_payload()
-            if task.turn:
-                task.turn.on_end(task)
+            if (turn := task.turn) and turn.request is task:
+                turn.order.on_end(turn)
         elif state is _PARKED:
             self.backpressure.park(task)
         elif state is _PINNED:
@@ -198,7 +198,7 @@ class Tracker:
             )
             waiting = list(model.waiting())
             # Later requests of a stream with state have waited for the same worker, outside the queue.
-            turns = {task.flow: task.turn for task in waiting if task.turn and not task.root}
-            for task in (*waiting, *(each for turn in turns.values() for each in turn.behind())):
+            orders = {task.turn.order: None for task in waiting if task.turn and not task.root}
+            for task in (*waiting, *(each for order in orders for each in order.behind())):
                 if task.deadline == math.inf and now - task.arrived >= patience_s:
                     self.fail(task, failure, now)

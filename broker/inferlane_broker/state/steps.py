@@ -9,12 +9,10 @@ A step's task carries its state, so a retry starts from the same. Only an answer
 the state. A request that its pipeline restarts takes its steps again, and they advance nothing.
 """
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from inferlane_broker.scheduling.task import Flow, State, Task
+from inferlane_broker.scheduling.task import Flow, State, Task, Turn
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.state.store import UNKNOWN, StateStore
 from inferlane_schemas.errors import STATE_LOST, UNAVAILABLE, quoted
@@ -28,32 +26,6 @@ _STARTED = (State.HELD, State.SUSPECT, State.EXECUTING)
 _GAINED_STATE = Failure(UNAVAILABLE, "its model was given state while it ran; send it again")
 
 
-class Turn:
-    """One request's place in its stream's order, from when it may start until it ends or is given up."""
-
-    __slots__ = ("_steps", "passed", "request", "waiting")
-
-    def __init__(self, steps: Steps, request: Task) -> None:
-        self._steps = steps
-        self.request = request
-        self.passed: tuple[str, ...] = ()
-        # The steps that wait for the turn before, each with what to call when it waits no more.
-        self.waiting: tuple[tuple[Task, Callable[[float], None]], ...] = ()
-
-    def start(self, step: Task, on_wait_over: Callable[[float], None]) -> bool:
-        return self._steps.start_in_pipeline(self, step, on_wait_over)
-
-    def on_answer(self, step: Task, error: Failure | None, state: bytes | None) -> Failure | None:
-        return self._steps.on_answer(self, step.site, error, state)
-
-    def on_end(self, task: Task) -> None:
-        if task is self.request:
-            self._steps.on_end(self)
-
-    def behind(self) -> Iterator[Task]:
-        return self._steps.waiting()
-
-
 class Steps:
     def __init__(self, tracker: Tracker, store: StateStore, flow: Flow) -> None:
         self.store = store
@@ -63,6 +35,9 @@ class Steps:
         self._flow = flow
         self._max_turns = 1.0
         self._is_model = True
+        # The store may have state for sites that the model has no more.
+        self._may_have_strays = True
+        self._spec = TensorSpec("", "uint8", (0,), None, STATE)
         self._waiting: deque[Task] = deque()
         # Oldest first.
         self._turns: list[Turn] = []
@@ -78,7 +53,7 @@ class Steps:
                     self._tracker.fail(task, _GAINED_STATE, now)
                 if task.state is _AWAITING:
                     self._waiting.append(task)
-        self.sites, self._is_model = sites, sites == ("",)
+        self.sites, self._is_model, self._may_have_strays = sites, sites == ("",), True
         # With more turns than may run, the later ones could keep out the one that they wait for.
         self._max_turns = 1 if self._is_model else min(PIPELINE_TURNS, self._flow.max_running)
         self._tracker.soon(self._advance)
@@ -94,7 +69,7 @@ class Steps:
             self._waiting.append(task)
             self._tracker.soon(self._advance)
 
-    def waiting(self) -> Iterator[Task]:
+    def behind(self) -> Iterator[Task]:
         return (task for task in self._waiting.copy() if task.state is _AWAITING)
 
     def _advance(self, now: float) -> None:
@@ -113,7 +88,7 @@ class Steps:
                     continue
                 if not self._may_step(turn, step.site):
                     turn.waiting += ((step, on_wait_over),)
-                elif failure := self._loss(turn, step.site):
+                elif self._may_have_strays and (failure := self._loss(turn, step.site)):
                     tracker.fail(step, failure, now)
                 else:
                     on_wait_over(now)
@@ -124,13 +99,13 @@ class Steps:
         self._turns.append(turn)
         if not self._is_model:
             self._tracker.submit(request)
-        elif failure := self._loss(turn, ""):
+        elif self._may_have_strays and (failure := self._loss(turn, "")):
             self._tracker.fail(request, failure, now)
         else:
             self._submit(turn, request)
 
-    def start_in_pipeline(self, turn: Turn, step: Task, on_wait_over: Callable[[float], None]) -> bool:
-        if self._may_step(turn, step.site) and not self.store.strays(self.sites, turn.request.seq):
+    def start(self, turn: Turn, step: Task, on_wait_over: Callable[[float], None]) -> bool:
+        if self._may_step(turn, step.site) and not self._may_have_strays:
             self._submit(turn, step)
             return True
         self._tracker.move(step, _AWAITING, on_wait_over)
@@ -145,7 +120,9 @@ class Steps:
     def _loss(self, turn: Turn, site: str) -> Failure | None:
         """Drop the state of sites that are gone. If this site lacks state, that was probably its own."""
         store, seq = self.store, turn.request.seq
-        if not (strays := store.strays(self.sites, seq)):
+        gone = [each for each in store.sites if each not in self.sites]
+        self._may_have_strays = bool(gone)
+        if not (strays := [each for each in gone if store.before(each, seq)]):
             return None
         is_lost = not store.before(site, seq)
         if is_lost or all(store.before(each, seq) for each in self.sites):
@@ -164,7 +141,9 @@ class Steps:
 
     def _submit(self, turn: Turn, step: Task) -> None:
         if state := self.store.before(step.site, turn.request.seq):
-            step.append(TensorSpec("", "uint8", (len(state),), None, STATE), state)
+            if self._spec.shape[0] != len(state):
+                self._spec = TensorSpec("", "uint8", (len(state),), None, STATE)
+            step.append(self._spec, state)
         self._tracker.submit(step)
 
     def on_answer(self, turn: Turn, site: str, error: Failure | None, state: bytes | None) -> Failure | None:
@@ -188,10 +167,10 @@ class Steps:
 
     def validate(self) -> int:
         """Returns the bytes that the state is charged as."""
-        seqs = [task.seq for task in (*(turn.request for turn in self._turns), *self.waiting())]
+        seqs = [task.seq for task in (*(turn.request for turn in self._turns), *self.behind())]
         assert seqs == sorted(set(seqs)), f"requests take their turns out of order: {seqs}"
         if not self._tracker.is_soon(self._advance):
-            assert len(self._turns) >= self._max_turns or not any(self.waiting()), "a turn is given to nobody"
+            assert len(self._turns) >= self._max_turns or not any(self.behind()), "a turn is given to nobody"
             for turn in self._turns:
                 steps = (step for step, _ in turn.waiting if step.state is _AWAITING)
                 assert not any(self._may_step(turn, step.site) for step in steps), "a step waits for nothing"

@@ -109,9 +109,10 @@ class StateStore:
         self._admission.charge_results(self._usage, len(state))
         return None
 
-    def strays(self, sites: Collection[str], seq: int) -> list[str]:
-        """The sites that have state, and are not among those that the stream's model has now."""
-        return [site for site in self._claims if site not in sites and self.before(site, seq)]
+    @property
+    def sites(self) -> Collection[str]:
+        """Those that have any version with state."""
+        return self._claims
 
     def discard(self, site: str, seq: int) -> None:
         """The site has no state from this request on."""

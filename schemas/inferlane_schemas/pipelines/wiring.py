@@ -159,21 +159,25 @@ def _fit_fault(node: Node, info: ModelInfo, port: Port, ref: Ref, types: Types) 
         return f"{ref} is a list, which only a function can take"
     if port.dtype == ANY:
         return None
+    shape = port.shape
+    if shape and info.batched:
+        # A batched model takes any number of rows, whatever it was exported for.
+        row_axis = dict(info.other_row_axes).get(port.name, 0)
+        shape = (*shape[:row_axis], "N", *shape[row_axis + 1 :])
     if got is None:
-        shape = ("N", *port.shape[1:]) if port.shape and info.batched else port.shape
         types[ref] = Port(port.name, port.dtype, shape)
         return None
     # One frame can be prepared differently for each model that takes it.
     if got.dtype == ANY or (not ref.node and len(got.shape or ()) == len(port.shape or ()) == 4):
         return None
-    if got.dtype != port.dtype or _differ(got.shape, port.shape, skip=int(info.batched)):
+    if got.dtype != port.dtype or _differ(got.shape, shape):
         expected, given = describe(port.dtype, port.shape), describe(got.dtype, got.shape)
         return f"expected {expected}, but {ref} is {given}; convert it in a function node"
     return None
 
 
-def _differ(a: Sequence[int | str] | None, b: Sequence[int | str] | None, skip: int) -> bool:
+def _differ(a: Sequence[int | str] | None, b: Sequence[int | str] | None) -> bool:
     if a is None or b is None:
         return False
-    sizes = list(zip(a, b, strict=False))[skip:]
+    sizes = zip(a, b, strict=False)
     return len(a) != len(b) or any(isinstance(x, int) and isinstance(y, int) and x != y for x, y in sizes)
