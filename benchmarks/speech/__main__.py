@@ -7,7 +7,8 @@ streams first share one `AsyncClient`, and then have a connection each, from a g
 callers: each caller sends a chunk every 32 ms, and their phases are spread evenly. A search finds how many
 get 99% of their answers within 50 ms of when the chunk was due, on Inferlane and on Triton.
 
-The servers and the load generator share two cores. Inferlane has its defaults, and no deadline.
+The servers and the load generator share two cores. Inferlane has the configuration of examples/speech,
+and no deadline.
 
 Triton runs its sequence batcher with the `oldest` strategy, which batches across sequences, and is called
 over HTTP with binary tensors. Its build in nvidia-pytriton has only the Python backend, and that has no
@@ -43,7 +44,7 @@ def parse() -> argparse.Namespace:
     add("--only", choices=["cpu", "callers"], help="run just this part")
     add("--turns", type=int, default=3, help="for each side (default: 3)")
     add("--seconds", type=float, default=3, help="of each trial of real-time callers (default: 3)")
-    add("--workers", type=int, help="of Inferlane (default: as `inferlane serve` chooses)")
+    add("--workers", type=int, help="of Inferlane (default: the example's 1)")
     options = parser.parse_args()
     if options.turns < 1 or not 0.1 <= options.seconds <= 30:
         parser.error("--turns must be 1 or more, and --seconds from 0.1 to 30")

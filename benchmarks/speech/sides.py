@@ -6,6 +6,7 @@ beforehand, and every answer is checked afterwards.
 
 import json
 import sys
+import tomllib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from benchmarks.peers.workloads import BenchmarkError
 from benchmarks.speech.calls import VOICES, Calls
 from inferlane import Client
 from inferlane_schemas.wire.client import Open
+from tests.support.models import write_config
 from tests.support.plain_speech import CHUNK, EXAMPLE, MODEL
 
 MOST_CALLERS = 4096
@@ -94,11 +96,14 @@ class Inferlane(Side):
         super().__init__(calls)
         self.endpoint = f"tcp://{HOST}:{self.port}"
         self._flags = ["--bind", self.endpoint, "--metrics", f"{HOST}:0"]
-        self._flags += ["--workers", workers] if workers else []
+        self._workers = workers
         self._requests = [[zeromq_load.request({"input": c[None]}) for c in voice] for voice in calls.chunks]
 
     def start(self) -> None:
-        command = [sys.executable, "-m", "inferlane_cli", "serve", EXAMPLE / "service.toml"]
+        table = tomllib.loads((EXAMPLE / "service.toml").read_text())["models"][NAME] | {"path": MODEL}
+        table["workers"] = self._workers or table["workers"]
+        config = write_config(self.tree.folder, models={NAME: table})
+        command = [sys.executable, "-m", "inferlane_cli", "serve", config]
         self.tree.start([*command, *self._flags], {})
         self.tree.wait_for(lambda: "ready: " in (self.tree.folder / "log").read_text())
 
