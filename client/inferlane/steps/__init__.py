@@ -1,0 +1,1 @@
+"""Functions for the nodes of pipelines."""

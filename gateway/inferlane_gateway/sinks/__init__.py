@@ -1,0 +1,1 @@
+"""Publishes the results of named streams to MQTT, or to Redis or Valkey streams."""

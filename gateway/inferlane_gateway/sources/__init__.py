@@ -1,0 +1,1 @@
+"""Reads cameras and files, and sends their frames as named streams."""
