@@ -122,7 +122,9 @@ class Steps:
         store, seq = self.store, turn.request.seq
         gone = [each for each in store.sites if each not in self.sites]
         self._may_have_strays = bool(gone)
-        if not (strays := [each for each in gone if store.before(each, seq)]):
+        if not (
+            strays := [each for each in gone if store.before(each, seq) or store.is_used_after(each, seq)]
+        ):
             return None
         is_lost = not store.before(site, seq)
         if is_lost or all(store.before(each, seq) for each in self.sites):

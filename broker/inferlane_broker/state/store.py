@@ -114,12 +114,16 @@ class StateStore:
         """Those that have any version with state."""
         return self._claims
 
+    def is_used_after(self, site: str, seq: int) -> bool:
+        """Whether a later request has taken its step there. That is so only if this one was restarted."""
+        return bool((versions := self._versions.get(site)) and versions[-1][0] > seq)
+
     def discard(self, site: str, seq: int) -> None:
-        """The site has no state from this request on."""
-        versions = self._versions.get(site)
-        while versions and versions[-1][0] >= seq:
-            self._admission.charge_results(self._usage, -len(versions.pop()[1]))
-        self.put(site, seq, b"")
+        """The site has no state after this request. If later ones used it, the next will find it lost too."""
+        if not self.is_used_after(site, seq):
+            if (versions := self._versions.get(site)) and versions[-1][0] == seq:
+                self._admission.charge_results(self._usage, -len(versions.pop()[1]))
+            self.put(site, seq, b"")
 
     def save(self, end_seq: int) -> bytes | None:
         """The outcomes before `end_seq` have left. Returns what the producer must keep, if that changed."""
