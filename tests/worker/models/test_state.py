@@ -257,11 +257,12 @@ def test_state_from_another_signature_is_lost(graph, config, x, tmp_path):
     assert 'model "model" cannot continue the stream' in reply.error.message
 
 
-def test_a_context_of_another_length_is_lost(tmp_path):
-    graph, feed = parse("(float[N,L] x) => (float[N,L] y) { y = Neg(x) }"), {"x": normal(1, 4)}
+@pytest.mark.parametrize(("axes", "shape", "held"), [("N,L", (1, 4), "1,2"), ("L", (4,), "2")])
+def test_a_context_of_another_length_is_lost(axes, shape, held, tmp_path):
+    graph, feed = parse(f"(float[{axes}] x) => (float[{axes}] y) {{ y = Neg(x) }}"), {"x": normal(*shape)}
     old, new = (StreamRig(load(graph, tmp_path, context={"x": length})) for length in (2, 3))
     error = new.step(feed, old.step(feed).state).error
-    assert error.code == "state_lost" and 'context of "x" is float32 [1,2]' in error.message
+    assert error.code == "state_lost" and f'context of "x" is float32 [{held}]' in error.message
 
 
 def described(description, size):

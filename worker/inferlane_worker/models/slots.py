@@ -71,7 +71,8 @@ class Context:
 
     def fits(self, shape: Sequence[int]) -> bool:
         declared = self.port.shape or ("?",) * len(shape)
-        return _fits((*declared[:-1], self.length), shape, self.row_axis)
+        # The last axis is time, even where it is the only one and so was taken for the rows.
+        return _fits((*declared[:-1], "?"), shape, self.row_axis) and shape[-1] == self.length
 
     def continues(self, shape: Shape, request: Shapes) -> bool:
         return shape == self.first_shape(request)
