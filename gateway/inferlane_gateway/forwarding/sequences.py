@@ -5,6 +5,7 @@ A `Sequence` lasts as long as one ordered stream, and so as long as that stream'
 1. A request that continues a sequence never runs from zeros, unless its caller has been told `state_lost`.
 2. The state holds exactly the steps that were answered with a result. A stream cannot take a step back. So if
    a step has run and its result does not reach the caller, the sequence is lost, with all steps behind it.
+   A pipeline is the exception: a node's step stands even if a later node fails the request.
 """
 
 from collections import OrderedDict
