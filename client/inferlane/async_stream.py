@@ -56,9 +56,11 @@ class AsyncStream:
             self._yielded = clock()
         return seq
 
-    async def skip(self, *, meta: object = None, error: str | BaseException | None = None) -> int:
+    async def skip(
+        self, *, meta: object = None, error: str | BaseException | None = None, end_segment: bool = False
+    ) -> int:
         """As `Stream.skip`."""
-        return await self._driver.run(self._driver.operations.skip(self._stream, meta, error))
+        return await self._driver.run(self._driver.operations.skip(self._stream, meta, error, end_segment))
 
     async def end(self) -> None:
         """As `Stream.end`."""

@@ -43,7 +43,8 @@ class Stream:
             feed: As for `Client.infer`. So are `deadline_ms`, `priority` and `key`, if they are not None.
             meta: Anything that msgpack holds, up to 64 KiB. It comes back as `Result.meta`.
             timestamp: The request's time in seconds, for a pipeline's time windows.
-            end_segment: Close a pipeline's open segment or time window with this request.
+            end_segment: Close a pipeline's open segment or time window with this request, and then reset
+                the stream's state.
 
         Raises:
             InferenceError: The request is invalid, or the stream has ended or has no room. No `seq` is used.
@@ -56,9 +57,11 @@ class Stream:
             return seq
         return driver.run(driver.operations.send(stream, feed, terms, deadline, meta))
 
-    def skip(self, *, meta: object = None, error: str | BaseException | None = None) -> int:
+    def skip(
+        self, *, meta: object = None, error: str | BaseException | None = None, end_segment: bool = False
+    ) -> int:
         """Like `send`, without the model. The result has no outputs, or has `error` as `upstream`."""
-        return self._driver.run(self._driver.operations.skip(self._stream, meta, error))
+        return self._driver.run(self._driver.operations.skip(self._stream, meta, error, end_segment))
 
     def end(self) -> None:
         """End the stream, without waiting. `results` and subscriptions stop after its last outcome."""

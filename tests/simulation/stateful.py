@@ -28,9 +28,9 @@ class StateProducer(Producer):
 
     def next_request(self, sent):
         request = super().next_request(sent)
+        request.end_segment = self.random.random() < self._ends_share
         if request.x is not None:
             request.x[:, -1], request.timestamp = len(sent) + 1, len(sent) / 2
-            request.end_segment = self.random.random() < self._ends_share
             if request.fate == "good" and self.model in ("tracked", "enclosed") and fails_late(request.x):
                 request.fate = "failing late"
         return request

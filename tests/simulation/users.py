@@ -188,7 +188,8 @@ class Producer(User):
     def _send(self, node, stream, sent):
         request = self.next_request(sent)
         if request.x is None:
-            steps = node.operations.skip(stream, request.meta, None if request.fate == "skip" else "no frame")
+            error = None if request.fate == "skip" else "no frame"
+            steps = node.operations.skip(stream, request.meta, error, request.end_segment)
         else:
             terms = self.terms(request)
             steps = node.operations.send(stream, self.feed(request), terms, request.deadline, request.meta)

@@ -326,7 +326,7 @@ class Stream:
             named.publish(pending_outcome(self._end_marker(max(end_seq, self.next_seq)), []), now)
         self.delivery.publish_to(None)
         if self._steps:
-            self._steps.store.free()
+            self._steps.store.replace_all({})
 
     # As the `Source` of windows and joins
 
@@ -382,6 +382,8 @@ class Stream:
         del self._tasks[task]
         if self._backlog:
             self._backlog.remove(task)
+        if self._steps and not self._steps.sites and answer.tensors:
+            self._steps.on_result_without_state()
         withdrawn = delivery.peer is None and delivery.named is None
         self._counts.ended(count, withdrawn)
         if not withdrawn:

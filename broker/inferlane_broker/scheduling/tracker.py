@@ -182,10 +182,10 @@ class Tracker:
     def expire(self, now: float) -> None:
         for task in self._deadlines.pop_due(now):
             where = _WHERE.get(task.state, "waiting")
-            message = (
-                f"model {quoted(task.flow.model)}: still {where} at its deadline; "
-                "allow more time, send less, or add workers"
-            )
+            advice = "allow more time, send less, or add workers"
+            if task.state is State.AWAITING:
+                advice = "they run one at a time, so allow more time or send less"
+            message = f"model {quoted(task.flow.model)}: still {where} at its deadline; {advice}"
             self.fail(task, Failure(DEADLINE_EXCEEDED, message), now)
 
     def give_up_unserved(self, patience_s: float, now: float) -> None:

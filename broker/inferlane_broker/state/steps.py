@@ -132,9 +132,9 @@ class Steps:
                 store.discard(stray, seq)
         if not is_lost:
             return None
-        cause = (
-            "its producer did not keep it" if strays == list(UNKNOWN) else "the nodes that have it changed"
-        )
+        cause = "the nodes that have it changed"
+        if strays == list(UNKNOWN):
+            cause = "its producer did not keep it, or requests have run without it"
         return Failure(
             STATE_LOST,
             f"the stream's state for {quoted(self._flow.model)} is lost, as {cause}; "
@@ -152,13 +152,18 @@ class Steps:
         if error:
             if error.code == STATE_LOST:
                 self.store.discard(site, turn.request.seq)
-        elif site not in turn.passed:
+        elif self.sites and site not in turn.passed:
             if state is not None and (failure := self.store.put(site, turn.request.seq, state)):
                 return failure
             turn.passed += (site,)
             if turn is not self._turns[-1]:
                 self._tracker.soon(self._advance)
         return None
+
+    def on_result_without_state(self) -> None:
+        """The model has no state now. Should it get that back, what is stored would lack this request."""
+        if self.store.sites and list(self.store.sites) != list(UNKNOWN):
+            self.store.replace_all(UNKNOWN)
 
     def on_end(self, turn: Turn) -> None:
         # Parting them here frees both without the garbage collector.

@@ -20,7 +20,7 @@ from inferlane_schemas.errors import INVALID_INPUT, OVERLOADED, TOO_LARGE, Infer
 from inferlane_schemas.wire.codec import Buffer
 from inferlane_schemas.wire.common import Failure
 
-# The saved state of a stream that was reopened by a producer that keeps none. No model has this site.
+# Stands for state that is lost, until a request has been told so. No model has this site.
 UNKNOWN = {"?": b"?"}
 _MAX_SITES = 4096
 _encode = msgspec.msgpack.Encoder().encode
@@ -80,6 +80,7 @@ class StateStore:
         self._claims: dict[str, int] = {}
         # The requests with `end_segment` whose outcomes have yet to leave.
         self._ends: deque[int] = deque()
+        self._is_news = False
         self._fit_claims()
 
     def end_segments(self, seq: int, count: int) -> None:
@@ -127,7 +128,7 @@ class StateStore:
 
     def save(self, end_seq: int) -> bytes | None:
         """The outcomes before `end_seq` have left. Returns what the producer must keep, if that changed."""
-        saved, changed, shrunk = self._saved, False, False
+        saved, changed, shrunk, self._is_news = self._saved, self._is_news, False, False
         for site, versions in self._versions.items():
             while versions and versions[0][0] < end_seq:
                 state = saved[site] = versions.popleft()[1]
@@ -155,9 +156,9 @@ class StateStore:
         self._admission.charge(self._room.usage, 0, sum(claims.values()) - sum(self._claims.values()))
         self._claims = claims
 
-    def free(self) -> None:
+    def replace_all(self, saved: dict[str, bytes]) -> None:
         self._admission.charge_results(self._usage, -self._pending_bytes())
-        self._saved, self._versions = {}, {}
+        self._saved, self._versions, self._is_news = dict(saved), {}, True
         self._fit_claims()
 
     def _pending_bytes(self) -> int:

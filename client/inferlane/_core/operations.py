@@ -227,10 +227,18 @@ class Operations:
             stream.deliver_failures(stream.broker.welcome is not None)
         return stream.next_seq - 1
 
-    def skip(self, stream: OrderedStream, meta: object, error: str | BaseException | None) -> Steps[int]:
+    def skip(
+        self,
+        stream: OrderedStream,
+        meta: object,
+        error: str | BaseException | None,
+        end_segment: bool = False,
+    ) -> Steps[int]:
         text = str(error)[:_MAX_ERROR_CHARACTERS].encode(errors="backslashreplace").decode()
         failure = None if error is None else Failure(errors.UPSTREAM, text or type(error).__name__)
-        return self.send(stream, None, Terms(skip=True, error=failure), math.inf, meta)
+        return self.send(
+            stream, None, Terms(skip=True, error=failure, end_segment=bool(end_segment)), math.inf, meta
+        )
 
     def _make_room(self, stream: OrderedStream, will_read: bool) -> Steps[None]:
         def must_read() -> bool:

@@ -44,8 +44,10 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
                 raise graph.fault(fault, node.name, where)
         for port in info.inputs:
             if not port.optional and port.name not in mapped:
-                where = _input(port.name)
-                raise graph.fault("nothing is mapped to it; add it to the node's inputs", node.name, where)
+                advice = "add it to the node's inputs"
+                if node.config.function and port.name in ("state", "request"):
+                    advice = f"set {port.name} = true, or {advice}"
+                raise graph.fault(f"nothing is mapped to it; {advice}", node.name, _input(port.name))
     outputs = {
         name: _source(graph, ref, infos, types, None, f"output {quoted(name)}")
         for name, ref in graph.outputs.items()

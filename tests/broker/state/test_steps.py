@@ -147,6 +147,21 @@ def test_an_edit_keeps_the_state_of_the_nodes_that_stay(nodes, after):
     rig.assert_empty()
 
 
+def test_state_that_requests_have_run_without_does_not_come_back():
+    rig = PipelineRig(ALONE)
+    sender = rig.sender(keeps_state=True)
+    for graph, values in [
+        (ALONE, [1]),
+        ({"p": pipeline({"plain": step("same", "x")})}, [2]),
+        (ALONE, [3, 4]),
+    ]:
+        rig.configure(graph)
+        rig.worker.offer(())
+        sender.put_all(values)
+        rig.worker.run()
+    assert sender.got() == [[1], 2, "state_lost", [4]]
+
+
 def test_an_edit_may_give_state_to_a_running_pipeline():
     rig = PipelineRig({"p": pipeline({"plain": step("same", "x")})})
     sender = rig.sender()

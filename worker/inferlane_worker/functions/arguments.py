@@ -43,7 +43,10 @@ def pack_state(state: object) -> bytes:
     if not (isinstance(state, Mapping) and all(isinstance(name, str) for name in state)):
         got = "other keys" if isinstance(state, Mapping) else type(state).__name__
         raise InferenceError(MODEL_FAILED, f'"state" must be a dict of arrays by name, or None; got {got}')
-    return msgspec.msgpack.encode([pack(name, value) for name, value in state.items()])
+    try:
+        return msgspec.msgpack.encode([pack(name, value) for name, value in state.items()])
+    except InferenceError as error:
+        raise InferenceError(MODEL_FAILED, f'in "state", {error.message}') from None
 
 
 def unpack_state(packed: Buffer) -> dict[str, Array]:
