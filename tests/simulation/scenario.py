@@ -14,7 +14,7 @@ from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
 from inferlane_broker.scheduling import backpressure, merging
-from inferlane_broker.state import steps
+from inferlane_broker.state import steps, store
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
@@ -240,6 +240,7 @@ def simulate(seed, only=None, changing=True):
         (worker_core, "EXCESS_BYTES", _EXCESS_BYTES),
         (time_slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
         (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
+        (store, "SITE_OVERHEAD_BYTES", 8),
         (steps, "PIPELINE_TURNS", (32, 3)[seed % 3 == 1]),
         (traversal, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),

@@ -11,6 +11,7 @@ Versions that are not yet saved are charged to the stream as results. The saved 
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection
+from typing import Annotated
 
 import msgspec
 
@@ -22,9 +23,15 @@ from inferlane_schemas.wire.common import Failure
 
 # Stands for state that is lost, until a request has been told so. No model has this site.
 UNKNOWN = {"?": b"?"}
-_MAX_SITES = 4096
+_MAX_SITES = 1024
+# An estimate for the Python objects around one site's state.
+SITE_OVERHEAD_BYTES = 256
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(dict[str, bytes]).decode
+_decode = msgspec.msgpack.Decoder(Annotated[dict[str, bytes], msgspec.Meta(max_length=_MAX_SITES)]).decode
+
+
+def _size(site: str, state: bytes) -> int:
+    return SITE_OVERHEAD_BYTES + len(site) + len(state)
 
 
 class StateRoom:
@@ -55,16 +62,17 @@ class StateRoom:
 
     def read(self, saved: Buffer) -> dict[str, bytes]:
         """The state that a producer has kept. Raises InferenceError."""
+        self._check_restored(len(saved))
         try:
-            by_site = _decode(saved)
+            by_site: dict[str, bytes] = _decode(saved)
         except (msgspec.DecodeError, UnicodeDecodeError):
-            by_site = None
-        if by_site is None or len(by_site) > _MAX_SITES:
-            raise InferenceError(INVALID_INPUT, "the stream's state is not one that a broker gave")
-        size = sum(len(site) + len(state) for site, state in by_site.items())
+            raise InferenceError(INVALID_INPUT, "the stream's state is not one that a broker gave") from None
+        self._check_restored(sum(map(_size, by_site, by_site.values())))
+        return by_site
+
+    def _check_restored(self, size: int) -> None:
         if failure := self.refusal(size, size, is_restored=True):
             raise InferenceError(failure.code, failure.message)
-        return by_site
 
 
 class StateStore:
@@ -99,10 +107,10 @@ class StateStore:
 
     def put(self, site: str, seq: int, state: bytes) -> Failure | None:
         """Record the state after this request's step, unless it is past a limit."""
-        if state and (more := len(site) + len(state) - self._claims.get(site, 0)) > 0:
+        if state and (more := (size := _size(site, state)) - self._claims.get(site, 0)) > 0:
             if failure := self._room.refusal(sum(self._claims.values()) + more, more):
                 return failure
-            self._claims[site] = len(site) + len(state)
+            self._claims[site] = size
             self._admission.charge(self._room.usage, 0, more)
         if (versions := self._versions.get(site)) is None:
             versions = self._versions[site] = deque()
@@ -135,7 +143,7 @@ class StateStore:
                 self._admission.charge_results(self._usage, -len(state))
                 changed, shrunk = (
                     True,
-                    shrunk or len(site) + len(state) != self._claims.get(site) or not state,
+                    shrunk or _size(site, state) != self._claims.get(site) or not state,
                 )
         while self._ends and self._ends[0] < end_seq:
             self._ends.popleft()
@@ -152,7 +160,7 @@ class StateStore:
         pending = ((site, state) for site, versions in self._versions.items() for _, state in versions)
         for site, state in (*self._saved.items(), *pending):
             if state:
-                claims[site] = max(claims.get(site, 0), len(site) + len(state))
+                claims[site] = max(claims.get(site, 0), _size(site, state))
         self._admission.charge(self._room.usage, 0, sum(claims.values()) - sum(self._claims.values()))
         self._claims = claims
 

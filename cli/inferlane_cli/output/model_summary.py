@@ -37,15 +37,24 @@ def describe_model(info: dict[str, Any]) -> list[str]:
 
 
 def suggest_state(report: dict[str, Any]) -> list[str]:
-    """The lines with which `check` offers a `state` table to paste."""
-    if not (pairs := report.get("suggested_state")):
-        return []
-    table = _key(report["name"])
-    entries = ", ".join(f"{_key(name)} = {_text(output)}" for name, output in pairs.items())
-    return [
-        f"  inputs and outputs pair up; to keep them for each stream, write in [models.{table}]:",
-        f"    state = {{ {entries} }}",
-    ]
+    """The lines with which `check` offers tables to paste."""
+    lines, where = [], f"write in [models.{_key(report['name'])}]:"
+    if pairs := report.get("suggested_state"):
+        lines += [
+            f"  inputs and outputs pair up; to keep them for each stream, {where}",
+            _table("state", pairs),
+        ]
+    if tables := report.get("suggested_for_silero"):
+        lines.append(
+            f"  it has the ports of Silero's voice detector; for chunks of 512 samples at 16 kHz, {where}"
+        )
+        lines += (_table(key, table) for key, table in tables.items())
+    return lines
+
+
+def _table(key: str, table: dict[str, str | int]) -> str:
+    entries = ", ".join(f"{_key(name)} = {_text(value)}" for name, value in table.items())
+    return f"    {key} = {{ {entries} }}"
 
 
 def _kept_from_callers(info: dict[str, Any]) -> list[str]:
@@ -76,6 +85,6 @@ def _key(name: str) -> str:
     return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _text(name)
 
 
-def _text(text: str) -> str:
-    """As a TOML string, in full."""
-    return printable(json.dumps(text, ensure_ascii=False))
+def _text(value: str | int) -> str:
+    """As TOML, in full."""
+    return printable(json.dumps(value, ensure_ascii=False))

@@ -206,6 +206,14 @@ def test_state_that_no_broker_gave_is_refused_or_lost():
     assert sender.got() == ["state_lost", [2]]
 
 
+def test_restored_state_is_charged_for_each_site_and_has_few():
+    rig = PipelineRig(ALONE)
+    reopened(rig, 1, msgspec.msgpack.encode({str(site): b"x" for site in range(1000)}))
+    assert rig.broker.admission.total.bytes > 200_000
+    many = reopened(rig, 1, msgspec.msgpack.encode({str(site): b"x" for site in range(2000)}))
+    assert many.heard(Refused)[0].error.code == "invalid_input"
+
+
 def test_state_has_a_limit_for_one_stream_and_for_all():
     rig = PipelineRig(
         {"p": pipeline({"keep": step("hoard", "x", state=True)})}, max_state_mb=1, max_queue_mb=8

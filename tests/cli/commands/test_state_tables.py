@@ -72,6 +72,18 @@ def test_check_suggests_a_table_that_it_then_accepts(tmp_path):
     assert "pair up" not in shown and "input   h0" not in shown
 
 
+def test_check_suggests_the_context_that_silero_needs_until_it_is_there(tmp_path):
+    graph = parse(
+        """(float[N,T] input, float[2,N,4] state, int64 sr) => (float[N,T] output, float[2,N,4] stateN) {
+        output = Relu(input) stateN = Relu(state) }"""
+    )
+    lines = [line for line in output("check", save(graph, tmp_path, "net")).splitlines() if " = {" in line]
+    tables = {"state": {"state": "stateN"}, "context": {"input": 64}, "constants": {"sr": 16000}}
+    assert tomllib.loads("\n".join(lines)) == tables
+    assert lines[1] in output("check", configured(graph, tmp_path, lines[0], lines[2]))
+    assert "Silero" not in output("check", configured(graph, tmp_path, *lines))
+
+
 def test_check_shows_context_and_constants(tmp_path):
     graph = parse("(float[N,6] x, float gain) => (float[N,6] y) { y = Mul(x, gain) }")
     shown = output("check", configured(graph, tmp_path, "context = { x = 2 }", "constants = { gain = 0.5 }"))

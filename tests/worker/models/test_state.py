@@ -293,9 +293,9 @@ def test_a_model_without_state_ignores_it(tmp_path):
     assert_same(reply.outputs["y"], bare(mlp())({"x": x})["y"])
 
 
-def test_a_request_of_no_rows_has_state_of_no_rows(tmp_path):
-    [replies] = served([StreamRig(load(lstm(), tmp_path, state=LSTM))], [[normal(0, 2, 3)] * 2])
-    assert_results(replies, [normal(0, 2, 4)] * 2)
+def test_a_request_of_no_rows_leaves_no_state(tmp_path):
+    reply = StreamRig(load(lstm(), tmp_path, state=LSTM)).step({"x": normal(0, 2, 3)})
+    assert (reply.outputs["y"].shape, reply.state) == ((0, 2, 4), None)
 
 
 FED_BY = "(float[N,2] x, float[N,2] s) => (float[N,2] y, %s t) { y = Add(x, s) t = %s }"
@@ -308,6 +308,8 @@ REFUSED = [
         'state names "h_0", which is no input of the model; did you mean "h0"?',
     ),
     (lstm(), {"state": {"h0": "h_n"}}, 'which is no output of the model; did you mean "hn"?'),
+    (lstm(), {"state": {"hn": "h0"}}, 'write "h0" = "hn"'),
+    (lstm(), {"state": {"h0": "hn", "c0": "hn"}}, 'feeds output "hn" to 2 inputs'),
     (lstm(), {"context": {"xx": 1}}, 'context names "xx"'),
     (lstm(), {"constants": {"xx": 1}}, 'constants names "xx"'),
     (lstm(), {"state": LSTM, "context": {"h0": 1}}, 'input "h0" is in both state and context'),

@@ -129,7 +129,8 @@ def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Ar
         inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
         names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
         specs += (_pack_into(parts, name, a, TRANSFORM) for name, a in zip(names, transforms, strict=True))
-    if model.slots:
+    # A request without rows has no state, and must not fix its stream at none.
+    if model.slots and not piece.layout.empty:
         spec, blobs = write_blobs(model.slot_names, outputs[len(model.outputs) : len(model.output_axes)])
         specs.append(spec)
         parts.append(memoryview(blobs))

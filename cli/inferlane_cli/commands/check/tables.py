@@ -8,6 +8,10 @@ from inferlane_cli.commands.check.pairing import suggested_state
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.slots import Carried
 
+# Silero's voice detector takes a chunk of any length. Without its context it hears nothing, and says nothing.
+_SILERO_PORTS = {"input", "state", "sr", "output", "stateN"}
+_SILERO_TABLES = {"context": {"input": 64}, "constants": {"sr": 16000}}
+
 
 def tables_of(model: Model) -> dict[str, Any]:
     """The tables that the model has, and under `suggested_state` a `state` table with what it lacks."""
@@ -25,4 +29,9 @@ def tables_of(model: Model) -> dict[str, Any]:
         "constants": config.constants,
         "suggested_state": pairs and config.state | pairs,
     }
+    ports = {port.name for port in (*model.inputs, *model.outputs)}
+    if ports.union(config.state, config.state.values(), config.constants) == _SILERO_PORTS:
+        tables["suggested_for_silero"] = {
+            key: each for key, each in _SILERO_TABLES.items() if not tables[key]
+        }
     return {key: table for key, table in tables.items() if table}

@@ -1,5 +1,6 @@
 """Checks a model's `state`, `context`, `constants` and `row_axis` tables against its graph."""
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import combinations
 
@@ -13,14 +14,19 @@ def check_names(config: ModelConfig, inputs: Sequence[Port], outputs: Collection
     """Raises SetupError unless the tables name what the graph has, and each input at most once."""
     names = [port.name for port in inputs]
     tables = {"state": [*config.state], "context": [*config.context], "constants": [*config.constants]}
+    for name, output in config.state.items():
+        if name not in names and name in outputs and output in names:
+            raise SetupError(f"state has its input on the left; write {quoted(output)} = {quoted(name)}")
     for table, entries in tables.items():
         for name in entries:
             _require(table, name, "input", names)
     for (first, these), (second, those) in combinations(tables.items(), 2):
         for name in sorted({*these} & {*those}):
             raise SetupError(f"input {quoted(name)} is in both {first} and {second}; remove it from one")
-    for name in config.state.values():
+    for name, uses in Counter(config.state.values()).items():
         _require("state", name, "output", outputs)
+        if uses > 1:
+            raise SetupError(f"state feeds output {quoted(name)} to {uses} inputs; give each input its own")
     if config.state and set(outputs) <= set(config.state.values()):
         raise SetupError(
             "state takes every output, so results would be empty; export the model with a second output "
