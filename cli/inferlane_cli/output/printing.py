@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from inferlane import InferenceError, Result
 from inferlane.files import write_outputs, write_transforms
 from inferlane.files._outputs import OutputFormat
 from inferlane_cli.output.class_names import ClassNames
+from inferlane_gateway.sinks.encoding import result_json
 from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.arrays.topk import count_classes, is_ranking, shortened, top_tensors
 from inferlane_schemas.errors import SetupError, printable
@@ -25,12 +25,6 @@ def print_line(line: str = "", *, silent: bool) -> None:
     """One line of a report. `silent` is for --json, whose output must hold nothing else."""
     if not silent:
         print(printable(line), flush=True)
-
-
-def _jsonable(value: object) -> object:
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    return [value.real, value.imag] if isinstance(value, complex) else repr(value)
 
 
 def _flat(outputs: dict[str, Array]) -> dict[str, Array]:
@@ -133,13 +127,7 @@ class Printer:
     def _print_json(self, record: dict[str, Any], result: Result) -> None:
         if not self.top:
             record["outputs"] = result.outputs
-        record |= {"transforms": result.transforms, "epoch": result.epoch, "version": result.version}
-        try:
-            line = msgspec.json.encode(record, enc_hook=_jsonable)
-        except TypeError:
-            # msgpack has map keys that JSON lacks.
-            line = msgspec.json.encode(record | {"meta": repr(record["meta"])}, enc_hook=_jsonable)
-        sys.stdout.buffer.write(line + b"\n")
+        sys.stdout.buffer.write(result_json(record, result) + b"\n")
         sys.stdout.buffer.flush()
 
     @staticmethod
