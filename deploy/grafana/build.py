@@ -155,9 +155,13 @@ def streams():
     text = "Results that the slowest consumer has yet to take."
     yield worst("Consumer lag", text, "short", now("stream_consumer_lag_results", "stream", "max"))
     results = outcomes('="ok"', "stream_requests_total", "stream")
-    yield worst("Results", "Published without an error.", "reqps", results, 12)
+    yield worst("Results", "Published without an error.", "reqps", results)
+    text = "The share of a stream's requests that say it has no input. A camera that is down has 100%."
+    failed = outcomes('="upstream"', "stream_requests_total", "stream")
+    total = outcomes('!=""', "stream_requests_total", "stream")
+    yield worst("Failing sources", text, "percentunit", f"{failed} / {total}")
     errors = outcomes('!="ok"', "stream_requests_total", "stream, outcome")
-    yield worst("Errors", "Empty until a stream has one.", "reqps", errors, 12, "{{stream}} {{outcome}}")
+    yield worst("Errors", "Empty until a stream has one.", "reqps", errors, legend="{{stream}} {{outcome}}")
 
 
 def workers():

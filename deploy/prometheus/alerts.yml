@@ -86,7 +86,7 @@ groups:
           summary: >-
             {{ $value | humanizePercentage }} of what {{ with $labels.stream }}stream {{ . }} sends{{ else }}is
             sent{{ end }} to {{ $labels.model }} is errors.
-          action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+          action: Check the camera or other source. `inferlane status` and the log of its producer have the error.
 
       - alert: InferlaneWorkerStuck
         expr: max by (namespace, worker) (inferlane_worker_stalled_seconds) > 30

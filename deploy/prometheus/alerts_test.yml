@@ -203,7 +203,7 @@ tests:
           - exp_labels: {severity: warning, model: a, stream: door}
             exp_annotations:
               summary: 100% of what stream door sends to a is errors.
-              action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+              action: Check the camera or other source. `inferlane status` and the log of its producer have the error.
 
   - name: A model that gets only errors fires once, under its stream if that has a name
     interval: 30s
@@ -218,11 +218,11 @@ tests:
           - exp_labels: {severity: warning, model: a, stream: door}
             exp_annotations:
               summary: 100% of what stream door sends to a is errors.
-              action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+              action: Check the camera or other source. `inferlane status` and the log of its producer have the error.
           - exp_labels: {severity: warning, model: b}
             exp_annotations:
               summary: 100% of what is sent to b is errors.
-              action: Check the camera or other source. The log of its producer, or `inferlane consume`, has the error.
+              action: Check the camera or other source. `inferlane status` and the log of its producer have the error.
 
   - name: A failed reload fires once it lasts, on any broker, until it is mended
     interval: 1m

@@ -9,7 +9,7 @@ import pytest
 from tests.support.paths import ROOT
 
 INSTALLED = ROOT / ".cache" / "programs" / "bin"
-DEBIAN_PACKAGES = {"systemd-analyze": "systemd", "ip": "iproute2", "openssl": "openssl"}
+DEBIAN_PACKAGES = {"systemd-analyze": "systemd", "ip": "iproute2", "openssl": "openssl", "ffmpeg": "ffmpeg"}
 
 
 def program(name: str) -> str:

@@ -1,6 +1,7 @@
 """`inferlane gateway`: the flags, some of which `serve` has too. The process is in `services/gateway.py`."""
 
 import logging
+from contextlib import nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -41,16 +42,21 @@ def gateway(
     broker_key: o.BrokerKey = None,
     log_json: o.LogJson = False,
 ) -> None:
-    """Serve tritonclient, Frigate and imagezmq, for a broker that runs elsewhere."""
+    """Serve tritonclient, Frigate and imagezmq, and run sources and sinks, for a broker elsewhere."""
     from inferlane import AsyncClient
     from inferlane_cli.services.gateway import run_gateway
+    from inferlane_cli.services.gateway_connectors import GatewayConnectors
+    from inferlane_cli.supervisor.messages import Dialing, Listening
 
     set_up_logs("gateway", as_json=log_json)
     whole = load_config(config) if config else Config()
     settings = o.with_flags(whole.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq)
     settings = o.with_flags(settings, tls_cert=tls_cert, tls_key=tls_key, token_file=token_file)
-    if not settings.wanted:
-        raise SetupError("there is nothing to serve; pass --http, --grpc, --frigate or --imagezmq")
+    if not (settings.wanted or whole.sources or whole.sinks):
+        raise SetupError(
+            "there is nothing to serve; pass --http, --grpc, --frigate or --imagezmq, "
+            "or a configuration with sources or sinks"
+        )
     if settings.frigate_uploads:
         raise SetupError("frigate_uploads needs `inferlane serve`, which starts a worker for each upload")
     check_extra(settings)
@@ -58,8 +64,16 @@ def gateway(
         client = AsyncClient(connect or CLIENT_ENDPOINT, secret_key=key, broker_key=broker_key)
     except ValueError as error:
         raise SetupError(str(error)) from None
-    log, drain_s = logging.getLogger("inferlane.gateway"), whole.broker.drain_timeout_s
-    run_gateway(client, settings, insecure, drain_s, lambda at: log.info("listening: %s", at.description))
+    dialing = Dialing(connect or [CLIENT_ENDPOINT], key, broker_key)
+    with GatewayConnectors(config, whole, dialing) if config else nullcontext() as connectors:
+
+        def on_listening(at: Listening) -> None:
+            if connectors:
+                connectors.start()
+            if at.description:
+                logging.getLogger("inferlane.gateway").info("listening: %s", at.description)
+
+        run_gateway(client, settings, insecure, whole.broker.drain_timeout_s, on_listening)
 
 
 def check_extra(settings: GatewayConfig) -> None:

@@ -18,6 +18,7 @@ def status(
 ) -> None:
     """Show a running service's models, workers and streams."""
     from inferlane_cli.commands._shared.connecting import connected
+    from inferlane_cli.output.input_errors import input_errors
     from inferlane_cli.output.status_tables import print_status
     from inferlane_cli.output.watching import REFRESH_S, watch_status
 
@@ -30,4 +31,5 @@ def status(
         elif watch:
             watch_status(client)
         else:
-            print_status(client.status())
+            now = client.status()
+            print_status(now, input_errors(client, now))

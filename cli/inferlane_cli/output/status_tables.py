@@ -1,6 +1,6 @@
 """The tables that `inferlane status` prints."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -54,7 +54,8 @@ def _model_details(model: dict[str, Any]) -> Iterator[str]:
             yield f"  errors: {', '.join(errors)}"
 
 
-def print_status(status: dict[str, Any]) -> None:
+def print_status(status: dict[str, Any], input_errors: Mapping[str, str]) -> None:
+    """`input_errors` says, for each stream whose producer has no input, why not."""
     state = "ready" if status["ready"] else "not ready"
     load = f"{status['clients']} client(s), {status['pending']} pending"
     parts: list[RenderableType] = [
@@ -70,6 +71,7 @@ def print_status(status: dict[str, Any]) -> None:
         ),
     ]
     problems = [f"reload failed: {why}" for why in status["reload_errors"].values()]
+    problems += (f"stream {quoted(name)} has no input: {why}" for name, why in input_errors.items())
     for worker in status["workers"]:
         problems += (
             f"{worker['name']} gets no requests for {quoted(name)}: {why}"

@@ -113,6 +113,10 @@ class BrokerService(ReloadHooks):
         self._failure = self._failure or error
         self.stop_at_once()
 
+    def stop(self) -> None:
+        """Called in a signal handler."""
+        self.server.stop()
+
     def stop_at_once(self) -> None:
         """The first request to stop starts a drain, and the second cuts it short."""
         self.server.stop()
@@ -124,8 +128,8 @@ class BrokerService(ReloadHooks):
         return f"clients at {server.endpoint}{workers}, metrics at http://{server.metrics_address}/metrics"
 
     def handle_signals(self, reloader: Reloader) -> None:
-        signal.signal(signal.SIGINT, lambda *_: self.server.stop())
-        signal.signal(signal.SIGTERM, lambda *_: self.server.stop())
+        signal.signal(signal.SIGINT, lambda *_: self.stop())
+        signal.signal(signal.SIGTERM, lambda *_: self.stop())
         signal.signal(signal.SIGHUP, lambda *_: reloader.request(forced=True))
         signal.set_wakeup_fd(self.server.wakeup.writer_fd, warn_on_full_buffer=False)
 

@@ -1,4 +1,4 @@
-"""The entry point of a worker or gateway that a supervisor has started.
+"""The entry point of a worker, gateway, source or sink that a supervisor has started.
 
 Standard input is a socket that carries the messages of `supervisor/messages.py`. If the socket closes, the
 supervisor has died, and this process kills itself.
@@ -17,7 +17,15 @@ from queue import SimpleQueue
 from typing import Any
 
 from inferlane_cli.output.logs import set_up_logs
-from inferlane_cli.supervisor.messages import GatewayAssignment, Instruction, Report, Start, decode, encode
+from inferlane_cli.supervisor.messages import (
+    Connector,
+    GatewayAssignment,
+    Instruction,
+    Report,
+    Start,
+    decode,
+    encode,
+)
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.assignment import fault_of
 from inferlane_worker.devices.names import prepare_process
@@ -70,6 +78,10 @@ def main() -> None:
             from inferlane_cli.services.gateway import SupervisedGateway
 
             SupervisedGateway(assignment, supervisor.report).run()
+        elif isinstance(assignment, Connector):
+            from inferlane_cli.services.connector import run_connector
+
+            run_connector(assignment, supervisor.report)
         else:
             prepare_process(assignment.device)
             # Imports make many objects and little garbage. Collecting meanwhile slows the start by a seventh.

@@ -17,6 +17,7 @@ def serve(source: str, endpoint: str, devices: list[str], workers: int | None, f
     def read() -> Reading:
         config = (reading := read_sources([Path(source)])).config
         config.gateway, config.security = GatewayConfig(), None
+        config.sources, config.sinks = {}, {}
         config.broker.bind, config.broker.worker_bind, config.broker.metrics = endpoint, None, "127.0.0.1:0"
         return reading
 

@@ -1,4 +1,4 @@
-"""The process behind `inferlane serve`: a broker, with supervised workers and perhaps a gateway."""
+"""The process behind `inferlane serve`: a broker, with supervised workers, gateway, sources and sinks."""
 
 import logging
 import os
@@ -8,13 +8,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from inferlane_broker.io.server import BrokerServer
 from inferlane_broker.scheduling.catalog import InService
 from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_cli.reloading.rollout import Brokers, Sizer, Versions
 from inferlane_cli.services.broker import BrokerService, Read
+from inferlane_cli.services.connectors import Connectors, check_connectors
 from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
-from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Uploaded
+from inferlane_cli.supervisor.messages import Dialing, GatewayAssignment, Listening, Report, Uploaded
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.sizing import NO_MODEL, Definition, WorkerSpec, definitions_in, worker_specs
 from inferlane_cli.supervisor.supervisor import CLEAN_UP_S
@@ -26,6 +29,7 @@ from inferlane_worker.devices.names import usable_cpus
 log = logging.getLogger("inferlane.serve")
 
 _WORKERS, _CLIENTS = "workers", "clients"
+_DRAIN_POLL_S = 0.02
 
 
 def _upload_folder(config: Config) -> Path | None:
@@ -55,6 +59,9 @@ class ServeService(BrokerService, PoolHooks):
         self._is_ready = False
         brokers = Brokers([f"ipc://{folder.path / _WORKERS}"], is_local=True)
         self._pool = WorkerPool(self, sizer, brokers, [folder.path])
+        dialing = Dialing([f"ipc://{folder.path / _CLIENTS}"])
+        self._connectors = Connectors(self._pool.supervisor, dialing, folder.path)
+        self._is_stopping = False
 
     def run(self, reading: Reading, gateway: GatewayAssignment | None, stop_on_eof: bool) -> None:
         pool, server = self._pool, self.server
@@ -64,10 +71,38 @@ class ServeService(BrokerService, PoolHooks):
         try:
             if gateway:
                 pool.supervisor.add(gateway)
+            # The reloader starts the sources once the models have loaded.
+            self._connectors.follow(replace(reading.config, sources={}))
             pool.start(reading, self._announce)
             self.run_loop()
         finally:
             pool.stop(CLEAN_UP_S, give_up=lambda: server.stop_requests > 1)
+
+    def stop(self) -> None:
+        if self._is_stopping:
+            self.stop_at_once()
+        elif self._connectors:
+            threading.Thread(target=self._stop_in_order, name="stopping", daemon=True).start()
+        else:
+            self.server.stop()
+        self._is_stopping = True
+
+    def _stop_in_order(self) -> None:
+        """The broker's loop runs until the sinks have ended, so that they get all that it finishes."""
+        log.info("stopping the sources, then the broker's requests, then the sinks")
+        self._connectors.stop(give_up=lambda: self._ended, between=self._drain)
+        self.server.stop()
+
+    def _drain(self) -> None:
+        broker, drained = self.server.broker, threading.Event()
+
+        def look() -> None:
+            broker.drain(now := time.monotonic())
+            if broker.drained(now):
+                drained.set()
+
+        while not (self._ended or drained.wait(_DRAIN_POLL_S)):
+            self.call_on_loop(look)
 
     def _stop_at_eof(self) -> None:
         while os.read(0, 4096):
@@ -107,6 +142,7 @@ class ServeService(BrokerService, PoolHooks):
 
     def read(self) -> Reading:
         reading = super().read()
+        check_connectors(reading.config)
         # Watch the private sockets' paths, and restore them if removed: workers need them to reconnect.
         reading.watched += self.server.private_paths
         with suppress(OSError):
@@ -116,6 +152,10 @@ class ServeService(BrokerService, PoolHooks):
         elif not definitions_in(reading.config):
             raise SetupError(NO_MODEL)
         return reading
+
+    def apply(self, config: Config, versions: Versions) -> None:
+        super().apply(config, versions)
+        self._connectors.follow(config)
 
     def _configure(self, config: Config, versions: Versions) -> None:
         chosen = {
@@ -161,11 +201,13 @@ def run_service(
     config = reading.config
     if not (definitions_in(config) or _upload_folder(config)):
         raise SetupError(NO_MODEL)
+    check_connectors(config)
     with PrivateFolder.for_sockets() as folder:
-        gateway = for_clients = None
+        for_workers, for_clients = (f"ipc://{folder.path / name}" for name in (_WORKERS, _CLIENTS))
+        gateway = None
         if config.gateway.wanted:
-            for_clients, device = f"ipc://{folder.path / _CLIENTS}", devices[0] if devices else "cpu"
-            gateway = GatewayAssignment(for_clients, config.gateway, insecure, device)
-        for_workers = f"ipc://{folder.path / _WORKERS}"
+            gateway = GatewayAssignment(
+                for_clients, config.gateway, insecure, devices[0] if devices else "cpu"
+            )
         with closing(BrokerServer(config, insecure, for_workers, for_clients)) as server:
             ServeService(read, server, config, folder, sizer).run(reading, gateway, stop_on_eof)

@@ -1,7 +1,6 @@
 """The workers of `serve` or `worker`: a supervisor, and a reloader that decides what they serve."""
 
 import logging
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -10,11 +9,10 @@ from pathlib import Path
 from inferlane_cli.reloading.reloader import Reloader, ReloadHooks
 from inferlane_cli.reloading.rollout import Brokers, Rollout, Sizer
 from inferlane_cli.supervisor.private_folder import PrivateFolder
-from inferlane_cli.supervisor.supervisor import Supervisor, SupervisorHooks
+from inferlane_cli.supervisor.supervisor import CHILD_COMMAND, Supervisor, SupervisorHooks
 from inferlane_schemas.config.load import Reading
 
 log = logging.getLogger("inferlane.serve")
-_CHILD_COMMAND = [sys.executable, "-P", "-m", "inferlane_cli.services.child"]
 
 
 class PoolHooks(ReloadHooks, SupervisorHooks):
@@ -31,7 +29,7 @@ class WorkerPool:
         except OSError:
             log.warning("there is no temporary folder to keep copies of the models in; set TMPDIR")
             copies = None
-        self.supervisor = Supervisor(hooks, _CHILD_COMMAND, [*folders, copies.path] if copies else folders)
+        self.supervisor = Supervisor(hooks, CHILD_COMMAND, [*folders, copies.path] if copies else folders)
         self.rollout = Rollout(self.supervisor, sizer, brokers)
         self.reloader = Reloader(hooks, self.rollout, copies)
         self._thread: threading.Thread | None = None

@@ -17,6 +17,7 @@ _SUSPENDED_FOR_S = 2.5
 class ChildProcess:
     def __init__(self, command: list[str], start: Start, now: float) -> None:
         """Raises OSError."""
+        self.assignment = start.assignment
         self.started = now
         self.health = Health()
         self.applied: Applied | None = None

@@ -6,7 +6,9 @@ from typing import Any
 
 import msgspec
 
-from inferlane_schemas.config.tables import GatewayConfig
+from inferlane_schemas.config.sinks import SinkConfig
+from inferlane_schemas.config.tables import GatewayConfig, SourceConfig
+from inferlane_schemas.errors import quoted
 from inferlane_worker.assignment import Quit, WorkerAssignment, WorkerReport
 
 
@@ -19,10 +21,44 @@ class GatewayAssignment(msgspec.Struct, frozen=True, tag=True):
     name: str = "gateway"
 
 
+class Dialing(msgspec.Struct, frozen=True):
+    """How a source or a sink reaches the brokers."""
+
+    endpoints: list[str]
+    key: Path | None = None
+    broker_key: Path | None = None
+
+
+class SourceAssignment(msgspec.Struct, frozen=True, tag=True):
+    source: str
+    config: SourceConfig
+    dialing: Dialing
+
+    @property
+    def name(self) -> str:
+        return f"source {quoted(self.source)}"
+
+
+class SinkAssignment(msgspec.Struct, frozen=True, tag=True):
+    sink: str
+    config: SinkConfig
+    dialing: Dialing
+    # Where it may note its position, for the process that replaces it.
+    resume: Path
+
+    @property
+    def name(self) -> str:
+        return f"sink {quoted(self.sink)}"
+
+
+Connector = SourceAssignment | SinkAssignment
+Assignment = WorkerAssignment | GatewayAssignment | Connector
+
+
 class Start(msgspec.Struct):
     """The first message that a child gets."""
 
-    assignment: WorkerAssignment | GatewayAssignment
+    assignment: Assignment
     # The supervisor's temporary folders, for the child to remove if the supervisor is killed.
     folders: list[Path]
     log_level: int

@@ -1,6 +1,7 @@
 """Keeps child processes running: starts them, replaces those that die, and stops them.
 
-A `Child` is a worker or gateway that should be running. It outlives its processes, and has three states:
+A `Child` is a worker, gateway, source or sink that should be running. It outlives its processes, and has
+three states:
 
 - Waiting: it has no process. The supervisor starts one at `start_at`.
 - Starting: its process is loading or connecting. A process that hangs here is killed.
@@ -16,6 +17,7 @@ transitions. Other threads add, assign and remove children, and wait for the eff
 
 import logging
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -27,7 +29,14 @@ from msgspec.structs import replace
 
 from inferlane_cli.output.logs import logs_are_json
 from inferlane_cli.supervisor.child_process import ChildProcess
-from inferlane_cli.supervisor.messages import GatewayAssignment, Listening, Report, Start
+from inferlane_cli.supervisor.messages import (
+    Assignment,
+    Connector,
+    GatewayAssignment,
+    Listening,
+    Report,
+    Start,
+)
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.worker import LONGEST_LOAD_S
 from inferlane_transport.polling import Waiter, Wakeup
@@ -35,6 +44,7 @@ from inferlane_worker.assignment import Applied, Done, Fault, Health, Loaded, Qu
 
 log = logging.getLogger("inferlane.serve")
 
+CHILD_COMMAND = [sys.executable, "-P", "-m", "inferlane_cli.services.child"]
 FIRST_BACKOFF_S = 0.05
 MAX_BACKOFF_S = 5.0
 # A worker that served this long was not in a crash loop.
@@ -53,7 +63,7 @@ _CRASH_ADVICE = "; check that the models fit in memory, and try each with `infer
 
 @dataclass(eq=False)
 class Child:
-    assignment: WorkerAssignment | GatewayAssignment
+    assignment: Assignment
     # A trial only shows whether its model or function loads. It is not restarted once that is known.
     is_trial: bool = False
     process: ChildProcess | None = None
@@ -71,7 +81,7 @@ class Child:
 
     @property
     def worker(self) -> WorkerAssignment | None:
-        """The assignment, unless this child is the gateway."""
+        """The assignment, if this child is a worker."""
         return self.assignment if isinstance(self.assignment, WorkerAssignment) else None
 
     @property
@@ -133,7 +143,7 @@ class Supervisor:
 
     # For other threads
 
-    def add(self, assignment: WorkerAssignment | GatewayAssignment, is_trial: bool = False) -> Child:
+    def add(self, assignment: Assignment, is_trial: bool = False) -> Child:
         with self.changed:
             self.children.append(child := Child(assignment, is_trial))
         self._wakeup.set()
@@ -183,7 +193,7 @@ class Supervisor:
                 self.changed.wait(0.1)
 
     def stop(self, timeout_s: float, give_up: Callable[[], bool]) -> None:
-        """End every process. Functions get `timeout_s` to clean up, and the gateway to finish replying."""
+        """End every process. All but the models' workers get `timeout_s` to clean up."""
         self.begin_stop()
         with self.changed:
             until = time.monotonic() + timeout_s
@@ -265,9 +275,16 @@ class Supervisor:
         if expected != self._expected:
             self._expected = expected
             self._hooks.on_expected(expected)
-        due = [child.start_at for child in self.children if not child.process and not self.stopping]
+        due = [child.start_at for child in self.children if self._may_start(child)]
         has_unsent = any(process.unsent for process in self._processes())
         return min([now + (0.01 if has_unsent else _POLL_S), *due, *self._draining.values()]) - now
+
+    def _may_start(self, child: Child) -> bool:
+        """A source or sink waits for the process that it replaces, which has its stream or its position."""
+        if child.process or self.stopping:
+            return False
+        draining = (process.assignment.name for process in list(self._draining))
+        return not (isinstance(child.assignment, Connector) and child.assignment.name in draining)
 
     @staticmethod
     def _is_expected(child: Child, now: float) -> bool:
@@ -291,6 +308,8 @@ class Supervisor:
             self._on_end(child, process, process.reap(), now)
         elif process.served_since is None:
             self._kill_if_hung(child, process, now)
+        elif isinstance(child.assignment, Connector):
+            process.kill_if_suspended(now)
         elif process.health.stuck and not child.predecessor:
             child.predecessor = process
             self._on_end(child, process, "an execution passed its run_timeout_s", now)
@@ -364,7 +383,7 @@ class Supervisor:
     def _start_due(self) -> None:
         """Start a process for each waiting child that is due. Repairs can be slow, so they hold no lock."""
         for child in list(self.children):
-            if child.process or time.monotonic() < child.start_at or self.stopping:
+            if time.monotonic() < child.start_at or not self._may_start(child):
                 continue
             try:
                 self._hooks.repair(child.names)

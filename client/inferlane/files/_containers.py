@@ -1,13 +1,21 @@
-"""Opens a video or audio file with FFmpeg. This module needs the vision extra."""
+"""Opens a file, a URL, a device or standard input with FFmpeg. This module needs the vision extra."""
 
+import math
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
 from av.stream import Stream
+
+from inferlane.files._urls import options_for
+from inferlane_schemas.config.urls import scheme_of
+
+# A server that sends nothing for this long is given up, even if its connection stays open.
+SILENT_S = 5.0
 
 
 @contextmanager
@@ -15,20 +23,56 @@ def opened(path: Path, kind: str) -> Iterator[InputContainer]:
     """FFmpeg's errors, also those in the body, become a `ValueError` that names the `kind` of file."""
     if not path.stat().st_size:
         raise ValueError(f"the {kind} file is empty")
+    with path.open("rb") as file, _opened_file(file, kind) as container:
+        yield container
+
+
+@contextmanager
+def opened_stdin() -> Iterator[InputContainer]:
+    # Without a buffer, a frame is read as soon as it has come.
+    with open(0, "rb", buffering=0, closefd=False) as file, _opened_file(file, "video") as container:
+        yield container
+
+
+def opened_url(url: str) -> AbstractContextManager[InputContainer]:
+    options = options_for(url)
+    # FFmpeg knows schemes in lower case only.
+    url = f"{scheme_of(url)}://{url.partition('://')[2]}"
+    return _opened(url, "cannot read the video", options, timeout=SILENT_S)
+
+
+def opened_device(path: Path) -> AbstractContextManager[InputContainer]:
+    return _opened(str(path), "cannot read the device", {}, format="v4l2", timeout=SILENT_S)
+
+
+def _opened_file(file: BinaryIO, kind: str) -> AbstractContextManager[InputContainer]:
     # FFmpeg gets an open file and no protocols, so neither a name nor a playlist can send it elsewhere.
-    options = {"protocol_whitelist": "none"}
+    return _opened(file, f"cannot decode the {kind}", {"protocol_whitelist": "none"})
+
+
+@contextmanager
+def _opened(
+    source: BinaryIO | str,
+    failure: str,
+    options: dict[str, str],
+    format: str | None = None,
+    timeout: float | None = None,
+) -> Iterator[InputContainer]:
+    give_up_at = time.monotonic() + (timeout or math.inf)
     try:
-        with (
-            path.open("rb") as file,
-            av.open(file, "r", options=options, metadata_errors="replace") as container,
-        ):
+        with av.open(source, "r", format, options, metadata_errors="replace", timeout=timeout) as container:
+            give_up_at = math.inf
             yield container
     except av.FFmpegError as error:
-        raise ValueError(f"cannot decode the {kind}: {error.strerror}") from None
+        # Opening RTSP reports a timeout as invalid data.
+        is_timeout = isinstance(error, av.error.ExitError) or time.monotonic() >= give_up_at
+        why = f"nothing came for {SILENT_S:g} s" if is_timeout else error.strerror
+        # PyAV's own message has the whole URL, password included.
+        raise ValueError(f"{failure}: {why}") from None
 
 
-def packets_of(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
-    """The stream's packets, without the empty ones, which would tell a decoder that the stream has ended."""
+def packets_of(container: InputContainer, *streams: Stream) -> Iterator["av.Packet[Any]"]:
+    """The streams' packets, without the empty ones, which would tell a decoder that the stream has ended."""
     # PyAV can raise this after the last packet, if a new stream appeared in the middle of an MPEG file.
     with suppress(IndexError):
-        yield from (packet for packet in container.demux(stream) if packet.size)
+        yield from (packet for packet in container.demux(*streams) if packet.size)

@@ -14,6 +14,7 @@ from inferlane.files._paths import expand
 from inferlane.files._pictures import read_image, read_yuv
 from inferlane.files._tensors import Shape, converted, read_numpy, read_proto, read_raw
 from inferlane_schemas.arrays.tensors import DTYPES, Array
+from inferlane_schemas.config.urls import scheme_of, shown
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.extras import vision_extra
 from inferlane_schemas.wire.common import ANY, Limits
@@ -57,7 +58,8 @@ def read_inputs(
     Files and pages that are left out are counted in a warning on the logger `inferlane.files`.
 
     Args:
-        sources: Files, folders, globs, or numbered patterns such as `img%03d.png`.
+        sources: Files, folders, globs, or numbered patterns such as `img%03d.png`. Video may also
+            come from an RTSP or HTTP URL, or from standard input as `-`. Items leave out a URL's password.
         inputs: The model's inputs, as `Client.status` lists them: each has a `name`, `dtype` and `shape`.
         shape: The shape of .bin and .raw files, if not the model's. One axis may be a name or -1.
         dtype: The type of .bin and .raw files, if not the model's. Other tensor files are converted to it.
@@ -113,17 +115,33 @@ def read_inputs(
     kinds = "audio or video" if sound_only else "tensor, image, video or audio"
     for entry in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source = os.fspath(entry)
+        if entry == "-" or scheme_of(source):
+            yield from _read_piped(source, sound_only)
+            continue
         try:
             whole = (Path(source) / "input_0.pb").is_file()
             paths = [Path(source)] if whole else expand(source, suffixes, kinds)
         except _FAULTS as error:
-            yield _failed(source, error)
+            # A mistyped URL is taken for a path.
+            yield _failed(shown(source) if re.search(":.*[@=]", source) else source, error)
             continue
         for path in paths:
             try:
                 yield from read(path)
             except _FAULTS as error:
                 yield _failed(str(path), error)
+
+
+def _read_piped(source: str, sound_only: bool) -> Iterator[Item]:
+    name, url = ("stdin", None) if source == "-" else (shown(source), source)
+    try:
+        if sound_only:
+            raise ValueError("only video is read from a URL or standard input; save the sound as a file")
+        with vision_extra("reading video"):
+            from inferlane.files._video import read_piped_video
+        yield from read_piped_video(name, url)
+    except _FAULTS as error:
+        yield _failed(name, error)
 
 
 def _check_audio_options(sample_rate: int | None, chunk: int | None, max_bytes: int) -> None:

@@ -13,7 +13,7 @@ from av.container import InputContainer
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
-from inferlane.files._containers import opened, packets_of
+from inferlane.files._containers import opened, opened_stdin, opened_url, packets_of
 from inferlane.files._item import Item
 from inferlane.files._paths import counted, log
 from inferlane.files._video_frames import as_frame
@@ -27,10 +27,16 @@ _DEFAULT_STREAM_PIXELS = 5_000_000
 def read_video(path: Path) -> Iterator[Item]:
     """An item for each frame, and one with an error for each stretch that cannot be decoded."""
     with opened(path, "video") as container:
-        yield from _frames_and_damage(path, container, _chosen_stream(container))
+        yield from _frames_and_damage(str(path), container)
 
 
-def _chosen_stream(container: InputContainer) -> VideoStream:
+def read_piped_video(name: str, url: str | None) -> Iterator[Item]:
+    """As `read_video`, from a URL or else from standard input. The items carry `name`."""
+    with opened_url(url) if url else opened_stdin() as container:
+        yield from _frames_and_damage(name, container)
+
+
+def chosen_stream(container: InputContainer) -> VideoStream:
     """The largest picture wins, with a bonus for the default stream. Cover art comes last."""
 
     def merit(stream: VideoStream) -> tuple[bool, bool, int]:
@@ -48,7 +54,8 @@ def _chosen_stream(container: InputContainer) -> VideoStream:
     return max(decodable, key=merit)
 
 
-def _frames_and_damage(path: Path, container: InputContainer, stream: VideoStream) -> Iterator[Item]:
+def _frames_and_damage(source: str, container: InputContainer) -> Iterator[Item]:
+    stream = chosen_stream(container)
     clock = Clock(container, stream)
     holes = Holes(float(clock.period))
     count = concealed = lost = 0
@@ -58,18 +65,18 @@ def _frames_and_damage(path: Path, container: InputContainer, stream: VideoStrea
             lost += 1
             continue
         if lost:
-            yield _damage(path, where, lost)
+            yield _damage(source, where, lost)
         holes.see(pts := clock.time_of(decoded), after_damage=bool(lost))
-        yield Item(f"{path}#{count}", as_frame(decoded), pts=pts)
+        yield Item(f"{source}#{count}", as_frame(decoded), pts=pts)
         where = f"after frame {count}, at {pts:.3f} s"
         count, concealed, lost = count + 1, concealed + decoded.is_corrupt, 0
     if lost:
-        yield _damage(path, where, lost)
+        yield _damage(source, where, lost)
     elif not count:
         raise ValueError("the video has no frames")
     elif end := _declared_end_s(container, stream):
         holes.see(end - float(clock.period))
-    name = printable(str(path))
+    name = printable(source)
     if concealed:
         log.warning("%s: the decoder filled in damage in %d of %d frames", name, concealed, count)
     if holes.count:
@@ -81,9 +88,9 @@ def _frames_and_damage(path: Path, container: InputContainer, stream: VideoStrea
         )
 
 
-def _damage(path: Path, where: str, packets: int) -> Item:
+def _damage(source: str, where: str, packets: int) -> Item:
     reason = f"the video is damaged {where}: {counted(packets, 'packet')} could not be decoded"
-    return Item(str(path), error=reason)
+    return Item(source, error=reason)
 
 
 def _declared_end_s(container: InputContainer, stream: VideoStream) -> float | None:
@@ -102,18 +109,21 @@ def _decode(container: InputContainer, stream: VideoStream, clock: Clock) -> Ite
     try:
         for packet in packets_of(container, stream):
             clock.splice(packet)
-            yield from _decode_packet(stream, packet)
-    except av.FFmpegError:
+            yield from decode_packet(stream, packet)
+    except av.FFmpegError as error:
         # The rest of the file cannot be read, but the decoder still holds the last frames before it.
-        yield from _decode_packet(stream, None)
+        yield from decode_packet(stream, None)
+        if isinstance(error, av.error.ExitError | ConnectionError):
+            raise
         yield None
     else:
-        yield from _decode_packet(stream, None)
+        yield from decode_packet(stream, None)
 
 
-def _decode_packet(
+def decode_packet(
     stream: VideoStream, packet: "av.Packet[VideoStream] | None"
 ) -> Sequence[av.VideoFrame | None]:
+    """Its frames, or one None if it is damaged. With no packet, the frames that the decoder still holds."""
     try:
         return stream.codec_context.decode(packet)
     except av.FFmpegError:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from inferlane_schemas.config.sinks import SinkConfig
 from inferlane_schemas.wire.common import Limits
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
@@ -219,6 +220,19 @@ class GatewayConfig(Section):
         return any((self.http, self.grpc, self.frigate, self.imagezmq, self.imagezmq_publishers))
 
 
+class SourceConfig(Section):
+    """A camera or a video file, whose frames go to a model or a pipeline as a named stream."""
+
+    url: Annotated[str, Meta(min_length=1)]
+    model: Annotated[str, Meta(min_length=1)]
+    fps: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
+    top: Annotated[int, Meta(ge=1, le=65_536)] | None = None
+    deadline_ms: Annotated[float, Meta(gt=0, le=1e10)] | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    # Where a relative path starts. Reading a file sets it to the file's folder.
+    folder: Path | None = None
+
+
 class SecurityConfig(Section):
     """The broker's secret key, and the public keys (files, or folders of them) that may connect."""
 
@@ -230,6 +244,8 @@ class SecurityConfig(Section):
 class Config(Section):
     models: dict[str, ModelConfig] = {}
     pipelines: dict[str, PipelineConfig] = {}
+    sources: dict[str, SourceConfig] = {}
+    sinks: dict[str, SinkConfig] = {}
     broker: BrokerConfig = field(default_factory=BrokerConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     security: SecurityConfig | None = None

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from inferlane_schemas.config.tables import Config, Section
+from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
 from inferlane_schemas.wire.common import Limits
 from inferlane_schemas.wire.sizes import check_name
@@ -40,6 +40,11 @@ def load_config(path: Path) -> Config:
             pipeline.folder = pipeline.folder or path.absolute().parent
         for name in (*config.models, *config.pipelines):
             check_name("model", name, Limits())
+        for name, source in config.sources.items():
+            if not name:
+                raise ValueError("a source needs a name, as in [sources.door]")
+            source.folder = source.folder or path.absolute().parent
+            check_name("stream", name, Limits())
     except InferenceError as error:
         raise SetupError(f"{path}: {error.message}") from None
     except ValueError as error:
@@ -58,14 +63,14 @@ def _check_keys(value: Any, kind: Any, where: str) -> None:
     elif origin is dict:
         for name, entry in value.items():
             _check_keys(entry, arguments[1], f"{where}.{name}")
-    elif isinstance(kind, type) and issubclass(kind, Section):
+    elif isinstance(kind, type) and issubclass(kind, msgspec.Struct):
         _check_section(value, kind, where)
     else:
         for alternative in arguments:
             _check_keys(value, alternative, where)
 
 
-def _check_section(table: dict[str, Any], kind: type[Section], where: str) -> None:
+def _check_section(table: dict[str, Any], kind: type[msgspec.Struct], where: str) -> None:
     known = typing.get_type_hints(kind)
     place = f"in [{where}]" if where else "at the top level"
     for key, value in table.items():

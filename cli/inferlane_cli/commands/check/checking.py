@@ -13,6 +13,7 @@ import msgspec
 
 from inferlane_cli.output.mermaid import flowchart
 from inferlane_cli.output.model_summary import describe_model, suggest_state
+from inferlane_cli.services.connectors import check_connectors
 from inferlane_cli.supervisor.sizing import Definition, default_threads, definitions_in, devices_of
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import SetupError, printable, quoted
@@ -74,6 +75,7 @@ def check_models(config: Config, device: str | None, as_json: bool, as_graph: bo
     if security := config.security:
         read_pair(security.key)
         read_allowed([*security.clients, *security.workers])
+    check_connectors(config)
     graphs = compile_graphs(config)
     if as_graph and not graphs:
         raise SetupError("--graph draws pipelines, and there is none; add a [pipelines.NAME] table")

@@ -11,7 +11,10 @@ from inferlane_schemas.wire.images import Matrix, Range, RawFormat
 def send(
     model: Annotated[str, Argument(metavar="MODEL", help="The model's name: its file's stem.")],
     files: Annotated[
-        list[str], Argument(metavar="FILE...", help="Files, folders, globs or numbered patterns.")
+        list[str],
+        Argument(
+            metavar="FILE...", help="Files, folders, globs, numbered patterns, a video's URL, or - for stdin."
+        ),
     ],
     connect: o.Connect = None,
     stream: Annotated[str | None, Option(metavar="NAME", help="Publish the results under this name.")] = None,
@@ -48,9 +51,16 @@ def send(
     """Send files to a model, and print the results in order."""
     from inferlane.files import read_inputs
     from inferlane_cli.commands._shared.connecting import connected, unwinding_on_signals, wait_for_model
-    from inferlane_cli.commands.send.sending import parse_shape, parse_size, request_limit, send_files
+    from inferlane_cli.commands.send.sending import (
+        parse_shape,
+        parse_size,
+        request_limit,
+        send_files,
+        with_secrets,
+    )
     from inferlane_cli.output.printing import Printer
 
+    files = with_secrets(model, files)
     printer = Printer(top, labels, output, file_format, json)
     axes, frame_size = parse_shape(shape), parse_size(size)
     with unwinding_on_signals(), connected(connect, key, broker_key) as client:

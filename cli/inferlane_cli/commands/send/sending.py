@@ -14,6 +14,7 @@ import msgspec
 from inferlane import Client, InferenceError, Stream
 from inferlane.files import Item
 from inferlane_cli.output.printing import Printer
+from inferlane_schemas.config.urls import expanded, scheme_of, shown
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.common import PIPELINE
 from inferlane_schemas.wire.model_info import ModelInfo
@@ -44,6 +45,20 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
     if not (found := re.fullmatch(r"([0-9]{1,6})\s*[xX,]\s*([0-9]{1,6})", text.strip())):
         raise SetupError(f"--size {quoted(text)} is not a size; write it as 1920x1080")
     return int(found[1]), int(found[2])
+
+
+def with_secrets(model: str, files: list[str]) -> list[str]:
+    """Fill in each URL's `${NAME}`, which keeps a password out of the list of processes."""
+    if scheme_of(model):
+        raise SetupError(f"{shown(model)} is not a model's name; give the model first, and then the URL")
+
+    def filled(url: str) -> str:
+        try:
+            return expanded(url)
+        except SetupError as error:
+            raise SetupError(f"{shown(url)}: {error}") from None
+
+    return [filled(file) if scheme_of(file) else file for file in files]
 
 
 def request_limit(client: Client, chunk: int | None) -> int:

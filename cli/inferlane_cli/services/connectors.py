@@ -1,0 +1,77 @@
+"""Keeps one child process for each source and each sink in the configuration."""
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from inferlane_cli.supervisor.messages import Connector, Dialing, SinkAssignment, SourceAssignment
+from inferlane_cli.supervisor.supervisor import Child, Supervisor
+from inferlane_schemas.config.tables import Config
+from inferlane_schemas.errors import SetupError, choices, quoted
+
+log = logging.getLogger("inferlane.serve")
+
+
+def check_connectors(config: Config) -> None:
+    """Raises SetupError. A file that names no model is for a broker elsewhere, which may have any."""
+    known = [*config.models, *config.pipelines]
+    for name, source in config.sources.items():
+        from inferlane_gateway.sources.run import check_source
+
+        if known and source.model not in known:
+            raise SetupError(
+                f"source {quoted(name)}: no model or pipeline is called {quoted(source.model)}; "
+                f"{choices(source.model, known)}"
+            )
+        check_source(name, source)
+
+
+class Connectors:
+    def __init__(self, supervisor: Supervisor, dialing: Dialing, folder: Path) -> None:
+        """Sinks note their positions in `folder`."""
+        self._supervisor = supervisor
+        self._dialing = dialing
+        self._folder = folder
+        self._children: dict[str, Child] = {}
+        self._lock = threading.Lock()
+        self._is_stopping = False
+
+    def __bool__(self) -> bool:
+        return bool(self._children)
+
+    def follow(self, config: Config) -> None:
+        """Start what is new, stop what is gone, and restart what has changed."""
+        wanted = {assignment.name: assignment for assignment in self._assignments(config)}
+        with self._lock:
+            if self._is_stopping:
+                return
+            for name, child in list(self._children.items()):
+                if child.assignment != wanted.get(name):
+                    log.info("%s %s", name, "changed" if name in wanted else "removed")
+                    self._supervisor.remove(self._children.pop(name))
+            for name, assignment in wanted.items():
+                if name not in self._children:
+                    self._children[name] = self._supervisor.add(assignment)
+
+    def _assignments(self, config: Config) -> list[Connector]:
+        def resume(name: str) -> Path:
+            return self._folder / f"sink-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+
+        return [
+            *(SinkAssignment(name, each, self._dialing, resume(name)) for name, each in config.sinks.items()),
+            *(SourceAssignment(name, each, self._dialing) for name, each in config.sources.items()),
+        ]
+
+    def stop(self, give_up: Callable[[], bool], between: Callable[[], None] = lambda: None) -> None:
+        """Stop the sources, call `between`, and stop the sinks, which by then have every result."""
+        with self._lock:
+            self._is_stopping = True
+        self._finish(SourceAssignment, give_up)
+        between()
+        self._finish(SinkAssignment, give_up)
+
+    def _finish(self, kind: type[Connector], give_up: Callable[[], bool]) -> None:
+        children = [child for child in self._children.values() if isinstance(child.assignment, kind)]
+        self._supervisor.finish(children, give_up)

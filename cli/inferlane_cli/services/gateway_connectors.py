@@ -1,0 +1,64 @@
+"""The sources and sinks of `inferlane gateway`, which follow its configuration file."""
+
+import os
+import signal
+import threading
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from inferlane_cli.reloading.reloader import Reloader, ReloadHooks
+from inferlane_cli.reloading.rollout import Versions
+from inferlane_cli.services.connectors import Connectors, check_connectors
+from inferlane_cli.supervisor.messages import Dialing
+from inferlane_cli.supervisor.private_folder import PrivateFolder
+from inferlane_cli.supervisor.supervisor import CHILD_COMMAND, Supervisor, SupervisorHooks
+from inferlane_schemas.config.load import Reading
+from inferlane_schemas.config.tables import Config
+from inferlane_schemas.config.toml import load_config
+
+
+class GatewayConnectors(ReloadHooks, SupervisorHooks, AbstractContextManager["GatewayConnectors"]):
+    def __init__(self, file: Path, config: Config, dialing: Dialing) -> None:
+        """Raises SetupError."""
+        check_connectors(config)
+        self._file = file
+        self._config = config
+        self._failure: BaseException | None = None
+        self._folder = PrivateFolder.for_sockets()
+        self._supervisor = Supervisor(self, CHILD_COMMAND, [self._folder.path])
+        self._connectors = Connectors(self._supervisor, dialing, self._folder.path)
+        self._reloader = Reloader(self, None, None)
+
+    def start(self) -> None:
+        """Call it on the main thread."""
+        signal.signal(signal.SIGHUP, lambda *_: self._reloader.request(forced=True))
+        self._reloader.start(Reading(self._config))
+        threading.Thread(target=self._reloader.run, name="reloader", daemon=True).start()
+
+    def __exit__(self, *_: object) -> None:
+        self._reloader.stop()
+        with self._folder:
+            try:
+                self._connectors.stop(give_up=lambda: self._failure is not None)
+            finally:
+                self._supervisor.stop(0, give_up=lambda: True)
+        if self._failure:
+            raise self._failure
+
+    def read(self) -> Reading:
+        check_connectors(config := load_config(self._file))
+        return Reading(config, is_one_file=True, watched=[self._file.absolute()])
+
+    def needs_restart(self, config: Config) -> str | None:
+        is_same = config.gateway == self._config.gateway
+        return None if is_same else "the change to [gateway] needs a restart; the rest is in effect"
+
+    def apply(self, config: Config, versions: Versions) -> None:
+        self._connectors.follow(config)
+
+    def repair(self, names: list[str]) -> None:
+        self._folder.ensure()
+
+    def on_fatal(self, error: BaseException) -> None:
+        self._failure = error
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,85 @@
+"""A source's named stream, which outlasts its connections to the camera."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from inferlane import Client, Frame, InferenceError, Stream
+from inferlane_gateway import log
+from inferlane_schemas.config.tables import SourceConfig
+
+# Keeps the timestamps rising when one packet releases several frames.
+_LEAST_STEP_S = 1e-4
+
+
+class Sender:
+    """Any thread may call it."""
+
+    def __init__(self, name: str, config: SourceConfig, client: Client) -> None:
+        self._name = name
+        self._config = config
+        self._client = client
+        self._lock = threading.Lock()
+        self._stream: Stream | None = None
+        self._refusal: str | None = None
+        # Timestamps start at the Unix time, so they rise across restarts, but ignore a clock that is set.
+        self._origin = time.time() - time.monotonic()
+        self._timestamp = 0.0
+
+    def keep_open(self) -> None:
+        """Open the stream, or open it anew if it was refused, as while another producer has its name."""
+        config = self._config
+        with self._lock:
+            self._stream = self._stream or self._client.stream(
+                config.model,
+                self._name,
+                overflow="drop_oldest",
+                max_pending=1,
+                results=False,
+                priority=config.priority,
+                top=config.top,
+            )
+
+    def send(self, frame: Frame, pts: float, read_at: float) -> None:
+        """`read_at` is on the monotonic clock."""
+        with self._sending() as stream:
+            age_s, limit_ms = time.monotonic() - read_at, self._config.deadline_ms
+            self._timestamp = max(self._origin + read_at, self._timestamp + _LEAST_STEP_S)
+            if stream:
+                stream.send(
+                    frame,
+                    meta={"time": time.time() - age_s, "pts": pts},
+                    deadline_ms=None if limit_ms is None else limit_ms - 1000 * age_s,
+                    timestamp=self._timestamp,
+                )
+
+    def report(self, error: str) -> None:
+        with self._sending() as stream:
+            if stream:
+                stream.skip(meta={"time": time.time()}, error=error)
+
+    def end(self) -> None:
+        with self._lock:
+            self._end()
+
+    def _end(self) -> None:
+        if self._stream:
+            self._stream.end()
+        self._stream = None
+
+    @contextmanager
+    def _sending(self) -> Iterator[Stream | None]:
+        with self._lock:
+            try:
+                yield self._stream
+            except InferenceError as refusal:
+                if self._refusal != refusal.code:
+                    log.warning("%s", refusal)
+                self._refusal = refusal.code
+                try:
+                    # If only this frame was refused, the stream goes on, and its consumers learn why.
+                    if self._stream:
+                        self._stream.skip(meta={"time": time.time()}, error=refusal)
+                except InferenceError:
+                    self._end()

@@ -1,0 +1,199 @@
+"""Sources in real processes, reading files and an MJPEG camera."""
+
+import os
+import signal
+import time
+from itertools import islice, pairwise
+
+import psutil
+import pytest
+
+from tests.support.cameras import (
+    PASSWORD,
+    HttpCamera,
+    free_port,
+    measuring,
+    next_frame,
+    rtsp_camera,
+    write_video,
+)
+from tests.support.keys import Keys
+from tests.support.models import configure, write_config
+from tests.support.service import Process, frozen, is_running, output, refusal, serve, until
+
+ENV = os.environ | {"CAMERA_PASSWORD": PASSWORD, "no_proxy": "*"}
+MODELS = {"m": {"path": "m.onnx"}}
+STAMPING = {
+    "inputs": ["x"],
+    "outputs": {"timestamp": "stamp.timestamp", "level": "m.level"},
+    "nodes": {
+        "m": {"model": "m"},
+        "stamp": {
+            "function": "stamps:stamp",
+            "inputs": ["m.level"],
+            "outputs": ["timestamp"],
+            "request": True,
+        },
+    },
+}
+
+
+def stream_status(client, name):
+    return next((stream for stream in client.status()["streams"] if stream["name"] == name), {})
+
+
+def only_source(parent, client):
+    """Waits until `parent` has one child that is not a worker, and gives its process id."""
+
+    def others():
+        children = {child.pid for child in psutil.Process(parent.pid).children()}
+        return children - {worker["pid"] for worker in client.status()["workers"]}
+
+    return until(lambda: len(pids := others()) == 1 and pids.pop())
+
+
+def test_each_source_goes_its_own_way(tmp_path):
+    write_video(tmp_path / "clip.mp4")
+    (tmp_path / "stamps.py").write_text("def stamp(level, request): return {'timestamp': request.timestamp}")
+    with HttpCamera() as camera:
+        sources = {
+            "clip": {"url": "clip.mp4", "model": "stamped"},
+            "door": {"url": camera.url(), "model": "m", "fps": 10},
+            "locked": {"url": camera.url(password="hunter2"), "model": "m"},
+        }
+        config = configure(tmp_path, {"m": measuring()}, sources=sources, pipelines={"stamped": STAMPING})
+        with serve(config, env=ENV) as service, service.client() as client:
+            door = client.subscribe("door", timeout_s=20)
+            first = next_frame(door)
+            assert first.outputs["shape"].tolist() == [1, 48, 64, 3]
+            assert first.outputs["level"] == pytest.approx(90, abs=2)
+            assert first.meta["time"] == pytest.approx(time.time(), abs=5)
+            camera.size = (640, 480)
+            next_frame(door, where=lambda result: result.outputs["shape"].tolist() == [1, 480, 640, 3])
+            times = [result.meta["time"] for result in islice(door, 11)]
+            assert 0.8 < times[-1] - times[0] < 2.5
+
+            clip = client.subscribe("clip", timeout_s=20)
+            camera.fall_silent()
+            played = [next_frame(clip) for _ in range(40)]
+            for result in played:
+                assert result.outputs["level"] == pytest.approx(400 * result.meta["pts"], abs=3)
+            stamps = [result.outputs["timestamp"] for result in played]
+            assert all(a < b for a, b in pairwise(stamps)) and 1.7 < stamps[-1] - stamps[0] < 5
+
+            until(lambda: stream_status(client, "locked").get("failing") == "upstream")
+            status = " ".join(output("status", "--connect", service.endpoint).split())
+            assert 'stream "locked" has no input: http://***@127.0.0.1' in status and "401" in status
+            assert service.metric("inferlane_stream_requests_total", stream="locked", outcome="upstream") >= 3
+
+            again = next_frame(door, where=lambda result: result.meta["time"] > times[-1] + 4)
+            assert again.epoch == first.epoch
+            commands = [child.cmdline() for child in psutil.Process(service.pid).children()]
+            seen = f"{service.log}{status}{client.status()}{service.get('/metrics')}{commands}"
+            assert "hunter2" not in seen and "s3cret" not in seen
+
+            assert service.stop() == 0
+            last = list(clip)
+            assert [result.seq for result in last] == list(range(played[-1].seq + 1, last[-1].seq + 1))
+
+
+def test_sources_follow_the_configuration_and_outlive_their_processes(tmp_path):
+    write_video(tmp_path / "clip.mp4")
+    keys, clip = Keys(tmp_path), {"url": "clip.mp4", "model": "m"}
+    config = configure(tmp_path, {"m": measuring()}, security=keys.security)
+
+    def edit(**sources):
+        write_config(tmp_path, models=MODELS, security=keys.security, sources=sources)
+        service.popen.send_signal(signal.SIGHUP)
+
+    with serve(config) as service, service.client(**keys.keywords("clients/door")) as client:
+        results = client.subscribe("a", follow=True, timeout_s=20)
+        edit(a=clip)
+        first = next_frame(results)
+        edit(b=clip | {"model": "n"})
+        service.expect('source "b": no model or pipeline is called "n".*refused')
+        edit(b=clip | {"url": "rtsp://me:${NOT_SET}@127.0.0.1/main"})
+        service.expect('source "b": its url uses ..NOT_SET., which is not set.*refused')
+        refused_at = time.time()
+        assert next_frame(results, where=lambda r: r.meta["time"] > refused_at).epoch == first.epoch
+
+        os.kill(only_source(service, client), signal.SIGKILL)
+        second = next_frame(results, where=lambda result: result.epoch != first.epoch)
+        edit(a=clip | {"fps": 5})
+        next_frame(results, where=lambda result: result.epoch != second.epoch)
+        pid = only_source(service, client)
+        edit()
+        until(lambda: not is_running(pid) and stream_status(client, "a")["ended_s"] is not None)
+        assert "unauthorized" not in service.log
+
+
+def test_the_gateway_runs_sources_with_its_keys(tmp_path):
+    write_video(tmp_path / "clip.mp4")
+    keys, clip = Keys(tmp_path), {"url": "../clip.mp4", "model": "m"}
+    (own := tmp_path / "gateway").mkdir()
+    with (
+        serve(configure(tmp_path, {"m": measuring()}, security=keys.security)) as service,
+        service.client(**keys.keywords("clients/door")) as client,
+        Process(
+            "gateway",
+            write_config(own, sources={"a": clip}),
+            *("--connect", service.endpoint, *keys.flags("clients/door")),
+        ) as gateway,
+    ):
+        a, b = (client.subscribe(name, timeout_s=20) for name in "ab")
+        next_frame(a)
+        write_config(own, sources={"b": clip})
+        next_frame(b)
+        assert not any(result.missed for result in a)
+        pid = only_source(gateway, client)
+        assert gateway.stop() == 0
+        assert not any(result.missed for result in b) and not is_running(pid)
+
+
+@pytest.mark.parametrize(
+    ("source", "why"),
+    [
+        ({"model": "n"}, 'no model or pipeline is called "n"'),
+        ({"url": "${NOT_SET}"}, "not set in the environment"),
+        ({"url": "ftp://me:hunter2@127.0.0.1/a"}, "must start with one of rtsp://"),
+        ({"url": "rtsp:/me:hunter2@127.0.0.1/a"}, "is not a file"),
+    ],
+)
+def test_check_refuses_a_source_that_cannot_work(tmp_path, source, why):
+    sources = {"door": {"url": "rtsp://me:hunter2@127.0.0.1/a", "model": "m"} | source}
+    error = refusal("check", configure(tmp_path, {"m": measuring()}, sources=sources))
+    assert 'source "door"' in error and why in error and "hunter2" not in error
+
+
+@pytest.mark.external
+def test_a_real_rtsp_camera_is_back_within_ten_seconds(tmp_path):
+    port, password = free_port(), "s3cret@#!"
+    small, large = (write_video(tmp_path / f"{w}.mp4", 100, size=(w, 240)) for w in (320, 640))
+    sources = {
+        "door": {"url": f"rtsp://me:${{SECRET}}@127.0.0.1:{port}/main", "model": "m", "fps": 5},
+        "locked": {"url": f"rtsp://me:hunter2@127.0.0.1:{port}/main", "model": "m"},
+    }
+    config = configure(tmp_path, {"m": measuring()}, sources=sources)
+    with serve(config, env=ENV | {"SECRET": password}) as service, service.client() as client:
+        door = client.subscribe("door", timeout_s=20)
+
+        def back(width):
+            returned = time.time()
+            result = next_frame(door, where=lambda result: result.meta["time"] > returned)
+            assert time.time() - returned < 10 and result.outputs["shape"][2] == width
+            return result.epoch
+
+        def wait_down():
+            until(lambda: stream_status(client, "door").get("failing") == "upstream")
+
+        wait_down()
+        with rtsp_camera(tmp_path, port, small, password):
+            epoch = back(320)
+            service.expect('source "locked".*401')
+        wait_down()
+        with rtsp_camera(tmp_path, port, large, password) as server:
+            assert back(640) == epoch
+            with frozen(server.pid):
+                wait_down()
+            assert back(640) == epoch
+        assert "hunter2" not in service.log and "s3cret" not in service.log
