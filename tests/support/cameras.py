@@ -94,11 +94,6 @@ class HttpCamera(ThreadingHTTPServer):
         self.server_close()
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 def _listens(port):
     with socket.socket() as probe:
         return not probe.connect_ex(("127.0.0.1", port))

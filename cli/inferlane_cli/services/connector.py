@@ -37,6 +37,10 @@ def run_connector(assignment: Connector, report: Callable[[Report], None]) -> No
         from inferlane_gateway.sources.run import run_source
 
         run = partial(run_source, assignment.source, assignment.config, client, stopping)
+    else:
+        from inferlane_gateway.sinks.run import run_sink
+
+        run = partial(run_sink, assignment.sink, assignment.config, client, stopping, assignment.resume)
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
     report(Health(connected=True))
     try:

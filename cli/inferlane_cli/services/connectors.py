@@ -26,6 +26,10 @@ def check_connectors(config: Config) -> None:
                 f"{choices(source.model, known)}"
             )
         check_source(name, source)
+    for name, sink in config.sinks.items():
+        from inferlane_gateway.sinks.run import check_sink
+
+        check_sink(name, sink)
 
 
 class Connectors:

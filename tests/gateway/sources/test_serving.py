@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import suppress
 from itertools import islice, pairwise
 
 import psutil
@@ -11,12 +12,13 @@ import pytest
 from tests.support.cameras import (
     PASSWORD,
     HttpCamera,
-    free_port,
     measuring,
     next_frame,
     rtsp_camera,
     write_video,
 )
+from tests.support import forked_workers
+from tests.support.sinks import Valkey, free_port, ranges
 from tests.support.keys import Keys
 from tests.support.models import configure, write_config
 from tests.support.service import Process, frozen, is_running, output, refusal, serve, until
@@ -42,12 +44,14 @@ def stream_status(client, name):
     return next((stream for stream in client.status()["streams"] if stream["name"] == name), {})
 
 
-def only_source(parent, client):
+def only_connector(parent, client):
     """Waits until `parent` has one child that is not a worker, and gives its process id."""
 
     def others():
-        children = {child.pid for child in psutil.Process(parent.pid).children()}
-        return children - {worker["pid"] for worker in client.status()["workers"]}
+        with suppress(psutil.NoSuchProcess):
+            children = {c.pid for c in psutil.Process(parent.pid).children() if c.name() != forked_workers.NAME}
+            return children - {worker["pid"] for worker in client.status()["workers"]}
+        return set()
 
     return until(lambda: len(pids := others()) == 1 and pids.pop())
 
@@ -117,11 +121,11 @@ def test_sources_follow_the_configuration_and_outlive_their_processes(tmp_path):
         refused_at = time.time()
         assert next_frame(results, where=lambda r: r.meta["time"] > refused_at).epoch == first.epoch
 
-        os.kill(only_source(service, client), signal.SIGKILL)
+        os.kill(only_connector(service, client), signal.SIGKILL)
         second = next_frame(results, where=lambda result: result.epoch != first.epoch)
         edit(a=clip | {"fps": 5})
         next_frame(results, where=lambda result: result.epoch != second.epoch)
-        pid = only_source(service, client)
+        pid = only_connector(service, client)
         edit()
         until(lambda: not is_running(pid) and stream_status(client, "a")["ended_s"] is not None)
         assert "unauthorized" not in service.log
@@ -145,7 +149,7 @@ def test_the_gateway_runs_sources_with_its_keys(tmp_path):
         write_config(own, sources={"b": clip})
         next_frame(b)
         assert not any(result.missed for result in a)
-        pid = only_source(gateway, client)
+        pid = only_connector(gateway, client)
         assert gateway.stop() == 0
         assert not any(result.missed for result in b) and not is_running(pid)
 
@@ -163,6 +167,31 @@ def test_check_refuses_a_source_that_cannot_work(tmp_path, source, why):
     sources = {"door": {"url": "rtsp://me:hunter2@127.0.0.1/a", "model": "m"} | source}
     error = refusal("check", configure(tmp_path, {"m": measuring()}, sources=sources))
     assert 'source "door"' in error and why in error and "hunter2" not in error
+
+
+def test_check_refuses_a_sink_that_cannot_work(tmp_path):
+    sinks = {"out": {"url": "redis://:${NOT_SET}@127.0.0.1", "streams": ["door"]}}
+    assert 'sink "out": its url uses' in refusal("check", configure(tmp_path, {"m": measuring()}, sinks=sinks))
+
+
+@pytest.mark.external
+def test_a_sink_has_every_result_once_after_a_kill_an_edit_and_a_stop(tmp_path):
+    write_video(tmp_path / "clip.mp4")
+    with Valkey(tmp_path) as valkey:
+        sink = {"url": valkey.url(), "streams": ["door"]}
+        with serve(configure(tmp_path, {"m": measuring()}, sinks={"out": sink})) as service:
+            with service.client() as client:
+                pid, door = only_connector(service, client), client.subscribe("door", timeout_s=20)
+                sources = {"door": {"url": "clip.mp4", "model": "m"}}
+                write_config(tmp_path, models=MODELS, sources=sources, sinks={"out": sink})
+                valkey.until_seq("door", 10)
+                os.kill(pid, signal.SIGKILL)
+                write_config(tmp_path, models=MODELS, sources=sources, sinks={"out": sink | {"retry_s": 9}})
+                service.expect('sink "out" changed')
+                valkey.until_seq("door", len(valkey.records("door")) + 30)
+                assert service.stop() == 0
+                sent = [result.seq for result in door]
+            assert ranges(valkey.records("door")) == sent == list(range(len(sent)))
 
 
 @pytest.mark.external
