@@ -10,6 +10,7 @@ nav:
       - batching.md
       - pipelines.md
       - state.md
+      - sources.md
       - workers.md
       - folders.md
       - reloading.md

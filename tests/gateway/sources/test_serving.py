@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 import psutil
 import pytest
 
+from tests.support import forked_workers
 from tests.support.cameras import (
     PASSWORD,
     HttpCamera,
@@ -17,11 +18,10 @@ from tests.support.cameras import (
     rtsp_camera,
     write_video,
 )
-from tests.support import forked_workers
-from tests.support.sinks import Valkey, free_port, ranges
 from tests.support.keys import Keys
 from tests.support.models import configure, write_config
 from tests.support.service import Process, frozen, is_running, output, refusal, serve, until
+from tests.support.sinks import Valkey, free_port, ranges
 
 ENV = os.environ | {"CAMERA_PASSWORD": PASSWORD, "no_proxy": "*"}
 MODELS = {"m": {"path": "m.onnx"}}
@@ -49,7 +49,9 @@ def only_connector(parent, client):
 
     def others():
         with suppress(psutil.NoSuchProcess):
-            children = {c.pid for c in psutil.Process(parent.pid).children() if c.name() != forked_workers.NAME}
+            children = {
+                c.pid for c in psutil.Process(parent.pid).children() if c.name() != forked_workers.NAME
+            }
             return children - {worker["pid"] for worker in client.status()["workers"]}
         return set()
 
@@ -171,7 +173,9 @@ def test_check_refuses_a_source_that_cannot_work(tmp_path, source, why):
 
 def test_check_refuses_a_sink_that_cannot_work(tmp_path):
     sinks = {"out": {"url": "redis://:${NOT_SET}@127.0.0.1", "streams": ["door"]}}
-    assert 'sink "out": its url uses' in refusal("check", configure(tmp_path, {"m": measuring()}, sinks=sinks))
+    assert 'sink "out": its url uses' in refusal(
+        "check", configure(tmp_path, {"m": measuring()}, sinks=sinks)
+    )
 
 
 @pytest.mark.external
