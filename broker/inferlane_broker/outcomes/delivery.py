@@ -120,10 +120,9 @@ class Delivery:
             outcome, parts = replace(outcome, tensors=(), meta=None), []
         if self._annotate:
             outcome = self._annotate(outcome)
+        if state is not None and self._opening.keeps_state:
+            outcome = replace(outcome, state=state)
         size = credit_bytes(outcome, parts)
         if self._credit is not None:
             self._credit -= size
-        if state is not None and self._opening.keeps_state:
-            # It takes no credit, as it replaces the state that the producer has.
-            outcome, size = replace(outcome, state=state), size + len(state)
         self._outbox.outcome(peer, outcome, parts, size)

@@ -13,7 +13,7 @@ from statistics import median_low
 
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Task
-from inferlane_schemas.pipelines.graph import Graph
+from inferlane_schemas.pipelines.graph import Graph, Node
 
 # Estimates rest on this many recent samples. Their median ignores an outlier, and soon follows a change.
 _RECENT = 9
@@ -37,6 +37,8 @@ class ConcurrencyLimit:
         # The requests with deadlines that run now, and how many may.
         self.running = 0
         self.limit = math.inf
+        # The same limit for one stream, whose steps at a node with state run singly; and such a step's time.
+        self.stream_limit, self.step_s = math.inf, 0.0
         # One request more than the limit would be on time too.
         self.has_spare_room = False
         # For each node, how long the nodes after it take.
@@ -104,3 +106,11 @@ class ConcurrencyLimit:
         inside_s = min(inside_s, max(path_s, allowed_s * _MOST_INSIDE))
         self.limit = max(1, math.ceil(inside_s / interval_s - _ROUNDING)) if interval_s else math.inf
         self.has_spare_room = (self.limit + 1) * interval_s < allowed_s
+        self.step_s = max(map(self._step_s, self._graph.nodes.values()), default=0.0)
+        self.stream_limit = math.ceil(inside_s / self.step_s - _ROUNDING) if self.step_s else math.inf
+
+    def _step_s(self, node: Node) -> float:
+        target = self._targets[node.target]
+        if target.pipeline:
+            return target.pipeline.step_s
+        return median_low(self._execution_s[node.name]) if target.info and target.info.stateful else 0.0

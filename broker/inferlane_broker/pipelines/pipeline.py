@@ -109,6 +109,14 @@ class Pipeline:
     def interval_s(self) -> float:
         return self._concurrency.interval_s()
 
+    @property
+    def step_s(self) -> float:
+        return self._concurrency.step_s
+
+    @property
+    def stream_limit(self) -> float:
+        return self._concurrency.stream_limit
+
     def capacity(self) -> int:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
         total = 0
@@ -149,7 +157,7 @@ class Pipeline:
         while head := queue.head():
             if not self._key_limit.holds(head):
                 # A stream that has been losing requests does not give way to fresher ones.
-                return head, 0 if queue.is_owed(head.flow) else queue.requests - 1
+                return head, 0 if queue.is_owed(head.flow) else queue.requests - 1 + head.followers
         return None
 
     def is_idling(self) -> bool:

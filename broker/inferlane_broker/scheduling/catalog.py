@@ -55,6 +55,14 @@ class Runner(Protocol):
     def interval_s(self) -> float: ...
 
     @property
+    def step_s(self) -> float:
+        """The time for one step at its slowest node with state."""
+
+    @property
+    def stream_limit(self) -> float:
+        """How many requests with deadlines one stream needs to keep that node busy."""
+
+    @property
     def keyed(self) -> list["ModelState"]:
         """The models and functions that the pipeline scatters by key."""
 

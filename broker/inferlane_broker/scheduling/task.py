@@ -119,6 +119,10 @@ class Order(Protocol):
     def on_end(self, turn: Turn) -> None:
         """The turn's request will run no more."""
 
+    @property
+    def backlog(self) -> int:
+        """About how many tasks have no turn yet."""
+
     def behind(self) -> Iterable[Task]:
         """The stream's requests that have no turn yet."""
 
@@ -215,6 +219,11 @@ class Task(Struct, eq=False):
 
     def __repr__(self) -> str:
         return f"<{self.state.name} task of {self.count} from seq {self.seq}>"
+
+    @property
+    def followers(self) -> int:
+        """About how many tasks of a stream with state wait behind this one, outside the queue."""
+        return self.turn.order.backlog if self.turn else 0
 
     def share(self, places: Places) -> None:
         """Hold the leases for a task of one request, some of whose parts lie in shared memory."""

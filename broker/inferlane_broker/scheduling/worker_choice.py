@@ -86,7 +86,9 @@ def is_stale(model: ModelState, replica: Replica, task: Task, now: float) -> boo
     Sending it would make the worker choose between a small batch and a late answer; under overload that
     choice, made every time, costs most of the capacity.
     """
-    if task.deadline == math.inf or model.queue.requests <= replica.credit.rows - replica.rows:
+    if task.deadline == math.inf:
+        return False
+    if model.queue.requests <= replica.credit.rows - replica.rows and (task.root or not task.followers):
         return False
     backlog_s, spent_s = replica.backlog(now)
     busy_s = max(0.0, backlog_s - spent_s)

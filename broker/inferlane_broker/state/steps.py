@@ -9,6 +9,7 @@ A step's task carries its state, so a retry starts from the same. Only an answer
 the state. A request that its pipeline restarts takes its steps again, and they advance nothing.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
@@ -69,16 +70,22 @@ class Steps:
             self._waiting.append(task)
             self._tracker.soon(self._advance)
 
+    @property
+    def backlog(self) -> int:
+        return len(self._waiting)
+
     def behind(self) -> Iterator[Task]:
         return (task for task in self._waiting.copy() if task.state is _AWAITING)
 
     def _advance(self, now: float) -> None:
         tracker, waiting = self._tracker, self._waiting
-        while waiting and (len(self._turns) < self._max_turns or not self.sites):
+        while waiting:
             if (task := waiting[0]).state is not _AWAITING:
                 waiting.popleft()
             elif not self.sites:
                 tracker.submit(waiting.popleft())
+            elif self._turns and len(self._turns) >= self._turn_limit(task):
+                break
             else:
                 self._give_turn(tracker.split(task, 1) if task.count > 1 else waiting.popleft(), now)
         for turn in [each for each in self._turns if each.waiting]:
@@ -93,6 +100,13 @@ class Steps:
                 else:
                     on_wait_over(now)
                     self._submit(turn, step)
+
+    def _turn_limit(self, request: Task) -> float:
+        """A request with a deadline must wait here, where giving it up wastes nothing, and not at a site."""
+        model = self._tracker.catalog.entries.get(self._flow.model)
+        if request.deadline < math.inf and model and model.pipeline:
+            return min(self._max_turns, model.pipeline.stream_limit)
+        return self._max_turns
 
     def _give_turn(self, request: Task, now: float) -> None:
         turn = request.turn = Turn(self, request)
@@ -138,7 +152,7 @@ class Steps:
         return Failure(
             STATE_LOST,
             f"the stream's state for {quoted(self._flow.model)} is lost, as {cause}; "
-            "the next request starts from zeros",
+            "the next request starts that state from zeros",
         )
 
     def _submit(self, turn: Turn, step: Task) -> None:
@@ -177,7 +191,7 @@ class Steps:
         seqs = [task.seq for task in (*(turn.request for turn in self._turns), *self.behind())]
         assert seqs == sorted(set(seqs)), f"requests take their turns out of order: {seqs}"
         if not self._tracker.is_soon(self._advance):
-            assert len(self._turns) >= self._max_turns or not any(self.behind()), "a turn is given to nobody"
+            assert self._turns or not any(self.behind()), "a turn is given to nobody"
             for turn in self._turns:
                 steps = (step for step, _ in turn.waiting if step.state is _AWAITING)
                 assert not any(self._may_step(turn, step.site) for step in steps), "a step waits for nothing"

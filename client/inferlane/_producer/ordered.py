@@ -112,14 +112,13 @@ class OrderedStream(ProducerStream):
             self.bytes -= first.drop_answered()
             self.runs = {run.seq: run for run in self._unanswered}
         opening = super()._open()
-        if opening.results:
-            opening.credit_bytes = self._credit.start(self.inbox.bytes)
+        opening.credit_bytes = self._credit.start(self.inbox.bytes)
         return opening
 
     def send_credit(self) -> None:
         if not self.opened:
             return
-        more = self._credit.top_up(0 if self._discards else self.inbox.bytes) if self.opening.results else 0
+        more = self._credit.top_up(0 if self._discards else self.inbox.bytes)
         if more or (self.joined and self._confirmed < self.first_unanswered):
             self._confirmed = self.first_unanswered
             self.broker.say(Allow(self.number, 0, more, received=self._confirmed))
@@ -180,7 +179,8 @@ class OrderedStream(ProducerStream):
                 self.answered(run, fresh)
                 if not run.left:
                     self._unanswered.popleft()
-        self._deliver(outcome, parts)
+        # A result must not keep a state alive.
+        self._deliver(outcome if outcome.state is None else replace(outcome, state=None), parts)
 
     def _deliver(self, outcome: Outcome, parts: Parts) -> None:
         seen = self._delivered - outcome.seq

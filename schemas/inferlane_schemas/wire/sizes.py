@@ -122,7 +122,7 @@ def check_run(tensors: Signature, count: int, parts: Sequence[Buffer], limits: L
 
 def credit_bytes(outcome: Outcome, parts: Parts) -> int:
     """What an outcome takes from its receiver's credit."""
-    size = sum(map(len, parts))
+    size = sum(map(len, parts), len(outcome.state) if outcome.state else 0)
     return size + sum(map(len, filter(None, outcome.meta))) if outcome.meta else size
 
 

@@ -24,9 +24,11 @@ _TO_WORKER, _TO_CLIENT = codec.to_worker(), codec.to_client()
 class Run:
     """A chain of functions with these costs, two workers for each, and streams at these rates."""
 
-    def __init__(self, costs_s, rates, deadline_ms, spread=0.0, nested=False):
+    def __init__(self, costs_s, rates, deadline_ms, spread=0.0, nested=False, stateful=()):
         self.random, self.now, self.events, self._order = random.Random(1), 0.0, [], count()
         nodes = {f"n{i}": step("same", f"n{i - 1}" if i else "x") for i in range(len(costs_s))}
+        for i in stateful:
+            nodes[f"n{i}"] = step("running_sum", *nodes[f"n{i}"]["inputs"], state=True)
         pipelines = {"p": pipeline(nodes)}
         if nested:
             pipelines = {"inner": pipeline(nodes), "p": pipeline({"all": {"pipeline": "inner"}})}
@@ -130,3 +132,22 @@ def test_a_flood_takes_nothing_from_a_stream_that_asks_for_less_than_its_share()
 def test_nothing_is_given_up_below_capacity(deadline_ms):
     run = Run((0.03, 0.05), [8] * 4, deadline_ms, spread=0.2)
     assert run.on_time == run.sent
+
+
+@pytest.mark.parametrize(("streams", "load"), [(1, 4), (2, 1.5)])
+@pytest.mark.parametrize(
+    ("costs_s", "deadline_ms", "more"),
+    [
+        ((0.02, 0.02, 0.02), 300, {"stateful": (1, 2), "spread": 0.3}),
+        ((0.02, 0.05), 300, {"stateful": (1,), "spread": 0.3}),
+        ((0.05, 0.02), 300, {"stateful": (0,), "spread": 0.3}),
+        ((0.05, 0.005), 300, {"stateful": (1,), "spread": 0.3}),
+        ((0.02, 0.02, 0.02), 300, {"stateful": (1, 2), "spread": 0.3, "nested": True}),
+    ],
+)
+def test_so_are_those_of_streams_with_state(costs_s, deadline_ms, more, streams, load):
+    """A stream uses one worker at a time at a node with state."""
+    capacity = min(2 / max(costs_s), streams / max(costs_s[i] for i in more["stateful"]))
+    run = Run(costs_s, [capacity * load / streams] * streams, deadline_ms, **more)
+    assert sum(run.on_time) >= 0.9 * capacity * SECONDS
+    assert min(run.on_time) >= 0.7 * max(run.on_time), run.on_time

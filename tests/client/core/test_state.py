@@ -387,3 +387,13 @@ def test_a_step_that_was_given_up_before_its_model_was_known_to_have_state_is_un
     assert (closing, opening.seq, opening.has_state) == (Close(0, moved=True), 0, False)
     assert runs == [(0, "deadline_exceeded"), (1, [2])]
     assert drain(stream.inbox) == [(0, "deadline_exceeded")]
+
+
+@pytest.mark.parametrize("results", [True, False])
+def test_a_state_takes_credit_until_it_has_come_and_no_result_keeps_it(rig, results, monkeypatch):
+    monkeypatch.setattr(credit, "MAX_UNREAD_BYTES", 100_000)
+    rig.send(stream := rig.operations.open("m", "door", results, "block", None), 1)
+    assert rig.said()[0].credit_bytes == 100_000
+    rig.hear(Outcomes([Outcome(0, 0, 1, state=bytes(90_000))]))
+    assert rig.said() == [Allow(0, 0, 90_000 - stream.inbox.bytes, received=1)] and stream.inbox.bytes < 1000
+    assert not results or stream.inbox.pop_outcome().outcome.state is None
