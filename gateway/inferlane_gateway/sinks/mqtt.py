@@ -18,7 +18,7 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from inferlane_gateway.sinks.address import Address
 from inferlane_gateway.sinks.messages import Message
-from inferlane_gateway.sinks.server import TIMEOUT_S, NoReply, Refused, ServerError, TooLarge
+from inferlane_gateway.sinks.server import CLOSED_EARLY, TIMEOUT_S, NoReply, Refused, ServerError, TooLarge
 from inferlane_gateway.sinks.tls import explained, tls_context
 from inferlane_schemas.config.sinks import SinkConfig
 
@@ -102,8 +102,7 @@ class MqttServer:
         except ServerError:
             # paho reports a refusal as a lost connection too.
             if self._welcome is None:
-                advice = "check the url's scheme and port, and whether it needs tls_cert"
-                raise ServerError(f"it closed the connection before the login; {advice}") from None
+                raise ServerError(CLOSED_EARLY) from None
         assert self._welcome is not None
         return self._welcome
 

@@ -15,7 +15,7 @@ from redis.retry import Retry
 
 from inferlane_gateway.sinks.address import Address
 from inferlane_gateway.sinks.messages import Message
-from inferlane_gateway.sinks.server import TIMEOUT_S, NoReply, Refused, ServerError
+from inferlane_gateway.sinks.server import CLOSED_EARLY, TIMEOUT_S, NoReply, Refused, ServerError
 from inferlane_gateway.sinks.tls import explained
 from inferlane_schemas.config.sinks import SinkConfig
 from inferlane_schemas.errors import quoted
@@ -41,7 +41,7 @@ return needed
 
 
 @contextmanager
-def _translated() -> Iterator[None]:
+def _translated(connecting: bool = False) -> Iterator[None]:
     try:
         yield
     except redis.TimeoutError:
@@ -54,7 +54,10 @@ def _translated() -> Iterator[None]:
         raise (ServerError if reply.startswith("Protocol error") else Refused)(reply) from None
     except (redis.RedisError, OSError, ValueError) as error:
         # redis-py raises ValueError for some replies of a server that is not Redis.
-        raise ServerError(explained(error)) from None
+        if not connecting:
+            raise ServerError("it closed the connection") from None
+        closed = "closed by server" in str(error)
+        raise ServerError(CLOSED_EARLY if closed else explained(error)) from None
 
 
 class RedisServer:
@@ -83,7 +86,7 @@ class RedisServer:
         )
 
     def connect(self) -> None:
-        with _translated():
+        with _translated(connecting=True):
             self._redis.ping()
 
     def send(self, batch: Sequence[Message]) -> int:

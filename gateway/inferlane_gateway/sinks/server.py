@@ -7,6 +7,10 @@ from inferlane_gateway.sinks.messages import Message
 
 # The longest wait for a connection or a reply.
 TIMEOUT_S = 5.0
+CLOSED_EARLY = (
+    "it closed the connection before the login; "
+    "check the url's scheme and port, and whether the server needs tls_cert"
+)
 
 
 class ServerError(Exception):

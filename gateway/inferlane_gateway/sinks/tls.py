@@ -2,6 +2,7 @@
 
 import ssl
 
+from inferlane_gateway.sinks.server import CLOSED_EARLY
 from inferlane_schemas.config.sinks import SinkConfig
 from inferlane_schemas.errors import SetupError
 
@@ -33,4 +34,7 @@ def explained(error: BaseException) -> str:
     cause = error if isinstance(error, OSError) else error.__context__
     if isinstance(cause, ssl.SSLCertVerificationError):
         return f"its certificate is not trusted ({cause.verify_message}); check tls_ca and the url's host"
+    # A server that rejects the handshake ends it in any of these ways, by chance.
+    if isinstance(cause, ssl.SSLError | ConnectionResetError | BrokenPipeError):
+        return CLOSED_EARLY
     return cause.strerror if isinstance(cause, OSError) and cause.strerror else str(error)

@@ -138,7 +138,7 @@ def test_tls_with_a_client_certificate(service, kind, tmp_path, name, send, warn
 
 
 @both
-@pytest.mark.parametrize("fault", ["password", "authority", "host"])
+@pytest.mark.parametrize("fault", ["password", "authority", "host", "no certificate"])
 def test_a_refused_connection_is_one_clear_line(service, kind, fault, tmp_path, name, send, warnings):
     with kind(tmp_path, tls=True) as server:
         own = {"tls_cert": server.cert, "tls_key": server.key}
@@ -146,6 +146,7 @@ def test_a_refused_connection_is_one_clear_line(service, kind, fault, tmp_path, 
             "password": (server.url(PASSWORD + "x"), {}, "check the url's user and password"),
             "authority": (server.url(tls=True), own, "certificate is not trusted"),
             "host": (server.url(tls=True, host="localhost"), own | {"tls_ca": server.cert}, "mismatch"),
+            "no certificate": (server.url(tls=True), {"tls_ca": server.cert}, "tls_cert"),
         }[fault]
         with sink(service, url, [name], **keys):
             send()
@@ -265,3 +266,12 @@ def test_redis_streams_and_their_positions_are_bounded(service, tmp_path, name, 
             assert 200 <= len(server.until_seq(name, 999)) <= 300
         epochs = server.redis.hkeys(f"site.positions:{name}")
         assert len(epochs) == 1024 and b"00000" not in epochs
+
+
+def test_redis_needs_only_the_documented_permissions(service, tmp_path, name, send, warnings):
+    rules = "~site* +ping +select +eval +xadd +hincrby +hlen +hkeys +hdel"
+    server = Valkey(tmp_path, f"user sink on >s3cr {rules}")
+    with server, sink(service, f"valkey://sink:s3cr@127.0.0.1:{server.port}/2/site", [name]):
+        send(3)
+        until(lambda: server.redis.info("keyspace").get("db2", {}).get("keys") == 2)
+    assert not warnings()
