@@ -11,6 +11,8 @@ from inferlane import Result
 def _jsonable(value: object) -> object:
     if isinstance(value, np.ndarray):
         return value.tolist()
+    if isinstance(value, msgspec.msgpack.Ext):
+        return {"code": value.code, "data": value.data}
     return [value.real, value.imag] if isinstance(value, complex) else repr(value)
 
 

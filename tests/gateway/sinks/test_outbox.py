@@ -167,7 +167,12 @@ def test_frequent_gaps_are_summed_up_and_a_stop_names_the_rest(caplog):
     assert len(caplog.messages) == 3 and "seq 200 to 209 of epoch a: the sink stopped" in caplog.messages[2]
 
 
-@given(st.lists(st.sampled_from(["add", "add", "add", "epoch", "take", "answer", "lose", "fail", "forget", "wait"]), min_size=40))
+@given(
+    st.lists(
+        st.sampled_from(["add", "add", "add", "epoch", "take", "answer", "lose", "fail", "forget", "wait"]),
+        min_size=40,
+    )
+)
 def test_a_server_with_positions_gets_each_seq_once_whatever_fails(events):
     outbox, now, flying = outbox_of(seconds=10, messages=4), 0, []
     added, stored = {"0": 0}, {}
