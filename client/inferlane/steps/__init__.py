@@ -1,1 +1,6 @@
-"""Functions for the nodes of pipelines."""
+"""Built-in functions for the nodes of pipelines, named as in `function = "inferlane.steps:track"`."""
+
+from inferlane.steps._track import Track as track
+from inferlane.steps._zones import Zones as zones
+
+__all__ = ["track", "zones"]
