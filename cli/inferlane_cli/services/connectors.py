@@ -33,8 +33,8 @@ def check_connectors(config: Config) -> None:
 
 
 class Connectors:
-    def __init__(self, supervisor: Supervisor, dialing: Dialing, folder: Path) -> None:
-        """Sinks note their positions in `folder`."""
+    def __init__(self, supervisor: Supervisor, dialing: Dialing, folder: Callable[[], Path]) -> None:
+        """`folder` gives the place where sinks note their positions, or raises SetupError."""
         self._supervisor = supervisor
         self._dialing = dialing
         self._folder = folder
@@ -61,7 +61,7 @@ class Connectors:
 
     def _assignments(self, config: Config) -> list[Connector]:
         def resume(name: str) -> Path:
-            return self._folder / f"sink-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+            return self._folder() / f"sink-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
         return [
             *(SinkAssignment(name, each, self._dialing, resume(name)) for name, each in config.sinks.items()),

@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 
 from inferlane_cli.reloading.reloader import Reloader, ReloadHooks
@@ -15,6 +15,7 @@ from inferlane_cli.supervisor.supervisor import CHILD_COMMAND, Supervisor, Super
 from inferlane_schemas.config.load import Reading
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.config.toml import load_config
+from inferlane_schemas.errors import SetupError
 
 
 class GatewayConnectors(ReloadHooks, SupervisorHooks, AbstractContextManager["GatewayConnectors"]):
@@ -24,20 +25,35 @@ class GatewayConnectors(ReloadHooks, SupervisorHooks, AbstractContextManager["Ga
         self._file = file
         self._config = config
         self._failure: BaseException | None = None
-        self._folder = PrivateFolder.for_sockets()
-        self._supervisor = Supervisor(self, CHILD_COMMAND, [self._folder.path])
-        self._connectors = Connectors(self._supervisor, dialing, self._folder.path)
+        self._cleanup = ExitStack()
+        self._folder: PrivateFolder | None = None
+        self._temporary: list[Path] = []
+        self._supervisor = Supervisor(self, CHILD_COMMAND, self._temporary)
+        self._connectors = Connectors(self._supervisor, dialing, self._folder_for_sinks)
         self._reloader = Reloader(self, None, None)
 
+    def _folder_for_sinks(self) -> Path:
+        """Made when first needed, since a gateway without sinks may have nowhere to write."""
+        if not self._folder:
+            try:
+                self._folder = self._cleanup.enter_context(PrivateFolder.for_copies())
+            except OSError:
+                raise SetupError(
+                    "sinks need a temporary folder to note their positions in; set TMPDIR"
+                ) from None
+            self._temporary.append(self._folder.path)
+        return self._folder.path
+
     def start(self) -> None:
-        """Call it on the main thread."""
+        """Call it on the main thread. Raises SetupError."""
         signal.signal(signal.SIGHUP, lambda *_: self._reloader.request(forced=True))
+        self._connectors.follow(self._config)
         self._reloader.start(Reading(self._config))
         threading.Thread(target=self._reloader.run, name="reloader", daemon=True).start()
 
     def __exit__(self, *_: object) -> None:
         self._reloader.stop()
-        with self._folder:
+        with self._cleanup:
             try:
                 self._connectors.stop(give_up=lambda: self._failure is not None)
             finally:
@@ -57,7 +73,8 @@ class GatewayConnectors(ReloadHooks, SupervisorHooks, AbstractContextManager["Ga
         self._connectors.follow(config)
 
     def repair(self, names: list[str]) -> None:
-        self._folder.ensure()
+        if self._folder:
+            self._folder.ensure()
 
     def on_fatal(self, error: BaseException) -> None:
         self._failure = error

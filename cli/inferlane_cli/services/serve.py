@@ -60,7 +60,7 @@ class ServeService(BrokerService, PoolHooks):
         brokers = Brokers([f"ipc://{folder.path / _WORKERS}"], is_local=True)
         self._pool = WorkerPool(self, sizer, brokers, [folder.path])
         dialing = Dialing([f"ipc://{folder.path / _CLIENTS}"])
-        self._connectors = Connectors(self._pool.supervisor, dialing, folder.path)
+        self._connectors = Connectors(self._pool.supervisor, dialing, lambda: folder.path)
         self._is_stopping = False
 
     def run(self, reading: Reading, gateway: GatewayAssignment | None, stop_on_eof: bool) -> None:

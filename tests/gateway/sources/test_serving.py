@@ -199,6 +199,18 @@ def test_a_sink_has_every_result_once_after_a_kill_an_edit_and_a_stop(tmp_path):
 
 
 @pytest.mark.external
+def test_the_gateway_stops_its_sink_after_its_source(tmp_path):
+    (own := tmp_path / "gateway").mkdir()
+    sources = {"door": {"url": write_video(own / "clip.mp4"), "model": "m"}}
+    with Valkey(tmp_path) as valkey, serve(configure(tmp_path, {"m": measuring()})) as service:
+        config = write_config(own, sources=sources, sinks={"out": {"url": valkey.url(), "streams": ["door"]}})
+        with service.client() as client, Process("gateway", config, "--connect", service.endpoint) as gateway:
+            valkey.until_seq("door", 10)
+            assert gateway.stop() == 0
+            assert ranges(valkey.records("door")) == list(range(stream_status(client, "door")["published"]))
+
+
+@pytest.mark.external
 def test_a_real_rtsp_camera_is_back_within_ten_seconds(tmp_path):
     port, password = free_port(), "s3cret@#!"
     small, large = (write_video(tmp_path / f"{w}.mp4", 100, size=(w, 240)) for w in (320, 640))
