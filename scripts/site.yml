@@ -11,6 +11,7 @@ nav:
       - pipelines.md
       - state.md
       - sources.md
+      - sinks.md
       - workers.md
       - folders.md
       - reloading.md
