@@ -134,7 +134,7 @@ def configure(names, broker, scatter, window, join, joined_window):
         "summing": ModelConfig(Path("summing")),
     }
     tables = [{name: each for name, each in table.items() if name in names} for table in (models, pipelines)]
-    return Config(*tables, broker)
+    return Config(*tables, broker=broker)
 
 
 def with_guests(config):
