@@ -15,7 +15,7 @@ _RETRY_S = 1.0
 
 
 def follow(
-    client: Client, sink: str, stream: str, start: Position, max_bytes: int, stopping: threading.Event
+    client: Client, stream: str, start: Position, max_bytes: int, stopping: threading.Event
 ) -> Iterator[Message]:
     """Covers each seq from `start` on, through all epochs. Ends once `stopping` is set and nothing comes."""
     has_warned = False
@@ -30,9 +30,7 @@ def follow(
                     yield message
         except InferenceError as error:
             if not (has_warned or stopping.is_set()):
-                log.warning(
-                    "sink %s: cannot read stream %s: %s; retrying", quoted(sink), quoted(stream), error
-                )
+                log.warning("cannot read stream %s: %s; retrying", quoted(stream), error)
             has_warned = True
         stopping.wait(_RETRY_S)
 

@@ -1,4 +1,7 @@
-"""A sink's log lines, kept few: one for each trouble, one for its end, and gaps at a limited rate."""
+"""A sink's log lines, kept few: one for each trouble, one for its end, and gaps at a limited rate.
+
+The process that runs a sink puts its name on each line.
+"""
 
 from dataclasses import dataclass
 
@@ -26,8 +29,8 @@ def _described(gap: Message) -> str:
 
 
 class Reports:
-    def __init__(self, sink: str, server: str, password: str | None) -> None:
-        self._sink, self._server, self._password = f"sink {quoted(sink)}", server, password
+    def __init__(self, server: str, password: str | None) -> None:
+        self._server, self._password = server, password
         # For each stream, and under None for the whole server.
         self._reasons: dict[str | None, set[str]] = {}
         self._quiet: dict[str, _Quiet] = {}
@@ -38,11 +41,11 @@ class Reports:
             reasons.add(reason)
             # A server's reply may quote what it was sent.
             reason = printable(reason.replace(self._password, "***") if self._password else reason)
-            log.warning("%s: cannot publish %s: %s; retrying", self._sink, self._to(stream), reason)
+            log.warning("cannot publish %s: %s; retrying", self._to(stream), reason)
 
     def recovered(self, stream: str | None) -> None:
         if self._reasons.pop(stream, None):
-            log.info("%s: publishing %s again", self._sink, self._to(stream))
+            log.info("publishing %s again", self._to(stream))
 
     def gap(self, gap: Message, now: float) -> None:
         if quiet := self._quiet.get(gap.stream):
@@ -54,7 +57,7 @@ class Reports:
             self.gap_at_once(gap)
 
     def gap_at_once(self, gap: Message) -> None:
-        log.warning("%s: stream %s has a gap, %s", self._sink, quoted(gap.stream), _described(gap))
+        log.warning("stream %s has a gap, %s", quoted(gap.stream), _described(gap))
 
     def tick(self, now: float) -> None:
         for stream, quiet in list(self._quiet.items()):
@@ -63,9 +66,9 @@ class Reports:
             del self._quiet[stream]
             if quiet.latest:
                 self._quiet[stream] = _Quiet(now + QUIET_S)
-                text = "%s: stream %s has further gaps (%d, with %d results in all); the latest is %s"
+                text = "stream %s has further gaps (%d, with %d results in all); the latest is %s"
                 latest = _described(quiet.latest)
-                log.warning(text, self._sink, quoted(stream), quiet.gaps, quiet.results, latest)
+                log.warning(text, quoted(stream), quiet.gaps, quiet.results, latest)
 
     def _to(self, stream: str | None) -> str:
         return f"to {self._server}" if stream is None else f"stream {quoted(stream)} to {self._server}"

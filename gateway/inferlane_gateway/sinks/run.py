@@ -38,15 +38,13 @@ def run_sink(
     address, server = _prepared(name, config)
     streams, noted = list(dict.fromkeys(config.streams)), ResumeFile(resume)
     limits = Limits(config.retry_s, config.max_pending_mb << 20)
-    sender = Sender(Outbox(streams, limits, Reports(name, str(address), address.password)), server, noted)
-    log.info("sink %s: publishing %s to %s", quoted(name), ", ".join(map(quoted, streams)), address)
+    sender = Sender(Outbox(streams, limits, Reports(str(address), address.password)), server, noted)
+    log.info("publishing %s to %s", ", ".join(map(quoted, streams)), address)
     crashes: list[Exception] = []
     finishing = threading.Event()
     readers = []
     for stream in streams:
-        messages = follow(
-            client, name, stream, noted.positions.get(stream, BEGINNING), limits.bytes, finishing
-        )
+        messages = follow(client, stream, noted.positions.get(stream, BEGINNING), limits.bytes, finishing)
         readers.append(_started(partial(sender.take, messages), crashes))
     sending = _started(sender.run, crashes)
     while not (crashes or stopping.wait(0.2)):

@@ -29,7 +29,7 @@ def service(tmp_path_factory):
 @contextmanager
 def following(client, name, max_bytes=1 << 20):
     """Gives a function that reads the next records."""
-    with closing(follow(client, "events", name, BEGINNING, max_bytes, threading.Event())) as messages:
+    with closing(follow(client, name, BEGINNING, max_bytes, threading.Event())) as messages:
         yield lambda count: [strict_json(next(messages).payload) for _ in range(count)]
 
 
