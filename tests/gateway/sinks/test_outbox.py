@@ -106,8 +106,8 @@ def test_an_outage_backs_off_and_is_two_lines_without_the_password(caplog):
     outbox.on_connected()
     assert tries == [0, 0.25, 0.75, 1.75, 3.75, 7.75, 11.75, 15.75]
     assert caplog.messages == [
-        'cannot publish to host:1: bad word ***; retrying',
-        'publishing to host:1 again',
+        "cannot publish to host:1: bad word ***; retrying",
+        "publishing to host:1 again",
     ]
 
 
