@@ -12,6 +12,7 @@ nav:
       - state.md
       - sources.md
       - sinks.md
+      - steps.md
       - workers.md
       - folders.md
       - reloading.md

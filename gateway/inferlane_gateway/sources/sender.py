@@ -7,10 +7,8 @@ from contextlib import contextmanager
 
 from inferlane import Client, Frame, InferenceError, Stream
 from inferlane_gateway import log
+from inferlane_gateway.sources.timing import Timestamps
 from inferlane_schemas.config.tables import SourceConfig
-
-# Keeps the timestamps rising when one packet releases several frames.
-_LEAST_STEP_S = 1e-4
 
 
 class Sender:
@@ -25,7 +23,7 @@ class Sender:
         self._refusal: str | None = None
         # Timestamps start at the Unix time, so they rise across restarts, but ignore a clock that is set.
         self._origin = time.time() - time.monotonic()
-        self._timestamp = 0.0
+        self._timestamps = Timestamps()
 
     def keep_open(self) -> None:
         """Open the stream, or open it anew if it was refused, as while another producer has its name."""
@@ -45,13 +43,12 @@ class Sender:
         """`read_at` is on the monotonic clock."""
         with self._sending() as stream:
             age_s, limit_ms = time.monotonic() - read_at, self._config.deadline_ms
-            self._timestamp = max(self._origin + read_at, self._timestamp + _LEAST_STEP_S)
             if stream:
                 stream.send(
                     frame,
                     meta={"time": time.time() - age_s, "pts": pts},
                     deadline_ms=None if limit_ms is None else limit_ms - 1000 * age_s,
-                    timestamp=self._timestamp,
+                    timestamp=self._origin + self._timestamps.next(pts, read_at),
                 )
 
     def report(self, error: str) -> None:

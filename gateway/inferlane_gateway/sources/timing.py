@@ -1,10 +1,13 @@
-"""When a recording's packets are read, and which frames are sent."""
+"""When a recording's packets are read, which frames are sent, and what their timestamps are."""
 
 import math
 
 # A recording that is this late, or whose clock jumps this far ahead, goes on from the present.
 _LATE_S = 1.0
 _JUMP_S = 10.0
+# Timestamps follow the video's own clock while that stays this close to the time of reading.
+_DRIFT_S = 1.0
+_LEAST_STEP_S = 1e-4
 
 
 class Playback:
@@ -37,3 +40,16 @@ class FrameRate:
 
     def on_sent(self, now: float) -> None:
         self._due = max(self._due, now - self._period_s / 2) + self._period_s
+
+
+class Timestamps:
+    """Times that only rise, spaced as in the video. Frames that arrive in a burst were not filmed in one."""
+
+    def __init__(self) -> None:
+        self._offset = self._pts = self._last = -math.inf
+
+    def next(self, pts: float, read_at: float) -> float:
+        if pts <= self._pts or abs(self._offset + pts - read_at) > _DRIFT_S:
+            self._offset = max(read_at, self._last + _LEAST_STEP_S) - pts
+        self._pts, self._last = pts, self._offset + pts
+        return self._last

@@ -7,7 +7,7 @@ import pytest
 
 from inferlane_gateway.sources.backlog import Backlog
 from inferlane_gateway.sources.health import Health
-from inferlane_gateway.sources.timing import FrameRate, Playback
+from inferlane_gateway.sources.timing import FrameRate, Playback, Timestamps
 
 
 def chosen(rate, times):
@@ -89,3 +89,10 @@ def test_trouble_is_the_last_failure_or_the_lack_of_frames():
     assert health.trouble(11) is None
     health.on_progress(20)
     assert not health.is_hung(45) and health.is_hung(55)
+
+
+def test_timestamps_keep_the_video_s_spacing_in_a_burst_and_rise_through_loops_and_outages():
+    timestamps = Timestamps()
+    frames = [(5.0, 100.0), (5.2, 100.6), (5.4, 100.6), (0.0, 100.3), (0.2, 100.7), (0.4, 130.0)]
+    got = [timestamps.next(pts, read_at) for pts, read_at in frames]
+    assert got == pytest.approx([100.0, 100.2, 100.4, 100.4001, 100.6001, 130.0], abs=1e-6)
