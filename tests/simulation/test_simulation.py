@@ -180,3 +180,11 @@ def test_a_consumer_that_resumes_while_a_broker_is_down_gets_no_earlier_run_agai
 
 def test_a_consumer_gets_no_late_outcomes_of_a_producer_that_died_before_it_subscribed():
     assert simulate(59155)["ok"]
+
+
+def test_two_brokers_suspects_share_no_batch_on_one_worker():
+    assert simulate(89082)["hung"]
+
+
+def test_a_request_that_hangs_a_nested_pipeline_ends_although_each_hang_restarts_it():
+    assert simulate(89582)["worker_lost"]

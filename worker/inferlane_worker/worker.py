@@ -137,7 +137,7 @@ class Worker:
             batcher = self._backlog.add_final_retry(broker, job.id) if job.final_retry else self._batcher
             try:
                 for piece, shared_values in pieces_of(broker, replica, job, payload, now):
-                    batcher.add(replica, piece, shared_values)
+                    batcher.add(replica, piece, (id(broker), job.id) if job.alone else shared_values)
             except InferenceError as error:
                 failure = Failure(error.code, error.message)
                 broker.add_answer(wire.Answer(job.id, 0, job.count, error=failure))

@@ -280,8 +280,10 @@ class Traversal:
         tensors = tuple(bundle.specs)
         task = Task(self, flow, 0, 1, tensors, parts, None, size, request.priority, now, request.deadline)
         task.key, task.caught, task.root = request.key, caught, request.root or request
-        if request.deaths:
+        if request.deaths or task.root.deaths:
+            # A death that is reported after a nested pipeline has restarted is counted at the root.
             task.inherit_deaths(request)
+            task.inherit_deaths(task.root)
         if request.deadline < math.inf:
             task.tail_s = request.tail_s + context.concurrency.tails[node.name]
             task.on_hopeless = self._give_up

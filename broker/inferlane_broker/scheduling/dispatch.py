@@ -247,7 +247,15 @@ class Dispatcher:
         terms = (ttl_ms, first.priority, waited_ms, overload, first.top, places, first.caught, job.excused)
         worker.jobs_out.append(
             Job(
-                job.id, model.name, job.count, first.tensors, *terms, result_bytes, job.may_lend, first.origin
+                job.id,
+                model.name,
+                job.count,
+                first.tensors,
+                *terms,
+                result_bytes,
+                job.may_lend,
+                first.origin,
+                job.alone,
             )
         )
         worker.parts_out += parts

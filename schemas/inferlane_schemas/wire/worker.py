@@ -151,6 +151,8 @@ class Job(Record, frozen=True):
     may_lend: bool = False
     # For a function with `request`.
     origin: Origin | None = None
+    # A suspect, which must share no batch with another broker's jobs.
+    alone: bool = False
 
 
 class Jobs(Message):

@@ -130,8 +130,8 @@ def header_of(name):
     return {"type": name.partition(".")[0], **HEADERS[name]}
 
 
-# How a run, an outcome, an open and a model's info begin, in the messages that have them.
-LONG_MAPS = dict.fromkeys(("requests", "outcomes"), b"\xa6stream") | {"open": b"\xa4type"}
+# How a run, an outcome, an open, a job and a model's info begin, in the messages that have them.
+LONG_MAPS = dict.fromkeys(("requests", "outcomes"), b"\xa6stream") | {"open": b"\xa4type", "jobs": b"\xa2id"}
 LONG_MAPS |= dict.fromkeys(("status", "register"), b"\xa4name\xa1m\xa7version")
 
 
