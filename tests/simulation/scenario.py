@@ -105,6 +105,10 @@ class Scenario:
             world.after(choice([0, 0, 0.04, 0.3]), hub.start)
         batching, hangs = choice(_BATCHING), changing and world.changes.random() < 0.3
         self.workers = [WorkerNode(self.hubs, batching, hangs) for _ in range(choice([1, 2, 2, 3]))]
+        # Producers restart together with a broker, and reach the new one before it knows any model.
+        self._restarts_together = seed % 7 == 1
+        for worker in self.workers if self._restarts_together else ():
+            worker.redial_s = 0.25
         self.clients, self.senders, self.consumers = [], [], []
         self.result_bytes = 0
 
@@ -132,6 +136,11 @@ class Scenario:
             ClientNode(self.hubs, f"client-{len(self.clients)}", self._patience_s, shared_bytes)
         )
         return self.clients[-1]
+
+    def on_producer_restart(self):
+        if self._restarts_together:
+            self.world.seen["broker restart"] += 1
+            self.world.random.choice(self.hubs).kill()
 
     def may_poison(self):
         self._poisons -= 1

@@ -188,3 +188,7 @@ def test_two_brokers_suspects_share_no_batch_on_one_worker():
 
 def test_a_request_that_hangs_a_nested_pipeline_ends_although_each_hang_restarts_it():
     assert simulate(89582)["worker_lost"]
+
+
+def test_a_partner_that_restarts_with_the_broker_is_refused_once_the_model_is_known():
+    assert simulate(3970, "pair")["not_aligned"]

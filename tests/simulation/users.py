@@ -140,6 +140,7 @@ class Producer(User):
     def _produce(self, node):
         streams = [(yield from self._send_stream(node))]
         while len(self.sent) <= self.restarts:
+            self.scenario.on_producer_restart()
             if not self.reopens:
                 self.world.seen["producer restart"] += 1
                 node.kill()

@@ -26,7 +26,7 @@ class Dialer:
             if self.connection:
                 self.node.on_dialed(self)
             else:
-                self.world.after(REDIAL_S, self.dial)
+                self.world.after(self.node.redial_s, self.dial)
             self.node.turn()
 
     def receive(self, parts, on_read):
@@ -68,6 +68,8 @@ class Dialer:
 
 
 class Peer:
+    redial_s = REDIAL_S
+
     def __init__(self, hubs):
         self.world = hubs[0].world
         self.dialers = [Dialer(self, hub) for hub in hubs]

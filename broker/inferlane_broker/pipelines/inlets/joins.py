@@ -149,7 +149,8 @@ class Join:
         for waiting in list(self.groups.values()) if strays else [group]:
             for each in list(waiting.members.values()):
                 if each in refused or (each.by_seq and each.party in strays):
-                    del waiting.members[each.id]
+                    # The refusal of an earlier member may have closed the group.
+                    waiting.members.pop(each.id, None)
                     self._refuse([each], _RESTARTED, now)
             self._on_withdrawal(waiting, now)
         if package in refused:
@@ -228,8 +229,10 @@ class Join:
     def review(self, now: float) -> None:
         """Add the packages that came before anyone knew what the model takes."""
         if self._inputs() is not None:
-            for group in [each for each in self.groups.values() if not isinstance(each.key, str | int)]:
-                for package in self._close(group):
+            early = [each for each in self.groups.values() if not isinstance(each.key, str | int)]
+            # Adding one package may end the requests of others, so all groups are closed first.
+            for package in [package for group in early for package in self._close(group)]:
+                if package.waiting:
                     self.add(package, now)
 
     def holds_up_a_stream(self) -> bool:

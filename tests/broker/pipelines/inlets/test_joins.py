@@ -2,6 +2,7 @@
 
 import pytest
 
+from inferlane_broker.pipelines.inlets import snapshots
 from inferlane_schemas.wire.client import Allow, Cancel, Close, Hello, Open
 from inferlane_schemas.wire.common import Goodbye, TensorSpec
 from inferlane_schemas.wire.model_info import Port
@@ -190,6 +191,18 @@ def test_seq_never_pairs_across_a_restart(start, restarted_is_ahead):
     rig.worker.run()
     assert (left.got(), right.got()) == ([11, "not_aligned", "not_aligned"], ["not_aligned"] * 3)
     assert all("give each item a key" in result.error.message for result in left.results[1:] + right.results)
+
+
+@pytest.mark.parametrize("order", ["aabbb", "bbbaa", "bbaba", "abbab"])
+def test_a_restarted_partner_is_refused_when_both_came_before_the_first_worker(start, order):
+    rig = start(models={"m": {"join": {"timeout_s": "none"}}})
+    bound = snapshots.encode(snapshots.Snapshot(partners={"b": "its first partner"}))
+    senders = {"a": rig.sender("m", snapshot=bound), "b": rig.sender("m")}
+    for port in order:
+        senders[port].put(1, port)
+    ports = [Port(name, "int64", ()) for name in "ab"]
+    rig.worker.offer([model_info("m", ports, ports)])
+    assert (senders["a"].got(), senders["b"].got()) == (["not_aligned"] * 2, ["not_aligned"] * 3)
 
 
 def test_keys_pair_across_a_restart_and_two_new_epochs_pair_by_seq(start):
