@@ -27,7 +27,7 @@ class Result:
 
     @property
     def outputs(self) -> dict[str, Array]:
-        """The model's outputs by name. Empty after an error or a skip. A pipeline's may be lists."""
+        """The model's outputs by name. Empty after a skip and most errors. A pipeline's may be lists."""
         if self._outputs is None:
             self._outputs = self._received.outputs(self._seq - self._received.outcome.seq)
         return self._outputs

@@ -16,8 +16,9 @@ from inferlane_broker.scheduling import worker_choice
 from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.state.steps import Steps
-from inferlane_broker.state.store import StateRoom
+from inferlane_broker.state.store import Saved, StateRoom
 from inferlane_transport.arena import Arena
+from inferlane_transport.lineage import LineageCheck
 from tests.simulation.scenario import simulate
 
 SEEDS = 500
@@ -143,7 +144,7 @@ def test_catches_a_join_that_pairs_across_a_restart(monkeypatch):
 
 
 def test_catches_state_that_is_not_restored(monkeypatch):
-    monkeypatch.setattr(StateRoom, "read", lambda self, saved: {})
+    monkeypatch.setattr(StateRoom, "read", lambda self, kept: Saved())
     with pytest.raises(AssertionError, match="a wrong state"):
         run_seeds(range(SEEDS), "summing")
 
@@ -152,6 +153,12 @@ def test_catches_a_client_that_gives_up_a_step_that_ran(monkeypatch):
     monkeypatch.setattr(OrderedStream, "on_stateful", lambda self: False)
     with pytest.raises(AssertionError, match="a wrong state"):
         run_seeds(range(30, SEEDS), "summing")
+
+
+def test_catches_a_consumer_that_is_not_told_when_steps_end_differently_the_second_time(monkeypatch):
+    monkeypatch.setattr(LineageCheck, "follow", lambda self, outcome: outcome)
+    with pytest.raises(AssertionError, match="a wrong state"):
+        run_seeds(range(40, SEEDS), "summing")
 
 
 def test_catches_a_step_out_of_turn(monkeypatch):

@@ -225,6 +225,12 @@ class Producer(User):
     def check_all(self, sent, read):
         """For what only the whole of an epoch's results can show."""
 
+    def check_published(self, result, excused, earlier):
+        """`earlier` has what the consumer's subscription has had of this epoch, by seq."""
+        sent = self.sent[result.epoch]
+        if check_outcome(self.world, sent[result.seq], result, excused):
+            self.check_answer(sent, result)
+
 
 class Consumer(User):
     """Subscribes to a stream. It may be killed, and then resumes after the last seq that it read."""
@@ -251,7 +257,7 @@ class Consumer(User):
             self.producer.name, self._next_seq, self._epoch, self.lossless, follow=self.producer.reopens
         )
         yield (lambda: subscription.active), math.inf
-        self._from_the_start = not self.producer.sent
+        self._from_the_start, self._read = not self.producer.sent, {}
         while result := (yield from self._next(operations, subscription)):
             self._check(result)
             self._dies_after -= 1
@@ -303,8 +309,10 @@ class Consumer(User):
             self._next_seq = self._epochs.get(result.epoch, result.seq if joins_midway else 0)
         assert result.seq == self._next_seq, f"out of order: a consumer got {result} for {self._next_seq}"
         self._next_seq += 1
-        request = self.producer.sent[result.epoch][result.seq]
+        assert result.seq < len(self.producer.sent[result.epoch]), f"{result} was never sent"
+        earlier = self._read.setdefault(result.epoch, {})
         if result.missed:
+            earlier[result.seq] = result
             self.world.seen["missed"] += 1
             # What ends in the producer while it has no broker reaches no consumer.
             gives_up = self.producer.has_deadlines or self.producer.overflow == "drop_oldest"
@@ -317,8 +325,8 @@ class Consumer(User):
         excused = self.producer.excused(result.seq)
         if superseded or self.producer.leaves_early:
             excused = excused | {DROPPED}
-        if check_outcome(self.world, request, result, excused):
-            self.producer.check_answer(self.producer.sent[result.epoch], result)
+        self.producer.check_published(result, excused, earlier)
+        earlier[result.seq] = result
 
     def _check_end(self):
         if (self._next_seq is not None or self._from_the_start) and not self._end_is_unknown:

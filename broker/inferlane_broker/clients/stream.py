@@ -28,7 +28,7 @@ from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.task import Flow, Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.state.steps import Steps
-from inferlane_broker.state.store import UNKNOWN, StateRoom, StateStore
+from inferlane_broker.state.store import UNKNOWN, Saved, StateRoom, StateStore
 from inferlane_schemas import errors
 from inferlane_schemas.wire.client import Allow, Open, Outcome, Pause, Restore, Resume, Run, Stateful
 from inferlane_schemas.wire.codec import Parts
@@ -100,10 +100,10 @@ class Stream:
 
     # State
 
-    def _keep_state(self, saved: dict[str, bytes] | None = None) -> Steps:
+    def _keep_state(self, saved: Saved | None = None) -> Steps:
         if not self._steps:
             if saved is None:
-                saved = UNKNOWN if self.opening.seq and not self.opening.keeps_state else {}
+                saved = Saved(UNKNOWN if self.opening.seq and not self.opening.keeps_state else {})
             self._steps = Steps(self._tracker, StateStore(self._state_room, self.usage, saved), self.flow)
             self.delivery.save_state_with(self._steps.store.save)
         return self._steps
@@ -187,10 +187,7 @@ class Stream:
             self._ask_for_more()
         else:
             task.covered = covered
-            if self._steps:
-                self._steps.add(task, now)
-            else:
-                self._tracker.submit(task)
+            self.submit(task, now)
             if self._backlog and task in self._tasks:
                 self._backlog.add(task, now)
 
@@ -200,7 +197,7 @@ class Stream:
             named.stats.ended(now)
         self.flush(now)
         if self._steps:
-            self._steps.store.end_segments(self.next_seq - 1, 1)
+            self._steps.store.free_after(self.next_seq - 1)
         self.delivery.put(self._end_marker(self.next_seq), [], 0, now)
 
     def _end_marker(self, seq: int) -> Outcome:

@@ -14,9 +14,12 @@ from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.outcomes.ordering import ArrivalBuffer, ReorderBuffer, pending_outcome
 from inferlane_broker.outcomes.subscriptions import NamedStream
-from inferlane_schemas.wire.client import Open, Outcome
+from inferlane_schemas.wire.client import Lineage, Open, Outcome
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import credit_bytes
+
+# Is given the seq after each outcome that leaves. Returns any new state for the producer, and the lineage.
+SaveState = Callable[[int], tuple[bytes | None, Lineage]]
 
 
 @dataclass(eq=False, repr=False)
@@ -38,7 +41,7 @@ class Delivery:
         self.behind = self.ended = False
         self._results = self._opening.results
         self._credit = self._opening.credit_bytes
-        self._save_state: Callable[[int], bytes | None] | None = None
+        self._save_state: SaveState | None = None
         # For a named stream's lag: the end seq and arrival time of each run that is not yet released.
         self._arrivals: deque[tuple[int, float]] = deque()
 
@@ -52,8 +55,7 @@ class Delivery:
     def publish_to(self, named: NamedStream | None) -> None:
         self.named = named
 
-    def save_state_with(self, save: Callable[[int], bytes | None]) -> None:
-        """`save` is given the seq after each outcome that leaves, and returns any new state to send."""
+    def save_state_with(self, save: SaveState) -> None:
         self._save_state = save
 
     def lose_producer(self, now: float) -> None:
@@ -107,11 +109,12 @@ class Delivery:
 
     def _send(self, outcome: Outcome, parts: Parts, now: float) -> None:
         self.ended = outcome.end
-        state = self._save_state(outcome.seq + outcome.count) if self._save_state else None
+        state, lineage = self._save_state(outcome.seq + outcome.count) if self._save_state else (None, None)
         if self.peer:
             self._answer(self.peer, outcome, parts, state)
         if self.named:
-            self.named.publish(pending_outcome(outcome, parts), now)
+            published = replace(outcome, lineage=lineage) if lineage else outcome
+            self.named.publish(pending_outcome(published, parts), now)
             if self._arrivals and self._arrivals[0][0] <= self.order.next_seq:
                 self._arrivals.popleft()
 

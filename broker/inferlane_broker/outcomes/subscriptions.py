@@ -25,6 +25,7 @@ from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.wire.client import Allow, Outcome, Subscribe, Subscribed
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import credit_bytes, cut_parts
+from inferlane_transport.lineage import LineageCheck
 
 _MAX_MISSED_EPOCHS = 256
 
@@ -121,6 +122,7 @@ class NamedStream:
         self._results = 0
         self._first = 0
         self._end = 0
+        self._lineage = LineageCheck()
 
     @property
     def blocked(self) -> bool:
@@ -136,7 +138,10 @@ class NamedStream:
             if self.ended or not (rest := _from(item, self.next_seq)):
                 return
             item = rest
-        outcome = item.outcome
+        else:
+            self._lineage = LineageCheck()
+        if (outcome := self._lineage.follow(item.outcome)) is not item.outcome:
+            item = pending_outcome(outcome, item.parts)
         self.epoch, self.next_seq, self.ended = outcome.epoch, outcome.seq + outcome.count, outcome.end
         self.touched = self.published_at = now
         self.published += outcome.count

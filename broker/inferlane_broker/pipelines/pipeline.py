@@ -9,8 +9,9 @@ from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.counters import ModelStats
 from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
 from inferlane_broker.pipelines.key_limit import KeyLimit
+from inferlane_broker.pipelines.tensors import Ports, Tensor
 from inferlane_broker.pipelines.time_slices import TimeSlices
-from inferlane_broker.pipelines.traversal import PipelineContext, Ports, Tensor, Traversal
+from inferlane_broker.pipelines.traversal import PipelineContext, Traversal
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Reader, State, Task
 from inferlane_broker.scheduling.tracker import Tracker

@@ -18,14 +18,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import repeat
-from typing import NamedTuple
 
 from inferlane_broker.capacity.admission import Admission
-from inferlane_broker.capacity.leases import Lease, Leased, hold_all
+from inferlane_broker.capacity.leases import Lease, hold_all
 from inferlane_broker.counters import OK, ModelStats
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
 from inferlane_broker.pipelines.key_limit import affinity_of
+from inferlane_broker.pipelines.tensors import Bundle, Ports, Tensor
 from inferlane_broker.pipelines.time_slices import TENSORS_PER_STEP, TimeSlices
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Readers, State, Task
@@ -34,7 +34,7 @@ from inferlane_broker.scheduling.worker_state import rows_in
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, STATE_LOST, TOO_LARGE, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
-from inferlane_schemas.wire.codec import Buffer, Parts
+from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import FAILED_MEMBER, LIST, MEMBER, TIMING, TRANSFORM, Failure, TensorSpec
 from inferlane_schemas.wire.worker import Answer, Origin
 
@@ -51,42 +51,9 @@ _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 _NEVER_CAUGHT = (DEADLINE_EXCEEDED, STATE_LOST)
 
 
-class Tensor(NamedTuple):
-    """`place` is set if the tensor lies in shared memory: its producer's, or that of the node's worker."""
-
-    spec: TensorSpec
-    part: Buffer
-    place: Leased | None = None
-
-    def plain(self) -> Tensor:
-        """The same tensor without its role."""
-        spec = self.spec
-        return Tensor(TensorSpec(spec.name, spec.dtype, spec.shape, spec.image), self.part, self.place)
-
-
-class Bundle:
-    """The tensors of a task or a result, kept as the three lists that those need."""
-
-    __slots__ = ("parts", "places", "specs")
-
-    def __init__(self) -> None:
-        self.specs: list[TensorSpec] = []
-        self.parts: Parts = []
-        self.places: list[Leased | None] = []
-
-    def add(self, tensor: Tensor, name: str, role: str | None = None) -> None:
-        spec = tensor.spec
-        self.specs.append(
-            TensorSpec(name, spec.dtype, spec.shape, spec.image, spec.role if role is None else role)
-        )
-        self.parts.append(tensor.part)
-        self.places.append(tensor.place)
-
-
-Ports = dict[str, list[Tensor]]
 Result = Ports | Failure
 # Work that yields after each step.
-Steps = Iterator[None]
+Work = Iterator[None]
 
 
 def _ends_step(index: int) -> bool:
@@ -156,7 +123,7 @@ class Traversal:
         self._members: dict[Key, Members] = {}
         self._gathered: set[Key] = set()
         self._waiting: dict[Key, list[Instance]] = {}
-        self._work: list[Steps] = []
+        self._work: list[Work] = []
         self._ready: deque[Instance] = deque()
         # With a deadline: the rows that this traversal has given each node.
         self._rows: Counter[str] = Counter()
@@ -233,14 +200,14 @@ class Traversal:
                 self._announce((name, path))
         self._work.append(self._make_members(node, path, result))
 
-    def _make_members(self, node: Node, path: Path, lists: Ports) -> Steps:
+    def _make_members(self, node: Node, path: Path, lists: Ports) -> Work:
         for index in range(_members_in(lists)):
             member = {port: [tensors[index + 1].plain()] for port, tensors in lists.items()}
             self._record(node.name, (*path, index), member)
             self._enter(node.output_scope, (*path, index))
             yield
 
-    def _run(self, instance: Instance) -> Steps:
+    def _run(self, instance: Instance) -> Work:
         """Collect the instance's inputs, less those that failed, and act on them."""
         bundle = Bundle()
         failures: list[Failure] = []
@@ -318,7 +285,7 @@ class Traversal:
             if isinstance(self.request.owner, Traversal):
                 self.request.owner._count_waiting(change)
 
-    def _begin(self, steps: Steps) -> None:
+    def _begin(self, steps: Work) -> None:
         """Do the first step, which for most work is the only one. Further steps wait in `_work`."""
         for _ in steps:
             self._work.append(steps)
@@ -379,7 +346,7 @@ class Traversal:
 
     def _take(
         self, node: Node, path: Path, tensors: Iterator[Tensor], error: Failure | None, seconds: float
-    ) -> Steps:
+    ) -> Work:
         ports: Ports = {}
         for index, tensor in enumerate(tensors):
             name, role = tensor.spec.name, tensor.spec.role

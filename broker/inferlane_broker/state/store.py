@@ -4,6 +4,7 @@ A stream has one state for each *site*: its model, or each node of its pipeline 
 version, under its request's seq. Once that request's outcome leaves, the version is the *saved* one, and the
 outcome carries the saved state of all sites to the producer. So the producer always holds the state after the
 last outcome that it has, and a stream that it opens with that goes on exactly, on any broker.
+The saved state has a checksum of its steps, by which consumers know that they have seen the same ones.
 
 Versions that are not yet saved are charged to the stream as results. The saved ones are in the `StateRoom`.
 """
@@ -12,22 +13,34 @@ from bisect import bisect_left
 from collections import deque
 from collections.abc import Collection
 from typing import Annotated
+from zlib import crc32
 
 import msgspec
 
 from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_schemas.config.tables import BrokerConfig
 from inferlane_schemas.errors import INVALID_INPUT, OVERLOADED, TOO_LARGE, InferenceError
+from inferlane_schemas.wire.client import Lineage
 from inferlane_schemas.wire.codec import Buffer
-from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.common import Failure, Number
 
 # Stands for state that is lost, until a request has been told so. No model has this site.
 UNKNOWN = {"?": b"?"}
 _MAX_SITES = 1024
 # An estimate for the Python objects around one site's state.
 SITE_OVERHEAD_BYTES = 256
+
+
+class Saved(msgspec.Struct, array_like=True, gc=False):
+    """The state after the outcomes that have left. `since` and `checksum` are as in `Lineage`."""
+
+    by_site: Annotated[dict[str, bytes], msgspec.Meta(max_length=_MAX_SITES)] = {}
+    since: Number = 0
+    checksum: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] = 0
+
+
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Annotated[dict[str, bytes], msgspec.Meta(max_length=_MAX_SITES)]).decode
+_decode = msgspec.msgpack.Decoder(Saved).decode
 
 
 def _size(site: str, state: bytes) -> int:
@@ -60,15 +73,15 @@ class StateRoom:
             )
         return None
 
-    def read(self, saved: Buffer) -> dict[str, bytes]:
+    def read(self, kept: Buffer) -> Saved:
         """The state that a producer has kept. Raises InferenceError."""
-        self._check_restored(len(saved))
+        self._check_restored(len(kept))
         try:
-            by_site: dict[str, bytes] = _decode(saved)
+            saved = _decode(kept)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise InferenceError(INVALID_INPUT, "the stream's state is not one that a broker gave") from None
-        self._check_restored(sum(map(_size, by_site, by_site.values())))
-        return by_site
+        self._check_restored(sum(map(_size, saved.by_site, saved.by_site.values())))
+        return saved
 
     def _check_restored(self, size: int) -> None:
         if failure := self.refusal(size, size, is_restored=True):
@@ -78,11 +91,12 @@ class StateRoom:
 class StateStore:
     """Empty bytes stand for no state, from which a step starts as the stream's first does."""
 
-    def __init__(self, room: StateRoom, usage: Usage, saved: dict[str, bytes]) -> None:
+    def __init__(self, room: StateRoom, usage: Usage, saved: Saved) -> None:
         self._room = room
         self._admission = room.admission
         self._usage = usage
-        self._saved = dict(saved)
+        self._saved = dict(saved.by_site)
+        self._since, self._checksum = saved.since, saved.checksum
         # For each site, the versions that are not yet saved, by seq; and the room taken for its largest.
         self._versions: dict[str, deque[tuple[int, bytes]]] = {}
         self._claims: dict[str, int] = {}
@@ -93,6 +107,10 @@ class StateStore:
 
     def end_segments(self, seq: int, count: int) -> None:
         self._ends.extend(range(seq, seq + count))
+
+    def free_after(self, seq: int) -> None:
+        """The stream ends with this request."""
+        self._ends.append(seq)
 
     def before(self, site: str, seq: int) -> bytes:
         """The state that this request's step starts from."""
@@ -134,24 +152,32 @@ class StateStore:
                 self._admission.charge_results(self._usage, -len(versions.pop()[1]))
             self.put(site, seq, b"")
 
-    def save(self, end_seq: int) -> bytes | None:
+    def save(self, end_seq: int) -> tuple[bytes | None, Lineage]:
         """The outcomes before `end_seq` have left. Returns what the producer must keep, if that changed."""
-        saved, changed, shrunk, self._is_news = self._saved, self._is_news, False, False
+        saved, since, before = self._saved, self._since, self._checksum
+        shrunk, is_news, self._is_news = False, self._is_news, False
         for site, versions in self._versions.items():
             while versions and versions[0][0] < end_seq:
-                state = saved[site] = versions.popleft()[1]
+                seq, state = versions.popleft()
+                saved[site], self._since = state, end_seq
+                # A sum, since the order of the sites differs between brokers.
+                self._checksum = (self._checksum + crc32(f"{seq} {site}".encode())) & 0xFFFFFFFF
                 self._admission.charge_results(self._usage, -len(state))
-                changed, shrunk = (
-                    True,
-                    shrunk or _size(site, state) != self._claims.get(site) or not state,
-                )
+                shrunk = shrunk or not state or _size(site, state) != self._claims.get(site)
+                is_news = True
         while self._ends and self._ends[0] < end_seq:
             self._ends.popleft()
-            changed = shrunk = changed or bool(saved)
+            self._since = end_seq
+            is_news = shrunk = is_news or bool(saved)
             saved.clear()
         if shrunk:
             self._fit_claims()
-        return (_encode(self._saved) if self._saved else b"") if changed else None
+        if not self._saved:
+            self._checksum = 0
+        lineage = Lineage(since, before, self._checksum)
+        if not is_news:
+            return None, lineage
+        return _encode(Saved(self._saved, self._since, self._checksum)) if self._saved else b"", lineage
 
     def _fit_claims(self) -> None:
         self._saved = {site: state for site, state in self._saved.items() if state}

@@ -13,6 +13,7 @@ from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.wire.client import Outcome, Subscribed
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure
+from inferlane_transport.lineage import LineageCheck
 
 _EPOCHS_REMEMBERED = 256
 
@@ -31,6 +32,7 @@ class Position:
         # For each epoch that was left: its next seq, and whether it had ended.
         self.past: dict[str, tuple[int, bool]] = {}
         self._name, self._inbox, self._lossless = name, inbox, lossless
+        self._lineages: dict[str, LineageCheck] = {}
 
     def start(self, latest_epoch: str, replies: Iterable[Subscribed]) -> None:
         """Fill in, from the brokers' replies, the epoch and seq that the caller did not give."""
@@ -61,13 +63,16 @@ class Position:
             self.past[self.epoch] = (self.next_seq or 0, self.end_seen)
             self.next_seq, self.end_seen = self.past.pop(outcome.epoch, (0, False))
             if len(self.past) > _EPOCHS_REMEMBERED:
-                del self.past[next(iter(self.past))]
+                del self.past[oldest := next(iter(self.past))]
+                self._lineages.pop(oldest, None)
         self.epoch, expected, end = outcome.epoch, self.next_seq or 0, outcome.seq + outcome.count
         if outcome.seq > expected:
             self._inbox.put(self._gap(expected, outcome.seq))
         if outcome.seq < expected < end:
             outcome, parts = rest_of(outcome, parts, expected)
         if outcome.count and end > expected:
+            if outcome.lineage:
+                outcome = self._lineages.setdefault(self.epoch, LineageCheck()).follow(outcome)
             self._inbox.put(ReceivedOutcome(self._name, outcome, parts))
         ends_now = outcome.end and not self.end_seen
         self.next_seq, self.end_seen = max(expected, end), self.end_seen or outcome.end

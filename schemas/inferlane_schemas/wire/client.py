@@ -6,7 +6,7 @@ that the client chooses for each of its streams and subscriptions.
 """
 
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta
 
@@ -193,6 +193,15 @@ class Ask(Message):
 # Broker to client
 
 
+class Lineage(NamedTuple):
+    """Which steps a stream's state is made of, as a checksum, before and after an outcome. 0 means none."""
+
+    # No outcome from this seq up to the present one has changed the state.
+    since: Number = 0
+    before: Number = 0
+    after: Number = 0
+
+
 class Outcome(Record, frozen=True):
     """How requests ended, or a marker in the same sequence. It takes one of five forms:
 
@@ -228,6 +237,8 @@ class Outcome(Record, frozen=True):
     awaiting: bool = False
     # For a producer that `keeps_state`: the stream's state after this outcome, if it changed. Empty for none.
     state: bytes | None = None
+    # For a consumer of a stream with state.
+    lineage: Lineage | None = None
 
 
 class Outcomes(Message):

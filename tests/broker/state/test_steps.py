@@ -200,7 +200,7 @@ def test_state_that_no_broker_gave_is_refused_or_lost():
     rig = PipelineRig(ALONE)
     assert reopened(rig, 1, b"\xc1").heard(Refused)[0].error.code == "invalid_input"
     rig.assert_empty()
-    sender = reopened(rig, 1, msgspec.msgpack.encode({f"seen: {HISTORY['function']}": b"nonsense"}))
+    sender = reopened(rig, 1, msgspec.msgpack.encode([{f"seen: {HISTORY['function']}": b"nonsense"}]))
     sender.put_all([1, 2])
     rig.worker.run()
     assert sender.got() == ["state_lost", [2]]
@@ -208,9 +208,9 @@ def test_state_that_no_broker_gave_is_refused_or_lost():
 
 def test_restored_state_is_charged_for_each_site_and_has_few():
     rig = PipelineRig(ALONE)
-    reopened(rig, 1, msgspec.msgpack.encode({str(site): b"x" for site in range(1000)}))
+    reopened(rig, 1, msgspec.msgpack.encode([{str(site): b"x" for site in range(1000)}]))
     assert rig.broker.admission.total.bytes > 200_000
-    many = reopened(rig, 1, msgspec.msgpack.encode({str(site): b"x" for site in range(2000)}))
+    many = reopened(rig, 1, msgspec.msgpack.encode([{str(site): b"x" for site in range(2000)}]))
     assert many.heard(Refused)[0].error.code == "invalid_input"
 
 

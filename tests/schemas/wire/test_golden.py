@@ -122,6 +122,7 @@ HEADERS |= {
     "allow.2": {"stream": 1, "count": 0, "bytes": 0, "received": 7, "answered": [9]},
     "open.3": {"stream": 1, "model": "m", "keeps_state": True, "has_state": True},
     "outcomes.3": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS, "state": b"s"}]},
+    "outcomes.4": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS, "lineage": [2, 7, 9]}]},
     "stateful": {"stream": 1},
 }
 

@@ -1,0 +1,90 @@
+"""What consumers are told when a producer sends steps again whose first outcomes they have had."""
+
+import pytest
+
+from inferlane._common.inbox import Inbox, results_of
+from inferlane._consumer.gaps import Position
+from inferlane_schemas.wire.client import Allow, Hello, Open, Subscribe
+from tests.support.pipeline_rig import PipelineRig, Sender, pipeline, step
+
+ALONE = {"p": pipeline({"seen": step("history", "x", state=True)})}
+
+
+def subscribed(rig):
+    consumer = Sender(rig, None)
+    consumer.say(Subscribe(0, "door", seq=0))
+    consumer.say(Allow(0, 100, 1 << 20))
+    return consumer
+
+
+def resume(rig, first, seq, state):
+    """The producer `first`, on a new connection."""
+    sender, epoch = Sender(rig, None), first.peer.decode()
+    sender.say(Hello(epoch))
+    sender.seq = seq
+    sender.say(Open(0, "p", "door", epoch, seq, keeps_state=True, has_state=True), [state])
+    return sender
+
+
+def merged(*consumers):
+    """The results of one subscription that has had these connections."""
+    delivered = []
+    inbox = Inbox()
+    inbox.put = delivered.append
+    position = Position("door", inbox, "", 0, lossless=False)
+    for consumer in consumers:
+        for message, payload in consumer.rig.mail[consumer.peer]:
+            parts = iter(payload)
+            for outcome in getattr(message, "outcomes", ()):
+                position.deliver(outcome, [next(parts) for _ in outcome.tensors])
+    return [result for each in delivered for result in results_of(each)]
+
+
+def shown(results):
+    return [(r.error and r.error.code, r.outputs["y"].tolist() if r.outputs else None) for r in results]
+
+
+@pytest.mark.parametrize("moves", [False, True])
+@pytest.mark.parametrize(
+    ("before", "again", "then"),
+    [
+        ([2, 3], [2, 3], [(None, [1, 2, 3, 4]), (None, [1, 2, 3, 4, 5])]),
+        ([2, 3], [-2, 3], [("state_lost", [1, 3, 4]), (None, [1, 3, 4, 5])]),
+        ([-2, 3], [2, 3], [("state_lost", [1, 2, 3, 4]), (None, [1, 2, 3, 4, 5])]),
+        ([-2, -3], [], [(None, [1, 4]), (None, [1, 4, 5])]),
+        ([2, 3], [], [("state_lost", [1, 4]), (None, [1, 4, 5])]),
+    ],
+)
+def test_a_consumer_is_told_once_and_only_if_other_steps_counted(moves, before, again, then):
+    """A negative value fails. Without `again`, the producer gave both requests up while it was away."""
+    rig = PipelineRig(ALONE)
+    consumers, first = [subscribed(rig)], rig.sender(name="door", keeps_state=True)
+    first.put_all([1, *before])
+    rig.worker.run()
+    if moves:
+        consumers.append(subscribed(rig := PipelineRig(ALONE)))
+    sender = resume(rig, first, 3 - len(again), first.outcomes[0].state)
+    sender.put_all([*again, 4, 5])
+    rig.worker.run()
+    assert shown(merged(*consumers))[3:] == then
+    assert sender.got()[-2:] == [outputs for _, outputs in then]
+    if not moves:
+        assert shown(subscribed(rig).results)[3:] == then
+
+
+@pytest.mark.parametrize(("ends_segment", "code"), [(False, "state_lost"), (True, None)])
+def test_a_gap_hides_the_difference_only_if_the_state_changed_within_it(ends_segment, code):
+    rig = PipelineRig(ALONE)
+    consumer, first = subscribed(rig), rig.sender(name="door", keeps_state=True)
+    first.put_all([1, 2])
+    rig.worker.run()
+    other = PipelineRig(ALONE)
+    late = Sender(other, None)
+    sender = resume(other, first, 2, first.outcomes[0].state)
+    sender.put(-3, end_segment=ends_segment)
+    other.worker.run()
+    late.say(Subscribe(0, "door"))
+    late.say(Allow(0, 100, 1 << 20))
+    sender.put(4)
+    other.worker.run()
+    assert shown(merged(consumer, late))[2:] == [("dropped", None), (code, [4] if ends_segment else [1, 4])]
