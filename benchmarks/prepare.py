@@ -10,8 +10,8 @@ import time
 import cv2
 import numpy as np
 
-from inferlane._producer.inputs import pack_value
-from inferlane.frame import Frame
+from inferlane import Frame
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.preparer import ImagePreparer

@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING
 
 from inferlane.client import Client
-from inferlane.frame import Frame
 from inferlane.result import Result
 from inferlane.stream import Stream, Subscription
 from inferlane.transform import Transform
+from inferlane_schemas.arrays.frame import Frame
 from inferlane_schemas.errors import InferenceError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ __all__ = [
     "Transform",
 ]
 
-InferenceError.__module__ = __name__
+Frame.__module__ = InferenceError.__module__ = __name__
 
 
 def __getattr__(name: str) -> object:

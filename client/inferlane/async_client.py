@@ -24,6 +24,7 @@ from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, OVERLOADED, InferenceError
 from inferlane_schemas.wire.common import Overflow
+from inferlane_schemas.wire.detection import DetectLike
 
 Outputs = dict[str, Array]
 # `submit` cannot wait for room, so it refuses requests only at a multiple of the stream's limits.
@@ -65,9 +66,10 @@ class AsyncClient:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
     ) -> Outputs:
         """As `Client.infer`. Cancelling the task withdraws the request."""
-        return await self._call(model, feed, terms_of(priority, key, top), deadline_ms, wait=True)
+        return await self._call(model, feed, terms_of(priority, key, top, detect), deadline_ms, wait=True)
 
     def submit(
         self,
@@ -78,12 +80,13 @@ class AsyncClient:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
     ) -> asyncio.Future[Outputs]:
         """As `Client.submit`, with an `asyncio.Future`. It sends at once and never waits for room.
 
         Past 65,536 pending requests or 2 GiB for one model, the future fails as `overloaded`.
         """
-        return self._call(model, feed, terms_of(priority, key, top), deadline_ms, wait=False)
+        return self._call(model, feed, terms_of(priority, key, top, detect), deadline_ms, wait=False)
 
     def _call(
         self, model: str, feed: FeedLike, terms: Terms, deadline_ms: float | None, wait: bool
@@ -131,10 +134,11 @@ class AsyncClient:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
         max_pending: int | None = None,
     ) -> AsyncIterator[Result]:
         """As `Client.map`, for `async for`. `feeds` may be asynchronous, and is read by a task of its own."""
-        driver, operations, terms = self._driver, self._operations, terms_of(priority, key, top)
+        driver, operations, terms = self._driver, self._operations, terms_of(priority, key, top, detect)
         # A signal handler may raise after these are made and before `do` has returned them.
         started: list[tuple[OrderedStream, asyncio.Task[None]]] = []
 
@@ -186,9 +190,18 @@ class AsyncClient:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
     ) -> AsyncStream:
         """As `Client.stream`. The call itself is not awaited."""
-        arguments = model, name, results, overflow, max_pending, terms_of(priority, key, top), deadline_ms
+        arguments = (
+            model,
+            name,
+            results,
+            overflow,
+            max_pending,
+            terms_of(priority, key, top, detect),
+            deadline_ms,
+        )
         return self._driver.prepare(lambda: AsyncStream(self._driver, self._operations.open(*arguments)))
 
     def send_singly(self, target: str | AsyncStream) -> None:

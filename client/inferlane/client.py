@@ -21,6 +21,7 @@ from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import CLIENT_ENDPOINT
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.common import Overflow
+from inferlane_schemas.wire.detection import DetectLike
 
 
 class Client:
@@ -84,6 +85,7 @@ class Client:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
     ) -> dict[str, Array]:
         """Send one request, and return the model's outputs by name.
 
@@ -95,13 +97,17 @@ class Client:
             priority: Higher goes first.
             key: A string or integer, by which a pipeline's join matches requests.
             top: Return only the `index` and `score` of this many of each row's highest scores.
+            detect: Return a detector's `boxes`, `score`, `index` and `row`. A dict overrides keys of the
+                model's `detect` table.
 
         Raises:
             InferenceError: The request ended without a result.
             ValueError: A keyword is out of range.
         """
         deadline = deadline_of(deadline_ms, clock())
-        result = self._driver.run(self._operations.infer(model, feed, terms_of(priority, key, top), deadline))
+        result = self._driver.run(
+            self._operations.infer(model, feed, terms_of(priority, key, top, detect), deadline)
+        )
         if error := result.error:
             raise error
         return result.outputs
@@ -115,13 +121,14 @@ class Client:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
     ) -> Future[dict[str, Array]]:
         """Like `infer`, but return a future of the outputs. It waits if too many requests are pending.
 
         Cancelling the future withdraws the request. Callbacks run on the client's thread, and must not block.
         """
         driver, operations, future = self._driver, self._operations, CallFuture(self._driver)
-        terms, deadline = terms_of(priority, key, top), deadline_of(deadline_ms, clock())
+        terms, deadline = terms_of(priority, key, top, detect), deadline_of(deadline_ms, clock())
         driver.check_usable()
         stream = operations.core.unordered.get(model)
         try:
@@ -142,6 +149,7 @@ class Client:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
         max_pending: int | None = None,
     ) -> Iterator[Result]:
         """Yield a `Result` for each feed, in order, reading at most `max_pending` (2048) feeds ahead.
@@ -149,7 +157,7 @@ class Client:
         The keywords are those of `infer`, and a deadline counts from reading its feed. A failed request gives
         a result with an `error`. An exception from `feeds` is raised after the results that precede it.
         """
-        driver, operations, terms = self._driver, self._operations, terms_of(priority, key, top)
+        driver, operations, terms = self._driver, self._operations, terms_of(priority, key, top, detect)
         # A signal handler may raise after the stream is opened and before `do` has returned it.
         opened: list[OrderedStream] = []
         try:
@@ -196,6 +204,7 @@ class Client:
         priority: int = 0,
         key: Key = None,
         top: int | None = None,
+        detect: DetectLike = False,
     ) -> Stream:
         """Open an ordered stream of requests to `model`. The keywords of `infer` apply to each request.
 
@@ -208,7 +217,15 @@ class Client:
 
         Raises `ValueError` for a bad keyword. The broker's refusals come later, as errors of the requests.
         """
-        arguments = model, name, results, overflow, max_pending, terms_of(priority, key, top), deadline_ms
+        arguments = (
+            model,
+            name,
+            results,
+            overflow,
+            max_pending,
+            terms_of(priority, key, top, detect),
+            deadline_ms,
+        )
         return self._driver.do(lambda: Stream(self, self._driver, self._operations.open(*arguments)))
 
     def subscribe(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from inferlane.detection import decode, nms
-from inferlane_gateway.protocols.frigate.rows import rows_for
+from inferlane_gateway.protocols.frigate.rows import asked_for, rows_for
 
 WIDTH, HEIGHT = 96, 64
 CELLS = [(s, x, y) for s in (8, 16, 32) for y in range(HEIGHT // s) for x in range(WIDTH // s)]
@@ -208,7 +208,7 @@ def test_yolonas_stops_at_a_negative_class():
 
 def for_frigate(kind, outputs):
     """Frigate's rows that hold a detection, in the form of FOUND."""
-    rows = rows_for(kind, dict(zip("abc", outputs, strict=False)), WIDTH, HEIGHT, ())
+    rows = rows_for(asked_for(kind), dict(zip("abc", outputs, strict=False)), WIDTH, HEIGHT)
     return rows[rows[:, 1] > 0][:, [3, 2, 5, 4, 1, 0]] * [*IN_SHARES, 1, 1]
 
 

@@ -4,9 +4,9 @@ import sys
 import numpy as np
 import pytest
 
-from inferlane._producer.inputs import pack_value
-from inferlane.frame import Frame
+from inferlane import Frame
 from inferlane.transform import Transform
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.errors import InferenceError
 
 
@@ -81,7 +81,7 @@ def test_boxes_map_back_through_a_letterboxed_crop():
 
 def test_frames_and_readers_load_no_heavy_library():
     code = (
-        "import sys, inferlane.files, inferlane._producer.inputs, inferlane_worker.images.preparer\n"
+        "import sys, inferlane.files, inferlane_schemas.arrays.inputs, inferlane_worker.images.preparer\n"
         "print(*sys.modules)"
     )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout

@@ -5,7 +5,7 @@ import io
 import numpy as np
 from onnx import helper
 
-from inferlane._producer.inputs import pack_value
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.batching.policy import ModelReplica

@@ -83,13 +83,13 @@ class Runner(Peer):
 
     def answer(self, job, parts):
         self._answered.add(job.id)
-        tensors, failure = job.tensors, None
+        answer = Answer(job.id, 0, job.count, job.tensors)
         try:
             if function := self._functions.get(job.model):
-                tensors, parts = function.apply(job, parts, float("inf"))
+                answer, parts = function.apply(job, parts, float("inf"))
         except InferenceError as error:
-            tensors, parts, failure = (), [], Failure(error.code, error.message)
-        self.say(Answers([Answer(job.id, 0, job.count, tensors, failure)], []), parts)
+            answer, parts = Answer(job.id, 0, job.count, error=Failure(error.code, error.message)), []
+        self.say(Answers([answer], []), parts)
 
     def run(self, only=None):
         """Until nothing is left. The newest job goes first, so that order is never kept by luck."""

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from inferlane._producer.inputs import pack_value
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.arrays.tensors import unpack
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import STATE, Failure, TensorSpec

@@ -230,8 +230,9 @@ class Worker:
         elif isinstance(replica, Function):
             self._learn(batch, result, now)
             # A function may have side effects, so its result is never given back, however large.
-            tensors, parts = result.packed
-            first.broker.add_answer(wire.Answer(first.job, 0, 1, tensors, None, replica.model.version), parts)
+            assert result.answer
+            answer, parts = result.answer
+            first.broker.add_answer(answer, parts)
             excess = answers.excess_bytes(first, sum(map(len, parts)))
         elif result.misshapen:
             self._unbatch(replica, batch, result.misshapen)

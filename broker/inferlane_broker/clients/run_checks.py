@@ -46,6 +46,8 @@ class ContentChecks:
             return 0, Failure(error.code, error.message[:_MAX_ERROR_CHARACTERS])
         if run.skip:
             return 0, None
+        if run.top and run.detect:
+            return 0, Failure(INVALID_INPUT, "a request takes top or detect, not both")
         try:
             if run.offsets is not None:
                 _read_shared(run, parts, segment, limits, copy=lease is None)
@@ -56,6 +58,8 @@ class ContentChecks:
                 self._passed = outline if described <= _KEPT_DESCRIPTION_BYTES else None
         except InferenceError as fault:
             return 0, Failure(fault.code, fault.message)
+        if run.detect and (classes := run.detect.classes):
+            return self._size + sum(64 + len(str(each)) for each in classes), None
         return self._size, None
 
 

@@ -178,7 +178,7 @@ class Stream:
                 self._sender.end_segments(run.seq, count, now)
             self._tracker.end(task, Answer(0, 0, count, error=failure), [], now)
             return
-        task.top, task.key, task.timestamp = run.top, run.key, run.timestamp
+        task.reduction, task.key, task.timestamp = run.detect or run.top, run.key, run.timestamp
         if lease and run.offsets:
             task.share(leased_at(lease, run.offsets))
         if self._sender:

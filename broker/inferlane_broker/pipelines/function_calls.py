@@ -37,6 +37,7 @@ class Caller:
         deadline = math.inf if call.ttl_ms is None else now + call.ttl_ms / 1000
         flow = self._flow.toward(call.model)
         task = Task(self, flow, call.id, 1, call.tensors, parts, None, size, call.priority, now, deadline)
+        task.reduction = call.reduction
         self.adopt(task)
         self._tracker.submit(task)
 

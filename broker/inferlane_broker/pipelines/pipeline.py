@@ -19,6 +19,7 @@ from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError,
 from inferlane_schemas.pipelines.graph import Graph
 from inferlane_schemas.pipelines.wiring import Wiring, wire
 from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # No more requests are started while this many run.
@@ -199,7 +200,10 @@ class Pipeline:
         name, wanted = quoted(self.graph.name), self.graph.config.inputs
         tensors = map(Tensor, task.tensors, task.parts, task.places or repeat(None))
         inputs = {input_name(self.graph, tensor.spec.name): [tensor.plain()] for tensor in tensors}
-        if task.top:
+        if isinstance(task.reduction, Detect):
+            advice = "set detect = true on its model's node instead"
+            raise InferenceError(INVALID_INPUT, f"pipeline {name} does not take detect; {advice}")
+        if task.reduction:
             raise InferenceError(INVALID_INPUT, f"pipeline {name} does not take top; rank in a function node")
         if not (missing := ", ".join(quoted(port) for port in wanted if port not in inputs)):
             return inputs, None

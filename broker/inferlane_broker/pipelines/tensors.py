@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from inferlane_broker.capacity.leases import Leased
@@ -39,6 +40,11 @@ class Bundle:
         )
         self.parts.append(tensor.part)
         self.places.append(tensor.place)
+
+    def passed_on(self, answered: Iterable[Tensor], passed: Iterable[int | None]) -> Iterator[Tensor]:
+        """A node's outputs, with these bytes in each that `passed` gives an index for."""
+        for tensor, index in zip(answered, passed, strict=False):
+            yield tensor if index is None else Tensor(tensor.spec, self.parts[index], self.places[index])
 
 
 Ports = dict[str, list[Tensor]]

@@ -31,11 +31,20 @@ from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Readers, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_state import rows_in
-from inferlane_schemas.errors import DEADLINE_EXCEEDED, DROPPED, INVALID_INPUT, STATE_LOST, TOO_LARGE, quoted
+from inferlane_schemas.errors import (
+    DEADLINE_EXCEEDED,
+    DROPPED,
+    INVALID_INPUT,
+    MODEL_FAILED,
+    STATE_LOST,
+    TOO_LARGE,
+    quoted,
+)
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import FAILED_MEMBER, LIST, MEMBER, TIMING, TRANSFORM, Failure, TensorSpec
+from inferlane_schemas.wire.detection import asked_by
 from inferlane_schemas.wire.worker import Answer, Origin
 
 Path = tuple[int, ...]
@@ -77,6 +86,8 @@ class Instance:
     path: Path
     inputs: dict[str, Ref]
     missing: int = 0
+    # What it was given, while it runs.
+    given: Bundle | None = None
 
 
 @dataclass(slots=True)
@@ -235,11 +246,21 @@ class Traversal:
                         yield
         failure, now = failures[0] if failures else None, self._now
         if not (node := instance.node):
-            self._finish(bundle, failure, now)
+            self._finish(bundle, failure or self._refusal_of_frames(bundle), now)
         elif failure and not node.config.catch:
             self._fail(node, instance.path, failure, now)
         else:
+            instance.given = bundle
             self._running[self._submit(node, bundle, failure, now)] = instance
+
+    def _refusal_of_frames(self, outputs: Bundle) -> Failure | None:
+        """Only another pipeline can take a node's frames, since their bytes mean nothing as an array."""
+        for spec in outputs.specs:
+            if spec.image and not self.request.root and self._wiring.outputs[spec.name].node:
+                advice = "return an array instead, or pass it through a function without frames = true"
+                where = f"pipeline {quoted(self._graph.name)} output {quoted(spec.name)}"
+                return Failure(MODEL_FAILED, f"{where} is a Frame, which a result cannot hold; {advice}")
+        return None
 
     def _submit(self, node: Node, bundle: Bundle, caught: Failure | None, now: float) -> Task:
         context, request, parts = self._context, self.request, bundle.parts
@@ -259,6 +280,7 @@ class Traversal:
             task.affinity = affinity_of(request)
         if any(bundle.places):
             task.share(bundle.places)
+        task.reduction = asked_by(node.config.detect) or 0
         if node.config.request:
             task.origin = self.origin(task)
         if request.turn and (site := self._wiring.sites.get(node.name)):
@@ -340,7 +362,9 @@ class Traversal:
         self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         self._now = now
         self._leases += hold_all(task.result_places)
-        tensors = map(Tensor, answer.tensors, parts, task.result_places or repeat(None))
+        tensors: Iterator[Tensor] = map(Tensor, answer.tensors, parts, task.result_places or repeat(None))
+        if answer.passed and (given := instance.given):
+            tensors = given.passed_on(tensors, answer.passed)
         self._begin(self._take(node, instance.path, tensors, answer.error, now - task.arrived))
         self._advance(now)
 

@@ -33,6 +33,17 @@ def _shares(tasks: list[Task], parts: Parts, count: int) -> list[Parts]:
     return list(map(list, zip(*columns, strict=True))) if parts else [[] for _ in tasks]
 
 
+def _check_passed(job: DispatchedJob, answer: Answer) -> None:
+    """The frames that a function passes on must be ones that it was given. Raises ProtocolError."""
+    task, passed = job.subtasks[0], answer.passed or []
+    given = {index: spec.shape for index, spec in enumerate(task.tensors) if spec.image}
+    pairs = zip(passed, answer.tensors, strict=False)
+    if len(passed) != len(answer.tensors) or any(
+        index is not None and given.get(index) != spec.shape for index, spec in pairs
+    ):
+        raise ProtocolError(f"it answered job {job.id} with a frame that the job does not have")
+
+
 class AnswerTaker:
     def __init__(self, tracker: Tracker, recovery: Recovery, outbox: Outbox) -> None:
         self._tracker = tracker
@@ -50,6 +61,8 @@ class AnswerTaker:
             raise ProtocolError(f"it answered job {answer.id}, which it does not hold")
         tracker = self._tracker
         model = tracker.catalog.entries[job.replica.info.name]
+        if answer.passed:
+            _check_passed(job, answer)
         lent = self._borrow(job, answer, parts) if answer.offsets else None
         tasks = job.take(answer.first, answer.count, tracker.split)
         if not job.subtasks:

@@ -127,7 +127,7 @@ class ModelState:
         for task in tasks:
             if (flow := task.flow).row_bytes != row_bytes:
                 flow.row_bytes = max(row_bytes, (flow.row_bytes or 0.0) * 0.875)
-        if not tasks[0].top:
+        if not tasks[0].reduction:
             self.row_bytes = flow.row_bytes or 0.0
 
     def waiting(self) -> Iterator[Task]:

@@ -244,7 +244,7 @@ class Dispatcher:
                 parts = [b"" if at else part for part, at in zip(parts, places, strict=True)]
         ttl_ms = None if first.deadline == math.inf else max(0.0, first.deadline - now) * 1000
         waited_ms, overload = (now - first.arrived) * 1000, now < model.overloaded_until
-        terms = (ttl_ms, first.priority, waited_ms, overload, first.top, places, first.caught, job.excused)
+        terms = (ttl_ms, first.priority, waited_ms, overload, first.reduction, places, first.caught)
         worker.jobs_out.append(
             Job(
                 job.id,
@@ -252,6 +252,7 @@ class Dispatcher:
                 job.count,
                 first.tensors,
                 *terms,
+                job.excused,
                 result_bytes,
                 job.may_lend,
                 first.origin,

@@ -22,7 +22,7 @@ def _may_join(task: Task, first: Task) -> bool:
     return (
         task.tensors == first.tensors
         and task.priority == first.priority
-        and task.top == first.top
+        and task.reduction == first.reduction
         and first.deadline <= task.deadline <= first.deadline + _SAME_DEADLINE_S
         and not (task.leases or task.deaths or task.affinity is not None)
     )

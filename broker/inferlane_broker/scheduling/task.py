@@ -17,6 +17,7 @@ from inferlane_broker.capacity.admission import Usage
 from inferlane_broker.capacity.leases import Lease, Places, hold_all
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature, TensorSpec
+from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_schemas.wire.worker import Answer, Origin
 
@@ -177,7 +178,7 @@ class Task(Struct, eq=False):
     arrived: float
     deadline: float
     state: State = State.NEW
-    top: int = 0
+    reduction: Reduction = 0
     key: str | int | None = None
     timestamp: float | None = None
     end_segment: bool = False
@@ -266,7 +267,7 @@ class Task(Struct, eq=False):
         if self.deaths:
             head.inherit_deaths(self)
         head.reserved, head.reserved_in = self.reserved, self.reserved_in
-        head.top, head.key, head.timestamp = self.top, self.key, self.timestamp
+        head.reduction, head.key, head.timestamp = self.reduction, self.key, self.timestamp
         head.end_segment, head.place, head.covered = self.end_segment, self.place, self.covered
         self.parts = cut_parts(self.parts, self.count, count, self.count)
         self.meta = self.meta and self.meta[count:]

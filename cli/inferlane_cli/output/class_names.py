@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 
 from inferlane import Client, InferenceError, Result
-from inferlane.files._labels import read_label_file
 from inferlane_schemas.arrays.topk import NO_LABELS, declared_classes
 from inferlane_schemas.errors import SetupError, printable, quoted
+from inferlane_schemas.labels import read_label_file
 from inferlane_schemas.wire.model_info import ModelInfo
 
 _STATUS_TIMEOUT_S = 3.0

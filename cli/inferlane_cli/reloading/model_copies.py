@@ -12,7 +12,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from inferlane_cli.supervisor.private_folder import PrivateFolder
+from inferlane_schemas.config.tables import ModelConfig
 from inferlane_worker.assignment import Loaded, stamp
 
 _CHUNK_BYTES = 4 << 20
@@ -27,9 +30,9 @@ class ModelCopy:
         """Raises OSError or Changed."""
         self._folder = folder
         self._root = folder.path / label
+        self._model = loaded.files[0]
         self._lock = threading.Lock()
         self._files: dict[Path, BinaryIO] = {}
-        self.path = self._mirrored(loaded.files[0])
         with ExitStack() as undo:
             undo.callback(self.remove)
             for original, mark in zip(loaded.files, loaded.stamp, strict=True):
@@ -42,6 +45,11 @@ class ModelCopy:
             if stamp(loaded.files) != loaded.stamp:
                 raise Changed
             undo.pop_all()
+
+    def pointed_to(self, config: ModelConfig) -> ModelConfig:
+        """The model's table, with the paths of the copies."""
+        labels = config.labels and self._mirrored(config.labels)
+        return replace(config, path=self._mirrored(self._model), labels=labels)
 
     def _mirrored(self, original: Path) -> Path:
         """The whole path is mirrored, since a model finds its other files by their relative paths."""

@@ -54,7 +54,11 @@ class Version:
         """The files whose change reloads this version. A function's module is not among them."""
         if not isinstance(self.definition, ModelConfig):
             return []
-        return self.loaded.files if self.loaded else [self.definition.path]
+        return (
+            self.loaded.files
+            if self.loaded
+            else [self.definition.path, *filter(None, [self.definition.labels])]
+        )
 
     @property
     def has_changed(self) -> bool:
@@ -106,7 +110,7 @@ class Rollout:
             version = versions[name]
             config = version.definition
             assert isinstance(config, ModelConfig)
-            config = replace(config, path=version.copy.path) if version.copy else config
+            config = version.copy.pointed_to(config) if version.copy else config
             models[name] = ModelAssignment(config, threads, version.generation, version.repository_version)
         if spec.function:
             version = versions[spec.function]

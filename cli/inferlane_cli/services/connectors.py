@@ -25,6 +25,10 @@ def check_connectors(config: Config) -> None:
                 f"source {quoted(name)}: no model or pipeline is called {quoted(source.model)}; "
                 f"{choices(source.model, known)}"
             )
+        if source.model in config.pipelines and (source.detect or source.top):
+            advice = "set detect = true on its model's node" if source.detect else "rank in a function node"
+            key = "detect" if source.detect else "top"
+            raise SetupError(f"source {quoted(name)}: a pipeline does not take {key}; {advice} instead")
         check_source(name, source)
     for name, sink in config.sinks.items():
         from inferlane_gateway.sinks.run import check_sink

@@ -27,6 +27,7 @@ from inferlane_schemas import errors
 from inferlane_schemas.errors import InferenceError, choices, quoted
 from inferlane_schemas.wire.client import Open
 from inferlane_schemas.wire.common import Failure, Overflow
+from inferlane_schemas.wire.detection import DetectLike, read_detect
 from inferlane_schemas.wire.sizes import check_name
 from inferlane_schemas.wire.status import Status, merge
 
@@ -53,9 +54,11 @@ def _new_epoch() -> str:
     return f"{time.time_ns():016x}{secrets.token_hex(2)}"
 
 
-def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
-    if not priority and key is None and top is None:
+def terms_of(priority: int, key: Key, top: int | None = None, detect: DetectLike = False) -> Terms:
+    if not priority and key is None and top is None and detect is False:
         return PLAIN
+    if (asked := read_detect(detect)) and top is not None:
+        raise ValueError("top is for classifiers, and detect for detectors; pass only one")
     if top is not None and not 1 <= (top := int(operator.index(top))) <= 65_536:
         raise ValueError(f"top must be from 1 to 65536, got {top}")
     if not -(2**31) <= (priority := operator.index(priority)) < 2**31:
@@ -66,7 +69,7 @@ def terms_of(priority: int, key: Key, top: int | None = None) -> Terms:
             raise ValueError("a key may have 256 bytes")
     elif key is not None and not -(2**63) <= (key := int(operator.index(key))) < 2**63:
         raise ValueError(f"a key must fit in 64 bits, got {key}")
-    return Terms(int(priority), key, top or 0)
+    return Terms(int(priority), key, top or 0, asked)
 
 
 def overridden(
@@ -75,7 +78,9 @@ def overridden(
     """A stream's terms, with what one `send` has changed."""
     if priority is not None or key is not None:
         priority = terms.priority if priority is None else priority
-        terms = terms_of(priority, terms.key if key is None else key, terms.top or None)
+        terms = terms_of(
+            priority, terms.key if key is None else key, terms.top or None, terms.detect or False
+        )
     if timestamp is None and not end_segment:
         return terms
     if timestamp is not None and not abs(timestamp := float(timestamp)) <= 1e18:

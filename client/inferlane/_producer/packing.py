@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inferlane._producer.inputs import pack_value
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Limits, Signature

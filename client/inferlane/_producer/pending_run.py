@@ -6,6 +6,7 @@ from typing import NamedTuple
 from inferlane_schemas.wire.client import Run
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature
+from inferlane_schemas.wire.detection import Detect
 from inferlane_transport.arena import Arena, Slot
 
 
@@ -15,6 +16,7 @@ class Terms(NamedTuple):
     priority: int = 0
     key: str | int | None = None
     top: int = 0
+    detect: Detect | None = None
     skip: bool = False
     error: Failure | None = None
     end: bool = False
@@ -94,6 +96,7 @@ class PendingRun:
             timestamp=terms.timestamp,
             end_segment=terms.end_segment,
             lease=lease,
+            detect=terms.detect,
         )
         return run, parts
 

@@ -2,7 +2,7 @@
 
 from inferlane.files._inputs import read_inputs
 from inferlane.files._item import Item
-from inferlane.files._labels import read_labels
 from inferlane.files._outputs import write_outputs, write_transforms
+from inferlane_schemas.labels import read_labels
 
 __all__ = ["Item", "read_inputs", "read_labels", "write_outputs", "write_transforms"]

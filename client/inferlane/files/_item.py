@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from inferlane.frame import Frame
+from inferlane_schemas.arrays.frame import Frame
 from inferlane_schemas.arrays.tensors import Array
 
 Feed = Array | Frame | dict[str, Array]

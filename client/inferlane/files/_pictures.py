@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from inferlane.files._paths import log
-from inferlane.frame import Frame
+from inferlane_schemas.arrays.frame import Frame
 from inferlane_schemas.errors import InferenceError, printable
 from inferlane_schemas.extras import vision_extra
 from inferlane_schemas.wire.images import JPEG_START, PNG_START, Matrix, Range, RawFormat, frame_bytes

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import av
 import numpy as np
 
-from inferlane.frame import Frame
+from inferlane_schemas.arrays.frame import Frame
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.images import Matrix, plane_shapes
 

@@ -326,7 +326,11 @@ class Forwarder:
                 elif request.often_cancelled:
                     self.client.send_singly(model)
                 sent = self.client.submit(
-                    model, feed, deadline_ms=request.deadline_ms, priority=request.priority
+                    model,
+                    feed,
+                    deadline_ms=request.deadline_ms,
+                    priority=request.priority,
+                    detect=request.detect,
                 )
         except (InferenceError, RuntimeError) as error:
             sent = self._loop.create_future()

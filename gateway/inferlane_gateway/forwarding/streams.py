@@ -14,6 +14,7 @@ from inferlane_gateway.forwarding.sequences import EndedSequences, Key, Sequence
 from inferlane_gateway.memory.budget import STOPPING, MemoryBudget
 from inferlane_schemas.errors import OVERLOADED, UNAVAILABLE
 from inferlane_schemas.wire.common import PIPELINE, Overflow
+from inferlane_schemas.wire.detection import DetectLike
 
 MAX_STREAMS = 2048
 IDLE_S = 60.0
@@ -33,6 +34,8 @@ class Request:
     often_cancelled: bool = False
     # In a stream: leave no state for the next request.
     end_segment: bool = False
+    # Outside a stream: ask for boxes.
+    detect: DetectLike = False
 
 
 class StreamSender:

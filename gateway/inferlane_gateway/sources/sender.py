@@ -37,6 +37,7 @@ class Sender:
                 results=False,
                 priority=config.priority,
                 top=config.top,
+                detect=config.detect,
             )
 
     def send(self, frame: Frame, pts: float, read_at: float) -> None:

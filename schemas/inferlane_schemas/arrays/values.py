@@ -3,18 +3,18 @@
 A list is a marker tensor with the role `list`, then one tensor of the same name for each of its members.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from inferlane_schemas.arrays.tensors import Array, pack
-from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.arrays.tensors import pack
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import LIST, MEMBER, Signature, TensorSpec
 
 
-def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:
+def values_of(tensors: Iterable[tuple[TensorSpec, Any]]) -> dict[str, Any]:
     """The values by name. A list's failed member is None. Transforms and timings are left out."""
     values: dict[str, Any] = {}
-    members: list[Array | None] = []
+    members: list[Any] = []
     for spec, array in tensors:
         if not spec.role:
             values[spec.name] = array
@@ -25,7 +25,11 @@ def values_of(tensors: Iterable[tuple[TensorSpec, Array]]) -> dict[str, Any]:
     return values
 
 
-def pack_values(values: Mapping[str, Any], as_lists: bool = False) -> tuple[Signature, Parts]:
+def pack_values(
+    values: Mapping[str, Any],
+    as_lists: bool = False,
+    pack: Callable[[str, Any], tuple[TensorSpec, Buffer]] = pack,
+) -> tuple[Signature, Parts]:
     specs: list[TensorSpec] = []
     parts: Parts = []
     for name, value in values.items():
@@ -34,6 +38,6 @@ def pack_values(values: Mapping[str, Any], as_lists: bool = False) -> tuple[Sign
             parts.append(b"")
         for item in value if as_lists else [value]:
             spec, data = pack(name, item)
-            specs.append(TensorSpec(name, spec.dtype, spec.shape, None, MEMBER) if as_lists else spec)
+            specs.append(TensorSpec(name, spec.dtype, spec.shape, spec.image, MEMBER) if as_lists else spec)
             parts.append(data)
     return tuple(specs), parts

@@ -8,6 +8,7 @@ from msgspec import Meta, Struct, field
 
 from inferlane_schemas.config.sinks import SinkConfig
 from inferlane_schemas.wire.common import Limits
+from inferlane_schemas.wire.detection import Detect
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
 WORKER_ENDPOINT = "tcp://127.0.0.1:5571"
@@ -92,6 +93,9 @@ class ModelConfig(Section):
     constants: dict[str, bool | int | float | str | list[Any]] = {}
     # The axis on which an input or output has its rows, where the graph does not show it.
     row_axis: dict[str, Annotated[int, Meta(ge=0, le=31)]] = {}
+    # A file of class names, in place of the model's own.
+    labels: Path | None = None
+    detect: Detect | None = None
 
     def __post_init__(self) -> None:
         if self.join and (self.state or self.context):
@@ -123,6 +127,9 @@ class WindowConfig(Section):
             raise ValueError("stride and padding go with size")
 
 
+FUNCTION_FLAGS = ("fan_out", "gather", "catch", "state", "request", "frames")
+
+
 class NodeConfig(Section):
     model: str | None = None
     pipeline: str | None = None
@@ -138,6 +145,8 @@ class NodeConfig(Section):
     catch: bool = False
     state: bool = False
     request: bool = False
+    frames: bool = False
+    detect: bool | Detect = False
     devices: list[str] = []
     workers: Workers | None = None
     run_timeout_s: Seconds = 60.0
@@ -145,9 +154,10 @@ class NodeConfig(Section):
     def __post_init__(self) -> None:
         if sum(kind is not None for kind in (self.model, self.pipeline, self.function)) != 1:
             raise ValueError("a node needs exactly one of model, pipeline and function")
+        if self.detect and self.model is None:
+            raise ValueError("detect is for model nodes only")
         if self.function is None:
-            flags = ("fan_out", "gather", "catch", "state", "request")
-            for key in ("outputs", "options", "calls", *flags, "devices", "workers"):
+            for key in ("outputs", "options", "calls", *FUNCTION_FLAGS, "devices", "workers"):
                 if getattr(self, key):
                     raise ValueError(f"{key} is for function nodes only")
         elif not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", self.function):
@@ -227,10 +237,15 @@ class SourceConfig(Section):
     model: Annotated[str, Meta(min_length=1)]
     fps: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
     top: Annotated[int, Meta(ge=1, le=65_536)] | None = None
+    detect: bool | Detect = False
     deadline_ms: Annotated[float, Meta(gt=0, le=1e10)] | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
     # Where a relative path starts. Reading a file sets it to the file's folder.
     folder: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.top and self.detect:
+            raise ValueError("top is for classifiers, and detect for detectors; remove one")
 
 
 class SecurityConfig(Section):

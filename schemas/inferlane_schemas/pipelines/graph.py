@@ -11,7 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import NamedTuple
 
-from inferlane_schemas.config.tables import Config, NodeConfig, PipelineConfig
+from inferlane_schemas.config.tables import FUNCTION_FLAGS, Config, NodeConfig, PipelineConfig
 from inferlane_schemas.errors import SetupError, choices, quoted
 
 MAX_NESTING = 4
@@ -82,7 +82,7 @@ class FunctionSpec:
 def contract(node: NodeConfig, inputs: Iterable[str]) -> str:
     """What a broker and a worker must agree on about a function node, or its answers would be wrong."""
     words = [f"{node.function}({', '.join(inputs)}) -> {', '.join(node.outputs)}"]
-    words += (kind for kind in ("fan_out", "gather", "catch", "state", "request") if getattr(node, kind))
+    words += (kind for kind in FUNCTION_FLAGS if getattr(node, kind))
     if node.options:
         # Options may be secrets, and a contract is shown in logs.
         text = json.dumps(node.options, sort_keys=True, default=str)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref
 from inferlane_schemas.wire.common import ANY, PIPELINE, TRANSFORM
+from inferlane_schemas.wire.detection import CANNOT_DETECT, DETECTIONS, NO_KIND, asked_by
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
 
@@ -32,6 +33,8 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
     inputs: dict[str, dict[str, Ref]] = {}
     for node in graph.nodes.values():
         info, mapped = infos[node.target], inputs.setdefault(node.name, {})
+        if (detect := asked_by(node.config.detect)) and not (detect.kind or info.detector):
+            raise graph.fault(f"model {quoted(node.target)} {CANNOT_DETECT}: {NO_KIND}", node.name)
         for given, ref in node.inputs.items():
             port = _find(given, info.inputs)
             where = _input(port.name if port else given)
@@ -61,6 +64,7 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
     sites = {name: _site(graph, node) for name, node in graph.nodes.items() if infos[node.target].stateful}
     inner = {name: sites_of(infos[graph.nodes[name].target]) for name in sites}
     versions = " ".join(infos[node.target].version for node in graph.nodes.values())
+    labels, detector = _classes(graph, infos, outputs)
     info = ModelInfo(
         name=graph.name,
         version=hashlib.sha256(versions.encode()).hexdigest()[:12],
@@ -71,10 +75,24 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         batching_reason="each of its models batches for itself",
         max_batch=1,
         row_input=None,
+        labels=labels,
+        detector=detector,
         stateful=bool(sites),
         state_nodes=tuple(site + each for name, site in sites.items() for each in inner[name]),
     )
     return Wiring(info, inputs, outputs, types, sites)
+
+
+def _classes(
+    graph: Graph, infos: Mapping[str, ModelInfo], outputs: Mapping[str, Ref]
+) -> tuple[tuple[str, ...], str]:
+    """The labels and the kind of the detector whose classes are the pipeline's output `index`."""
+    if (ref := outputs.get("index")) and ref.node and ref.port == "index":
+        node = graph.nodes[ref.node]
+        info, detect = infos[node.target], asked_by(node.config.detect)
+        if detect or (node.config.pipeline and info.detector):
+            return info.labels, (detect and detect.kind) or info.detector
+    return (), ""
 
 
 def sites_of(info: ModelInfo) -> tuple[str, ...]:
@@ -117,7 +135,8 @@ def ports_of(info: ModelInfo) -> Hashable:
         shape = port.shape and tuple(size if isinstance(size, int) else "" for size in port.shape)
         return port.name, port.dtype, shape, port.optional, port.listed
 
-    return tuple(map(plain, info.inputs)), tuple(map(plain, info.outputs)), info.stateful, info.state_nodes
+    inputs, outputs = tuple(map(plain, info.inputs)), tuple(map(plain, info.outputs))
+    return inputs, outputs, info.stateful, info.state_nodes, bool(info.detector)
 
 
 def _input(name: str) -> str:
@@ -139,7 +158,7 @@ def _source(
     if not ref.node:
         return ref
     source = graph.nodes[ref.node]
-    ports = infos[source.target].outputs
+    ports = DETECTIONS if source.config.detect else infos[source.target].outputs
     port = ports[0] if not ref.port and len(ports) == 1 else _find(ref.port, ports)
     if not port and ref.port == TRANSFORM and source.config.model:
         port = Port(TRANSFORM, "int32", ("N", 8))

@@ -30,6 +30,7 @@ from inferlane_schemas.wire.common import (
     Token,
     Welcome,
 )
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.status import Status
 
 # Client to broker
@@ -99,6 +100,7 @@ class Run(Record, frozen=True):
     end_segment: bool = False
     # The broker lists this number in `Outcomes.released` once nobody can read the memory at `offsets`.
     lease: Number | None = None
+    detect: Detect | None = None
 
 
 class Restore(Message):

@@ -66,6 +66,8 @@ class ImageSpec(Struct, frozen=True, omit_defaults=True, gc=False):
     crops: tuple[Crop, ...] = ()
     # The bytes of each encoded frame.
     lengths: tuple[Size, ...] = ()
+    # The sender had a list, so a function that takes frames gets one, even of one row.
+    listed: bool = False
 
     @property
     def sent(self) -> Box:

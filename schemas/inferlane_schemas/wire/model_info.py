@@ -56,3 +56,5 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     row_axis: int = 0
     # The name and row axis of each input and output that has its rows on another axis than the first.
     other_row_axes: tuple[tuple[str, int], ...] = ()
+    # Its kind of detector, if that is known. A pipeline has that of the node that gives its classes.
+    detector: str = ""

@@ -27,10 +27,11 @@ from inferlane_schemas.wire.common import (
     Token,
     Welcome,
 )
+from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 5
+DIALECT = 6
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
@@ -138,7 +139,7 @@ class Job(Record, frozen=True):
     waited_ms: Duration = 0.0
     # This model's requests are expiring in the broker's queue, so full batches come before any one deadline.
     overload: bool = False
-    top: Count = 0
+    reduction: Reduction = 0
     # For each tensor that lies in shared memory, its place. Its part is then empty.
     places: list[Place | None] | None = None
     # For a function that catches errors: the first failure among its inputs.
@@ -186,6 +187,8 @@ class Answer(Record, frozen=True):
     # After `Job.may_lend`: where tensors lie in the worker's shared memory, and the lease on those slots.
     offsets: list[Number | None] | None = None
     lease: Number = 0
+    # For each frame that a function passes on: the job's tensor that has its bytes. Its part is then empty.
+    passed: list[Count | None] | None = None
 
 
 class Released(Message):
@@ -234,6 +237,7 @@ class Call(Message):
     tensors: Signature
     ttl_ms: Duration | None = None
     priority: int = 0
+    reduction: Reduction = 0
 
     def entries(self) -> Sequence[Entry]:
         return (self,)

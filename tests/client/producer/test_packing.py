@@ -3,8 +3,8 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from inferlane._producer.inputs import pack_value
-from inferlane.frame import Frame
+from inferlane import Frame
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.arrays.tensors import unpack
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.images import Box, Crop, image_rows

@@ -47,7 +47,7 @@ STREAM |= {"failing": "model_failed", "ended_s": 2.5}
 JOB = {"id": 9, "model": "m", "count": 2, "tensors": TENSORS, "ttl_ms": 50.0, "priority": 1, "waited_ms": 0.5}
 JOB |= {
     "overload": True,
-    "top": 5,
+    "reduction": 5,
     "places": [{"segment": SEGMENT, "offset": 4096}],
     "caught": ERROR,
     "final_retry": True,
@@ -123,6 +123,11 @@ HEADERS |= {
     "open.3": {"stream": 1, "model": "m", "keeps_state": True, "has_state": True},
     "outcomes.3": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS, "state": b"s"}]},
     "outcomes.4": {"outcomes": [{"stream": 1, "seq": 2, "tensors": TENSORS, "lineage": [2, 7, 9]}]},
+    "requests.4": {
+        "runs": [
+            {"stream": 1, "seq": 2, "tensors": TENSORS, "detect": {"min_score": 0.5, "classes": ["car", 0]}}
+        ]
+    },
     "stateful": {"stream": 1},
 }
 

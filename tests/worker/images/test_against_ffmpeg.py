@@ -3,7 +3,7 @@ import subprocess
 import numpy as np
 import pytest
 
-from inferlane.frame import Frame
+from inferlane import Frame
 from inferlane_schemas.errors import InferenceError
 from tests.support.images import distance, prepared
 

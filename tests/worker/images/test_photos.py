@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from inferlane.frame import Frame
+from inferlane import Frame
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.images import PNG_START
 from tests.support.images import distance, noise, planned, prepared, saved

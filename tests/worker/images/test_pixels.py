@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
+from inferlane import Frame
 from inferlane import Transform as Mapper
-from inferlane.frame import Frame
 from tests.support.images import distance, noise, planned, prepared
 
 Y, U, V = noise(23, 31).clip(16, 235), noise(12, 16, seed=1), noise(12, 16, seed=2)

@@ -3,7 +3,7 @@ import sys
 import numpy as np
 import pytest
 
-from inferlane.frame import Frame
+from inferlane import Frame
 from inferlane_schemas.config.tables import ImageConfig
 from inferlane_schemas.config.toml import load_config
 from inferlane_schemas.errors import InferenceError, SetupError

@@ -214,7 +214,7 @@ def test_a_graph_that_mixes_rows_keeps_state_for_each_request_whole(rows, tmp_pa
 def test_top_classes_come_with_the_state(tmp_path):
     rig = StreamRig(load(summing(), tmp_path, state=SUM))
     streams = np.float32([[[[5, 0]], [[0, 1]]], [[[0, 5]], [[1, 0]]]])
-    replies = served([rig], streams, top=1)
+    replies = served([rig], streams, reduction=1)
     assert [each[1].outputs["index"].item() for each in replies] == [0, 1]
     assert replies[0][1].roles[-1] == STATE
 

@@ -2,15 +2,18 @@
 
 import numpy as np
 
-from inferlane_schemas.arrays.tensors import Array, dtype_name, pack
+from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name, pack
 from inferlane_schemas.arrays.topk import top_tensors
+from inferlane_schemas.detection.layouts import SIZES_INPUT
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, MODEL_FAILED, InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import TRANSFORM, Failure, TensorSpec
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.sizes import STRING
 from inferlane_schemas.wire.worker import Answer
 from inferlane_worker.batching.batch import Batch, Piece, SplitPackage
 from inferlane_worker.images.unprepared import Unprepared
+from inferlane_worker.models.detections import detections
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rows import merged
 from inferlane_worker.models.state.blob import write_blobs
@@ -52,7 +55,7 @@ def count_running(pieces: list[Piece], change: int) -> None:
 
 def excess_bytes(piece: Piece, size: int) -> int:
     """By how much one result of this size exceeds the room that the broker has reserved for it."""
-    return max(0, size - piece.result_bytes) if piece.result_bytes and not piece.top else 0
+    return max(0, size - piece.result_bytes) if piece.result_bytes and not piece.reduction else 0
 
 
 def answer_batch(model: Model, batch: Batch, shares: list[list[Array]], allowed_excess: int) -> int:
@@ -110,22 +113,23 @@ def _join(model: Model, piece: Piece, split: SplitPackage, outputs: list[Array])
 
 def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
     """`outputs` are the model's, then its slots' next values, then the transforms of the piece's images."""
-    if count > 1 and (piece.top or any(output.dtype == object for output in outputs)):
-        # Strings, and top classes with ties, vary in size. So each package needs message parts of its own.
+    if count > 1 and (piece.reduction or any(output.dtype == object for output in outputs)):
+        # Strings, boxes, and top classes with ties, vary in size. So each package needs parts of its own.
         for index in range(count):
-            _answer(model, piece, first + index, 1, [output[index : index + 1] for output in outputs])
+            _answer(model, piece.take(1), first + index, 1, [output[index : index + 1] for output in outputs])
         return
     named = {port.name: output for port, output in zip(model.outputs, outputs, strict=False)}
-    if piece.top:
+    transforms = outputs[len(model.output_axes) :]
+    if piece.reduction:
         try:
-            ranked = top_tensors({name: output[0, ...] for name, output in named.items()}, piece.top)
+            reduced = _reduced(model, piece, {name: each[0, ...] for name, each in named.items()}, transforms)
         except InferenceError as error:
             piece.broker.add_answer(Answer(piece.job, first, count, error=Failure(error.code, error.message)))
             return
-        named = {name: array[np.newaxis] for name, array in ranked.items()}
+        named = {name: array[np.newaxis] for name, array in reduced.items()}
     parts: Parts = []
     specs = [_pack_into(parts, name, output, "") for name, output in named.items()]
-    if transforms := outputs[len(model.output_axes) :]:
+    if transforms:
         inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
         names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
         specs += (_pack_into(parts, name, a, TRANSFORM) for name, a in zip(names, transforms, strict=True))
@@ -135,6 +139,16 @@ def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Ar
         specs.append(spec)
         parts.append(memoryview(blobs))
     piece.broker.add_answer(Answer(piece.job, first, count, tuple(specs), None, model.version), parts)
+
+
+def _reduced(model: Model, piece: Piece, outputs: Feed, transforms: list[Array]) -> Feed:
+    """The top or the boxes of the piece's first package. Raises InferenceError."""
+    if not isinstance(piece.reduction, Detect):
+        return top_tensors(outputs, piece.reduction)
+    inputs = piece.layout.tensors
+    given = (array for spec, array in zip(inputs, piece.arrays, strict=True) if spec.name == SIZES_INPUT)
+    sizes = next((each[0] for each in given if isinstance(each, np.ndarray)), None)
+    return detections(model, piece.reduction, inputs, outputs, [each[0] for each in transforms], sizes)
 
 
 def _pack_into(parts: Parts, name: str, packages: Array, role: str) -> TensorSpec:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from msgspec import Struct, field
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.wire.codec import Buffer, Parts
-from inferlane_schemas.wire.common import Failure, Signature
+from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import Failure
+from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.worker import Answer, Job
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica, PackageLayout
@@ -53,7 +53,7 @@ class Piece(Struct, eq=False):
     # When it reached the broker, and when it reached this worker.
     born: float
     arrived: float
-    top: int = 0
+    reduction: Reduction = 0
     # The room that the broker has reserved for each package's result; 0 for no limit.
     result_bytes: int = 0
     split: SplitPackage | None = None
@@ -77,7 +77,7 @@ class Piece(Struct, eq=False):
             self.deadline,
             self.born,
             self.arrived,
-            self.top,
+            self.reduction,
             self.result_bytes,
             self.split,
         )
@@ -106,8 +106,8 @@ class BatchResult(Struct):
     """An execution's outputs for each piece, shaped like `Piece.arrays`; or why there are none."""
 
     outputs: list[list[Array]] = field(default_factory=list)
-    # A function's outputs come packed instead.
-    packed: tuple[Signature, Sequence[Buffer]] = ((), ())
+    # A function gives its answer instead.
+    answer: tuple[Answer, Parts] | None = None
     failure: Failure | None = None
     # The outputs do not have the batch's rows, so this model must not be batched after all.
     misshapen: str | None = None

@@ -12,6 +12,7 @@ from inferlane_schemas.arrays.tensors import Array, unpack
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import STATE, TensorSpec
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.sizes import cut_parts
 from inferlane_schemas.wire.worker import Job
 from inferlane_worker.batching.batch import AnyReplica, Piece, SplitPackage
@@ -20,6 +21,7 @@ from inferlane_worker.batching.policy import ModelReplica, PackageLayout
 from inferlane_worker.batching.state_intake import with_state
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
+from inferlane_worker.models.detections import settings_for
 from inferlane_worker.models.rows import stacked
 
 
@@ -36,6 +38,8 @@ def pieces_of(
         piece = Piece(broker, job.id, 0, 1, layout, [], job.priority, deadline, born, now)
         piece.raw, piece.result_bytes = (job, parts), job.result_bytes
         return [(piece, None)]
+    if isinstance(job.reduction, Detect):
+        settings_for(replica.model, job.reduction)
     tensors, state = job.tensors, None
     if tensors and tensors[-1].role == STATE:
         tensors, state, parts = tensors[:-1], parts[-1], parts[:-1]
@@ -50,10 +54,12 @@ def pieces_of(
             tensors = (*tensors[:index], prepared, *tensors[index + 1 :])
             if image:
                 images[index] = image
+        elif spec.shape == (0,) and spec.dtype == "float64":
+            tensors = (*tensors[:index], replica.for_empty_list(spec), *tensors[index + 1 :])
     layout = replica.layout(tensors)
     arrays = [images.get(i) or unpack(layout.tensors[i], job.count, part) for i, part in enumerate(parts)]
-    piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now, job.top)
-    piece.result_bytes = job.result_bytes
+    piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now)
+    piece.reduction, piece.result_bytes = job.reduction, job.result_bytes
     pieces: list[tuple[Piece, Hashable]] = []
     for each in with_state(replica, piece, tensors, state) if replica.model.slots else (piece,):
         # Frames are written with their rows first.

@@ -9,7 +9,7 @@ from msgspec import structs
 from inferlane_schemas.arrays.tensors import Feed
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.common import Signature, TensorSpec
-from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_worker.images.preparer import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
@@ -102,20 +102,28 @@ class ModelReplica(Replica):
         """The layout for packages that are executed one at a time."""
         return PackageLayout(tensors, self._batch_class(tensors, False))
 
+    def _port_for(self, spec: TensorSpec) -> Port | None:
+        ports = [p for p in self.model.inputs if (p.name == spec.name if spec.name else not p.optional)]
+        return ports[0] if len(ports) == 1 else None
+
+    def for_empty_list(self, spec: TensorSpec) -> TensorSpec:
+        """A function's `[]`, such as no crops, has no item to give it a type. So it has no rows."""
+        if not ((port := self._port_for(spec)) and port.shape):
+            return spec
+        shape = tuple(size if isinstance(size, int) else 1 for size in port.shape)
+        shape = next((each[port.name].shape for each in self.model.samples if port.name in each), shape)
+        return TensorSpec(spec.name, port.dtype, with_size(shape, self.row_axes.get(port.name, 0), 0))
+
     def _image_preparer(self, spec: TensorSpec) -> ImagePreparer | None:
         """None if the name is not that of one input, which the signature check will then explain."""
-        inputs = self.model.inputs
-        ports = (
-            [p for p in inputs if p.name == spec.name] if spec.name else [p for p in inputs if not p.optional]
-        )
-        if len(ports) != 1:
+        if not (port := self._port_for(spec)):
             return None
-        name = ports[0].name
+        name = port.name
         recipe = self.recipes[name]
         if recipe.fault:
             where = f"model {quoted(self.model.name)} input {quoted(name)}"
             raise InferenceError(INVALID_INPUT, f"{where} takes no frames: {refusal(name, recipe)}")
-        return ImagePreparer(ports[0], recipe.config, spec, recipe.rule)
+        return ImagePreparer(port, recipe.config, spec, recipe.rule)
 
     def _length(self, with_rows: list[TensorSpec]) -> int:
         if not (padding := self.padding):
@@ -200,6 +208,7 @@ class ModelReplica(Replica):
             other_row_axes=tuple(other_axes.items()),
             stateful=bool(model.slots),
             labels=labels,
+            detector=model.detect.kind or "",
             metadata=metadata,
             preparations=preparations(model.inputs, self.recipes),
             notes=tuple(filter(None, (*model.notes, labels_note, metadata_note))),

@@ -24,17 +24,20 @@ from inferlane_schemas.errors import MODEL_FAILED, InferenceError, SetupError, c
 from inferlane_schemas.pipelines.graph import FunctionSpec, contract
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import ANY, PYTHON, STATE, Signature, TensorSpec
+from inferlane_schemas.wire.detection import DetectLike, read_detect
 from inferlane_schemas.wire.model_info import ModelInfo, Port
-from inferlane_schemas.wire.worker import Credit, Job, Offer
+from inferlane_schemas.wire.worker import Answer, Call, Credit, Job, Offer
 from inferlane_worker.functions.arguments import pack_state, request_from, unpack_state
+from inferlane_worker.functions.frames import GivenFrames, pack_any
 from inferlane_worker.images.preparer import ImagePreparer
 from inferlane_worker.models.model import Servable
 from inferlane_worker.replicas.replica import Replica
 
 log = logging.getLogger("inferlane.worker")
 
-# Sends a request through the broker and waits for its outputs: model, tensors, parts, deadline, priority.
-Caller = Callable[[str, Signature, Parts, float, int], tuple[Signature, Parts]]
+# Sends a request through the broker and waits for its outputs. It takes the call, whose id and `ttl_ms` it
+# fills in, the call's parts, and the deadline.
+Caller = Callable[[Call, Parts, float], tuple[Signature, Parts]]
 _MAX_MEMBERS = 65_536
 # A function that takes this long gets one request at a time. The round trip to the broker is then a small
 # cost, and no request waits behind a call that may hang or take the GIL.
@@ -88,9 +91,17 @@ class Function(Replica):
     def call_through(self, caller: Caller) -> None:
         self._caller = caller
 
-    def apply(self, job: Job, parts: Parts, deadline: float) -> tuple[Signature, Parts]:
+    def apply(self, job: Job, parts: Parts, deadline: float) -> tuple[Answer, Parts]:
         """Call the function on the job's one package. Raises InferenceError."""
-        arguments = _arrays(job.tensors, parts)
+        frames = GivenFrames()
+        try:
+            tensors, parts = self._apply(job, parts, deadline, frames)
+        finally:
+            frames.expire()
+        return Answer(job.id, 0, 1, tensors, None, self.model.version, passed=frames.passed(tensors)), parts
+
+    def _apply(self, job: Job, parts: Parts, deadline: float, frames: GivenFrames) -> tuple[Signature, Parts]:
+        arguments = _values(job.tensors, parts, frames if self._node.frames else None)
         if self._node.state:
             has_state = job.tensors and job.tensors[-1].role == STATE
             arguments["state"] = unpack_state(parts[-1]) if has_state else None
@@ -100,7 +111,7 @@ class Function(Replica):
             error = InferenceError(job.caught.code, job.caught.message) if job.caught else None
             arguments = self._absent | arguments | {"error": error}
         if self._node.calls:
-            arguments["call"] = lambda model, feed: self._call(model, feed, deadline, job.priority)
+            arguments["call"] = partial(self._call, deadline, job.priority)
         try:
             returned = self._run(arguments)
         except InferenceError as error:
@@ -115,7 +126,7 @@ class Function(Replica):
             log.error("function %s raised %s", name, kind, exc_info=error.with_traceback(trace))
             raise InferenceError(MODEL_FAILED, _describe(error)) from None
         try:
-            return self._pack(returned)
+            return self._pack(returned, frames)
         except InferenceError as error:
             raise InferenceError(MODEL_FAILED, f"it returned a bad value: {error.message}") from None
 
@@ -133,16 +144,19 @@ class Function(Replica):
                 os._exit(status)
         return returned
 
-    def _call(self, model: str, feed: Any, deadline: float, priority: int) -> dict[str, Any]:
+    def _call(
+        self, deadline: float, priority: int, model: str, feed: Any, *, detect: DetectLike = False
+    ) -> dict[str, Any]:
         if model not in self._node.calls:
             name, advice = quoted(str(model)), choices(str(model), self._node.calls)
             raise InferenceError(MODEL_FAILED, f"it called {name}, which its `calls` lacks; {advice}")
-        tensors, parts = pack_values(feed if isinstance(feed, Mapping) else {"": feed})
+        tensors, parts = pack_values(feed if isinstance(feed, Mapping) else {"": feed}, pack=pack_any)
         if not self._caller:
             raise InferenceError(MODEL_FAILED, "a function can call others only inside a running worker")
-        return _arrays(*self._caller(model, tensors, parts, deadline, priority))
+        call = Call(0, model, tensors, None, priority, read_detect(detect) or 0)
+        return _values(*self._caller(call, parts, deadline), None)
 
-    def _pack(self, returned: Any) -> tuple[Signature, Parts]:
+    def _pack(self, returned: Any, frames: GivenFrames) -> tuple[Signature, Parts]:
         node = self._node
         if node.fan_out and not (isinstance(returned, list | tuple) and len(returned) <= _MAX_MEMBERS):
             raise InferenceError(MODEL_FAILED, f"with fan_out, return a list of up to {_MAX_MEMBERS} dicts")
@@ -159,16 +173,19 @@ class Function(Replica):
                     )
         if node.fan_out:
             members = {name: [package[name] for package in returned] for name in node.outputs}
-            return pack_values(members, as_lists=True)
-        tensors, parts = pack_values({name: returned[name] for name in node.outputs})
+            return pack_values(members, as_lists=True, pack=frames.pack)
+        tensors, parts = pack_values({name: returned[name] for name in node.outputs}, pack=frames.pack)
         if not (node.state and "state" in returned):
             return tensors, parts
         state = pack_state(returned["state"])
         return (*tensors, TensorSpec("", "uint8", (len(state),), None, STATE)), [*parts, state]
 
 
-def _arrays(tensors: Signature, parts: Parts) -> dict[str, Any]:
-    return values_of((spec, _array(spec, part)) for spec, part in zip(tensors, parts, strict=True))
+def _values(tensors: Signature, parts: Parts, frames: GivenFrames | None) -> dict[str, Any]:
+    return values_of(
+        (spec, frames.unpack(index, spec, part) if frames and spec.image else _array(spec, part))
+        for index, (spec, part) in enumerate(zip(tensors, parts, strict=True))
+    )
 
 
 def _array(spec: TensorSpec, part: Buffer) -> Array:

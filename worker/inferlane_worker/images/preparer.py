@@ -58,6 +58,20 @@ def _import_libraries() -> None:
         import_module("inferlane_worker.images.pixels")
 
 
+def encoded_size(name: str, data: Buffer) -> tuple[int, int]:
+    """The width and height in the header of one of an input's encoded images. Raises InferenceError."""
+    try:
+        _import_libraries()
+        from inferlane_schemas.arrays.image_decoding import Photo
+
+        photo = Photo(data)
+    except SetupError as error:
+        raise InferenceError(INVALID_INPUT, f"input {quoted(name)} cannot take a frame: {error}") from None
+    except InferenceError as error:
+        raise InferenceError(error.code, f"input {quoted(name)}: {error.message}") from None
+    return photo.width, photo.height
+
+
 class ImagePreparer:
     """Serves every package with this TensorSpec, from any thread. Raises only InferenceError.
 

@@ -14,11 +14,12 @@ from pathlib import Path
 from queue import SimpleQueue
 
 import zmq
+from msgspec.structs import replace
 
 from inferlane_schemas.errors import UNAVAILABLE, ProtocolError
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.codec import Parts
-from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Signature, Welcome
+from inferlane_schemas.wire.common import Failure, Goodbye, Heartbeat, Reset, Shared, Welcome
 from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Released, Reply, Standby
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
@@ -117,10 +118,10 @@ class Connection:
                 current.send(notice)
             current.send(parts)
 
-    def call(self, model: str, tensors: Signature, parts: Parts, left_s: float, priority: int) -> Mailbox:
+    def call(self, call: Call, parts: Parts, left_s: float) -> Mailbox:
         """Ask for a model or a pipeline, for a running function. The reply will come in the mailbox."""
         ttl_ms = None if left_s == math.inf else max(0.0, left_s) * 1000
-        call = Call(next(self._call_ids), model, tensors, ttl_ms, priority)
+        call = replace(call, id=next(self._call_ids), ttl_ms=ttl_ms)
         mailbox = self._calls[call.id] = Mailbox()
         self._send(codec.compact(call, parts))
         return mailbox

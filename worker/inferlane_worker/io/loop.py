@@ -21,6 +21,7 @@ from typing import NoReturn
 from inferlane_schemas.errors import InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Signature
+from inferlane_schemas.wire.worker import Call
 from inferlane_transport.polling import Waiter, Wakeup
 from inferlane_worker.batching.batch import Batch
 from inferlane_worker.io.connection import NO_BROKER
@@ -75,14 +76,12 @@ class WorkerLoop:
         self.wakeup.set()
         self._background_wakeup.set()
 
-    def call(
-        self, model: str, tensors: Signature, parts: Parts, deadline: float, priority: int
-    ) -> tuple[Signature, Parts]:
+    def call(self, call: Call, parts: Parts, deadline: float) -> tuple[Signature, Parts]:
         """For a function that this loop is running. The background thread receives the reply."""
         with self._lock:
             if not (connection := self._running and self._connections.of(self._running.pieces[0].broker)):
                 raise InferenceError(NO_BROKER.code, NO_BROKER.message)
-            mailbox = connection.call(model, tensors, parts, deadline - clock(), priority)
+            mailbox = connection.call(call, parts, deadline - clock())
         self._background_wakeup.set()
         reply, payload = mailbox.get()
         if reply.error:

@@ -2,13 +2,17 @@
 
 import contextlib
 import ctypes
+import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
+from msgspec import structs
+
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.wire.detection import NO_KIND, Detect
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.devices.executing import choose_executes
 from inferlane_worker.devices.names import Device, parse_devices
@@ -19,10 +23,12 @@ from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.batch_safety.trials import NO_TRIAL_INPUT, BatchTrials
 from inferlane_worker.loading.batch_safety.verdict import TRUSTED
 from inferlane_worker.loading.inspection import Inspection, inspect_model
-from inferlane_worker.loading.makers.labels import find_labels
+from inferlane_worker.loading.makers.detectors import find_kind
+from inferlane_worker.loading.makers.labels import Shape, find_labels, labels_from
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.loading.step_samples import StepSamples
+from inferlane_worker.models.detections import class_numbers
 from inferlane_worker.models.files.ports import output_ports
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
@@ -103,11 +109,11 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     verdict = _confirmed(inspection, config, trials, to_try)
     shown = samples[0].outputs[: len(stepping.outputs)] if samples else None
     shapes = [array.shape for array in shown] if shown else [port.shape for port in stepping.outputs]
-    labels, note = find_labels(inspection.metadata, inspection.side_files, shapes)
+    detect, labels, note = _classes(config, inspection, stepping.outputs, shapes)
     return Model(
         name=name,
         config=config,
-        version=inspection.source.version,
+        version=_version(inspection.source.version, labels if config.labels else ()),
         device=device.label,
         provider=providers[0][0],
         inputs=stepping.inputs,
@@ -119,10 +125,35 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         tolerance=tolerance,
         recipes=recipes,
         labels=labels,
+        detect=detect,
         metadata=inspection.metadata,
         notes=(note,) if note else (),
         slots=slots,
     )
+
+
+def _classes(
+    config: ModelConfig, inspection: Inspection, outputs: Sequence[Port], shapes: Sequence[Shape]
+) -> tuple[Detect, tuple[str, ...], str | None]:
+    """The model's `detect` table with its kind, its labels, and why any that were found are not used."""
+    files, detect = (inspection.metadata, inspection.side_files), config.detect or Detect()
+    kind = detect.kind or find_kind(*files, [len(shape or ()) for shape in shapes])
+    if config.detect and not kind:
+        raise SetupError(NO_KIND)
+    if config.labels:
+        labels, note = labels_from(config.labels, kind, outputs, shapes), None
+    else:
+        labels, note = find_labels(*files, shapes)
+    try:
+        class_numbers(detect.classes or (), labels)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    return structs.replace(detect, kind=kind), labels, note
+
+
+def _version(version: str, labels: tuple[str, ...]) -> str:
+    """Clients keep a model's labels for as long as its version is the same."""
+    return hashlib.sha256(repr((version, labels)).encode()).hexdigest()[: len(version)] if labels else version
 
 
 def _are_fixed(ports: Sequence[Port], row_axes: Mapping[str, int]) -> bool:

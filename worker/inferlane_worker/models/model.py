@@ -6,6 +6,7 @@ from functools import cached_property
 
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
@@ -50,6 +51,8 @@ class Model(Servable):
     # Class names and the ONNX file's metadata, both in full. A class without a name has an empty one.
     labels: tuple[str, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
+    # Its `detect` table, with the kind filled in if its files give that.
+    detect: Detect = field(default_factory=Detect)
     # What the model's files hold that is not used, and why.
     notes: tuple[str, ...] = ()
     # The tensors of a stream's state, which `inputs` and `outputs` leave out.

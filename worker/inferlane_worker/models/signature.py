@@ -77,8 +77,9 @@ def _check_tensor(model: Model, port: Port, spec: TensorSpec) -> None:
         fixes.append("send an array of str" if port.dtype == STRING else "convert with astype")
     if spec.dtype == STRING != port.dtype:
         fixes = ["send an array of numbers, not a name or a path"]
-    elif fixes and spec.dtype == "uint8" and spec.shape[2:] == (3,) and len(shape or ()) == 4:
-        fixes = ["for an image, send Frame.rgb(pixels) or Frame.bgr(pixels)"]
+    elif fixes and spec.dtype == "uint8" and len(shape or ()) == 4 and _may_be_pixels(spec.shape):
+        # A cast would skip the model's resizing, mean and std.
+        fixes = ["for an image, send Frame.rgb(pixels) or Frame.bgr(pixels), with channels last"]
     where = f"input {quoted(port.name)}"
     if fixes:
         expected, got = describe(port.dtype, shape), describe(spec.dtype, spec.shape)
@@ -117,3 +118,7 @@ def _shape_fix(expected: tuple[int | str, ...], got: tuple[int, ...]) -> str:
         return f"reshape it to {len(expected)} {'axis' if len(expected) == 1 else 'axes'}"
     axis = next(i for i, want in enumerate(expected) if isinstance(want, int) and want != got[i])
     return f"make axis {axis} of size {expected[axis]}"
+
+
+def _may_be_pixels(shape: tuple[int, ...]) -> bool:
+    return len(shape) in (3, 4) and (shape[-1] in (1, 3) or shape[-3] in (1, 3))

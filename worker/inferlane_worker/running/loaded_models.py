@@ -73,7 +73,7 @@ class LoadedModels:
     def _load(self, name: str, assigned: ModelAssignment) -> tuple[Model, list[Path], Stamp]:
         # Files are stamped before they are read, so that a change during the load is noticed later.
         first = stamp([assigned.config.path])
-        files = model_files(assigned.config.path)
+        files = [*model_files(assigned.config.path), *filter(None, [assigned.config.labels])]
         before = first + stamp(files[1:])
         return load_model(name, assigned.config, self._device, assigned.threads), files, before
 

@@ -27,7 +27,7 @@ def run(assembled: AssembledBatch, clock: Clock) -> BatchResult:
     if isinstance(replica, Function):
         assert first.raw
         try:
-            result.packed = replica.apply(*first.raw, first.deadline)
+            result.answer = replica.apply(*first.raw, first.deadline)
         except InferenceError as error:
             result.failure = Failure(error.code, error.message)
         result.execution_s = result.total_s = clock() - started

@@ -21,9 +21,9 @@ _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
 def run_together(tracker: Tracker, packages: Collection[Package], remark: Failure | None, now: float) -> None:
     """Submit the packages as one request. `remark` is an error to report beside any outputs."""
     waiting = [(package, request) for package in packages if (request := package.waiting)]
-    # Only a worker can rank outputs, so senders who differ in `top` need a task each.
-    for top in sorted({request.top for _, request in waiting}):
-        alike = [request for _, request in waiting if request.top == top]
+    # Only a worker can reduce outputs, so senders who differ in `top` or `detect` need a task each.
+    for reduction in dict.fromkeys(request.reduction for _, request in waiting):
+        alike = [request for _, request in waiting if request.reduction == reduction]
         waiting[0][0].party.source.submit(CombinedRequest(tracker, packages, alike, remark, now).task, now)
     for package, request in waiting:
         if package.waiting:
@@ -53,7 +53,7 @@ class CombinedRequest:
         self.task = task = Task(
             self, flow, requests[0].seq, 1, tensors, parts, None, size, priority, now, deadline
         )
-        task.top = requests[0].top
+        task.reduction = requests[0].reduction
         task.key = next((each.key for each in requests if each.key is not None), None)
         for request in requests:
             tracker.carry(request, task, self._on_withdrawal)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import msgspec
 import numpy as np
 
-from inferlane._producer.inputs import pack_value
 from inferlane.files import Item, read_inputs
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.common import TensorSpec

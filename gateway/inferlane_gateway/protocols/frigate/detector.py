@@ -7,7 +7,8 @@ timeout. It closes its connection when the timeout passes, and the gateway then 
 
 import asyncio
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import msgspec
 import numpy as np
@@ -18,14 +19,17 @@ from inferlane_gateway.forwarding.forwarder import Forwarder, Outcome, PendingRe
 from inferlane_gateway.forwarding.sequences import StreamPosition
 from inferlane_gateway.forwarding.streams import Request
 from inferlane_gateway.memory.budget import Reservation
-from inferlane_gateway.protocols.frigate.rows import ROWS, rows_for
+from inferlane_gateway.protocols.frigate.rows import ROWS, asked_for, rows_for
 from inferlane_gateway.protocols.frigate.uploads import Uploads
 from inferlane_gateway.protocols.zeromq.replies import IncomingRequest
 from inferlane_gateway.protocols.zeromq.requests import ErrorLog, read_array, read_header, read_payload
 from inferlane_schemas import errors
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import GatewayConfig
+from inferlane_schemas.detection.layouts import SIZES_INPUT, image_size
 from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.wire.common import PIPELINE
+from inferlane_schemas.wire.detection import CANNOT_DETECT
 
 _REPLY_HEADER = b'{"shape":[20,6],"dtype":"float32"}'
 _NOTHING = [_REPLY_HEADER, bytes(ROWS * 6 * 4)]
@@ -36,7 +40,7 @@ _DETECTION_MS = 9500.0
 _GAVE_UP_S = 0.1
 _POLL_S = 0.05
 _MAX_CONNECTIONS = 4096
-_SIZES_INPUT = "orig_target_sizes"
+_ADVICE = "set model_type in Frigate, or frigate_types under [gateway]"
 
 
 class _Header(msgspec.Struct):
@@ -141,10 +145,10 @@ class Frigate:
         status = await self._models.find(model)
         info = status.info or (await self._models.find(model, fresh=True)).info
         names = [port.name for port in info.inputs if not port.optional] if info else []
-        if _SIZES_INPUT not in names:
+        if SIZES_INPUT not in names:
             return image
         # D-FINE multiplies its x, y pairs by this, so the width comes first.
-        return {name: np.array([_size_of(image)]) if name == _SIZES_INPUT else image for name in names}
+        return {name: np.array([_size_of(image)]) if name == SIZES_INPUT else image for name in names}
 
     async def _detect(
         self, model: str, header: _Header, incoming: IncomingRequest, reservation: Reservation
@@ -152,26 +156,27 @@ class Frigate:
         parts, started = incoming.parts, time.monotonic()
         image = read_array(header.dtype, header.shape, read_payload(parts))
         width, height = _size_of(image)
+        kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
+        with _advising(model):
+            asked = asked_for(kind)
         request = Request(await self._feed(model, image), deadline_ms=_DETECTION_MS, often_cancelled=True)
+        if asked and not ((info := self._models.infos.get(model)) and info.provider == PIPELINE):
+            request.detect = asked
         # The client copies the image, and the reservation covers one copy.
         del image
         parts.clear()
         pending = self._forwarder.submit(reservation, model, request)
         outcome = await self._outcome(pending, incoming, started)
-        if outcome.error:
-            self._error_log.note(outcome.error)
+        if error := outcome.error:
+            is_wrong_kind = CANNOT_DETECT in error.message
+            self._error_log.note(
+                InferenceError(error.code, f"{error.message}; {_ADVICE}") if is_wrong_kind else error
+            )
             if not outcome.was_sent:
-                self._count(model, outcome.error)
+                self._count(model, error)
             return _NOTHING
-        outputs = outcome.take()
-        kind = self._config.frigate_types.get(model, header.model_type.replace("yologeneric", "yolo-generic"))
-        info = self._models.infos.get(model)
-        try:
-            rows = rows_for(kind, outputs, width, height, info.metadata if info else ())
-            return [_REPLY_HEADER, rows.tobytes()]
-        except ValueError as error:
-            advice = "set model_type in Frigate, or frigate_types under [gateway]"
-            raise InferenceError(errors.INVALID_INPUT, f"model {quoted(model)}: {error}; {advice}") from None
+        with _advising(model):
+            return [_REPLY_HEADER, rows_for(asked, outcome.take(), width, height).tobytes()]
 
     async def _outcome(self, pending: PendingRequest, incoming: IncomingRequest, started: float) -> Outcome:
         """Raises CancelledError, which ends the request without a reply, if Frigate gives up first."""
@@ -204,11 +209,16 @@ class Frigate:
             )
 
 
+@contextmanager
+def _advising(model: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InferenceError(errors.INVALID_INPUT, f"model {quoted(model)}: {error}; {_ADVICE}") from None
+
+
 def _size_of(image: Array) -> tuple[int, int]:
     """The header names no layout; it is one of NCHW, NHWC, HWNC and HWCN, with a batch of 1."""
-    match image.shape:
-        case (1, height, width, 1 | 3) | (1, 1 | 3, height, width):
-            return width, height
-        case (height, width, 1, 1 | 3) | (height, width, 3, 1):
-            return width, height
+    if (size := image_size(image.shape)) and image.size in (size[0] * size[1], 3 * size[0] * size[1]):
+        return size
     raise InferenceError(errors.INVALID_INPUT, f"expected one image, got shape {list(image.shape)}")

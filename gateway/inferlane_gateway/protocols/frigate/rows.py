@@ -1,27 +1,45 @@
 """A detector's outputs as the rows that Frigate expects, with Frigate's class numbers and suppression."""
 
+from typing import cast, get_args
+
 import numpy as np
+from msgspec.structs import asdict
 
 from inferlane.detection import decode, nms
 from inferlane_gateway import log
 from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.wire.detection import DETECTIONS, Detect, Kind
 
 ROWS = 20
+_MIN_SCORE = 0.4
 # Frigate's own detectors suppress at this overlap and across classes, so that a car is not also a truck.
 _MAX_IOU = 0.4
 # As many detections as RF-DETR gives.
 _RFDETR_LIMIT = 300
 
-Metadata = tuple[tuple[str, str], ...]
 
-
-def rows_for(kind: str, outputs: dict[str, Array], width: int, height: int, metadata: Metadata) -> Array:
-    """Class, score, y1, x1, y2 and x2, from 0 to 1. Raises ValueError if the outputs are of another kind."""
+def asked_for(kind: str) -> Detect | None:
+    """How to decode this kind; None for finished rows. Raises ValueError."""
     if kind == "ssd":
+        return None
+    if kind not in (kinds := get_args(Kind)):
+        raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, kinds)}")
+    known = cast(Kind, kind)
+    if kind == "rfdetr":
+        return Detect(known, _MIN_SCORE, limit=_RFDETR_LIMIT)
+    return Detect(known, _MIN_SCORE, None if kind == "yolonas" else _MAX_IOU, limit=ROWS, per_class=False)
+
+
+def rows_for(asked: Detect | None, outputs: dict[str, Array], width: int, height: int) -> Array:
+    """Class, score, y1, x1, y2 and x2, from 0 to 1. Raises ValueError if the outputs are of another kind."""
+    if not asked:
         found = _finished(outputs)
     else:
-        boxes = _boxes(kind, outputs, width, height, metadata)
-        found = boxes[:, [5, 4, 1, 0, 3, 2]] / [1, 1, height, width, height, width]
+        boxes = _boxes(asked, outputs, width, height)
+        if asked.kind == "rfdetr":
+            boxes = _renumbered(boxes)
+        found = boxes[:ROWS, [5, 4, 1, 0, 3, 2]] / [1, 1, height, width, height, width]
     rows = np.zeros((ROWS, 6), "<f4")
     rows[: len(found)] = found
     return rows
@@ -36,15 +54,17 @@ def _finished(outputs: dict[str, Array]) -> Array:
     return found[np.argsort(-found[:, 1], kind="stable")[:ROWS]]
 
 
-def _boxes(kind: str, outputs: dict[str, Array], width: int, height: int, metadata: Metadata) -> Array:
-    if kind != "rfdetr":
-        max_iou = None if kind == "yolonas" else _MAX_IOU
-        [boxes] = decode(
-            kind, outputs, width, height, max_iou=max_iou, per_class=False, limit=ROWS, metadata=metadata
-        )
-        return boxes
-    # Frigate's label maps for RF-DETR start at the second column, since COCO has no class 0.
-    [boxes] = decode(kind, outputs, width, height, limit=_RFDETR_LIMIT, metadata=metadata)
+def _boxes(asked: Detect, outputs: dict[str, Array], width: int, height: int) -> Array:
+    """A worker has decoded a model's outputs. A pipeline may give a raw head."""
+    if all(port.name in outputs for port in DETECTIONS):
+        return np.column_stack([outputs[name] for name in ("boxes", "score", "index")])
+    options = {key: value for key, value in asdict(asked).items() if value is not None}
+    [boxes] = decode(outputs=outputs, width=width, height=height, **options)
+    return boxes
+
+
+def _renumbered(boxes: Array) -> Array:
+    """Frigate's label maps for RF-DETR start at the second column, since COCO has no class 0."""
     boxes[:, 5] -= 1
     if (unnumbered := boxes[:, 5] < 0).any():
         log.warning(

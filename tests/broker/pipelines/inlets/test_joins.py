@@ -235,7 +235,7 @@ def test_top_is_one_sender_s_own(start):
     left, right = rig.sender("m"), rig.sender("m")
     left.put(1, "a")
     right.put(10, "b", top=1)
-    assert [job.top for job, _ in rig.worker.held] == [0, 1]
+    assert [job.reduction for job, _ in rig.worker.held] == [0, 1]
     rig.worker.answer(*rig.worker.held[0])
     assert (left.got("b"), right.got("a")) == ([10], [])
     rig.worker.run()

@@ -9,10 +9,10 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferlane.files._labels.lines import from_lines
-from inferlane.files._labels.objects import JSON_START, from_json
-from inferlane.files._labels.tables import from_csv, has_column_header
-from inferlane.files._labels.unparsed import refuse_by_content, refuse_by_suffix
+from inferlane_schemas.labels.lines import from_lines
+from inferlane_schemas.labels.objects import JSON_START, from_json
+from inferlane_schemas.labels.tables import from_csv, has_column_header
+from inferlane_schemas.labels.unparsed import refuse_by_content, refuse_by_suffix
 
 
 @dataclass(frozen=True)

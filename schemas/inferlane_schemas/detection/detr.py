@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from inferlane.detection import _heads
-from inferlane.detection._heads import Candidates, Head, WrongHead, check_scores, corners, require
 from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.detection import heads
+from inferlane_schemas.detection.heads import Candidates, Head, WrongHead, check_scores, corners, require
 
 # Published models have 100 queries or more. With far fewer, they need not be mostly background.
 _MANY_QUERIES = 50
@@ -25,7 +25,7 @@ def dfine(head: Head) -> Iterator[Candidates]:
     labels, boxes, scores = outputs
     require(scores.ndim == 2 and labels.shape == scores.shape and boxes.shape == (*scores.shape, 4))
     check_scores(scores, "the outputs must be in that order, or have the names labels, boxes and scores")
-    if not _heads.are_whole(labels):
+    if not heads.are_whole(labels):
         raise WrongHead("its labels are not class numbers")
     for image in zip(boxes, scores, labels, strict=True):
         yield Candidates(*image, False)
@@ -46,7 +46,7 @@ def _queries(head: Head, boxes_first: bool) -> Iterator[tuple[Array, Array]]:
     all_boxes, all_logits = pair
     require(all_logits.ndim == 3 and all_logits.shape[2] and all_boxes.shape == (*all_logits.shape[:2], 4))
     for boxes, logits in zip(all_boxes, all_logits, strict=True):
-        if ((boxes < -1) | (boxes > _heads.MAX_SHARE)).any(axis=1).sum() > len(boxes) / 2:
+        if ((boxes < -1) | (boxes > heads.MAX_SHARE)).any(axis=1).sum() > len(boxes) / 2:
             raise WrongHead("its boxes are not centres and sizes from 0 to 1")
         if len(logits) >= _MANY_QUERIES and logits.any() and logits.min() >= 0 and logits.max() <= 1:
             raise WrongHead("it gives scores from 0 to 1, and not logits; export it without that last step")

@@ -2,10 +2,10 @@
 
 import operator
 import typing
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.lib.stride_tricks import as_strided
 
 from inferlane_schemas.arrays.tensors import Array
@@ -16,12 +16,43 @@ from inferlane_schemas.wire.sizes import describe
 Bytes = bytes | bytearray | memoryview | Array
 
 
-@dataclass(frozen=True, eq=False)
 class Pixels:
-    """What a frame and all its crops share. Planes are [N,H,W,C]; an encoded image is one flat plane."""
+    """What a frame and all its crops share. Planes are [N,H,W,C]; an encoded image is one flat plane.
 
-    spec: images.ImageSpec
-    planes: tuple[Array, ...]
+    In a worker, the planes may hold only the spec's window, and `size` is known for an encoded image too.
+    """
+
+    __slots__ = ("_planes", "batch", "number", "size", "spec")
+
+    def __init__(
+        self, spec: images.ImageSpec, planes: tuple[Array, ...], size: tuple[int, int] | None = None
+    ) -> None:
+        self.spec, self._planes, self.size = spec, planes, size or (spec.width, spec.height)
+        # If it is one image of a batch: that batch, and its place there.
+        self.batch: Pixels | None = None
+        self.number = 0
+
+    def one(self, number: int) -> "Pixels":
+        one = Pixels(replace(self.spec, frames=1), tuple(plane[number : number + 1] for plane in self.planes))
+        one.batch, one.number = self, number
+        return one
+
+    @property
+    def planes(self) -> tuple[Array, ...]:
+        if not (self.batch or self)._planes:
+            raise _invalid("a function's frames last only until it returns; to keep pixels, use to_planes()")
+        return self._planes
+
+    def expire(self) -> None:
+        """The memory that the planes view is about to hold other frames."""
+        self._planes = ()
+
+    def cut(self, box: images.Box) -> list[Array]:
+        """Views of a box of each plane, as [N,H,W,C]."""
+        sent, (first, *chroma) = self.spec.sent, self.planes
+        x, y, across, down = box.x - sent.x, box.y - sent.y, (box.width + 1) // 2, (box.height + 1) // 2
+        halves = (plane[:, y // 2 : y // 2 + down, x // 2 : x // 2 + across] for plane in chroma)
+        return [first[:, y : y + box.height, x : x + box.width], *halves]
 
 
 class Frame:
@@ -123,12 +154,23 @@ class Frame:
     @property
     def width(self) -> int | None:
         """In pixels; None for a whole encoded image, whose header only the worker reads."""
-        return self._box.width if self._box else self._pixels.spec.width or None
+        return self._box.width if self._box else self._pixels.size[0] or None
 
     @property
     def height(self) -> int | None:
         """In pixels; None for a whole encoded image."""
-        return self._box.height if self._box else self._pixels.spec.height or None
+        return self._box.height if self._box else self._pixels.size[1] or None
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        """The x and y of a crop's first pixel in the whole frame; (0, 0) for that frame itself."""
+        return (self._box.x, self._box.y) if self._box else (0, 0)
+
+    def to_planes(self) -> list[Array]:
+        """Copies of its planes as [N,H,W,C], unconverted. An encoded image gives its whole file's bytes."""
+        pixels = self._pixels
+        views = pixels.planes if self.format == "encoded" else pixels.cut(self._box or pixels.spec.sent)
+        return [view.copy() for view in views]
 
     def crop(self, x: int, y: int, width: int, height: int) -> "Frame":
         """A view of a box, in pixels, that lies inside this frame. The worker checks an encoded image."""
@@ -149,11 +191,19 @@ def parts(frame: Frame) -> tuple[Pixels, images.Box | None]:
     return frame._pixels, frame._box
 
 
+def rows_of(frame: Frame) -> list[Frame]:
+    """Each image of a batch as a frame of its own."""
+    pixels = frame._pixels
+    if pixels.spec.frames == 1:
+        return [frame]
+    return [Frame(pixels.one(number), frame._box) for number in range(pixels.spec.frames)]
+
+
 def describe_pixels(pixels: Pixels) -> str:
     spec = pixels.spec
     if spec.format == "encoded":
         return "encoded"
-    colour = f" {spec.matrix} {spec.range}" if len(pixels.planes) > 1 else ""
+    colour = f" {spec.matrix} {spec.range}" if spec.format in images.SUBSAMPLED else ""
     return f"{f'{spec.frames} x ' if spec.frames > 1 else ''}{spec.format} {spec.width}x{spec.height}{colour}"
 
 

@@ -5,8 +5,8 @@ import json
 import re
 from typing import Any
 
-from inferlane.files._labels.entries import by_number
-from inferlane.files._labels.tables import Row, from_table
+from inferlane_schemas.labels.entries import by_number
+from inferlane_schemas.labels.tables import Row, from_table
 
 # Where a larger document keeps its labels: Hugging Face, timm, Ultralytics, COCO, torchvision and Keras.
 _KEYS = (

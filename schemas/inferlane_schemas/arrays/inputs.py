@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from inferlane.frame import Frame, Pixels, describe_pixels, parts
+from inferlane_schemas.arrays.frame import Frame, Pixels, describe_pixels, parts
 from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name, pack
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.codec import Buffer
@@ -30,7 +30,7 @@ def pack_value(
     if isinstance(value, Frame):
         pixels, box = parts(value)
         if box or pixels.spec.frames > 1 or pixels.spec.format == "encoded":
-            return _pack_frames(name, [value], allocate)
+            return _pack_frames(name, [value], False, allocate)
         size = sum([plane.size for plane in pixels.planes])
         return _whole_frame(name, size, pixels.spec), _join(pixels.planes, DTYPES["uint8"], allocate)
     if isinstance(value, list | tuple):
@@ -40,7 +40,7 @@ def pack_value(
             return TensorSpec(name, port.dtype, (0, *sizes)), b""
         kinds = set(map(type, value))
         if Frame in kinds:
-            return _pack_frames(name, value, allocate)
+            return _pack_frames(name, value, True, allocate)
         if any(issubclass(kind, np.ndarray) for kind in kinds):
             return _pack_arrays(name, value, port, allocate)
         if value and isinstance(value[0], list | tuple) and value[0] and isinstance(value[0][0], Frame):
@@ -90,7 +90,9 @@ def _has_batch_axis(item: Array, port: Port | None) -> bool:
     return item.ndim not in (0, 1, 3) and len(item) == 1
 
 
-def _pack_frames(name: str, items: Sequence[Any], allocate: Allocate) -> tuple[TensorSpec, Buffer]:
+def _pack_frames(
+    name: str, items: Sequence[Any], listed: bool, allocate: Allocate
+) -> tuple[TensorSpec, Buffer]:
     # Each set of pixels is sent once, however many crops share it. The value is its first frame's number.
     sources: dict[Pixels, int] = {}
     crops: list[Crop] = []
@@ -110,12 +112,12 @@ def _pack_frames(name: str, items: Sequence[Any], allocate: Allocate) -> tuple[T
 
     image = next(iter(sources)).spec
     plain = len(crops) == frames and not any(crop.box for crop in crops)
-    image = replace(image, frames=frames, crops=() if plain else tuple(crops))
+    image = replace(image, frames=frames, crops=() if plain else tuple(crops), listed=listed)
     if image.format == "encoded":
         pieces = [source.planes[0] for source in sources]
         image = replace(image, lengths=tuple(map(len, pieces)))
     else:
-        image = replace(image, window=_window(image))
+        image = replace(image, window=window_of(image))
         pieces = [piece for source in sources for piece in _cut(source, image.sent)]
     shape = (sum(piece.size for piece in pieces),)
     check_image(name, "uint8", shape, image)
@@ -124,7 +126,7 @@ def _pack_frames(name: str, items: Sequence[Any], allocate: Allocate) -> tuple[T
     return TensorSpec(name, "uint8", shape, image), data
 
 
-def _window(image: ImageSpec) -> Box | None:
+def window_of(image: ImageSpec) -> Box | None:
     """The smallest box around all crops that starts on a chroma sample."""
     boxes = [crop.box or image.sent for crop in image.crops]
     if not boxes:
@@ -137,10 +139,7 @@ def _window(image: ImageSpec) -> Box | None:
 
 def _cut(pixels: Pixels, window: Box) -> list[Array]:
     """Views of the window in payload order: frame by frame, plane by plane."""
-    left, top, right, bottom = window.x, window.y, window.x + window.width, window.y + window.height
-    first, *chroma = pixels.planes
-    planes = [first[:, top:bottom, left:right]]
-    planes += (plane[:, top // 2 : (bottom + 1) // 2, left // 2 : (right + 1) // 2] for plane in chroma)
+    planes = pixels.cut(window)
     return [plane[frame] for frame in range(pixels.spec.frames) for plane in planes]
 
 

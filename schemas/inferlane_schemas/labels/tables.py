@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inferlane.files._labels.entries import by_number, by_position, is_count, tidy
+from inferlane_schemas.labels.entries import by_number, by_position, is_count, tidy
 
 _SEPARATORS = "\t;,|"
 # Headers are compared in lower case, without spaces and punctuation.

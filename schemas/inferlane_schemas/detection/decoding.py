@@ -1,37 +1,48 @@
-"""Boxes from the raw outputs of object detectors, for clients, pipeline functions and the gateway.
+"""Chooses the decoder for a kind of detector, and keeps the best of its boxes.
 
 Each head is decoded as its makers' own code does. Heads of different makers can have the same shape, so each
 decoder checks what it can, and refuses outputs that would give plausible but wrong boxes.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from inferlane.detection import _detr, _yolo
-from inferlane.detection._heads import Head, WrongHead, read_metadata
 from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.detection import detr, yolo
+from inferlane_schemas.detection.heads import Head, WrongHead, read_metadata
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.wire.sizes import describe
-
-__all__ = ["decode", "nms"]
 
 # Frigate's value, for heads that give many boxes for one object.
 _DEFAULT_IOU = 0.4
 # For each kind: its decoder, and the outputs that it expects.
 _KINDS = {
     "yolo-generic": (
-        _yolo.generic,
+        yolo.generic,
         "[N,4+classes,cells] or its transpose, [N,3*cells,5+classes], [N,boxes,6], "
         "or three of [N,3*(5+classes),H,W]",
     ),
-    "yolox": (_yolo.yolox, "[N,cells,5+classes]"),
-    "yolonas": (_yolo.yolonas, "[boxes,7]"),
-    "dfine": (_detr.dfine, "labels [N,boxes], corners [N,boxes,4] and scores [N,boxes]"),
-    "rfdetr": (_detr.rfdetr, "boxes [N,queries,4] and logits [N,queries,classes]"),
-    "detr": (_detr.detr, "logits [N,queries,classes+1] and boxes [N,queries,4]"),
+    "yolox": (yolo.yolox, "[N,cells,5+classes]"),
+    "yolonas": (yolo.yolonas, "[boxes,7]"),
+    "dfine": (detr.dfine, "labels [N,boxes], corners [N,boxes,4] and scores [N,boxes]"),
+    "rfdetr": (detr.rfdetr, "boxes [N,queries,4] and logits [N,queries,classes]"),
+    "detr": (detr.detr, "logits [N,queries,classes+1] and boxes [N,queries,4]"),
 }
+
+
+class Settings(NamedTuple):
+    """As the arguments of `decode`. Without `max_iou`, only heads with duplicates have `default_iou`."""
+
+    kind: str
+    min_score: float
+    max_iou: float | None
+    default_iou: float
+    per_class: bool
+    limit: int
+    classes: Collection[int] | None = None
 
 
 def decode(
@@ -61,6 +72,18 @@ def decode(
 
     Raises `ValueError` if the kind is unknown, or the outputs are not of that kind.
     """
+    settings = Settings(kind, min_score, max_iou, _DEFAULT_IOU, per_class, limit)
+    return decode_with(settings, outputs, width, height, dict(metadata))
+
+
+def decode_with(
+    settings: Settings,
+    outputs: Mapping[str, Array] | Sequence[Array] | Array,
+    width: int,
+    height: int,
+    metadata: Mapping[str, str],
+) -> list[NDArray[np.float32]]:
+    kind, min_score, max_iou, default_iou, per_class, limit, wanted = settings
     if kind not in _KINDS:
         raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
     if not (width > 0 and height > 0):
@@ -74,7 +97,7 @@ def decode(
             if any(array.dtype.kind not in "fiu" for array in arrays):
                 raise WrongHead
             numbers = [array.astype(np.float32, copy=False) for array in arrays]
-            head = Head(numbers, names, width, height, min_score, read_metadata(dict(metadata)))
+            head = Head(numbers, names, width, height, min_score, read_metadata(metadata))
             candidates = list(decoder(head))
         except WrongHead as fault:
             got = ", ".join(describe(array.dtype.name, array.shape) for array in arrays) or "nothing"
@@ -84,6 +107,8 @@ def decode(
         for boxes, scores, classes, has_duplicates in candidates:
             rows = np.column_stack([boxes, scores, classes]).astype(np.float32)
             rows = rows[(scores >= min_score) & np.isfinite(rows).all(axis=1)]
+            if wanted is not None:
+                rows = rows[np.isin(rows[:, 5], list(wanted))]
             clipped = rows[:, :4].clip(0, [width, height, width, height])
             visible = (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
             # The makers suppress before they clip, which would change the overlaps.
@@ -91,7 +116,7 @@ def decode(
             if max_iou is None and not has_duplicates:
                 kept = np.argsort(-rows[:, 4], kind="stable")[:limit]
             else:
-                overlap = _DEFAULT_IOU if max_iou is None else max_iou
+                overlap = default_iou if max_iou is None else max_iou
                 groups = rows[:, 5] if per_class else None
                 kept = nms(rows[:, :4], rows[:, 4], max_iou=overlap, classes=groups, limit=limit)
             rows[:, :4] = clipped

@@ -13,9 +13,17 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from inferlane.detection import _heads
-from inferlane.detection._heads import Candidates, Head, WrongHead, check_scores, corners, highest, require
 from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.detection import heads
+from inferlane_schemas.detection.heads import (
+    Candidates,
+    Head,
+    WrongHead,
+    check_scores,
+    corners,
+    highest,
+    require,
+)
 
 _STRIDES = (8, 16, 32)
 # The usual strides, and then those of the published P6, P2, tiny, P3-P4 and P7 variants.
@@ -80,7 +88,7 @@ def generic(head: Head) -> Iterator[Candidates]:
     # A raw head of one or two classes also has six columns, so on a grid the values alone do not decide.
     on_grid = first in grids or first / 3 in grids
     could_be_finished = (
-        second == 6 and _heads.are_whole(output[..., 5]) and (first == _FINISHED_BOXES or not on_grid)
+        second == 6 and heads.are_whole(output[..., 5]) and (first == _FINISHED_BOXES or not on_grid)
     )
     if head.declared.end_to_end or could_be_finished:
         return _finished(head, output)
@@ -99,7 +107,7 @@ def generic(head: Head) -> Iterator[Candidates]:
 def _check_pixels(head: Head, rows: Array) -> None:
     """The cells' boxes cover the image, so their centres cannot all lie in its first few pixels."""
     if (
-        highest(rows[:, :2]) < min(_heads.MAX_SHARE, max(head.width, head.height) / 2)
+        highest(rows[:, :2]) < min(heads.MAX_SHARE, max(head.width, head.height) / 2)
         and _typical(rows[:, :4]).any()
     ):
         raise WrongHead("its boxes are not in pixels; export it with boxes in pixels")
@@ -134,11 +142,11 @@ def _finished(head: Head, output: Array) -> Iterator[Candidates]:
         check_scores(image[:, 4], "a finished box is x1, y1, x2, y2, score and class")
         # An export with NMS pads its boxes with zeros.
         rows = image[image[:, 4] > 0]
-        if not _heads.are_whole(rows[:, 5]) or (rows[:, 5] < 0).any():
+        if not heads.are_whole(rows[:, 5]) or (rows[:, 5] < 0).any():
             raise WrongHead("its last column does not hold class numbers")
         if (count := head.declared.classes) and highest(rows[:, 5]) >= count:
             raise WrongHead(f"it gives class {highest(rows[:, 5]):.0f}, but its metadata names {count}")
-        if 0 < highest(rows[:, :4]) < _heads.MAX_SHARE:
+        if 0 < highest(rows[:, :4]) < heads.MAX_SHARE:
             raise WrongHead("its boxes run from 0 to 1, as in Ultralytics' RT-DETR, which is not supported")
         if (rows[:, 2:4] < rows[:, :2]).any(axis=1).sum() > len(rows) / 2:
             raise WrongHead("most of its boxes end before they begin, so they are not corners")
@@ -185,7 +193,7 @@ def yolox(head: Head) -> Iterator[Candidates]:
         [picked] = np.nonzero(image[:, 4] >= head.min_score)
         rows = image[picked]
         # Undecoded centres are offsets of about one cell. An export may have turned them into pixels.
-        if _typical(image[:, :2]).min() > _heads.MAX_SHARE:
+        if _typical(image[:, :2]).min() > heads.MAX_SHARE:
             if not _has_objectness(image):
                 raise WrongHead("it has boxes in pixels and no objectness; use the kind yolo-generic")
             yield _by_objectness(corners(rows[:, :2], rows[:, 2:4]), rows)
@@ -204,7 +212,7 @@ def yolonas(head: Head) -> Iterator[Candidates]:
     rows = rows[np.logical_and.accumulate(rows[:, 6] >= 0)]
     explanation = "a row is image, x1, y1, x2, y2, score and class"
     check_scores(rows[:, 5], explanation)
-    if not _heads.are_whole(rows[:, [0, 6]]) or (last := highest(rows[:, 0])) >= 65_536:
+    if not heads.are_whole(rows[:, [0, 6]]) or (last := highest(rows[:, 0])) >= 65_536:
         raise WrongHead(f"its first and last columns must number images and classes; {explanation}")
     for index in range(int(last) + 1):
         own = rows[rows[:, 0] == index]

@@ -2,7 +2,7 @@
 
 import re
 
-from inferlane.files._labels.entries import by_number, by_position, is_count, tidy
+from inferlane_schemas.labels.entries import by_number, by_position, is_count, tidy
 
 # "0 cat", "0: cat", "0,cat", "0 - cat" or "0. cat".
 _NUMBER_FIRST = re.compile(r"(?P<index>[0-9]{1,9})(?: ?(?P<mark>[:,;=|]) ?|[.)] | - | )(?P<name>\S.*)")

@@ -1,0 +1,1 @@
+"""Boxes from the raw outputs of object detectors, for workers and for `inferlane.detection`."""

@@ -1,0 +1,62 @@
+"""How a request asks for boxes in place of a detector's raw outputs, and what it then gets."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct, ValidationError, convert
+
+from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.wire.model_info import Port
+
+Kind = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr"]
+_Share = Annotated[float, Meta(ge=0, le=1)]
+_Class = Annotated[int, Meta(ge=0, lt=1 << 24)] | Annotated[str, Meta(max_length=256)]
+
+
+class Detect(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What a request leaves unset comes from its model's `detect` table, and else has its default."""
+
+    kind: Kind | None = None
+    min_score: _Share | None = None
+    max_iou: _Share | None = None
+    # The only classes to keep, by name or number.
+    classes: Annotated[tuple[_Class, ...], Meta(min_length=1, max_length=1024)] | None = None
+    # The most boxes for one row.
+    limit: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    # A box suppresses only boxes of its own class.
+    per_class: bool | None = None
+
+
+# What a worker makes of a model's outputs: its boxes, or so many top scores. 0 leaves them as they are.
+Reduction = Annotated[int, Meta(ge=0, le=65_536)] | Detect
+DetectLike = bool | Mapping[str, Any] | Detect
+
+DETECTIONS = (
+    Port("boxes", "float32", ("K", 4)),
+    Port("score", "float32", ("K",)),
+    Port("index", "int64", ("K",)),
+    Port("row", "int64", ("K",)),
+)
+CANNOT_DETECT = "cannot detect"
+NO_KIND = (
+    'its files do not say what kind of detector it is; set detect.kind in its table, as in "yolo-generic"'
+)
+
+
+def asked_by(setting: bool | Detect) -> Detect | None:
+    """The request for a `detect` key, which is a flag or a table."""
+    return Detect() if setting is True else setting or None
+
+
+def read_detect(keyword: DetectLike) -> Detect | None:
+    """The request for a `detect` keyword. Raises ValueError."""
+    if not isinstance(keyword, Mapping):
+        return asked_by(keyword if isinstance(keyword, Detect) else bool(keyword))
+    for key in keyword.keys() - Detect.__struct_fields__:
+        raise ValueError(
+            f"detect has no key {quoted(str(key))}; {choices(str(key), Detect.__struct_fields__)}"
+        )
+    try:
+        return convert(dict(keyword), Detect)
+    except ValidationError as error:
+        raise ValueError(f"detect: {error}") from None
