@@ -6,11 +6,11 @@ import os
 import signal
 
 import numpy as np
-from onnx import helper
 from PIL import Image
 
 from inferlane import Frame
 from inferlane.detection import decode
+from tests.support.detectors import frame_with, ultralytics_detector
 from tests.support.graphs import parse
 from tests.support.models import configure
 from tests.support.service import fails, output, serve, until
@@ -77,37 +77,12 @@ def test_a_side_file_that_is_a_broken_link_refuses_frames_after_a_lost_worker_to
         assert service.model("main")["info"] == info
 
 
-def ultralytics_detector():
-    """Has free axes and one class. A white cell of the coarsest grid scores 1, and its box is that cell."""
-    strides, weights = (8, 16, 32), {"flat": [0, 5, -1], "down": 2, "across": 3, "colours": [1], "zero": 0.0}
-    nodes = "grey = ReduceMean(images, colours)"
-    for s in strides:
-        weights |= {f"stride{s}": float(s), f"half{s}": s / 2, f"weight{s}": s / 32}
-        nodes += f"""
-            cell{s} = AveragePool<kernel_shape=[{s},{s}], strides=[{s},{s}]>(grey)
-            none{s} = Mul(cell{s}, zero) size{s} = Add(none{s}, stride{s}) score{s} = Mul(cell{s}, weight{s})
-            right{s} = CumSum(size{s}, across) x{s} = Sub(right{s}, half{s})
-            bottom{s} = CumSum(size{s}, down) y{s} = Sub(bottom{s}, half{s})
-            grid{s} = Concat<axis=1>(x{s}, y{s}, size{s}, size{s}, score{s}) rows{s} = Reshape(grid{s}, flat)
-        """
-    nodes += "output0 = Concat<axis=2>(rows8, rows16, rows32)"
-    model = parse(f"(float[N,3,H,W] images) => (float[N,5,A] output0) {{ {nodes} }}", **weights)
-    metadata = {"author": "Ultralytics", "task": "detect", "stride": "32", "imgsz": "[640, 640]"}
-    helper.set_model_props(model, metadata | {"names": "{0: 'square'}"})
-    return model
-
-
 def test_boxes_of_a_detector_with_free_axes_map_back_to_the_frame(tmp_path):
-    def frame_with(x, y):
-        pixels = np.zeros((720, 1280, 3), np.uint8)
-        pixels[y : y + 64, x : x + 64] = 255
-        return Frame.rgb(pixels)
-
-    frame = frame_with(640, 40)
+    frame = frame_with((640, 40))
     # What is sent, the top bar of its letterbox, and where the square is.
     cases = [
         (frame, 12, [640, 40, 704, 104]),
-        (frame_with(64, 296), 12, [64, 296, 128, 360]),
+        (frame_with((64, 296)), 12, [64, 296, 128, 360]),
         (frame.crop(0, 40, 1280, 640), 0, [640, 40, 704, 104]),
         (frame.crop(0, 10, 1280, 582), 14, [640, 46, 704, 110]),
     ]
