@@ -10,6 +10,7 @@ nav:
       - batching.md
       - pipelines.md
       - state.md
+      - detection.md
       - sources.md
       - sinks.md
       - steps.md

@@ -46,6 +46,7 @@ _USES = {"batched": 4, "single": 1, "wide": 2, "erratic": 1, "chain": 3, "fan": 
 _USES |= {"windowed": 4, "pair": 2, "meeting": 1}
 # A fifth of the seeds are mostly about state.
 _USES_WITH_STATE = _USES | {"summing": 24, "tracked": 20, "enclosed": 8, "sliding": 8}
+_USES_WITH_FRAMES = _USES | {"camera": 20}
 _JOINS = ("pair", "meeting")
 _AWAY_S = 3.0
 _EXCESS_BYTES = 20_000
@@ -81,8 +82,9 @@ class Scenario:
             # More streams, whose steps share jobs with each other's and with calls.
             self._models += ["summing"] * choice([0, 3])
             self._called += ["summing"] * choice([0, 1])
-        # Open windows get a quarter of the room, and refuse items past that.
-        has_windows = {"windowed", "meeting", "sliding"} & {*self._models}
+        # Open windows get a quarter of the room, and refuse items past that. One frame's many tensors are
+        # charged twice what the smallest broker has.
+        needs_room = {"windowed", "meeting", "sliding", "camera"} & {*self._models}
         broker = SmallBroker(
             max_queue_requests=choice([4, 12, 1000]),
             replay_results=choice([2, 8, 1000]),
@@ -90,7 +92,7 @@ class Scenario:
             worker_timeout_s=0.5,
             client_timeout_s=2,
             drain_timeout_s=0.5,
-            max_bytes=choice([400_000, 1 << 24] if has_windows else [6000, 60_000, 60_000, 1 << 24]),
+            max_bytes=choice([400_000, 1 << 24] if needs_room else [6000, 60_000, 60_000, 1 << 24]),
         )
         # Steady producers leave no gaps, so they must lose nothing, and a long timeout costs no time.
         self._steady_joins = choice([False, True])
@@ -234,7 +236,8 @@ def simulate(seed, only=None, changing=True):
     `only` names the one model or pipeline that all producers use. Without `changing`, the service stays as it
     is.
     """
-    scenario = Scenario(seed, {only: 1} if only else _USES_WITH_STATE if seed % 5 == 2 else _USES, changing)
+    uses = _USES_WITH_STATE if seed % 5 == 2 else _USES_WITH_FRAMES if seed % 13 == 9 else _USES
+    scenario = Scenario(seed, {only: 1} if only else uses, changing)
     choice = scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [

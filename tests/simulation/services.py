@@ -8,6 +8,8 @@ from msgspec.structs import replace
 
 from inferlane_schemas.config.tables import BrokerConfig, Config, ModelConfig, NodeConfig, PipelineConfig
 from inferlane_schemas.pipelines.graph import compile_graphs, function_specs
+from inferlane_schemas.wire.common import ANY
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
@@ -24,6 +26,7 @@ GUESTS = ("guest", "visit")
 # How many times larger than its input a wide result is.
 WIDENING = 1000
 _WITH_STATE = Verdict(True, "its rows are independent", ("x", "sums"), ("y", "next"))
+_FINDER = Verdict(True, "its rows are independent", ("x",), ("labels", "boxes", "scores"))
 _PAIR = Verdict(False, "it has two inputs")
 
 
@@ -55,6 +58,14 @@ def summed(x, sums):
     return [np.concatenate([sums, x[:, :1]], axis=1), sums]
 
 
+def found_in(image):
+    """A detector's labels, boxes and scores. It finds an object for each value. The class is the answer."""
+    labels = doubler({"x": image[:, 0, 0]})[0]
+    scores = np.broadcast_to(np.linspace(1, 0.5, labels.shape[1]), labels.shape)
+    return [labels, np.broadcast_to([0, 0, 1, 1], (*labels.shape, 4)), scores]
+
+
+FRAME_ANSWERS = {"camera": answer_to}
 FIRST_ANSWERS = {"summing": lambda x: summed(np.pad(x, ((0, 0), (1, 0))), 0)[0]}
 _MODELS = {"guest": (BY_ROWS, None), "batched": (BY_ROWS, None), "single": (SINGLY, None)}
 _MODELS |= {"wide": (BY_ROWS, widened), "erratic": (SINGLY, widened_at_times)}
@@ -100,6 +111,17 @@ def configure(names, broker, scatter, window, join, joined_window):
         "nested": _pipeline(
             ["x"], {"inner": NodeConfig(pipeline="fan"), "last": NodeConfig(model="wide", inputs=["inner.y"])}
         ),
+        "camera": _pipeline(
+            ["x"],
+            {
+                "same": _step("same", "x", frames=True, scatter=scatter),
+                "crops": _step("row_crops", "same.y", frames=True, fan_out=True),
+                "image": _step("as_image", "crops.y", frames=True),
+                "find": NodeConfig(model="finder", inputs=["image.y"], detect=Detect("dfine")),
+                "row": _step("as_row", "find.index"),
+                "all": _step("concatenate", "row.y", gather=True),
+            },
+        ),
         "windowed": _pipeline(["x"], {"same": _step("same", "x")}, windows={"x": window}),
         "tracked": _pipeline(
             ["x"],
@@ -129,9 +151,11 @@ def configure(names, broker, scatter, window, join, joined_window):
     names = {*names, "batched"} | ({"fan", "wide"} if "nested" in names else set())
     names |= {"single"} if "chain" in names else set()
     names |= {"tracked", "summing", "single"} if {"tracked", "enclosed"} & names else set()
+    names |= {"finder"} if "camera" in names else set()
     models = {name: ModelConfig(Path(name)) for name in _MODELS} | {
         "pair": ModelConfig(Path("pair"), join=join),
         "summing": ModelConfig(Path("summing")),
+        "finder": ModelConfig(Path("finder")),
     }
     tables = [{name: each for name, each in table.items() if name in names} for table in (models, pipelines)]
     return Config(*tables, broker=broker)
@@ -179,11 +203,21 @@ def served_by(config, batching, before_execution, other_ports=()):
         doubler(feed)
         return summed(**feed)
 
+    def run_finder(feed):
+        before_execution(feed["x"], batching)
+        return found_in(feed["x"])
+
     served, limit = [], {"run_timeout_s": RUN_TIMEOUT_S}
     for name in config.models:
         if name == "pair":
             inputs = tuple(Port(port, "int64", ("N", "L")) for port in "ab")
             model = fake_model(run_pair, name, _PAIR, inputs, (Port("y", "float64", (1, "M")),), **limit)
+        elif name == "finder":
+            image, outputs = (
+                Port("x", "int64", ("N", 1, 1, "L")),
+                [Port(n, ANY, None) for n in _FINDER.row_outputs],
+            )
+            model = fake_model(run_finder, name, _FINDER, (image,), tuple(outputs), **batching, **limit)
         elif name == "summing":
             ports = (
                 (X, Port("sums", "int64", ("N", 2))),

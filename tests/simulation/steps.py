@@ -32,3 +32,20 @@ def tally(x, state, request, before=()):
         "y": np.concatenate([[-int(fails_late(x))], sums, np.ravel(before)]).astype(int)[None],
         "state": {"sums": sums},
     }
+
+
+def row_crops(frame):
+    """An invalid request is an array, and goes on to the model that refuses it."""
+    if isinstance(frame, np.ndarray):
+        return rows(frame)
+    return [{"y": frame.crop(0, row, frame.width, 1)} for row in range(frame.height)]
+
+
+def as_image(crop):
+    """The pixels are the bytes of one row of the request."""
+    row = crop if isinstance(crop, np.ndarray) else crop.to_planes()[0].ravel().view(np.int64)
+    return {"y": row.reshape(1, 1, 1, -1)}
+
+
+def as_row(index):
+    return {"y": index[None]}

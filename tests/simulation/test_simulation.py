@@ -17,6 +17,7 @@ from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.state.steps import Steps
 from inferlane_broker.state.store import Saved, StateRoom
+from inferlane_schemas.arrays.frame import Pixels
 from inferlane_transport.arena import Arena
 from inferlane_transport.lineage import LineageCheck
 from tests.simulation.scenario import simulate
@@ -26,7 +27,7 @@ FAULTS = {"worker fault", "worker reset", "worker stop", "poisoned", "client res
 EVENTS = {"pause", "recall", "cancel", "missed", "consumer resume", "producer restart", "reopen"}
 EVENTS |= {"move", "final retry", "mixed batch", "shared job", "parked", "pinned", "unread", "left early"}
 EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown", "merged job"}
-EVENTS |= {"lent result", "forfeited result", "step", "awaited turn", "restored state"}
+EVENTS |= {"lent result", "forfeited result", "step", "awaited turn", "restored state", "frame"}
 EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "side by side"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
@@ -109,6 +110,12 @@ def test_catches_a_pipeline_that_does_not_hold_a_node_s_result(monkeypatch):
     monkeypatch.setattr(AnswerTaker, "_borrow", released_at_once(AnswerTaker._borrow))
     with pytest.raises(AssertionError, match=WRONG_VALUES):
         run_seeds(range(SEEDS), "chain")
+
+
+def test_catches_a_frame_that_is_passed_on_from_the_wrong_place(monkeypatch):
+    monkeypatch.setattr(Pixels, "cut", lambda self, box: [self.planes[0][:, : box.height]])
+    with pytest.raises(AssertionError, match=WRONG_VALUES):
+        run_seeds(range(SEEDS), "camera")
 
 
 def released_at_once(borrow):

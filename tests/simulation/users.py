@@ -4,15 +4,16 @@ import math
 
 import numpy as np
 
+from inferlane import Frame
 from inferlane._common import credit
 from inferlane._core.operations import overridden, terms_of
 from inferlane._core.state import DEADLINE_GRACE_S
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
 from tests.simulation.checks import Request, check_outcome, check_stream_is_empty, check_value
-from tests.simulation.services import ANSWERS, FIRST_ANSWERS, GUEST_ANSWERS, POISON
+from tests.simulation.services import ANSWERS, FIRST_ANSWERS, FRAME_ANSWERS, GUEST_ANSWERS, POISON
 from tests.support.fake_models import BAD
 
-_ANSWERS = ANSWERS | GUEST_ANSWERS | FIRST_ANSWERS
+_ANSWERS = ANSWERS | GUEST_ANSWERS | FIRST_ANSWERS | FRAME_ANSWERS
 _OVERFLOW_ERRORS = {"block": set(), "drop_oldest": {DROPPED}, "reject": {OVERLOADED}}
 
 
@@ -44,6 +45,9 @@ class User:
         return Request(fate, x, self.world.now + self.random.choice(self._deadlines_s))
 
     def feed(self, request):
+        if self.model in FRAME_ANSWERS and request.fate != "invalid":
+            self.world.seen["frame"] += 1
+            return {"x": Frame.gray(request.x.view(np.uint8))}
         return {"x": request.x}
 
     def terms(self, request):

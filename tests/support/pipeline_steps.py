@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from inferlane import InferenceError
+from inferlane import Frame, InferenceError
 
 
 def same(x):
@@ -186,3 +186,21 @@ def running_sum(x, state):
 
 def tell(x, request, **_):
     return {"y": np.array(repr((request.stream, request.seq, request.meta, request.timestamp)), object)}
+
+
+def find_in_right_half(x, call):
+    half = x.crop(x.width // 2, 0, x.width // 2, x.height)
+    return {"y": call("yolo", half, detect=True)["boxes"]}
+
+
+def as_frame(x):
+    return {"y": Frame.rgb(x)}
+
+
+_frames = []
+
+
+def last_frame(x):
+    """The brightest value of the first frame that it was ever given."""
+    _frames.append(x)
+    return {"y": _frames[0].to_planes()[0].max()}

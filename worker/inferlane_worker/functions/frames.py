@@ -69,14 +69,14 @@ class GivenFrames:
         assert image
         rows = image.crops or tuple(map(Crop, range(image.frames)))
         box = rows[0].box
-        is_one = not image.listed and rows == tuple(Crop(number, box) for number in range(image.frames))
-        count = image.frames if is_one and image.format != "encoded" else 1
+        is_batch = not image.listed and rows == tuple(Crop(number, box) for number in range(image.frames))
+        count = image.frames if is_batch and image.format != "encoded" else 1
         pixels: dict[int, Pixels] = {}
         for first in {0} if count > 1 else {row.frame for row in rows}:
             pixels[first] = _pixels(spec.name, image, payload, first, count)
             self._places[pixels[first]] = (index, spec, first)
         frames = [Frame(pixels[row.frame], row.box or image.window) for row in rows[::count]]
-        return frames[0] if is_one and len(frames) == 1 else frames
+        return frames if image.listed or len(frames) > 1 else frames[0]
 
     def pack(self, name: str, value: object) -> tuple[TensorSpec, Buffer]:
         """As `pack_any`, but frames that cover much of one of the job's tensors get no bytes."""
