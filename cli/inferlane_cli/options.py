@@ -43,9 +43,12 @@ LogJson = Annotated[bool, Option("--log-json", help="Log one JSON object a line.
 Top = Annotated[
     int | None, Option(min=1, metavar="K", help="Show each row's K highest scores, and all that tie.")
 ]
+Detections = Annotated[
+    bool, Option("--detect", help="Show a detector's boxes, with class names, scores and track ids.")
+]
 Labels = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Class names for --top, in place of the model's: text, CSV or JSON."),
+    Option(metavar="FILE", help="Class names, in place of the model's: text, CSV or JSON."),
 ]
 Output = Annotated[Path | None, Option(metavar="DIR", help="Write each result's outputs to a file here.")]
 Format = Annotated[

@@ -15,6 +15,7 @@ def consume(
     streams: Annotated[list[str], Argument(metavar="STREAM...")],
     connect: o.Connect = None,
     top: o.Top = None,
+    detect: o.Detections = False,
     labels: o.Labels = None,
     output: o.Output = None,
     file_format: o.Format = "npz",
@@ -34,7 +35,7 @@ def consume(
     from inferlane_cli.commands._shared.connecting import connected, unwinding_on_signals
     from inferlane_cli.output.printing import Printer
 
-    printer, names = Printer(top, labels, output, file_format, json), list(dict.fromkeys(streams))
+    printer, names = Printer(top, labels, output, file_format, json, detect), list(dict.fromkeys(streams))
     # None marks the end of one stream.
     arrivals = queue.Queue[Result | Exception | None](16)
 

@@ -1,4 +1,4 @@
-"""The names that `--top` prints: those of `--labels`, or else the ones that the model came with."""
+"""The names that `--top` and `--detect` print: those of `--labels`, or else the model's own."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,7 @@ import msgspec
 
 from inferlane import Client, InferenceError, Result
 from inferlane_schemas.arrays.topk import NO_LABELS, declared_classes
+from inferlane_schemas.detection.layouts import fits_classes
 from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_schemas.labels import read_label_file
 from inferlane_schemas.wire.model_info import ModelInfo
@@ -40,6 +41,26 @@ class ClassNames:
         if self._file and (classes := declared_classes(info.outputs)) is not None:
             with _refusing():
                 self._file.check_count(classes)
+
+    def check_detector(self, info: ModelInfo, kind: str) -> None:
+        """Refuse a list of names that is too long or too short for this detector's outputs."""
+        file, shapes = self._file, [port.shape for port in info.outputs]
+        if file and not (file.numbered or fits_classes(kind, shapes, len(file.names))):
+            raise SetupError(
+                f"labels {file.path} have {len(file.names)} names, which does not fit the outputs of "
+                f"{quoted(info.name)}; use the labels of this model, "
+                "or start each line with its class's number"
+            )
+
+    def of_boxes(self, result: Result, highest: int) -> Mapping[int, str]:
+        """The names for a result's detections, whose highest class is `highest`."""
+        if self._file:
+            with _refusing():
+                self._file.check_index(highest)
+            return self._file.names
+        with suppress(InferenceError):
+            return self._described(result.stream, result.epoch, result.version)[1]
+        return {}
 
     def need_all_scores(self, info: ModelInfo) -> bool:
         """Whether only this model's whole outputs can show that the names fit it."""

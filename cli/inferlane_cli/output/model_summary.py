@@ -36,6 +36,11 @@ def describe_model(info: dict[str, Any]) -> list[str]:
     return [*lines, f"  {verdict}: {printable(info['batching_reason'])}"]
 
 
+def describe_detector(info: dict[str, Any]) -> list[str]:
+    kind = info.get("detector")
+    return [f"  a {printable(kind)} detector: `inferlane send --detect` shows its boxes"] if kind else []
+
+
 def suggest_state(report: dict[str, Any]) -> list[str]:
     """The lines with which `check` offers tables to paste."""
     lines, where = [], f"write in [models.{_key(report['name'])}]:"

@@ -11,6 +11,7 @@ from inferlane import InferenceError, Result
 from inferlane.files import write_outputs, write_transforms
 from inferlane.files._outputs import OutputFormat
 from inferlane_cli.output.class_names import ClassNames
+from inferlane_cli.output.detections import Detection, detections_in, split_detections
 from inferlane_gateway.sinks.encoding import result_json
 from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.arrays.topk import count_classes, is_ranking, shortened, top_tensors
@@ -43,6 +44,13 @@ def _ranked(rank: dict[str, Any]) -> str:
     return f"{rank['index']}{name} ({rank['score']:.4g})"
 
 
+def _detection_lines(label: str, detections: list[Detection] | None) -> list[str]:
+    if not detections:
+        return [] if detections is None else [f"{label}: no detections"]
+    has_rows = any(each.row for each in detections)
+    return [f"{label}{f' row {each.row}' if has_rows else ''}: {each}" for each in detections]
+
+
 @dataclass
 class Printer:
     top: int | None
@@ -50,10 +58,13 @@ class Printer:
     output: Path | None
     file_format: OutputFormat
     as_json: bool
+    detect: bool = False
 
     def __post_init__(self) -> None:
-        if self.labels and not self.top:
-            raise SetupError("--labels names the classes that --top shows; add --top K")
+        if self.top and self.detect:
+            raise SetupError("--top ranks a classifier's scores, and --detect shows boxes; give only one")
+        if self.labels and not (self.top or self.detect):
+            raise SetupError("--labels names the classes that are shown; add --top K or --detect")
         self.shown = self.failures = 0
         self._ranked_by_worker = False
         self.names = ClassNames(self.labels)
@@ -70,30 +81,40 @@ class Printer:
         self._ranked_by_worker = not self.output and not self.names.need_all_scores(info)
         return self.top if self._ranked_by_worker else None
 
-    def show(self, result: Result, source: str | None, file_stem: str) -> None:
-        """`source` is the file that was sent, where that is known."""
+    def show(self, result: Result, source: str | None, file_stem: str) -> list[Detection]:
+        """`source` is the file that was sent, where that is known. Returns the detections that it showed."""
         self.shown += 1
         record: dict[str, Any] = {"stream": result.stream, "seq": result.seq, "error": None}
         outputs, error = _flat(result.outputs), result.error
+        # Those that are not shown as detections.
+        others = result.outputs
+        if self.detect:
+            record["detections"] = None
         try:
             record["meta"] = result.meta
             if self.output and outputs:
                 record["files"] = self._write(self.output, file_stem, outputs, result)
             if self.top:
                 record["top"] = self._top_rows(result, outputs, self.top, source is None) if outputs else None
+            if self.detect and outputs:
+                # Raw outputs can take a megabyte, and are not printed in place of missing boxes.
+                others = {}
+                columns, others = split_detections(result.outputs)
+                names = self.names.of_boxes(result, int(columns["index"].max(initial=0)))
+                record["detections"] = detections_in(columns, names)
         except InferenceError as fault:
-            error = fault
+            error = error or fault
         if error:
             self.failures += 1
             record["error"] = {"code": error.code, "message": error.message}
-        if self.as_json:
-            self._print_json(record, result)
-            return
         label = printable(source or f"{result.stream} {result.seq}")
-        if error:
+        if self.as_json:
+            self._print_json(record if self.top else record | {"outputs": others}, result)
+        elif error:
             print(f"{label}: error: {printable(str(error))}", file=sys.stderr, flush=True)
         else:
-            print("\n".join(self._lines(label, record, outputs)), flush=True)
+            print("\n".join(self._lines(label, record, _flat(others))), flush=True)
+        return record.get("detections") or []
 
     def _write(self, folder: Path, stem: str, outputs: dict[str, Array], result: Result) -> list[str]:
         """Returns the outputs' files. Transforms are written first, so they exist once the outputs do."""
@@ -125,14 +146,12 @@ class Printer:
         ]
 
     def _print_json(self, record: dict[str, Any], result: Result) -> None:
-        if not self.top:
-            record["outputs"] = result.outputs
         sys.stdout.buffer.write(result_json(record, result) + b"\n")
         sys.stdout.buffer.flush()
 
     @staticmethod
     def _lines(label: str, record: dict[str, Any], outputs: dict[str, Array]) -> list[str]:
-        if not outputs:
+        if not outputs and record.get("detections") is None:
             return [f"{label}: no outputs"]
         lines = []
         for number, row in enumerate(record.get("top") or ()):
@@ -145,4 +164,4 @@ class Printer:
             lines.append(
                 f"{label}: {printable(name)} {describe(dtype_name(array), array.shape)} {printable(values)}"
             )
-        return lines
+        return _detection_lines(label, record.get("detections")) + lines

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from inferlane_cli import options as o
+from inferlane_schemas.wire.detection import Kind
 from inferlane_schemas.wire.images import Matrix, Range, RawFormat
 
 
@@ -19,6 +20,14 @@ def send(
     connect: o.Connect = None,
     stream: Annotated[str | None, Option(metavar="NAME", help="Publish the results under this name.")] = None,
     top: o.Top = None,
+    detect: o.Detections = False,
+    kind: Annotated[Kind | None, Option(help="Of detector, if the model's files do not say.")] = None,
+    min_score: Annotated[
+        float | None, o.number("S", 0, 1, "The lowest score of a box. Default: the model's, or 0.25.")
+    ] = None,
+    draw: Annotated[
+        str | None, Option(metavar="PATH", help="Draw the boxes in a picture, a folder of them, or a video.")
+    ] = None,
     labels: o.Labels = None,
     output: o.Output = None,
     file_format: o.Format = "npz",
@@ -49,8 +58,12 @@ def send(
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Send files to a model, and print the results in order."""
+    import msgspec
+
     from inferlane.files import read_inputs
     from inferlane_cli.commands._shared.connecting import connected, unwinding_on_signals, wait_for_model
+    from inferlane_cli.commands.send.detecting import check_flags, request_for
+    from inferlane_cli.commands.send.drawing import drawable, drawing
     from inferlane_cli.commands.send.sending import (
         parse_shape,
         parse_size,
@@ -59,15 +72,23 @@ def send(
         with_secrets,
     )
     from inferlane_cli.output.printing import Printer
+    from inferlane_schemas.wire.model_info import ModelInfo
 
     files = with_secrets(model, files)
-    printer = Printer(top, labels, output, file_format, json)
+    check_flags(detect, kind, min_score, draw)
+    printer = Printer(top, labels, output, file_format, json, detect)
     axes, frame_size = parse_shape(shape), parse_size(size)
-    with unwinding_on_signals(), connected(connect, key, broker_key) as client:
-        info = wait_for_model(client, model)
+    with (
+        unwinding_on_signals(),
+        connected(connect, key, broker_key) as client,
+        drawing(draw, files) as canvas,
+    ):
+        described = wait_for_model(client, model)
+        info = msgspec.convert(described, ModelInfo)
+        boxes = request_for(info, kind, min_score) if detect else None
         items = read_inputs(
             files,
-            info["inputs"],
+            described["inputs"],
             shape=axes,
             dtype=dtype,
             rows=rows,
@@ -79,5 +100,6 @@ def send(
             chunk=chunk,
             max_bytes=request_limit(client, chunk),
         )
-        send_files(client, model, info, items, stream, deadline_ms, printer)
+        sent = drawable(items, canvas) if canvas else items
+        send_files(client, model, info, sent, stream, deadline_ms, boxes, printer, canvas)
     raise Exit(1 if printer.failures else 0)

@@ -7,20 +7,22 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-import msgspec
-
-from inferlane import Client, InferenceError, Stream
+from inferlane import Client, Frame, InferenceError, Stream
 from inferlane.files import Item
+from inferlane_cli.commands.send.pending import MAX_REQUESTS, Kept, Pending
+from inferlane_cli.commands.send.timeline import Timeline, is_video_frame, with_video_ends
 from inferlane_cli.output.printing import Printer
 from inferlane_schemas.config.urls import expanded, scheme_of, shown
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.common import PIPELINE
+from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.model_info import ModelInfo
 
-# Backpressure: at most this many requests are sent and not yet shown.
-_AHEAD = 256
+if TYPE_CHECKING:
+    from inferlane_cli.output.drawing.canvas import Canvas
+
 _PROGRESS_S = 2.0
 # When stopped early, requests already sent get this long to reach the stream's consumers as results.
 _GRACE_S = 1.0
@@ -75,27 +77,45 @@ def request_limit(client: Client, chunk: int | None) -> int:
 def send_files(
     client: Client,
     model: str,
-    described: dict[str, Any],
+    info: ModelInfo,
     items: Iterable[Item],
     name: str | None,
     deadline_ms: float | None,
+    detect: Detect | None,
     printer: Printer,
+    canvas: "Canvas | None",
 ) -> None:
-    info = msgspec.convert(described, ModelInfo)
     printer.names.use_client(client, model)
-    printer.names.check(info)
+    if detect:
+        printer.names.check_detector(info, detect.kind or info.detector)
+    elif printer.top:
+        printer.names.check(info)
+    if info.stateful:
+        items = with_video_ends(items)
     # Consumers and output files need the whole outputs, and not only their top.
     top = printer.leave_top_to_worker(info) if not name and info.provider != PIPELINE else None
-    stream = client.stream(model, name or None, deadline_ms=deadline_ms, max_pending=_AHEAD, top=top)
-    room = threading.Semaphore(_AHEAD)
+    stream = client.stream(
+        model,
+        name or None,
+        deadline_ms=deadline_ms,
+        max_pending=MAX_REQUESTS,
+        top=top,
+        detect=detect or False,
+    )
+    pending = Pending()
     faults: list[Exception] = []
     try:
-        threading.Thread(target=_send_all, args=(stream, items, room, faults), daemon=True).start()
+        threading.Thread(
+            target=_send_all, args=(stream, items, pending, bool(canvas), faults), daemon=True
+        ).start()
         with _progress(printer):
             for result in stream.results():
-                room.release()
+                kept = pending.take()
                 source = result.meta["source"]
-                printer.show(result, source, f"{result.seq:06d}-{Path(source).stem}")
+                stem = f"{result.seq:06d}-{Path(source).stem}"
+                detections = printer.show(result, source, stem)
+                if canvas and kept:
+                    canvas.add(kept.frame, detections, kept.time_s, stem)
     except BaseException:
         # The sending thread may be waiting for room or for a file, and consumers wait for the stream's end.
         stream.end()
@@ -125,12 +145,15 @@ def _progress(printer: Printer) -> Iterator[None]:
 
 
 def _send_all(
-    stream: Stream, items: Iterable[Item], room: threading.Semaphore, faults: list[Exception]
+    stream: Stream, items: Iterable[Item], pending: Pending, keep_frames: bool, faults: list[Exception]
 ) -> None:
+    timeline = Timeline()
     with stream:
         try:
             for item in items:
-                room.acquire()
+                kept = Kept(item.feed, timeline.time_of(item)) if isinstance(item.feed, Frame) else None
+                timestamp = kept.time_s if kept and is_video_frame(item) else None
+                pending.add(kept if keep_frames else None)
                 meta: dict[str, object] = {"source": item.source.encode(errors="backslashreplace").decode()}
                 if item.pts is not None:
                     meta["pts"] = item.pts
@@ -138,8 +161,8 @@ def _send_all(
                     stream.skip(meta=meta, error=item.error)
                     continue
                 try:
-                    stream.send(item.feed, meta=meta, end_segment=item.end_segment)
+                    stream.send(item.feed, meta=meta, timestamp=timestamp, end_segment=item.end_segment)
                 except InferenceError as refusal:
-                    stream.skip(meta=meta, error=str(refusal))
+                    stream.skip(meta=meta, error=str(refusal), end_segment=item.end_segment)
         except Exception as fault:
             faults.append(fault)
