@@ -2,7 +2,9 @@
 
 import base64
 import io
+import re
 import socket
+import ssl
 import subprocess
 import threading
 import time
@@ -47,10 +49,13 @@ class _Handler(BaseHTTPRequestHandler):
             self._reply(401, {"WWW-Authenticate": 'Basic realm="camera"'})
         elif self.path == "/live":
             self._reply(200, {"Content-Type": "multipart/x-mixed-replace; boundary=frame"})
-            with suppress(ConnectionError):
+            with suppress(OSError):
                 self._stream(camera, camera.generation)
         elif (body := camera.files.get(self.path)) is None:
             self._reply(404, {})
+        elif span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            self._reply(206, {"Content-Length": len(part := body[int(span[1]) : int(span[2]) + 1])})
+            self.wfile.write(part)
         else:
             self._reply(200, {"Content-Length": len(body)})
             self.wfile.write(body)
@@ -75,14 +80,19 @@ class _Handler(BaseHTTPRequestHandler):
 class HttpCamera(ThreadingHTTPServer):
     """Serves MJPEG at /live, at up to 50 frames a second, and `files` by path. All need the password."""
 
-    def __init__(self):
+    def __init__(self, certificate=None):
         super().__init__(("127.0.0.1", 0), _Handler)
+        self.scheme = "https" if certificate else "http"
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(*certificate)
+            self.socket = context.wrap_socket(self.socket, server_side=True)
         self.size, self.files, self.generation = (64, 48), {}, 0
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def url(self, path="/live", password="${CAMERA_PASSWORD}"):
-        return f"http://me:{password}@127.0.0.1:{self.server_port}{path}"
+        return f"{self.scheme}://me:{password}@127.0.0.1:{self.server_port}{path}"
 
     def fall_silent(self):
         """The open connections stay open, and get nothing more."""
@@ -109,9 +119,9 @@ def _running(*command, **options):
 
 
 @contextmanager
-def rtsp_camera(folder, port, video, password):
+def rtsp_camera(folder, port, video, password, settings=""):
     """mediamtx, playing `video` in a loop at rtsp://me:PASSWORD@127.0.0.1:PORT/main. Leaving kills it."""
-    (settings := folder / "mediamtx.yml").write_text(
+    (file := folder / "mediamtx.yml").write_text(
         f"""
         rtspAddress: 127.0.0.1:{port}
         rtspTransports: [tcp]
@@ -124,10 +134,11 @@ def rtsp_camera(folder, port, video, password):
         authInternalUsers:
           - {{user: any, permissions: [{{action: publish}}]}}
           - {{user: me, pass: "{password}", permissions: [{{action: read}}]}}
-        """
+        """.replace("\n        ", "\n")
+        + settings
     )
     play = [program("ffmpeg"), "-v", "fatal", "-re", "-stream_loop", "-1", "-i", video, "-c", "copy"]
-    with _running(program("mediamtx"), settings, cwd=folder) as server:
+    with _running(program("mediamtx"), file, cwd=folder) as server:
         until(lambda: _listens(port))
         with _running(*play, "-f", "rtsp", "-rtsp_transport", "tcp", f"rtsp://127.0.0.1:{port}/main"):
             yield server
