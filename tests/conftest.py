@@ -26,5 +26,7 @@ def pytest_collection():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _quick_starts():
+def _quick_starts(tmp_path_factory):
+    # Sinks note their positions here. It is set first, since the fork server keeps its environment.
+    os.environ["STATE_DIRECTORY"] = str(tmp_path_factory.mktemp("state"))
     forked.start_server()

@@ -157,9 +157,10 @@ def streams():
     results = outcomes('="ok"', "stream_requests_total", "stream")
     yield worst("Results", "Published without an error.", "reqps", results)
     text = "The share of a stream's requests that say it has no input. A camera that is down has 100%."
+    text += " So has sink:NAME, for a sink that cannot publish."
     failed = outcomes('="upstream"', "stream_requests_total", "stream")
     total = outcomes('!=""', "stream_requests_total", "stream")
-    yield worst("Failing sources", text, "percentunit", f"{failed} / {total}")
+    yield worst("Failing sources and sinks", text, "percentunit", f"{failed} / {total}")
     errors = outcomes('!="ok"', "stream_requests_total", "stream, outcome")
     yield worst("Errors", "Empty until a stream has one.", "reqps", errors, legend="{{stream}} {{outcome}}")
 

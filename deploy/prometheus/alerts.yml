@@ -75,10 +75,12 @@ groups:
         # A producer that sends only skip(error=...) is not silent, and InferlaneErrors leaves it out.
         # The second part is for producers without series of their own, such as unnamed streams.
         expr: |
-          sum by (namespace, model, stream) (rate(inferlane_stream_requests_total{outcome="upstream"}[2m]))
+          sum by (namespace, model, stream) (
+            rate(inferlane_stream_requests_total{outcome="upstream", stream!~"sink:.*"}[2m])
+          )
             / sum by (namespace, model, stream) (rate(inferlane_stream_requests_total[2m])) > 0.9
           or on (namespace, model)
-          sum by (namespace, model) (rate(inferlane_requests_total{outcome="upstream"}[2m]))
+          sum by (namespace, model) (rate(inferlane_requests_total{outcome="upstream", model!="(unknown)"}[2m]))
             / sum by (namespace, model) (rate(inferlane_requests_total[2m])) > 0.9
         for: 1m
         labels: {severity: warning}
@@ -87,6 +89,18 @@ groups:
             {{ $value | humanizePercentage }} of what {{ with $labels.stream }}stream {{ . }} sends{{ else }}is
             sent{{ end }} to {{ $labels.model }} is errors.
           action: Check the camera or other source. `inferlane status` and the log of its producer have the error.
+
+      - alert: InferlaneSinkFailing
+        # A sink adds one error a second to its stream while it cannot publish.
+        expr: |
+          sum by (namespace, stream) (
+            rate(inferlane_stream_requests_total{outcome="upstream", stream=~"sink:.*"}[1m])
+          ) > 0.5
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.stream }} cannot publish, and loses results once retry_s has passed."
+          action: Check its server. `inferlane status` and the sink's log have the reason.
 
       - alert: InferlaneWorkerStuck
         expr: max by (namespace, worker) (inferlane_worker_stalled_seconds) > 30

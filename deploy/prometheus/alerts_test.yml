@@ -224,6 +224,24 @@ tests:
               summary: 100% of what is sent to b is errors.
               action: Check the camera or other source. `inferlane status` and the log of its producer have the error.
 
+  - name: A sink that cannot publish fires until its server is back, and is not taken for a source
+    interval: 30s
+    input_series:
+      - series: 'inferlane_stream_requests_total{model="(unknown)", stream="sink:events", outcome="upstream"}'
+        values: '0+30x10 300x10'
+      - {series: 'inferlane_requests_total{model="(unknown)", outcome="upstream"}', values: '0+30x10 300x10'}
+    alert_rule_test:
+      - {alertname: InferlaneSinkFailing, eval_time: 1m, exp_alerts: []}
+      - {alertname: InferlaneSourceFailing, eval_time: 4m, exp_alerts: []}
+      - alertname: InferlaneSinkFailing
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: critical, stream: "sink:events"}
+            exp_annotations:
+              summary: sink:events cannot publish, and loses results once retry_s has passed.
+              action: Check its server. `inferlane status` and the sink's log have the reason.
+      - {alertname: InferlaneSinkFailing, eval_time: 7m, exp_alerts: []}
+
   - name: A failed reload fires once it lasts, on any broker, until it is mended
     interval: 1m
     input_series:

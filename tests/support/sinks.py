@@ -63,7 +63,9 @@ def ranges(records):
 
 
 def covered(records):
-    return [seq for r in records for seq in range(r["seq"], r.get("gap", {"last": r["seq"]})["last"] + 1)]
+    """Every seq of the results and gaps. An open gap covers none."""
+    spans = ((r["seq"], r["gap"]["last"] if "gap" in r else r["seq"]) for r in records)
+    return [seq for first, last in spans if last is not None for seq in range(first, last + 1)]
 
 
 class Server:

@@ -1,11 +1,10 @@
 """Keeps one child process for each source and each sink in the configuration."""
 
-import hashlib
 import logging
 import threading
 from collections.abc import Callable
-from pathlib import Path
 
+from inferlane_cli.services.sink_files import SinkFiles
 from inferlane_cli.supervisor.messages import Connector, Dialing, SinkAssignment, SourceAssignment
 from inferlane_cli.supervisor.supervisor import Child, Supervisor
 from inferlane_schemas.config.tables import Config
@@ -37,11 +36,10 @@ def check_connectors(config: Config) -> None:
 
 
 class Connectors:
-    def __init__(self, supervisor: Supervisor, dialing: Dialing, folder: Callable[[], Path]) -> None:
-        """`folder` gives the place where sinks note their positions, or raises SetupError."""
+    def __init__(self, supervisor: Supervisor, dialing: Dialing, files: SinkFiles) -> None:
         self._supervisor = supervisor
         self._dialing = dialing
-        self._folder = folder
+        self._files = files
         self._children: dict[str, Child] = {}
         self._lock = threading.Lock()
         self._is_stopping = False
@@ -64,9 +62,7 @@ class Connectors:
                     self._children[name] = self._supervisor.add(assignment)
 
     def _assignments(self, config: Config) -> list[Connector]:
-        def resume(name: str) -> Path:
-            return self._folder() / f"sink-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
-
+        resume = self._files.path_for
         return [
             *(SinkAssignment(name, each, self._dialing, resume(name)) for name, each in config.sinks.items()),
             *(SourceAssignment(name, each, self._dialing) for name, each in config.sources.items()),

@@ -9,6 +9,7 @@ from pathlib import Path
 from inferlane_cli.reloading.reloader import Reloader, ReloadHooks
 from inferlane_cli.reloading.rollout import Versions
 from inferlane_cli.services.connectors import Connectors, check_connectors
+from inferlane_cli.services.sink_files import SinkFiles
 from inferlane_cli.supervisor.messages import Dialing
 from inferlane_cli.supervisor.private_folder import PrivateFolder
 from inferlane_cli.supervisor.supervisor import CHILD_COMMAND, Supervisor, SupervisorHooks
@@ -29,7 +30,7 @@ class GatewayConnectors(ReloadHooks, SupervisorHooks, AbstractContextManager["Ga
         self._folder: PrivateFolder | None = None
         self._temporary: list[Path] = []
         self._supervisor = Supervisor(self, CHILD_COMMAND, self._temporary)
-        self._connectors = Connectors(self._supervisor, dialing, self._folder_for_sinks)
+        self._connectors = Connectors(self._supervisor, dialing, SinkFiles(file, self._folder_for_sinks))
         self._reloader = Reloader(self, None, None)
 
     def _folder_for_sinks(self) -> Path:
@@ -39,7 +40,7 @@ class GatewayConnectors(ReloadHooks, SupervisorHooks, AbstractContextManager["Ga
                 self._folder = self._cleanup.enter_context(PrivateFolder.for_copies())
             except OSError:
                 raise SetupError(
-                    "sinks need a temporary folder to note their positions in; set TMPDIR"
+                    "sinks need a folder to note their positions in; set XDG_STATE_HOME"
                 ) from None
             self._temporary.append(self._folder.path)
         return self._folder.path

@@ -16,6 +16,7 @@ from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_cli.reloading.rollout import Brokers, Sizer, Versions
 from inferlane_cli.services.broker import BrokerService, Read
 from inferlane_cli.services.connectors import Connectors, check_connectors
+from inferlane_cli.services.sink_files import SinkFiles
 from inferlane_cli.services.worker_pool import PoolHooks, WorkerPool
 from inferlane_cli.supervisor.messages import Dialing, GatewayAssignment, Listening, Report, Uploaded
 from inferlane_cli.supervisor.private_folder import PrivateFolder
@@ -49,9 +50,9 @@ class ServeService(BrokerService, PoolHooks):
     with_gateway = True
 
     def __init__(
-        self, read: Read, server: BrokerServer, config: Config, folder: PrivateFolder, sizer: Sizer
+        self, read: Read, server: BrokerServer, reading: Reading, folder: PrivateFolder, sizer: Sizer
     ) -> None:
-        super().__init__(read, server, config)
+        super().__init__(read, server, config := reading.config)
         self._config = config
         self._folder = folder
         self._uploads = _upload_folder(config)
@@ -60,7 +61,8 @@ class ServeService(BrokerService, PoolHooks):
         brokers = Brokers([f"ipc://{folder.path / _WORKERS}"], is_local=True)
         self._pool = WorkerPool(self, sizer, brokers, [folder.path])
         dialing = Dialing([f"ipc://{folder.path / _CLIENTS}"])
-        self._connectors = Connectors(self._pool.supervisor, dialing, lambda: folder.path)
+        files = SinkFiles(next(iter(reading.watched), Path()), lambda: folder.path)
+        self._connectors = Connectors(self._pool.supervisor, dialing, files)
         self._is_stopping = False
 
     def run(self, reading: Reading, gateway: GatewayAssignment | None, stop_on_eof: bool) -> None:
@@ -210,4 +212,4 @@ def run_service(
                 for_clients, config.gateway, insecure, devices[0] if devices else "cpu"
             )
         with closing(BrokerServer(config, insecure, for_workers, for_clients)) as server:
-            ServeService(read, server, config, folder, sizer).run(reading, gateway, stop_on_eof)
+            ServeService(read, server, reading, folder, sizer).run(reading, gateway, stop_on_eof)

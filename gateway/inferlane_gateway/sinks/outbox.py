@@ -50,7 +50,7 @@ class _Lane:
 
 class Outbox:
     def __init__(self, streams: Iterable[str], limits: Limits, reports: Reports) -> None:
-        self._lanes = {stream: _Lane(Backlog(stream, limits, reports.gap)) for stream in streams}
+        self._lanes = {stream: _Lane(Backlog(stream, limits)) for stream in streams}
         self._turns = deque(self._lanes.values())
         self._reports = reports
         self._retry = _Retry()
@@ -62,8 +62,13 @@ class Outbox:
 
     @property
     def positions(self) -> dict[str, Position]:
-        """How far the server has confirmed each stream."""
-        return {name: at for name, lane in self._lanes.items() if (at := lane.backlog.confirmed)}
+        """Each stream's first result that the server has not confirmed."""
+        return {name: at for name, lane in self._lanes.items() if (at := lane.backlog.position)}
+
+    @property
+    def trouble(self) -> str | None:
+        """Why some stream cannot be published now, or None."""
+        return self._reports.latest_trouble
 
     # Readers
 
@@ -107,7 +112,7 @@ class Outbox:
         self._reports.recovered(first.stream)
         lane.retry, lane.strikes = _Retry(), 0
         self._largest_carried = max(self._largest_carried, len(first.payload))
-        lane.backlog.confirm(Position(first.epoch, needed_seq))
+        lane.backlog.confirm(Position(first.epoch, needed_seq), first)
         if needed_seq < first.seq:
             lane.backlog.put_first(gap(first.stream, first.epoch, needed_seq, first.seq, FORGOTTEN))
         elif needed_seq == batch[-1].end:
@@ -123,7 +128,7 @@ class Outbox:
             lane.strikes += 1
         struck_out = lane.strikes >= STRIKES
         if not first.cause and (isinstance(error, TooLarge) or (struck_out and size > _SMALL_BYTES)):
-            lane.backlog.give_up(first, OVER_SERVERS_LIMIT, now)
+            lane.backlog.give_up(first, OVER_SERVERS_LIMIT)
             lane.strikes = 0
         elif hung:
             self._on_down(error, now)
@@ -147,9 +152,7 @@ class Outbox:
             size += len(message.payload)
             if len(message.payload) > self._largest_carried:
                 return batch or [message]
-            if batch and (
-                size > BATCH_BYTES or (message.epoch, message.seq) != (batch[-1].epoch, batch[-1].end)
-            ):
+            if batch and (size > BATCH_BYTES or not message.follows(batch[-1])):
                 break
             batch.append(message)
         return batch

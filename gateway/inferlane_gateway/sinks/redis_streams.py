@@ -23,17 +23,29 @@ from inferlane_schemas.errors import quoted
 # KEYS are the stream and its positions. ARGV has the length, the epoch and the first seq, and then for each
 # message the number of seqs that it covers and its payload. A script that fails is not rolled back, so the
 # position is read with the command that later moves it: a lack of permission then shows before any XADD.
+# An open gap covers no seq and travels alone. A field of its own, EPOCH+SEQ, records that it was written.
 _APPEND = """
 local epoch = ARGV[2]
 local needed = redis.call('HINCRBY', KEYS[2], epoch, 0)
 if needed ~= tonumber(ARGV[3]) then return needed end
-if redis.call('HLEN', KEYS[2]) > 1024 then
+while redis.call('HLEN', KEYS[2]) > 1024 do
     local epochs = redis.call('HKEYS', KEYS[2])
     table.sort(epochs)
     redis.call('HDEL', KEYS[2], epochs[1] == epoch and epochs[2] or epochs[1])
 end
+local function append(payload)
+    redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[1], '*', 'json', payload)
+end
+if ARGV[4] == '0' then
+    local mark = epoch .. '+' .. ARGV[3]
+    if redis.call('HINCRBY', KEYS[2], mark, 0) == 0 then
+        append(ARGV[5])
+        redis.call('HINCRBY', KEYS[2], mark, 1)
+    end
+    return needed
+end
 for i = 4, #ARGV, 2 do
-    redis.call('XADD', KEYS[1], 'MAXLEN', '~', ARGV[1], '*', 'json', ARGV[i + 1])
+    append(ARGV[i + 1])
     needed = redis.call('HINCRBY', KEYS[2], epoch, ARGV[i])
 end
 return needed

@@ -25,7 +25,8 @@ class _Quiet:
 
 def _described(gap: Message) -> str:
     assert gap.cause
-    return f"seq {gap.seq} to {gap.end - 1} of epoch {printable(gap.epoch)}: {gap.cause.text}"
+    seqs = f"perhaps from seq {gap.seq}" if gap.is_open else f"seq {gap.seq} to {gap.end - 1}"
+    return f"{seqs} of epoch {printable(gap.epoch)}: {gap.cause.text}"
 
 
 class Reports:
@@ -33,17 +34,25 @@ class Reports:
         self._server, self._password = server, password
         # For each stream, and under None for the whole server.
         self._reasons: dict[str | None, set[str]] = {}
+        self._latest: dict[str | None, str] = {}
         self._quiet: dict[str, _Quiet] = {}
 
+    @property
+    def latest_trouble(self) -> str | None:
+        """The whole server's, or else any stream's."""
+        return self._latest.get(None) or next(iter(self._latest.values()), None)
+
     def trouble(self, stream: str | None, reason: str) -> None:
+        # A server's reply may quote what it was sent.
+        reason = printable(reason.replace(self._password, "***") if self._password else reason)
+        self._latest[stream] = f"cannot publish {self._to(stream)}: {reason}"
         reasons = self._reasons.setdefault(stream, set())
         if reason not in reasons and len(reasons) < _MAX_REASONS:
             reasons.add(reason)
-            # A server's reply may quote what it was sent.
-            reason = printable(reason.replace(self._password, "***") if self._password else reason)
-            log.warning("cannot publish %s: %s; retrying", self._to(stream), reason)
+            log.warning("%s; retrying", self._latest[stream])
 
     def recovered(self, stream: str | None) -> None:
+        self._latest.pop(stream, None)
         if self._reasons.pop(stream, None):
             log.info("publishing %s again", self._to(stream))
 

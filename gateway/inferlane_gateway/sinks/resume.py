@@ -1,6 +1,12 @@
-"""The file in which a sink notes what the server has confirmed, so that its next process starts there."""
+"""The file in which a sink notes what the server has confirmed, so that its next process starts there.
+
+The file is overwritten in place. That outlasts a killed process, and leaves the disk to the system's periodic
+write-back. Renaming a new file over it would write to the disk, often an SD card, five times a second.
+"""
 
 import math
+import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +21,7 @@ INTERVAL_S = 0.2
 _Noted = tuple[
     Annotated[str, msgspec.Meta(pattern=r"\A[\x00-\x7f]{1,64}\Z")],
     Annotated[int, msgspec.Meta(ge=0, le=2**53)],
+    bool,
 ]
 
 
@@ -29,15 +36,24 @@ class ResumeFile:
             noted = {}
         self.positions = {stream: Position(*position) for stream, position in noted.items()}
 
-    def note(self, confirmed: dict[str, Position], now: float) -> None:
-        if not self._path or now < self._due or confirmed.items() <= self.positions.items():
+    def note(self, positions: dict[str, Position], now: float) -> None:
+        if not self._path or now < self._due or positions.items() <= self.positions.items():
             return
-        self.positions, self._due = self.positions | confirmed, now + INTERVAL_S
-        draft = self._path.with_name(self._path.name + ".new")
+        self.positions, self._due = self.positions | positions, now + INTERVAL_S
         try:
-            draft.write_bytes(msgspec.json.encode(self.positions))
-            draft.replace(self._path)
+            with os.fdopen(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                # Spaces cover the rest of a longer text.
+                file.write(msgspec.json.encode(self.positions).ljust(os.fstat(file.fileno()).st_size))
         except OSError as error:
             if not self._has_warned:
-                log.warning("cannot write %s: %s; a restarted sink may repeat results", draft, error.strerror)
+                text = "cannot write %s: %s; a restarted sink may repeat results, and miss gaps"
+                log.warning(text, self._path, error.strerror)
             self._has_warned = True
+
+    def note_last(self, positions: dict[str, Position], read_to: Mapping[str, Position]) -> None:
+        """Where the server has all that was read, the reader's position also says whether the epoch ended."""
+        positions = self.positions | positions
+        for stream, read in read_to.items():
+            if stream in positions and positions[stream]._replace(ended=read.ended) == read:
+                positions[stream] = read
+        self.note(positions, math.inf)

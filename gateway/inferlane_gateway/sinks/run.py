@@ -10,8 +10,9 @@ from inferlane import Client
 from inferlane_gateway import log
 from inferlane_gateway.sinks.address import Address, address_of
 from inferlane_gateway.sinks.backlog import Limits
+from inferlane_gateway.sinks.heartbeat import send_heartbeats
 from inferlane_gateway.sinks.outbox import Outbox
-from inferlane_gateway.sinks.reading import BEGINNING, follow
+from inferlane_gateway.sinks.reading import BEGINNING, Follower
 from inferlane_gateway.sinks.reports import Reports
 from inferlane_gateway.sinks.resume import ResumeFile
 from inferlane_gateway.sinks.sending import Sender
@@ -42,19 +43,23 @@ def run_sink(
     log.info("publishing %s to %s", ", ".join(map(quoted, streams)), address)
     crashes: list[Exception] = []
     finishing = threading.Event()
-    readers = []
-    for stream in streams:
-        messages = follow(client, stream, noted.positions.get(stream, BEGINNING), limits.bytes, finishing)
-        readers.append(_started(partial(sender.take, messages), crashes))
+    followers = {
+        stream: Follower(client, stream, noted.positions.get(stream, BEGINNING), limits.bytes)
+        for stream in streams
+    }
+    readers = [_started(partial(sender.take, f.messages(finishing)), crashes) for f in followers.values()]
     sending = _started(sender.run, crashes)
+    beating = _started(partial(send_heartbeats, client, name, lambda: sender.trouble, finishing), crashes)
     while not (crashes or stopping.wait(0.2)):
         pass
     finishing.set()
     since = time.monotonic()
     for reader in readers:
         reader.join(since + _LAST_READ_S - time.monotonic())
-    sender.close(since + _STOP_S - time.monotonic())
-    sending.join(since + _STOP_S - time.monotonic())
+    read_to = {stream: follower.position for stream, follower in followers.items()}
+    sender.close(since + _STOP_S - time.monotonic(), read_to)
+    for thread in sending, beating:
+        thread.join(since + _STOP_S - time.monotonic())
     if crashes:
         raise crashes[0]
 

@@ -1,11 +1,10 @@
 """Carries messages from the readers' threads through the outbox to the server."""
 
-import math
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
-from inferlane_gateway.sinks.messages import Message
+from inferlane_gateway.sinks.messages import Message, Position
 from inferlane_gateway.sinks.outbox import Outbox
 from inferlane_gateway.sinks.resume import ResumeFile
 from inferlane_gateway.sinks.server import Refused, Server, ServerError
@@ -19,6 +18,11 @@ class Sender:
         # Guards the outbox, and is never held during a call to the server.
         self._changed = threading.Condition()
         self._is_connected = self._is_closed = False
+
+    @property
+    def trouble(self) -> str | None:
+        with self._changed:
+            return self._outbox.trouble
 
     def take(self, messages: Iterable[Message]) -> None:
         """A reader's loop."""
@@ -40,18 +44,19 @@ class Sender:
                 else:
                     self._connect()
                 with self._changed:
-                    self._resume.note(self._outbox.positions, time.monotonic())
+                    if not self._is_closed:
+                        self._resume.note(self._outbox.positions, time.monotonic())
                     self._changed.notify_all()
         finally:
             self._server.close()
 
-    def close(self, flush_s: float) -> None:
-        """Waits at most `flush_s`, even while the server hangs."""
+    def close(self, flush_s: float, read_to: Mapping[str, Position]) -> None:
+        """Waits at most `flush_s`, even while the server hangs. `read_to` tells which epochs have ended."""
         with self._changed:
             self._changed.wait_for(lambda: self._outbox.is_empty, flush_s)
             self._is_closed = True
             self._outbox.close()
-            self._resume.note(self._outbox.positions, math.inf)
+            self._resume.note_last(self._outbox.positions, read_to)
             self._changed.notify_all()
 
     def _connect(self) -> None:

@@ -9,7 +9,12 @@ import msgspec
 import numpy as np
 import pytest
 
-from inferlane_gateway.sinks.reading import BEGINNING, follow
+from inferlane import Client, Result
+from inferlane._received import ReceivedOutcome
+from inferlane_gateway.sinks.messages import message_of
+from inferlane_gateway.sinks.reading import BEGINNING, Follower
+from inferlane_schemas.wire.client import Outcome
+from inferlane_schemas.wire.common import Failure, TensorSpec
 from tests.support import models
 from tests.support.fixtures import PATIENT
 from tests.support.service import broker, cli, serve, until
@@ -29,7 +34,7 @@ def service(tmp_path_factory):
 @contextmanager
 def following(client, name, max_bytes=1 << 20):
     """Gives a function that reads the next records."""
-    with closing(follow(client, name, BEGINNING, max_bytes, threading.Event())) as messages:
+    with closing(Follower(client, name, BEGINNING, max_bytes).messages(threading.Event())) as messages:
         yield lambda count: [strict_json(next(messages).payload) for _ in range(count)]
 
 
@@ -109,6 +114,40 @@ def test_a_stream_is_followed_through_a_brokers_restart(tmp_path, sockets):
             epoch_of(client, "door", 1)
             assert ranges(read(3)) == [2, 3, 0]
             second.stop(signal.SIGKILL)
+
+
+def test_results_that_may_have_died_with_a_broker_are_an_open_gap(tmp_path, sockets):
+    config, endpoint = configure(tmp_path), f"{sockets}/clients"
+    with broker(config, bind=endpoint) as first, first.client() as client, following(client, "door") as read:
+        with first.client() as producer:
+            skip(producer.stream("echo", "door"), 2)
+        records = read(2)
+        first.stop(signal.SIGKILL)
+        with broker(config, bind=endpoint) as second:
+            epoch_of(client, "door", 1)
+            records += read(2)
+            second.stop(signal.SIGKILL)
+    assert ranges(records) == [0, 1, (2, None), 0]
+    assert records[1]["epoch"] == records[2]["epoch"] != records[3]["epoch"]
+
+
+def test_a_stream_that_moves_between_brokers_has_no_gap(tmp_path):
+    config = configure(tmp_path)
+    with broker(config) as one, broker(config) as other, Client([one.endpoint, other.endpoint]) as client:
+        with following(client, "door") as read:
+            for service in one, other, one:
+                with service.client() as producer:
+                    epoch_of(producer, "door", 2)
+                assert ranges(read(2)) == [0, 1]
+        for service in one, other:
+            service.stop(signal.SIGKILL)
+
+
+def test_an_error_is_published_beside_its_outputs():
+    outcome = Outcome(0, 0, 1, (TensorSpec("y", "uint8", (1,)),), Failure("state_lost", "why"), epoch="a")
+    result = Result(ReceivedOutcome("door", outcome, [b"\x07"]), 0)
+    record = strict_json(message_of("door", result, None, 1000).payload)
+    assert record["error"]["code"] == "state_lost" and record["outputs"] == {"y": [7]}
 
 
 class OldMqtt(socketserver.StreamRequestHandler):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferlane_gateway.sinks.backlog import MAX_GAPS, Limits
-from inferlane_gateway.sinks.messages import MISSED, Message, Position, gap
+from inferlane_gateway.sinks.messages import MISSED, NO_END, Message, Position, gap
 from inferlane_gateway.sinks.outbox import BATCH_BYTES, STRIKES, Outbox
 from inferlane_gateway.sinks.reports import QUIET_S, Reports
 from inferlane_gateway.sinks.resume import INTERVAL_S, ResumeFile
@@ -50,12 +50,34 @@ def test_past_each_limit_the_oldest_results_become_one_gap(limit, caplog):
     assert len(caplog.messages) == 1 and '"door" has a gap, seq 0 to 6 of epoch a' in caplog.text
 
 
-def test_each_epoch_has_its_own_gap_and_too_many_go_to_the_log_only(caplog):
+def test_each_epoch_has_its_own_gap_and_the_oldest_of_too_many_become_an_open_one():
     outbox = outbox_of(messages=1)
-    for epoch in range(MAX_GAPS + 1):
+    for epoch in range(MAX_GAPS + 5):
         add(outbox, range(2), epoch=str(epoch))
-    assert "seq 0 to 1 of epoch 0:" in caplog.text
-    assert ranges(drain(outbox)) == [(0, 1)] * (MAX_GAPS - 1) + [(0, 0), 1]
+    sent = drain(outbox)
+    assert ranges(sent) == [(0, None)] + [(0, 1)] * (MAX_GAPS - 2) + [(0, 0), 1]
+    assert [message.epoch for message in sent[:2]] == ["0", "6"]
+
+
+def test_an_open_gap_outlasts_an_outage_and_hides_no_later_result():
+    outbox = outbox_of(messages=1)
+    add(outbox, range(2))
+    outbox.add(gap("door", "a", 2, 2, NO_END), 0)
+    add(outbox, range(2, 5))
+    assert ranges(drain(outbox)) == [(0, 1), (2, None), (2, 3), 4]
+
+
+def test_an_open_gap_starts_after_what_the_server_has():
+    outbox = outbox_of()
+    outbox.add(gap("door", "a", 2, 2, NO_END), 0)
+    outbox.on_sent(outbox.next_batch(0), 9, 0)
+    assert ranges(drain(outbox)) == [(9, None)]
+
+
+def test_a_successor_starts_at_the_first_result_that_the_server_lacks():
+    outbox = outbox_of()
+    add(outbox, range(3, 6))
+    assert outbox.positions == {"door": Position("a", 3)}
 
 
 def test_a_reader_waits_for_room_only_while_the_server_works():
@@ -86,7 +108,7 @@ def test_what_the_server_already_has_is_neither_sent_nor_called_a_gap(caplog):
     outbox.add(gap("door", "a", 55, 70, MISSED), 0)
     add(outbox, [70])
     assert ranges(drain(outbox)) == [(60, 69), 70]
-    assert len(caplog.messages) == 1 and outbox.positions == {"door": ("a", 71)}
+    assert len(caplog.messages) == 1 and outbox.positions == {"door": Position("a", 71)}
 
 
 def test_streams_take_turns_in_batches_of_bounded_size():
@@ -103,7 +125,9 @@ def test_an_outage_backs_off_and_is_two_lines_without_the_password(caplog):
         if outbox.may_connect(now):
             tries.append(now)
             outbox.on_unreachable(ServerError("bad word secret"), now)
+    assert outbox.trouble == "cannot publish to host:1: bad word ***"
     outbox.on_connected()
+    assert outbox.trouble is None
     assert tries == [0, 0.25, 0.75, 1.75, 3.75, 7.75, 11.75, 15.75]
     assert caplog.messages == [
         "cannot publish to host:1: bad word ***; retrying",
@@ -217,12 +241,23 @@ def test_positions_outlast_the_process_at_a_limited_rate(tmp_path):
     resume = ResumeFile(path)
     resume.note({"door": Position("a", 3)}, 0)
     resume.note({"door": Position("a", 4)}, INTERVAL_S / 2)
-    assert ResumeFile(path).positions == {"door": ("a", 3), "yard": ("b", 2)}
+    assert ResumeFile(path).positions == {"door": Position("a", 3), "yard": Position("b", 2)}
     resume.note({"door": Position("a", 4)}, INTERVAL_S)
-    assert ResumeFile(path).positions["door"] == ("a", 4)
+    assert ResumeFile(path).positions["door"] == Position("a", 4)
 
 
-@pytest.mark.parametrize("text", [b"", b'{"door": ["a", -1]}', b'{"door": ["", 1]}', b'{"\xff": ["a", 1]}'])
+def test_an_end_is_noted_only_if_the_server_has_all_before_it(tmp_path):
+    ResumeFile(path := tmp_path / "resume").note({"door": Position("a longer epoch", 1)}, 0)
+    ended = Position("a", 5, ended=True)
+    ResumeFile(path).note_last(
+        {"door": Position("a", 5), "yard": Position("a", 4)}, {"door": ended, "yard": ended}
+    )
+    assert ResumeFile(path).positions == {"door": ended, "yard": Position("a", 4)}
+
+
+@pytest.mark.parametrize(
+    "text", [b"", b'{"door": ["a", -1, false]}', b'{"door": ["", 1, false]}', b'{"\xff": ["a", 1, false]}']
+)
 def test_a_damaged_resume_file_counts_as_none(tmp_path, text):
     (tmp_path / "resume").write_bytes(text)
     assert ResumeFile(tmp_path / "resume").positions == {}

@@ -249,6 +249,19 @@ def test_redis_gets_no_duplicates_from_sinks_that_remember_nothing(service, tmp_
         assert ranges(server.records(name)) == list(range(100, 500))
 
 
+def test_redis_gets_an_open_gap_once(service, tmp_path, name):
+    with Valkey(tmp_path) as server:
+        for epochs in 2, 1:
+            # A client that closes leaves its epoch without an end.
+            for _ in range(epochs):
+                with service.client() as client:
+                    (stream := client.stream("echo", name)).skip()
+                    epoch = next(stream.results(10)).epoch
+            with sink(service, server.url(), [name]):
+                until(lambda epoch=epoch: epoch in (record["epoch"] for record in server.records(name)))
+        assert ranges(server.records(name)) == [0, (1, None), 0, (1, None), 0]
+
+
 def test_redis_hears_of_what_it_has_lost(service, tmp_path, name, send):
     with Valkey(tmp_path) as server, sink(service, server.url(), [name]):
         send(10)

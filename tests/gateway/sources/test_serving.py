@@ -1,5 +1,6 @@
 """Sources in real processes, reading files and an MJPEG camera."""
 
+import json
 import os
 import signal
 import time
@@ -8,7 +9,10 @@ from itertools import islice, pairwise
 
 import psutil
 import pytest
+from PIL import Image
 
+from inferlane_gateway.sinks.labels import Labels
+from inferlane_gateway.sinks.messages import message_of
 from tests.support import forked_workers
 from tests.support.cameras import (
     PASSWORD,
@@ -18,6 +22,7 @@ from tests.support.cameras import (
     rtsp_camera,
     write_video,
 )
+from tests.support.detectors import ultralytics_detector
 from tests.support.keys import Keys
 from tests.support.models import configure, write_config
 from tests.support.service import Process, frozen, is_running, output, refusal, serve, until
@@ -131,6 +136,36 @@ def test_sources_follow_the_configuration_and_outlive_their_processes(tmp_path):
         edit()
         until(lambda: not is_running(pid) and stream_status(client, "a")["ended_s"] is not None)
         assert "unauthorized" not in service.log
+
+
+def test_a_source_detects_by_its_own_settings_and_a_sink_names_the_classes(tmp_path):
+    picture = Image.new("RGB", (320, 192))
+    picture.paste("white", (48, 32, 64, 48))
+    picture.paste("grey", (128, 64, 144, 80))
+    picture.save(tmp_path / "scene.png")
+    scene, strict = {"url": "scene.png", "model": "m", "fps": 2}, {"min_score": 0.9}
+    nodes = {"find": {"model": "m", "detect": strict}}
+    pipeline = {
+        "inputs": ["images"],
+        "outputs": {"boxes": "find.boxes", "index": "find.index"},
+        "nodes": nodes,
+    }
+    sources = {
+        "all": scene | {"detect": True},
+        "best": scene | {"detect": strict},
+        "piped": scene | {"model": "p"},
+    }
+    config = configure(tmp_path, {"m": ultralytics_detector()}, sources=sources, pipelines={"p": pipeline})
+    with serve(config) as service, service.client() as client:
+        found = {name: next_frame(client.subscribe(name, timeout_s=20)) for name in sources}
+        records = {
+            name: json.loads(message_of(name, result, Labels(client).of(result), 1 << 20).payload)
+            for name, result in found.items()
+        }
+    for name in "best", "piped":
+        assert records[name]["outputs"]["boxes"] == [pytest.approx([48, 32, 64, 48], abs=0.01)]
+        assert records[name]["labels"] == ["square"]
+    assert len(records["all"]["labels"]) == len(records["all"]["outputs"]["boxes"]) > 1
 
 
 def test_the_gateway_runs_sources_with_its_keys(tmp_path):
