@@ -124,6 +124,27 @@ def microsoft_resnet():
     return _cached("microsoft/resnet.onnx", build)
 
 
+def detr():
+    """The folder of facebook/detr-resnet-50 (Apache-2.0), as examples/camera exports it.
+
+    Its `coffee.json` has the `boxes`, `scores` and `labels` over 0.5 that transformers finds in that photo.
+    """
+    from examples.camera.fetch import HERE, with_torch
+
+    folder = CACHE / "models" / "detr"
+    if not folder.exists():
+        coffee = photo("coffee.png")
+        with (
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+            with_torch(HF_HUB_CACHE=str(HUB_CACHE)) as run,
+        ):
+            run(HERE / "export.py", new := Path(scratch, "new"))
+            run(Path(__file__).with_name("makers_boxes.py"), coffee, new / "coffee.json")
+            with contextlib.suppress(OSError):
+                new.rename(folder)
+    return folder
+
+
 def transformers_environment():
     """Install transformers into the cache, apart from our packages, and give an environment that has it."""
     folder = CACHE / f"{TRANSFORMERS.replace('==', '-')}-{sys.implementation.cache_tag}"
