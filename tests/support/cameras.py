@@ -119,8 +119,8 @@ def _running(*command, **options):
 
 
 @contextmanager
-def rtsp_camera(folder, port, video, password, settings=""):
-    """mediamtx, playing `video` in a loop at rtsp://me:PASSWORD@127.0.0.1:PORT/main. Leaving kills it."""
+def rtsp_server(folder, port, password, settings=""):
+    """mediamtx, which gives the user `me` whatever is published to it. Leaving kills it."""
     (file := folder / "mediamtx.yml").write_text(
         f"""
         rtspAddress: 127.0.0.1:{port}
@@ -137,11 +137,22 @@ def rtsp_camera(folder, port, video, password, settings=""):
         """.replace("\n        ", "\n")
         + settings
     )
-    play = [program("ffmpeg"), "-v", "fatal", "-re", "-stream_loop", "-1", "-i", video, "-c", "copy"]
     with _running(program("mediamtx"), file, cwd=folder) as server:
         until(lambda: _listens(port))
-        with _running(*play, "-f", "rtsp", "-rtsp_transport", "tcp", f"rtsp://127.0.0.1:{port}/main"):
-            yield server
+        yield server
+
+
+def rtsp_publisher(port, path, video):
+    """ffmpeg, sending `video` to an `rtsp_server` in a loop, without decoding it. Leaving kills it."""
+    play = [program("ffmpeg"), "-v", "fatal", "-re", "-stream_loop", "-1", "-i", video, "-c", "copy"]
+    return _running(*play, "-f", "rtsp", "-rtsp_transport", "tcp", f"rtsp://127.0.0.1:{port}/{path}")
+
+
+@contextmanager
+def rtsp_camera(folder, port, video, password, settings=""):
+    """mediamtx, playing `video` in a loop at rtsp://me:PASSWORD@127.0.0.1:PORT/main. Leaving kills it."""
+    with rtsp_server(folder, port, password, settings) as server, rtsp_publisher(port, "main", video):
+        yield server
 
 
 def next_frame(results, timeout_s=20, where=lambda result: True):
