@@ -34,7 +34,13 @@ CROP = {
 PIPELINES = {
     "look": pipeline(
         {"find": FIND, "crop": CROP, "colour": {"model": "colours", "inputs": ["crop.crops"]}},
-        outputs={"boxes": "find.boxes", "index": "find.index", "which": "crop.which", "y": "colour.y"},
+        outputs={
+            "boxes": "find.boxes",
+            "index": "find.index",
+            "which": "crop.which",
+            "y": "colour.y",
+            "places": "colour.transform",
+        },
     ),
     "relay": pipeline(
         {"same": step("same", "x", frames=True), "find": FIND | {"inputs": ["same.y"]}},
@@ -94,7 +100,13 @@ def test_each_row_has_its_own_boxes_and_a_tensor_s_are_in_its_own_pixels(client)
 
 def test_requests_that_share_a_batch_each_get_what_they_asked_for(client):
     tensor = np.ones((1, 3, 64, 64), np.float32)
-    asked = [False, True, {"limit": 3}, {"min_score": 0.4, "max_iou": 1}, {"classes": ["Square"]}] * 4
+    asked = [
+        False,
+        True,
+        {"limit": np.int64(3)},
+        {"min_score": 0.4, "max_iou": 1},
+        {"classes": ["Square"]},
+    ] * 4
     futures = [client.submit("yolo", tensor, detect=each) for each in asked]
     counts = [len(each.result().get("score", ())) for each in futures]
     assert counts == [0, 4, 3, 20, 4] * 4
@@ -131,7 +143,15 @@ def test_what_cannot_be_decoded_is_refused_by_name(client, model, detect, cause)
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"detect": {"score": 1}}, {"detect": {"min_score": 2}}, {"detect": True, "top": 1}]
+    "keywords",
+    [
+        {"detect": "detr"},
+        {"detect": 0.9},
+        {"detect": {"kind": "yolov8"}},
+        {"detect": {"score": 1}},
+        {"detect": {"min_score": 2}},
+        {"detect": True, "top": 1},
+    ],
 )
 def test_bad_keywords_are_refused_before_anything_is_sent(client, keywords):
     with pytest.raises(ValueError, match="detect"):
@@ -152,6 +172,7 @@ def test_bad_keywords_are_refused_before_anything_is_sent(client, keywords):
 def test_the_next_model_prepares_crops_by_its_own_settings(client, frame, count):
     found = client.infer("look", frame)
     assert found["which"].tolist() == list(range(count))
+    assert found["places"].shape == (count, 8)
     np.testing.assert_allclose(found["y"], np.full((count, 3), 2.0), atol=1e-5)
 
 
@@ -197,7 +218,17 @@ def test_a_labels_file_is_followed_and_outlives_its_deletion(tmp_path):
 @pytest.mark.parametrize(
     ("model", "table", "nodes", "cause"),
     [
-        (ultralytics_detector(), {"labels": "three.txt"}, None, "have 3 names, which does not fit"),
+        (ultralytics_detector(), {"labels": "three.txt"}, None, "have 3 names, but the model has 1 classes"),
+        (ultralytics_detector(), {"labels": "from_one.txt"}, None, "number them from 0"),
+        (ultralytics_detector(), {"detect": {"kind": "detr"}}, None, "a detr model gives"),
+        (
+            ultralytics_detector(),
+            {},
+            {"find": FIND | {"detect": {"classes": ["car"]}}},
+            "no class has that name",
+        ),
+        (ultralytics_detector(), {}, {"find": FIND | {"detect": False}}, "set detect = true on it"),
+        (ultralytics_detector(), {}, {"find": FIND, "cut": CROP | {"frames": False}}, "needs frames = true"),
         (ultralytics_detector(), {"labels": "absent.txt"}, None, "cannot read labels"),
         (ultralytics_detector(), {"detect": {"classes": ["car"]}}, None, "no class has that name"),
         (ultralytics_detector(), {"detect": {"min_scor": 1}}, None, 'did you mean "min_score"'),
@@ -207,6 +238,8 @@ def test_a_labels_file_is_followed_and_outlives_its_deletion(tmp_path):
 )
 def test_check_refuses_settings_that_do_not_fit_the_model(tmp_path, model, table, nodes, cause):
     (tmp_path / "three.txt").write_text("a\nb\nc\n")
-    pipelines = {"p": pipeline(nodes, outputs={"y": "find.boxes"})} if nodes else {}
+    (tmp_path / "from_one.txt").write_text('{"1": "tile"}')
+    outputs = {"y": "cut.which" if nodes and "cut" in nodes else "find.boxes"}
+    pipelines = {"p": pipeline(nodes, outputs=outputs)} if nodes else {}
     done = cli("check", configure(tmp_path, {"yolo": (model, table)}, pipelines=pipelines))
     assert done.returncode and cause in done.stdout + done.stderr

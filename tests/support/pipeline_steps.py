@@ -204,3 +204,11 @@ def last_frame(x):
     """The brightest value of the first frame that it was ever given."""
     _frames.append(x)
     return {"y": _frames[0].to_planes()[0].max()}
+
+
+def repeated(x):
+    return [{"y": x}] * 20
+
+
+def count(x):
+    return {"y": len(x)}

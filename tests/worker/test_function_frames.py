@@ -94,7 +94,7 @@ def test_crop_chooses_by_class_and_size_and_keeps_its_margin_inside_the_frame():
 
 
 @pytest.mark.parametrize(
-    ("keys", "cause"), [({"row": 1}, "in row 1"), ({"frame": np.zeros((1, 4, 4, 3))}, "frames = true")]
+    ("keys", "cause"), [({"row": 1}, "in row 1"), ({"frame": np.zeros((1, 4, 4, 3))}, "send a Frame")]
 )
 def test_crop_names_what_is_wrong_with_its_inputs(keys, cause):
     with pytest.raises(InferenceError, match=cause):
@@ -105,3 +105,12 @@ def test_crop_names_what_is_wrong_with_its_inputs(keys, cause):
 def test_crop_refuses_bad_options(options):
     with pytest.raises(ValueError, match=f"option {next(iter(options))}"):
         crop(**options)
+
+
+def test_crops_that_were_copied_out_one_by_one_can_be_sent_on_together():
+    pixels = np.random.default_rng(0)
+    frame = Frame.i420(
+        *(pixels.integers(0, 256, shape, np.uint8) for shape in ((90, 90), (45, 45), (45, 45)))
+    )
+    crops = [frame.crop(3, 5, 7, 9), frame.crop(70, 61, 10, 10)]
+    assert contents(received([received(each)[1] for each in crops])[1]) == contents(crops)

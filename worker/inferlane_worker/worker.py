@@ -27,7 +27,7 @@ from inferlane_worker.batching import answers
 from inferlane_worker.batching.backlog import Backlog
 from inferlane_worker.batching.batch import AnyReplica, Batch, BatchResult, Piece
 from inferlane_worker.batching.broker_state import BrokerState
-from inferlane_worker.batching.intake import pieces_of
+from inferlane_worker.batching.intake import pieces_of, replica_for
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
 from inferlane_worker.running.executions import Execution, may_start
@@ -131,11 +131,12 @@ class Worker:
             if not (replica := self.models.get(job.model)):
                 broker.add_answer(wire.Answer(job.id, 0, job.count, returned=True))
                 continue
-            replica.overloaded = job.overload
             if job.may_lend:
                 broker.may_lend.add(job.id)
             batcher = self._backlog.add_final_retry(broker, job.id) if job.final_retry else self._batcher
             try:
+                replica = replica_for(replica, job)
+                replica.overloaded = job.overload
                 for piece, shared_values in pieces_of(broker, replica, job, payload, now):
                     batcher.add(replica, piece, (id(broker), job.id) if job.alone else shared_values)
             except InferenceError as error:
@@ -259,7 +260,10 @@ class Worker:
         first.broker.reports.append(wire.BatchReport(name, rows, filler, batch.reason, *timings))
         self._batcher.finished(batch, result.total_s, now)
         refitted = replica.observe(batch_class, result.executed_rows, result.total_s, now)
-        if refitted and self.models.get(name) is replica:
+        served = self.models.get(name)
+        if refitted and (
+            replica is served or (isinstance(served, ModelReplica) and replica is served.for_text)
+        ):
             others = (g for g in self._batcher.groups.values() if g.batch_class is not batch_class)
             replica.note_other_classes(sum(group.replica is replica for group in others))
             credit = replica.credit()

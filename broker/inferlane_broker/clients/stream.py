@@ -197,7 +197,7 @@ class Stream:
             named.stats.ended(now)
         self.flush(now)
         if self._steps:
-            self._steps.store.free_after(self.next_seq - 1)
+            self._steps.store.end_segments(self.next_seq - 1, 1)
         self.delivery.put(self._end_marker(self.next_seq), [], 0, now)
 
     def _end_marker(self, seq: int) -> Outcome:

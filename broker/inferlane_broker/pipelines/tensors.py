@@ -26,12 +26,13 @@ class Tensor(NamedTuple):
 class Bundle:
     """The tensors of a task or a result, kept as the three lists that those need."""
 
-    __slots__ = ("parts", "places", "specs")
+    __slots__ = ("frame_bytes", "parts", "places", "specs")
 
     def __init__(self) -> None:
         self.specs: list[TensorSpec] = []
         self.parts: Parts = []
         self.places: list[Leased | None] = []
+        self.frame_bytes = 0
 
     def add(self, tensor: Tensor, name: str, role: str | None = None) -> None:
         spec = tensor.spec
@@ -40,6 +41,8 @@ class Bundle:
         )
         self.parts.append(tensor.part)
         self.places.append(tensor.place)
+        if spec.image:
+            self.frame_bytes += len(tensor.part)
 
     def passed_on(self, answered: Iterable[Tensor], passed: Iterable[int | None]) -> Iterator[Tensor]:
         """A node's outputs, with these bytes in each that `passed` gives an index for."""

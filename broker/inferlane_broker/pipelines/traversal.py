@@ -245,7 +245,10 @@ class Traversal:
                     if _ends_step(index):
                         yield
         failure, now = failures[0] if failures else None, self._now
-        if not (node := instance.node):
+        # Frames that were passed on by reference are charged once, but each member's would now be copied.
+        if bundle.frame_bytes > self._context.max_bytes:
+            self._finish(Bundle(), self._too_large("the frames of a fan-out's members", instance.node), now)
+        elif not (node := instance.node):
             self._finish(bundle, failure or self._refusal_of_frames(bundle), now)
         elif failure and not node.config.catch:
             self._fail(node, instance.path, failure, now)
@@ -350,12 +353,7 @@ class Traversal:
             return
         self._charge(sum(map(len, parts)) + len(parts) * _PART_OVERHEAD_BYTES)
         if self._bytes > self._context.max_bytes:
-            message = (
-                f"pipeline {quoted(self._graph.name)}: the outputs of one request's nodes passed "
-                f"{self._context.max_bytes} bytes at node {quoted(node.name)}; send less in one request, "
-                "or raise max_request_mb in the broker's configuration"
-            )
-            self._finish(Bundle(), Failure(TOO_LARGE, message), now)
+            self._finish(Bundle(), self._too_large("the outputs of one request's nodes", node), now)
             return
         if task.deadline < math.inf and not answer.error:
             self._context.concurrency.note_execution(node.name, now - task.started)
@@ -367,6 +365,14 @@ class Traversal:
             tensors = given.passed_on(tensors, answer.passed)
         self._begin(self._take(node, instance.path, tensors, answer.error, now - task.arrived))
         self._advance(now)
+
+    def _too_large(self, what: str, node: Node | None) -> Failure:
+        where = f"node {quoted(node.name)}" if node else "its outputs"
+        return Failure(
+            TOO_LARGE,
+            f"pipeline {quoted(self._graph.name)}: {what} passed {self._context.max_bytes} bytes at {where}; "
+            "send less in one request, or raise max_request_mb in the broker's configuration",
+        )
 
     def _take(
         self, node: Node, path: Path, tensors: Iterator[Tensor], error: Failure | None, seconds: float

@@ -19,6 +19,7 @@ from inferlane_schemas.wire.common import Heartbeat, Shared, Signature
 from inferlane_schemas.wire.images import image_rows
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import WorkerStatus
+from inferlane_schemas.wire.text import LENGTHS, TEXT
 from inferlane_schemas.wire.worker import Credit, Job, Register
 from inferlane_transport.segments import Segment
 from inferlane_transport.turns import waits_for
@@ -28,6 +29,10 @@ _place = attrgetter("place")
 
 def rows_in(info: ModelInfo | None, tensors: Signature) -> int:
     """The rows that one package counts as."""
+    if info and info.text:
+        for spec in tensors:
+            if spec.shape and spec.name in (TEXT, LENGTHS, ""):
+                return spec.shape[0] or 1
     if info and info.row_input is not None:
         for spec in tensors:
             if spec.shape[info.row_axis :] and spec.name in (info.row_input, ""):

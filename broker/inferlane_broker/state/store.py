@@ -108,10 +108,6 @@ class StateStore:
     def end_segments(self, seq: int, count: int) -> None:
         self._ends.extend(range(seq, seq + count))
 
-    def free_after(self, seq: int) -> None:
-        """The stream ends with this request."""
-        self._ends.append(seq)
-
     def before(self, site: str, seq: int) -> bytes:
         """The state that this request's step starts from."""
         since, state = -1, self._saved.get(site, b"")

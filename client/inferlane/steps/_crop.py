@@ -23,11 +23,16 @@ class Crop:
         limit: The most crops for one request. Earlier boxes go first.
     """
 
+    # The worker refuses a node that lacks these keys.
+    node_keys = ("frames",)
+
     def __init__(
         self, classes: Sequence[int] | None = None, min_size: float = 1, margin: float = 0, limit: int = 100
     ) -> None:
         if not (classes is None or (isinstance(classes, list | tuple) and classes)):
             refuse("classes", "a list of class numbers", classes)
+        if any(isinstance(each, str) for each in classes or ()):
+            refuse("classes", "class numbers (the model's detect.classes takes names)", classes)
         self._classes = classes and [whole_number("classes", each, 0, 1 << 24) for each in classes]
         self._min_size = number("min_size", min_size, 1, 1e6)
         self._margin = number("margin", margin, 0, 10)
@@ -59,11 +64,11 @@ class Crop:
 
 def _frames(value: object) -> list[Frame]:
     """One frame for each row."""
-    if isinstance(value, np.ndarray) and value.shape == (0,):
+    if isinstance(value, np.ndarray) and not value.size:
         return []
     frames: list[Any] = value if isinstance(value, list) else [value]
     if not all(isinstance(each, Frame) for each in frames):
         raise InferenceError(
-            INVALID_INPUT, 'input "frame" is an array; send a Frame, and set frames = true on this node'
+            INVALID_INPUT, 'input "frame" is an array; send a Frame, as in Frame.rgb(pixels)'
         )
     return [row for each in frames for row in rows_of(each)]

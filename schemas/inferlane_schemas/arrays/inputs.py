@@ -10,15 +10,25 @@ from msgspec.structs import replace
 
 from inferlane_schemas.arrays.frame import Frame, Pixels, describe_pixels, parts
 from inferlane_schemas.arrays.tensors import DTYPES, Array, dtype_name, pack
-from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
+from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, quoted
 from inferlane_schemas.wire.codec import Buffer
 from inferlane_schemas.wire.common import TensorSpec
-from inferlane_schemas.wire.images import SUBSAMPLED, Box, Crop, ImageSpec, check_image
+from inferlane_schemas.wire.images import (
+    SUBSAMPLED,
+    Box,
+    Crop,
+    ImageSpec,
+    check_image,
+    frame_bytes,
+    plane_shapes,
+)
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import describe
 
 # Gives a place for this many bytes, or None to have them in a new `bytes`.
 Allocate = Callable[[int], memoryview | None]
+# Crops of different frames are sent with the box around them all, which can be far more than they hold.
+_MAX_BYTES = 2 << 30
 
 
 def pack_value(
@@ -103,7 +113,7 @@ def _pack_frames(
         pixels, box = parts(item)
         if pixels not in sources:
             first = next(iter(sources), pixels)
-            if replace(pixels.spec, frames=first.spec.frames) != first.spec:
+            if replace(pixels.spec, frames=first.spec.frames, window=first.spec.window) != first.spec:
                 advice = f"item 0 is {describe_pixels(first)}, and a batch's frames must be alike"
                 raise _mismatch(name, index, describe_pixels(pixels), advice)
             sources[pixels] = frames
@@ -118,6 +128,9 @@ def _pack_frames(
         image = replace(image, lengths=tuple(map(len, pieces)))
     else:
         image = replace(image, window=window_of(image))
+        sent = image.sent
+        if (size := frames * frame_bytes(image.format, sent.width, sent.height)) > _MAX_BYTES:
+            raise InferenceError(TOO_LARGE, f"these frames would take {size} bytes; send fewer at a time")
         pieces = [piece for source in sources for piece in _cut(source, image.sent)]
     shape = (sum(piece.size for piece in pieces),)
     check_image(name, "uint8", shape, image)
@@ -131,16 +144,30 @@ def window_of(image: ImageSpec) -> Box | None:
     boxes = [crop.box or image.sent for crop in image.crops]
     if not boxes:
         return None
+    box = _around(boxes)
+    left, top = (box.x % 2, box.y % 2) if image.format in SUBSAMPLED else (0, 0)
+    return Box(box.x - left, box.y - top, box.width + left, box.height + top)
+
+
+def _around(boxes: Sequence[Box]) -> Box:
     x, y = min(box.x for box in boxes), min(box.y for box in boxes)
-    if image.format in SUBSAMPLED:
-        x, y = x - x % 2, y - y % 2
     return Box(x, y, max(b.x + b.width for b in boxes) - x, max(b.y + b.height for b in boxes) - y)
 
 
 def _cut(pixels: Pixels, window: Box) -> list[Array]:
     """Views of the window in payload order: frame by frame, plane by plane."""
-    planes = pixels.cut(window)
+    planes = (pixels if pixels.spec.sent.holds(window) else _widened(pixels, window)).cut(window)
     return [plane[frame] for frame in range(pixels.spec.frames) for plane in planes]
+
+
+def _widened(pixels: Pixels, window: Box) -> Pixels:
+    """A function's crop may have come without the rest of its frame, which no row then reads."""
+    spec = replace(pixels.spec, window=_around([window, pixels.spec.sent]))
+    shapes = plane_shapes(spec.format, spec.sent.width, spec.sent.height).values()
+    widened = Pixels(spec, tuple(np.zeros((spec.frames, *shape), np.uint8) for shape in shapes))
+    for place, plane in zip(widened.cut(pixels.spec.sent), pixels.planes, strict=True):
+        place[...] = plane
+    return widened
 
 
 def _join(pieces: Sequence[Array], dtype: np.dtype[Any], allocate: Allocate) -> Buffer:

@@ -19,6 +19,7 @@ Seconds = Annotated[float, Meta(gt=0, le=1e7)]
 Workers = Annotated[int, Meta(ge=1, le=1024)]
 Resize = Literal["stretch", "letterbox", "center_crop"]
 Interpolation = Literal["linear", "area", "cubic", "lanczos", "nearest"]
+Pooling = Literal["mean", "cls", "max", "last", "none"]
 DetectorType = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr", "ssd"]
 
 
@@ -55,6 +56,16 @@ class PaddingConfig(Section):
     inputs: list[str] | None = None
     trim: list[str] | dict[str, Positive] | None = None
     buckets: Sizes | None = None
+
+
+class TextConfig(Section):
+    """How strings become embeddings. A key left unset comes from the model's folder."""
+
+    pooling: Pooling | None = None
+    normalize: bool | None = None
+    max_tokens: Annotated[int, Meta(ge=4, le=1 << 20)] | None = None
+    # Cut a text that is too long, unless its request says not to.
+    truncate: bool = False
 
 
 class JoinConfig(Section):
@@ -95,7 +106,8 @@ class ModelConfig(Section):
     row_axis: dict[str, Annotated[int, Meta(ge=0, le=31)]] = {}
     # A file of class names, in place of the model's own.
     labels: Path | None = None
-    detect: Detect | None = None
+    detect: bool | Detect = False
+    text: TextConfig | None = None
 
     def __post_init__(self) -> None:
         if self.join and (self.state or self.context):

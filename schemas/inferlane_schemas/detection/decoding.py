@@ -5,6 +5,7 @@ decoder checks what it can, and refuses outputs that would give plausible but wr
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.detection import detr, yolo
-from inferlane_schemas.detection.heads import Head, WrongHead, read_metadata
+from inferlane_schemas.detection.heads import Head, WrongHead, read_metadata, require
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.wire.sizes import describe
 
@@ -88,7 +89,7 @@ def decode_with(
         raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
     if not (width > 0 and height > 0):
         raise ValueError(f"width and height must be those of the model's input, got {width} and {height}")
-    decoder, expected = _KINDS[kind]
+    decoder = _KINDS[kind][0]
     names = list(outputs) if isinstance(outputs, Mapping) else []
     given = outputs.values() if isinstance(outputs, Mapping) else outputs
     arrays = [given] if isinstance(given, np.ndarray) else [np.asarray(array) for array in given]
@@ -100,9 +101,7 @@ def decode_with(
             head = Head(numbers, names, width, height, min_score, read_metadata(metadata))
             candidates = list(decoder(head))
         except WrongHead as fault:
-            got = ", ".join(describe(array.dtype.name, array.shape) for array in arrays) or "nothing"
-            text = f"a {kind} model gives {expected}; this one gives {got}"
-            raise ValueError(f"{text}: {fault}" if fault.args else text) from None
+            raise _not_of_kind(kind, arrays, fault) from None
         images = []
         for boxes, scores, classes, has_duplicates in candidates:
             rows = np.column_stack([boxes, scores, classes]).astype(np.float32)
@@ -113,7 +112,7 @@ def decode_with(
             visible = (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
             # The makers suppress before they clip, which would change the overlaps.
             rows, clipped = rows[visible], clipped[visible]
-            if max_iou is None and not has_duplicates:
+            if max_iou == 1 or (max_iou is None and not has_duplicates):
                 kept = np.argsort(-rows[:, 4], kind="stable")[:limit]
             else:
                 overlap = default_iou if max_iou is None else max_iou
@@ -122,6 +121,32 @@ def decode_with(
             rows[:, :4] = clipped
             images.append(rows[kept])
     return images
+
+
+def count_classes(
+    kind: str, outputs: Mapping[str, Array], width: int, height: int, metadata: Mapping[str, str]
+) -> int | None:
+    """How many classes a detector has, if its outputs for a made-up image show that.
+
+    Raises ValueError if their shapes are not of that kind. Their values prove nothing.
+    """
+    arrays = [array.astype(np.float32) for array in outputs.values() if array.dtype.kind in "fiu"]
+    head = Head(arrays, list(outputs), width, height, 2.0, read_metadata({}))
+    with np.errstate(all="ignore"):
+        try:
+            head = replace(head, declared=read_metadata(metadata))
+            require(len(arrays) == len(outputs))
+            list(_KINDS[kind][0](head))
+        except WrongHead as fault:
+            if not fault.args:
+                raise _not_of_kind(kind, outputs.values(), fault) from None
+    return min(head.class_counts, default=head.declared.classes)
+
+
+def _not_of_kind(kind: str, arrays: Iterable[Array], fault: WrongHead) -> ValueError:
+    got = ", ".join(describe(array.dtype.name, array.shape) for array in arrays) or "nothing"
+    text = f"a {kind} model gives {_KINDS[kind][1]}; this one gives {got}"
+    return ValueError(f"{text}: {fault}" if fault.args else text)
 
 
 def nms(

@@ -57,6 +57,7 @@ def rfdetr(head: Head) -> Iterator[Candidates]:
     for boxes, logits in _queries(head, boxes_first=True):
         if len(logits) >= _MANY_QUERIES and (logits[:, -1] > 0).mean() > 0.95:
             raise WrongHead('its last column means "no object", as in DETR; use the kind detr')
+        head.class_counts.add(logits.shape[1])
         scores = 1 / (1 + np.exp(-logits))
         # One query can be an object of several classes.
         queries, classes = np.nonzero(scores >= head.min_score)
@@ -68,6 +69,7 @@ def rfdetr(head: Head) -> Iterator[Candidates]:
 def detr(head: Head) -> Iterator[Candidates]:
     for boxes, logits in _queries(head, boxes_first=False):
         require(logits.shape[1] > 1)
+        head.class_counts.add(logits.shape[1] - 1)
         peaks = logits.max(axis=1, keepdims=True)
         if len(logits) >= _MANY_QUERIES and ((peaks[:, 0] < 0) & (logits[:, -1] < peaks[:, 0])).mean() > 0.25:
             raise WrongHead('it has no column for "no object", like RF-DETR and RT-DETR; use the kind rfdetr')

@@ -1,7 +1,7 @@
 """What the decoders of a head (a detector's last layers) take and give, and the checks that they share."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -60,6 +60,8 @@ class Head:
     height: int
     min_score: float
     declared: Declared
+    # How many classes its decoder has found it to score. A head of finished boxes does not show that.
+    class_counts: set[int] = field(default_factory=set)
 
     def named(self, *names: str) -> list[Array] | None:
         """The outputs of these names, if it has them all."""

@@ -57,6 +57,7 @@ def _off_grid(head: Head) -> WrongHead:
 
 def _check_classes(head: Head, count: int) -> None:
     require(count > 0)
+    head.class_counts.add(count)
     if head.declared.classes not in (None, count):
         raise WrongHead(f"that is {count} classes, but its metadata names {head.declared.classes}")
 

@@ -4,12 +4,15 @@ import hashlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref
 from inferlane_schemas.wire.common import ANY, PIPELINE, TRANSFORM
-from inferlane_schemas.wire.detection import CANNOT_DETECT, DETECTIONS, NO_KIND, asked_by
+from inferlane_schemas.wire.detection import CANNOT_DETECT, DETECTIONS, NO_KIND, asked_by, class_numbers
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
+from inferlane_schemas.wire.text import TEXT, as_text_model
 
 # The type of each value that the pipeline uses, as far as it is known.
 Types = dict[Ref, Port]
@@ -31,10 +34,13 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
     """Check a pipeline against `infos`, which describes each node's target. Raises SetupError."""
     types: Types = {}
     inputs: dict[str, dict[str, Ref]] = {}
+    used = {node.name: _as_used(node, infos[node.target]) for node in graph.nodes.values()}
     for node in graph.nodes.values():
-        info, mapped = infos[node.target], inputs.setdefault(node.name, {})
-        if (detect := asked_by(node.config.detect)) and not (detect.kind or info.detector):
-            raise graph.fault(f"model {quoted(node.target)} {CANNOT_DETECT}: {NO_KIND}", node.name)
+        info, mapped = used[node.name], inputs.setdefault(node.name, {})
+        if fault := _detect_fault(node, info):
+            raise graph.fault(f"model {quoted(node.target)} {CANNOT_DETECT}: {fault}", node.name)
+        if info.text and info.text.refusal and _takes_text(node, info):
+            raise graph.fault(f"model {quoted(node.target)} takes no text: {info.text.refusal}", node.name)
         for given, ref in node.inputs.items():
             port = _find(given, info.inputs)
             where = _input(port.name if port else given)
@@ -42,7 +48,7 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
                 raise graph.fault(f"there is no such input; {_advice(given, info.inputs)}", node.name, where)
             if port.name in mapped:
                 raise graph.fault("it is mapped twice, by name and by position", node.name, where)
-            mapped[port.name] = _source(graph, ref, infos, types, node.name, where)
+            mapped[port.name] = _source(graph, ref, used, types, node.name, where)
             if fault := _fit_fault(node, info, port, mapped[port.name], types):
                 raise graph.fault(fault, node.name, where)
         for port in info.inputs:
@@ -52,7 +58,7 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
                     advice = f"set {port.name} = true, or {advice}"
                 raise graph.fault(f"nothing is mapped to it; {advice}", node.name, _input(port.name))
     outputs = {
-        name: _source(graph, ref, infos, types, None, f"output {quoted(name)}")
+        name: _source(graph, ref, used, types, None, f"output {quoted(name)}")
         for name, ref in graph.outputs.items()
     }
 
@@ -81,6 +87,30 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         state_nodes=tuple(site + each for name, site in sites.items() for each in inner[name]),
     )
     return Wiring(info, inputs, outputs, types, sites)
+
+
+def _detect_fault(node: Node, info: ModelInfo) -> str | None:
+    if not (detect := asked_by(node.config.detect)):
+        return None
+    try:
+        # A note may say that the model has more labels than a description can hold.
+        class_numbers(() if info.notes and not info.labels else detect.classes or (), info.labels)
+    except ValueError as error:
+        return str(error)
+    return None if detect.kind or info.detector else NO_KIND
+
+
+def _takes_text(node: Node, info: ModelInfo) -> bool:
+    """Whether a node maps `text`, or gives by position too few inputs for the graph's own."""
+    is_short = len(node.inputs) < sum(not port.optional for port in info.inputs)
+    return TEXT in node.inputs or (is_short and all(map(str.isdigit, node.inputs)))
+
+
+def _as_used(node: Node, info: ModelInfo) -> ModelInfo:
+    """The ports that a node's target has for it."""
+    if node.config.detect:
+        return replace(info, outputs=DETECTIONS)
+    return as_text_model(info) if info.text and not info.text.refusal and _takes_text(node, info) else info
 
 
 def _classes(
@@ -136,7 +166,8 @@ def ports_of(info: ModelInfo) -> Hashable:
         return port.name, port.dtype, shape, port.optional, port.listed
 
     inputs, outputs = tuple(map(plain, info.inputs)), tuple(map(plain, info.outputs))
-    return inputs, outputs, info.stateful, info.state_nodes, bool(info.detector)
+    text = info.text and not info.text.refusal and (info.text.output, info.text.dimensions)
+    return inputs, outputs, info.stateful, info.state_nodes, bool(info.detector), text or None
 
 
 def _input(name: str) -> str:
@@ -153,18 +184,20 @@ def _advice(given: str, ports: Sequence[Port]) -> str:
 
 
 def _source(
-    graph: Graph, ref: Ref, infos: Mapping[str, ModelInfo], types: Types, node: str | None, where: str
+    graph: Graph, ref: Ref, used: Mapping[str, ModelInfo], types: Types, node: str | None, where: str
 ) -> Ref:
     if not ref.node:
         return ref
     source = graph.nodes[ref.node]
-    ports = DETECTIONS if source.config.detect else infos[source.target].outputs
+    ports = used[source.name].outputs
     port = ports[0] if not ref.port and len(ports) == 1 else _find(ref.port, ports)
     if not port and ref.port == TRANSFORM and source.config.model:
         port = Port(TRANSFORM, "int32", ("N", 8))
     if not port:
         what = f"has no output {quoted(ref.port)}" if ref.port else f"has {len(ports)} outputs, so name one"
-        raise graph.fault(f"node {quoted(ref.node)} {what}; {_advice(ref.port, ports)}", node, where)
+        would_detect = used[source.name].detector and not source.config.detect and _find(ref.port, DETECTIONS)
+        advice = "set detect = true on it" if would_detect else _advice(ref.port, ports)
+        raise graph.fault(f"node {quoted(ref.node)} {what}; {advice}", node, where)
     if port.listed and len(source.output_scope) > len(graph.nodes[node].scope if node else ()):
         raise graph.fault(
             f"{ref} is a list already, and cannot be gathered; pass it through a function", node, where

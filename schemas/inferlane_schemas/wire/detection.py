@@ -1,9 +1,10 @@
 """How a request asks for boxes in place of a detector's raw outputs, and what it then gets."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Mapping, Sequence
+from operator import methodcaller
+from typing import Annotated, Any, Literal, get_args
 
-from msgspec import Meta, Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert, to_builtins
 
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.wire.model_info import Port
@@ -50,13 +51,35 @@ def asked_by(setting: bool | Detect) -> Detect | None:
 
 def read_detect(keyword: DetectLike) -> Detect | None:
     """The request for a `detect` keyword. Raises ValueError."""
+    if isinstance(keyword, bool | Detect):
+        return asked_by(keyword)
     if not isinstance(keyword, Mapping):
-        return asked_by(keyword if isinstance(keyword, Detect) else bool(keyword))
+        raise ValueError(f'detect must be True, False or a dict such as {{"kind": "detr"}}, got {keyword!r}')
     for key in keyword.keys() - Detect.__struct_fields__:
         raise ValueError(
             f"detect has no key {quoted(str(key))}; {choices(str(key), Detect.__struct_fields__)}"
         )
+    if (kind := keyword.get("kind")) not in (None, *get_args(Kind)):
+        raise ValueError(f"detect has no kind {quoted(str(kind))}; {choices(str(kind), get_args(Kind))}")
     try:
-        return convert(dict(keyword), Detect)
-    except ValidationError as error:
+        # Scores and classes often come from numpy.
+        return convert(to_builtins(dict(keyword), enc_hook=methodcaller("tolist")), Detect)
+    except (ValidationError, AttributeError) as error:
         raise ValueError(f"detect: {error}") from None
+
+
+def class_numbers(classes: Iterable[int | str], labels: Sequence[str]) -> frozenset[int]:
+    """Several classes may share a name. Raises ValueError."""
+    numbers = set()
+    for each in classes:
+        if isinstance(each, int):
+            if labels and each >= len(labels):
+                raise ValueError(f"detect.classes has {each}, but its classes are 0 to {len(labels) - 1}")
+            numbers.add(each)
+        elif named := {i for i, label in enumerate(labels) if label and label.casefold() == each.casefold()}:
+            numbers |= named
+        else:
+            known = list(filter(None, labels))
+            advice = choices(each, known) if known else "give numbers, or set labels to a file of names"
+            raise ValueError(f"detect.classes has {quoted(each)}, but no class has that name; {advice}")
+    return frozenset(numbers)

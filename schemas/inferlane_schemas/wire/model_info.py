@@ -25,6 +25,20 @@ class Preparation(Struct, frozen=True, omit_defaults=True, gc=False):
     refusal: str = ""
 
 
+class TextInfo(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How a model that takes tokens takes text too. `text.py` has the ports for that."""
+
+    # "embedding", or "score" for a cross-encoder.
+    output: str = ""
+    dimensions: int = 0
+    max_tokens: int = 0
+    pooling: str = ""
+    normalize: bool = False
+    prompts: tuple[str, ...] = ()
+    # Why it takes only tokens, if it does. The other fields then mean nothing.
+    refusal: str = ""
+
+
 class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     """A model, function or pipeline. Axis `row_axis` of `row_input` counts a package's rows."""
 
@@ -58,3 +72,4 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     other_row_axes: tuple[tuple[str, int], ...] = ()
     # Its kind of detector, if that is known. A pipeline has that of the node that gives its classes.
     detector: str = ""
+    text: TextInfo | None = None

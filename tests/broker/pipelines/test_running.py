@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
+from inferlane import Frame
 from inferlane_broker.pipelines import traversal
+from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.wire.client import Cancel, Close
 from inferlane_schemas.wire.common import Goodbye
 from inferlane_schemas.wire.worker import Recall
@@ -262,3 +264,17 @@ def test_a_request_whose_nodes_outputs_pass_the_limit_is_too_large(start):
         "g": step("firsts", "w.y", gather=True),
     }
     assert start(pipeline(nodes), max_request_mb=1).through(np.arange(25)).got() == ["too_large"]
+
+
+def test_a_frame_that_many_members_pass_on_is_not_gathered_past_the_limit(start):
+    nodes = {
+        "many": step("repeated", "x", frames=True, fan_out=True),
+        "all": step("count", "many.y", gather=True),
+    }
+    rig = start(pipeline(nodes), max_request_mb=1)
+    sender = rig.sender()
+    for height in (10, 100):
+        spec, data = pack_value("x", Frame.gray(np.zeros((height, 1000), np.uint8)), None)
+        sender.send_raw((spec,), [data])
+    rig.worker.run()
+    assert sender.got() == [20, "too_large"]

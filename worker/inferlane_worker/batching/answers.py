@@ -4,16 +4,15 @@ import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array, Feed, dtype_name, pack
 from inferlane_schemas.arrays.topk import top_tensors
-from inferlane_schemas.detection.layouts import SIZES_INPUT
+from inferlane_schemas.detection.layouts import image_size
 from inferlane_schemas.errors import DEADLINE_EXCEEDED, MODEL_FAILED, InferenceError, quoted
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import TRANSFORM, Failure, TensorSpec
-from inferlane_schemas.wire.detection import Detect
 from inferlane_schemas.wire.sizes import STRING
 from inferlane_schemas.wire.worker import Answer
 from inferlane_worker.batching.batch import Batch, Piece, SplitPackage
 from inferlane_worker.images.unprepared import Unprepared
-from inferlane_worker.models.detections import detections
+from inferlane_worker.models.detections import Decoding
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rows import merged
 from inferlane_worker.models.state.blob import write_blobs
@@ -95,6 +94,8 @@ def _join(model: Model, piece: Piece, split: SplitPackage, outputs: list[Array])
         return
     shares = [split.outputs[row] for row in sorted(split.outputs)]
     axes = [axis for _, axis in model.output_axes]
+    if isinstance(piece.reduction, Decoding):
+        axes[: len(model.outputs)] = [0]
     # The transforms of images have their rows first.
     axes += [0] * (len(outputs) - len(axes))
     try:
@@ -112,43 +113,49 @@ def _join(model: Model, piece: Piece, split: SplitPackage, outputs: list[Array])
 
 
 def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Array]) -> None:
-    """`outputs` are the model's, then its slots' next values, then the transforms of the piece's images."""
+    """`outputs` are the model's or a table of boxes, then its slots' next values, then any transforms."""
     if count > 1 and (piece.reduction or any(output.dtype == object for output in outputs)):
         # Strings, boxes, and top classes with ties, vary in size. So each package needs parts of its own.
         for index in range(count):
-            _answer(model, piece.take(1), first + index, 1, [output[index : index + 1] for output in outputs])
+            _answer(model, piece, first + index, 1, [output[index : index + 1] for output in outputs])
         return
-    named = {port.name: output for port, output in zip(model.outputs, outputs, strict=False)}
-    transforms = outputs[len(model.output_axes) :]
-    if piece.reduction:
-        try:
-            reduced = _reduced(model, piece, {name: each[0, ...] for name, each in named.items()}, transforms)
-        except InferenceError as error:
-            piece.broker.add_answer(Answer(piece.job, first, count, error=Failure(error.code, error.message)))
-            return
-        named = {name: array[np.newaxis] for name, array in reduced.items()}
+    own = 1 if isinstance(piece.reduction, Decoding) else len(model.outputs)
+    slots, transforms = outputs[own : own + len(model.slots)], outputs[own + len(model.slots) :]
+    try:
+        named = _wanted(model, piece, outputs[:own], transforms)
+    except InferenceError as error:
+        piece.broker.add_answer(Answer(piece.job, first, count, error=Failure(error.code, error.message)))
+        return
     parts: Parts = []
     specs = [_pack_into(parts, name, output, "") for name, output in named.items()]
     if transforms:
         inputs = zip(piece.layout.tensors, piece.arrays, strict=True)
         names = [spec.name for spec, source in inputs if isinstance(source, Unprepared)]
         specs += (_pack_into(parts, name, a, TRANSFORM) for name, a in zip(names, transforms, strict=True))
+    elif piece.layout.empty:
+        # No rows may stand for no frames, whose transforms a pipeline expects all the same.
+        names = [spec.name for spec in piece.layout.tensors if image_size(spec.shape)]
+        specs += (_pack_into(parts, name, np.empty((count, 0, 8), np.int32), TRANSFORM) for name in names)
     # A request without rows has no state, and must not fix its stream at none.
-    if model.slots and not piece.layout.empty:
-        spec, blobs = write_blobs(model.slot_names, outputs[len(model.outputs) : len(model.output_axes)])
+    if slots and not piece.layout.empty:
+        spec, blobs = write_blobs(model.slot_names, slots)
         specs.append(spec)
         parts.append(memoryview(blobs))
     piece.broker.add_answer(Answer(piece.job, first, count, tuple(specs), None, model.version), parts)
 
 
-def _reduced(model: Model, piece: Piece, outputs: Feed, transforms: list[Array]) -> Feed:
-    """The top or the boxes of the piece's first package. Raises InferenceError."""
-    if not isinstance(piece.reduction, Detect):
-        return top_tensors(outputs, piece.reduction)
-    inputs = piece.layout.tensors
-    given = (array for spec, array in zip(inputs, piece.arrays, strict=True) if spec.name == SIZES_INPUT)
-    sizes = next((each[0] for each in given if isinstance(each, np.ndarray)), None)
-    return detections(model, piece.reduction, inputs, outputs, [each[0] for each in transforms], sizes)
+def _wanted(model: Model, piece: Piece, outputs: list[Array], transforms: list[Array]) -> Feed:
+    """What the piece's requests get, with packages first. Raises InferenceError."""
+    if isinstance(piece.reduction, Decoding):
+        named = piece.reduction.detections(outputs[0][0], transforms[0][0] if transforms else None)
+    else:
+        named = {port.name: output for port, output in zip(model.outputs, outputs, strict=True)}
+        if piece.unwanted:
+            del named[piece.unwanted]
+        if not piece.reduction:
+            return named
+        named = top_tensors({name: output[0, ...] for name, output in named.items()}, piece.reduction)
+    return {name: array[np.newaxis] for name, array in named.items()}
 
 
 def _pack_into(parts: Parts, name: str, packages: Array, role: str) -> TensorSpec:

@@ -9,12 +9,12 @@ from msgspec import Struct, field
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure
-from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.worker import Answer, Job
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica, PackageLayout
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
+from inferlane_worker.models.detections import Decoding
 
 AnyReplica = ModelReplica | Function
 # A request without a deadline ranks as if it were due this long after it arrived. The broker allows longer:
@@ -53,12 +53,15 @@ class Piece(Struct, eq=False):
     # When it reached the broker, and when it reached this worker.
     born: float
     arrived: float
-    reduction: Reduction = 0
+    # Its boxes, or so many top scores, in place of the model's outputs.
+    reduction: Decoding | int = 0
     # The room that the broker has reserved for each package's result; 0 for no limit.
     result_bytes: int = 0
     split: SplitPackage | None = None
     # For a function, which takes its job as it came.
     raw: tuple[Job, Parts] | None = None
+    # An output of the model that the request has not asked for.
+    unwanted: str = ""
 
     @property
     def rank(self) -> tuple[int, float]:
@@ -80,6 +83,7 @@ class Piece(Struct, eq=False):
             self.reduction,
             self.result_bytes,
             self.split,
+            unwanted=self.unwanted,
         )
         self.arrays = [array[count:] for array in self.arrays]
         self.first += count

@@ -9,7 +9,8 @@ import numpy as np
 from msgspec import structs
 
 from inferlane_schemas.arrays.tensors import Array, unpack
-from inferlane_schemas.errors import INVALID_INPUT, InferenceError
+from inferlane_schemas.detection.layouts import SIZES_INPUT
+from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import STATE, TensorSpec
 from inferlane_schemas.wire.detection import Detect
@@ -19,10 +20,20 @@ from inferlane_worker.batching.batch import AnyReplica, Piece, SplitPackage
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica, PackageLayout
 from inferlane_worker.batching.state_intake import with_state
+from inferlane_worker.batching.text_intake import TextReplica, is_text, text_pieces
 from inferlane_worker.functions.function import Function
 from inferlane_worker.images.unprepared import Unprepared
-from inferlane_worker.models.detections import settings_for
+from inferlane_worker.models.detections import Decoding
 from inferlane_worker.models.rows import stacked
+
+
+def replica_for(replica: AnyReplica, job: Job) -> AnyReplica:
+    """The replica that takes the job: this one, or its model's for text. Raises InferenceError."""
+    if isinstance(replica, Function) or not (replica.model.text and is_text(job.tensors)):
+        return replica
+    if not replica.for_text:
+        raise InferenceError(INVALID_INPUT, f"model {quoted(job.model)} takes no text: {replica.model.text}")
+    return replica.for_text
 
 
 def pieces_of(
@@ -38,8 +49,8 @@ def pieces_of(
         piece = Piece(broker, job.id, 0, 1, layout, [], job.priority, deadline, born, now)
         piece.raw, piece.result_bytes = (job, parts), job.result_bytes
         return [(piece, None)]
-    if isinstance(job.reduction, Detect):
-        settings_for(replica.model, job.reduction)
+    if isinstance(replica, TextReplica):
+        return [(piece, None) for piece in text_pieces(broker, replica, job, parts, (deadline, born, now))]
     tensors, state = job.tensors, None
     if tensors and tensors[-1].role == STATE:
         tensors, state, parts = tensors[:-1], parts[-1], parts[:-1]
@@ -59,7 +70,7 @@ def pieces_of(
     layout = replica.layout(tensors)
     arrays = [images.get(i) or unpack(layout.tensors[i], job.count, part) for i, part in enumerate(parts)]
     piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now)
-    piece.reduction, piece.result_bytes = job.reduction, job.result_bytes
+    piece.reduction, piece.result_bytes = _reduction(replica, job, piece), job.result_bytes
     pieces: list[tuple[Piece, Hashable]] = []
     for each in with_state(replica, piece, tensors, state) if replica.model.slots else (piece,):
         # Frames are written with their rows first.
@@ -67,6 +78,15 @@ def pieces_of(
             each.layout = replica.alone(each.layout.tensors)
         pieces += _cut(replica, each) if each.layout.is_cut else [(each, None)]
     return pieces
+
+
+def _reduction(replica: ModelReplica, job: Job, piece: Piece) -> Decoding | int:
+    if not isinstance(job.reduction, Detect):
+        return job.reduction
+    inputs = piece.layout.tensors[: len(piece.arrays)]
+    by_name = {spec.name: array for spec, array in zip(inputs, piece.arrays, strict=True)}
+    sizes = by_name.get(SIZES_INPUT)
+    return Decoding(replica.model, job.reduction, inputs, None if isinstance(sizes, Unprepared) else sizes)
 
 
 def _cut(replica: ModelReplica, piece: Piece) -> list[tuple[Piece, Hashable]]:

@@ -9,7 +9,8 @@ from msgspec import structs
 from inferlane_schemas.arrays.tensors import Feed
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.common import Signature, TensorSpec
-from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.model_info import ModelInfo, Port, TextInfo
+from inferlane_schemas.wire.worker import Credit
 from inferlane_worker.images.preparer import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
@@ -72,6 +73,12 @@ class ModelReplica(Replica):
         self.image_preparer = lru_cache(maxsize=256)(self._image_preparer)
         self._batch_class = lru_cache(maxsize=256)(self._new_batch_class)
         self._resize(self.recent)
+        # The replica that takes this model's text, if it takes any.
+        self.for_text: ModelReplica | None = None
+
+    def credit(self) -> Credit:
+        text = self.for_text
+        return text.credit() if text and text.measured > self.measured else super().credit()
 
     def _layout(self, tensors: Signature, held: Signature | None = None) -> PackageLayout:
         """`held` describes the stream's state, if it has any yet. Raises InferenceError."""
@@ -156,12 +163,15 @@ class ModelReplica(Replica):
     def _resize(self, batch_class: BatchClass) -> None:
         if not batch_class.batched:
             return
+        most = self.max_rows if self.sizes else int(min(self.max_rows, batch_class.most))
         if self.sizes or (self.max_wait_s is not None and self.model.config.max_batch):
-            batch_class.full = self.max_rows
+            batch_class.full = most
         else:
             # Under overload, each per cent of efficiency is a per cent more answers.
-            preferred = batch_class.cost.preferred(self.max_rows, 1.02 if self.overloaded else 1.05)
-            batch_class.full = max(preferred, _WAITED_FOR_ROWS if self.max_wait_s else 1)
+            preferred = batch_class.cost.preferred(most, 1.02 if self.overloaded else 1.05)
+            batch_class.full = max(
+                preferred, int(min(_WAITED_FOR_ROWS, batch_class.most)) if self.max_wait_s else 1
+            )
 
     def observe(self, batch_class: BatchClass, rows: int, seconds: float, now: float) -> bool:
         if batch_class.batched and batch_class.full <= rows < self.max_rows:
@@ -208,6 +218,9 @@ class ModelReplica(Replica):
             other_row_axes=tuple(other_axes.items()),
             stateful=bool(model.slots),
             labels=labels,
+            text=TextInfo(refusal=model.text)
+            if isinstance(model.text, str)
+            else model.text and model.text.info,
             detector=model.detect.kind or "",
             metadata=metadata,
             preparations=preparations(model.inputs, self.recipes),

@@ -60,8 +60,8 @@ class GivenFrames:
     def __init__(self) -> None:
         # For each: the index and the spec of the job's tensor that it is in, and its first frame there.
         self._places: dict[Pixels, tuple[int, TensorSpec, int]] = {}
-        # For each tensor that `pack` has left empty, by the id of its description: the job's tensor.
-        self._passed: dict[int, int] = {}
+        # For each frame that `pack` has described, in order: the job's tensor, if it left the bytes there.
+        self._passed: list[int | None] = []
 
     def unpack(self, index: int, spec: TensorSpec, payload: Buffer) -> Frame | list[Frame]:
         """One frame, or a list if that is what was sent. Raises InferenceError."""
@@ -80,10 +80,17 @@ class GivenFrames:
 
     def pack(self, name: str, value: object) -> tuple[TensorSpec, Buffer]:
         """As `pack_any`, but frames that cover much of one of the job's tensors get no bytes."""
+        spec, index = self._by_reference(name, value) or (None, None)
+        packed = (spec, b"") if spec else pack_any(name, value)
+        if packed[0].image:
+            self._passed.append(index)
+        return packed
+
+    def _by_reference(self, name: str, value: object) -> tuple[TensorSpec, int] | None:
         rows = [parts(item) if isinstance(item, Frame) else None for item in _frames_in(value)]
         places = [row and self._places.get(row[0].batch or row[0]) for row in rows]
         if not (places and (place := places[0]) and all(each and each[0] == place[0] for each in places)):
-            return pack_any(name, value)
+            return None
         index, given, _ = place
         assert given.image
         crops = tuple(
@@ -93,14 +100,14 @@ class GivenFrames:
         )
         image = replace(given.image, crops=crops, listed=not isinstance(value, Frame))
         if _is_small_part(image):
-            return pack_any(name, value)
+            return None
         check_image(name, given.dtype, given.shape, image)
-        self._passed[id(image)] = index
-        return TensorSpec(name, given.dtype, given.shape, image), b""
+        return TensorSpec(name, given.dtype, given.shape, image), index
 
     def passed(self, tensors: tuple[TensorSpec, ...]) -> list[int | None] | None:
         """`Answer.passed` for these outputs."""
-        return [self._passed.get(id(spec.image)) for spec in tensors] if self._passed else None
+        indexes = iter(self._passed)
+        return [next(indexes) if spec.image else None for spec in tensors] if self._passed else None
 
     def expire(self) -> None:
         for pixels in self._places:

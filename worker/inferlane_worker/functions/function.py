@@ -254,6 +254,9 @@ def _parameters(name: str, target: Callable[..., Any], spec: FunctionSpec) -> tu
     ports = {
         p.name: Port(p.name, ANY, None, p.default is not p.empty) for p in parameters if p.kind in _NAMED
     }
+    for key in getattr(target, "node_keys", ()) if str(spec.node.function).startswith("inferlane.") else ():
+        if not getattr(spec.node, key):
+            raise SetupError(f"{where}: {spec.node.function} needs {key} = true on its node")
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
     for key, parameter in _FILLED_IN.items():
         if getattr(spec.node, key) and not (ports.pop(parameter, None) or takes_any):

@@ -8,11 +8,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
 
-from msgspec import structs
-
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.wire.detection import NO_KIND, Detect
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.devices.executing import choose_executes
 from inferlane_worker.devices.names import Device, parse_devices
@@ -22,13 +19,12 @@ from inferlane_worker.devices.session import check_device, open_session, plain_e
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.batch_safety.trials import NO_TRIAL_INPUT, BatchTrials
 from inferlane_worker.loading.batch_safety.verdict import TRUSTED
+from inferlane_worker.loading.classes import find_classes
 from inferlane_worker.loading.inspection import Inspection, inspect_model
-from inferlane_worker.loading.makers.detectors import find_kind
-from inferlane_worker.loading.makers.labels import Shape, find_labels, labels_from
 from inferlane_worker.loading.makers.recipes import find_recipes
+from inferlane_worker.loading.makers.sentence import find_text
 from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.loading.step_samples import StepSamples
-from inferlane_worker.models.detections import class_numbers
 from inferlane_worker.models.files.ports import output_ports
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
@@ -109,11 +105,14 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
     verdict = _confirmed(inspection, config, trials, to_try)
     shown = samples[0].outputs[: len(stepping.outputs)] if samples else None
     shapes = [array.shape for array in shown] if shown else [port.shape for port in stepping.outputs]
-    detect, labels, note = _classes(config, inspection, stepping.outputs, shapes)
+    detect, labels, note = find_classes(
+        config, inspection, stepping.outputs, shapes, next(iter(samples), None)
+    )
+    text = find_text(config, inspection.side_files, stepping.inputs, stepping.outputs, shapes)
     return Model(
         name=name,
         config=config,
-        version=_version(inspection.source.version, labels if config.labels else ()),
+        version=_version(inspection.source.version, config, labels),
         device=device.label,
         provider=providers[0][0],
         inputs=stepping.inputs,
@@ -126,34 +125,19 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         recipes=recipes,
         labels=labels,
         detect=detect,
+        text=text,
         metadata=inspection.metadata,
         notes=(note,) if note else (),
         slots=slots,
     )
 
 
-def _classes(
-    config: ModelConfig, inspection: Inspection, outputs: Sequence[Port], shapes: Sequence[Shape]
-) -> tuple[Detect, tuple[str, ...], str | None]:
-    """The model's `detect` table with its kind, its labels, and why any that were found are not used."""
-    files, detect = (inspection.metadata, inspection.side_files), config.detect or Detect()
-    kind = detect.kind or find_kind(*files, [len(shape or ()) for shape in shapes])
-    if config.detect and not kind:
-        raise SetupError(NO_KIND)
-    if config.labels:
-        labels, note = labels_from(config.labels, kind, outputs, shapes), None
-    else:
-        labels, note = find_labels(*files, shapes)
-    try:
-        class_numbers(detect.classes or (), labels)
-    except ValueError as error:
-        raise SetupError(str(error)) from None
-    return structs.replace(detect, kind=kind), labels, note
-
-
-def _version(version: str, labels: tuple[str, ...]) -> str:
-    """Clients keep a model's labels for as long as its version is the same."""
-    return hashlib.sha256(repr((version, labels)).encode()).hexdigest()[: len(version)] if labels else version
+def _version(version: str, config: ModelConfig, labels: tuple[str, ...]) -> str:
+    """The tables that change what a model's answers mean count as its files do."""
+    if not (config.labels or config.detect or config.text):
+        return version
+    meaning = repr((version, labels, config.detect, config.text))
+    return hashlib.sha256(meaning.encode()).hexdigest()[: len(version)]
 
 
 def _are_fixed(ports: Sequence[Port], row_axes: Mapping[str, int]) -> bool:

@@ -11,6 +11,7 @@ from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
 from inferlane_worker.models.slots import Slot
+from inferlane_worker.models.text.recipe import TextRecipe
 from inferlane_worker.models.verdict import Verdict
 
 # Executes a model on one feed. Returns its outputs in order, as arrays that later calls leave alone.
@@ -53,6 +54,8 @@ class Model(Servable):
     metadata: Mapping[str, str] = field(default_factory=dict)
     # Its `detect` table, with the kind filled in if its files give that.
     detect: Detect = field(default_factory=Detect)
+    # For a model that takes tokens: how it takes text, or why it does not.
+    text: TextRecipe | str | None = None
     # What the model's files hold that is not used, and why.
     notes: tuple[str, ...] = ()
     # The tensors of a stream's state, which `inputs` and `outputs` leave out.

@@ -28,6 +28,8 @@ class BatchClass:
     # The rows of a full batch. Unbatched, it is one package.
     full: int = 1
     full_executions: int = 0
+    # A limit on its rows, beside the model's.
+    most: float = math.inf
 
 
 class Replica:

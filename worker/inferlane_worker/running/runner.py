@@ -9,6 +9,7 @@ from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.batching.batch import BatchResult, Piece
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
+from inferlane_worker.models.detections import Decoding
 from inferlane_worker.models.model import ExecutionError, Model
 from inferlane_worker.models.rows import rows_of, stacked
 from inferlane_worker.running.assembly import AssembledBatch, Clock
@@ -52,6 +53,13 @@ def run(assembled: AssembledBatch, clock: Clock) -> BatchResult:
         return BatchResult(misshapen=misshapen)
     else:
         result.outputs = _split(replica, batch.pieces, outputs)
+    try:
+        for piece, share in zip(batch.pieces, result.outputs, strict=True):
+            if isinstance(piece.reduction, Decoding):
+                own = len(replica.model.outputs)
+                share[:own] = [piece.reduction.tables(share[:own])]
+    except InferenceError as error:
+        return BatchResult(failure=Failure(error.code, error.message))
     for index, transforms in assembled.transforms.items():
         result.outputs[index] += transforms
     result.total_s = assembled.prepare_s + clock() - started

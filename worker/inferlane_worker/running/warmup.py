@@ -10,8 +10,10 @@ from inferlane_schemas.wire.common import TensorSpec
 from inferlane_worker.batching.batch import Batch, Piece
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica
+from inferlane_worker.batching.text_intake import TextReplica
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rows import first_row
+from inferlane_worker.models.text.recipe import TextRecipe
 from inferlane_worker.running.assembly import Clock, assemble
 from inferlane_worker.running.runner import run
 
@@ -26,6 +28,8 @@ def warm_up(model: Model, clock: Clock) -> ModelReplica:
     for sample in model.samples:
         for feed in _lengths(replica, sample):
             _measure(replica, feed, clock)
+    if isinstance(model.text, TextRecipe):
+        replica.for_text = TextReplica(model, model.text)
     return replica
 
 

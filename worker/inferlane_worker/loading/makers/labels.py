@@ -6,11 +6,9 @@ from typing import Any
 
 import msgspec
 
-from inferlane_schemas.arrays.topk import NO_LABELS, declared_classes
-from inferlane_schemas.detection.layouts import fits_classes
+from inferlane_schemas.arrays.topk import NO_LABELS
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.labels import read_label_file
-from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.loading.makers import huggingface, timm, ultralytics
 from inferlane_worker.models.files.side_files import CONFIG, SideFile
 
@@ -42,20 +40,12 @@ def find_labels(
     return labels, None
 
 
-def labels_from(
-    path: Path, kind: str | None, outputs: Sequence[Port], shapes: Sequence[Shape]
-) -> tuple[str, ...]:
-    """The names in the file of a model's `labels` key. `kind` is set for a detector. Raises SetupError."""
+def labels_from(path: Path, classes: int | None) -> tuple[str, ...]:
+    """The names in the file of a model's `labels` key. Raises SetupError."""
     try:
         file = read_label_file(path)
-        if not kind and (classes := declared_classes(outputs)) is not None and len(shapes[0] or ()) < 3:
+        if classes is not None:
             file.check_count(classes)
-        if kind and not (file.numbered or fits_classes(kind, shapes, len(file.names))):
-            got = ", ".join(str(list(shape or ())) for shape in shapes[:4])
-            raise ValueError(
-                f"labels {path} have {len(file.names)} names, which does not fit a {kind} model that gives "
-                f"{got}; use the labels of this model, or start each line with its class's number"
-            )
         return _in_order(file.names)
     except OSError as error:
         raise SetupError(f"cannot read labels {path}: {error.strerror}") from None

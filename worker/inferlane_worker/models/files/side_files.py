@@ -13,9 +13,14 @@ PREPROCESSOR = "preprocessor_config.json"
 # transformers 5 saves the image processor of a model with several kinds of input in here.
 PROCESSOR = "processor_config.json"
 CONFIG = "config.json"
-_NAMES = (PREPROCESSOR, PROCESSOR, CONFIG)
-# The names of 21,843 classes, listed both ways, take 2 MB.
-_MAX_BYTES = 32 << 20
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
+# Those of sentence-transformers.
+MODULES, POOLING = "modules.json", "1_Pooling/config.json"
+SENTENCE_BERT, SENTENCE_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
+_TEXT_NAMES = (TOKENIZER, TOKENIZER_CONFIG, MODULES, POOLING, SENTENCE_BERT, SENTENCE_CONFIG)
+NAMES = (PREPROCESSOR, PROCESSOR, CONFIG, *_TEXT_NAMES)
+# The largest tokenizers take about 35 MB.
+_MAX_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -26,21 +31,31 @@ class SideFile:
     content: dict[str, Any] = field(default_factory=dict)
     # Why it could not be read.
     fault: str | None = None
+    data: bytes = b""
+
+
+def _places(model: Path) -> list[tuple[str, str]]:
+    """Each file's bare name, and its path from the model's folder. Those beside the model come first."""
+    prefixes = ("", "../") if model.parent.name == "onnx" else ("",)
+    return [(name, prefix + name) for prefix in prefixes for name in NAMES]
+
+
+def _path(model: Path, place: str) -> Path:
+    return model.parent.parent / place[3:] if place.startswith("../") else model.parent / place
 
 
 def side_paths(model: Path) -> list[Path]:
-    """Every file that is read if it exists. Those beside the model come first, and win."""
-    folders = [model.parent, model.parent.parent] if model.parent.name == "onnx" else [model.parent]
-    return [folder / name for folder in folders for name in _NAMES]
+    """Every file that is read if it exists."""
+    return [_path(model, place) for _, place in _places(model)]
 
 
 def read_side_files(model: Path) -> dict[str, SideFile]:
-    """The files that exist, by their bare names."""
+    """The files that exist, by their bare names. One beside the model wins over one above it."""
     files: dict[str, SideFile] = {}
-    for path in side_paths(model):
+    for name, place in _places(model):
         # A broken symlink counts: the file is meant to be there, as in a download that was cut short.
-        if path.name not in files and os.path.lexists(path):
-            files[path.name] = _read(path, path.name if path.parent == model.parent else f"../{path.name}")
+        if name not in files and os.path.lexists(path := _path(model, place)):
+            files[name] = _read(path, place)
     return files
 
 
@@ -62,8 +77,11 @@ def _read(path: Path, name: str) -> SideFile:
     except OSError as error:
         return SideFile(name, fault=f"it cannot be read ({error.strerror})")
     digest = hashlib.sha256(data).digest()
+    if path.name == TOKENIZER:
+        # Its own library parses it.
+        return SideFile(name, digest, data=data)
     try:
         content = json.loads(data)
     except (ValueError, RecursionError) as error:
         return SideFile(name, digest, fault=f"it is not valid JSON ({printable(str(error)[:200])})")
-    return SideFile(name, digest, content if isinstance(content, dict) else {})
+    return SideFile(name, digest, content if isinstance(content, dict) else {}, data=data)

@@ -19,6 +19,7 @@ class Padding:
     # The axis of each output that is cut back to the request's own length.
     trim: Mapping[str, int]
     buckets: tuple[int, ...]
+    growth: float = _BUCKET_GROWTH
 
     def bucket(self, length: int) -> int:
         """The longest length that shares a batch with this one."""
@@ -26,7 +27,7 @@ class Padding:
             return next((bucket for bucket in self.buckets if bucket >= length), length)
         bucket = _SHORTEST_BUCKET
         while bucket < length:
-            bucket = math.ceil(bucket * _BUCKET_GROWTH)
+            bucket = math.ceil(bucket * self.growth)
         return bucket
 
     def trimmed(self, name: str, output: Array, length: int) -> Array:

@@ -1,0 +1,168 @@
+"""Serves text. Each row of a request is a piece of its own, which waits with others of about its length."""
+
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from functools import lru_cache
+
+import numpy as np
+from msgspec import structs
+
+from inferlane_schemas.arrays.tensors import Array, Feed, unpack
+from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, quoted
+from inferlane_schemas.wire import text as ports
+from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import Failure, Signature, TensorSpec
+from inferlane_schemas.wire.detection import Detect
+from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.sizes import STRING
+from inferlane_schemas.wire.worker import Answer, Job
+from inferlane_worker.batching.batch import Piece, SplitPackage
+from inferlane_worker.batching.broker_state import BrokerState
+from inferlane_worker.batching.policy import ModelReplica, PackageLayout
+from inferlane_worker.models.model import ExecutionError, Model
+from inferlane_worker.models.padding.scheme import Padding
+from inferlane_worker.models.rounding import same
+from inferlane_worker.models.text.pooling import pooled
+from inferlane_worker.models.text.recipe import IDS, MASK, POSITIONS, TYPES, TextRecipe
+from inferlane_worker.models.text.tokens import Row, read_flag, rows_of
+from inferlane_worker.models.verdict import Verdict
+from inferlane_worker.replicas.replica import BatchClass
+
+# The most tokens in a batch, padding included. Attention's memory grows with the square of the length.
+_TOKEN_BUDGET = 4096
+# Lengths share a batch if they differ by no more than this factor.
+_GROWTH = 1.125
+
+
+def _pooling_model(model: Model, recipe: TextRecipe) -> Model:
+    """The same graph, with the outputs that text gets."""
+
+    def run(feed: Mapping[str, Array]) -> list[Array]:
+        mask = feed[MASK] if MASK in feed else np.ones_like(feed[IDS])
+        lengths = np.count_nonzero(mask, axis=1).astype(np.int64)
+        return [pooled(recipe.info, model.run(feed)[recipe.output], lengths), lengths]
+
+    inputs = tuple(port for port in model.inputs if port.name in (IDS, MASK, TYPES, POSITIONS))
+    names, verdict, outputs = (
+        tuple(port.name for port in inputs),
+        model.verdict,
+        (recipe.info.output, ports.TOKENS),
+    )
+    has_rows = {*names} <= {*verdict.row_inputs} and model.outputs[recipe.output].name in verdict.row_outputs
+    batched = verdict.batched and has_rows and not verdict.other_axes
+    return replace(
+        model,
+        config=structs.replace(model.config, padding=None, images={}, check_inputs=False),
+        inputs=inputs,
+        outputs=tuple(Port(name, "", None) for name in outputs),
+        verdict=Verdict(batched, verdict.reason, names, outputs, verdict.fixed_rows if batched else None),
+        run=run,
+        samples=(),
+        text=None,
+    )
+
+
+class TextReplica(ModelReplica):
+    """A model's replica for text, beside that for its graph's own inputs. Each has its own batch classes."""
+
+    def __init__(self, model: Model, recipe: TextRecipe) -> None:
+        self.recipe = recipe
+        super().__init__(_pooling_model(model, recipe))
+        self.layout_for = lru_cache(maxsize=1024)(self._layout_for)
+        fills = {port.name: recipe.pad_id if port.name == IDS else 0 for port in self.model.inputs}
+        if self.batched and MASK in fills and not recipe.fixed_length and self._ignores_padding():
+            self.padding = Padding(1, fills, {}, (), _GROWTH)
+
+    def _ignores_padding(self) -> bool:
+        """Otherwise only equal lengths share a batch."""
+        [row] = rows_of(self.recipe, self._trial_feed())
+        try:
+            plain, padded = (
+                self.model.run(
+                    {name: np.repeat(a[0], self.filled(1), 0) for name, a in self.arrays(row, n).items()}
+                )
+                for n in (len(row.ids), min(2 * len(row.ids), self.recipe.info.max_tokens))
+            )
+        except ExecutionError:
+            return False
+        return same(plain[0], padded[0], self.model.tolerance)
+
+    def _trial_feed(self) -> Feed:
+        if self.recipe.info.output == ports.SCORE:
+            words = np.array(["a day"], object)
+            return {ports.QUERY: words, ports.TEXT: words, ports.TRUNCATE: np.array(True)}
+        last = self.recipe.vocabulary - 1
+        return {
+            ports.TOKEN_IDS: np.linspace(last // 8, last, min(5, self.recipe.info.max_tokens // 2), dtype=int)
+        }
+
+    def arrays(self, row: Row, length: int) -> Feed:
+        """The inputs for one text, each [1,1,length]: one unit of one row."""
+        count, arrays = len(row.ids), {}
+        values: dict[str, object] = {IDS: row.ids, MASK: 1, TYPES: row.types or 0, POSITIONS: range(count)}
+        for port in self.model.inputs:
+            array = arrays[port.name] = np.zeros((1, 1, length), port.dtype)
+            array[0, 0, :count] = values[port.name]
+        if count < length:
+            arrays[IDS][0, 0, count:] = self.recipe.pad_id
+        return arrays
+
+    def _layout_for(self, rows: int, length: int) -> PackageLayout:
+        tensors = tuple(TensorSpec(port.name, port.dtype, (rows, length)) for port in self.model.inputs)
+        return self.layout(tensors) if rows else replace(self.alone(tensors), empty=True)
+
+    def _new_batch_class(self, key: Hashable, batched: bool) -> BatchClass:
+        batch_class = super()._new_batch_class(key, batched)
+        if isinstance(key, frozenset):
+            batch_class.most = max(1, _TOKEN_BUDGET // next(iter(key)).shape[0])
+            self._resize(batch_class)
+        return batch_class
+
+    def stop_batching(self, reason: str) -> None:
+        super().stop_batching(reason)
+        self.layout_for.cache_clear()
+
+
+def is_text(tensors: Signature) -> bool:
+    return any(spec.dtype == STRING or spec.name in (ports.TEXT, ports.TOKEN_IDS) for spec in tensors)
+
+
+def text_pieces(
+    broker: BrokerState, replica: TextReplica, job: Job, parts: Parts, times: tuple[float, float, float]
+) -> list[Piece]:
+    """`times` are a piece's deadline, birth and arrival. Raises InferenceError."""
+    where = f"model {quoted(replica.model.name)}"
+    if isinstance(job.reduction, Detect):
+        raise InferenceError(INVALID_INPUT, f"{where} takes text, and has nothing to detect")
+    for spec, part in zip(job.tensors, parts, strict=True):
+        # Each string follows four bytes of length.
+        texts = 0 if spec.name == ports.TOKEN_IDS else math.prod(spec.shape)
+        if texts > ports.MAX_TEXTS or len(part) // job.count - 4 * texts > ports.MAX_TEXT_BYTES:
+            limits = f"{ports.MAX_TEXTS} texts and {ports.MAX_TEXT_BYTES >> 20} MiB"
+            raise InferenceError(TOO_LARGE, f"{where} takes {limits} in a request; send fewer at a time")
+    arrays = {
+        s.name or ports.TEXT: unpack(s, job.count, part) for s, part in zip(job.tensors, parts, strict=True)
+    }
+    pieces = []
+    for package in range(job.count):
+        feed = {name: array[package, ...] for name, array in arrays.items()}
+        try:
+            rows = rows_of(replica.recipe, feed)
+            unwanted = "" if read_flag(feed, ports.COUNT_TOKENS, False) else ports.TOKENS
+        except InferenceError as error:
+            # A job of tokens may hold several requests, and the others are not at fault.
+            failure = Failure(error.code, f"{where} {error.message}")
+            broker.add_answer(Answer(job.id, package, 1, error=failure))
+            continue
+        split = SplitPackage(package, len(rows)) if len(rows) > 1 else None
+        for number, row in enumerate(rows or [Row([], [])]):
+            length = replica.recipe.fixed_length or len(row.ids) or 2
+            layout, own = replica.layout_for(min(1, len(rows)), length), replica.arrays(row, length)
+            piece = Piece(
+                broker, job.id, number if split else package, 1, layout, [*own.values()], job.priority, *times
+            )
+            piece.reduction, piece.result_bytes = job.reduction, job.result_bytes
+            piece.split, piece.unwanted = split, unwanted
+            pieces.append(piece)
+    return pieces
