@@ -10,6 +10,7 @@ from rich.text import Text
 
 from inferlane_cli.output.model_summary import describe_model
 from inferlane_cli.output.watching import absent_brokers, span, stream_state, worker_count
+from inferlane_schemas.config.sinks import SINK_PREFIX
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.wire.status import StreamStatus
 
@@ -54,6 +55,12 @@ def _model_details(model: dict[str, Any]) -> Iterator[str]:
             yield f"  errors: {', '.join(errors)}"
 
 
+def _input_problem(stream: str, why: str) -> str:
+    if stream.startswith(SINK_PREFIX):
+        return f"sink {quoted(stream.removeprefix(SINK_PREFIX))}: {why}"
+    return f"stream {quoted(stream)} has no input: {why}"
+
+
 def print_status(status: dict[str, Any], input_errors: Mapping[str, str]) -> None:
     """`input_errors` says, for each stream whose producer has no input, why not."""
     state = "ready" if status["ready"] else "not ready"
@@ -71,7 +78,7 @@ def print_status(status: dict[str, Any], input_errors: Mapping[str, str]) -> Non
         ),
     ]
     problems = [f"reload failed: {why}" for why in status["reload_errors"].values()]
-    problems += (f"stream {quoted(name)} has no input: {why}" for name, why in input_errors.items())
+    problems += (_input_problem(name, why) for name, why in input_errors.items())
     for worker in status["workers"]:
         problems += (
             f"{worker['name']} gets no requests for {quoted(name)}: {why}"

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from inferlane import Client, InferenceError
+from inferlane_schemas.config.sinks import SINK_PREFIX
 
 # A stream must name a model, although a skip never reaches it.
 _NO_MODEL = "(sink)"
@@ -22,7 +23,7 @@ def send_heartbeats(
     """Until `stopping`, send the stream `sink:NAME` a skip now and then, with the trouble as its error."""
     while not stopping.is_set():
         # The stream is refused while a second copy of the sink has its name, and is then opened anew.
-        with suppress(InferenceError), client.stream(_NO_MODEL, f"sink:{sink}", results=False) as stream:
+        with suppress(InferenceError), client.stream(_NO_MODEL, SINK_PREFIX + sink, results=False) as stream:
             healthy_due = -math.inf
             while not stopping.wait(_FAILING_EVERY_S):
                 why, now = trouble(), time.monotonic()

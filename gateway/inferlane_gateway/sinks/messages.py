@@ -28,7 +28,7 @@ class Cause(NamedTuple):
     text: str
 
 
-MISSED = Cause(DROPPED, "the broker no longer had them")
+MISSED = Cause(DROPPED, "they left the replay buffer, were lost with a broker, or never reached one")
 NOT_TAKEN = Cause(DROPPED, "the server did not take them within retry_s and max_pending_mb")
 FORGOTTEN = Cause(DROPPED, "the server no longer knows of them")
 NO_END = Cause(DROPPED, "no broker has the epoch's end, as after a kill or a restart")

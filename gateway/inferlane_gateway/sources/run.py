@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from inferlane import Client
 from inferlane.files._urls import check_url
 from inferlane_gateway import log
+from inferlane_gateway.sources.broker_watch import watch_brokers
 from inferlane_gateway.sources.health import Health
 from inferlane_gateway.sources.location import is_device, location_of
 from inferlane_gateway.sources.sender import Sender
@@ -49,6 +50,7 @@ def run_source(name: str, config: SourceConfig, client: Client, stopping: thread
     # Nothing waits for this thread, since it may be stuck in a driver or a decoder.
     thread = threading.Thread(target=reader.run, args=(stopping,), name="decoder", daemon=True)
     thread.start()
+    threading.Thread(target=watch_brokers, args=(client, stopping), name="brokers", daemon=True).start()
     place, logged = shown(config.url), None
     log.info("reading %s", place)
     while not stopping.wait(_REPORT_EVERY_S):

@@ -5,6 +5,9 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+# A sink's health is the stream with this before the sink's name.
+SINK_PREFIX = "sink:"
+
 
 class SinkConfig(Struct, forbid_unknown_fields=True, kw_only=True):
     url: str

@@ -60,7 +60,7 @@ def test_a_restart_announces_what_a_stop_lost_and_nothing_else(kind, tmp_path):
             until(lambda: len(epochs()) == 2)
             server.stop()
             status = until(lambda: "failing" in (s := output("status", "--connect", service.endpoint)) and s)
-            assert f"cannot publish to 127.0.0.1:{server.port}" in " ".join(status.split())
+            assert f'sink "events": cannot publish to 127.0.0.1:{server.port}' in " ".join(status.split())
             assert service.metric("inferlane_stream_requests_total", stream="sink:events", outcome="upstream")
             assert service.stop() == 0 and "s3cr" not in status + service.log
         server.start()

@@ -1,9 +1,12 @@
 """Sources in real processes, reading files and an MJPEG camera."""
 
 import json
+import logging
 import os
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice, pairwise
 
@@ -11,8 +14,11 @@ import psutil
 import pytest
 from PIL import Image
 
+from inferlane import Client
 from inferlane_gateway.sinks.labels import Labels
 from inferlane_gateway.sinks.messages import message_of
+from inferlane_gateway.sources.run import run_source
+from inferlane_schemas.config.tables import SourceConfig
 from tests.support import forked_workers
 from tests.support.cameras import (
     PASSWORD,
@@ -166,6 +172,21 @@ def test_a_source_detects_by_its_own_settings_and_a_sink_names_the_classes(tmp_p
         assert records[name]["outputs"]["boxes"] == [pytest.approx([48, 32, 64, 48], abs=0.01)]
         assert records[name]["labels"] == ["square"]
     assert len(records["all"]["labels"]) == len(records["all"]["outputs"]["boxes"]) > 1
+
+
+def test_a_source_says_when_it_has_no_broker(tmp_path, sockets, caplog):
+    caplog.set_level(logging.INFO)
+    config = SourceConfig(url=str(write_video(tmp_path / "clip.mp4")), model="m")
+    endpoint, stopping = f"{sockets}/clients", threading.Event()
+    with Client(endpoint, unavailable_after_s=0.3) as client, ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run_source, "door", config, client, stopping)
+        try:
+            until(lambda: "frames are dropped: unavailable: no broker answers" in caplog.text)
+            with serve(configure(tmp_path, {"m": measuring()}), bind=endpoint):
+                until(lambda: "a broker answers again" in caplog.text)
+        finally:
+            stopping.set()
+        running.result(10)
 
 
 def test_the_gateway_runs_sources_with_its_keys(tmp_path):
