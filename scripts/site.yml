@@ -11,6 +11,7 @@ nav:
       - pipelines.md
       - state.md
       - detection.md
+      - text.md
       - sources.md
       - sinks.md
       - steps.md

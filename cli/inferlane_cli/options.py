@@ -13,7 +13,7 @@ Sources = Annotated[
     list[Path],
     Argument(
         metavar="MODEL.onnx... | FOLDER... | CONFIG.toml",
-        help="Model files, model folders or Triton repositories, or one configuration file.",
+        help="Model files, folders, hf://OWNER/NAME or Triton repositories, or one configuration file.",
     ),
 ]
 ConfigFile = Annotated[Path | None, Argument(metavar="[CONFIG.toml]")]

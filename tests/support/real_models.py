@@ -16,6 +16,7 @@ from tests.support.paths import ROOT
 CACHE = ROOT / ".cache"
 RUNTIMES = CACHE / "runtimes"
 HUB_CACHE = CACHE / "huggingface"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 RAPIDOCR = "rapidocr==3.10.0"
 SCIKIT_IMAGE = "scikit-image==0.26.0"
 SILERO = "silero-vad==6.3"
@@ -85,6 +86,14 @@ def minilm(quantized=False):
     suffix = "_quantized" if quantized else ""
     file = f"onnx/model{suffix}.onnx"
     return _cached(f"minilm{suffix}.onnx", lambda: _download("Xenova/all-MiniLM-L6-v2", file).read_bytes())
+
+
+def minilm_folder():
+    """The same file, beside the tokenizer and the sentence-transformers files of its makers."""
+    names = ["config", "tokenizer", "tokenizer_config", "modules", "sentence_bert_config", "1_Pooling/config"]
+    for name in (f"{stem}.json" for stem in names):
+        _cached(f"all-MiniLM-L6-v2/{name}", lambda name=name: _download(MINILM, name).read_bytes())
+    return _cached("all-MiniLM-L6-v2/model.onnx", minilm().read_bytes).parent
 
 
 def resnet(depth=18):

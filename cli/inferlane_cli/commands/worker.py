@@ -1,13 +1,13 @@
 """`inferlane worker`: the flags. The process is in `services/worker.py`."""
 
-from functools import partial
 from typing import Annotated
 
 from typer import Option
 
 from inferlane_cli import options as o
+from inferlane_cli.commands._shared import text_flags
 from inferlane_cli.output.logs import set_up_logs
-from inferlane_schemas.config.load import read_sources
+from inferlane_schemas.config.load import Reading, read_sources
 from inferlane_schemas.config.tables import WORKER_ENDPOINT
 
 
@@ -27,6 +27,8 @@ def worker(
     health: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Serve /healthz and /readyz here.")
     ] = None,
+    pooling: text_flags.Pooling = None,
+    normalize: text_flags.Normalize = False,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
     log_json: o.LogJson = False,
@@ -37,9 +39,13 @@ def worker(
     from inferlane_transport.addresses import check_endpoint
     from inferlane_transport.keys import read_credentials
 
+    def read() -> Reading:
+        text_flags.set_pooling((reading := read_sources(sources)).config, pooling, normalize)
+        return reading
+
     set_up_logs("worker", as_json=log_json)
     endpoints = broker or [WORKER_ENDPOINT]
     for endpoint in endpoints:
         check_endpoint(endpoint)
     brokers = Brokers(endpoints, read_credentials(key, broker_key))
-    WorkerService(partial(read_sources, sources), brokers, device, threads).run(health)
+    WorkerService(read, brokers, device, threads).run(health)

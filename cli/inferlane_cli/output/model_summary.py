@@ -6,6 +6,7 @@ from typing import Any
 
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.wire.sizes import describe
+from inferlane_schemas.wire.text import SCORE
 
 _SHOWN_LABELS = 2
 _SHOWN_CONSTANT_CHARACTERS = 60
@@ -34,6 +35,23 @@ def describe_model(info: dict[str, Any]) -> list[str]:
     lines += [printable(f"  {'note':<8}{note}") for note in info.get("notes", ())]
     verdict = f"batched, up to {info['max_batch']} rows" if info["batched"] else "unbatched"
     return [*lines, f"  {verdict}: {printable(info['batching_reason'])}"]
+
+
+def describe_text(info: dict[str, Any]) -> list[str]:
+    if not (text := info.get("text")):
+        return []
+    if refusal := text.get("refusal"):
+        return [printable(f"  takes tokens, and no text: {refusal}")]
+    limit = f"up to {text['max_tokens']} tokens"
+    if text["output"] == SCORE:
+        return [f'  takes "query" and "text", together {limit}, and gives "score"']
+    how = f"{text['pooling']} pooling, {'normalised' if text.get('normalize') else 'not normalised'}"
+    prompts = f"; prompts: {', '.join(text['prompts'])}" if text.get("prompts") else ""
+    return [
+        printable(
+            f'  takes "text" of {limit}, and gives "embedding" [N,{text["dimensions"]}] by {how}{prompts}'
+        )
+    ]
 
 
 def describe_detector(info: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from inferlane_schemas.config import hub
 from inferlane_schemas.config.folders import Found, Scan, folder_name, is_folder
 from inferlane_schemas.config.tables import Config, ModelConfig
 from inferlane_schemas.config.toml import load_config
@@ -47,7 +48,7 @@ def read_sources(sources: Sequence[Path]) -> Reading:
             raise SetupError("give either model files or one configuration file; list the models in the file")
         reading = _read_configuration(sources[0], scan)
     else:
-        reading = _read_models([source.absolute() for source in sources], scan)
+        reading = _read_models([each if hub.is_on_hub(each) else each.absolute() for each in sources], scan)
     reading.watched = list(dict.fromkeys([*reading.watched, *scan.consulted]))
     return reading
 
@@ -55,6 +56,8 @@ def read_sources(sources: Sequence[Path]) -> Reading:
 def _read_configuration(file: Path, scan: Scan) -> Reading:
     reading = Reading(load_config(file), is_one_file=True, watched=[file.absolute()])
     for name, model in reading.config.models.items():
+        if hub.is_on_hub(model.path):
+            model.path = hub.fetch(model.path)[1]
         if not is_folder(model.path):
             continue
         try:
@@ -90,6 +93,9 @@ def _read_models(sources: Sequence[Path], scan: Scan) -> Reading:
 
 def _models_at(source: Path, scan: Scan) -> dict[str, tuple[Path, Found | str]]:
     """For each name in one source: the file or folder that has it, and the model or why it is refused."""
+    if hub.is_on_hub(source):
+        name, file = hub.fetch(source)
+        return {name: (source, Found(file))}
     if not is_folder(source):
         if source.suffix.lower() != ".onnx" and not os.path.lexists(source):
             raise SetupError(printable(f"{source} does not exist; check the path"))

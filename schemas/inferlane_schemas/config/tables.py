@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from inferlane_schemas.config.port_types import declared_port
 from inferlane_schemas.config.sinks import SinkConfig
+from inferlane_schemas.errors import quoted
 from inferlane_schemas.wire.common import Limits
 from inferlane_schemas.wire.detection import Detect
 
@@ -150,6 +152,9 @@ class NodeConfig(Section):
     inputs: dict[str, str] | list[str] | None = None
     scatter: Literal["even", "key"] = "even"
     outputs: list[str] = []
+    # By the name of a function's parameter or output.
+    input_types: dict[str, str] = {}
+    output_types: dict[str, str] = {}
     options: dict[str, Any] = {}
     calls: list[str] = []
     fan_out: bool = False
@@ -169,7 +174,16 @@ class NodeConfig(Section):
         if self.detect and self.model is None:
             raise ValueError("detect is for model nodes only")
         if self.function is None:
-            for key in ("outputs", "options", "calls", *FUNCTION_FLAGS, "devices", "workers"):
+            for key in (
+                "outputs",
+                "input_types",
+                "output_types",
+                "options",
+                "calls",
+                *FUNCTION_FLAGS,
+                "devices",
+                "workers",
+            ):
                 if getattr(self, key):
                     raise ValueError(f"{key} is for function nodes only")
         elif not re.fullmatch(r"\w+(\.\w+)*(?<!\.py):\w+", self.function):
@@ -180,6 +194,10 @@ class NodeConfig(Section):
             raise ValueError("a function with state returns one dict; fan out in a node after it")
         elif self.state and "state" in self.outputs:
             raise ValueError('with state = true, "state" is kept for the next request; rename that output')
+        for name in self.output_types.keys() - self.outputs:
+            raise ValueError(f"output_types has {quoted(name)}, which is not among its outputs")
+        for name, text in (*self.input_types.items(), *self.output_types.items()):
+            declared_port(name, text)
 
 
 class PipelineConfig(Section):

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from inferlane_schemas.config import hub
 from inferlane_schemas.config.tables import Config
 from inferlane_schemas.errors import InferenceError, SetupError, choices, quoted
 from inferlane_schemas.wire.common import Limits
@@ -18,6 +19,8 @@ def load_config(path: Path) -> Config:
     def beside_file(_: type, value: Any) -> Path:
         if not isinstance(value, str):
             raise ValueError(f"Expected a path in quotes, got `{value}`")
+        if value.startswith(hub.SCHEME):
+            return Path(value)
         try:
             return path.absolute().parent / Path(value).expanduser()
         except RuntimeError:

@@ -6,6 +6,7 @@ import pytest
 from inferlane import Frame
 from inferlane_broker.pipelines import traversal
 from inferlane_schemas.arrays.inputs import pack_value
+from inferlane_schemas.errors import SetupError
 from inferlane_schemas.wire.client import Cancel, Close
 from inferlane_schemas.wire.common import Goodbye
 from inferlane_schemas.wire.worker import Recall
@@ -278,3 +279,33 @@ def test_a_frame_that_many_members_pass_on_is_not_gathered_past_the_limit(start)
         sender.send_raw((spec,), [data])
     rig.worker.run()
     assert sender.got() == [20, "too_large"]
+
+
+def test_declared_types_describe_the_pipeline_and_hold_its_values(start):
+    types = {"input_types": {"x": "int64 [N]"}, "output_types": {"y": "int64[2]"}}
+    rig = start(pipeline({"n": step("same", "x", **types)}))
+    [info] = (model.info for model in rig.status().models)
+    assert [(port.dtype, port.shape) for port in (*info.inputs, *info.outputs)] == [
+        ("int64", ("N",)),
+        ("int64", (2,)),
+    ]
+    assert rig.through([1, 2], [1.5, 2], [[1]], [1, 2, 3]).got() == [
+        [1, 2],
+        "invalid_input",
+        "invalid_input",
+        "model_failed",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("types", "cause"),
+    [
+        ({"output_types": {"y": "float [N]"}}, 'no dtype "float"'),
+        ({"output_types": {"y": "float32 [N,-1]"}}, "write it as in"),
+        ({"output_types": {"z": "bool"}}, "not among its outputs"),
+        ({"input_types": {"z": "bool"}}, "which it lacks"),
+    ],
+)
+def test_types_that_cannot_be_right_are_refused(start, types, cause):
+    with pytest.raises((ValueError, SetupError), match=cause):
+        start(pipeline({"n": step("same", "x", **types)}))

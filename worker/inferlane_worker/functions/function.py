@@ -29,6 +29,7 @@ from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.worker import Answer, Call, Credit, Job, Offer
 from inferlane_worker.functions.arguments import pack_state, request_from, unpack_state
 from inferlane_worker.functions.frames import GivenFrames, pack_any
+from inferlane_worker.functions.types import check_inputs, check_outputs, typed
 from inferlane_worker.images.preparer import ImagePreparer
 from inferlane_worker.models.model import Servable
 from inferlane_worker.replicas.replica import Replica
@@ -62,7 +63,13 @@ class Function(Replica):
         mapped = (p.name for index, p in enumerate(parameters) if {p.name, str(index)} & {*spec.inputs})
         # A function that catches errors gets None for each input that failed.
         self._absent = dict.fromkeys(mapped)
-        outputs = tuple(Port(output, ANY, None) for output in node.outputs)
+        for unknown in node.input_types.keys() - (known := [p.name for p in parameters]):
+            advice = choices(unknown, known)
+            raise SetupError(
+                f"function {quoted(name)}: input_types has {quoted(unknown)}, which it lacks; {advice}"
+            )
+        parameters = typed(parameters, node.input_types)
+        outputs = typed((Port(output, ANY, None) for output in node.outputs), node.output_types)
         version = hashlib.sha256(self.code).hexdigest()[:12]
         servable = Servable(name, version, device, PYTHON, parameters, outputs)
         super().__init__(servable, node.run_timeout_s, False, "it is a Python function")
@@ -98,10 +105,14 @@ class Function(Replica):
             tensors, parts = self._apply(job, parts, deadline, frames)
         finally:
             frames.expire()
+        if self._node.output_types:
+            check_outputs(self.model.outputs, tensors)
         return Answer(job.id, 0, 1, tensors, None, self.model.version, passed=frames.passed(tensors)), parts
 
     def _apply(self, job: Job, parts: Parts, deadline: float, frames: GivenFrames) -> tuple[Signature, Parts]:
         arguments = _values(job.tensors, parts, frames if self._node.frames else None)
+        if self._node.input_types:
+            check_inputs(self.model.inputs, arguments)
         if self._node.state:
             has_state = job.tensors and job.tensors[-1].role == STATE
             arguments["state"] = unpack_state(parts[-1]) if has_state else None

@@ -11,6 +11,7 @@ from inferlane_cli.commands._shared.connecting import connected, wait_for_model
 from inferlane_cli.commands._shared.model_choice import choose
 from inferlane_cli.commands._shared.private_service import private_service
 from inferlane_cli.supervisor.sizing import definitions_in, worker_specs
+from inferlane_schemas.config.hub import is_on_hub
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import UNAVAILABLE, SetupError, printable, quoted
 from inferlane_worker.devices.names import usable_cpus
@@ -46,7 +47,7 @@ def running_target(
 def private_target(
     source: Path, name: str | None, devices: list[str], workers: int | None
 ) -> Iterator[Target]:
-    if not source.suffix and not source.exists():
+    if not (source.suffix or source.exists() or is_on_hub(source)):
         raise SetupError(
             printable(f"{source} is not a file; for a model that is being served, add --connect")
         )

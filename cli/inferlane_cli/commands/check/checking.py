@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from inferlane_cli.output.mermaid import flowchart
-from inferlane_cli.output.model_summary import describe_detector, describe_model, suggest_state
+from inferlane_cli.output.model_summary import describe_detector, describe_model, describe_text, suggest_state
 from inferlane_cli.services.connectors import check_connectors
 from inferlane_cli.supervisor.sizing import Definition, default_threads, definitions_in, devices_of
 from inferlane_schemas.config.tables import Config
@@ -121,4 +121,4 @@ def _lines(report: Report) -> list[str]:
         lines.append(
             f"  {report['lone_ms']:.3g} ms for a lone trial input{batch if report['batched'] else ''}"
         )
-    return lines + describe_detector(report) + suggest_state(report)
+    return lines + describe_text(report) + describe_detector(report) + suggest_state(report)

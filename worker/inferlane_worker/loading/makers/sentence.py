@@ -159,7 +159,7 @@ def _head(
 ) -> tuple[int, TextInfo]:
     """The position of the output to use, and what is made of it."""
     known = [(port.name, shape or ()) for port, shape in zip(outputs, shapes, strict=True)]
-    if known[0][1][1:] == (1,) and not table.pooling:
+    if known[0][1][1:] == (1,):
         return 0, TextInfo(SCORE)
     kinds = [module.type.rpartition(".")[2] for module in modules]
     finished = next((index for index, (name, _) in enumerate(known) if name == _FINISHED), None)

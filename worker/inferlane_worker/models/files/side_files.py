@@ -49,6 +49,10 @@ def side_paths(model: Path) -> list[Path]:
     return [_path(model, place) for _, place in _places(model)]
 
 
+def has_side_file(model: Path, name: str) -> bool:
+    return any(each == name and os.path.lexists(_path(model, place)) for each, place in _places(model))
+
+
 def read_side_files(model: Path) -> dict[str, SideFile]:
     """The files that exist, by their bare names. One beside the model wins over one above it."""
     files: dict[str, SideFile] = {}
