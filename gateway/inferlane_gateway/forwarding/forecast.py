@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferlane_schemas.wire.model_info import ModelInfo
+from inferlane_schemas.wire import text as ports
+from inferlane_schemas.wire.model_info import ModelInfo, TextInfo
 from inferlane_schemas.wire.sizes import ITEM_BYTES
 
 # The most that writing a response in pieces takes: text, a compressor and the socket's buffer.
@@ -39,6 +40,8 @@ class SizeHint(NamedTuple):
 
     request_bytes: int
     declared_bytes: int | None
+    # The worker pools text to one row for each text, whatever shapes the graph declares.
+    is_text: bool = False
 
 
 class _Peak(NamedTuple):
@@ -74,6 +77,8 @@ class Forecast:
         )
 
     def hint(self, feed: object, request_bytes: int) -> SizeHint:
+        if self.info and self.info.text and (bound := _text_bound(self.info.text, feed)) is not None:
+            return SizeHint(request_bytes, bound, is_text=True)
         if self._terms is None:
             return SizeHint(request_bytes, None)
         total = 0
@@ -88,11 +93,11 @@ class Forecast:
 
     def is_certain(self, hint: SizeHint) -> bool:
         """Whether the result cannot be larger than `cost` allows for."""
-        return hint.declared_bytes is not None and self._trusted and self._guaranteed
+        return hint.is_text or (hint.declared_bytes is not None and self._trusted and self._guaranteed)
 
     def cost(self, hint: SizeHint, may_grow: bool = True) -> int:
-        request_bytes, declared = hint
-        if declared is not None and self._trusted:
+        request_bytes, declared, is_text = hint
+        if declared is not None and (is_text or self._trusted):
             return cost_of(declared)
         group = request_bytes.bit_length()
         least = self._unknown_size_cost * may_grow if group in self._peaks else self._unseen_cost
@@ -104,6 +109,8 @@ class Forecast:
 
     def learn(self, hint: SizeHint, outputs: Mapping[str, Any], size: int, now: float) -> None:
         self.has_result = True
+        if hint.is_text:
+            return
         if not outputs:
             self.windowed = True
         elif hint.declared_bytes is not None and self._terms is not None:
@@ -117,6 +124,24 @@ class Forecast:
             self._peaks[group] = _Peak(size, max(1, hint.request_bytes), now)
         elif 2 * size >= peak.result_bytes:
             self._peaks[group] = peak._replace(time=now)
+
+
+def _text_bound(text: TextInfo, feed: object) -> int | None:
+    """The most bytes that a text model gives for this feed. None if the feed is for the graph itself."""
+    width = 1 if text.output == ports.SCORE else text.dimensions
+    if text.refusal or not width or not isinstance(feed, dict):
+        return None
+    if ports.TEXT in feed:
+        rows = np.size(feed[ports.TEXT])
+    elif isinstance(unnamed := feed.get(""), np.ndarray) and unnamed.dtype.hasobject:
+        # The worker takes strings without a name as text.
+        rows = unnamed.size
+    elif ports.TOKEN_IDS in feed:
+        rows = np.size(feed.get(ports.LENGTHS, 0))
+    else:
+        return None
+    # The worker refuses more rows than this. Each row may come with its number of tokens.
+    return min(rows, ports.MAX_TEXTS) * (width * ITEM_BYTES["float32"] + ITEM_BYTES["int64"])
 
 
 # An output's size: a number of bytes, and for each free axis the (input, axis) pairs that give its length.

@@ -10,7 +10,7 @@ import pytest
 from inferlane import InferenceError
 from inferlane_gateway.forwarding.forecast import Forecast, cost_of
 from inferlane_gateway.memory.budget import CallerUsage, MemoryBudget, ResultFit
-from inferlane_schemas.wire.model_info import ModelInfo, Port
+from inferlane_schemas.wire.model_info import ModelInfo, Port, TextInfo
 
 MB = 1 << 20
 
@@ -204,3 +204,24 @@ def test_a_free_size_follows_the_input_and_forgets_an_old_peak():
     assert sizes.cost(small) == cost_of(5 * MB)
     sizes.learn(small, {"y": None}, 16, 61)
     assert sizes.cost(small) == MB
+
+
+@pytest.mark.parametrize(
+    ("feed", "rows"),
+    [
+        ({"text": np.array("a", object)}, 1),
+        ({"text": np.full((300, 1), "", object)}, 300),
+        ({"": np.array(["a", "b"], object)}, 2),
+        ({"token_ids": np.ones(9, int)}, 1),
+        ({"token_ids": np.ones(9, int), "lengths": np.full(3, 3)}, 3),
+    ],
+)
+def test_text_has_a_certain_size_that_says_nothing_of_the_graph_s_own_outputs(feed, rows):
+    ports = (Port("x", "float32", ("N", "M")),), (Port("y", "float32", ("N", "M", 384)),)
+    info = ModelInfo("m", "1", "cpu", *ports, True, "", 8, "x", text=TextInfo("embedding", 384, 256))
+    sizes = Forecast(info, 512 * MB, MB)
+    size = np.empty((rows, 384), np.float32).nbytes + np.empty(rows, np.int64).nbytes
+    text = sizes.hint(feed, 100)
+    assert sizes.is_certain(text) and sizes.cost(text) == cost_of(size)
+    sizes.learn(text, {"embedding": None}, size, 0)
+    assert sizes.cost(hint(sizes, 1, 4)) == 16 * MB
