@@ -19,6 +19,7 @@ nav:
       - folders.md
       - reloading.md
       - gateway.md
+      - openai.md
       - frigate.md
       - security.md
       - metrics.md

@@ -36,9 +36,9 @@ async def serving(
         access, enter = Access(config, insecure), stack.enter_async_context
         serve_zeromq = partial(serve_requests, access, budget)
         if config.http:
-            from inferlane_gateway.protocols.oip.http import serve_http
+            from inferlane_gateway.protocols.http_server import serve_http
 
-            addresses["http"] = await enter(serve_http(config.http, service, access))
+            addresses["http"] = await enter(serve_http(config.http, forwarder, service, access))
         if config.grpc:
             from inferlane_gateway.protocols.oip.grpc import serve_grpc
 

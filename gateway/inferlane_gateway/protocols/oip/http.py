@@ -1,90 +1,48 @@
 """Serves the Open Inference Protocol over HTTP."""
 
 import asyncio
-import logging
-import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, closing
+from concurrent.futures import Executor
+from functools import partial
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
 from inferlane import InferenceError
-from inferlane_gateway import log
-from inferlane_gateway.access import NO_TOKEN, Access, address_of
+from inferlane_gateway.access import Access
 from inferlane_gateway.forwarding.forecast import size_of
 from inferlane_gateway.forwarding.forwarder import Outcome, PendingRequest
 from inferlane_gateway.memory.budget import Reservation
 from inferlane_gateway.protocols.oip.bodies import RequestBody, ResponseBody, decode_request, parameters_in
 from inferlane_gateway.protocols.oip.connections import connection_of
-from inferlane_gateway.protocols.oip.listener import Listener
+from inferlane_gateway.protocols.oip.guard import guard, json_response
 from inferlane_gateway.protocols.oip.raw import raw_feed
+from inferlane_gateway.protocols.oip.reading import INLINE_BYTES, read_body
 from inferlane_gateway.protocols.oip.repeats import MAX_REQUEST_BYTES, MAX_RESPONSE_BYTES, Pattern
 from inferlane_gateway.protocols.oip.responses import JSON_LENGTH, WINDOW_BITS, binary_start, respond
-from inferlane_gateway.protocols.oip.service import Parameters, Service, chosen, statuses
+from inferlane_gateway.protocols.oip.service import Parameters, Service, chosen
 from inferlane_gateway.protocols.oip.tensors import invalid
-from inferlane_schemas.errors import printable, quoted
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
-_STALLED_S = 30.0
-_PIECE_BYTES = 1 << 20
-# Longer JSON is decoded in a thread, so that other callers are served meanwhile.
-_INLINE_BYTES = 1 << 18
+from inferlane_schemas.errors import quoted
 
 
 class _IndexRequest(msgspec.Struct):
     ready: bool = False
 
 
-@asynccontextmanager
-async def serve_http(address: str, service: Service, access: Access) -> AsyncIterator[str]:
-    """Serve while the block runs, and give the address with its real port."""
-    application = web.Application()
-    application.add_routes(_Routes(service, access).table())
-    # aiohttp logs a traceback for each malformed request; `_guarded` logs what is the gateway's fault.
-    quiet = logging.Logger("aiohttp", logging.CRITICAL)
-    runner = web.AppRunner(
-        application,
-        access_log=None,
-        logger=quiet,
-        handler_cancellation=True,
-        auto_decompress=False,
-        read_bufsize=_PIECE_BYTES // 4,
-        shutdown_timeout=0.5,
-        # `Listener` closes idle connections. aiohttp would take one that only repeats a request for idle.
-        keepalive_timeout=1e9,
-    )
-    with access.listen(address, "--http") as listener:
-        await runner.setup()
-        try:
-            context = access.tls.context if access.tls else None
-            assert runner.server
-            with closing(Listener(listener, runner.server, context)):
-                yield address_of(listener)
-        finally:
-            await runner.cleanup()
-
-
-def _json(value: object, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
-    body = msgspec.json.encode(value)
-    return web.Response(body=body, status=status, headers=headers, content_type="application/json")
-
-
 def _model(request: web.Request) -> tuple[str, str]:
     return request.match_info["name"], request.match_info.get("version", "")
 
 
-class _Routes:
-    def __init__(self, service: Service, access: Access) -> None:
-        self._service = service
-        self._access = access
-        # One thread, since decoding copies the text and holds the interpreter's lock anyway.
-        self._decoder = ThreadPoolExecutor(1)
+def _error(status: int, code: str, message: str) -> web.Response:
+    return json_response({"error": f"{code}: {message}" if code else message}, status)
 
-    def table(self) -> list[web.RouteDef]:
-        guarded = self._guarded
+
+class Routes:
+    def __init__(self, service: Service, decoder: Executor) -> None:
+        self._service = service
+        self._decoder = decoder
+
+    def table(self, access: Access) -> list[web.RouteDef]:
+        guarded = partial(guard, access, _error)
         routes = [
             web.get("/v2/health/live", guarded(self._live, needs_token=False)),
             web.get("/v2/health/ready", guarded(self._ready, needs_token=False)),
@@ -101,57 +59,38 @@ class _Routes:
             )
         return [*routes, web.route("*", "/{path:.*}", guarded(self._no_route))]
 
-    def _guarded(self, handler: Handler, needs_token: bool = True) -> Handler:
-        async def guarded(request: web.Request) -> web.StreamResponse:
-            connection = connection_of(request)
-            connection.begin_request()
-            try:
-                if needs_token and not self._access.admits(request.headers.get("Authorization", "")):
-                    return _json({"error": f"unauthorized: {NO_TOKEN}"}, 401, {"WWW-Authenticate": "Bearer"})
-                return await handler(request)
-            except InferenceError as error:
-                return _json({"error": printable(str(error))}, statuses(error)[0])
-            except Exception:
-                log.exception("cannot respond to %s", quoted(request.path))
-                return _json({"error": "the gateway failed; look in its log"}, 500)
-            finally:
-                connection.end_request()
-                connection.repeats.on_handled(request)
-
-        return guarded
-
     async def _no_route(self, request: web.Request) -> web.Response:
         text = f"no route is {request.method} {quoted(request.path)}; to infer, POST /v2/models/NAME/infer"
-        return _json({"error": text}, 404)
+        return json_response({"error": text}, 404)
 
     async def _live(self, request: web.Request) -> web.Response:
-        return _json({"live": True})
+        return json_response({"live": True})
 
     async def _ready(self, request: web.Request) -> web.Response:
         ready = await self._service.is_ready()
-        return _json({"ready": ready}, 200 if ready else 503)
+        return json_response({"ready": ready}, 200 if ready else 503)
 
     async def _server_metadata(self, request: web.Request) -> web.Response:
-        return _json(self._service.metadata)
+        return json_response(self._service.metadata)
 
     async def _model_ready(self, request: web.Request) -> web.Response:
         model = await self._service.find(*_model(request), fresh=True)
-        return _json({"name": model.name, "ready": model.ready}, 200 if model.ready else 503)
+        return json_response({"name": model.name, "ready": model.ready}, 200 if model.ready else 503)
 
     async def _model_metadata(self, request: web.Request) -> web.Response:
-        return _json(await self._service.model_metadata(*_model(request)))
+        return json_response(await self._service.model_metadata(*_model(request)))
 
     async def _model_config(self, request: web.Request) -> web.Response:
-        return _json(await self._service.model_config(*_model(request)))
+        return json_response(await self._service.model_config(*_model(request)))
 
     async def _index(self, request: web.Request) -> web.Response:
         with self._service.budget.admit() as reservation:
-            body = await self._read(request, reservation)
+            body = await read_body(request, self._service.budget, reservation)
             try:
                 asked = msgspec.json.decode(body or b"{}", type=_IndexRequest)
             except (msgspec.DecodeError, RecursionError, UnicodeDecodeError):
                 raise invalid('expected an empty body, or {"ready": true}') from None
-        return _json(await self._service.index(asked.ready))
+        return json_response(await self._service.index(asked.ready))
 
     async def _infer(self, request: web.Request) -> web.StreamResponse:
         service, connection = self._service, connection_of(request)
@@ -202,7 +141,7 @@ class _Routes:
         self, request: web.Request, reservation: Reservation
     ) -> tuple[RequestBody, PendingRequest]:
         service, (model, _) = self._service, _model(request)
-        body = memoryview(await self._read(request, reservation))
+        body = memoryview(await read_body(request, service.budget, reservation))
         length = request.headers.get(JSON_LENGTH, str(len(body)))
         if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise invalid(f"{JSON_LENGTH} is {quoted(length)}, but the body has {len(body)} bytes")
@@ -223,44 +162,7 @@ class _Routes:
             return RequestBody(
                 raw_feed(info, body, budget.max_request_bytes), Parameters(binary_data_output=True)
             )
-        if json_bytes > _INLINE_BYTES:
+        if json_bytes > INLINE_BYTES:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._decoder, decode_request, body, json_bytes, budget)
         return decode_request(body, json_bytes, budget)
-
-    async def _read(self, request: web.Request, reservation: Reservation) -> bytearray:
-        budget, body = self._service.budget, bytearray()
-        budget.check_size(request.content_length or 0)
-        coding = request.headers.get("Content-Encoding", "identity").strip().lower()
-        if coding != "identity" and coding not in WINDOW_BITS:
-            raise invalid(f"Content-Encoding cannot be {quoted(coding)}; use gzip or deflate")
-        inflater = zlib.decompressobj(WINDOW_BITS[coding]) if coding in WINDOW_BITS else None
-        while data := await _next_chunk(request):
-            while data:
-                piece, data = data, b""
-                if inflater:
-                    try:
-                        piece, data = inflater.decompress(piece, _PIECE_BYTES), inflater.unconsumed_tail
-                    except zlib.error:
-                        raise invalid(f"the body is not {coding} data") from None
-                    if inflater.unused_data:
-                        raise invalid(f"the body goes on after its {coding} data")
-                    await asyncio.sleep(0)
-                budget.check_size(len(body) + len(piece))
-                reservation.grow(len(piece))
-                body += piece
-        if inflater and not inflater.eof:
-            raise invalid(f"the body ends in the middle of its {coding} data")
-        return body
-
-
-async def _next_chunk(request: web.Request) -> bytes:
-    content = request.content
-    try:
-        if (data := content.read_nowait()) or content.at_eof():
-            return data
-        with connection_of(request).awaiting_body():
-            async with asyncio.timeout(_STALLED_S):
-                return await content.readany()
-    except (OSError, HttpProcessingError, web.RequestPayloadError):
-        raise invalid("the body broke off before its end") from None

@@ -2,13 +2,15 @@
 
 import asyncio
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from typing import Protocol
 
 from aiohttp import web
 
 from inferlane import InferenceError
 from inferlane_gateway.memory.budget import Reservation
+from inferlane_gateway.memory.spool import Bytes, StoredResponse
 from inferlane_gateway.protocols.oip.bodies import PIECE_BYTES, ResponseBody
 from inferlane_gateway.protocols.oip.connections import connection_of
 
@@ -23,7 +25,23 @@ _BUFFER_BYTES = 3 * PIECE_BYTES
 _COMPRESSOR_BYTES = 320 << 10
 
 
-async def respond(request: web.Request, body: ResponseBody, reservation: Reservation) -> web.StreamResponse:
+class Body(Protocol):
+    """JSON, and then any binary tensors. `ResponseBody` describes the members."""
+
+    has_binary: bool
+    binary_bytes: int
+    text_bytes: int | None
+
+    def take_whole(self) -> bytes: ...
+
+    def store(self, keep: Callable[[Sequence[Bytes]], StoredResponse]) -> None: ...
+
+    def text_pieces(self) -> Iterator[bytes]: ...
+
+    def pieces(self) -> Iterator[bytes]: ...
+
+
+async def respond(request: web.Request, body: Body, reservation: Reservation) -> web.StreamResponse:
     """Unless the response is tiny, this returns once it is written or its caller has gone."""
     # Only a lone coding counts. Libraries offer a list unasked, and compressing tensors seldom pays.
     coding = request.headers.get("Accept-Encoding", "")

@@ -27,7 +27,7 @@ _MAX_RANK = 31
 # Each string becomes a Python object, many times the size of a short one on the wire.
 _MAX_STRINGS = 1 << 20
 _JSON_CHUNK_BYTES = 1 << 18
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
+JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"')
 _JSON_DECODERS: dict[str, msgspec.json.Decoder[Any]] = {
     "b": msgspec.json.Decoder(list[bool | int]),
     "i": msgspec.json.Decoder(list[int]),
@@ -118,12 +118,12 @@ class Input:
         return array.reshape(self.shape)
 
     def _strings_from_json(self, text: bytes) -> Array:
-        outline, count = _JSON_STRING.subn(b"", text, self.count + 1)
+        outline, count = JSON_STRING.subn(b"", text, self.count + 1)
         self._check_count(count)
         if outline.translate(None, b"[], \t\r\n"):
             raise self._invalid("data holds something that is not a string")
         try:
-            return self.from_values([msgspec.json.decode(found[0]) for found in _JSON_STRING.finditer(text)])
+            return self.from_values([msgspec.json.decode(found[0]) for found in JSON_STRING.finditer(text)])
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise self._invalid("data holds text that is not valid Unicode") from None
 

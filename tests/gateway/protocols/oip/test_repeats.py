@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from inferlane_gateway.protocols.oip import http, repeats
+from inferlane_gateway.protocols.oip import http, reading, repeats
 from inferlane_gateway.protocols.oip.repeats import Pattern
 from tests.support.gateway import gateway_in_thread, http_request, http_response, narrow_connection
 from tests.support.graphs import assert_same, normal, parse, save
@@ -71,7 +71,7 @@ def test_a_repeat_whose_body_stalls_fails_as_any_request_does(counted, monkeypat
     ask, _ = counted
     ask(places(1, 0, 0))
     monkeypatch.setattr(repeats, "_ARRIVAL_S", 0.01)
-    monkeypatch.setattr(http, "_STALLED_S", 0.05)
+    monkeypatch.setattr(reading, "_STALLED_S", 0.05)
     assert "the body broke off" in ask(places(1, 0, 0)[:-1])
 
 

@@ -1,0 +1,1 @@
+"""The HTTP APIs for text: OpenAI's for embeddings and models, and Cohere's for reranking."""
