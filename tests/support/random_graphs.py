@@ -11,16 +11,19 @@ from onnx import TensorProto, helper, numpy_helper
 
 
 class RandomGraph:
-    """Built for an `x` of `rows` rows. A `fixed` one is declared for that many, and writes most sizes out."""
+    """Built for an `x` of `rows` rows. A `fixed` one is declared for that many, and writes most sizes out.
 
-    def __init__(self, seed, rows, fixed):
+    `only` names the moves to choose from, if not all.
+    """
+
+    def __init__(self, seed, rows, fixed, only=()):
         self.random = random.Random(seed)
         self.numbers = np.random.default_rng(seed)
         self.fixed = fixed
         self.nodes, self.weights = [], []
         self.shape = (rows, *self.random.choices([1, 2, 3, 4], k=self.random.randint(1, 3)))
         self.tensors = [("x", self.shape)]
-        moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]
+        moves = [getattr(self, name) for name in only or dir(self) if name.startswith("move_")]
         for _ in range(self.random.randint(1, 5)):
             made = self.random.choice(moves)(*self.tensors[-1])
             if made and made[1] and 0 < prod(made[1]) <= 4096 and len(made[1]) <= 5:
@@ -170,6 +173,41 @@ class RandomGraph:
     def move_gather(self, x, shape):
         axis = self.axis(shape)
         return self.node("Gather", x, self.constant(self.numbers.permutation(shape[axis])), axis=axis), shape
+
+    def count(self, size, shape):
+        """The numbers below `size`, reshaped. They are row numbers if the size is read from the row axis."""
+        limit = self.node("Squeeze", self.size(size))
+        numbers = self.node("Range", self.constant(0), limit, self.constant(1))
+        if self.random.random() < 0.2:
+            numbers = self.node(self.random.choice(["Add", "Mul"]), numbers, self.constant(-1))
+        return self.node("Reshape", numbers, self.constant(shape))
+
+    def move_gather_by_count(self, x, shape):
+        axis = self.axis(shape)
+        return self.node("Gather", x, self.count(shape[axis], [-1]), axis=axis), shape
+
+    def move_add_count(self, x, shape):
+        axis = self.random.randrange(len(shape))
+        numbers = self.count(shape[axis], [-1, *[1] * len(shape[axis + 1 :])])
+        return self.node("Add", x, self.node("Cast", numbers, to=TensorProto.FLOAT)), shape
+
+    def move_gather_by_pairs(self, x, shape):
+        if len(shape) < 2:
+            return None
+        counts = [self.count(shape[0], [-1, 1, 1]), self.count(shape[1], [1, -1, 1])]
+        full = self.node("Shape", self.node("Max", *counts))
+        parts = [self.node("Expand", count, full) for count in counts]
+        if shape[0] == shape[1]:
+            parts = self.random.choices(parts, k=2)
+        return self.node("GatherND", x, self.node("Concat", *parts, axis=-1)), shape
+
+    def move_gather_from_merged(self, x, shape):
+        if len(shape) < 2:
+            return None
+        stride = self.size(self.random.choice([shape[1], self.random.randint(1, shape[1])]))
+        starts = self.node("Mul", self.count(shape[0], [-1, 1]), stride)
+        indices = self.node("Add", starts, self.count(shape[1], [1, -1]))
+        return self.node("Gather", self.node("Reshape", x, self.constant([-1, *shape[2:]])), indices), shape
 
     def move_shift(self, x, shape):
         return self.node("Pad", x, self.constant([1, -1]), "", self.constant([self.axis(shape)])), shape

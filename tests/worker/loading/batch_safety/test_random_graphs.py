@@ -9,12 +9,20 @@ from tests.support.graphs import assert_rows_independent, assert_same, bare, nor
 from tests.support.random_graphs import RandomGraph
 
 GRAPHS = 600
+BY_NUMBER = (
+    "move_gather_by_count",
+    "move_gather_by_pairs",
+    "move_gather_from_merged",
+    "move_add_count",
+    "move_transpose",
+    "move_reshape",
+)
 
 
-def batchable(rows, fixed):
+def batchable(rows, fixed, only=()):
     found = 0
     for seed in range(GRAPHS):
-        graph = RandomGraph(seed, rows, fixed)
+        graph = RandomGraph(seed, rows, fixed, only)
         model = graph.model()
         verdict = judge(model, input_ports(model))
         if verdict.batched:
@@ -31,9 +39,11 @@ def runs(run, feed):
     return True
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4])
-def test_a_batchable_graph_gives_each_row_its_lone_answer(rows):
-    for model, verdict, shape in batchable(rows, fixed=False):
+@pytest.mark.parametrize(
+    ("rows", "only"), [(1, ()), (2, ()), (3, ()), (4, ()), (2, BY_NUMBER), (3, BY_NUMBER)]
+)
+def test_a_batchable_graph_gives_each_row_its_lone_answer(rows, only):
+    for model, verdict, shape in batchable(rows, fixed=False, only=only):
         run = bare(model)
         for count in (2, 3, 4):
             # A failed batch is split by the worker, so only wrong answers count.

@@ -7,6 +7,8 @@ Every tensor is one of four kinds:
 - *counted*: a few integers of shape arithmetic, some of which depend on the number of rows;
 - *in doubt*: anything else.
 
+The rows' own numbers are in doubt too, but `row_numbers` follows them to a gather of each row by its number.
+
 An operator gives rows only if a rule says how. Declared shapes are believed for inputs alone, which the
 runtime enforces, and two axes are never taken to be equal because they share a name.
 

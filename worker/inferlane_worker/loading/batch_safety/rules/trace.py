@@ -3,15 +3,31 @@
 import contextlib
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from graphlib import CycleError, TopologicalSorter
 
 from inferlane_schemas.errors import printable, quoted
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.loading.batch_safety.rules import algebra, control, images, indexing, layers, layout
+from inferlane_worker.loading.batch_safety.rules import (
+    algebra,
+    control,
+    images,
+    indexing,
+    layers,
+    layout,
+    row_numbers,
+)
 from inferlane_worker.loading.batch_safety.rules.arithmetic import constant, evaluate
 from inferlane_worker.loading.batch_safety.rules.sizes import N, Size, fresh
-from inferlane_worker.loading.batch_safety.rules.values import COUNTS, UNFOLLOWED, Doubt, Edit, Step, Value
+from inferlane_worker.loading.batch_safety.rules.values import (
+    COUNTS,
+    UNFOLLOWED,
+    Doubt,
+    Edit,
+    Numbering,
+    Step,
+    Value,
+)
 from inferlane_worker.models.files.protos import GraphProto, ModelProto, NodeProto
 from inferlane_worker.models.files.reading import subgraphs
 
@@ -28,7 +44,7 @@ _RANDOM = {
     "RandomUniformLike",
 }
 _SCALED_TOGETHER = {"DynamicQuantizeLinear", "DynamicQuantizeLSTM", "DynamicQuantizeMatMul"}
-_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "StringNormalizer", "StringSplit", "Unique"}
+_SIZED_BY_DATA = {"Compress", "NonMaxSuppression", "NonZero", "StringSplit", "Unique"}
 # The graph is traced before the runtime has checked it, so a rule may meet a node that makes no sense.
 _MALFORMED = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 
@@ -72,26 +88,41 @@ class _Tracer:
         scope.update(inputs)
         for node in _in_order(graph.node):
             scope.update(zip(node.output, self._outputs(node, scope), strict=False))
-        return [_look_up(scope, output.name) for output in graph.output]
+        # A branch or a loop may give one tensor or another, so no numbering outlives its graph.
+        return [replace(_look_up(scope, output.name), numbering=None) for output in graph.output]
 
     def _outputs(self, node: NodeProto, scope: Scope) -> list[Value]:
         inputs = [_look_up(scope, name) if name else None for name in node.input]
-        if doubted := next((value for value in inputs if value and value.doubt), None):
+        if doubted := next(
+            (value for value in inputs if value and value.doubt and not value.numbering), None
+        ):
             return [doubted] * len(node.output)
         domain = _DOMAIN_ALIASES.get(node.domain, node.domain)
         step = Step(node, inputs, self.opsets.get(domain, 1), self.fixed_rows, self.edits)
+        operator = f"{domain}.{node.op_type}".lstrip(".")
+        if numbered := next((value for value in inputs if value and value.numbering), None):
+            return [self._on_row_numbers(operator, step, scope, numbered.doubt)] * len(node.output)
+        if node.output and (numbering := row_numbers.begin(operator, step)):
+            return [Value(doubt=_blame(node, row_numbers.MISUSED), numbering=numbering)] * len(node.output)
         values: list[Value] = []
         why = "has a further output that may depend on other rows"
         try:
-            values = self._apply(f"{domain}.{node.op_type}".lstrip("."), step, scope)
+            first, *further = self._apply(operator, step, scope)
+            values = [row_numbers.with_bound(operator, step, first), *further]
         except Doubt as doubt:
             why = str(doubt)
         except _MALFORMED:
             why = UNFOLLOWED
         if len(values) >= len(node.output):
             return values
-        called = quoted(node.name) if node.name else f"for {quoted(node.output[0])}"
-        return [*values, *[Value(doubt=f"{printable(node.op_type)} node {called} {why}")] * len(node.output)]
+        return [*values, *[Value(doubt=_blame(node, why))] * len(node.output)]
+
+    def _on_row_numbers(self, operator: str, step: Step, scope: Scope, doubt: str | None) -> Value:
+        try:
+            result = row_numbers.follow(operator, step, lambda plain: self._apply(operator, plain, scope))
+        except (Doubt, *_MALFORMED):
+            return Value(doubt=doubt)
+        return Value(doubt=doubt, numbering=result) if isinstance(result, Numbering) else result
 
     def _apply(self, operator: str, step: Step, scope: Scope) -> list[Value]:
         if operator == "Constant":
@@ -123,6 +154,11 @@ class _Tracer:
         if any(step[position].counted for position in step.given() if position not in rule.sizes):
             raise Doubt(COUNTS)
         return rule.outputs(step)
+
+
+def _blame(node: NodeProto, why: str) -> str:
+    called = quoted(node.name) if node.name else f"for {quoted(node.output[0])}"
+    return f"{printable(node.op_type)} node {called} {why}"
 
 
 def _on_shared(operator: str, step: Step) -> list[Value]:

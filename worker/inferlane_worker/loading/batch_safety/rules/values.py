@@ -45,7 +45,11 @@ class Value:
     constant: TensorProto | None = None
     # Axes along which the elements are known to be all the same.
     repeated: frozenset[int] = frozenset()
+    # Every element is known to be at least 0 and less than this.
+    below: Size | None = None
     doubt: str | None = None
+    # Only beside a doubt: how the tensor was made from the rows' own numbers.
+    numbering: "Numbering | None" = None
     axis: int | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -116,6 +120,22 @@ class Value:
             return True
         array = None if self.constant is None else tensor_content(self.constant)
         return array is not None and bool((array == array.take([0], axis)).all())
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """Integers made from row numbers. Row `r` holds `r * stride + offset`, where `0 <= offset < span`.
+
+    The offsets are those that the row would have alone.
+    """
+
+    # The tensor's shape, and where its rows are.
+    layout: Value
+    # None if only the layout is known.
+    stride: Size | None
+    span: Size = 1
+    # Only the first element along the last axis is numbered. The others are as the row would have them alone.
+    first_only: bool = False
 
 
 @dataclass(frozen=True)
