@@ -123,6 +123,16 @@ def _one_hot_encoder(step: Step) -> Value:
     return step[0].reshaped([*step[0].dims, len(categories)])
 
 
+def _string_normalizer(step: Step) -> Value:
+    if step.attribute("stopwords"):
+        raise Doubt("removes stop words, which gives a size that depends on the data")
+    return unchanged(step)
+
+
+def _tokenizer(step: Step) -> Value:
+    raise Doubt("pads each row's tokens to the longest row in the batch")
+
+
 def _feature_extractor(step: Step) -> Value:
     data, indices = step[0], step[1]
     data.non_row_axes([-1])
@@ -143,6 +153,8 @@ RULES = {
     "Attention": Rule(_attention),
     "RotaryEmbedding": Rule(lambda step: _same_shape(step, [0, 3] if step.get(3) else [0, 1, 2])),
     "TfIdfVectorizer": Rule(lambda step: _table(step, max(step.attribute("ngram_indexes")) + 1)),
+    "StringNormalizer": Rule(_string_normalizer),
+    f"{MICROSOFT}.Tokenizer": Rule(_tokenizer),
     f"{MICROSOFT}.Attention": Rule(_fused_attention),
     f"{MICROSOFT}.MultiHeadAttention": Rule(_multi_head_attention),
     f"{MICROSOFT}.EmbedLayerNormalization": Rule(_embed_normalization),
