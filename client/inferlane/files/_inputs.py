@@ -29,7 +29,7 @@ _AUDIO = (
     *(".ac3", ".eac3", ".amr", ".wma", ".mka", ".weba"),
 )
 _SOUNDLESS = (".npy", ".npz", ".pb", ".bin", ".raw", ".yuv", ".nv12", *_IMAGES)
-_SUFFIXES = (*_SOUNDLESS, *_VIDEOS, *_AUDIO)
+SUFFIXES = (*_SOUNDLESS, *_VIDEOS, *_AUDIO)
 # The lower bound catches a rate given in kilohertz. The upper one is the highest rate of audio hardware.
 _SAMPLE_RATES = (1000, 768_000)
 _TEST_INPUT = re.compile(r"input_([0-9]+)\.pb")
@@ -109,9 +109,9 @@ def read_inputs(
             for index, frame in enumerate(read_yuv(path, size, format, matrix, range)):
                 yield Item(f"{path}#{index}", frame)
         else:
-            raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(_SUFFIXES)}")
+            raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(SUFFIXES)}")
 
-    suffixes = (*_AUDIO, *_VIDEOS) if sound_only else _SUFFIXES
+    suffixes = (*_AUDIO, *_VIDEOS) if sound_only else SUFFIXES
     kinds = "audio or video" if sound_only else "tensor, image, video or audio"
     for entry in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source = os.fspath(entry)

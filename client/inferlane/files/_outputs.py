@@ -32,17 +32,17 @@ def write_outputs(
     """
     if format not in ("raw", "npy", "npz"):
         raise ValueError(f"cannot write {format!r}; choose from raw, npy, npz")
-    folder, stem = Path(folder), _safe(name)
+    folder, stem = Path(folder), safe(name)
     if format == "npz":
         # Not `numpy.savez`, for which an output called "file" is an argument.
-        with _created(path := folder / f"{stem}.npz") as file, zipfile.ZipFile(file, "w") as archive:
+        with created(path := folder / f"{stem}.npz") as file, zipfile.ZipFile(file, "w") as archive:
             for output, array in outputs.items():
                 with archive.open(f"{output}.npy", "w", force_zip64=True) as member:
                     np.save(member, _without_objects(array))
         return [path]
-    paths = [folder / f"{stem}.{_safe(output)}.{format}" for output in outputs]
+    paths = [folder / f"{stem}.{safe(output)}.{format}" for output in outputs]
     for path, (output, array) in zip(paths, outputs.items(), strict=True):
-        with _created(path) as file:
+        with created(path) as file:
             if format == "npy":
                 np.save(file, _without_objects(array))
             else:
@@ -57,20 +57,20 @@ def write_transforms(
 
     With no transforms, it removes any such file and returns None. Raises `OSError`.
     """
-    path = Path(folder, f"{_safe(name)}.transforms.json")
+    path = Path(folder, f"{safe(name)}.transforms.json")
     if not transforms:
         path.unlink(missing_ok=True)
         return None
-    with _created(path) as file:
+    with created(path) as file:
         file.write(msgspec.json.encode(dict(transforms)) + b"\n")
     return path
 
 
-def _safe(name: str) -> str:
+def safe(name: str) -> str:
     """Letters, digits, `_` and `-` stay; the rest is percent-encoded, so different names stay different."""
-    safe = _UNSAFE.sub(lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%").upper(), name)
-    if len(data := safe.encode()) <= _NAME_BYTES:
-        return safe or "%"
+    escaped = _UNSAFE.sub(lambda found: "%" + found[0].encode(errors="surrogatepass").hex("%").upper(), name)
+    if len(data := escaped.encode()) <= _NAME_BYTES:
+        return escaped or "%"
     return f"{data[: _NAME_BYTES - 17].decode(errors='ignore')}~{hashlib.sha256(data).hexdigest()[:16]}"
 
 
@@ -80,7 +80,7 @@ def _without_objects(array: Array) -> Array:
 
 
 @contextmanager
-def _created(path: Path) -> Iterator[BinaryIO]:
+def created(path: Path) -> Iterator[BinaryIO]:
     """A file that has its name only once it is complete, for whoever watches the folder."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     path.parent.mkdir(parents=True, exist_ok=True)

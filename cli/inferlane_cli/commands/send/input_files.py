@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from inferlane.files._inputs import _SUFFIXES
+from inferlane.files._inputs import SUFFIXES
 from inferlane.files._paths import expand, log
 from inferlane_schemas.config.urls import scheme_of
 
@@ -25,7 +25,7 @@ class InputFiles:
                     if source == "-":
                         self._known |= _identity(_STDIN)
                     elif not scheme_of(source):
-                        self._known.update(*map(_identity, expand(source, _SUFFIXES, "input")))
+                        self._known.update(*map(_identity, expand(source, SUFFIXES, "input")))
         finally:
             log.disabled = was_disabled
 

@@ -13,7 +13,7 @@ import av
 from PIL import Image, ImageOps
 
 from inferlane import Frame, InferenceError
-from inferlane.files._outputs import _created, _safe
+from inferlane.files._outputs import created, safe
 from inferlane_cli.output.detections import Detection
 from inferlane_cli.output.drawing.boxes import draw_boxes
 from inferlane_cli.output.drawing.pixels import picture_of
@@ -102,9 +102,9 @@ class Canvas:
             self._video_size = width, height
             self._video.add(ImageOps.expand(picture, (0, 0, width % 2, height % 2)), time_s)
         else:
-            path = self.path / f"{_safe(stem)}.jpg" if self._is_folder else self.path
+            path = self.path / f"{safe(stem)}.jpg" if self._is_folder else self.path
             self._refuse_input(path)
-            with _created(path) as file:
+            with created(path) as file:
                 picture.save(file, _PICTURE_FORMATS[path.suffix.lower()], quality=_QUALITY, subsampling=0)
         self.count += 1
 

@@ -9,7 +9,7 @@ import av
 from av.video.stream import VideoStream
 from PIL import Image
 
-from inferlane.files._outputs import _created
+from inferlane.files._outputs import created
 
 # A low rate factor keeps captions sharp, and the fast presets leave the CPU to the model. Without B-frames,
 # MP4 gets its length right at an uneven frame rate.
@@ -75,7 +75,7 @@ class VideoFile:
     def _start(self, frame: av.VideoFrame) -> VideoStream:
         format, (codec, options) = VIDEO_FORMATS[self._path.suffix.lower()]
         container = self._open.enter_context(
-            av.open(self._open.enter_context(_created(self._path)), "w", format)
+            av.open(self._open.enter_context(created(self._path)), "w", format)
         )
         rate = max((1 / (self._step * _TICK)).limit_denominator(1001), Fraction(1))
         stream = cast(VideoStream, container.add_stream(codec, rate, dict(options)))
