@@ -1,5 +1,6 @@
 """Files to requests, one at a time. A file that cannot be read becomes an item that says why."""
 
+import io
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,10 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
 
+from inferlane.files._columns import RowOptions
 from inferlane.files._item import Item
+from inferlane.files._numbers import Mark
 from inferlane.files._paths import expand
 from inferlane.files._pictures import read_image, read_yuv
+from inferlane.files._rows import ROW_SUFFIXES, read_rows
 from inferlane.files._tensors import Shape, converted, read_numpy, read_proto, read_raw
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.config.urls import scheme_of, shown
@@ -29,7 +35,8 @@ _AUDIO = (
     *(".ac3", ".eac3", ".amr", ".wma", ".mka", ".weba"),
 )
 _SOUNDLESS = (".npy", ".npz", ".pb", ".bin", ".raw", ".yuv", ".nv12", *_IMAGES)
-SUFFIXES = (*_SOUNDLESS, *_VIDEOS, *_AUDIO)
+_MEDIA = (*_SOUNDLESS, *_VIDEOS, *_AUDIO)
+SUFFIXES = (*_MEDIA, *ROW_SUFFIXES)
 # The lower bound catches a rate given in kilohertz. The upper one is the highest rate of audio hardware.
 _SAMPLE_RATES = (1000, 768_000)
 _TEST_INPUT = re.compile(r"input_([0-9]+)\.pb")
@@ -52,6 +59,13 @@ def read_inputs(
     sample_rate: int | None = None,
     chunk: int | None = None,
     max_bytes: int = Limits().request_bytes,
+    row_inputs: Sequence[Mapping[str, Any]] | None = None,
+    columns: str | Sequence[str] = (),
+    id_column: str | None = None,
+    header: bool | None = None,
+    decimal: Mark | None = None,
+    encoding: str = "utf-8",
+    constants: Mapping[str, ArrayLike] | None = None,
 ) -> Iterator[Item]:
     """Yield an `Item` for each request, lazily and in order. A bad file gives an item with an `error`.
 
@@ -69,21 +83,41 @@ def read_inputs(
         chunk: Split audio into requests of this many samples. Zeros fill up each file's last request.
             With `chunk` or `sample_rate`, only sound is read, that of video files included.
         max_bytes: The largest request to make of audio. The default is a broker's default limit.
+        row_inputs: The inputs that text, CSV and JSON Lines files fill, if they are not `inputs`.
+        columns: The columns of a CSV or JSON Lines file that feed the model, in order. By default, those
+            named after the model's inputs, or else all but `id_column`.
+        id_column: The column that gives each item's `id`.
+        header: Whether a CSV file has a header, for a file that does not show it.
+        decimal: The decimal mark, "." or ",", for a file that does not show it.
+        encoding: Of text, CSV and JSON Lines files.
+        constants: Inputs that are added to each row of such a file, such as a reranker's query.
 
-    Raises `ValueError` if `rows`, `sample_rate`, `chunk` or `inputs` is invalid.
+    Raises `ValueError` if `rows`, `sample_rate`, `chunk`, `decimal`, `encoding` or `inputs` is invalid.
     """
     if rows is not None and rows < 1:
         raise ValueError(f"rows must be at least 1, got {rows}")
     _check_audio_options(sample_rate, chunk, max_bytes)
     sound_only = sample_rate is not None or chunk is not None
+    check_text_options(decimal, encoding)
     try:
-        ports = [port for port in msgspec.convert(inputs or (), list[Port]) if not port.optional]
+        ports = _required(inputs)
+        row_ports = ports if row_inputs is None else _required(row_inputs)
     except msgspec.ValidationError as error:
         raise ValueError(f"inputs must be a list of dicts with name, dtype and shape: {error}") from None
+    fixed = {name: np.asarray(value) for name, value in (constants or {}).items()}
+    row_options = RowOptions(
+        [port for port in row_ports if port.name not in fixed],
+        [columns] if isinstance(columns, str) else columns,
+        id_column,
+        header,
+        decimal,
+        encoding,
+        fixed,
+    )
 
     def read(path: Path) -> Iterator[Item]:
         suffix = path.suffix.lower()
-        if sound_only and (suffix in _SOUNDLESS or path.is_dir()):
+        if sound_only and (suffix in _SOUNDLESS or suffix in ROW_SUFFIXES or path.is_dir()):
             raise ValueError("a sample rate or a chunk size is for audio; send other files without them")
         if sound_only or suffix in _AUDIO:
             with vision_extra("reading audio"):
@@ -98,6 +132,8 @@ def read_inputs(
         elif suffix in (".bin", ".raw"):
             array = read_raw(path, _only(ports), shape, dtype)
             yield from _tensor_items(path, {"": array}, ports, rows, dtype)
+        elif suffix in ROW_SUFFIXES:
+            yield from read_rows(path, row_options)
         elif suffix in _IMAGES:
             yield Item(str(path), read_image(path))
         elif suffix in _VIDEOS:
@@ -111,16 +147,13 @@ def read_inputs(
         else:
             raise ValueError(f"the suffix does not say what the file holds; use one of {' '.join(SUFFIXES)}")
 
-    suffixes = (*_AUDIO, *_VIDEOS) if sound_only else SUFFIXES
-    kinds = "audio or video" if sound_only else "tensor, image, video or audio"
     for entry in [sources] if isinstance(sources, str | os.PathLike) else sources:
         source = os.fspath(entry)
         if entry == "-" or scheme_of(source):
             yield from _read_piped(source, sound_only)
             continue
         try:
-            whole = (Path(source) / "input_0.pb").is_file()
-            paths = [Path(source)] if whole else expand(source, suffixes, kinds)
+            paths = paths_of(source, sound_only, bool(columns or id_column or fixed))
         except _FAULTS as error:
             # A mistyped URL is taken for a path.
             yield _failed(shown(source) if re.search(":.*[@=]", source) else source, error)
@@ -130,6 +163,34 @@ def read_inputs(
                 yield from read(path)
             except _FAULTS as error:
                 yield _failed(str(path), error)
+
+
+def _required(inputs: Sequence[Mapping[str, Any]] | None) -> list[Port]:
+    return [port for port in msgspec.convert(inputs or (), list[Port]) if not port.optional]
+
+
+def paths_of(source: str, sound_only: bool, rows_first: bool) -> list[Path]:
+    """What is read for one source that is not a URL. Raises OSError or ValueError.
+
+    A text file beside images or tensors is most likely their labels or notes, so a folder's files of rows
+    are read only if it holds nothing else to send, or with `rows_first`.
+    """
+    if (Path(source) / "input_0.pb").is_file():
+        return [Path(source)]
+    if sound_only:
+        return expand(source, [(*_AUDIO, *_VIDEOS)], "audio or video")
+    preferred = [ROW_SUFFIXES, _MEDIA] if rows_first else [_MEDIA, ROW_SUFFIXES]
+    return expand(source, preferred, "tensor, image, video, audio or text")
+
+
+def check_text_options(decimal: str | None, encoding: str) -> None:
+    """Raises ValueError."""
+    if decimal not in (None, ".", ","):
+        raise ValueError(f'decimal must be "." or ",", got {decimal!r}')
+    try:
+        io.TextIOWrapper(io.BytesIO(), encoding)
+    except LookupError:
+        raise ValueError(f"no encoding is called {encoding!r}; try utf-8, utf-16 or cp1252") from None
 
 
 def _read_piped(source: str, sound_only: bool) -> Iterator[Item]:

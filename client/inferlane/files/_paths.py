@@ -3,7 +3,7 @@
 import glob
 import logging
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from inferlane_schemas.errors import printable
@@ -13,8 +13,11 @@ log = logging.getLogger("inferlane.files")
 _NUMBER = re.compile(r"%(0\d+)?d")
 
 
-def expand(source: str, suffixes: Container[str], kinds: str) -> list[Path]:
-    """A file; the files with a known suffix in a folder or matching a glob; or a numbered series."""
+def expand(source: str, preferred: Sequence[Container[str]], kinds: str) -> list[Path]:
+    """A file; the files with a known suffix in a folder or matching a glob; or a numbered series.
+
+    Of the groups of suffixes in `preferred`, the first that finds a file is the only one that counts.
+    """
     path = Path(source)
     if path.is_dir():
         entries = [entry for entry in path.iterdir() if not entry.name.startswith(".")]
@@ -27,7 +30,9 @@ def expand(source: str, suffixes: Container[str], kinds: str) -> list[Path]:
         entries = [entry for entry in matches if not entry.is_dir()]
     else:
         raise ValueError("no such file or folder")
-    files = [entry for entry in entries if entry.suffix.lower() in suffixes and not entry.is_dir()]
+    files: list[Path] = []
+    for group in preferred:
+        files = files or [entry for entry in entries if entry.suffix.lower() in group and not entry.is_dir()]
     left_out = _described(set(entries) - set(files))
     if not files:
         raise ValueError(f"found no {kinds} files{left_out and f', only {left_out}'}")

@@ -35,12 +35,12 @@ def test_a_folder_of_photos_as_people_have_them(tmp_path):
 
 def test_files_that_are_left_out_are_counted(tmp_path, warnings):
     (tmp_path / "deeper").mkdir()
-    for name in ("a.HEIC", "b.heic", "notes.txt", ".DS_Store"):
+    for name in ("a.HEIC", "b.heic", "notes.md", ".DS_Store"):
         (tmp_path / name).touch()
-    others = "3 files with another suffix (.heic, .txt)"
+    others = "3 files with another suffix (.heic, .md)"
 
     (item,) = read_inputs(tmp_path)
-    assert item.error == f"found no tensor, image, video or audio files, only {others} and 1 subfolder"
+    assert item.error == f"found no tensor, image, video, audio or text files, only {others} and 1 subfolder"
 
     Image.new("RGB", (2, 2)).save(tmp_path / "c.png")
     assert len(list(read_inputs([tmp_path, tmp_path / "**", tmp_path / "*.png"]))) == 3

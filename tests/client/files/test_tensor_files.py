@@ -100,7 +100,7 @@ def test_each_bad_file_is_reported_and_the_rest_go_on():
     np.save("pickle.npy", np.array([{}]))
     for suffix in ("npy", "npz"):
         Path(f"short.{suffix}").write_bytes(Path(f"good.{suffix}").read_bytes()[:-30])
-    for name in ("text.npy", "text.pb", "text.csv"):
+    for name in ("text.npy", "text.pb", "text.dat"):
         Path(name).write_text("1,2,3")
     reasons = {
         "missing.npy": "no such file",
@@ -111,7 +111,7 @@ def test_each_bad_file_is_reported_and_the_rest_go_on():
         "short.npz": "not a readable numpy file",
         "text.npy": "numpy.save",
         "text.pb": "not a readable ONNX tensor",
-        "text.csv": "suffix",
+        "text.dat": "suffix",
     }
 
     *bad, good = read_inputs([*reasons, "good.npy"])
