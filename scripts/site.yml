@@ -7,6 +7,7 @@ nav:
   - Guides:
       - images.md
       - files.md
+      - jobs.md
       - batching.md
       - pipelines.md
       - state.md

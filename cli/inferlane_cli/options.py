@@ -50,7 +50,6 @@ Labels = Annotated[
     Path | None,
     Option(metavar="FILE", help="Class names, in place of the model's: text, CSV or JSON."),
 ]
-Output = Annotated[Path | None, Option(metavar="DIR", help="Write each result's outputs to a file here.")]
 Format = Annotated[
     Literal["npz", "npy", "raw"], Option("--format", help="The kind of file that --output writes.")
 ]

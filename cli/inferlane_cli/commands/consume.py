@@ -3,6 +3,7 @@
 import queue
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -17,7 +18,9 @@ def consume(
     top: o.Top = None,
     detect: o.Detections = False,
     labels: o.Labels = None,
-    output: o.Output = None,
+    output: Annotated[
+        Path | None, Option(metavar="DIR", help="Write each result's outputs to a file here.")
+    ] = None,
     file_format: o.Format = "npz",
     json: o.Json = False,
     from_seq: Annotated[

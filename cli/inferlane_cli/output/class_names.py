@@ -29,12 +29,17 @@ class ClassNames:
             raise SetupError(f"cannot read labels {path}: {error.strerror}") from None
         self._client: Client | None = None
         self._model: str | None = None
+        self._info: ModelInfo | None = None
         self._warned: set[str] = set()
         self._described = lru_cache(maxsize=1024)(self._describe)
 
     def use_client(self, client: Client, model: str | None = None) -> None:
         """Look models up through this client. Without `model`, each result's stream gives the model."""
         self._client, self._model = client, model
+
+    def remember(self, info: ModelInfo) -> None:
+        """Name this version's results without asking a broker, which may be away by then."""
+        self._info = info
 
     def check(self, info: ModelInfo) -> None:
         """Refuse the label file before anything is sent, if the model declares its number of classes."""
@@ -90,13 +95,9 @@ class ClassNames:
 
         The epoch only keys the cache: a stream may be opened again on another model.
         """
-        assert self._client
-        status = self._client.status(timeout_s=_STATUS_TIMEOUT_S)
-        name = self._model or next((s["model"] for s in status["streams"] if s["name"] == stream), None)
-        infos = [msgspec.convert(model["info"], ModelInfo) for model in status["models"] if model["info"]]
-        # One file can be served under several names, each with labels of its own.
-        same_file = [info for info in infos if info.version == version]
-        found = [info for info in same_file if info.name == name] or same_file
+        found = (
+            [self._info] if self._info and self._info.version == version else self._served(stream, version)
+        )
         if len({info.labels for info in found}) != 1:
             return None, {}
         info = found[0]
@@ -106,6 +107,15 @@ class ClassNames:
                 self._warned.add(line)
                 print(f"warning: {printable(line)}", file=sys.stderr, flush=True)
         return declared_classes(info.outputs), dict(enumerate(info.labels))
+
+    def _served(self, stream: str | None, version: str | None) -> list[ModelInfo]:
+        assert self._client
+        status = self._client.status(timeout_s=_STATUS_TIMEOUT_S)
+        name = self._model or next((s["model"] for s in status["streams"] if s["name"] == stream), None)
+        infos = [msgspec.convert(model["info"], ModelInfo) for model in status["models"] if model["info"]]
+        # One file can be served under several names, each with labels of its own.
+        same_file = [info for info in infos if info.version == version]
+        return [info for info in same_file if info.name == name] or same_file
 
 
 @contextmanager

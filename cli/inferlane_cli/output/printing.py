@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -51,6 +51,24 @@ def _detection_lines(label: str, detections: list[Detection] | None) -> list[str
     return [f"{label}{f' row {each.row}' if has_rows else ''}: {each}" for each in detections]
 
 
+class Reading(NamedTuple):
+    """A result as the flags ask to see it."""
+
+    # The fields of `--json`, without the outputs.
+    record: dict[str, Any]
+    # The outputs that are not shown as detections.
+    outputs: dict[str, Array]
+    error: InferenceError | None
+
+    @property
+    def others(self) -> dict[str, Array]:
+        return _flat(self.outputs)
+
+    @property
+    def detections(self) -> list[Detection]:
+        return self.record.get("detections") or []
+
+
 @dataclass
 class Printer:
     top: int | None
@@ -59,6 +77,8 @@ class Printer:
     file_format: OutputFormat
     as_json: bool
     detect: bool = False
+    # Results go to a table, so only errors and `--json` are printed.
+    quiet: bool = False
 
     def __post_init__(self) -> None:
         if self.top and self.detect:
@@ -83,7 +103,12 @@ class Printer:
 
     def show(self, result: Result, source: str | None, file_stem: str) -> list[Detection]:
         """`source` is the file that was sent, where that is known. Returns the detections that it showed."""
-        self.shown += 1
+        reading = self.read(result, source, file_stem)
+        self.print(result, reading, source)
+        return reading.detections
+
+    def read(self, result: Result, source: str | None, file_stem: str) -> Reading:
+        """Rank, name and write a result's outputs, without printing anything."""
         record: dict[str, Any] = {"stream": result.stream, "seq": result.seq, "error": None}
         outputs, error = _flat(result.outputs), result.error
         # Those that are not shown as detections.
@@ -105,16 +130,20 @@ class Printer:
         except InferenceError as fault:
             error = error or fault
         if error:
-            self.failures += 1
             record["error"] = {"code": error.code, "message": error.message}
+        return Reading(record, others, error)
+
+    def print(self, result: Result, reading: Reading, source: str | None) -> None:
+        record, others, error = reading
+        self.shown += 1
+        self.failures += error is not None
         label = printable(source or f"{result.stream} {result.seq}")
         if self.as_json:
             self._print_json(record if self.top else record | {"outputs": others}, result)
         elif error:
             print(f"{label}: error: {printable(str(error))}", file=sys.stderr, flush=True)
-        else:
+        elif not self.quiet:
             print("\n".join(self._lines(label, record, _flat(others))), flush=True)
-        return record.get("detections") or []
 
     def _write(self, folder: Path, stem: str, outputs: dict[str, Array], result: Result) -> list[str]:
         """Returns the outputs' files. Transforms are written first, so they exist once the outputs do."""

@@ -84,6 +84,7 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         labels=labels,
         detector=detector,
         stateful=bool(sites),
+        windowed=bool(graph.config.windows),
         state_nodes=tuple(site + each for name, site in sites.items() for each in inner[name]),
     )
     return Wiring(info, inputs, outputs, types, sites)

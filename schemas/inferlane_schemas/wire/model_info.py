@@ -66,6 +66,8 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     stateful: bool = False
     # For a pipeline: each node that has state, as its path and then the model or function that it runs.
     state_nodes: tuple[str, ...] = ()
+    # For a pipeline: it has windows, so a result depends on the stream's other requests.
+    windowed: bool = False
     # Not 0 only if no input has its rows on the first axis.
     row_axis: int = 0
     # The name and row axis of each input and output that has its rows on another axis than the first.

@@ -7,7 +7,7 @@ import pytest
 
 from inferlane import Frame
 from inferlane.files import Item
-from inferlane_cli.commands.send.pending import MAX_BYTES, Kept, Pending
+from inferlane_cli.commands.send.pending import MAX_BYTES, Kept, Pending, Sent
 from inferlane_cli.commands.send.timeline import Timeline, with_video_ends
 from tests.support.service import until
 
@@ -38,10 +38,10 @@ def test_kept_frames_are_limited_in_bytes(size, most):
 
     def add_all():
         for number in range(20):
-            pending.add(Kept(frame, number))
+            pending.add(Sent(Kept(frame, number)))
             added.append(number)
 
     threading.Thread(target=add_all, daemon=True).start()
     for number in range(20):
         until(lambda number=number: len(added) >= min(number + most, 20))
-        assert len(added) <= number + most and pending.take().time_s == number
+        assert len(added) <= number + most and pending.take().kept.time_s == number

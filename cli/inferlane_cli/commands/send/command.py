@@ -1,6 +1,7 @@
 """The flags of `inferlane send`."""
 
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -29,7 +30,12 @@ def send(
         str | None, Option(metavar="PATH", help="Draw the boxes in a picture, a folder of them, or a video.")
     ] = None,
     labels: o.Labels = None,
-    output: o.Output = None,
+    output: Annotated[
+        str | None,
+        Option(metavar="PATH", help="A .jsonl or .parquet table, or a folder with a file for each result."),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Send only what the table still lacks.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the table, finished or not.")] = False,
     file_format: o.Format = "npz",
     json: o.Json = False,
     deadline_ms: Annotated[float | None, Option(min=0, metavar="MS", help="For each request.")] = None,
@@ -54,52 +60,110 @@ def send(
     chunk: Annotated[
         int | None, Option(min=1, metavar="N", help="Split audio into requests of N samples.")
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A column of .csv or .jsonl to send; may be repeated, in order."),
+    ] = None,
+    id_column: Annotated[str | None, Option(metavar="NAME", help="The column with each row's id.")] = None,
+    header: Annotated[
+        bool | None, Option("--header/--no-header", help="Whether a .csv has a header, if that is unclear.")
+    ] = None,
+    decimal: Annotated[
+        str | None, Option(metavar=".|,", help="The decimal mark, if that is unclear.")
+    ] = None,
+    encoding: Annotated[str, Option(metavar="NAME", help="Of .txt, .csv and .jsonl files.")] = "utf-8",
+    query: Annotated[str | None, Option(metavar="TEXT", help="What a cross-encoder scores against.")] = None,
+    prompt: Annotated[str | None, Option(metavar="NAME", help="One of a text model's prompts.")] = None,
+    truncate: Annotated[bool, Option("--truncate", help="Cut texts to the model's token limit.")] = False,
     key: o.Key = None,
     broker_key: o.BrokerKey = None,
 ) -> None:
-    """Send files to a model, and print the results in order."""
+    """Send files to a model, and print the results in order, or write them as one table."""
+    from contextlib import nullcontext
+
     import msgspec
 
     from inferlane.files import read_inputs
     from inferlane_cli.commands._shared.connecting import connected, unwinding_on_signals, wait_for_model
     from inferlane_cli.commands.send.detecting import check_flags, request_for
     from inferlane_cli.commands.send.drawing import drawable, drawing
+    from inferlane_cli.commands.send.identity import identity_of
+    from inferlane_cli.commands.send.input_files import InputFiles
+    from inferlane_cli.commands.send.job import Job, finishing, table_for
     from inferlane_cli.commands.send.sending import (
+        check_spelling,
         parse_shape,
         parse_size,
+        prepare_names,
         request_limit,
         send_files,
         with_secrets,
     )
+    from inferlane_cli.commands.send.text_flags import seen_by_rows, text_constants
     from inferlane_cli.output.printing import Printer
+    from inferlane_cli.output.table.paths import is_table
     from inferlane_schemas.wire.model_info import ModelInfo
 
     files = with_secrets(model, files)
     check_flags(detect, kind, min_score, draw)
-    printer = Printer(top, labels, output, file_format, json, detect)
-    axes, frame_size = parse_shape(shape), parse_size(size)
+    check_spelling(decimal, encoding)
+    to_table = output is not None and is_table(output)
+    folder = None if output is None or to_table else Path(output)
+    printer = Printer(top, labels, folder, file_format, json, detect, quiet=to_table)
+    # Each of these is a keyword of `read_inputs`, and a flag that `--resume` compares.
+    reading: dict[str, Any] = {
+        "shape": parse_shape(shape),
+        "dtype": dtype,
+        "rows": rows,
+        "size": parse_size(size),
+        "pixel_format": pixel_format,
+        "matrix": matrix,
+        "range": levels,
+        "sample_rate": sample_rate,
+        "chunk": chunk,
+        "id_column": id_column,
+        "header": header,
+        "decimal": decimal,
+        "encoding": encoding,
+    }
+    flags = {f"--{name.replace('_', '-')}": value for name, value in reading.items()} | {
+        "--column": column or None,
+        "--top": top,
+        "--detect": detect or None,
+        "--kind": kind,
+        "--min-score": min_score,
+        "--labels": labels,
+        "--query": query,
+        "--prompt": prompt,
+        "--truncate": truncate or None,
+    }
+    rows_first = bool(column or id_column or truncate) or query is not None or prompt is not None
+    inputs = InputFiles(files, bool(sample_rate or chunk), rows_first)
     with (
         unwinding_on_signals(),
+        table_for(output, inputs, resume, overwrite, draw) as table,
         connected(connect, key, broker_key) as client,
-        drawing(draw, files) as canvas,
+        drawing(draw, inputs) as canvas,
     ):
         described = wait_for_model(client, model)
         info = msgspec.convert(described, ModelInfo)
+        for_rows = seen_by_rows(info, inputs)
         boxes = request_for(info, kind, min_score) if detect else None
+        prepare_names(client, info, boxes, printer)
         items = read_inputs(
             files,
             described["inputs"],
-            shape=axes,
-            dtype=dtype,
-            rows=rows,
-            size=frame_size,
-            pixel_format=pixel_format,
-            matrix=matrix,
-            range=levels,
-            sample_rate=sample_rate,
-            chunk=chunk,
             max_bytes=request_limit(client, chunk),
+            row_inputs=msgspec.to_builtins(for_rows.inputs),
+            columns=column or (),
+            constants=text_constants(for_rows, query, prompt, truncate),
+            **reading,
         )
         sent = drawable(items, canvas) if canvas else items
-        send_files(client, model, info, sent, stream, deadline_ms, boxes, printer, canvas)
-    raise Exit(1 if printer.failures else 0)
+        if table:
+            table.begin(identity_of(info, flags, inputs))
+        with finishing(table) if table else nullcontext():
+            if not (table and table.finished):
+                job = Job(table, for_rows, id_column is not None) if table else None
+                send_files(client, model, info, sent, stream, deadline_ms, boxes, printer, canvas, job)
+    raise Exit(1 if (table.totals[1] if table else printer.failures) else 0)

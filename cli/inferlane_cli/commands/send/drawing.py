@@ -1,7 +1,7 @@
 """Sets up `--draw`, and checks that the inputs suit its path."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -18,14 +18,14 @@ if TYPE_CHECKING:
 
 
 @contextmanager
-def drawing(path: str | None, sources: Sequence[str]) -> Iterator["Canvas | None"]:
+def drawing(path: str | None, inputs: InputFiles) -> Iterator["Canvas | None"]:
     """However the block ends, what was drawn is a complete file."""
     if path is None:
         yield None
         return
     with vision_extra("--draw"):
         from inferlane_cli.output.drawing.canvas import Canvas
-    with Canvas(path, InputFiles(sources).holds) as canvas:
+    with Canvas(path, inputs.holds) as canvas:
         yield canvas
     drawn = counted(canvas.count, "frame") if canvas.count else "nothing"
     print(f"drew {drawn} in {printable(path)}", file=sys.stderr)
@@ -40,6 +40,8 @@ def drawable(items: Iterable[Item], canvas: "Canvas") -> Iterable[Item]:
         )
     refusal = "--draw needs a picture or a video, and this is neither"
     return (
-        item if item.feed is None or isinstance(item.feed, Frame) else Item(item.source, error=refusal)
+        item
+        if item.feed is None or isinstance(item.feed, Frame)
+        else Item(item.source, error=refusal, id=item.id)
         for item in items
     )

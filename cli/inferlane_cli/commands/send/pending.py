@@ -16,26 +16,35 @@ class Kept(NamedTuple):
     time_s: float
 
 
+class Sent(NamedTuple):
+    """What is needed of a request once its result is there."""
+
+    kept: Kept | None
+    # It is one frame, or one row of a file.
+    single: bool = False
+    ends_segment: bool = False
+
+
 class Pending:
     """Backpressure for the sending thread. Results come in order, so the oldest entry is the next one's."""
 
     def __init__(self) -> None:
-        self._entries: deque[tuple[Kept | None, int]] = deque()
+        self._entries: deque[tuple[Sent, int]] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
 
-    def add(self, kept: Kept | None) -> None:
+    def add(self, sent: Sent) -> None:
         """Wait for room. A frame that is larger than the limit goes alone."""
-        size = sum(plane.nbytes for plane in parts(kept.frame)[0].planes) if kept else 0
+        size = sum(plane.nbytes for plane in parts(sent.kept.frame)[0].planes) if sent.kept else 0
         with self._changed:
             while self._entries and (len(self._entries) >= MAX_REQUESTS or self._bytes + size > MAX_BYTES):
                 self._changed.wait()
-            self._entries.append((kept, size))
+            self._entries.append((sent, size))
             self._bytes += size
 
-    def take(self) -> Kept | None:
+    def take(self) -> Sent:
         with self._changed:
-            kept, size = self._entries.popleft()
+            sent, size = self._entries.popleft()
             self._bytes -= size
             self._changed.notify()
-        return kept
+        return sent

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 
 from inferlane import Client, Frame, InferenceError, Stream
 from inferlane.files import Item
-from inferlane_cli.commands.send.pending import MAX_REQUESTS, Kept, Pending
+from inferlane.files._inputs import check_text_options
+from inferlane_cli.commands.send.job import SERVICE_FAULTS, Job
+from inferlane_cli.commands.send.pending import MAX_REQUESTS, Kept, Pending, Sent
 from inferlane_cli.commands.send.timeline import Timeline, is_video_frame, with_video_ends
 from inferlane_cli.output.printing import Printer
 from inferlane_schemas.config.urls import expanded, scheme_of, shown
@@ -49,6 +51,13 @@ def parse_size(text: str | None) -> tuple[int, int] | None:
     return int(found[1]), int(found[2])
 
 
+def check_spelling(decimal: str | None, encoding: str) -> None:
+    try:
+        check_text_options(decimal, encoding)
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+
+
 def with_secrets(model: str, files: list[str]) -> list[str]:
     """Fill in each URL's `${NAME}`, which keeps a password out of the list of processes."""
     if scheme_of(model):
@@ -74,6 +83,16 @@ def request_limit(client: Client, chunk: int | None) -> int:
     return limit
 
 
+def prepare_names(client: Client, info: ModelInfo, detect: Detect | None, printer: Printer) -> None:
+    """Raises SetupError for labels that do not fit the model."""
+    printer.names.use_client(client, info.name)
+    printer.names.remember(info)
+    if detect:
+        printer.names.check_detector(info, detect.kind or info.detector)
+    elif printer.top:
+        printer.names.check(info)
+
+
 def send_files(
     client: Client,
     model: str,
@@ -84,12 +103,8 @@ def send_files(
     detect: Detect | None,
     printer: Printer,
     canvas: "Canvas | None",
+    job: Job | None,
 ) -> None:
-    printer.names.use_client(client, model)
-    if detect:
-        printer.names.check_detector(info, detect.kind or info.detector)
-    elif printer.top:
-        printer.names.check(info)
     if info.stateful:
         items = with_video_ends(items)
     # Consumers and output files need the whole outputs, and not only their top.
@@ -106,16 +121,19 @@ def send_files(
     faults: list[Exception] = []
     try:
         threading.Thread(
-            target=_send_all, args=(stream, items, pending, bool(canvas), faults), daemon=True
+            target=_send_all, args=(stream, items, pending, bool(canvas), job, faults), daemon=True
         ).start()
         with _progress(printer):
             for result in stream.results():
-                kept = pending.take()
+                kept, single, ends_segment = pending.take()
                 source = result.meta["source"]
                 stem = f"{result.seq:06d}-{Path(source).stem}"
-                detections = printer.show(result, source, stem)
+                reading = printer.read(result, source, stem)
+                if job and not job.add(result, reading, single, ends_segment):
+                    continue
+                printer.print(result, reading, source)
                 if canvas and kept:
-                    canvas.add(kept.frame, detections, kept.time_s, stem)
+                    canvas.add(kept.frame, reading.detections, kept.time_s, stem)
     except BaseException:
         # The sending thread may be waiting for room or for a file, and consumers wait for the stream's end.
         stream.end()
@@ -131,7 +149,7 @@ def _progress(printer: Printer) -> Iterator[None]:
     started, finished = time.monotonic(), threading.Event()
 
     def report() -> None:
-        while not finished.wait(_PROGRESS_S) and not sys.stdout.isatty():
+        while not finished.wait(_PROGRESS_S) and (printer.quiet or not sys.stdout.isatty()):
             rate = printer.shown / (time.monotonic() - started)
             sys.stderr.write(f"{printer.shown:,} done, {printer.failures:,} failed, {rate:,.1f} a second\n")
 
@@ -145,24 +163,36 @@ def _progress(printer: Printer) -> Iterator[None]:
 
 
 def _send_all(
-    stream: Stream, items: Iterable[Item], pending: Pending, keep_frames: bool, faults: list[Exception]
+    stream: Stream,
+    items: Iterable[Item],
+    pending: Pending,
+    keep_frames: bool,
+    job: Job | None,
+    faults: list[Exception],
 ) -> None:
     timeline = Timeline()
     with stream:
         try:
-            for item in items:
+            for number, item in enumerate(items):
                 kept = Kept(item.feed, timeline.time_of(item)) if isinstance(item.feed, Frame) else None
                 timestamp = kept.time_s if kept and is_video_frame(item) else None
-                pending.add(kept if keep_frames else None)
+                # The timeline has seen the frames that are done, so the others keep their timestamps.
+                if job and number < job.first_to_send:
+                    continue
+                pending.add(Sent(kept if keep_frames else None, item.is_row or bool(kept), item.end_segment))
                 meta: dict[str, object] = {"source": item.source.encode(errors="backslashreplace").decode()}
                 if item.pts is not None:
                     meta["pts"] = item.pts
+                if item.id is not None:
+                    meta["id"] = item.id
                 if item.error is not None:
                     stream.skip(meta=meta, error=item.error)
                     continue
                 try:
                     stream.send(item.feed, meta=meta, timestamp=timestamp, end_segment=item.end_segment)
                 except InferenceError as refusal:
+                    if job and refusal.code in SERVICE_FAULTS:
+                        raise
                     stream.skip(meta=meta, error=str(refusal), end_segment=item.end_segment)
         except Exception as fault:
             faults.append(fault)
