@@ -104,6 +104,7 @@ def test_text_past_the_limit_is_refused_unless_cutting_is_asked_for(rig, tmp_pat
     refusal = ask(rig, text=["a", LONG])
     assert (refusal.code, "text 1 has 66" in refusal.message) == ("too_large", True)
     close(ask(rig, text=LONG, truncate=True)["embedding"], cut)
+    close(ask(rig, token_ids=tokens_of(LONG), truncate=True)["embedding"], cut)
     cutting = served(text_folder(tmp_path), {"truncate": True})
     close(ask(cutting, text=LONG)["embedding"], cut)
     assert ask(cutting, text=LONG, truncate=False).code == "too_large"

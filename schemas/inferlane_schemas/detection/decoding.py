@@ -19,6 +19,8 @@ from inferlane_schemas.wire.sizes import describe
 
 # Frigate's value, for heads that give many boxes for one object.
 _DEFAULT_IOU = 0.4
+# NMS compares about this many pairs of boxes in one step.
+_PAIRS = 8192
 # For each kind: its decoder, and the outputs that it expects.
 _KINDS = {
     "yolo-generic": (
@@ -163,16 +165,27 @@ def nms(
     With `classes`, a box suppresses only boxes of its own class. At most `limit` boxes are kept.
     """
     left = np.argsort(-np.asarray(scores, np.float64), kind="stable")
-    x1, y1, x2, y2 = np.asarray(boxes, np.float64).reshape(len(left), 4).T
-    areas = (x2 - x1) * (y2 - y1)
+    corners = np.asarray(boxes, np.float64).reshape(len(left), 4).T
     groups = None if classes is None else np.asarray(classes)
-    kept: list[int] = []
-    while len(left) and (limit is None or len(kept) < limit):
-        best, left = left[0], left[1:]
-        kept.append(best)
-        across = np.minimum(x2[left], x2[best]) - np.maximum(x1[left], x1[best])
-        down = np.minimum(y2[left], y2[best]) - np.maximum(y1[left], y1[best])
-        shared = np.maximum(across, 0) * np.maximum(down, 0)
-        apart = shared <= max_iou * (areas[left] + areas[best] - shared)
-        left = left[apart if groups is None else apart | (groups[left] != groups[best])]
+    most, kept = len(left) if limit is None else limit, list[int]()
+    # A call to numpy costs more than a box does, so the best few are compared with all others at once.
+    while len(left) and len(kept) < most:
+        best = left[: max(1, _PAIRS // len(left))]
+        apart = _are_apart(corners[:, best, None], corners[:, None, left], max_iou)
+        if groups is not None:
+            apart |= groups[best, None] != groups[left]
+        stays = np.ones(len(left), bool)
+        for place, box in enumerate(best.tolist()):
+            if stays[place] and len(kept) < most:
+                kept.append(box)
+                stays &= apart[place]
+        left = left[len(best) :][stays[len(best) :]]
     return np.array(kept, np.intp)
+
+
+def _are_apart(one: Array, other: Array, max_iou: float) -> Array:
+    """For boxes whose first axis has x1, y1, x2 and y2, and whose other axes broadcast."""
+    sides = np.maximum(np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2]), 0)
+    areas = [(box[2] - box[0]) * (box[3] - box[1]) for box in (one, other)]
+    shared = sides[0] * sides[1]
+    return np.asarray(shared <= max_iou * (areas[0] + areas[1] - shared))

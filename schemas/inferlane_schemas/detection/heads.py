@@ -1,5 +1,6 @@
 """What the decoders of a head (a detector's last layers) take and give, and the checks that they share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -91,11 +92,14 @@ def corners(centres: Array, sizes: Array) -> Array:
 
 def highest(values: Array) -> float:
     """At least 0. NaN is passed over, here and in the other checks, since its box is left out later."""
-    return float(np.fmax.reduce(values, axis=None, initial=0))
+    # `max` is several times quicker than `fmax`, but gives NaN if it meets one.
+    most = float(values.max(initial=0))
+    return float(np.fmax.reduce(values, axis=None, initial=0)) if math.isnan(most) else most
 
 
 def check_scores(scores: Array, explanation: str) -> None:
-    low, high = float(np.fmin.reduce(scores, axis=None, initial=0)), highest(scores)
+    least, high = float(scores.min(initial=0)), highest(scores)
+    low = float(np.fmin.reduce(scores, axis=None, initial=0)) if math.isnan(least) else least
     if low < -_SCORE_SLACK or high > 1 + _SCORE_SLACK:
         worst = low if low < -_SCORE_SLACK else high
         raise WrongHead(f"scores run from 0 to 1, but it has {worst:.3g}; {explanation}")

@@ -80,6 +80,8 @@ def open_session(source: Source, path: Path, providers: Providers, threads: int,
         text = reason(error).rstrip(".")
         too_new = "IR version" in text or "opset" in text.lower()
         fix = "export it for an older opset, or upgrade onnxruntime" if too_new else "export the model again"
+        if "construct locale" in text:
+            fix = "install that locale, or export the model with another, such as C.UTF-8"
         raise SetupError(f"onnxruntime {onnxruntime.__version__} cannot load {path}: {text}; {fix}") from None
     # Older releases cannot say where the nodes went.
     if provider != CPU and hasattr(session, "get_provider_graph_assignment_info"):

@@ -28,6 +28,7 @@ from inferlane_worker.loading.step_samples import StepSamples
 from inferlane_worker.models.files.ports import output_ports
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
+from inferlane_worker.models.signature import spatial_axes
 from inferlane_worker.models.state.stepping import plan_steps
 from inferlane_worker.models.verdict import Verdict
 
@@ -189,7 +190,8 @@ def _confirmed(
     if config.batching == "on":
         return _trusted(verdict, trials, samples[0]) if samples else verdict
     if not samples:
-        return Verdict(False, f'{NO_TRIAL_INPUT}; set image_sizes, or batching = "on" to skip the trials')
+        sizes = "image_sizes, or " if any(map(spatial_axes, inspection.inputs)) else ""
+        return Verdict(False, f'{NO_TRIAL_INPUT}; set {sizes}batching = "on" to skip the trials')
     for sample in samples:
         if fault := trials.fault(sample, thorough=_is_small(inspection, sample)):
             return Verdict(False, fault)

@@ -59,7 +59,9 @@ def rows_of(recipe: TextRecipe, feed: Mapping[str, Array]) -> list[Row]:
         raise _invalid(f"takes no input {quoted(name)} beside {quoted(known[0])}; {choices(name, known)}")
     limit, truncate = recipe.info.max_tokens, read_flag(feed, ports.TRUNCATE, recipe.truncate)
     if ports.TOKEN_IDS in feed:
-        rows = [Row(ids[:limit] if truncate else ids, []) for ids in _given_tokens(recipe, feed)]
+        given = _given_tokens(recipe, feed)
+        # The last token closes the text, and a tokenizer's cut would keep it too.
+        rows = [Row(ids[:-1][: limit - 1] + ids[-1:] if truncate else ids, []) for ids in given]
     else:
         rows = _encoded(recipe, _pairs(feed) if is_pair else _texts(recipe, feed), truncate)
     for index, row in enumerate(rows):

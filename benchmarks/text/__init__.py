@@ -1,0 +1,1 @@
+"""Sentence embeddings, one sentence a request, beside bare onnxruntime and fastembed."""
