@@ -180,7 +180,7 @@ def test_a_model_that_takes_no_made_up_input_still_loads(tmp_path):
     model = load(parse("(float[N,K] x) => (float[N,2] y) { y = MatMul(x, w) }", w=normal(37, 2)), tmp_path)
     assert model.samples == ()
     assert not model.verdict.batched
-    assert "set image_sizes" in model.verdict.reason
+    assert 'set batching = "on"' in model.verdict.reason
     assert model.run({"x": normal(1, 37)})[0].shape == (1, 2)
 
 
