@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from inferlane.files._columns import RowOptions, folded
 from inferlane.files._csv_records import Record, read_records
@@ -21,6 +22,7 @@ from inferlane_schemas.wire.sizes import STRING
 _SEPARATORS = "\t;|,"
 # ASCII's unit separator stands in for none, in a file of one column.
 _ONE_COLUMN = "\x1f"
+_MAX_TITLE_ROWS = 5
 _EXCEL_HINT = re.compile(r'"?sep=([^\w\s"]|\t)"?\s*', re.IGNORECASE)
 
 
@@ -58,7 +60,7 @@ def find_layout(lines: Sequence[Line], options: RowOptions) -> Layout:
     records = splits[ranked[0]]
     if not any(record.cells for record in records):
         raise ValueError(next((r.fault for r in records if r.fault), "the file has no rows"))
-    at = _first_full(records)
+    at = _header_below_title(records) or _first_full(records)
     # A name that no row has is reported later, with the names that this header has.
     has_header = bool(asked) or _is_header(records[at], options) if options.header is None else options.header
     if not has_header:
@@ -111,6 +113,17 @@ def _follows_rows(records: Sequence[Record], at: int) -> bool:
         return False
     above, filled = records[at - 1].filled, len(records[at].filled)
     return len(above) >= filled and (filled > 1 or at > 1) and not above[0].startswith("#")
+
+
+def _header_below_title(records: Sequence[Record]) -> int | None:
+    """A title such as "Report,2024" can look like a row. An empty line and a row of names give it away."""
+    for at, (above, record) in enumerate(pairwise(records[: _MAX_TITLE_ROWS + 1]), 1):
+        if all(map(is_value, above.filled)):
+            break
+        is_names = len(record.filled) > 1 and not any(map(is_value, record.filled))
+        if is_names and above.last_line + 1 < record.first_line and record.width >= _usual_width(records)[0]:
+            return at if any(is_value(cell) for row in records[at + 1 :] for cell in row.filled) else None
+    return None
 
 
 def _first_full(records: Sequence[Record]) -> int:

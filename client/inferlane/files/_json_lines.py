@@ -38,21 +38,22 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def find_columns(rows: list[dict[str, Any]], options: RowOptions) -> tuple[list[str], Columns | None]:
-    """The commonest set of keys that fits the model gives the columns, in the order of its first row."""
+    """The columns are the keys of a row with the names asked for, or else of the commonest kind of row."""
     counts = Counter(frozenset(row) for row in rows)
     wanted = [name for name in (*options.columns, options.id_column) if name] or [
         port.name for port in options.ports
     ]
     named = [row for row in rows if all(_has(row, name) for name in wanted)]
+    most = max(counts.values(), default=0)
+    commonest = [row for row in rows if counts[frozenset(row)] == most]
+    bare = [row for row in commonest if _BARE in row]
     refusal = None
-    for row in sorted(named or rows, key=lambda row: -counts[frozenset(row)]):
+    for row in bare + (sorted(named, key=lambda row: -counts[frozenset(row)]) or commonest):
         try:
             sizes = {i: np.array(v, object).size for i, v in enumerate(row.values()) if isinstance(v, list)}
             return list(row), Columns(list(row), options, sizes)
         except ValueError as error:
             refusal = refusal or error
-            if not named and counts[frozenset(row)] < max(counts.values()):
-                break
     if refusal:
         raise refusal
     return [], None

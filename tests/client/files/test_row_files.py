@@ -70,6 +70,7 @@ def test_another_encoding_is_read_only_when_named():
         "a\tb\t\n1.5\t2\t\n-3\t1.00025E3\t\n",
         "Sales 2024\n\na|b\n1.5|2\n-3|1000.25\n",
         "Sales,,\n,,\n,a,b\n,1.5,2\n,-3,1000.25\n",
+        "Report,2024\n\na,b\n1.5,2\n-3,1000.25\n",
         ",0,1\n0,1.5,2\n1,-3,1000.25\n",
         "x,y\n1.5,2\nx,y\n-3,1000.25\n",
     ],
@@ -149,6 +150,11 @@ def test_a_bad_json_line_is_only_its_own_error():
     missing, a, broken, number, b = values(items)
     assert (a, b) == (["a"], ["b"]) and [item.id for item in items] == ["1", "2", None, "4", "05"]
     assert 'no "body"' in missing and "not JSON" in broken and "expected text" in number
+
+
+def test_a_stray_object_among_bare_texts_loses_none_of_them():
+    a, stray, c = values(read("a.jsonl", '"a"\n{"text": "b"}\n"c"\n', TEXT))
+    assert (a, c) == (["a"], ["c"]) and "is an object" in stray
 
 
 def test_json_keys_keep_their_order_and_lists_their_shape():
