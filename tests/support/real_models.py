@@ -1,6 +1,7 @@
 """Fetches or builds real models into `.cache/`. Needs the `external` extra and, the first time, a network."""
 
 import contextlib
+import json
 import os
 import re
 import subprocess
@@ -17,6 +18,7 @@ CACHE = ROOT / ".cache"
 RUNTIMES = CACHE / "runtimes"
 HUB_CACHE = CACHE / "huggingface"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+SENTENCE_TRANSFORMERS = "sentence-transformers==5.1.2"
 RAPIDOCR = "rapidocr==3.10.0"
 SCIKIT_IMAGE = "scikit-image==0.26.0"
 SILERO = "silero-vad==6.3"
@@ -133,25 +135,41 @@ def microsoft_resnet():
     return _cached("microsoft/resnet.onnx", build)
 
 
+def _made_with_torch():
+    """All that needs PyTorch is made at once, since installing that takes minutes."""
+    from examples.camera.fetch import HERE, with_torch
+
+    folder = CACHE / "models" / "with-torch"
+    if not folder.exists():
+        coffee, here = photo("coffee.png"), Path(__file__).parent
+        with (
+            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
+            with_torch(SENTENCE_TRANSFORMERS, HF_HUB_CACHE=str(HUB_CACHE)) as run,
+        ):
+            run(HERE / "export.py", (new := Path(scratch, "new")) / "detr")
+            run(here / "makers_boxes.py", coffee, new / "detr" / "coffee.json")
+            run(here / "makers_text.py", new)
+            with contextlib.suppress(OSError):
+                new.rename(folder)
+    return folder
+
+
 def detr():
     """The folder of facebook/detr-resnet-50 (Apache-2.0), as examples/camera exports it.
 
     Its `coffee.json` has the `boxes`, `scores` and `labels` over 0.5 that transformers finds in that photo.
     """
-    from examples.camera.fetch import HERE, with_torch
+    return _made_with_torch() / "detr"
 
-    folder = CACHE / "models" / "detr"
-    if not folder.exists():
-        coffee = photo("coffee.png")
-        with (
-            tempfile.TemporaryDirectory(dir=folder.parent) as scratch,
-            with_torch(HF_HUB_CACHE=str(HUB_CACHE)) as run,
-        ):
-            run(HERE / "export.py", new := Path(scratch, "new"))
-            run(Path(__file__).with_name("makers_boxes.py"), coffee, new / "coffee.json")
-            with contextlib.suppress(OSError):
-                new.rename(folder)
-    return folder
+
+def reranker():
+    """The folder of cross-encoder/ms-marco-MiniLM-L6-v2 (Apache-2.0)."""
+    return _made_with_torch() / "reranker"
+
+
+def makers_text():
+    """Texts with sentence-transformers' own `embeddings`, and `pairs` with transformers' own `scores`."""
+    return json.loads((_made_with_torch() / "text.json").read_text())
 
 
 def transformers_environment():

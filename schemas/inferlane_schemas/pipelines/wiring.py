@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from inferlane_schemas.errors import choices, quoted
-from inferlane_schemas.pipelines.graph import Graph, Node, Ref
+from inferlane_schemas.pipelines.graph import Graph, Node, Ref, contract
 from inferlane_schemas.wire.common import ANY, PIPELINE, TRANSFORM
 from inferlane_schemas.wire.detection import CANNOT_DETECT, DETECTIONS, NO_KIND, asked_by, class_numbers
 from inferlane_schemas.wire.model_info import ModelInfo, Port
@@ -69,11 +69,10 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
 
     sites = {name: _site(graph, node) for name, node in graph.nodes.items() if infos[node.target].stateful}
     inner = {name: sites_of(infos[graph.nodes[name].target]) for name in sites}
-    versions = " ".join(infos[node.target].version for node in graph.nodes.values())
     labels, detector = _classes(graph, infos, outputs)
     info = ModelInfo(
         name=graph.name,
-        version=hashlib.sha256(versions.encode()).hexdigest()[:12],
+        version=_version(graph, infos),
         provider=PIPELINE,
         inputs=tuple(port_of(name, Ref("", name)) for name in graph.config.inputs),
         outputs=tuple(port_of(name, ref) for name, ref in outputs.items()),
@@ -88,6 +87,15 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         state_nodes=tuple(site + each for name, site in sites.items() for each in inner[name]),
     )
     return Wiring(info, inputs, outputs, types, sites)
+
+
+def _version(graph: Graph, infos: Mapping[str, ModelInfo]) -> str:
+    """A hash of all that decides its answers. Where and how often its nodes run does not."""
+    nodes = [
+        (infos[node.target].version, node.inputs, contract(node.config, ()), node.config.detect)
+        for node in graph.nodes.values()
+    ]
+    return hashlib.sha256(repr((nodes, graph.outputs, graph.config.windows)).encode()).hexdigest()[:12]
 
 
 def _detect_fault(node: Node, info: ModelInfo) -> str | None:

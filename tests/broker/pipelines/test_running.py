@@ -309,3 +309,13 @@ def test_declared_types_describe_the_pipeline_and_hold_its_values(start):
 def test_types_that_cannot_be_right_are_refused(start, types, cause):
     with pytest.raises((ValueError, SetupError), match=cause):
         start(pipeline({"n": step("same", "x", **types)}))
+
+
+def test_a_pipeline_s_version_follows_its_options_and_wiring_but_not_its_workers(start):
+    def version(outputs=None, **keys):
+        nodes = {"a": step("same", "x", **keys), "b": step("same", "a.y")}
+        [model] = start(pipeline(nodes, outputs=outputs)).status().models
+        return model.info.version
+
+    assert version() == version(workers=3) != version(frames=True)
+    assert version() != version(outputs={"z": "b.y"})
