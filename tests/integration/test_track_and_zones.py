@@ -10,7 +10,11 @@ import pytest
 from tests.support.paths import ROOT
 from tests.support.service import codes, frozen, refusal, serve, until
 
-CONFIG = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "steps.md").read_text(), re.DOTALL)[1]
+DOCUMENTED = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / "steps.md").read_text(), re.DOTALL)[1]
+# The test stands in for the detector, and sends its outputs.
+CONFIG = re.sub(r"nodes\.find = .*|find\.", "", DOCUMENTED).replace(
+    '["frame"]', '["boxes", "score", "index", "row"]'
+)
 
 
 def detections(frame):

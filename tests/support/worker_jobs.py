@@ -15,17 +15,17 @@ from inferlane_worker.worker import Worker
 class JobRig:
     def __init__(self, model):
         self.replica = warm_up(model, time.monotonic)
-        self._worker = Worker("w", 1, "cpu", 1)
-        self._worker.serve(self.replica)
-        self._broker = self._worker.add_broker()
+        self.worker = Worker("w", 1, "cpu", 1)
+        self.worker.serve(self.replica)
+        self.broker = self.worker.add_broker()
         # Each execution's rows, and the shape of its first input.
         self.batches, self.shapes = [], []
 
     def answers(self, *packages, **terms):
         """For each package, which is a job of its own: its outputs, or its failure."""
-        worker, name = self._worker, self.replica.model.name
+        worker, name = self.worker, self.replica.model.name
         jobs = [Job(number, name, 1, tensors, **terms) for number, (tensors, _) in enumerate(packages)]
-        worker.on_jobs(self._broker, Jobs(jobs), [part for _, parts in packages for part in parts], 0.0)
+        worker.on_jobs(self.broker, Jobs(jobs), [part for _, parts in packages for part in parts], 0.0)
         while batch := worker.next_batch(0.0, hurry=True):
             worker.begin(batch, 0.0)
             assembled = assemble(batch, time.monotonic)
@@ -33,7 +33,7 @@ class JobRig:
             self.shapes.append(next(iter(assembled.feed.values())).shape)
             worker.finish(batch, run(assembled, time.monotonic), 0.0)
         found = {}
-        for message, payload in map(codec.from_worker().decode, worker.outgoing(self._broker)):
+        for message, payload in map(codec.from_worker().decode, worker.outgoing(self.broker)):
             parts = iter(payload)
             for answer in getattr(message, "answers", ()):
                 assert answer.id not in found

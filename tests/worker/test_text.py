@@ -8,8 +8,12 @@ import pytest
 from inferlane_schemas.arrays.values import pack_values
 from inferlane_schemas.config.tables import ModelConfig, TextConfig
 from inferlane_schemas.errors import SetupError
+from inferlane_schemas.wire.worker import Job, Jobs
 from inferlane_worker.batching import text_intake
 from inferlane_worker.loading.load import load_model
+from inferlane_worker.running.assembly import assemble
+from inferlane_worker.running.runner import run
+from tests.support.graphs import parse
 from tests.support.text_models import (
     MAX_TOKENS,
     WORDS,
@@ -168,3 +172,50 @@ def test_a_table_says_what_the_folder_does_not(tmp_path):
     rig = served(text_folder(tmp_path, pooling=None), {"pooling": "mean", "normalize": True, "max_tokens": 8})
     close(ask(rig, text="a b")["embedding"], [embedding_of("a b")])
     assert ask(rig, text="a " * 7).code == "too_large"
+
+
+def test_a_graph_s_own_string_input_is_not_taken_for_text(tmp_path):
+    model = parse("(int64[N,S] input_ids, string[N] text) => (string[N] y) { y = Identity(text) }")
+    assert ask(served(text_folder(tmp_path, model)), input_ids=[[1]], text=["en"])["y"].tolist() == ["en"]
+
+
+@pytest.mark.parametrize(("kind", "mean"), [("bert", 1), ("xlm-roberta", 3)])
+def test_positions_start_where_the_architecture_s_do(tmp_path, kind, mean):
+    text = "(int64[N,S] input_ids, int64[N,S] position_ids) => (float[N,S,1] y)"
+    model = parse(text + "{ p = Cast<to=1>(position_ids) y = Unsqueeze(p, two) }", two=[2])
+    folder = text_folder(tmp_path, model, modules=["Pooling"], config={"model_type": kind})
+    assert ask(served(folder), text="a")["embedding"].tolist() == [[mean]]
+
+
+def test_the_tokenizer_s_own_settings_apply_or_refuse_text(tmp_path):
+    settings = {"model_max_length": 4, "truncation_side": "left"}
+    rig = served(text_folder(tmp_path / "left", tokenizer_config=settings))
+    close(ask(rig, text="a b c d", truncate=True)["embedding"], [embedding_of("c d")])
+    rig = served(text_folder(tmp_path / "eos", tokenizer_config={"add_eos_token": True, "eos_token": "</s>"}))
+    assert "adds no such token" in ask(rig, text="a").message
+
+
+def test_an_output_without_a_vector_for_each_token_is_not_pooled(tmp_path):
+    text = "(int64[N,S] input_ids, int64[N,S] attention_mask) => (float[N,1,1] y)"
+    model = parse(text + "{ f = Cast<to=1>(input_ids) m = ReduceMax(f, one) y = Unsqueeze(m, one) }", one=[1])
+    assert "cannot be pooled" in ask(served(text_folder(tmp_path, model)), text="a").message
+
+
+def test_at_twice_capacity_requests_of_many_texts_are_finished_and_not_only_begun(tmp_path):
+    """On a fake clock, a request is 0.1 s of work. One comes every 0.05 s, and is due in 0.5 s."""
+    rig, now, sent, answered = served(text_folder(tmp_path)), 0.0, 0, 0
+    tensors, parts = pack_values({"text": ["a b c d e f"] * 20})
+    while now < 5:
+        while sent * 0.05 <= now:
+            rig.worker.on_jobs(rig.broker, Jobs([Job(sent, "m", 1, tensors, 500.0)]), parts, sent * 0.05)
+            sent += 1
+        if not (batch := rig.worker.next_batch(now, hurry=True)):
+            now = sent * 0.05
+            continue
+        rig.worker.begin(batch, now)
+        result = run(assemble(batch, float), float)
+        result.total_s = batch.rows * 0.005
+        rig.worker.finish(batch, result, now := now + result.total_s)
+        answered += sum(not answer.error for answer in rig.broker.answers)
+        rig.worker.outgoing(rig.broker)
+    assert answered >= 45

@@ -135,7 +135,7 @@ class Worker:
                 broker.may_lend.add(job.id)
             batcher = self._backlog.add_final_retry(broker, job.id) if job.final_retry else self._batcher
             try:
-                replica = replica_for(replica, job)
+                replica = replica_for(replica, job) if replica.takes_tokens else replica
                 replica.overloaded = job.overload
                 for piece, shared_values in pieces_of(broker, replica, job, payload, now):
                     batcher.add(replica, piece, (id(broker), job.id) if job.alone else shared_values)

@@ -187,7 +187,11 @@ class Stream:
             self._ask_for_more()
         else:
             task.covered = covered
-            self.submit(task, now)
+            # This is `submit`, less the cost of a call for every request.
+            if self._steps:
+                self._steps.add(task, now)
+            else:
+                self._tracker.submit(task)
             if self._backlog and task in self._tasks:
                 self._backlog.add(task, now)
 

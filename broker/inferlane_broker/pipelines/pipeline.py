@@ -54,6 +54,7 @@ class Pipeline:
         self._queued = catalog.stats[graph.name].queued
         self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
         self.targets = list(self._targets.values())
+        self._called = [catalog.entries[name] for node in graph.nodes.values() for name in node.config.calls]
         self._concurrency = ConcurrencyLimit(graph, self._targets)
         self._key_limit = KeyLimit(tracker)
         own = (graph, self._model, self._targets, self.stats, self._concurrency)
@@ -71,7 +72,9 @@ class Pipeline:
     def try_wiring(self, instead: Mapping[str, ModelInfo]) -> Wiring | None:
         """None while some target's ports are not known. Raises SetupError."""
         infos = {name: info for name, each in self._targets.items() if (info := instead.get(name, each.info))}
-        return wire(self.graph, infos) if len(infos) == len(self._targets) else None
+        # The models that its functions call count in its version.
+        called = {model.name: model.info for model in self._called if model.info}
+        return wire(self.graph, called | infos) if len(infos) == len(self._targets) else None
 
     def rewire(self, now: float) -> None:
         """Wire the graph to its targets' present ports. After a SetupError the pipeline starts nothing."""

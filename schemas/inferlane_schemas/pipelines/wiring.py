@@ -92,10 +92,14 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
 def _version(graph: Graph, infos: Mapping[str, ModelInfo]) -> str:
     """A hash of all that decides its answers. Where and how often its nodes run does not."""
     nodes = [
-        (infos[node.target].version, node.inputs, contract(node.config, ()), node.config.detect)
-        for node in graph.nodes.values()
+        (name, node.inputs, contract(node.config, ()), node.config.detect)
+        for name, node in graph.nodes.items()
     ]
-    return hashlib.sha256(repr((nodes, graph.outputs, graph.config.windows)).encode()).hexdigest()[:12]
+    used = (name for node in graph.nodes.values() for name in (node.target, *node.config.calls))
+    versions = [infos[name].version for name in used if name in infos]
+    return hashlib.sha256(repr((nodes, versions, graph.outputs, graph.config.windows)).encode()).hexdigest()[
+        :12
+    ]
 
 
 def _detect_fault(node: Node, info: ModelInfo) -> str | None:
@@ -112,7 +116,8 @@ def _detect_fault(node: Node, info: ModelInfo) -> str | None:
 def _takes_text(node: Node, info: ModelInfo) -> bool:
     """Whether a node maps `text`, or gives by position too few inputs for the graph's own."""
     is_short = len(node.inputs) < sum(not port.optional for port in info.inputs)
-    return TEXT in node.inputs or (is_short and all(map(str.isdigit, node.inputs)))
+    maps_text = TEXT in node.inputs and not _find(TEXT, info.inputs)
+    return maps_text or (is_short and all(map(str.isdigit, node.inputs)))
 
 
 def _as_used(node: Node, info: ModelInfo) -> ModelInfo:

@@ -1,5 +1,6 @@
 """Functions, fan-outs, errors and bounds, on the fake clock."""
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -9,8 +10,9 @@ from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.wire.client import Cancel, Close
 from inferlane_schemas.wire.common import Goodbye
+from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.worker import Recall
-from tests.support.pipeline_rig import Runner, pipeline, step
+from tests.support.pipeline_rig import Runner, model_info, pipeline, step
 
 CHAIN = pipeline({"first": step("positive"), "second": step("scale", "first")})
 FORK = pipeline({"check": step("positive"), "other": step("same"), "sum": step("add", "check", "other")})
@@ -319,3 +321,11 @@ def test_a_pipeline_s_version_follows_its_options_and_wiring_but_not_its_workers
 
     assert version() == version(workers=3) != version(frames=True)
     assert version() != version(outputs={"z": "b.y"})
+
+
+def test_a_pipeline_s_version_follows_the_models_that_its_functions_call(start):
+    info = model_info("m", [Port("x", "int64", ())], [Port("y", "int64", ())])
+    rig = start(pipeline({"n": step("find_in_right_half", "x", calls=["m"])}), models={"m": {}}, infos=[info])
+    before = rig.broker.catalog.entries["p"].info.version
+    rig.worker.offer([msgspec.structs.replace(info, version="v2")])
+    assert rig.broker.catalog.entries["p"].info.version != before

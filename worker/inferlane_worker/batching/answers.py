@@ -121,8 +121,11 @@ def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Ar
         return
     own = 1 if isinstance(piece.reduction, Decoding) else len(model.outputs)
     slots, transforms = outputs[own : own + len(model.slots)], outputs[own + len(model.slots) :]
+    named = {port.name: output for port, output in zip(model.outputs, outputs[:own], strict=False)}
+    if piece.unwanted:
+        del named[piece.unwanted]
     try:
-        named = _wanted(model, piece, outputs[:own], transforms)
+        named = _reduced(piece.reduction, named, transforms) if piece.reduction else named
     except InferenceError as error:
         piece.broker.add_answer(Answer(piece.job, first, count, error=Failure(error.code, error.message)))
         return
@@ -144,18 +147,15 @@ def _answer(model: Model, piece: Piece, first: int, count: int, outputs: list[Ar
     piece.broker.add_answer(Answer(piece.job, first, count, tuple(specs), None, model.version), parts)
 
 
-def _wanted(model: Model, piece: Piece, outputs: list[Array], transforms: list[Array]) -> Feed:
-    """What the piece's requests get, with packages first. Raises InferenceError."""
-    if isinstance(piece.reduction, Decoding):
-        named = piece.reduction.detections(outputs[0][0], transforms[0][0] if transforms else None)
+def _reduced(reduction: Decoding | int, outputs: Feed, transforms: list[Array]) -> Feed:
+    """The top or the boxes of one package, which is the first axis of each array. Raises InferenceError."""
+    own = {name: output[0, ...] for name, output in outputs.items()}
+    if isinstance(reduction, Decoding):
+        [table] = own.values()
+        reduced = reduction.detections(table, transforms[0][0] if transforms else None)
     else:
-        named = {port.name: output for port, output in zip(model.outputs, outputs, strict=True)}
-        if piece.unwanted:
-            del named[piece.unwanted]
-        if not piece.reduction:
-            return named
-        named = top_tensors({name: output[0, ...] for name, output in named.items()}, piece.reduction)
-    return {name: array[np.newaxis] for name, array in named.items()}
+        reduced = top_tensors(own, reduction)
+    return {name: array[np.newaxis] for name, array in reduced.items()}
 
 
 def _pack_into(parts: Parts, name: str, packages: Array, role: str) -> TensorSpec:

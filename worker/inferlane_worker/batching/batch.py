@@ -28,6 +28,8 @@ class SplitPackage(Struct, eq=False):
     # Its index in the job.
     first: int
     rows_left: int
+    # The time to allow for all of its rows, if that is known. It is not begun with less.
+    needs_s: float = 0.0
     # The outputs so far, by each piece's first row.
     outputs: dict[int, list[Array]] = field(default_factory=dict)
     failed: bool = False

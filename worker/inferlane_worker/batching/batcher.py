@@ -122,6 +122,8 @@ class Batcher:
     @staticmethod
     def _is_hopeless(group: Group, now: float, piece: Piece) -> bool:
         left_s = piece.deadline - now
+        if (split := piece.split) and left_s < split.needs_s and not (split.outputs or split.running):
+            return True
         if left_s <= 0 or left_s >= group.cost(piece.layout.rows):
             return left_s <= 0
         best_s = group.batch_class.cost.at_best(piece.layout.rows)

@@ -29,7 +29,7 @@ from inferlane_worker.models.rows import stacked
 
 def replica_for(replica: AnyReplica, job: Job) -> AnyReplica:
     """The replica that takes the job: this one, or its model's for text. Raises InferenceError."""
-    if isinstance(replica, Function) or not (replica.model.text and is_text(job.tensors)):
+    if isinstance(replica, Function) or not is_text(replica.model, job.tensors):
         return replica
     if not replica.for_text:
         raise InferenceError(INVALID_INPUT, f"model {quoted(job.model)} takes no text: {replica.model.text}")
@@ -70,7 +70,9 @@ def pieces_of(
     layout = replica.layout(tensors)
     arrays = [images.get(i) or unpack(layout.tensors[i], job.count, part) for i, part in enumerate(parts)]
     piece = Piece(broker, job.id, 0, job.count, layout, arrays, job.priority, deadline, born, now)
-    piece.reduction, piece.result_bytes = _reduction(replica, job, piece), job.result_bytes
+    piece.result_bytes = job.result_bytes
+    if job.reduction:
+        piece.reduction = _reduction(replica, job, piece)
     pieces: list[tuple[Piece, Hashable]] = []
     for each in with_state(replica, piece, tensors, state) if replica.model.slots else (piece,):
         # Frames are written with their rows first.

@@ -73,6 +73,7 @@ class ModelReplica(Replica):
         self.image_preparer = lru_cache(maxsize=256)(self._image_preparer)
         self._batch_class = lru_cache(maxsize=256)(self._new_batch_class)
         self._resize(self.recent)
+        self.takes_tokens = model.text is not None
         # The replica that takes this model's text, if it takes any.
         self.for_text: ModelReplica | None = None
 

@@ -1,20 +1,18 @@
 """Serves text. Each row of a request is a piece of its own, which waits with others of about its length."""
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
-from msgspec import structs
 
-from inferlane_schemas.arrays.tensors import Array, Feed, unpack
+from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, quoted
 from inferlane_schemas.wire import text as ports
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Signature, TensorSpec
 from inferlane_schemas.wire.detection import Detect
-from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
 from inferlane_schemas.wire.worker import Answer, Job
 from inferlane_worker.batching.batch import Piece, SplitPackage
@@ -23,44 +21,17 @@ from inferlane_worker.batching.policy import ModelReplica, PackageLayout
 from inferlane_worker.models.model import ExecutionError, Model
 from inferlane_worker.models.padding.scheme import Padding
 from inferlane_worker.models.rounding import same
-from inferlane_worker.models.text.pooling import pooled
-from inferlane_worker.models.text.recipe import IDS, MASK, POSITIONS, TYPES, TextRecipe
+from inferlane_worker.models.text.pooling import pooling_model
 from inferlane_worker.models.text.tokens import Row, read_flag, rows_of
-from inferlane_worker.models.verdict import Verdict
+from inferlane_worker.models.text_recipe import IDS, MASK, POSITIONS, TYPES, TextRecipe
 from inferlane_worker.replicas.replica import BatchClass
 
 # The most tokens in a batch, padding included. Attention's memory grows with the square of the length.
 _TOKEN_BUDGET = 4096
 # Lengths share a batch if they differ by no more than this factor.
 _GROWTH = 1.125
-
-
-def _pooling_model(model: Model, recipe: TextRecipe) -> Model:
-    """The same graph, with the outputs that text gets."""
-
-    def run(feed: Mapping[str, Array]) -> list[Array]:
-        mask = feed[MASK] if MASK in feed else np.ones_like(feed[IDS])
-        lengths = np.count_nonzero(mask, axis=1).astype(np.int64)
-        return [pooled(recipe.info, model.run(feed)[recipe.output], lengths), lengths]
-
-    inputs = tuple(port for port in model.inputs if port.name in (IDS, MASK, TYPES, POSITIONS))
-    names, verdict, outputs = (
-        tuple(port.name for port in inputs),
-        model.verdict,
-        (recipe.info.output, ports.TOKENS),
-    )
-    has_rows = {*names} <= {*verdict.row_inputs} and model.outputs[recipe.output].name in verdict.row_outputs
-    batched = verdict.batched and has_rows and not verdict.other_axes
-    return replace(
-        model,
-        config=structs.replace(model.config, padding=None, images={}, check_inputs=False),
-        inputs=inputs,
-        outputs=tuple(Port(name, "", None) for name in outputs),
-        verdict=Verdict(batched, verdict.reason, names, outputs, verdict.fixed_rows if batched else None),
-        run=run,
-        samples=(),
-        text=None,
-    )
+# A token's time is averaged over about so many batches, allowed for with a margin, and believed for so long.
+_AVERAGED, _SAFETY, _TRUSTED_S = 16, 1.2, 5.0
 
 
 class TextReplica(ModelReplica):
@@ -68,7 +39,9 @@ class TextReplica(ModelReplica):
 
     def __init__(self, model: Model, recipe: TextRecipe) -> None:
         self.recipe = recipe
-        super().__init__(_pooling_model(model, recipe))
+        # A moving average of the time for one token.
+        self._token_s = 0.0
+        super().__init__(pooling_model(model, recipe))
         self.layout_for = lru_cache(maxsize=1024)(self._layout_for)
         fills = {port.name: recipe.pad_id if port.name == IDS else 0 for port in self.model.inputs}
         if self.batched and MASK in fills and not recipe.fixed_length and self._ignores_padding():
@@ -99,8 +72,13 @@ class TextReplica(ModelReplica):
 
     def arrays(self, row: Row, length: int) -> Feed:
         """The inputs for one text, each [1,1,length]: one unit of one row."""
-        count, arrays = len(row.ids), {}
-        values: dict[str, object] = {IDS: row.ids, MASK: 1, TYPES: row.types or 0, POSITIONS: range(count)}
+        count, first, arrays = len(row.ids), self.recipe.first_position, {}
+        values: dict[str, object] = {
+            IDS: row.ids,
+            MASK: 1,
+            TYPES: row.types or 0,
+            POSITIONS: range(first, first + count),
+        }
         for port in self.model.inputs:
             array = arrays[port.name] = np.zeros((1, 1, length), port.dtype)
             array[0, 0, :count] = values[port.name]
@@ -114,18 +92,34 @@ class TextReplica(ModelReplica):
 
     def _new_batch_class(self, key: Hashable, batched: bool) -> BatchClass:
         batch_class = super()._new_batch_class(key, batched)
-        if isinstance(key, frozenset):
-            batch_class.most = max(1, _TOKEN_BUDGET // next(iter(key)).shape[0])
+        if isinstance(key, frozenset | tuple):
+            batch_class.tokens = next(iter(key)).shape[-1]
+            batch_class.most = max(1, _TOKEN_BUDGET // batch_class.tokens)
             self._resize(batch_class)
         return batch_class
+
+    def observe(self, batch_class: BatchClass, rows: int, seconds: float, now: float) -> bool:
+        if batch_class.tokens:
+            token_s = seconds / (rows * batch_class.tokens)
+            self._token_s += (token_s - self._token_s) / (_AVERAGED if self._token_s else 1)
+        return super().observe(batch_class, rows, seconds, now)
+
+    def time_for(self, rows: list[Row], now: float) -> float:
+        """The time to allow for all of a request's texts, or 0 if that is not known."""
+        tokens = sum(self.recipe.fixed_length or len(row.ids) for row in rows)
+        return tokens * self._token_s * _SAFETY if now - self.measured < _TRUSTED_S else 0.0
 
     def stop_batching(self, reason: str) -> None:
         super().stop_batching(reason)
         self.layout_for.cache_clear()
 
 
-def is_text(tensors: Signature) -> bool:
-    return any(spec.dtype == STRING or spec.name in (ports.TEXT, ports.TOKEN_IDS) for spec in tensors)
+def is_text(model: Model, tensors: Signature) -> bool:
+    """Whether a request has text that is not for one of the graph's own inputs."""
+    named = (
+        spec.name for spec in tensors if spec.dtype == STRING or spec.name in (ports.TEXT, ports.TOKEN_IDS)
+    )
+    return any(all(port.name != name for port in model.inputs) for name in named)
 
 
 def text_pieces(
@@ -153,9 +147,9 @@ def text_pieces(
         except InferenceError as error:
             # A job of tokens may hold several requests, and the others are not at fault.
             failure = Failure(error.code, f"{where} {error.message}")
-            broker.add_answer(Answer(job.id, package, 1, error=failure))
+            broker.add_answer(Answer(job.id, package, 1, (), failure, replica.model.version))
             continue
-        split = SplitPackage(package, len(rows)) if len(rows) > 1 else None
+        split = SplitPackage(package, len(rows), replica.time_for(rows, times[2])) if rows[1:] else None
         for number, row in enumerate(rows or [Row([], [])]):
             length = replica.recipe.fixed_length or len(row.ids) or 2
             layout, own = replica.layout_for(min(1, len(rows)), length), replica.arrays(row, length)

@@ -11,7 +11,7 @@ from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
 from inferlane_worker.models.slots import Slot
-from inferlane_worker.models.text.recipe import TextRecipe
+from inferlane_worker.models.text_recipe import TextRecipe
 from inferlane_worker.models.verdict import Verdict
 
 # Executes a model on one feed. Returns its outputs in order, as arrays that later calls leave alone.

@@ -30,6 +30,8 @@ class BatchClass:
     full_executions: int = 0
     # A limit on its rows, beside the model's.
     most: float = math.inf
+    # For text: the most tokens in one row.
+    tokens: int = 0
 
 
 class Replica:
@@ -38,6 +40,8 @@ class Replica:
     def __init__(self, model: Servable, run_timeout_s: float, batched: bool, reason: str) -> None:
         self.model, self.run_timeout_s = model, run_timeout_s
         self.batched, self.reason = batched, reason
+        # Its model takes tokens, and so may be sent text.
+        self.takes_tokens = False
         # The only batch sizes allowed, and how long a short batch waits, if those are configured.
         self.sizes: list[int] = []
         self.max_wait_s: float | None = None

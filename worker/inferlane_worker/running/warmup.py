@@ -13,7 +13,7 @@ from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.batching.text_intake import TextReplica
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rows import first_row
-from inferlane_worker.models.text.recipe import TextRecipe
+from inferlane_worker.models.text_recipe import TextRecipe
 from inferlane_worker.running.assembly import Clock, assemble
 from inferlane_worker.running.runner import run
 

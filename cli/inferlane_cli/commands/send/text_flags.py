@@ -33,7 +33,7 @@ def text_constants(
     for name in constants:
         if all(port.name != name for port in info.inputs):
             raise SetupError(f"--{name} is for {takers[name]}, and {quoted(info.name)} takes no {name}")
-    if prompt is not None and info.text and prompt not in (prompts := info.text.prompts):
+    if prompt and info.text and prompt not in (prompts := info.text.prompts):
         advice = choices(prompt, prompts) if prompts else "it has none, so leave --prompt out"
         raise SetupError(f"model {quoted(info.name)} has no prompt {quoted(prompt)}; {advice}")
     return constants

@@ -1,7 +1,7 @@
 """A text model's recipe, from its tokenizer and the files of transformers and sentence-transformers."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import msgspec
 
@@ -13,7 +13,7 @@ from inferlane_schemas.wire.text import EMBEDDING, SCORE
 from inferlane_worker.loading.makers.labels import Shape
 from inferlane_worker.models.files import side_files as names
 from inferlane_worker.models.files.side_files import SideFile
-from inferlane_worker.models.text.recipe import IDS, MASK, POSITIONS, TYPES, TextRecipe
+from inferlane_worker.models.text_recipe import IDS, MASK, POSITIONS, TYPES, TextRecipe
 
 if TYPE_CHECKING:
     from tokenizers import CompiledTokenizer
@@ -43,8 +43,17 @@ class _Config(msgspec.Struct):
     pad_token_id: int | None = None
 
 
-class _Lengths(msgspec.Struct):
+class _TokenizerConfig(msgspec.Struct):
+    """transformers lets these override tokenizer.json."""
+
     model_max_length: float | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    do_lower_case: bool | None = None
+    strip_accents: bool | None = None
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    bos_token: str | dict[str, Any] | None = None
+    eos_token: str | dict[str, Any] | None = None
 
 
 class _SentenceBert(msgspec.Struct):
@@ -99,7 +108,8 @@ def _recipe(
         _read(files, names.POOLING, dict[str, Any]),
     )
     position, info = _head(table, modules, pooling, outputs, shapes)
-    limit = _max_tokens(table, files, config, sentence, fixed_length)
+    settings = _read(files, names.TOKENIZER_CONFIG, _TokenizerConfig)
+    limit = _max_tokens(table, settings, config, sentence, fixed_length)
     prompts = _read(files, names.SENTENCE_CONFIG, _Prompts)
     default = prompts.default_prompt_name or ""
     usable = prompts.prompts
@@ -107,7 +117,8 @@ def _recipe(
         usable = {name: text for name, text in usable.items() if not text}
     if default and default not in usable:
         raise ValueError(f"Inferlane cannot apply its default prompt, {quoted(default)}, as its makers do")
-    tokenizer = _tokenizer(files[names.TOKENIZER])
+    tokenizer = _tokenizer(files[names.TOKENIZER], settings)
+    _check_ends(tokenizer, settings)
     return TextRecipe(
         msgspec.structs.replace(info, max_tokens=limit, prompts=tuple(usable)[:256]),
         tokenizer,
@@ -115,6 +126,8 @@ def _recipe(
         vocabulary=config.vocab_size or tokenizer.get_vocab_size(),
         pad_id=config.pad_token_id or 0,
         fixed_length=fixed_length,
+        first_position=2 * (config.model_type in _FROM_TWO),
+        cut_side=settings.truncation_side,
         strips=bool(modules),
         lower_case=sentence.do_lower_case,
         prompts=usable,
@@ -137,7 +150,7 @@ def _fixed_length(inputs: Sequence[Port]) -> int | None:
     return length if isinstance(length, int) else None
 
 
-def _tokenizer(file: SideFile) -> "CompiledTokenizer":
+def _tokenizer(file: SideFile, settings: _TokenizerConfig) -> "CompiledTokenizer":
     with extra("text", "text"):
         import tokenizers
     # The worker's threads are for its models.
@@ -145,9 +158,29 @@ def _tokenizer(file: SideFile) -> "CompiledTokenizer":
     try:
         if file.fault:
             raise ValueError(file.fault)
-        return tokenizers.Tokenizer.from_str(file.data.decode("utf-8-sig")).compile()
+        tokenizer = tokenizers.Tokenizer.from_str(file.data.decode("utf-8-sig"))
+        if isinstance(normalizer := tokenizer.normalizer, tokenizers.normalizers.BertNormalizer):
+            if settings.do_lower_case is not None:
+                normalizer.lowercase = settings.do_lower_case
+            if settings.strip_accents is not None:
+                normalizer.strip_accents = settings.strip_accents
+        return tokenizer.compile()
     except Exception as error:
         raise ValueError(f"{file.name} cannot be read: {str(error)[:300]}") from None
+
+
+def _check_ends(tokenizer: "CompiledTokenizer", settings: _TokenizerConfig) -> None:
+    tokens = tokenizer.tokenize("a", padding=None, truncation=None)
+    ends = {
+        "add_bos_token": (settings.bos_token, tokens[:1]),
+        "add_eos_token": (settings.eos_token, tokens[-1:]),
+    }
+    for key, (token, found) in ends.items():
+        if getattr(settings, key) and found != [token.get("content") if isinstance(token, dict) else token]:
+            raise ValueError(
+                f"{names.TOKENIZER_CONFIG} sets {key}, but {names.TOKENIZER} adds no such token; "
+                "save the tokenizer again with transformers"
+            )
 
 
 def _head(
@@ -195,7 +228,11 @@ def _pooling(modules: list[_Module], settings: dict[str, Any]) -> str:
 
 
 def _max_tokens(
-    table: TextConfig, files: Files, config: _Config, sentence: _SentenceBert, fixed_length: int | None
+    table: TextConfig,
+    settings: _TokenizerConfig,
+    config: _Config,
+    sentence: _SentenceBert,
+    fixed_length: int | None,
 ) -> int:
     positions = config.max_position_embeddings
     positions = positions and positions - 2 * (config.model_type in _FROM_TWO)
@@ -203,7 +240,7 @@ def _max_tokens(
     if table.max_tokens and most and table.max_tokens > most:
         raise ValueError(f"text.max_tokens is {table.max_tokens}, but the model takes {most}")
     wanted = table.max_tokens or sentence.max_seq_length
-    wanted = wanted or int(_read(files, names.TOKENIZER_CONFIG, _Lengths).model_max_length or 0)
+    wanted = wanted or int(settings.model_max_length or 0)
     if not (limits := [each for each in (wanted, most) if each and 4 <= each <= _NO_LIMIT]):
         raise ValueError("its folder does not say how many tokens it takes; set text.max_tokens")
     return min(limits)

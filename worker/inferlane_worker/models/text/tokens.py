@@ -9,7 +9,7 @@ from inferlane_schemas.arrays.tensors import Array, dtype_name
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, choices, quoted
 from inferlane_schemas.wire import text as ports
 from inferlane_schemas.wire.sizes import describe
-from inferlane_worker.models.text.recipe import TextRecipe
+from inferlane_worker.models.text_recipe import TextRecipe
 
 _CUT = 'pass "truncate": true to cut it, or set text.truncate in the model\'s table'
 
@@ -104,7 +104,7 @@ def _encoded(recipe: TextRecipe, inputs: list[str] | list[tuple[str, str]], trun
             f"takes {ports.MAX_TEXT_BYTES} characters in a request, and got {size}; send fewer at a time"
         )
         raise InferenceError(TOO_LARGE, message)
-    cut = Truncation(recipe.info.max_tokens) if truncate else None
+    cut = Truncation(recipe.info.max_tokens, direction=recipe.cut_side) if truncate else None
     try:
         encodings = recipe.tokenizer.encode_batch(inputs, padding=None, truncation=cut)
     except Exception as error:

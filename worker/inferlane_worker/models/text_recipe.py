@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from inferlane_schemas.wire.model_info import TextInfo
 
@@ -22,6 +22,9 @@ class TextRecipe:
     pad_id: int
     # The one length that the graph takes, if it is not free.
     fixed_length: int | None
+    first_position: int = 0
+    # The end of a long text that is cut off.
+    cut_side: Literal["left", "right"] = "right"
     # As sentence-transformers does before it tokenises.
     strips: bool = False
     lower_case: bool = False
