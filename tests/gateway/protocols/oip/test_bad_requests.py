@@ -83,7 +83,7 @@ def test_nested_json_of_many_pieces(gateway, mlp):
 
 
 def test_an_unknown_route_says_which_to_use(gateway):
-    status, response = call(gateway.at["http"], "GET", "/v1/chat/completions")
+    status, response = call(gateway.at["http"], "GET", "/models")
     assert status == 404 and "/v2/models/NAME/infer" in response["error"]
 
 
