@@ -159,6 +159,30 @@ def test_a_hopeless_request_never_runs(ttl_ms, idle_s):
     assert rig.results == {hopeless: {0: "deadline_exceeded"}, other: answered(rows(2))}
 
 
+def test_at_twice_capacity_requests_of_many_batches_are_finished_and_not_only_begun():
+    """A request is 0.1 s of work. One comes every 0.05 s, and is due in 0.5 s."""
+    rig = WorkerRig(cost=lambda rows: 0.005 * rows, samples=WARM, max_batch=4)
+    start, sent, package = rig.now, 0, rows(*range(20))
+    while rig.now < start + 5:
+        while (due := start + sent * 0.05) <= rig.now:
+            rig.give(package, ttl_ms=500 - (rig.now - due) * 1000)
+            sent += 1
+        if batch := rig.worker.next_batch(rig.now):
+            rig.worker.begin(batch, rig.now)
+            rig.run(batch)
+        else:
+            rig.now = due
+    assert list(rig.results.values()).count(answered(package)) >= 45
+
+
+def test_a_large_request_is_not_ruled_out_by_the_cost_of_small_batches():
+    rig = WorkerRig(cost=lambda rows: 0.04, samples=WARM, max_batch=64)
+    job = rig.give(package := rows(*range(200)), ttl_ms=1000)
+    rig.work()
+    rig.work(at=rig.now + 0.01)
+    assert rig.results[job] == answered(package)
+
+
 def test_a_cost_that_rules_everything_out_is_tried_again_later():
     rig = WorkerRig(cost=lambda rows: 0.2, samples=WARM)
     rig.cost = lambda rows: 0.001

@@ -136,8 +136,10 @@ def _as_rows(replica: ModelReplica, piece: Piece) -> Iterator[Piece]:
             return stacked(array[index], axes[spec.name], layout.rows)
         return np.broadcast_to(array[index, ...], (layout.rows, *spec.shape))
 
-    one_row = replace(layout, rows=1)
+    one_row, cost, full = replace(layout, rows=1), layout.batch_class.cost, layout.batch_class.full
+    expected_s = cost.expected(full) * layout.rows / full if cost.has_timed(full) else 0.0
+    needs_s = replica.time_to_allow(expected_s, piece.arrived)
     for index in range(piece.count):
         arrays = [by_row(spec, each, index) for spec, each in zip(layout.tensors, piece.arrays, strict=True)]
-        split = SplitPackage(piece.first + index, layout.rows)
+        split = SplitPackage(piece.first + index, layout.rows, needs_s)
         yield structs.replace(piece, first=0, count=layout.rows, layout=one_row, arrays=arrays, split=split)

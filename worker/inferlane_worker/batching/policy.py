@@ -28,6 +28,8 @@ _WAITED_FOR_ROWS = 32
 # Sizes above the full one do not run, so their timings go stale. They are retried after so many full batches.
 _RETRY_LARGER_EVERY = 32
 _CANARY_MAX_BYTES = 16 << 20
+# An estimate for many batches is given this margin, and is believed for so long after the last execution.
+_SAFETY, _TRUSTED_S = 1.2, 5.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,6 +185,10 @@ class ModelReplica(Replica):
         if changed := super().observe(batch_class, rows, seconds, now):
             self._resize(batch_class)
         return changed
+
+    def time_to_allow(self, seconds: float, now: float) -> float:
+        """For work of many batches that should take so long: with a margin, or 0 if the timings are old."""
+        return seconds * _SAFETY if now - self.measured < _TRUSTED_S else 0.0
 
     def keep_canary(self, feed: Feed) -> None:
         if sum(array.nbytes for array in feed.values()) <= _CANARY_MAX_BYTES:

@@ -30,8 +30,8 @@ from inferlane_worker.replicas.replica import BatchClass
 _TOKEN_BUDGET = 4096
 # Lengths share a batch if they differ by no more than this factor.
 _GROWTH = 1.125
-# A token's time is averaged over about so many batches, allowed for with a margin, and believed for so long.
-_AVERAGED, _SAFETY, _TRUSTED_S = 16, 1.2, 5.0
+# A token's time is averaged over about so many batches.
+_AVERAGED = 16
 
 
 class TextReplica(ModelReplica):
@@ -107,7 +107,7 @@ class TextReplica(ModelReplica):
     def time_for(self, rows: list[Row], now: float) -> float:
         """The time to allow for all of a request's texts, or 0 if that is not known."""
         tokens = sum(self.recipe.fixed_length or len(row.ids) for row in rows)
-        return tokens * self._token_s * _SAFETY if now - self.measured < _TRUSTED_S else 0.0
+        return self.time_to_allow(tokens * self._token_s, now)
 
     def stop_batching(self, reason: str) -> None:
         super().stop_batching(reason)

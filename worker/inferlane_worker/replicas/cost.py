@@ -75,6 +75,10 @@ class CostModel:
         share = (rows - sizes[above - 1]) / (sizes[above] - sizes[above - 1])
         return seconds[above - 1] + share * (seconds[above] - seconds[above - 1])
 
+    def has_timed(self, rows: int) -> bool:
+        """Whether the estimate for this size rests on executions of about this size."""
+        return (rows - 1).bit_length() in self._bins
+
     def at_best(self, rows: int) -> float:
         """A lower bound on the time for this many rows, or 0 if no batch as small has been seen."""
         index = (rows - 1).bit_length()
