@@ -22,7 +22,9 @@ CMD ["demo"]
 
 FROM common AS cuda
 # CUDA and cuDNN come as wheels. NVIDIA's container toolkit mounts the host's driver.
-RUN PIP_NO_CACHE_DIR=1 inferlane install-runtime cuda
+# CUDA 13 needs driver 580 or later. For driver 525 or later, build with --build-arg CUDA=12.
+ARG CUDA=13
+RUN PIP_NO_CACHE_DIR=1 inferlane install-runtime cuda --cuda $CUDA
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
 USER 10001:10001
 

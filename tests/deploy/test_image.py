@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from inferlane_worker.devices.runtimes import PACKAGES
+from inferlane_worker.devices.builds import plan
 from tests.deploy import hosts, manifests
 from tests.deploy.hosts import DEPLOY, ROOT
 
@@ -55,8 +55,10 @@ def test_an_image_has_the_command_the_model_and_the_user_that_pods_expect(stage,
 
 
 def test_the_cuda_image_installs_a_runtime_that_exists():
-    words = shlex.split(steps("cuda", "RUN")[-1])
-    assert "gpu" in PACKAGES[hosts.parse(words[words.index("inferlane") + 1 :])["kind"]]
+    [(name, default)] = [step.split("=") for step in steps("cuda", "ARG")]
+    words = shlex.split(steps("cuda", "RUN")[-1].replace(f"${name}", default))
+    given = hosts.parse(words[words.index("inferlane") + 1 :])
+    assert plan(given["kind"], given["cuda"]).requirements[0].startswith("onnxruntime-gpu==")
 
 
 def test_every_tag_is_this_version():

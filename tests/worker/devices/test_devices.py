@@ -103,7 +103,7 @@ print(json.dumps([early, list(os.sched_getaffinity(0)), usable_cpus(), threads])
             "cuda:0",
             "no CUDAExecutionProvider; run `inferlane install-runtime cuda` to install onnxruntime-gpu",
         ),
-        ("tensorrt:0", "install-runtime cuda"),
+        ("tensorrt:0", "install-runtime tensorrt"),
         ("openvino:GPU", "install-runtime openvino"),
         ("cdua:0|cpu", 'did you mean "cuda"'),
         ("cuda:0|openvino:NPU", "cuda:0.*openvino:NPU"),

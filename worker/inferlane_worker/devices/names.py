@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_worker.devices import runtimes
+from inferlane_worker.devices import builds, runtimes
 
 CPU = "CPUExecutionProvider"
 CUDA = "CUDAExecutionProvider"
@@ -23,7 +23,6 @@ OPENVINO = "OpenVINOExecutionProvider"
 TF32_VARIABLE = "NVIDIA_TF32_OVERRIDE"
 
 _FORMS = "write cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's name"
-_RUNTIMES = {"cuda": "cuda", "tensorrt": "cuda", "openvino": "openvino"}
 _MAX_CPUS = 8192
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -46,7 +45,7 @@ class Device:
     @property
     def runtime(self) -> str | None:
         """The argument of `inferlane install-runtime` that provides this device."""
-        return _RUNTIMES.get(self.kind)
+        return self.kind if self.kind in builds.PACKAGES else None
 
     @property
     def on_host(self) -> bool:
@@ -161,6 +160,6 @@ def prepare_process(device: str) -> None:
     if any(choice.kind == "tensorrt" and not is_on(choice.options.get("use_tf32")) for choice in choices):
         os.environ[TF32_VARIABLE] = "0"
     for choice in choices:
-        if choice.runtime and (folder := runtimes.installed(choice.runtime)):
+        if choice.runtime and (folder := runtimes.serving(choice.runtime)):
             sys.path.insert(0, str(folder))
             return

@@ -3,11 +3,12 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from pathlib import Path
 
 import onnxruntime
 
 from inferlane_schemas.errors import SetupError, choices, quoted
-from inferlane_worker.devices import names, runtimes
+from inferlane_worker.devices import builds, names, runtimes
 from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT, Device, is_on, short_name
 from inferlane_worker.models.files.reading import Source
 
@@ -24,11 +25,7 @@ _CUDA_DEFAULTS = {
 }
 _REDUCING_OPTIONS = ("use_tf32", "trt_fp16_enable", "trt_bf16_enable", "trt_int8_enable")
 _CACHE_PREFIX = "trt_engine_cache_prefix"
-_HINTS = {
-    "cuda": "check that `nvidia-smi` lists this GPU, and run `inferlane install-runtime cuda`",
-    "tensorrt": "check that `nvidia-smi` lists this GPU and that TensorRT is on the library path",
-    "openvino": "check that this device and its driver are present; openvino:CPU needs none",
-}
+_HINTS = {"openvino": "check that this device and its driver are present; openvino:CPU needs none"}
 
 
 class DeviceError(SetupError):
@@ -91,9 +88,13 @@ def _missing(device: Device, provider: str) -> DeviceError:
     cause = f"onnxruntime {onnxruntime.__version__} has no {provider}"
     if device.runtime is None:
         return DeviceError(device, cause, "install a build of onnxruntime that has it")
-    if runtimes.installed(device.runtime):
-        return DeviceError(device, cause, "a process holds one runtime, so give this device its own worker")
-    package = runtimes.PACKAGES[device.runtime].partition("[")[0]
+    if folder := runtimes.serving(device.runtime):
+        if not Path(onnxruntime.__file__).is_relative_to(folder):
+            fix = "a process holds one runtime, so give this device its own worker"
+            return DeviceError(device, cause, fix)
+        if runtimes.installed(device.runtime):
+            return DeviceError(device, cause, f"replace the runtime in {folder} with a build that has it")
+    package = builds.PACKAGES[device.runtime]
     return DeviceError(
         device, cause, f"run `inferlane install-runtime {device.runtime}` to install {package}"
     )

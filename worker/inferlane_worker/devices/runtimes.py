@@ -13,13 +13,15 @@ import sys
 import tempfile
 from pathlib import Path
 
-from inferlane_schemas.errors import SetupError, choices, quoted
+from inferlane_schemas.errors import SetupError
+from inferlane_worker.devices import builds
 
 FOLDER_VARIABLE = "INFERLANE_RUNTIMES"
-PACKAGES = {"cuda": "onnxruntime-gpu[cuda,cudnn]", "openvino": "onnxruntime-openvino"}
 
 # The runtime's folder comes first on the path, so its copies of these would replace the environment's.
 _FROM_ENVIRONMENT = ("numpy", "protobuf", "flatbuffers", "packaging")
+# Both hold onnxruntime-gpu. With the cuda runtime, TensorRT itself must be on the library path.
+_SUBSTITUTES = {"cuda": "tensorrt", "tensorrt": "cuda"}
 
 
 def folder(kind: str) -> Path:
@@ -32,23 +34,26 @@ def installed(kind: str) -> Path | None:
     return target if (target / "onnxruntime").is_dir() else None
 
 
-def install(kind: str, requirement: str | None = None) -> Path:
-    """Install or replace a runtime, and return its folder. `requirement` picks another version or wheel."""
-    if kind not in PACKAGES:
-        advice = 'TensorRT comes with "cuda"' if kind == "tensorrt" else choices(kind, PACKAGES)
-        raise SetupError(f"there is no runtime {quoted(kind)}; {advice}")
-    requirement = requirement or PACKAGES[kind]
+def serving(kind: str) -> Path | None:
+    """The folder that a device of this kind imports onnxruntime from, if one is installed."""
+    return installed(kind) or installed(_SUBSTITUTES.get(kind, kind))
+
+
+def install(kind: str, *requirements: str) -> Path:
+    """Install or replace a runtime, and return its folder. The default requirements are the pinned ones."""
+    builds.check_kind(kind)
+    requirements = requirements or builds.plan(kind).requirements
     target = folder(kind)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         # A failed or interrupted download leaves the runtime that was there before.
         with tempfile.TemporaryDirectory(dir=target.parent, prefix=".installing-") as scratch:
             staged = Path(scratch, "new")
-            done = subprocess.run([*_installer(), "--target", str(staged), requirement], check=False)
+            done = subprocess.run([*_installer(), "--target", str(staged), *requirements], check=False)
             if done.returncode or not (staged / "onnxruntime").is_dir():
                 raise SetupError(
-                    f"installing {requirement} gave no onnxruntime package; see the installer's output "
-                    "above, and check that it is published for this Python version and platform"
+                    f"installing {' '.join(requirements)} gave no onnxruntime package; see the installer's "
+                    "output above, and check that each is published for this Python version and platform"
                 )
             _remove_duplicates(staged)
             if target.exists():

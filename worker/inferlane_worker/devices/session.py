@@ -10,7 +10,8 @@ import onnxruntime
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError, printable
-from inferlane_worker.devices.names import CPU, CUDA, TENSORRT, Device
+from inferlane_worker.devices import nvidia_libraries
+from inferlane_worker.devices.names import CPU, Device
 from inferlane_worker.devices.providers import DeviceError, Providers, with_cache_key
 from inferlane_worker.devices.saturation import EXACT_SUMS_OPTION
 from inferlane_worker.models.files.protos import declare_floats, one_node_model
@@ -39,8 +40,8 @@ def check_device(device: Device, providers: Providers) -> None:
     onnxruntime.set_default_logger_severity(_FATAL_ONLY)
     if providers[0][0] == CPU:
         return
-    if providers[0][0] in (CUDA, TENSORRT) and hasattr(onnxruntime, "preload_dlls"):
-        onnxruntime.preload_dlls()
+    if device.kind in nvidia_libraries.KINDS:
+        nvidia_libraries.preload(device)
     trial_session("Relu", {"x": [1, 4]}, [1, 4], device, providers)
 
 
@@ -55,7 +56,10 @@ def trial_session(
     try:
         return _create(Source(model.SerializeToString(), {}, "device"), _options(1), providers)
     except Exception as error:
-        raise DeviceError(device, reason(error).rstrip(".")) from None
+        cause = reason(error).rstrip(".")
+    if device.kind in nvidia_libraries.KINDS:
+        raise nvidia_libraries.start_error(device, cause)
+    raise DeviceError(device, cause)
 
 
 def open_session(source: Source, path: Path, providers: Providers, threads: int, few_shapes: bool) -> Any:
