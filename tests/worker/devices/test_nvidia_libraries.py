@@ -15,6 +15,7 @@ from inferlane_worker.devices.session import check_device
 from tests.support.nvidia_driver import ABSENT, H100, V100, DriverLibrary, use_driver
 
 WORKING = DriverLibrary(13000, H100)
+CUDA_FAILURE = "CUDA failure 2: out of memory ; GPU=0 ; hostname=a ; file=/src/provider.cc ; line=67"
 
 
 def not_found(library):
@@ -39,7 +40,7 @@ def gpu_build(tmp_path, monkeypatch):
     monkeypatch.setattr(onnxruntime, "cuda_version", "13.0", raising=False)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Please follow"), raising=False)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [TENSORRT, CUDA, CPU])
-    monkeypatch.setattr(onnxruntime, "InferenceSession", Mock(side_effect=RuntimeError("CUDA failure")))
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Mock(side_effect=RuntimeError(CUDA_FAILURE)))
     monkeypatch.setattr(ctypes, "CDLL", load_library)
 
     def use(runtime, failure="", driver=WORKING):
@@ -101,7 +102,7 @@ def test_an_installed_library_that_does_not_load_is_not_called_missing(gpu_build
         ("cuda:0", DriverLibrary(12040, H100), "CUDA 12.4", "; upgrade to driver 580 or later, or replace"),
         ("cuda:0", DriverLibrary(11080, H100), "CUDA 11.8", "; upgrade to driver 580 or later"),
         ("cuda:0", DriverLibrary(13000, V100), "Tesla V100", "; replace the runtime with its CUDA 12 build"),
-        ("cuda:0", WORKING, "CUDA failure", "check the provider's options"),
+        ("cuda:0", WORKING, "CUDA failure 2: out of memory; check", "check the provider's options"),
     ],
 )
 def test_when_the_libraries_load_the_driver_gives_the_cause(device, driver, cause, fix, failure, gpu_build):

@@ -24,6 +24,8 @@ from inferlane_worker.devices.providers import DeviceError
 KINDS = ("cuda", "tensorrt")
 
 _NOT_FOUND = re.compile(r"([\w.+-]+): cannot open shared object file")
+# What onnxruntime appends to a failed CUDA call: the host name and a place in its own source.
+_CALL_SITE = re.compile(r" ; GPU=-?\d+ ; hostname=.*")
 _TENSORRT_LIBRARIES = ("libnvinfer", "libnvonnxparser")
 # Only onnxruntime supplies this symbol, so its absence says nothing about the provider.
 _HOST_SYMBOL = "Provider_GetHost"
@@ -48,7 +50,7 @@ def start_error(device: Device, reported: str) -> DeviceError:
         driver = find_driver()
     except NoDriverError as error:
         return DeviceError(device, str(error), _driver_fix())
-    return DeviceError(device, *_driver_trouble(device, driver, reported))
+    return DeviceError(device, *_driver_trouble(device, driver, _CALL_SITE.sub("", reported)))
 
 
 def _site() -> Path:

@@ -53,7 +53,8 @@ def install(kind: str, *requirements: str) -> Path:
             if done.returncode or not (staged / "onnxruntime").is_dir():
                 raise SetupError(
                     f"installing {' '.join(requirements)} gave no onnxruntime package; see the installer's "
-                    "output above, and check that each is published for this Python version and platform"
+                    "output above, and check that each package can be downloaded here, for this Python "
+                    "version and platform"
                 )
             _remove_duplicates(staged)
             if target.exists():
