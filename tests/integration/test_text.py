@@ -52,7 +52,7 @@ def test_check_says_how_text_is_taken_and_a_flag_says_how_to_pool(tmp_path):
     assert '"embedding" [N,8] by mean pooling, normalised' in output(
         "check", folder, "--pooling", "mean", "--normalize"
     )
-    assert "there is none" in refusal("check", text_folder(tmp_path / "whole"), "--pooling", "cls")
+    assert "or set text.pooling" in refusal("check", text_folder(tmp_path / "whole"), "--pooling", "cls")
 
 
 @pytest.fixture

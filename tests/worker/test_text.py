@@ -107,6 +107,8 @@ def test_text_past_the_limit_is_refused_unless_cutting_is_asked_for(rig, tmp_pat
     cut = [embedding_of("a " * (MAX_TOKENS - 2))]
     refusal = ask(rig, text=["a", LONG])
     assert (refusal.code, "text 1 has 66" in refusal.message) == ("too_large", True)
+    alone = ask(rig, text=LONG).message
+    assert all(part in alone for part in ("the text has 66", "--truncate", "not a pipeline"))
     close(ask(rig, text=LONG, truncate=True)["embedding"], cut)
     close(ask(rig, token_ids=tokens_of(LONG), truncate=True)["embedding"], cut)
     cutting = served(text_folder(tmp_path), {"truncate": True})

@@ -11,7 +11,11 @@ from inferlane_schemas.wire import text as ports
 from inferlane_schemas.wire.sizes import describe
 from inferlane_worker.models.text_recipe import TextRecipe
 
-_CUT = 'pass "truncate": true to cut it, or set text.truncate in the model\'s table'
+# The worker does not know who is calling, so this names each caller's way.
+_CUT = (
+    "to cut it, set text.truncate in the model's table, or, if you call the model and not a pipeline, "
+    'pass "truncate": true (for send, --truncate)'
+)
 
 
 class Row(NamedTuple):
@@ -65,11 +69,12 @@ def rows_of(recipe: TextRecipe, feed: Mapping[str, Array]) -> list[Row]:
     else:
         rows = _encoded(recipe, _pairs(feed) if is_pair else _texts(recipe, feed), truncate)
     for index, row in enumerate(rows):
+        which = f"text {index}" if len(rows) > 1 else "the text"
         if len(row.ids) > limit:
-            message = f"takes {limit} tokens, and text {index} has {len(row.ids)}; {_CUT}"
+            message = f"takes {limit} tokens, and {which} has {len(row.ids)}; {_CUT}"
             raise InferenceError(TOO_LARGE, message)
         if not row.ids:
-            raise _invalid(f"has no tokens for text {index}, and so nothing to run")
+            raise _invalid(f"has no tokens for {which}, and so nothing to run")
     return rows
 
 
