@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from inferlane.files._numbers import Mark, Numbers
+from inferlane.files._numbers import Mark, Numbers, is_value
 from inferlane.files._paths import counted
 from inferlane_schemas.arrays.tensors import DTYPES, Array
 from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING
+from inferlane_schemas.wire.text import QUERY, TEXT
 
 _SHOWN_NAMES = 12
+_UNTYPED = 'the input has no type, so for text give its node input_types = {{ {} = "string" }}'
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class RowOptions:
     columns: Sequence[str]
     id_column: str | None
     header: bool | None
+    quotes: bool | None
     decimal: Mark | None
     encoding: str
     constants: Mapping[str, Array]
@@ -61,41 +65,92 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join([*map(quoted, names[:_SHOWN_NAMES]), *["..."] * (len(names) > _SHOWN_NAMES)])
 
 
+def query_advice(unfilled: Sequence[Port]) -> str:
+    """The start of the advice for inputs that a file does not fill."""
+    return "give --query, or " if any(port.name == QUERY for port in unfilled) else ""
+
+
+def _widths(ports: Sequence[Port], count: int) -> list[int]:
+    """How `count` values in order are shared among these inputs."""
+    widths = [_width(port) for port in ports]
+    if widths == [None] and count:
+        return [count]
+    if not ports and count:
+        raise ValueError(f"each input has a column of its name, which leaves {counted(count, 'value')} over")
+    inputs = _listed([port.name for port in ports])
+    if None in widths:
+        raise ValueError(f"the model does not say how many values {inputs} take, and a row has {count}")
+    if (total := sum(fixed := [width or 0 for width in widths])) != count:
+        raise ValueError(f"the model takes {counted(total, 'value')} for {inputs}, but a row has {count}")
+    return fixed
+
+
 class Columns:
     """Raises ValueError if a file with these columns cannot feed the model.
 
+    A column that has an input's name feeds that input. The other columns fill the other inputs in order.
     A column whose name is "" is left out unless its number is asked for. `sizes` gives the number of values
     in each column that holds lists.
     """
 
     def __init__(self, names: Sequence[str], options: RowOptions, sizes: Mapping[int, int]) -> None:
-        self._names, self._ports = names, options.ports
+        self._names, self._ports, self._sizes = names, options.ports, sizes
         self.id = None if options.id_column is None else self._place(options.id_column)
         chosen = [self._place(name) for name in options.columns]
-        offered = chosen or [place for place, name in enumerate(names) if name and place != self.id]
-        offered_names = [names[place] for place in offered]
-        matches = [find(port.name, offered_names) for port in self._ports]
-        named = [offered[match] for match in matches if match is not None]
-        self._by_name = len(named) == len(self._ports) and (not chosen or len(chosen) == len(named))
-        if self._by_name and len(named) == 1:
-            # The columns x, y and z all feed an input that is called x and takes three values.
-            width = _width(self._ports[0])
-            self._by_name = named[0] in sizes or width == 1 or self._ports[0].dtype == STRING
-        self.used = named if self._by_name else offered
-        if self._by_name:
-            return
-        if named and len(self._ports) > 1 and not chosen:
-            missing = [port.name for port, match in zip(self._ports, matches, strict=True) if match is None]
-            raise ValueError(
-                f"no column is called {_listed(missing)}, though others are named after the model's inputs; "
-                "rename it, or give --column for each input, in order"
-            )
+        others = [place for place, name in enumerate(names) if name and place not in (self.id, *chosen)]
+        self._named, ordered = self._from_chosen(chosen, others) if chosen else self._from_all(others)
+        self._unnamed = [port for port in self._ports if port not in self._named]
+        self.used = [*self._named.values(), *ordered]
         try:
-            self._widths(sum(sizes.get(place, 1) for place in offered))
+            _widths(self._unnamed, self._count(ordered))
         except ValueError as error:
+            where = f", in the columns {_listed([names[place] for place in ordered])}" if ordered else ""
+            advice = f"{query_advice(self._unnamed)}choose with --column, or --id-column"
+            raise ValueError(f"{error}{where}; {advice}") from None
+
+    def _from_all(self, places: list[int]) -> tuple[dict[Port, int], list[int]]:
+        """The columns that feed inputs by name, and those that go in order, if the caller chose none."""
+        named = self._by_name(self._ports, places)
+        if len(named) == len(self._ports):
+            return named, []
+        names = [self._names[place] for place in places]
+        missing = [port for port in self._ports if find(port.name, names) is None]
+        # A column that is left over may well hold ids, so it stands in for a missing one only if chosen.
+        if 0 < len(missing) < len(self._ports):
             raise ValueError(
-                f"{error}, in the columns {_listed(offered_names)}; choose with --column, or --id-column"
-            ) from None
+                f"no column is called {_listed([port.name for port in missing])}, though others are named "
+                f"after the model's inputs; {query_advice(missing)}name its column with --column"
+            )
+        return named, [place for place in places if place not in named.values()]
+
+    def _from_chosen(self, chosen: list[int], others: list[int]) -> tuple[dict[Port, int], list[int]]:
+        """As `_from_all`. Columns that were not chosen count only where the chosen ones are too few."""
+        if len(self._ports) == 1:
+            return {}, chosen
+        named = self._by_name(self._ports, chosen)
+        ordered = [place for place in chosen if place not in named.values()]
+        unnamed = [port for port in self._ports if port not in named]
+        if self._count(ordered) < sum(_width(port) or 1 for port in unnamed):
+            spare = self._by_name(unnamed, others)
+            if ordered and len(spare) == len(unnamed):
+                # The chosen column is the text, though another is called so.
+                spare = {port: place for port, place in spare.items() if port.name != TEXT}
+            named |= spare
+        return named, ordered
+
+    def _by_name(self, ports: Sequence[Port], places: Sequence[int]) -> dict[Port, int]:
+        names = [self._names[place] for place in places]
+        found = {port: places[at] for port in ports if (at := find(port.name, names)) is not None}
+        # The columns x, y and z all feed an input that is called x and takes three values.
+        single = (1,) if len(self._ports) == 1 else (1, None)
+        return {
+            port: place
+            for port, place in found.items()
+            if place in self._sizes or _width(port) in single or port.dtype == STRING
+        }
+
+    def _count(self, places: Sequence[int]) -> int:
+        return sum(self._sizes.get(place, 1) for place in places)
 
     def _place(self, wanted: str) -> int:
         if (place := find(wanted, self._names)) is not None:
@@ -104,32 +159,22 @@ class Columns:
             return int(wanted) - 1
         raise ValueError(f"no column is called {quoted(wanted)}; {choices(wanted, self._names)}")
 
-    def _widths(self, count: int) -> list[int]:
-        """How `count` values in order are shared among the inputs."""
-        widths = [_width(port) for port in self._ports]
-        if widths == [None] and count:
-            return [count]
-        inputs = _listed([port.name for port in self._ports])
-        if None in widths:
-            raise ValueError(f"the model does not say how many values {inputs} take, and a row has {count}")
-        if (total := sum(fixed := [width or 0 for width in widths])) != count:
-            raise ValueError(f"the model takes {counted(total, 'value')} for {inputs}, but a row has {count}")
-        return fixed
-
     def feed(self, cells: Sequence[Any], numbers: Numbers) -> dict[str, Array]:
         """`cells` are those of the columns in `used`. Raises ValueError."""
         columns = [_values(self._names[place], cell) for place, cell in zip(self.used, cells, strict=True)]
-        if self._by_name or len(cells) == len(self._ports) == 1:
-            return {
-                port.name: _shaped(_array(port, values, numbers), port, shape)
-                for port, (values, shape) in zip(self._ports, columns, strict=True)
-            }
-        values = [value for column, _ in columns for value in column]
-        feed, start = {}, 0
-        for port, width in zip(self._ports, self._widths(len(values)), strict=True):
-            feed[port.name] = _shaped(_array(port, values[start : start + width], numbers), port, ())
-            start += width
-        return feed
+        parts = dict(zip(self._named, columns, strict=False))
+        ordered = columns[len(parts) :]
+        if len(ordered) == len(self._unnamed) == 1:
+            parts[self._unnamed[0]] = ordered[0]
+        elif ordered:
+            values, start = [value for column, _ in ordered for value in column], 0
+            for port, width in zip(self._unnamed, _widths(self._unnamed, len(values)), strict=True):
+                parts[port] = values[start : start + width], ()
+                start += width
+        return {
+            port.name: _shaped(_array(port, parts[port][0], numbers), port, parts[port][1])
+            for port in self._ports
+        }
 
 
 def _values(column: str, cell: object) -> tuple[list[tuple[str, object]], tuple[int, ...]]:
@@ -146,13 +191,17 @@ def _array(port: Port, values: Sequence[tuple[str, object]], numbers: Numbers) -
         try:
             read.append(_text(value) if port.dtype == STRING else numbers.read(value, port.dtype))
         except ValueError as error:
-            raise ValueError(f"column {quoted(column)}: {error}") from None
+            is_text = port.dtype == ANY and isinstance(value, str) and not is_value(value)
+            advice = f"; {_UNTYPED.format(port.name)}" if is_text else ""
+            raise ValueError(f"column {quoted(column)}: {error}{advice}") from None
     return np.array(read, DTYPES.get(port.dtype, object))
 
 
 def _text(value: object) -> str:
+    if value is None:
+        raise ValueError("expected text, got null; fill it in, or remove the row")
     if not isinstance(value, str):
-        raise ValueError(f"expected text, got {'null' if value is None else quoted(str(value))}; quote it")
+        raise ValueError(f"expected text, got {quoted(str(value))}; quote it")
     return value
 
 

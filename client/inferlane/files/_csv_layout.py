@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from inferlane.files._columns import RowOptions, folded
-from inferlane.files._csv_records import Record, read_records
+from inferlane.files._csv_records import UNCLEAR_QUOTES, Record, read_records
 from inferlane.files._lines import Line
 from inferlane.files._numbers import is_value
 from inferlane_schemas.errors import quoted
@@ -29,6 +29,8 @@ _EXCEL_HINT = re.compile(r'"?sep=([^\w\s"]|\t)"?\s*', re.IGNORECASE)
 @dataclass(frozen=True)
 class Layout:
     separator: str
+    # As `read_records` takes it.
+    quotes: bool | None
     # A column without a header is named by its number, from 1. One that holds nothing to send has "".
     names: list[str]
     header: Record | None
@@ -39,11 +41,16 @@ class Layout:
     sample: list[Record]
 
 
-def find_layout(lines: Sequence[Line], options: RowOptions) -> Layout:
+def find_layout(lines: Sequence[Line], options: RowOptions, named_tsv: bool) -> Layout:
     """Raises ValueError if the layout is ambiguous."""
+
+    def quotes(separator: str) -> bool | None:
+        is_tsv = separator == "\t" or (separator == _ONE_COLUMN and named_tsv)
+        return options.quotes if is_tsv else options.quotes is not False
+
     hint = _EXCEL_HINT.fullmatch(lines[0].text)
     splits = {
-        separator: list(read_records(lines[1:] if hint else lines, separator))
+        separator: list(read_records(lines[1:] if hint else lines, separator, quotes(separator)))
         for separator in (hint[1] if hint else _SEPARATORS) + _ONE_COLUMN
     }
     ranked = sorted(splits, key=lambda separator: -_evenness(splits[separator], separator))
@@ -54,7 +61,7 @@ def find_layout(lines: Sequence[Line], options: RowOptions) -> Layout:
         for anywhere in (False, True) if asked or len(wanted) > 1 else (False,):
             for separator in ranked:
                 if (at := _named_header(splits[separator], wanted, separator, anywhere)) is not None:
-                    return _layout(separator, splits[separator], at, True)
+                    return _layout(separator, quotes(separator), splits[separator], at, True)
     if options.decimal == "," and _is_one_number_a_line(splits[_ONE_COLUMN]):
         ranked = [_ONE_COLUMN]
     records = splits[ranked[0]]
@@ -66,7 +73,7 @@ def find_layout(lines: Sequence[Line], options: RowOptions) -> Layout:
     if not has_header:
         # A first row that is short or damaged is an error, and no title.
         at = next((i for i in range(at) if _is_data(records[i], options)), at)
-    return _layout(ranked[0], records, at, has_header)
+    return _layout(ranked[0], quotes(ranked[0]), records, at, has_header)
 
 
 def _usual_width(records: Sequence[Record]) -> tuple[int, int]:
@@ -150,11 +157,13 @@ def _is_header(record: Record, options: RowOptions) -> bool:
     if len(cells) > 2 and cells == ["", *counting[:-1]]:
         return True
     if all(port.dtype == STRING for port in options.ports):
+        # The inputs that such a header lacks are reported later.
+        inputs = {folded(port.name) for port in options.ports}
+        if not options.columns and len(inputs) > 1 and inputs & set(map(folded, cells)):
+            return True
         shown = ", ".join(map(quoted, cells[:8]))
-        raise ValueError(
-            f"line {record.first_line} ({shown}) may be a header or a row; "
-            "name the text's column with --column, or give --no-header"
-        )
+        advice = "give --header or" if options.columns else "name the text's column with --column, or give"
+        raise ValueError(f"line {record.first_line} ({shown}) may be a header or a row; {advice} --no-header")
     if len(cells) > 1 and cells == counting:
         raise ValueError(
             f"line {record.first_line} counts from 0, and may be a header or a row; "
@@ -163,7 +172,10 @@ def _is_header(record: Record, options: RowOptions) -> bool:
     return not any(map(is_value, cells))
 
 
-def _layout(separator: str, records: list[Record], at: int, has_header: bool) -> Layout:
+def _layout(separator: str, quotes: bool | None, records: list[Record], at: int, has_header: bool) -> Layout:
+    for record in records:
+        if record.fault == UNCLEAR_QUOTES:
+            raise ValueError(f"line {record.first_line}: {record.fault}")
     first, sample = records[at], records[at + has_header :]
     if has_header:
         if first.fault:
@@ -177,4 +189,4 @@ def _layout(separator: str, records: list[Record], at: int, has_header: bool) ->
             names.pop()
     title = (records[0].first_line, records[at - 1].last_line) if at else None
     start = first.last_line + 1 if has_header else first.first_line
-    return Layout(separator, names, first if has_header else None, title, start, sample)
+    return Layout(separator, quotes, names, first if has_header else None, title, start, sample)

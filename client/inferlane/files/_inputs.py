@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -63,9 +63,11 @@ def read_inputs(
     columns: str | Sequence[str] = (),
     id_column: str | None = None,
     header: bool | None = None,
+    quotes: bool | None = None,
     decimal: Mark | None = None,
     encoding: str = "utf-8",
     constants: Mapping[str, ArrayLike] | None = None,
+    exclude: Collection[Source] = (),
 ) -> Iterator[Item]:
     """Yield an `Item` for each request, lazily and in order. A bad file gives an item with an `error`.
 
@@ -88,9 +90,11 @@ def read_inputs(
             named after the model's inputs, or else all but `id_column`.
         id_column: The column that gives each item's `id`.
         header: Whether a CSV file has a header, for a file that does not show it.
+        quotes: Whether a CSV or TSV file's cells may be quoted. With False, quotes are part of the text.
         decimal: The decimal mark, "." or ",", for a file that does not show it.
         encoding: Of text, CSV and JSON Lines files.
         constants: Inputs that are added to each row of such a file, such as a reranker's query.
+        exclude: Files to leave out of a folder, a glob or a numbered pattern.
 
     Raises `ValueError` if `rows`, `sample_rate`, `chunk`, `decimal`, `encoding` or `inputs` is invalid.
     """
@@ -110,6 +114,7 @@ def read_inputs(
         [columns] if isinstance(columns, str) else columns,
         id_column,
         header,
+        quotes,
         decimal,
         encoding,
         fixed,
@@ -153,10 +158,9 @@ def read_inputs(
             yield from _read_piped(source, sound_only)
             continue
         try:
-            paths = paths_of(source, sound_only, bool(columns or id_column or fixed))
+            paths = paths_of(source, sound_only, bool(columns or id_column or fixed), [*map(Path, exclude)])
         except _FAULTS as error:
-            # A mistyped URL is taken for a path.
-            yield _failed(shown(source) if re.search(":.*[@=]", source) else source, error)
+            yield unlisted(source, error)
             continue
         for path in paths:
             try:
@@ -165,11 +169,17 @@ def read_inputs(
                 yield _failed(str(path), error)
 
 
+def unlisted(source: str, error: Exception) -> Item:
+    """The item for a source that `paths_of` refused."""
+    # A mistyped URL is taken for a path.
+    return _failed(shown(source) if re.search(":.*[@=]", source) else source, error)
+
+
 def _required(inputs: Sequence[Mapping[str, Any]] | None) -> list[Port]:
     return [port for port in msgspec.convert(inputs or (), list[Port]) if not port.optional]
 
 
-def paths_of(source: str, sound_only: bool, rows_first: bool) -> list[Path]:
+def paths_of(source: str, sound_only: bool, rows_first: bool, exclude: Collection[Path]) -> list[Path]:
     """What is read for one source that is not a URL. Raises OSError or ValueError.
 
     A text file beside images or tensors is most likely their labels or notes, so a folder's files of rows
@@ -178,9 +188,9 @@ def paths_of(source: str, sound_only: bool, rows_first: bool) -> list[Path]:
     if (Path(source) / "input_0.pb").is_file():
         return [Path(source)]
     if sound_only:
-        return expand(source, [(*_AUDIO, *_VIDEOS)], "audio or video")
+        return expand(source, [(*_AUDIO, *_VIDEOS)], "audio or video", exclude)
     preferred = [ROW_SUFFIXES, _MEDIA] if rows_first else [_MEDIA, ROW_SUFFIXES]
-    return expand(source, preferred, "tensor, image, video, audio or text")
+    return expand(source, preferred, "tensor, image, video, audio or text", exclude)
 
 
 def check_text_options(decimal: str | None, encoding: str) -> None:

@@ -2,8 +2,9 @@
 
 import glob
 import logging
+import os
 import re
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Iterable, Sequence
 from pathlib import Path
 
 from inferlane_schemas.errors import printable
@@ -13,10 +14,13 @@ log = logging.getLogger("inferlane.files")
 _NUMBER = re.compile(r"%(0\d+)?d")
 
 
-def expand(source: str, preferred: Sequence[Container[str]], kinds: str) -> list[Path]:
+def expand(
+    source: str, preferred: Sequence[Container[str]], kinds: str, exclude: Collection[Path]
+) -> list[Path]:
     """A file; the files with a known suffix in a folder or matching a glob; or a numbered series.
 
     Of the groups of suffixes in `preferred`, the first that finds a file is the only one that counts.
+    A file in `exclude` is passed over in silence, unless `source` is that very file.
     """
     path = Path(source)
     if path.is_dir():
@@ -24,12 +28,13 @@ def expand(source: str, preferred: Sequence[Container[str]], kinds: str) -> list
     elif path.exists():
         return [path]
     elif number := _NUMBER.search(path.name):
-        return _numbered(path, number)
+        return _numbered(path, number, exclude)
     elif glob.escape(source) != source:
         matches = map(Path, glob.iglob(str(path.expanduser()), recursive=True))  # noqa: PTH207
         entries = [entry for entry in matches if not entry.is_dir()]
     else:
         raise ValueError("no such file or folder")
+    entries = _without(entries, exclude)
     files: list[Path] = []
     for group in preferred:
         files = files or [entry for entry in entries if entry.suffix.lower() in group and not entry.is_dir()]
@@ -41,6 +46,12 @@ def expand(source: str, preferred: Sequence[Container[str]], kinds: str) -> list
             "%s: reading %s, and leaving out %s", printable(source), counted(len(files), "file"), left_out
         )
     return sorted(files, key=_natural)
+
+
+def _without(entries: Iterable[Path], exclude: Collection[Path]) -> list[Path]:
+    # Resolving is slow, so it is done only for a file of the same name.
+    names, resolved = {path.name for path in exclude}, set(map(os.path.realpath, exclude))
+    return [entry for entry in entries if entry.name not in names or os.path.realpath(entry) not in resolved]
 
 
 def _described(left_out: set[Path]) -> str:
@@ -59,12 +70,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count > 1)}"
 
 
-def _numbered(pattern: Path, number: re.Match[str]) -> list[Path]:
+def _numbered(pattern: Path, number: re.Match[str], exclude: Collection[Path]) -> list[Path]:
     before, after = pattern.name[: number.start()], pattern.name[number.end() :]
     series = re.compile(f"{re.escape(before)}([0-9]+){re.escape(after)}")
     files = [
         entry
-        for entry in pattern.parent.iterdir()
+        for entry in _without(pattern.parent.iterdir(), exclude)
         if (found := series.fullmatch(entry.name)) and number[0] % int(found[1]) == found[1]
     ]
     if not files:

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
 
-from inferlane.files._columns import Columns, RowOptions
+from msgspec import structs
+
+from inferlane.files._columns import Columns, RowOptions, query_advice
 from inferlane.files._csv_layout import Layout, find_layout
 from inferlane.files._csv_records import Record, read_records
 from inferlane.files._item import Item
@@ -18,6 +21,7 @@ from inferlane.files._lines import MAX_ROW_CHARS, SAMPLE_ROWS, Line, read_lines
 from inferlane.files._numbers import Numbers
 from inferlane.files._paths import counted, log
 from inferlane_schemas.errors import printable, quoted
+from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.sizes import STRING
 
 ROW_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".csv", ".tsv")
@@ -77,11 +81,11 @@ def _id(value: object) -> str | None:
 def _text(path: Path, _sample: list[Line], lines: Iterable[Line], options: RowOptions) -> Iterator[Item]:
     if options.columns or options.id_column is not None:
         raise ValueError("a .txt file has no columns; if this one is a table, name it .csv")
-    if [port.dtype for port in options.ports] != [STRING]:
+    if [port.dtype for port in options.ports] not in ([STRING], [ANY]):
         inputs = ", ".join(f"{quoted(port.name)} ({port.dtype})" for port in options.ports)
-        raise ValueError(
-            f"a line of a .txt file is one text, but the model takes {inputs}; use .csv or .jsonl"
-        )
+        advice = f"{query_advice(options.ports)}use .csv or .jsonl"
+        raise ValueError(f"a line of a .txt file is one text, but the model takes {inputs}; {advice}")
+    options = replace(options, ports=[structs.replace(options.ports[0], dtype=STRING)])
     columns, numbers = Columns(["line"], options, {}), Numbers(None)
     for line in lines:
         if line.fault:
@@ -92,7 +96,7 @@ def _text(path: Path, _sample: list[Line], lines: Iterable[Line], options: RowOp
 
 
 def _csv(path: Path, sample: list[Line], lines: Iterable[Line], options: RowOptions) -> Iterator[Item]:
-    layout = find_layout(sample, options)
+    layout = find_layout(sample, options, path.suffix.lower() == ".tsv")
     columns = Columns(layout.names, options, {})
     if layout.title:
         first, last = layout.title
@@ -104,7 +108,8 @@ def _csv(path: Path, sample: list[Line], lines: Iterable[Line], options: RowOpti
     if options.decimal:
         numbers = Numbers(options.decimal, given=True)
     found = False
-    for record in read_records((line for line in lines if line.number >= layout.start), layout.separator):
+    body = (line for line in lines if line.number >= layout.start)
+    for record in read_records(body, layout.separator, layout.quotes):
         # Files that were joined with `cat` repeat their header.
         if layout.header and record.cells == layout.header.cells and len(record.filled) > 1:
             continue

@@ -128,14 +128,46 @@ def test_nothing_is_lost_to_a_changed_job(service, send):
     assert "the model was pairs" in refused("twin", *resume[1:])
     source.write_text(source.read_text().replace("599,599", "599,598"))
     assert "the input files" in refused(*resume)
-    job.write_text(job.read_text().replace('"format":1', '"format":2'))
-    assert "has format 2" in refused(*resume)
+    job.write_text(job.read_text().replace('"format":2', '"format":1'))
+    assert "has format 1" in refused(*resume)
     assert journal.read_bytes() == before
 
     assert len(send(*JOB, "out.jsonl", "--overwrite", status=1)) == ROWS
     assert "exists; add --overwrite" in refused(*JOB, "out.jsonl")
     assert "one of the inputs" in refused("pairs", "out.jsonl", "--output", "out.jsonl", "--overwrite")
     assert table("out.jsonl")[-1]["y"] == [598, 0.5]
+
+
+def test_a_wrong_command_leaves_the_table_alone(service, send):
+    def refused(*arguments):
+        return refusal("send", "pairs", *arguments, "--connect", service.endpoint)
+
+    Path("bad.csv").write_text("a,b\n1,x\n2,y\n")
+    Path("good.csv").write_text("a,b\n1,2\n")
+    assert 'bad.csv:2: column "b"' in refused("bad.csv", "--output", "out.jsonl")
+    assert not list(Path().glob("*out*"))
+    send("pairs", "bad.csv", "good.csv", "--output", "out.jsonl", "--resume", status=1)
+    rows = table("out.jsonl")
+    assert [(row["source"], row.get("y")) for row in rows] == [
+        ("bad.csv:2", None),
+        ("bad.csv:3", None),
+        ("good.csv:2", [1, 2]),
+    ]
+    again = ("--output", "out.jsonl", "--overwrite")
+    assert "nope.csv: no such file" in refused("good.csv", "nope.csv", *again)
+    assert 'no column is called "c"' in refused("good.csv", "--column", "c", *again)
+    assert table("out.jsonl") == rows
+    assert ".jsonl or .parquet, not .csv" in refused("good.csv", "--output", "out.csv")
+
+
+def test_a_table_among_its_inputs_is_not_one_of_them(service, send):
+    Path("rows").mkdir()
+    Path("rows/a.jsonl").write_text("[1, 2]\n")
+    job = ("pairs", "rows", "--output", Path("rows/out.jsonl").absolute())
+    assert "leaving out" not in cli("send", *job, "--connect", service.endpoint).stderr
+    assert send(*job, "--resume") == [] and [row["y"] for row in table("rows/out.jsonl")] == [[1, 2]]
+    over_input = ("pairs", "rows", "--output", "rows/a.jsonl", "--overwrite")
+    assert "one of the inputs" in refusal("send", *over_input, "--connect", service.endpoint)
 
 
 def test_a_failure_of_the_service_is_not_kept_as_a_rows_error(service, send):

@@ -15,6 +15,8 @@ def port(name, dtype, *shape):
 
 TEXT = [port("text", "string")]
 PAIR = [port("x", "float32", 2)]
+RERANKER = [port("query", "string"), *TEXT]
+UNTYPED = [{"name": "text", "dtype": "any", "shape": None}]
 MIXED = [port("age", "int64", 1), port("city", "string", 1), port("fare", "float64")]
 
 
@@ -118,6 +120,77 @@ def test_columns_are_sent_in_the_order_given():
     assert values(read("a.csv", "a,b,c\n1,2,3\n", PAIR, columns=["c", "a"])) == [[3, 1]]
     (item,) = read("a.csv", "k,1,2\n", PAIR, id_column="1")
     assert (item.id, values([item])) == ("k", [[1, 2]])
+
+
+@pytest.mark.parametrize(
+    "columns", [["passage"], ["passage", "query"], ["query", "passage"], ["passage", "2"]]
+)
+@pytest.mark.parametrize("third", ["note", "text"])
+def test_a_column_with_an_inputs_name_feeds_it_in_any_order(columns, third):
+    (item,) = read("a.csv", f"passage,Query,{third}\np,q,n\n", RERANKER, columns=columns)
+    assert {name: array.tolist() for name, array in item.feed.items()} == {"query": ["q"], "text": ["p"]}
+
+
+def test_the_other_columns_fill_the_other_inputs_in_order():
+    content = "fare,town,years,age\n0.5,x,7,8\n"
+    assert values(read("a.csv", content, MIXED, columns=["fare", "years", "town"])) == [[7, "x", 0.5]]
+    assert values(read("a.csv", content, MIXED, columns="town")) == [[8, "x", 0.5]]
+    assert values(read("a.csv", "w,x,y\n1,2,3\n", [*PAIR, port("w", "float32")])) == [[2, 3, 1]]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('id\ttext\n1\t"Best" ever\n2\t"It was cut\n3\ta "b" c\n', ['"Best" ever', '"It was cut', 'a "b" c']),
+        ('text\n"Best" ever\nb\n', ['"Best" ever', "b"]),
+        ('id\ttext\n1\t"a\n\tb\n""c"""\n2\td\n', ['a\n\tb\n"c"', "d"]),
+        ('id\ttext\tn\n1\t"a\nb"\t5\n', ["a\nb"]),
+    ],
+)
+def test_a_tsv_file_may_quote_its_cells_or_not(content, expected):
+    assert values(read("a.tsv", content, TEXT)) == [[text] for text in expected]
+
+
+def test_quotes_that_would_swallow_rows_are_never_guessed():
+    rows = '1\t"It was cut\n2\thello\n3\tscreen is 15"\n4\thello\n'
+    (refusal,) = values(read("a.tsv", f"id\ttext\n{rows}", TEXT))
+    assert refusal.startswith("line 2: ") and "--quotes or --no-quotes" in refusal
+    plain, quoted = (values(read("a.tsv", f"id\ttext\n{rows}", TEXT, quotes=each)) for each in (False, True))
+    assert plain == [['"It was cut'], ["hello"], ['screen is 15"'], ["hello"]]
+    assert quoted == [["It was cut\n2\thello\n3\tscreen is 15"], ["hello"]]
+    *_, late, last = values(read("a.tsv", "id\ttext\n" + "0\ta\n" * 200 + rows, TEXT))
+    assert "--no-quotes" in late and last == ["hello"]
+
+
+def test_an_untyped_input_takes_lines_as_text():
+    assert values(read("a.txt", "hello\n007\n", UNTYPED)) == [["hello"], ["007"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "inputs", "options", "advice"),
+    [
+        ("a.csv", "text\nhello\n", UNTYPED, {}, 'input_types = { text = "string" }'),
+        ("a.txt", "hello\n", RERANKER, {}, "--query"),
+        ("a.csv", "id,text\n1,a\n", RERANKER, {}, "--query"),
+        ("a.csv", "id,body\n1,a\n", RERANKER, {"columns": "body"}, "--query"),
+        ("a.tsv", "0\ta\n1\tb\n", TEXT, {"columns": "2", "id_column": "1"}, "give --header or --no-header"),
+        ("a.tsv", 'id\ttext\n1\t"a \\"b\\""\n', TEXT, {}, "--no-quotes"),
+        ("a.tsv", 'text\n"a\nb"\n', TEXT, {}, "--quotes or --no-quotes"),
+        ("a.jsonl", '{"text": null}\n', TEXT, {}, "got null; fill it in"),
+    ],
+)
+def test_an_error_names_what_would_mend_it(name, content, inputs, options, advice):
+    (item,) = read(name, content, inputs, **options)
+    assert advice in item.error
+
+
+@pytest.mark.parametrize("source", [".", "*", "%d.txt"])
+def test_excluded_files_are_not_listed(source):
+    for name in ("1.txt", "2.txt"):
+        Path(name).write_text("ant\n")
+    assert [item.source for item in read_inputs(source, TEXT, exclude=[Path("2.txt").absolute()])] == [
+        "1.txt:1"
+    ]
 
 
 def test_a_bad_csv_row_is_only_its_own_error():

@@ -68,6 +68,9 @@ def send(
     header: Annotated[
         bool | None, Option("--header/--no-header", help="Whether a .csv has a header, if that is unclear.")
     ] = None,
+    quotes: Annotated[
+        bool | None, Option("--quotes/--no-quotes", help="Whether cells are quoted, if that is unclear.")
+    ] = None,
     decimal: Annotated[
         str | None, Option(metavar=".|,", help="The decimal mark, if that is unclear.")
     ] = None,
@@ -79,7 +82,7 @@ def send(
     broker_key: o.BrokerKey = None,
 ) -> None:
     """Send files to a model, and print the results in order, or write them as one table."""
-    from contextlib import nullcontext
+    from contextlib import ExitStack
 
     import msgspec
 
@@ -87,6 +90,7 @@ def send(
     from inferlane_cli.commands._shared.connecting import connected, unwinding_on_signals, wait_for_model
     from inferlane_cli.commands.send.detecting import check_flags, request_for
     from inferlane_cli.commands.send.drawing import drawable, drawing
+    from inferlane_cli.commands.send.first_row import readable
     from inferlane_cli.commands.send.identity import identity_of
     from inferlane_cli.commands.send.input_files import InputFiles
     from inferlane_cli.commands.send.job import Job, finishing, table_for
@@ -101,12 +105,14 @@ def send(
     )
     from inferlane_cli.commands.send.text_flags import seen_by_rows, text_constants
     from inferlane_cli.output.printing import Printer
-    from inferlane_cli.output.table.paths import is_table
+    from inferlane_cli.output.table.paths import check_suffix, is_table, own_files
     from inferlane_schemas.wire.model_info import ModelInfo
 
     files = with_secrets(model, files)
     check_flags(detect, kind, min_score, draw)
     check_spelling(decimal, encoding)
+    if output is not None:
+        check_suffix(output)
     to_table = output is not None and is_table(output)
     folder = None if output is None or to_table else Path(output)
     printer = Printer(top, labels, folder, file_format, json, detect, quiet=to_table)
@@ -123,6 +129,7 @@ def send(
         "chunk": chunk,
         "id_column": id_column,
         "header": header,
+        "quotes": quotes,
         "decimal": decimal,
         "encoding": encoding,
     }
@@ -138,12 +145,14 @@ def send(
         "--truncate": truncate or None,
     }
     rows_first = bool(column or id_column or truncate) or query is not None or prompt is not None
-    inputs = InputFiles(files, bool(sample_rate or chunk), rows_first)
+    own = own_files(Path(output)) if output and to_table else []
+    inputs = InputFiles(files, bool(sample_rate or chunk), rows_first, own)
     with (
         unwinding_on_signals(),
         table_for(output, inputs, resume, overwrite, draw) as table,
         connected(connect, key, broker_key) as client,
         drawing(draw, inputs) as canvas,
+        ExitStack() as stack,
     ):
         described = wait_for_model(client, model)
         info = msgspec.convert(described, ModelInfo)
@@ -157,13 +166,16 @@ def send(
             row_inputs=msgspec.to_builtins(for_rows.inputs),
             columns=column or (),
             constants=text_constants(for_rows, query, prompt, truncate),
+            exclude=own,
             **reading,
         )
         sent = drawable(items, canvas) if canvas else items
         if table:
+            if not table.resumes:
+                sent = stack.enter_context(readable(sent, inputs))
             table.begin(identity_of(info, flags, inputs))
-        with finishing(table) if table else nullcontext():
-            if not (table and table.finished):
-                job = Job(table, for_rows, id_column is not None) if table else None
-                send_files(client, model, info, sent, stream, deadline_ms, boxes, printer, canvas, job)
+            stack.enter_context(finishing(table))
+        if not (table and table.finished):
+            job = Job(table, for_rows, id_column is not None) if table else None
+            send_files(client, model, info, sent, stream, deadline_ms, boxes, printer, canvas, job)
     raise Exit(1 if (table.totals[1] if table else printer.failures) else 0)

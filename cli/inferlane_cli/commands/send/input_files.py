@@ -1,11 +1,12 @@
 """The files that `send` will read, so that it replaces none of them, and can tell when they have changed."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from inferlane.files._inputs import paths_of
+from inferlane.files import Item
+from inferlane.files._inputs import paths_of, unlisted
 from inferlane.files._paths import log
 from inferlane_schemas.config.urls import scheme_of
 
@@ -15,21 +16,31 @@ _STDIN = 0
 class InputFiles:
     """The arguments after `sources` are those of `paths_of`."""
 
-    def __init__(self, sources: Sequence[str], sound_only: bool = False, rows_first: bool = False) -> None:
+    def __init__(
+        self, sources: Sequence[str], sound_only: bool, rows_first: bool, exclude: Collection[Path]
+    ) -> None:
         self._sources, self._sound_only, self._rows_first = sources, sound_only, rows_first
+        self._exclude = exclude
 
     def __iter__(self) -> Iterator[Path | None]:
         """In the order of reading. None stands for a URL or standard input."""
         for source in self._sources:
-            yield from [None] if source == "-" or scheme_of(source) else self._paths(source)
+            found = self._paths(source)
+            yield from [Path(source)] if isinstance(found, Item) else found
 
-    def _paths(self, source: str) -> list[Path]:
-        # The reading itself will warn of files that are left out, and report a source that is not there.
+    def first_missing(self) -> Item | None:
+        """The error of the first source that stands for no file."""
+        return next((found for found in map(self._paths, self._sources) if isinstance(found, Item)), None)
+
+    def _paths(self, source: str) -> Sequence[Path | None] | Item:
+        if source == "-" or scheme_of(source):
+            return [None]
+        # The reading itself will warn of files that are left out.
         was_disabled, log.disabled = log.disabled, True
         try:
-            return paths_of(source, self._sound_only, self._rows_first)
-        except (OSError, ValueError):
-            return [Path(source)]
+            return paths_of(source, self._sound_only, self._rows_first, self._exclude)
+        except (OSError, ValueError) as error:
+            return unlisted(source, error)
         finally:
             log.disabled = was_disabled
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 from inferlane_schemas.errors import SetupError, printable
 
 # Raise it whenever this file, the journal's lines, or the way that inputs become rows changes.
-FORMAT = 1
+FORMAT = 2
 
 
 class Identity(Struct, frozen=True):

@@ -19,6 +19,7 @@ import numpy as np
 
 from inferlane_cli.output.table.job_file import FORMAT, Identity, JobFile, read_job_file
 from inferlane_cli.output.table.journal import Journal
+from inferlane_cli.output.table.paths import job_file_of, journal_of
 from inferlane_cli.output.table.rows import Row
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_schemas.extras import extra
@@ -39,7 +40,7 @@ class Table:
     def __init__(self, path: Path, mode: Mode) -> None:
         self.path, self._mode = path, mode
         self._name = printable(str(path))
-        self._job_path = path.with_name(f".{path.name}.job")
+        self._job_path = job_file_of(path)
         self._is_parquet = path.suffix.lower() == ".parquet"
         self._encode = msgspec.json.Encoder(enc_hook=_jsonable).encode
         if self._is_parquet:
@@ -49,7 +50,7 @@ class Table:
         self.finished = False
         with self._writing():
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._journal = Journal(path.with_name(f"{path.name}.partial"))
+            self._journal = Journal(journal_of(path))
         try:
             with self._writing():
                 self._earlier = self._earlier_job()
@@ -79,6 +80,11 @@ class Table:
                 "job's, so its rows cannot be trusted; add --overwrite in place of --resume"
             )
         return job
+
+    @property
+    def resumes(self) -> bool:
+        """Whether `begin` will keep an earlier run's rows."""
+        return self._earlier is not None
 
     def begin(self, identity: Identity) -> None:
         """Raises SetupError if the job to resume is another than this one."""
