@@ -144,8 +144,9 @@ class Broker:
         self._remove_models(now)
 
     def _remove_models(self, now: float) -> None:
-        catalog = self.catalog
-        for name in catalog.remove_due(self.dispatcher.names_in_workers(), now):
+        catalog, held = self.catalog, self.dispatcher.names_in_workers()
+        self.fleet.offers.chains.forget_unused(held)
+        for name in catalog.remove_due(held, now):
             failure = catalog.refusal(name, now)
             assert failure
             for stream in self.connections.streams():
@@ -349,7 +350,7 @@ class Broker:
 
     def _sweep_clients(self, stalled: bool, now: float) -> None:
         self._swept = now
-        unknown = self.catalog.entries.keys() - self.catalog.known
+        unknown = self.catalog.unknown()
         for connection in self.connections.by_peer.values():
             if stalled:
                 connection.heard = now

@@ -69,6 +69,9 @@ def check_broker(scenario, broker):
     seen["held place"] += bool(broker.connections.held)
     jobs = (job for worker in broker.dispatcher.workers.values() for job in worker.dispatched_jobs.values())
     seen["merged job"] += any(job.subtasks[0].flow is not job.subtasks[-1].flow for job in jobs)
+    chains = broker.catalog.chains.keys()
+    replicas = (each.replicas.get(name) for name in chains for each in broker.dispatcher.workers.values())
+    seen["chain refused"] += any(replica and replica.standby for replica in replicas)
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
     if broker.admission.total.bytes:
         _check_bounds(scenario, broker)

@@ -47,6 +47,8 @@ _USES |= {"windowed": 4, "pair": 2, "meeting": 1}
 # A fifth of the seeds are mostly about state.
 _USES_WITH_STATE = _USES | {"summing": 24, "tracked": 20, "enclosed": 8, "sliding": 8}
 _USES_WITH_FRAMES = _USES | {"camera": 20}
+_USES_WITH_CHAINS = _USES | {"linked": 20, "linked rows": 10}
+_USES_WITH_TEXT = _USES | {"texts": 20}
 _JOINS = ("pair", "meeting")
 _AWAY_S = 3.0
 _EXCESS_BYTES = 20_000
@@ -237,6 +239,8 @@ def simulate(seed, only=None, changing=True):
     is.
     """
     uses = _USES_WITH_STATE if seed % 5 == 2 else _USES_WITH_FRAMES if seed % 13 == 9 else _USES
+    if uses is _USES:
+        uses = {4: _USES_WITH_CHAINS, 6: _USES_WITH_CHAINS, 14: _USES_WITH_TEXT}.get(seed % 19, uses)
     scenario = Scenario(seed, {only: 1} if only else uses, changing)
     choice = scenario.world.random.choice
     # Smaller limits, so that a few dozen small requests reach them.

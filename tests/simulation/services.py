@@ -1,7 +1,9 @@
 """The simulated service's models and pipelines, and what each must answer."""
 
+import dataclasses
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,10 +12,11 @@ from inferlane_schemas.config.tables import BrokerConfig, Config, ModelConfig, N
 from inferlane_schemas.pipelines.graph import compile_graphs, function_specs
 from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.detection import Detect
-from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.batching.policy import ModelReplica
+from inferlane_schemas.wire.model_info import Port, TextInfo
 from inferlane_worker.functions.function import Function
 from inferlane_worker.models.model import Verdict
+from inferlane_worker.models.text_recipe import IDS, MASK, TextRecipe
+from inferlane_worker.running.warmup import warm_up
 from tests.simulation.steps import side_by_side
 from tests.support.fake_models import BY_ROWS, SINGLY, X, answer_to, doubler, fake_model
 from tests.support.paths import ROOT
@@ -27,6 +30,8 @@ GUESTS = ("guest", "visit")
 WIDENING = 1000
 _WITH_STATE = Verdict(True, "its rows are independent", ("x", "sums"), ("y", "next"))
 _FINDER = Verdict(True, "its rows are independent", ("x",), ("labels", "boxes", "scores"))
+_MIXER = Verdict(True, "its rows are independent", ("x", "less"), ("y",))
+_ENCODER = Verdict(True, "its rows are independent", (IDS, MASK), ("y",))
 _PAIR = Verdict(False, "it has two inputs")
 
 
@@ -49,6 +54,8 @@ ANSWERS = {
     "fan": answer_to,
     "nested": lambda x: widened(answer_to(answer_to(x))),
 }
+# These are used by fewer seeds.
+RARE_ANSWERS = {"linked": lambda x: answer_to(answer_to(x)), "linked rows": answer_to, "texts": answer_to}
 GUEST_ANSWERS = {"guest": answer_to, "visit": lambda x: answer_to(answer_to(x))}
 
 
@@ -69,6 +76,16 @@ FRAME_ANSWERS = {"camera": answer_to}
 FIRST_ANSWERS = {"summing": lambda x: summed(np.pad(x, ((0, 0), (1, 0))), 0)[0]}
 _MODELS = {"guest": (BY_ROWS, None), "batched": (BY_ROWS, None), "single": (SINGLY, None)}
 _MODELS |= {"wide": (BY_ROWS, widened), "erratic": (SINGLY, widened_at_times)}
+
+
+class Tokenizer:
+    """Each word is a number, which is its own token."""
+
+    def encode_batch(self, texts, **_):
+        return [SimpleNamespace(ids=list(map(int, text.split())), type_ids=[]) for text in texts]
+
+
+_RECIPE = TextRecipe(TextInfo("embedding", 3, 64, "cls"), Tokenizer(), 0, 1000, 0, None)
 
 
 def _step(name, *inputs, **keys):
@@ -111,6 +128,33 @@ def configure(names, broker, scatter, window, join, joined_window):
         "nested": _pipeline(
             ["x"], {"inner": NodeConfig(pipeline="fan"), "last": NodeConfig(model="wide", inputs=["inner.y"])}
         ),
+        # Chains. `mixer` undoes `tripler`, so a request fails or crashes in the chain's second model.
+        "linked": _pipeline(
+            ["x"],
+            {
+                "same": _step("same", "x"),
+                "first": NodeConfig(model="tripler", inputs=["same.y"]),
+                "second": NodeConfig(model="mixer", inputs=["first.y", "x"]),
+                "third": NodeConfig(model="batched", inputs=["second.y"]),
+            },
+        ),
+        "linked rows": _pipeline(
+            ["x"],
+            {
+                "rows": _step("rows", "x", fan_out=True),
+                "first": NodeConfig(model="tripler", inputs=["rows.y"]),
+                "second": NodeConfig(model="mixer", inputs=["first.y", "rows.y"]),
+                "all": _step("concatenate", "second.y", gather=True),
+            },
+        ),
+        "texts": _pipeline(
+            ["x"],
+            {
+                "text": _step("as_text", "x"),
+                "embed": NodeConfig(model="encoder", inputs={"text": "text.y"}),
+                "numbers": _step("as_numbers", "embed.embedding", "x"),
+            },
+        ),
         "camera": _pipeline(
             ["x"],
             {
@@ -152,11 +196,12 @@ def configure(names, broker, scatter, window, join, joined_window):
     names |= {"single"} if "chain" in names else set()
     names |= {"tracked", "summing", "single"} if {"tracked", "enclosed"} & names else set()
     names |= {"finder"} if "camera" in names else set()
+    names |= {"tripler", "mixer"} if {"linked", "linked rows"} & names else set()
+    names |= {"encoder"} if "texts" in names else set()
     models = {name: ModelConfig(Path(name)) for name in _MODELS} | {
-        "pair": ModelConfig(Path("pair"), join=join),
-        "summing": ModelConfig(Path("summing")),
-        "finder": ModelConfig(Path("finder")),
+        "pair": ModelConfig(Path("pair"), join=join)
     }
+    models |= {name: ModelConfig(Path(name)) for name in ("summing", "finder", "tripler", "mixer", "encoder")}
     tables = [{name: each for name, each in table.items() if name in names} for table in (models, pipelines)]
     return Config(*tables, broker=broker)
 
@@ -207,6 +252,20 @@ def served_by(config, batching, before_execution, other_ports=()):
         before_execution(feed["x"], batching)
         return found_in(feed["x"])
 
+    # Its sizes at times fit no other model's, and workers then refuse its chains.
+    tripling = {"batch_sizes": [3]} if batching.get("batch_strategy") else batching
+
+    def run_tripler(feed):
+        before_execution(abs(feed["x"]), tripling)
+        return [3 * feed["x"]]
+
+    def run_mixer(feed):
+        return run(batching, None, {"x": feed["x"] - 2 * feed["less"]})
+
+    def run_encoder(feed):
+        [y] = run(batching, None, {"x": feed[IDS][:, :3]})
+        return [np.broadcast_to(y[:, None], (*feed[IDS].shape, 3))]
+
     served, limit = [], {"run_timeout_s": RUN_TIMEOUT_S}
     for name in config.models:
         if name == "pair":
@@ -218,6 +277,14 @@ def served_by(config, batching, before_execution, other_ports=()):
                 [Port(n, ANY, None) for n in _FINDER.row_outputs],
             )
             model = fake_model(run_finder, name, _FINDER, (image,), tuple(outputs), **batching, **limit)
+        elif name == "tripler":
+            model = fake_model(run_tripler, name, **tripling, **limit)
+        elif name == "mixer":
+            model = fake_model(run_mixer, name, _MIXER, (X, replace(X, name="less")), **batching, **limit)
+        elif name == "encoder":
+            inputs = (replace(X, name=IDS), replace(X, name=MASK))
+            model = fake_model(run_encoder, name, _ENCODER, inputs, **batching, **limit)
+            model = dataclasses.replace(model, text=_RECIPE)
         elif name == "summing":
             ports = (
                 (X, Port("sums", "int64", ("N", 2))),
@@ -230,6 +297,6 @@ def served_by(config, batching, before_execution, other_ports=()):
             settings = batching if verdict.batched else {}
             inputs = (X, Port("unused", "int64", (), optional=True))[: 1 + (name in other_ports)]
             model = fake_model(partial(run, settings, then), name, verdict, inputs, **settings, **limit)
-        served.append(ModelReplica(model))
+        served.append(warm_up(model, float))
     specs = function_specs(compile_graphs(config))
     return served + [Function(name, spec, "cpu") for name, spec in specs.items()]

@@ -49,3 +49,14 @@ def as_image(crop):
 
 def as_row(index):
     return {"y": index[None]}
+
+
+def as_text(x):
+    """A text for each row. They differ in length, so some share a padded batch and some do not."""
+    if x.dtype != np.int64:
+        return {"y": x}
+    return {"y": np.array([" ".join(map(str, [*row, *[0] * (14 + row[-1] % 5)])) for row in x], object)}
+
+
+def as_numbers(embedding, x):
+    return {"y": embedding[:, : x.shape[1]].astype(np.int64)}

@@ -10,10 +10,17 @@ from inferlane._core.operations import overridden, terms_of
 from inferlane._core.state import DEADLINE_GRACE_S
 from inferlane_schemas.errors import DROPPED, OVERLOADED, UNAVAILABLE, InferenceError
 from tests.simulation.checks import Request, check_outcome, check_stream_is_empty, check_value
-from tests.simulation.services import ANSWERS, FIRST_ANSWERS, FRAME_ANSWERS, GUEST_ANSWERS, POISON
+from tests.simulation.services import (
+    ANSWERS,
+    FIRST_ANSWERS,
+    FRAME_ANSWERS,
+    GUEST_ANSWERS,
+    POISON,
+    RARE_ANSWERS,
+)
 from tests.support.fake_models import BAD
 
-_ANSWERS = ANSWERS | GUEST_ANSWERS | FIRST_ANSWERS | FRAME_ANSWERS
+_ANSWERS = ANSWERS | GUEST_ANSWERS | FIRST_ANSWERS | FRAME_ANSWERS | RARE_ANSWERS
 _OVERFLOW_ERRORS = {"block": set(), "drop_oldest": {DROPPED}, "reject": {OVERLOADED}}
 
 

@@ -12,7 +12,7 @@ broker is removed first or is sent the job's id in `Stuck`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ from inferlane_worker.batching import answers
 from inferlane_worker.batching.backlog import Backlog
 from inferlane_worker.batching.batch import AnyReplica, Batch, BatchResult, Piece
 from inferlane_worker.batching.broker_state import BrokerState
+from inferlane_worker.batching.chains import Chains, by_model
 from inferlane_worker.batching.intake import pieces_of, replica_for
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.functions.function import Function
@@ -38,7 +39,16 @@ _RECALLED = Failure(DROPPED, "recalled by the broker")
 
 
 class Worker:
-    def __init__(self, name: str, pid: int, device: str, threads: int, logs_standby: bool = True) -> None:
+    def __init__(
+        self,
+        name: str,
+        pid: int,
+        device: str,
+        threads: int,
+        logs_standby: bool = True,
+        clock: Callable[[], float] = float,
+    ) -> None:
+        """`clock` only times the models of a chain, within its execution."""
         self.models: dict[str, AnyReplica] = {}
         # Warnings for the caller to log.
         self.notices: list[str] = []
@@ -51,6 +61,7 @@ class Worker:
         self._logs_standby = logs_standby
         # Each model's repository version and generation.
         self._numbers: dict[str, tuple[int | None, int | None]] = {}
+        self._chains = Chains(self.models, clock)
         self._brokers: list[BrokerState] = []
         self._backlog = Backlog()
         self._batcher = self._backlog.batcher
@@ -84,12 +95,14 @@ class Worker:
         name = replica.model.name
         self.models[name], self._numbers[name] = replica, (repository_version, generation)
         self.misfits = {other: why for other, why in self.misfits.items() if other != name}
+        self._chains.forget(name)
         self._register_again()
 
     def withdraw(self, name: str) -> None:
         """Work already here finishes, and later jobs are given back."""
         self.models.pop(name, None)
         self._numbers.pop(name, None)
+        self._chains.forget(name)
         self._register_again()
 
     def on_standby(self, message: wire.Standby) -> None:
@@ -128,8 +141,7 @@ class Worker:
         for job in message.jobs:
             payload = broker.mappings.fill_in(job, parts[position : position + len(job.tensors)], now)
             position += len(job.tensors)
-            if not (replica := self.models.get(job.model)):
-                broker.add_answer(wire.Answer(job.id, 0, job.count, returned=True))
+            if not (replica := self.models.get(job.model) or self._chains.replica_for(job, broker)):
                 continue
             if job.may_lend:
                 broker.may_lend.add(job.id)
@@ -257,12 +269,18 @@ class Worker:
             rows = first.layout.tensors[0].shape[0]
         wait_s = max(0.0, batch.formed - first.arrived)
         timings = (wait_s, result.prepare_s, result.execution_s)
-        first.broker.reports.append(wire.BatchReport(name, rows, filler, batch.reason, *timings))
+        report = wire.BatchReport(name, rows, filler, batch.reason, *timings)
+        if replica.members:
+            first.broker.reports += by_model(report, replica, result)
+        else:
+            first.broker.reports.append(report)
         self._batcher.finished(batch, result.total_s, now)
         refitted = replica.observe(batch_class, result.executed_rows, result.total_s, now)
         served = self.models.get(name)
         if refitted and (
-            replica is served or (isinstance(served, ModelReplica) and replica is served.for_text)
+            replica is served
+            or (isinstance(served, ModelReplica) and replica is served.for_text)
+            or self._chains.has(replica)
         ):
             others = (g for g in self._batcher.groups.values() if g.batch_class is not batch_class)
             replica.note_other_classes(sum(group.replica is replica for group in others))

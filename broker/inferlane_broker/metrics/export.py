@@ -92,12 +92,13 @@ class BrokerCollector:
             waiting[stream.opening.model] += stream.delivery.order.requests
             yield
         for model in self._known():
-            key, now = (model.name,), self._clock()
-            requests[key], size[key], age[key] = model.queue.requests, model.queue.bytes, 0.0
+            key, now, states = (model.name,), self._clock(), self._catalog.with_chains(model)
+            requests[key] = sum(each.queue.requests for each in states)
+            size[key], age[key] = sum(each.queue.bytes for each in states), 0.0
             reorder[key] = waiting[model.name]
             yield
             # Queues are not in order of arrival, and keeping that order too would cost every request.
-            for task in model.waiting():
+            for task in (task for each in states for task in each.waiting()):
                 age[key] = max(age[key], now - task.arrived)
                 yield
 

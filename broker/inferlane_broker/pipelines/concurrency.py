@@ -7,8 +7,8 @@ Both come from what the nodes have cost lately.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable
 from statistics import median_low
 
 from inferlane_broker.scheduling.catalog import ModelState
@@ -33,7 +33,8 @@ _FRESH = 0.9
 
 
 class ConcurrencyLimit:
-    def __init__(self, graph: Graph, targets: Mapping[str, ModelState]) -> None:
+    def __init__(self, graph: Graph, target_of: Callable[[Node], ModelState]) -> None:
+        """`target_of` gives where a node's tasks go at present, which may be a chain's queue."""
         # The requests with deadlines that run now, and how many may.
         self.running = 0
         self.limit = math.inf
@@ -44,7 +45,7 @@ class ConcurrencyLimit:
         # For each node, how long the nodes after it take.
         self.tails = dict.fromkeys(graph.nodes, 0.0)
         self._graph = graph
-        self._targets = targets
+        self._target_of = target_of
         self._execution_s = {name: deque([0.0], _RECENT) for name in graph.nodes}
         self._rows: deque[Counter[str]] = deque(maxlen=_RECENT)
         self._durations: deque[float] = deque([0.0], _RECENT)
@@ -66,10 +67,10 @@ class ConcurrencyLimit:
 
     def interval_s(self) -> float:
         """The time between results when the slowest model or function is kept busy."""
-        loads = dict.fromkeys(self._targets, 0.0)
+        loads = defaultdict[ModelState, float](float)
         for name, node in self._graph.nodes.items():
-            loads[node.target] += self._mean_rows[name]
-        return max((rows * self._targets[name].interval_s() for name, rows in loads.items()), default=0.0)
+            loads[self._target_of(node)] += self._mean_rows[name]
+        return max((rows * target.interval_s() for target, rows in loads.items()), default=0.0)
 
     def note_start(self) -> None:
         self.running += 1
@@ -92,7 +93,7 @@ class ConcurrencyLimit:
         for name, node in reversed(self._graph.nodes.items()):
             if self._rows:
                 self._mean_rows[name] = sum(rows[name] for rows in self._rows) / len(self._rows)
-            spread_s = self._mean_rows[name] * self._targets[node.target].interval_s()
+            spread_s = self._mean_rows[name] * self._target_of(node).interval_s()
             from_here_s = max(median_low(self._execution_s[name]), spread_s) + tails[name]
             path_s = max(path_s, from_here_s)
             for ref in node.inputs.values():
@@ -110,7 +111,7 @@ class ConcurrencyLimit:
         self.stream_limit = math.ceil(inside_s / self.step_s - _ROUNDING) if self.step_s else math.inf
 
     def _step_s(self, node: Node) -> float:
-        target = self._targets[node.target]
+        target = self._target_of(node)
         if target.pipeline:
             return target.pipeline.step_s
         return median_low(self._execution_s[node.name]) if target.info and target.info.stateful else 0.0

@@ -16,7 +16,7 @@ from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import Reader, State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import INVALID_INPUT, NOT_ALIGNED, InferenceError, choices, quoted
-from inferlane_schemas.pipelines.graph import Graph
+from inferlane_schemas.pipelines.graph import Graph, Node
 from inferlane_schemas.pipelines.wiring import Wiring, wire
 from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.detection import Detect
@@ -55,7 +55,7 @@ class Pipeline:
         self._targets = {node.target: catalog.entries[node.target] for node in graph.nodes.values()}
         self.targets = list(self._targets.values())
         self._called = [catalog.entries[name] for node in graph.nodes.values() for name in node.config.calls]
-        self._concurrency = ConcurrencyLimit(graph, self._targets)
+        self._concurrency = ConcurrencyLimit(graph, self._target_of)
         self._key_limit = KeyLimit(tracker)
         own = (graph, self._model, self._targets, self.stats, self._concurrency)
         self._context = PipelineContext(*own, tracker, admission, slices, max_bytes, self._on_stop)
@@ -108,6 +108,21 @@ class Pipeline:
     def waiting_for_turn(self) -> int:
         return self._context.waiting_for_turn
 
+    def _target_of(self, node: Node) -> ModelState:
+        """The chain that begins with this node, if it is in use, or else the node's own target."""
+        chain = self.wiring and self.wiring.chains.get(node.name)
+        state = chain and self._tracker.catalog.chains.get(chain.name)
+        return state if state and state.replicas else self._targets[node.target]
+
+    def chained_nodes(self) -> tuple[tuple[str, ...], ...]:
+        chains = self.wiring.chains.items() if self.wiring else ()
+        return tuple(chain.nodes for first, chain in chains if self._target_of(self.graph.nodes[first]).first)
+
+    def chain_names(self) -> set[str]:
+        """The chains of its wiring, and of any earlier wiring that a request still runs by."""
+        wirings = (self.wiring, *(each.wiring for each in self.traversals))
+        return {chain.name for wiring in wirings if wiring for chain in wiring.chains.values()}
+
     def held_back(self) -> list[Task]:
         return self._key_limit.requests()
 
@@ -125,7 +140,7 @@ class Pipeline:
     def capacity(self) -> int:
         """Enough requests at once to give every node's workers their fill; the rest wait in the queue."""
         total = 0
-        for model in self.targets:
+        for model in {self._target_of(node): None for node in self.graph.nodes.values()}:
             # A worker that takes one request at a time should have the next waiting for it.
             rows = (max(2, replica.credit.rows) for replica in model.replicas)
             total += model.pipeline.capacity() if model.pipeline else sum(rows)

@@ -5,6 +5,9 @@ member indexes. An instance is waiting until its inputs' results are recorded un
 that gathers a fan-out waits for all members, under their parent's path. The instance is then ready, and next
 running as a task, whose answer is recorded in turn.
 
+The first node of a chain may run as one task with the others, whose instances then never run. If that task
+fails, they all run one by one after all, which gives the right node its own error.
+
 The traversal stops when the outputs are ready, when a failure is fatal, or when its request ends or restarts.
 Until then it always has a task running or a step to come. Work that grows with the number of members is
 written as generators, and advances a step at a time as `TimeSlices` allows.
@@ -17,7 +20,7 @@ import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import repeat
+from itertools import accumulate, pairwise, repeat
 
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease, hold_all
@@ -40,6 +43,7 @@ from inferlane_schemas.errors import (
     TOO_LARGE,
     quoted,
 )
+from inferlane_schemas.pipelines.chains import Chain
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref, Scope
 from inferlane_schemas.pipelines.wiring import Wiring
 from inferlane_schemas.wire.codec import Parts
@@ -88,6 +92,9 @@ class Instance:
     missing: int = 0
     # What it was given, while it runs.
     given: Bundle | None = None
+    # The chain that it is running as the first node of; or a chain's task that has failed to run it.
+    chain: Chain | None = None
+    tried: Task | None = None
 
 
 @dataclass(slots=True)
@@ -128,7 +135,7 @@ class Traversal:
     def __init__(self, context: PipelineContext, wiring: Wiring, request: Task) -> None:
         self._context = context
         self._graph = context.graph
-        self._wiring = wiring
+        self.wiring = wiring
         self.request = request
         self._results: dict[Key, Result] = {}
         self._members: dict[Key, Members] = {}
@@ -159,12 +166,12 @@ class Traversal:
             self._context.concurrency.note_start()
         self._results["", ()] = inputs
         self._enter((), ())
-        self._add(Instance(None, (), self._wiring.outputs))
+        self._add(Instance(None, (), self.wiring.outputs))
         self._advance(now)
 
     def _enter(self, scope: Scope, path: Path) -> None:
         for node in self._context.by_scope.get(scope, ()):
-            self._add(Instance(node, path, self._wiring.inputs[node.name]))
+            self._add(Instance(node, path, self.wiring.inputs[node.name]))
 
     def _key(self, instance: Instance, ref: Ref) -> Key:
         return ref.node, instance.path[: len(self._graph.scope_of(ref))]
@@ -254,20 +261,47 @@ class Traversal:
             self._fail(node, instance.path, failure, now)
         else:
             instance.given = bundle
-            self._running[self._submit(node, bundle, failure, now)] = instance
+            if node.name in self.wiring.chains and not instance.tried:
+                instance.chain = self._join_chain(self.wiring.chains[node.name], instance, bundle)
+            self._running[self._submit(node, instance, bundle, failure, now)] = instance
+
+    def _join_chain(self, chain: Chain, first: Instance, bundle: Bundle) -> Chain | None:
+        """Add what the later nodes take from elsewhere, if the chain can run now."""
+        state = self._context.tracker.catalog.chains.get(chain.name)
+        extras = {}
+        for name, ref in chain.extras.items():
+            result = self._results.get(self._key(first, ref))
+            if not (isinstance(result, dict) and ref.port in result) or result[ref.port][0].spec.image:
+                return None
+            extras[name] = result[ref.port][0]
+        # A request without rows takes its shapes from each model's own samples.
+        if not (state and state.replicas) or any(0 in spec.shape for spec in bundle.specs):
+            return None
+        for name, tensor in extras.items():
+            bundle.add(tensor, name)
+        return chain
+
+    def _followers(self, chain: Chain, path: Path) -> Iterator[tuple[list[Instance], Instance]]:
+        """Each later node's instance, and the list in which it waits for the node before it."""
+        for before, name in pairwise(chain.nodes):
+            waiting = self._waiting[before, path]
+            yield waiting, next(each for each in waiting if each.node and each.node.name == name)
 
     def _refusal_of_frames(self, outputs: Bundle) -> Failure | None:
         """Only another pipeline can take a node's frames, since their bytes mean nothing as an array."""
         for spec in outputs.specs:
-            if spec.image and not self.request.root and self._wiring.outputs[spec.name].node:
+            if spec.image and not self.request.root and self.wiring.outputs[spec.name].node:
                 advice = "return an array instead, or pass it through a function without frames = true"
                 where = f"pipeline {quoted(self._graph.name)} output {quoted(spec.name)}"
                 return Failure(MODEL_FAILED, f"{where} is a Frame, which a result cannot hold; {advice}")
         return None
 
-    def _submit(self, node: Node, bundle: Bundle, caught: Failure | None, now: float) -> Task:
-        context, request, parts = self._context, self.request, bundle.parts
-        flow, size = request.flow.toward(node.target), sum(map(len, parts)) + RUN_OVERHEAD_BYTES
+    def _submit(
+        self, node: Node, instance: Instance, bundle: Bundle, caught: Failure | None, now: float
+    ) -> Task:
+        context, request, parts, chain = self._context, self.request, bundle.parts, instance.chain
+        flow = request.flow.toward(chain.name if chain else node.target)
+        size = sum(map(len, parts)) + RUN_OVERHEAD_BYTES
         tensors = tuple(bundle.specs)
         task = Task(self, flow, 0, 1, tensors, parts, None, size, request.priority, now, request.deadline)
         task.key, task.caught, task.root = request.key, caught, request.root or request
@@ -275,8 +309,10 @@ class Traversal:
             # A death that is reported after a nested pipeline has restarted is counted at the root.
             task.inherit_deaths(request)
             task.inherit_deaths(task.root)
+        if instance.tried:
+            task.inherit_deaths(instance.tried)
         if request.deadline < math.inf:
-            task.tail_s = request.tail_s + context.concurrency.tails[node.name]
+            task.tail_s = request.tail_s + context.concurrency.tails[chain.nodes[-1] if chain else node.name]
             task.on_hopeless = self._give_up
             self._rows[node.name] += rows_in(context.targets[node.target].info, tensors)
         if node.config.scatter == "key":
@@ -286,7 +322,7 @@ class Traversal:
         task.reduction = asked_by(node.config.detect) or 0
         if node.config.request:
             task.origin = self.origin(task)
-        if request.turn and (site := self._wiring.sites.get(node.name)):
+        if request.turn and (site := self.wiring.sites.get(node.name)):
             task.turn, task.site = request.turn, request.site + site
         if not task.turn or node.config.pipeline:
             context.tracker.submit(task)
@@ -351,20 +387,45 @@ class Traversal:
         instance = self._running.pop(task)
         if self._over or not (node := instance.node):
             return
+        if instance.chain and answer.error and answer.error.code != DEADLINE_EXCEEDED:
+            for _, follower in self._followers(instance.chain, instance.path):
+                follower.tried = task
+            instance.chain, instance.tried = None, task
+            self._ready.appendleft(instance)
+            self._advance(now)
+            return
         self._charge(sum(map(len, parts)) + len(parts) * _PART_OVERHEAD_BYTES)
         if self._bytes > self._context.max_bytes:
             self._finish(Bundle(), self._too_large("the outputs of one request's nodes", node), now)
             return
-        if task.deadline < math.inf and not answer.error:
-            self._context.concurrency.note_execution(node.name, now - task.started)
-        self._spans[node.name] = (min(task.arrived, self._spans.get(node.name, (now,))[0]), now)
         self._now = now
         self._leases += hold_all(task.result_places)
         tensors: Iterator[Tensor] = map(Tensor, answer.tensors, parts, task.result_places or repeat(None))
         if answer.passed and (given := instance.given):
             tensors = given.passed_on(tensors, answer.passed)
-        self._begin(self._take(node, instance.path, tensors, answer.error, now - task.arrived))
+        if instance.chain and not answer.error:
+            self._take_chain(instance.chain, instance.path, task, list(tensors))
+        else:
+            if task.deadline < math.inf and not answer.error:
+                self._context.concurrency.note_execution(node.name, now - task.started)
+            self._begin(self._take(node, instance.path, tensors, answer.error, task.arrived, now))
         self._advance(now)
+
+    def _take_chain(self, chain: Chain, path: Path, task: Task, tensors: list[Tensor]) -> None:
+        """The later nodes are timed by their executions, and the first has the rest, with all the waiting."""
+        for waiting, follower in self._followers(chain, path):
+            waiting.remove(follower)
+        transforms = [each for each in tensors if each.spec.role == TRANSFORM]
+        *outputs, timing = (each for each in tensors if each.spec.role != TRANSFORM)
+        later_s = [seconds for (seconds,) in _SECONDS.iter_unpack(timing.part)][1:]
+        ends = accumulate(later_s, initial=max(task.started, self._now - sum(later_s)))
+        results = [transforms, *([] for _ in later_s[1:]), outputs]
+        for name, own, (began, ended) in zip(
+            chain.nodes, results, pairwise((task.arrived, *ends)), strict=True
+        ):
+            if task.deadline < math.inf:
+                self._context.concurrency.note_execution(name, ended - max(began, task.started))
+            self._begin(self._take(self._graph.nodes[name], path, iter(own), None, began, ended))
 
     def _too_large(self, what: str, node: Node | None) -> Failure:
         where = f"node {quoted(node.name)}" if node else "its outputs"
@@ -375,8 +436,15 @@ class Traversal:
         )
 
     def _take(
-        self, node: Node, path: Path, tensors: Iterator[Tensor], error: Failure | None, seconds: float
+        self,
+        node: Node,
+        path: Path,
+        tensors: Iterator[Tensor],
+        error: Failure | None,
+        began: float,
+        ended: float,
     ) -> Work:
+        self._spans[node.name] = (min(began, self._spans.get(node.name, (ended,))[0]), ended)
         ports: Ports = {}
         for index, tensor in enumerate(tensors):
             name, role = tensor.spec.name, tensor.spec.role
@@ -392,7 +460,7 @@ class Traversal:
             self._member_count += _members_in(ports)
             if self._member_count > MAX_MEMBERS:
                 error = Failure(TOO_LARGE, f"one request's fan-outs may have {MAX_MEMBERS} members in all")
-        self._context.node_stats[node.name].ended(error.code if error else OK, 1, seconds)
+        self._context.node_stats[node.name].ended(error.code if error else OK, 1, ended - began)
         if error:
             member = "".join(f" member {index}" for index in path)
             where = f"pipeline {quoted(self._graph.name)} node {quoted(node.name)}{member}"
@@ -422,7 +490,7 @@ class Traversal:
                 [self.request], sum(map(len, parts)) / rows_in(model.info, self.request.tensors)
             )
         self.stop(now, answered=not failure)
-        version = "" if failure else self._wiring.info.version
+        version = "" if failure else self.wiring.info.version
         answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)
         self._context.tracker.end(self.request, answer, parts, now)
 

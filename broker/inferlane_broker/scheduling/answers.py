@@ -63,6 +63,9 @@ class AnswerTaker:
         model = tracker.catalog.entries[job.replica.info.name]
         if answer.passed:
             _check_passed(job, answer)
+        if model.first and answer.no_chain:
+            job.replica.standby = "the worker cannot run it"
+            model.stop_serving(now)
         lent = self._borrow(job, answer, parts) if answer.offsets else None
         tasks = job.take(answer.first, answer.count, tracker.split)
         if not job.subtasks:

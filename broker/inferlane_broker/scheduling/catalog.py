@@ -69,6 +69,8 @@ class Runner(Protocol):
     def held_back(self) -> list[Task]:
         """The requests that wait outside the queue, because the worker for their key is busy."""
 
+    def chained_nodes(self) -> tuple[tuple[str, ...], ...]: ...
+
     def start_requests(self, now: float) -> None: ...
 
 
@@ -91,10 +93,15 @@ class ModelState:
     pipeline: Runner | None = None
     # The expected result bytes for each row, for a stream that has had no result yet.
     row_bytes: float = 0.0
+    # For a chain: its first model, under whose name its waiting requests are counted and reported.
+    first: str = ""
 
     @property
     def served(self) -> bool:
         return self.pipeline.ready if self.pipeline else bool(self.replicas)
+
+    def stop_serving(self, now: float) -> None:
+        self.replicas, self.unserved_since = [], now
 
     def describe(self, info: ModelInfo) -> None:
         """Set the model's ports. Until a result is seen, its size is estimated with each free axis at 1."""
@@ -151,8 +158,10 @@ class Catalog:
         self.entries: dict[str, ModelState] = {}
         self.known: set[str] = set()
         self.configured: frozenset[str] = frozenset()
-        # Pipelines' functions: served like models, but not for clients to call.
+        # Pipelines' functions and chains: served like models, but not for clients to call.
         self.functions: set[str] = set()
+        # These have entries too, but are never `known`.
+        self.chains: dict[str, ModelState] = {}
         # For each configured function, the contract that an offer must have.
         self.contracts: Mapping[str, str] = {}
         self.pipelines: list[ModelState] = []
@@ -257,6 +266,19 @@ class Catalog:
         self.pipelines = [each for each in self.entries.values() if each.pipeline]
         return model
 
+    def add_chain(self, name: str, first: str, now: float) -> None:
+        if name not in self.chains:
+            self.chains[name] = self.entries[name] = ModelState(name, now, first=first)
+            self.functions.add(name)
+
+    def remove_chain(self, name: str) -> None:
+        del self.chains[name], self.entries[name]
+        self.functions.remove(name)
+
+    def with_chains(self, model: ModelState) -> list[ModelState]:
+        """The model and the chains that begin with it, whose waiting requests count as its own."""
+        return [model, *(each for each in self.chains.values() if each.first == model.name)]
+
     def remove_due(self, held: Collection[str], now: float) -> list[str]:
         """Remove the models whose time has come, unless a worker still has requests for them."""
         due = [
@@ -304,8 +326,11 @@ class Catalog:
                 unserved.append(model)
         return unserved
 
+    def unknown(self) -> set[str]:
+        return self.entries.keys() - self.known - self.chains.keys()
+
     def forget_unknown(self) -> None:
-        for name in self.entries.keys() - self.known:
+        for name in self.unknown():
             if not self.entries[name].queue.requests:
                 del self.entries[name]
                 self.functions.discard(name)
@@ -328,7 +353,7 @@ class Catalog:
             name=model.name,
             ready=model.served,
             workers=len(model.replicas),
-            queued=model.queue.requests,
+            queued=sum(each.queue.requests for each in self.with_chains(model)),
             outcomes=dict(stats.outcomes),
             batches=sum(stats.batch_rows.counts),
             batch_rows=int(stats.batch_rows.total),
@@ -337,4 +362,5 @@ class Catalog:
             info=model.info,
             duration_s=stats.duration.total,
             loading=self.is_loading(model),
+            chains=model.pipeline.chained_nodes() if model.pipeline else (),
         )

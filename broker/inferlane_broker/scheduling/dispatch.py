@@ -22,13 +22,17 @@ from inferlane_broker.scheduling.worker_choice import (
     portion,
 )
 from inferlane_broker.scheduling.worker_state import DispatchedJob, Replica, WorkerState, rows_in
+from inferlane_schemas.errors import UNAVAILABLE
 from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.common import Failure
 from inferlane_schemas.wire.worker import Answers, Job, Jobs, Recall, Register, Stuck
 
 _JOBS_PER_MESSAGE = 256
 _HELD = State.HELD
 # The upper end of `WorkerState.bias`.
 _MAX_BIAS = 1.25
+# No caller sees it: a pipeline answers any failure of a chain by running its nodes one by one.
+_UNCHAINED = Failure(UNAVAILABLE, "its models cannot run as a chain")
 
 
 class Dispatcher:
@@ -83,7 +87,9 @@ class Dispatcher:
         names: set[str] = set()
         for worker in self.workers.values():
             worker.replicas = {
-                name: replica for name, replica in worker.replicas.items() if replica.offered or replica.rows
+                name: each
+                for name, each in worker.replicas.items()
+                if each.offered or each.links or each.rows
             }
             names.update(worker.replicas)
         return names
@@ -129,7 +135,7 @@ class Dispatcher:
             worker.dispatched_jobs[message.starting_retry].excused = False
         for report in message.batches:
             if report.model in worker.replicas:
-                self.catalog.stats[report.model].ran(report)
+                self.catalog.stats_for(report.model).ran(report)
                 worker.stats.busy_s += report.prepare_s + report.run_s
         for name, credit in (message.credits or {}).items():
             if replica := worker.replicas.get(name):
@@ -173,6 +179,9 @@ class Dispatcher:
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
                     self._dispatch_task(model, pinned, own, now, any_order=False)
         queue = model.queue
+        if model.first and not model.replicas:
+            for waiting in list(queue.tasks()):
+                self._tracker.fail(waiting, _UNCHAINED, now)
         # Order does not matter if all can leave now, which is judged by the first and holds for those like
         # it.
         first = queue.first_arrival()
@@ -183,7 +192,10 @@ class Dispatcher:
                 task = queue.head()
             if not task:
                 return
-            if task.deaths >= SUSPECT_AFTER_DEATHS:
+            if task.deaths >= SUSPECT_AFTER_DEATHS and model.first:
+                # Only one model at a time can show which is to blame.
+                self._tracker.fail(task, _UNCHAINED, now)
+            elif task.deaths >= SUSPECT_AFTER_DEATHS:
                 # A node's task inherits the deaths of a pipeline request that was started again.
                 self._recovery.retry(model, task)
             elif replica := choose_replica(model, task, now):
@@ -227,7 +239,7 @@ class Dispatcher:
         worker, tasks, first = job.replica.worker, job.subtasks, job.subtasks[0]
         worker.dispatched_jobs[job.id] = job
         worker.hold(job, tasks, 1, now)
-        waits = self.catalog.stats[model.name].queued
+        waits = self.catalog.stats[model.first or model.name].queued
         for task in tasks:
             task.started, task.place = now, job.count
             job.count += task.count
@@ -257,6 +269,7 @@ class Dispatcher:
                 job.may_lend,
                 first.origin,
                 job.alone,
+                job.replica.links,
             )
         )
         worker.parts_out += parts

@@ -78,14 +78,17 @@ class Recovery:
                 self._tracker.on_withdrawal(task, None)
                 self._tracker.fail(request, Failure(WORKER_LOST, message), now)
             elif request is task:
-                self._catalog.stats[model.name].redeliveries += task.count
+                self._catalog.stats_for(model.first or model.name).redeliveries += task.count
                 self.retry(model, task)
             else:
                 request.inherit_deaths(task)
 
     def retry(self, model: ModelState, task: Task) -> None:
-        """Queue a task that a worker did not finish, or set it aside if it is a suspect."""
-        if task.deaths < SUSPECT_AFTER_DEATHS:
+        """Queue a task that a worker did not finish, or set it aside if it is a suspect.
+
+        The dispatcher takes a suspect's chain apart first.
+        """
+        if task.deaths < SUSPECT_AFTER_DEATHS or model.first:
             self._tracker.submit(task)
         else:
             self._tracker.move(task, State.SUSPECT)

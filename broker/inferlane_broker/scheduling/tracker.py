@@ -185,7 +185,9 @@ class Tracker:
             advice = "allow more time, send less, or add workers"
             if task.state is State.AWAITING:
                 advice = "they run one at a time, so allow more time or send less"
-            message = f"model {quoted(task.flow.model)}: still {where} at its deadline; {advice}"
+            chain = self.catalog.chains.get(task.flow.model)
+            name = chain.first if chain else task.flow.model
+            message = f"model {quoted(name)}: still {where} at its deadline; {advice}"
             self.fail(task, Failure(DEADLINE_EXCEEDED, message), now)
 
     def give_up_unserved(self, patience_s: float, now: float) -> None:

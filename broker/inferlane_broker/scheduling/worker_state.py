@@ -20,7 +20,7 @@ from inferlane_schemas.wire.images import image_rows
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.status import WorkerStatus
 from inferlane_schemas.wire.text import LENGTHS, TEXT
-from inferlane_schemas.wire.worker import Credit, Job, Register
+from inferlane_schemas.wire.worker import Credit, Job, Link, Register
 from inferlane_transport.segments import Segment
 from inferlane_transport.turns import waits_for
 
@@ -64,6 +64,8 @@ class Replica:
     reserved: bool = False
     # Tasks that only this worker may run, in the order that they left the queue.
     pinned: deque[Task] = field(default_factory=deque)
+    # For a chain, which is never `offered`: its models, for as long as the worker serves them all.
+    links: tuple[Link, ...] = ()
 
     @property
     def is_closed(self) -> bool:

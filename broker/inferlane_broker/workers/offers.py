@@ -14,6 +14,7 @@ from inferlane_broker.pipelines.registry import PipelineRegistry
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.dispatch import Dispatcher
 from inferlane_broker.scheduling.worker_state import Replica, WorkerState
+from inferlane_broker.workers.chains import Chains
 from inferlane_schemas.errors import quoted
 from inferlane_schemas.pipelines.wiring import ports_of
 from inferlane_schemas.wire.model_info import ModelInfo
@@ -39,6 +40,7 @@ class Offers:
     def __post_init__(self) -> None:
         self._catalog = self._dispatcher.catalog
         self._with_standby: list[ModelState] = []
+        self.chains = Chains(self._dispatcher, self._pipelines)
 
     def replace(self, worker: WorkerState, offers: list[Offer], remove_at: float, now: float) -> None:
         """Replace the worker's offers. An unconfigured model left with none is removed at `remove_at`."""
@@ -116,6 +118,7 @@ class Offers:
             self._outbox.to_worker(worker.peer, Standby(reasons, misfitting))
         for fault in self._pipelines.rewire(now):
             self._announce("misfit", None, fault)
+        self.chains.review(now)
         self._catalog.review_sites()
 
     def _objection(self, model: ModelState, replica: Replica) -> str | None:

@@ -51,6 +51,7 @@ def _model_details(model: dict[str, Any]) -> Iterator[str]:
         folder = f" (folder {info['repository_version']})" if "repository_version" in info else ""
         yield f"\n{printable(model['name'])}, version {printable(info['version'])}{folder}"
         yield from describe_model(info)
+        yield from (printable(f"  {'chain':<8}{' > '.join(nodes)}") for nodes in model["chains"])
         if errors := [f"{code} {count}" for code, count in model["outcomes"].items() if code != "ok"]:
             yield f"  errors: {', '.join(errors)}"
 

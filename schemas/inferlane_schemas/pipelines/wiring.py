@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from inferlane_schemas.errors import choices, quoted
+from inferlane_schemas.pipelines.chains import Chain, find_chains
 from inferlane_schemas.pipelines.graph import Graph, Node, Ref, contract
 from inferlane_schemas.wire.common import ANY, PIPELINE, TRANSFORM
 from inferlane_schemas.wire.detection import CANNOT_DETECT, DETECTIONS, NO_KIND, asked_by, class_numbers
@@ -28,6 +29,8 @@ class Wiring:
     types: Types
     # For each node with state, its site; or for a nested pipeline, what the sites inside it begin with.
     sites: dict[str, str]
+    # By their first nodes.
+    chains: dict[str, Chain]
 
 
 def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
@@ -86,7 +89,7 @@ def wire(graph: Graph, infos: Mapping[str, ModelInfo]) -> Wiring:
         windowed=bool(graph.config.windows),
         state_nodes=tuple(site + each for name, site in sites.items() for each in inner[name]),
     )
-    return Wiring(info, inputs, outputs, types, sites)
+    return Wiring(info, inputs, outputs, types, sites, find_chains(graph, inputs, outputs, infos))
 
 
 def _version(graph: Graph, infos: Mapping[str, ModelInfo]) -> str:

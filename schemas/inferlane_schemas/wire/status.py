@@ -31,6 +31,8 @@ class ModelStatus(Record, frozen=True, omit_defaults=False):
     duration_s: float = 0.0
     # It has no worker, and `serve` is starting one.
     loading: bool = False
+    # For a pipeline: the nodes of each chain, which one worker runs without sending on what lies between.
+    chains: tuple[tuple[str, ...], ...] = ()
 
 
 class WorkerStatus(Record, frozen=True, omit_defaults=False):
@@ -151,6 +153,7 @@ def _one_model(same: list[ModelStatus], workers: list[WorkerStatus]) -> ModelSta
         info=max(same, key=lambda model: (model.ready, model.info is not None)).info,
         duration_s=sum(model.duration_s for model in same),
         loading=any(model.loading for model in same) and not any(model.ready for model in same),
+        chains=max(model.chains for model in same),
     )
 
 

@@ -31,7 +31,7 @@ from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 6
+DIALECT = 7
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
@@ -127,6 +127,18 @@ class Origin(Record, frozen=True):
     timestamp: float | None
 
 
+class Link(Record, frozen=True):
+    """One model of a chain, which a worker runs in one execution without sending on what lies between."""
+
+    model: str
+    # Each of its inputs that is an output of the model before it, with that output's name.
+    handed: tuple[tuple[str, str], ...] = ()
+    # Each of its other inputs, with its name in the job. The first model's keep their own names.
+    given: tuple[tuple[str, str], ...] = ()
+    # The worker gives the job back if it has another version.
+    version: str = ""
+
+
 class Job(Record, frozen=True):
     """One task, or several alike, as a worker receives them: `count` packages of one signature."""
 
@@ -154,6 +166,9 @@ class Job(Record, frozen=True):
     origin: Origin | None = None
     # A suspect, which must share no batch with another broker's jobs.
     alone: bool = False
+    # If `model` names a chain: its models. The answer has the last one's outputs, then a nameless tensor with
+    # each model's seconds as float32, and then the transforms of the first one's frames.
+    links: tuple[Link, ...] = ()
 
 
 class Jobs(Message):
@@ -189,6 +204,8 @@ class Answer(Record, frozen=True):
     lease: Number = 0
     # For each frame that a function passes on: the job's tensor that has its bytes. Its part is then empty.
     passed: list[Count | None] | None = None
+    # The packages are returned because this worker cannot run those models as a chain.
+    no_chain: bool = False
 
 
 class Released(Message):

@@ -5,6 +5,7 @@ import math
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye, Heartbeat, Reset, Shared, Welcome
 from inferlane_schemas.wire.worker import Jobs, Recall, Released, Standby
+from inferlane_worker.batching.text_intake import TextReplica
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.worker import Worker
@@ -31,7 +32,7 @@ class WorkerNode(Peer):
     def _boot(self):
         # For each batch being executed: when that ends, and its result.
         self._running, self._has_news = {}, False
-        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1)
+        self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, clock=self._clock)
         for replica in self._served().values():
             self.worker.serve(replica)
         for dialer in self.dialers:
@@ -131,6 +132,7 @@ class WorkerNode(Peer):
     def _begin(self, batch, now):
         self.world.seen["side by side"] += bool(self._running)
         self.world.seen["mixed batch"] += len({piece.broker for piece in batch.pieces}) > 1
+        self.world.seen["text batch"] += isinstance(batch.replica, TextReplica)
         self._spent_s = 0.0
         self._check_memory(batch)
         self.worker.begin(batch, now)
@@ -154,6 +156,7 @@ class WorkerNode(Peer):
             case Jobs():
                 self.world.seen["final retry"] += any(job.final_retry for job in message.jobs)
                 self.world.seen["shared job"] += any(job.places for job in message.jobs)
+                self.world.seen["chained job"] += any(job.links for job in message.jobs)
                 self.worker.on_jobs(dialer.state, message, payload, self.world.now)
             case Recall():
                 self.world.seen["recall"] += 1

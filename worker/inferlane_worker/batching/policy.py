@@ -54,9 +54,10 @@ class ModelReplica(Replica):
 
     model: Model
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, members: tuple[str, ...] = ()) -> None:
         config, verdict = model.config, model.verdict
         super().__init__(model, config.run_timeout_s, verdict.batched, verdict.reason)
+        self.members = members
         self.recipes = recipes_for(model.inputs, model.recipes, config.images)
         combined = {name: self.recipes[name].config for name in config.images if name in self.recipes}
         check_images(model.name, model.inputs, config.images | combined)

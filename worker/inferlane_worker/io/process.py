@@ -132,7 +132,7 @@ class _Process:
 
     def __init__(self, assignment: WorkerAssignment, device: str, inbox: Inbox, report: Report) -> None:
         logs_standby = not assignment.is_local
-        self.worker = Worker(assignment.name, os.getpid(), device, assignment.threads, logs_standby)
+        self.worker = Worker(assignment.name, os.getpid(), device, assignment.threads, logs_standby, clock)
         self.worker.report_reload_errors(assignment.reload_errors)
         self._assignment = assignment
         self._inbox = inbox

@@ -60,6 +60,9 @@ class Model(Servable):
     notes: tuple[str, ...] = ()
     # The tensors of a stream's state, which `inputs` and `outputs` leave out.
     slots: tuple[Slot, ...] = ()
+    # Like `run`, for a device with memory of its own: it leaves its outputs there, and takes such outputs.
+    # Those have a shape and a dtype, and `np.asarray` copies them to the host.
+    run_on_device: Execute | None = None
 
     @cached_property
     def slot_names(self) -> tuple[str, ...]:

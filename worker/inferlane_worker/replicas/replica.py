@@ -42,6 +42,8 @@ class Replica:
         self.batched, self.reason = batched, reason
         # Its model takes tokens, and so may be sent text.
         self.takes_tokens = False
+        # For a chain: its models. Its last output then has the seconds that each took.
+        self.members: tuple[str, ...] = ()
         # The only batch sizes allowed, and how long a short batch waits, if those are configured.
         self.sizes: list[int] = []
         self.max_wait_s: float | None = None
