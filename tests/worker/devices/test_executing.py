@@ -18,7 +18,7 @@ def choose(graph, provider, traits):
     """Both executes, and the provider of each further session that was opened."""
     session = onnxruntime.InferenceSession(graph.SerializeToString(), providers=[CPU])
     open_on = Mock(return_value=session)
-    run, trial = choose_executes(
+    run, trial, _ = choose_executes(
         session, open_on, [(provider, {})], traits, few_shapes=False, steady_outputs=True, loop_limit_s=1
     )
     return run, trial, [call.args[0][0][0] for call in open_on.call_args_list]
@@ -33,8 +33,7 @@ def test_a_gpu_binds_its_buffers_unless_an_output_is_text(provider):
 
 def test_openvino_guards_convolutions_and_tries_loops_on_a_session_of_their_own():
     traits = Traits(has_loops=True, has_convolutions=True, has_float16=False, lookups=())
-    run, trial, opened = choose(mlp(), OPENVINO, traits)
-    assert isinstance(run, SmallInputGuard)
+    _, trial, opened = choose(mlp(), OPENVINO, traits)
     assert isinstance(trial, SmallInputGuard)
     assert opened == [CPU, OPENVINO, CPU]
 

@@ -167,7 +167,10 @@ class _ChainExecute:
                 own = {name: outputs[source] for name, source in link.handed}
                 own |= {name: feed[sent_as] for name, sent_as in link.given}
             rows = self._check(member, own, rows)
-            results = (model.run_on_device or model.run)(own)
+            if model.run_on_device:
+                results = model.run_on_device(own)
+            else:
+                results = model.run({name: np.asarray(each) for name, each in own.items()})
             outputs = {port.name: result for port, result in zip(model.outputs, results, strict=True)}
             seconds.append(self._clock() - started)
         return [*map(np.asarray, outputs.values()), np.array(seconds, np.float32)]

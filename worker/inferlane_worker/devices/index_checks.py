@@ -83,6 +83,8 @@ def _check(lookup: Lookup, feed: Mapping[str, Array]) -> None:
     indices = feed.get(lookup.indices)
     if indices is None or indices.dtype.kind not in "biuf" or not -len(shape) <= lookup.axis < len(shape):
         return
+    # Within a chain, they may lie on the device.
+    indices = np.asarray(indices)
     with np.errstate(invalid="ignore"):
         for dtype in lookup.casts:
             indices = indices.astype(dtype, copy=False)

@@ -83,7 +83,7 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         steady_outputs=judged.batched and _are_fixed(outputs, judged.axes(judged.row_outputs)),
         loop_limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S),
     )
-    run, trial = map(stepping.around, executes)
+    run, trial = stepping.around(executes.serving), stepping.around(executes.trial)
 
     exact = keeps_precision(device, providers) and not inspection.traits.has_float16
     tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
@@ -130,6 +130,7 @@ def _load(name: str, config: ModelConfig, device: Device, providers: Providers, 
         metadata=inspection.metadata,
         notes=(note,) if note else (),
         slots=slots,
+        run_on_device=None if slots else executes.on_device,
     )
 
 
