@@ -16,6 +16,8 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from msgspec.structs import replace
+
 from inferlane_broker.counters import UNKNOWN, ModelStats
 from inferlane_broker.scheduling.queue import ModelQueue
 from inferlane_broker.scheduling.task import State, Task
@@ -349,6 +351,7 @@ class Catalog:
 
     def _status(self, name: str) -> ModelStatus:
         model, stats = self.entries[name], self.stats[name]
+        accuracy = tuple({each: None for replica in model.replicas for each in replica.info.accuracy})
         return ModelStatus(
             name=model.name,
             ready=model.served,
@@ -359,7 +362,7 @@ class Catalog:
             batch_rows=int(stats.batch_rows.total),
             largest_batch=stats.largest_batch,
             preferred_batch=max((replica.credit.batch for replica in model.replicas), default=None),
-            info=model.info,
+            info=model.info and replace(model.info, accuracy=accuracy),
             duration_s=stats.duration.total,
             loading=self.is_loading(model),
             chains=model.pipeline.chained_nodes() if model.pipeline else (),

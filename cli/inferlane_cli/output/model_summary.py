@@ -32,9 +32,19 @@ def describe_model(info: dict[str, Any]) -> list[str]:
     if labels := info.get("labels"):
         first = ", ".join(map(quoted, labels[:_SHOWN_LABELS])) + ", ..." * (len(labels) > _SHOWN_LABELS)
         lines.append(f"  {'labels':<8}{len(labels)}: {first}")
+    lines += [printable(f"  {'device':<8}{_accuracy(each)}") for each in info.get("accuracy", ())]
     lines += [printable(f"  {'note':<8}{note}") for note in info.get("notes", ())]
     verdict = f"batched, up to {info['max_batch']} rows" if info["batched"] else "unbatched"
     return [*lines, f"  {verdict}: {printable(info['batching_reason'])}"]
+
+
+def _accuracy(measured: dict[str, Any]) -> str:
+    where = measured["device"] + (f" in {measured['precision']}" if measured.get("precision") else "")
+    if (error := measured.get("error")) is None:
+        return f"{where}: not compared with the CPU provider, since check_outputs = false"
+    limit = measured.get("max_error")
+    allowed = "float rounding" if limit is None else f"max_error {limit:g}"
+    return f"{where}: error {error:.2g} against the CPU provider, within {allowed}"
 
 
 def describe_text(info: dict[str, Any]) -> list[str]:

@@ -14,6 +14,8 @@ from inferlane_schemas.wire.detection import Detect
 
 CLIENT_ENDPOINT = "tcp://127.0.0.1:5570"
 WORKER_ENDPOINT = "tcp://127.0.0.1:5571"
+# For a model that computes at a lower precision than float32.
+DEFAULT_MAX_ERROR = 0.02
 
 Positive = Annotated[int, Meta(ge=1, le=2**31)]
 Sizes = Annotated[list[Positive], Meta(min_length=1)]
@@ -22,6 +24,7 @@ Workers = Annotated[int, Meta(ge=1, le=1024)]
 Resize = Literal["stretch", "letterbox", "center_crop"]
 Interpolation = Literal["linear", "area", "cubic", "lanczos", "nearest"]
 Pooling = Literal["mean", "cls", "max", "last", "none"]
+Precision = Literal["bf16", "fp16"]
 DetectorType = Literal["yolo-generic", "yolox", "yolonas", "dfine", "rfdetr", "detr", "ssd"]
 
 
@@ -110,6 +113,11 @@ class ModelConfig(Section):
     labels: Path | None = None
     detect: bool | Detect = False
     text: TextConfig | None = None
+    # Left out, the model computes at the precision of its file.
+    precision: Precision | None = None
+    # How far the device's outputs may be from the CPU provider's, on trial inputs.
+    max_error: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    check_outputs: bool = True
 
     def __post_init__(self) -> None:
         if self.join and (self.state or self.context):

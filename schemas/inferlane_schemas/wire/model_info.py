@@ -39,6 +39,18 @@ class TextInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     refusal: str = ""
 
 
+class Accuracy(Struct, frozen=True, omit_defaults=True, gc=False):
+    """How far one device's outputs were from the CPU provider's, on trial inputs."""
+
+    device: str
+    # "bf16" or "fp16", if one was asked for.
+    precision: str = ""
+    # None if the comparison is turned off.
+    error: float | None = None
+    # None if only float rounding is allowed.
+    max_error: float | None = None
+
+
 class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     """A model, function or pipeline. Axis `row_axis` of `row_input` counts a package's rows."""
 
@@ -75,3 +87,5 @@ class ModelInfo(Struct, frozen=True, omit_defaults=True, gc=False):
     # Its kind of detector, if that is known. A pipeline has that of the node that gives its classes.
     detector: str = ""
     text: TextInfo | None = None
+    # One for each device that serves it, apart from the CPU provider.
+    accuracy: tuple[Accuracy, ...] = ()

@@ -102,6 +102,8 @@ class Batch(Struct, eq=False):
     formed: float
     # Its model has timed out, so it is never answered.
     abandoned: bool = False
+    # The rows to execute, filler included, if that is not simply the next size allowed.
+    size: int = 0
 
     @property
     def is_one_request(self) -> bool:

@@ -47,8 +47,9 @@ class Group:
 
     def cost(self, rows: int) -> float:
         """The time to allow for a batch. The margin grows where executions overrun their estimates."""
-        cost = self.batch_class.cost
-        return cost.expected(self.replica.filled(rows)) * (_SAFETY + 3 * cost.overrun) + _RETURN_S
+        cost, replica = self.batch_class.cost, self.replica
+        expected_s = cost.expected(replica.filled(rows))
+        return expected_s * (_SAFETY + 3 * cost.overrun) + replica.change_s + _RETURN_S
 
     @property
     def next_batch_s(self) -> float:
@@ -151,9 +152,12 @@ class Batcher:
 
     def _form(self, group: Group, reason: str, has_deadlines: bool, now: float) -> Batch:
         replica, batch_class = group.replica, group.batch_class
-        limit = batch_class.full
-        if replica.sizes and group.rows < limit and isinstance(replica, ModelReplica):
-            limit = min(limit, replica.size_for(group.rows))
+        limit, size = batch_class.full, 0
+        if replica.sizes and isinstance(replica, ModelReplica):
+            if replica.steady and batch_class.batched:
+                limit = size = replica.steady.choose(batch_class, replica.sizes, group.rows)
+            elif group.rows < limit:
+                limit = min(limit, replica.size_for(group.rows))
         chosen, rows = self._choose(group, limit, now if has_deadlines else None)
         if has_deadlines and rows < min(limit, group.rows):
             falling_behind = group.rows >= 2 * rows and replica.arrival_rate(now) > rows / group.cost(rows)
@@ -171,7 +175,9 @@ class Batcher:
         group.rows -= rows
         if not group.pieces:
             del self.groups[group.key]
-        return Batch(replica, pieces, rows, reason, now)
+        # One request may have more rows than that size, and a deadline may call for a smaller one.
+        size = 0 if rows > size or reason == "deadline" else size
+        return Batch(replica, pieces, rows, reason, now, size=size)
 
     def _choose(
         self, group: Group, limit: int, now: float | None, at_least_s: float = 0.0

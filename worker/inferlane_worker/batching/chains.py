@@ -95,10 +95,11 @@ def chained(
         return None
     configs = [each.model.config for each in members]
     is_fixed = verdict.batched and any(each.model.verdict.fixed_rows for each in members)
+    is_limited = any(each.steady or each.model.config.max_batch for each in members)
     config = structs.replace(
         first.config,
         batch_sizes=sizes if verdict.batched and not is_fixed else None,
-        max_batch=most if any(each.max_batch for each in configs) else None,
+        max_batch=most if is_limited else None,
         max_wait_ms=max((each.max_wait_ms for each in configs if each.max_wait_ms is not None), default=None),
         run_timeout_s=sum(each.run_timeout_s for each in configs),
     )
@@ -112,17 +113,16 @@ def chained(
         run=_ChainExecute(members, links, verdict.batched, clock),
         samples=(),
         text=None,
+        replans=any(each.model.replans for each in members),
     )
 
 
 def _sizes(members: Sequence[ModelReplica]) -> tuple[list[int] | None, int]:
     """The only sizes that all allow, or None if any size will do; and the most real rows in a batch."""
     most = min(each.max_rows for each in members)
-    listed = next((each.sizes for each in members if each.sizes), None)
-    sizes = listed and [
-        size for size in listed if all(size in m.sizes if m.sizes else size <= m.max_rows for m in members)
-    ]
-    return sizes, most
+    allowed = [each.sizes if each.sizes and not each.steady else range(each.max_rows + 1) for each in members]
+    listed = next((each for each in allowed if isinstance(each, list)), None)
+    return listed and [size for size in listed if all(size in each for each in allowed)], most
 
 
 def _verdict(members: Sequence[ModelReplica], links: Sequence[Link]) -> Verdict | None:

@@ -21,6 +21,7 @@ from inferlane_worker.models.signature import check_signature
 from inferlane_worker.models.state.fitting import slot_tensors
 from inferlane_worker.replicas.cost import CostModel
 from inferlane_worker.replicas.replica import BatchClass, Replica
+from inferlane_worker.replicas.steady_size import SteadySize, default_sizes
 
 _DEFAULT_MAX_BATCH = 256
 # With `max_wait_ms` but no `max_batch` configured, a batch is not full below this.
@@ -66,6 +67,9 @@ class ModelReplica(Replica):
         self.padding = padding_for(model)
         self.row_axes = verdict.axes(verdict.row_inputs)
         self.sizes = [verdict.fixed_rows] if verdict.fixed_rows else sorted(set(config.batch_sizes or ()))
+        self.steady = SteadySize() if model.replans and self.batched and not self.sizes else None
+        if self.steady:
+            self.sizes = default_sizes(config.max_batch)
         self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or _DEFAULT_MAX_BATCH
         # The most real rows in a batch. A model exported for more than `max_batch` gets filler for the rest.
         self.max_rows = min(self.max_rows, config.max_batch or self.max_rows)
@@ -168,7 +172,7 @@ class ModelReplica(Replica):
         if not batch_class.batched:
             return
         most = self.max_rows if self.sizes else int(min(self.max_rows, batch_class.most))
-        if self.sizes or (self.max_wait_s is not None and self.model.config.max_batch):
+        if (self.sizes and not self.steady) or (self.max_wait_s is not None and self.model.config.max_batch):
             batch_class.full = most
         else:
             # Under overload, each per cent of efficiency is a per cent more answers.
@@ -176,8 +180,13 @@ class ModelReplica(Replica):
             batch_class.full = max(
                 preferred, int(min(_WAITED_FOR_ROWS, batch_class.most)) if self.max_wait_s else 1
             )
+            if self.steady:
+                batch_class.full = self.filled(min(most, batch_class.full))
 
     def observe(self, batch_class: BatchClass, rows: int, seconds: float, now: float) -> bool:
+        if self.steady and self.steady.observe(batch_class, rows, seconds):
+            self.measured, self.change_s = now, self.steady.change_s
+            return False
         if batch_class.batched and batch_class.full <= rows < self.max_rows:
             batch_class.full_executions += 1
             if batch_class.full_executions % _RETRY_LARGER_EVERY == 0:
@@ -194,6 +203,12 @@ class ModelReplica(Replica):
     def keep_canary(self, feed: Feed) -> None:
         if sum(array.nbytes for array in feed.values()) <= _CANARY_MAX_BYTES:
             self.canary = {name: array.copy() for name, array in feed.items()}
+
+    def stop_at(self, size: int) -> None:
+        """Use none of the default sizes above this one."""
+        self.sizes, self.max_rows = [each for each in self.sizes if each <= size], size
+        self.layout.cache_clear()
+        self._resize(self.recent)
 
     def stop_batching(self, reason: str) -> None:
         self.batched, self.reason = False, reason
@@ -231,6 +246,7 @@ class ModelReplica(Replica):
             else model.text and model.text.info,
             detector=model.detect.kind or "",
             metadata=metadata,
+            accuracy=(model.accuracy,) if model.accuracy else (),
             preparations=preparations(model.inputs, self.recipes),
             notes=tuple(filter(None, (*model.notes, labels_note, metadata_note))),
         )

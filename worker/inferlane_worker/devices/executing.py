@@ -28,6 +28,8 @@ class Traits:
     # Some of its arithmetic is in float16, whatever the types of its outputs.
     has_float16: bool
     lookups: tuple[Lookup, ...]
+    # It rounds to integers on the way, where the least difference can become a whole step.
+    is_quantized: bool = False
 
 
 class Executes(NamedTuple):
@@ -44,7 +46,12 @@ def traits_of(proto: ModelProto) -> Traits:
     types = {attribute.i for node in casts for attribute in node.attribute if attribute.name == "to"}
     types |= {value.type.tensor_type.elem_type for value in proto.graph.input}
     has_loops, has_convolutions = "Loop" in operators, any("Conv" in name for name in operators)
-    return Traits(has_loops, has_convolutions, TensorProto.FLOAT16 in types, find_lookups(proto.graph))
+    is_quantized = any(
+        mark in name for name in operators for mark in ("Quantize", "QLinear", "Integer", "NBits")
+    )
+    return Traits(
+        has_loops, has_convolutions, TensorProto.FLOAT16 in types, find_lookups(proto.graph), is_quantized
+    )
 
 
 def choose_executes(

@@ -11,9 +11,11 @@ Left alone, OpenVINO 2025.4 answers such an execution with whatever its buffers 
 """
 
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
+import msgspec
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
@@ -40,18 +42,29 @@ def reporting_errors(device: Device, providers: Providers) -> Providers:
     may_hide_errors = device.kind == "openvino" and not device.which.upper().startswith(("GPU", "NPU"))
     if not may_hide_errors or _reports_errors(device, providers):
         return providers
-    provider, options = providers[0]
-    try:
-        settings = json.loads(options.get("load_config") or "{}")
-        settings["CPU"] = settings.get("CPU", {}) | {"NUM_STREAMS": "0"}
-    except (ValueError, TypeError, AttributeError):
-        fix = """write it as JSON text, such as '{"CPU": {"CACHE_DIR": "cache"}}'"""
-        raise DeviceError(device, "its load_config is not a JSON object", fix) from None
-    providers = [(provider, options | {"load_config": json.dumps(settings)}), *providers[1:]]
+    providers = with_setting(providers, "NUM_STREAMS", "0", ["CPU"])
     if not _reports_errors(device, providers):
         cause = "it answers a failed execution with an earlier one's output"
         raise DeviceError(device, cause, "give it two threads or more, or use cpu")
     return providers
+
+
+def settings_of(options: Mapping[str, str]) -> dict[str, dict[str, object]]:
+    """The option `load_config`: OpenVINO's own settings, for each kind of device. Raises SetupError."""
+    try:
+        return msgspec.json.decode(options.get("load_config") or "{}", type=dict[str, dict[str, object]])
+    except msgspec.DecodeError:
+        fix = """write it as JSON text, such as '{"CPU": {"CACHE_DIR": "cache"}}'"""
+        raise SetupError(f"OpenVINO's load_config is not a JSON object; {fix}") from None
+
+
+def with_setting(providers: Providers, name: str, value: str, kinds: Sequence[str] = ()) -> Providers:
+    """For these kinds of device, or else for each that `device_type` names, as in AUTO:GPU.1,CPU."""
+    (provider, options), *others = providers
+    settings = settings_of(options)
+    for kind in kinds or re.findall(r"CPU|GPU", options["device_type"]) or ("CPU", "GPU"):
+        settings[kind] = settings.get(kind, {}) | {name: value}
+    return [(provider, options | {"load_config": json.dumps(settings)}), *others]
 
 
 def _reports_errors(device: Device, providers: Providers) -> bool:

@@ -1,46 +1,25 @@
-"""Loads a model onto a device."""
+"""Loads a model onto the first of its devices that runs it rightly."""
 
 import contextlib
 import ctypes
-import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain, islice
 
-from inferlane_schemas.config.tables import ModelConfig
+from inferlane_schemas.config.tables import DEFAULT_MAX_ERROR, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
-from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.devices.executing import choose_executes
-from inferlane_worker.devices.names import Device, parse_devices
+from inferlane_schemas.wire.model_info import Accuracy
+from inferlane_worker.devices.lowering import lowered
+from inferlane_worker.devices.names import CPU, TENSORRT, Device, parse_devices
 from inferlane_worker.devices.openvino import reporting_errors
-from inferlane_worker.devices.providers import DeviceError, Providers, keeps_precision, providers_for
-from inferlane_worker.devices.session import check_device, open_session, plain_execute
-from inferlane_worker.images.recipe import Recipe
-from inferlane_worker.loading.batch_safety.trials import NO_TRIAL_INPUT, BatchTrials
-from inferlane_worker.loading.batch_safety.verdict import TRUSTED
-from inferlane_worker.loading.classes import find_classes
+from inferlane_worker.devices.precision import at_precision, is_reduced
+from inferlane_worker.devices.providers import DeviceError, Providers, providers_for
+from inferlane_worker.devices.session import check_device
+from inferlane_worker.devices.tensorrt import with_cache
+from inferlane_worker.loading.comparison import SKIP, measure_error
 from inferlane_worker.loading.inspection import Inspection, inspect_model
-from inferlane_worker.loading.makers.recipes import find_recipes
-from inferlane_worker.loading.makers.sentence import find_text
-from inferlane_worker.loading.samples import Sample, find_samples
-from inferlane_worker.loading.step_samples import StepSamples
-from inferlane_worker.models.files.ports import output_ports
-from inferlane_worker.models.model import Model
-from inferlane_worker.models.rounding import FULL_PRECISION, REDUCED_PRECISION
-from inferlane_worker.models.signature import spatial_axes
-from inferlane_worker.models.state.stepping import plan_steps
-from inferlane_worker.models.verdict import Verdict
-
-# Larger models get the fewest trial batches, as every trial row delays the start. Sizes decide this, not
-# measured time, so that all workers reach the same verdict.
-_THOROUGH_MODEL_BYTES = 4 << 20
-_THOROUGH_ROW_ELEMENTS = 16_384
-# The time limit for one trial of a graph with a Loop.
-_LOOP_LIMIT_S = 5.0
-
-# Gives feeds that run, with images of this height and width if one is given.
-_Find = Callable[[tuple[int, int] | None], Iterator[Sample]]
+from inferlane_worker.loading.opening import Placement, open_model
+from inferlane_worker.loading.shape_ranges import plan_shapes
+from inferlane_worker.models.model import Execute, Model
+from inferlane_worker.models.rounding import BF16_PRECISION, FULL_PRECISION, REDUCED_PRECISION
 
 
 def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Model:
@@ -51,7 +30,10 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
         try:
             providers = providers_for(choice, config.provider_options, threads)
             check_device(choice, providers)
-            return _load(name, config, choice, reporting_errors(choice, providers), threads)
+            providers = at_precision(choice, reporting_errors(choice, providers), config.precision)
+            if providers[0][0] == CPU:
+                return _on_cpu(name, config, inspect_model(config), choice, providers, threads)[0]
+            return _on_device(name, config, inspect_model(config), choice, providers, threads)
         except DeviceError as error:
             failures.append(str(error))
         except SetupError as error:
@@ -64,149 +46,58 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
     raise SetupError("; and ".join(dict.fromkeys(failures)))
 
 
-def _load(name: str, config: ModelConfig, device: Device, providers: Providers, threads: int) -> Model:
-    inspection = inspect_model(config)
-    # A free axis can take any number of sizes, except the batch axis, which `max_batch` bounds.
-    judged = inspection.verdict
-    bounded = judged.axes(judged.row_inputs) if config.batching != "off" else {}
-    few_shapes = _are_fixed(inspection.inputs, bounded)
-    open_on = partial(open_session, inspection.source, config.path, threads=threads, few_shapes=few_shapes)
-    session = open_on(providers)
-    outputs = output_ports(inspection.outputs, session.get_outputs())
-    stepping = plan_steps(config, inspection.inputs, outputs, judged)
-    executes = choose_executes(
-        session,
-        open_on,
-        providers,
-        inspection.traits,
-        few_shapes=few_shapes,
-        steady_outputs=judged.batched and _are_fixed(outputs, judged.axes(judged.row_outputs)),
-        loop_limit_s=min(config.run_timeout_s, _LOOP_LIMIT_S),
+def _on_cpu(
+    name: str, config: ModelConfig, inspection: Inspection, device: Device, providers: Providers, threads: int
+) -> tuple[Model, Execute]:
+    tolerance = REDUCED_PRECISION if inspection.traits.has_float16 else FULL_PRECISION
+    return open_model(name, config, inspection, Placement(device, providers, threads, tolerance))
+
+
+def _on_device(
+    name: str, config: ModelConfig, inspection: Inspection, device: Device, providers: Providers, threads: int
+) -> Model:
+    """The model is opened on the CPU provider first, for as long as it takes to compare the two."""
+    (provider, options), *others = providers
+    on_cpu = profile = note = error = None
+    if config.check_outputs:
+        try:
+            on_cpu, cpu_trial = _on_cpu(
+                name, config, inspection, parse_devices("cpu")[0], [(CPU, {})], threads
+            )
+        except SetupError as fault:
+            raise SetupError(
+                f"{fault} (that was on the CPU provider; if only this device runs it, {SKIP})"
+            ) from None
+        inspection = replace(inspection, exported=None)
+    if provider == TENSORRT:
+        profile, config = plan_shapes(config, inspection, on_cpu, options)
+        options, note = with_cache(options | profile.options())
+    if config.precision:
+        inspection = replace(inspection, source=lowered(inspection.source, provider, config.precision))
+    traits, max_error = inspection.traits, config.max_error
+    is_low = bool(config.precision) or is_reduced(providers) or traits.has_float16
+    if max_error is None and (is_low or traits.is_quantized):
+        max_error = DEFAULT_MAX_ERROR
+    is_exact = not is_low and config.max_error is None and config.check_outputs
+    tolerance = (
+        BF16_PRECISION if config.precision == "bf16" else FULL_PRECISION if is_exact else REDUCED_PRECISION
     )
-    run, trial = stepping.around(executes.serving), stepping.around(executes.trial)
-
-    exact = keeps_precision(device, providers) and not inspection.traits.has_float16
-    tolerance = FULL_PRECISION if exact else REDUCED_PRECISION
-    trials = BatchTrials(trial, stepping.verdict, stepping.output_names, tolerance)
-    recipes = find_recipes(inspection.metadata, inspection.side_files, stepping.inputs, stepping.outputs)
-    row_axes = judged.axes(judged.row_inputs) or {
-        port.name: config.row_axis.get(port.name, 0) for port in stepping.inputs
-    }
-    steps = StepSamples(trial, stepping, row_axes) if stepping.slots else None
-    find = steps.find if steps else partial(find_samples, trial, stepping.inputs, row_axes)
-    samples, to_try = _samples(find, inspection, config, recipes)
-    slots = steps.slots() if steps else ()
-    to_try += steps.first_steps[:1] if steps else ()
-    if inspection.exported:
-        original, rows = inspection.exported
-        unfreed = open_session(original, config.path, providers, threads, few_shapes=False)
-        exported = stepping.around(plain_execute(unfreed))
-        if fault := trials.differs_from(exported, rows, to_try[0]) if to_try else NO_TRIAL_INPUT:
-            raise SetupError(f"its batch axis cannot be freed: {fault}; remove free_batch_axis")
-    verdict = _confirmed(inspection, config, trials, to_try)
-    shown = samples[0].outputs[: len(stepping.outputs)] if samples else None
-    shapes = [array.shape for array in shown] if shown else [port.shape for port in stepping.outputs]
-    detect, labels, note = find_classes(
-        config, inspection, stepping.outputs, shapes, next(iter(samples), None)
+    placement = Placement(device, [(provider, options), *others], threads, tolerance, profile)
+    model, trial = open_model(name, config, inspection, placement)
+    if on_cpu:
+        outputs = [output for output, _ in model.output_axes]
+        try:
+            error = measure_error(trial, cpu_trial, model.samples or on_cpu.samples, outputs, max_error)
+        except SetupError as fault:
+            where = quoted(device.label) + (f" in {config.precision}" if config.precision else "")
+            raise SetupError(f"it does not start on {where}: {fault}") from None
+    return replace(
+        model,
+        # The trials are sharper at full precision.
+        verdict=on_cpu.verdict if on_cpu and not on_cpu.verdict.batched else model.verdict,
+        accuracy=Accuracy(device.label, config.precision or "", error, max_error if on_cpu else None),
+        notes=(*model.notes, note) if note else model.notes,
     )
-    text = find_text(config, inspection.side_files, stepping.inputs, stepping.outputs, shapes)
-    return Model(
-        name=name,
-        config=config,
-        version=_version(inspection.source.version, config, labels),
-        device=device.label,
-        provider=providers[0][0],
-        inputs=stepping.inputs,
-        outputs=stepping.outputs,
-        verdict=verdict,
-        run=run,
-        samples=tuple(sample.feed for sample in samples),
-        accelerated=not device.on_host,
-        tolerance=tolerance,
-        recipes=recipes,
-        labels=labels,
-        detect=detect,
-        text=text,
-        metadata=inspection.metadata,
-        notes=(note,) if note else (),
-        slots=slots,
-        run_on_device=None if slots else executes.on_device,
-    )
-
-
-def _version(version: str, config: ModelConfig, labels: tuple[str, ...]) -> str:
-    """The tables that change what a model's answers mean count as its files do."""
-    if not (config.labels or config.detect or config.text):
-        return version
-    meaning = repr((version, labels, config.detect, config.text))
-    return hashlib.sha256(meaning.encode()).hexdigest()[: len(version)]
-
-
-def _are_fixed(ports: Sequence[Port], row_axes: Mapping[str, int]) -> bool:
-    """Whether every axis has a fixed size, apart from the `row_axes`."""
-    return all(
-        port.shape is not None
-        and all(isinstance(size, int) or i == row_axes.get(port.name) for i, size in enumerate(port.shape))
-        for port in ports
-    )
-
-
-def _samples(
-    find: _Find, inspection: Inspection, config: ModelConfig, recipes: Mapping[str, Recipe]
-) -> tuple[list[Sample], list[Sample]]:
-    """The feeds to warm up with, and those for the batching trials."""
-    if not config.image_sizes:
-        # A transformer with free axes may run only at the size that its makers give.
-        tables = [recipe.config for recipe in recipes.values()]
-        sizes = [None, *((table.height, table.width) for table in tables if table.height and table.width)]
-        found = chain.from_iterable(map(find, sizes))
-        samples = list(islice(found, 1))
-        more = inspection.verdict.batched and samples and _is_small(inspection, samples[0])
-        return samples, [*samples, *islice(found, 1 if more else 0)]
-    by_size = {size: next(find(size), None) for size in config.image_sizes}
-    samples = [sample for sample in by_size.values() if sample]
-    if samples and len(samples) < len(by_size):
-        height, width = next(size for size, sample in by_size.items() if not sample)
-        raise SetupError(f"it fails at {height}x{width} but runs at other sizes; remove it from image_sizes")
-    return samples, sorted(samples, key=_elements)[:2]
-
-
-def _elements(sample: Sample) -> int:
-    return sum(array.size for array in sample.feed.values())
-
-
-def _is_small(inspection: Inspection, sample: Sample) -> bool:
-    size = sum(map(len, (inspection.source.data, *inspection.source.weights.values())))
-    return size <= _THOROUGH_MODEL_BYTES and _elements(sample) <= _THOROUGH_ROW_ELEMENTS
-
-
-def _confirmed(
-    inspection: Inspection, config: ModelConfig, trials: BatchTrials, samples: Sequence[Sample]
-) -> Verdict:
-    verdict = trials.verdict
-    if config.batching == "off":
-        return Verdict(False, 'batching = "off"')
-    if not verdict.batched:
-        return verdict
-    if config.batching == "on":
-        return _trusted(verdict, trials, samples[0]) if samples else verdict
-    if not samples:
-        sizes = "image_sizes, or " if any(map(spatial_axes, inspection.inputs)) else ""
-        return Verdict(False, f'{NO_TRIAL_INPUT}; set {sizes}batching = "on" to skip the trials')
-    for sample in samples:
-        if fault := trials.fault(sample, thorough=_is_small(inspection, sample)):
-            return Verdict(False, fault)
-    return verdict
-
-
-def _trusted(verdict: Verdict, trials: BatchTrials, sample: Sample) -> Verdict:
-    """With `batching = "on"` a failed trial does not stop batching, but the reason reports it."""
-    if fault := trials.misshapen(sample.outputs, verdict.fixed_rows or 1):
-        return Verdict(False, f'batching = "on", but {fault}')
-    if not (fault := trials.fault(sample, thorough=False)):
-        return verdict
-    doubted = verdict.reason.startswith(TRUSTED)
-    return replace(verdict, reason=f"{verdict.reason}, and {fault}" if doubted else f"{TRUSTED} {fault}")
 
 
 def _return_freed_memory() -> None:

@@ -28,12 +28,25 @@ class Sample:
 
 
 def find_samples(
-    run: Execute, ports: Sequence[Port], row_axes: Mapping[str, int], size: tuple[int, int] | None = None
+    run: Execute,
+    ports: Sequence[Port],
+    row_axes: Mapping[str, int],
+    size: tuple[int, int] | None = None,
+    usual: Shapes | None = None,
 ) -> Iterator[Sample]:
-    """Feeds that run, no two with the same shapes. Each free axis among `row_axes` has one row."""
+    """Feeds that run, no two with the same shapes. Each free axis among `row_axes` has one row.
+
+    `usual` has shapes that the device is known to take, which are the last to be tried.
+    """
     required = [port for port in ports if not port.optional]
+    guesses = _guesses(required, row_axes, size)
+    if usual and guesses and not size:
+        known = {
+            p.name: _one_row(usual[p.name], p, row_axes.get(p.name)) for p in required if p.name in usual
+        }
+        guesses += [shapes] if (shapes := guesses[0] | known) not in guesses else []
     with contextlib.suppress(TimeoutError):
-        for shapes in _guesses(required, row_axes, size):
+        for shapes in guesses:
             # One is a valid id, mask, length and divisor nearly everywhere; zero is the next best guess.
             for integer in (1, 0) if any("int" in port.dtype for port in required) else (1,):
                 rng = np.random.default_rng(0)
@@ -44,6 +57,11 @@ def find_samples(
                     continue
                 yield Sample(feed, outputs)
                 break
+
+
+def _one_row(shape: tuple[int, ...], port: Port, row_axis: int | None) -> tuple[int, ...]:
+    is_free = row_axis is not None and not (port.shape and isinstance(port.shape[row_axis], int))
+    return tuple(1 if is_free and axis == row_axis else size for axis, size in enumerate(shape))
 
 
 def _guesses(

@@ -7,7 +7,7 @@ from functools import cached_property
 from inferlane_schemas.arrays.tensors import Array, Feed
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.wire.detection import Detect
-from inferlane_schemas.wire.model_info import Port
+from inferlane_schemas.wire.model_info import Accuracy, Port
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.models.rounding import FULL_PRECISION
 from inferlane_worker.models.slots import Slot
@@ -16,6 +16,7 @@ from inferlane_worker.models.verdict import Verdict
 
 # Executes a model on one feed. Returns its outputs in order, as arrays that later calls leave alone.
 Execute = Callable[[Mapping[str, Array]], list[Array]]
+ShapeLimits = Mapping[str, tuple[tuple[int, ...], tuple[int, ...]]]
 
 
 class ExecutionError(Exception):
@@ -63,6 +64,11 @@ class Model(Servable):
     # Like `run`, for a device with memory of its own: it leaves its outputs there, and takes such outputs.
     # Those have a shape and a dtype, and `np.asarray` copies them to the host.
     run_on_device: Execute | None = None
+    accuracy: Accuracy | None = None
+    # The device plans its work again whenever an input's shape changes, which takes time.
+    replans: bool = False
+    # The smallest and largest shape of each input, if the device takes only those between.
+    shape_limits: ShapeLimits = field(default_factory=dict)
 
     @cached_property
     def slot_names(self) -> tuple[str, ...]:

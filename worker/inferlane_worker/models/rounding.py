@@ -5,6 +5,8 @@ A value near zero is often the difference of larger numbers and keeps their roun
 on the scale of the values around it.
 """
 
+import math
+
 import numpy as np
 
 from inferlane_schemas.arrays.tensors import Array
@@ -13,10 +15,14 @@ from inferlane_schemas.arrays.tensors import Array
 # of float16 or TF32.
 FULL_PRECISION = 1e-3
 REDUCED_PRECISION = 2e-2
+# bfloat16 has three bits fewer.
+BF16_PRECISION = 8 * REDUCED_PRECISION
 
 _EPSILON = float(np.finfo(np.float32).eps)
 # A slice with fewer values than this does not show what size is usual in it.
 _LEAST_SLICE = 16
+# The mean error of a slice with fewer values than this is too much a matter of chance.
+_LEAST_AVERAGED = 64
 # The error of a sum of a few thousand terms, in multiples of float32's epsilon.
 _NOISE_STEPS = 64
 
@@ -37,6 +43,35 @@ def same(expected: Array, got: Array, tolerance: float) -> bool:
         size = np.abs(want)
         allowed = tolerance * np.maximum(size, _usual_size(size)) + _noise(size)
         return bool((np.abs(have - want) <= allowed).all())
+
+
+def relative_error(expected: Array, got: Array) -> float:
+    """For floats, the norm of the differences over that of the values. Otherwise the share that differ.
+
+    It is taken for the whole, and for each large slice such as a channel, and the worst counts. So a
+    detector's coordinates cannot hide its scores.
+    """
+    if expected.shape != got.shape:
+        return math.inf
+    if expected.dtype.kind != "f" or not expected.size:
+        return np.count_nonzero(expected != got) / max(1, expected.size)
+    finite = np.isfinite(expected)
+    if not (
+        np.isfinite(got[finite]).all() and np.array_equal(expected[~finite], got[~finite], equal_nan=True)
+    ):
+        return math.inf
+    with np.errstate(all="ignore"):
+        want, have = (np.where(finite, array, 0).astype(np.float64) for array in (expected, got))
+        # As in `_noise`, any value may be off by two epsilons.
+        squares, errors = want**2, np.maximum(np.abs(have - want) - 2 * _EPSILON, 0) ** 2
+        whole = max(float(squares.mean()), _EPSILON**2)
+        worst = float(errors.mean()) / whole
+        for axis, length in enumerate(want.shape):
+            if length > 1 and want.size // length >= _LEAST_AVERAGED:
+                others = tuple(other for other in range(want.ndim) if other != axis)
+                scale = np.maximum(squares.mean(others), min(whole, 1.0))
+                worst = max(worst, float((errors.mean(others) / scale).max()))
+    return math.inf if math.isnan(worst) else math.sqrt(worst)
 
 
 def _usual_size(size: Array) -> Array:

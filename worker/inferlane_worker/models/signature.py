@@ -4,7 +4,7 @@ from inferlane_schemas.errors import INVALID_INPUT, InferenceError, choices, quo
 from inferlane_schemas.wire.common import Signature, TensorSpec
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import STRING, describe
-from inferlane_worker.models.model import Model
+from inferlane_worker.models.model import Model, ShapeLimits
 from inferlane_worker.models.rows import with_size
 
 
@@ -17,6 +17,11 @@ def check_signature(model: Model, tensors: Signature) -> Signature:
             raise _refusal(model, f"takes input {quoted(spec.name)} from its constants table; leave it out")
         if spec.name in config.state:
             raise _refusal(model, f"keeps input {quoted(spec.name)} as each stream's state; leave it out")
+        if spec.name in model.shape_limits:
+            has_rows = model.verdict.batched and spec.name in model.verdict.row_inputs
+            row_axis = model.verdict.axis(spec.name) if has_rows else None
+            if fault := outside_limits(model.shape_limits, spec.name, spec.shape, row_axis):
+                raise _refusal(model, fault)
     # The state takes its shapes from the request, so those are always checked.
     if not (config.check_inputs or model.slots):
         return tensors
@@ -35,6 +40,20 @@ def check_signature(model: Model, tensors: Signature) -> Signature:
     for spec in tensors:
         _check_tensor(model, ports[spec.name], spec)
     return tensors
+
+
+def outside_limits(
+    limits: ShapeLimits, name: str, shape: tuple[int, ...], but: int | None = None
+) -> str | None:
+    """How an input's shape passes its limits on any axis `but` that one. Its rank is another check's."""
+    least, most = limits[name]
+    for axis, size in enumerate(shape if len(shape) == len(least) else ()):
+        if axis != but and not least[axis] <= size <= most[axis]:
+            return (
+                f"input {quoted(name)}: its TensorRT engine takes {least[axis]} to {most[axis]} on axis "
+                f"{axis}, got {size}; widen trt_profile_min_shapes or trt_profile_max_shapes in its options"
+            )
+    return None
 
 
 def spatial_axes(port: Port) -> tuple[int, int] | None:

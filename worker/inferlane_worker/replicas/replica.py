@@ -47,6 +47,8 @@ class Replica:
         # The only batch sizes allowed, and how long a short batch waits, if those are configured.
         self.sizes: list[int] = []
         self.max_wait_s: float | None = None
+        # What a batch may take more because its size differs from the last one's.
+        self.change_s = 0.0
         # Its requests are expiring in the broker's queue, according to the latest job.
         self.overloaded = False
         # The batch class of the latest execution, and when that execution ended.

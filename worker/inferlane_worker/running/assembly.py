@@ -35,7 +35,7 @@ def assemble(batch: Batch, clock: Clock) -> AssembledBatch:
         return AssembledBatch(batch)
     started = clock()
     batched = first.layout.batch_class.batched
-    assembled = AssembledBatch(batch, replica.filled(batch.rows) if batched else 1)
+    assembled = AssembledBatch(batch, batch.size or (replica.filled(batch.rows) if batched else 1))
     try:
         for index, spec in enumerate(first.layout.tensors):
             if batched and spec.name in replica.row_axes:

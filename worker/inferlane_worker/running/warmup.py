@@ -1,5 +1,6 @@
 """Executes a model before it is offered, to measure its cost and spare the first request a slow start."""
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from inferlane_schemas.arrays.tensors import Feed, dtype_name
 from inferlane_schemas.errors import InferenceError
 from inferlane_schemas.wire.common import TensorSpec
-from inferlane_worker.batching.batch import Batch, Piece
+from inferlane_worker.batching.batch import Batch, BatchResult, Piece
 from inferlane_worker.batching.broker_state import BrokerState
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.batching.text_intake import TextReplica
@@ -19,6 +20,8 @@ from inferlane_worker.running.runner import run
 
 # No larger size is tried once an execution takes this long. Larger sizes are explored under load.
 _SLOW_S = 0.03
+# Where only warmed sizes are ever used, the limit is higher.
+_SLOW_STEADY_S = 0.2
 # Each size is measured up to three times, within this much time.
 _MEASURE_S = 0.06
 
@@ -55,18 +58,26 @@ def _measure(replica: ModelReplica, feed: Feed, clock: Clock) -> None:
         return
     steps = [4**power for power in range(8) if 4**power < replica.max_rows]
     sizes = (replica.sizes or [*steps, replica.max_rows]) if layout.batch_class.batched else [1]
-    for size in sizes:
+
+    def execute(size: int) -> BatchResult:
         arrays = [np.repeat(feed[spec.name][np.newaxis], size, axis=0) for spec in layout.tensors]
         piece = Piece(BrokerState(), 0, 0, size, layout, [*arrays], 0, 0.0, 0.0, 0.0)
-        batch = Batch(replica, [piece], size, "full", 0.0)
+        return run(assemble(Batch(replica, [piece], size, "full", 0.0), clock), clock)
+
+    slow_s = _SLOW_STEADY_S if replica.steady else math.inf if replica.sizes else _SLOW_S
+    warmed = 0
+    for size in sizes:
         # The first execution at a size allocates, and on some devices compiles.
-        if not run(assemble(batch, clock), clock).outputs:
-            return
-        started = clock()
+        if not execute(size).outputs:
+            break
+        warmed, started = size, clock()
         for _ in range(3):
-            result = run(assemble(batch, clock), clock)
-            replica.observe(layout.batch_class, size, result.total_s, clock())
+            replica.observe(layout.batch_class, size, seconds := execute(size).total_s, clock())
             if clock() - started > _MEASURE_S:
                 break
-        if result.total_s > _SLOW_S and not replica.sizes:
-            return
+        if seconds > slow_s:
+            break
+    if replica.steady and warmed and layout.batch_class.batched:
+        replica.stop_at(warmed)
+        # This shows what a change of size costs.
+        replica.observe(layout.batch_class, 1, execute(1).total_s, clock())

@@ -15,12 +15,12 @@ from inferlane_schemas.errors import SetupError
 
 @contextmanager
 def private_service(
-    source: Path, model: str, devices: list[str], workers: int | None, processes: int
+    source: Path, model: str, devices: list[str], workers: int | None, processes: int, precision: str | None = None
 ) -> Iterator[tuple[str, Client]]:
     """Gives the endpoint and a client, once `model` is ready and that many worker `processes` have joined."""
     with PrivateFolder.for_sockets() as folder, (folder.path / "log").open("w") as log:
         endpoint, fault = f"ipc://{folder.path}/clients", folder.path / "fault"
-        arguments = json.dumps([str(source), endpoint, devices, workers, str(fault)])
+        arguments = json.dumps([str(source), endpoint, devices, workers, precision, str(fault)])
         command = [sys.executable, "-P", "-m", "inferlane_cli.services.private", arguments]
         # The service stops when its standard input closes, so it cannot outlive this process.
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log) as service:

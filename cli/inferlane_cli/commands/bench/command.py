@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from inferlane_cli import options as o
+from inferlane_cli.commands._shared import precision_flag
 from inferlane_schemas.errors import SetupError
 
 
@@ -27,6 +28,7 @@ def bench(
     name: o.ModelName = None,
     workers: Annotated[int | None, Option(min=1, max=1024, metavar="N", help="As for serve.")] = None,
     device: Annotated[list[str] | None, Option(metavar="D", help="As for serve.")] = None,
+    precision: precision_flag.Precision = None,
     connect: Annotated[
         list[str] | None, Option(metavar="EP", help="Load this running service, in place of a private one.")
     ] = None,
@@ -41,14 +43,14 @@ def bench(
 
     if plot:
         check_plot(plot)
-    if connect and (name or workers or device):
-        raise SetupError("--model, --workers and --device are for a private service; drop them or --connect")
+    if connect and (name or workers or device or precision):
+        raise SetupError("--model, --workers, --device and --precision are for a private service; drop them or --connect")
     if not connect and (key or broker_key):
         raise SetupError("keys are for a running service; give its endpoint with --connect")
     with (
         running_target(source, connect, key, broker_key)
         if connect
-        else private_target(Path(source), name, device or [], workers)
+        else private_target(Path(source), name, device or [], workers, precision)
     ) as target:
         met = run_bench(target, samples or [], deadline_ms, seconds, plot, json)
     raise Exit(0 if met else 1)

@@ -45,7 +45,7 @@ def running_target(
 
 @contextmanager
 def private_target(
-    source: Path, name: str | None, devices: list[str], workers: int | None
+    source: Path, name: str | None, devices: list[str], workers: int | None, precision: str | None
 ) -> Iterator[Target]:
     if not (source.suffix or source.exists() or is_on_hub(source)):
         raise SetupError(
@@ -54,5 +54,5 @@ def private_target(
     config = load_sources([source])
     model = choose([*config.models, *config.pipelines], name)
     processes = len(worker_specs(definitions_in(config), devices, workers, usable_cpus()))
-    with private_service(source, model, devices, workers, processes) as (_, client):
+    with private_service(source, model, devices, workers, processes, precision) as (_, client):
         yield Target(client, model)

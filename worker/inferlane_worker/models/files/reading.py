@@ -58,10 +58,23 @@ def read_model(path: Path) -> tuple[Source, ModelProto]:
             raise SetupError(f"{file} has {len(content)} bytes but the model needs {needed}; copy it again")
         # The runtime takes weights from memory only for the main graph's initializers.
         if nested or len(content[start:stop]) <= _INLINE_BYTES:
-            tensor.raw_data = bytes(content[start:stop])
-            tensor.ClearField("external_data")
-            tensor.ClearField("data_location")
+            _inline(tensor, content[start:stop])
     return Source(proto.SerializeToString() if external else data, weights, digest.hexdigest()[:12]), proto
+
+
+def with_weights(source: Source) -> ModelProto:
+    """The graph with all of its weights inside."""
+    proto: ModelProto = ModelProto.FromString(source.data)
+    for tensor, _ in _external_tensors(proto):
+        location, start, stop = _place(tensor)
+        _inline(tensor, memoryview(source.weights[location])[start:stop])
+    return proto
+
+
+def _inline(tensor: TensorProto, content: memoryview) -> None:
+    tensor.raw_data = bytes(content)
+    tensor.ClearField("external_data")
+    tensor.ClearField("data_location")
 
 
 def model_files(path: Path) -> list[Path]:

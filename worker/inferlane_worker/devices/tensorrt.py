@@ -1,0 +1,141 @@
+"""Has TensorRT build its engine while a model loads, and never during an execution.
+
+Without a profile, it builds again whenever a shape leaves the range seen so far, which can take minutes. With
+one, it builds as the session opens. So every free axis gets a range, and no other shape reaches it.
+"""
+
+import fcntl
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferlane_schemas.arrays.tensors import Array
+from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.wire.model_info import Port
+from inferlane_worker.devices.names import TENSORRT, is_on
+from inferlane_worker.devices.providers import Providers
+from inferlane_worker.models.model import Execute, ExecutionError, ShapeLimits
+from inferlane_worker.models.signature import outside_limits
+
+Shapes = dict[str, tuple[int, ...]]
+# For each input and axis: its least, usual and greatest size.
+Ranges = Mapping[tuple[str, int], tuple[int, int, int]]
+
+_OPTIONS = ("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes")
+_CACHE, _CACHE_PATH = "trt_engine_cache_enable", "trt_engine_cache_path"
+
+
+@dataclass(frozen=True)
+class Profile:
+    """Shapes for each input with a free axis, and for any tensor inside the graph that the user has named."""
+
+    least: Shapes
+    usual: Shapes
+    most: Shapes
+
+    @property
+    def limits(self) -> ShapeLimits:
+        return {name: (self.least[name], most) for name, most in self.most.items()}
+
+    def options(self) -> dict[str, str]:
+        return {
+            option: ",".join(f"{name}:{'x'.join(map(str, shape))}" for name, shape in shapes.items())
+            for option, shapes in zip(_OPTIONS, (self.least, self.usual, self.most), strict=True)
+            if shapes
+        }
+
+
+def profile_for(inputs: Sequence[Port], ranges: Ranges, options: Mapping[str, str]) -> Profile:
+    """The shapes in `options`, completed from `ranges`. Raises SetupError if an axis has no greatest size."""
+    least, usual, most = (_parse(option, options.get(option, "")) for option in _OPTIONS)
+    for port in inputs:
+        name, shape = port.name, port.shape
+        if name not in most and not (shape is not None and all(isinstance(size, int) for size in shape)):
+            known = [
+                (size,) * 3 if isinstance(size, int) else ranges.get((name, axis))
+                for axis, size in enumerate(shape or ("?",))
+            ]
+            if shape is None or not all(known):
+                raise _unbounded(port, [each[2] if each else "SIZE" for each in known])
+            for shapes, sizes in zip(
+                (least, usual, most), zip(*filter(None, known), strict=True), strict=True
+            ):
+                shapes.setdefault(name, sizes)
+        elif name in most and shape is not None and len(shape) == len(most[name]):
+            least.setdefault(name, tuple(size if isinstance(size, int) else 1 for size in shape))
+        elif name in most and shape is not None:
+            raise SetupError(f"{_OPTIONS[2]} must give input {quoted(name)} {len(shape)} sizes")
+    for name in least.keys() | usual.keys() | most.keys():
+        shapes_of_one = [least.get(name, ()), usual.setdefault(name, most.get(name, ())), most.get(name, ())]
+        if len(set(map(len, shapes_of_one))) > 1 or any(
+            a > b or b > c for a, b, c in zip(*shapes_of_one, strict=True)
+        ):
+            raise SetupError(
+                f"TensorRT's min, opt and max shapes for {quoted(name)} must all be given, in rising order"
+            )
+    return Profile(least, usual, most)
+
+
+def _parse(option: str, text: str) -> Shapes:
+    shapes: Shapes = {}
+    for entry in filter(None, map(str.strip, text.split(","))):
+        match = re.fullmatch(r"(.+):([0-9]{1,9}(?:x[0-9]{1,9})*)", entry)
+        if not match or match[1] in shapes:
+            raise SetupError(
+                f"{option} has {quoted(entry)}; give each input once, as in x:8x3x224x224,mask:8x128"
+            )
+        shapes[match[1]] = tuple(map(int, match[2].split("x")))
+    return shapes
+
+
+def _unbounded(port: Port, sizes: Sequence[int | str]) -> SetupError:
+    example = f'{_OPTIONS[2]} = "{port.name}:{"x".join(map(str, sizes))}"'
+    return SetupError(
+        f"TensorRT must know the largest shape of input {quoted(port.name)}; set image_sizes or "
+        f"padding.buckets if one of those fits, or {example} in provider_options.tensorrt"
+    )
+
+
+def within(limits: ShapeLimits, run: Execute) -> Execute:
+    def checking(feed: Mapping[str, Array]) -> list[Array]:
+        for name in limits.keys() & feed.keys():
+            if fault := outside_limits(limits, name, feed[name].shape):
+                raise ExecutionError(fault)
+        return run(feed)
+
+    return checking if limits else run
+
+
+def with_cache(options: Mapping[str, str]) -> tuple[dict[str, str], str | None]:
+    """The options, with the engine cache on unless they turn it off; and a note if it cannot be."""
+    if not is_on(options.get(_CACHE, "True")):
+        return dict(options), None
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    folder = Path(options.get(_CACHE_PATH) or Path(home, "inferlane", "tensorrt"))
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+    # A folder of engines that were built beforehand may well be read-only.
+    if os.access(folder, os.R_OK if options.get(_CACHE_PATH) else os.W_OK):
+        return {**options, _CACHE: "True", _CACHE_PATH: str(folder)}, None
+    note = f"its engine is built at each start, as {folder} cannot be written; set {_CACHE_PATH}"
+    return {**options, _CACHE: "False"}, note
+
+
+@contextmanager
+def sole_builder(providers: Providers) -> Iterator[None]:
+    """Workers that share a cache open sessions in turn. One builds, and none reads a half-written engine."""
+    provider, options = providers[0]
+    if provider != TENSORRT or not is_on(options.get(_CACHE)):
+        yield
+        return
+    folder = os.open(options[_CACHE_PATH], os.O_RDONLY)
+    try:
+        # Some network file systems cannot lock.
+        with suppress(OSError):
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(folder)
