@@ -55,6 +55,10 @@ Format = Annotated[
 ]
 DEVICE_HELP = "cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's name; a|b falls back."
 Device = Annotated[str | None, Option(metavar="D", help=DEVICE_HELP)]
+Precision = Annotated[
+    Literal["bf16", "fp16"] | None,
+    Option(help="Compute at a lower precision, on OpenVINO, CUDA or TensorRT."),
+]
 
 
 def number(metavar: str, low: float, high: float | None, help: str) -> Any:

@@ -281,6 +281,8 @@ def served_by(config, batching, before_execution, other_ports=()):
             model = fake_model(run_tripler, name, **tripling, **limit)
         elif name == "mixer":
             model = fake_model(run_mixer, name, _MIXER, (X, replace(X, name="less")), **batching, **limit)
+            # As on CUDA, it keeps to a few sizes.
+            model = dataclasses.replace(model, replans=True)
         elif name == "encoder":
             inputs = (replace(X, name=IDS), replace(X, name=MASK))
             model = fake_model(run_encoder, name, _ENCODER, inputs, **batching, **limit)

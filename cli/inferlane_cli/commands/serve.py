@@ -6,7 +6,7 @@ from typer import Option
 
 from inferlane_cli import options as o
 from inferlane_cli.commands import gateway
-from inferlane_cli.commands._shared import precision_flag, text_flags
+from inferlane_cli.commands._shared import text_flags
 from inferlane_cli.output.logs import set_up_logs
 from inferlane_schemas.config.load import Reading, read_sources
 
@@ -23,7 +23,7 @@ def serve(
         Option(min=1, max=1024, metavar="N", help="Workers for each device. Default: by the usable CPUs."),
     ] = None,
     device: Annotated[list[str] | None, Option(metavar="D", help=o.DEVICE_HELP + " May be repeated.")] = None,
-    precision: precision_flag.Precision = None,
+    precision: o.Precision = None,
     pooling: text_flags.Pooling = None,
     normalize: text_flags.Normalize = False,
     http: gateway.Http = None,
@@ -40,7 +40,7 @@ def serve(
     def read() -> Reading:
         config = (reading := read_sources(sources)).config
         text_flags.set_pooling(config, pooling, normalize)
-        precision_flag.set_precision(config, precision)
+        config.set_precision(precision)
         config.broker = o.with_flags(config.broker, bind=bind, worker_bind=worker_bind, metrics=metrics)
         config.gateway = o.with_flags(
             config.gateway, http=http, grpc=grpc, frigate=frigate, imagezmq=imagezmq

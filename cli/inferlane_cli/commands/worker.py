@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from inferlane_cli import options as o
-from inferlane_cli.commands._shared import precision_flag, text_flags
+from inferlane_cli.commands._shared import text_flags
 from inferlane_cli.output.logs import set_up_logs
 from inferlane_schemas.config.load import Reading, read_sources
 from inferlane_schemas.config.tables import WORKER_ENDPOINT
@@ -27,7 +27,7 @@ def worker(
     health: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Serve /healthz and /readyz here.")
     ] = None,
-    precision: precision_flag.Precision = None,
+    precision: o.Precision = None,
     pooling: text_flags.Pooling = None,
     normalize: text_flags.Normalize = False,
     key: o.Key = None,
@@ -42,7 +42,7 @@ def worker(
 
     def read() -> Reading:
         text_flags.set_pooling((reading := read_sources(sources)).config, pooling, normalize)
-        precision_flag.set_precision(reading.config, precision)
+        reading.config.set_precision(precision)
         return reading
 
     set_up_logs("worker", as_json=log_json)

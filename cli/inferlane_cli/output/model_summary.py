@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from inferlane_schemas.errors import printable, quoted
@@ -85,6 +86,10 @@ def suggest_state(report: dict[str, Any]) -> list[str]:
     return lines
 
 
+def model_table(name: str, keys: Mapping[str, str | float | list[str]]) -> list[str]:
+    return [f"[models.{_key(name)}]", *(f"{key} = {_text(value)}" for key, value in keys.items())]
+
+
 def _table(key: str, table: dict[str, str | int]) -> str:
     entries = ", ".join(f"{_key(name)} = {_text(value)}" for name, value in table.items())
     return f"    {key} = {{ {entries} }}"
@@ -118,6 +123,6 @@ def _key(name: str) -> str:
     return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _text(name)
 
 
-def _text(value: str | int) -> str:
+def _text(value: str | float | list[str]) -> str:
     """As TOML, in full."""
     return printable(json.dumps(value, ensure_ascii=False))

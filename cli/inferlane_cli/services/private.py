@@ -4,7 +4,6 @@ import json
 import sys
 from pathlib import Path
 
-from inferlane_cli.commands._shared.precision_flag import set_precision
 from inferlane_cli.output.logs import set_up_logs
 from inferlane_cli.services.serve import run_service
 from inferlane_schemas.config.load import Reading, read_sources
@@ -12,13 +11,20 @@ from inferlane_schemas.config.tables import GatewayConfig, Precision
 from inferlane_schemas.errors import SetupError
 
 
-def serve(source: str, endpoint: str, devices: list[str], workers: int | None, precision: Precision | None, fault_file: str) -> None:
+def serve(
+    source: str,
+    endpoint: str,
+    devices: list[str],
+    workers: int | None,
+    precision: Precision | None,
+    fault_file: str,
+) -> None:
     set_up_logs("serve")
 
     def read() -> Reading:
         config = (reading := read_sources([Path(source)])).config
         config.gateway, config.security = GatewayConfig(), None
-        set_precision(config, precision)
+        config.set_precision(precision)
         config.sources, config.sinks = {}, {}
         config.broker.bind, config.broker.worker_bind, config.broker.metrics = endpoint, None, "127.0.0.1:0"
         return reading

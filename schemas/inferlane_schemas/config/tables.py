@@ -302,3 +302,8 @@ class Config(Section):
     broker: BrokerConfig = field(default_factory=BrokerConfig)
     gateway: GatewayConfig = field(default_factory=GatewayConfig)
     security: SecurityConfig | None = None
+
+    def set_precision(self, precision: Precision | None) -> None:
+        """For every model, if one is given."""
+        for model in self.models.values():
+            model.precision = precision or model.precision

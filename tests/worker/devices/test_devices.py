@@ -20,7 +20,8 @@ from inferlane_worker.devices.names import (
     pinned_cpus,
     usable_cpus,
 )
-from inferlane_worker.devices.providers import keeps_precision, providers_for
+from inferlane_worker.devices.precision import is_reduced
+from inferlane_worker.devices.providers import providers_for
 from inferlane_worker.devices.session import check_device, open_session
 from inferlane_worker.loading.inspection import inspect_model
 from tests.support.graphs import load, mlp, save
@@ -162,7 +163,7 @@ def test_cuda_uses_tf32_only_when_asked(device, configured, tf32, exact, gpu_pro
     chosen = gpu_providers(device, **configured)
     assert dict(chosen)[CUDA]["use_tf32"] == tf32
     assert "use_tf32" not in dict(chosen).get(TENSORRT, {})
-    assert keeps_precision(parse_devices(device)[0], chosen) == exact
+    assert is_reduced(chosen) != exact
 
 
 @pytest.mark.parametrize(

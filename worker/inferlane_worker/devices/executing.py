@@ -30,6 +30,7 @@ class Traits:
     lookups: tuple[Lookup, ...]
     # It rounds to integers on the way, where the least difference can become a whole step.
     is_quantized: bool = False
+    has_products: bool = False
 
 
 class Executes(NamedTuple):
@@ -50,7 +51,12 @@ def traits_of(proto: ModelProto) -> Traits:
         mark in name for name in operators for mark in ("Quantize", "QLinear", "Integer", "NBits")
     )
     return Traits(
-        has_loops, has_convolutions, TensorProto.FLOAT16 in types, find_lookups(proto.graph), is_quantized
+        has_loops,
+        has_convolutions,
+        TensorProto.FLOAT16 in types,
+        find_lookups(proto.graph),
+        is_quantized,
+        bool(operators & {"MatMul", "Gemm"}),
     )
 
 

@@ -23,7 +23,6 @@ _CUDA_DEFAULTS = {
     # TF32 rounds the operands of float32 products to 10 bits.
     "use_tf32": "0",
 }
-_REDUCING_OPTIONS = ("use_tf32", "trt_fp16_enable", "trt_bf16_enable", "trt_int8_enable")
 _CACHE_PREFIX = "trt_engine_cache_prefix"
 _HINTS = {"openvino": "check that this device and its driver are present; openvino:CPU needs none"}
 
@@ -59,13 +58,6 @@ def providers_for(device: Device, configured: Configured, threads: int) -> Provi
     if provider == TENSORRT and (tf32 := chosen[0][1].pop("use_tf32", None)):
         chosen[1][1]["use_tf32"] = str(int(is_on(tf32)))
     return chosen
-
-
-def keeps_precision(device: Device, providers: Providers) -> bool:
-    """Whether float32 is known to be computed as float32. Other accelerators may choose float16."""
-    if providers[0][0] not in (CUDA, TENSORRT):
-        return device.on_host
-    return not any(is_on(options.get(name)) for _, options in providers for name in _REDUCING_OPTIONS)
 
 
 def with_cache_key(providers: Providers, source: Source) -> Providers:

@@ -99,6 +99,11 @@ def _unbounded(port: Port, sizes: Sequence[int | str]) -> SetupError:
     )
 
 
+def without_profile(providers: Providers) -> Providers:
+    """For trying the device with another graph than the model's."""
+    return [(name, {k: v for k, v in options.items() if k not in _OPTIONS}) for name, options in providers]
+
+
 def within(limits: ShapeLimits, run: Execute) -> Execute:
     def checking(feed: Mapping[str, Array]) -> list[Array]:
         for name in limits.keys() & feed.keys():

@@ -13,7 +13,7 @@ from inferlane_worker.devices.openvino import reporting_errors
 from inferlane_worker.devices.precision import at_precision, is_reduced
 from inferlane_worker.devices.providers import DeviceError, Providers, providers_for
 from inferlane_worker.devices.session import check_device
-from inferlane_worker.devices.tensorrt import with_cache
+from inferlane_worker.devices.tensorrt import with_cache, without_profile
 from inferlane_worker.loading.comparison import SKIP, measure_error
 from inferlane_worker.loading.inspection import Inspection, inspect_model
 from inferlane_worker.loading.opening import Placement, open_model
@@ -29,7 +29,7 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
         providers = None
         try:
             providers = providers_for(choice, config.provider_options, threads)
-            check_device(choice, providers)
+            check_device(choice, without_profile(providers))
             providers = at_precision(choice, reporting_errors(choice, providers), config.precision)
             if providers[0][0] == CPU:
                 return _on_cpu(name, config, inspect_model(config), choice, providers, threads)[0]

@@ -25,6 +25,7 @@ from inferlane_worker.loading.samples import Sample, find_samples
 from inferlane_worker.loading.step_samples import StepSamples
 from inferlane_worker.models.files.ports import output_ports
 from inferlane_worker.models.model import Execute, Model
+from inferlane_worker.models.rounding import FULL_PRECISION
 from inferlane_worker.models.signature import spatial_axes
 from inferlane_worker.models.state.stepping import plan_steps
 from inferlane_worker.models.verdict import Verdict
@@ -109,6 +110,8 @@ def open_model(
         config, inspection, stepping.outputs, shapes, next(iter(samples), None)
     )
     text = find_text(config, inspection.side_files, stepping.inputs, stepping.outputs, shapes)
+    traits = inspection.traits
+    has_layers = (traits.has_convolutions or traits.has_products) and not traits.is_quantized
     model = Model(
         name=name,
         config=config,
@@ -130,7 +133,8 @@ def open_model(
         notes=(note,) if note else (),
         slots=slots,
         run_on_device=within(limits, executes.on_device) if executes.on_device and not slots else None,
-        replans=providers[0][0] == CUDA and inspection.traits.has_convolutions,
+        has_float32_layers=has_layers and tolerance == FULL_PRECISION,
+        replans=providers[0][0] == CUDA and traits.has_convolutions,
         # A request lacks its stream's context, so only the execution can check that input.
         shape_limits={each: shapes for each, shapes in limits.items() if each not in config.context},
     )

@@ -65,6 +65,8 @@ class Model(Servable):
     # Those have a shape and a dtype, and `np.asarray` copies them to the host.
     run_on_device: Execute | None = None
     accuracy: Accuracy | None = None
+    # It has convolutions or matrix products, and computes them at full precision.
+    has_float32_layers: bool = False
     # The device plans its work again whenever an input's shape changes, which takes time.
     replans: bool = False
     # The smallest and largest shape of each input, if the device takes only those between.

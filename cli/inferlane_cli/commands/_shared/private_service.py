@@ -15,7 +15,12 @@ from inferlane_schemas.errors import SetupError
 
 @contextmanager
 def private_service(
-    source: Path, model: str, devices: list[str], workers: int | None, processes: int, precision: str | None = None
+    source: Path,
+    model: str,
+    devices: list[str],
+    workers: int | None,
+    processes: int,
+    precision: str | None = None,
 ) -> Iterator[tuple[str, Client]]:
     """Gives the endpoint and a client, once `model` is ready and that many worker `processes` have joined."""
     with PrivateFolder.for_sockets() as folder, (folder.path / "log").open("w") as log:

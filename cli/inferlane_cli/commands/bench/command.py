@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from inferlane_cli import options as o
-from inferlane_cli.commands._shared import precision_flag
 from inferlane_schemas.errors import SetupError
 
 
@@ -28,7 +27,7 @@ def bench(
     name: o.ModelName = None,
     workers: Annotated[int | None, Option(min=1, max=1024, metavar="N", help="As for serve.")] = None,
     device: Annotated[list[str] | None, Option(metavar="D", help="As for serve.")] = None,
-    precision: precision_flag.Precision = None,
+    precision: o.Precision = None,
     connect: Annotated[
         list[str] | None, Option(metavar="EP", help="Load this running service, in place of a private one.")
     ] = None,
@@ -44,7 +43,9 @@ def bench(
     if plot:
         check_plot(plot)
     if connect and (name or workers or device or precision):
-        raise SetupError("--model, --workers, --device and --precision are for a private service; drop them or --connect")
+        raise SetupError(
+            "--model, --workers, --device and --precision are for a private service; drop them or --connect"
+        )
     if not connect and (key or broker_key):
         raise SetupError("keys are for a running service; give its endpoint with --connect")
     with (

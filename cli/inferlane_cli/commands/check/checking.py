@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from inferlane_cli.commands._shared.bf16_advice import bf16_advice
 from inferlane_cli.output.mermaid import flowchart
 from inferlane_cli.output.model_summary import describe_detector, describe_model, describe_text, suggest_state
 from inferlane_cli.services.connectors import check_connectors
@@ -21,10 +22,12 @@ from inferlane_schemas.pipelines.graph import FunctionSpec, compile_graphs
 from inferlane_schemas.pipelines.wiring import wire
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_transport.keys import read_allowed, read_pair
-from inferlane_worker.devices.names import prepare_process, usable_cpus
+from inferlane_worker.devices.names import is_cpu, prepare_process, usable_cpus
 
 Report = dict[str, Any]
 _MAX_CONCURRENT_LOADS = 4
+# A lighter model spends its time outside the arithmetic.
+_HEAVY_S = 0.001
 
 
 def _inspect(name: str, what: Definition, device: str) -> Report:
@@ -45,6 +48,12 @@ def _inspect(name: str, what: Definition, device: str) -> Report:
     report: Report = msgspec.to_builtins(policy.info())
     if isinstance(policy.model, Model):
         report |= tables_of(policy.model)
+        is_heavy = bool(cost.observed) and cost.expected(1) >= _HEAVY_S
+        may_gain = is_heavy and policy.model.has_float32_layers and is_cpu(policy.model.device)
+        if may_gain and (
+            advice := bf16_advice("try `inferlane optimize`, or --device openvino:CPU --precision bf16")
+        ):
+            report["advice"] = advice
     return report | {
         "device": policy.model.device,
         "preferred_batch": credit.batch,
@@ -121,4 +130,5 @@ def _lines(report: Report) -> list[str]:
         lines.append(
             f"  {report['lone_ms']:.3g} ms for a lone trial input{batch if report['batched'] else ''}"
         )
-    return lines + describe_text(report) + describe_detector(report) + suggest_state(report)
+    lines += describe_text(report) + describe_detector(report) + suggest_state(report)
+    return [*lines, f"  {report['advice']}"] if "advice" in report else lines

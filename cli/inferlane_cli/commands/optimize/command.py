@@ -25,12 +25,16 @@ def optimize(
     output: Annotated[
         Path | None, Option(metavar="FILE", help="A new file. Default: MODEL.optimized.onnx.")
     ] = None,
+    device: Annotated[
+        str | None,
+        Option(metavar="D", help="Where to try bf16 and fp16. Default: the model's own, or openvino:CPU."),
+    ] = None,
     name: o.ModelName = None,
     json: o.Json = False,
 ) -> None:
-    """Try quantisation and graph optimisers, and write the fastest close match as a new file."""
+    """Try quantisation, graph optimisers and lower precisions, and give the fastest close match."""
     from inferlane_cli.commands.optimize.judging import Tolerance
     from inferlane_cli.commands.optimize.report import run_optimize
 
-    written = run_optimize(source, name, samples, Tolerance(max_error, min_agreement), output, json)
-    raise Exit(0 if written else 1)
+    found = run_optimize(source, name, samples, Tolerance(max_error, min_agreement), output, device, json)
+    raise Exit(0 if found else 1)

@@ -3,17 +3,17 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from inferlane_cli.commands.optimize.samples import Sample, with_rows
 from inferlane_schemas.arrays.tensors import Array, Feed
+from inferlane_schemas.config.tables import DEFAULT_MAX_ERROR
 from inferlane_schemas.errors import quoted
 from inferlane_worker.models.model import Model
 
-DEFAULT_MAX_ERROR = 0.02
 _TURNS = 7
 _TURN_S = 0.03
 _BATCH_S = 0.03
@@ -105,30 +105,30 @@ class Stopwatch:
 
     def __init__(self, original: Model, samples: Sequence[Sample], batched: bool) -> None:
         by_size = sorted(samples, key=lambda sample: sum(array.size for array in sample.feed.values()))
-        self._original, self._feed = original, by_size[len(by_size) // 2].feed
+        self._original, self.feed = original, by_size[len(by_size) // 2].feed
         self.rows = original.verdict.fixed_rows or 1
         if batched and not original.verdict.fixed_rows:
             most = min(_MOST_ROWS, original.config.max_batch or _MOST_ROWS)
-            self.rows = max(1, min(most, int(_BATCH_S / execution_seconds(original, self._feed))))
-            self._feed = with_rows(original, self._feed, self.rows)
+            self.rows = max(1, min(most, int(_BATCH_S / execution_seconds(original, self.feed))))
+            self.feed = with_rows(original, self.feed, self.rows)
 
     def milliseconds(self) -> float:
-        return statistics.median(execution_seconds(self._original, self._feed) for _ in range(3)) * 1000
+        return statistics.median(execution_seconds(self._original, self.feed) for _ in range(3)) * 1000
 
     def speedup(self, candidate: Model) -> float:
         """The two models alternate, so that a change in the machine's speed affects both."""
         return statistics.median(
-            execution_seconds(self._original, self._feed) / execution_seconds(candidate, self._feed)
+            execution_seconds(self._original, self.feed) / execution_seconds(candidate, self.feed)
             for _ in range(_TURNS)
         )
 
 
-def execution_seconds(model: Model, feed: Feed) -> float:
-    """The CPU time of one single-threaded execution. Other processes disturb it less than wall time."""
+def execution_seconds(model: Model, feed: Feed, clock: Callable[[], float] = time.thread_time) -> float:
+    """By default the CPU time of one single-threaded execution, which other processes disturb least."""
     # The first execution brings the weights back into the cache.
     model.run(feed)
-    executions, started = 0, time.thread_time()
-    while (elapsed := time.thread_time() - started) < _TURN_S:
+    executions, started = 0, clock()
+    while (elapsed := clock() - started) < _TURN_S:
         model.run(feed)
         executions += 1
     return elapsed / executions

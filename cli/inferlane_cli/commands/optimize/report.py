@@ -11,12 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from inferlane_cli.commands._shared.bf16_advice import bf16_advice
 from inferlane_cli.commands._shared.model_choice import choose
 from inferlane_cli.commands.optimize.judging import Tolerance
+from inferlane_cli.commands.optimize.precisions import device_for
 from inferlane_cli.commands.optimize.search import Candidate, Search, best
+from inferlane_cli.output.model_summary import model_table
 from inferlane_cli.output.printing import print_line
 from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.errors import SetupError, printable
+from inferlane_worker.devices.names import parse_devices
 from inferlane_worker.loading.makers.recipes import find_recipes
 from inferlane_worker.models.files.side_files import read_side_files
 from inferlane_worker.models.model import Model
@@ -30,9 +34,10 @@ def run_optimize(
     samples: Sequence[str],
     tolerance: Tolerance,
     output: Path | None,
+    device: str | None,
     as_json: bool,
 ) -> bool:
-    """Whether a file was written."""
+    """Whether any candidate qualifies."""
     say = partial(print_line, silent=as_json)
     models = load_sources([source]).models
     name = choose(models, name)
@@ -41,6 +46,8 @@ def run_optimize(
     # If the model is missing, let the search report that: it is the likelier mistake.
     if os.path.isfile(path):  # noqa: PTH113
         _check_new(output)
+    if device := device_for(models[name], device):
+        parse_devices(device)
     search = Search(name, models[name], samples, tolerance)
     _check_preparation(search.original, output)
     rows, milliseconds = search.stopwatch.rows, search.stopwatch.milliseconds()
@@ -55,12 +62,24 @@ def run_optimize(
             say(_ROW.format(*_cells(candidate)))
         if chosen := best(tried):
             _write_new(Path(folder, f"{chosen.name}.onnx"), output)
+    lowered = []
+    for candidate in search.run_precisions(device) if device else ():
+        lowered.append(candidate)
+        say(_ROW.format(*_cells(candidate)))
+    setting, tried = best(lowered), tried + lowered
     say()
     if chosen:
         say(f"wrote {output}: {chosen.name}, {chosen.speedup:.2f} times as fast")
         say("Nothing uses it until you serve it. Check it on your own test data first.")
-    else:
+    if setting and setting.settings:
+        say(f"{setting.name} is {setting.speedup:.2f} times as fast, with the same file. To use it, write:")
+        say()
+        for line in model_table(name, {"path": str(path.absolute())} | setting.settings):
+            say(line)
+    elif not chosen:
         say(f"no candidate qualifies, so nothing was written{_advice(tried, tolerance)}")
+    if not device and search.original.has_float32_layers and (advice := bf16_advice("run this again")):
+        say(advice)
     if as_json:
         report = {
             "model": name,
@@ -71,9 +90,10 @@ def run_optimize(
             "candidates": list(map(_fields, tried)),
             "chosen": chosen.name if chosen else None,
             "output": str(output) if chosen else None,
+            "settings": setting and setting.settings,
         }
         print(json.dumps(report))
-    return chosen is not None
+    return bool(chosen or setting)
 
 
 def _check_new(output: Path) -> None:

@@ -1,5 +1,6 @@
 """The user's files as feeds, prepared as a worker would, and divided for calibrating and for judging."""
 
+import dataclasses
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,10 +13,14 @@ from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.arrays.tensors import Feed, unpack
 from inferlane_schemas.errors import InferenceError, SetupError, printable
 from inferlane_schemas.wire.common import TensorSpec
+from inferlane_schemas.wire.text import TEXT, TRUNCATE, as_text_model
 from inferlane_worker.batching.policy import ModelReplica
+from inferlane_worker.batching.text_intake import TextReplica
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.rows import with_size
 from inferlane_worker.models.signature import check_signature
+from inferlane_worker.models.text.tokens import rows_of
+from inferlane_worker.models.text_recipe import TextRecipe
 
 FEWEST = 8
 _MOST = 2000
@@ -82,10 +87,27 @@ def _items(model: Model, sources: Sequence[str]) -> Iterator[Item]:
         else port
         for port in model.inputs
     ]
-    for item in read_inputs(sources, msgspec.to_builtins(ports), rows=rows):
+    text = model.text if isinstance(model.text, TextRecipe) else None
+    for_text = TextReplica(model, text) if text else None
+    row_ports = as_text_model(ModelReplica(model).info()).inputs if text else ports
+    for item in read_inputs(
+        sources, msgspec.to_builtins(ports), rows=rows, row_inputs=msgspec.to_builtins(row_ports)
+    ):
         if item.error:
             raise SetupError(printable(f"{item.source}: {item.error}"))
-        yield item
+        is_text = isinstance(item.feed, Mapping) and TEXT in item.feed
+        yield _tokenised(for_text, item) if for_text and is_text else item
+
+
+def _tokenised(replica: TextReplica, item: Item) -> Item:
+    assert isinstance(item.feed, Mapping)
+    feed = {name: np.asarray(value, object) for name, value in item.feed.items()} | {TRUNCATE: np.array(True)}
+    try:
+        row = rows_of(replica.recipe, feed)[0]
+    except InferenceError as error:
+        raise SetupError(printable(f"{item.source}: the model {error.message}")) from None
+    arrays = replica.arrays(row, replica.recipe.fixed_length or len(row.ids))
+    return dataclasses.replace(item, feed={name: array[0] for name, array in arrays.items()})
 
 
 def _prepared(policy: ModelReplica, item: Item) -> Sample:

@@ -1,6 +1,8 @@
 """Makes each candidate, loads it as a worker would, and judges it against the original."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from msgspec.structs import replace
 from inferlane_cli.commands.optimize import judging
 from inferlane_cli.commands.optimize.candidates import Maker, candidates, quietly
 from inferlane_cli.commands.optimize.graphs import served_graph
+from inferlane_cli.commands.optimize.precisions import PRECISIONS, Settings, on_device
 from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
@@ -35,6 +38,8 @@ class Candidate:
     batched: bool = False
     # It is fast and safe, and only its outputs are too far off.
     near_miss: bool = False
+    # For a precision, which needs no new file.
+    settings: Settings | None = None
 
 
 class Search:
@@ -48,6 +53,7 @@ class Search:
             )
         self._name, self._tolerance = name, tolerance
         # Even with `batching = "on"`, each candidate is tested for whether its rows are independent.
+        config = replace(config, precision=None)
         self._config = replace(config, batching="auto")
         self.original = load_model(name, config if config.batching == "on" else self._config, "cpu", 1)
         self.must_batch = self.original.verdict.batched and config.batching != "off"
@@ -72,6 +78,22 @@ class Search:
             if candidate := self._try(name, make, folder / f"{name}.onnx"):
                 yield candidate
 
+    def run_precisions(self, device: str) -> Iterator[Candidate]:
+        for precision in PRECISIONS:
+            try:
+                with on_device(device, self.original, self._config) as child:
+                    tried = child.run(
+                        precision, [sample.feed for sample in self.judging], self.stopwatch.feed
+                    )
+            except (SetupError, ExecutionError, BrokenProcessPool) as error:
+                cause = str(error).removeprefix(f"model {quoted(self._name)}: ")
+                yield Candidate(precision, f"does not run: {cause[:300]}")
+                continue
+            unfit = f"not safe to batch: {tried.unbatched}" if self.must_batch and tried.unbatched else None
+            closeness = judging.compare(self._expected, tried.outputs)
+            candidate = self._judged(precision, unfit, tried.speedup, closeness, not tried.unbatched)
+            yield dataclasses.replace(candidate, settings=tried.settings)
+
     def _try(self, name: str, make: Maker, path: Path) -> Candidate | None:
         try:
             with quietly():
@@ -91,10 +113,15 @@ class Search:
             speedup = self.stopwatch.speedup(model)
         except (SetupError, ExecutionError, KeyError) as error:
             return Candidate(name, f"does not run: {str(error)[:300]}")
+        return self._judged(name, self._unfit(model), speedup, closeness, model.verdict.batched)
+
+    def _judged(
+        self, name: str, unfit: str | None, speedup: float, closeness: judging.Closeness, batched: bool
+    ) -> Candidate:
         slow = None if speedup >= LEAST_SPEEDUP else f"not {LEAST_SPEEDUP - 1:.0%} faster"
-        unusable = self._unfit(model) or slow
+        unusable = unfit or slow
         fault = unusable or self._tolerance.fault(closeness)
-        return Candidate(name, fault, speedup, closeness, model.verdict.batched, bool(fault and not unusable))
+        return Candidate(name, fault, speedup, closeness, batched, bool(fault and not unusable))
 
     def _unfit(self, model: Model) -> str | None:
         """Why this candidate could not replace the original, if it could not."""
