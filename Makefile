@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEVICE ?= cuda:0
 LOWEST := .cache/lowest
 export ORT_DISABLE_TELEMETRY := 1
 # Each test process would otherwise compile the source and the tests anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-lowest test-external test-operators simulate fuzz soak churn coverage lint docs hooks
+.PHONY: demo test test-lowest test-external test-gpu test-operators simulate fuzz soak churn coverage lint docs hooks
 
 demo: .venv/.installed
 	$(BIN)/inferlane demo
@@ -18,6 +19,10 @@ test-lowest: $(LOWEST)/.installed
 
 test-external: .venv/.installed-external
 	$(BIN)/pytest -q -m external
+
+test-gpu: .venv/.installed-external
+	INFERLANE_TEST_DEVICE=$(DEVICE) $(BIN)/pytest -q -m gpu
+	$(BIN)/python -m benchmarks.gpu --device $(DEVICE)
 
 test-operators: .venv/.installed-dev
 	INFERLANE_ALL_OPERATORS=1 $(BIN)/pytest -q -n 2 tests/integration/test_operators.py

@@ -56,7 +56,7 @@ def median_seconds(action, times):
 
 
 def compare(title, unit, ours, reference, turns=5):
-    """Take turns, then print both medians, and the median ratio with its spread."""
+    """Take turns, then print both medians, and the median ratio with its spread. Returns that ratio."""
     pairs = [(ours(), reference()) for _ in range(turns)]
     ratios = sorted(a / b for a, b in pairs)
     a, b = map(statistics.median, zip(*pairs, strict=True))
@@ -66,3 +66,4 @@ def compare(title, unit, ours, reference, turns=5):
         f"ratio {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})",
         flush=True,
     )
+    return statistics.median(ratios)

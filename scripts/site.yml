@@ -3,7 +3,7 @@ site_name: Inferlane
 
 nav:
   - Home: index.md
-  - Start: [tutorial.md, models.md, devices.md, runtimes.md, guarantees.md]
+  - Start: [tutorial.md, models.md, devices.md, runtimes.md, precision.md, guarantees.md]
   - Guides:
       - images.md
       - files.md

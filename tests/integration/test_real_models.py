@@ -1,73 +1,24 @@
 """Real models, served with no configuration, against their lone answers on bare onnxruntime."""
 
-from functools import partial
+import json
 
 import numpy as np
 import onnxruntime
 import pytest
 
+from inferlane_cli.commands._shared.bf16_advice import bf16_advice
 from inferlane_schemas.config.tables import ModelConfig, PaddingConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_worker.loading.load import load_model
 from inferlane_worker.models.padding.resolve import padding_for
-from inferlane_worker.models.rounding import FULL_PRECISION, same
+from inferlane_worker.models.rounding import FULL_PRECISION, relative_error, same
 from tests.support import real_models
-from tests.support.graphs import assert_same, bare, normal
-from tests.support.service import serve
+from tests.support.graphs import bare, normal, parse, save
+from tests.support.models import configure
+from tests.support.real_cases import MODELS, check_answers, images
+from tests.support.service import cli, output, serve
 
 pytestmark = [pytest.mark.external, pytest.mark.timeout(900)]
-
-
-def images(*sizes):
-    """Of several sizes, row counts and scales, so that a neighbour's influence would show."""
-    return [
-        {"x": normal(1 + seed % 2, 3, *sizes[seed % len(sizes)], seed=seed) * np.float32(1 + seed % 3)}
-        for seed in range(9)
-    ]
-
-
-def sentences():
-    rng = np.random.default_rng(0)
-    feeds = []
-    for length in (5, 7, 40) * 6:
-        ids = rng.integers(1000, 30_000, (1, length))
-        mask = (np.arange(length) < rng.integers(2, length + 1))[None].astype(np.int64)
-        feeds.append({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
-    return feeds
-
-
-def flowers():
-    return [{"X": np.abs(normal(1 + seed % 3, 4, seed=seed)) * 3} for seed in range(30)]
-
-
-MODELS = {
-    "resnet18": (real_models.resnet, partial(images, (224, 224)), True),
-    "resnet50": (partial(real_models.resnet, 50), partial(images, (224, 224)), True),
-    "minilm": (real_models.minilm, sentences, True),
-    "minilm_quantized": (partial(real_models.minilm, quantized=True), sentences, False),
-    "ocr_det": (partial(real_models.ocr, "det"), partial(images, (64, 96), (128, 64), (64, 96)), True),
-    "ocr_cls": (partial(real_models.ocr, "cls"), partial(images, (48, 192)), True),
-    "ocr_rec": (partial(real_models.ocr, "rec"), partial(images, (48, 160), (48, 320), (48, 160)), True),
-    "iris": (real_models.sklearn_export, flowers, True),
-}
-
-
-def as_tensor(output):
-    """Bare onnxruntime gives a ZipMap's output as a list of dicts."""
-    return np.float32([list(row.values()) for row in output]) if isinstance(output, list) else output
-
-
-def check_answers(service, path, feeds):
-    with service.client() as client:
-        client.wait_ready(path.stem, timeout_s=120)
-        results = list(client.map(path.stem, feeds))
-    alone = bare(path)
-    for feed, result in zip(feeds, results, strict=True):
-        assert result.error is None
-        expected = alone(feed)
-        assert result.outputs.keys() == expected.keys()
-        for name, output in expected.items():
-            assert_same(result.outputs[name], as_tensor(output), 1e-3)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -110,3 +61,43 @@ def test_openvino_serves_alone_and_beside_the_cpu_provider(devices):
         check_answers(service, path, images((224, 224)))
         assert all(service.metric("inferlane_workers", device=device) >= 1 for device in devices)
         assert "OpenVINOExecutionProvider" in str(service.status())
+
+
+@pytest.fixture
+def openvino():
+    return real_models.runtime_environment("openvino")
+
+
+def test_minilm_in_bf16_is_close_for_padded_texts_or_is_refused_by_name(openvino):
+    folder, flags = real_models.minilm_folder(), ("--device", "openvino:CPU", "--precision", "bf16")
+    if not bf16_advice(""):
+        done = cli("check", folder, *flags, env=openvino)
+        # OpenVINO emulates bf16 on some CPUs that lack it.
+        assert '"openvino:CPU" cannot compute in bf16' in done.stderr or "in bf16: error" in done.stdout
+        return
+    texts = [" ".join(["the quick brown fox"] * 10 + ["runs"] * extra) for extra in range(5)]
+    answers = []
+    for arguments in ((), flags):
+        with serve(folder, *arguments, env=openvino) as service, service.client() as client:
+            answers.append(client.infer(folder.name, {"text": texts})["embedding"])
+            info = service.model(folder.name)["info"]
+    assert 1e-4 < relative_error(*answers) < 0.02
+    [accuracy] = info["accuracy"]
+    assert info["batched"] and accuracy["precision"] == "bf16" and 1e-4 < accuracy["error"] < 0.02
+
+
+def test_optimize_prints_settings_that_load(openvino, tmp_path):
+    np.save(samples := tmp_path / "x.npy", normal(24, 256))
+    graph = parse("(float[N,256] x) => (float[N,2048] y) { y = MatMul(x, w) }", w=normal(256, 2048))
+    done = cli("optimize", save(graph, tmp_path), "--samples", samples, "--json", env=openvino, timeout=600)
+    report = json.loads(done.stdout)
+    tried = {each["name"]: each for each in report["candidates"]}
+    for name in ("bf16", "fp16"):
+        assert (
+            f"cannot compute in {name}" in (tried[name]["rejected"] or "")
+            or 0 < tried[name]["errors"]["y"] < 0.02
+        )
+    assert bool(report["settings"]) == any(not tried[name]["rejected"] for name in ("bf16", "fp16"))
+    if settings := report["settings"]:
+        config = configure(tmp_path, {"m": (graph, settings)})
+        assert f"in {settings['precision']}: error" in output("check", config, env=openvino)

@@ -1,9 +1,9 @@
 """Stand-ins for onnxruntime's CUDA and TensorRT providers, which compute on the CPU.
 
-They follow the providers' source. CUDA keeps a convolution's plan for the last input shape alone. TensorRT
-builds an engine as the session opens if it has a profile or every shape is fixed, and then fails outside that
-profile. Otherwise it builds inside each execution whose shapes leave the range seen so far. Its cache knows an
-engine only by its prefix.
+They follow the providers' source. CUDA keeps a convolution's plan for the last input shape alone.
+TensorRT builds an engine as the session opens if it has a profile or every shape is fixed, and then fails
+outside that profile. Otherwise it builds inside each execution whose shapes leave the range seen so far.
+Its cache knows an engine only by its prefix.
 """
 
 from functools import partial

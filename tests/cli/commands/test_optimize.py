@@ -4,19 +4,25 @@ import json
 import math
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from PIL import Image
 
-from inferlane_cli.commands.optimize import judging, samples
+from inferlane_cli.commands._shared.bf16_advice import bf16_advice
+from inferlane_cli.commands.optimize import judging, samples, search
 from inferlane_cli.commands.optimize.graphs import for_quantizing
 from inferlane_cli.commands.optimize.judging import Tolerance, compare
+from inferlane_cli.commands.optimize.precisions import Tried
 from inferlane_cli.commands.optimize.rounding import compensated
 from inferlane_cli.commands.optimize.samples import Sample, divide, read_samples
 from inferlane_cli.commands.optimize.stem import fold_stems
+from inferlane_schemas.config.load import load_sources
 from inferlane_schemas.config.tables import ImageConfig
+from inferlane_schemas.errors import SetupError
 from tests.support.graphs import assert_same, bare, load, mlp, normal, parse, save
 from tests.support.service import cli
 from tests.support.tuning import error_of, invoke
@@ -42,6 +48,7 @@ def speeds(monkeypatch, tmp_path):
         judging, "execution_seconds", lambda model, _: 1 / table.get(model.config.path.stem, 1)
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("INFERLANE_RUNTIMES", str(tmp_path / "no runtimes"))
     np.save("images.npy", normal(60, 3, 8, 8, seed=1))
     np.save("rows.npy", normal(90, 130, seed=2))
     return table
@@ -211,3 +218,30 @@ def test_folding_the_first_convolution_changes_no_output(tmp_path, size, kernel,
 def test_help_loads_none_of_their_libraries():
     code = "import sys, inferlane_cli.main; print({'numpy', 'onnx', 'onnxruntime'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_precision_that_qualifies_is_printed_as_a_table_that_loads(tmp_path, monkeypatch, speeds):
+    def run(precision, feeds, timed):
+        if precision == "fp16":
+            raise SetupError('model "model": it cannot')
+        outputs = [{"y": bare(wide())(feed)["y"] * 1.01} for feed in feeds]
+        return Tried(outputs, 2.5, None, {"devices": ["openvino:CPU"], "precision": precision})
+
+    monkeypatch.setattr(search, "on_device", lambda *_: nullcontext(SimpleNamespace(run=run)))
+    speeds.clear()
+    arguments = ("optimize", save(wide(), tmp_path), "--samples", "rows.npy", "--device", "openvino:CPU")
+    done = invoke(*arguments)
+    assert done.exit_code == 0 and "does not run: it cannot" in done.stdout
+    (tmp_path / "pasted.toml").write_text(done.stdout[done.stdout.index("[models.") :])
+    model = load_sources([tmp_path / "pasted.toml"]).models["model"]
+    assert (model.precision, model.devices) == ("bf16", ["openvino:CPU"])
+    strict = invoke(*arguments, "--max-error", 0.005)
+    assert strict.exit_code == 1 and "bf16 would with --max-error 0.01" in strict.stdout
+    assert not list(tmp_path.glob("*.optimized.onnx"))
+
+
+@pytest.mark.parametrize(("flags", "named"), [("avx2 avx512_bf16 amx_bf16", "AMX"), ("avx512f", None)])
+def test_bf16_is_advised_only_for_a_cpu_that_has_it(tmp_path, flags, named):
+    (tmp_path / "cpuinfo").write_text(f"flags\t: fpu {flags}\n")
+    advice = bf16_advice("try it", tmp_path / "cpuinfo")
+    assert advice.startswith(f"this CPU has {named},") if named else advice is None

@@ -1,6 +1,5 @@
-"""Bound buffers, on the CPU everywhere and on a GPU where there is one."""
+"""Bound buffers, with the CPU as their device, and OpenVINO as a worker loads it."""
 
-import shutil
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from inferlane_worker.devices import binding, runtimes
+from inferlane_worker.devices import binding
 from inferlane_worker.devices.binding import BoundExecute
 from inferlane_worker.models.model import ExecutionError
 from tests.support.graphs import assert_same, bare, mlp, normal, parse, save
@@ -56,24 +55,6 @@ def test_a_failed_execution_does_not_spoil_the_next():
     with pytest.raises(ExecutionError):
         run({"i": np.array(9)})
     assert run({"i": np.array(1)})[0] == 6
-
-
-@pytest.mark.skipif(
-    not (shutil.which("nvidia-smi") and runtimes.installed("cuda")),
-    reason="needs a GPU and `inferlane install-runtime cuda`",
-)
-def test_cuda_answers_as_the_cpu_does(tmp_path):
-    save(mlp(), tmp_path)
-    np.savez(tmp_path / "sent.npz", *INPUTS)
-    report = subprocess.check_output([sys.executable, "-c", ON_DEVICE, "cuda:0", tmp_path], text=True)
-    assert report.split()[-3:] == ["CUDAExecutionProvider", "True", "True"]
-    for x, y in zip(INPUTS, np.load(tmp_path / "got.npz").values(), strict=True):
-        assert_same(y, bare(mlp())({"x": x})["y"], 1e-2)
-
-    absent = subprocess.run(
-        [sys.executable, "-c", ON_DEVICE, "cuda:99", tmp_path], capture_output=True, text=True
-    )
-    assert 'device "cuda:99" is not available' in absent.stderr
 
 
 @pytest.mark.external

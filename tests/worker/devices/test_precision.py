@@ -94,7 +94,7 @@ def test_a_model_that_takes_no_trial_input_starts_only_unchecked(monkeypatch, tm
 def test_large_coordinates_do_not_hide_wrong_scores():
     right = np.stack([np.full(100, 600.0), np.full(100, 0.5)])[None]
     assert relative_error(right, right * [[1], [1.2]]) == pytest.approx(0.1, rel=1e-3)
-    assert relative_error(right, right + [[1], [0]]) == pytest.approx(1 / 600, rel=1e-3)
+    assert relative_error(right, right + np.array([[1], [0]])) == pytest.approx(1 / 600, rel=1e-3)
     assert relative_error(right, right * [[1], [np.nan]]) == np.inf
     assert relative_error(np.arange(4), np.array([0, 1, 2, 9])) == 0.25
 
@@ -149,21 +149,21 @@ def test_tensorrt_is_given_the_precision_as_an_option(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("device", "graph", "cause"),
+    ("device", "cause"),
     [
-        ("cpu", mlp(), '"cpu" cannot compute in bf16: onnxruntime\'s CPU provider has no such setting'),
+        ("cpu", '"cpu" cannot compute in bf16: onnxruntime\'s CPU provider has no such setting'),
         (
             "cuda:0",
             mlp(),
             '"cuda:0" cannot compute in bf16: it has compute capability 7.5, and that needs 8.0',
         ),
-        ("tensorrt:0", mlp(), '"tensorrt:0" cannot compute in bf16'),
+        ("tensorrt:0", '"tensorrt:0" cannot compute in bf16'),
     ],
 )
-def test_a_device_without_the_precision_refuses_by_name(monkeypatch, tmp_path, device, graph, cause):
+def test_a_device_without_the_precision_refuses_by_name(monkeypatch, tmp_path, device, cause):
     Gpus(monkeypatch, T4)
     with pytest.raises(SetupError, match=cause):
-        load(graph, tmp_path, device, precision="bf16")
+        load(mlp(), tmp_path, device, precision="bf16")
 
 
 def on_openvino(which, asked, **options):

@@ -72,7 +72,9 @@ def run_optimize(
         say(f"wrote {output}: {chosen.name}, {chosen.speedup:.2f} times as fast")
         say("Nothing uses it until you serve it. Check it on your own test data first.")
     if setting and setting.settings:
-        say(f"{setting.name} is {setting.speedup:.2f} times as fast, with the same file. To use it, write:")
+        say(
+            f"{setting.name} is {setting.speedup:.2f} times as fast, with the same file. To use it, give its table these keys:"
+        )
         say()
         for line in model_table(name, {"path": str(path.absolute())} | setting.settings):
             say(line)
