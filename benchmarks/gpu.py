@@ -1,6 +1,6 @@
 """ResNet-50 served on a device, beside bare onnxruntime there. It exits with 1 below the target.
 
-Bare onnxruntime has the worker's providers and options, and its best batch size. Its inputs begin on the host.
+Bare onnxruntime has the worker's providers and options, its best batch size, and inputs on the host.
 """
 
 import argparse

@@ -55,7 +55,8 @@ def chain(length, node):
 
 
 def latency():
-    kinds = {"model": {"model": "echo"}, "function": step("same")}
+    # Scattering by key keeps the models from running as one chain.
+    kinds = {"model": {"model": "echo", "scatter": "key"}, "function": step("same")}
     pipelines = {f"{kind}{n}": chain(n, node) for kind, node in kinds.items() for n in (1, 1 + NODES)}
     with serving({"echo": echo()}, pipelines=pipelines) as service, service.client() as client:
 

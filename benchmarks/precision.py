@@ -1,4 +1,4 @@
-"""MiniLM and ResNet-18 served in bf16 on OpenVINO, against the default CPU workers. Each request is one row."""
+"""MiniLM and ResNet-18 served in bf16 on OpenVINO, against the default CPU workers, a row a request."""
 
 from functools import partial
 
@@ -21,7 +21,8 @@ def measure(title, path, requests, env):
     ):
 
         def answers(client):
-            return np.concatenate([[*each.outputs.values()][0] for each in client.map(path.stem, requests)])
+            results = client.map(path.stem, requests)
+            return np.concatenate([next(iter(each.outputs.values())) for each in results])
 
         def a_second(client):
             return rate(lambda: len(answers(client)), 1)
@@ -30,9 +31,8 @@ def measure(title, path, requests, env):
         compare(title, "requests/s", partial(a_second, lowered_client), partial(a_second, plain_client))
         errors = np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)
         [accuracy] = lowered.model(path.stem)["info"]["accuracy"]
-        print(
-            f"  error: {errors.mean():.4f} on average, {errors.max():.4f} at worst, {accuracy['error']:.4f} at load"
-        )
+        at_load = accuracy["error"]
+        print(f"  error: {errors.mean():.4f} on average, {errors.max():.4f} at worst, {at_load:.4f} at load")
 
 
 def main():

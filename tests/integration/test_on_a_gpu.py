@@ -1,4 +1,4 @@
-"""A real device through real processes. `make test-gpu` runs these, and they fail if the device is missing."""
+"""A real device through real processes. `make test-gpu` runs these, which fail without the device."""
 
 import os
 import signal

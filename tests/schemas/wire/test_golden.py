@@ -143,12 +143,13 @@ LONG_MAPS |= dict.fromkeys(("status", "register"), b"\xa4name\xa1m\xa7version")
 
 def as_written(name, pinned):
     """For a record with 16 or more possible fields, msgspec writes the longer of msgpack's forms of map."""
-    if name == "status":
-        # Its records write every field, those that came after the first release too.
-        fields = header_of(name) | {"reload_errors": {}}
-        pinned = msgpack.packb(
-            fields | {"models": [MODEL | {"loading": False}], "workers": [WORKER | HOLDING | {"standby": {}}]}
-        )
+    if name.startswith("status") and "models" in (fields := header_of(name)):
+        # Its records write every field, those that came after the vector too.
+        [model], [worker] = fields["models"], fields["workers"]
+        models = [model | {"loading": model.get("loading", False), "chains": []}]
+        workers = [worker | HOLDING | {"standby": worker.get("standby", {})}]
+        fields.setdefault("reload_errors", {})
+        pinned = msgpack.packb(fields | {"models": models, "workers": workers})
     if not (start := LONG_MAPS.get(header_of(name)["type"])):
         return pinned
     return re.sub(b"([\x81-\x8f])(?=%s)" % start, lambda size: b"\xde\x00%c" % (size[1][0] & 15), pinned)

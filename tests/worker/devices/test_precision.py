@@ -154,7 +154,6 @@ def test_tensorrt_is_given_the_precision_as_an_option(monkeypatch, tmp_path):
         ("cpu", '"cpu" cannot compute in bf16: onnxruntime\'s CPU provider has no such setting'),
         (
             "cuda:0",
-            mlp(),
             '"cuda:0" cannot compute in bf16: it has compute capability 7.5, and that needs 8.0',
         ),
         ("tensorrt:0", '"tensorrt:0" cannot compute in bf16'),

@@ -53,6 +53,8 @@ def run_optimize(
     rows, milliseconds = search.stopwatch.rows, search.stopwatch.milliseconds()
     say(f"{name}: {milliseconds:.3g} ms for a batch of {rows}, on one CPU thread")
     say(f"calibrating on {len(search.calibrating)} samples, judging by {len(search.judging)} others")
+    if not device and search.original.has_float32_layers and (advice := bf16_advice("run this again")):
+        say(advice)
     say()
     say(_ROW.format("candidate", "speed-up", "error", "agreement", "verdict"))
     tried = []
@@ -72,16 +74,13 @@ def run_optimize(
         say(f"wrote {output}: {chosen.name}, {chosen.speedup:.2f} times as fast")
         say("Nothing uses it until you serve it. Check it on your own test data first.")
     if setting and setting.settings:
-        say(
-            f"{setting.name} is {setting.speedup:.2f} times as fast, with the same file. To use it, give its table these keys:"
-        )
+        say(f"{setting.name} is {setting.speedup:.2f} times as fast, with the same file.")
+        say("To use it, give its table these keys:")
         say()
         for line in model_table(name, {"path": str(path.absolute())} | setting.settings):
             say(line)
     elif not chosen:
         say(f"no candidate qualifies, so nothing was written{_advice(tried, tolerance)}")
-    if not device and search.original.has_float32_layers and (advice := bf16_advice("run this again")):
-        say(advice)
     if as_json:
         report = {
             "model": name,
