@@ -25,9 +25,13 @@ def _shapes(text):
 
 
 class Gpus:
-    """`spoil` may change the graph that a GPU is given. `events` has "build", "late build" and "plan"."""
+    """`spoil` may change a GPU's graph. `events` has "build", "late build", "outside" and "plan".
+
+    `placed` has the provider of each part of the graph, and `inner` names tensors in it with a free axis.
+    """
 
     def __init__(self, monkeypatch, gpu=H100, spoil=bytes):
+        self.placed, self.inner = None, set()
         self.events, self.options, self.graphs, self.executed = [], [], [], []
         self._spoil, self._real = spoil, onnxruntime.InferenceSession
         use_driver(monkeypatch, DriverLibrary(13000, gpu))
@@ -49,7 +53,8 @@ class Gpus:
         if not is_trial:
             self.options.append(settings)
             self.graphs.append(data)
-        return _Session(real, provider, lambda shapes: (before(shapes), self.executed.append(shapes)))
+        placed = self.placed or [provider]
+        return _Session(real, provider, placed, lambda shapes: (before(shapes), self.executed.append(shapes)))
 
     def _replan(self, last, shapes):
         if last != [shapes]:
@@ -62,14 +67,17 @@ class Gpus:
         )
         inputs = {each.name: each.shape for each in session.get_inputs()}
         free = {name for name, shape in inputs.items() if not all(isinstance(size, int) for size in shape)}
-        if not least.keys() == usual.keys() == most.keys() or (most and free - most.keys()):
+        inner = set() if is_trial else self.inner
+        if not least.keys() == usual.keys() == most.keys() or (most and (free | inner) - most.keys()):
             raise RuntimeError("User needs to provide all the dynamic shape inputs with associated profiles")
         if any(len(most[name]) != len(inputs[name]) for name in most.keys() & inputs.keys()):
             raise RuntimeError("a profile does not have its input's rank")
-        is_explicit = bool(most) or not free
+        is_explicit = bool(most) or not (free or inner)
         if is_explicit and not is_trial:
             is_cached = settings.get("trt_engine_cache_enable") == "True"
             file = Path(settings.get("trt_engine_cache_path", ""), settings["trt_engine_cache_prefix"])
+            if is_cached and file.exists() and file.stat().st_size:
+                raise RuntimeError(f"TensorRT EP could not deserialize engine from cache: {file}")
             if not (is_cached and file.exists()):
                 self.events.append("build")
             if is_cached:
@@ -80,7 +88,9 @@ class Gpus:
                 low, high = least.get(name, shapes[name]), most.get(name, shapes[name])
                 if name in most and all(a <= n <= b for a, n, b in zip(low, shapes[name], high, strict=True)):
                     continue
-                assert not is_explicit, f"the engine was given {shapes}, outside its profile"
+                if is_explicit:
+                    self.events.append("outside")
+                    raise RuntimeError(f"the engine was given {shapes}, outside its profile")
                 least[name], most[name] = (
                     tuple(map(min, low, shapes[name])),
                     tuple(map(max, high, shapes[name])),
@@ -91,8 +101,8 @@ class Gpus:
 
 
 class _Session:
-    def __init__(self, real, provider, before):
-        self._real, self._provider, self._before = real, provider, before
+    def __init__(self, real, provider, placed, before):
+        self._real, self._provider, self._placed, self._before = real, provider, placed, before
         self._sess = SimpleNamespace(run=self._run)
 
     def __getattr__(self, name):
@@ -102,7 +112,7 @@ class _Session:
         return [self._provider, CPU]
 
     def get_provider_graph_assignment_info(self):
-        return [SimpleNamespace(ep_name=self._provider)]
+        return [SimpleNamespace(ep_name=each) for each in self._placed]
 
     def _run(self, names, feed, options):
         self._before({name: array.shape for name, array in feed.items()})

@@ -49,7 +49,7 @@ def as_tensor(output):
 
 def check_answers(service, path, feeds):
     with service.client() as client:
-        client.wait_ready(path.stem, timeout_s=120)
+        client.wait_ready(path.stem, timeout_s=600)
         results = list(client.map(path.stem, feeds))
     alone = bare(path)
     for feed, result in zip(feeds, results, strict=True):

@@ -293,6 +293,7 @@ class Worker:
         if replica.batched:
             replica.stop_batching(why)
             self.notices.append(f"model {quoted(replica.model.name)} now runs unbatched: {why}")
+            self._chains.forget(replica.model.name)
             self._register_again()
         for piece in batch.pieces:
             if piece.split:

@@ -11,6 +11,7 @@ from inferlane_schemas.arrays.tensors import pack, unpack
 from inferlane_schemas.config.tables import PaddingConfig
 from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.worker import Job, Jobs, Link
+from inferlane_worker.batching.batch import BatchResult
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.devices.resident import Resident, resident_execute
 from inferlane_worker.running.assembly import assemble
@@ -173,3 +174,16 @@ def test_a_job_for_another_version_goes_back_and_the_new_version_is_then_used(tm
     assert (answer.returned, answer.no_chain) == (True, False)
     chain.links[1] = Link("m1", (("x", "y"),), (), new.version)
     check(chain, INPUTS[:1], mlp(), affine(5.0))
+
+
+def test_a_model_that_stops_batching_ends_its_chain_and_not_its_worker(tmp_path):
+    rig, x = Chained(tmp_path, affine(), affine()), normal(2, 3)
+    rig.answers(x)
+    member = rig.worker.models["m1"]
+    spec, part = pack("x", x)
+    rig.worker.on_jobs(rig.broker, Jobs([Job(9, "m1", 1, (spec,))]), [part], 0.0)
+    rig.worker.on_jobs(rig.broker, Jobs([Job(1, "chain", 1, (spec,), links=tuple(rig.links))]), [part], 0.0)
+    rig.worker.finish(rig.worker.next_batch(0.0, hurry=True), BatchResult(misshapen="why"), 0.0)
+    assert not member.batched
+    later, waiting = rig.answers(x, x)
+    assert later.no_chain and (waiting.error or waiting.no_chain)

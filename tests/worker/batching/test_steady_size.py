@@ -7,6 +7,9 @@ from itertools import pairwise
 import pytest
 
 from inferlane_worker.batching.policy import ModelReplica
+from inferlane_worker.replicas.cost import CostModel
+from inferlane_worker.replicas.replica import BatchClass
+from inferlane_worker.replicas.steady_size import SteadySize
 from tests.support import worker_rig
 from tests.support.fake_models import fake_model
 from tests.support.gpus import Gpus
@@ -14,7 +17,7 @@ from tests.support.graphs import image_model, load, mlp
 from tests.support.worker_rig import WARM, WorkerRig, answered, rows
 
 
-def rig_for(monkeypatch, replans=True, plan_s=0.012, row_s=0.0002, **config):
+def rig_for(monkeypatch, replans=True, plan_s=0.012, row_s=0.0002, samples=WARM, **config):
     """An execution takes 4 ms and a little for each row, and 12 ms more after a change of size."""
     last = []
 
@@ -25,7 +28,7 @@ def rig_for(monkeypatch, replans=True, plan_s=0.012, row_s=0.0002, **config):
     monkeypatch.setattr(
         worker_rig, "fake_model", lambda *a, **k: replace(fake_model(*a, **k), replans=replans)
     )
-    return WorkerRig(cost=cost, samples=WARM, **config)
+    return WorkerRig(cost=cost, samples=samples, **config)
 
 
 def mean_latency(rig, rate, count=1500):
@@ -54,6 +57,22 @@ def test_random_arrivals_seldom_change_the_size_and_are_answered_sooner(monkeypa
     assert mean_latency(steady, rate) < 0.8 * mean_latency(free, rate)
     assert set(steady.sizes) <= set(steady.warm_up_sizes) == {1, 4, 16, 64}
     assert changes(steady) < 0.1 and changes(free) > 0.3
+
+
+@pytest.mark.parametrize("rate", [400, 1200])
+def test_sizes_that_were_not_warmed_do_not_learn_the_plan_as_their_cost(monkeypatch, rate):
+    warmed, cold = rig_for(monkeypatch), rig_for(monkeypatch, samples=())
+    assert mean_latency(cold, rate) < 1.25 * mean_latency(warmed, rate)
+
+
+def test_a_model_knows_when_its_chain_has_changed_the_plan():
+    model, (own, chained) = SteadySize(), (BatchClass(True, CostModel()) for _ in range(2))
+    own.cost.observe(4, 0.01)
+    model.observe(own, 4, 0.03)
+    assert model.observe(own, 4, 0.01) == 0.01
+    chain = SteadySize([model])
+    chain.observe(chained, 16, 0.05)
+    assert model.observe(own, 4, 0.03) is None and chain.change_s == pytest.approx(0.02)
 
 
 def test_after_a_burst_lone_requests_return_to_the_smallest_size(monkeypatch):

@@ -1,6 +1,7 @@
 """Every device is compared with the CPU provider, and computes at the precision asked for or not at all."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ from inferlane_schemas.errors import SetupError
 from inferlane_worker.devices import precision
 from inferlane_worker.devices.lowering import lowered
 from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, parse_devices
+from inferlane_worker.devices.resident import Resident
 from inferlane_worker.loading.inspection import inspect_model
 from inferlane_worker.models.rounding import relative_error
 from tests.support.gpus import Gpus
@@ -139,6 +141,32 @@ def test_constants_that_would_overflow_are_clamped_wherever_they_are(tmp_path, n
     source = lowered(inspect_model(ModelConfig(path)).source, OPENVINO, name)
     outputs = bare(source.data)({"c": np.array(True)})
     assert np.hstack(list(outputs.values())) == pytest.approx([-size, size, -size, -size, 1.5, -np.inf, 6e4])
+
+
+def test_fp16_keeps_a_bound_as_wide_as_it_can_and_refuses_a_factor_that_it_cannot_hold(tmp_path):
+    def in_fp16(node):
+        path = save(parse(f"(float[N] x) => (float[N] y) {{ y = {node} }}", zero=0.0, big=1e5), tmp_path)
+        return bare(lowered(inspect_model(ModelConfig(path)).source, OPENVINO, "fp16").data)
+
+    assert in_fp16("Clip(x, zero, big)")({"x": np.float32([5e4])})["y"] == 5e4
+    with pytest.raises(SetupError, match='constant "big" has 100000, which fp16 cannot hold'):
+        in_fp16("Div(x, big)")
+
+
+def test_bf16_on_cuda_folds_batch_normalisation_first(tmp_path):
+    text = "(float[N,3,4,4] x) => (float[N,2,4,4] y) { c = Conv(x, w) y = BatchNormalization(c, v, v, v, v) }"
+    path = save(parse(text, w=normal(2, 3, 1, 1), v=[1.0, 2.0]), tmp_path)
+    proto = onnx.load_from_string(lowered(inspect_model(ModelConfig(path)).source, CUDA, "bf16").data)
+    assert {node.op_type for node in proto.graph.node} == {"Cast", "Conv"}
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_an_output_comes_to_the_host_in_memory_of_its_own(device):
+    values = normal(2, 3)
+    given = {"shape": (2, 3), "data_type": "tensor(float)", "device_name": device, "numpy": values}
+    value = SimpleNamespace(**{name: lambda each=each: each for name, each in given.items()})
+    array = np.asarray(Resident(value, None))
+    assert (array == values).all() and np.shares_memory(array, values) == (device == "cuda")
 
 
 def test_tensorrt_is_given_the_precision_as_an_option(monkeypatch, tmp_path):

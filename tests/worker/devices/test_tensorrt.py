@@ -6,6 +6,7 @@ import pytest
 from inferlane_schemas.arrays.values import pack_values
 from inferlane_schemas.config.tables import ImageConfig, ModelConfig, PaddingConfig
 from inferlane_schemas.errors import SetupError
+from inferlane_worker.devices.names import CPU, CUDA, TENSORRT
 from inferlane_worker.loading.load import load_model
 from tests.support.gpus import Gpus
 from tests.support.graphs import assert_same, bare, image_model, load, mlp, normal
@@ -53,7 +54,7 @@ def test_an_engine_is_cached_by_default_and_new_weights_get_their_own(gpus, tmp_
     for graph in (mlp(), mlp(), mlp(seed=1)):
         served(graph, tmp_path)
     assert gpus.events == ["build"] * 2
-    assert len(list((tmp_path / "cache/inferlane/tensorrt").iterdir())) == 2
+    assert len(list((tmp_path / "cache/inferlane/tensorrt").glob("*.lock"))) == 2
     served(mlp(), tmp_path, {"trt_engine_cache_enable": False})
     assert gpus.events == ["build"] * 3
 
@@ -120,3 +121,35 @@ def test_a_profile_that_cannot_be_known_stops_the_load(gpus, tmp_path, options, 
     with pytest.raises(SetupError, match=message):
         served(image_model(), tmp_path, options)
     assert not gpus.events
+
+
+def test_a_free_axis_inside_a_fixed_model_must_be_named(gpus, tmp_path):
+    gpus.inner, gpus.placed = {"found"}, [TENSORRT, CUDA, TENSORRT]
+    with pytest.raises(SetupError, match="add those tensors to trt_profile_min_shapes"):
+        served(mlp(rows=1), tmp_path)
+    sizes = {"min": 1, "opt": 4, "max": 9}
+    rig = served(mlp(rows=1), tmp_path, {f"trt_profile_{k}_shapes": f"found:{n}" for k, n in sizes.items()})
+    [note] = rig.replica.info().notes
+    assert gpus.events == ["build"] and "in several parts" in note
+
+
+def test_a_model_that_it_leaves_whole_to_cuda_is_refused(gpus, tmp_path):
+    gpus.placed = [CUDA, CPU]
+    with pytest.raises(SetupError, match="runs none of its operators; put it on cuda"):
+        served(mlp(), tmp_path, precision="bf16")
+
+
+def test_a_cache_may_be_moved_and_a_broken_engine_is_named(gpus, tmp_path):
+    served(mlp(), tmp_path)
+    moved = (tmp_path / "cache/inferlane/tensorrt").rename(tmp_path / "moved")
+    served(mlp(), tmp_path, {"trt_engine_cache_path": str(moved)})
+    assert gpus.events == ["build"]
+    (engine := min(moved.iterdir())).write_text("cut short")
+    with pytest.raises(SetupError, match=f"; delete {engine}"):
+        served(mlp(), tmp_path, {"trt_engine_cache_path": str(moved)})
+
+
+def test_a_freed_axis_is_tried_even_with_small_batches(gpus, tmp_path):
+    rig = served(mlp(rows=1), tmp_path, free_batch_axis=True, max_batch=2, check_outputs=False)
+    check(rig, mlp(), {"x": normal(5, 8)})
+    assert gpus.events == ["build"]

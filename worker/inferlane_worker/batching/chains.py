@@ -44,11 +44,9 @@ class Chains:
             broker.add_answer(Answer(job.id, 0, job.count, returned=True))
             return None
         if job.model not in self._made:
-            names, model = (
-                tuple(link.model for link in job.links),
-                chained(job.model, members, job.links, self._clock),
-            )
-            self._made[job.model] = (names, ModelReplica(model, names) if model else None)
+            model = chained(job.model, members, job.links, self._clock)
+            names = tuple(link.model for link in job.links)
+            self._made[job.model] = (names, ModelReplica(model, members) if model else None)
         if not (replica := self._made[job.model][1]):
             broker.add_answer(Answer(job.id, 0, job.count, returned=True, no_chain=True))
         return replica

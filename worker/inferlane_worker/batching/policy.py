@@ -1,6 +1,6 @@
 """A model's batching rules: which requests may share a batch, and how many rows make a batch full."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -55,10 +55,10 @@ class ModelReplica(Replica):
 
     model: Model
 
-    def __init__(self, model: Model, members: tuple[str, ...] = ()) -> None:
+    def __init__(self, model: Model, members: Sequence["ModelReplica"] = ()) -> None:
         config, verdict = model.config, model.verdict
         super().__init__(model, config.run_timeout_s, verdict.batched, verdict.reason)
-        self.members = members
+        self.members = tuple(each.model.name for each in members)
         self.recipes = recipes_for(model.inputs, model.recipes, config.images)
         combined = {name: self.recipes[name].config for name in config.images if name in self.recipes}
         check_images(model.name, model.inputs, config.images | combined)
@@ -67,7 +67,10 @@ class ModelReplica(Replica):
         self.padding = padding_for(model)
         self.row_axes = verdict.axes(verdict.row_inputs)
         self.sizes = [verdict.fixed_rows] if verdict.fixed_rows else sorted(set(config.batch_sizes or ()))
-        self.steady = SteadySize() if model.replans and self.batched and not self.sizes else None
+        is_steady = model.replans and self.batched and not self.sizes
+        self.steady: SteadySize | None = (
+            SteadySize([each.steady for each in members if each.steady]) if is_steady else None
+        )
         if self.steady:
             self.sizes = default_sizes(config.max_batch)
         self.max_rows = self.sizes[-1] if self.sizes else config.max_batch or _DEFAULT_MAX_BATCH
@@ -184,10 +187,13 @@ class ModelReplica(Replica):
                 batch_class.full = self.filled(min(most, batch_class.full))
 
     def observe(self, batch_class: BatchClass, rows: int, seconds: float, now: float) -> bool:
-        if self.steady and self.steady.observe(batch_class, rows, seconds):
+        if self.steady:
+            own_s = self.steady.observe(batch_class, rows, seconds)
             self.measured, self.change_s = now, self.steady.change_s
-            return False
-        if batch_class.batched and batch_class.full <= rows < self.max_rows:
+            if own_s is None:
+                return False
+            seconds = own_s
+        elif batch_class.batched and batch_class.full <= rows < self.max_rows:
             batch_class.full_executions += 1
             if batch_class.full_executions % _RETRY_LARGER_EVERY == 0:
                 batch_class.cost.forget_above(rows)

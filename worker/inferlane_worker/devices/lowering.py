@@ -4,21 +4,26 @@ Exporters mask with float32's lowest value. In bf16 or fp16 that is an infinity,
 into NaN, and OpenVINO into finite wrong answers. So on every device such constants are clamped.
 """
 
+import tempfile
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.config.tables import Precision
-from inferlane_schemas.errors import SetupError
-from inferlane_worker.devices.names import CUDA
+from inferlane_schemas.errors import SetupError, quoted
+from inferlane_worker.devices.names import CPU, CUDA
 from inferlane_worker.devices.session import reason
 from inferlane_worker.models.files.protos import ModelProto, NodeProto, TensorProto, make_node, tensor_content
 from inferlane_worker.models.files.reading import Source, all_nodes, subgraphs, with_weights
 
-# The size from which a constant overflows, and what it becomes: small enough for two of them to be added.
+# The size from which a constant overflows, and what a mask becomes: small enough for two to be added.
 _CLAMPS = {"bf16": (1e38, 1e30), "fp16": (65_504.0, 3e4)}
+# A positive constant below this is taken to mean its own value, and not "as much as possible".
+_MASK_FROM = 1e8
 # The operators that CUDA computes in bf16, each with the first opset that allows it.
 _BF16_SINCE = {"MatMul": 13, "Gemm": 13, "Conv": 22}
 
@@ -26,37 +31,60 @@ _BF16_SINCE = {"MatMul": 13, "Gemm": 13, "Conv": 22}
 def lowered(source: Source, provider: str, precision: Precision) -> Source:
     """Raises SetupError."""
     if provider != CUDA:
-        _clamp(proto := ModelProto.FromString(source.data), *_CLAMPS[precision])
+        _clamp(proto := ModelProto.FromString(source.data), precision)
         return replace(source, data=proto.SerializeToString())
     try:
-        _clamp(proto := with_weights(source), *_CLAMPS[precision])
-        data = (_in_fp16 if precision == "fp16" else _in_bf16)(proto).SerializeToString()
+        _clamp(proto := with_weights(source), precision)
+        data = (_in_fp16(proto) if precision == "fp16" else _in_bf16(_folded(proto))).SerializeToString()
+    except SetupError:
+        raise
     # The converters share no exception type.
     except Exception as error:
         raise SetupError(f"it cannot be converted to {precision} for CUDA: {reason(error)}") from None
     return replace(source, data=data, weights={})
 
 
-def _clamp(proto: ModelProto, limit: float, size: float) -> None:
-    def clamped(values: object) -> Array:
-        array = np.asarray(values, np.float32)
-        return np.where(np.isfinite(array) & (abs(array) > limit), np.sign(array) * np.float32(size), array)
+def _clamp(proto: ModelProto, precision: Precision) -> None:
+    limit, size = _CLAMPS[precision]
+    nodes = list(all_nodes(proto))
+    uses = [(name, node.op_type == "Clip" and at > 0) for node in nodes for at, name in enumerate(node.input)]
+    bounds = {name for name, is_bound in uses if is_bound} - {name for name, is_bound in uses if not is_bound}
 
-    tensors = list(proto.graph.initializer)
-    for node in all_nodes(proto):
-        tensors += (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+    def clamped(name: str, values: object, is_bound: bool = False) -> Array:
+        array = np.asarray(values, np.float32)
+        overflows, is_bound = np.isfinite(array) & (abs(array) > limit), is_bound or name in bounds
+        if not is_bound and (meant := array[overflows & (array > 0) & (array < _MASK_FROM)]).size:
+            raise SetupError(
+                f'its constant {quoted(name)} has {meant[0]:g}, which {precision} cannot hold; try "bf16"'
+            )
+        return np.where(overflows, np.sign(array) * np.float32(limit if is_bound else size), array)
+
+    tensors = [(tensor.name, tensor) for tensor in proto.graph.initializer]
+    for node in nodes:
+        name = node.output[0] if node.output else ""
+        tensors += ((tensor.name, tensor) for graph in subgraphs(node) for tensor in graph.initializer)
         for attribute in node.attribute:
             if attribute.type == attribute.TENSOR:
-                tensors.append(attribute.t)
+                tensors.append((name, attribute.t))
             elif attribute.type == attribute.FLOAT and node.op_type in ("Constant", "Clip", "Pad"):
-                attribute.f = float(clamped(attribute.f))
+                attribute.f = float(clamped(name, attribute.f, node.op_type == "Clip"))
             elif attribute.type == attribute.FLOATS and node.op_type == "Constant":
-                attribute.floats[:] = clamped(attribute.floats).tolist()
-    for tensor in tensors:
+                attribute.floats[:] = clamped(name, attribute.floats).tolist()
+    for name, tensor in tensors:
         values = tensor_content(tensor) if tensor.data_type == TensorProto.FLOAT else None
         if values is not None and (abs(values) > limit).any():
             tensor.ClearField("float_data")
-            tensor.raw_data = clamped(values).tobytes()
+            tensor.raw_data = clamped(name, values).tobytes()
+
+
+def _folded(proto: ModelProto) -> ModelProto:
+    """With batch normalisation folded into the weights, which casts around each layer would prevent."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory(prefix="inferlane-") as folder:
+        options.optimized_model_filepath = str(path := Path(folder, "folded.onnx"))
+        onnxruntime.InferenceSession(proto.SerializeToString(), options, providers=[CPU])
+        return ModelProto.FromString(path.read_bytes())
 
 
 def _in_fp16(proto: ModelProto) -> ModelProto:

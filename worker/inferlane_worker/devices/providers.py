@@ -1,16 +1,13 @@
 """Maps a device to onnxruntime's providers and their options."""
 
-import hashlib
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
 import onnxruntime
 
 from inferlane_schemas.errors import SetupError, choices, quoted
-from inferlane_worker.devices import builds, names, runtimes
+from inferlane_worker.devices import builds, runtimes
 from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT, Device, is_on, short_name
-from inferlane_worker.models.files.reading import Source
 
 Providers = list[tuple[str, dict[str, str]]]
 Configured = Mapping[str, Mapping[str, str | int | bool]]
@@ -23,7 +20,6 @@ _CUDA_DEFAULTS = {
     # TF32 rounds the operands of float32 products to 10 bits.
     "use_tf32": "0",
 }
-_CACHE_PREFIX = "trt_engine_cache_prefix"
 _HINTS = {"openvino": "check that this device and its driver are present; openvino:CPU needs none"}
 
 
@@ -58,22 +54,6 @@ def providers_for(device: Device, configured: Configured, threads: int) -> Provi
     if provider == TENSORRT and (tf32 := chosen[0][1].pop("use_tf32", None)):
         chosen[1][1]["use_tf32"] = str(int(is_on(tf32)))
     return chosen
-
-
-def with_cache_key(providers: Providers, source: Source) -> Providers:
-    """Name TensorRT's cached engines after all that they are built from.
-
-    onnxruntime's own names leave out the weights, so a new version would be served by the old one's engine.
-    The version covers the files. The digest covers the graph as it was rewritten, and the settings.
-    """
-    provider, options = providers[0]
-    if provider != TENSORRT:
-        return providers
-    settings = sorted((name, value) for name, value in options.items() if name != "device_id")
-    digest = hashlib.sha256(source.data)
-    digest.update(repr((settings, os.environ.get(names.TF32_VARIABLE))).encode())
-    prefix = f"{options.get(_CACHE_PREFIX) or 'inferlane'}_{source.version}_{digest.hexdigest()[:12]}"
-    return [(provider, options | {_CACHE_PREFIX: prefix}), *providers[1:]]
 
 
 def _missing(device: Device, provider: str) -> DeviceError:

@@ -26,8 +26,9 @@ class Resident:
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         try:
-            # On the CPU, `numpy` gives a view of the value's own memory.
-            return np.array(self.value.numpy(), dtype, copy=self.value.device_name() == "cpu" or None)
+            array = np.asarray(self.value.numpy(), dtype)
+            # On the CPU, that is a view of the value's own memory.
+            return array.copy() if self.value.device_name() == "cpu" else array
         except Exception as error:
             raise ExecutionError(reason(error)) from None
 

@@ -11,8 +11,9 @@ import onnxruntime
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError, printable
 from inferlane_worker.devices import nvidia_libraries
-from inferlane_worker.devices.names import CPU, Device
-from inferlane_worker.devices.providers import DeviceError, Providers, with_cache_key
+from inferlane_worker.devices.engine_cache import cached_files, sole_builder, with_cache_key
+from inferlane_worker.devices.names import CPU, TENSORRT, Device, short_name
+from inferlane_worker.devices.providers import DeviceError, Providers
 from inferlane_worker.devices.saturation import EXACT_SUMS_OPTION
 from inferlane_worker.models.files.protos import declare_floats, one_node_model
 from inferlane_worker.models.files.reading import Source
@@ -82,19 +83,37 @@ def open_session(source: Source, path: Path, providers: Providers, threads: int,
         session = _create(source, options, providers)
     except Exception as error:
         text = reason(error).rstrip(".")
-        too_new = "IR version" in text or "opset" in text.lower()
-        fix = "export it for an older opset, or upgrade onnxruntime" if too_new else "export the model again"
-        if "construct locale" in text:
-            fix = "install that locale, or export the model with another, such as C.UTF-8"
+        fix = _fix(text, with_cache_key(providers, source))
         raise SetupError(f"onnxruntime {onnxruntime.__version__} cannot load {path}: {text}; {fix}") from None
-    # Older releases cannot say where the nodes went.
-    if provider != CPU and hasattr(session, "get_provider_graph_assignment_info"):
-        placed = {part.ep_name for part in session.get_provider_graph_assignment_info()}
-        if placed == {CPU}:
-            raise SetupError(
-                f"{provider} runs none of its operators; put it on cpu, or add cpu as a fallback"
-            )
+    if provider != CPU and (placed := placements(session)) and provider not in placed:
+        other = short_name(placed[0])
+        raise SetupError(
+            f"{provider} runs none of its operators; put it on {other}, or add {other} as a fallback"
+        )
     return session
+
+
+def placements(session: Any) -> list[str]:
+    """The provider of each part of the graph. It is empty for older releases, which cannot say."""
+    if not hasattr(session, "get_provider_graph_assignment_info"):
+        return []
+    return [part.ep_name for part in session.get_provider_graph_assignment_info()]
+
+
+def _fix(cause: str, providers: Providers) -> str:
+    if "IR version" in cause or "opset" in cause.lower():
+        return "export it for an older opset, or upgrade onnxruntime"
+    if "construct locale" in cause:
+        return "install that locale, or export the model with another, such as C.UTF-8"
+    if providers[0][0] != TENSORRT:
+        return "export the model again"
+    if "profiles" in cause:
+        return (
+            "add those tensors to trt_profile_min_shapes, trt_profile_opt_shapes and trt_profile_max_shapes"
+        )
+    if "deserialize" in cause and (start := cached_files(providers)):
+        return f"delete {start}*"
+    return "try it on cuda"
 
 
 def _options(threads: int) -> Any:
@@ -109,7 +128,8 @@ def _options(threads: int) -> Any:
 
 def _create(source: Source, options: Any, providers: Providers) -> Any:
     providers = with_cache_key(providers, source)
-    session = onnxruntime.InferenceSession(source.data, options, providers=providers, enable_fallback=0)
+    with sole_builder(providers):
+        session = onnxruntime.InferenceSession(source.data, options, providers=providers, enable_fallback=0)
     session.disable_fallback()
     if session.get_providers()[0] != providers[0][0]:
         raise RuntimeError(f"{providers[0][0]} did not start")

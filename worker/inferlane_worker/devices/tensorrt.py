@@ -4,18 +4,13 @@ Without a profile, it builds again whenever a shape leaves the range seen so far
 one, it builds as the session opens. So every free axis gets a range, and no other shape reaches it.
 """
 
-import fcntl
-import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.model_info import Port
-from inferlane_worker.devices.names import TENSORRT, is_on
 from inferlane_worker.devices.providers import Providers
 from inferlane_worker.models.model import Execute, ExecutionError, ShapeLimits
 from inferlane_worker.models.signature import outside_limits
@@ -25,12 +20,11 @@ Shapes = dict[str, tuple[int, ...]]
 Ranges = Mapping[tuple[str, int], tuple[int, int, int]]
 
 _OPTIONS = ("trt_profile_min_shapes", "trt_profile_opt_shapes", "trt_profile_max_shapes")
-_CACHE, _CACHE_PATH = "trt_engine_cache_enable", "trt_engine_cache_path"
 
 
 @dataclass(frozen=True)
 class Profile:
-    """Shapes for each input with a free axis, and for any tensor inside the graph that the user has named."""
+    """Shapes for each input with a free axis, and for any tensor in the graph that the user has named."""
 
     least: Shapes
     usual: Shapes
@@ -74,8 +68,13 @@ def profile_for(inputs: Sequence[Port], ranges: Ranges, options: Mapping[str, st
             a > b or b > c for a, b, c in zip(*shapes_of_one, strict=True)
         ):
             raise SetupError(
-                f"TensorRT's min, opt and max shapes for {quoted(name)} must all be given, in rising order"
+                f"TensorRT's min, opt and max shapes for {quoted(name)} must be in rising order, with "
+                f"the same number of sizes, and are {', '.join(map(str, map(list, shapes_of_one)))}"
             )
+    # With no profile at all, a free axis inside the graph would be built for late, and not refused.
+    # An input of one axis may hold a shape, and its profile would then be of its values.
+    if not most and (fixed := next((each for each in inputs if len(each.shape or ()) > 1), None)):
+        least = usual = most = {fixed.name: tuple(map(int, fixed.shape or ()))}
     return Profile(least, usual, most)
 
 
@@ -112,35 +111,3 @@ def within(limits: ShapeLimits, run: Execute) -> Execute:
         return run(feed)
 
     return checking if limits else run
-
-
-def with_cache(options: Mapping[str, str]) -> tuple[dict[str, str], str | None]:
-    """The options, with the engine cache on unless they turn it off; and a note if it cannot be."""
-    if not is_on(options.get(_CACHE, "True")):
-        return dict(options), None
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    folder = Path(options.get(_CACHE_PATH) or Path(home, "inferlane", "tensorrt"))
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    # A folder of engines that were built beforehand may well be read-only.
-    if os.access(folder, os.R_OK if options.get(_CACHE_PATH) else os.W_OK):
-        return {**options, _CACHE: "True", _CACHE_PATH: str(folder)}, None
-    note = f"its engine is built at each start, as {folder} cannot be written; set {_CACHE_PATH}"
-    return {**options, _CACHE: "False"}, note
-
-
-@contextmanager
-def sole_builder(providers: Providers) -> Iterator[None]:
-    """Workers that share a cache open sessions in turn. One builds, and none reads a half-written engine."""
-    provider, options = providers[0]
-    if provider != TENSORRT or not is_on(options.get(_CACHE)):
-        yield
-        return
-    folder = os.open(options[_CACHE_PATH], os.O_RDONLY)
-    try:
-        # Some network file systems cannot lock.
-        with suppress(OSError):
-            fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)

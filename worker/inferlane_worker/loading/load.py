@@ -7,13 +7,14 @@ from dataclasses import replace
 from inferlane_schemas.config.tables import DEFAULT_MAX_ERROR, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.model_info import Accuracy
+from inferlane_worker.devices.engine_cache import with_cache
 from inferlane_worker.devices.lowering import lowered
 from inferlane_worker.devices.names import CPU, TENSORRT, Device, parse_devices
 from inferlane_worker.devices.openvino import reporting_errors
 from inferlane_worker.devices.precision import at_precision, is_reduced
 from inferlane_worker.devices.providers import DeviceError, Providers, providers_for
 from inferlane_worker.devices.session import check_device
-from inferlane_worker.devices.tensorrt import with_cache, without_profile
+from inferlane_worker.devices.tensorrt import without_profile
 from inferlane_worker.loading.comparison import SKIP, measure_error
 from inferlane_worker.loading.inspection import Inspection, inspect_model
 from inferlane_worker.loading.opening import Placement, open_model

@@ -10,10 +10,10 @@ from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
 from inferlane_schemas.wire.model_info import Port
 from inferlane_worker.devices.executing import choose_executes
-from inferlane_worker.devices.names import CPU, CUDA, Device
+from inferlane_worker.devices.names import CPU, CUDA, TENSORRT, Device
 from inferlane_worker.devices.providers import Providers
-from inferlane_worker.devices.session import open_session, plain_execute
-from inferlane_worker.devices.tensorrt import Profile, sole_builder, within
+from inferlane_worker.devices.session import open_session, placements, plain_execute
+from inferlane_worker.devices.tensorrt import Profile, within
 from inferlane_worker.images.recipe import Recipe
 from inferlane_worker.loading.batch_safety.trials import NO_TRIAL_INPUT, BatchTrials
 from inferlane_worker.loading.batch_safety.verdict import TRUSTED
@@ -37,6 +37,7 @@ _THOROUGH_ROW_ELEMENTS = 16_384
 _THOROUGH_ROWS = 6
 # The time limit for one trial of a graph with a Loop.
 _LOOP_LIMIT_S = 5.0
+_IN_PARTS = "TensorRT runs it in several parts, whose engines onnxruntime may build again at each start"
 
 # Gives feeds that run, with images of this height and width if one is given.
 _Find = Callable[[tuple[int, int] | None], Iterator[Sample]]
@@ -64,8 +65,7 @@ def open_model(
     bounded = judged.axes(judged.row_inputs) if config.batching != "off" else {}
     few_shapes = _are_fixed(inspection.inputs, bounded)
     open_on = partial(open_session, inspection.source, config.path, threads=threads, few_shapes=few_shapes)
-    with sole_builder(providers):
-        session = open_on(providers)
+    session = open_on(providers)
     outputs = output_ports(inspection.outputs, session.get_outputs())
     stepping = plan_steps(config, inspection.inputs, outputs, judged)
     executes = choose_executes(
@@ -112,6 +112,7 @@ def open_model(
     text = find_text(config, inspection.side_files, stepping.inputs, stepping.outputs, shapes)
     traits = inspection.traits
     has_layers = (traits.has_convolutions or traits.has_products) and not traits.is_quantized
+    in_parts = _IN_PARTS if profile and placements(session).count(TENSORRT) > 1 else None
     model = Model(
         name=name,
         config=config,
@@ -130,7 +131,7 @@ def open_model(
         detect=detect,
         text=text,
         metadata=inspection.metadata,
-        notes=(note,) if note else (),
+        notes=tuple(filter(None, (note, in_parts))),
         slots=slots,
         run_on_device=within(limits, executes.on_device) if executes.on_device and not slots else None,
         has_float32_layers=has_layers and tolerance == FULL_PRECISION,

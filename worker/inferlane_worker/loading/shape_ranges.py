@@ -26,8 +26,9 @@ def plan_shapes(
     verdict, sizes = inspection.verdict, config.batch_sizes
     row_axes = verdict.axes(verdict.row_inputs) if verdict.batched else {p.name: 0 for p in inspection.inputs}
     rows = max(sizes) if sizes else config.max_batch or _DEFAULT_ROWS
-    # The trials of batching need three rows.
-    ranges = {(name, axis): (1, rows, max(rows, 3)) for name, axis in row_axes.items()}
+    # The trials of batching need three rows, and those of a freed axis need six.
+    most = max(rows, 6 if inspection.exported else 3)
+    ranges = dict.fromkeys(row_axes.items(), (1, rows, most))
     profile = profile_for(inspection.inputs, {**ranges, **_lengths(config, inspection, on_cpu)}, options)
     profiled = [(name, axis) for name, axis in row_axes.items() if profile.most.get(name)]
     if not verdict.batched or verdict.fixed_rows or not profiled or config.batching == "off":

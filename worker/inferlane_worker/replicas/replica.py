@@ -1,7 +1,7 @@
 """The base of `BatchPolicy`, for a model, and of `Function`. It works out how much work to ask for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inferlane_schemas.wire.model_info import ModelInfo
 from inferlane_schemas.wire.worker import Credit, Offer
@@ -32,6 +32,8 @@ class BatchClass:
     most: float = math.inf
     # For text: the most tokens in one row.
     tokens: int = 0
+    # On a device that plans for each size: the sizes that have run.
+    planned: set[int] = field(default_factory=set)
 
 
 class Replica:

@@ -6,6 +6,7 @@ several executions, until the time lost that way would have paid for a change th
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from inferlane_worker.replicas.replica import BatchClass
 
@@ -19,12 +20,26 @@ def default_sizes(max_batch: int | None) -> list[int]:
     return [*(size for size in _DEFAULT_SIZES if size < most), most]
 
 
+@dataclass
+class _Session:
+    """A model and its chains share one."""
+
+    last: tuple[BatchClass | None, int] = (None, 0)
+
+
 class SteadySize:
-    def __init__(self) -> None:
+    def __init__(self, members: Sequence["SteadySize"] = ()) -> None:
+        """A chain has `members`, on whose sessions it runs."""
+        self._sessions: list[_Session] = [s for each in members for s in each._sessions] or [_Session()]
         # What an execution takes more after a change of size.
-        self.change_s = 0.0
-        self._last: tuple[BatchClass | None, int] = (None, 0)
+        self.change_s: float = sum(each.change_s for each in members)
         self._lost_s = 0.0
+
+    def _last_size(self, batch_class: BatchClass) -> int:
+        """0 if any session has since run something else."""
+        last = {session.last for session in self._sessions}
+        last_class, size = last.pop()
+        return size if last_class is batch_class and not last else 0
 
     def choose(self, batch_class: BatchClass, sizes: Sequence[int], waiting: int) -> int:
         """The size for the next batch, when so many rows wait."""
@@ -34,11 +49,13 @@ class SteadySize:
 
         usable = [size for size in sizes if size <= batch_class.full] or sizes[:1]
         fitting = next((size for size in usable if size >= waiting), usable[-1])
+        last = self._last_size(batch_class)
+        if last in sizes and not batch_class.cost.has_timed(last):
+            return last
         if not batch_class.cost.has_timed(fitting):
             return fitting
         best = min((fitting, *usable), key=total_s)
-        last_class, last = self._last
-        if last_class is not batch_class or last not in sizes:
+        if last not in sizes:
             return best
         if (loss_s := total_s(last) - total_s(best)) <= 0:
             self._lost_s /= 2
@@ -49,11 +66,17 @@ class SteadySize:
             self._lost_s += loss_s / math.ceil(waiting / last)
         return last
 
-    def observe(self, batch_class: BatchClass, size: int, seconds: float) -> bool:
-        """Note an execution. Returns whether it paid for a change, and so does not show its size's cost."""
-        (last_class, last), self._last = self._last, (batch_class, size)
-        if last_class is not batch_class or last == size or not batch_class.cost.has_timed(size):
-            return False
+    def observe(self, batch_class: BatchClass, size: int, seconds: float) -> float | None:
+        """Note an execution. Returns its time without any change that it paid for, if that is known."""
+        has_changed, is_new = self._last_size(batch_class) != size, size not in batch_class.planned
+        batch_class.planned.add(size)
+        for session in self._sessions:
+            session.last = (batch_class, size)
+        if not has_changed:
+            return seconds
+        if not batch_class.cost.has_timed(size):
+            # Classes that take turns never run twice in a row.
+            return None if is_new else max(seconds - self.change_s, seconds / 4)
         extra_s = max(0.0, seconds - batch_class.cost.expected(size))
         self.change_s += (extra_s - self.change_s) / (_AVERAGED if self.change_s else 1)
-        return True
+        return None

@@ -41,7 +41,8 @@ def run(assembled: AssembledBatch, clock: Clock) -> BatchResult:
         reason = printable(str(error)[:2000])
         return BatchResult(failure=Failure(MODEL_FAILED, f"model {quoted(replica.model.name)}: {reason}"))
     result.execution_s = clock() - started
-    if replica.canary is None:
+    # A chain's models are run one by one after it fails, and then they check the device.
+    if replica.canary is None and not replica.members:
         replica.keep_canary(assembled.feed)
     if first.layout.empty:
         pairs = zip(replica.model.output_axes, outputs, strict=True)

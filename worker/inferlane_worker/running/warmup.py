@@ -68,8 +68,10 @@ def _measure(replica: ModelReplica, feed: Feed, clock: Clock) -> None:
     warmed = 0
     for size in sizes:
         # The first execution at a size allocates, and on some devices compiles.
-        if not execute(size).outputs:
+        if not (first := execute(size)).outputs:
             break
+        if replica.steady:
+            replica.observe(layout.batch_class, size, first.total_s, clock())
         warmed, started = size, clock()
         for _ in range(3):
             replica.observe(layout.batch_class, size, seconds := execute(size).total_s, clock())
