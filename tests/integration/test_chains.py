@@ -43,6 +43,14 @@ PIPELINES = {
     "shown": models_in_turn("mlp", "affine", outputs={"y": "affine", "between": "mlp"}),
     "mixed": models_in_turn("mlp", "requantised"),
     "apart": models_in_turn("mlp", "own"),
+    "diamond": pipeline(
+        {
+            "mlp": {"model": "mlp", "inputs": ["x"]},
+            "factor": step("same", "factor_in"),
+            "scaled": {"model": "scaled", "inputs": ["mlp", "factor"]},
+        },
+        inputs=("x", "factor_in"),
+    ),
     "refused": models_in_turn("pairs", "triples"),
 }
 
@@ -114,6 +122,10 @@ def test_other_nodes_run_one_by_one(service, client, name):
     second = requantised() if name == "mixed" else None
     assert_answers(client.map(name, inputs := rows(10)), lambda feed: both(feed, second), inputs)
     assert not service.model(name)["chains"]
+
+
+def test_a_node_that_waits_for_another_branch_is_in_no_chain(service):
+    assert service.model("diamond")["ready"] and not service.model("diamond")["chains"]
 
 
 def test_a_killed_worker_s_chains_run_again(service, client):

@@ -68,6 +68,8 @@ class Worker:
         # A batch from `take_ahead` that has yet to begin.
         self._ahead: Batch | None = None
         self._look_again_at = math.inf
+        # The models and chains that each stalled execution holds up, and all of those together.
+        self._held_up: dict[str, list[str]] = {}
         self._stalled: tuple[str, ...] = ()
 
     @property
@@ -194,15 +196,29 @@ class Worker:
                 self._abandon(name, execution.batch)
                 timed_out.append(execution.batch.replica)
             elif execution.is_stalled(now):
-                if name not in self._stalled:
-                    self._stalled += (name,)
-                self._give_back_waiting(execution.batch)
+                self._stall(name, execution)
         return timed_out
+
+    def _stall(self, name: str, execution: Execution) -> None:
+        others = (
+            each for each in (*self.models.values(), *self._chains.replicas()) if execution.excludes(each)
+        )
+        self._held_up[name] = [
+            name,
+            *(each.model.name for each in others if each.model.name not in self.executions),
+        ]
+        self._list_stalled()
+        for each in self._held_up[name]:
+            self._give_back_waiting(execution.batch, each)
+
+    def _list_stalled(self) -> None:
+        self._stalled = tuple(dict.fromkeys(name for names in self._held_up.values() for name in names))
 
     def _end_execution(self, name: str) -> None:
         self.executions.pop(name, None)
-        if self._stalled:
-            self._stalled = tuple(other for other in self._stalled if other != name)
+        if name in self._held_up:
+            del self._held_up[name]
+            self._list_stalled()
 
     def _abandon(self, name: str, batch: Batch) -> None:
         """Nothing can interrupt an execution inside an operator, so give up the model and all its work."""
@@ -220,14 +236,14 @@ class Worker:
                 broker.may_lend -= ids
                 broker.stuck.append(wire.Stuck(sorted(ids), sorted(running)))
 
-    def _give_back_waiting(self, batch: Batch) -> None:
-        """Return the work for this batch's model that has not begun, so that other workers can take it."""
+    def _give_back_waiting(self, batch: Batch, name: str) -> None:
+        """Return this model's work that has not begun, so that other workers can take it."""
         begun = {piece.split for piece in batch.pieces}
 
         def may_go(piece: Piece) -> bool:
             return not (piece.split and (piece.split.outputs or piece.split in begun))
 
-        for piece in self._batcher.remove(may_go, batch.replica.model.name):
+        for piece in self._batcher.remove(may_go, name):
             answers.give_back(piece)
 
     def finish(self, batch: Batch, result: BatchResult, now: float) -> None:
@@ -256,7 +272,7 @@ class Worker:
             # The waiting rows will probably have results as large.
             waiting = sum(group.rows for group in self._batcher.groups.values() if group.replica is replica)
             if excess * (1 + waiting / batch.rows) > EXCESS_BYTES:
-                self._give_back_waiting(batch)
+                self._give_back_waiting(batch, replica.model.name)
         if failed := {piece.split for piece in batch.pieces if piece.split and piece.split.failed}:
             self._batcher.remove(lambda piece: piece.split in failed)
 

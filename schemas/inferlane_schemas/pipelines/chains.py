@@ -45,6 +45,7 @@ def find_chains(
                 for each in by_last
                 if readers[each] == {name}
                 and graph.nodes[each].scope == graph.nodes[name].scope
+                and _has_extras(name, each, _ancestors(by_last[each][0], inputs), inputs, plain[each])
                 # Together, a model that takes batches would lose them to one that does not.
                 and (plain[each].max_batch > 1) == (info.max_batch > 1)
             ),
@@ -59,6 +60,23 @@ def _is_plain(node: Node, inputs: Inputs, infos: Mapping[str, ModelInfo]) -> boo
     config, info = node.config, infos[node.target]
     own_ports = inputs[node.name].keys() <= {port.name for port in info.inputs} and not config.detect
     return bool(config.model) and own_ports and config.scatter == "even" and not info.stateful
+
+
+def _ancestors(name: str, inputs: Inputs) -> set[str]:
+    found, waiting = set[str](), [name]
+    while waiting:
+        parents = {ref.node for ref in inputs[waiting.pop()].values() if ref.node} - found
+        found |= parents
+        waiting += parents
+    return found
+
+
+def _has_extras(name: str, before: str, done: set[str], inputs: Inputs, info: ModelInfo) -> bool:
+    """Whether all that it does not get from the model `before` it exists once the nodes `done` are."""
+    return all(
+        not ref.node or ref.node in done or (ref.node == before and _has_output(info, ref.port))
+        for ref in inputs[name].values()
+    )
 
 
 def _has_output(info: ModelInfo, name: str) -> bool:

@@ -187,3 +187,30 @@ def test_a_model_that_stops_batching_ends_its_chain_and_not_its_worker(tmp_path)
     assert not member.batched
     later, waiting = rig.answers(x, x)
     assert later.no_chain and (waiting.error or waiting.no_chain)
+
+
+@pytest.mark.parametrize("graph", [(affine(), {"max_batch": 1}), (mlp(rows=1), {})])
+def test_a_limit_of_one_row_holds_in_a_chain(tmp_path, graph):
+    x = normal(5, 3 if graph[1] else 8)
+    rig = Chained(tmp_path, graph, (affine(), {"max_batch": 1}))
+    [y] = rig.answers(x)
+    assert rig.rows(0) == rig.rows(1) == [1] * 5
+    assert_same(y, np.concatenate([in_turn(row[None], graph[0], affine()) for row in x]))
+
+
+@pytest.mark.parametrize(("running", "starts"), [("m0", "m1"), ("m1", "m0")])
+def test_a_slow_chain_holds_up_only_the_model_that_it_is_running(tmp_path, running, starts):
+    rig, (spec, part) = Chained(tmp_path, affine(), affine()), pack("x", normal(1, 3))
+    worker = rig.worker
+    worker.on_jobs(rig.broker, Jobs([Job(0, "chain", 1, (spec,), links=tuple(rig.links))]), [part], 0.0)
+    worker.begin(batch := worker.next_batch(0.0, hurry=True), 0.0)
+    batch.replica.model.run.running = running
+    worker.on_jobs(
+        rig.broker, Jobs([Job(1, running, 1, (spec,)), Job(2, starts, 1, (spec,))]), [part] * 2, 0.0
+    )
+    assert worker.next_batch(1.0, hurry=True).replica.model.name == starts
+    assert not worker.next_batch(1.0, hurry=True)
+    worker.watch_executions(1.0)
+    message, _ = codec.from_worker().decode(worker.outgoing(rig.broker)[-1])
+    assert [(each.id, each.returned) for each in message.answers] == [(1, True)]
+    assert set(message.stalled) == {"chain", running}

@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import onnx
 import pytest
@@ -53,6 +54,14 @@ def test_a_device_that_agrees_starts_with_its_error_measured(monkeypatch, tmp_pa
     assert (accuracy.device, accuracy.max_error) == ("cuda:0", None)
     assert accuracy.error == pytest.approx(1e-5, rel=0.3)
     assert load(mlp(), tmp_path).accuracy is None
+
+
+def test_the_error_of_an_integer_output_can_be_sent(monkeypatch, tmp_path):
+    Gpus(monkeypatch)
+    accuracy = load(
+        parse("(float[N,4] x) => (int64[N,1] y) { y = ArgMax<axis = 1>(x) }"), tmp_path, "cuda:0"
+    ).accuracy
+    assert msgspec.json.encode(accuracy) == b'{"device":"cuda:0","error":0.0}'
 
 
 def test_a_device_that_is_one_per_cent_off_starts_only_if_that_is_allowed(monkeypatch, tmp_path):

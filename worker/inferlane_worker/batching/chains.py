@@ -51,6 +51,9 @@ class Chains:
             broker.add_answer(Answer(job.id, 0, job.count, returned=True, no_chain=True))
         return replica
 
+    def replicas(self) -> list[ModelReplica]:
+        return [replica for _, replica in self._made.values() if replica]
+
     def has(self, replica: AnyReplica) -> bool:
         return self._made.get(replica.model.name, ((), None))[1] is replica
 
@@ -86,10 +89,10 @@ def chained(
         if any(own not in ports for own, _ in link.given):
             return None
         inputs += (structs.replace(ports[own], name=sent_as) for own, sent_as in link.given)
-    batched = [each.batched and each.max_rows > 1 for each in members]
+    batched, takes_many = all(each.batched for each in members), {_takes_many(each) for each in members}
     sizes, most = _sizes(members)
-    verdict = _verdict(members, links) if all(batched) else Verdict(False, "none of its models is batched")
-    if not verdict or any(batched) != all(batched) or (verdict.batched and sizes == []):
+    verdict = _verdict(members, links) if batched else Verdict(False, "one of its models is not batched")
+    if not verdict or len(takes_many) > 1 or (verdict.batched and sizes == []):
         return None
     configs = [each.model.config for each in members]
     is_fixed = verdict.batched and any(each.model.verdict.fixed_rows for each in members)
@@ -108,11 +111,15 @@ def chained(
         outputs=(*last.outputs, _SECONDS),
         config=config,
         verdict=replace(verdict, fixed_rows=sizes[0]) if is_fixed and sizes else verdict,
-        run=_ChainExecute(members, links, verdict.batched, clock),
+        run=ChainExecute(members, links, verdict.batched, clock),
         samples=(),
         text=None,
         replans=any(each.model.replans for each in members),
     )
+
+
+def _takes_many(member: ModelReplica) -> bool:
+    return member.batched and member.max_rows > 1
 
 
 def _sizes(members: Sequence[ModelReplica]) -> tuple[list[int] | None, int]:
@@ -141,7 +148,7 @@ def _verdict(members: Sequence[ModelReplica], links: Sequence[Link]) -> Verdict 
     return Verdict(True, "all of its models are batched", tuple(inputs), tuple(outputs), None, other_axes)
 
 
-class _ChainExecute:
+class ChainExecute:
     def __init__(
         self,
         members: Sequence[ModelReplica],
@@ -152,13 +159,21 @@ class _ChainExecute:
         self._steps = list(zip(members, links, strict=True))
         self._later_inputs = {sent_as for link in links for _, sent_as in link.given}
         self._batched, self._clock = batched, clock
+        # The model that is executing, or that will be first. The worker's other thread reads it.
+        self.running = members[0].model.name
 
     def __call__(self, feed: Mapping[str, Array]) -> list[Array]:
+        try:
+            return self._in_turn(feed)
+        finally:
+            self.running = self._steps[0][0].model.name
+
+    def _in_turn(self, feed: Mapping[str, Array]) -> list[Array]:
         own = {name: array for name, array in feed.items() if name not in self._later_inputs}
         outputs: dict[str, Array] = {}
         seconds, rows = [], 0
         for member, link in self._steps:
-            started, model = self._clock(), member.model
+            started, model, self.running = self._clock(), member.model, member.model.name
             if link.handed:
                 if any(source not in outputs for _, source in link.handed):
                     raise ExecutionError(f"model {quoted(model.name)} lacks an input")
@@ -181,6 +196,7 @@ class _ChainExecute:
             )
         except InferenceError as error:
             raise ExecutionError(error.message) from None
-        if self._batched and not (layout.batch_class.batched and rows in (0, layout.rows)):
+        is_whole = layout.batch_class.batched and rows in (0, layout.rows)
+        if layout.rows > member.filled(member.max_rows) or (self._batched and not is_whole):
             raise ExecutionError(f"model {quoted(member.model.name)} cannot take this batch's rows")
         return layout.rows

@@ -34,7 +34,7 @@ class Resident:
 
 
 def resident_execute(session: Any, device_type: str, device_id: int) -> Execute:
-    """Each execution has a binding of its own, so it may run beside the model's other executions."""
+    """Each execution has a binding of its own, since its outputs outlast it."""
     names = [output.name for output in session.get_outputs()]
 
     def resident(feed: Mapping[str, Any]) -> list[Any]:

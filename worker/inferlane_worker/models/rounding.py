@@ -54,7 +54,7 @@ def relative_error(expected: Array, got: Array) -> float:
     if expected.shape != got.shape:
         return math.inf
     if expected.dtype.kind != "f" or not expected.size:
-        return np.count_nonzero(expected != got) / max(1, expected.size)
+        return int(np.count_nonzero(expected != got)) / max(1, expected.size)
     finite = np.isfinite(expected)
     if not (
         np.isfinite(got[finite]).all() and np.array_equal(expected[~finite], got[~finite], equal_nan=True)

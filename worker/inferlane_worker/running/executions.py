@@ -4,6 +4,7 @@ from msgspec import Struct
 
 from inferlane_transport.turns import waits_for
 from inferlane_worker.batching.batch import AnyReplica, Batch
+from inferlane_worker.batching.chains import ChainExecute
 
 # No execution counts as stalled sooner than this, however quick its model usually is.
 _STALLED_AFTER_S = 0.2
@@ -16,6 +17,12 @@ class Execution(Struct, frozen=True):
     @property
     def expected_s(self) -> float:
         return self.batch.pieces[0].layout.batch_class.cost.expected(self.batch.rows)
+
+    def excludes(self, replica: AnyReplica) -> bool:
+        """A model executes one batch at a time, be it its own or a chain's."""
+        model = self.batch.replica.model
+        running = run.running if isinstance(run := getattr(model, "run", None), ChainExecute) else model.name
+        return replica.model.name in (model.name, running) or running in replica.members
 
     def left_s(self, now: float) -> float:
         """An overdue execution is expected to go on for as long as it is already late."""
@@ -30,6 +37,6 @@ class Execution(Struct, frozen=True):
 
 def may_start(executions: dict[str, Execution], now: float, replica: AnyReplica, seconds: float) -> bool:
     """Whether an execution of this replica, expected to take `seconds`, may start beside those under way."""
-    if replica.model.name in executions:
-        return False
-    return not any(waits_for(seconds, execution.left_s(now)) for execution in executions.values())
+    return not any(
+        each.excludes(replica) or waits_for(seconds, each.left_s(now)) for each in executions.values()
+    )
