@@ -36,8 +36,11 @@ def _served(seen):
 
 def measure(cameras, turns, seconds):
     model, count = _heavy_detector(cameras), len(cameras.urls)
-    with watching(cameras, model) as watched:
-        capacity = len(_served(watched.during(seconds))) / seconds
+    # Sending every frame takes CPU from the detector, so the second measurement sends fewer.
+    capacity = math.inf
+    for _ in range(2):
+        with watching(cameras, model, fps=min(FPS, 3 * capacity / count)) as watched:
+            capacity = len(_served(watched.during(2 * seconds))) / (2 * seconds)
     print(f"overload: a deeper detector has a capacity of {capacity:.0f} frames/s")
     for title, keys in (
         ("no deadline", {}),

@@ -88,3 +88,12 @@ def test_with_mixed_shapes_the_broker_is_told_what_a_row_costs_on_average():
         rig.give(rows(1, width=width))
         rig.work()
     assert rig.replica.credit().batch_s == pytest.approx(0.05, rel=0.1)
+
+
+def test_a_busy_machine_does_not_lead_a_slow_model_to_long_batches():
+    sizes = []
+    for draw in map(random.Random, range(12)):
+        rig = WorkerRig(cost=lambda n, d=draw: sum(d.uniform(0.035, 0.11) for _ in range(n)), samples=WARM)
+        sizes += sizes_under_load(rig)
+    # The size of the batch that the average row is in.
+    assert sum(size * size for size in sizes) / sum(sizes) < 2.5

@@ -180,9 +180,8 @@ class ModelReplica(Replica):
         else:
             # Under overload, each per cent of efficiency is a per cent more answers.
             preferred = batch_class.cost.preferred(most, 1.02 if self.overloaded else 1.05)
-            batch_class.full = max(
-                preferred, int(min(_WAITED_FOR_ROWS, batch_class.most)) if self.max_wait_s else 1
-            )
+            waited_for = int(min(_WAITED_FOR_ROWS, batch_class.most)) if self.max_wait_s else 1
+            batch_class.full = max(preferred, waited_for, min(most, batch_class.least))
             if self.steady:
                 batch_class.full = self.filled(min(most, batch_class.full))
 

@@ -28,8 +28,11 @@ from inferlane_worker.replicas.replica import BatchClass
 
 # The most tokens in a batch, padding included. Attention's memory grows with the square of the length.
 _TOKEN_BUDGET = 4096
-# Lengths share a batch if they differ by no more than this factor.
-_GROWTH = 1.125
+# Lengths share a batch if they differ by no more than this factor, or by so many tokens.
+_GROWTH, _STEP = 1.125, 5
+# An execution costs about as much as 20 tokens, which one length's few timings are too noisy to show. So a
+# batch is not full below this many tokens, unless it has so many rows or takes so long.
+_FULL_TOKENS, _FULL_ROWS, _FULL_S = 512, 16, 0.1
 # A token's time is averaged over about so many batches.
 _AVERAGED = 16
 
@@ -45,7 +48,7 @@ class TextReplica(ModelReplica):
         self.layout_for = lru_cache(maxsize=1024)(self._layout_for)
         fills = {port.name: recipe.pad_id if port.name == IDS else 0 for port in self.model.inputs}
         if self.batched and MASK in fills and not recipe.fixed_length and self._ignores_padding():
-            self.padding = Padding(1, fills, {}, (), _GROWTH)
+            self.padding = Padding(1, fills, {}, (), _GROWTH, _STEP)
 
     def _ignores_padding(self) -> bool:
         """Otherwise only equal lengths share a batch."""
@@ -102,6 +105,8 @@ class TextReplica(ModelReplica):
         if batch_class.tokens:
             token_s = seconds / (rows * batch_class.tokens)
             self._token_s += (token_s - self._token_s) / (_AVERAGED if self._token_s else 1)
+            tokens = _FULL_TOKENS if self._token_s * _FULL_TOKENS < _FULL_S else _FULL_S / self._token_s
+            batch_class.least = min(_FULL_ROWS, int(tokens / batch_class.tokens))
         return super().observe(batch_class, rows, seconds, now)
 
     def time_for(self, rows: list[Row], now: float) -> float:

@@ -95,11 +95,18 @@ class CostModel:
         best, trend = min(row_s), self._trend(sizes, row_s)
         for size, cost, smooth in zip(sizes, row_s, trend, strict=True):
             slack = min(_MOST_SLACK, max(0.0, cost * size - _LONG_S) * _SLACK_A_SECOND)
-            if cost <= best * (good_enough + slack) or (
+            # On a busy machine chance alone would lead to ever longer batches, so this size has the benefit
+            # of the doubt.
+            least = min(cost, self._quickest_row_s(size)) if 2 * cost * size > _LONG_S else cost
+            if least <= best * (good_enough + slack) or (
                 smooth <= trend[-1] * (good_enough + slack) and cost <= best * (_NOISE + 4 * slack)
             ):
                 break
         return min(limit, 2 * size) if size == largest else size
+
+    def _quickest_row_s(self, rows: int) -> float:
+        """Among the recent executions of about this size."""
+        return min(self._bins.get((rows - 1).bit_length(), ()), default=(math.inf, 0))[0]
 
     @staticmethod
     def _trend(sizes: list[int], row_s: list[float]) -> list[float]:

@@ -28,7 +28,8 @@ class BatchClass:
     # The rows of a full batch. Unbatched, it is one package.
     full: int = 1
     full_executions: int = 0
-    # A limit on its rows, beside the model's.
+    # Limits on the rows of a full batch, beside the model's.
+    least: int = 1
     most: float = math.inf
     # For text: the most tokens in one row.
     tokens: int = 0

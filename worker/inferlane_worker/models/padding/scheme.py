@@ -20,6 +20,7 @@ class Padding:
     trim: Mapping[str, int]
     buckets: tuple[int, ...]
     growth: float = _BUCKET_GROWTH
+    least_step: int = 1
 
     def bucket(self, length: int) -> int:
         """The longest length that shares a batch with this one."""
@@ -27,7 +28,7 @@ class Padding:
             return next((bucket for bucket in self.buckets if bucket >= length), length)
         bucket = _SHORTEST_BUCKET
         while bucket < length:
-            bucket = math.ceil(bucket * self.growth)
+            bucket = max(bucket + self.least_step, math.ceil(bucket * self.growth))
         return bucket
 
     def trimmed(self, name: str, output: Array, length: int) -> Array:
