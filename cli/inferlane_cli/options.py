@@ -57,7 +57,7 @@ DEVICE_HELP = "cpu, cpu:0-3, cuda:0, tensorrt:0, openvino:CPU or a provider's na
 Device = Annotated[str | None, Option(metavar="D", help=DEVICE_HELP)]
 Precision = Annotated[
     Literal["bf16", "fp16"] | None,
-    Option(help="Compute at a lower precision, on OpenVINO, CUDA or TensorRT."),
+    Option(help="Compute at a lower precision, on OpenVINO, CUDA or TensorRT.", case_sensitive=False),
 ]
 
 

@@ -36,7 +36,8 @@ def _model_row(model: dict[str, Any]) -> list[object]:
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:
-    worker = worker | {"providers": " ".join(sorted(set(worker["providers"].values())))}
+    providers = {each.removesuffix("ExecutionProvider") for each in worker["providers"].values()}
+    worker = worker | {"providers": " ".join(sorted(providers))}
     return [worker[key] for key in ("name", "pid", "device", "providers", "threads", "held", "answered")]
 
 

@@ -116,7 +116,7 @@ class ModelConfig(Section):
     # Left out, the model computes at the precision of its file.
     precision: Precision | None = None
     # How far the device's outputs may be from the CPU provider's, on trial inputs.
-    max_error: Annotated[float, Meta(ge=0, le=1e6)] | None = None
+    max_error: Annotated[float, Meta(ge=0, le=1)] | None = None
     check_outputs: bool = True
 
     def __post_init__(self) -> None:

@@ -4,6 +4,7 @@ import re
 import tomllib
 import typing
 from pathlib import Path
+from types import NoneType, UnionType
 from typing import Any, Literal
 
 import msgspec
@@ -61,6 +62,8 @@ def _check_keys(value: Any, kind: Any, where: str) -> None:
     if origin is Literal:
         if isinstance(value, str) and value not in arguments:
             raise ValueError(f"{where} cannot be {quoted(value)}; {choices(value, arguments)}")
+    elif origin in (typing.Union, UnionType) and arguments[1:] == (NoneType,):
+        _check_keys(value, arguments[0], where)
     elif not isinstance(value, dict):
         return
     elif origin is dict:
@@ -83,4 +86,6 @@ def _check_section(table: dict[str, Any], kind: type[msgspec.Struct], where: str
     try:
         msgspec.convert(table, kind, dec_hook=lambda *_: Path())
     except msgspec.ValidationError as error:
-        raise ValueError(re.sub(r" - at `\$\.(.*)`$", r" for \1", str(error)) + f" {place}") from None
+        # TOML has no null.
+        text = str(error).replace(" | null", "")
+        raise ValueError(re.sub(r" - at `\$\.(.*)`$", r" for \1", text) + f" {place}") from None

@@ -16,6 +16,7 @@ from inferlane_cli.commands.bench.target import Target
 from inferlane_schemas.errors import SetupError
 from tests.support.graphs import mlp, normal, save
 from tests.support.service import cli, output
+from tests.support.text_models import text_folder
 from tests.support.tuning import error_of, invoke
 
 BRIEF = ["--seconds", 0.02]
@@ -53,6 +54,12 @@ def test_a_running_service_that_meets_no_deadline(service, tmp_path):
 def test_a_broken_model_is_reported_as_serve_would(tmp_path):
     (tmp_path / "broken.onnx").write_text("<html>")
     assert "is a web page" in error_of("bench", tmp_path / "broken.onnx", "--workers", 1)
+
+
+def test_a_text_model_takes_lines_of_text(tmp_path):
+    (lines := tmp_path / "texts.txt").write_text("a\nb a\n")
+    report = invoke("bench", text_folder(tmp_path), "--workers", 1, "--samples", lines, *BRIEF).stdout
+    assert "2 samples in turn" in report
 
 
 def test_files_are_sent_a_row_at_a_time_and_bad_ones_are_named(client, tmp_path):

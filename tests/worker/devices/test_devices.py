@@ -10,6 +10,7 @@ import pytest
 
 from inferlane_schemas.config.tables import ModelConfig
 from inferlane_schemas.errors import SetupError
+from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.devices import runtimes
 from inferlane_worker.devices.names import (
     CPU,
@@ -120,6 +121,8 @@ def test_a_missing_device_stops_the_load(device, message, tmp_path, monkeypatch)
 def test_a_fallback_list_reports_the_device_in_use(tmp_path):
     model = load(mlp(), tmp_path, "cuda:0|cpu")
     assert (model.device, model.provider) == ("cpu", CPU)
+    [note] = ModelReplica(model).info().notes
+    assert note.startswith('it falls back to cpu, since device "cuda:0" is not available: ')
 
 
 @without_cuda

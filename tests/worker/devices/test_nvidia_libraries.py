@@ -86,6 +86,11 @@ def test_the_loaders_message_is_shown_with_a_fix_that_fits(device, runtime, fail
     assert capsys.readouterr().out == ""
 
 
+def test_a_missing_driver_is_named_before_a_large_install(gpu_build):
+    gpu_build("cuda", not_found("libnvinfer.so.10"), None)
+    assert "but first install NVIDIA's driver" in refusal("tensorrt:0")
+
+
 def test_an_installed_library_that_does_not_load_is_not_called_missing(gpu_build):
     site = gpu_build("tensorrt", not_found("libnvinfer.so.10"))
     put(site / "tensorrt_libs/libnvinfer.so.10", "libc.so.6: version `GLIBC_2.28' not found")

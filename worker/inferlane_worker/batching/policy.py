@@ -253,5 +253,5 @@ class ModelReplica(Replica):
             metadata=metadata,
             accuracy=(model.accuracy,) if model.accuracy else (),
             preparations=preparations(model.inputs, self.recipes),
-            notes=tuple(filter(None, (*model.notes, labels_note, metadata_note))),
+            notes=tuple(filter(None, (*model.fallbacks, *model.notes, labels_note, metadata_note))),
         )

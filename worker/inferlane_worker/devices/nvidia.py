@@ -57,6 +57,15 @@ def find_driver() -> Driver:
     return Driver(_release(version), gpus)
 
 
+def driver_first() -> str:
+    """What to add to the advice to install a runtime, which is of no use without a driver."""
+    try:
+        find_driver()
+    except NoDriverError as error:
+        return f", but first install NVIDIA's driver, or pass the GPU into the container ({error})"
+    return ""
+
+
 def compute_capability(index: int) -> tuple[int, int] | None:
     """The generation of GPU number `index`, such as (8, 0) for an A100. None if there is no such GPU."""
     try:

@@ -18,7 +18,7 @@ import onnxruntime
 
 from inferlane_worker.devices import builds, runtimes
 from inferlane_worker.devices.names import Device
-from inferlane_worker.devices.nvidia import LIBRARY, Driver, NoDriverError, find_driver
+from inferlane_worker.devices.nvidia import LIBRARY, Driver, NoDriverError, driver_first, find_driver
 from inferlane_worker.devices.providers import DeviceError
 
 KINDS = ("cuda", "tensorrt")
@@ -94,7 +94,7 @@ def _library_fix(device: Device, message: str) -> str:
     lacks_tensorrt = missing is not None and missing.startswith(_TENSORRT_LIBRARIES)
     in_runtime = _site() == runtimes.serving(device.kind)
     if not runtimes.installed(device.kind) and (lacks_tensorrt or not in_runtime):
-        return f"run `inferlane install-runtime {device.kind}`, or {fix}"
+        return f"run `inferlane install-runtime {device.kind}`, or {fix}{driver_first()}"
     return f"{fix}, or delete the incomplete runtime in {_site()}" if in_runtime else fix
 
 

@@ -8,6 +8,7 @@ import onnxruntime
 from inferlane_schemas.errors import SetupError, choices, quoted
 from inferlane_worker.devices import builds, runtimes
 from inferlane_worker.devices.names import CPU, CUDA, OPENVINO, TENSORRT, Device, is_on, short_name
+from inferlane_worker.devices.nvidia import driver_first
 
 Providers = list[tuple[str, dict[str, str]]]
 Configured = Mapping[str, Mapping[str, str | int | bool]]
@@ -20,14 +21,12 @@ _CUDA_DEFAULTS = {
     # TF32 rounds the operands of float32 products to 10 bits.
     "use_tf32": "0",
 }
-_HINTS = {"openvino": "check that this device and its driver are present; openvino:CPU needs none"}
 
 
 class DeviceError(SetupError):
     """The device cannot be used, whatever the model."""
 
-    def __init__(self, device: Device, cause: str, fix: str | None = None) -> None:
-        fix = fix or _HINTS.get(device.kind, "check the device's driver and the provider's options")
+    def __init__(self, device: Device, cause: str, fix: str) -> None:
         super().__init__(f"device {quoted(device.label)} is not available: {cause}; {fix}")
 
 
@@ -67,9 +66,8 @@ def _missing(device: Device, provider: str) -> DeviceError:
         if runtimes.installed(device.runtime):
             return DeviceError(device, cause, f"replace the runtime in {folder} with a build that has it")
     package = builds.PACKAGES[device.runtime]
-    return DeviceError(
-        device, cause, f"run `inferlane install-runtime {device.runtime}` to install {package}"
-    )
+    fix = f"run `inferlane install-runtime {device.runtime}` to install {package}"
+    return DeviceError(device, cause, fix + (driver_first() if provider in (CUDA, TENSORRT) else ""))
 
 
 def _options(provider: str, device: Device, configured: Configured, threads: int) -> dict[str, str]:

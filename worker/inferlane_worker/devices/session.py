@@ -60,7 +60,9 @@ def trial_session(
         cause = reason(error).rstrip(".")
     if device.kind in nvidia_libraries.KINDS:
         raise nvidia_libraries.start_error(device, cause)
-    raise DeviceError(device, cause)
+    options = ", ".join(f"{name}={value}" for name, value in providers[0][1].items())
+    fix = "check that this device and its driver are present, and that it takes these options"
+    raise DeviceError(device, cause, f"{fix}: {printable(options) or 'none'}")
 
 
 def open_session(source: Source, path: Path, providers: Providers, threads: int, few_shapes: bool) -> Any:

@@ -17,7 +17,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NoReturn
 
-from inferlane_schemas.errors import SetupError, quoted
+from inferlane_schemas.errors import SetupError, printable, quoted
 from inferlane_transport.endpoints import Addresses
 from inferlane_worker.assignment import (
     Applied,
@@ -105,6 +105,8 @@ def _log_batching(replicas: list[ModelReplica]) -> None:
     for replica in replicas:
         how, model = "batched" if replica.batched else "unbatched", replica.model
         log.info("model %s on %s runs %s: %s", quoted(model.name), model.device, how, replica.reason)
+        for why in model.fallbacks:
+            log.warning("model %s: %s", quoted(model.name), printable(why))
 
 
 def _switch(

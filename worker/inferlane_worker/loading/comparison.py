@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from operator import itemgetter
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def measure_error(
             same(want, got, FULL_PRECISION) if max_error is None else relative_error(want, got) <= max_error
         )
 
-    errors = []
+    errors, faults = [], []
     for what, feed, expected in (trial for sample in samples[:2] for trial in _trials(on_cpu, sample)):
         try:
             answer = on_device(feed)
@@ -51,7 +52,9 @@ def measure_error(
                 continue
             nudged = nudged or _try(on_cpu, _nudged(feed)) or expected
             if agree(want, nudged[position]) or off > _DOUBT * relative_error(want, nudged[position]):
-                raise _refusal(name, what, off, max_error)
+                faults.append((name, what, off))
+    if faults:
+        raise _refusal(*max(faults, key=itemgetter(2)), max_error)
     if not errors:
         raise SetupError(
             f"no trial input gives an output that can be compared with the CPU provider's; {SKIP}"
@@ -68,7 +71,7 @@ def _refusal(output: str, what: str, error: float, max_error: float | None) -> S
     allowed = "float rounding" if max_error is None else f"its max_error of {max_error:g}"
     return SetupError(
         f"{differs} by {error:.2g}, which is more than {allowed}; use another device or precision, or set "
-        "max_error to what you can accept"
+        "max_error to what you can accept (`inferlane optimize` shows the error on your own samples)"
     )
 
 

@@ -25,7 +25,7 @@ from inferlane_worker.models.rounding import BF16_PRECISION, FULL_PRECISION, RED
 
 def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Model:
     """Load, judge and try a model, or raise `SetupError` with the cause and the fix."""
-    failures = []
+    failures: list[str] = []
     for choice in parse_devices(device):
         providers = None
         try:
@@ -33,8 +33,11 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
             check_device(choice, without_profile(providers))
             providers = at_precision(choice, reporting_errors(choice, providers), config.precision)
             if providers[0][0] == CPU:
-                return _on_cpu(name, config, inspect_model(config), choice, providers, threads)[0]
-            return _on_device(name, config, inspect_model(config), choice, providers, threads)
+                model = _on_cpu(name, config, inspect_model(config), choice, providers, threads)[0]
+            else:
+                model = _on_device(name, config, inspect_model(config), choice, providers, threads)
+            fallbacks = tuple(f"it falls back to {choice.label}, since {why}" for why in failures)
+            return replace(model, fallbacks=fallbacks) if fallbacks else model
         except DeviceError as error:
             failures.append(str(error))
         except SetupError as error:

@@ -59,6 +59,8 @@ class Model(Servable):
     text: TextRecipe | str | None = None
     # What the model's files hold that is not used, and why.
     notes: tuple[str, ...] = ()
+    # Why it is on none of the devices that are listed before its own.
+    fallbacks: tuple[str, ...] = ()
     # The tensors of a stream's state, which `inputs` and `outputs` leave out.
     slots: tuple[Slot, ...] = ()
     # Like `run`, for a device with memory of its own: it leaves its outputs there, and takes such outputs.

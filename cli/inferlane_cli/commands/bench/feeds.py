@@ -15,6 +15,7 @@ from inferlane_schemas.errors import INVALID_INPUT, MODEL_FAILED, TOO_LARGE, Set
 from inferlane_schemas.wire.common import ANY
 from inferlane_schemas.wire.model_info import ModelInfo, Port
 from inferlane_schemas.wire.sizes import describe
+from inferlane_schemas.wire.text import as_text_model
 
 _MOST_SAMPLES = 256
 _MOST_CHECKING_S = 10.0
@@ -29,7 +30,9 @@ def feeds_for(target: Target, samples: Sequence[str]) -> tuple[list[Any], str]:
         return _made_up(target, info)
     # Files are cut along their first axes.
     by_rows = info.batched and not any(port.name in dict(info.other_row_axes) for port in info.inputs)
-    items = read_inputs(samples, described["inputs"], rows=1 if by_rows else None)
+    for_rows = as_text_model(info) if info.text and not info.text.refusal else info
+    row_inputs = msgspec.to_builtins(for_rows.inputs)
+    items = read_inputs(samples, described["inputs"], rows=1 if by_rows else None, row_inputs=row_inputs)
     feeds, started = [], time.monotonic()
     for item in islice(items, _MOST_SAMPLES):
         if isinstance(fault := item.error or _infer(target, item.feed), str):

@@ -70,9 +70,11 @@ class OnDevice:
 
         speedup = statistics.median(seconds(None) / seconds(precision) for _ in range(_TURNS))
         settings: Settings = {"devices": [self._device], "precision": precision}
-        if error > DEFAULT_MAX_ERROR:
+        if error > 1:
+            settings["check_outputs"] = False
+        elif error > (DEFAULT_MAX_ERROR if self._config.max_error is None else self._config.max_error):
             # With a margin, as another machine rounds a little differently.
-            settings["max_error"] = math.ceil(error * 150) / 100
+            settings["max_error"] = min(1.0, math.ceil(error * 150) / 100)
         return Tried(outputs, speedup, unbatched, settings)
 
     def _load(self, precision: Precision | None) -> tuple[float, str | None]:

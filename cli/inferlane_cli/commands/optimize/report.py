@@ -74,7 +74,10 @@ def run_optimize(
         say(f"wrote {output}: {chosen.name}, {chosen.speedup:.2f} times as fast")
         say("Nothing uses it until you serve it. Check it on your own test data first.")
     if setting and setting.settings:
-        say(f"{setting.name} is {setting.speedup:.2f} times as fast, with the same file.")
+        instead = "Instead of that, " if chosen else ""
+        say(f"{instead}{setting.name} is {setting.speedup:.2f} times as fast, with the same file.")
+        if "max_error" in setting.settings:
+            say("It needs max_error because the made-up inputs at load give a larger error.")
         say("To use it, give its table these keys:")
         say()
         for line in model_table(name, {"path": str(path.absolute())} | setting.settings):
