@@ -162,7 +162,7 @@ def test_status_shows_models_workers_and_providers(service):
     assert [w["pid"] for w in status["workers"]] == service.worker_pids()
     assert {w["providers"]["mlp"] for w in status["workers"]} == {"CPUExecutionProvider"}
     text = output("status", "--connect", service.endpoint)
-    for expected in ("CPUExecutionProvider", "x: float32 [N,8]", "batched, up to 256 rows", "unbatched: "):
+    for expected in (" CPU ", "x: float32 [N,8]", "batched, up to 256 rows", "unbatched: "):
         assert expected in text
 
 

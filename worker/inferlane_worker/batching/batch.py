@@ -37,6 +37,10 @@ class SplitPackage(Struct, eq=False):
     running: int = 0
     ending: Answer | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.outputs or self.running)
+
 
 class Piece(Struct, eq=False):
     """Consecutive packages of one job; or, with `split`, consecutive rows of one package.

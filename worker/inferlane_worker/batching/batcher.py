@@ -123,7 +123,7 @@ class Batcher:
     @staticmethod
     def _is_hopeless(group: Group, now: float, piece: Piece) -> bool:
         left_s = piece.deadline - now
-        if (split := piece.split) and left_s < split.needs_s and not (split.outputs or split.running):
+        if (split := piece.split) and left_s < split.needs_s and not split.has_begun:
             return True
         if left_s <= 0 or left_s >= group.cost(piece.layout.rows):
             return left_s <= 0
@@ -190,7 +190,8 @@ class Batcher:
             count = min(piece.count, (limit - rows) // each) or int(not rows)
             if now is not None and count:
                 own_s = piece.deadline - now
-                if own_s < at_least_s:
+                # Leaving out the rest of a request would waste what has been done for it.
+                if own_s < at_least_s and not (piece.split and piece.split.has_begun):
                     continue
                 while count and group.cost(rows + count * each) > min(left_s, own_s):
                     count -= count // 8 or 1
