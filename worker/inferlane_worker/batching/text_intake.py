@@ -32,7 +32,9 @@ _TOKEN_BUDGET = 4096
 _GROWTH, _STEP = 1.125, 5
 # An execution costs about as much as 20 tokens, which one length's few timings are too noisy to show. So a
 # batch is not full below this many tokens, unless it has so many rows or takes so long.
-_FULL_TOKENS, _FULL_ROWS, _FULL_S = 512, 16, 0.1
+_FULL_TOKENS, _FULL_ROWS, _FULL_S = 384, 16, 0.1
+# Texts come in some 20 lengths, and so much waiting work fills their batches.
+_CREDIT_S = 1.0
 # A token's time is averaged over about so many batches.
 _AVERAGED = 16
 
@@ -45,6 +47,7 @@ class TextReplica(ModelReplica):
         # A moving average of the time for one token.
         self._token_s = 0.0
         super().__init__(pooling_model(model, recipe))
+        self.mixed_credit_s = _CREDIT_S
         self.layout_for = lru_cache(maxsize=1024)(self._layout_for)
         fills = {port.name: recipe.pad_id if port.name == IDS else 0 for port in self.model.inputs}
         if self.batched and MASK in fills and not recipe.fixed_length and self._ignores_padding():

@@ -52,6 +52,7 @@ class Replica:
         self.max_wait_s: float | None = None
         # What a batch may take more because its size differs from the last one's.
         self.change_s = 0.0
+        self.mixed_credit_s = _MIXED_CREDIT_S
         # Its requests are expiring in the broker's queue, according to the latest job.
         self.overloaded = False
         # The batch class of the latest execution, and when that execution ended.
@@ -101,7 +102,7 @@ class Replica:
             # The latest class alone would make this worker look quick or slow by chance.
             row_s = self._seconds / self._rows
             batch_s = full * row_s
-            rows = min(rows, max(full * batches, int(_MIXED_CREDIT_S / row_s)))
+            rows = min(rows, max(full * batches, int(self.mixed_credit_s / row_s)))
         return Credit(rows, _CREDIT_BYTES, full, batch_s, bool(self.max_wait_s))
 
     def info(self) -> ModelInfo:
