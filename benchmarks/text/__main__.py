@@ -30,7 +30,7 @@ FASTEMBED = "fastembed==0.10.0"
 MODEL = "all-MiniLM-L6-v2"
 CPUS = len(os.sched_getaffinity(0))
 CONNECTIONS = 256
-# The settings of each reference are tried on this many sentences, and the best is used.
+# The settings of each reference are tried three times on this many sentences, and the best is used.
 TRIAL = 300
 
 
@@ -142,7 +142,8 @@ def at_its_best(name, rate, sizes):
     settings = [(count, size) for count in {1, CPUS} for size in sizes]
     for count in {1, CPUS}:
         rate((count, 8), 32)
-    best = max(settings, key=lambda setting: rate(setting, TRIAL))
+    rates = np.median([[rate(setting, TRIAL) for setting in settings] for _ in range(3)], axis=0)
+    best = settings[rates.argmax()]
     print(f"{name}: {best[0]} session(s), batches of {best[1]}", flush=True)
     return partial(rate, best)
 
@@ -162,7 +163,7 @@ def main():
     with ExitStack() as stack:
         flags = [] if arguments.only else ["--http", "127.0.0.1:0"]
         service = stack.enter_context(serve(folder, *flags, workers=None))
-        sides = {"bare": at_its_best("bare", partial(bare, folder, tokens), (4, 8, 16, 32))}
+        sides = {"bare": at_its_best("bare", partial(bare, folder, tokens), (4, 8, 16))}
         sides["native"] = partial(native, stack.enter_context(service.client()), sentences)
         if not arguments.only:
             sides["/v1/embeddings"] = partial(over_http, addresses(service)["http"], sentences)
