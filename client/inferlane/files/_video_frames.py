@@ -53,6 +53,8 @@ def _orientation(frame: av.VideoFrame) -> _Orientation:
 
 
 def _upright(pixels: Array, orientation: _Orientation) -> Array:
+    if not any(orientation):
+        return pixels
     if orientation.flipped:
         pixels = pixels[::-1]
     turns, rest = divmod(orientation.degrees_clockwise, 90)
