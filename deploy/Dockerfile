@@ -13,10 +13,13 @@ FROM python:3.11-slim-bookworm AS common
 RUN apt-get update \
     && apt-get install -y --no-install-recommends tini \
     && rm -rf /var/lib/apt/lists/* \
-    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home inferlane
+    && useradd --uid 10001 --user-group --home-dir /tmp --no-create-home inferlane \
+    && install -d -o inferlane -g inferlane -m 700 /var/lib/inferlane
 COPY --from=build /opt/inferlane /opt/inferlane
 COPY cli/inferlane_cli/data/digits.onnx /models/
 ENV PATH=/opt/inferlane/bin:$PATH ORT_DISABLE_TELEMETRY=1
+# Sinks note their positions in /var/lib/inferlane.
+ENV XDG_STATE_HOME=/var/lib
 ENTRYPOINT ["tini", "--", "inferlane"]
 CMD ["demo"]
 

@@ -26,6 +26,9 @@ services:
       - ./inferlane.toml:/etc/inferlane/inferlane.toml:ro
       # For copies of the models in service, and the gateway's unread responses. /tmp would keep them in memory.
       - /var/tmp
+      - state:/var/lib/inferlane
+    # Each source takes 16 MiB, and Docker's default is 64.
+    shm_size: 1gb
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:9570/readyz')"]
       interval: 10s
@@ -64,4 +67,5 @@ services:
     restart: unless-stopped
 
 volumes:
+  state:
   prometheus:
