@@ -71,7 +71,7 @@ class Result:
 
     @property
     def version(self) -> str | None:
-        """The hash of the model's files that gave the outputs, or None if no model answered."""
+        """The hash of the model's files that gave the outputs or the error, or None if no model did."""
         return self._received.outcome.version or None
 
     @property

@@ -155,7 +155,7 @@ class Worker:
                     batcher.add(replica, piece, (id(broker), job.id) if job.alone else shared_values)
             except InferenceError as error:
                 failure = Failure(error.code, error.message)
-                broker.add_answer(wire.Answer(job.id, 0, job.count, error=failure))
+                broker.add_answer(wire.Answer(job.id, 0, job.count, (), failure, replica.model.version))
 
     def on_recall(self, broker: BrokerState, message: wire.Recall) -> None:
         ids = set(message.ids)
@@ -253,7 +253,7 @@ class Worker:
         self._end_execution(replica.model.name)
         answers.count_running(batch.pieces, -1)
         if result.failure and batch.is_one_request:
-            answers.fail(first, result.failure)
+            answers.fail(first, result.failure, replica.model.version)
         elif result.failure:
             self._backlog.add_halves(batch, self._brokers)
         elif isinstance(replica, Function):

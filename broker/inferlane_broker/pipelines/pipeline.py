@@ -206,7 +206,7 @@ class Pipeline:
             try:
                 inputs, absent = self._inputs(request)
             except InferenceError as error:
-                tracker.fail(request, Failure(error.code, error.message), now)
+                tracker.fail(request, Failure(error.code, error.message), now, self.wiring.info.version)
                 continue
             traversal = Traversal(self._context, self.wiring, request)
             readers = self.traversals[traversal] = tuple(each for each, _ in request.owner.readers(request))

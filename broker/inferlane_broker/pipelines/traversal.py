@@ -490,8 +490,7 @@ class Traversal:
                 [self.request], sum(map(len, parts)) / rows_in(model.info, self.request.tensors)
             )
         self.stop(now, answered=not failure)
-        version = "" if failure else self.wiring.info.version
-        answer = Answer(0, 0, 1, tuple(bundle.specs), failure, version)
+        answer = Answer(0, 0, 1, tuple(bundle.specs), failure, self.wiring.info.version)
         self._context.tracker.end(self.request, answer, parts, now)
 
     def stop(self, now: float, answered: bool = False) -> None:

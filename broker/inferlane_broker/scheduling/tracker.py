@@ -100,14 +100,14 @@ class Tracker:
         self.move(task, _DONE)
         task.owner.settle(task, answer, parts, now)
 
-    def fail(self, task: Task, failure: Failure, now: float) -> None:
-        """End a task wherever it is, unless it has ended."""
+    def fail(self, task: Task, failure: Failure, now: float, version: str = "") -> None:
+        """End a task wherever it is, unless it has ended. `version` is that of the model that refuses it."""
         if task.state is not State.DONE:
             withdraw = task.withdraw
             self.move(task, State.DONE)
             if withdraw:
                 withdraw(now)
-            task.owner.settle(task, Answer(0, 0, task.count, error=failure), [], now)
+            task.owner.settle(task, Answer(0, 0, task.count, (), failure, version), [], now)
 
     def give_up(self, task: Task, now: float) -> None:
         """The task cannot be answered in time. It will not run, and ends at its deadline."""

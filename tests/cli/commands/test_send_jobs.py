@@ -193,6 +193,24 @@ def test_another_version_of_the_model_stops_the_job_and_cannot_resume_it(tmp_pat
         )
 
 
+@pytest.mark.parametrize("name", ["pairs", "piped"])
+def test_the_errors_of_another_version_stop_the_job_too(tmp_path, name):
+    pipelines = {"piped": {key: value for key, value in WINDOWS.items() if key != "windows"}}
+    failing = parse("(float[N,2] x) => (float[N,2] y) { i = Cast<to = 7>(x) y = GatherElements(x, i) }")
+    keys = {"pipelines": pipelines, "broker": PATIENT}
+    job = (name, *JOB[1:], "out.jsonl")
+    with (
+        serve(configure(tmp_path, {"pairs": MODELS["pairs"]}, **keys)) as own,
+        part_way(own, *job) as process,
+    ):
+        version = own.model(name)["info"]["version"]
+        configure(tmp_path, {"pairs": (failing, {"batching": "off"})}, **keys)
+        own.popen.send_signal(signal.SIGHUP)
+        until(lambda: own.model(name)["info"]["version"] != version)
+        assert b"version changed" in process.communicate()[1]
+    assert sum(bool(row["error"]) for row in table("out.jsonl.partial")) == 1
+
+
 def test_state_is_rebuilt_from_the_start_of_the_file(service, send):
     for name in "ab":
         write_wav(Path(f"{name}.wav"), tone(1, 8000), 8000)

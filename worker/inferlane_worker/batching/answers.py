@@ -22,8 +22,9 @@ TOO_LATE = Failure(DEADLINE_EXCEEDED, "it could not have been answered in time, 
 _ZERO_COPY_BYTES = 256 << 10
 
 
-def fail(piece: Piece, failure: Failure) -> None:
-    _end_early(piece, failure, 0)
+def fail(piece: Piece, failure: Failure, version: str = "") -> None:
+    """`version` is the model's, if it failed on this piece."""
+    _end_early(piece, failure, 0, version)
 
 
 def give_back(piece: Piece, result_bytes: int = 0) -> None:
@@ -31,10 +32,12 @@ def give_back(piece: Piece, result_bytes: int = 0) -> None:
     _end_early(piece, None, result_bytes)
 
 
-def _end_early(piece: Piece, error: Failure | None, result_bytes: int) -> None:
+def _end_early(piece: Piece, error: Failure | None, result_bytes: int, version: str = "") -> None:
     split = piece.split
     first, count = (split.first, 1) if split else (piece.first, piece.count)
-    answer = Answer(piece.job, first, count, error=error, returned=not error, result_bytes=result_bytes)
+    answer = Answer(
+        piece.job, first, count, (), error, version, returned=not error, result_bytes=result_bytes
+    )
     if not split:
         piece.broker.add_answer(answer)
     elif not split.failed:
