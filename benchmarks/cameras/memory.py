@@ -15,6 +15,8 @@ _STEP_S = 2.0
 _OUTAGE_S = (2.0, 10.0)
 _LINES = 20
 _RETURN_S = 30
+# The default replay buffers would still be filling after ten minutes, which would hide a leak.
+_BROKER = {"replay_mb": 2}
 
 
 def _megabytes(watched):
@@ -26,7 +28,7 @@ def measure(cameras, minutes):
     chance, returns_at, outcomes, samples, outages = random.Random(0), {}, Counter(), [], 0
     steps = round(60 * minutes / _STEP_S)
     print(f"memory: PSS in MiB, while one of {len(cameras.urls)} cameras drops every {_STEP_S:g} s")
-    with watching(cameras, detector(cameras.video)) as watched:
+    with watching(cameras, detector(cameras.video), _BROKER) as watched:
         started = time.monotonic()
         for step in range(steps):
             if working := [name for name in cameras.urls if name not in returns_at]:

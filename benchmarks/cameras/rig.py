@@ -110,12 +110,12 @@ class Watched:
 
 
 @contextmanager
-def watching(cameras, model, **source_keys):
+def watching(cameras, model, broker=None, **source_keys):
     """Gives a `Watched` once every camera has results."""
     keys = {"model": "detector", "detect": True, **source_keys}
     sources = {name: {"url": url, **keys} for name, url in cameras.urls.items()}
     with (
-        serving({"detector": model}, sources=sources) as service,
+        serving({"detector": model}, sources=sources, broker=broker or {}) as service,
         ThreadPoolExecutor(len(sources)) as pool,
         service.client() as client,
         ExitStack() as stack,

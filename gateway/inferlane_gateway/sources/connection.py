@@ -70,8 +70,12 @@ class Connection:
                     break
                 waiting = self._backlog.take()
             yield waiting
-        if self._error:
-            raise self._error
+        try:
+            if self._error:
+                raise self._error
+        finally:
+            # Its traceback leads back here, and that cycle would keep the decoder's megabytes for long.
+            self._error = None
 
     def _read(self) -> None:
         try:
