@@ -22,7 +22,8 @@ def test_a_camera_that_falls_silent_leaves_no_decoder_for_the_garbage_collector(
     made = []
     gc.disable()
     try:
-        pytest.raises(ValueError, play).match("no video came")
+        with pytest.raises(ValueError, match="no video came"):
+            play()
         assert made[0]() is None
     finally:
         gc.enable()
