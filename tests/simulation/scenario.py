@@ -243,6 +243,14 @@ def simulate(seed, only=None, changing=True):
         uses = {4: _USES_WITH_CHAINS, 6: _USES_WITH_CHAINS, 14: _USES_WITH_TEXT}.get(seed % 19, uses)
     scenario = Scenario(seed, {only: 1} if only else uses, changing)
     choice = scenario.world.random.choice
+    refusal = store.StateRoom.refusal
+
+    def counted_refusal(room, *sizes, **keys):
+        if failure := refusal(room, *sizes, **keys):
+            assert room.total_bytes <= 1500, "only the smallest broker lacks room for a crowd's state"
+            scenario.world.seen["state refused"] += 1
+        return failure
+
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
         (stream, "RUN_PACKAGES", scenario.run_packages),
@@ -257,6 +265,7 @@ def simulate(seed, only=None, changing=True):
         (time_slices, "STEPS_PER_TURN", scenario.world.changes.choice([2, 256])),
         (traversal, "MAX_TASKS", scenario.world.changes.choice([3, 2048])),
         (store, "SITE_OVERHEAD_BYTES", 8),
+        (store.StateRoom, "refusal", counted_refusal),
         (steps, "PIPELINE_TURNS", (32, 3)[seed % 3 == 1]),
         (traversal, "TENSORS_PER_STEP", 4),
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferlane_schemas.errors import MODEL_FAILED, STATE_LOST
+from inferlane_schemas.errors import MODEL_FAILED, OVERLOADED, STATE_LOST
 from tests.simulation.checks import check_outcome
 from tests.simulation.steps import fails_late
 from tests.simulation.users import Producer
@@ -34,6 +34,9 @@ class StateProducer(Producer):
             if request.fate == "good" and self.model in ("tracked", "enclosed") and fails_late(request.x):
                 request.fate = "failing late"
         return request
+
+    def excused(self, seq):
+        return super().excused(seq) | ({OVERLOADED} if self.world.seen["state refused"] else set())
 
     def check_answer(self, sent, result, read=None):
         self._check_continuity(sent, result, read)

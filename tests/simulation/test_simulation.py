@@ -207,3 +207,7 @@ def test_a_request_that_hangs_a_nested_pipeline_ends_although_each_hang_restarts
 
 def test_a_partner_that_restarts_with_the_broker_is_refused_once_the_model_is_known():
     assert simulate(3970, "pair")["not_aligned"]
+
+
+def test_a_step_whose_state_has_no_room_is_refused_and_its_stream_goes_on():
+    assert simulate(78687)["state refused"]
