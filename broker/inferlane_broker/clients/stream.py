@@ -104,8 +104,9 @@ class Stream:
         if not self._steps:
             if saved is None:
                 saved = Saved(UNKNOWN if self.opening.seq and not self.opening.keeps_state else {})
-            self._steps = Steps(self._tracker, StateStore(self._state_room, self.usage, saved), self.flow)
-            self.delivery.save_state_with(self._steps.store.save)
+            store = StateStore(self._state_room, self.usage, saved, bool(self.opening.name))
+            self._steps = Steps(self._tracker, store, self.flow)
+            self.delivery.save_state_with(store.save)
         return self._steps
 
     def follow_sites(self, sites: tuple[str, ...], now: float) -> None:

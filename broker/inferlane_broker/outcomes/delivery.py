@@ -19,7 +19,7 @@ from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.sizes import credit_bytes
 
 # Is given the seq after each outcome that leaves. Returns any new state for the producer, and the lineage.
-SaveState = Callable[[int], tuple[bytes | None, Lineage]]
+SaveState = Callable[[int], tuple[bytes | None, Lineage | None]]
 
 
 @dataclass(eq=False, repr=False)

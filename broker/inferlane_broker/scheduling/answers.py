@@ -5,32 +5,32 @@ discarded.
 """
 
 import math
+from collections.abc import Iterable
+from itertools import repeat
 
 from msgspec.structs import replace
 
 from inferlane_broker.capacity.leases import Lease, leased_at, read_shared
 from inferlane_broker.capacity.outbox import Outbox
+from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.recovery import Recovery
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_broker.scheduling.worker_state import DispatchedJob, WorkerState
 from inferlane_schemas.errors import CODES, DEADLINE_EXCEEDED, InferenceError, ProtocolError, quoted
-from inferlane_schemas.wire.codec import Parts
+from inferlane_schemas.wire.codec import Buffer, Parts
 from inferlane_schemas.wire.common import STATE
 from inferlane_schemas.wire.worker import Answer, Released
 
 _DONE = State.DONE
 
 
-def _shares(tasks: list[Task], parts: Parts, count: int) -> list[Parts]:
-    """Each task's bytes of an answer to `count` requests, copied so that none keeps the rest alive."""
-    if len(tasks) == 1:
-        return [parts]
-    columns = []
-    for part in map(bytes, parts):
-        each, at = len(part) // count, 0
-        columns.append([part[at : (at := at + each * task.count)] for task in tasks])
-    return list(map(list, zip(*columns, strict=True))) if parts else [[] for _ in tasks]
+def _shares(tasks: list[Task], part: Buffer, count: int) -> list[bytes]:
+    """Each task's bytes of one tensor for `count` requests, copied so that none keeps the rest alive."""
+    data, each, at = bytes(part), len(part) // count, 0
+    if count == len(tasks) and each:
+        return [data[start : start + each] for start in range(0, count * each, each)]
+    return [data[at : (at := at + each * task.count)] for task in tasks]
 
 
 def _check_passed(job: DispatchedJob, answer: Answer) -> None:
@@ -80,30 +80,42 @@ class AnswerTaker:
             # Only a job of one task may lend.
             tasks[0].result_places = leased_at(lent, answer.offsets or ())
         is_returned = answer.returned or job.only_version not in (None, answer.version)
-        is_late = answer.error and answer.error.code == DEADLINE_EXCEEDED and job.deadline < math.inf
-        if has_state := parts and answer.tensors[-1].role == STATE:
-            answer = replace(answer, tensors=answer.tensors[:-1])
-        for task, share in zip(tasks, _shares(tasks, parts, answer.count), strict=True):
-            if task.state is _DONE:
-                continue
-            # A merged job has its earliest task's deadline, which must not end the others.
-            if is_returned or (is_late and task.deadline > job.deadline):
-                self._recovery.retry(model, task)
-            elif is_late:
-                tracker.give_up(task, now)
-            else:
-                worker.answered += task.count
-                # The state outlives the message or the shared memory that it came in.
-                state = bytes(share.pop()) if has_state else None
-                if (turn := task.turn) and (
-                    refusal := turn.order.on_answer(turn, task.site, answer.error, state)
-                ):
-                    tracker.end(task, Answer(0, 0, 1, error=refusal), [], now)
-                else:
-                    tracker.end(task, answer, share, now)
+        if is_returned or (answer.error and answer.error.code == DEADLINE_EXCEEDED and job.deadline < math.inf):
+            self._take_back(model, tasks, -math.inf if is_returned else job.deadline, now)
+        else:
+            self._end(worker, tasks, answer, parts, now)
         if lent:
             tasks[0].result_places = ()
             lent.let_go()
+
+    def _take_back(self, model: ModelState, tasks: list[Task], missed: float, now: float) -> None:
+        """A merged job has its earliest task's deadline. If that was `missed`, it must not end the others."""
+        for task in tasks:
+            if task.state is _DONE:
+                continue
+            if task.deadline > missed:
+                self._recovery.retry(model, task)
+            else:
+                self._tracker.give_up(task, now)
+
+    def _end(self, worker: WorkerState, tasks: list[Task], answer: Answer, parts: Parts, now: float) -> None:
+        end, error, count = self._tracker.end, answer.error, answer.count
+        states: Iterable[bytes | None] = repeat(None)
+        if parts and answer.tensors[-1].role == STATE:
+            # As a copy, the state outlives the message or the shared memory that it came in.
+            states, parts = _shares(tasks, parts[-1], count), parts[:-1]
+            answer = replace(answer, tensors=answer.tensors[:-1])
+        shares: Iterable[Parts] = repeat(parts)
+        if len(tasks) > 1 and parts:
+            shares = map(list, zip(*[_shares(tasks, part, count) for part in parts], strict=True))
+        for task, share, state in zip(tasks, shares, states, strict=False):
+            if task.state is _DONE:
+                count -= task.count
+            elif (turn := task.turn) and (refusal := turn.order.on_answer(turn, task.site, error, state)):
+                end(task, Answer(0, 0, 1, error=refusal), [], now)
+            else:
+                end(task, answer, share, now)
+        worker.answered += count
 
     def _borrow(self, job: DispatchedJob, answer: Answer, parts: Parts) -> Lease:
         """Fill in the parts that lie in the worker's shared memory, and hold them. Raises ProtocolError."""

@@ -10,8 +10,8 @@ Versions that are not yet saved are charged to the stream as results. The saved 
 """
 
 from bisect import bisect_left
-from collections import deque
-from collections.abc import Collection
+from collections import defaultdict, deque
+from collections.abc import Collection, Mapping
 from typing import Annotated
 from zlib import crc32
 
@@ -43,8 +43,9 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Saved).decode
 
 
-def _size(site: str, state: bytes) -> int:
-    return SITE_OVERHEAD_BYTES + len(site) + len(state)
+def _size(lengths: Mapping[str, int]) -> int:
+    """The room that states of these lengths take, by site."""
+    return sum(SITE_OVERHEAD_BYTES + len(site) + length for site, length in lengths.items())
 
 
 class StateRoom:
@@ -80,7 +81,7 @@ class StateRoom:
             saved = _decode(kept)
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise InferenceError(INVALID_INPUT, "the stream's state is not one that a broker gave") from None
-        self._check_restored(sum(map(_size, saved.by_site, saved.by_site.values())))
+        self._check_restored(_size({site: len(state) for site, state in saved.by_site.items()}))
         return saved
 
     def _check_restored(self, size: int) -> None:
@@ -91,14 +92,16 @@ class StateRoom:
 class StateStore:
     """Empty bytes stand for no state, from which a step starts as the stream's first does."""
 
-    def __init__(self, room: StateRoom, usage: Usage, saved: Saved) -> None:
+    def __init__(self, room: StateRoom, usage: Usage, saved: Saved, is_named: bool) -> None:
+        """Only a named stream has consumers, and so needs a lineage."""
         self._room = room
         self._admission = room.admission
         self._usage = usage
+        self._is_named = is_named
         self._saved = dict(saved.by_site)
         self._since, self._checksum = saved.since, saved.checksum
-        # For each site, the versions that are not yet saved, by seq; and the room taken for its largest.
-        self._versions: dict[str, deque[tuple[int, bytes]]] = {}
+        # For each site, the versions that are not yet saved, by seq; and the length of its largest.
+        self._versions = defaultdict[str, deque[tuple[int, bytes]]](deque)
         self._claims: dict[str, int] = {}
         # The requests with `end_segment` whose outcomes have yet to leave.
         self._ends: deque[int] = deque()
@@ -111,25 +114,23 @@ class StateStore:
     def before(self, site: str, seq: int) -> bytes:
         """The state that this request's step starts from."""
         since, state = -1, self._saved.get(site, b"")
-        for version in reversed(self._versions.get(site, ())):
-            if version[0] < seq:
-                since, state = version
-                break
+        if versions := self._versions.get(site):
+            since, state = next((each for each in reversed(versions) if each[0] < seq), (since, state))
         if (ends := self._ends) and bisect_left(ends, since) != bisect_left(ends, seq):
             return b""
         return state
 
     def put(self, site: str, seq: int, state: bytes) -> Failure | None:
         """Record the state after this request's step, unless it is past a limit."""
-        if state and (more := (size := _size(site, state)) - self._claims.get(site, 0)) > 0:
-            if failure := self._room.refusal(sum(self._claims.values()) + more, more):
+        if (length := len(state)) > self._claims.get(site, 0):
+            claims = self._claims | {site: length}
+            size, more = _size(claims), _size(claims) - _size(self._claims)
+            if failure := self._room.refusal(size, more):
                 return failure
-            self._claims[site] = size
+            self._claims = claims
             self._admission.charge(self._room.usage, 0, more)
-        if (versions := self._versions.get(site)) is None:
-            versions = self._versions[site] = deque()
-        versions.append((seq, state))
-        self._admission.charge_results(self._usage, len(state))
+        self._versions[site].append((seq, state))
+        self._admission.charge_results(self._usage, length)
         return None
 
     @property
@@ -148,47 +149,49 @@ class StateStore:
                 self._admission.charge_results(self._usage, -len(versions.pop()[1]))
             self.put(site, seq, b"")
 
-    def save(self, end_seq: int) -> tuple[bytes | None, Lineage]:
+    def save(self, end_seq: int) -> tuple[bytes | None, Lineage | None]:
         """The outcomes before `end_seq` have left. Returns what the producer must keep, if that changed."""
-        saved, since, before = self._saved, self._since, self._checksum
-        shrunk, is_news, self._is_news = False, self._is_news, False
+        since, before, shrunk = self._since, self._checksum, False
         for site, versions in self._versions.items():
             while versions and versions[0][0] < end_seq:
                 seq, state = versions.popleft()
-                saved[site], self._since = state, end_seq
-                # A sum, since the order of the sites differs between brokers.
-                self._checksum = (self._checksum + crc32(f"{seq} {site}".encode())) & 0xFFFFFFFF
+                self._saved[site], self._since, self._is_news = state, end_seq, True
                 self._admission.charge_results(self._usage, -len(state))
-                shrunk = shrunk or not state or _size(site, state) != self._claims.get(site)
-                is_news = True
+                if len(state) != self._claims.get(site):
+                    shrunk = True
+                if self._is_named:
+                    # A sum, since the order of the sites differs between brokers.
+                    self._checksum = (self._checksum + crc32(f"{seq} {site}".encode())) & 0xFFFFFFFF
         while self._ends and self._ends[0] < end_seq:
             self._ends.popleft()
             self._since = end_seq
-            is_news = shrunk = is_news or bool(saved)
-            saved.clear()
+            self._is_news = shrunk = self._is_news or bool(self._saved)
+            self._saved.clear()
         if shrunk:
             self._fit_claims()
         if not self._saved:
             self._checksum = 0
-        lineage = Lineage(since, before, self._checksum)
-        if not is_news:
+        lineage = Lineage(since, before, self._checksum) if self._is_named else None
+        if not self._is_news:
             return None, lineage
+        self._is_news = False
         return _encode(Saved(self._saved, self._since, self._checksum)) if self._saved else b"", lineage
 
     def _fit_claims(self) -> None:
         self._saved = {site: state for site, state in self._saved.items() if state}
-        self._versions = {site: versions for site, versions in self._versions.items() if versions}
+        self._versions = defaultdict(deque, {site: each for site, each in self._versions.items() if each})
         claims: dict[str, int] = {}
         pending = ((site, state) for site, versions in self._versions.items() for _, state in versions)
         for site, state in (*self._saved.items(), *pending):
             if state:
-                claims[site] = max(claims.get(site, 0), _size(site, state))
-        self._admission.charge(self._room.usage, 0, sum(claims.values()) - sum(self._claims.values()))
+                claims[site] = max(claims.get(site, 0), len(state))
+        self._admission.charge(self._room.usage, 0, _size(claims) - _size(self._claims))
         self._claims = claims
 
     def replace_all(self, saved: dict[str, bytes]) -> None:
         self._admission.charge_results(self._usage, -self._pending_bytes())
-        self._saved, self._versions, self._is_news = dict(saved), {}, True
+        self._saved, self._is_news = dict(saved), True
+        self._versions.clear()
         self._fit_claims()
 
     def _pending_bytes(self) -> int:
@@ -200,4 +203,4 @@ class StateStore:
             seqs = [seq for seq, _ in versions]
             assert seqs == sorted(set(seqs)), f"the steps at {site!r} are out of order, or repeated: {seqs}"
         assert all(len(state) <= self._claims[site] for site, state in self._saved.items())
-        return sum(self._claims.values()) + self._pending_bytes()
+        return _size(self._claims) + self._pending_bytes()

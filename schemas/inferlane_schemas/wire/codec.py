@@ -5,6 +5,7 @@ A small message is *packed* into one part, and one with very many tensors is *fo
 """
 
 import struct
+import sys
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from types import GenericAlias
@@ -68,7 +69,7 @@ def _unfolded(header: Buffer, table: Buffer, data: Buffer) -> Parts:
 
 def notice_for(parts: Parts) -> Parts | None:
     """The heartbeat to send first, if this message is so large that it could be mistaken for silence."""
-    size = sum(map(len, parts))
+    size = len(parts[0]) if len(parts) == 1 else sum(map(len, parts))
     return encode(Heartbeat(next_bytes=size)) if size > NOTICE_BYTES else None
 
 
@@ -79,37 +80,44 @@ class Decoder(Generic[M]):
         self._decode = msgspec.msgpack.Decoder(kinds).decode
         self._unpack = msgspec.msgpack.Decoder(GenericAlias(tuple, (kinds, list[bytes]))).decode
         self._limits = limits
+        self._header_bytes = limits.header_bytes if limits else sys.maxsize
+        self._most_parts = limits.frames if limits else sys.maxsize
 
     def decode(self, parts: Parts) -> tuple[M, Parts]:
-        limits, is_packed = self._limits, len(parts) == 1 and parts[0] and parts[0][0] in _ARRAY_STARTS
-        if not is_packed and (len(parts) < 2 or parts[0] != TAG):
-            if len(parts) == 4 and parts[0] == FOLDED_TAG and not limits:
-                return self.decode(_unfolded(*parts[1:]))
-            raise ProtocolError(
-                f"expected the version tag {TAG!r} and a header, got {len(parts)} part(s) starting with "
-                f"{bytes(parts[0][:16]) if parts else b''!r}; send messages as docs/protocol.md describes"
-            )
-        header = parts[0] if is_packed else parts[1]
-        if limits and len(header) > limits.header_bytes:
-            raise ProtocolError(f"the header has {len(header)} bytes; the limit is {limits.header_bytes}")
         message: M
         try:
-            message, payload = self._unpack(header) if is_packed else (self._decode(header), parts[2:])
+            if len(parts) == 1 and 0 < len(whole := parts[0]) <= self._header_bytes and whole[0] in _ARRAY_STARTS:
+                message, payload = self._unpack(whole)
+            else:
+                message, payload = self._decode_parts(parts)
         except RecursionError:
             raise ProtocolError("the header is nested too deeply") from None
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise ProtocolError(f"the header is malformed: {printable(str(error)[:300])}") from None
-        if limits and len(payload) > limits.frames:
-            raise ProtocolError(f"the message has {len(payload)} parts; the limit is {limits.frames}")
+        if (count := len(payload)) > self._most_parts:
+            raise ProtocolError(f"the message has {count} parts; the limit is {self._most_parts}")
         described = 0
         for entry in message.entries():
             described += len(entry.tensors)
-        if described != len(payload):
+        if described != count:
             raise ProtocolError(
-                f"the header describes {described} tensor(s) but {len(payload)} payload part(s) follow; "
+                f"the header describes {described} tensor(s) but {count} payload part(s) follow; "
                 "send one part for each tensor of each run"
             )
         return message, payload
+
+    def _decode_parts(self, parts: Parts) -> tuple[M, Parts]:
+        if len(parts) == 4 and parts[0] == FOLDED_TAG and not self._limits:
+            parts = _unfolded(*parts[1:])
+        is_packed = len(parts) == 1 and parts[0] and parts[0][0] in _ARRAY_STARTS
+        if not is_packed and (len(parts) < 2 or parts[0] != TAG):
+            raise ProtocolError(
+                f"expected the version tag {TAG!r} and a header, got {len(parts)} part(s) starting with "
+                f"{bytes(parts[0][:16]) if parts else b''!r}; send messages as docs/protocol.md describes"
+            )
+        if (size := len(parts[0 if is_packed else 1])) > self._header_bytes:
+            raise ProtocolError(f"the header has {size} bytes; the limit is {self._header_bytes}")
+        return self._decode(parts[1]), parts[2:]
 
 
 def from_client(limits: Limits) -> Decoder[FromClient]:
