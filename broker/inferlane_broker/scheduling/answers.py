@@ -80,7 +80,9 @@ class AnswerTaker:
             # Only a job of one task may lend.
             tasks[0].result_places = leased_at(lent, answer.offsets or ())
         is_returned = answer.returned or job.only_version not in (None, answer.version)
-        if is_returned or (answer.error and answer.error.code == DEADLINE_EXCEEDED and job.deadline < math.inf):
+        if is_returned or (
+            answer.error and answer.error.code == DEADLINE_EXCEEDED and job.deadline < math.inf
+        ):
             self._take_back(model, tasks, -math.inf if is_returned else job.deadline, now)
         else:
             self._end(worker, tasks, answer, parts, now)

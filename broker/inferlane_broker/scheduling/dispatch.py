@@ -279,7 +279,7 @@ class Dispatcher:
 
     def _send_jobs(self, worker: WorkerState, now: float) -> None:
         if worker.jobs_out:
-            self._outbox.to_worker(worker.peer, Jobs(worker.jobs_out), worker.parts_out)
+            self._outbox.to_worker(worker.peer, Jobs(worker.jobs_out, now), worker.parts_out)
             worker.jobs_out, worker.parts_out, worker.told = [], [], now
 
     def validate(self) -> int:

@@ -9,12 +9,13 @@ from operator import attrgetter
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
+from inferlane_broker.scheduling.worker_choice import WORTH_SHARING_S
 from inferlane_broker.scheduling.worker_state import DispatchedJob
 from inferlane_schemas.wire.sizes import is_joinable
 
 # The most that a request's inputs and results may take, and the longest that a merged job may be.
 _MAX_BYTES = 32 << 10
-_MAX_S = 0.001
+_MAX_S = 0.01
 # Tasks share a job, and so the earliest of their deadlines, if those lie no further apart than this.
 _SAME_DEADLINE_S = 0.001
 _HELD = State.HELD
@@ -24,7 +25,7 @@ _HELD = State.HELD
 _terms = attrgetter("tensors", "priority", "reduction", "leases", "deaths", "affinity")
 
 
-def _room(job: DispatchedJob, result_bytes: int) -> int:
+def _room(job: DispatchedJob, model: ModelState, result_bytes: int) -> int:
     """How many requests may follow the job's first task."""
     replica, first = job.replica, job.subtasks[0]
     credit, is_small = replica.credit, first.unit_bytes + result_bytes <= _MAX_BYTES
@@ -32,7 +33,10 @@ def _room(job: DispatchedJob, result_bytes: int) -> int:
         return 0
     if first.leases or first.deaths or first.affinity is not None:
         return 0
-    rows = min(credit.batch, credit.rows - replica.rows, int(_MAX_S / replica.row_s))
+    # The other workers are left their share, unless that is not worth dividing.
+    share = -(-(model.queue.requests + first.count) // len(model.replicas)) * job.rows_each
+    longest_s = min(_MAX_S, max(WORTH_SHARING_S, share * replica.row_s))
+    rows = min(credit.batch, credit.rows - replica.rows, round(longest_s / replica.row_s))
     requests = min(rows // job.rows_each, (credit.bytes - replica.bytes) // first.unit_bytes)
     return requests - first.count if is_joinable(first.tensors) else 0
 
@@ -41,7 +45,7 @@ def merge_into(
     job: DispatchedJob, model: ModelState, tracker: Tracker, result_bytes: int, any_order: bool
 ) -> None:
     """Add the tasks whose turn comes next, while they are like the job's first and there is room."""
-    if (room := _room(job, result_bytes)) <= 0:
+    if (room := _room(job, model, result_bytes)) <= 0:
         return
     queue, first = model.queue, job.subtasks[0]
     terms, row_bytes = _terms(first), first.flow.row_bytes

@@ -8,7 +8,7 @@ from inferlane_broker.scheduling.task import Task
 from inferlane_broker.scheduling.worker_state import Replica, rows_in
 
 # Work shorter than this is not worth dividing between idle workers.
-_WORTH_SHARING_S = 0.001
+WORTH_SHARING_S = 0.001
 # For batches quicker than this, a task is not split to fit a worker's remaining credit.
 _WORTH_CUTTING_S = 0.005
 # A tie-breaker that prefers an idle worker to one that would run the task beside another model.
@@ -60,7 +60,7 @@ def portion(model: ModelState, replica: Replica, task: Task, rows_each: int) -> 
     # Cutting a run to fit the credit costs more than a brief batch, and leaves gaps that cut the next run.
     taken = 0 if credit.batch_s < _WORTH_CUTTING_S else replica.rows
     rows = min(credit.rows - taken, credit.batch)
-    if len(model.replicas) > 1 and not credit.waits and rows * replica.row_s > _WORTH_SHARING_S:
+    if len(model.replicas) > 1 and not credit.waits and rows * replica.row_s > WORTH_SHARING_S:
         idle = sum(not other.worker.dispatched_jobs for other in model.replicas)
         if idle > 1:
             rows = min(rows, -(-model.queue.requests // idle) * rows_each)

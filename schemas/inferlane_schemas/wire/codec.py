@@ -86,7 +86,11 @@ class Decoder(Generic[M]):
     def decode(self, parts: Parts) -> tuple[M, Parts]:
         message: M
         try:
-            if len(parts) == 1 and 0 < len(whole := parts[0]) <= self._header_bytes and whole[0] in _ARRAY_STARTS:
+            if (
+                len(parts) == 1
+                and 0 < len(whole := parts[0]) <= self._header_bytes
+                and whole[0] in _ARRAY_STARTS
+            ):
                 message, payload = self._unpack(whole)
             else:
                 message, payload = self._decode_parts(parts)

@@ -31,7 +31,7 @@ from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 7
+DIALECT = 8
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
@@ -175,6 +175,8 @@ class Jobs(Message):
     """The broker sends jobs, with one part for each tensor of each. The worker batches and answers them."""
 
     jobs: list[Job]
+    # The broker's own clock, in seconds. Only its differences mean anything to a worker.
+    sent: float = 0.0
 
     def entries(self) -> Sequence[Entry]:
         return self.jobs

@@ -56,20 +56,32 @@ class Group:
         return self.batch_class.cost.expected(min(self.rows, self.batch_class.full))
 
 
+@dataclass(slots=True)
+class _Regroup:
+    """The batch class whose callers were answered at `since` and may return, and the rows to wait for."""
+
+    batch_class: BatchClass | None = None
+    rows: int = 0
+    since: float = -math.inf
+    until: float = -math.inf
+
+
 class Batcher:
     def __init__(self) -> None:
         self.groups: dict[Hashable, Group] = {}
         self.wake_at = math.inf
-        # The batch class whose callers may return, how many rows to wait for, and until when.
-        self._regroup: tuple[BatchClass | None, int, float] = (None, 0, 0.0)
+        self._regroup = _Regroup()
 
     def add(self, replica: AnyReplica, piece: Piece, shared_values: Hashable) -> None:
         key = (piece.layout.batch_class, shared_values)
         if not (group := self.groups.get(key)):
             group = self.groups[key] = Group(replica, piece.layout.batch_class, key)
         insort(group.pieces, piece, key=_rank)
-        group.rows += piece.count * piece.layout.rows
-        replica.note_arrival(piece.count * piece.layout.rows, piece.arrived)
+        group.rows += (rows := piece.count * piece.layout.rows)
+        replica.note_arrival(rows, piece.arrived)
+        if piece.arrived < self._regroup.since and group.batch_class is self._regroup.batch_class:
+            # It waited in the socket during that batch, so it is none of those callers.
+            self._regroup.rows += rows
 
     def remove(self, unwanted: Callable[[Piece], bool], only: str | None = None) -> list[Piece]:
         """Take out the unwanted pieces, of all models or `only` the one named."""
@@ -97,7 +109,9 @@ class Batcher:
         if seconds >= _REGROUP_MIN_COST_S:
             batch_class = batch.pieces[0].layout.batch_class
             rows = batch.rows + sum(g.rows for g in self.groups.values() if g.batch_class is batch_class)
-            self._regroup = (batch_class, rows, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S))
+            self._regroup = _Regroup(
+                batch_class, rows, now, now + min(seconds * _REGROUP_SHARE, _REGROUP_MAX_S)
+            )
 
     def next_batch(self, now: float, hurry: bool = False, may_start: MayStart | None = None) -> Batch | None:
         """The batch to run now. If there is none, `wake_at` is when to ask again."""
@@ -137,8 +151,8 @@ class Batcher:
         if replica.max_wait_s is not None:
             leave_at = min(piece.born for piece in group.pieces) + replica.max_wait_s
         else:
-            awaited_class, awaited_rows, leave_at = self._regroup
-            expects_more = awaited_class is batch_class and rows < awaited_rows and now < leave_at
+            awaited, leave_at = self._regroup, self._regroup.until
+            expects_more = now < leave_at and awaited.batch_class is batch_class and rows < awaited.rows
             # Waiting pays only if no other group needs the device, and more rows would cost little.
             if not expects_more or len(self.groups) > 1 or group.cost(2 * rows) > 1.5 * group.cost(rows):
                 return now, "ready"

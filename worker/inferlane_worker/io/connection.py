@@ -24,6 +24,7 @@ from inferlane_schemas.wire.worker import DIALECT, Call, Jobs, Recall, Released,
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.dialing import Credentials, Dialer
 from inferlane_worker.assignment import Refusal
+from inferlane_worker.io.arrivals import Arrivals
 from inferlane_worker.io.pulse import PulseConnection
 from inferlane_worker.worker import Worker
 
@@ -88,6 +89,7 @@ class Connection:
         self.dialer.dial(self._context)
         self._pulse = PulseConnection(self.endpoint, self._credentials)
         self.broker = self._worker.add_broker(self._pulse.token, shared_memory.attach, shared_memory.create)
+        self._arrivals = Arrivals()
         self._heard_at = self._beat_at = now
 
     def _drop(self, why: str, now: float, pause_s: float = _REDIAL_S) -> None:
@@ -126,7 +128,7 @@ class Connection:
         self._send(codec.compact(call, parts))
         return mailbox
 
-    def exchange(self, now: float, check: bool) -> None:
+    def exchange(self, now: float, unread_since: float, check: bool) -> None:
         """Send what is due and receive all that has come. `check` also looks for a break. Raises Refusal."""
         if self.dialer.is_due(now):
             self._dial(now)
@@ -144,13 +146,13 @@ class Connection:
                 break
             parts = sockets.receive(current.socket)
             self._heard_at = now
-            if why := self._handle(parts, now):
+            if why := self._handle(parts, now, unread_since):
                 self._drop(why, now)
                 return
         if check:
             self._check(now)
 
-    def _handle(self, parts: Parts, now: float) -> str | None:
+    def _handle(self, parts: Parts, now: float, unread_since: float) -> str | None:
         """Returns the reason to drop the connection, if the message gives one."""
         try:
             message, payload = self._decoder.decode(parts)
@@ -161,8 +163,9 @@ class Connection:
             ) from None
         match message:
             case Jobs():
+                arrived = self._arrivals.time_of(message.sent, unread_since, now)
                 try:
-                    self._worker.on_jobs(self.broker, message, payload, now)
+                    self._worker.on_jobs(self.broker, message, payload, arrived)
                 except ProtocolError as error:
                     return str(error)
             case Heartbeat():

@@ -69,15 +69,15 @@ class Connections:
                 kept[address] = Connection(self._context, address, self._credentials, self.worker, now)
         self._connections = tuple(kept.values())
 
-    def exchange(self, now: float, check: bool) -> None:
-        """Raises Refusal once every broker has refused this worker."""
-        self._exchanged = now
+    def exchange(self, now: float, check: bool, was_away: bool) -> None:
+        """`was_away` if nobody has listened since the last call. Raises Refusal once every broker refuses."""
+        unread_since, self._exchanged = self._exchanged if was_away else now, now
         if now >= self._look_at and not self.leaving:
             self._look_at = now + _LOOK_EVERY_S
             self._follow_addresses(now)
         for connection in self._connections:
             try:
-                connection.exchange(now, check)
+                connection.exchange(now, unread_since, check)
             except Refusal as refusal:
                 if all(other.refusal for other in self._connections if other is not connection):
                     raise

@@ -3,7 +3,8 @@
 The main thread receives, executes and answers, so a lone request crosses no thread. It holds `_lock` except
 while it waits or is inside a model, and only the lock's holder touches the worker or the sockets. While the
 main thread is inside a model, the background thread receives, sends heartbeats, and assembles the next batch
-for an accelerator. It also hands other models' batches to side threads, if they should not wait.
+for an accelerator. It also hands other models' batches to side threads, if they should not wait. Waking it
+costs as much as a small batch, so where it could only receive, messages wait in their socket for a while.
 
 After `stop`, the loop says goodbye, and returns once no broker may send work and none is left. An execution
 past its time limit cannot be interrupted. Its thread is left behind, the other models serve on, and
@@ -11,6 +12,7 @@ past its time limit cannot be interrupted. Its thread is left behind, the other 
 """
 
 import logging
+import math
 import os
 import threading
 import time
@@ -34,12 +36,18 @@ log = logging.getLogger("inferlane.worker")
 clock = time.monotonic
 
 EXIT_STUCK = 3
-# The background thread is woken for an execution expected to take this long. Briefer ones skip that cost.
+# Executions briefer than this never wake the background thread for their own sake.
 _LONG_EXECUTION_S = 0.002
 # How often the background thread wakes by itself while executions are frequent, and how often it checks them.
 _LOOK_EVERY_S = 0.04
+# With one model, no other's batch depends on that, and it only looks for an execution that has stalled.
+_LOOK_ALONE_S = 0.15
 # Brief executions follow one another for this long before their answers go out together.
 _ANSWER_EVERY_S = 0.0005
+
+
+def _is_accelerated(batch: Batch) -> bool:
+    return isinstance(model := batch.replica.model, Model) and model.accelerated
 
 
 class WorkerLoop:
@@ -112,13 +120,14 @@ class WorkerLoop:
     # The main thread
 
     def _serve(self) -> None:
-        connections, worker, check, waiter = self._connections, self._worker, False, Waiter()
+        connections, worker, waiter = self._connections, self._worker, Waiter()
+        check = has_run = False
         while True:
             if worker.executions:
                 self._watch_executions()
-            self._exchange(check)
+            self._exchange(check, has_run)
             exchanged, check = clock(), False
-            if self._run_next(exchanged):
+            if has_run := self._run_next(exchanged):
                 while (
                     not worker.idle and (now := clock()) - exchanged < _ANSWER_EVERY_S and self._run_next(now)
                 ):
@@ -148,10 +157,7 @@ class WorkerLoop:
             assembled = None
         if not (batch := assembled.batch if assembled else worker.next_batch(now, hurry=self._stopping)):
             return False
-        batch_class = batch.pieces[0].layout.batch_class
-        long = not batch_class.cost.observed or batch_class.cost.expected(batch.rows) > _LONG_EXECUTION_S
-        # The background thread sleeps longer while the worker is idle, and other models must not wait for it.
-        wake_background = long or (now - self._ran_at > _LOOK_EVERY_S and len(worker.models) > 1)
+        wake_background = self._needs_background(batch, now)
         worker.begin(batch, now)
         self._running, self._ran_at, self._ran_alone = batch, now, batch.is_one_request
         self._lock.release()
@@ -165,12 +171,22 @@ class WorkerLoop:
         worker.finish(batch, result, clock())
         return True
 
+    def _needs_background(self, batch: Batch, now: float) -> bool:
+        """After a pause the background thread sleeps longer, and must be woken to resume its looks."""
+        cost, idle_s = batch.pieces[0].layout.batch_class.cost, now - self._ran_at
+        expected_s = cost.expected(batch.rows) if cost.observed else math.inf
+        if len(self._worker.models) > 1:
+            return expected_s > _LONG_EXECUTION_S or idle_s > _LOOK_EVERY_S
+        return expected_s > _LONG_EXECUTION_S and (
+            max(expected_s, idle_s) > _LOOK_ALONE_S or _is_accelerated(batch)
+        )
+
     # Whichever thread has the sockets
 
-    def _exchange(self, check: bool) -> None:
+    def _exchange(self, check: bool, was_away: bool = False) -> None:
         if self._stopping and (self._at_once or not self._connections.leaving):
             self._connections.leave(self._at_once)
-        self._connections.exchange(clock(), check)
+        self._connections.exchange(clock(), check, was_away)
         while self._worker.notices:
             log.warning("%s", self._worker.notices.pop())
 
@@ -198,8 +214,9 @@ class WorkerLoop:
         connections, waiter = self._connections, Waiter()
         while not self._stopped:
             fds, timeout = [self._background_wakeup.fd], connections.heartbeat_s / 2
-            if clock() - self._ran_at < 2 * _LOOK_EVERY_S and len(self._worker.models) > 1:
-                timeout = min(timeout, _LOOK_EVERY_S)
+            every_s = _LOOK_EVERY_S if len(self._worker.models) > 1 else _LOOK_ALONE_S
+            if clock() - self._ran_at < 2 * every_s:
+                timeout = min(timeout, every_s)
             if self._running and self._lock.acquire(timeout=timeout):
                 try:
                     if self._running:
@@ -214,7 +231,7 @@ class WorkerLoop:
     def _stand_in(self, batch: Batch) -> None:
         """Do the main thread's other work while it executes `batch`."""
         worker = self._worker
-        self._exchange(check=True)
+        self._exchange(check=True, was_away=True)
         self._watch_executions()
         self._exchange(check=False)
         while other := worker.next_batch(clock(), hurry=self._stopping):
@@ -223,8 +240,7 @@ class WorkerLoop:
             self._background_wakeup.set()
         elif self._connections.leaving:
             self._end_if_done()
-        model = batch.replica.model
-        may_stage = isinstance(model, Model) and model.accelerated and not self._staged
+        may_stage = _is_accelerated(batch) and not self._staged
         if may_stage and (following := worker.take_ahead(batch.replica, clock())):
             self._staged = assemble(following, clock)
 
