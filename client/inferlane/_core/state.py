@@ -51,6 +51,13 @@ _MESSAGE_BYTES = 1 << 20
 _CANCELLED = Failure(errors.DROPPED, "cancelled by its sender")
 
 
+def _have_runs(streams: dict[ProducerStream, None]) -> bool:
+    """Streams that have none are taken out on the way."""
+    while streams and not (stream := next(reversed(streams))).runs:
+        del streams[stream]
+    return bool(streams)
+
+
 class ClientCore:
     def __init__(self, client_id: str, where: object, patience_s: float, now: float) -> None:
         """`where` names the brokers in error messages. `patience_s` is the user's `unavailable_after_s`."""
@@ -67,8 +74,10 @@ class ClientCore:
         self.deferred = Deferred()
         self._where = where
         self._client_ids = (f"{client_id}-{number}" for number in count())
-        # Streams that may have pending runs; and for each name its streams, oldest first.
+        # Streams that may have pending runs; those of them whose outcomes must be read as they come; and for
+        # each name its streams, oldest first.
         self._busy: dict[ProducerStream, None] = {}
+        self._attended: dict[ProducerStream, None] = {}
         self._named: dict[str, list[ProducerStream]] = {}
         self._deadlines = Timers[tuple[ProducerStream, PendingRun]](
             lambda entry: entry[1].seq in entry[0].runs and not entry[1].failure
@@ -101,6 +110,8 @@ class ClientCore:
 
     def _on_run(self, stream: ProducerStream, run: PendingRun) -> None:
         self._busy[stream] = None
+        if not stream.is_unattended:
+            self._attended[stream] = None
         if run.deadline < math.inf:
             grace_s = DEADLINE_GRACE_S if stream.broker.welcome else 0
             self._deadlines.add(run.deadline + grace_s, (stream, run))
@@ -139,6 +150,8 @@ class ClientCore:
             if self.unordered.get(stream.opening.model) is stream:
                 del self.unordered[stream.opening.model]
             stream.close(why, refused)
+            self._busy.pop(stream, None)
+            self._attended.pop(stream, None)
 
     def flush_windows(self) -> None:
         """While closing, ask brokers to close open windows, which would hold requests back for ever."""
@@ -152,9 +165,7 @@ class ClientCore:
 
     @property
     def pending(self) -> bool:
-        while self._busy and not (stream := next(reversed(self._busy))).runs:
-            del self._busy[stream]
-        return bool(self._busy)
+        return _have_runs(self._busy)
 
     def unsent(self) -> int:
         """What waits to go to a broker: nothing (0), `REQUESTS` alone, or `CONTROL` messages too."""
@@ -168,9 +179,9 @@ class ClientCore:
 
     @property
     def expecting(self) -> bool:
-        """Whether anything that a broker may send is awaited."""
+        """Whether anything that a broker may send must be read as soon as it comes."""
         waiting = self.subscriptions or self.asks or self.routing.nowhere.with_unsent
-        return bool(waiting or self.unsent()) or self.pending
+        return bool(waiting or self.unsent()) or _have_runs(self._attended)
 
     @property
     def barred(self) -> bool:
@@ -233,6 +244,7 @@ class ClientCore:
                     self.routing.reopen(ordered)
             case wire.Pause() if stream := self.streams.get(message.stream):
                 stream.on_pause(message.seq)
+                self._attended[stream] = None
                 if stream.leaving:
                     self.routing.on_answered(stream)
             case wire.Resume() if stream := self.streams.get(message.stream):

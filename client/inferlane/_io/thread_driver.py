@@ -6,7 +6,7 @@ queue of its own, until a pump makes its condition true. A poller that leaves wa
 So a lone caller polls for itself, and its request crosses no thread.
 
 The background thread runs callbacks and queued actions, and polls when answers are awaited and no caller
-polls. Otherwise it is parked, and wakes for heartbeats. It stays parked while a caller floods, as two threads
+polls. Otherwise it is parked, and wakes for heartbeats and broken connections. It stays parked while a caller floods, as two threads
 that take turns at the lock cut runs short. It then only sends what the caller has left unsent.
 
 The invariant is that at most one thread polls, and that no sleeper is left without a poller.
@@ -20,10 +20,11 @@ import math
 import select
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, closing
 from functools import partial
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import zmq
 
@@ -58,6 +59,13 @@ _SIGNAL_CHECK_S = 0.1
 # Windows lacks `select.poll`. ZeroMQ's poller has the same methods, but takes longer to set up.
 _new_poller = getattr(select, "poll", zmq.Poller)
 _READABLE = int(getattr(select, "POLLIN", zmq.POLLIN))
+
+
+def _poller_of(fds: Iterable[int]) -> Any:
+    poller = _new_poller()
+    for fd in fds:
+        poller.register(fd, _READABLE)
+    return poller
 
 
 class ThreadDriver:
@@ -321,9 +329,7 @@ class ThreadDriver:
                 return
         fds, until = self._connections.fds, min(until, self._connections.wake_at)
         if fds != self._watched_fds:
-            self._watched, self._watched_fds = _new_poller(), fds
-            for fd in (*fds, self._poller_wakeup.fd):
-                self._watched.register(fd, _READABLE)
+            self._watched, self._watched_fds = _poller_of((*fds, self._poller_wakeup.fd)), fds
         self._poller = (ready, fds, until)
         self._lock.release()
         try:
@@ -337,9 +343,6 @@ class ThreadDriver:
             self._pump(check=not woken.keys().isdisjoint(fds[1::2]))
 
     def _background(self) -> None:
-        watched = _new_poller()
-        watched.register(self._park_wakeup.fd, _READABLE)
-
         def has_other_work() -> bool:
             needless = clock() < self._flood_until or not self._core.expecting
             return bool(self.callbacks or self._queued or (needless and not self._sleepers))
@@ -370,6 +373,7 @@ class ThreadDriver:
                 if clock() >= self._flood_until:
                     self._flood_until = 0.0
                 wait_s = max(self._connections.wake_at - clock(), 0.1 if self._poller else 0)
+                watched = _poller_of((self._park_wakeup.fd, *self._connections.fds[1::2]))
             while not (woken := watched.poll(poll_ms(_FLOOD_CHECK_S if self._watching_flood else wait_s))):
                 if clock() >= min(self._flood_until, self._pumped + _FLOOD_CHECK_S):
                     break

@@ -77,6 +77,11 @@ class ProducerStream(ABC):
     def full(self) -> bool:
         return self.pending >= self.max_pending or self.bytes >= self.max_bytes
 
+    @property
+    def is_unattended(self) -> bool:
+        """Whether its outcomes can wait for its next request: nobody reads them, and none holds that back."""
+        return self.opening.overflow == "drop_oldest" and not (self.opening.results or self.closed)
+
     def send_singly(self) -> None:
         self.run_packages = 1
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, cast
 import av
 import numpy as np
 
-from inferlane_schemas.arrays.frame import Frame
+from inferlane_schemas.arrays.frame import Frame, Pixels
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.wire.images import Matrix, plane_shapes
+from inferlane_schemas.wire.images import ImageSpec, Matrix, Range
 
 # FFmpeg's numbers for the matrices that a Frame can name; 2 is "not stated".
 _MATRICES: dict[int, Matrix] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
@@ -23,37 +23,44 @@ class _Orientation(NamedTuple):
     degrees_clockwise: int
 
 
+_UPRIGHT = _Orientation(False, 0)
+
+
 def as_frame(frame: av.VideoFrame) -> Frame:
     """The decoder's own planes where a Frame can describe them, else RGB."""
     matrix, orientation = _MATRICES.get(frame.colorspace), _orientation(frame)
+    width, height, format = frame.width, frame.height, frame.format.name
     # At an odd size, a flip would move the chroma samples off their pixels.
-    planes_can_turn = frame.width % 2 == frame.height % 2 == orientation.degrees_clockwise % 90 == 0
-    if not (
-        matrix and frame.format.name in ("yuv420p", "yuvj420p") and (planes_can_turn or not any(orientation))
-    ):
+    planes_can_turn = width % 2 == height % 2 == orientation.degrees_clockwise % 90 == 0
+    if not (matrix and format in ("yuv420p", "yuvj420p") and (planes_can_turn or orientation == _UPRIGHT)):
         return Frame.rgb(_upright(frame.to_ndarray(format="rgb24"), orientation))
-    shapes = plane_shapes("i420", frame.width, frame.height).values()
-    y, u, v = (
-        _upright(np.frombuffer(cast(bytes, plane), np.uint8).reshape(rows, -1)[:, :columns], orientation)
-        for plane, (rows, columns, _) in zip(frame.planes, shapes, strict=True)
-    )
-    full = frame.color_range == _FULL_RANGE or frame.format.name == "yuvj420p"
-    return Frame.i420(y, u, v, matrix=matrix, range="full" if full else "limited")
+    levels: Range = "full" if frame.color_range == _FULL_RANGE or format == "yuvj420p" else "limited"
+    planes = [
+        np.ndarray(
+            (1, plane.height, plane.width, 1), np.uint8, cast(bytes, plane), 0, (0, plane.line_size, 1, 1)
+        )
+        for plane in frame.planes
+    ]
+    if orientation == _UPRIGHT:
+        # A decoder's planes need none of the checks that a caller's get.
+        return Frame(Pixels(ImageSpec("i420", width, height, matrix, levels), tuple(planes)))
+    y, u, v = (_upright(plane[0], orientation) for plane in planes)
+    return Frame.i420(y, u, v, matrix=matrix, range=levels)
 
 
 def _orientation(frame: av.VideoFrame) -> _Orientation:
-    if (data := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return _Orientation(False, 0)
+    if not (side_data := frame.side_data) or (data := side_data.get("DISPLAYMATRIX")) is None:
+        return _UPRIGHT
     # A stored point (x, y) is shown at (a x + c y, b x + d y), with y pointing down.
     (a, b), (c, d) = np.frombuffer(data, np.int32).reshape(3, 3)[:2, :2].tolist()
     across, down = math.hypot(a, c), math.hypot(b, d)
     if not across or not down:
-        return _Orientation(False, 0)
+        return _UPRIGHT
     return _Orientation(a * d < b * c, round(math.degrees(math.atan2(b / down, a / across))) % 360)
 
 
 def _upright(pixels: Array, orientation: _Orientation) -> Array:
-    if not any(orientation):
+    if orientation == _UPRIGHT:
         return pixels
     if orientation.flipped:
         pixels = pixels[::-1]

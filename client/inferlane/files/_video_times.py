@@ -1,5 +1,6 @@
 """The time of each frame of a video, and the holes in that time. Needs the vision extra."""
 
+import math
 from fractions import Fraction
 from typing import cast
 
@@ -20,11 +21,16 @@ class Clock:
     def __init__(self, container: InputContainer, stream: VideoStream) -> None:
         self.period = 1 / (stream.guessed_rate or Fraction(25))
         self._unit = stream.time_base or Fraction(0)
-        self._origin = Fraction(container.start_time or 0, av.time_base)
+        origin = Fraction(container.start_time or 0, av.time_base)
         self._may_reset = bool(container.format.flags & cast(int, Flags.ts_discont.value))
         # AVI has no presentation times. Those that PyAV makes up for it are wrong where frames are reordered.
         self._has_pts = container.format.name != "avi"
-        self._next_time = Fraction(0)
+        # Times are counted in whole parts of a second, since Fractions take long.
+        self._parts = math.lcm(self.period.denominator, self._unit.denominator, origin.denominator)
+        self._unit_parts, self._origin, self._period_parts = (
+            int(each * self._parts) for each in (self._unit, origin, self.period)
+        )
+        self._next_time = 0
         self._next_dts: int | None = None
         self._shift = 0
 
@@ -44,9 +50,9 @@ class Clock:
     def time_of(self, frame: av.VideoFrame) -> float:
         stamp = frame.pts if self._has_pts and frame.pts is not None else frame.dts
         # A bare H.264 or H.265 stream has only a frame rate.
-        time = self._next_time if stamp is None else stamp * self._unit - self._origin
-        self._next_time = time + self.period
-        return float(time)
+        time = self._next_time if stamp is None else stamp * self._unit_parts - self._origin
+        self._next_time = time + self._period_parts
+        return time / self._parts
 
 
 class Holes:

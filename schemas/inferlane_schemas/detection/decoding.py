@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.detection import detr, yolo
-from inferlane_schemas.detection.heads import Head, WrongHead, read_metadata, require
+from inferlane_schemas.detection.heads import Candidates, Head, WrongHead, read_metadata, require
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.wire.sizes import describe
 
@@ -86,8 +86,7 @@ def decode_with(
     height: int,
     metadata: Mapping[str, str],
 ) -> list[NDArray[np.float32]]:
-    kind, min_score, max_iou, default_iou, per_class, limit, wanted = settings
-    if kind not in _KINDS:
+    if (kind := settings.kind) not in _KINDS:
         raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
     if not (width > 0 and height > 0):
         raise ValueError(f"width and height must be those of the model's input, got {width} and {height}")
@@ -100,29 +99,34 @@ def decode_with(
             if any(array.dtype.kind not in "fiu" for array in arrays):
                 raise WrongHead
             numbers = [array.astype(np.float32, copy=False) for array in arrays]
-            head = Head(numbers, names, width, height, min_score, read_metadata(metadata))
+            head = Head(numbers, names, width, height, settings.min_score, read_metadata(metadata))
             candidates = list(decoder(head))
         except WrongHead as fault:
             raise _not_of_kind(kind, arrays, fault) from None
-        images = []
-        for boxes, scores, classes, has_duplicates in candidates:
-            rows = np.column_stack([boxes, scores, classes]).astype(np.float32)
-            rows = rows[(scores >= min_score) & np.isfinite(rows).all(axis=1)]
-            if wanted is not None:
-                rows = rows[np.isin(rows[:, 5], list(wanted))]
-            clipped = rows[:, :4].clip(0, [width, height, width, height])
-            visible = (clipped[:, 2:] > clipped[:, :2]).all(axis=1)
-            # The makers suppress before they clip, which would change the overlaps.
-            rows, clipped = rows[visible], clipped[visible]
-            if max_iou == 1 or (max_iou is None and not has_duplicates):
-                kept = np.argsort(-rows[:, 4], kind="stable")[:limit]
-            else:
-                overlap = default_iou if max_iou is None else max_iou
-                groups = rows[:, 5] if per_class else None
-                kept = nms(rows[:, :4], rows[:, 4], max_iou=overlap, classes=groups, limit=limit)
-            rows[:, :4] = clipped
-            images.append(rows[kept])
-    return images
+        return [_best(each, settings, width, height) for each in candidates]
+
+
+def _best(candidates: Candidates, settings: Settings, width: int, height: int) -> NDArray[np.float32]:
+    boxes, scores, classes, has_duplicates = candidates
+    rows = np.empty((len(scores), 6), np.float32)
+    rows[:, :4], rows[:, 4], rows[:, 5] = boxes, scores, classes
+    clipped = np.minimum(np.maximum(rows[:, :4], 0), (width, height, width, height))
+    is_visible = clipped[:, 2:] > clipped[:, :2]
+    is_wanted = (
+        is_visible[:, 0] & is_visible[:, 1] & (scores >= settings.min_score) & np.isfinite(rows).all(1)
+    )
+    if settings.classes is not None:
+        is_wanted &= np.isin(rows[:, 5], list(settings.classes))
+    # The makers suppress before they clip, which would change the overlaps.
+    rows, clipped, max_iou = rows[is_wanted], clipped[is_wanted], settings.max_iou
+    if len(rows) < 2 or max_iou == 1 or (max_iou is None and not has_duplicates):
+        kept = (-rows[:, 4]).argsort(kind="stable")[: settings.limit]
+    else:
+        overlap = settings.default_iou if max_iou is None else max_iou
+        groups = rows[:, 5] if settings.per_class else None
+        kept = nms(rows[:, :4], rows[:, 4], max_iou=overlap, classes=groups, limit=settings.limit)
+    rows[:, :4] = clipped
+    return rows[kept]
 
 
 def count_classes(
@@ -164,28 +168,29 @@ def nms(
     Too much is an intersection over union above `max_iou`. `scores` and `classes` have a value for each box.
     With `classes`, a box suppresses only boxes of its own class. At most `limit` boxes are kept.
     """
-    left = np.argsort(-np.asarray(scores, np.float64), kind="stable")
+    left = (-np.asarray(scores, np.float64)).argsort(kind="stable")
     corners = np.asarray(boxes, np.float64).reshape(len(left), 4).T
+    areas = (corners[2] - corners[0]) * (corners[3] - corners[1])
     groups = None if classes is None else np.asarray(classes)
     most, kept = len(left) if limit is None else limit, list[int]()
     # A call to numpy costs more than a box does, so the best few are compared with all others at once.
     while len(left) and len(kept) < most:
-        best = left[: max(1, _PAIRS // len(left))]
-        apart = _are_apart(corners[:, best, None], corners[:, None, left], max_iou)
+        count = max(1, _PAIRS // len(left))
+        apart = _are_apart(corners[:, left], areas[left], count, max_iou)
         if groups is not None:
-            apart |= groups[best, None] != groups[left]
+            apart |= groups[left[:count], None] != groups[left]
         stays = np.ones(len(left), bool)
-        for place, box in enumerate(best.tolist()):
+        for place, box in enumerate(left[:count].tolist()):
             if stays[place] and len(kept) < most:
                 kept.append(box)
                 stays &= apart[place]
-        left = left[len(best) :][stays[len(best) :]]
+        left = left[count:][stays[count:]]
     return np.array(kept, np.intp)
 
 
-def _are_apart(one: Array, other: Array, max_iou: float) -> Array:
-    """For boxes whose first axis has x1, y1, x2 and y2, and whose other axes broadcast."""
-    sides = np.maximum(np.minimum(one[2:], other[2:]) - np.maximum(one[:2], other[:2]), 0)
-    areas = [(box[2] - box[0]) * (box[3] - box[1]) for box in (one, other)]
+def _are_apart(corners: Array, areas: Array, count: int, max_iou: float) -> Array:
+    """Compares each of the first `count` boxes with all. The first axis of `corners` has x1, y1, x2 and y2."""
+    first, other = corners[:, :count, None], corners[:, None]
+    sides = np.maximum(np.minimum(first[2:], other[2:]) - np.maximum(first[:2], other[:2]), 0)
     shared = sides[0] * sides[1]
-    return np.asarray(shared <= max_iou * (areas[0] + areas[1] - shared))
+    return np.asarray(shared <= max_iou * (areas[:count, None] + areas - shared))

@@ -87,7 +87,8 @@ def require(condition: object) -> None:
 
 
 def corners(centres: Array, sizes: Array) -> Array:
-    return np.concatenate([centres - sizes / 2, centres + sizes / 2], axis=1)
+    half = sizes / 2
+    return np.concatenate([centres - half, centres + half], axis=1)
 
 
 def highest(values: Array) -> float:
@@ -97,8 +98,10 @@ def highest(values: Array) -> float:
     return float(np.fmax.reduce(values, axis=None, initial=0)) if math.isnan(most) else most
 
 
-def check_scores(scores: Array, explanation: str) -> None:
-    least, high = float(scores.min(initial=0)), highest(scores)
+def check_scores(scores: Array, explanation: str, best: Array | None = None) -> None:
+    """`best`, the maxima along an axis, saves reading all scores for their highest."""
+    least = float(scores.min(initial=0))
+    high = highest(scores if best is None or math.isnan(least) else best)
     low = float(np.fmin.reduce(scores, axis=None, initial=0)) if math.isnan(least) else least
     if low < -_SCORE_SLACK or high > 1 + _SCORE_SLACK:
         worst = low if low < -_SCORE_SLACK else high

@@ -10,6 +10,7 @@ these layouts apart, and also shows when the caller has the input's size wrong:
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import numpy as np
 
@@ -46,6 +47,12 @@ def _grid(head: Head, stride: int) -> tuple[int, int]:
 
 def _cells(head: Head, strides: tuple[int, ...]) -> list[int]:
     return [down * across for down, across in (_grid(head, stride) for stride in strides)]
+
+
+@lru_cache(maxsize=64)
+def _grid_sizes(width: int, height: int) -> tuple[int, ...]:
+    """The count of cells in each of `_GRIDS`."""
+    return tuple(sum(-(-height // stride) * -(-width // stride) for stride in each) for each in _GRIDS)
 
 
 def _off_grid(head: Head) -> WrongHead:
@@ -85,7 +92,7 @@ def generic(head: Head) -> Iterator[Candidates]:
     require(len(head.outputs) == 1 and head.outputs[0].ndim == 3)
     [output] = head.outputs
     _, first, second = output.shape
-    grids = [sum(_cells(head, strides)) for strides in _GRIDS]
+    grids = _grid_sizes(head.width, head.height)
     # A raw head of one or two classes also has six columns, so on a grid the values alone do not decide.
     on_grid = first in grids or first / 3 in grids
     could_be_finished = (
@@ -117,10 +124,11 @@ def _check_pixels(head: Head, rows: Array) -> None:
 def _one_a_cell(head: Head, output: Array) -> Iterator[Candidates]:
     _check_classes(head, output.shape[2] - 4)
     for image in output:
-        check_scores(image[:, 4:], _NOT_SCORES)
-        _check_pixels(head, image)
         scores = image[:, 4:].max(axis=1)
-        rows = image[picked := scores >= head.min_score]
+        check_scores(image[:, 4:], _NOT_SCORES, scores)
+        _check_pixels(head, image)
+        [picked] = (scores >= head.min_score).nonzero()
+        rows = image[picked]
         yield Candidates(corners(rows[:, :2], rows[:, 2:4]), scores[picked], rows[:, 4:].argmax(axis=1), True)
 
 

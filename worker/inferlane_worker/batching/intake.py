@@ -86,9 +86,10 @@ def _reduction(replica: ModelReplica, job: Job, piece: Piece) -> Decoding | int:
     if not isinstance(job.reduction, Detect):
         return job.reduction
     inputs = piece.layout.tensors[: len(piece.arrays)]
-    by_name = {spec.name: array for spec, array in zip(inputs, piece.arrays, strict=True)}
-    sizes = by_name.get(SIZES_INPUT)
-    return Decoding(replica.model, job.reduction, inputs, None if isinstance(sizes, Unprepared) else sizes)
+    for spec, array in zip(inputs, piece.arrays, strict=True):
+        if spec.name == SIZES_INPUT and not isinstance(array, Unprepared):
+            return Decoding(replica.model, job.reduction, inputs, array)
+    return replica.decoding(job.reduction, inputs)
 
 
 def _cut(replica: ModelReplica, piece: Piece) -> list[tuple[Piece, Hashable]]:

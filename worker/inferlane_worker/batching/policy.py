@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from msgspec import structs
 
@@ -14,6 +14,7 @@ from inferlane_schemas.wire.worker import Credit
 from inferlane_worker.images.preparer import ImagePreparer, check_images, preload_libraries
 from inferlane_worker.images.recipe import preparations, recipes_for, refusal
 from inferlane_worker.models.description import sendable_labels, sendable_metadata
+from inferlane_worker.models.detections import Decoding
 from inferlane_worker.models.model import Model
 from inferlane_worker.models.padding.resolve import padding_for
 from inferlane_worker.models.rows import with_size
@@ -81,6 +82,7 @@ class ModelReplica(Replica):
         self.canary: Feed | None = model.samples[0] if model.samples else None
         self.layout = lru_cache(maxsize=512)(self._layout)
         self.image_preparer = lru_cache(maxsize=256)(self._image_preparer)
+        self.decoding = lru_cache(maxsize=64)(partial(Decoding, model))
         self._batch_class = lru_cache(maxsize=256)(self._new_batch_class)
         self._resize(self.recent)
         self.takes_tokens = model.text is not None

@@ -67,7 +67,7 @@ class WorkerLoop:
         self._staged: AssembledBatch | None = None
         self._aside: SimpleQueue[Batch] = SimpleQueue()
         self._idle_side_threads = 0
-        self._stopping = self._at_once = self._stopped = self._ran_alone = False
+        self._stopping = self._at_once = self._stopped = self._is_eager = False
 
     def stop(self, at_once: bool = False) -> None:
         """Finish what is held, or with `at_once` only the executions under way. Safe in a signal handler."""
@@ -143,7 +143,7 @@ class WorkerLoop:
             fds = connections.fds
             self._lock.release()
             try:
-                ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._ran_alone)
+                ready = waiter.wait((*fds, self.wakeup.fd), timeout, eager=self._is_eager)
             finally:
                 self._lock.acquire()
             # Unless one socket's message was the only cause to wake, a connection may have broken.
@@ -157,9 +157,13 @@ class WorkerLoop:
             assembled = None
         if not (batch := assembled.batch if assembled else worker.next_batch(now, hurry=self._stopping)):
             return False
-        wake_background = self._needs_background(batch, now)
+        cost = batch.pieces[0].layout.batch_class.cost
+        expected_s = cost.expected(batch.rows) if cost.observed else math.inf
+        wake_background = self._needs_background(batch, expected_s, now - self._ran_at)
         worker.begin(batch, now)
-        self._running, self._ran_at, self._ran_alone = batch, now, batch.is_one_request
+        self._running, self._ran_at = batch, now
+        # Polling for the next request pays only if it saves much of that request's time.
+        self._is_eager = expected_s < _LONG_EXECUTION_S and batch.is_one_request
         self._lock.release()
         try:
             if wake_background:
@@ -171,10 +175,8 @@ class WorkerLoop:
         worker.finish(batch, result, clock())
         return True
 
-    def _needs_background(self, batch: Batch, now: float) -> bool:
+    def _needs_background(self, batch: Batch, expected_s: float, idle_s: float) -> bool:
         """After a pause the background thread sleeps longer, and must be woken to resume its looks."""
-        cost, idle_s = batch.pieces[0].layout.batch_class.cost, now - self._ran_at
-        expected_s = cost.expected(batch.rows) if cost.observed else math.inf
         if len(self._worker.models) > 1:
             return expected_s > _LONG_EXECUTION_S or idle_s > _LOOK_EVERY_S
         return expected_s > _LONG_EXECUTION_S and (

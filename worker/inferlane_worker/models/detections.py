@@ -37,7 +37,7 @@ def _settings(model: Model, asked: Detect) -> Settings:
 class Decoding:
     """One job's boxes, in two steps. `tables` is slow, and runs with the execution. Raises InferenceError."""
 
-    def __init__(self, model: Model, asked: Detect, inputs: Signature, sizes: Array | None) -> None:
+    def __init__(self, model: Model, asked: Detect, inputs: Signature, sizes: Array | None = None) -> None:
         """`sizes` is the job's `SIZES_INPUT`, if it has one."""
         self._model = model
         try:
@@ -63,32 +63,31 @@ class Decoding:
         except ValueError as error:
             raise _refusal(model, error) from None
         tables = np.full((len(units), max(map(len, units)), self._settings.limit, 6), np.nan, np.float32)
-        for table, images in zip(tables, units, strict=True):
-            for rows, found in zip(table, images, strict=False):
-                rows[: len(found)] = found
+        for unit, images in enumerate(units):
+            for image, found in enumerate(images):
+                tables[unit, image, : len(found)] = found
         return tables
 
     def detections(self, table: Array, transforms: Array | None) -> dict[str, Array]:
         """One package's outputs. `transforms` are those of its frames, if it had any."""
-        rows, places = np.nonzero(~np.isnan(table[..., 4]))
+        rows, places = np.isfinite(table[..., 4]).nonzero()
         found = table[rows, places]
         boxes = found[:, :4]
         if transforms is not None:
-            if rows.max(initial=-1) >= len(transforms):
+            if len(rows) and rows[-1] >= len(transforms):
                 raise _refusal(
                     self._model, f"it gives boxes for more images than the {len(transforms)} it got"
                 )
             boxes = _in_frames(boxes, transforms[rows])
         # A box may lie wholly on a letterbox's bar.
         seen = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        index, row = found[seen, 5].astype(np.int64), rows[seen].astype(np.int64)
-        return {"boxes": boxes[seen], "score": found[seen, 4], "index": index, "row": row}
+        found = found[seen]
+        index, row = found[:, 5].astype(np.int64), rows[seen].astype(np.int64)
+        return {"boxes": boxes[seen], "score": found[:, 4], "index": index, "row": row}
 
 
 def _in_frames(boxes: Array, transforms: Array) -> Array:
     """Each box by its own transform, and clipped to what the model saw of the frame."""
-    source_start, source_size, target_start, target_size = (
-        np.tile(pair, 2) for pair in np.split(transforms, 4, axis=1)
-    )
-    share = ((boxes - target_start) / target_size).clip(0, 1)
-    return np.asarray(share * source_size + source_start, np.float32)
+    source_start, source_size, target_start, target_size = transforms.reshape(-1, 4, 1, 2).swapaxes(0, 1)
+    share = np.minimum(np.maximum((boxes.reshape(-1, 2, 2) - target_start) / target_size, 0), 1)
+    return np.asarray(share * source_size + source_start, np.float32).reshape(-1, 4)

@@ -18,6 +18,8 @@ _NOISE = 1.2
 _LONG_S, _SLACK_A_SECOND, _MOST_SLACK = 0.1, 1.0, 0.15
 _JITTER_MATTERS_S = 0.001
 _KEPT = 5
+# In the time of executions. A refit, with the new credit that follows, takes about a hundredth of this.
+_REFIT_EVERY_S = 0.02
 
 
 class CostModel:
@@ -44,8 +46,7 @@ class CostModel:
         if seconds < self._fastest.get(index, math.inf):
             self._fastest[index] = seconds
         self._unfitted_s += seconds
-        # Refitting after each execution of a tiny model would cost more than the execution.
-        if len(timings) < _KEPT or self._unfitted_s > 0.004:
+        if len(timings) < _KEPT or self._unfitted_s > _REFIT_EVERY_S:
             self._fit()
             return True
         return False
