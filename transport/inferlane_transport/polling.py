@@ -1,8 +1,8 @@
 """Waits on file descriptors, with a short busy-wait when a message is likely to come soon.
 
 Waking a sleeping processor, and refilling its caches, can cost more than a small model's execution, above all
-in a virtual machine. So after a few brief waits a process first polls for a moment, yielding to any thread that
-has work. After a long wait it sleeps at once, so an idle or slow service spends nothing.
+in a virtual machine. So after a few brief waits a process first polls for a moment, yielding to any thread
+that has work. After a long wait it sleeps at once, so an idle or slow service spends nothing.
 """
 
 import os

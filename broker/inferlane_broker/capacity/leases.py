@@ -59,10 +59,12 @@ def leased_at(lease: Lease, offsets: Sequence[int | None]) -> Places:
 
 def hold_all(places: Places) -> list[Lease]:
     """Hold each lease among the places once, and return those."""
-    leases = list(dict.fromkeys(place.lease for place in places if place))
-    for lease in leases:
-        lease.hold()
-    return leases
+    leases: dict[Lease, None] = {}
+    for place in places:
+        if place and place.lease not in leases:
+            leases[place.lease] = None
+            place.lease.hold()
+    return list(leases)
 
 
 def read_shared(tensors: Signature, offsets: Sequence[int | None], parts: Parts, segment: Segment) -> None:

@@ -38,7 +38,7 @@ class ContentChecks:
     ) -> tuple[int, Failure | None]:
         """The run's bytes, or why the run will not reach the model. Fills in parts from shared memory."""
         limits = self._limits
-        if run.meta and (longest := max(len(item or b"") for item in run.meta)) > limits.meta_bytes:
+        if run.meta and (longest := max(map(len, filter(None, run.meta)), default=0)) > limits.meta_bytes:
             return 0, Failure(TOO_LARGE, f"metadata has {longest} bytes; the limit is {limits.meta_bytes}")
         if error := run.error:
             if error.code not in CODES:

@@ -23,7 +23,7 @@ from inferlane_broker.metrics.scrape import Scrapes
 from inferlane_broker.workers.fleet import WorkerEvent
 from inferlane_schemas.config.tables import Config, SecurityConfig
 from inferlane_schemas.errors import SetupError, printable, quoted
-from inferlane_schemas.wire.codec import NOTICE_BYTES, Parts, notice_for
+from inferlane_schemas.wire.codec import Parts, notice_for
 from inferlane_transport import shared_memory, sockets
 from inferlane_transport.health import serve_probes
 from inferlane_transport.polling import Waiter, Wakeup
@@ -186,8 +186,9 @@ class BrokerServer:
     ) -> bool:
         """Returns whether messages may be left."""
         until, has_keys = 0.0, bool(self._listeners.admitted)
-        for _ in range(_MESSAGES_PER_TURN):
-            if (peer := sockets.next_peer(router)) is None:
+        for count in range(_MESSAGES_PER_TURN):
+            # A receive that fails costs several times what asking does, and most turns have one message.
+            if (count < 2 and not sockets.readable(router)) or (peer := sockets.next_peer(router)) is None:
                 return False
             parts = self._receive_admitted(router, peer, domain) if has_keys else sockets.receive(router)
             now = time.monotonic()
@@ -225,7 +226,7 @@ class BrokerServer:
                 else:
                     router, to_clients = self._clients, True
                 try:
-                    notice = (len(parts) > 1 or len(parts[0]) > NOTICE_BYTES) and notice_for(parts)
+                    notice = notice_for(parts)
                     if send.receipt:
                         parts = [*parts[:-1], self._receipts.attach(parts[-1], send.peer, send.receipt)]
                     if notice:

@@ -28,7 +28,10 @@ def pending_outcome(outcome: Outcome, parts: Parts) -> PendingOutcome:
 
 
 def meta_bytes(meta: list[bytes | None] | None) -> int:
-    return sum(len(item) + 40 for item in meta if item) + 8 * len(meta) if meta else 0
+    size = 0
+    for item in meta or ():
+        size += len(item) + 48 if item else 8
+    return size
 
 
 class ReorderBuffer:

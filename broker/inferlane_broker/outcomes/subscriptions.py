@@ -104,6 +104,7 @@ class NamedStream:
 
     def __post_init__(self) -> None:
         self.subscriptions: dict[Subscription, None] = {}
+        self._lossless: dict[Subscription, None] = {}
         self.epoch = ""
         self.next_seq = 0
         self.ended = False
@@ -126,7 +127,7 @@ class NamedStream:
 
     @property
     def blocked(self) -> bool:
-        return any(s.lossless and s.cursor < self._end for s in self.subscriptions)
+        return bool(self._lossless) and any(s.cursor < self._end for s in self._lossless)
 
     def laggards(self) -> list[Subscription]:
         """The consumers that have not been sent all there is."""
@@ -156,10 +157,10 @@ class NamedStream:
         self.trim(self._max_bytes)
 
     def _floor(self) -> int:
-        return min((s.floor for s in self.subscriptions if s.lossless), default=self._end)
+        return min(s.floor for s in self._lossless) if self._lossless else self._end
 
     def trim(self, max_bytes: int) -> None:
-        floor = self._floor() if self.subscriptions else self._end
+        floor = self._floor()
         if (needed := self._offset - self._offsets.get(floor, self._offset)) != self._needed.bytes:
             self._admission.charge_unread(self._needed, needed - self._needed.bytes)
         while self._first < floor and (self.bytes > max_bytes or self._results > self._max_results):
@@ -203,6 +204,8 @@ class NamedStream:
         if request.seq is not None and cursor == self._end and self.epoch:
             subscription.miss(self.epoch, self.next_seq, self.ended)
         self.subscriptions[subscription] = None
+        if request.lossless:
+            self._lossless[subscription] = None
         reply.admitted = admitted
         self._outbox.to_client(peer, reply)
         self.trim(self._max_bytes)
@@ -210,6 +213,7 @@ class NamedStream:
 
     def unsubscribe(self, s: Subscription, now: float) -> None:
         del self.subscriptions[s]
+        self._lossless.pop(s, None)
         self.touched = now
         self.trim(self._max_bytes)
         self._on_unblocked(now)

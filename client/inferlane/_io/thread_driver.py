@@ -6,8 +6,9 @@ queue of its own, until a pump makes its condition true. A poller that leaves wa
 So a lone caller polls for itself, and its request crosses no thread.
 
 The background thread runs callbacks and queued actions, and polls when answers are awaited and no caller
-polls. Otherwise it is parked, and wakes for heartbeats and broken connections. It stays parked while a caller floods, as two threads
-that take turns at the lock cut runs short. It then only sends what the caller has left unsent.
+polls. Otherwise it is parked, and wakes for heartbeats and broken connections. It stays parked while a caller
+floods, as two threads that take turns at the lock cut runs short. It then only sends what the caller has left
+unsent.
 
 The invariant is that at most one thread polls, and that no sleeper is left without a poller.
 

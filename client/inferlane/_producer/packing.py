@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from inferlane_schemas.arrays.inputs import pack_value
+from inferlane_schemas.arrays.inputs import copy_into, pack_value, whole_planes
 from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Limits, Signature
@@ -54,11 +54,23 @@ class Packer:
             parts.append(value.tobytes())
         return parts
 
+    def _pack_next_frame(self, feed: FeedLike, take_slot: TakeSlot) -> Parts | None:
+        """The feed's bytes in a slot, if it is one frame like the last, which was in a slot too."""
+        if not (self.slots and len(self.tensors) == 1):
+            return None
+        spec = self.tensors[0]
+        frame = feed.get(spec.name) if type(feed) is dict and len(feed) == 1 else not spec.name and feed
+        if (planes := whole_planes(frame, spec)) and (slot := take_slot(self.size)):
+            copy_into(slot.view, planes, planes[0].dtype)
+            self.slots = [slot]
+            return [slot.view]
+        return None
+
     def pack(
         self, feed: FeedLike, limits: Limits, ports: Sequence[Port] | None, take_slot: TakeSlot
     ) -> Parts:
         """Copy out the feed's bytes. `tensors`, `size`, `joinable` and `slots` then describe them."""
-        if parts := self.pack_alike(feed):
+        if parts := self.pack_alike(feed) or self._pack_next_frame(feed, take_slot):
             return parts
         feed = feed if isinstance(feed, Mapping) else {"": feed}
         if ports is None and any(map(_is_list_of_tensors, feed.values())):

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -104,4 +105,4 @@ def packets_of(container: InputContainer, *streams: Stream) -> Iterator["av.Pack
     """The streams' packets, without the empty ones, which would tell a decoder that the stream has ended."""
     # PyAV can raise this after the last packet, if a new stream appeared in the middle of an MPEG file.
     with suppress(IndexError):
-        yield from (packet for packet in container.demux(*streams) if packet.size)
+        yield from filter(attrgetter("size"), container.demux(*streams))

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self
 
 import av
@@ -42,8 +43,9 @@ class Connection:
         self._playback = Playback() if self.is_recording or container.format.name == "hls" else None
         self._container = container
         self._backlog: Backlog[av.Packet[Any]] = Backlog()
-        self._changed = threading.Condition()
-        self._has_ended = False
+        self._lock = threading.Lock()
+        # True when packets have come, and False after the last. A Condition would cost several times as much.
+        self._news: SimpleQueue[bool] = SimpleQueue()
         self._error: Exception | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._read, name="packets", daemon=True)
@@ -63,13 +65,14 @@ class Connection:
 
     def packets(self) -> Iterator["Waiting[av.Packet[Any]]"]:
         """Yield packets until the end. Raises what the reading raised."""
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._backlog or self._has_ended)
-                if not self._backlog:
-                    break
-                waiting = self._backlog.take()
-            yield waiting
+        goes_on = True
+        while goes_on:
+            goes_on = self._news.get()
+            while self._backlog:
+                with self._lock:
+                    waiting = self._backlog.take() if self._backlog else None
+                if waiting:
+                    yield waiting
         try:
             if self._error:
                 raise self._error
@@ -78,16 +81,16 @@ class Connection:
             self._error = None
 
     def _read(self) -> None:
+        packets = self._video_packets()
         try:
-            for packet in self._paced(self._video_packets()):
-                with self._changed:
+            for packet in self._paced(packets, self._playback) if self._playback else packets:
+                with self._lock:
                     self._backlog.add(packet, packet.size, packet.is_keyframe, time.monotonic())
-                    self._changed.notify()
+                if self._news.empty():
+                    self._news.put(True)
         except Exception as error:
             self._error = error
-        with self._changed:
-            self._has_ended = True
-            self._changed.notify()
+        self._news.put(False)
 
     def _video_packets(self) -> Iterator["av.Packet[Any]"]:
         """The container's own time limit starts again with each packet, be it sound or half a frame."""
@@ -102,10 +105,7 @@ class Connection:
                 yield packet
                 asked_at = time.monotonic()
 
-    def _paced(self, packets: Iterator["av.Packet[Any]"]) -> Iterator["av.Packet[Any]"]:
-        if not (playback := self._playback):
-            yield from packets
-            return
+    def _paced(self, packets: Iterator["av.Packet[Any]"], playback: Playback) -> Iterator["av.Packet[Any]"]:
         position_s, period_s = 0.0, float(self.clock.period)
         for packet in packets:
             if packet.dts is not None and packet.time_base:

@@ -2,8 +2,6 @@
 
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from inferlane import Client, Frame, InferenceError, Stream
 from inferlane_gateway import log
@@ -42,20 +40,24 @@ class Sender:
 
     def send(self, frame: Frame, pts: float, read_at: float) -> None:
         """`read_at` is on the monotonic clock."""
-        with self._sending() as stream:
+        with self._lock:
             age_s, limit_ms = time.monotonic() - read_at, self._config.deadline_ms
-            if stream:
-                stream.send(
-                    frame,
-                    meta={"time": time.time() - age_s, "pts": pts},
-                    deadline_ms=None if limit_ms is None else limit_ms - 1000 * age_s,
-                    timestamp=self._origin + self._timestamps.next(pts, read_at),
-                )
+            try:
+                if self._stream:
+                    self._stream.send(
+                        frame,
+                        meta={"time": time.time() - age_s, "pts": pts},
+                        deadline_ms=None if limit_ms is None else limit_ms - 1000 * age_s,
+                        timestamp=self._origin + self._timestamps.next(pts, read_at),
+                    )
+            except InferenceError as refusal:
+                self._warn(refusal)
+                # If only this frame was refused, the stream goes on, and its consumers learn why.
+                self._skip(refusal)
 
     def report(self, error: str) -> None:
-        with self._sending() as stream:
-            if stream:
-                stream.skip(meta={"time": time.time()}, error=error)
+        with self._lock:
+            self._skip(error)
 
     def end(self) -> None:
         with self._lock:
@@ -66,18 +68,15 @@ class Sender:
             self._stream.end()
         self._stream = None
 
-    @contextmanager
-    def _sending(self) -> Iterator[Stream | None]:
-        with self._lock:
-            try:
-                yield self._stream
-            except InferenceError as refusal:
-                if self._refusal != refusal.code:
-                    log.warning("%s", refusal)
-                self._refusal = refusal.code
-                try:
-                    # If only this frame was refused, the stream goes on, and its consumers learn why.
-                    if self._stream:
-                        self._stream.skip(meta={"time": time.time()}, error=refusal)
-                except InferenceError:
-                    self._end()
+    def _skip(self, error: str | InferenceError) -> None:
+        try:
+            if self._stream:
+                self._stream.skip(meta={"time": time.time()}, error=error)
+        except InferenceError as refusal:
+            self._warn(refusal)
+            self._end()
+
+    def _warn(self, refusal: InferenceError) -> None:
+        if self._refusal != refusal.code:
+            log.warning("%s", refusal)
+        self._refusal = refusal.code

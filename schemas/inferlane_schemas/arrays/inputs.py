@@ -65,6 +65,14 @@ def _whole_frame(name: str, size: int, image: ImageSpec) -> TensorSpec:
     return TensorSpec(name, "uint8", (size,), image)
 
 
+def whole_planes(value: object, spec: TensorSpec) -> Sequence[Array] | None:
+    """If the value is one whole raw frame that `spec` describes: its planes, in the order of their bytes."""
+    if type(value) is not Frame:
+        return None
+    pixels, box = parts(value)
+    return pixels.planes if not box and pixels.spec == spec.image and pixels.spec.frames == 1 else None
+
+
 def _mismatch(name: str, index: int, got: str, advice: str) -> InferenceError:
     where = f"input {quoted(name)}: " if name else ""
     return InferenceError(INVALID_INPUT, f"{where}item {index} is {got}; {advice}")
@@ -173,7 +181,7 @@ def _widened(pixels: Pixels, window: Box) -> Pixels:
 def _join(pieces: Sequence[Array], dtype: np.dtype[Any], allocate: Allocate) -> Buffer:
     size = sum(piece.nbytes for piece in pieces)
     if (place := allocate(size)) is not None:
-        _copy(pieces, dtype, place)
+        copy_into(place, pieces, dtype)
         return place
     if len(pieces) == 1 and pieces[0].dtype == dtype:
         return pieces[0].tobytes()
@@ -182,12 +190,12 @@ def _join(pieces: Sequence[Array], dtype: np.dtype[Any], allocate: Allocate) -> 
     # BytesIO lends out its buffer and then gives it away, which fills a `bytes` with no second copy.
     buffer = io.BytesIO(bytes(size))
     with buffer.getbuffer() as view:
-        _copy(pieces, dtype, view)
+        copy_into(view, pieces, dtype)
     return buffer.getvalue()
 
 
-def _copy(pieces: Sequence[Array], dtype: np.dtype[Any], view: memoryview) -> None:
+def copy_into(view: memoryview, pieces: Sequence[Array], dtype: np.dtype[Any]) -> None:
     offset = 0
     for piece in pieces:
-        np.copyto(np.ndarray(piece.shape, dtype, view, offset), piece)
+        np.ndarray(piece.shape, dtype, view, offset)[...] = piece
         offset += piece.nbytes

@@ -189,7 +189,7 @@ def nms(
 
 
 def _are_apart(corners: Array, areas: Array, count: int, max_iou: float) -> Array:
-    """Compares each of the first `count` boxes with all. The first axis of `corners` has x1, y1, x2 and y2."""
+    """Compares the first `count` boxes with all. The first axis of `corners` has x1, y1, x2 and y2."""
     first, other = corners[:, :count, None], corners[:, None]
     sides = np.maximum(np.minimum(first[2:], other[2:]) - np.maximum(first[:2], other[:2]), 0)
     shared = sides[0] * sides[1]

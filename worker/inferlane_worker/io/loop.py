@@ -213,13 +213,14 @@ class WorkerLoop:
     # The background thread and the side threads
 
     def _work_in_background(self) -> None:
-        connections, waiter = self._connections, Waiter()
+        connections, waiter, is_asked = self._connections, Waiter(), False
         while not self._stopped:
             fds, timeout = [self._background_wakeup.fd], connections.heartbeat_s / 2
-            every_s = _LOOK_EVERY_S if len(self._worker.models) > 1 else _LOOK_ALONE_S
-            if clock() - self._ran_at < 2 * every_s:
+            is_alone, since_s = len(self._worker.models) <= 1, clock() - self._ran_at
+            if since_s < 2 * (every_s := _LOOK_ALONE_S if is_alone else _LOOK_EVERY_S):
                 timeout = min(timeout, every_s)
-            if self._running and self._lock.acquire(timeout=timeout):
+            is_needed = is_asked or not is_alone or since_s > _LOOK_EVERY_S
+            if is_needed and self._running and self._lock.acquire(timeout=timeout):
                 try:
                     if self._running:
                         self._stand_in(self._running)
@@ -227,8 +228,10 @@ class WorkerLoop:
                         timeout = min(timeout, _LOOK_EVERY_S, self._worker.wake_at - clock())
                 finally:
                     self._lock.release()
-            if self._background_wakeup.fd in waiter.wait(fds, timeout, eager=False):
+            ran_at = self._ran_at
+            if is_woken := self._background_wakeup.fd in waiter.wait(fds, timeout, eager=False):
                 self._background_wakeup.clear()
+            is_asked = is_woken or (is_asked and ran_at == self._ran_at)
 
     def _stand_in(self, batch: Batch) -> None:
         """Do the main thread's other work while it executes `batch`."""
