@@ -13,7 +13,7 @@ from inferlane._producer import packing, stream
 from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
-from inferlane_broker.scheduling import backpressure, merging
+from inferlane_broker.scheduling import backpressure, merging, worker_choice
 from inferlane_broker.state import steps, store
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
@@ -271,6 +271,7 @@ def simulate(seed, only=None, changing=True):
         (codec, "_FOLD_PARTS", scenario.world.changes.choice([5, 4096])),
         (codec, "_PACK_BYTES", (-1, 64, 16_384)[seed % 3]),
         (merging, "_MAX_S", (0.001, 1.0)[seed % 4 > 0]),
+        (worker_choice, "_LIVE_AHEAD_S", (0.04, 0.001)[seed % 5 < 2]),
         (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),
         (worker_memory, "_FIRST_RESULTS", 1024),
         (worker_memory, "_MAX_ARENA_BYTES", 1 << 17),

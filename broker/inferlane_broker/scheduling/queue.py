@@ -4,6 +4,7 @@ Fairness is start-time fair queueing: each stream counts the rows that it was se
 goes next. A stream that was idle starts level with the one served last, so it saves nothing up. The exception
 is a stream whose last request left the queue unserved: it keeps a lead of up to `_MOST_ROWS_OWED`. Otherwise,
 when requests expire before their stream's next one comes, chance alone would decide which streams lose.
+Of streams that are level, live ones without a deadline go last, and the freshest of those first.
 
 Order matters only among tasks that must wait. So a new task is first only an *arrival*, and gets its place
 when somebody asks whose turn it is. If workers can take all arrivals at once, they leave as they came.
@@ -15,7 +16,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import chain, count
 
-from inferlane_broker.scheduling.task import Flow, State, Task
+from inferlane_broker.scheduling.task import Flow, Place, State, Task
 
 # A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
 PATIENCE_S = 5.0
@@ -30,7 +31,7 @@ class ModelQueue:
         self.requests = 0
         self.bytes = 0
         self.flows: dict[Flow, None] = {}
-        self._turns: list[tuple[int, int, float, int, Flow]] = []
+        self._turns: list[Place] = []
         self._served: dict[int, int] = {}
         self._arrivals: OrderedDict[Task, None] = OrderedDict()
 
@@ -135,7 +136,8 @@ class ModelQueue:
         if not heap or flow.running >= flow.max_running:
             flow.entry = None
             return
-        rank, due, _, _ = heap[0]
+        rank, due, _, task = heap[0]
+        urgency = (math.inf, -task.arrived) if flow.is_live and task.deadline == math.inf else (due, 0.0)
         level = self._served.get(-rank, 0)
         least = level - _MOST_ROWS_OWED if flow.passed_over else level
         flow.served = max(flow.served, least) if flow.priority == -rank else level
@@ -143,7 +145,7 @@ class ModelQueue:
         if len(self._turns) > 2 * len(self.flows) + 64:
             self._turns = [entry for entry in self._turns if entry[4].entry is entry]
             heapq.heapify(self._turns)
-        flow.entry = (rank, flow.served, due, next(_order), flow)
+        flow.entry = (rank, flow.served, urgency, next(_order), flow)
         heapq.heappush(self._turns, flow.entry)
 
     def tasks(self) -> Iterator[Task]:

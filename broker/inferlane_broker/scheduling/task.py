@@ -150,17 +150,23 @@ class Flow:
         self.queued = 0
         self.running = 0
         self.max_running = max_running
+        # Its stream has `drop_oldest`, and so wants its newest requests answered.
+        self.is_live = max_running < math.inf
         self.priority = 0
         self.served = 0
         # Its last task left the queue without starting.
         self.passed_over = False
-        self.entry: tuple[int, int, float, int, Flow] | None = None
+        self.entry: Place | None = None
         # The stream's recent peak of result bytes for each row, or None before its first result.
         self.row_bytes: float | None = None
 
     def toward(self, model: str) -> Flow:
         """The same stream's share of another model's queue."""
         return self._onward.get(model) or self._onward.setdefault(model, Flow(model, stream=self.stream))
+
+
+# A flow's place among those of a queue: by rank, rows served, urgency and then the order of coming.
+Place = tuple[int, int, tuple[float, float], int, Flow]
 
 
 class Task(Struct, eq=False):

@@ -11,6 +11,9 @@ from inferlane_broker.scheduling.worker_state import Replica, rows_in
 WORTH_SHARING_S = 0.001
 # For batches quicker than this, a task is not split to fit a worker's remaining credit.
 _WORTH_CUTTING_S = 0.005
+# A live stream's request waits for no longer batch than this in a worker, where no newer one can replace it.
+# The worker then idles for a round trip after each such batch, which is brief beside it.
+_LIVE_AHEAD_S = 0.04
 # A tie-breaker that prefers an idle worker to one that would run the task beside another model.
 _BESIDE_S = 1e-6
 # With fresher requests waiting, a request is sent only if it has this many times the time that it needs.
@@ -34,6 +37,13 @@ def candidates(model: ModelState, task: Task) -> list[Replica]:
     return [replica_for(model, task.affinity)]
 
 
+def _is_busy_for_long(replica: Replica, now: float) -> bool:
+    """Whether a request would wait for a long batch, and not join the one that is being handed over now."""
+    credit = replica.credit
+    is_filling = replica.progressed == now and replica.rows < credit.batch
+    return credit.batch_s > _LIVE_AHEAD_S and replica.rows > 0 and not is_filling
+
+
 def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
     """Of the workers with credit for this task, the one that should finish it first."""
     best, best_s = None, math.inf
@@ -43,6 +53,8 @@ def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
         credit = replica.credit
         if credit.waits and replica.rows % credit.batch:
             return replica
+        if task.flow.is_live and _is_busy_for_long(replica, now):
+            continue
         finish_s = replica.row_s * replica.worker.bias
         if replica.worker.dispatched_jobs:
             # A worker that is overdue will probably stay busy for as long again.

@@ -85,7 +85,7 @@ def test_a_job_stays_within_a_batch_the_credit_and_a_brief_time():
     runs = [[tag] for tag in range(6)]
     assert jobs_of(crowd(*runs, batch=4)[1]) == [[0, 1, 2, 3], [4, 5]]
     assert jobs_of(crowd(*runs, rows=3)[1]) == [[0, 1, 2]]
-    assert jobs_of(crowd(*runs, batch_s=0.1)[1]) == runs
+    assert jobs_of(crowd(*runs, batch_s=1.0)[1]) == runs
 
 
 def test_priority_counts_among_tasks_that_arrive_together():

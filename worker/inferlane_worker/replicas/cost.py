@@ -22,6 +22,10 @@ _KEPT = 5
 _REFIT_EVERY_S = 0.02
 
 
+def _slack(batch_s: float) -> float:
+    return min(_MOST_SLACK, max(0.0, batch_s - _LONG_S) * _SLACK_A_SECOND)
+
+
 class CostModel:
     """The timings of one batch class."""
 
@@ -87,7 +91,7 @@ class CostModel:
         return min(seconds for i, seconds in self._fastest.items() if i >= max(below)) if below else 0.0
 
     def preferred(self, limit: int, good_enough: float) -> int:
-        """The smallest size within `good_enough` of the best cost a row. The largest yet tried is doubled."""
+        """The smallest size within `good_enough` of the best cost a row, or the next size to try."""
         if not self._rows:
             return min(limit, 4)
         largest = min(limit, 1 << (self._rows[-1] - 1).bit_length())
@@ -95,7 +99,7 @@ class CostModel:
         row_s = [(self.expected(size) + BATCH_OVERHEAD_S) / size for size in sizes]
         best, trend = min(row_s), self._trend(sizes, row_s)
         for size, cost, smooth in zip(sizes, row_s, trend, strict=True):
-            slack = min(_MOST_SLACK, max(0.0, cost * size - _LONG_S) * _SLACK_A_SECOND)
+            slack = _slack(cost * size)
             # On a busy machine chance alone would lead to ever longer batches, so this size has the benefit
             # of the doubt.
             least = min(cost, self._quickest_row_s(size)) if 2 * cost * size > _LONG_S else cost
@@ -103,7 +107,12 @@ class CostModel:
                 smooth <= trend[-1] * (good_enough + slack) and cost <= best * (_NOISE + 4 * slack)
             ):
                 break
-        return min(limit, 2 * size) if size == largest else size
+        if size < largest:
+            return size
+        # Each doubling gains about half of what the last did, and even trying a long batch delays everyone.
+        gain = (self._quickest_row_s(size // 2) / cost - 1) / 2 if size > 1 else math.inf
+        is_vain = 2 * cost * size > _LONG_S and 1 + gain <= good_enough + _slack(2 * cost * size)
+        return size if is_vain else min(limit, 2 * size)
 
     def _quickest_row_s(self, rows: int) -> float:
         """Among the recent executions of about this size."""
