@@ -72,9 +72,10 @@ class Backpressure:
 
     def reserve_whole(self, task: Task, result_bytes: int) -> bool:
         """Reserve room for all of a queued task's results, if there is that much."""
-        if self.room_for(task, result_bytes) < task.count:
-            return False
-        self.reserve(task, result_bytes)
+        if result_bytes > task.covered:
+            if self.room_for(task, result_bytes) < task.count:
+                return False
+            self.reserve(task, result_bytes)
         return True
 
     def release(self, task: Task) -> None:

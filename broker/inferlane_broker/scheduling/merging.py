@@ -4,8 +4,6 @@ A job costs broker and worker more than a row of a small model does. Merging cop
 are then recalled and blamed together. So it is only for small packages, and for jobs that stay brief.
 """
 
-from operator import attrgetter
-
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.tracker import Tracker
@@ -21,17 +19,21 @@ _SAME_DEADLINE_S = 0.001
 _HELD = State.HELD
 
 
-# Tasks in one job agree in these. Those with leases, deaths or an affinity go alone.
-_terms = attrgetter("tensors", "priority", "reduction", "leases", "deaths", "affinity")
+def _may_join(task: Task, first: Task) -> bool:
+    return (
+        task.tensors == first.tensors
+        and task.priority == first.priority
+        and task.reduction == first.reduction
+        and first.deadline <= task.deadline <= first.deadline + _SAME_DEADLINE_S
+        and not (task.leases or task.deaths or task.affinity is not None)
+    )
 
 
 def _room(job: DispatchedJob, model: ModelState, result_bytes: int) -> int:
     """How many requests may follow the job's first task."""
     replica, first = job.replica, job.subtasks[0]
     credit, is_small = replica.credit, first.unit_bytes + result_bytes <= _MAX_BYTES
-    if not (is_small and credit.batch_s and replica.info.batched):
-        return 0
-    if first.leases or first.deaths or first.affinity is not None:
+    if not (is_small and credit.batch_s and replica.info.batched and _may_join(first, first)):
         return 0
     # The other workers are left their share, unless that is not worth dividing.
     share = -(-(model.queue.requests + first.count) // len(model.replicas)) * job.rows_each
@@ -45,39 +47,15 @@ def merge_into(
     job: DispatchedJob, model: ModelState, tracker: Tracker, result_bytes: int, any_order: bool
 ) -> None:
     """Add the tasks whose turn comes next, while they are like the job's first and there is room."""
-    if (room := _room(job, model, result_bytes)) <= 0:
-        return
-    queue, first = model.queue, job.subtasks[0]
-    terms, row_bytes = _terms(first), first.flow.row_bytes
-    earliest, latest = first.deadline, first.deadline + _SAME_DEADLINE_S
-
-    def joins(task: Task) -> bool:
-        """If so, the task has been given its room, in the job and for its results."""
-        nonlocal room
-        room -= task.count
-        return (
-            room >= 0
-            and _terms(task) == terms
-            and earliest <= task.deadline <= latest
-            and (task.flow.row_bytes == row_bytes or model.result_bytes(task, job.rows_each) == result_bytes)
-            and (result_bytes <= task.covered or tracker.backpressure.reserve_whole(task, result_bytes))
-        )
-
-    if any_order:
-        arrivals, is_complete = [], False
-        for each in queue.arrivals():
-            flow = each.flow
-            if flow.heap or flow.running + flow.queued > flow.max_running:
-                break
-            if is_complete := not joins(each):
-                break
-            arrivals.append(each)
-        tracker.hold_arrivals(model, arrivals, first.withdraw)
-        job.subtasks += arrivals
-        if is_complete:
-            return
+    queue, first, room = model.queue, job.subtasks[0], _room(job, model, result_bytes)
     while room > 0 and (task := (any_order and queue.first_arrival()) or queue.head()):
-        if task.flow.running + task.count > task.flow.max_running or not joins(task):
+        flow, count = task.flow, task.count
+        if count > room or flow.running + count > flow.max_running or not _may_join(task, first):
             return
-        tracker.move(task, _HELD, first.withdraw, task.count * job.rows_each)
+        if flow.row_bytes != first.flow.row_bytes and model.result_bytes(task, job.rows_each) != result_bytes:
+            return
+        if not tracker.backpressure.reserve_whole(task, result_bytes):
+            return
+        tracker.move(task, _HELD, first.withdraw, count * job.rows_each)
         job.subtasks.append(task)
+        room -= count

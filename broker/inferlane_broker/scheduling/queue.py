@@ -13,7 +13,7 @@ when somebody asks whose turn it is. If workers can take all arrivals at once, t
 import heapq
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, count
 
 from inferlane_broker.scheduling.task import Flow, Place, State, Task
@@ -52,26 +52,6 @@ class ModelQueue:
             if flow.heap[0][3] is task:
                 self._review(flow)
         self._arrivals.clear()
-
-    def arrivals(self) -> Iterable[Task]:
-        """The tasks that have no place yet, oldest first; or none, if other tasks have turns before them."""
-        return () if self._turns else self._arrivals
-
-    def start_arrivals(self, tasks: list[Task]) -> None:
-        """Like `remove`, for arrivals that start now, and whose flows have no task with a place."""
-        arrivals, flows, requests, size = self._arrivals, self.flows, 0, 0
-        for task in tasks:
-            del arrivals[task]
-            flow, count = task.flow, task.count
-            requests += count
-            size += count * task.unit_bytes
-            flow.running += count
-            flow.passed_over = False
-            if (queued := flow.queued - count) == 0:
-                del flows[flow]
-            flow.queued = queued
-        self.requests -= requests
-        self.bytes -= size
 
     def first_arrival(self) -> Task | None:
         """The oldest arrival, if it may start and no task has a turn before it."""

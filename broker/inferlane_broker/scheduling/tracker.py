@@ -89,12 +89,6 @@ class Tracker:
     def submit(self, task: Task) -> None:
         self.move(task, _QUEUED)
 
-    def hold_arrivals(self, model: ModelState, tasks: list[Task], withdraw: Withdraw | None) -> None:
-        """Move many tasks from QUEUED to HELD. They must suit `ModelQueue.start_arrivals`."""
-        for task in tasks:
-            task.state, task.withdraw = _HELD, withdraw
-        model.queue.start_arrivals(tasks)
-
     def carry(self, request: Task, carrier: Task, withdraw: Withdraw) -> None:
         request.carrier = carrier
         self.move(request, State.CARRIED, withdraw)
