@@ -7,6 +7,7 @@ from dataclasses import replace
 from inferlane_schemas.config.tables import DEFAULT_MAX_ERROR, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.model_info import Accuracy
+from inferlane_worker.devices.convolutions import with_second_axis
 from inferlane_worker.devices.engine_cache import with_cache
 from inferlane_worker.devices.lowering import lowered
 from inferlane_worker.devices.names import CPU, TENSORRT, Device, parse_devices
@@ -33,7 +34,7 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
             check_device(choice, without_profile(providers))
             providers = at_precision(choice, reporting_errors(choice, providers), config.precision)
             if providers[0][0] == CPU:
-                model = _on_cpu(name, config, inspect_model(config), choice, providers, threads)[0]
+                model = _on_cpu(name, config, _for_cpu(config), choice, providers, threads)[0]
             else:
                 model = _on_device(name, config, inspect_model(config), choice, providers, threads)
             fallbacks = tuple(f"it falls back to {choice.label}, since {why}" for why in failures)
@@ -48,6 +49,13 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
         finally:
             _return_freed_memory()
     raise SetupError("; and ".join(dict.fromkeys(failures)))
+
+
+def _for_cpu(config: ModelConfig) -> Inspection:
+    inspection = inspect_model(config)
+    if (config.state or config.context) and inspection.traits.has_convolutions:
+        return replace(inspection, source=with_second_axis(inspection.source))
+    return inspection
 
 
 def _on_cpu(
