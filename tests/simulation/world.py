@@ -15,6 +15,8 @@ class World:
         # For the life of models and workers.
         self.changes = random.Random(f"changes {seed}")
         self.now = 0.0
+        # Whether peers leave messages unread wherever their drivers may.
+        self.reads_late = seed % 17 in (3, 7, 13)
         self.memory = Memory()
         self.latency_s = self.random.choice([0.0001, 0.001, 0.005])
         # What happened, by name. Checks excuse an error only by a fault that can cause it.

@@ -38,10 +38,13 @@ def candidates(model: ModelState, task: Task) -> list[Replica]:
 
 
 def _is_busy_for_long(replica: Replica, now: float) -> bool:
-    """Whether a request would wait for a long batch, and not join the one that is being handed over now."""
+    """Whether a request would only wait for one long batch, and not join one that is being handed over now.
+
+    In a worker that holds more than that, its priority or deadline can put it ahead of the rest.
+    """
     credit = replica.credit
     is_filling = replica.progressed == now and replica.rows < credit.batch
-    return credit.batch_s > _LIVE_AHEAD_S and replica.rows > 0 and not is_filling
+    return credit.batch_s > _LIVE_AHEAD_S and 0 < replica.rows <= credit.batch and not is_filling
 
 
 def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
@@ -87,8 +90,12 @@ def all_fit(model: ModelState, task: Task) -> bool:
     rows = size = 0
     for replica in model.replicas:
         if not replica.is_closed:
-            rows += replica.credit.rows - replica.rows
-            size += replica.credit.bytes - replica.bytes
+            credit = replica.credit
+            if not (task.flow.is_live and credit.batch_s > _LIVE_AHEAD_S):
+                rows += credit.rows - replica.rows
+            elif not replica.rows:
+                rows += credit.batch
+            size += credit.bytes - replica.bytes
     return model.queue.requests * rows_in(model.info, task.tensors) <= rows and model.queue.bytes <= size
 
 

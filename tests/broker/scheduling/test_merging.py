@@ -13,10 +13,12 @@ from inferlane_schemas.wire.worker import Answer, Answers, Recall
 from tests.support.broker_rig import ROW, BrokerRig, FakeClient, FakeWorker, kill
 
 
-def crowd(*runs, **credit):
+def crowd(*runs, others=0, **credit):
     """A client for each run of tags, or of tags and terms. All runs arrive in one turn."""
     rig = BrokerRig()
     worker, clients = FakeWorker(rig, **{"rows": 64, "batch": 64} | credit), []
+    for _ in range(others):
+        FakeWorker(rig, **{"rows": 64, "batch": 64} | credit)
     clients += (FakeClient(rig) for _ in runs)
     for client, run in zip(clients, runs, strict=True):
         tags, terms = run if isinstance(run, tuple) else (run, {})
@@ -86,6 +88,11 @@ def test_a_job_stays_within_a_batch_the_credit_and_a_brief_time():
     assert jobs_of(crowd(*runs, batch=4)[1]) == [[0, 1, 2, 3], [4, 5]]
     assert jobs_of(crowd(*runs, rows=3)[1]) == [[0, 1, 2]]
     assert jobs_of(crowd(*runs, batch_s=1.0)[1]) == runs
+
+
+@pytest.mark.parametrize(("batch_s", "own"), [(0.064, [0, 1, 2]), (0.001, [0, 1, 2, 3, 4, 5])])
+def test_a_job_leaves_other_workers_their_share_unless_it_is_brief(batch_s, own):
+    assert jobs_of(crowd(*([tag] for tag in range(6)), others=1, batch_s=batch_s)[1]) == [own]
 
 
 def test_priority_counts_among_tasks_that_arrive_together():

@@ -1,6 +1,8 @@
 """The client's decisions on a fake clock, with the broker played by the test."""
 
+import gc
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -397,3 +399,37 @@ def test_a_state_takes_credit_until_it_has_come_and_no_result_keeps_it(rig, resu
     rig.hear(Outcomes([Outcome(0, 0, 1, state=bytes(90_000))]))
     assert rig.said() == [Allow(0, 0, 90_000 - stream.inbox.bytes, received=1)] and stream.inbox.bytes < 1000
     assert not results or stream.inbox.pop_outcome().outcome.state is None
+
+
+def test_a_stream_that_has_closed_is_not_kept(rig):
+    stream = rig.open()
+    rig.send(stream, 1)
+    rig.operations.abandon(stream)
+    stream = weakref.ref(stream)
+    gc.collect()
+    assert stream() is None
+
+
+@pytest.mark.parametrize(
+    ("overflow", "results", "is_awaited"),
+    [("drop_oldest", False, False), ("drop_oldest", True, True), ("block", False, True)],
+)
+def test_only_outcomes_that_nothing_depends_on_are_left_for_the_next_request(
+    rig, overflow, results, is_awaited
+):
+    rig.send(rig.operations.open("m", "door", results, overflow, 1), 1)
+    assert rig.core.expecting
+    rig.said()
+    assert rig.core.pending and rig.core.expecting == is_awaited
+
+
+@pytest.mark.parametrize("event", ["pause", "end", "disconnection"])
+def test_such_a_stream_is_attended_again_when_it_has_more_to_do(rig, event):
+    rig.send(stream := rig.operations.open("m", "door", False, "drop_oldest", 1), 1)
+    rig.said()
+    if event == "disconnection":
+        rig.core.on_disconnected(rig.broker_state, rig.now)
+    else:
+        rig.hear(Pause(0, 0)) if event == "pause" else rig.operations.end(stream)
+        rig.said()
+    assert rig.core.expecting

@@ -1,8 +1,10 @@
 """The real `ThreadDriver` on a real socket, with the broker played by the test."""
 
 import math
+import select
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -57,6 +59,13 @@ class Rig:
         self.send(Welcome(heartbeat_ms, NEVER_MS, Limits()))
         self.expect(Heartbeat)
         self.until(lambda: self.driver._parked)
+
+    def restart(self):
+        """As a broker that is killed, and comes back."""
+        endpoint = self._router.last_endpoint
+        self._router.unbind(endpoint)
+        time.sleep(0.1)
+        self._router.bind(endpoint)
 
     def until(self, condition):
         until(condition, TIMEOUT_S)
@@ -231,3 +240,24 @@ def test_close_with_a_timeout_ends_every_call_future_and_wait(rig):
     assert [call.result(TIMEOUT_S)[0] for call in calls] == ["unavailable"] * 2
     waits.result(TIMEOUT_S)
     assert not rig.background.is_alive()
+
+
+def test_a_live_source_wakes_no_thread_for_its_outcomes_but_notices_a_broken_connection(rig):
+    stream = rig.driver.do(lambda: rig.operations.open("m", "door", False, "drop_oldest", 1))
+
+    def send():
+        rig.until(lambda: rig.driver._parked and time.monotonic() - rig.driver._pumped > 0.01)
+        rig.driver.run(rig.operations.send(stream, feed(1), PLAIN, math.inf, None))
+        return rig.next_run()
+
+    rig.answer(send(), 1)
+    time.sleep(0.1)
+    assert stream.pending == 1 and rig.driver._parked
+    rig.until(
+        lambda: rig.driver._connections.fds and select.select(rig.driver._connections.fds[:1], [], [], 0)[0]
+    )
+    assert send().seq == 1 and stream.pending == 1
+    rig.restart()
+    rig.expect(Hello)
+    rig.send(Welcome(NEVER_MS, NEVER_MS, Limits()))
+    assert rig.next_run().seq == 1

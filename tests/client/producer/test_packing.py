@@ -1,14 +1,19 @@
 import tracemalloc
+from itertools import product
 
 import numpy as np
 import pytest
 
 from inferlane import Frame
+from inferlane._producer.packing import Packer
 from inferlane_schemas.arrays.inputs import pack_value
 from inferlane_schemas.arrays.tensors import unpack
 from inferlane_schemas.errors import InferenceError
+from inferlane_schemas.wire.common import Limits
 from inferlane_schemas.wire.images import Box, Crop, image_rows
 from inferlane_schemas.wire.model_info import Port
+from inferlane_transport.arena import Arena
+from tests.simulation.memory import Memory
 
 
 def camera(width=1920, height=1080, **options):
@@ -96,3 +101,33 @@ def test_packing_copies_once(value):
 
     assert type(payload) is bytes
     assert peak < 1.1 * len(payload)
+
+
+def test_a_frame_packs_the_same_whatever_came_before_it():
+    def noise(seed, width=640, **options):
+        data = np.random.default_rng(seed).bytes(1024 * 720)
+        return Frame.from_buffer(data, "nv12", width, 480, stride=1024, **options)
+
+    batch = Frame.gray(np.ones((2, 480, 640, 1), np.uint8))
+    feeds = [
+        noise(0),
+        noise(1),
+        noise(2, 642),
+        noise(3, matrix="bt709"),
+        noise(4).crop(2, 2, 600, 400),
+        batch,
+    ]
+    feeds += [[noise(5)], {"x": noise(6)}, {"x": noise(7)}, {"y": noise(8)}, {"x": noise(9), "y": noise(9)}]
+    feeds += [np.ones(640 * 720, np.uint8)]
+    for before, feed in product(feeds, repeat=2):
+        (arena := Arena(4 << 20, Memory().create)).offer()
+        packer, fresh = Packer(), Packer()
+        earlier = packer.pack(before, Limits(), (), arena.take)
+        kept = list(map(bytes, earlier))
+        assert packer.pack(feed, Limits(), (), arena.take) == fresh.pack(feed, Limits(), (), arena.take)
+        assert (packer.tensors, packer.size, len(packer.slots)) == (
+            fresh.tensors,
+            fresh.size,
+            len(fresh.slots),
+        )
+        assert earlier == kept

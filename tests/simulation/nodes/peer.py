@@ -31,7 +31,8 @@ class Dialer:
 
     def receive(self, parts, on_read):
         self.unread.append((parts, on_read))
-        self.node.turn()
+        if not self.world.reads_late or self.node.listens():
+            self.node.turn()
 
     def note_shared(self, parts):
         for job in TO_WORKER.decode(parts)[0].jobs:
@@ -105,6 +106,8 @@ class Peer:
         if self.is_stalled:
             self.alarm.set(self._stalled_until)
         elif self.alive:
+            if self.world.reads_late and not self.listens():
+                self.before_reading()
             for dialer in self.dialers:
                 while dialer.unread:
                     self.handle(dialer, dialer.read())

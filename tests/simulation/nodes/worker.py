@@ -6,6 +6,7 @@ from inferlane_schemas.wire import codec
 from inferlane_schemas.wire.common import Goodbye, Heartbeat, Reset, Shared, Welcome
 from inferlane_schemas.wire.worker import Jobs, Recall, Released, Standby
 from inferlane_worker.batching.text_intake import TextReplica
+from inferlane_worker.io.arrivals import Arrivals
 from inferlane_worker.running.assembly import assemble
 from inferlane_worker.running.runner import run
 from inferlane_worker.worker import Worker
@@ -32,6 +33,7 @@ class WorkerNode(Peer):
     def _boot(self):
         # For each batch being executed: when that ends, and its result.
         self._running, self._has_news = {}, False
+        self._acted, self._unread_since = 0.0, math.inf
         self.worker = Worker(self.world.random.randbytes(4).hex(), 1, "cpu", 1, clock=self._clock)
         for replica in self._served().values():
             self.worker.serve(replica)
@@ -53,6 +55,14 @@ class WorkerNode(Peer):
         for each in served.values():
             self.worker.serve(each)
         self.alarm.set(self.world.now)
+
+    def listens(self):
+        """During an execution, messages wait in their sockets until it ends or the worker next looks."""
+        return not self._running
+
+    def before_reading(self):
+        self._unread_since = self._acted
+        self._finish_due(self.world.now)
 
     def validate(self):
         self.worker.validate()
@@ -76,7 +86,7 @@ class WorkerNode(Peer):
         dialer.state = self.worker.add_broker(
             self.world.changes.randbytes(4).hex(), self.world.memory.attach, self.world.memory.create
         )
-        dialer.beat, dialer.dismissed = self.world.now, False
+        dialer.beat, dialer.dismissed, dialer.arrivals = self.world.now, False, Arrivals()
         dialer.hub.open_pulse(dialer)
 
     def on_dropped(self, dialer):
@@ -98,17 +108,23 @@ class WorkerNode(Peer):
                     dialer.drop()
             self.alarm.set(self.world.now)
 
-    def act(self, now):
-        self._has_news = False
+    def _finish_due(self, now):
         for batch, (ends, result) in list(self._running.items()):
-            if ends <= now:
+            if ends <= now and self.alive:
                 del self._running[batch]
-                if not result:
+                if result:
+                    self._check_memory(batch)
+                    self.worker.finish(batch, result, now)
+                    self._has_news = True
+                else:
                     self.world.seen["poisoned"] += 1
                     self.kill()
-                    return
-                self._check_memory(batch)
-                self.worker.finish(batch, result, now)
+
+    def act(self, now):
+        self._finish_due(now)
+        self._has_news, self._acted, self._unread_since = False, now, math.inf
+        if not self.alive:
+            return
         if self.worker.watch_executions(now):
             self.world.seen.update(["poisoned", "hung"])
             self._running = {b: end for b, end in self._running.items() if not b.abandoned}
@@ -157,7 +173,10 @@ class WorkerNode(Peer):
                 self.world.seen["final retry"] += any(job.final_retry for job in message.jobs)
                 self.world.seen["shared job"] += any(job.places for job in message.jobs)
                 self.world.seen["chained job"] += any(job.links for job in message.jobs)
-                self.worker.on_jobs(dialer.state, message, payload, self.world.now)
+                now = self.world.now
+                arrived = dialer.arrivals.time_of(message.sent, self._unread_since, now)
+                self.world.seen["late job"] += arrived < now
+                self.worker.on_jobs(dialer.state, message, payload, arrived)
             case Recall():
                 self.world.seen["recall"] += 1
                 self.worker.on_recall(dialer.state, message)

@@ -75,6 +75,18 @@ def test_callers_just_answered_get_a_moment_to_share_a_batch_again():
     assert rig.batches == [[1, 2, 3], [4, 5, 6]]
 
 
+def test_a_job_that_waited_unread_during_a_batch_is_not_taken_for_one_of_its_callers():
+    rig = WorkerRig(cost=lambda rows: 0.01, samples=WARM)
+    rig.give_each([1, 2])
+    rig.work()
+    ended, rig.now = rig.now, rig.now - 0.005
+    rig.give_each([3, 4])
+    rig.work(at=ended)
+    rig.give_each([5, 6])
+    rig.work()
+    assert rig.batches == [[1, 2], [3, 4, 5, 6]]
+
+
 def test_a_stopping_worker_does_not_wait():
     rig = WorkerRig(max_batch=8, max_wait_ms=1000)
     rig.give(rows(1))

@@ -81,6 +81,15 @@ def test_a_machine_whose_speed_drifts_does_not_talk_a_slow_model_into_huge_batch
     assert sum(size for size in rig.sizes if size > 16) < 400
 
 
+@pytest.mark.parametrize(("row_s", "size"), [(0.09, 2), (0.05, 4)])
+def test_a_longer_batch_is_tried_only_after_a_clear_gain(row_s, size):
+    cost = CostModel()
+    for seconds in (0.1, 0.1, 0.1):
+        cost.observe(1, seconds)
+    cost.observe(2, 2 * row_s)
+    assert cost.preferred(256, 1.05) == size
+
+
 def test_with_mixed_shapes_the_broker_is_told_what_a_row_costs_on_average():
     rig = WorkerRig(samples=WARM, max_batch=1)
     for width, seconds in [(2, 0.09), (3, 0.01)] * 40:

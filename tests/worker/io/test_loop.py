@@ -103,8 +103,8 @@ class Rig:
     def say(self, message, parts=()):
         self._socket.send_multipart([self.peer, *codec.encode(message, parts)])
 
-    def give(self, job, model):
-        self.say(Jobs([Job(job, model, 1, (SPEC,))]), [pack("x", rows(job))[1]])
+    def give(self, job, model, sent=0.0, **terms):
+        self.say(Jobs([Job(job, model, 1, (SPEC,), **terms)], sent), [pack("x", rows(job))[1]])
 
     def welcome(self, dialect=DIALECT):
         registration = self.expect(Register)
@@ -201,6 +201,26 @@ def test_jobs_are_taken_in_while_the_main_thread_is_inside_a_model(start):
     assert slow.threads == ["loop"]
     slow.opened.set()
     assert [rig.result(1), rig.result(3)] == [right(1), right(3)]
+
+
+def test_a_deadline_runs_on_while_its_job_waits_unread_behind_an_execution(start, monkeypatch):
+    monkeypatch.setattr(loop, "_LOOK_EVERY_S", 1000)
+    monkeypatch.setattr(loop.WorkerLoop, "_needs_background", lambda *_: False)
+    rig = start(gate := Gate(cost_s=0.001))
+    rig.give(1, "slow", time.time())
+    rig.until(gate.entered.is_set)
+    rig.give(2, "slow", time.time(), ttl_ms=100.0)
+    rig.give(3, "slow", time.time(), ttl_ms=1000.0 * TIMEOUT_S)
+    time.sleep(0.3)
+    gate.opened.set()
+    assert [rig.result(job) for job in (1, 2, 3)] == [right(1), "deadline_exceeded", right(3)]
+
+
+def test_a_lone_model_that_is_usually_brief_is_still_seen_to_stall(start):
+    rig = start(gate := Gate(cost_s=0.005))
+    rig.block(1, gate)
+    rig.give(2, "slow")
+    assert rig.result(2) == "returned"
 
 
 def test_a_quick_model_runs_on_a_side_thread_beside_a_slow_one(start):
