@@ -111,8 +111,7 @@ class Pipeline:
     def _target_of(self, node: Node) -> ModelState:
         """The chain that begins with this node, if it is in use, or else the node's own target."""
         chain = self.wiring and self.wiring.chains.get(node.name)
-        state = chain and self._tracker.catalog.chains.get(chain.name)
-        return state if state and state.replicas else self._targets[node.target]
+        return (chain and self._tracker.catalog.chain_in_use(chain.name)) or self._targets[node.target]
 
     def chained_nodes(self) -> tuple[tuple[str, ...], ...]:
         chains = self.wiring.chains.items() if self.wiring else ()

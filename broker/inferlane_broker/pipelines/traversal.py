@@ -20,12 +20,13 @@ import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, repeat
+from itertools import pairwise, repeat
 
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease, hold_all
 from inferlane_broker.counters import OK, ModelStats
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
+from inferlane_broker.pipelines.chain_results import by_node
 from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
 from inferlane_broker.pipelines.key_limit import affinity_of
 from inferlane_broker.pipelines.tensors import Bundle, Ports, Tensor
@@ -267,16 +268,17 @@ class Traversal:
 
     def _join_chain(self, chain: Chain, first: Instance, bundle: Bundle) -> Chain | None:
         """Add what the later nodes take from elsewhere, if the chain can run now."""
-        state = self._context.tracker.catalog.chains.get(chain.name)
+        # A request without rows takes its shapes from each model's own samples.
+        if not self._context.tracker.catalog.chain_in_use(chain.name) or any(
+            0 in s.shape for s in bundle.specs
+        ):
+            return None
         extras = {}
         for name, ref in chain.extras.items():
             result = self._results.get(self._key(first, ref))
             if not (isinstance(result, dict) and ref.port in result) or result[ref.port][0].spec.image:
                 return None
             extras[name] = result[ref.port][0]
-        # A request without rows takes its shapes from each model's own samples.
-        if not (state and state.replicas) or any(0 in spec.shape for spec in bundle.specs):
-            return None
         for name, tensor in extras.items():
             bundle.add(tensor, name)
         return chain
@@ -412,17 +414,9 @@ class Traversal:
         self._advance(now)
 
     def _take_chain(self, chain: Chain, path: Path, task: Task, tensors: list[Tensor]) -> None:
-        """The later nodes are timed by their executions, and the first has the rest, with all the waiting."""
         for waiting, follower in self._followers(chain, path):
             waiting.remove(follower)
-        transforms = [each for each in tensors if each.spec.role == TRANSFORM]
-        *outputs, timing = (each for each in tensors if each.spec.role != TRANSFORM)
-        later_s = [seconds for (seconds,) in _SECONDS.iter_unpack(timing.part)][1:]
-        ends = accumulate(later_s, initial=max(task.started, self._now - sum(later_s)))
-        results = [transforms, *([] for _ in later_s[1:]), outputs]
-        for name, own, (began, ended) in zip(
-            chain.nodes, results, pairwise((task.arrived, *ends)), strict=True
-        ):
+        for name, own, began, ended in by_node(chain, task, tensors, self._now):
             if task.deadline < math.inf:
                 self._context.concurrency.note_execution(name, ended - max(began, task.started))
             self._begin(self._take(self._graph.nodes[name], path, iter(own), None, began, ended))

@@ -277,6 +277,10 @@ class Catalog:
         del self.chains[name], self.entries[name]
         self.functions.remove(name)
 
+    def chain_in_use(self, name: str) -> ModelState | None:
+        """The chain, if any worker runs it."""
+        return chain if (chain := self.chains.get(name)) and chain.replicas else None
+
     def with_chains(self, model: ModelState) -> list[ModelState]:
         """The model and the chains that begin with it, whose waiting requests count as its own."""
         return [model, *(each for each in self.chains.values() if each.first == model.name)]

@@ -185,7 +185,7 @@ class Dispatcher:
         # Order does not matter if all can leave now, which is judged by the first and holds for those like
         # it.
         first = queue.first_arrival()
-        alike = first.tensors if first and (queue.requests == 1 or all_fit(model, first)) else None
+        alike = first.tensors if first and (queue.requests == 1 or all_fit(model, first, now)) else None
         while queue.requests:
             task = None if alike is None else queue.first_arrival()
             if not (any_order := task is not None and task.tensors == alike):

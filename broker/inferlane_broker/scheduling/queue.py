@@ -1,10 +1,15 @@
 """One model's waiting requests: by priority, then fairly between streams, then by earliest deadline.
 
 Fairness is start-time fair queueing: each stream counts the rows that it was served, and the lowest count
-goes next. A stream that was idle starts level with the one served last, so it saves nothing up. The exception
-is a stream whose last request left the queue unserved: it keeps a lead of up to `_MOST_ROWS_OWED`. Otherwise,
-when requests expire before their stream's next one comes, chance alone would decide which streams lose.
-Of streams that are level, live ones without a deadline go last, and the freshest of those first.
+goes next. A stream that was idle starts level with the one served last, so it saves nothing up. Of streams
+that are level, live ones without a deadline go last, and the freshest of those first. Three rules keep that
+fair:
+
+- A stream whose last request left the queue unserved keeps a lead of up to `_MOST_ROWS_OWED`. Otherwise, when
+  requests expire before their stream's next one comes, chance alone would decide which streams lose.
+- A live stream that has missed a round keeps a lead of one row, so that its deadline need not last a round.
+- If ever new streams keep the level from rising, it rises by their mean share. Otherwise they would always
+  go before a stream that has been served once.
 
 Order matters only among tasks that must wait. So a new task is first only an *arrival*, and gets its place
 when somebody asks whose turn it is. If workers can take all arrivals at once, they leave as they came.
@@ -32,7 +37,9 @@ class ModelQueue:
         self.bytes = 0
         self.flows: dict[Flow, None] = {}
         self._turns: list[Place] = []
+        # The level for each priority; and the turns and rows that have been served since one last rose.
         self._served: dict[int, int] = {}
+        self._at_level = (0, 0)
         self._arrivals: OrderedDict[Task, None] = OrderedDict()
 
     def push(self, task: Task) -> None:
@@ -87,10 +94,7 @@ class ModelQueue:
             if not flow.heap:
                 return
         if served_rows:
-            if len(self._served) > 256:
-                self._served.clear()
-            self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
-            flow.served += served_rows
+            self._serve(flow, served_rows)
         if len(flow.heap) > 2 * flow.queued + 64:
             flow.heap = [entry for entry in flow.heap if entry[3].state is State.QUEUED]
             heapq.heapify(flow.heap)
@@ -98,6 +102,18 @@ class ModelQueue:
             self._served[flow.priority] = max(flow.served, self._served.get(flow.priority, 0))
             self._turns.clear()
         self._review(flow)
+
+    def _serve(self, flow: Flow, rows: int) -> None:
+        if len(self._served) > 256:
+            self._served.clear()
+        level, (turns, level_rows) = self._served.get(flow.priority, 0), self._at_level
+        self._at_level = (turns + 1, level_rows + rows)
+        if flow.served > level:
+            level, self._at_level = flow.served, (0, 0)
+        elif turns > 2 * len(self.flows) + _MOST_ROWS_OWED:
+            level, self._at_level = level + level_rows // (len(self.flows) + 1), (0, 0)
+        self._served[flow.priority] = level
+        flow.served += rows
 
     def is_owed(self, flow: Flow) -> bool:
         """Whether the stream has lost requests here while others were served."""
@@ -119,7 +135,7 @@ class ModelQueue:
         rank, due, _, task = heap[0]
         urgency = (math.inf, -task.arrived) if flow.is_live and task.deadline == math.inf else (due, 0.0)
         level = self._served.get(-rank, 0)
-        least = level - _MOST_ROWS_OWED if flow.passed_over else level
+        least = level - (_MOST_ROWS_OWED if flow.passed_over else flow.is_live)
         flow.served = max(flow.served, least) if flow.priority == -rank else level
         flow.priority = -rank
         if len(self._turns) > 2 * len(self.flows) + 64:

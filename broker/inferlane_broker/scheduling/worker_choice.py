@@ -37,14 +37,18 @@ def candidates(model: ModelState, task: Task) -> list[Replica]:
     return [replica_for(model, task.affinity)]
 
 
-def _is_busy_for_long(replica: Replica, now: float) -> bool:
-    """Whether a request would only wait for one long batch, and not join one that is being handed over now.
+def _most_rows(replica: Replica, task: Task, now: float) -> int:
+    """How many rows the replica may hold when it is given this task.
 
-    In a worker that holds more than that, its priority or deadline can put it ahead of the rest.
+    A live request does not wait behind a long batch, unless another request waits there. It could then share
+    that one's batch, or go ahead of it.
     """
     credit = replica.credit
-    is_filling = replica.progressed == now and replica.rows < credit.batch
-    return credit.batch_s > _LIVE_AHEAD_S and 0 < replica.rows <= credit.batch and not is_filling
+    if not task.flow.is_live or credit.batch_s <= _LIVE_AHEAD_S or credit.waits:
+        return credit.rows
+    if replica.has_next or replica.rows > credit.batch:
+        return credit.rows
+    return credit.batch if not replica.rows or replica.woken == now else replica.rows
 
 
 def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
@@ -56,7 +60,7 @@ def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
         credit = replica.credit
         if credit.waits and replica.rows % credit.batch:
             return replica
-        if task.flow.is_live and _is_busy_for_long(replica, now):
+        if task.flow.is_live and replica.rows >= _most_rows(replica, task, now):
             continue
         finish_s = replica.row_s * replica.worker.bias
         if replica.worker.dispatched_jobs:
@@ -85,17 +89,13 @@ def portion(model: ModelState, replica: Replica, task: Task, rows_each: int) -> 
     )
 
 
-def all_fit(model: ModelState, task: Task) -> bool:
+def all_fit(model: ModelState, task: Task, now: float) -> bool:
     """Whether the workers have credit for the whole queue, if all its requests are like this task's."""
     rows = size = 0
     for replica in model.replicas:
         if not replica.is_closed:
-            credit = replica.credit
-            if not (task.flow.is_live and credit.batch_s > _LIVE_AHEAD_S):
-                rows += credit.rows - replica.rows
-            elif not replica.rows:
-                rows += credit.batch
-            size += credit.bytes - replica.bytes
+            rows += _most_rows(replica, task, now) - replica.rows
+            size += replica.credit.bytes - replica.bytes
     return model.queue.requests * rows_in(model.info, task.tensors) <= rows and model.queue.bytes <= size
 
 

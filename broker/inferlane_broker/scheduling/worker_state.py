@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -58,6 +59,10 @@ class Replica:
     bytes: int = 0
     # When the replica last answered or got work while idle. Its present batch began at about that time.
     progressed: float = 0.0
+    # When it last got work while idle. And whether it may hold a batch that has yet to start: it has got more
+    # work in a later turn, or its last answer left it a short batch, which may wait for more rows.
+    woken: float = -math.inf
+    has_next: bool = False
     # The worker reports that an execution is taking far longer than expected.
     stalled: bool = False
     # It holds a request that hung before, or is being emptied for one.
@@ -199,10 +204,16 @@ class WorkerState:
         for task in tasks:
             requests += task.count
             size += task.count * task.unit_bytes
-        if sign < 0 or not replica.rows:
-            replica.progressed = now
+        was_idle = not replica.rows
         replica.rows += sign * requests * job.rows_each
         replica.bytes += sign * size
+        if sign < 0:
+            replica.progressed, replica.woken = now, -math.inf
+            replica.has_next = 0 < replica.rows < replica.credit.batch
+        elif was_idle:
+            replica.progressed = replica.woken = now
+        elif replica.woken != now:
+            replica.has_next = True
         if replica.rows:
             self.busy[replica] = None
         else:

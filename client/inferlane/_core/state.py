@@ -78,6 +78,7 @@ class ClientCore:
         # each name its streams, oldest first.
         self._busy: dict[ProducerStream, None] = {}
         self._attended: dict[ProducerStream, None] = {}
+        self._has_unattended = False
         self._named: dict[str, list[ProducerStream]] = {}
         self._deadlines = Timers[tuple[ProducerStream, PendingRun]](
             lambda entry: entry[1].seq in entry[0].runs and not entry[1].failure
@@ -110,7 +111,9 @@ class ClientCore:
 
     def _on_run(self, stream: ProducerStream, run: PendingRun) -> None:
         self._busy[stream] = None
-        if not stream.is_unattended:
+        if stream.is_unattended:
+            self._has_unattended = True
+        else:
             self._attended[stream] = None
         if run.deadline < math.inf:
             grace_s = DEADLINE_GRACE_S if stream.broker.welcome else 0
@@ -182,6 +185,11 @@ class ClientCore:
         """Whether anything that a broker may send must be read as soon as it comes."""
         waiting = self.subscriptions or self.asks or self.routing.nowhere.with_unsent
         return bool(waiting or self.unsent()) or _have_runs(self._attended)
+
+    @property
+    def may_be_behind(self) -> bool:
+        """Whether outcomes may wait unread. They must be read before a new request drops earlier ones."""
+        return self._has_unattended and self.pending and not self.expecting
 
     @property
     def barred(self) -> bool:

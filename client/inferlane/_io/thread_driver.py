@@ -139,6 +139,8 @@ class ThreadDriver:
         self.check_usable()
         with self._lock:
             try:
+                if self._core.may_be_behind and not self._stopped:
+                    self._catch_up()
                 while True:
                     if wait:
                         self._wait(*wait, interruptible)
@@ -266,8 +268,12 @@ class ThreadDriver:
             self._sleepers.popitem()[0].put(None)
 
     def _pump(self, check: bool = False) -> None:
-        self._connections.pump(check)
+        self._catch_up(check)
         self._pumped = clock()
+
+    def _catch_up(self, check: bool = False) -> None:
+        """A pump that does not count towards a burst."""
+        self._connections.pump(check)
         self._notify()
         if self._poller and (
             self._connections.fds != self._poller[1] or self._connections.wake_at < self._poller[2]

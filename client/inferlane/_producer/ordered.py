@@ -140,8 +140,7 @@ class OrderedStream(ProducerStream):
         kept = self._with_payload
         while kept and not (kept[0].left and kept[0].payload):
             kept.popleft()
-        if len(kept) > 1:
-            drop_oldest(kept, self._in_excess, self._drop)
+        drop_oldest(kept, self._in_excess, self._drop)
 
     def _in_excess(self, run: PendingRun) -> bool:
         """A window needs all of its items, so the broker drops whole windows instead."""

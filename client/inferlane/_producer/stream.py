@@ -80,7 +80,8 @@ class ProducerStream(ABC):
     @property
     def is_unattended(self) -> bool:
         """Whether its outcomes can wait for its next request: nobody reads them, and none holds that back."""
-        return self.opening.overflow == "drop_oldest" and not (self.opening.results or self.closed)
+        is_needed = self.opening.results or self.closed or self.retained
+        return self.opening.overflow == "drop_oldest" and not is_needed
 
     def send_singly(self) -> None:
         self.run_packages = 1

@@ -16,7 +16,7 @@ from av.video.stream import VideoStream
 from inferlane.files._containers import opened, opened_stdin, opened_url, packets_of
 from inferlane.files._item import Item
 from inferlane.files._paths import counted, log
-from inferlane.files._video_frames import as_frame
+from inferlane.files._video_frames import Orientations, as_frame
 from inferlane.files._video_times import Clock, Holes
 from inferlane_schemas.errors import printable
 
@@ -57,7 +57,7 @@ def chosen_stream(container: InputContainer) -> VideoStream:
 def _frames_and_damage(source: str, container: InputContainer) -> Iterator[Item]:
     stream = chosen_stream(container)
     clock = Clock(container, stream)
-    holes = Holes(float(clock.period))
+    holes, orientations = Holes(float(clock.period)), Orientations()
     count = concealed = lost = 0
     pts, where = 0.0, "at its start"
     for decoded in _decode(container, stream, clock):
@@ -67,7 +67,7 @@ def _frames_and_damage(source: str, container: InputContainer) -> Iterator[Item]
         if lost:
             yield _damage(source, where, lost)
         holes.see(pts := clock.time_of(decoded), after_damage=bool(lost))
-        yield Item(f"{source}#{count}", as_frame(decoded), pts=pts)
+        yield Item(f"{source}#{count}", as_frame(decoded, orientations.of(decoded)), pts=pts)
         where = f"after frame {count}, at {pts:.3f} s"
         count, concealed, lost = count + 1, concealed + decoded.is_corrupt, 0
     if lost:

@@ -16,30 +16,46 @@ _MATRICES: dict[int, Matrix] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601"}
 _FULL_RANGE = 2
 
 
-class _Orientation(NamedTuple):
+class Orientation(NamedTuple):
     """Any display matrix that keeps right angles: first turn the picture upside down, then rotate it."""
 
     flipped: bool
     degrees_clockwise: int
 
 
-_UPRIGHT = _Orientation(False, 0)
+_UPRIGHT = Orientation(False, 0)
 
 
-def as_frame(frame: av.VideoFrame) -> Frame:
+class Orientations:
+    """A matrix in the video's own stream may come only with key frames, and then holds until the next."""
+
+    def __init__(self) -> None:
+        self._last = _UPRIGHT
+
+    def of(self, frame: av.VideoFrame) -> Orientation:
+        """Must be shown every frame of one video, in order."""
+        if (side_data := frame.side_data) and (data := side_data.get("DISPLAYMATRIX")) is not None:
+            self._last = _orientation(cast(bytes, data))
+        elif frame.key_frame:
+            self._last = _UPRIGHT
+        return self._last
+
+
+def as_frame(frame: av.VideoFrame, orientation: Orientation = _UPRIGHT) -> Frame:
     """The decoder's own planes where a Frame can describe them, else RGB."""
-    matrix, orientation = _MATRICES.get(frame.colorspace), _orientation(frame)
+    matrix = _MATRICES.get(frame.colorspace)
     width, height, format = frame.width, frame.height, frame.format.name
     # At an odd size, a flip would move the chroma samples off their pixels.
     planes_can_turn = width % 2 == height % 2 == orientation.degrees_clockwise % 90 == 0
-    if not (matrix and format in ("yuv420p", "yuvj420p") and (planes_can_turn or orientation == _UPRIGHT)):
+    is_i420 = format in ("yuv420p", "yuvj420p") and (stored := frame.planes)[0].line_size > 0
+    if not (matrix and is_i420 and (planes_can_turn or orientation == _UPRIGHT)):
         return Frame.rgb(_upright(frame.to_ndarray(format="rgb24"), orientation))
     levels: Range = "full" if frame.color_range == _FULL_RANGE or format == "yuvj420p" else "limited"
     planes = [
         np.ndarray(
             (1, plane.height, plane.width, 1), np.uint8, cast(bytes, plane), 0, (0, plane.line_size, 1, 1)
         )
-        for plane in frame.planes
+        for plane in stored
     ]
     if orientation == _UPRIGHT:
         # A decoder's planes need none of the checks that a caller's get.
@@ -48,18 +64,16 @@ def as_frame(frame: av.VideoFrame) -> Frame:
     return Frame.i420(y, u, v, matrix=matrix, range=levels)
 
 
-def _orientation(frame: av.VideoFrame) -> _Orientation:
-    if not (side_data := frame.side_data) or (data := side_data.get("DISPLAYMATRIX")) is None:
-        return _UPRIGHT
+def _orientation(data: bytes) -> Orientation:
     # A stored point (x, y) is shown at (a x + c y, b x + d y), with y pointing down.
     (a, b), (c, d) = np.frombuffer(data, np.int32).reshape(3, 3)[:2, :2].tolist()
     across, down = math.hypot(a, c), math.hypot(b, d)
     if not across or not down:
         return _UPRIGHT
-    return _Orientation(a * d < b * c, round(math.degrees(math.atan2(b / down, a / across))) % 360)
+    return Orientation(a * d < b * c, round(math.degrees(math.atan2(b / down, a / across))) % 360)
 
 
-def _upright(pixels: Array, orientation: _Orientation) -> Array:
+def _upright(pixels: Array, orientation: Orientation) -> Array:
     if orientation == _UPRIGHT:
         return pixels
     if orientation.flipped:

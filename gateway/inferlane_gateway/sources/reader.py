@@ -8,7 +8,7 @@ from pathlib import Path
 import av
 
 from inferlane.files._video import decode_packet
-from inferlane.files._video_frames import as_frame
+from inferlane.files._video_frames import Orientations, as_frame
 from inferlane_gateway import log
 from inferlane_gateway.sources.connection import Connection, opened_source
 from inferlane_gateway.sources.health import Health
@@ -38,7 +38,7 @@ class Reader:
 
     def _play(self, connection: Connection, stopping: threading.Event) -> None:
         """Returns at a recording's end, and raises ValueError at a camera's."""
-        started, has_frames = time.monotonic(), False
+        started, has_frames, orientations = time.monotonic(), False, Orientations()
         with connection:
             for frame, read_at in self._decoded(connection):
                 if stopping.is_set():
@@ -46,9 +46,10 @@ class Reader:
                 now, has_frames = time.monotonic(), True
                 self._health.on_frame(now)
                 pts = connection.clock.time_of(frame) if connection.is_timed else read_at - started
+                orientation = orientations.of(frame)
                 if self._rate.wants(now, connection.has_newer):
                     self._rate.on_sent(now)
-                    self._sender.send(as_frame(frame), pts, read_at)
+                    self._sender.send(as_frame(frame, orientation), pts, read_at)
         if not has_frames:
             raise ValueError("the video ended before a frame could be decoded")
         if not connection.is_recording:

@@ -3,8 +3,10 @@
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
-from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker
+from inferlane_schemas.wire.worker import Credit
+from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, offer
 
 
 def cameras(count, batch=1, batch_s=0.1):
@@ -50,6 +52,27 @@ def test_a_frame_does_not_wait_in_the_broker_for_all_of_a_long_backlog():
     assert worker.tags == [1, 2, 3, 4]
 
 
+@pytest.mark.parametrize("priority", [0, 1])
+def test_frames_share_the_batch_of_a_request_that_waits_in_the_worker(priority):
+    rig, worker, streams = cameras(4, batch=8)
+    film(streams[0], 0)
+    film(streams[1], 1)
+    film(FakeClient(rig), 99, priority=priority)
+    assert worker.tags == [0, 99, 1]
+    film(streams[0], 10)
+    worker.answer()
+    assert worker.tags == [99, 1, 10]
+
+
+def test_a_worker_that_waits_for_full_batches_gets_them_ahead():
+    rig = BrokerRig()
+    worker = FakeWorker(rig)
+    worker.offer(replace(offer(), credit=Credit(4, 1 << 30, 2, 0.1, waits=True)))
+    for tag in range(5):
+        film(FakeClient(rig, overflow="drop_oldest", max_pending=1), tag)
+    assert worker.tags == [0, 1, 2, 3]
+
+
 def test_a_worker_that_comes_free_gets_one_whole_batch_of_the_freshest():
     _, worker, streams = cameras(7, batch=4)
     for tag, camera in enumerate(streams):
@@ -74,3 +97,27 @@ def test_the_camera_whose_frames_are_never_the_freshest_gets_its_share():
             film(camera, tag)
         served.update(worker.answer() + worker.answer())
     assert len(served) == 6 and max(served.values()) - min(served.values()) <= 2
+
+
+def test_a_slow_camera_does_not_wait_out_a_round_of_quick_ones():
+    _, worker, (slow, *quick) = cameras(7)
+    for _ in range(30):
+        for camera in quick:
+            film(camera, 1, ttl_ms=5000.0)
+        worker.answer()
+    film(slow, 2, ttl_ms=5000.0)
+    assert [worker.answer(), worker.answer()] == [[1], [2]]
+
+
+@pytest.mark.parametrize("opening", [{}, {"overflow": "drop_oldest", "max_pending": 1}])
+def test_callers_that_open_a_stream_for_each_request_starve_no_lasting_stream(opening):
+    rig = BrokerRig()
+    worker, lasting = FakeWorker(rig, rows=1, batch=1), FakeClient(rig, **opening)
+    for _ in range(4):
+        FakeClient(rig).send(1)
+    lasting.send(2)
+    served = Counter()
+    for _ in range(200):
+        served.update(tags := worker.answer())
+        film(lasting if tags == [2] else FakeClient(rig), *tags)
+    assert 20 < served[2] < 60

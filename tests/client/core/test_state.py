@@ -423,6 +423,15 @@ def test_only_outcomes_that_nothing_depends_on_are_left_for_the_next_request(
     assert rig.core.pending and rig.core.expecting == is_awaited
 
 
+@pytest.mark.parametrize("kind", ["joins", "windows"])
+def test_a_stream_that_keeps_requests_for_the_broker_is_always_attended(kind):
+    rig = ClientRig()
+    rig.hear(Welcome(1000, 5000, Limits(), uptime_ms=1000, **{kind: ("m",)}))
+    rig.send(rig.operations.open("m", "door", False, "drop_oldest", 1), 1)
+    rig.said()
+    assert rig.core.expecting
+
+
 @pytest.mark.parametrize("event", ["pause", "end", "disconnection"])
 def test_such_a_stream_is_attended_again_when_it_has_more_to_do(rig, event):
     rig.send(stream := rig.operations.open("m", "door", False, "drop_oldest", 1), 1)

@@ -67,6 +67,20 @@ def test_the_whole_display_matrix_is_applied(tmp_path, matrix, pix_fmt):
     assert distance(pixels[4 :: len(pixels) - 8, 4 :: pixels.shape[1] - 8], np.array(MATRICES[matrix])) <= 4
 
 
+def test_a_rotation_that_comes_only_with_key_frames_holds_for_the_frames_between(tmp_path):
+    plain, turned = write(tmp_path / "a.ts", greys(6), "libx264"), tmp_path / "b.ts"
+    with av.open(str(plain)) as source, av.open(str(turned), "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        inserting = av.BitStreamFilterContext(
+            "h264_metadata=display_orientation=insert:rotate=90", source.streams.video[0]
+        )
+        for packet in (each for read in source.demux() if read.size for each in inserting.filter(read)):
+            packet.stream = stream
+            target.mux(packet)
+
+    assert [(item.feed.width, item.feed.height) for item in read_inputs(turned)] == [(16, 32)] * 6
+
+
 def test_a_damaged_packet_is_reported_and_the_frames_after_it_keep_their_times(tmp_path):
     erase_packet(path := write(tmp_path / "a.avi", greys(6), "mjpeg", "yuvj420p"), 3)
 

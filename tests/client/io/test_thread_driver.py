@@ -256,7 +256,8 @@ def test_a_live_source_wakes_no_thread_for_its_outcomes_but_notices_a_broken_con
     rig.until(
         lambda: rig.driver._connections.fds and select.select(rig.driver._connections.fds[:1], [], [], 0)[0]
     )
-    assert send().seq == 1 and stream.pending == 1
+    first = stream.runs[0]
+    assert send().seq == 1 and stream.pending == 1 and not first.failure
     rig.restart()
     rig.expect(Hello)
     rig.send(Welcome(NEVER_MS, NEVER_MS, Limits()))

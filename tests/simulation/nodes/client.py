@@ -32,10 +32,6 @@ class ClientNode(Peer):
         self.world.seen["unattended stream"] += has_requests and not self.core.expecting
         return self.core.expecting or not has_requests
 
-    def before_reading(self):
-        """The driver sends first."""
-        self._send_and_resume(self.world.now)
-
     def sleep(self, seconds):
         yield bool, self.world.now + seconds
 
@@ -58,12 +54,9 @@ class ClientNode(Peer):
         self.hang_up()
 
     def act(self, now):
-        self._send_and_resume(now, keeps_time=True)
-
-    def _send_and_resume(self, now, keeps_time=False):
         core, moved = self.core, True
         while moved and self.alive:
-            if keeps_time and now >= core.next_wake():
+            if now >= core.next_wake():
                 core.on_time(now)
             for dialer in self.dialers:
                 while dialer.state.welcome and (dialer.state.control or dialer.state.with_unsent):

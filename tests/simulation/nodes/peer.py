@@ -106,8 +106,6 @@ class Peer:
         if self.is_stalled:
             self.alarm.set(self._stalled_until)
         elif self.alive:
-            if self.world.reads_late and not self.listens():
-                self.before_reading()
             for dialer in self.dialers:
                 while dialer.unread:
                     self.handle(dialer, dialer.read())

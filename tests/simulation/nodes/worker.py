@@ -60,9 +60,11 @@ class WorkerNode(Peer):
         """During an execution, messages wait in their sockets until it ends or the worker next looks."""
         return not self._running
 
-    def before_reading(self):
-        self._unread_since = self._acted
-        self._finish_due(self.world.now)
+    def turn(self):
+        if self.world.reads_late and self._running and self.alive and not self.is_stalled:
+            self._unread_since = self._acted
+            self._finish_due(self.world.now)
+        super().turn()
 
     def validate(self):
         self.worker.validate()

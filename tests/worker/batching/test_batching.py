@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 
 from inferlane_schemas.wire.worker import Recall
@@ -141,6 +142,11 @@ def test_leftovers_keep_their_own_waiting_time():
     assert len(rig.batches) == 1
     rig.work(at=0.014)
     assert rig.batches[1] == [3, 3]
+
+
+def test_warming_up_stops_at_a_size_whose_outputs_are_large():
+    rig = WorkerRig(lambda feed: [np.zeros((len(feed["x"]), 1 << 20), np.float32)], samples=WARM)
+    assert set(rig.warm_up_sizes) == {1, 4}
 
 
 def test_every_configured_size_is_warmed_however_slow():

@@ -81,13 +81,21 @@ def test_a_machine_whose_speed_drifts_does_not_talk_a_slow_model_into_huge_batch
     assert sum(size for size in rig.sizes if size > 16) < 400
 
 
-@pytest.mark.parametrize(("row_s", "size"), [(0.09, 2), (0.05, 4)])
+@pytest.mark.parametrize(("row_s", "size"), [(0.093, 2), (0.05, 4)])
 def test_a_longer_batch_is_tried_only_after_a_clear_gain(row_s, size):
     cost = CostModel()
     for seconds in (0.1, 0.1, 0.1):
         cost.observe(1, seconds)
     cost.observe(2, 2 * row_s)
     assert cost.preferred(256, 1.05) == size
+
+
+def test_timings_from_a_quicker_spell_do_not_keep_batches_small():
+    rig = WorkerRig(cost=lambda size: 0.1, samples=WARM)
+    rig.cost = lambda size: 0.15
+    rig.give(*[rows(1)] * 2000)
+    rig.work()
+    assert max(rig.sizes) >= 128
 
 
 def test_with_mixed_shapes_the_broker_is_told_what_a_row_costs_on_average():

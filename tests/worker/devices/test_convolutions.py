@@ -24,11 +24,11 @@ def rewritten(model):
     ("attributes", "weights"),
     [
         ("", (48, 32, 3)),
-        ("<kernel_shape=[3], pads=[2,0], dilations=[2]>", (33, 32, 3)),
+        ("<kernel_shape=[3], pads=[2,0], dilations=[2]>", (129, 32, 3)),
         ("<strides=[3], pads=[1,2]>", (32, 32, 5)),
         ('<auto_pad="SAME_LOWER", strides=[2]>', (32, 32, 4)),
         ("<group=32>", (32, 1, 3)),
-        ("<group=2>", (64, 16, 1)),
+        ("<group=2>", (64, 16, 2)),
     ],
 )
 def test_any_convolution_over_one_axis(attributes, weights, opset):
@@ -55,14 +55,27 @@ def test_branches_with_weights_from_outside_and_the_same_names():
 @pytest.mark.parametrize(
     ("ports", "weights"),
     [
-        (PORTS, (8, 32, 3)),
+        (PORTS, (20, 32, 3)),
+        (PORTS, (32, 32, 1)),
         ("(float[N,32,H,W] x) => (float[N,?,?,?] y)", (32, 32, 3, 3)),
         ("(float[N,32,T] x, float[32,32,3] w) => (float[N,?,?] y)", (32, 32, 3)),
     ],
-    ids=["few channels", "two axes", "weights that a caller may send"],
+    ids=["few channels", "one position", "two axes", "weights that a caller may send"],
 )
 def test_other_convolutions_stay(ports, weights):
     assert rewritten(parse(f"{ports} {{ y = Conv(x, w) }}", w=normal(*weights)))[1] == 0
+
+
+def test_a_convolution_stays_beside_the_normalization_that_is_folded_into_it():
+    text = f"{PORTS} {{ c = Conv(x, w) y = BatchNormalization(c, b, b, b, b) }}"
+    assert rewritten(parse(text, w=normal(32, 32, 3), b=abs(normal(32))))[1] == 0
+
+
+def test_an_error_names_the_model_s_own_node():
+    model = parse(f"{PORTS} {{ y = Conv(x, w) }}", w=normal(32, 32, 3))
+    model.graph.node[0].name = "stem"
+    with pytest.raises(Exception, match="Name:'stem"):
+        bare(rewritten(model)[0])({"x": normal(1, 32, 2)})
 
 
 def test_only_a_model_with_state_is_changed_and_its_steps_equal_one_long_input(tmp_path, monkeypatch):

@@ -204,6 +204,8 @@ def test_no_two_engines_share_a_name_in_the_tensorrt_cache(
     monkeypatch.setattr(onnxruntime, "InferenceSession", create)
     monkeypatch.setattr(onnxruntime, "preload_dlls", Mock(), raising=False)
     monkeypatch.delenv("NVIDIA_TF32_OVERRIDE", raising=False)
+    # With no path given, the cache is the working folder.
+    monkeypatch.chdir(tmp_path)
     providers = gpu_providers(device, tensorrt=table)
 
     def passed():

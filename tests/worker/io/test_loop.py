@@ -216,6 +216,21 @@ def test_a_deadline_runs_on_while_its_job_waits_unread_behind_an_execution(start
     assert [rig.result(job) for job in (1, 2, 3)] == [right(1), "deadline_exceeded", right(3)]
 
 
+def test_an_answer_does_not_wait_for_the_execution_after_it(start, monkeypatch):
+    for name in ("_LOOK_EVERY_S", "_LOOK_ALONE_S", "_ANSWER_EVERY_S"):
+        monkeypatch.setattr(loop, name, 1e12)
+    gate = Gate(cost_s=0.1)
+    passes = iter([doubler])
+    gate.replica = ModelReplica(fake_model(lambda feed: next(passes, gate._run)(feed), "slow", SINGLY))
+    for _ in range(5):
+        gate.replica.layout((SPEC,)).batch_class.cost.observe(1, 0.1)
+    rig = start(gate)
+    rig.say(
+        Jobs([Job(job, "slow", 1, (SPEC,)) for job in (1, 2)]), [pack("x", rows(job))[1] for job in (1, 2)]
+    )
+    assert rig.result(1) == right(1)
+
+
 def test_a_lone_model_that_is_usually_brief_is_still_seen_to_stall(start):
     rig = start(gate := Gate(cost_s=0.005))
     rig.block(1, gate)

@@ -180,7 +180,7 @@ class WorkerLoop:
         if len(self._worker.models) > 1:
             return expected_s > _LONG_EXECUTION_S or idle_s > _LOOK_EVERY_S
         return expected_s > _LONG_EXECUTION_S and (
-            max(expected_s, idle_s) > _LOOK_ALONE_S or _is_accelerated(batch)
+            max(expected_s, idle_s) > _LOOK_ALONE_S or self._worker.has_answers or _is_accelerated(batch)
         )
 
     # Whichever thread has the sockets

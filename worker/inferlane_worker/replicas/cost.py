@@ -18,12 +18,10 @@ _NOISE = 1.2
 _LONG_S, _SLACK_A_SECOND, _MOST_SLACK = 0.1, 1.0, 0.15
 _JITTER_MATTERS_S = 0.001
 _KEPT = 5
+# In executions.
+_RECENT = 12
 # In the time of executions. A refit, with the new credit that follows, takes about a hundredth of this.
 _REFIT_EVERY_S = 0.02
-
-
-def _slack(batch_s: float) -> float:
-    return min(_MOST_SLACK, max(0.0, batch_s - _LONG_S) * _SLACK_A_SECOND)
 
 
 class CostModel:
@@ -34,6 +32,8 @@ class CostModel:
         # The share by which executions exceed their estimate, as a moving average.
         self.overrun = 0.0
         self._bins: dict[int, deque[tuple[float, int]]] = {}
+        # For each bin, the value of `observed` at its last execution.
+        self._timed_at: dict[int, int] = {}
         self._fastest: dict[int, float] = {}
         self._rows: list[int] = []
         self._seconds: list[float] = []
@@ -47,6 +47,7 @@ class CostModel:
         index = (rows - 1).bit_length()
         timings = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
         timings.append((seconds / rows, rows))
+        self._timed_at[index] = self.observed
         if seconds < self._fastest.get(index, math.inf):
             self._fastest[index] = seconds
         self._unfitted_s += seconds
@@ -99,7 +100,7 @@ class CostModel:
         row_s = [(self.expected(size) + BATCH_OVERHEAD_S) / size for size in sizes]
         best, trend = min(row_s), self._trend(sizes, row_s)
         for size, cost, smooth in zip(sizes, row_s, trend, strict=True):
-            slack = _slack(cost * size)
+            slack = min(_MOST_SLACK, max(0.0, cost * size - _LONG_S) * _SLACK_A_SECOND)
             # On a busy machine chance alone would lead to ever longer batches, so this size has the benefit
             # of the doubt.
             least = min(cost, self._quickest_row_s(size)) if 2 * cost * size > _LONG_S else cost
@@ -109,10 +110,20 @@ class CostModel:
                 break
         if size < largest:
             return size
-        # Each doubling gains about half of what the last did, and even trying a long batch delays everyone.
-        gain = (self._quickest_row_s(size // 2) / cost - 1) / 2 if size > 1 else math.inf
-        is_vain = 2 * cost * size > _LONG_S and 1 + gain <= good_enough + _slack(2 * cost * size)
+        is_vain = (
+            size > 1 and 2 * cost * size > _LONG_S and self._gain_ahead(size, cost) <= good_enough + slack
+        )
         return size if is_vain else min(limit, 2 * size)
+
+    def _gain_ahead(self, size: int, row_s: float) -> float:
+        """How many times quicker a row should be at twice this size, since even trying that delays everyone.
+
+        Each doubling saves half of what the last did. Old timings may be from a quicker spell.
+        """
+        if self.observed - self._timed_at.get((size // 2 - 1).bit_length(), -math.inf) > _RECENT:
+            return math.inf
+        next_s = row_s - (self._quickest_row_s(size // 2) - row_s) / 2
+        return row_s / next_s if next_s > 0 else math.inf
 
     def _quickest_row_s(self, rows: int) -> float:
         """Among the recent executions of about this size."""

@@ -20,6 +20,8 @@ from inferlane_worker.running.runner import run
 
 # No larger size is tried once an execution takes this long. Larger sizes are explored under load.
 _SLOW_S = 0.03
+# Nor once its inputs and outputs take this much, as the next size would take four times that.
+_LARGE_BYTES = 16 << 20
 # Where only warmed sizes are ever used, the limit is higher.
 _SLOW_STEADY_S = 0.2
 # Each size is measured up to three times, within this much time.
@@ -77,7 +79,9 @@ def _measure(replica: ModelReplica, feed: Feed, clock: Clock) -> None:
             replica.observe(layout.batch_class, size, seconds := execute(size).total_s, clock())
             if clock() - started > _MEASURE_S:
                 break
-        if seconds > slow_s:
+        row_bytes = sum(array.nbytes for array in feed.values())
+        is_large = size * row_bytes + sum(array.nbytes for array in first.outputs[0]) >= _LARGE_BYTES
+        if seconds > slow_s or (is_large and not replica.sizes):
             break
     if replica.steady and warmed and layout.batch_class.batched:
         replica.stop_at(warmed)
