@@ -20,6 +20,7 @@ from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
 from inferlane_schemas.wire import codec
 from inferlane_worker import worker as worker_core
 from inferlane_worker.batching import shared_memory as worker_memory
+from inferlane_worker.replicas import cost
 from tests.simulation.changes import Operator
 from tests.simulation.checks import check_broker, leftovers
 from tests.simulation.gathering import JoinCaller, JoinProducer, WindowProducer
@@ -272,6 +273,7 @@ def simulate(seed, only=None, changing=True):
         (codec, "_PACK_BYTES", (-1, 64, 16_384)[seed % 3]),
         (merging, "_MAX_S", (0.001, 1.0)[seed % 4 > 0]),
         (worker_choice, "_LIVE_AHEAD_S", (0.04, 0.001)[seed % 5 < 2]),
+        (cost, "_LIVE_S", (0.1, 0.001)[seed % 10 < 1]),
         (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),
         (worker_memory, "_FIRST_RESULTS", 1024),
         (worker_memory, "_MAX_ARENA_BYTES", 1 << 17),

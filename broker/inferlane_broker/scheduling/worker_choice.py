@@ -41,14 +41,17 @@ def _most_rows(replica: Replica, task: Task, now: float) -> int:
     """How many rows the replica may hold when it is given this task.
 
     A live request does not wait behind a long batch, unless another request waits there. It could then share
-    that one's batch, or go ahead of it.
+    that one's batch, or go ahead of it. Among live requests alone that would never end, so there it takes a
+    deadline, which limits the wait.
     """
     credit = replica.credit
     if not task.flow.is_live or credit.batch_s <= _LIVE_AHEAD_S or credit.waits:
         return credit.rows
-    if replica.has_next or replica.rows > credit.batch:
+    if (replica.has_next or replica.rows > credit.batch) and (replica.lasting or task.deadline < math.inf):
         return credit.rows
-    return credit.batch if not replica.rows or replica.woken == now else replica.rows
+    if replica.rows and replica.woken != now:
+        return replica.rows
+    return max(credit.live_batch or credit.batch, replica.rows)
 
 
 def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
@@ -60,7 +63,8 @@ def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
         credit = replica.credit
         if credit.waits and replica.rows % credit.batch:
             return replica
-        if task.flow.is_live and replica.rows >= _most_rows(replica, task, now):
+        may_wait = task.flow.is_live and replica.rows
+        if may_wait and replica.rows + rows_in(model.info, task.tensors) > _most_rows(replica, task, now):
             continue
         finish_s = replica.row_s * replica.worker.bias
         if replica.worker.dispatched_jobs:

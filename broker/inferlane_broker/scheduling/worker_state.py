@@ -57,6 +57,8 @@ class Replica:
     standby: str | None = None
     rows: int = 0
     bytes: int = 0
+    # How many of its requests are not from live streams.
+    lasting: int = 0
     # When the replica last answered or got work while idle. Its present batch began at about that time.
     progressed: float = 0.0
     # When it last got work while idle. And whether it may hold a batch that has yet to start: it has got more
@@ -204,6 +206,8 @@ class WorkerState:
         for task in tasks:
             requests += task.count
             size += task.count * task.unit_bytes
+            if not task.flow.is_live:
+                replica.lasting += sign * task.count
         was_idle = not replica.rows
         replica.rows += sign * requests * job.rows_each
         replica.bytes += sign * size
@@ -224,18 +228,20 @@ class WorkerState:
 
     def validate(self) -> list[Task]:
         """Returns the tasks that the worker holds."""
-        tasks, rows, size = [], 0, 0
+        tasks, rows, size, lasting = [], 0, 0, 0
         for dispatched in self.dispatched_jobs.values():
             assert dispatched.subtasks and all(lease.holders > 0 for lease in dispatched.leases)
             for subtask in dispatched.subtasks:
                 assert subtask.state in (State.HELD, State.DONE), f"a job's task is {subtask.state!r}"
                 rows += subtask.count * dispatched.rows_each
                 size += subtask.count * subtask.unit_bytes
+                lasting += 0 if subtask.flow.is_live else subtask.count
             tasks += dispatched.subtasks
         for replica in self.replicas.values():
             rows -= replica.rows
             size -= replica.bytes
-        assert not (rows or size), "a worker's credit has lost count"
+            lasting -= replica.lasting
+        assert not (rows or size or lasting), "a worker's credit has lost count"
         assert self.busy.keys() == {replica for replica in self.replicas.values() if replica.rows}
         return tasks
 

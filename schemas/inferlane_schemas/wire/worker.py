@@ -46,6 +46,8 @@ class Credit(Record, frozen=True):
     batch_s: Duration
     # The worker delays a short batch for more rows, so rows should go there and not to an idle worker.
     waits: bool = False
+    # A smaller batch for live streams, where the preferred one takes long and gains little.
+    live_batch: Annotated[int, Meta(ge=1)] | None = None
 
 
 class Offer(Record, frozen=True):

@@ -81,6 +81,25 @@ def test_a_worker_that_comes_free_gets_one_whole_batch_of_the_freshest():
     assert worker.tags == [6, 5, 4, 3]
 
 
+def test_a_batch_that_shrinks_does_not_leave_frames_waiting_in_the_worker():
+    _, worker, streams = cameras(7, batch=4)
+    for tag, camera in enumerate(streams):
+        film(camera, tag)
+    worker.answer()
+    worker.offer(offer(rows=8, batch=2, batch_s=0.1))
+    film(streams[0], 10)
+    assert worker.tags == [6, 5, 4, 3]
+
+
+def test_frames_go_in_the_smaller_batch_that_the_worker_names_for_them():
+    _, worker, streams = cameras(7)
+    worker.offer(replace(offer(), credit=Credit(8, 1 << 30, 4, 0.4, live_batch=2)))
+    for tag, camera in enumerate(streams):
+        film(camera, tag)
+    worker.answer()
+    assert worker.tags == [6, 5]
+
+
 def test_a_caller_goes_before_the_cameras_that_it_is_level_with():
     rig, worker, streams = cameras(3)
     for tag, camera in enumerate(streams):

@@ -114,3 +114,22 @@ def test_a_busy_machine_does_not_lead_a_slow_model_to_long_batches():
         sizes += sizes_under_load(rig)
     # The size of the batch that the average row is in.
     assert sum(size * size for size in sizes) / sum(sizes) < 2.5
+
+
+def timed(cost_of, *sizes):
+    cost = CostModel()
+    for size in sizes:
+        cost.observe(size, cost_of(size))
+    return cost
+
+
+@pytest.mark.parametrize(
+    ("fixed_s", "row_s", "size"), [(0.0, 0.002, 32), (0.01, 0.08, 1), (0.1, 0.01, 16), (0.1, 0.001, 32)]
+)
+def test_live_streams_get_a_long_batch_only_for_a_clear_gain(fixed_s, row_s, size):
+    assert timed(lambda rows: fixed_s + row_s * rows, 1, 2, 4, 8, 16, 32).for_live(32) == size
+
+
+def test_live_streams_try_the_next_size_and_now_and_then_the_one_before():
+    assert timed(lambda _: 0.1, 1, 3).for_live(8) == 8
+    assert timed(lambda _: 0.2, 1, 2, 4, *[8] * 13).for_live(8) == 4

@@ -16,6 +16,10 @@ _NOISE = 1.2
 # A long batch delays everyone, and its estimate rests on few executions. So beyond `_LONG_S`, the gain that
 # a larger batch must show grows with each second, up to a limit.
 _LONG_S, _SLACK_A_SECOND, _MOST_SLACK = 0.1, 1.0, 0.15
+# A live stream's results age while their batch runs. Past this time, a doubling must gain this much.
+_LIVE_S, _LIVE_GAIN = 0.1, 1.25
+# One such batch in so many has half the size, whose timings may be from a slower spell.
+_LIVE_RECHECK_EVERY = 16
 _JITTER_MATTERS_S = 0.001
 _KEPT = 5
 # In executions.
@@ -114,6 +118,22 @@ class CostModel:
             size > 1 and 2 * cost * size > _LONG_S and self._gain_ahead(size, cost) <= good_enough + slack
         )
         return size if is_vain else min(limit, 2 * size)
+
+    def for_live(self, full: int) -> int:
+        """The size, up to `full`, at which live streams' requests run, or the next size to try."""
+        if self.expected(full) <= _LIVE_S:
+            return full
+        size = 1
+        while size < full:
+            larger = min(full, 2 * size)
+            if (seconds := self.expected(larger)) > _LIVE_S:
+                if size >= self._rows[-1]:
+                    return larger
+                gain = min(self.expected(size) / size, self._quickest_row_s(size)) / (seconds / larger)
+                if gain < 1 + (_LIVE_GAIN - 1) * (larger - size) / size:
+                    break
+            size = larger
+        return size if self.observed % _LIVE_RECHECK_EVERY else (size + 1) // 2
 
     def _gain_ahead(self, size: int, row_s: float) -> float:
         """How many times quicker a row should be at twice this size, since even trying that delays everyone.

@@ -103,7 +103,10 @@ class Replica:
             row_s = self._seconds / self._rows
             batch_s = full * row_s
             rows = min(rows, max(full * batches, int(self.mixed_credit_s / row_s)))
-        return Credit(rows, _CREDIT_BYTES, full, batch_s, bool(self.max_wait_s))
+        live = self.recent.cost.for_live(full)
+        return Credit(
+            rows, _CREDIT_BYTES, full, batch_s, bool(self.max_wait_s), live if live < full else None
+        )
 
     def info(self) -> ModelInfo:
         model = self.model
