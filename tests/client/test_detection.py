@@ -255,3 +255,15 @@ def test_three_heads_of_yolov5_are_not_decoded_with_the_anchors_of_yolov7():
     assert [len(found) for found in decode("yolo-generic", heads, 64, 64)] == [0]
     with pytest.raises(ValueError, match="anchors are not known here; export it with its grid"):
         decode("yolo-generic", heads, 64, 64, metadata={"stride": "32", "names": "{0: 'person'}"})
+
+
+@pytest.mark.parametrize("count", [1, 64, 65, 700])
+def test_nms_keeps_the_same_boxes_however_many_steps_it_takes(count):
+    random = np.random.default_rng(count)
+    starts, sizes = random.integers(0, 60, (count, 2)), random.integers(1, 30, (count, 2))
+    scores, classes = random.permutation(count) + 1.0, random.integers(0, 3, count)
+
+    kept = nms(np.hstack([starts, starts + sizes]), scores, max_iou=0.3125, classes=classes)
+
+    sized = np.hstack([starts, sizes]).tolist()
+    assert kept.tolist() == list(cv2.dnn.NMSBoxesBatched(sized, scores.tolist(), classes.tolist(), 0, 0.3125))

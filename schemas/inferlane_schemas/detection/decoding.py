@@ -4,23 +4,23 @@ Each head is decoded as its makers' own code does. Heads of different makers can
 decoder checks what it can, and refuses outputs that would give plausible but wrong boxes.
 """
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.detection import detr, yolo
-from inferlane_schemas.detection.heads import Candidates, Head, WrongHead, read_metadata, require
+from inferlane_schemas.detection.heads import Candidates, Declared, Head, WrongHead, read_metadata, require
+from inferlane_schemas.detection.suppression import nms
 from inferlane_schemas.errors import choices, quoted
 from inferlane_schemas.wire.sizes import describe
 
 # Frigate's value, for heads that give many boxes for one object.
 _DEFAULT_IOU = 0.4
-# NMS compares about this many pairs of boxes in one step.
-_PAIRS = 8192
 # For each kind: its decoder, and the outputs that it expects.
 _KINDS = {
     "yolo-generic": (
@@ -76,57 +76,66 @@ def decode(
     Raises `ValueError` if the kind is unknown, or the outputs are not of that kind.
     """
     settings = Settings(kind, min_score, max_iou, _DEFAULT_IOU, per_class, limit)
-    return decode_with(settings, outputs, width, height, dict(metadata))
-
-
-def decode_with(
-    settings: Settings,
-    outputs: Mapping[str, Array] | Sequence[Array] | Array,
-    width: int,
-    height: int,
-    metadata: Mapping[str, str],
-) -> list[NDArray[np.float32]]:
-    if (kind := settings.kind) not in _KINDS:
-        raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
-    if not (width > 0 and height > 0):
-        raise ValueError(f"width and height must be those of the model's input, got {width} and {height}")
-    decoder = _KINDS[kind][0]
     names = list(outputs) if isinstance(outputs, Mapping) else []
     given = outputs.values() if isinstance(outputs, Mapping) else outputs
     arrays = [given] if isinstance(given, np.ndarray) else [np.asarray(array) for array in given]
-    with np.errstate(all="ignore"):
+    return Decoder(settings, names, width, height, dict(metadata)).decode(arrays)
+
+
+class Decoder:
+    """`decode`, for the outputs of one model at one size. Raises ValueError."""
+
+    def __init__(
+        self, settings: Settings, names: list[str], width: int, height: int, metadata: Mapping[str, str]
+    ) -> None:
+        if (kind := settings.kind) not in _KINDS:
+            raise ValueError(f"no kind of detector is called {quoted(kind)}; {choices(kind, _KINDS)}")
+        if not (width > 0 and height > 0):
+            raise ValueError(f"width and height must be those of the model's input, got {width} and {height}")
+        self._settings, self._metadata = settings, metadata
+        self._about = (names, width, height, settings.min_score)
+        self._far_corner = np.array([width, height, width, height], np.float32)
+
+    @cached_property
+    def _declared(self) -> Declared:
+        return read_metadata(self._metadata)
+
+    def decode(self, outputs: Sequence[Array]) -> list[NDArray[np.float32]]:
+        kind = self._settings.kind
         try:
-            if any(array.dtype.kind not in "fiu" for array in arrays):
-                raise WrongHead
-            numbers = [array.astype(np.float32, copy=False) for array in arrays]
-            head = Head(numbers, names, width, height, settings.min_score, read_metadata(metadata))
-            candidates = list(decoder(head))
+            with np.errstate(all="ignore"):
+                head = Head(list(map(_as_floats, outputs)), *self._about, self._declared, set())
+                return list(map(self._best, _KINDS[kind][0](head)))
         except WrongHead as fault:
-            raise _not_of_kind(kind, arrays, fault) from None
-        return [_best(each, settings, width, height) for each in candidates]
+            raise _not_of_kind(kind, outputs, fault) from None
+
+    def _best(self, candidates: Candidates) -> NDArray[np.float32]:
+        (boxes, scores, classes, has_duplicates), settings = candidates, self._settings
+        rows = np.empty((len(scores), 6), np.float32)
+        rows[:, :4], rows[:, 4], rows[:, 5] = boxes, scores, classes
+        clipped = np.minimum(np.maximum(rows[:, :4], 0), self._far_corner)
+        is_wanted = (clipped[:, 2] > clipped[:, 0]) & (clipped[:, 3] > clipped[:, 1])
+        is_wanted &= scores >= settings.min_score
+        if not math.isfinite(rows.sum()):
+            is_wanted &= np.isfinite(rows).all(axis=1)
+        if settings.classes is not None:
+            is_wanted &= np.isin(rows[:, 5], list(settings.classes))
+        [wanted] = is_wanted.nonzero()
+        # The makers suppress before they clip, which would change the overlaps.
+        found, max_iou = rows.take(wanted, 0), settings.max_iou
+        if len(found) < 2 or max_iou == 1 or (max_iou is None and not has_duplicates):
+            kept = (-found[:, 4]).argsort(kind="stable")[: settings.limit]
+        else:
+            overlap = settings.default_iou if max_iou is None else max_iou
+            groups = found[:, 5] if settings.per_class else None
+            kept = nms(found[:, :4], found[:, 4], max_iou=overlap, classes=groups, limit=settings.limit)
+        rows[:, :4] = clipped
+        return rows.take(wanted.take(kept), 0)
 
 
-def _best(candidates: Candidates, settings: Settings, width: int, height: int) -> NDArray[np.float32]:
-    boxes, scores, classes, has_duplicates = candidates
-    rows = np.empty((len(scores), 6), np.float32)
-    rows[:, :4], rows[:, 4], rows[:, 5] = boxes, scores, classes
-    clipped = np.minimum(np.maximum(rows[:, :4], 0), (width, height, width, height))
-    is_visible = clipped[:, 2:] > clipped[:, :2]
-    is_wanted = (
-        is_visible[:, 0] & is_visible[:, 1] & (scores >= settings.min_score) & np.isfinite(rows).all(1)
-    )
-    if settings.classes is not None:
-        is_wanted &= np.isin(rows[:, 5], list(settings.classes))
-    # The makers suppress before they clip, which would change the overlaps.
-    rows, clipped, max_iou = rows[is_wanted], clipped[is_wanted], settings.max_iou
-    if len(rows) < 2 or max_iou == 1 or (max_iou is None and not has_duplicates):
-        kept = (-rows[:, 4]).argsort(kind="stable")[: settings.limit]
-    else:
-        overlap = settings.default_iou if max_iou is None else max_iou
-        groups = rows[:, 5] if settings.per_class else None
-        kept = nms(rows[:, :4], rows[:, 4], max_iou=overlap, classes=groups, limit=settings.limit)
-    rows[:, :4] = clipped
-    return rows[kept]
+def _as_floats(output: Array) -> Array:
+    require(output.dtype.kind in "fiu")
+    return output.astype(np.float32, copy=False)
 
 
 def count_classes(
@@ -137,10 +146,10 @@ def count_classes(
     Raises ValueError if their shapes are not of that kind. Their values prove nothing.
     """
     arrays = [array.astype(np.float32) for array in outputs.values() if array.dtype.kind in "fiu"]
-    head = Head(arrays, list(outputs), width, height, 2.0, read_metadata({}))
+    head = Head(arrays, list(outputs), width, height, 2.0, read_metadata({}), set())
     with np.errstate(all="ignore"):
         try:
-            head = replace(head, declared=read_metadata(metadata))
+            head = head._replace(declared=read_metadata(metadata))
             require(len(arrays) == len(outputs))
             list(_KINDS[kind][0](head))
         except WrongHead as fault:
@@ -153,44 +162,3 @@ def _not_of_kind(kind: str, arrays: Iterable[Array], fault: WrongHead) -> ValueE
     got = ", ".join(describe(array.dtype.name, array.shape) for array in arrays) or "nothing"
     text = f"a {kind} model gives {_KINDS[kind][1]}; this one gives {got}"
     return ValueError(f"{text}: {fault}" if fault.args else text)
-
-
-def nms(
-    boxes: ArrayLike,
-    scores: ArrayLike,
-    *,
-    max_iou: float = 0.4,
-    classes: ArrayLike | None = None,
-    limit: int | None = None,
-) -> NDArray[np.intp]:
-    """The indices, best first, of the boxes (x1, y1, x2, y2) that no better kept box overlaps too much.
-
-    Too much is an intersection over union above `max_iou`. `scores` and `classes` have a value for each box.
-    With `classes`, a box suppresses only boxes of its own class. At most `limit` boxes are kept.
-    """
-    left = (-np.asarray(scores, np.float64)).argsort(kind="stable")
-    corners = np.asarray(boxes, np.float64).reshape(len(left), 4).T
-    areas = (corners[2] - corners[0]) * (corners[3] - corners[1])
-    groups = None if classes is None else np.asarray(classes)
-    most, kept = len(left) if limit is None else limit, list[int]()
-    # A call to numpy costs more than a box does, so the best few are compared with all others at once.
-    while len(left) and len(kept) < most:
-        count = max(1, _PAIRS // len(left))
-        apart = _are_apart(corners[:, left], areas[left], count, max_iou)
-        if groups is not None:
-            apart |= groups[left[:count], None] != groups[left]
-        stays = np.ones(len(left), bool)
-        for place, box in enumerate(left[:count].tolist()):
-            if stays[place] and len(kept) < most:
-                kept.append(box)
-                stays &= apart[place]
-        left = left[count:][stays[count:]]
-    return np.array(kept, np.intp)
-
-
-def _are_apart(corners: Array, areas: Array, count: int, max_iou: float) -> Array:
-    """Compares the first `count` boxes with all. The first axis of `corners` has x1, y1, x2 and y2."""
-    first, other = corners[:, :count, None], corners[:, None]
-    sides = np.maximum(np.minimum(first[2:], other[2:]) - np.maximum(first[:2], other[:2]), 0)
-    shared = sides[0] * sides[1]
-    return np.asarray(shared <= max_iou * (areas[:count, None] + areas - shared))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -52,8 +52,7 @@ def read_metadata(metadata: Mapping[str, str]) -> Declared:
     )
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     outputs: list[Array]
     # Empty if the caller gave the outputs without their names.
     names: list[str]
@@ -62,7 +61,7 @@ class Head:
     min_score: float
     declared: Declared
     # How many classes its decoder has found it to score. A head of finished boxes does not show that.
-    class_counts: set[int] = field(default_factory=set)
+    class_counts: set[int]
 
     def named(self, *names: str) -> list[Array] | None:
         """The outputs of these names, if it has them all."""

@@ -125,3 +125,14 @@ def test_crop_fraction_keeps_the_middle():
     out = prepared(Frame.rgb(pixels), ("N", 14, 14, 3), resize="center_crop", crop_fraction=0.875)
 
     np.testing.assert_array_equal(out[0], pixels[1:15, 3:17])
+
+
+@pytest.mark.parametrize("side", [4, 8, 16, 32])
+def test_preparing_leaves_the_senders_planes_as_they_were(side):
+    frame = Frame.i420(noise(16, 16), noise(8, 8), noise(8, 8))
+    preparer, payload = planned(frame, ("N", 3, side, side))
+    writable = bytearray(payload)
+
+    preparer.write(writable, np.empty(preparer.shape, preparer.dtype))
+
+    assert writable == payload

@@ -1,6 +1,7 @@
 """The work on pixels. Planes shrink first, so that colour and scaling touch only what the model will see."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import cv2
 import numpy as np
@@ -39,8 +40,9 @@ def prepare(
 
     `row` is the crop or the whole frame, of which the transform may show only the middle.
     """
-    canvas, sent = transform.target, image.sent
-    row, box = (Box(b.x - sent.x, b.y - sent.y, b.width, b.height) for b in (row, transform.source))
+    canvas, box = transform.target, transform.source
+    if sent := image.window:
+        row, box = (Box(b.x - sent.x, b.y - sent.y, b.width, b.height) for b in (row, box))
     size, how = (canvas.width, canvas.height), _INTERPOLATIONS[target.interpolation]
     blue_first, gray = image.format == "bgr", target.color == "gray"
     first = planes[0][box.y : box.y + box.height, box.x : box.x + box.width]
@@ -78,23 +80,23 @@ def _from_yuv(
     small = size if size[0] * size[1] < box.width * box.height else (box.width, box.height)
     y = _resized(luma, small, how)
 
-    def with_luma(plane: Array, weight: float) -> Array:
-        weight *= chroma_gain
-        # A chroma plane is our own copy, and is not read again. Overwriting it keeps the work in the cache.
-        into = None if plane is y else plane
-        return _resized(
-            cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128, into), size, how
-        )
-
     if not chroma:
-        return [with_luma(y, 0)]
-    u, v = (channel for plane in chroma for channel in cv2.split(_chroma(plane, box, small, how)))
+        return [_resized(cv2.addWeighted(y, gain, y, 0, -gain * black), size, how)]
+    parts = [_chroma(plane, box, small, how) for plane in chroma]
+    u, v = parts if len(parts) == 2 else cv2.split(parts[0])
     red, blue = _WEIGHTS[image.matrix]
     v_to_red, u_to_blue = 2 * (1 - red), 2 * (1 - blue)
     from_u, from_v = u_to_blue * blue / (1 - red - blue), v_to_red * red / (1 - red - blue)
     both = from_u + from_v
     mixed = cv2.addWeighted(u, from_u / both, v, from_v / both, 0)
-    return [with_luma(v, v_to_red), with_luma(mixed, -both), with_luma(u, u_to_blue)]
+    channels = []
+    for plane, share in (v, v_to_red), (mixed, -both), (u, u_to_blue):
+        weight = share * chroma_gain
+        # A plane that is our own copy is not read again. Overwriting it keeps the work in the cache.
+        into = plane if plane.base is None else None
+        channel = cv2.addWeighted(y, gain, plane, weight, -gain * black - weight * 128, into)
+        channels.append(channel if small == size else _resized(channel, size, how))
+    return channels
 
 
 def _chroma(plane: Array, box: Box, size: Size, how: int) -> Array:
@@ -128,10 +130,14 @@ def _resized(plane: Array, size: Size, how: int) -> Array:
 
 def _sampled(plane: Array, area: tuple[float, float, float, float], size: Size, how: int) -> Array:
     """Resize an area (x, y, width, height) whose edges need not lie between pixels."""
-    across, down = area[2] / size[0], area[3] / size[1]
-    to_plane = np.array([[across, 0, area[0] + (across - 1) / 2], [0, down, area[1] + (down - 1) / 2]])
     flags = how | cv2.WARP_INVERSE_MAP
-    return cv2.warpAffine(plane, to_plane, size, flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return cv2.warpAffine(plane, _to_plane(area, size), size, None, flags, cv2.BORDER_REPLICATE)
+
+
+@lru_cache(maxsize=64)
+def _to_plane(area: tuple[float, float, float, float], size: Size) -> Array:
+    across, down = area[2] / size[0], area[3] / size[1]
+    return np.array([[across, 0, area[0] + (across - 1) / 2], [0, down, area[1] + (down - 1) / 2]])
 
 
 def _store(channels: Sequence[Array], target: Target, out: Array) -> None:
@@ -143,7 +149,7 @@ def _store(channels: Sequence[Array], target: Target, out: Array) -> None:
     for channel, table, plane in zip(channels, target.values, out, strict=True):
         if target.dtype == "float32":
             # The table is a straight line, and computing that is three times as fast as looking it up.
-            start, end = float(table[0]), float(table[255])
+            start, end = table.item(0), table.item(255)
             cv2.addWeighted(channel, (end - start) / 255, channel, 0, start, plane, cv2.CV_32F)
         else:
             cv2.LUT(channel, table.view(stand_in), plane.view(stand_in))

@@ -15,7 +15,7 @@ from inferlane_schemas.errors import INVALID_INPUT, TOO_LARGE, InferenceError, S
 from inferlane_schemas.extras import vision_extra
 from inferlane_schemas.wire.codec import Buffer
 from inferlane_schemas.wire.common import TensorSpec
-from inferlane_schemas.wire.images import Box, Crop, Transform, check_image, frame_bytes, plane_shapes
+from inferlane_schemas.wire.images import Box, Crop, Transform, check_image, plane_shapes
 from inferlane_schemas.wire.model_info import Port
 from inferlane_schemas.wire.sizes import ITEM_BYTES, describe
 from inferlane_worker.images.geometry import fixed_size, place, tensor_sizes
@@ -90,9 +90,14 @@ class ImagePreparer:
             _import_libraries()
         except (ValueError, SetupError) as error:
             raise self._refusal(f"cannot take a frame: {error}") from None
+        from inferlane_worker.images.pixels import prepare
+
+        self._prepare = prepare
         self._image = image = spec.image
         self._crops = image.crops or tuple(map(Crop, range(image.frames)))
-        self._starts = (0, *accumulate(image.lengths))
+        # A payload is its encoded images, or else its frames' planes, one after another.
+        self._shapes = [*plane_shapes(image.format, image.sent.width, image.sent.height).values()]
+        self._starts = (0, *accumulate(image.lengths or map(math.prod, self._shapes)))
         self.rows = len(self._crops)
         self.dtype = self._target.dtype
         self.shape: tuple[int, ...] | None = None
@@ -111,20 +116,17 @@ class ImagePreparer:
 
         `out` is a slice of the batch buffer. After an error, such as a damaged JPEG, it is undefined.
         """
-        from inferlane_worker.images.pixels import prepare
-
         rows = slice(first, first + len(out))
         transforms = self._measure(payload)[1][rows]
         frame, planes = None, []
         # By frame, so that each is decoded once in whatever order its crops come.
         crops = self._crops[rows]
-        for index in sorted(range(len(out)), key=lambda index: crops[index].frame):
-            if crops[index].frame != frame:
-                frame = crops[index].frame
-                planes = self._planes(payload, frame)
+        for number, index in sorted([(crop.frame, index) for index, crop in enumerate(crops)]):
+            if number != frame:
+                frame, planes = number, self._planes(payload, number)
             sent = self._image.sent
             box = crops[index].box or Box(sent.x, sent.y, planes[0].shape[1], planes[0].shape[0])
-            prepare(planes, self._image, box, transforms[index], self._target, out[index])
+            self._prepare(planes, self._image, box, transforms[index], self._target, out[index])
         return transforms
 
     def _measure(self, payload: Buffer) -> tuple[tuple[int, ...], tuple[Transform, ...]]:
@@ -159,19 +161,15 @@ class ImagePreparer:
         return shape
 
     def _planes(self, payload: Buffer, frame: int) -> list[Array]:
-        image, sent = self._image, self._image.sent
-        if image.format == "encoded":
+        if self._image.format == "encoded":
             photo = self._photo(payload, frame)
             try:
                 return [photo.pixels()]
             except InferenceError as error:
                 raise self._about_frame(frame, error) from None
-        planes = []
-        start = frame * frame_bytes(image.format, sent.width, sent.height)
-        for shape in plane_shapes(image.format, sent.width, sent.height).values():
-            planes.append(np.frombuffer(payload, np.uint8, math.prod(shape), start).reshape(shape))
-            start += math.prod(shape)
-        return planes
+        first = frame * self._starts[-1]
+        places = zip(self._shapes, self._starts, strict=False)
+        return [np.ndarray(shape, np.uint8, payload, first + start) for shape, start in places]
 
     def _photo(self, payload: Buffer, frame: int) -> "Photo":
         from inferlane_schemas.arrays.image_decoding import Photo

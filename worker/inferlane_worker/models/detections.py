@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import asdict
 
 from inferlane_schemas.arrays.tensors import Array
-from inferlane_schemas.detection.decoding import Settings, decode_with
+from inferlane_schemas.detection.decoding import Decoder, Settings
 from inferlane_schemas.detection.layouts import SIZES_INPUT, image_size
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
 from inferlane_schemas.wire.common import Signature
@@ -41,28 +41,32 @@ class Decoding:
         """`sizes` is the job's `SIZES_INPUT`, if it has one."""
         self._model = model
         try:
-            self._settings = _settings(model, asked)
+            settings = _settings(model, asked)
         except ValueError as error:
             raise _refusal(model, error) from None
-        images = [size for spec in inputs if (size := image_size(spec.shape))]
+        images = [each for spec in inputs if (each := image_size(spec.shape))]
         if len(images) != 1:
             raise _refusal(model, "it must take exactly one image, with four axes")
-        self._size = width, height = images[0]
-        given = np.asarray(model.config.constants.get(SIZES_INPUT, self._size) if sizes is None else sizes)
-        if given.shape[-1:] != (2,) or (given != self._size).any():
+        size = width, height = images[0]
+        given = np.asarray(model.config.constants.get(SIZES_INPUT, size) if sizes is None else sizes)
+        if given.shape[-1:] != (2,) or (given != size).any():
             raise _refusal(model, f"{SIZES_INPUT} must be the input's own size, [{width}, {height}]")
+        try:
+            self._decoder = Decoder(settings, [port.name for port in model.outputs], *size, model.metadata)
+        except ValueError as error:
+            raise _refusal(model, error) from None
+        self._limit = settings.limit
 
     def tables(self, outputs: Sequence[Array]) -> Array:
         """For outputs that have a piece's units first: [units, images, limit, 6], padded with NaN."""
-        model, names = self._model, [port.name for port in self._model.outputs]
         try:
             units = [
-                decode_with(self._settings, dict(zip(names, each, strict=True)), *self._size, model.metadata)
-                for each in zip(*outputs, strict=True)
+                self._decoder.decode([each[unit] for each in outputs]) for unit in range(len(outputs[0]))
             ]
         except ValueError as error:
-            raise _refusal(model, error) from None
-        tables = np.full((len(units), max(map(len, units)), self._settings.limit, 6), np.nan, np.float32)
+            raise _refusal(self._model, error) from None
+        tables = np.empty((len(units), max(map(len, units)), self._limit, 6), np.float32)
+        tables.fill(np.nan)
         for unit, images in enumerate(units):
             for image, found in enumerate(images):
                 tables[unit, image, : len(found)] = found
@@ -78,12 +82,12 @@ class Decoding:
                 raise _refusal(
                     self._model, f"it gives boxes for more images than the {len(transforms)} it got"
                 )
-            boxes = _in_frames(boxes, transforms[rows])
+            boxes = _in_frames(boxes, transforms.astype(np.float32).take(rows, 0))
         # A box may lie wholly on a letterbox's bar.
-        seen = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
-        found = found[seen]
-        index, row = found[:, 5].astype(np.int64), rows[seen].astype(np.int64)
-        return {"boxes": boxes[seen], "score": found[:, 4], "index": index, "row": row}
+        [seen] = ((boxes[:, 2] > boxes[:, 0]) & (boxes[:, 3] > boxes[:, 1])).nonzero()
+        found, row = found.take(seen, 0), rows.take(seen).astype(np.int64, copy=False)
+        index = found[:, 5].astype(np.int64)
+        return {"boxes": boxes.take(seen, 0), "score": found[:, 4], "index": index, "row": row}
 
 
 def _in_frames(boxes: Array, transforms: Array) -> Array:
