@@ -130,6 +130,13 @@ def test_live_streams_get_a_long_batch_only_for_a_clear_gain(fixed_s, row_s, siz
     assert timed(lambda rows: fixed_s + row_s * rows, 1, 2, 4, 8, 16, 32).for_live(32) == size
 
 
+def test_a_slow_spell_does_not_make_live_streams_try_a_long_batch():
+    cost = timed(lambda rows: 0.045 * rows, 1, 2)
+    for _ in range(5):
+        cost.observe(1, 0.11)
+    assert cost.for_live(4) == 2
+
+
 def test_live_streams_try_the_next_size_and_now_and_then_the_one_before():
     assert timed(lambda _: 0.1, 1, 3).for_live(8) == 8
     assert timed(lambda _: 0.2, 1, 2, 4, *[8] * 13).for_live(8) == 4

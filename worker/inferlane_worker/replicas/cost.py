@@ -28,6 +28,19 @@ _RECENT = 12
 _REFIT_EVERY_S = 0.02
 
 
+def _bin(rows: int) -> int:
+    return (rows - 1).bit_length()
+
+
+def _gain_ahead(half_row_s: float, row_s: float) -> float:
+    """How many times quicker a row should be at twice the size, given its time at half the size.
+
+    Each doubling saves half of what the last did. Even trying a long batch delays everyone.
+    """
+    next_s = row_s - (half_row_s - row_s) / 2
+    return row_s / next_s if next_s > 0 else math.inf
+
+
 class CostModel:
     """The timings of one batch class."""
 
@@ -38,7 +51,9 @@ class CostModel:
         self._bins: dict[int, deque[tuple[float, int]]] = {}
         # For each bin, the value of `observed` at its last execution.
         self._timed_at: dict[int, int] = {}
+        # For each bin, the least time ever for an execution, and for a row.
         self._fastest: dict[int, float] = {}
+        self._least_row_s: dict[int, float] = {}
         self._rows: list[int] = []
         self._seconds: list[float] = []
         self._unfitted_s = 0.0
@@ -48,12 +63,14 @@ class CostModel:
         self.observed += 1
         if seconds > _JITTER_MATTERS_S and (expected := self.expected(rows)):
             self.overrun += (min(1.0, max(0.0, seconds / expected - 1)) - self.overrun) / 16
-        index = (rows - 1).bit_length()
+        index = _bin(rows)
         timings = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
         timings.append((seconds / rows, rows))
         self._timed_at[index] = self.observed
         if seconds < self._fastest.get(index, math.inf):
             self._fastest[index] = seconds
+        if seconds / rows < self._least_row_s.get(index, math.inf):
+            self._least_row_s[index] = seconds / rows
         self._unfitted_s += seconds
         if len(timings) < _KEPT or self._unfitted_s > _REFIT_EVERY_S:
             self._fit()
@@ -61,7 +78,7 @@ class CostModel:
         return False
 
     def forget_above(self, rows: int) -> None:
-        last = (rows - 1).bit_length()
+        last = _bin(rows)
         self._bins = {index: timings for index, timings in self._bins.items() if index <= last}
         self._fit()
 
@@ -87,11 +104,11 @@ class CostModel:
 
     def has_timed(self, rows: int) -> bool:
         """Whether the estimate for this size rests on executions of about this size."""
-        return (rows - 1).bit_length() in self._bins
+        return _bin(rows) in self._bins
 
     def at_best(self, rows: int) -> float:
         """A lower bound on the time for this many rows, or 0 if no batch as small has been seen."""
-        index = (rows - 1).bit_length()
+        index = _bin(rows)
         below = [i for i in self._fastest if i < index or i == index == 0]
         return min(seconds for i, seconds in self._fastest.items() if i >= max(below)) if below else 0.0
 
@@ -114,40 +131,43 @@ class CostModel:
                 break
         if size < largest:
             return size
-        is_vain = (
-            size > 1 and 2 * cost * size > _LONG_S and self._gain_ahead(size, cost) <= good_enough + slack
-        )
+        is_vain = False
+        # Old timings may be from a quicker spell.
+        if (
+            size > 1
+            and 2 * cost * size > _LONG_S
+            and self.observed - self._timed_at.get(_bin(size // 2), -math.inf) <= _RECENT
+        ):
+            is_vain = _gain_ahead(self._quickest_row_s(size // 2), cost) <= good_enough + slack
         return size if is_vain else min(limit, 2 * size)
 
     def for_live(self, full: int) -> int:
-        """The size, up to `full`, at which live streams' requests run, or the next size to try."""
+        """The size, up to `full`, at which live streams' requests run, or the next size to try.
+
+        A gain is judged by each size's quickest execution ever. On a busy machine the others differ more by
+        chance than by size, and a batch that is tried in vain makes its results old.
+        """
         if self.expected(full) <= _LIVE_S:
             return full
-        size = 1
+        size, least = 1, self._least_row_s
         while size < full:
             larger = min(full, 2 * size)
             if (seconds := self.expected(larger)) > _LIVE_S:
-                if size >= self._rows[-1]:
-                    return larger
-                gain = min(self.expected(size) / size, self._quickest_row_s(size)) / (seconds / larger)
+                row_s, is_untried = least.get(_bin(size), self.expected(size) / size), size >= self._rows[-1]
+                if is_untried:
+                    gain = _gain_ahead(least.get(_bin(size) - 1, math.inf), row_s)
+                else:
+                    gain = row_s / least.get(_bin(larger), seconds / larger)
                 if gain < 1 + (_LIVE_GAIN - 1) * (larger - size) / size:
                     break
+                if is_untried:
+                    return larger
             size = larger
         return size if self.observed % _LIVE_RECHECK_EVERY else (size + 1) // 2
 
-    def _gain_ahead(self, size: int, row_s: float) -> float:
-        """How many times quicker a row should be at twice this size, since even trying that delays everyone.
-
-        Each doubling saves half of what the last did. Old timings may be from a quicker spell.
-        """
-        if self.observed - self._timed_at.get((size // 2 - 1).bit_length(), -math.inf) > _RECENT:
-            return math.inf
-        next_s = row_s - (self._quickest_row_s(size // 2) - row_s) / 2
-        return row_s / next_s if next_s > 0 else math.inf
-
     def _quickest_row_s(self, rows: int) -> float:
         """Among the recent executions of about this size."""
-        return min(self._bins.get((rows - 1).bit_length(), ()), default=(math.inf, 0))[0]
+        return min(self._bins.get(_bin(rows), ()), default=(math.inf, 0))[0]
 
     @staticmethod
     def _trend(sizes: list[int], row_s: list[float]) -> list[float]:
