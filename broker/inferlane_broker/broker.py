@@ -321,7 +321,12 @@ class Broker:
         return self._outbox.take()
 
     def next_wake(self) -> float:
-        return min(self.tracker.next_deadline(), self._next_tick(), self.pipelines.next_wake())
+        return min(
+            self.tracker.next_deadline(),
+            self._next_tick(),
+            self.pipelines.next_wake(),
+            self.dispatcher.next_wake(),
+        )
 
     def _next_tick(self) -> float:
         busy = (

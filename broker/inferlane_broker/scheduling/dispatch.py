@@ -10,6 +10,7 @@ from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import FleetStats
 from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.catalog import ModelState
+from inferlane_broker.scheduling.lingering import linger
 from inferlane_broker.scheduling.merging import merge_into
 from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_final_retry
 from inferlane_broker.scheduling.task import State, Task
@@ -47,6 +48,8 @@ class Dispatcher:
         self._job_ids = count()
         self._recovery = Recovery(tracker, self._run_alone)
         self._answers = AnswerTaker(tracker, self._recovery, outbox)
+        # The models whose requests linger, each with the time at which they must leave.
+        self._lingering: dict[ModelState, float] = {}
         self._with_jobs: dict[WorkerState, None] = {}
 
     def has_work(self) -> bool:
@@ -154,7 +157,14 @@ class Dispatcher:
 
     # Handing out
 
+    def next_wake(self) -> float:
+        return min(self._lingering.values()) if self._lingering else math.inf
+
     def dispatch(self, now: float) -> None:
+        if self._lingering:
+            for model in [model for model, until in self._lingering.items() if until <= now]:
+                del self._lingering[model]
+                self._tracker.mark_dirty(model)
         if (recovery := self._recovery).with_suspects:
             recovery.run_suspects(self.workers.values(), now)
             self._dispatch_dirty(now)
@@ -185,6 +195,11 @@ class Dispatcher:
         # Order does not matter if all can leave now, which is judged by the first and holds for those like
         # it.
         first = queue.first_arrival()
+        if self._lingering:
+            self._lingering.pop(model, None)
+        if first and first.flow.is_live and (until := linger(model, now)) > now:
+            self._lingering[model] = until
+            return
         alike = first.tensors if first and (queue.requests == 1 or all_fit(model, first, now)) else None
         while queue.requests:
             task = None if alike is None else queue.first_arrival()

@@ -152,6 +152,8 @@ class Flow:
         self.max_running = max_running
         # Its stream has `drop_oldest`, and so wants its newest requests answered.
         self.is_live = max_running < math.inf
+        # For a live stream: the time between its last two requests, or 0; and when the last one came.
+        self.period_s, self.last_at = 0.0, math.inf
         self.priority = 0
         self.served = 0
         # Its last task left the queue without starting.
@@ -223,6 +225,8 @@ class Task(Struct, eq=False):
     reserved_in: Sequence[Usage] = ()
     # A result of up to this size needs no room reserved: it is no larger than the inputs that it replaces.
     covered: int = 0
+    # Until then, it may stay in the queue only to share a batch. So a newer request does not replace it.
+    lingers_until: float = -math.inf
 
     def __repr__(self) -> str:
         return f"<{self.state.name} task of {self.count} from seq {self.seq}>"

@@ -48,6 +48,8 @@ class Credit(Record, frozen=True):
     waits: bool = False
     # A smaller batch for live streams, where the preferred one takes long and gains little.
     live_batch: Annotated[int, Meta(ge=1)] | None = None
+    # No wait is configured, not even 0, so the broker may hold live streams' requests for a shared batch.
+    lingers: bool = False
 
 
 class Offer(Record, frozen=True):

@@ -140,3 +140,19 @@ def test_callers_that_open_a_stream_for_each_request_starve_no_lasting_stream(op
         served.update(tags := worker.answer())
         film(lasting if tags == [2] else FakeClient(rig), *tags)
     assert 20 < served[2] < 60
+
+
+def test_under_overload_a_frame_that_has_waited_gives_way_to_its_successor():
+    rig, worker, streams = cameras(12)
+    sent_at, waits, served = {}, [], Counter()
+    for tick in range(2400):
+        rig.advance_to(tick * 0.025)
+        if tick % 2:
+            worker.answer()
+        sent_at[tag := tick * 5 % 12] = rig.now
+        streams[tag].send(tag)
+        if tick % 2 and tick > 48:
+            waits += (rig.now - sent_at[tag] for tag in worker.tags)
+            served.update(worker.tags)
+    assert max(waits) < 0.15
+    assert len(served) == 12 and max(served.values()) - min(served.values()) <= 3

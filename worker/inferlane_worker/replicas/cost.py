@@ -63,7 +63,7 @@ class CostModel:
         self.observed += 1
         if seconds > _JITTER_MATTERS_S and (expected := self.expected(rows)):
             self.overrun += (min(1.0, max(0.0, seconds / expected - 1)) - self.overrun) / 16
-        index = _bin(rows)
+        index = (rows - 1).bit_length()
         timings = self._bins.get(index) or self._bins.setdefault(index, deque(maxlen=_KEPT))
         timings.append((seconds / rows, rows))
         self._timed_at[index] = self.observed

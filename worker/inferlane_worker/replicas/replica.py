@@ -105,7 +105,13 @@ class Replica:
             rows = min(rows, max(full * batches, int(self.mixed_credit_s / row_s)))
         live = self.recent.cost.for_live(full)
         return Credit(
-            rows, _CREDIT_BYTES, full, batch_s, bool(self.max_wait_s), live if live < full else None
+            rows,
+            _CREDIT_BYTES,
+            full,
+            batch_s,
+            bool(self.max_wait_s),
+            live if live < full else None,
+            self.max_wait_s is None,
         )
 
     def info(self) -> ModelInfo:
