@@ -29,7 +29,7 @@ EVENTS |= {"move", "final retry", "mixed batch", "shared job", "parked", "pinned
 EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknown", "merged job"}
 EVENTS |= {"lent result", "forfeited result", "step", "awaited turn", "restored state", "frame"}
 EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "side by side"}
-EVENTS |= {"chained job", "chain refused", "text batch", "late job", "unattended stream"}
+EVENTS |= {"chained job", "chain refused", "text batch", "late job", "unattended stream", "lingered"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
 
