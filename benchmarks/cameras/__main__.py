@@ -12,7 +12,7 @@ that, first with no deadline and then with one. A result's age runs from `meta["
 the result.
 
 memory: runs only with `--only memory`. Cameras are killed or fall silent, and return. The figure is the
-proportional set size (PSS) of all the service's processes, which counts shared memory once.
+proportional set size (PSS) of all the service's processes, with each shared segment counted whole, once.
 """
 
 import argparse

@@ -3,6 +3,8 @@
 import random
 import time
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -14,20 +16,31 @@ _STEP_S = 2.0
 # A source gives up on a silent camera after 5 s, so outages fall on both sides of that.
 _OUTAGE_S = (2.0, 10.0)
 _LINES = 20
+_SEGMENT = "memfd:inferlane"
 _RETURN_S = 30
 # The default replay buffers would still be filling after ten minutes, which would hide a leak.
 _BROKER = {"replay_mb": 2}
 
 
 def _megabytes(watched):
-    jobs = watched.processes().items()
-    return {job: sum(process.memory_full_info().pss for process in each) / 2**20 for job, each in jobs}
+    """Shared memory counts apart: it is reserved whole, but would enter the PSS only as it is first used."""
+    used, segments = Counter(), {}
+    for job, processes in watched.processes().items():
+        for process in processes:
+            maps = process.memory_maps()
+            used[job] += sum(each.pss for each in maps if _SEGMENT not in each.path) / 2**20
+            for link in Path(f"/proc/{process.pid}/fd").iterdir():
+                with suppress(FileNotFoundError):
+                    if _SEGMENT in str(link.readlink()):
+                        status = link.stat()
+                        segments[status.st_ino] = status.st_size
+    return {**used, "shared": sum(segments.values()) / 2**20}
 
 
 def measure(cameras, minutes):
     chance, returns_at, outcomes, samples, outages = random.Random(0), {}, Counter(), [], 0
     steps = round(60 * minutes / _STEP_S)
-    print(f"memory: PSS in MiB, while one of {len(cameras.urls)} cameras drops every {_STEP_S:g} s")
+    print(f"memory in MiB, while one of {len(cameras.urls)} cameras drops every {_STEP_S:g} s")
     with watching(cameras, detector(cameras.video), _BROKER) as watched:
         started = time.monotonic()
         for step in range(steps):

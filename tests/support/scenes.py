@@ -35,9 +35,9 @@ class Stepper:
     def __init__(self, step, packed=True):
         self.step, self.packed, self.state, self.seq = step, packed, None, -1
 
-    def __call__(self, *inputs, time=None, seq=None):
+    def __call__(self, *inputs, time=None, seq=None, frame_size=None):
         self.seq = self.seq + 1 if seq is None else seq
-        request = SimpleNamespace(seq=self.seq, timestamp=time)
+        request = SimpleNamespace(seq=self.seq, timestamp=time, frame_size=frame_size)
         outputs = self.step(*map(np.asarray, inputs), state=self.state, request=request)
         state = outputs.pop("state")
         self.state = unpack_state(pack_state(state)) if self.packed else state

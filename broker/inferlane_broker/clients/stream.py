@@ -375,9 +375,10 @@ class Stream:
         return ((self.delivery, task.seq),)
 
     def origin(self, task: Task) -> Origin:
-        return Origin(
-            self.opening.name or None, task.seq, task.meta[0] if task.meta else None, task.timestamp
-        )
+        images = (spec.image for spec in task.tensors if spec.image and spec.image.width)
+        size = next(((image.width, image.height) for image in images), None)
+        meta = task.meta[0] if task.meta else None
+        return Origin(self.opening.name or None, task.seq, meta, task.timestamp, size)
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         opening, delivery, count = self.opening, self.delivery, task.count

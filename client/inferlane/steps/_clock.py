@@ -22,6 +22,9 @@ class Request(Protocol):
     @property
     def timestamp(self) -> float | None: ...
 
+    @property
+    def frame_size(self) -> tuple[int, int] | None: ...
+
 
 def advance(
     state: Mapping[str, Array] | None, request: Request, fps: float, lost_s: float

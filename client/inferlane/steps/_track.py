@@ -21,6 +21,7 @@ from inferlane.steps import _clock, _motion
 from inferlane.steps._inputs import MAX_BOXES, MAX_TRACKS, read_boxes, read_numbers, read_whole_numbers
 from inferlane.steps._matching import Matcher
 from inferlane.steps._options import number, refuse, whole_number
+from inferlane.steps._scale import at_one_size
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError
 
@@ -82,20 +83,21 @@ class Track:
         usable = np.flatnonzero(is_usable & np.isfinite(score) & (score >= self._low_score))
         best = usable[np.argsort(-score[usable].astype(np.float64), kind="stable")[:MAX_BOXES]]
 
+        boxes, size = at_one_size(boxes[best], state, request)
         elapsed_s, clock = _clock.advance(state, request, self._fps, self._lost_s)
         tracks = self._predict(state, elapsed_s)
-        tracks, track_of = self._observe(tracks, boxes[best], score[best] >= self._high_score, index[best])
+        tracks, track_of = self._observe(tracks, boxes, score[best] >= self._high_score, index[best])
 
         # A step starts fewer than MAX_TRACKS tracks. So no id is used again, even if the state is reset.
         next_id = int(state["next_id"]) if state else request.seq * MAX_TRACKS + 1
         confirmed = np.flatnonzero((tracks["id"] == NO_ID) & (tracks["hits"] >= self._confirm))
         tracks["id"][confirmed] = next_id + np.arange(len(confirmed))
 
-        ids = np.full(len(boxes), NO_ID, np.int64)
+        ids = np.full(len(score), NO_ID, np.int64)
         ids[best[track_of >= 0]] = tracks["id"][track_of[track_of >= 0]]
         return {
             "id": ids,
-            "state": {**_prune(tracks), **clock, "next_id": np.array(next_id + len(confirmed))},
+            "state": {**_prune(tracks), **clock, **size, "next_id": np.array(next_id + len(confirmed))},
         }
 
     def _predict(self, state: Mapping[str, Array] | None, elapsed_s: float) -> Tracks:

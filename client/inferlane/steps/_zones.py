@@ -14,7 +14,8 @@ import numpy as np
 
 from inferlane.steps import _clock
 from inferlane.steps._inputs import MAX_BOXES, MAX_TRACKS, read_boxes, read_whole_numbers
-from inferlane.steps._options import number, refuse
+from inferlane.steps._options import number, refuse, whole_number
+from inferlane.steps._scale import at_one_size
 from inferlane.steps._shapes import Line, Polygon
 from inferlane_schemas.arrays.tensors import Array
 from inferlane_schemas.errors import INVALID_INPUT, InferenceError, quoted
@@ -43,6 +44,7 @@ class Zones:
     Args:
         polygons: For each name, the corners as [x, y] in pixels.
         lines: For each name, the two ends.
+        frame_size: The width and height for which those are given. By default, the stream's first frame's.
         point: The point of a box that counts: `bottom`, `center` or `top`.
         margin: How far past an edge that point must be, as a share of the box's size.
         lost_s: A track that is not seen for longer leaves its polygons.
@@ -54,6 +56,7 @@ class Zones:
         *,
         polygons: Mapping[str, Sequence[Sequence[float]]] | None = None,
         lines: Mapping[str, Sequence[Sequence[float]]] | None = None,
+        frame_size: Sequence[int] | None = None,
         point: str = "bottom",
         margin: float = 0.15,
         lost_s: float = _clock.DEFAULT_LOST_S,
@@ -68,6 +71,7 @@ class Zones:
             refuse("point", '"bottom", "center" or "top"', point)
         self._polygons = {name: Polygon(f"polygons.{name}", each) for name, each in polygons.items()}
         self._lines = {name: Line(f"lines.{name}", each) for name, each in lines.items()}
+        self._frame_size = None if frame_size is None else _read_size(frame_size)
         self._point = np.array(_POINTS[point])
         self._margin = number("margin", margin, 0, 10)
         self._lost_s = number("lost_s", lost_s, 0.001, 3600)
@@ -83,6 +87,7 @@ class Zones:
         self, boxes: Array, id: Array, *, state: Mapping[str, Array] | None, request: _clock.Request
     ) -> dict[str, Any]:
         boxes, ids = _read_tracked(boxes, id)
+        boxes, size = at_one_size(boxes, state, request, self._frame_size)
         sizes = boxes[:, 2:] - boxes[:, :2]
         points = boxes[:, :2] + sizes * self._point
         elapsed_s, clock = _clock.advance(state, request, self._fps, self._lost_s)
@@ -105,7 +110,7 @@ class Zones:
             "event_direction": np.array([event.direction for event in events], object),
             "zone": np.array(list(self._polygons), object),
             "count": (tracks["side"][:, : len(self._polygons)] > 0).sum(axis=0, dtype=np.int64),
-            "state": {**tracks, **clock, "keys": np.array(self._keys, object)},
+            "state": {**tracks, **clock, **size, "keys": np.array(self._keys, object)},
         }
 
     def _new_tracks(self, ids: Array, points: Array) -> Tracks:
@@ -175,6 +180,12 @@ def _read_table(option: str, table: object) -> Mapping[str, Any]:
     if not (isinstance(table, Mapping) and all(isinstance(name, str) and name for name in table)):
         refuse(option, "a table from names to lists of points", table)
     return table
+
+
+def _read_size(size: object) -> Array:
+    if not (isinstance(size, list | tuple) and len(size) == 2):
+        refuse("frame_size", "a width and a height, such as [1280, 720]", size)
+    return np.array([whole_number("frame_size's width and height", each, 1, 1 << 26) for each in size])
 
 
 def _read_tracked(given_boxes: object, given_ids: object) -> tuple[Array, Array]:

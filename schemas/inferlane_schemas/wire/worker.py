@@ -31,7 +31,7 @@ from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 8
+DIALECT = 9
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 
@@ -129,6 +129,8 @@ class Origin(Record, frozen=True):
     seq: Number
     meta: bytes | None
     timestamp: float | None
+    # The width and height of its first raw frame, if it has one.
+    frame_size: tuple[int, int] | None = None
 
 
 class Link(Record, frozen=True):

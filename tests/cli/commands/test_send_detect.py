@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from inferlane import Client, Frame
 from tests.support.detectors import ultralytics_detector
 from tests.support.fixtures import PATIENT
 from tests.support.models import configure
@@ -237,3 +238,13 @@ def test_check_says_which_take_the_flag(config):
         if "a yolo-generic detector: `inferlane send --detect`" in line
     ]
     assert owners == ["yolo", "watch"]
+
+
+def test_a_track_keeps_its_id_when_the_frames_change_their_size(connect):
+    small = scene()
+    large = small.repeat(3, 0).repeat(3, 1)
+    with Client(connect[1]) as client, client.stream("watch") as stream:
+        for number, pixels in enumerate([small, small, large, large, small]):
+            stream.send(Frame.rgb(pixels), timestamp=number / 10)
+        stream.end()
+        assert [result.outputs["id"].tolist() for result in stream.results(20)] == [[-1], [1], [1], [1], [1]]

@@ -153,3 +153,17 @@ def test_wrong_inputs_are_refused(count, ids, message):
 def test_bad_options_are_refused_by_name(options, message):
     with pytest.raises(ValueError, match=message):
         zones(**options)
+
+
+def test_zones_cover_the_same_part_of_the_picture_at_a_new_size():
+    watcher = Watcher(polygons=YARD, lines=GATE)
+    assert watcher.see({1: (350, 300)}, frame_size=(1280, 720)) == [("enter", "yard", 1, "in")]
+    assert watcher.see({1: (175, 200)}, frame_size=(640, 480)) == []
+    assert watcher.see({1: (125, 200)}, frame_size=(640, 480)) == [("cross", "gate", 1, "to_right")]
+
+
+def test_zones_that_are_drawn_for_a_size_fit_a_stream_that_starts_at_another():
+    watcher = Watcher(polygons=YARD, frame_size=[1280, 720])
+    assert watcher.see({1: (150, 150), 2: (300, 300)}, frame_size=(640, 360)) == [("enter", "yard", 1, "in")]
+    with pytest.raises(ValueError, match="frame_size must be a width and a height"):
+        zones(polygons=YARD, frame_size="720p")

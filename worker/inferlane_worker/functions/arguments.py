@@ -26,6 +26,7 @@ class Request:
     seq: int
     meta: Any
     timestamp: float | None
+    frame_size: tuple[int, int] | None
 
 
 def request_from(origin: Origin) -> Request:
@@ -33,7 +34,7 @@ def request_from(origin: Origin) -> Request:
         meta = msgspec.msgpack.decode(origin.meta) if origin.meta else None
     except (msgspec.DecodeError, RecursionError, UnicodeDecodeError) as error:
         raise InferenceError(INVALID_INPUT, f"the producer's metadata is not msgpack: {error}") from None
-    return Request(origin.stream, origin.seq, meta, origin.timestamp)
+    return Request(origin.stream, origin.seq, meta, origin.timestamp, origin.frame_size)
 
 
 def pack_state(state: object) -> bytes:
