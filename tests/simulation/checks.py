@@ -75,7 +75,7 @@ def check_broker(scenario, broker):
     assert not broker.malformed, "the broker found fault with a message from the real client or worker"
     if broker.admission.total.bytes:
         _check_bounds(scenario, broker)
-        _check_progress(seen, broker, scenario.world.now)
+        _check_progress(seen, broker)
 
 
 def _check_bounds(scenario, broker):
@@ -103,7 +103,7 @@ def _check_bounds(scenario, broker):
     assert held <= allowed, f"the broker holds {admission.total}, past its {allowed} bytes"
 
 
-def _check_progress(seen, broker, now):
+def _check_progress(seen, broker):
     """No worker idles while work that it could take waits."""
     for model in broker.catalog.entries.values():
         assert not (model.pipeline and model.pipeline.is_idling()), f"pipeline {model.name} idles"
@@ -111,11 +111,10 @@ def _check_progress(seen, broker, now):
             seen["pinned"] += task.state is State.PINNED
             if task.state is State.SUSPECT or task.flow.running >= task.flow.max_running:
                 continue
-            if task.lingers_until > now:
-                assert task.flow.is_live and task.lingers_until <= task.arrived + 0.02, "it may not linger so"
-                will_leave = broker.next_wake() <= task.lingers_until
-                if will_leave and all(other.lingers_until > now for other in model.queue.tasks()):
-                    continue
+            if task in model.lingering.tasks:
+                seen["lingered"] += 1
+                assert task.flow.is_live and broker.next_wake() <= task.arrived + 0.02, "it may not linger so"
+                continue
             for replica in candidates(model, task):
                 assert replica.rows or replica.is_closed, f"a worker idles by {model.name}"
     backpressure = broker.tracker.backpressure

@@ -13,7 +13,7 @@ from inferlane._producer import packing, stream
 from inferlane_broker.capacity import outbox
 from inferlane_broker.clients import connections
 from inferlane_broker.pipelines import time_slices, traversal
-from inferlane_broker.scheduling import backpressure, dispatch, lingering, merging, queue, worker_choice
+from inferlane_broker.scheduling import backpressure, lingering, merging, queue, worker_choice
 from inferlane_broker.state import steps, store
 from inferlane_schemas.config.tables import JoinConfig, WindowConfig
 from inferlane_schemas.errors import UNAVAILABLE, UNKNOWN_MODEL
@@ -252,11 +252,6 @@ def simulate(seed, only=None, changing=True):
             scenario.world.seen["state refused"] += 1
         return failure
 
-    def counted_linger(model, now):
-        until = lingering.linger(model, now)
-        scenario.world.seen["lingered"] += until > now
-        return until
-
     # Smaller limits, so that a few dozen small requests reach them.
     patches = [
         (stream, "RUN_PACKAGES", scenario.run_packages),
@@ -278,10 +273,9 @@ def simulate(seed, only=None, changing=True):
         (codec, "_PACK_BYTES", (-1, 64, 16_384)[seed % 3]),
         (merging, "_MAX_S", (0.001, 1.0)[seed % 4 > 0]),
         (worker_choice, "_LIVE_AHEAD_S", (0.04, 0.001)[seed % 5 < 2]),
-        (dispatch, "linger", counted_linger),
         (lingering, "_OTHERS", (1.5, 0)[seed % 3 > 0]),
         (lingering, "_OF_PERIOD", (0.2, 3)[seed % 3 > 0]),
-        (queue, "_STALE_S", (0.08, 0)[seed % 2]),
+        (queue, "_AGED_S", (0.08, 0)[seed % 2]),
         (cost, "_LIVE_S", (0.1, 0.001)[seed % 10 < 1]),
         (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),
         (worker_memory, "_FIRST_RESULTS", 1024),

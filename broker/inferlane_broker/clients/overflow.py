@@ -1,12 +1,12 @@
 """The `drop_oldest` policy: keeps a stream's requests in order of age, and drops those past `max_pending`.
 
 A request counts once it could run: at once, or when its window or join is complete. It can be dropped while
-it, or the task that carries it, waits for a worker. Dropping it never fails its join partners.
+it, or the task that carries it, waits for a worker, but not while it lingers beside an idle one. Dropping it
+never fails its join partners.
 """
 
-import math
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 
@@ -30,14 +30,19 @@ class Backlog:
     def add(self, task: Task, now: float) -> None:
         insort(self._tasks, task, key=_seq)
         self._requests += task.count
+        task.flow.on_live_request(now)
         if model := self._tracker.catalog.entries.get(task.flow.model):
-            model.live_pace.on_request(task.flow, now)
+            model.lingering.on_live_request(now)
         if self._requests > self._max_pending:
-            self._drop(self._spans(now), lambda: self._requests - self._max_pending, now)
+            self._drop(
+                self._spans(model.lingering.tasks if model else ()),
+                lambda: self._requests - self._max_pending,
+                now,
+            )
 
     def make_room(self, shortfall: Callable[[], int], now: float) -> None:
         """Drop requests for a run that does not fit. That run is the newest, so any other may go."""
-        self._drop(chain(self._spans(math.inf), [None]), shortfall, now)
+        self._drop(chain(self._spans(), [None]), shortfall, now)
 
     def _drop(self, spans: Iterable[_Span | None], excess: Callable[[], int], now: float) -> None:
         def drop(span: _Span | None) -> None:
@@ -48,13 +53,13 @@ class Backlog:
 
         drop_oldest(spans, lambda _: excess() > 0, drop)
 
-    def _spans(self, now: float) -> Iterator[_Span]:
+    def _spans(self, spared: Container[Task] = ()) -> Iterator[_Span]:
         """The waiting requests, oldest first. A task's last is a span of its own: it may be the newest."""
         tasks, index = self._tasks, 0
         while index < len(tasks):
             task = tasks[index]
             end = task.seq + task.count
-            if (task.carrier or task).state in _WAITING and task.lingers_until <= now:
+            if (runner := task.carrier or task).state in _WAITING and runner not in spared:
                 if task.count > 1:
                     yield task, end - 1
                 yield task, end

@@ -19,8 +19,9 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from inferlane_broker.counters import UNKNOWN, ModelStats
+from inferlane_broker.scheduling.lingering import Lingering
 from inferlane_broker.scheduling.queue import ModelQueue
-from inferlane_broker.scheduling.task import Flow, State, Task
+from inferlane_broker.scheduling.task import State, Task
 from inferlane_broker.scheduling.worker_state import Replica, rows_in
 from inferlane_schemas.errors import UNKNOWN_MODEL, choices, quoted
 from inferlane_schemas.pipelines.wiring import ports_of, sites_of
@@ -34,7 +35,6 @@ STARTUP_GRACE_S = 2.0
 _MAX_RESULT_BYTES = 1 << 40
 # This many removed models keep their counts, in case they come back.
 _REMOVED_KEPT = 32
-_LONGEST_GAP_S = 0.1
 
 
 class InService(NamedTuple):
@@ -77,25 +77,12 @@ class Runner(Protocol):
     def start_requests(self, now: float) -> None: ...
 
 
-@dataclass(slots=True)
-class LivePace:
-    """How closely the requests of a model's live streams follow one another, as a moving average."""
-
-    gap_s: float = _LONGEST_GAP_S
-    _last_at: float = -math.inf
-
-    def on_request(self, flow: Flow, now: float) -> None:
-        self.gap_s += (min(_LONGEST_GAP_S, now - self._last_at) - self.gap_s) / 32
-        flow.period_s = max(0.0, now - flow.last_at)
-        self._last_at = flow.last_at = now
-
-
 @dataclass(eq=False, slots=True)
 class ModelState:
     name: str
     unserved_since: float
     queue: ModelQueue = field(default_factory=ModelQueue)
-    live_pace: LivePace = field(default_factory=LivePace)
+    lingering: Lingering = field(default_factory=Lingering)
     suspects: deque[Task] = field(default_factory=deque)
     # Every worker's offer, oldest first; and those of them that get requests.
     offers: list[Replica] = field(default_factory=list)

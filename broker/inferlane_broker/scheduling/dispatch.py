@@ -10,7 +10,6 @@ from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.counters import FleetStats
 from inferlane_broker.scheduling.answers import AnswerTaker
 from inferlane_broker.scheduling.catalog import ModelState
-from inferlane_broker.scheduling.lingering import linger
 from inferlane_broker.scheduling.merging import merge_into
 from inferlane_broker.scheduling.recovery import SUSPECT_AFTER_DEATHS, Recovery, is_final_retry
 from inferlane_broker.scheduling.task import State, Task
@@ -163,7 +162,7 @@ class Dispatcher:
     def dispatch(self, now: float) -> None:
         if self._lingering:
             for model in [model for model, until in self._lingering.items() if until <= now]:
-                del self._lingering[model]
+                self._end_lingering(model)
                 self._tracker.mark_dirty(model)
         if (recovery := self._recovery).with_suspects:
             recovery.run_suspects(self.workers.values(), now)
@@ -188,32 +187,31 @@ class Dispatcher:
             while own.pinned and (own.pinned[0].state is not State.PINNED or own.takes(own.pinned[0])):
                 if (pinned := own.pinned.popleft()).state is State.PINNED:
                     self._dispatch_task(model, pinned, own, now, any_order=False)
-        queue = model.queue
+        queue, lingering = model.queue, model.lingering
         if model.first and not model.replicas:
             for waiting in list(queue.tasks()):
                 self._tracker.fail(waiting, _UNCHAINED, now)
-        # Order does not matter if all can leave now, which is judged by the first and holds for those like
-        # it.
         first = queue.first_arrival()
-        if self._lingering:
-            self._lingering.pop(model, None)
-        if first and first.flow.is_live and (until := linger(model, now)) > now:
+        if first and first.flow.is_live and (until := lingering.review(queue, model.replicas, now)) > now:
             self._lingering[model] = until
             return
+        # Order does not matter if all can leave now. That is judged by the first, and holds for its like.
         alike = first.tensors if first and (queue.requests == 1 or all_fit(model, first, now)) else None
         while queue.requests:
             task = None if alike is None else queue.first_arrival()
             if not (any_order := task is not None and task.tensors == alike):
                 task = queue.head()
             if not task:
-                return
+                break
             if task.deaths >= SUSPECT_AFTER_DEATHS and model.first:
                 # Only one model at a time can show which is to blame.
                 self._tracker.fail(task, _UNCHAINED, now)
             elif task.deaths >= SUSPECT_AFTER_DEATHS:
                 # A node's task inherits the deaths of a pipeline request that was started again.
                 self._recovery.retry(model, task)
-            elif replica := choose_replica(model, task, now):
+            elif replica := (lingering.tasks and lingering.replica_for(task)) or choose_replica(
+                model, task, now
+            ):
                 self._dispatch_task(model, task, replica, now, any_order)
             elif task.affinity is not None and any(
                 not each.rows or each.takes(task) for each in model.replicas
@@ -222,7 +220,13 @@ class Dispatcher:
                 self._tracker.move(task, State.PINNED)
                 candidates(model, task)[0].pinned.append(task)
             else:
-                return
+                break
+        if lingering.tasks:
+            self._end_lingering(model)
+
+    def _end_lingering(self, model: ModelState) -> None:
+        model.lingering.end()
+        self._lingering.pop(model, None)
 
     def _dispatch_task(
         self, model: ModelState, task: Task, replica: Replica, now: float, any_order: bool
@@ -304,6 +308,7 @@ class Dispatcher:
             if model.queue.requests or model.queue.flows:
                 model.queue.validate()
             tasks += model.waiting()
+            assert bool(model.lingering.tasks) == (model in self._lingering), "requests linger with no end"
         for worker in self.workers.values():
             tasks += worker.validate()
         assert not any(task.reserved for task in self._backpressure.tasks()), "a parked task holds room"

@@ -1,39 +1,71 @@
-"""When live streams' requests linger in the queue, so that they share a batch.
+"""When live streams' requests linger in a model's queue, so that they share a batch.
 
-Cameras are not in step, so each frame would wake a worker and run alone, on cold caches. That costs as much
-as a light model's row. So where live requests come close together, the first waits briefly for the next few.
-The wait is short beside its stream's period and its deadline, and ends once any other request waits too.
+Cameras are not in step, so each frame would wake a worker and run alone, on cold caches. That costs about a
+millisecond, which is much beside a light model's row. So where live requests come close together, the first
+waits briefly for the next few, and then an idle worker gets them all. Any other request ends the wait.
 """
 
 import math
 from operator import attrgetter
 
-from inferlane_broker.scheduling.catalog import ModelState
-from inferlane_broker.scheduling.worker_state import rows_in
+from inferlane_broker.scheduling.queue import ModelQueue
+from inferlane_broker.scheduling.task import Task
+from inferlane_broker.scheduling.worker_state import Replica, rows_in
 
-# The longest wait: in all, as a share of the stream's period, and as a share of the time that it is allowed.
-# The first also limits the time for the rows that leave together.
-_MOST_S, _OF_PERIOD, _OF_DEADLINE = 0.02, 0.2, 0.1
+# The longest wait, and the longest that the rows which leave together may take. It is under a frame at 30 a
+# second, and gathers three frames from twelve cameras at 10 a second, which saves most of what can be saved.
+_MOST_S = 0.02
+# The wait is also so small a share of the stream's period that jitter seldom brings its next request, and of
+# the time that the request is allowed that the batcher's own margin covers it.
+_OF_PERIOD, _OF_DEADLINE = 0.2, 0.1
 # A request waits only if about this many others should come meanwhile. The loop cannot time a briefer wait.
 _OTHERS, _LEAST_S = 1.5, 0.002
+# The mean gap is over about so many requests. A pause counts as one long gap, so it is soon forgotten.
+_GAPS, _LONGEST_GAP_S = 32, 0.1
 _row_s = attrgetter("row_s")
 
 
-def linger(model: ModelState, now: float) -> float:
-    """Mark the queue's requests as lingering if they may. Returns when they must leave."""
-    least_s = max(_LEAST_S, _OTHERS * model.live_pace.gap_s)
-    if least_s > _MOST_S or not model.replicas:
-        return now
-    replica = min(model.replicas, key=_row_s)
-    room = min(replica.credit.rows, _MOST_S // (replica.row_s or math.inf))
-    if not replica.credit.lingers or room < max(2, model.queue.requests):
-        return now
-    until = math.inf
-    for task in model.queue.tasks():
-        wait_s = min(_MOST_S, _OF_PERIOD * task.flow.period_s, _OF_DEADLINE * (task.deadline - task.arrived))
-        if wait_s < least_s or task.priority > 0:
+class Lingering:
+    """For one model. The dispatcher calls `review` before it hands out the queue, and `end` after."""
+
+    def __init__(self) -> None:
+        self.tasks: set[Task] = set()
+        # While they leave: the worker that they go to together.
+        self._replica: Replica | None = None
+        self._gap_s, self._last_at = _LONGEST_GAP_S, -math.inf
+
+    def on_live_request(self, now: float) -> None:
+        self._gap_s += (min(_LONGEST_GAP_S, now - self._last_at) - self._gap_s) / _GAPS
+        self._last_at = now
+
+    def review(self, queue: ModelQueue, replicas: list[Replica], now: float) -> float:
+        """Returns when the queue's requests must leave."""
+        if (least_s := max(_LEAST_S, _OTHERS * self._gap_s)) > _MOST_S:
             return now
-        task.lingers_until = task.arrived + wait_s
-        until = min(until, task.lingers_until)
-        room -= task.count * rows_in(model.info, task.tensors)
-    return until if room > 0 else now
+        idle = [each for each in replicas if not (each.worker.dispatched_jobs or each.is_closed)]
+        replica = min(idle, key=_row_s, default=None)
+        if not (replica and replica.credit.lingers and replica.row_s):
+            return now
+        if (room := min(replica.credit.rows, _MOST_S // replica.row_s)) < max(2, queue.requests):
+            return now
+        until = math.inf
+        for task in queue.tasks():
+            allowed_s = task.deadline - task.arrived
+            wait_s = min(_MOST_S, _OF_PERIOD * task.flow.period_s, _OF_DEADLINE * allowed_s)
+            if wait_s < least_s or task.priority > 0:
+                return now
+            self.tasks.add(task)
+            until = min(until, task.arrived + wait_s)
+            room -= task.count * rows_in(replica.info, task.tensors)
+        if room > 0 and until > now:
+            return until
+        self._replica = replica
+        return now
+
+    def replica_for(self, task: Task) -> Replica | None:
+        """The worker that this task has lingered for, if that can take it."""
+        return self._replica if self._replica and task in self.tasks and self._replica.takes(task) else None
+
+    def end(self) -> None:
+        self.tasks.clear()
+        self._replica = None

@@ -11,8 +11,8 @@ fair:
 - If ever new streams keep the level from rising, it rises by their mean share. Otherwise they would always
   go before a stream that has been served once.
 
-A live request that has waited for much of its stream's period counts as one row further back. Its successor
-will soon be here, and then goes first. So under overload, results are not as old as a whole period.
+A live request without a deadline counts as one row further back once it has aged, if its successor would
+replace it. That one then goes first. So under overload, results are not as old as a whole period.
 
 Order matters only among tasks that must wait. So a new task is first only an *arrival*, and gets its place
 when somebody asks whose turn it is. If workers can take all arrivals at once, they leave as they came.
@@ -29,8 +29,8 @@ from inferlane_broker.scheduling.task import Flow, Place, State, Task
 # A request without a deadline ranks as if it had this one, so that those with deadlines cannot starve it.
 PATIENCE_S = 5.0
 _MOST_ROWS_OWED = 8
-# A live request is stale after this long, and after this share of its stream's period.
-_STALE_S, _STALE_SHARE = 0.08, 0.25
+# A live request is aged after this share of its stream's period, and after a few executions of a light model.
+_AGED_S, _AGED_SHARE = 0.08, 0.25
 _order = count()
 
 
@@ -81,17 +81,17 @@ class ModelQueue:
             rank, served, urgency, order, flow = entry = self._turns[0]
             if flow.entry is not entry:
                 heapq.heappop(self._turns)
-            elif flow.is_live and served == flow.served and self._is_stale(flow.heap[0][3]):
+            elif flow.is_live and served == flow.served and self._is_aged(flow.heap[0][3]):
                 flow.entry = (rank, served + 1, urgency, order, flow)
                 heapq.heapreplace(self._turns, flow.entry)
             else:
                 return flow.heap[0][3]
         return None
 
-    def _is_stale(self, task: Task) -> bool:
+    def _is_aged(self, task: Task) -> bool:
         flow, waited_s = task.flow, self._newest - task.arrived
         is_replaceable = task.deadline == math.inf and flow.queued >= flow.max_running and flow.period_s > 0
-        return is_replaceable and waited_s > max(_STALE_S, _STALE_SHARE * flow.period_s)
+        return is_replaceable and waited_s > max(_AGED_S, _AGED_SHARE * flow.period_s)
 
     def remove(self, task: Task, served_rows: int, starts: bool) -> None:
         """Stop counting a task or subtask that is no longer QUEUED. Its heap entry is dropped lazily."""

@@ -153,7 +153,7 @@ class Flow:
         # Its stream has `drop_oldest`, and so wants its newest requests answered.
         self.is_live = max_running < math.inf
         # For a live stream: the time between its last two requests, or 0; and when the last one came.
-        self.period_s, self.last_at = 0.0, math.inf
+        self.period_s, self._last_at = 0.0, math.inf
         self.priority = 0
         self.served = 0
         # Its last task left the queue without starting.
@@ -161,6 +161,9 @@ class Flow:
         self.entry: Place | None = None
         # The stream's recent peak of result bytes for each row, or None before its first result.
         self.row_bytes: float | None = None
+
+    def on_live_request(self, now: float) -> None:
+        self.period_s, self._last_at = max(0.0, now - self._last_at), now
 
     def toward(self, model: str) -> Flow:
         """The same stream's share of another model's queue."""
@@ -225,8 +228,6 @@ class Task(Struct, eq=False):
     reserved_in: Sequence[Usage] = ()
     # A result of up to this size needs no room reserved: it is no larger than the inputs that it replaces.
     covered: int = 0
-    # Until then, it may stay in the queue only to share a batch. So a newer request does not replace it.
-    lingers_until: float = -math.inf
 
     def __repr__(self) -> str:
         return f"<{self.state.name} task of {self.count} from seq {self.seq}>"

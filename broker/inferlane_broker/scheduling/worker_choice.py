@@ -61,8 +61,7 @@ def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
         if not replica.takes(task):
             continue
         credit = replica.credit
-        has_lingered = task.lingers_until > -math.inf
-        if (credit.waits and replica.rows % credit.batch) or (has_lingered and replica.woken == now):
+        if credit.waits and replica.rows % credit.batch:
             return replica
         may_wait = task.flow.is_live and replica.rows
         if may_wait and replica.rows + rows_in(model.info, task.tensors) > _most_rows(replica, task, now):

@@ -85,7 +85,7 @@ def overridden(
         return terms
     if timestamp is not None and not abs(timestamp := float(timestamp)) <= 1e18:
         raise ValueError(f"a timestamp is a number of seconds, got {timestamp}")
-    return Terms(*terms[:-2], timestamp, bool(end_segment))
+    return terms._replace(timestamp=timestamp, end_segment=bool(end_segment))
 
 
 def deadline_of(deadline_ms: float | None, now: float) -> float:

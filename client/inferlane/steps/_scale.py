@@ -12,10 +12,10 @@ def at_one_size(
     boxes: Array, state: Mapping[str, Array] | None, request: Request, size: Array | None = None
 ) -> tuple[Array, dict[str, Array]]:
     """The boxes in the pixels of `size`, or else of the stream's first frame; and the entry for the state."""
-    if size is None and state:
-        size = state.get("frame_size")
-    if size is None:
-        return boxes, {"frame_size": np.array(request.frame_size)} if request.frame_size else {}
-    if request.frame_size and tuple(size) != request.frame_size:
+    first = state.get("frame_size") if state else None
+    if first is None and request.frame_size:
+        first = np.array(request.frame_size)
+    size = first if size is None else size
+    if size is not None and request.frame_size and tuple(size) != request.frame_size:
         boxes = boxes * np.tile(size / request.frame_size, 2)
-    return boxes, {"frame_size": size}
+    return boxes, {} if first is None else {"frame_size": first}

@@ -79,7 +79,10 @@ class Zones:
         # A state can outlive the options. These keys name its columns, so a moved line starts afresh.
         self._keys = [
             *polygons,
-            *(f"{name} {point} {line.ends.tolist()}" for name, line in self._lines.items()),
+            *(
+                f"{name} {point} {line.ends.tolist()} {self._frame_size}"
+                for name, line in self._lines.items()
+            ),
         ]
 
     # `state` and `request` have no defaults, so that a node that lacks either key is refused at start-up.

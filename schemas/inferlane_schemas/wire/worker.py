@@ -129,7 +129,7 @@ class Origin(Record, frozen=True):
     seq: Number
     meta: bytes | None
     timestamp: float | None
-    # The width and height of its first raw frame, if it has one.
+    # The width and height of its raw frames, if they all have one size.
     frame_size: tuple[int, int] | None = None
 
 

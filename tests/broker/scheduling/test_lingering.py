@@ -101,3 +101,19 @@ def test_lingering_frames_outlast_their_workers():
         kill(worker)
     cameras.rig.advance_to(cameras.rig.now + 0.1)
     assert FakeWorker(cameras.rig).answer_all() == [150]
+
+
+def test_an_urgent_request_gets_a_worker_to_itself():
+    cameras = Cameras()
+    cameras.film()
+    FakeClient(cameras.rig).send(999, priority=1)
+    assert sorted(worker.tags for worker in cameras.workers) == [[150], [999]]
+
+
+def test_with_no_worker_free_the_newest_frame_replaces_the_others():
+    cameras = Cameras()
+    FakeClient(cameras.rig).send(*range(1000, 1016))
+    camera = cameras.film()
+    camera.send(998)
+    camera.send(999)
+    assert [tag for tag in cameras.answer() + cameras.answer() if tag < 1000] == [999]

@@ -167,3 +167,13 @@ def test_zones_that_are_drawn_for_a_size_fit_a_stream_that_starts_at_another():
     assert watcher.see({1: (150, 150), 2: (300, 300)}, frame_size=(640, 360)) == [("enter", "yard", 1, "in")]
     with pytest.raises(ValueError, match="frame_size must be a width and a height"):
         zones(polygons=YARD, frame_size="720p")
+
+
+def test_giving_or_removing_a_frame_size_makes_nobody_cross():
+    watcher, events = Watcher(lines=GATE), []
+    for options in ({}, {"frame_size": [1280, 720]}, {}):
+        watcher.step = zones(lines=GATE, **options)
+        events += watcher.see({1: (200, 190)}, frame_size=(640, 360))
+    assert not events
+    watcher.see({1: (200, 300)}, frame_size=(640, 360))
+    assert watcher.see({1: (350, 300)}, frame_size=(640, 360)) == [("cross", "gate", 1, "to_left")]

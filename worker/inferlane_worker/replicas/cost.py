@@ -1,7 +1,8 @@
 """Estimates how long a batch of each size takes, and which size is efficient, from recent executions.
 
 Executions are binned by size, in powers of two. A bin's estimate is the median of its last few, so one
-outlier changes nothing and a lasting change shows within three. Sizes between bins are interpolated.
+outlier changes nothing and a lasting change shows within three. Sizes between bins are interpolated. Only
+the gain of a long batch for live streams goes by the quickest executions instead.
 """
 
 import math

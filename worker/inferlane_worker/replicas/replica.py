@@ -109,9 +109,9 @@ class Replica:
             _CREDIT_BYTES,
             full,
             batch_s,
-            bool(self.max_wait_s),
-            live if live < full else None,
-            self.max_wait_s is None,
+            waits=bool(self.max_wait_s),
+            live_batch=live if live < full else None,
+            lingers=self.max_wait_s is None,
         )
 
     def info(self) -> ModelInfo:
