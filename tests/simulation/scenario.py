@@ -275,6 +275,7 @@ def simulate(seed, only=None, changing=True):
         (worker_choice, "_LIVE_AHEAD_S", (0.04, 0.001)[seed % 5 < 2]),
         (lingering, "_OTHERS", (1.5, 0)[seed % 3 > 0]),
         (lingering, "_OF_PERIOD", (0.2, 3)[seed % 3 > 0]),
+        (lingering, "_PAUSE_S", (60, 0)[seed % 4 > 0]),
         (queue, "_AGED_S", (0.08, 0)[seed % 2]),
         (cost, "_LIVE_S", (0.1, 0.001)[seed % 10 < 1]),
         (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),

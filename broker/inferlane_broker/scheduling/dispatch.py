@@ -191,11 +191,11 @@ class Dispatcher:
         if model.first and not model.replicas:
             for waiting in list(queue.tasks()):
                 self._tracker.fail(waiting, _UNCHAINED, now)
-        first = queue.first_arrival()
-        if first and first.flow.is_live and (until := lingering.review(queue, model.replicas, now)) > now:
+        if lingering.is_possible and (until := lingering.review(queue, model.replicas, now)) > now:
             self._lingering[model] = until
             return
         # Order does not matter if all can leave now. That is judged by the first, and holds for its like.
+        first = queue.first_arrival()
         alike = first.tensors if first and (queue.requests == 1 or all_fit(model, first, now)) else None
         while queue.requests:
             task = None if alike is None else queue.first_arrival()

@@ -2,7 +2,8 @@
 
 Cameras are not in step, so each frame would wake a worker and run alone, on cold caches. That costs about a
 millisecond, which is much beside a light model's row. So where live requests come close together, the first
-waits briefly for the next few, and then an idle worker gets them all. Any other request ends the wait.
+waits briefly for the next few, and then an idle worker gets them all. That would hold up an urgent request,
+so nothing lingers for a model that has lately had any other kind.
 """
 
 import math
@@ -22,7 +23,14 @@ _OF_PERIOD, _OF_DEADLINE = 0.2, 0.1
 _OTHERS, _LEAST_S = 1.5, 0.002
 # The mean gap is over about so many requests. A pause counts as one long gap, so it is soon forgotten.
 _GAPS, _LONGEST_GAP_S = 32, 0.1
+_PAUSE_S = 60.0
+# A longer queue is not looked at.
+_MOST_REQUESTS = 256
 _row_s = attrgetter("row_s")
+
+
+def _allowed_s(task: Task) -> float:
+    return min(_MOST_S, _OF_DEADLINE * (task.deadline - task.arrived))
 
 
 class Lingering:
@@ -32,27 +40,36 @@ class Lingering:
         self.tasks: set[Task] = set()
         # While they leave: the worker that they go to together.
         self._replica: Replica | None = None
+        # Whether live requests come close enough together.
+        self.is_possible = False
         self._gap_s, self._last_at = _LONGEST_GAP_S, -math.inf
+        self._paused_until = -math.inf
 
     def on_live_request(self, now: float) -> None:
         self._gap_s += (min(_LONGEST_GAP_S, now - self._last_at) - self._gap_s) / _GAPS
-        self._last_at = now
+        self._last_at, self.is_possible = now, _OTHERS * self._gap_s <= _MOST_S
 
     def review(self, queue: ModelQueue, replicas: list[Replica], now: float) -> float:
         """Returns when the queue's requests must leave."""
-        if (least_s := max(_LEAST_S, _OTHERS * self._gap_s)) > _MOST_S:
+        if not 0 < queue.requests <= _MOST_REQUESTS:
             return now
+        tasks, least_s = list(queue.tasks()), max(_LEAST_S, _OTHERS * self._gap_s)
+        if not all(
+            task.flow.is_live and task.priority <= 0 and _allowed_s(task) >= least_s for task in tasks
+        ):
+            self._paused_until = now + _PAUSE_S
         idle = [each for each in replicas if not (each.worker.dispatched_jobs or each.is_closed)]
-        replica = min(idle, key=_row_s, default=None)
-        if not (replica and replica.credit.lingers and replica.row_s):
+        if now < self._paused_until or not idle or not queue.first_arrival():
             return now
-        if (room := min(replica.credit.rows, _MOST_S // replica.row_s)) < max(2, queue.requests):
+        replica = min(idle, key=_row_s)
+        # While a quick worker is busy with a whole group, others' requests would spill over to a slow one.
+        if not (replica.credit.lingers and replica.row_s and 2 * max(map(_row_s, replicas)) <= _MOST_S):
             return now
-        until = math.inf
-        for task in queue.tasks():
-            allowed_s = task.deadline - task.arrived
-            wait_s = min(_MOST_S, _OF_PERIOD * task.flow.period_s, _OF_DEADLINE * allowed_s)
-            if wait_s < least_s or task.priority > 0:
+        until, room = math.inf, min(replica.credit.rows, _MOST_S // replica.row_s)
+        if room < queue.requests:
+            return now
+        for task in tasks:
+            if (wait_s := min(_allowed_s(task), _OF_PERIOD * task.flow.period_s)) < least_s:
                 return now
             self.tasks.add(task)
             until = min(until, task.arrived + wait_s)

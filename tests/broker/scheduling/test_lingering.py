@@ -79,11 +79,20 @@ def test_a_frame_goes_at_once(setting):
     assert cameras.answer() == [150]
 
 
-def test_another_request_ends_the_wait():
+def test_another_request_ends_the_wait_and_no_frame_lingers_for_a_while():
     cameras = Cameras()
     cameras.film()
     FakeClient(cameras.rig).send(999)
     assert sorted(cameras.answer()) == [150, 999]
+    cameras.film()
+    assert cameras.answer() == [151]
+
+
+def test_no_frame_lingers_beside_a_slow_worker():
+    cameras = Cameras()
+    FakeWorker(cameras.rig, batch=1, batch_s=0.06)
+    cameras.film()
+    assert cameras.answer() == [150]
 
 
 def test_a_frame_that_lingers_is_not_dropped_for_its_successor():

@@ -137,6 +137,14 @@ def test_a_slow_spell_does_not_make_live_streams_try_a_long_batch():
     assert cost.for_live(4) == 2
 
 
+def test_one_quick_execution_does_not_keep_live_batches_small():
+    cost, sizes = timed(lambda _: 0.05, 1), []
+    for _ in range(60):
+        sizes.append(rows := cost.for_live(8))
+        cost.observe(rows, 0.11 + 0.001 * rows)
+    assert sizes[-20:].count(8) >= 18
+
+
 def test_live_streams_try_the_next_size_and_now_and_then_the_one_before():
     assert timed(lambda _: 0.1, 1, 3).for_live(8) == 8
     assert timed(lambda _: 0.2, 1, 2, 4, *[8] * 13).for_live(8) == 4

@@ -7,7 +7,8 @@ the gain of a long batch for live streams goes by the quickest executions instea
 
 import math
 from bisect import bisect_left
-from collections import deque
+from collections import defaultdict, deque
+from functools import partial
 from statistics import linear_regression
 
 # What one more batch costs outside the worker's timing: a message each way, and the broker's work on it.
@@ -22,7 +23,7 @@ _LIVE_S, _LIVE_GAIN = 0.1, 1.25
 # One such batch in so many has half the size, whose timings may be from a slower spell.
 _LIVE_RECHECK_EVERY = 16
 _JITTER_MATTERS_S = 0.001
-_KEPT = 5
+_KEPT, _HISTORY = 5, 24
 # In executions.
 _RECENT = 12
 # In the time of executions. A refit, with the new credit that follows, takes about a hundredth of this.
@@ -52,9 +53,9 @@ class CostModel:
         self._bins: dict[int, deque[tuple[float, int]]] = {}
         # For each bin, the value of `observed` at its last execution.
         self._timed_at: dict[int, int] = {}
-        # For each bin, the least time ever for an execution, and for a row.
         self._fastest: dict[int, float] = {}
-        self._least_row_s: dict[int, float] = {}
+        # For each bin, a row's time in more of its executions.
+        self._row_history: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_HISTORY))
         self._rows: list[int] = []
         self._seconds: list[float] = []
         self._unfitted_s = 0.0
@@ -70,8 +71,7 @@ class CostModel:
         self._timed_at[index] = self.observed
         if seconds < self._fastest.get(index, math.inf):
             self._fastest[index] = seconds
-        if seconds / rows < self._least_row_s.get(index, math.inf):
-            self._least_row_s[index] = seconds / rows
+        self._row_history[index].append(seconds / rows)
         self._unfitted_s += seconds
         if len(timings) < _KEPT or self._unfitted_s > _REFIT_EVERY_S:
             self._fit()
@@ -145,12 +145,12 @@ class CostModel:
     def for_live(self, full: int) -> int:
         """The size, up to `full`, at which live streams' requests run, or the next size to try.
 
-        A gain is judged by each size's quickest execution ever. On a busy machine the others differ more by
-        chance than by size, and a batch that is tried in vain makes its results old.
+        A gain is judged by each size's quickest of many executions. On a busy machine the others differ more
+        by chance than by size, and a batch that is tried in vain makes its results old.
         """
         if self.expected(full) <= _LIVE_S:
             return full
-        size, least = 1, self._least_row_s
+        size, least = 1, {index: min(times) for index, times in self._row_history.items()}
         while size < full:
             larger = min(full, 2 * size)
             if (seconds := self.expected(larger)) > _LIVE_S:
