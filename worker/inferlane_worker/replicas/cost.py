@@ -25,7 +25,7 @@ _LIVE_RECHECK_EVERY = 16
 _JITTER_MATTERS_S = 0.001
 _KEPT, _HISTORY = 5, 24
 # In executions.
-_RECENT = 12
+_RECENT, _HISTORY_LASTS = 12, 96
 # In the time of executions. A refit, with the new credit that follows, takes about a hundredth of this.
 _REFIT_EVERY_S = 0.02
 
@@ -54,8 +54,10 @@ class CostModel:
         # For each bin, the value of `observed` at its last execution.
         self._timed_at: dict[int, int] = {}
         self._fastest: dict[int, float] = {}
-        # For each bin, a row's time in more of its executions.
-        self._row_history: defaultdict[int, deque[float]] = defaultdict(partial(deque, maxlen=_HISTORY))
+        # For each bin, a row's time in more of its executions, each with the value of `observed`.
+        self._row_history: defaultdict[int, deque[tuple[float, int]]] = defaultdict(
+            partial(deque, maxlen=_HISTORY)
+        )
         self._rows: list[int] = []
         self._seconds: list[float] = []
         self._unfitted_s = 0.0
@@ -71,7 +73,7 @@ class CostModel:
         self._timed_at[index] = self.observed
         if seconds < self._fastest.get(index, math.inf):
             self._fastest[index] = seconds
-        self._row_history[index].append(seconds / rows)
+        self._row_history[index].append((seconds / rows, self.observed))
         self._unfitted_s += seconds
         if len(timings) < _KEPT or self._unfitted_s > _REFIT_EVERY_S:
             self._fit()
@@ -150,7 +152,10 @@ class CostModel:
         """
         if self.expected(full) <= _LIVE_S:
             return full
-        size, least = 1, {index: min(times) for index, times in self._row_history.items()}
+        size, least = 1, {}
+        for index, history in self._row_history.items():
+            since = min(history[-1][1], self.observed - _HISTORY_LASTS)
+            least[index] = min(row_s for row_s, when in history if when >= since)
         while size < full:
             larger = min(full, 2 * size)
             if (seconds := self.expected(larger)) > _LIVE_S:
