@@ -33,7 +33,7 @@ from inferlane_schemas import errors
 from inferlane_schemas.wire.client import Allow, Open, Outcome, Pause, Restore, Resume, Run, Stateful
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure, Limits
-from inferlane_schemas.wire.sizes import check_run, frame_size
+from inferlane_schemas.wire.sizes import check_run
 from inferlane_schemas.wire.worker import Answer, Origin
 from inferlane_transport.segments import Segment
 
@@ -375,8 +375,9 @@ class Stream:
         return ((self.delivery, task.seq),)
 
     def origin(self, task: Task) -> Origin:
-        meta = task.meta[0] if task.meta else None
-        return Origin(self.opening.name or None, task.seq, meta, task.timestamp, frame_size(task.tensors))
+        return Origin(
+            self.opening.name or None, task.seq, task.meta[0] if task.meta else None, task.timestamp
+        )
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         opening, delivery, count = self.opening, self.delivery, task.count

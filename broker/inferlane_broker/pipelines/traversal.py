@@ -16,18 +16,20 @@ written as generators, and advances a step at a time as `TimeSlices` allows.
 from __future__ import annotations
 
 import math
-import struct
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise, repeat
 
+from msgspec.structs import replace
+
 from inferlane_broker.capacity.admission import Admission
 from inferlane_broker.capacity.leases import Lease, hold_all
 from inferlane_broker.counters import OK, ModelStats
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
-from inferlane_broker.pipelines.chain_results import by_node
+from inferlane_broker.pipelines.chain_results import SECONDS, by_node
 from inferlane_broker.pipelines.concurrency import ConcurrencyLimit
+from inferlane_broker.pipelines.frame_sizes import Size, frame_size
 from inferlane_broker.pipelines.key_limit import affinity_of
 from inferlane_broker.pipelines.tensors import Bundle, Ports, Tensor
 from inferlane_broker.pipelines.time_slices import TENSORS_PER_STEP, TimeSlices
@@ -59,7 +61,6 @@ MAX_MEMBERS = 1 << 17
 # One request has at most this many tasks at once: enough for the workers' credit, and quick to withdraw.
 MAX_TASKS = 2048
 _PART_OVERHEAD_BYTES = 256
-_SECONDS = struct.Struct("<f")
 _SECONDS_SPEC = TensorSpec("", "float32", (), None, TIMING)
 _UNWANTED = Failure(DROPPED, "the request that it was part of has ended")
 _NEVER_CAUGHT = (DEADLINE_EXCEEDED, STATE_LOST)
@@ -125,8 +126,10 @@ class PipelineContext:
     by_output_scope: dict[Scope, list[str]] = field(default_factory=dict)
     # The traversals that have a step waiting for its stream's earlier requests.
     waiting_for_turn: int = 0
+    has_request_nodes: bool = False
 
     def __post_init__(self) -> None:
+        self.has_request_nodes = any(node.config.request for node in self.graph.nodes.values())
         for node in self.graph.nodes.values():
             self.by_scope.setdefault(node.scope, []).append(node)
             self.by_output_scope.setdefault(node.output_scope, []).append(node.name)
@@ -150,6 +153,7 @@ class Traversal:
         # Each node's first start and last end; and what its answers said of time and images.
         self._spans: dict[str, tuple[float, float]] = {}
         self._notes: dict[tuple[str, str], Tensor] = {}
+        self._frame_sizes: dict[Key, Size] = {}
         self._absent: Failure | None = None
         self._member_count = self._steps_waiting = 0
         # The nodes' outputs are charged to the streams that wait for the request.
@@ -322,8 +326,12 @@ class Traversal:
         if any(bundle.places):
             task.share(bundle.places)
         task.reduction = asked_by(node.config.detect) or 0
-        if node.config.request:
-            task.origin = self.origin(task)
+        if context.has_request_nodes:
+            before = (self._frame_sizes.get(self._key(instance, ref)) for ref in instance.inputs.values())
+            if pixels := frame_size(node, tensors, before):
+                self._frame_sizes[node.name, instance.path] = pixels
+            if node.config.request:
+                task.origin = replace(self.origin(task), frame_size=pixels)
         if request.turn and (site := self.wiring.sites.get(node.name)):
             task.turn, task.site = request.turn, request.site + site
         if not task.turn or node.config.pipeline:
@@ -473,7 +481,7 @@ class Traversal:
         for (name, _), tensor in self._notes.items():
             bundle.add(tensor, name)
         for name, (started, ended) in self._spans.items():
-            bundle.add(Tensor(_SECONDS_SPEC, _SECONDS.pack(ended - started)), name)
+            bundle.add(Tensor(_SECONDS_SPEC, SECONDS.pack(ended - started)), name)
         parts = bundle.parts
         if any(bundle.places):
             # An outcome may wait for long, and must not point into memory that its owner reuses.

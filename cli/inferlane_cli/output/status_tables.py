@@ -31,8 +31,9 @@ def _model_row(model: dict[str, Any]) -> list[object]:
     ok = model["outcomes"].get("ok", 0)
     mean = f"{model['batch_rows'] / model['batches']:.1f}" if model["batches"] else None
     errors = sum(model["outcomes"].values()) - ok
+    rows = model["batch_rows"] if model["batches"] else None
     workers = "loading" if model["loading"] else worker_count(model["workers"], model["ready"])
-    return [model["name"], workers, model["queued"], ok, errors, mean, model["preferred_batch"]]
+    return [model["name"], workers, model["queued"], ok, errors, mean, model["preferred_batch"], rows]
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:
@@ -70,7 +71,7 @@ def print_status(status: dict[str, Any], input_errors: Mapping[str, str]) -> Non
     parts: list[RenderableType] = [
         Text(f"{state}, up {status['uptime_s']:.0f} s, {load}{absent_brokers(status)}\n"),
         _table(
-            ("model", "workers", "queued", "ok", "errors", "mean batch", "preferred batch"),
+            ("model", "workers", "queued", "ok", "errors", "mean batch", "preferred batch", "rows run"),
             map(_model_row, status["models"]),
         ),
         Text(),

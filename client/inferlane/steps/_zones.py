@@ -188,7 +188,7 @@ def _read_table(option: str, table: object) -> Mapping[str, Any]:
 def _read_size(size: object) -> Array:
     if not (isinstance(size, list | tuple) and len(size) == 2):
         refuse("frame_size", "a width and a height, such as [1280, 720]", size)
-    return np.array([whole_number("frame_size's width and height", each, 1, 1 << 26) for each in size])
+    return np.array([whole_number("frame_size's width or height", each, 1, 1 << 26) for each in size])
 
 
 def _read_tracked(given_boxes: object, given_ids: object) -> tuple[Array, Array]:

@@ -131,9 +131,3 @@ def cut_parts(parts: Parts, count: int, start: int, stop: int) -> Parts:
     if stop - start == count:
         return parts
     return [memoryview(part)[len(part) // count * start : len(part) // count * stop] for part in parts]
-
-
-def frame_size(tensors: Signature) -> tuple[int, int] | None:
-    """The width and height of a request's frames, if it has some, and all are raw and of one size."""
-    sizes = {(spec.image.width, spec.image.height) for spec in tensors if spec.image}
-    return sizes.pop() if len(sizes) == 1 and (0, 0) not in sizes else None

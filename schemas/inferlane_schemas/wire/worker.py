@@ -129,7 +129,7 @@ class Origin(Record, frozen=True):
     seq: Number
     meta: bytes | None
     timestamp: float | None
-    # The width and height of its raw frames, if they all have one size.
+    # The width and height of the frames that the node's inputs come from.
     frame_size: tuple[int, int] | None = None
 
 

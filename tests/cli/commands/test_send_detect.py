@@ -22,6 +22,11 @@ FOUND = ["boxes", "score", "index", "row"]
 SQUARE = [64, 96, 96, 128]
 STEPS = """
 import numpy as np
+from inferlane import Frame
+
+def shrink(frame):
+    step = frame.shape[2] // WIDTH
+    return {"frame": Frame.rgb(frame[0, ::step, ::step])}
 
 def time_of(score, *, request):
     return {"time": np.array([request.timestamp])}
@@ -37,7 +42,7 @@ def unknown_detector():
 @pytest.fixture(scope="module")
 def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("detect")
-    (folder / "steps.py").write_text(STEPS)
+    (folder / "steps.py").write_text(f"WIDTH = {scene().shape[1]}{STEPS}")
     find = {"model": "yolo", "inputs": {"images": "frame"}}
     found = {name: f"find.{name}" for name in FOUND}
     track = {"function": "inferlane.steps:track", "inputs": found, "outputs": ["id"], "state": True}
@@ -48,7 +53,10 @@ def config(tmp_path_factory):
         "clock": clock | {"request": True},
     }
     outputs = found | {"id": "track.id", "time": "clock.time"}
+    shrink = {"function": "steps:shrink", "inputs": {"frame": "frame"}, "outputs": ["frame"]}
+    shrunk = nodes | {"shrink": shrink, "find": nodes["find"] | {"inputs": {"images": "shrink.frame"}}}
     pipelines = {
+        "shrunk": {"inputs": ["frame"], "outputs": outputs, "nodes": shrunk},
         "watch": {"inputs": ["frame"], "outputs": outputs, "nodes": nodes},
         "raw": {"inputs": ["frame"], "outputs": {"head": "find.output0"}, "nodes": {"find": find}},
     }
@@ -237,13 +245,14 @@ def test_check_says_which_take_the_flag(config):
         for place, line in enumerate(lines)
         if "a yolo-generic detector: `inferlane send --detect`" in line
     ]
-    assert owners == ["yolo", "watch"]
+    assert owners == ["yolo", "shrunk", "watch"]
 
 
-def test_a_track_keeps_its_id_when_the_frames_change_their_size(connect):
+@pytest.mark.parametrize("pipeline", ["watch", "shrunk"])
+def test_a_track_keeps_its_id_when_the_frames_change_their_size(connect, pipeline):
     small = scene()
     large = small.repeat(3, 0).repeat(3, 1)
-    with Client(connect[1]) as client, client.stream("watch") as stream:
+    with Client(connect[1]) as client, client.stream(pipeline) as stream:
         for number, pixels in enumerate([small, small, large, large, small]):
             stream.send(Frame.rgb(pixels), timestamp=number / 10)
         stream.end()

@@ -6,8 +6,6 @@ policy. The shared task takes the latest deadline and the highest priority, whic
 
 from collections.abc import Collection
 
-from msgspec.structs import replace
-
 from inferlane_broker.outcomes.ordering import RUN_OVERHEAD_BYTES
 from inferlane_broker.pipelines.inlets.packages import Package
 from inferlane_broker.scheduling.task import Readers, State, Task
@@ -15,7 +13,6 @@ from inferlane_broker.scheduling.tracker import Tracker
 from inferlane_schemas.errors import DROPPED
 from inferlane_schemas.wire.codec import Parts
 from inferlane_schemas.wire.common import Failure
-from inferlane_schemas.wire.sizes import frame_size
 from inferlane_schemas.wire.worker import Answer, Origin
 
 _UNWANTED = Failure(DROPPED, "every request that it was made of has ended")
@@ -75,8 +72,7 @@ class CombinedRequest:
         return [reader for request in self._waiting() for reader in request.owner.readers(request)]
 
     def origin(self, task: Task) -> Origin:
-        first = self._requests[0]
-        return replace(first.owner.origin(first), frame_size=frame_size(task.tensors))
+        return self._requests[0].owner.origin(self._requests[0])
 
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         answer = Answer(0, 0, 1, answer.tensors, self._remark or answer.error, answer.version)
