@@ -65,11 +65,14 @@ class Lingering:
         # While a quick worker is busy with a whole group, others' requests would spill over to a slow one.
         if not (replica.credit.lingers and replica.row_s and 2 * max(map(_row_s, replicas)) <= _MOST_S):
             return now
-        until, room = math.inf, min(replica.credit.rows, _MOST_S // replica.row_s)
-        if room < queue.requests:
+        until, room = math.inf, _MOST_S // replica.row_s
+        if room < queue.requests or queue.bytes > replica.credit.bytes:
             return now
         for task in tasks:
             if (wait_s := min(_allowed_s(task), _OF_PERIOD * task.flow.period_s)) < least_s:
+                return now
+            # The stream's next request is here already.
+            if task.flow.queued + task.flow.running > task.flow.max_running:
                 return now
             self.tasks.add(task)
             until = min(until, task.arrived + wait_s)
@@ -80,8 +83,8 @@ class Lingering:
         return now
 
     def replica_for(self, task: Task) -> Replica | None:
-        """The worker that this task has lingered for, if that can take it."""
-        return self._replica if self._replica and task in self.tasks and self._replica.takes(task) else None
+        """The worker that this task has lingered for. Its credit in rows does not count, as all are brief."""
+        return self._replica if task in self.tasks else None
 
     def end(self) -> None:
         self.tasks.clear()

@@ -152,7 +152,7 @@ class Flow:
         self.max_running = max_running
         # Its stream has `drop_oldest`, and so wants its newest requests answered.
         self.is_live = max_running < math.inf
-        # For a live stream: the time between its last two requests, or 0; and when the last one came.
+        # For a live stream: the time between its latest requests, or 0; and when the last one came.
         self.period_s, self._last_at = 0.0, math.inf
         self.priority = 0
         self.served = 0
@@ -163,7 +163,8 @@ class Flow:
         self.row_bytes: float | None = None
 
     def on_live_request(self, now: float) -> None:
-        self.period_s, self._last_at = max(0.0, now - self._last_at), now
+        # One early request, as after a late one, is no change of pace.
+        self.period_s, self._last_at = max(0.75 * self.period_s, now - self._last_at), now
 
     def toward(self, model: str) -> Flow:
         """The same stream's share of another model's queue."""
