@@ -156,3 +156,14 @@ def test_under_overload_a_frame_that_has_waited_gives_way_to_its_successor():
             served.update(worker.tags)
     assert max(waits) < 0.15
     assert len(served) == 12 and max(served.values()) - min(served.values()) <= 3
+
+
+def test_a_camera_that_stops_under_overload_gets_the_result_of_its_last_frame():
+    rig, worker, streams = cameras(12)
+    for tick in range(280):
+        rig.advance_to(tick * 0.025)
+        if tick % 2:
+            worker.answer()
+        if tick < 240 or tick % 12 > 3:
+            streams[tick % 12].send(tick)
+    assert [camera.endings[-1] for camera in streams[:4]] == [(19, None)] * 4
