@@ -1,7 +1,8 @@
-"""What the service does for each frame, without Inferlane: `python plain.py MODEL SECONDS URL...`.
+"""What the service does for each frame, without Inferlane: `python plain.py MODEL URL...`.
 
 Each camera has a thread. Decoders, OpenCV and onnxruntime start no threads of their own, which costs the
-least CPU. Planes are shrunk before they are converted. The script prints what it did, as JSON.
+least CPU. Planes are shrunk before they are converted. For each line that it reads, the script prints
+what it has done since the last, as JSON.
 """
 
 import json
@@ -47,13 +48,11 @@ def detect(session, frame):
     return boxes[seen], scores[kept][seen], classes[kept][seen]
 
 
-def watch(url, session, box_counts, stopping):
+def watch(url, session, box_counts):
     with av.open(url, options={"rtsp_transport": "tcp"}, timeout=20) as container:
         container.streams.video[0].thread_count = 1
         for frame in container.decode(video=0):
             box_counts.append(len(detect(session, frame)[0]))
-            if stopping.is_set():
-                return
 
 
 def load(model):
@@ -62,31 +61,19 @@ def load(model):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def main(model, seconds, *urls):
+def main(model, *urls):
     cv2.setNumThreads(0)
-    session, counts, stopping = load(model), {url: [] for url in urls}, threading.Event()
-    threads = [threading.Thread(target=watch, args=(url, session, counts[url], stopping)) for url in urls]
+    session, counts = load(model), {url: [] for url in urls}
+    threads = [threading.Thread(target=watch, args=(url, session, counts[url]), daemon=True) for url in urls]
     for thread in threads:
         thread.start()
     while not all(counts.values()) and all(thread.is_alive() for thread in threads):
         time.sleep(0.1)
-
-    def during(seconds):
-        for each in counts.values():
-            each.clear()
-        time.sleep(seconds)
-        return [count for each in counts.values() for count in each]
-
-    # Frames pile up during start-up, and cost less in a burst than they do one at a time.
-    while len(during(2)) > 1.05 * 2 * FPS * len(urls):
-        pass
-    started, boxes = time.process_time(), during(float(seconds))
-    cpu_s = time.process_time() - started
-    is_whole = all(thread.is_alive() for thread in threads)
-    stopping.set()
-    if not is_whole:
-        sys.exit("a camera failed")
-    print(json.dumps({"cpu_s": cpu_s, "frames": len(boxes), "boxes": sum(boxes)}))
+    for _ in sys.stdin:
+        if not all(thread.is_alive() for thread in threads):
+            sys.exit("a camera failed")
+        boxes = [each.pop() for each in counts.values() for _ in range(len(each))]
+        print(json.dumps({"frames": len(boxes), "boxes": sum(boxes)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -30,11 +30,15 @@ def spread(values, style):
     return f"{statistics.median(values):{style}} ({min(values):{style}} to {max(values):{style}})"
 
 
+def url_of(port, name):
+    return f"rtsp://me:{_PASSWORD}@127.0.0.1:{port}/{name}"
+
+
 class Cameras:
     def __init__(self, count, port, video):
         self.video, self._port = video, port
         names = [f"camera{index}" for index in range(count)]
-        self.urls = {name: f"rtsp://me:{_PASSWORD}@127.0.0.1:{port}/{name}" for name in names}
+        self.urls = {name: url_of(port, name) for name in names}
         self._stacks = {name: ExitStack() for name in names}
         self._publishers = {}
 
@@ -52,14 +56,21 @@ class Cameras:
 
 
 @contextmanager
-def running_cameras(count):
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+def video_server():
+    """Gives a video, and the port of an RTSP server that has nothing to serve yet."""
+    with tempfile.TemporaryDirectory() as folder:
         video, port = Path(folder, "camera.mp4"), free_port()
         # As cameras encode: 2 Mbit/s, no B-frames, and a key frame each second.
         encoding = f"-an -r {FPS} -c:v libx264 -preset veryfast -profile:v main -b:v 2M -bf 0 -g {FPS}"
         clip = real_models.clip("bigbuckbunny.mp4")
         subprocess.run([program("ffmpeg"), "-v", "error", "-i", clip, *encoding.split(), video], check=True)
-        stack.enter_context(rtsp_server(Path(folder), port, _PASSWORD))
+        with rtsp_server(Path(folder), port, _PASSWORD):
+            yield video, port
+
+
+@contextmanager
+def running_cameras(count):
+    with video_server() as (video, port), ExitStack() as stack:
         cameras = Cameras(count, port, video)
         for name in cameras.urls:
             stack.callback(cameras.kill, name)
@@ -92,9 +103,14 @@ class Watched:
     def working_cameras(self):
         return {seen.camera for seen in self._seen if seen.outcome == "ok"}
 
+    def take(self):
+        """The outcomes since the last call."""
+        seen, self._seen = self._seen, []
+        return seen
+
     def during(self, seconds):
         """The outcomes of the next seconds."""
-        self._seen = []
+        self.take()
         time.sleep(seconds)
         return list(self._seen)
 

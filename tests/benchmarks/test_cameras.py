@@ -39,7 +39,7 @@ def test_the_plain_script_finds_the_boxes_that_the_service_finds(tmp_path):
 
 
 def test_a_short_run_finds_boxes_on_both_sides_and_overloads_the_detector():
-    printed = run("--cameras", 6, "--turns", 1, "--seconds", 3)
+    printed = run("--cameras", 6, "--cpu-turns", 1, "--turns", 1, "--seconds", 3)
     assert [float(count) > 1 for count in re.findall(r"(\S+) boxes a frame", printed)] == [True, True]
     assert float(re.search(r"ratio (\S+)", printed)[1]) > 0
     assert printed.count("the oldest result") == 2 and "'dropped'" in printed
