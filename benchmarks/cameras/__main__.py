@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("--only", choices=["cpu", "overload", "memory"], help="run just this part")
     add("--cameras", type=int, default=12, help="(default: 12)")
-    add("--cpu-turns", type=int, default=30, help="of 2 s for each side (default: 30)")
+    add("--cpu-turns", type=int, default=60, help="of 2 s for each side (default: 60)")
     add("--turns", type=int, default=6, help="under overload (default: 6)")
     add("--seconds", type=float, default=5, help="of each of those (default: 5)")
     add("--minutes", type=float, default=10, help="of the memory run (default: 10)")

@@ -34,9 +34,9 @@ class _Service:
         self.processes, self._watched = watched.processes(), watched
 
     def take_counts(self):
-        """The frames and boxes since the last call."""
-        boxes = [each.boxes for each in self._watched.take() if each.outcome == "ok"]
-        return {"frames": len(boxes), "boxes": sum(boxes)}
+        """The frames, their boxes and the sum of their ages since the last call."""
+        seen = [each for each in self._watched.take() if each.outcome == "ok"]
+        return {"frames": len(seen), "boxes": sum(s.boxes for s in seen), "age_s": sum(s.age_s for s in seen)}
 
 
 class _Script:
@@ -122,6 +122,8 @@ def _report(count, pairs, jobs):
             f"{whole['frames']} of {whole['sent']} frames, "
             f"{whole['boxes'] / whole['frames']:.1f} boxes a frame"
         )
+    ages_ms = [1000 * turn["age_s"] / turn["frames"] for turn in ours]
+    print(f"  Inferlane's results are {spread(ages_ms, '.0f')} ms old, as each turn's mean")
     parts = (f"{job} {statistics.median(_ms_a_frame(turn, job) for turn in ours):.2f}" for job in jobs)
     print(f"  Inferlane's ms by process: {', '.join(parts)}")
     ratios = [_ms_a_frame(a) / _ms_a_frame(b) for a, b in pairs]

@@ -113,7 +113,9 @@ def _check_progress(seen, broker):
                 continue
             if task in model.lingering.tasks:
                 seen["lingered"] += 1
-                assert task.flow.is_live and broker.next_wake() <= task.arrived + 0.02, "it may not linger so"
+                assert task.flow.is_live and broker.next_wake() <= task.arrived + 0.034, (
+                    "it may not linger so"
+                )
                 continue
             for replica in candidates(model, task):
                 assert replica.rows or replica.is_closed, f"a worker idles by {model.name}"

@@ -13,14 +13,14 @@ from inferlane_broker.scheduling.queue import ModelQueue
 from inferlane_broker.scheduling.task import Task
 from inferlane_broker.scheduling.worker_state import Replica, rows_in
 
-# The longest wait, and the longest that the rows which leave together may take. It is under a frame at 30 a
-# second, and gathers three frames from twelve cameras at 10 a second, which saves most of what can be saved.
-_MOST_S = 0.02
+# The longest wait, and the longest that the rows which leave together may take. It is one frame at 30 a
+# second, and gathers four frames from twelve cameras at 10 a second.
+_MOST_S = 1 / 30
 # The wait is also so small a share of the stream's period that jitter seldom brings its next request, and of
 # the time that the request is allowed that the batcher's own margin covers it.
-_OF_PERIOD, _OF_DEADLINE = 0.2, 0.1
+_OF_PERIOD, _OF_DEADLINE = 1 / 3, 0.1
 # A request waits only if about this many others should come meanwhile. The loop cannot time a briefer wait.
-_OTHERS, _LEAST_S = 1.5, 0.002
+_OTHERS, _LEAST_S = 2.5, 0.002
 # The mean gap is over about so many requests. A pause counts as one long gap, so it is soon forgotten.
 _GAPS, _LONGEST_GAP_S = 32, 0.1
 _PAUSE_S = 60.0
@@ -63,7 +63,7 @@ class Lingering:
             return now
         replica = min(idle, key=_row_s)
         # While a quick worker is busy with a whole group, others' requests would spill over to a slow one.
-        if not (replica.credit.lingers and replica.row_s and 2 * max(map(_row_s, replicas)) <= _MOST_S):
+        if not (replica.credit.lingers and replica.row_s and _OTHERS * max(map(_row_s, replicas)) <= _MOST_S):
             return now
         until, room = math.inf, _MOST_S // replica.row_s
         if room < queue.requests or queue.bytes > replica.credit.bytes:

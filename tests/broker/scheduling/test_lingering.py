@@ -22,7 +22,7 @@ class Cameras:
         for _ in range(150):
             self.film()
             self.answer()
-        self.rig.advance_to(self.rig.now + 0.021)
+        self.rig.advance_to(self.rig.now + 0.034)
         self.answer()
         for worker in self.workers:
             self.rig.mail[worker.peer].clear()
@@ -42,19 +42,19 @@ class Cameras:
         return [message.jobs for worker in self.workers for message in worker.heard(Jobs)]
 
 
-def test_frames_that_come_within_20_ms_go_to_one_worker_together():
+def test_frames_that_come_within_33_ms_go_to_one_worker_together():
     cameras = Cameras()
-    for _ in range(3):
+    for _ in range(4):
         cameras.film()
     assert not cameras.messages
-    cameras.rig.advance_to(cameras.rig.now + 0.005)
+    cameras.rig.advance_to(cameras.rig.now + 0.01)
 
     [jobs] = cameras.messages
-    assert sum(job.count for job in jobs) == 3 and jobs[0].waited_ms == pytest.approx(20)
+    assert sum(job.count for job in jobs) == 4 and jobs[0].waited_ms == pytest.approx(1000 / 30)
 
 
 def test_they_leave_once_they_would_take_a_worker_as_long():
-    cameras = Cameras(credit=replace(LIGHT, batch_s=0.036))
+    cameras = Cameras(credit=replace(LIGHT, batch_s=0.048))
     cameras.film()
     assert not cameras.answer()
     cameras.film()

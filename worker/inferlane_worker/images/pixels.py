@@ -55,10 +55,14 @@ def prepare(
         channels = _from_yuv(first, () if gray else planes[1:], box, size, how, image)
 
     height, width = out.shape[1:] if target.channels_first else out.shape[:2]
-    if size != (width, height):
+    if size != (width, height) and target.channels_first and canvas.width == width:
+        # Bars above and below are whole stretches of each plane, which are quickest to fill in place.
+        fill, end = target.values[:, target.fill, None, None], canvas.y + canvas.height
+        out[:, : canvas.y] = out[:, end:] = fill
+        out = out[:, canvas.y : end]
+    elif size != (width, height):
         bars = (canvas.y, height - canvas.y - canvas.height, canvas.x, width - canvas.x - canvas.width)
-        fill = [target.fill]
-        channels = [cv2.copyMakeBorder(c, *bars, cv2.BORDER_CONSTANT, value=fill) for c in channels]
+        channels = [cv2.copyMakeBorder(c, *bars, cv2.BORDER_CONSTANT, value=[target.fill]) for c in channels]
     _store(channels[::-1] if target.color == "bgr" else channels, target, out)
 
 
