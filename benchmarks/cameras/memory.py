@@ -1,6 +1,7 @@
 """The service's memory while cameras drop and return."""
 
 import random
+import re
 import time
 from collections import Counter
 from contextlib import suppress
@@ -27,8 +28,10 @@ def _megabytes(watched):
     used, segments = Counter(), {}
     for job, processes in watched.processes().items():
         for process in processes:
-            maps = process.memory_maps()
-            used[job] += sum(each.pss for each in maps if _SEGMENT not in each.path) / 2**20
+            kilobytes = dict(
+                re.findall(r"(\w+):\s+(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
+            )
+            used[job] += (int(kilobytes["Pss"]) - int(kilobytes["Pss_Shmem"])) / 1024
             for link in Path(f"/proc/{process.pid}/fd").iterdir():
                 with suppress(FileNotFoundError):
                     if _SEGMENT in str(link.readlink()):

@@ -14,6 +14,7 @@ from inferlane_gateway.sources.connection import Connection, opened_source
 from inferlane_gateway.sources.health import Health
 from inferlane_gateway.sources.sender import Sender
 from inferlane_gateway.sources.timing import FrameRate
+from inferlane_transport.heap import return_freed_memory
 
 # Falling behind lasts, and one warning in this time says enough.
 _WARN_EVERY_S = 60.0
@@ -29,6 +30,8 @@ class Reader:
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
+            # The last decoder's frames leave holes that the next one's may not fit, so the heap would creep.
+            return_freed_memory()
             try:
                 with opened_source(self._location) as container:
                     self._play(Connection(container, self._location), stopping)

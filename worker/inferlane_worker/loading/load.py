@@ -1,12 +1,11 @@
 """Loads a model onto the first of its devices that runs it rightly."""
 
-import contextlib
-import ctypes
 from dataclasses import replace
 
 from inferlane_schemas.config.tables import DEFAULT_MAX_ERROR, ModelConfig
 from inferlane_schemas.errors import SetupError, quoted
 from inferlane_schemas.wire.model_info import Accuracy
+from inferlane_transport.heap import return_freed_memory
 from inferlane_worker.devices.convolutions import with_second_axis
 from inferlane_worker.devices.engine_cache import with_cache
 from inferlane_worker.devices.lowering import lowered
@@ -47,7 +46,8 @@ def load_model(name: str, config: ModelConfig, device: str, threads: int) -> Mod
                 raise
             failures.append(f"model {quoted(name)}: {error}")
         finally:
-            _return_freed_memory()
+            # The file and its parsed copies took several times the model's size.
+            return_freed_memory()
     raise SetupError("; and ".join(dict.fromkeys(failures)))
 
 
@@ -110,9 +110,3 @@ def _on_device(
         accuracy=Accuracy(device.label, config.precision or "", error, max_error if on_cpu else None),
         notes=(*model.notes, note) if note else model.notes,
     )
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps the heap that held the file and its parsed copies, which is several times the model."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -6,16 +6,15 @@ replaced or no longer ordered, and `free_retired` frees its memory once its last
 Only prepared versions are held strongly here, so that nothing keeps a retired one alive.
 """
 
-import ctypes
 import gc
 import time
 import weakref
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from inferlane_schemas.errors import SetupError
+from inferlane_transport.heap import return_freed_memory
 from inferlane_worker.assignment import Loaded, ModelAssignment, Stamp, stamp, text_of
 from inferlane_worker.batching.policy import ModelReplica
 from inferlane_worker.devices.names import usable_cpus
@@ -82,8 +81,7 @@ class LoadedModels:
         if self._retired:
             gc.collect()
             self._retired = [ref for ref in self._retired if ref()]
-            with suppress(AttributeError, OSError, TypeError):
-                ctypes.CDLL(None).malloc_trim(0)
+            return_freed_memory()
 
 
 def _version(assigned: ModelAssignment) -> tuple[int, int]:
