@@ -27,6 +27,7 @@ class Reader:
         self._health = health
         self._sender = sender
         self._warn_at = 0.0
+        self._size: tuple[int, ...] = ()
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.is_set():
@@ -52,6 +53,7 @@ class Reader:
                 orientation = orientations.of(frame)
                 if self._rate.wants(now, connection.has_newer):
                     self._rate.on_sent(now)
+                    self._note_size(frame.width, frame.height)
                     self._sender.send(as_frame(frame, orientation), pts, read_at)
         if not has_frames:
             raise ValueError("the video ended before a frame could be decoded")
@@ -79,6 +81,11 @@ class Reader:
             yield from frames
         if read_at is not None:
             yield from ((frame, read_at) for frame in decode_packet(stream, None) if frame)
+
+    def _note_size(self, *size: int) -> None:
+        if self._size and size != self._size:
+            log.info("its frames are now %dx%d, and were %dx%d", *size, *self._size)
+        self._size = size
 
     def _warn_of_lag(self, skipped: int, now: float) -> None:
         if now >= self._warn_at:

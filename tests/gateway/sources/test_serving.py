@@ -88,6 +88,7 @@ def test_each_source_goes_its_own_way(tmp_path):
             camera.size = (640, 480)
             next_frame(door, where=lambda result: result.outputs["shape"].tolist() == [1, 480, 640, 3])
             times = [result.meta["time"] for result in islice(door, 11)]
+            service.expect('source "door".*now 640x480, and were 64x48')
             assert 0.8 < times[-1] - times[0] < 2.5
 
             clip = client.subscribe("clip", timeout_s=20)
