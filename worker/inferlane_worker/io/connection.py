@@ -128,6 +128,11 @@ class Connection:
         self._send(codec.compact(call, parts))
         return mailbox
 
+    def send_due(self) -> None:
+        if self.dialer.current:
+            for parts in self._worker.outgoing(self.broker):
+                self._send(parts)
+
     def exchange(self, now: float, unread_since: float, check: bool) -> None:
         """Send what is due and receive all that has come. `check` also looks for a break. Raises Refusal."""
         if self.dialer.is_due(now):
@@ -140,8 +145,7 @@ class Connection:
                 self._send(codec.encode(Heartbeat(_memory_bytes())))
             self.broker.mappings.unmap_idle(now)
         while True:
-            for parts in self._worker.outgoing(self.broker):
-                self._send(parts)
+            self.send_due()
             if not sockets.readable(current.socket):
                 break
             parts = sockets.receive(current.socket)

@@ -83,6 +83,11 @@ class Connections:
                     raise
                 connection.retry_later(refusal, now)
 
+    def send_answers(self) -> None:
+        """Receives nothing, and may consume a socket's signal. So `exchange` must come before any wait."""
+        for connection in self._connections:
+            connection.send_due()
+
     def leave(self, at_once: bool) -> None:
         """`at_once` is for a broker that has stopped, and so will not say goodbye."""
         self.leaving = True

@@ -159,6 +159,8 @@ class WorkerLoop:
             return False
         cost = batch.pieces[0].layout.batch_class.cost
         expected_s = cost.expected(batch.rows) if cost.observed else math.inf
+        if expected_s > _LONG_EXECUTION_S and worker.has_answers:
+            self._connections.send_answers()
         wake_background = self._needs_background(batch, expected_s, now - self._ran_at)
         worker.begin(batch, now)
         self._running, self._ran_at = batch, now
@@ -180,7 +182,7 @@ class WorkerLoop:
         if len(self._worker.models) > 1:
             return expected_s > _LONG_EXECUTION_S or idle_s > _LOOK_EVERY_S
         return expected_s > _LONG_EXECUTION_S and (
-            max(expected_s, idle_s) > _LOOK_ALONE_S or self._worker.has_answers or _is_accelerated(batch)
+            max(expected_s, idle_s) > _LOOK_ALONE_S or _is_accelerated(batch)
         )
 
     # Whichever thread has the sockets
