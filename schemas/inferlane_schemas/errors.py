@@ -57,6 +57,8 @@ class ProtocolError(Exception):
 
 def printable(text: str) -> str:
     """Escape control characters, so that a peer's text cannot forge a log line or steer a terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

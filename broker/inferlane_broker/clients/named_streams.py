@@ -3,7 +3,7 @@
 from functools import partial
 from typing import NamedTuple
 
-from inferlane_broker.capacity.admission import Admission
+from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.stream import Stream
 from inferlane_broker.outcomes.subscriptions import NamedStream, Subscription
@@ -29,6 +29,7 @@ class NamedStreams:
         self._config = config
         self._admission = admission
         self._outbox = outbox
+        self._logs = Usage()
         # Writers whose producers have disconnected, and since when.
         self._orphans: dict[Stream, float] = {}
 
@@ -38,7 +39,9 @@ class NamedStreams:
             if len(self.by_name) >= 2 * config.max_streams:
                 self.expire(now, keep=config.max_streams // 2, patience_s=0.0)
             unblock = partial(self._unblock, name)
-            self.by_name[name] = NamedStream(name, self._outbox, self._admission, config, unblock, now)
+            self.by_name[name] = NamedStream(
+                name, self._outbox, self._admission, config, self._logs, unblock, now
+            )
         return self.by_name[name]
 
     def _unblock(self, name: str, now: float) -> None:
@@ -119,11 +122,11 @@ class NamedStreams:
         unused = [n for name, n in self.by_name.items() if not n.subscriptions and name not in self.writers]
         for rank, named in enumerate(sorted(unused, key=lambda named: -named.touched)):
             if rank >= keep or now - named.touched > AWAY_S:
-                del self.by_name[named.name]
+                self._logs.bytes -= self.by_name.pop(named.name).bytes
 
     def share_replay(self, max_bytes: int) -> None:
         """Keep all replay logs together within `max_bytes`, by cutting the largest."""
-        if sum(named.bytes for named in self.by_name.values()) > max_bytes:
+        if self._logs.bytes > max_bytes:
             by_size = sorted(self.by_name.values(), key=lambda named: named.bytes)
             for done, named in enumerate(by_size):
                 named.trim(max(0, max_bytes) // (len(by_size) - done))
@@ -154,3 +157,8 @@ class NamedStreams:
             failing=stats.failing if writer else None,
             ended_s=None if stats.ended_at is None else max(0.0, now - stats.ended_at),
         )
+
+    def validate(self) -> int:
+        """Returns the bytes that are charged for the logs."""
+        assert self._logs.bytes == sum(named.bytes for named in self.by_name.values()), "logs are miscounted"
+        return sum(named.validate() for named in self.by_name.values())

@@ -98,6 +98,8 @@ class NamedStream:
     _outbox: Outbox
     _admission: Admission
     _config: BrokerConfig
+    # Counts the bytes in all streams' logs.
+    _all_logs: Usage
     # Called when the producer may be able to publish again.
     _on_unblocked: Callable[[float], None]
     touched: float
@@ -152,6 +154,7 @@ class NamedStream:
         self._end += 1
         self._results += outcome.count
         self.bytes += item.size
+        self._all_logs.bytes += item.size
         for subscription in self.subscriptions:
             self._feed(subscription)
         self.trim(self._max_bytes)
@@ -170,6 +173,7 @@ class NamedStream:
             self._first += 1
             self._results -= outcome.count
             self.bytes -= item.size
+            self._all_logs.bytes -= item.size
             for s in passed:
                 s.cursor = self._first
                 s.passed += outcome.count

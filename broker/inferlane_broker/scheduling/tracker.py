@@ -8,6 +8,7 @@ move a task to DONE and then give its owner the outcome.
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 from inferlane_broker.scheduling.backpressure import Backpressure
 from inferlane_broker.scheduling.catalog import Catalog, ModelState
@@ -32,6 +33,15 @@ _WHERE = {
     State.PARKED: "waiting for earlier results to be read",
     **dict.fromkeys((State.GATHERING, State.CARRIED, State.EXECUTING), "under way"),
 }
+
+
+@lru_cache(maxsize=256)
+def _too_late(model: str, state: State) -> Failure:
+    advice = "allow more time, send less, or add workers"
+    if state is State.AWAITING:
+        advice = "they run one at a time, so allow more time or send less"
+    where = _WHERE.get(state, "waiting")
+    return Failure(DEADLINE_EXCEEDED, f"model {quoted(model)}: still {where} at its deadline; {advice}")
 
 
 class Tracker:
@@ -181,14 +191,8 @@ class Tracker:
 
     def expire(self, now: float) -> None:
         for task in self._deadlines.pop_due(now):
-            where = _WHERE.get(task.state, "waiting")
-            advice = "allow more time, send less, or add workers"
-            if task.state is State.AWAITING:
-                advice = "they run one at a time, so allow more time or send less"
             chain = self.catalog.chains.get(task.flow.model)
-            name = chain.first if chain else task.flow.model
-            message = f"model {quoted(name)}: still {where} at its deadline; {advice}"
-            self.fail(task, Failure(DEADLINE_EXCEEDED, message), now)
+            self.fail(task, _too_late(chain.first if chain else task.flow.model, task.state), now)
 
     def give_up_unserved(self, patience_s: float, now: float) -> None:
         """End requests without a deadline whose model has had no worker for too long."""
