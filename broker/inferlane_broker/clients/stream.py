@@ -103,7 +103,9 @@ class Stream:
     def _keep_state(self, saved: Saved | None = None) -> Steps:
         if not self._steps:
             if saved is None:
-                saved = Saved(UNKNOWN if self.opening.seq and not self.opening.keeps_state else {})
+                # A producer with no state may have reset it at any earlier seq.
+                seq = self.opening.seq
+                saved = Saved(UNKNOWN if seq and not self.opening.keeps_state else {}, since=seq)
             store = StateStore(self._state_room, self.usage, saved, bool(self.opening.name))
             self._steps = Steps(self._tracker, store, self.flow)
             self.delivery.save_state_with(store.save)

@@ -5,6 +5,7 @@ import pytest
 from inferlane._common.inbox import Inbox, results_of
 from inferlane._consumer.gaps import Position
 from inferlane_schemas.wire.client import Allow, Hello, Open, Subscribe
+from inferlane_schemas.wire.common import Goodbye
 from tests.support.pipeline_rig import PipelineRig, Sender, pipeline, step
 
 ALONE = {"p": pipeline({"seen": step("history", "x", state=True)})}
@@ -22,7 +23,8 @@ def resume(rig, first, seq, state):
     sender, epoch = Sender(rig, None), first.peer.decode()
     sender.say(Hello(epoch))
     sender.seq = seq
-    sender.say(Open(0, "p", "door", epoch, seq, keeps_state=True, has_state=True), [state])
+    opening = Open(0, "p", "door", epoch, seq, keeps_state=True, has_state=bool(state))
+    sender.say(opening, [state] if state else [])
     return sender
 
 
@@ -88,3 +90,20 @@ def test_a_gap_hides_the_difference_only_if_the_state_changed_within_it(ends_seg
     sender.put(4)
     other.worker.run()
     assert shown(merged(consumer, late))[2:] == [("dropped", None), (code, [4] if ends_segment else [1, 4])]
+
+
+@pytest.mark.parametrize("misses_reset", [False, True])
+def test_a_producer_that_moves_after_a_reset_has_lost_nothing(misses_reset):
+    rig = PipelineRig(ALONE)
+    consumer, first = subscribed(rig), rig.sender(name="door", keeps_state=True)
+    first.put(1)
+    rig.worker.run()
+    if misses_reset:
+        consumer.say(Goodbye())
+    first.put(2, end_segment=True)
+    rig.worker.run()
+    late = subscribed(other := PipelineRig(ALONE))
+    resume(other, first, 2, first.outcomes[-1].state).put(3)
+    other.worker.run()
+    second = ("dropped", None) if misses_reset else (None, [1, 2])
+    assert shown(merged(consumer, late)) == [(None, [1]), second, (None, [3])]
