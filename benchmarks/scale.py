@@ -120,6 +120,8 @@ def broker_cost():
         streams = [hosts[n % CAMERA_HOSTS].stream("frames", f"camera-{n}") for n in range(CAMERAS)]
         for number in range(CAMERAS):
             stack.enter_context(consumer.subscribe(f"camera-{number}"))
+        # A stream's first request has no pause before it, so the broker would not rest yet.
+        film(streams, np.zeros((1, 1000), np.uint8))
         for size in (1000, 100_000):
             part = np.zeros((1, size), np.uint8)
             title = f"{CAMERAS} cameras with a consumer, {size // 1000} KB a frame"

@@ -12,6 +12,7 @@ from inferlane_broker.capacity.leases import Lease
 from inferlane_broker.capacity.outbox import Outbox, Send
 from inferlane_broker.clients.connections import ClientConnection, ClientConnections
 from inferlane_broker.clients.named_streams import NamedStreams
+from inferlane_broker.clients.resting import Resting
 from inferlane_broker.clients.stream import Stream
 from inferlane_broker.counters import RequestCounts
 from inferlane_broker.pipelines.pending_edit import PendingEdit
@@ -73,7 +74,8 @@ class Broker:
         )
         self.named_streams = NamedStreams(config, self.admission, self._outbox)
         shared = (limits, self.admission, self.tracker, self._outbox, self.counts, self.pipelines)
-        new_stream = partial(Stream, *shared, StateRoom(self.admission, config))
+        self.resting = Resting(self.catalog.entries)
+        new_stream = partial(Stream, *shared, StateRoom(self.admission, config), self.resting)
         self.connections = ClientConnections(config, self.named_streams, self._outbox, new_stream)
         self._cancelling: dict[Stream, None] = {}
         self.malformed = 0
@@ -169,7 +171,10 @@ class Broker:
         if connection and type(message) is wire.Requests:
             connection.heard, connection.grace_s = now, 0.0
             self._on_requests(connection, message, payload, now)
-        elif isinstance(message, wire.Hello):
+            return
+        if isinstance(message, wire.Hello | wire.Subscribe | wire.Ask):
+            self.resting.on_question(now)
+        if isinstance(message, wire.Hello):
             self.connections.greet(peer, message.client, now)
             self._outbox.greet(peer, message)
             self._outbox.to_client(peer, self._welcome(now))
@@ -321,8 +326,9 @@ class Broker:
         return self._outbox.take()
 
     def next_wake(self) -> float:
+        """Deadlines that pass during a rest end their requests together, after it."""
         return min(
-            self.tracker.next_deadline(),
+            max(self.tracker.next_deadline(), self.resting.until),
             self._next_tick(),
             self.pipelines.next_wake(),
             self.dispatcher.next_wake(),
@@ -414,7 +420,7 @@ class Broker:
             requests, held = stream.validate()
             pending += requests
             size += held
-        size += sum(named.validate() for named in self.named_streams.by_name.values())
+        size += self.named_streams.validate()
         self.connections.validate()
         self.admission.validate([stream.usage for stream in streams], size)
         ended = sum(stats.outcomes.total() for stats in self.catalog.stats.values())

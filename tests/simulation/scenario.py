@@ -11,7 +11,7 @@ from inferlane._common import credit
 from inferlane._consumer import cursor, merge
 from inferlane._producer import packing, stream
 from inferlane_broker.capacity import outbox
-from inferlane_broker.clients import connections
+from inferlane_broker.clients import connections, resting
 from inferlane_broker.pipelines import time_slices, traversal
 from inferlane_broker.scheduling import backpressure, lingering, merging, queue, worker_choice
 from inferlane_broker.state import steps, store
@@ -276,6 +276,9 @@ def simulate(seed, only=None, changing=True):
         (lingering, "_OTHERS", (2.5, 0)[seed % 3 > 0]),
         (lingering, "_OF_PERIOD", (1 / 3, 3)[seed % 3 > 0]),
         (lingering, "_PAUSE_S", (60, 0)[seed % 4 > 0]),
+        (resting, "_RUNS", (2, 0)[seed % 11 < 4]),
+        (resting, "_bearable_s", (resting._bearable_s, lambda *_: 0.005)[seed % 11 < 2]),
+        (resting, "_CALL_S", (60, 0)[seed % 11 < 3]),
         (queue, "_AGED_S", (0.08, 0)[seed % 2]),
         (cost, "_LIVE_S", (0.1, 0.001)[seed % 10 < 1]),
         (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),

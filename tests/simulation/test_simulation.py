@@ -30,6 +30,7 @@ EVENTS |= {"window", "join", "joined call", "rebuild", "held place", "end unknow
 EVENTS |= {"lent result", "forfeited result", "step", "awaited turn", "restored state", "frame"}
 EVENTS |= {"model added", "model removed", "pipeline changed", "standby", "GIL held", "hung", "side by side"}
 EVENTS |= {"chained job", "chain refused", "text batch", "late job", "unattended stream", "lingered"}
+EVENTS |= {"rested"}
 OUTCOMES = {"ok", "deadline_exceeded", "dropped", "overloaded", "unavailable", "worker_lost", "model_failed"}
 OUTCOMES |= {"not_aligned", "unknown_model"}
 

@@ -19,6 +19,7 @@ from inferlane_broker.capacity.admission import Admission, Usage
 from inferlane_broker.capacity.leases import Lease, leased_at
 from inferlane_broker.capacity.outbox import Outbox
 from inferlane_broker.clients.overflow import Backlog
+from inferlane_broker.clients.resting import Resting
 from inferlane_broker.clients.run_checks import ContentChecks, check_position
 from inferlane_broker.counters import OK, RequestCounts
 from inferlane_broker.outcomes.delivery import Delivery
@@ -45,6 +46,7 @@ _EXPIRED = Failure(errors.DEADLINE_EXCEEDED, "its sender stopped waiting for it"
 _MAX_WAITING_ERRORS = 16
 # Larger results always have room reserved, so that they are not computed for a reader who has stopped.
 _COVERED_BYTES = 4096
+_QUEUED = State.QUEUED
 
 
 class Stream:
@@ -57,6 +59,7 @@ class Stream:
         counts: RequestCounts,
         pipelines: PipelineRegistry,
         state_room: StateRoom,
+        resting: Resting,
         opening: Open,
         parts: Parts,
         peer: bytes,
@@ -76,7 +79,9 @@ class Stream:
         self._tracker = tracker
         self._outbox = outbox
         self._counts = counts
+        self._resting = resting
         self._tasks: dict[Task, None] = {}
+        self._settled_at = now
         # From a pause until the client's resume, runs are ignored. The client sends them again.
         self._listening = True
         self._cancelled: dict[Failure, list[tuple[int, int]]] = {}
@@ -181,6 +186,9 @@ class Stream:
                 self._sender.end_segments(run.seq, count, now)
             self._tracker.end(task, Answer(0, 0, count, error=failure), [], now)
             return
+        pause_s = now - self._settled_at if len(self._tasks) == 1 else 0.0
+        self._resting.on_run(self.opening.model, run, pause_s if self.opening.ordered else None, now)
+        task.unread_s = self._resting.unread_s
         task.reduction, task.key, task.timestamp = run.detect or run.top, run.key, run.timestamp
         if lease and run.offsets:
             task.share(leased_at(lease, run.offsets))
@@ -190,11 +198,11 @@ class Stream:
             self._ask_for_more()
         else:
             task.covered = covered
-            # This is `submit`, less the cost of a call for every request.
+            # This is `submit`, less the cost of two calls for every request.
             if self._steps:
                 self._steps.add(task, now)
             else:
-                self._tracker.submit(task)
+                self._tracker.move(task, _QUEUED)
             if self._backlog and task in self._tasks:
                 self._backlog.add(task, now)
 
@@ -384,6 +392,7 @@ class Stream:
     def settle(self, task: Task, answer: Answer, parts: Parts, now: float) -> None:
         opening, delivery, count = self.opening, self.delivery, task.count
         del self._tasks[task]
+        self._settled_at = now
         if self._backlog:
             self._backlog.remove(task)
         if self._steps and not self._steps.sites and answer.tensors:

@@ -74,6 +74,9 @@ class BrokerServer:
             self._clients_due = self._workers_due = True
             self._private = [(self._clients, private_client_endpoint), (self._workers, private_endpoint)]
             self._connection_limit = cleanup.enter_context(closing(ConnectionLimit(self._clients)))
+            self._waiter = Waiter()
+            wakers = (self.wakeup.fd, self._receipts.wakeup.fd, self._connection_limit.fd)
+            self._fds: tuple[int, ...] = (self._clients.fileno(), self._workers.fileno(), *wakers)
             self.broker.attach = self._connection_limit.attach
             self.bind_private()
             self.endpoint = listeners.bind(self._clients, settings.bind, "clients", "--bind")
@@ -134,11 +137,8 @@ class BrokerServer:
 
     def run(self, on_event: Callable[[WorkerEvent], None]) -> None:
         """Serve until stopped."""
-        broker, receipts, limit = self.broker, self._receipts, self._connection_limit
-        waiter, collector = Waiter(), GarbageCollector()
-        clients_fd, workers_fd = self._clients.fileno(), self._workers.fileno()
-        fds = (clients_fd, workers_fd, self.wakeup.fd, receipts.wakeup.fd, limit.fd)
-        self._turned, look_at = time.monotonic(), 0.0
+        broker, receipts, resting = self.broker, self._receipts, self.broker.resting
+        collector, self._turned, look_at = GarbageCollector(), time.monotonic(), 0.0
         scrapes, scraping = self._scrapes, False
         while self.stop_requests < 2:
             now = time.monotonic()
@@ -150,11 +150,15 @@ class BrokerServer:
                 self._clients_due = self._workers_due = True
             if self._workers_due:
                 self._workers_due = self._read(self._workers, "workers", broker.on_worker)
-            if self._clients_due:
+            has_read_all = False
+            if self._clients_due and now >= resting.until:
                 self._clients_due = self._read(self._clients, "clients", broker.on_client)
+                has_read_all = not self._clients_due
             while receipts.returned:
                 broker.on_sent(*receipts.returned.popleft(), time.monotonic())
             self._flush()
+            if has_read_all and now >= resting.begin_at:
+                resting.begin(time.monotonic())
             while broker.fleet.events:
                 on_event(broker.fleet.events.popleft())
             if scraping or scrapes.wanted:
@@ -169,17 +173,24 @@ class BrokerServer:
                 broker.drain(now)
                 if broker.drained(now):
                     return
-            is_busy = scraping or self._workers_due or self._clients_due
-            wait_s = 0.0 if is_busy else broker.next_wake() - time.monotonic()
-            for fd in waiter.wait(fds, wait_s, eager=broker.counts.pending <= 1):
-                if fd == clients_fd:
-                    self._clients_due = True
-                elif fd == workers_fd:
-                    self._workers_due = True
-                elif fd == limit.fd:
-                    limit.look()
-                else:
-                    (self.wakeup if fd == self.wakeup.fd else receipts.wakeup).clear()
+            self._wait(now if scraping or self._workers_due else broker.next_wake(), now)
+
+    def _wait(self, until: float, now: float) -> None:
+        fds, is_eager = self._fds, self.broker.counts.pending <= 1
+        clients_fd, workers_fd, wakeup_fd, _, limit_fd = fds
+        if now < (rested_at := self.broker.resting.until):
+            fds, is_eager, until, self._clients_due = fds[1:], False, min(until, rested_at), True
+        elif self._clients_due:
+            until = now
+        for fd in self._waiter.wait(fds, until - time.monotonic(), is_eager):
+            if fd == clients_fd:
+                self._clients_due = True
+            elif fd == workers_fd:
+                self._workers_due = True
+            elif fd == limit_fd:
+                self._connection_limit.look()
+            else:
+                (self.wakeup if fd == wakeup_fd else self._receipts.wakeup).clear()
 
     def _read(
         self, router: sockets.Socket, domain: str, handle: Callable[[bytes, Parts, float], None]

@@ -273,7 +273,9 @@ class Dispatcher:
             if worker.shares_memory:
                 places = [at.place if at else None for at in first.places]
                 parts = [b"" if at else part for part, at in zip(parts, places, strict=True)]
-        ttl_ms = None if first.deadline == math.inf else max(0.0, first.deadline - now) * 1000
+        ttl_ms = (
+            None if first.deadline == math.inf else max(0.0, first.deadline - first.unread_s - now) * 1000
+        )
         waited_ms, overload = (now - first.arrived) * 1000, now < model.overloaded_until
         terms = (ttl_ms, first.priority, waited_ms, overload, first.reduction, places, first.caught)
         worker.jobs_out.append(

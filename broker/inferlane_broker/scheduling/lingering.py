@@ -63,7 +63,8 @@ class Lingering:
             return now
         replica = min(idle, key=_row_s)
         # While a quick worker is busy with a whole group, others' requests would spill over to a slow one.
-        if not (replica.credit.lingers and replica.row_s and _OTHERS * max(map(_row_s, replicas)) <= _MOST_S):
+        are_quick = replica.row_s and _OTHERS * max(map(_row_s, replicas)) <= _MOST_S
+        if not are_quick or replica.credit.max_wait_s is not None:
             return now
         until, room = math.inf, _MOST_S // replica.row_s
         if room < queue.requests or queue.bytes > replica.credit.bytes:

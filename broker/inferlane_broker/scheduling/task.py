@@ -213,6 +213,8 @@ class Task(Struct, eq=False):
     # For a node with a deadline: how long the nodes after it take, and what to call if it will be late.
     tail_s: float = 0.0
     on_hopeless: Callable[[float], None] | None = None
+    # How long the request may have lain unread. Its worker aims to finish that much before the deadline.
+    unread_s: float = 0.0
     # When the task last began to run, and its first request's place in that job.
     started: float = 0.0
     place: int = 0
@@ -275,7 +277,7 @@ class Task(Struct, eq=False):
             self.deadline,
             self.state,
         )
-        head.withdraw = self.withdraw
+        head.withdraw, head.unread_s = self.withdraw, self.unread_s
         if self.deaths:
             head.inherit_deaths(self)
         head.reserved, head.reserved_in = self.reserved, self.reserved_in

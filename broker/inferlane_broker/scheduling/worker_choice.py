@@ -45,7 +45,7 @@ def _most_rows(replica: Replica, task: Task, now: float) -> int:
     deadline, which limits the wait.
     """
     credit = replica.credit
-    if not task.flow.is_live or credit.batch_s <= _LIVE_AHEAD_S or credit.waits:
+    if not task.flow.is_live or credit.batch_s <= _LIVE_AHEAD_S or credit.max_wait_s:
         return credit.rows
     if (replica.has_next or replica.rows > credit.batch) and (replica.lasting or task.deadline < math.inf):
         return credit.rows
@@ -61,7 +61,7 @@ def choose_replica(model: ModelState, task: Task, now: float) -> Replica | None:
         if not replica.takes(task):
             continue
         credit = replica.credit
-        if credit.waits and replica.rows % credit.batch:
+        if credit.max_wait_s and replica.rows % credit.batch:
             return replica
         may_wait = task.flow.is_live and replica.rows
         if may_wait and replica.rows + rows_in(model.info, task.tensors) > _most_rows(replica, task, now):
@@ -83,7 +83,7 @@ def portion(model: ModelState, replica: Replica, task: Task, rows_each: int) -> 
     # Cutting a run to fit the credit costs more than a brief batch, and leaves gaps that cut the next run.
     taken = 0 if credit.batch_s < _WORTH_CUTTING_S else replica.rows
     rows = min(credit.rows - taken, credit.batch)
-    if len(model.replicas) > 1 and not credit.waits and rows * replica.row_s > WORTH_SHARING_S:
+    if len(model.replicas) > 1 and not credit.max_wait_s and rows * replica.row_s > WORTH_SHARING_S:
         idle = sum(not other.worker.dispatched_jobs for other in model.replicas)
         if idle > 1:
             rows = min(rows, -(-model.queue.requests // idle) * rows_each)

@@ -44,12 +44,11 @@ class Credit(Record, frozen=True):
     # The rows of the worker's preferred batch, and the time that such a batch takes.
     batch: Annotated[int, Meta(ge=1)]
     batch_s: Duration
-    # The worker delays a short batch for more rows, so rows should go there and not to an idle worker.
-    waits: bool = False
+    # The configured wait for more rows. Above 0, rows should join a short batch and not go to an idle worker.
+    # With None, the broker may hold requests briefly itself.
+    max_wait_s: Duration | None = 0.0
     # A smaller batch for live streams, where the preferred one takes long and gains little.
     live_batch: Annotated[int, Meta(ge=1)] | None = None
-    # No wait is configured, not even 0, so the broker may hold live streams' requests for a shared batch.
-    lingers: bool = False
 
 
 class Offer(Record, frozen=True):

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from inferlane_schemas.wire.worker import Credit, Jobs
 from tests.support.broker_rig import BrokerRig, FakeClient, FakeWorker, kill, offer
 
-LIGHT = Credit(8, 1 << 30, 4, 0.012, lingers=True)
+LIGHT = Credit(8, 1 << 30, 4, 0.012, max_wait_s=None)
 
 
 class Cameras:
@@ -68,7 +68,7 @@ def test_they_leave_once_they_would_take_a_worker_as_long():
         {"count": 1},
         {"ttl_ms": 50.0},
         {"priority": 1},
-        {"credit": replace(LIGHT, lingers=False)},
+        {"credit": replace(LIGHT, max_wait_s=0.0)},
         {"credit": replace(LIGHT, batch_s=0.06)},
     ],
     ids=["few frames", "one quick camera", "a near deadline", "priority", "max_wait_ms", "a slow model"],

@@ -67,7 +67,7 @@ def test_frames_share_the_batch_of_a_request_that_waits_in_the_worker(priority):
 def test_a_worker_that_waits_for_full_batches_gets_them_ahead():
     rig = BrokerRig()
     worker = FakeWorker(rig)
-    worker.offer(replace(offer(), credit=Credit(4, 1 << 30, 2, 0.1, waits=True)))
+    worker.offer(replace(offer(), credit=Credit(4, 1 << 30, 2, 0.1, max_wait_s=0.005)))
     for tag in range(5):
         film(FakeClient(rig, overflow="drop_oldest", max_pending=1), tag)
     assert worker.tags == [0, 1, 2, 3]

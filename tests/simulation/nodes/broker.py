@@ -1,5 +1,6 @@
 """A broker's server loop, simulated around the real `Broker`."""
 
+import math
 from functools import partial
 
 from inferlane_broker.broker import Broker
@@ -15,6 +16,8 @@ class BrokerNode:
         self._check = check
         self._alarm = Alarm(world, self._turn)
         self._connections, self._pulses = {}, {}
+        # Clients' messages that came during a rest.
+        self._unread = []
         self.broker = None
 
     def start(self):
@@ -30,7 +33,13 @@ class BrokerNode:
         peer = b"%d" % len(self._connections)
 
         def receive(connection, parts):
-            self._on_event(handle, connection.peer, parts)
+            is_client = self.broker and handle == self.broker.on_client
+            if is_client and (self._unread or self.world.now < self.broker.resting.until):
+                self.world.seen["rested"] += 1
+                self._unread.append((connection.peer, parts))
+                self._alarm.set(self.broker.resting.until)
+            else:
+                self._on_event(handle, connection.peer, parts)
 
         self._connections[peer] = Connection(self.world, peer, dialer, receive)
         return self._connections[peer]
@@ -60,6 +69,9 @@ class BrokerNode:
         if not (broker := self.broker):
             return
         now, again = self.world.now, True
+        while self._unread and now >= broker.resting.until:
+            broker.on_client(*self._unread.pop(0), now)
+            broker.validate()
         while again:
             again = False
             for send in broker.step(now):
@@ -84,12 +96,14 @@ class BrokerNode:
                 again = True
                 if on_read:
                     on_read()
+        if now >= broker.resting.begin_at:
+            broker.resting.begin(now)
         broker.validate()
         self._check(broker)
         if broker.drained(now):
             self.kill()
         else:
-            self._alarm.set(broker.next_wake())
+            self._alarm.set(min(broker.next_wake(), broker.resting.until if self._unread else math.inf))
 
     def drain(self):
         if self.broker:
@@ -98,7 +112,7 @@ class BrokerNode:
 
     def kill(self):
         if self.broker:
-            self.broker = None
+            self.broker, self._unread = None, []
             for connection in self._connections.values():
                 connection.cut()
             self.world.after(self.world.random.choice([0.001, 0.1, 0.4]), self.start)

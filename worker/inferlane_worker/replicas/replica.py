@@ -104,15 +104,7 @@ class Replica:
             batch_s = full * row_s
             rows = min(rows, max(full * batches, int(self.mixed_credit_s / row_s)))
         live = self.recent.cost.for_live(full)
-        return Credit(
-            rows,
-            _CREDIT_BYTES,
-            full,
-            batch_s,
-            waits=bool(self.max_wait_s),
-            live_batch=live if live < full else None,
-            lingers=self.max_wait_s is None,
-        )
+        return Credit(rows, _CREDIT_BYTES, full, batch_s, self.max_wait_s, live if live < full else None)
 
     def info(self) -> ModelInfo:
         model = self.model
