@@ -161,6 +161,8 @@ class Broker:
     # Clients
 
     def on_client(self, peer: bytes, parts: Parts, now: float) -> None:
+        if self.resting.rest_s:
+            self.resting.after_rest(peer, now)
         try:
             message, payload = self._from_client.decode(parts)
         except ProtocolError as error:
@@ -173,7 +175,7 @@ class Broker:
             self._on_requests(connection, message, payload, now)
             return
         if isinstance(message, wire.Hello | wire.Subscribe | wire.Ask):
-            self.resting.on_question(now)
+            self.resting.stay_awake(now)
         if isinstance(message, wire.Hello):
             self.connections.greet(peer, message.client, now)
             self._outbox.greet(peer, message)
@@ -268,6 +270,9 @@ class Broker:
     # Workers
 
     def on_worker(self, peer: bytes, parts: Parts, now: float) -> None:
+        if self.resting.rest_s:
+            # An answer must not overtake a deadline that has passed during the rest.
+            self.tracker.expire(now)
         try:
             if self.fleet.on_message(peer, parts, now):
                 self._try_edit(now)

@@ -27,7 +27,7 @@ def test_a_stream_that_pauses_gets_rests_and_then_all_that_it_sent_in_them(tmp_p
         try:
             with Client(server.endpoint) as client:
                 client.wait_ready("echo")
-                stream, x = client.stream("echo"), np.ones((1, 2), np.float32)
+                stream, x = client.stream("echo", "door"), np.ones((1, 2), np.float32)
                 results = stream.results(30)
 
                 def has_rested():

@@ -278,7 +278,7 @@ def simulate(seed, only=None, changing=True):
         (lingering, "_PAUSE_S", (60, 0)[seed % 4 > 0]),
         (resting, "_RUNS", (2, 0)[seed % 11 < 4]),
         (resting, "_bearable_s", (resting._bearable_s, lambda *_: 0.005)[seed % 11 < 2]),
-        (resting, "_CALL_S", (60, 0)[seed % 11 < 3]),
+        (resting, "_LONG_S", (300, 0)[seed % 11 < 3]),
         (queue, "_AGED_S", (0.08, 0)[seed % 2]),
         (cost, "_LIVE_S", (0.1, 0.001)[seed % 10 < 1]),
         (worker_memory, "MIN_SLOT_BYTES", (8, 48)[seed % 7 < 2]),

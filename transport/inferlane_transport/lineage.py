@@ -28,6 +28,8 @@ class LineageCheck:
     def follow(self, outcome: Outcome) -> Outcome:
         """The outcome to pass on: the same, or with `state_lost` beside any outputs."""
         if not (outcome.count and (lineage := outcome.lineage)):
+            # A broker that does not know of the state yet has taken no step.
+            self._next_seq += outcome.count * (outcome.seq == self._next_seq)
             return outcome
         # After a gap that held a step, there is nothing to compare with.
         has_diverged = lineage.since <= self._next_seq and lineage.before != self._known

@@ -187,8 +187,7 @@ class Stream:
             self._tracker.end(task, Answer(0, 0, count, error=failure), [], now)
             return
         pause_s = now - self._settled_at if len(self._tasks) == 1 else 0.0
-        self._resting.on_run(self.opening.model, run, pause_s if self.opening.ordered else None, now)
-        task.unread_s = self._resting.unread_s
+        task.unread_s = self._resting.on_run(self.opening.model, run, pause_s if self.opening.name else None)
         task.reduction, task.key, task.timestamp = run.detect or run.top, run.key, run.timestamp
         if lease and run.offsets:
             task.share(leased_at(lease, run.offsets))

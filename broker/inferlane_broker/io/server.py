@@ -14,6 +14,7 @@ import zmq
 
 from inferlane_broker.broker import Broker
 from inferlane_broker.capacity.outbox import Send
+from inferlane_broker.clients.resting import QUEUED_MESSAGES
 from inferlane_broker.io.connection_limit import ConnectionLimit, hang_up
 from inferlane_broker.io.garbage_collection import GarbageCollector
 from inferlane_broker.io.listeners import Listeners
@@ -67,7 +68,7 @@ class BrokerServer:
             cleanup.callback(self._receipts.wakeup.close)
             self._listeners = listeners = cleanup.enter_context(closing(Listeners(config.security, insecure)))
             # Twice the limit, so that a request somewhat too large gets an error and not a closed connection.
-            self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), receive_queue=8)
+            self._clients = listeners.router(2 * settings.limits().request_bytes + (4 << 20), QUEUED_MESSAGES)
             self._workers = listeners.router(-1, receive_queue=1024)
             # The sockets that may have messages. Their descriptors signal only a change, and a send can
             # consume that signal.

@@ -319,7 +319,7 @@ class Traversal:
             task.inherit_deaths(instance.tried)
         if request.deadline < math.inf:
             task.tail_s = request.tail_s + context.concurrency.tails[chain.nodes[-1] if chain else node.name]
-            task.on_hopeless = self._give_up
+            task.on_hopeless, task.unread_s = self._give_up, request.unread_s
             self._rows[node.name] += rows_in(context.targets[node.target].info, tensors)
         if node.config.scatter == "key":
             task.affinity = affinity_of(request)

@@ -71,7 +71,7 @@ class Position:
         if outcome.seq < expected < end:
             outcome, parts = rest_of(outcome, parts, expected)
         if outcome.count and end > expected:
-            if outcome.lineage:
+            if outcome.lineage or self.epoch in self._lineages:
                 outcome = self._lineages.setdefault(self.epoch, LineageCheck()).follow(outcome)
             self._inbox.put(ReceivedOutcome(self._name, outcome, parts))
         ends_now = outcome.end and not self.end_seen

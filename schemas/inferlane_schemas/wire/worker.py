@@ -31,7 +31,7 @@ from inferlane_schemas.wire.detection import Reduction
 from inferlane_schemas.wire.model_info import ModelInfo
 
 # Raise this with each change to the messages below. Peers of different dialects refuse each other.
-DIALECT = 9
+DIALECT = 10
 # A worker that takes longer to load a model or a function is taken to have hung.
 LONGEST_LOAD_S = 600.0
 

@@ -6,6 +6,7 @@ from inferlane._common.inbox import Inbox, results_of
 from inferlane._consumer.gaps import Position
 from inferlane_schemas.wire.client import Allow, Hello, Open, Subscribe
 from inferlane_schemas.wire.common import Goodbye
+from tests.support.broker_rig import BrokerRig
 from tests.support.pipeline_rig import PipelineRig, Sender, pipeline, step
 
 ALONE = {"p": pipeline({"seen": step("history", "x", state=True)})}
@@ -107,3 +108,20 @@ def test_a_producer_that_moves_after_a_reset_has_lost_nothing(misses_reset):
     other.worker.run()
     second = ("dropped", None) if misses_reset else (None, [1, 2])
     assert shown(merged(consumer, late)) == [(None, [1]), second, (None, [3])]
+
+
+def test_outcomes_from_a_broker_without_workers_are_no_gap():
+    """The producer never heard of its first step, and goes on with no state."""
+    rig = PipelineRig(ALONE)
+    consumer, first = subscribed(rig), rig.sender(name="door", keeps_state=True)
+    first.put(1)
+    rig.worker.run()
+    between = subscribed(bare := BrokerRig(["p"]))
+    sender = resume(bare, first, 0, b"")
+    sender.put_all([1, 2], ttl_ms=10.0)
+    bare.advance_to(0.02)
+    late = subscribed(other := PipelineRig(ALONE))
+    resume(other, first, 2, b"").put(3)
+    other.worker.run()
+    expected = [(None, [1]), ("deadline_exceeded", None), ("state_lost", [3])]
+    assert shown(merged(consumer, between, late)) == expected
