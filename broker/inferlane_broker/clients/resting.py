@@ -54,7 +54,10 @@ def _bearable_s(model: ModelState, least: _Least, now: float) -> float:
     if bearable_s < _MOST_S and model.replicas:
         backlogs = (replica.backlog(now) for replica in model.replicas)
         bearable_s = max(bearable_s, _OF_BACKLOG * min(total_s - spent_s for total_s, spent_s in backlogs))
-    return min(bearable_s, _OF_DEADLINE * least.ttl_ms / 1000)
+    if least.ttl_ms == math.inf:
+        return bearable_s
+    # A request may be read one rest late and ended another late, all within its producer's grace.
+    return min(bearable_s, _MOST_S / 2, _OF_DEADLINE * least.ttl_ms / 1000)
 
 
 class Resting:

@@ -50,7 +50,13 @@ class Load:
 
 
 @pytest.mark.parametrize(
-    ("setting", "rest_ms"), [({"streams": 50}, 5), ({"streams": 200}, 16), ({"ttl_ms": 60.0}, 3)]
+    ("setting", "rest_ms"),
+    [
+        ({"streams": 50}, 5),
+        ({"streams": 200}, 16),
+        ({"ttl_ms": 60.0}, 3),
+        ({"streams": 200, "ttl_ms": 900.0}, 8),
+    ],
 )
 def test_a_rest_is_brief_beside_the_streams_pauses_and_deadlines(setting, rest_ms):
     load = Load(**setting)
