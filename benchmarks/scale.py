@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice, repeat, takewhile
 from pathlib import Path
 
@@ -113,19 +114,23 @@ def broker_cost():
     with as_in_a_cluster() as (service, keys), ExitStack() as stack:
         consumer, *hosts = (stack.enter_context(service.client(**keys)) for _ in range(1 + CAMERA_HOSTS))
         consumer.wait_ready(timeout_s=60)
+        streams = [hosts[n % CAMERA_HOSTS].stream("frames", f"camera-{n}") for n in range(CAMERAS)]
+        for number in range(CAMERAS):
+            stack.enter_context(consumer.subscribe(f"camera-{number}"))
+
+        def cameras(manner):
+            for size in (1000, 100_000):
+                title = f"{CAMERAS} cameras with a consumer, {size // 1000} KB a frame, {manner}"
+                print_cost(title, service, partial(film, streams, np.zeros((1, size), np.uint8)))
+
+        # A stream's first request has no pause before it, so the broker does not rest yet.
+        film(streams, np.zeros((1, 1000), np.uint8))
+        cameras("alone")
         rows = [normal(1, 784)] * 100_000
         print_cost(
             "Rows of 3 KB in runs", service, lambda: sum(not r.error for r in consumer.map("mlp", rows))
         )
-        streams = [hosts[n % CAMERA_HOSTS].stream("frames", f"camera-{n}") for n in range(CAMERAS)]
-        for number in range(CAMERAS):
-            stack.enter_context(consumer.subscribe(f"camera-{number}"))
-        # A stream's first request has no pause before it, so the broker would not rest yet.
-        film(streams, np.zeros((1, 1000), np.uint8))
-        for size in (1000, 100_000):
-            part = np.zeros((1, size), np.uint8)
-            title = f"{CAMERAS} cameras with a consumer, {size // 1000} KB a frame"
-            print_cost(title, service, lambda part=part: film(streams, part))
+        cameras("after other requests, which prevent rests")
 
 
 if __name__ == "__main__":
