@@ -3,7 +3,8 @@
 A turn that takes one message runs on cold caches, and costs several times what one more message would. So
 while runs come quickly, the loop reads its clients only every few milliseconds. The rest must be brief beside
 what every model's recent requests can bear. A named stream that pauses between requests, as a camera's does,
-can bear a share of that pause. Any request can bear a share of the time for which its workers are busy.
+can bear a share of that pause. Any request can bear a share of the time for which its workers are busy,
+and all of the time for which it would linger anyway.
 """
 
 import math
@@ -11,6 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from inferlane_broker.scheduling import lingering
 from inferlane_broker.scheduling.catalog import ModelState
 from inferlane_schemas.wire.client import Run
 
@@ -54,6 +56,7 @@ def _bearable_s(model: ModelState, least: _Least, now: float) -> float:
     if bearable_s < _MOST_S and model.replicas:
         backlogs = (replica.backlog(now) for replica in model.replicas)
         bearable_s = max(bearable_s, _OF_BACKLOG * min(total_s - spent_s for total_s, spent_s in backlogs))
+    bearable_s = max(min(bearable_s, _MOST_S), model.lingering.likely_end - now)
     if least.ttl_ms == math.inf:
         return bearable_s
     # A request may be read one rest late and ended another late, all within its producer's grace.
@@ -104,7 +107,7 @@ class Resting:
             self._next_span(now)
         self.rest_s = 0.0
         self._messages.clear()
-        if self._rate * _MOST_S < _RUNS or now < self._awake_until:
+        if self._rate * lingering.MOST_S < _RUNS or now < self._awake_until:
             self.begin_at = self._brief.began + _BRIEF_S
         elif rest_s := self._longest_s(now):
             self.rest_s, self.until, self.begin_at = rest_s, now + rest_s, now + rest_s
@@ -112,7 +115,7 @@ class Resting:
             self.begin_at = now + _RETRY_S
 
     def _longest_s(self, now: float) -> float:
-        rest_s = _MOST_S
+        rest_s = lingering.MOST_S
         for name, least in (*self._long.items(), *self._brief.items()):
             if model := self._models.get(name):
                 rest_s = min(rest_s, _bearable_s(model, least, now))

@@ -15,7 +15,7 @@ from inferlane_broker.scheduling.worker_state import Replica, rows_in
 
 # The longest wait, and the longest that the rows which leave together may take. It is one frame at 30 a
 # second, and gathers four frames from twelve cameras at 10 a second.
-_MOST_S = 1 / 30
+MOST_S = 1 / 30
 # The wait is also so small a share of the stream's period that jitter seldom brings its next request, and of
 # the time that the request is allowed that the batcher's own margin covers it.
 _OF_PERIOD, _OF_DEADLINE = 1 / 3, 0.1
@@ -30,7 +30,7 @@ _row_s = attrgetter("row_s")
 
 
 def _allowed_s(task: Task) -> float:
-    return min(_MOST_S, _OF_DEADLINE * (task.deadline - task.arrived))
+    return min(MOST_S, _OF_DEADLINE * (task.deadline - task.arrived))
 
 
 class Lingering:
@@ -38,6 +38,8 @@ class Lingering:
 
     def __init__(self) -> None:
         self.tasks: set[Task] = set()
+        # While they linger: when they will probably leave. A request that comes meanwhile waits as long.
+        self.likely_end = -math.inf
         # While they leave: the worker that they go to together.
         self._replica: Replica | None = None
         # Whether live requests come close enough together.
@@ -47,7 +49,7 @@ class Lingering:
 
     def on_live_request(self, now: float) -> None:
         self._gap_s += (min(_LONGEST_GAP_S, now - self._last_at) - self._gap_s) / _GAPS
-        self._last_at, self.is_possible = now, _OTHERS * self._gap_s <= _MOST_S
+        self._last_at, self.is_possible = now, _OTHERS * self._gap_s <= MOST_S
 
     def review(self, queue: ModelQueue, replicas: list[Replica], now: float) -> float:
         """Returns when the queue's requests must leave."""
@@ -63,10 +65,10 @@ class Lingering:
             return now
         replica = min(idle, key=_row_s)
         # While a quick worker is busy with a whole group, others' requests would spill over to a slow one.
-        are_quick = replica.row_s and _OTHERS * max(map(_row_s, replicas)) <= _MOST_S
+        are_quick = replica.row_s and _OTHERS * max(map(_row_s, replicas)) <= MOST_S
         if not are_quick or replica.credit.max_wait_s is not None:
             return now
-        until, room = math.inf, _MOST_S // replica.row_s
+        until, room = math.inf, MOST_S // replica.row_s
         if room < queue.requests or queue.bytes > replica.credit.bytes:
             return now
         for task in tasks:
@@ -79,6 +81,7 @@ class Lingering:
             until = min(until, task.arrived + wait_s)
             room -= task.count * rows_in(replica.info, task.tensors)
         if room > 0 and until > now:
+            self.likely_end = min(until, now + room * self._gap_s)
             return until
         self._replica = replica
         return now
@@ -89,4 +92,4 @@ class Lingering:
 
     def end(self) -> None:
         self.tasks.clear()
-        self._replica = None
+        self._replica, self.likely_end = None, -math.inf

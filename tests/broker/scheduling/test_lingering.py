@@ -12,12 +12,15 @@ LIGHT = Credit(8, 1 << 30, 4, 0.012, max_wait_s=None)
 class Cameras:
     """They take turns to send, `gap_s` apart, to two workers that answer at once."""
 
-    def __init__(self, count=12, gap_s=0.008, credit=LIGHT, **terms):
+    def __init__(self, count=12, gap_s=0.008, credit=LIGHT, named=False, **terms):
         self.rig, self.gap_s, self.terms = BrokerRig(), gap_s, terms
         self.workers = [FakeWorker(self.rig), FakeWorker(self.rig)]
         for worker in self.workers:
             worker.offer(replace(offer(), credit=credit))
-        self.streams = [FakeClient(self.rig, overflow="drop_oldest", max_pending=1) for _ in range(count)]
+        self.streams = [
+            FakeClient(self.rig, name=str(number) * named, overflow="drop_oldest", max_pending=1)
+            for number in range(count)
+        ]
         self.sent = 0
         for _ in range(150):
             self.film()
@@ -126,3 +129,18 @@ def test_with_no_worker_free_the_newest_frame_replaces_the_others():
     camera.send(998)
     camera.send(999)
     assert [tag for tag in cameras.answer() + cameras.answer() if tag < 1000] == [999]
+
+
+def test_the_broker_rests_from_its_clients_until_the_frames_leave():
+    cameras = Cameras(named=True)
+    rig, resting = cameras.rig, cameras.rig.broker.resting
+    rig.living = cameras.workers
+    for _ in range(60):
+        cameras.film()
+        resting.begin(rig.now)
+        cameras.answer()
+    rig.advance_to(rig.now + 0.034)
+    cameras.answer()
+    cameras.film()
+    resting.begin(rig.now)
+    assert resting.until == pytest.approx(rig.now + 1 / 30) == rig.broker.dispatcher.next_wake()
